@@ -1,0 +1,11 @@
+"""Whether a kernel's outputs differ from its reference's by more than rounding.
+
+The package is copied into dump folders under another name, so it imports only torch, itself and
+``..tolerance``, and those relatively.
+"""
+
+from .judge import Judge
+from .measure import psnr_db
+from .result import Mismatch, Sample, Verdict
+
+__all__ = ["Judge", "Mismatch", "Sample", "Verdict", "psnr_db"]

@@ -1,0 +1,117 @@
+"""Element-by-element comparisons, in few passes and with temporaries of bounded size."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Elements compared at a time. On a CPU the temporaries then stay in the cache; on a GPU the
+# launches stay few.
+_CPU_CHUNK = 1 << 17
+_GPU_CHUNK = 1 << 24
+
+
+class Band(NamedTuple):
+    """The values within ``relative * |value| + absolute`` of ``value``.
+
+    ``value`` may be wider than the output; the band's ends are then rounded as the output was.
+    """
+
+    value: Tensor
+    relative: float = 0.0
+    absolute: Tensor | None = None
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """The same numbers in a form that all ops take: dense, real, and not float8."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj())
+    if tensor.dtype.itemsize == 1 and tensor.is_floating_point():
+        return tensor.float()
+    if tensor.dtype in (torch.uint16, torch.uint32, torch.uint64):
+        return tensor.long()
+    return tensor
+
+
+def same(actual: Tensor, expected: Tensor) -> Tensor:
+    """Equality, where a NaN equals a NaN and the sign of a zero is ignored."""
+    equal = actual == expected
+    if actual.is_floating_point():
+        equal |= actual.isnan() & expected.isnan()
+    return equal
+
+
+def inside(actual: Tensor, band: Band) -> Tensor:
+    """Which elements are in the band. Both are `plain`."""
+    equal = same(actual, band.value.to(actual.dtype))
+    if not band.relative and band.absolute is None:
+        return equal
+    return equal | (_nearest(actual, band) == actual)
+
+
+def all_inside(
+    outputs: Sequence[Tensor], bands: Sequence[Band], alarms: Sequence[Tensor] = ()
+) -> bool:
+    """Whether every output is in its band and no alarm is set; one host sync if all are finite."""
+    pending = list(alarms)
+    doubtful = []
+    for output, band in zip(outputs, bands, strict=True):
+        if output.shape != band.value.shape:
+            return False
+        whole = Band(plain(band.value), band.relative, band.absolute)
+        for actual, part in _chunks(plain(output), whole):
+            if not actual.is_cpu:
+                pending.append((_nearest(actual, part) != actual).any())
+                doubtful.append((actual, part))
+            elif not (torch.equal(_nearest(actual, part), actual) or inside(actual, part).all()):
+                return False
+    if not any_set(pending):
+        return True
+    # NaNs and infinities fail the short comparison even where they are right.
+    return not any_set([*alarms, *(~inside(actual, part).all() for actual, part in doubtful)])
+
+
+def any_set(flags: Sequence[Tensor]) -> bool:
+    """Whether any of these 0-d flags is true, with one sync for each device."""
+    return any(
+        bool(torch.stack([flag for flag in flags if flag.device == device]).any())
+        for device in {flag.device for flag in flags}
+    )
+
+
+def _nearest(actual: Tensor, band: Band) -> Tensor:
+    """The point of the band that is nearest to each element."""
+    value, relative, absolute = band
+    if absolute is not None:
+        radius = torch.add(absolute, value.abs(), alpha=relative)
+        low, high = value - radius, radius.add_(value)
+    elif relative:
+        size = value.abs()
+        low, high = torch.sub(value, size, alpha=relative), torch.add(value, size, alpha=relative)
+    else:
+        return value if value.dtype == actual.dtype else value.to(actual.dtype)
+    if value.dtype != actual.dtype:
+        low, high = low.to(actual.dtype), high.to(actual.dtype)
+    return torch.clamp(actual, low, high)
+
+
+def _chunks(actual: Tensor, band: Band) -> Iterator[tuple[Tensor, Band]]:
+    limit = _CPU_CHUNK if actual.is_cpu else _GPU_CHUNK
+    if actual.numel() <= limit:
+        yield actual, band
+        return
+    dim = max(range(actual.dim()), key=lambda d: (actual.size(d) > 1, actual.stride(d)))
+    length = actual.size(dim)
+    step = max(1, limit * length // actual.numel())
+    absolute = None if band.absolute is None else band.absolute.expand(actual.shape)
+    for start in range(0, length, step):
+        window = (dim, start, min(step, length - start))
+        part = None if absolute is None else absolute.narrow(*window)
+        yield from _chunks(
+            actual.narrow(*window), Band(band.value.narrow(*window), band.relative, part)
+        )
