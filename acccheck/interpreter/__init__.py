@@ -1,0 +1,10 @@
+"""Triton kernels on a CPU: Triton's own interpreter, corrected where it differs from a GPU.
+
+This package is copied into dump folders under another name, so its imports are relative.
+"""
+
+from .builder import DeviceAssertError
+from .hooks import install
+from .programs import launch
+
+__all__ = ["DeviceAssertError", "install", "launch"]

@@ -1,0 +1,166 @@
+"""What the calls and operators of a rewritten kernel do, after Triton's code generator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from types import FunctionType, MethodType
+from typing import Any
+
+import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from . import libdevice, reductions
+from .builder import numbers
+from .rewriting import rewrite
+from .semantic import SEMANTIC, plain
+
+_Function = Callable[..., Any]
+_JITTED = (InterpretedFunction, JITFunction)
+
+
+def interpreted(jitted: Any) -> _Function:
+    """A `@triton.jit` function as one that Python can call on the interpreter's tensors."""
+    attributes = vars(jitted.fn)
+    if __name__ not in attributes:
+        body = rewrite(jitted.fn, _HELPERS)
+
+        @functools.wraps(body)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return body(*map(plain, args), **{name: plain(x) for name, x in kwargs.items()})
+
+        attributes[__name__] = call
+    return attributes[__name__]
+
+
+def _callee(function: Any) -> Any:
+    function = plain(function)
+    if isinstance(function, FunctionType | type):
+        return _replacement(function)
+    if isinstance(function, _JITTED):
+        return interpreted(function)
+    if isinstance(function, MethodType):
+        return MethodType(_callee(function.__func__), function.__self__)
+    if function is min or function is max:
+        return functools.partial(_extreme, function)
+    return function
+
+
+def _member(owner: Any, name: str) -> Any:
+    owner = plain(owner)
+    if not isinstance(owner, tl.tensor):
+        return _callee(getattr(owner, name))
+    member = getattr(tl if name in ("reduce", "associative_scan") else tl.tensor, name)
+    return MethodType(_callee(member), owner)
+
+
+@functools.cache
+def _replacement(function: Any) -> Any:
+    module = function.__module__ or ""
+    if function in _REPLACEMENTS:
+        return _REPLACEMENTS[function]
+    if module.startswith("triton.") and module.endswith(".libdevice"):
+        return libdevice.function(function.__name__)
+    if module.startswith("triton.") and function.__name__.startswith("gdc_"):
+        return lambda: None  # Orders overlapping launches; here none overlap.
+    if not tl.core.is_builtin(function):
+        return function
+    if module.startswith("triton."):
+        return functools.partial(function, _semantic=SEMANTIC)
+    # Other packages' builtins, such as Inductor's, count on constants being wrapped.
+    return lambda *args, **kwargs: function(*map(_wrapped, args), **kwargs, _semantic=SEMANTIC)
+
+
+def _wrapped(value: Any) -> Any:
+    return value if isinstance(value, tl.tensor | tl.constexpr) else tl.constexpr(value)
+
+
+def _assigned(value: Any) -> Any:
+    """Assignment turns a number into a tensor."""
+    if type(value) is tl.tensor:
+        return value
+    value = plain(value)
+    return SEMANTIC.to_tensor(value) if isinstance(value, int | float) else value
+
+
+def _truth(value: Any) -> bool:
+    if not isinstance(value, tl.tensor):
+        return bool(value)
+    if value.handle.data.size != 1:
+        raise reductions.BranchOnBlock(f"a block of type {value.type} is not a condition")
+    return bool(numbers(value.handle).item())
+
+
+def _not(value: Any) -> Any:
+    return SEMANTIC.not_(value) if isinstance(value, tl.tensor) else not value
+
+
+def _logical(combine: _Function, decisive: bool, *operands: Callable[[], Any]) -> Any:
+    """`and` and `or`: constants cut the evaluation short, and tensors combine by element."""
+    tensors = []
+    for operand in operands:
+        value = operand()
+        if isinstance(value, tl.tensor):
+            tensors.append(value)
+        elif bool(value) is decisive:
+            return value
+    return functools.reduce(combine, tensors) if tensors else value
+
+
+def _extreme(builtin: _Function, *values: Any) -> Any:
+    if not any(isinstance(value, tl.tensor) for value in values):
+        return builtin(*map(plain, values))
+    return functools.reduce(_callee(tl.minimum if builtin is min else tl.maximum), values)
+
+
+def _static_range(arg1: Any, arg2: Any = None, step: Any = None) -> range:
+    start, stop = (0, arg1) if arg2 is None else (arg1, arg2)
+    return range(start, stop, 1 if step is None else step)
+
+
+def _range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) -> Iterator[Any]:
+    """A loop's counter is a tensor, as wide as its bounds."""
+    types = [_assigned(bound).dtype for bound in (arg1, arg2, step) if bound is not None]
+    dtype = functools.reduce(SEMANTIC.integer_promote_impl, types, tl.int32)
+    return (SEMANTIC.scalar_constant(i, dtype) for i in _static_range(arg1, arg2, step))
+
+
+def _static_assert(cond: Any, msg: Any = "") -> None:
+    if not _truth(cond):
+        raise AssertionError(f"tl.static_assert failed: {plain(msg)}")
+
+
+def _combining(operation: _Function) -> _Function:
+    def call(input: Any, axis: Any, combine_fn: Any, *args: Any, **kwargs: Any) -> Any:
+        return operation(input, axis, _callee(combine_fn), *args, **kwargs)
+
+    return call
+
+
+_REPLACEMENTS: dict[Any, _Function] = {
+    range: _range,
+    tl.range: _range,
+    tl.static_range: _static_range,
+    tl.static_assert: _static_assert,
+    tl.reduce: _combining(reductions.reduce),
+    tl.core._reduce_with_indices: _combining(reductions.reduce_with_indices),
+    tl.associative_scan: _combining(reductions.associative_scan),
+    tl.inline_asm_elementwise: libdevice.inline_asm_elementwise,
+    # Hints to the compiler.
+    **dict.fromkeys(
+        (tl.multiple_of, tl.max_contiguous, tl.max_constancy), lambda input, values: input
+    ),
+}
+_HELPERS: dict[str, _Function] = {
+    "and": functools.partial(_logical, SEMANTIC.logical_and, False),
+    "assigned": _assigned,
+    "assigned_each": lambda values: [_assigned(value) for value in values],
+    "callee": _callee,
+    "member": _member,
+    "not": _not,
+    "or": functools.partial(_logical, SEMANTIC.logical_or, True),
+    "plain": plain,
+    "truth": _truth,
+    "value": lambda owner: getattr(owner, "value", owner),
+}

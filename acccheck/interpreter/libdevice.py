@@ -1,0 +1,154 @@
+"""CUDA's math library and the inline PTX that Inductor emits, of which the interpreter has none.
+
+Results are computed in float64 and rounded once, so they are at least as accurate as a GPU's.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+
+from . import floats
+from .builder import numbers, rounded, through_torch
+from .semantic import SEMANTIC, plain, shape_of, tensor
+
+_Function = Callable[..., np.ndarray]
+
+_INT32 = np.iinfo(np.int32)
+_SMALLEST_NORMAL = np.finfo(np.float32).tiny
+
+
+def _ilogb(x: np.ndarray) -> np.ndarray:
+    exponent = np.where(np.isinf(x), _INT32.max, np.frexp(x)[1] - 1)
+    return np.where((x == 0) | np.isnan(x), _INT32.min, exponent)
+
+
+def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
+    return np.ldexp(x, exponent.astype(np.int32))
+
+
+def _round_half_away(x: np.ndarray) -> np.ndarray:
+    whole = np.trunc(x)
+    return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
+
+
+_SAME_NAME_IN_NUMPY = (
+    "abs cbrt ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan log log10 log1p"
+    " log2 rint signbit sin sinh sqrt tan tanh trunc"
+)
+_IN_TORCH = {
+    "cyl_bessel_i0": torch.special.i0,
+    "cyl_bessel_i1": torch.special.i1,
+    "erf": torch.erf,
+    "erfc": torch.erfc,
+    "erfcx": torch.special.erfcx,
+    "erfinv": torch.erfinv,
+    "j0": torch.special.bessel_j0,
+    "j1": torch.special.bessel_j1,
+    "lgamma": torch.lgamma,
+    "normcdf": torch.special.ndtr,
+    "normcdfinv": torch.special.ndtri,
+    "y0": torch.special.bessel_y0,
+    "y1": torch.special.bessel_y1,
+}
+_IN_FLOAT64: dict[str, _Function] = {
+    **{name: getattr(np, name) for name in _SAME_NAME_IN_NUMPY.split()},
+    **{name: through_torch(function) for name, function in _IN_TORCH.items()},
+    "acos": np.arccos,
+    "acosh": np.arccosh,
+    "add_rn": np.add,
+    "asin": np.arcsin,
+    "asinh": np.arcsinh,
+    "atan": np.arctan,
+    "atan2": np.arctan2,
+    "atanh": np.arctanh,
+    "div_rn": np.divide,
+    "exp10": lambda x: np.power(10.0, x),
+    "fast_cosf": np.cos,
+    "fast_dividef": np.divide,
+    "fast_expf": np.exp,
+    "fast_log2f": np.log2,
+    "fast_logf": np.log,
+    "fast_powf": np.power,
+    "fast_sinf": np.sin,
+    "fast_tanhf": np.tanh,
+    "finitef": np.isfinite,
+    "ilogb": _ilogb,
+    "isfinited": np.isfinite,
+    "ldexp": _ldexp,
+    "llrint": np.rint,
+    "llround": _round_half_away,
+    "mul_rn": np.multiply,
+    "nearbyint": np.rint,
+    "pow": np.power,
+    "rcp_rn": np.reciprocal,
+    "round": _round_half_away,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "rsqrt_rn": lambda x: 1 / np.sqrt(x),
+    "scalbn": _ldexp,
+    "sqrt_rn": np.sqrt,
+    "sub_rn": np.subtract,
+}
+_IN_OWN_TYPE: dict[str, _Function] = {
+    "fma": floats.fma,
+    "fma_rn": floats.fma,
+    "nextafter": np.nextafter,
+}
+# From triton.language.extra.cuda.libdevice. Every other result has the type of the operands.
+_RESULT_TYPES = {
+    **dict.fromkeys(("finitef", "isfinited", "isinf", "isnan"), tl.int1),
+    **dict.fromkeys(("ilogb", "signbit"), tl.int32),
+    **dict.fromkeys(("llrint", "llround"), tl.int64),
+}
+
+
+def _elementwise(function: _Function, operands: Any, dtype: Any = None) -> Any:
+    tensors = [SEMANTIC.to_tensor(plain(operand)) for operand in operands]
+    if dtype is None:
+        types = (operand.dtype for operand in tensors)
+        dtype = max(types, key=lambda each: (each.is_floating(), each.primitive_bitwidth))
+    result = function(*(numbers(operand.handle) for operand in tensors))
+    return tensor(rounded(result, dtype), np.broadcast_shapes(*map(shape_of, tensors)))
+
+
+def function(name: str) -> Callable[..., Any]:
+    """Stands in for `libdevice.<name>`."""
+
+    def in_float64(*arrays: np.ndarray) -> np.ndarray:
+        return _IN_FLOAT64[name](*(array.astype(np.float64) for array in arrays))
+
+    if name not in _IN_FLOAT64 and name not in _IN_OWN_TYPE:
+        raise NotImplementedError(f"libdevice.{name} is not available in the interpreter")
+    compute = _IN_OWN_TYPE.get(name, in_float64)
+    return lambda *operands: _elementwise(compute, operands, _RESULT_TYPES.get(name))
+
+
+def _flushed(x: np.ndarray) -> np.ndarray:
+    return np.where(np.abs(x) < _SMALLEST_NORMAL, x * 0, x)
+
+
+def _power_of_two_above(x: np.ndarray) -> np.ndarray:
+    """The e8m0 code: a float32's exponent field, rounded up; 254 is the largest and 255 is NaN."""
+    fraction, exponent = np.frexp(np.abs(x))
+    code = np.clip(exponent + 127 - (fraction == 0.5), 0, 254)
+    return np.select([np.isnan(x), np.isinf(x), x == 0], [255, 254, 0], code)
+
+
+_PTX: dict[str, _Function] = {
+    "fma.rn.f32 $0, $1, $2, $3;": floats.fma,
+    "rcp.approx.ftz.f32 $0, $1;": lambda x: _flushed(1 / _flushed(x)),
+    "cvt.rp.satfinite.ue8m0x2.f32 $0, 0.0, $1;": _power_of_two_above,
+}
+
+
+def inline_asm_elementwise(
+    asm: Any, constraints: Any, args: Any, dtype: Any, is_pure: Any, pack: Any
+) -> Any:
+    text = plain(asm).strip()
+    if text not in _PTX:
+        raise NotImplementedError(f"inline assembly is not available in the interpreter: {text!r}")
+    return _elementwise(_PTX[text], args, plain(dtype))

@@ -1,0 +1,106 @@
+"""Launching a kernel: its arguments, and one run of its body for each program of the grid."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter as stock
+from triton.runtime.jit import mangle_type
+
+from .builder import Abandoned, Handle, program, rounded
+from .language import interpreted
+from .semantic import plain, tensor
+
+_Index = tuple[int, int, int]
+
+
+def launch(
+    kernel: Any,
+    grid: Sequence[int],
+    arguments: Mapping[str, Any],
+    types: Mapping[str, str],
+    cooperative: bool = False,
+) -> None:
+    """Runs a `@triton.jit` function, once `install` has been called.
+
+    `types` has Triton's names, such as "*fp32", "i64" or "constexpr"; an argument that it lacks is
+    typed by its value. Programs run in order, unless the launch is `cooperative`: those along the
+    first axis then run side by side, so that they can wait for each other.
+    """
+    body = interpreted(kernel)
+    x, y, z = (*map(int, grid), 1, 1)[:3]
+    with _host_addresses() as address:
+        with np.errstate(all="ignore"):
+            values = {name: _value(x, types.get(name), address) for name, x in arguments.items()}
+
+        def run(index: _Index, failure: threading.Event | None = None) -> None:
+            program.grid, program.index, program.failure = (x, y, z), index, failure
+            with np.errstate(all="ignore"):
+                body(**values)
+
+        for k, j in itertools.product(range(z), range(y)):
+            if cooperative and x > 1:
+                _side_by_side(run, [(i, j, k) for i in range(x)])
+            else:
+                for i in range(x):
+                    run((i, j, k))
+
+
+def _side_by_side(run: Callable[[_Index, threading.Event], None], indices: list[_Index]) -> None:
+    failure = threading.Event()
+
+    def guarded(index: _Index) -> None:
+        try:
+            run(index, failure)
+        except Abandoned:
+            pass
+        except BaseException:
+            failure.set()
+            raise
+
+    with ThreadPoolExecutor(len(indices)) as threads:
+        try:
+            list(threads.map(guarded, indices))
+        finally:
+            failure.set()
+
+
+@contextmanager
+def _host_addresses() -> Iterator[Callable[[Any], int]]:
+    """Gives tensors' addresses. Memory on a GPU is copied to the host, and back at the end."""
+    copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+
+    def address(argument: Any) -> int:
+        if argument.device.type == "cpu":
+            return argument.data_ptr()
+        storage = stock._unwrap_tensor(argument).untyped_storage()
+        start = storage.data_ptr()
+        if start not in copies:
+            copies[start] = storage, storage.cpu()
+        return copies[start][1].data_ptr() + argument.data_ptr() - start
+
+    yield address
+    for storage, copy in copies.values():
+        storage.copy_(copy)
+
+
+def _value(argument: Any, type_name: str | None, address: Callable[[Any], int]) -> Any:
+    if type_name == "constexpr" or isinstance(argument, tl.constexpr):
+        return plain(argument)
+    if isinstance(argument, tuple):
+        return stock._tuple_create(argument, (_value(x, None, address) for x in argument))
+    if not isinstance(argument, int | float) and not hasattr(argument, "data_ptr"):
+        return stock._implicit_cvt(argument)
+    dtype = tl.str_to_ty(type_name or mangle_type(argument), None)
+    if dtype.is_ptr():
+        return tensor(Handle(np.array([address(argument)], np.uint64), dtype), ())
+    number = argument.item() if isinstance(argument, torch.Tensor) else argument
+    return tensor(rounded(np.array([number]), dtype), ())
