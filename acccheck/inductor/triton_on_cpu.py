@@ -32,7 +32,7 @@ _BLOCK_ELEMENTS = 2**16
 # Grids on which Inductor's kernels are right for any block sizes. The others (split scans, combo
 # kernels, cooperative and mix-order reductions) tie them to a workspace or to each other.
 _FREE_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow", "Grid3D")
-_BLOCK_CONSTRAINTS = ("tma_min_block_sizes", "min_xblock", "min_rblock")
+_BLOCK_CONSTRAINTS = ("tma_min_block_sizes", "min_xblock", "min_rblock", "strict_reduction_rblock")
 _SETTINGS = {
     "cpu_backend": "triton",
     "compile_threads": 1,

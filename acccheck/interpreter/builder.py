@@ -115,6 +115,9 @@ class Builder(stock.InterpreterBuilder):
             return Handle(result, tl.int1)
         return Handle(result.astype(left.data.dtype, copy=False), dtype)
 
+    def unary_op(self, value: Any, op: Callable[..., np.ndarray]) -> Handle:
+        return rounded(op(numbers(value)), value.dtype.scalar)
+
     def create_minnumf(self, left: Any, right: Any) -> Handle:
         return self.binary_op(left, right, np.fmin)
 

@@ -148,6 +148,7 @@ _REPLACEMENTS: dict[Any, _Function] = {
     tl.associative_scan: _combining(reductions.associative_scan),
     tl.inline_asm_elementwise: libdevice.inline_asm_elementwise,
     # Hints to the compiler.
+    tl.condition: lambda arg1, disable_licm=False: arg1,
     **dict.fromkeys(
         (tl.multiple_of, tl.max_contiguous, tl.max_constancy), lambda input, values: input
     ),

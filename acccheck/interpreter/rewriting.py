@@ -7,6 +7,7 @@ and `or` with Python's meaning, which is wrong for blocks.
 from __future__ import annotations
 
 import ast
+import copy
 import inspect
 import textwrap
 from collections.abc import Callable, Mapping
@@ -58,7 +59,15 @@ class _Rewriter(ast.NodeTransformer):
         node.left = _plain(node.left)
         return node
 
-    visit_Compare = visit_BinOp
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if len(node.ops) == 1:
+            return self.visit_BinOp(node)
+        links = zip([node.left, *node.comparators], node.ops, node.comparators, strict=False)
+        tests: list[ast.expr] = [
+            ast.copy_location(ast.Compare(copy.deepcopy(left), [op], [right]), node)
+            for left, op, right in links
+        ]
+        return self.visit_BoolOp(ast.BoolOp(ast.And(), tests))
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
@@ -86,6 +95,7 @@ def _definition(function: Any) -> ast.FunctionDef:
     ast.increment_lineno(definition, first + start - 1)
     definition.returns = None
     definition.args.defaults = []
+    definition.args.kw_defaults = [None] * len(definition.args.kwonlyargs)
     for parameter in ast.walk(definition.args):
         if isinstance(parameter, ast.arg):
             parameter.annotation = None
@@ -105,4 +115,5 @@ def rewrite(function: Any, helpers: Mapping[str, Callable[..., Any]]) -> Callabl
     exec(code, function.__globals__, defined)
     rewritten = defined["enclose"](**scope)
     rewritten.__defaults__ = function.__defaults__
+    rewritten.__kwdefaults__ = function.__kwdefaults__
     return rewritten
