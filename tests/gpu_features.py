@@ -40,6 +40,7 @@ class Feature:
     inductor: dict = field(default_factory=dict)
     dynamo: dict = field(default_factory=dict)
     # What opens Inductor's gates for CPU tensors; not applied on a GPU.
+    cpu_patches: tuple = ()
     patches: tuple = ()
     # (function, arguments) -> outputs
     drive: Callable = call
@@ -49,13 +50,14 @@ class Feature:
     @contextlib.contextmanager
     def context(self):
         interpreting = torch._inductor.config.cpu_backend == "triton"
+        patches = self.patches + (self.cpu_patches if interpreting else ())
         # Patches change the generated code but not the cache key.
-        tag = f"{torch.compiler.config.cache_key_tag}{self.marker if self.patches else ''}"
+        tag = torch.compiler.config.cache_key_tag + (self.marker if patches else "")
         with (
             torch._inductor.config.patch(self.inductor),
             torch._dynamo.config.patch(self.dynamo),
             torch.compiler.config.patch(cache_key_tag=tag),
-            PatchSet(self.patches if interpreting else ()),
+            PatchSet(patches),
         ):
             yield
 
@@ -87,6 +89,17 @@ def without_cpu_gate(function, optional=False):
 
 SCHEDULER = "torch._inductor.scheduler"
 EVERY_NODE_ON_A_GPU = Patch(f"{SCHEDULER}:BaseSchedulerNode.is_gpu", lambda _: lambda node: True)
+MIX_ORDER_ON_CPU = (
+    EVERY_NODE_ON_A_GPU,
+    *(
+        with_constants(f"{SCHEDULER}:{gate}", {("cuda", "xpu"): ("cpu",)}, optional=True)
+        for gate in ("_is_gpu_triton_backend", "MixOrderReduction.can_fuse.__func__")
+    ),
+)
+PARTITION_WITHOUT_CUDA_GRAPHS = Patch(
+    "torch._inductor.utils:_unstable_customized_partition_wrapper.wrapper",
+    lambda _: lambda partition, metadata: partition,
+)
 COMBO_ON_CPU = tuple(
     without_cpu_gate(f"{SCHEDULER}:ForeachKernelSchedulerNode.{name}", optional=True)
     for name in (
@@ -226,7 +239,7 @@ FEATURES = {
     "online_softmax": Feature(
         on_random(lambda x: x.softmax(-1), (3, 2048)),
         marker="triton_helpers.online_softmax_reduce(",
-        patches=(ONLINE_SOFTMAX_ON_CPU,),
+        cpu_patches=(ONLINE_SOFTMAX_ON_CPU,),
     ),
     "mix_order_reduction": Feature(
         on_random(lambda x: (x.sum(1), x.sum(0)), (40, 24)),
@@ -235,22 +248,22 @@ FEATURES = {
             "triton.mix_order_reduction": True,
             "triton.mix_order_reduction_non_strict_mode": True,
         },
-        patches=(EVERY_NODE_ON_A_GPU,),
+        cpu_patches=MIX_ORDER_ON_CPU,
     ),
     "combo_kernel": Feature(
         on_random(lambda x, y, z: (x.sin(), y.exp(), z + 1), 30, 70, 1100),
         marker="combo_grid_meta",
         inductor={"combo_kernels": True, "benchmark_combo_kernel": False},
-        patches=COMBO_ON_CPU,
+        cpu_patches=COMBO_ON_CPU,
     ),
     "cooperative_reduction": Feature(
         on_random(lambda x: x.abs().sum(1), (2, 3000)),
         marker="triton_helpers.x_grid_barrier(",
         inductor={"triton.force_cooperative_reductions": True},
     ),
-    "flex_attention": Feature(flex(False), marker="def forward_inner(", patches=FLEX_ON_CPU),
+    "flex_attention": Feature(flex(False), marker="def forward_inner", cpu_patches=FLEX_ON_CPU),
     "flex_attention_backward": Feature(
-        flex(True), marker="def bwd_dkdv_inner(", patches=FLEX_ON_CPU, drive=forward_and_backward
+        flex(True), marker="def bwd_dkdv_inner", cpu_patches=FLEX_ON_CPU, drive=forward_and_backward
     ),
     "user_kernel": Feature(user_kernel, marker="@triton_heuristics.user_autotune("),
     "partition": Feature(
@@ -260,6 +273,7 @@ FEATURES = {
             "graph_partition": True,
             "custom_should_partition_ops": ["gpu_features::outside_the_graph"],
         },
-        patches=(EVERY_NODE_ON_A_GPU,),
+        cpu_patches=(EVERY_NODE_ON_A_GPU,),
+        patches=(PARTITION_WITHOUT_CUDA_GRAPHS,),
     ),
 }

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 import torch.utils._triton
 import triton
+from torch._dynamo.device_interface import CpuDeviceProperties
 from torch._inductor import config
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 from triton.backends import Backend, backends
 from triton.backends.compiler import GPUTarget
+from triton.compiler.compiler import make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, KernelInterface
 
@@ -33,6 +35,11 @@ _BLOCK_ELEMENTS = 2**16
 # kernels, cooperative and mix-order reductions) tie them to a workspace or to each other.
 _FREE_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow", "Grid3D")
 _BLOCK_CONSTRAINTS = ("tma_min_block_sizes", "min_xblock", "min_rblock", "strict_reduction_rblock")
+# Inductor splits reductions by the number of processors, which would be this machine's cores. A
+# fixed number gives the same kernels everywhere, and this one lets cooperative reductions split.
+_PROCESSORS = 8
+# Dynamo finds what a user's kernel writes from its Triton IR, which is built for a GPU: an H100.
+_SOME_GPU = GPUTarget("cuda", 90, 32)
 _SETTINGS = {
     "cpu_backend": "triton",
     "compile_threads": 1,
@@ -48,8 +55,7 @@ class _Driver:
         return False
 
     def get_current_target(self) -> Any:
-        # Dynamo finds what a kernel writes from its Triton IR, which is built for some GPU.
-        return GPUTarget("cuda", 90, 32)
+        return _SOME_GPU
 
     def get_current_device(self) -> int:
         return 0
@@ -62,10 +68,15 @@ class _Driver:
         return lambda call, quantiles=None, **_: [0.0] * len(quantiles) if quantiles else 0.0
 
 
-class _NoCompiler:
+class _Compiler:
+    """Compiles nothing. Inductor asks it which of a launch's keywords are compiler options."""
+
+    def __init__(self, target: Any) -> None:
+        self.parse_options = make_backend(_SOME_GPU).parse_options
+
     @staticmethod
     def supports_target(target: Any) -> bool:
-        return False
+        return target.backend == "cpu"
 
 
 def large_blocks(numels: Mapping[str, int], fixed_elements: int = 1) -> dict[str, int]:
@@ -147,6 +158,10 @@ class _JitState(KernelInterface):
 
 _PATCHES = PatchSet(
     [
+        Patch(
+            "torch._dynamo.device_interface:CpuInterface.Worker.get_device_properties",
+            lambda _: staticmethod(lambda device=None: CpuDeviceProperties(_PROCESSORS)),
+        ),
         Patch("torch.utils._triton:triton_hash_with_backend", lambda _: lambda: "INTERPRETER"),
         Patch("torch._inductor.runtime.triton_heuristics:CachingAutotuner.run", lambda _: _run),
         Patch("torch._inductor.select_algorithm:AlgorithmSelectorCache.__call__", _first_template),
@@ -167,7 +182,7 @@ def install() -> None:
         config._config[name].default = value  # An assignment may hold for this thread alone.
         setattr(config, name, value)
     # With a "cpu" backend, torch takes Triton to be usable.
-    backends["cpu"] = Backend(_NoCompiler, _Driver)
+    backends["cpu"] = Backend(_Compiler, _Driver)
     triton.runtime.driver.set_active(_Driver())
     torch.utils._triton.has_triton.cache_clear()
     # Dynamo and Inductor know a user's kernel by this class.

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import triton.language as tl
+from triton.runtime import interpreter as stock
 from triton.runtime.jit import _normalize_ty
 
 from ..patching import Patch, PatchSet
@@ -27,6 +28,22 @@ def _operator(builtin: _Function) -> _Function:
         return builtin(*args, **kwargs, _semantic=_semantic)
 
     return operator
+
+
+def _remembering_shapes(initialize: _Function) -> _Function:
+    """Building a tensor's shape out of constants costs more than most operations on its data."""
+    known: dict[str, dict[str, Any]] = {}
+
+    def __init__(tensor: Any, handle: Any, type: Any) -> None:
+        if not isinstance(handle, stock.TensorHandle):
+            initialize(tensor, handle, type)
+        elif type.name in known:
+            vars(tensor).update(known[type.name], handle=handle, type=type, dtype=type.scalar)
+        else:
+            initialize(tensor, handle, type)
+            known[type.name] = {**vars(tensor), "handle": None}
+
+    return __init__
 
 
 def _to_ir(original: _Function) -> _Function:
@@ -67,6 +84,7 @@ _PATCHES = PatchSet(
             if name.startswith("__") and tl.core.is_builtin(member)
         ),
         Patch(f"{_CORE}:tensor.T", lambda _: property(lambda x: SEMANTIC.permute(x, (1, 0)))),
+        Patch(f"{_CORE}:tensor.__init__", _remembering_shapes),
         Patch(f"{_CORE}:dtype.to_ir", _to_ir),
         Patch(f"{_CORE}:block_type.to_ir", _to_ir),
         Patch(f"{_STOCK}:_get_np_dtype", lambda _: numpy_dtype),
