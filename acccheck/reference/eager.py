@@ -43,7 +43,6 @@ REPLACEMENTS: dict[str, str] = {
     "prims.rev.default": "rev",
     "prims.div.default": "prims_div",
     "prims.sum.default": "prims_sum",
-    "prims.var.default": "prims_var",
     "prims.xor_sum.default": "xor_sum",
     "quantized_decomposed.quantize_per_tensor.default": "quantize",
     "quantized_decomposed.quantize_per_tensor.tensor": "quantize",
@@ -289,16 +288,6 @@ def prims_sum(
     tensor: Tensor, dims: Sequence[int] | None, *, output_dtype: torch.dtype | None = None
 ) -> Tensor:
     return aten.sum.dim_IntList(tensor, dims, dtype=output_dtype or tensor.dtype)
-
-
-def prims_var(
-    tensor: Tensor,
-    dims: Sequence[int] | None,
-    correction: float | None = 1,
-    *,
-    output_dtype: torch.dtype | None = None,
-) -> Tensor:
-    return aten.var.correction(tensor, dims, correction=correction).to(output_dtype)
 
 
 def xor_sum(
