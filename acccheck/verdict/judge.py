@@ -1,51 +1,317 @@
-"""The staged verdict."""
+"""The staged verdict. Each stage can pass an output; only the last can fail one.
+
+1. The output equals eager's, to a few float32 units of each element.
+2. It is within the running error estimate of a float32 replay (`estimate`), or, for a whole
+   model, within the pooled spread of a few jittered replays (`pooled`).
+3. It is within the envelope of jittered float64 replays (`envelope`).
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..tolerance import Tolerances
-from .compare import plain, same
+from . import pooled, roundings, units
+from .blame import differs_visibly, magnifying_op
+from .compare import Band, all_inside, any_set, plain, same
+from .envelope import Trial, bytes_needed
+from .estimate import Estimate
+from .indices import INDEXING
 from .measure import wrong_form, wrong_values
-from .result import Verdict
+from .program import Program
+from .record import Reference, record
+from .replay import Replay
+from .result import Mismatch, Verdict
+from .tape import Edge, Tape
+from .undefined import has_undefined, undefined_elements
+
+Comparator = Callable[[Tensor, Tensor], bool]
+_Finding = tuple[Mismatch, Tensor | None]
+
+# Enough for the float64 replays of a kernel with some 30 million elements in and out.
+DEFAULT_MAX_BYTES = 4 << 30
+# Sizes remembered per site, the oldest going first. Serving engines have a few dozen buckets.
+_SIGNATURES = 32
+_PASSED = Verdict(True)
 
 
 class Judge:
-    """Compares a launch's outputs with those of its reference."""
+    """Judges the launches of one site against ``reference(*inputs) -> tuple of tensors``.
+
+    It learns which replay matches the kernel and starts with that next time. What it learns only
+    saves work: a launch that the short way does not pass goes through every stage. It keeps no
+    tensor, and draws no number from torch's generators.
+    """
 
     def __init__(
         self,
-        reference: Callable[..., Sequence[Tensor]],
+        reference: Reference,
         tolerances: Tolerances | None = None,
-        comparator: Callable[[Tensor, Tensor], bool] | None = None,
-        max_bytes: int = 4 << 30,
+        comparator: Comparator | None = None,
+        max_bytes: int = DEFAULT_MAX_BYTES,
     ) -> None:
         self.reference, self.tolerances, self.comparator = reference, tolerances, comparator
         self.max_bytes = max_bytes
-
-    def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        return tuple(self.reference(*inputs))
+        # While eager itself matches and may be called unwatched: each output's allowance.
+        self._direct: list[float] | None = None
+        self._wide: torch.dtype | None = None
+        self._roundings: frozenset[Edge] = frozenset()
+        self._cancelling: set[int] = set()
+        self._programs: dict[Hashable, Program | None] = {}
+        self._misses = 0
+        self._pass = _PASSED
 
     def __call__(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
-        expected = self.expected(inputs)
-        found: list[Any] = []
-        for index, (got, wanted) in enumerate(zip(actual, expected, strict=True)):
-            if got.shape != wanted.shape or got.dtype != wanted.dtype:
-                found.append((wrong_form(index, got, wanted), None))
+        if self._passes_quickly(inputs, actual):
+            return self._pass
+        eager, tape = record(self.reference, inputs)
+        if len(eager) != len(actual):
+            raise ValueError(f"the reference gives {len(eager)} outputs for {len(actual)}")
+        with _plain_dispatch():
+            return self._judge(tape, inputs, [output.detach() for output in actual], eager)
+
+    def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        """Eager's outputs, to use in place of a wrong kernel's."""
+        eager, tape = record(self.reference, inputs)
+        with _plain_dispatch():
+            return _repaired(tape, inputs, eager)
+
+    def _passes_quickly(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
+        if self._direct is not None:
+            eager = self.reference(*inputs)
+            if [t.dtype for t in eager] != [t.dtype for t in actual]:
+                return False
+            if self.tolerances is not None:
+                return all(map(self._is_close, actual, eager, self._direct))
+            bands = [Band(*pair) for pair in zip(eager, self._direct, strict=True)]
+            return all_inside(actual, bands)
+        program = self._programs.get(_signature(inputs)) if self._programs else None
+        if program is None:
+            return False
+        with _plain_dispatch():
+            try:
+                return program.passes(inputs, actual)
+            except (RuntimeError, IndexError):
+                return False  # the plain replay decides whether it is the reference's error
+
+    def _judge(
+        self, tape: Tape, inputs: Sequence[Any], actual: list[Tensor], eager: Sequence[Tensor]
+    ) -> Verdict:
+        eager = _repaired(tape, inputs, eager)
+        findings: list[_Finding] = [
+            (wrong_form(at, got, wanted), None)
+            for at, (got, wanted) in enumerate(zip(actual, eager, strict=True))
+            if got.shape != wanted.shape or got.dtype != wanted.dtype
+        ]
+        formed = sorted(set(range(len(actual))) - {mismatch.output for mismatch, _ in findings})
+        by_user = [at for at in formed if self.comparator or self._fixed(actual[at])]
+        near = [_stage_one_allowance(tape, slot) for slot in tape.outputs]
+        doubted = [at for at in formed if not all_inside([actual[at]], [Band(eager[at], near[at])])]
+        if doubted and has_undefined(tape):
+            actual = _without_undefined(tape, inputs, actual, eager, formed)
+        findings += filter(None, (self._ask_user(at, actual[at], eager[at]) for at in by_user))
+        doubted = [at for at in doubted if at not in by_user]
+        doubted = [
+            at for at in doubted if not all_inside([actual[at]], [Band(eager[at], near[at])])
+        ]
+        unlike_eager = doubted
+
+        if doubted and pooled.is_deep(tape):
+            doubted = pooled.still_doubted(tape, inputs, actual, eager, doubted)
+        elif doubted and not findings:
+            doubted = self._estimate(tape, inputs, actual, doubted)
+        if doubted and bytes_needed(tape) <= self.max_bytes:
+            findings += _try_in_full(tape, inputs, actual, eager, doubted)
+        elif doubted and not findings:
+            return Verdict(False, undecided=self._too_large(tape))
+        if findings:
+            mismatches, masks = zip(*sorted(findings, key=lambda f: f[0].output), strict=True)
+            return Verdict(False, mismatches, expected=tuple(eager), masks=masks)
+
+        self._learn(tape, inputs, near, eager_matched=not unlike_eager)
+        visible = [at for at in unlike_eager if differs_visibly(actual[at], eager[at])]
+        blamed = magnifying_op(tape, inputs, visible) if visible else None
+        self._pass = Verdict(True, ill_conditioned=blamed)
+        return self._pass
+
+    def _estimate(
+        self, tape: Tape, inputs: Sequence[Any], actual: list[Tensor], doubted: list[int]
+    ) -> list[int]:
+        """The outputs that the running estimate cannot pass, with the best roundings found."""
+        try:
+            left = self._outside_estimate(tape, inputs, actual, doubted, self._roundings)
+            if not left or not tape.edges:
+                return left
+            self._misses += 1
+            if self._misses.bit_count() > 1:  # search on the 1st, 2nd, 4th... miss only
+                return left
+            for found in roundings.candidates(tape, inputs, actual, self._roundings):
+                outside = self._outside_estimate(tape, inputs, actual, doubted, found)
+                if len(outside) < len(left):
+                    left, self._roundings = outside, found
+                    self._programs.clear()
+                if not left:
+                    break
+            return left
+        except (RuntimeError, IndexError, ValueError):
+            return doubted  # like any sample that raises, it clears nothing
+
+    def _outside_estimate(
+        self,
+        tape: Tape,
+        inputs: Sequence[Any],
+        actual: list[Tensor],
+        doubted: list[int],
+        made: frozenset[Edge],
+    ) -> list[int]:
+        estimate = Estimate(tape, inputs, torch.float32, made)
+        bands = estimate.bands()
+        if any_set(estimate.alarms):
+            return doubted
+        outside = []
+        for at, band in enumerate(bands):
+            if all_inside([actual[at]], [Band(band.value, band.relative)]):
                 continue
-            fixed = self.tolerances and self.tolerances.for_dtype(got.dtype)
-            rtol, atol = fixed or ((1e-4, 1e-5) if got.dtype.itemsize > 2 else (3e-2, 3e-2))
-            a, e = plain(got), plain(wanted)
-            wrong = ~same(a, e)
-            if a.is_floating_point():
-                wrong &= ~torch.isclose(a, e, rtol, atol)
-            if not self.comparator(got, wanted) if self.comparator else wrong.any():
-                found.append(wrong_values(index, got, wanted, wrong, (rtol, atol), None, wanted))
-        if not found:
-            return Verdict(True)
-        mismatches, masks = zip(*found, strict=True)
-        return Verdict(False, mismatches, expected=expected, masks=masks)
+            if not all_inside([actual[at]], [band]):
+                outside.append(at)
+            elif at not in self._cancelling:
+                self._cancelling.add(at)
+                self._programs.clear()
+        if self._wide is None and not outside:
+            self._wide = torch.float32
+            self._programs.clear()
+        return [at for at in outside if at in doubted]
+
+    def _learn(
+        self, tape: Tape, inputs: Sequence[Any], near: list[float], eager_matched: bool
+    ) -> None:
+        """Prepare the short way for the next launch."""
+        self._direct = None
+        if self.comparator is not None:
+            return
+        if eager_matched and self._wide is None and _may_run_unwatched(tape):
+            self._direct = near
+            return
+        if self.tolerances is not None or not tape.reusable:
+            return
+        if self._wide is None and not eager_matched:
+            return
+        signature = _signature(inputs)
+        if signature not in self._programs:
+            self._programs[signature] = None  # sizes that never come back are not worth a program
+            if len(self._programs) > _SIGNATURES:
+                del self._programs[next(iter(self._programs))]
+        elif self._programs[signature] is None:
+            with contextlib.suppress(RuntimeError, IndexError, ValueError):
+                program = Program(tape, inputs, self._wide, self._roundings, self._cancelling)
+                self._programs[signature] = program
+
+    def _fixed(self, output: Tensor) -> tuple[float, float] | None:
+        return None if self.tolerances is None else self.tolerances.for_dtype(output.dtype)
+
+    def _is_close(self, actual: Tensor, eager: Tensor, near: float) -> bool:
+        fixed = self._fixed(actual)
+        if fixed is None or actual.shape != eager.shape:
+            return all_inside([actual], [Band(eager, near)])
+        return not _beyond(actual, eager, *fixed).any()
+
+    def _ask_user(self, at: int, actual: Tensor, eager: Tensor) -> _Finding | None:
+        """The finding by the user's comparator or tolerances."""
+        if self.comparator is not None:
+            if self.comparator(actual, eager):
+                return None
+            wrong, fixed = ~same(plain(actual), plain(eager)), (0.0, 0.0)
+        else:
+            fixed = self._fixed(actual) or (0.0, 0.0)
+            wrong = _beyond(actual, eager, *fixed)
+            if not wrong.any():
+                return None
+        return wrong_values(at, actual, eager, wrong, fixed, None, eager)
+
+    def _too_large(self, tape: Tape) -> str:
+        return (
+            f"it differs from eager, and the float64 replays that tell rounding from a bug need "
+            f"{bytes_needed(tape) / 2**20:,.0f} MiB, over the limit of {self.max_bytes / 2**20:,.0f} MiB"
+        )
+
+
+def _try_in_full(
+    tape: Tape,
+    inputs: Sequence[Any],
+    actual: Sequence[Tensor],
+    eager: Sequence[Tensor],
+    doubted: list[int],
+) -> list[_Finding]:
+    trial = Trial(tape, inputs, actual, eager, doubted)
+    findings: list[_Finding] = []
+    for at, wrong in trial.wrong_elements().items():
+        allowance, truth = trial.envelopes[at].allowance(), trial.envelopes[at].truth
+        findings.append(wrong_values(at, actual[at], eager[at], wrong, allowance, truth, eager[at]))
+    return findings
+
+
+def _stage_one_allowance(tape: Tape, slot: int) -> float:
+    """A few units for computed float32 and float64; for the rest, half a unit is equality."""
+    dtype = tape.values[slot].dtype
+    wide = dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
+    return units.FUNCTION * units.unit(dtype) if wide and tape.history(slot).inexact else 0.0
+
+
+def _beyond(actual: Tensor, eager: Tensor, rtol: float, atol: float) -> Tensor:
+    actual, eager = plain(actual), plain(eager)
+    if actual.element_size() < 4:
+        actual, eager = actual.float(), eager.float()
+    return ~torch.isclose(actual, eager, rtol, atol, equal_nan=True)
+
+
+def _repaired(tape: Tape, inputs: Sequence[Any], eager: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """Eager's outputs, except that eager too can miss a maximum that a kernel saved."""
+    if any(step.rematch for step in tape.steps):
+        return tuple(Replay(tape, inputs, None).run())
+    return tuple(eager)
+
+
+def _without_undefined(
+    tape: Tape,
+    inputs: Sequence[Any],
+    actual: list[Tensor],
+    eager: Sequence[Tensor],
+    formed: list[int],
+) -> list[Tensor]:
+    """The kernel's outputs, with eager's values wherever none is defined."""
+    return [
+        actual[at] if mask is None or at not in formed else torch.where(mask, eager[at], actual[at])
+        for at, mask in enumerate(undefined_elements(tape, inputs))
+    ]
+
+
+def _may_run_unwatched(tape: Tape) -> bool:
+    return not tape.random and not any(
+        step.rematch
+        or (step.name in INDEXING and tape.values[step.results[0]].device.type != "cpu")
+        for step in tape.steps
+    )
+
+
+def _signature(inputs: Sequence[Any]) -> Hashable:
+    """All that a reusable tape depends on. The last part tells when two inputs are one tensor."""
+    tensors = [given for given in inputs if isinstance(given, Tensor)]
+    if any(tensor.layout != torch.strided for tensor in tensors):
+        return object()
+    return (
+        *[(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in tensors],
+        *[repr(given) for given in inputs if not isinstance(given, Tensor)],
+        len({tensor.data_ptr() for tensor in tensors}),
+    )
+
+
+@contextlib.contextmanager
+def _plain_dispatch() -> Iterator[None]:
+    """A tape has been through autograd and autocast already."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield

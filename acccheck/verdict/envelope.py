@@ -1,0 +1,261 @@
+"""The full verdict: a float64 replay, and around it the spread of jittered ones."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import units
+from .compare import any_set, plain, same
+from .jitter import Jitter, Signs
+from .ops import HALF_TYPES
+from .replay import Replay
+from .tape import Tape
+from .ties import Claim, claim_of
+
+# Pairs of samples before a failure. A flip that needs three coins to fall right is missed by 24
+# pairs once in 1,000; so a few suspects get up to 96, which also covers the 6-sigma element of a
+# large tensor. Once a tenth of an output is still wrong after 9 pairs, no more will save it.
+_ENOUGH_FOR_MANY, _ENOUGH, _MOST_PAIRS = 9, 24, 96
+_MANY_SUSPECTS, _FEW_SUSPECTS = 0.1, 0.002
+
+# A common scale factor counts as an error beyond this many times the greatest in any sample, and
+# only in outputs large enough for chance to average out.
+_BIAS_MARGIN, _BIAS_ELEMENTS = 3, 64
+
+# Measured peaks, in float64 copies: of what a jittered replay keeps alive, and of each output.
+_REPLAY_COPIES, _OUTPUT_COPIES = 3, 8
+
+
+def bytes_needed(tape: Tape) -> int:
+    outputs = sum(tape.values[slot].numel for slot in tape.outputs)
+    return 8 * (_REPLAY_COPIES * tape.peak_elements() + _OUTPUT_COPIES * outputs)
+
+
+class Envelope:
+    """The values that rounding can give one output: the samples' range, doubled."""
+
+    def __init__(self, actual: Tensor, eager: Tensor, truth: Tensor, inexact: bool) -> None:
+        self.dtype, self.truth = actual.dtype, truth
+        self._actual, self._eager = plain(actual), plain(eager)
+        self._centre = self._widen(truth)
+        self._unit = units.unit(self.dtype) if inexact else 0.0
+        self._low = self._high = self._known(self._centre)
+        self.cleared = same(self._actual, self._eager) | same(
+            self._actual, self._round(self._centre)
+        )
+        self._check_range()
+
+    def add_pair(self, first: Tensor, second: Tensor) -> None:
+        first, second = self._widen(first), self._widen(second)
+        for sample in (first, second):
+            self.cleared |= self._actual == self._round(sample)
+            self._low = torch.fmin(self._low, self._known(sample))
+            self._high = torch.fmax(self._high, self._known(sample))
+        if self._actual.is_floating_point():
+            self.cleared |= self._at_pole(first, second) & ~self._actual.isnan()
+        self._check_range()
+
+    def wrong(self) -> Tensor:
+        return ~self.cleared
+
+    def allowance(self) -> Tensor:
+        low, high = (end.double() for end in self._ends())
+        radius = units.finite((high - low) / 2)
+        if self.dtype in HALF_TYPES:
+            return radius + units.finite(self._centre.abs()) * (torch.finfo(self.dtype).eps / 2)
+        return radius
+
+    def _check_range(self) -> None:
+        low, high = self._ends()
+        if not self._actual.is_floating_point():
+            self.cleared |= (low <= self._actual) & (self._actual <= high)
+            return
+        low, high = self._round(low), self._round(high)
+        self.cleared |= (low <= self._actual) & (self._actual <= high)
+        # Where eager itself is outside, the op is less accurate than assumed: go by eager's error.
+        strays = ((self._eager < low) | (self._eager > high)) & self._eager.isfinite()
+        reach = 2 * (self._eager - self._centre).abs()
+        self.cleared |= strays & ((self._actual - self._centre).abs() <= units.finite(reach))
+
+    def _ends(self) -> tuple[Tensor, Tensor]:
+        width = self._high - self._low
+        if not self._actual.is_floating_point():
+            return self._low - width // 2, self._high + width // 2
+        margin = width / 2
+        if self._unit:
+            smallest = torch.finfo(torch.float64 if self._unit < 1e-10 else torch.float32).tiny
+            margin += self._high.abs() * self._unit + smallest
+        return self._low - margin, self._high + margin
+
+    def _at_pole(self, first: Tensor, second: Tensor) -> Tensor:
+        """Where noise of either sign shrinks the result, as in 1 / noise.
+
+        A kernel with less noise than the jitter is then farther out than any sample.
+        """
+        larger = torch.maximum(first.abs(), second.abs())
+        return (larger < self._centre.abs() / 2) & (first != 0) & (second != 0) & (first != second)
+
+    def _widen(self, tensor: Tensor) -> Tensor:
+        tensor = plain(tensor)
+        return tensor.double() if tensor.is_floating_point() else tensor.long()
+
+    def _round(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self._actual.dtype) if tensor.is_floating_point() else tensor
+
+    @staticmethod
+    def _known(sample: Tensor) -> Tensor:
+        """The sample, with NaN where it says nothing about the range."""
+        return (
+            sample.nan_to_num(math.nan, math.nan, math.nan)
+            if sample.is_floating_point()
+            else sample
+        )
+
+
+class _Scale:
+    """Finds a common factor, such as 1.001, that hides in each element's 16-bit allowance.
+
+    Roundings go up as often as down, so over many elements they leave a far smaller mean error.
+    """
+
+    def __init__(self, actual: Tensor, eager: Tensor, truth: Tensor) -> None:
+        self._dtype, self._truth = actual.dtype, units.finite(truth.double())
+        self._weights = self._truth.sign() * (actual.isfinite() & eager.isfinite())
+        self._total = float((self._truth * self._weights).sum()) or 1.0
+        self._actual = self._excess(actual)
+        self._usual = max(self._excess(eager), self._excess(truth), units.unit(actual.dtype))
+        self.differs = ~same(actual, truth.to(actual.dtype))
+
+    def add(self, sample: Tensor) -> None:
+        self._usual = max(self._usual, self._excess(sample))
+
+    def is_off(self) -> bool:
+        return self._actual > _BIAS_MARGIN * self._usual
+
+    def _excess(self, tensor: Tensor) -> float:
+        error = units.finite(tensor.to(self._dtype) - self._truth)
+        return abs(float((error * self._weights).sum())) / self._total
+
+
+class _Gap:
+    """Clears an index that gathers the right value, up to the rounding of the values."""
+
+    def __init__(self, claim: Claim, keys: Tensor, right: Tensor) -> None:
+        self.claim = claim
+        self._low = self._high = claim.gap(keys, right)
+        self._valid = claim.valid(keys)
+        if claim.step.option("stable"):
+            self._valid &= self._low != 0  # exact ties have one right order
+
+    def add(self, keys: Tensor, right: Tensor) -> None:
+        gap = self.claim.gap(keys, right)
+        self._low, self._high = torch.fmin(self._low, gap), torch.fmax(self._high, gap)
+
+    def cleared(self) -> Tensor:
+        margin = units.finite((self._high - self._low) / 2)
+        return self._valid & (self._low - margin <= 0) & (self._high + margin >= 0)
+
+
+class Trial:
+    """Samples until the doubted outputs are cleared, or until more samples would not help."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        inputs: Sequence[Any],
+        actual: Sequence[Tensor],
+        eager: Sequence[Tensor],
+        doubted: Sequence[int],
+    ) -> None:
+        self._tape, self._inputs, self._actual, self._eager = tape, inputs, actual, eager
+        integers = [at for at in doubted if not tape.values[tape.outputs[at]].continuous]
+        self._claims = {at: c for at in integers if (c := claim_of(tape, at, actual[at]))}
+        self._gaps: dict[int, _Gap] = {}
+        # The float64 replay can fail where eager does not, as when a size depends on rounding.
+        truth = self._sample(Replay(tape, inputs, torch.float64))
+        truth = truth or self._sample(Replay(tape, inputs, None)) or list(eager)
+        self.envelopes = {
+            at: Envelope(actual[at], eager[at], truth[at], tape.history(tape.outputs[at]).inexact)
+            for at in doubted
+        }
+        self._scales = {
+            at: _Scale(actual[at], eager[at], truth[at]) for at in doubted if self._may_hide(at)
+        }
+
+    def wrong_elements(self) -> dict[int, Tensor]:
+        """For each wrong output, a mask of its `plain` elements."""
+        signs = Signs(self._tape)
+        varies = any(self._tape.may_vary(self._tape.outputs[at]) for at in self.envelopes)
+        for pair in range(_MOST_PAIRS if varies else 0):
+            wrong = self._wrong()
+            if not wrong or self._is_hopeless(wrong, pair):
+                return wrong
+            first, second = (
+                self._sample(
+                    Jitter(self._tape, self._inputs, torch.float64, signs, pair, direction)
+                )
+                for direction in (1, -1)
+            )
+            first, second = first or second, second or first
+            if first and second:
+                self._add_pair(wrong.keys() | self._scales.keys(), first, second)
+        return self._wrong()
+
+    def _add_pair(self, outputs: set[int], first: list[Tensor], second: list[Tensor]) -> None:
+        for at in outputs:
+            self.envelopes[at].add_pair(first[at], second[at])
+            if at in self._scales:
+                self._scales[at].add(first[at])
+                self._scales[at].add(second[at])
+
+    def _sample(self, replay: Replay) -> list[Tensor] | None:
+        """The replay's outputs; None if it raises, as when noise moves an index out of range."""
+        try:
+            for step, operands, results in replay.steps():
+                for at, claim in self._claims.items():
+                    if claim.step is step and at in self._gaps:
+                        self._gaps[at].add(operands[step.reads[0]], results[-1])
+                    elif claim.step is step:
+                        self._gaps[at] = _Gap(claim, operands[step.reads[0]], results[-1])
+            return None if any_set(replay.alarms) else replay.outputs()
+        except (RuntimeError, IndexError, ValueError) as error:
+            if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
+                raise  # with no samples, a right kernel would fail
+            return None
+
+    def _wrong(self) -> dict[int, Tensor]:
+        masks = {}
+        for at, envelope in self.envelopes.items():
+            if at in self._gaps:
+                wrong = ~self._gaps[at].cleared() & (self._actual[at] != self._eager[at])
+            else:
+                wrong = envelope.wrong()
+            if wrong.any():
+                masks[at] = wrong
+            elif at in self._scales and self._scales[at].is_off():
+                masks[at] = self._scales[at].differs
+        return masks
+
+    def _may_hide(self, at: int) -> bool:
+        dtypes = {value.dtype for value in self._tape.values}
+        actual = self._actual[at]
+        large = actual.numel() >= _BIAS_ELEMENTS and actual.layout == torch.strided
+        return (
+            large and actual.dtype in (*HALF_TYPES, torch.float32) and bool(dtypes & {*HALF_TYPES})
+        )
+
+    def _is_hopeless(self, wrong: dict[int, Tensor], pairs: int) -> bool:
+        if pairs not in (_ENOUGH_FOR_MANY, _ENOUGH):
+            return False
+        limit = _MANY_SUSPECTS if pairs == _ENOUGH_FOR_MANY else _FEW_SUSPECTS
+        # A handful of elements is never many, however small the output.
+        return any(
+            int(mask.count_nonzero()) > max(limit * mask.numel(), 8)
+            and (pairs == _ENOUGH or bool(self.envelopes[at].wrong().any()))
+            for at, mask in wrong.items()
+        )

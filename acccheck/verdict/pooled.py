@@ -1,0 +1,68 @@
+"""A short cut for whole models, where a float64 replay and dozens of samples cost too much.
+
+After a few layers, every element's error is a sum of very many roundings, and neighbours have
+errors of like size. One or two jittered float32 replays then tell that size.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import units
+from .compare import any_set, plain, same
+from .jitter import Jitter, Signs
+from .ops import Kind
+from .tape import Tape
+
+_LIBRARY_OPS = 3  # a fused attention kernel has two
+_PAIRS = (0, 1, 3, 4)  # those in which elements err independently
+# Six times the mean spread is 4.8 deviations of the jitter, itself twice a kernel's error or more.
+_MEANS = 6
+# No element gets more than this many times its own spread, so a small or exact one stays strict.
+# One sample understates a spread that much for 1 element in 2,000, and two for 1 in 3 million.
+_OWN_SPREADS = 512
+
+
+def is_deep(tape: Tape) -> bool:
+    return sum(step.kind is Kind.OPAQUE for step in tape.steps) >= _LIBRARY_OPS
+
+
+def still_doubted(
+    tape: Tape,
+    inputs: Sequence[Any],
+    actual: Sequence[Tensor],
+    eager: Sequence[Tensor],
+    doubted: Sequence[int],
+) -> list[int]:
+    """The outputs that this cannot pass."""
+    signs = Signs(tape)
+    suspects = {at: ~same(plain(actual[at]), plain(eager[at])) for at in doubted}
+    for pair in _PAIRS:
+        if not any(tape.values[tape.outputs[at]].continuous for at in suspects):
+            break
+        replay = Jitter(tape, inputs, torch.float32, signs, pair, 1)
+        try:
+            sample = replay.run()
+        except (RuntimeError, IndexError, ValueError):
+            continue
+        if any_set(replay.alarms):
+            continue
+        for at in [at for at in suspects if tape.values[tape.outputs[at]].continuous]:
+            suspects[at] &= ~_is_near(plain(actual[at]), plain(eager[at]), plain(sample[at]))
+            if not suspects[at].any():
+                del suspects[at]
+    return list(suspects)
+
+
+def _is_near(actual: Tensor, eager: Tensor, sample: Tensor) -> Tensor:
+    spread = units.finite((sample - eager).abs())
+    pooled = spread.mean()
+    if spread.dim() > 1:
+        rows = spread.flatten(0, -2)
+        pooled = torch.minimum(rows.mean(0, True), rows.mean(1, True)).view(spread.shape)
+    radius = torch.maximum(2 * spread, torch.minimum(_MEANS * pooled, _OWN_SPREADS * spread))
+    return (actual.to(radius.dtype) - eager).abs() <= radius

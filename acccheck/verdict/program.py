@@ -1,0 +1,115 @@
+"""Turns an estimate into straight-line Python, for launches that repeat with the same sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .compare import Band, all_inside
+from .estimate import Estimate
+from .record import record, results_of
+from .tape import Edge, Ref, Step, Tape
+
+# Ops whose public function takes the same arguments, and parses them in a third of the time.
+_FUNCTIONS = frozenset(
+    """add sub mul div abs neg exp log sqrt rsqrt tanh sigmoid erf sin cos pow where reciprocal
+    nan_to_num permute unsqueeze cat amax relu""".split()
+)
+_METHODS = ("view", "expand")
+
+
+class Program:
+    """The estimate of one tape. It holds no tensor, and all it can do is pass a launch."""
+
+    def __init__(
+        self,
+        tape: Tape,
+        inputs: Sequence[Any],
+        wide: torch.dtype | None,
+        roundings: Collection[Edge],
+        cancelling: Collection[int],
+    ) -> None:
+        """Only the outputs in ``cancelling`` pay for error tensors."""
+        self._dtypes = [tape.values[slot].dtype for slot in tape.outputs]
+        self._forms: list[tuple[float, bool]] = []
+
+        def flat_estimate(*given: Any) -> list[Tensor]:
+            estimate = Estimate(tape, given, wide, roundings)
+            flat = []
+            for at, (value, relative, absolute) in enumerate(estimate.bands()):
+                kept = [absolute] if absolute is not None and at in cancelling else []
+                self._forms.append((relative, bool(kept)))
+                flat += [value, *kept]
+            return [*flat, *estimate.alarms]
+
+        self._run = _generate(record(flat_estimate, inputs)[1], len(inputs))
+
+    def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
+        if [output.dtype for output in actual] != self._dtypes:
+            return False
+        flat = iter(self._run(*inputs))
+        bands = [
+            Band(next(flat), relative, next(flat) if has_absolute else None)
+            for relative, has_absolute in self._forms
+        ]
+        return all_inside(actual, bands, list(flat))
+
+
+def _generate(tape: Tape, arity: int) -> Callable[..., Sequence[Tensor]]:
+    """Python for the live steps of a tape. Arguments enter as objects, never as text."""
+    namespace: dict[str, Any] = {}
+
+    def spell(leaf: Any) -> str:
+        if type(leaf) is Ref:
+            return f"v{leaf.slot}"
+        if isinstance(leaf, (list, tuple)) and any(type(item) is Ref for item in leaf):
+            return f"[{', '.join(map(spell, leaf))}]"
+        name = f"k{len(namespace)}"
+        namespace[name] = leaf
+        return name
+
+    lines = [f"v{slot} = a{position}" for slot, position in tape.inputs.items()]
+    steps = _live_steps(tape)
+    last = {slot: step.index for step in steps for slot in (*step.reads, *step.results)}
+    for step in steps:
+        function, args, kwargs = _fastest_call(step)
+        arguments = [*map(spell, args), *(f"{key}={spell(v)}" for key, v in kwargs.items())]
+        lines += _assignments(step, f"{spell(function)}({', '.join(arguments)})", spell)
+        done = {s for s in (*step.reads, *step.results) if last[s] == step.index} - {*tape.outputs}
+        lines += [f"del v{slot}" for slot in sorted(done)]
+    lines.append(f"return [{', '.join(f'v{slot}' for slot in tape.outputs)}]")
+    header = f"def estimate({', '.join(f'a{position}' for position in range(arity))}):"
+    namespace |= {f"v{slot}": tensor for slot, tensor in tape.constants.items()}
+    exec(compile("\n    ".join([header, *lines]), "<acccheck estimate>", "exec"), namespace)
+    return namespace.pop("estimate")
+
+
+def _assignments(step: Step, call: str, spell: Callable[[Any], str]) -> list[str]:
+    names = [f"v{slot}" for slot in step.results]
+    returns = step.op._schema.returns if isinstance(step.op, torch._ops.OpOverload) else None
+    if not step.writes and (returns is None or [str(r.type) for r in returns] == ["Tensor"]):
+        return [f"{names[0]} = {call}"]
+    written = ", ".join(f"v{slot}" for slot in step.writes)
+    return [f"{', '.join(names)}, = {spell(results_of)}({call}, [{written}])"]
+
+
+def _fastest_call(step: Step) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+    if getattr(step.op, "namespace", None) == "aten" and step.args:
+        name = step.op.__name__.partition(".")[0]
+        if name in _FUNCTIONS and (type(step.args[0]) is Ref or name == "cat"):
+            return getattr(torch, name), step.args, step.kwargs
+        if name in _METHODS:
+            return getattr(Tensor, name), step.args, step.kwargs
+    return step.op, step.args, step.kwargs
+
+
+def _live_steps(tape: Tape) -> list[Step]:
+    needed, live = set(tape.outputs), []
+    for step in reversed(tape.steps):
+        if step.writes or needed.intersection(step.results):
+            needed.update(step.reads)
+            live.append(step)
+    return live[::-1]

@@ -1,0 +1,205 @@
+"""Runs a tape again, in a wider type, with only the 16-bit roundings that are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import indices
+from .ops import HALF_TYPES, Kind, has_tag
+from .record import results_of
+from .tape import SCALARS, Edge, Step, Tape, Value, map_leaves, round_scalar
+from .ties import match_saved_extremum
+
+_WIDER = {
+    None: {},
+    torch.float32: dict.fromkeys(HALF_TYPES, torch.float32) | {torch.complex32: torch.complex64},
+    torch.float64: dict.fromkeys((*HALF_TYPES, torch.float32), torch.float64)
+    | dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
+}
+
+
+class Replay:
+    """One run of a tape. With ``wide=None`` it is eager's own arithmetic.
+
+    A tensor is widened only when arithmetic needs it, so a lookup in a large table stays cheap.
+    Every result gets the strides that it had on the tape, so views mean what they meant there.
+    Subclasses change what a rounding and an op do.
+    """
+
+    def __init__(
+        self,
+        tape: Tape,
+        inputs: Sequence[Any],
+        wide: torch.dtype | None,
+        roundings: Collection[Edge] = (),
+    ) -> None:
+        self.tape, self.wide, self.roundings = tape, wide, roundings
+        self.alarms: list[Tensor] = []  # true where an index was out of range
+        self._wider: dict[torch.dtype, torch.dtype] = _WIDER[wide]  # type: ignore[assignment]
+        self.tensors = {slot: inputs[at] for slot, at in tape.inputs.items()} | tape.constants
+        for slot, tensor in self.tensors.items():
+            if tape.values[slot].storage in tape.written:
+                self.tensors[slot] = _convert_storage(tensor, self._held_as(tape.values[slot]))
+
+    def run(self) -> list[Tensor]:
+        for _ in self.steps():
+            pass
+        return self.outputs()
+
+    def steps(self) -> Iterator[tuple[Step, dict[int, Tensor], list[Tensor]]]:
+        """Run step by step, giving each with its operands and results."""
+        for step in self.tape.steps:
+            operands = self._operands(step)
+            results = self._store(step, operands, self.compute(step, operands))
+            yield step, operands, results
+            for slot in self.tape.last_reads[step.index]:
+                self.forget(slot)
+
+    def outputs(self) -> list[Tensor]:
+        """The outputs, not yet rounded to their own dtypes."""
+        return [self._read(len(self.tape.steps), slot) for slot in self.tape.outputs]
+
+    def forget(self, slot: int) -> None:
+        del self.tensors[slot]
+
+    def round(self, edge: Edge, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """What a step reads of a value that eager has rounded to ``dtype``."""
+        return tensor.to(dtype).to(tensor.dtype) if edge in self.roundings else tensor
+
+    def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+        if step.kind is Kind.VIEW:
+            return self._view(step, operands)
+        if step.kind is Kind.CAST:
+            return [self._cast(step, operands[step.reads[0]])]
+        if step.kind is Kind.EMPTY:
+            return [self.call(step, operands, widen=False)[0].zero_()]
+        try:
+            results = self.call(step, operands, widen=self._runs_wide(step))
+        except RuntimeError:
+            if self.wide is None:
+                raise
+            # The op has no kernel for the wide type: flash attention, most of oneDNN.
+            own = {slot: t.to(self.tape.values[slot].dtype) for slot, t in operands.items()}
+            results = [self.widen(t) for t in self.call(step, own, widen=False)]
+        if step.rematch:
+            fresh, saved = step.rematch
+            dtype = self.tape.edges.get((step.index, fresh), self.tape.values[saved].dtype)
+            return [results[0] | match_saved_extremum(operands[fresh], operands[saved], dtype)]
+        return results
+
+    def call(self, step: Step, operands: dict[int, Tensor], widen: bool = True) -> list[Tensor]:
+        """The step's op on these operands. Only a plain copy may write to the replay's tensors."""
+        if step.kind is not Kind.MOVE:
+            operands = operands | {slot: operands[slot].clone() for slot in step.writes}
+        args, kwargs = step.bind(operands)
+        if widen and self.wide is not None:
+            args, kwargs = self._widen_options(step, args, kwargs)
+        if step.name in indices.INDEXING and self.tape.values[step.results[0]].device.type != "cpu":
+            args = tuple(indices.guard(step.op, args, self.alarms))
+        results = results_of(step.op(*args, **kwargs), [operands[slot] for slot in step.writes])
+        if len(results) != len(step.results):
+            raise ValueError(f"{step.op} gave another number of results")
+        return results
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        dtype = self._wider.get(tensor.dtype)
+        return tensor if dtype is None or tensor.layout != torch.strided else tensor.to(dtype)
+
+    def _operands(self, step: Step) -> dict[int, Tensor]:
+        operands = {slot: self._read(step.index, slot) for slot in step.reads}
+        if step.kind in (Kind.VIEW, Kind.CAST, Kind.EMPTY) or not self._runs_wide(step):
+            return operands
+        if step.kind is Kind.MOVE and self.tape.reads_past_views:
+            return {
+                slot: _convert_storage(t, self._wider[t.dtype]) if t.dtype in self._wider else t
+                for slot, t in operands.items()
+            }
+        return {slot: self.widen(tensor) for slot, tensor in operands.items()}
+
+    def _read(self, index: int, slot: int) -> Tensor:
+        dtype = self.tape.edges.get((index, slot))
+        tensor = self.tensors[slot]
+        if dtype is None or self.wide is None or tensor.dtype == dtype or tensor.is_complex():
+            return tensor
+        return self.round((index, slot), tensor, dtype)
+
+    def _runs_wide(self, step: Step) -> bool:
+        if step.kind is not Kind.MOVE or step.narrows:
+            return True
+        return any(self.tensors[slot].dtype != self.tape.values[slot].dtype for slot in step.reads)
+
+    def _widen_options(self, step: Step, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        """Widen dtype arguments, and make Python scalars the constants that a kernel has."""
+        edge = (step.index, SCALARS)
+        narrow = self.tape.edges.get(edge) if edge in self.roundings else None
+        dtypes = [self.tape.values[slot].dtype for slot in (*step.reads, *step.results)]
+        single = step.kind is not Kind.OPAQUE and not {torch.float64, torch.complex128} & {*dtypes}
+
+        def convert(leaf: Any) -> Any:
+            if type(leaf) is torch.dtype:
+                return self._wider.get(leaf, leaf)
+            if narrow is not None and type(leaf) in (int, float):
+                return round_scalar(leaf, narrow)
+            if type(leaf) is float and single and step.name != "arange":
+                return round_scalar(leaf, torch.float32)
+            return leaf
+
+        return map_leaves(args, convert), map_leaves(kwargs, convert)
+
+    def _view(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+        slot = step.reads[0]
+        source, dtype = operands[slot], self.tape.values[slot].dtype
+        if step.option("dtype") is not None and source.dtype != dtype:
+            source = _convert_storage(source, dtype)  # a bitcast needs the bits
+        elif has_tag(step.op, torch.Tag.inplace_view):
+            source = source.detach()
+        return self.call(step, operands | {slot: source}, widen=False)
+
+    def _cast(self, step: Step, source: Tensor) -> Tensor:
+        old, new = self.tape.values[step.reads[0]], self.tape.values[step.results[0]]
+        if new.dtype.itemsize == 1 and source.dtype == torch.float64 != old.dtype:
+            source = source.float()  # a kernel makes float8 from float32
+        if source.is_complex() and not new.dtype.is_complex and new.dtype != torch.bool:
+            source = source.real
+        copy = not self.tape.written.isdisjoint((old.storage, new.storage))
+        return source.to(new.device, self._wider.get(new.dtype, new.dtype), copy=copy)
+
+    def _store(self, step: Step, operands: dict[int, Tensor], made: list[Tensor]) -> list[Tensor]:
+        fresh = len(made) - len(step.writes)
+        for position, (slot, tensor) in enumerate(zip(step.results, made, strict=True)):
+            if position >= fresh:
+                target = self.tensors[step.writes[position - fresh]]
+                tensor = target if tensor is target else target.copy_(tensor)
+            elif step.kind is not Kind.VIEW:
+                tensor = self._conform(tensor, self.tape.values[slot])
+            self.tensors[slot] = tensor
+        return [self.tensors[slot] for slot in step.results]
+
+    def _conform(self, tensor: Tensor, value: Value) -> Tensor:
+        if tensor.shape != value.shape:
+            raise ValueError("a size depends on rounding")
+        if value.stride is None:
+            return tensor
+        if value.storage in self.tape.written and tensor.dtype != self._held_as(value):
+            tensor = _convert_storage(tensor, self._held_as(value))
+        strides = zip(value.shape, tensor.stride(), value.stride, strict=True)
+        if 0 not in value.stride and any(size > 1 and a != b for size, a, b in strides):
+            return tensor.new_empty_strided(value.shape, value.stride).copy_(tensor)
+        return tensor
+
+    def _held_as(self, value: Value) -> torch.dtype:
+        """The dtype of a storage that will be written to: wide, unless its bits are read."""
+        if value.storage in self.tape.bitcast:
+            return value.dtype
+        return self._wider.get(value.dtype, value.dtype)
+
+
+def _convert_storage(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """The same view of a converted copy of the whole storage."""
+    size = tensor.untyped_storage().nbytes() // tensor.element_size()
+    whole = tensor.as_strided((size,), (1,), 0).to(dtype, copy=True)
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -1,0 +1,97 @@
+"""How much the order of additions can change an accumulation. Part of the jitter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from . import units
+from .ops import HALF_TYPES, REDUCTIONS, SCATTERS
+from .tape import Step, Tape
+
+# A running sum spends seven eighths of its additions in its last three binades.
+_BINADES = 3
+
+
+def sum_error(
+    step: Step,
+    tape: Tape,
+    operands: dict[int, Tensor],
+    result: Tensor,
+    call: Callable[[dict[int, Tensor]], Tensor],
+) -> Tensor:
+    """The error that a sum, cumsum, pool or scatter-add may have at each element."""
+    dtype = tape.values[step.results[0]].dtype
+    unit, terms = units.unit(dtype), units.terms_of(step, tape)
+    if step.name in REDUCTIONS:
+        rows = _rows(step, operands[step.reads[0]])
+        error = _row_error(rows.abs() if rows.is_complex() else rows.to(result.dtype), unit)
+        return error.view(result.shape) / (terms if step.name == "mean" else 1)
+
+    def of_operands(change: Callable[[Tensor], Tensor]) -> Tensor:
+        changed = {
+            slot: change(tensor).to(tensor.dtype) if tape.values[slot].continuous else tensor
+            for slot, tensor in operands.items()
+        }
+        return call(changed).abs()
+
+    count = result.real.new_tensor(terms)
+    if step.name in SCATTERS:
+        count = (of_operands(lambda tensor: tensor != 0) - 1).clamp(min=0)
+        if dtype in HALF_TYPES:
+            unit = torch.finfo(dtype).eps / 2  # an atomic add rounds every time
+    # Equal terms all round the same way, and then the error grows with their number.
+    of_result = count.sqrt() / 2 + count.clamp(max=units.OPAQUE_TERMS) / 8
+    return unit * (of_operands(torch.abs) * count.clamp(max=1.5) + of_result * result.abs())
+
+
+def moment_errors(step: Step, tape: Tape, source: Tensor, variance: Tensor) -> list[Tensor]:
+    """The errors of the variance and the mean, by Welford's algorithm or in two passes."""
+    unit = units.unit(tape.values[step.results[0]].dtype)
+    rows = _rows(step, source.abs() if source.is_complex() else source)
+    terms = rows.size(-1)
+    mean = rows.mean(-1)
+    squares = (rows - mean[:, None]).square()
+    of_mean = _row_error(rows, unit) / terms + units.FUNCTION * unit * mean.abs()
+    # Welford's running mean is off by a unit or so of itself, and that meets each deviation.
+    of_variance = (
+        _row_error(squares, unit) / terms
+        + units.FUNCTION * unit * variance.flatten()
+        + 2 * unit * mean.abs() * squares.mean(-1).sqrt()
+        + of_mean.square()
+    )
+    return [of_variance.view(variance.shape), of_mean.view(variance.shape)]
+
+
+def _rows(step: Step, source: Tensor) -> Tensor:
+    """A matrix with the terms of one result in each row."""
+    dims = units.reduced_dims(step, source.dim())
+    kept = [dim for dim in range(source.dim()) if dim not in dims]
+    return source.permute([*kept, *dims]).reshape(math.prod(source.size(dim) for dim in kept), -1)
+
+
+def _row_error(rows: Tensor, unit: float) -> Tensor:
+    terms = rows.size(-1)
+    of_magnitudes, of_partials = units.sum_units(terms)
+    partial = rows.cumsum(-1).abs().amax(-1)
+    error = unit * (of_magnitudes * rows.abs().sum(-1) + of_partials * partial)
+    return error + _drift(rows, partial * min(1, units.LONGEST_RUN / terms), unit)
+
+
+def _drift(rows: Tensor, partial: Tensor, unit: float) -> Tensor:
+    """The error of adding terms that round alike, such as 4,000 times 0.1.
+
+    An accumulator is a multiple of its own spacing, so each addition loses what the term has beyond
+    a multiple of that. These losses cancel for random terms and add up for repeated ones. Summing
+    them gives the worst case where it is real, and costs other data no sensitivity.
+    """
+    spacing = torch.exp2(partial.log2().floor())[:, None] * unit
+    drift = torch.zeros_like(partial)
+    for _ in range(_BINADES):
+        lost = rows - (rows / spacing).round() * spacing
+        drift = torch.maximum(drift, units.finite(lost.sum(-1).abs()))
+        spacing = spacing / 2
+    return drift
