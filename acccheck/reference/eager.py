@@ -136,11 +136,8 @@ def prepare_softmax_online(tensor: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """
     top = tensor.amax(dim, keepdim=True)
     total = (tensor - top).exp().sum(dim, keepdim=True)
-    masked = top == -math.inf
-    if masked.any():
-        undefined = torch.empty(total.shape, dtype=total.dtype, device=total.device)
-        total = torch.where(masked, undefined, total)
-    return top, total
+    undefined = torch.empty(total.shape, dtype=total.dtype, device=total.device)
+    return top, torch.where(top == -math.inf, undefined, total)
 
 
 def max_pool_with_offsets(
@@ -201,20 +198,7 @@ def max_pool_offsets_to_indices(
 def unsafe_index_put_(
     tensor: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
 ) -> Tensor:
-    _check_indices(indices, tensor.shape)
     return aten.index_put_.default(tensor, indices, values, accumulate)
-
-
-def _check_indices(indices: Sequence[Tensor | None], shape: Sequence[int]) -> None:
-    """Raise where a GPU would hit a device assert, which ends the process."""
-    dim = 0
-    for index in indices:
-        if index is not None and index.dtype in (torch.bool, torch.uint8):
-            dim += index.dim()
-            continue
-        if index is not None and ((index < -shape[dim]) | (index >= shape[dim])).any():
-            raise IndexError(f"an index is out of range for dimension {dim} of size {shape[dim]}")
-        dim += 1
 
 
 def masked_index(
