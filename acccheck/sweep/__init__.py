@@ -1,0 +1,1 @@
+"""`acccheck sweep`: a matrix of ops, dtypes and layouts, checked on this torch and device."""

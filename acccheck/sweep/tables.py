@@ -1,0 +1,96 @@
+"""The outcomes as a table for people and as CSV."""
+
+from __future__ import annotations
+
+import csv
+import io
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from ..report.log import printable
+from .cells import Cell, Outcome, Status
+
+_MARKS = {
+    Status.PASS: ".",
+    Status.FAIL: "F",
+    Status.SKIP: "s",
+    Status.UNPLANNED: "U",
+    Status.ERROR: "E",
+    Status.CRASH: "C",
+    Status.UNSUPPORTED: "-",
+}
+_NOT_RUN = "?"
+# A spreadsheet runs a cell that starts with one of these as a formula (OWASP, "CSV Injection").
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
+# Of a finding's text in the table; the CSV has all of it.
+_DETAIL_WIDTH = 400
+
+
+def as_csv(cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome]) -> str:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
+    writer.writerow([*Cell._fields, "status", "detail", "evidence"])
+    for cell in cells:
+        found = outcomes.get(cell)
+        rest = (found.status.value, found.detail, found.evidence) if found else ("not run", "", "")
+        writer.writerow(map(_as_text, (*cell, *rest)))
+    return text.getvalue()
+
+
+def as_table(
+    cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome], *, findings_only: bool = False
+) -> str:
+    """A row for each op, then each finding, then the totals."""
+    findings = [cell for cell in cells if cell in outcomes and not outcomes[cell].status.clean]
+    ops = list(dict.fromkeys(cell.op for cell in (findings if findings_only else cells)))
+    sections = [
+        _matrix(ops, cells, outcomes),
+        _findings(findings, outcomes),
+        [_totals(cells, outcomes)],
+    ]
+    return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
+
+
+def _as_text(value: str) -> str:
+    value = printable(value)
+    return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value
+
+
+def _matrix(ops: list[str], cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome]) -> list[str]:
+    if not ops:
+        return []
+    dtypes = list(dict.fromkeys(cell.dtype for cell in cells))
+    layouts = list(dict.fromkeys(cell.layout for cell in cells))
+
+    def marks(op: str, dtype: str) -> str:
+        found = (outcomes.get(Cell(op, dtype, layout)) for layout in layouts)
+        return "".join(_MARKS[outcome.status] if outcome else _NOT_RUN for outcome in found)
+
+    rows = [["op", *dtypes], *([op, *(marks(op, dtype) for dtype in dtypes)] for op in ops)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    legend = "  ".join(f"{mark} {status.value}" for status, mark in _MARKS.items())
+    return [
+        *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows),
+        "",
+        f"One mark for each of: {', '.join(layouts)}",
+        f"{legend}  {_NOT_RUN} not run",
+    ]
+
+
+def _findings(cells: list[Cell], outcomes: Mapping[Cell, Outcome]) -> list[str]:
+    lines = []
+    for cell in cells:
+        outcome = outcomes[cell]
+        detail = textwrap.shorten(printable(outcome.detail), _DETAIL_WIDTH)
+        lines.append(f"{outcome.status.value.upper()} {' '.join(cell)}: {detail}")
+        if outcome.evidence:
+            lines.append(f"    see {printable(outcome.evidence)}")
+    return lines
+
+
+def _totals(cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome]) -> str:
+    counts = Counter(
+        outcomes[cell].status.value if cell in outcomes else "not run" for cell in cells
+    )
+    return f"{len(cells)} cells: " + ", ".join(f"{n} {name}" for name, n in counts.most_common())
