@@ -17,14 +17,14 @@ from torch import Tensor
 
 from . import units
 from .compare import Band
-from .ops import MATMULS, REDUCTIONS, SCATTERS, Kind
+from .ops import MATMULS, REDUCTIONS, SCATTERS, Kind, names
 from .replay import Replay
 from .tape import Edge, Ref, Step, Tape
 
 # Copies that move an error tensor as they move the value, and those that leave it where it is.
-_REARRANGING = frozenset(
+_REARRANGING = names(
     """cat where index _unsafe_index gather index_select embedding flip rev slice_scatter
-    select_scatter repeat""".split()
+    select_scatter repeat"""
 )
 _IN_PLACE = ("clone", "neg", "abs", "inductor_force_stride_order")
 _CLIPPING = ("relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum")

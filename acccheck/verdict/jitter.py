@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import units
-from .ops import HALF_TYPES, MATMULS, Kind
+from .ops import HALF_TYPES, MATMULS, Kind, names
 from .replay import Replay
 from .sums import moment_errors, sum_error
 from .tape import Edge, Step, Tape
@@ -21,11 +21,11 @@ from .ties import pick_shuffled, picks
 _FEW_SIGNS, _MANY_SIGNS = 8191, 524287
 
 # Formulas that subtract numbers near 1 or near their operands, whatever their result is.
-_CANCELLING = frozenset(
+_CANCELLING = names(
     """gelu gelu_backward silu_backward mish mish_backward elu elu_backward celu softplus
     softplus_backward log_sigmoid_forward log_sigmoid_backward logit sigmoid_backward
     tanh_backward hardswish hardsigmoid lerp addcmul addcdiv remainder fmod round logaddexp
-    logaddexp2 sinc linspace arange""".split()
+    logaddexp2 sinc linspace arange"""
 )
 # Those that take the logarithm of a sum near 1.
 _LOG_OF_SUM = ("log_softmax", "logsumexp", "logcumsumexp", "log_sigmoid", "cross_entropy")

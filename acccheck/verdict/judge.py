@@ -236,7 +236,8 @@ class Judge:
     def _too_large(self, tape: Tape) -> str:
         return (
             f"it differs from eager, and the float64 replays that tell rounding from a bug need "
-            f"{bytes_needed(tape) / 2**20:,.0f} MiB, over the limit of {self.max_bytes / 2**20:,.0f} MiB"
+            f"{bytes_needed(tape) / 2**20:,.0f} MiB, "
+            f"over the limit of {self.max_bytes / 2**20:,.0f} MiB"
         )
 
 

@@ -29,20 +29,20 @@ class Kind(enum.Enum):
 EXACT_KINDS = (Kind.VIEW, Kind.MOVE, Kind.CAST, Kind.EMPTY, Kind.DISCRETE)
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-SCATTERS = _names(
+SCATTERS = names(
     """index_put _unsafe_index_put _index_put_impl index_add scatter_add scatter scatter_reduce
     index_reduce put _unsafe_masked_index_put_accumulate embedding_dense_backward"""
 )
-MATMULS = _names("mm bmm addmm baddbmm mv addmv dot")
-REDUCTIONS = _names("sum mean")
+MATMULS = names("mm bmm addmm baddbmm mv addmv dot")
+REDUCTIONS = names("sum mean")
 
 _KINDS = {
-    Kind.VIEW: _names("_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes"),
-    Kind.MOVE: _names(
+    Kind.VIEW: names("_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes"),
+    Kind.MOVE: names(
         """clone copy cat stack where masked_fill masked_scatter masked_select index _unsafe_index
         _unsafe_masked_index index_select index_copy index_fill gather take embedding flip rev roll
         repeat repeat_interleave tril triu constant_pad_nd reflection_pad1d reflection_pad2d
@@ -55,27 +55,27 @@ _KINDS = {
         inductor_force_stride_order upsample_nearest1d upsample_nearest2d upsample_nearest3d
         _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"""
     ),
-    Kind.CAST: _names("_to_copy convert_element_type device_put"),
-    Kind.EMPTY: _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
-    Kind.DISCRETE: _names(
+    Kind.CAST: names("_to_copy convert_element_type device_put"),
+    Kind.EMPTY: names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided"),
+    Kind.DISCRETE: names(
         """floor ceil trunc round sign floor_divide max min sort topk kthvalue median nanmedian
-        mode cummax cummin eq ne lt le gt ge heaviside nextafter frexp threshold
+        mode argmax argmin cummax cummin eq ne lt le gt ge heaviside nextafter frexp threshold
         threshold_backward hardtanh_backward max_pool2d_with_indices max_pool3d_with_indices
         adaptive_max_pool2d adaptive_max_pool3d _low_memory_max_pool_with_offsets"""
     ),
-    Kind.ROUNDED: _names("add sub rsub mul"),
-    Kind.FUNCTION: _names(
+    Kind.ROUNDED: names("add sub rsub mul"),
+    Kind.FUNCTION: names(
         """div reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos
         atan atan2 sinh cosh tanh asinh acosh atanh sigmoid erf erfc hypot"""
     ),
-    Kind.FORMULA: _names("fma arange linspace logspace"),
+    Kind.FORMULA: names("fma arange linspace logspace"),
     Kind.SUM: REDUCTIONS
     | SCATTERS
-    | _names(
+    | names(
         """cumsum avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
         avg_pool2d_backward avg_pool3d_backward"""
     ),
-    Kind.MOMENTS: _names("var var_mean"),
+    Kind.MOMENTS: names("var var_mean"),
 }
 _KIND_OF = {name: kind for kind, names in _KINDS.items() for name in names}
 

@@ -10,13 +10,14 @@ from torch import Tensor
 
 from .compare import Band, all_inside
 from .estimate import Estimate
+from .ops import names
 from .record import record, results_of
 from .tape import Edge, Ref, Step, Tape
 
 # Ops whose public function takes the same arguments, and parses them in a third of the time.
-_FUNCTIONS = frozenset(
+_FUNCTIONS = names(
     """add sub mul div abs neg exp log sqrt rsqrt tanh sigmoid erf sin cos pow where reciprocal
-    nan_to_num permute unsqueeze cat amax relu""".split()
+    nan_to_num permute unsqueeze cat amax relu"""
 )
 _METHODS = ("view", "expand")
 

@@ -178,7 +178,7 @@ class Tape:
         if step.kind is Kind.CAST:
             return step.kind
         if not results:
-            return Kind.DISCRETE if reads else Kind.MOVE
+            return Kind.DISCRETE if reads or step.kind is Kind.DISCRETE else Kind.MOVE
         if step.name == "abs" and reads[0].dtype.is_complex:
             return Kind.FUNCTION
         if step.kind is Kind.ROUNDED and results[0].dtype.is_complex:
