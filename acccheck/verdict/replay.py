@@ -79,10 +79,13 @@ class Replay:
             return [self.call(step, operands, widen=False)[0].zero_()]
         try:
             results = self.call(step, operands, widen=self._runs_wide(step))
-        except RuntimeError:
+            if step.kind is Kind.OPAQUE:
+                self._check_shapes(step, results)
+        except (RuntimeError, ValueError):
             if self.wide is None:
                 raise
-            # The op has no kernel for the wide type: flash attention, most of oneDNN.
+            # The op has no kernel for the wide type (flash attention, most of oneDNN), or one that
+            # returns other scratch tensors (embedding_bag).
             own = {slot: t.to(self.tape.values[slot].dtype) for slot, t in operands.items()}
             results = [self.widen(t) for t in self.call(step, own, widen=False)]
         if step.rematch:
@@ -169,6 +172,7 @@ class Replay:
         return source.to(new.device, self._wider.get(new.dtype, new.dtype), copy=copy)
 
     def _store(self, step: Step, operands: dict[int, Tensor], made: list[Tensor]) -> list[Tensor]:
+        self._check_shapes(step, made)
         fresh = len(made) - len(step.writes)
         for position, (slot, tensor) in enumerate(zip(step.results, made, strict=True)):
             if position >= fresh:
@@ -179,9 +183,12 @@ class Replay:
             self.tensors[slot] = tensor
         return [self.tensors[slot] for slot in step.results]
 
+    def _check_shapes(self, step: Step, results: list[Tensor]) -> None:
+        for slot, tensor in zip(step.results, results, strict=True):
+            if tensor.shape != self.tape.values[slot].shape:
+                raise ValueError(f"the size of {step.op}'s result depends on rounding")
+
     def _conform(self, tensor: Tensor, value: Value) -> Tensor:
-        if tensor.shape != value.shape:
-            raise ValueError("a size depends on rounding")
         if value.stride is None:
             return tensor
         if value.storage in self.tape.written and tensor.dtype != self._held_as(value):
