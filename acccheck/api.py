@@ -1,0 +1,41 @@
+"""Checking from Python."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from . import activation, autoload
+from .report.results import Report
+from .settings import Settings
+
+
+@contextlib.contextmanager
+def checking(**settings: Any) -> Iterator[Report]:
+    """Checks whatever torch.compile runs inside the block, and fills in the report it yields.
+
+    Keywords are the ACCCHECK_* variables in lower case without the prefix (`on_fail="raise"`,
+    `kernels="*softmax*"`, `mode="dump"`), and override them. `comparator(actual, expected)`
+    returns whether an output is right, in place of the automatic verdict.
+
+    Dynamo is reset on entry, because what it compiled earlier carries no checks.
+    """
+    chosen = block_settings(**settings)
+    autoload.install_now()
+
+    import torch
+
+    from .inductor import hooks
+
+    hooks.ready()
+    torch.compiler.reset()
+    with activation.block(chosen) as session:
+        yield session.report
+        session.raise_pending()
+
+
+def block_settings(**keywords: Any) -> Settings:
+    """Checking on, then the environment's settings, then the keywords."""
+    return Settings.from_environment({**os.environ, "ACCCHECK": "1"}).with_keywords(**keywords)

@@ -1,0 +1,111 @@
+"""What `import torch` runs, through the torch.backends entry point.
+
+It must be tiny and never raise: it only waits for Inductor to be imported.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+_COMPILER = "torch._inductor.compile_fx"
+_ON = ("1", "true", "on", "yes")
+# Inherited by child processes, so that compile workers and data loaders end in silence.
+_ANNOUNCED = "_ACCCHECK_ANNOUNCED"
+
+
+def install() -> None:
+    if _is_set("ACCCHECK_INTERPRET", _ON):
+        # Triton reads it as it is imported.
+        os.environ["TRITON_INTERPRET"] = "1"
+    if _is_set("ACCCHECK", (*_ON, "dump")) and _ANNOUNCED not in os.environ:
+        os.environ[_ANNOUNCED] = "1"
+        atexit.register(_report_if_unused, os.getpid())
+    if _COMPILER in sys.modules:
+        _hook_inductor()
+    elif not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
+        sys.meta_path.insert(0, _Watcher())
+
+
+def install_now() -> None:
+    """For callers that cannot count on the entry point, or that are about to compile."""
+    install()
+    importlib.import_module(_COMPILER)
+
+
+@contextlib.contextmanager
+def unannounced() -> Iterator[None]:
+    """For our own commands, which are not a user's program that forgot to compile."""
+    before = _ANNOUNCED in os.environ
+    os.environ[_ANNOUNCED] = "1"
+    try:
+        yield
+    finally:
+        if not before:
+            os.environ.pop(_ANNOUNCED, None)
+
+
+class _Watcher:
+    """An import finder that calls us when Inductor's compiler has been loaded."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != _COMPILER:
+            return None
+        place = sys.meta_path.index(self)
+        del sys.meta_path[place]
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            # The caller may only be asking whether the module exists.
+            sys.meta_path.insert(place, self)
+        if spec is not None:
+            spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _Loader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: Any) -> None:
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        # The import system does this too, but only after we return.
+        sys.modules["torch._inductor"].compile_fx = module  # type: ignore[attr-defined]
+        _hook_inductor()
+
+
+def _hook_inductor() -> None:
+    try:
+        from .inductor import hooks
+
+        hooks.install(interpret=_is_set("ACCCHECK_INTERPRET", _ON))
+    except Exception as error:
+        if any(name.startswith("ACCCHECK") for name in os.environ):
+            from .report.log import logger
+
+            logger.error(f"cannot hook into this torch, so nothing is checked: {error!r}")
+
+
+def _is_set(variable: str, values: tuple[str, ...]) -> bool:
+    return "".join(os.environ.get(variable, "").split()).lower() in values
+
+
+def _report_if_unused(pid: int) -> None:
+    from . import activation
+    from .errors import SettingError
+    from .report.log import logger, printable
+
+    try:
+        if os.getpid() == pid:
+            activation.finish_unused()
+    except SettingError as error:
+        logger.error(printable(str(error)))

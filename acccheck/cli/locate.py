@@ -1,0 +1,27 @@
+"""From what the user names to a dump's folder."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from ..errors import InputError
+
+SCRIPT = "replay.py"
+
+
+def locate(path: Path) -> tuple[Path, Path | None]:
+    """The dump's folder, and the snapshot if the path is one."""
+    if not path.exists():
+        raise InputError(f"{path} does not exist")
+    if path.is_file():
+        if not path.with_name(SCRIPT).is_file():
+            raise InputError(f"{path} is not in a dump's folder: there is no {SCRIPT} beside it")
+        return path.parent, None if path.name == SCRIPT else path
+    if (path / SCRIPT).is_file():
+        return path, None
+    folders = sorted(script.parent for script in path.rglob(SCRIPT))
+    if len(folders) == 1:
+        return folders[0], None
+    if not folders:
+        raise InputError(f"there is no dump in or below {path}")
+    raise InputError(f"{path} holds {len(folders)} dumps; name one, such as {folders[-1]}")

@@ -1,0 +1,103 @@
+"""Copies of tensors that a kernel cannot tell from the originals."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+# Kernels are compiled for aligned pointers; this covers AVX-512 and Triton's 16 bytes.
+_ALIGNMENT = 64
+
+
+def has_memory(value: Any) -> bool:
+    """False for numbers, and for sparse, meta and opaque (mkldnn) tensors."""
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta
+
+
+def storage_key(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage().data_ptr())
+
+
+def span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The bytes of its storage from a tensor's first element to the end of its last."""
+    item = tensor.element_size()
+    start = int(tensor.storage_offset()) * item
+    if tensor.is_contiguous() or tensor.numel() == 0:
+        return start, start + tensor.numel() * item
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start, start + (last + 1) * item
+
+
+def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether the spans of two tensors of one storage meet."""
+    (a_start, a_end), (b_start, b_end) = span(a), span(b)
+    return a_start < b_end and b_start < a_end
+
+
+def raw_bytes(tensor: torch.Tensor, start: int, end: int) -> torch.Tensor:
+    flat = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return flat.set_(tensor.untyped_storage(), start, (end - start,), (1,))  # type: ignore[call-overload]
+
+
+def copy_values(
+    values: Sequence[Any], *, device: torch.device | str | None = None, margin: int | None = 0
+) -> list[Any]:
+    """Copies the tensors, keeping strides, alignment, aliasing, and the neg and conj bits.
+
+    Of a storage, the part that its tensors span is copied, and `margin` bytes on either side;
+    None copies all of it. Other values pass through.
+    """
+    copies = list(values)
+    groups: defaultdict[object, list[int]] = defaultdict(list)
+    for index, value in enumerate(values):
+        if has_memory(value):
+            groups[value.device, storage_key(value)].append(index)
+        elif isinstance(value, torch.Tensor) and not value.is_meta:
+            copies[index] = value.detach().to(device or value.device, copy=True)
+    for indices in groups.values():
+        tensors = [values[index] for index in indices]
+        start, end = _extent(tensors, margin)
+        memory = raw_bytes(tensors[0], start, end).to(device or tensors[0].device, copy=True)
+        for index, tensor in zip(indices, tensors, strict=True):
+            offset = (span(tensor)[0] - start) // tensor.element_size() if tensor.numel() else 0
+            copies[index] = tensor_on(memory, offset=offset, **description(tensor))
+    return copies
+
+
+def description(tensor: torch.Tensor) -> dict[str, Any]:
+    """What `tensor_on` needs besides the memory and the offset."""
+    return {
+        "dtype": tensor.dtype,
+        "size": tuple(tensor.shape),
+        "stride": tensor.stride(),
+        "neg": tensor.is_neg(),
+        "conj": tensor.is_conj(),
+    }
+
+
+def tensor_on(
+    memory: torch.Tensor,
+    *,
+    dtype: torch.dtype,
+    size: Sequence[int],
+    stride: Sequence[int],
+    offset: int,
+    neg: bool,
+    conj: bool,
+) -> torch.Tensor:
+    tensor = torch.empty(0, dtype=dtype, device=memory.device)
+    tensor.set_(memory.untyped_storage(), offset, size, stride)  # type: ignore[call-overload]
+    tensor = tensor.conj() if conj else tensor
+    return torch._neg_view(tensor) if neg else tensor
+
+
+def _extent(tensors: list[torch.Tensor], margin: int | None) -> tuple[int, int]:
+    total = tensors[0].untyped_storage().nbytes()
+    if margin is None:
+        return 0, total
+    spans = [span(tensor) for tensor in tensors if tensor.numel()] or [(0, 0)]
+    start = max(0, min(start for start, _ in spans) - margin)
+    return start - start % _ALIGNMENT, min(total, max(end for _, end in spans) + margin)

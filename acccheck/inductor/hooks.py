@@ -1,0 +1,187 @@
+"""Where acccheck enters torch: `compile_fx`, which every user of Inductor calls.
+
+With checking off that is the only patch, and it passes everything through. The rest go in when
+checking is first asked for.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import contextvars
+import functools
+import hashlib
+import inspect
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config
+
+from .. import activation
+from ..errors import SettingError
+from ..patching import MissingTarget, Patch, PatchSet
+from ..report.log import logger, printable
+from ..session import Session
+from ..skips import Reason
+
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
+
+_compiling = contextvars.ContextVar("acccheck_compiling", default=False)
+
+
+def install(*, interpret: bool) -> None:
+    _ENTRY.install()
+    if interpret:
+        from . import triton_on_cpu
+
+        triton_on_cpu.install()
+    # A worker that compiles in a subprocess never sees compile_fx, only the config it left.
+    with contextlib.suppress(SettingError):
+        if activation.requested():
+            ready()
+
+
+def uninstall() -> None:
+    if patches := _checking_patches():
+        patches.undo()
+    _ENTRY.undo()
+
+
+def ready() -> bool:
+    """Installs what checking needs, if this torch has it."""
+    if patches := _checking_patches():
+        patches.install()
+    return patches is not None
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Inside, `compile_fx` is torch's own."""
+    token = _compiling.set(True)
+    try:
+        yield
+    finally:
+        _compiling.reset(token)
+
+
+@functools.cache
+def _checking_patches() -> PatchSet | None:
+    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    supported = "acccheck supports torch {}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
+    try:
+        if version < OLDEST_TORCH:
+            raise MissingTarget("it is too old")
+        from . import recorder
+
+        call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
+        patches = PatchSet([*recorder.PATCHES, call])
+        patches.install()
+    except (MissingTarget, ImportError, AttributeError) as error:
+        logger.error(
+            f"torch {torch.__version__} cannot be checked ({error}); {supported}. "
+            "The program runs unchecked."
+        )
+        return None
+    if version > NEWEST_TORCH:
+        logger.warning(f"torch {torch.__version__} is untested; {supported}.")
+    return patches
+
+
+def _compile_fx(original: Any) -> Any:
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def compile_fx(*args: Any, **kwargs: Any) -> Any:
+        session = None if _compiling.get() else _session_or_exit()
+        if session is None or not ready():
+            return original(*args, **kwargs)
+        (_, graph), (_, inputs), *rest = signature.bind(*args, **kwargs).arguments.items()
+        options = dict(rest)
+        patches = _marked(options.get("config_patches") or {}, graph)
+
+        def compile_graph() -> Any:
+            with suspended():
+                return original(graph, inputs, **{**options, "config_patches": patches})
+
+        with config.patch(patches):
+            python_wrapper = not (config.cpp_wrapper or config.fx_wrapper)
+        if not python_wrapper:
+            _skip_graph(session, "without a Python wrapper", Reason.WRAPPER.text())
+        if session.settings.mode != "check" or not session.settings.stages:
+            return compile_graph()
+        try:
+            from .whole_graph import compile_checked
+        except ImportError:
+            return compile_graph()
+        return compile_checked(compile_graph, graph, inputs, options)
+
+    return compile_fx
+
+
+def _session_or_exit() -> Session | None:
+    try:
+        return activation.refresh()
+    except SettingError as error:
+        logger.error(printable(str(error)))
+    # Dynamo would bury an exception in a traceback, or swallow it and run the program unchecked.
+    raise SystemExit(2)
+
+
+def _marked(patches: dict[str, Any], graph: Any) -> dict[str, Any]:
+    """Marks a graph for checking, in a setting that both graph caches key on and kernels do not.
+
+    A plan quotes the user's source lines, which no cache key covers, so the mark does.
+    """
+    from .recorder import CONFIG_KEY
+
+    modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    lines = [node.meta.get("stack_trace") for module in modules for node in module.graph.nodes]
+    mark = hashlib.sha256(ascii([_planner_version(), lines]).encode()).hexdigest()[:16]
+    name = "unsafe_marked_cacheable_functions"
+    return {**patches, name: {**patches.get(name, getattr(config, name)), CONFIG_KEY: mark}}
+
+
+@functools.cache
+def _planner_version() -> str:
+    """A cached plan is good only for the code that made it."""
+    package = Path(__file__).parent.parent
+    files = [*package.glob("inductor/*.py"), *package.glob("reference/*.py"), package / "plan.py"]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()
+
+
+def _call_graph(original: Any) -> Any:
+    from .instrument import PLANNED
+
+    @functools.wraps(original)
+    def call(graph: Any, inputs: Any) -> Any:
+        if (session := activation.current()) is None:
+            return original(graph, inputs)
+        if not graph.source_code.endswith(PLANNED):
+            _skip_unplanned(session, graph)
+        outputs = original(graph, inputs)
+        session.raise_pending()
+        return outputs
+
+    return call
+
+
+def _skip_unplanned(session: Session, graph: Any) -> None:
+    from .instrument import UNPLANNED
+
+    last_line = graph.source_code[-1000:].rstrip().rpartition("\n")[2]
+    if last_line.startswith(UNPLANNED):
+        reason = ast.literal_eval(last_line.removeprefix(UNPLANNED))
+    elif graph.fx_kwargs.get("cpp_wrapper") or graph.fx_kwargs.get("fx_wrapper"):
+        return
+    else:
+        reason = Reason.NO_PLAN.text()
+    _skip_graph(session, str(graph.cache_key)[:8], reason)
+
+
+def _skip_graph(session: Session, name: str, reason: str) -> None:
+    session.note(name, f"skipped: NONE OF ITS KERNELS IS CHECKED: {reason}")
+
+
+_ENTRY = PatchSet([Patch("torch._inductor.compile_fx:compile_fx", _compile_fx)])

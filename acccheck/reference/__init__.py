@@ -1,0 +1,1 @@
+"""What the eager replay of a slice calls, besides torch's own ops."""

@@ -1,0 +1,43 @@
+"""Layout and mutation, as the generated reference and launch functions spell them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+
+def view(
+    buffer: torch.Tensor, size: Sequence[int], stride: Sequence[int], offset: int = 0
+) -> torch.Tensor:
+    """Another tensor on a buffer's memory, counted from the buffer's first element."""
+    return buffer.as_strided(size, stride, buffer.storage_offset() + offset)
+
+
+def with_strides(tensor: torch.Tensor, stride: Sequence[int]) -> torch.Tensor:
+    """A copy laid out as eager would have it, for ops whose meaning depends on the layout."""
+    if 0 in stride:
+        return tensor.clone()
+    return tensor.new_empty_strided(tensor.shape, stride).copy_(tensor)
+
+
+def mutated(
+    tensor: torch.Tensor,
+    change: Callable[[torch.Tensor], object],
+    stride: Sequence[int] | None = None,
+) -> torch.Tensor:
+    """The value that `change` would leave in the tensor, which stays as it is."""
+    copy = tensor.clone() if stride is None else with_strides(tensor, stride)
+    change(copy)
+    return copy
+
+
+def poison(output: torch.Tensor, integer: int = 1) -> None:
+    """Fills an output before its launch, so that stale memory cannot pass for a missing store.
+
+    An integer output may be used as an index, so it gets a value that is in range.
+    """
+    if output.is_floating_point() or output.is_complex():
+        output.fill_(torch.nan)
+    else:
+        output.fill_(integer)

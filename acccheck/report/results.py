@@ -1,0 +1,121 @@
+"""What a run found, as plain data. `report.json` is this, field for field."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..errors import AccuracyError
+
+# Reasons may quote an exception, whose text can differ at every launch.
+_MAX_REASONS = 20
+_OTHER_REASONS = "other reasons"
+
+
+@dataclass(frozen=True)
+class Failure:
+    level: str  # kernel or graph
+    name: str  # the kernel, or the stage
+    invocation: int
+    message: str = ""  # as logged
+    id: str = ""  # the same from run to run
+    graph: str = ""
+    ops: list[str] = field(default_factory=list)
+    source: str | None = None
+    culprit: str | None = None
+    snapshot: str | None = None  # relative to report.json
+    script: str | None = None
+    mismatches: list[dict[str, Any]] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(kw_only=True)
+class Tally:
+    """Counts of outcomes; `ill_conditioned` is a part of `passed`."""
+
+    passed: int = 0
+    failed: int = 0
+    skipped: int = 0
+    skip_reasons: dict[str, int] = field(default_factory=dict)
+    ill_conditioned: int = 0
+    ill_conditioned_ops: list[str] = field(default_factory=list)
+
+    @property
+    def launches(self) -> int:
+        return self.passed + self.failed + self.skipped
+
+    def count_pass(self, ill_conditioned_op: str | None = None) -> None:
+        self.passed += 1
+        if ill_conditioned_op:
+            self.ill_conditioned += 1
+            if ill_conditioned_op not in self.ill_conditioned_ops:
+                self.ill_conditioned_ops.append(ill_conditioned_op)
+
+    def count_skip(self, reason: str, times: int = 1) -> bool:
+        """Returns whether the reason is new."""
+        if reason not in self.skip_reasons and len(self.skip_reasons) >= _MAX_REASONS:
+            reason = _OTHER_REASONS
+        new = reason not in self.skip_reasons
+        self.skipped += times
+        self.skip_reasons[reason] = self.skip_reasons.get(reason, 0) + times
+        return new
+
+    def take_back(self, skip: str, ill_conditioned_op: str | None) -> None:
+        """Undoes the counting of a skip or, if there is no reason, of a pass."""
+        if not skip:
+            self.passed -= 1
+            self.ill_conditioned -= bool(ill_conditioned_op)
+            return
+        reason = skip if skip in self.skip_reasons else _OTHER_REASONS
+        self.skipped -= 1
+        self.skip_reasons[reason] -= 1
+        if not self.skip_reasons[reason]:
+            del self.skip_reasons[reason]
+
+
+@dataclass(kw_only=True)
+class KernelRecord(Tally):
+    """The launches of one kernel of one graph."""
+
+    name: str
+    backend: str  # triton, cpp or extern
+    id: str = ""
+    graph: str = ""
+    ops: list[str] = field(default_factory=list)
+    source: str | None = None
+    folder: str | None = None  # relative to report.json, once dumped
+    outputs: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(kw_only=True)
+class GraphRecord(Tally):
+    """One graph: the counts are of whole-graph checks, the notes say what limits its coverage."""
+
+    name: str
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Report:
+    kernels: list[KernelRecord] = field(default_factory=list)  # in order of first launch
+    graphs: list[GraphRecord] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+    environment: dict[str, Any] = field(default_factory=dict)
+    rank: int | None = None
+    folder: Path | None = None  # where report.json is, once there is one
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures
+
+    def raise_on_failure(self) -> None:
+        if self.failures:
+            raise AccuracyError(self.failures)
+
+    def __str__(self) -> str:
+        from .summary import summary
+
+        return "\n".join(summary(self))
+
+    __repr__ = __str__

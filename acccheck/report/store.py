@@ -1,0 +1,107 @@
+"""`report.json`: writing it, and reading it back."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import typing
+from functools import cache
+from pathlib import Path
+from types import UnionType
+from typing import Any, TypeVar
+
+from ..errors import InputError
+from ..files import write_text
+from .results import Failure, GraphRecord, KernelRecord, Report
+
+FORMAT = 1
+FILE_NAME = "report.json"
+# A report of 100,000 kernels is a third of this.
+MAX_BYTES = 256 * 2**20
+
+Record = TypeVar("Record", KernelRecord, GraphRecord, Failure)
+
+
+def save(report: Report, folder: Path) -> None:
+    data = {
+        "format": FORMAT,
+        "rank": report.rank,
+        "environment": report.environment,
+        "kernels": [
+            {"name": kernel.name, "launches": kernel.launches, **vars(kernel)}
+            for kernel in report.kernels
+        ],
+        "graphs": [vars(graph) for graph in report.graphs],
+        "failures": [vars(failure) for failure in report.failures],
+    }
+    write_text(folder / FILE_NAME, json.dumps(_strict(data), indent=1) + "\n")
+
+
+def load(path: Path) -> Report:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{path} is larger than a report may be ({MAX_BYTES >> 20} MB)")
+        content = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    try:
+        data = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error})") from None
+    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
+        raise InputError(f"{path} is not a report of acccheck")
+    if data["format"] > FORMAT:
+        raise InputError(f"{path} has format {data['format']}; upgrade acccheck to read it")
+    try:
+        return Report(
+            kernels=[_record(KernelRecord, entry) for entry in data["kernels"]],
+            graphs=[_record(GraphRecord, entry) for entry in data.get("graphs", [])],
+            failures=[_record(Failure, entry) for entry in data["failures"]],
+            environment=dict(data.get("environment", {})),
+            rank=None if data.get("rank") is None else int(data["rank"]),
+            folder=path.parent,
+        )
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+
+
+def find(path: Path) -> list[Path]:
+    """The reports at or below a path, oldest first."""
+    if path.is_file():
+        return [path]
+    if not path.is_dir():
+        raise InputError(f"{path} does not exist")
+    if not (found := sorted(path.rglob(FILE_NAME))):
+        raise InputError(f"there is no {FILE_NAME} in or below {path}")
+    return found
+
+
+def _record(kind: type[Record], entry: dict[str, Any]) -> Record:
+    types = _field_types(kind)
+    values = {name: value for name, value in entry.items() if name in types}
+    for name, value in values.items():
+        if not isinstance(value, types[name]):
+            raise TypeError(f"{name} is a {type(value).__name__}")
+    return kind(**values)
+
+
+@cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    hints = typing.get_type_hints(kind)
+    return {
+        field.name: hint if isinstance(hint, UnionType) else typing.get_origin(hint) or hint
+        for field in dataclasses.fields(kind)
+        for hint in [hints[field.name]]
+    }
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN, infinity or complex number; these and the like become text."""
+    if isinstance(value, dict):
+        return {str(key): _strict(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_strict(item) for item in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return value if value is None or isinstance(value, (int, str)) else str(value)

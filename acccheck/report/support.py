@@ -1,0 +1,25 @@
+"""The part of acccheck that travels with a dump, so that `replay.py` needs only torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from pathlib import Path
+
+PACKAGE = "replay_support"
+# These import nothing but each other, by relative imports, and torch, numpy or Triton.
+PORTABLE = (
+    *("copies.py", "errors.py", "files.py", "kernels.py", "patching.py", "replaying.py"),
+    *("skips.py", "snapshot.py", "tolerance.py", "interpreter", "reference", "verdict"),
+)
+_ROOT = Path(__file__).parent.parent
+
+
+def copy_support(folder: Path, extra: Iterable[str] = ()) -> None:
+    """`extra` are further files or packages, relative to acccheck's own folder."""
+    for name in (*PORTABLE, *extra):
+        source = _ROOT / name
+        for file in sorted(source.rglob("*.py")) if source.is_dir() else [source]:
+            target = folder / PACKAGE / file.relative_to(_ROOT)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            target.write_bytes(file.read_bytes())
+    (folder / PACKAGE / "__init__.py").write_text('"""What replay.py needs of acccheck."""\n')

@@ -1,0 +1,109 @@
+"""A unit made runnable: its functions, and its judge."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import kernels, program
+from ..plan import BLOCK, Unit
+from ..reference import registry
+from ..settings import Settings
+from ..verdict import Judge
+
+if TYPE_CHECKING:
+    from .schedule import Station
+
+Arguments = dict[str, Any]
+
+
+class Check:
+    def __init__(
+        self, unit: Unit, stations: list[Station], settings: Settings, names: dict[str, Any]
+    ) -> None:
+        self.unit, self.stations, self.names = unit, stations, names
+        self.replaces = any(station.replaced for station in stations)
+        self.judges = any(not station.excused for station in stations)
+        self.folder: Path | None = None  # its dump, once it has one
+        self._settings = settings
+        self._user_kernels = registry.named_in(" ".join(op.call for op in unit.slice.ops))
+        given = {variable.name for variable in unit.variables}
+        self._by_recipe = [symbol for symbol, _ in unit.recipes if symbol not in given]
+        self._results = [name for name, _ in stations[-1].step.results]
+
+    @property
+    def accused(self) -> Station:
+        """The launch that a failure is named after: the last that Inductor generated."""
+        wanted = [station for station in self.stations if not station.excused] or self.stations
+        generated = [s for s in wanted if s.kernel and s.kernel.backend != "extern"]
+        return (generated or wanted)[-1]
+
+    def require_references(self) -> None:
+        """Raises Skip for a user's kernel that has none, before anything is copied for it."""
+        for name in self._user_kernels:
+            registry.lookup(name)
+
+    @cached_property
+    def judge(self) -> Judge:
+        source, settings = program.reference_source(self.unit.slice), self._settings
+        reference = program.define(source, program.namespace(self.unit.device))["reference"]
+        return Judge(reference, settings.tolerance, settings.comparator, settings.max_memory)
+
+    def complete(self, arguments: Arguments) -> Arguments:
+        """Adds the symbols for which the wrapper has no variable."""
+        if self._by_recipe:
+            arguments = {**self.sizes(arguments), **arguments}
+        if BLOCK in self.unit.slice.symbols:
+            arguments[BLOCK] = kernels.launch_config(self.names[self.stations[-1].name])[BLOCK]
+        return arguments
+
+    def sizes(self, arguments: Arguments) -> Mapping[str, int]:
+        return self._functions["sizes"](**arguments)  # type: ignore[no-any-return]
+
+    def inputs(self, arguments: Arguments) -> Sequence[Any]:
+        return self._functions["inputs"](**arguments)  # type: ignore[no-any-return]
+
+    def outputs(self, arguments: Arguments, results: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return self._functions["outputs"](**self._with(arguments, results))  # type: ignore[no-any-return]
+
+    def store(self, values: Sequence[Any], arguments: Arguments, results: Sequence[Any]) -> None:
+        """Puts `values` where the launch left its outputs."""
+        # An expected value may be a view of the very memory that is about to change.
+        values = [value.clone() for value in values]
+        self._functions["store"](values, **self._with(arguments, results))
+
+    def launch(self, arguments: Arguments) -> Sequence[torch.Tensor]:
+        """Runs the wrapper's own kernels once more, on these arguments."""
+        launchers = {
+            station.name: _OnCurrentStream(self.names[station.name], self.unit.device)
+            for station in self.stations
+            if station.kernel and station.kernel.backend == "triton"
+        }
+        names = {**self.names, **program.namespace(self.unit.device), **launchers}
+        return program.define(program.launch_source(self.unit), names)["launch"](**arguments)  # type: ignore[no-any-return]
+
+    def _with(self, arguments: Arguments, results: Sequence[Any]) -> Arguments:
+        return {**arguments, **dict(zip(self._results, results, strict=True))}
+
+    @cached_property
+    def _functions(self) -> dict[str, Any]:
+        source = (
+            program.sizes_source(self.unit)
+            + program.inputs_source(self.unit)
+            + program.outputs_source(self.unit, self._results)
+        )
+        return program.define(source, program.namespace(self.unit.device))
+
+
+class _OnCurrentStream:
+    def __init__(self, kernel: Any, device: str) -> None:
+        self._kernel, self._device = kernel, torch.device(device)
+
+    def run(self, *args: Any) -> None:
+        on_gpu = self._device.type == "cuda"
+        stream = torch.cuda.current_stream(self._device).cuda_stream if on_gpu else 0
+        self._kernel.run(*args, stream=stream)

@@ -1,0 +1,75 @@
+"""A check's folder: made when first needed, with a snapshot for each launch worth keeping."""
+
+from __future__ import annotations
+
+import ast
+from pathlib import Path
+
+from .. import kernels
+from ..copies import has_memory, span
+from ..definitions import definitions
+from ..report import dump
+from ..report.log import logger, printable
+from ..verdict import Verdict
+from .check import Check
+from .evidence import Evidence
+from .schedule import Schedule
+
+
+def dump_first_launch(schedule: Schedule, evidence: Evidence) -> None:
+    record = evidence.check.accused.record
+    if record and not record.folder and (path := _save(schedule, evidence, dump.FIRST, None)):
+        logger.info(printable(f"kernel={record.name} dumped to {path.parent}"))
+
+
+def dump_failure(schedule: Schedule, evidence: Evidence, verdict: Verdict) -> Path | None:
+    return _save(schedule, evidence, dump.failure_name(evidence.invocation), verdict)
+
+
+def _save(
+    schedule: Schedule, evidence: Evidence, name: str, verdict: Verdict | None
+) -> Path | None:
+    """None if the folder cannot take it, which the folder has said."""
+    session, expected = schedule.session, verdict.expected if verdict else ()
+    values = (*evidence.arguments.values(), *evidence.actual, *expected)
+    size = sum(end - start for start, end in map(span, filter(has_memory, values)))
+    with session.lock, session.folder.writing():
+        path = _folder(schedule, evidence.check) / name
+        if session.folder.reserve(size):
+            evidence.snapshot(expected).save(path)
+            return path
+    return None
+
+
+def _folder(schedule: Schedule, check: Check) -> Path:
+    """One for each place that launches a kernel, since each has a slice of its own."""
+    if check.folder is None:
+        description = _describe(schedule, check)
+        folder = schedule.session.folder.subfolder(check.accused.name)
+        dump.write(folder, description)
+        check.folder = folder
+        if (record := check.accused.record) and not record.folder:
+            record.folder = schedule.session.folder.relative(folder)
+    return check.folder
+
+
+def _describe(schedule: Schedule, check: Check) -> dump.Dump:
+    known = definitions(ast.parse(Path(check.names["__file__"]).read_text(encoding="utf-8")))
+    sources = []
+    for name in dict.fromkeys(station.name for station in check.stations):
+        if definition := known.get(name):
+            config = {}
+            if definition.backend == "triton":
+                config = kernels.launch_config(check.names[name])
+            if definition.members:
+                definition = known[definition.members[check.names[name].picked_kernel]]
+            sources.append(dump.KernelSource(name, definition, config))
+    accused, tolerance = check.accused, schedule.settings.tolerance
+    return dump.Dump(
+        kernel=accused.name,
+        id=accused.kernel.id if accused.kernel else accused.name,
+        graph=schedule.graph,
+        unit=check.unit,
+        sources=tuple(sources),
+        tolerance=str(tolerance) if tolerance else "",
+    )

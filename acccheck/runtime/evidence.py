@@ -1,0 +1,80 @@
+"""One run of a unit, and what can be learned from it besides the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..copies import copy_values
+from ..reference.memory import poison
+from ..snapshot import MARGIN, Snapshot
+from .check import Arguments, Check
+from .keeper import Kept
+
+
+@dataclass(frozen=True)
+class Evidence:
+    check: Check
+    invocation: int
+    kept: Sequence[Kept]
+    arguments: Arguments  # as before the launch, but for what the fresh outputs hold
+    inputs: Sequence[Any]  # of the reference
+    actual: Sequence[torch.Tensor]
+
+    def snapshot(self, expected: Sequence[torch.Tensor] = ()) -> Snapshot:
+        arguments = self._copied(device="cpu")
+        for item in self.kept:
+            if item.variable.fresh:
+                poison(arguments[item.variable.name])
+        return Snapshot(
+            self.check.accused.name,
+            self.invocation,
+            arguments,
+            tuple(self.actual),
+            tuple(expected),
+            whole_storage=self._whole_storage,
+            on_cpu=frozenset(
+                name for name, v in self.arguments.items() if torch.is_tensor(v) and v.is_cpu
+            ),
+        )
+
+    def size_disagreements(self) -> list[str]:
+        """Where a size worked out from the tensors is not the number that the wrapper had."""
+        return [
+            f"{symbol} is {self.arguments[symbol]} in the wrapper, but {recipe} is {size}"
+            for (symbol, recipe), size in zip(
+                self.check.unit.recipes, self.check.sizes(self.arguments).values(), strict=True
+            )
+            if size != self.arguments[symbol]
+        ]
+
+    def overwritten_inputs(self) -> list[str]:
+        """Inputs that another launch changed before this one read them."""
+        own = {station.name for station in self.check.stations}
+        return [
+            f"{item.variable.name} was overwritten by {item.overwriter} before it was read"
+            for item in self.kept
+            if item.variable.early and item.overwriter and item.overwriter not in own
+        ]
+
+    def repeats(self) -> bool:
+        """Whether a second launch on copies of the same inputs gives the same bits."""
+        again = self.check.launch(self._copied())
+        return all(torch.equal(_bits(a), _bits(b)) for a, b in zip(self.actual, again, strict=True))
+
+    @property
+    def _whole_storage(self) -> bool:
+        return any(item.variable.whole_storage for item in self.kept)
+
+    def _copied(self, device: str | None = None) -> Arguments:
+        margin = None if self._whole_storage else MARGIN
+        values = copy_values(list(self.arguments.values()), device=device, margin=margin)
+        return dict(zip(self.arguments, values, strict=True))
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    flat = tensor.resolve_conj().resolve_neg().flatten()
+    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)

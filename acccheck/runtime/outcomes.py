@@ -1,0 +1,74 @@
+"""Counting each launch once, as pass, fail or skip, when all of its checks have spoken."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+from ..report.log import logger
+from ..session import Session
+from .schedule import Station
+
+
+@dataclass(slots=True)
+class Outcome:
+    """A failure outweighs a skip, and a skip a pass."""
+
+    invocation: int
+    waiting: int  # checks that have yet to speak
+    skip: str = ""
+    failed: bool = False
+    ill_conditioned: str | None = None
+
+
+class Outcomes:
+    """Of the launches of one call."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._all: dict[Station, Outcome] = {}
+        self._open: Counter[int] = Counter()
+
+    def __getitem__(self, station: Station) -> Outcome:
+        return self._all[station]
+
+    def open(self, station: Station) -> None:
+        """The launch itself is one of the things waited for."""
+        launches = station.record.launches if station.record else 0
+        self._open[id(station.record)] += 1
+        invocation = launches + self._open[id(station.record)]
+        self._all[station] = Outcome(invocation, len(station.checks) + 1)
+
+    def answer(self, station: Station) -> None:
+        outcome = self._all[station]
+        outcome.waiting -= 1
+        if outcome.waiting == 0 and station.record is not None:
+            self._open[id(station.record)] -= 1
+            with self._session.lock:
+                self._count(station, outcome)
+
+    def fail(self, station: Station) -> None:
+        """Even after it was counted: that it clobbered a value may come out later."""
+        outcome, record = self._all[station], station.record
+        if outcome.waiting == 0 and record is not None and not outcome.failed:
+            with self._session.lock:
+                record.take_back(_skip(station, outcome), outcome.ill_conditioned)
+                record.failed += 1
+        outcome.failed = True
+        self._session.failed_launches += 1
+
+    def _count(self, station: Station, outcome: Outcome) -> None:
+        record = station.record
+        assert record is not None
+        if outcome.failed:
+            record.failed += 1
+        elif reason := _skip(station, outcome):
+            self._session.skip(record, f"kernel={record.name}", reason)
+        else:
+            record.count_pass(outcome.ill_conditioned)
+            say = logger.info if record.passed == 1 else logger.debug
+            say("kernel=%s invocation=#%d PASS", record.name, outcome.invocation)
+
+
+def _skip(station: Station, outcome: Outcome) -> str:
+    return station.excused or outcome.skip or station.step.skip
