@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import importlib.util
 import inspect
+import os
 import re
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -58,6 +59,13 @@ def config_as_data(config: Any) -> dict[str, Any]:
     return {**config.kwargs, **{name: x for name, x in options.items() if x is not None}}
 
 
+def _config_from_data(data: Mapping[str, Any]) -> Any:
+    import triton
+
+    arguments = {name: x for name, x in data.items() if name not in _COMPILER_OPTIONS}
+    return triton.Config(arguments, **{name: data[name] for name in data.keys() - arguments})
+
+
 @dataclass(frozen=True)
 class Launchable:
     """A `@triton.jit` function with what Inductor's decorator says about it."""
@@ -90,7 +98,7 @@ class Launchable:
         from . import interpreter
 
         bound = self.bind(args, config)
-        grid = GridExpr.from_meta(self.inductor_meta, dict(config)).eval_slow(bound)
+        grid = GridExpr.from_meta(self.inductor_meta, _config_from_data(config)).eval_slow(bound)
         # The compiled kernel ignores what is passed for an argument that it was specialized on.
         constants = {**self.triton_meta["constants"], **config}
         names = inspect.signature(self.function.fn).parameters
@@ -118,7 +126,7 @@ class TritonKernel:
     def run(self, *args: Any, stream: int | None = None) -> None:
         devices = [arg.device for arg in args if isinstance(arg, torch.Tensor)]
         device = next((each for each in devices if each.type != "cpu"), None)
-        if device is None:
+        if device is None or os.environ.get("TRITON_INTERPRET") == "1":
             self._interpreted = self._interpreted or self._load_for_interpreter()
             self._interpreted.interpret(args, self.config)
             return
@@ -160,7 +168,6 @@ class TritonKernel:
         return self._load(*(Patch(f"{target}:{x}", lambda _: keep_meta) for x in decorators))
 
     def _compile(self, device: torch.device) -> Any:
-        import triton
         from torch._inductor import async_compile
         from torch._inductor.runtime.hints import DeviceProperties
 
@@ -168,9 +175,7 @@ class TritonKernel:
         for choose in ("_set_triton_ptxas_path", "_set_triton_libdevice_path"):
             getattr(async_compile, choose, lambda: None)()
         autotuner = self._load()
-        arguments = {k: v for k, v in self.config.items() if k not in _COMPILER_OPTIONS}
-        options = {k: v for k, v in self.config.items() if k in _COMPILER_OPTIONS}
-        autotuner.configs = [triton.Config(arguments, **options)]
+        autotuner.configs = [_config_from_data(self.config)]
         autotuner.save_cache_hook = None
         autotuner.inductor_meta.update(
             coordinate_descent_tuning=False, dynamic_scale_rblock=False, combo_tuning_groups=None

@@ -148,7 +148,7 @@ class _JitState(KernelInterface):
     """Gives an interpreted function the state of a JITFunction when that is first asked for."""
 
     def __getattr__(self, name: str) -> Any:
-        state = vars(self)
+        state = self.__dict__
         if name.startswith("__") or "params" in state or "kwargs" not in state:
             raise AttributeError(name)
         for key, value in vars(JITFunction(self.fn, **self.kwargs)).items():
