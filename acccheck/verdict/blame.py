@@ -12,7 +12,7 @@ from . import units
 from .compare import plain, same
 from .jitter import Jitter, Signs
 from .ops import EXACT_KINDS, Kind
-from .replay import Replay
+from .replay import FAILURES, Replay
 from .tape import Tape
 
 # A difference shows when it is half of the element and a quarter of the tensor's mean magnitude.
@@ -50,6 +50,6 @@ def magnifying_op(tape: Tape, inputs: Sequence[Any], outputs: Sequence[int]) -> 
                 counts = ancestors >> step.index & 1 and step.kind is not Kind.EMPTY
                 if counts and any(map(differs_visibly, other, eager)):
                     return str(step.op)
-        except (RuntimeError, IndexError, ValueError):
+        except FAILURES:
             continue
     return None

@@ -24,6 +24,10 @@ class Band(NamedTuple):
     relative: float = 0.0
     absolute: Tensor | None = None
 
+    def times(self, factor: float) -> Band:
+        absolute = self.absolute if self.absolute is None or factor == 1 else self.absolute * factor
+        return Band(self.value, self.relative * factor, absolute)
+
 
 def plain(tensor: Tensor) -> Tensor:
     """The same numbers in a form that all ops take: dense, real, and not float8."""
@@ -63,12 +67,17 @@ def all_inside(
     for output, band in zip(outputs, bands, strict=True):
         if output.shape != band.value.shape:
             return False
-        whole = Band(plain(band.value), band.relative, band.absolute)
-        for actual, part in _chunks(plain(output), whole):
+        if not output.numel():
+            continue
+        output, whole = plain(output), Band(plain(band.value), band.relative, band.absolute)
+        # On a CPU this stops at the first difference, so it costs little when it does not help.
+        if output.is_cpu and band.absolute is None and _is_identical(output, whole.value):
+            continue
+        for actual, part in _chunks(output, whole):
             if not actual.is_cpu:
-                pending.append((_nearest(actual, part) != actual).any())
+                pending.append(~(_excess(actual, part) <= 0))
                 doubtful.append((actual, part))
-            elif not (torch.equal(_nearest(actual, part), actual) or inside(actual, part).all()):
+            elif not (_excess(actual, part).item() <= 0 or inside(actual, part).all()):
                 return False
     if not any_set(pending):
         return True
@@ -82,6 +91,21 @@ def any_set(flags: Sequence[Tensor]) -> bool:
         bool(torch.stack([flag for flag in flags if flag.device == device]).any())
         for device in {flag.device for flag in flags}
     )
+
+
+def _is_identical(actual: Tensor, value: Tensor) -> bool:
+    return torch.equal(actual, value if value.dtype == actual.dtype else value.to(actual.dtype))
+
+
+def _excess(actual: Tensor, band: Band) -> Tensor:
+    """A 0-d tensor that is at most 0 only if all elements are in the band; NaN tells nothing."""
+    value, relative, absolute = band
+    if not relative and absolute is None:
+        return (actual != value.to(actual.dtype)).any()
+    if value.dtype != actual.dtype:
+        return _nearest(actual, band).sub_(actual).abs_().amax()
+    excess = (actual - value).abs_().sub_(value.abs(), alpha=relative)
+    return (excess if absolute is None else excess.sub_(absolute)).amax()
 
 
 def _nearest(actual: Tensor, band: Band) -> Tensor:

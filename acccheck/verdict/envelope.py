@@ -13,7 +13,8 @@ from . import units
 from .compare import any_set, plain, same
 from .jitter import Jitter, Signs
 from .ops import HALF_TYPES
-from .replay import Replay
+from .replay import FAILURES, Replay
+from .scale import Bias, may_hide_a_scale
 from .tape import Tape
 from .ties import Claim, claim_of
 
@@ -22,10 +23,6 @@ from .ties import Claim, claim_of
 # large tensor. Once a tenth of an output is still wrong after 9 pairs, no more will save it.
 _ENOUGH_FOR_MANY, _ENOUGH, _MOST_PAIRS = 9, 24, 96
 _MANY_SUSPECTS, _FEW_SUSPECTS = 0.1, 0.002
-
-# A common scale factor counts as an error beyond this many times the greatest in any sample, and
-# only in outputs large enough for chance to average out.
-_BIAS_MARGIN, _BIAS_ELEMENTS = 3, 64
 
 # Measured peaks, in float64 copies: of what a jittered replay keeps alive, and of each output.
 _REPLAY_COPIES, _OUTPUT_COPIES = 3, 8
@@ -117,31 +114,6 @@ class Envelope:
         )
 
 
-class _Scale:
-    """Finds a common factor, such as 1.001, that hides in each element's 16-bit allowance.
-
-    Roundings go up as often as down, so over many elements they leave a far smaller mean error.
-    """
-
-    def __init__(self, actual: Tensor, eager: Tensor, truth: Tensor) -> None:
-        self._dtype, self._truth = actual.dtype, units.finite(truth.double())
-        self._weights = self._truth.sign() * (actual.isfinite() & eager.isfinite())
-        self._total = float((self._truth * self._weights).sum()) or 1.0
-        self._actual = self._excess(actual)
-        self._usual = max(self._excess(eager), self._excess(truth), units.unit(actual.dtype))
-        self.differs = ~same(actual, truth.to(actual.dtype))
-
-    def add(self, sample: Tensor) -> None:
-        self._usual = max(self._usual, self._excess(sample))
-
-    def is_off(self) -> bool:
-        return self._actual > _BIAS_MARGIN * self._usual
-
-    def _excess(self, tensor: Tensor) -> float:
-        error = units.finite(tensor.to(self._dtype) - self._truth)
-        return abs(float((error * self._weights).sum())) / self._total
-
-
 class _Gap:
     """Clears an index that gathers the right value, up to the rounding of the values."""
 
@@ -183,8 +155,10 @@ class Trial:
             at: Envelope(actual[at], eager[at], truth[at], tape.history(tape.outputs[at]).inexact)
             for at in doubted
         }
-        self._scales = {
-            at: _Scale(actual[at], eager[at], truth[at]) for at in doubted if self._may_hide(at)
+        self._biases = {
+            at: Bias(actual[at], eager[at], truth[at])
+            for at in doubted
+            if may_hide_a_scale(tape, actual[at])
         }
 
     def wrong_elements(self) -> dict[int, Tensor]:
@@ -203,15 +177,15 @@ class Trial:
             )
             first, second = first or second, second or first
             if first and second:
-                self._add_pair(wrong.keys() | self._scales.keys(), first, second)
+                self._add_pair(wrong.keys() | self._biases.keys(), first, second)
         return self._wrong()
 
     def _add_pair(self, outputs: set[int], first: list[Tensor], second: list[Tensor]) -> None:
         for at in outputs:
             self.envelopes[at].add_pair(first[at], second[at])
-            if at in self._scales:
-                self._scales[at].add(first[at])
-                self._scales[at].add(second[at])
+            if at in self._biases:
+                self._biases[at].add(first[at])
+                self._biases[at].add(second[at])
 
     def _sample(self, replay: Replay) -> list[Tensor] | None:
         """The replay's outputs; None if it raises, as when noise moves an index out of range."""
@@ -223,7 +197,7 @@ class Trial:
                     elif claim.step is step:
                         self._gaps[at] = _Gap(claim, operands[step.reads[0]], results[-1])
             return None if any_set(replay.alarms) else replay.outputs()
-        except (RuntimeError, IndexError, ValueError) as error:
+        except FAILURES as error:
             if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
                 raise  # with no samples, a right kernel would fail
             return None
@@ -237,17 +211,9 @@ class Trial:
                 wrong = envelope.wrong()
             if wrong.any():
                 masks[at] = wrong
-            elif at in self._scales and self._scales[at].is_off():
-                masks[at] = self._scales[at].differs
+            elif at in self._biases and self._biases[at].is_off():
+                masks[at] = self._biases[at].differs
         return masks
-
-    def _may_hide(self, at: int) -> bool:
-        dtypes = {value.dtype for value in self._tape.values}
-        actual = self._actual[at]
-        large = actual.numel() >= _BIAS_ELEMENTS and actual.layout == torch.strided
-        return (
-            large and actual.dtype in (*HALF_TYPES, torch.float32) and bool(dtypes & {*HALF_TYPES})
-        )
 
     def _is_hopeless(self, wrong: dict[int, Tensor], pairs: int) -> bool:
         if pairs not in (_ENOUGH_FOR_MANY, _ENOUGH):

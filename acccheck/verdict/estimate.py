@@ -17,7 +17,7 @@ from torch import Tensor
 
 from . import units
 from .compare import Band
-from .ops import MATMULS, REDUCTIONS, SCATTERS, Kind, names
+from .ops import EXACT_KINDS, MATMULS, REDUCTIONS, SCATTERS, Kind, names
 from .replay import Replay
 from .tape import Edge, Ref, Step, Tape
 
@@ -42,15 +42,24 @@ class Error(NamedTuple):
     absolute: Tensor | None = None
 
 
+# Where an error tensor arises: at a step, by its index, or at a rounding.
+Source = int | Edge
+
+
 class Estimate(Replay):
+    """A ``muted`` source passes no error tensor on, which saves work and only grants less."""
+
     def __init__(
         self,
         tape: Tape,
         inputs: Sequence[Any],
         wide: torch.dtype | None,
         roundings: Collection[Edge],
+        muted: Collection[Source] = (),
     ) -> None:
         super().__init__(tape, inputs, wide, roundings)
+        self.sources: list[Source] = []
+        self._muted = muted
         self._errors: dict[int, Error] = {}
         self._rounded: dict[Edge, Error] = {}
 
@@ -71,13 +80,14 @@ class Estimate(Replay):
         self._errors.pop(slot, None)
 
     def round(self, edge: Edge, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        error = (
-            _total(tensor, self._errors.get(edge[1], Error())) if edge in self.roundings else None
-        )
-        if error is not None:
-            # Nearly always none; a whole step where the value is that close to a tie.
-            flip = (tensor + error).to(dtype) - (tensor - error).to(dtype)
-            self._rounded[edge] = Error(0.0, flip.to(tensor.dtype))
+        if edge in self.roundings:
+            self._rounded[edge] = Error()
+            error = None if edge in self._muted else _total(tensor, self._error(-1, edge[1]))
+            if error is not None:
+                # Nearly always none; a whole step where the value is that close to a tie.
+                flip = (tensor + error).to(dtype) - (tensor - error).to(dtype)
+                self._rounded[edge] = Error(0.0, flip.to(tensor.dtype))
+                self.sources.append(edge)
         return super().round(edge, tensor, dtype)
 
     def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
@@ -88,6 +98,10 @@ class Estimate(Replay):
             made = _Rules(self, step, operands, errors).errors_of(results)
         else:
             made = []
+        if step.index in self._muted:
+            made = [Error(error.relative) for error in made]
+        elif step.kind not in EXACT_KINDS and any(error.absolute is not None for error in made):
+            self.sources.append(step.index)
         overwritten = {self.tape.values[slot].storage for slot in step.writes}
         for slot, error in self._errors.items() if overwritten else ():
             if self.tape.values[slot].storage in overwritten:

@@ -9,25 +9,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..tolerance import Tolerances
-from . import pooled, roundings, units
+from . import pooled, units
 from .blame import differs_visibly, magnifying_op
-from .compare import Band, all_inside, any_set, plain, same
+from .compare import Band, all_inside, plain, same
 from .envelope import Trial, bytes_needed
-from .estimate import Estimate
 from .indices import INDEXING
 from .measure import wrong_form, wrong_values
-from .program import Program
 from .record import Reference, record
 from .replay import Replay
 from .result import Mismatch, Verdict
-from .tape import Edge, Tape
+from .scale import scaled_outputs
+from .site import Site
+from .tape import Tape
 from .undefined import has_undefined, undefined_elements
 
 Comparator = Callable[[Tensor, Tensor], bool]
@@ -35,8 +35,6 @@ _Finding = tuple[Mismatch, Tensor | None]
 
 # Enough for the float64 replays of a kernel with some 30 million elements in and out.
 DEFAULT_MAX_BYTES = 4 << 30
-# Sizes remembered per site, the oldest going first. Serving engines have a few dozen buckets.
-_SIGNATURES = 32
 _PASSED = Verdict(True)
 
 
@@ -59,11 +57,7 @@ class Judge:
         self.max_bytes = max_bytes
         # While eager itself matches and may be called unwatched: each output's allowance.
         self._direct: list[float] | None = None
-        self._wide: torch.dtype | None = None
-        self._roundings: frozenset[Edge] = frozenset()
-        self._cancelling: set[int] = set()
-        self._programs: dict[Hashable, Program | None] = {}
-        self._misses = 0
+        self._site = Site()
         self._pass = _PASSED
 
     def __call__(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
@@ -90,14 +84,10 @@ class Judge:
                 return all(map(self._is_close, actual, eager, self._direct))
             bands = [Band(*pair) for pair in zip(eager, self._direct, strict=True)]
             return all_inside(actual, bands)
-        program = self._programs.get(_signature(inputs)) if self._programs else None
-        if program is None:
-            return False
-        with _plain_dispatch():
-            try:
-                return program.passes(inputs, actual)
-            except (RuntimeError, IndexError):
-                return False  # the plain replay decides whether it is the reference's error
+        if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+            with _plain_dispatch():
+                return self._site.passes(inputs, actual)
+        return self._site.passes(inputs, actual)
 
     def _judge(
         self, tape: Tape, inputs: Sequence[Any], actual: list[Tensor], eager: Sequence[Tensor]
@@ -109,107 +99,69 @@ class Judge:
             if got.shape != wanted.shape or got.dtype != wanted.dtype
         ]
         formed = sorted(set(range(len(actual))) - {mismatch.output for mismatch, _ in findings})
-        by_user = [at for at in formed if self.comparator or self._fixed(actual[at])]
-        near = [_stage_one_allowance(tape, slot) for slot in tape.outputs]
-        doubted = [at for at in formed if not all_inside([actual[at]], [Band(eager[at], near[at])])]
-        if doubted and has_undefined(tape):
+        unlike = _unlike_eager(tape, actual, eager, formed)
+        if unlike and has_undefined(tape):
             actual = _without_undefined(tape, inputs, actual, eager, formed)
+            unlike = _unlike_eager(tape, actual, eager, unlike)
+        by_user = [at for at in formed if self.comparator or self._fixed(actual[at])]
         findings += filter(None, (self._ask_user(at, actual[at], eager[at]) for at in by_user))
-        doubted = [at for at in doubted if at not in by_user]
-        doubted = [
-            at for at in doubted if not all_inside([actual[at]], [Band(eager[at], near[at])])
-        ]
-        unlike_eager = doubted
+        unlike = [at for at in unlike if at not in by_user]
 
+        doubted = unlike
         if doubted and pooled.is_deep(tape):
             doubted = pooled.still_doubted(tape, inputs, actual, eager, doubted)
         elif doubted and not findings:
-            doubted = self._estimate(tape, inputs, actual, doubted)
+            doubted = sorted(self._site.outside(tape, inputs, actual).intersection(doubted))
         if doubted and bytes_needed(tape) <= self.max_bytes:
-            findings += _try_in_full(tape, inputs, actual, eager, doubted)
+            findings += self._try_in_full(tape, inputs, actual, eager, doubted)
         elif doubted and not findings:
             return Verdict(False, undecided=self._too_large(tape))
         if findings:
             mismatches, masks = zip(*sorted(findings, key=lambda f: f[0].output), strict=True)
             return Verdict(False, mismatches, expected=tuple(eager), masks=masks)
 
-        self._learn(tape, inputs, near, eager_matched=not unlike_eager)
-        visible = [at for at in unlike_eager if differs_visibly(actual[at], eager[at])]
+        if not doubted:
+            self._learn(tape, inputs, actual, eager_matched=not unlike)
+        visible = [at for at in unlike if differs_visibly(actual[at], eager[at])]
         blamed = magnifying_op(tape, inputs, visible) if visible else None
         self._pass = Verdict(True, ill_conditioned=blamed)
         return self._pass
 
-    def _estimate(
-        self, tape: Tape, inputs: Sequence[Any], actual: list[Tensor], doubted: list[int]
-    ) -> list[int]:
-        """The outputs that the running estimate cannot pass, with the best roundings found."""
-        try:
-            left = self._outside_estimate(tape, inputs, actual, doubted, self._roundings)
-            if not left or not tape.edges:
-                return left
-            self._misses += 1
-            if self._misses.bit_count() > 1:  # search on the 1st, 2nd, 4th... miss only
-                return left
-            for found in roundings.candidates(tape, inputs, actual, self._roundings):
-                outside = self._outside_estimate(tape, inputs, actual, doubted, found)
-                if len(outside) < len(left):
-                    left, self._roundings = outside, found
-                    self._programs.clear()
-                if not left:
-                    break
-            return left
-        except (RuntimeError, IndexError, ValueError):
-            return doubted  # like any sample that raises, it clears nothing
-
-    def _outside_estimate(
+    def _try_in_full(
         self,
         tape: Tape,
         inputs: Sequence[Any],
-        actual: list[Tensor],
+        actual: Sequence[Tensor],
+        eager: Sequence[Tensor],
         doubted: list[int],
-        made: frozenset[Edge],
-    ) -> list[int]:
-        estimate = Estimate(tape, inputs, torch.float32, made)
-        bands = estimate.bands()
-        if any_set(estimate.alarms):
-            return doubted
-        outside = []
-        for at, band in enumerate(bands):
-            if all_inside([actual[at]], [Band(band.value, band.relative)]):
-                continue
-            if not all_inside([actual[at]], [band]):
-                outside.append(at)
-            elif at not in self._cancelling:
-                self._cancelling.add(at)
-                self._programs.clear()
-        if self._wide is None and not outside:
-            self._wide = torch.float32
-            self._programs.clear()
-        return [at for at in outside if at in doubted]
+    ) -> list[_Finding]:
+        trial = Trial(tape, inputs, actual, eager, doubted)
+        masks = trial.wrong_elements()
+        cleared = [at for at in doubted if at not in masks]
+        masks |= scaled_outputs(tape, inputs, actual, self._site.closest, cleared)
+        findings: list[_Finding] = []
+        for at, wrong in masks.items():
+            allowance, truth = trial.envelopes[at].allowance(), trial.envelopes[at].truth
+            findings.append(
+                wrong_values(at, actual[at], eager[at], wrong, allowance, truth, eager[at])
+            )
+        return findings
 
     def _learn(
-        self, tape: Tape, inputs: Sequence[Any], near: list[float], eager_matched: bool
+        self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], eager_matched: bool
     ) -> None:
         """Prepare the short way for the next launch."""
         self._direct = None
         if self.comparator is not None:
             return
-        if eager_matched and self._wide is None and _may_run_unwatched(tape):
-            self._direct = near
-            return
-        if self.tolerances is not None or not tape.reusable:
-            return
-        if self._wide is None and not eager_matched:
-            return
-        signature = _signature(inputs)
-        if signature not in self._programs:
-            self._programs[signature] = None  # sizes that never come back are not worth a program
-            if len(self._programs) > _SIGNATURES:
-                del self._programs[next(iter(self._programs))]
-        elif self._programs[signature] is None:
-            with contextlib.suppress(RuntimeError, IndexError, ValueError):
-                program = Program(tape, inputs, self._wide, self._roundings, self._cancelling)
-                self._programs[signature] = program
+        if eager_matched and not self._site.needs_estimate and _may_run_unwatched(tape):
+            self._direct = [_stage_one_allowance(tape, slot) for slot in tape.outputs]
+        elif (
+            self.tolerances is None
+            and tape.reusable
+            and (eager_matched or not pooled.is_deep(tape))
+        ):
+            self._site.prepare(tape, inputs, actual)
 
     def _fixed(self, output: Tensor) -> tuple[float, float] | None:
         return None if self.tolerances is None else self.tolerances.for_dtype(output.dtype)
@@ -241,19 +193,11 @@ class Judge:
         )
 
 
-def _try_in_full(
-    tape: Tape,
-    inputs: Sequence[Any],
-    actual: Sequence[Tensor],
-    eager: Sequence[Tensor],
-    doubted: list[int],
-) -> list[_Finding]:
-    trial = Trial(tape, inputs, actual, eager, doubted)
-    findings: list[_Finding] = []
-    for at, wrong in trial.wrong_elements().items():
-        allowance, truth = trial.envelopes[at].allowance(), trial.envelopes[at].truth
-        findings.append(wrong_values(at, actual[at], eager[at], wrong, allowance, truth, eager[at]))
-    return findings
+def _unlike_eager(
+    tape: Tape, actual: Sequence[Tensor], eager: Sequence[Tensor], outputs: list[int]
+) -> list[int]:
+    bands = {at: Band(eager[at], _stage_one_allowance(tape, tape.outputs[at])) for at in outputs}
+    return [at for at, band in bands.items() if not all_inside([actual[at]], [band])]
 
 
 def _stage_one_allowance(tape: Tape, slot: int) -> float:
@@ -296,18 +240,6 @@ def _may_run_unwatched(tape: Tape) -> bool:
         step.rematch
         or (step.name in INDEXING and tape.values[step.results[0]].device.type != "cpu")
         for step in tape.steps
-    )
-
-
-def _signature(inputs: Sequence[Any]) -> Hashable:
-    """All that a reusable tape depends on. The last part tells when two inputs are one tensor."""
-    tensors = [given for given in inputs if isinstance(given, Tensor)]
-    if any(tensor.layout != torch.strided for tensor in tensors):
-        return object()
-    return (
-        *[(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in tensors],
-        *[repr(given) for given in inputs if not isinstance(given, Tensor)],
-        len({tensor.data_ptr() for tensor in tensors}),
     )
 
 

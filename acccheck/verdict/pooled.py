@@ -16,6 +16,7 @@ from . import units
 from .compare import any_set, plain, same
 from .jitter import Jitter, Signs
 from .ops import Kind
+from .replay import FAILURES
 from .tape import Tape
 
 _LIBRARY_OPS = 3  # a fused attention kernel has two
@@ -47,7 +48,7 @@ def still_doubted(
         replay = Jitter(tape, inputs, torch.float32, signs, pair, 1)
         try:
             sample = replay.run()
-        except (RuntimeError, IndexError, ValueError):
+        except FAILURES:
             continue
         if any_set(replay.alarms):
             continue

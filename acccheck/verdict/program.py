@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,41 +12,35 @@ from .compare import Band, all_inside
 from .estimate import Estimate
 from .ops import names
 from .record import record, results_of
-from .tape import Edge, Ref, Step, Tape
+from .tape import Ref, Step, Tape
 
 # Ops whose public function takes the same arguments, and parses them in a third of the time.
-_FUNCTIONS = names(
-    """add sub mul div abs neg exp log sqrt rsqrt tanh sigmoid erf sin cos pow where reciprocal
-    nan_to_num permute unsqueeze cat amax relu"""
+_POINTWISE = names(
+    "add sub mul div abs neg exp log sqrt rsqrt tanh sigmoid erf sin cos pow reciprocal nan_to_num"
 )
+_FUNCTIONS = _POINTWISE | names("where permute unsqueeze cat amax relu sum mean")
 _METHODS = ("view", "expand")
+
+Estimator = Callable[[Tape, Sequence[Any]], Estimate]
 
 
 class Program:
     """The estimate of one tape. It holds no tensor, and all it can do is pass a launch."""
 
-    def __init__(
-        self,
-        tape: Tape,
-        inputs: Sequence[Any],
-        wide: torch.dtype | None,
-        roundings: Collection[Edge],
-        cancelling: Collection[int],
-    ) -> None:
-        """Only the outputs in ``cancelling`` pay for error tensors."""
-        self._dtypes = [tape.values[slot].dtype for slot in tape.outputs]
-        self._forms: list[tuple[float, bool]] = []
+    def __init__(self, tape: Tape, inputs: Sequence[Any], estimator: Estimator) -> None:
+        dtypes = [tape.values[slot].dtype for slot in tape.outputs]
+        forms: list[tuple[float, bool]] = []
 
         def flat_estimate(*given: Any) -> list[Tensor]:
-            estimate = Estimate(tape, given, wide, roundings)
+            estimate = estimator(tape, given)
             flat = []
-            for at, (value, relative, absolute) in enumerate(estimate.bands()):
-                kept = [absolute] if absolute is not None and at in cancelling else []
-                self._forms.append((relative, bool(kept)))
-                flat += [value, *kept]
+            for value, relative, absolute in estimate.bands():
+                forms.append((relative, absolute is not None))
+                flat += [value] if absolute is None else [value, absolute]
             return [*flat, *estimate.alarms]
 
         self._run = _generate(record(flat_estimate, inputs)[1], len(inputs))
+        self._dtypes, self._forms = dtypes, forms
 
     def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
         if [output.dtype for output in actual] != self._dtypes:
@@ -75,8 +69,11 @@ def _generate(tape: Tape, arity: int) -> Callable[..., Sequence[Tensor]]:
     lines = [f"v{slot} = a{position}" for slot, position in tape.inputs.items()]
     steps = _live_steps(tape)
     last = {slot: step.index for step in steps for slot in (*step.reads, *step.results)}
+    last_use = {tape.values[slot].storage: step.index for step in steps for slot in step.reads}
+    for slot in (*tape.inputs, *tape.constants, *tape.outputs):
+        last_use[tape.values[slot].storage] = len(tape.steps)
     for step in steps:
-        function, args, kwargs = _fastest_call(step)
+        function, args, kwargs = _fastest_call(tape, step, last_use)
         arguments = [*map(spell, args), *(f"{key}={spell(v)}" for key, v in kwargs.items())]
         lines += _assignments(step, f"{spell(function)}({', '.join(arguments)})", spell)
         done = {s for s in (*step.reads, *step.results) if last[s] == step.index} - {*tape.outputs}
@@ -97,14 +94,33 @@ def _assignments(step: Step, call: str, spell: Callable[[Any], str]) -> list[str
     return [f"{', '.join(names)}, = {spell(results_of)}({call}, [{written}])"]
 
 
-def _fastest_call(step: Step) -> tuple[Any, Sequence[Any], dict[str, Any]]:
-    if getattr(step.op, "namespace", None) == "aten" and step.args:
-        name = step.op.__name__.partition(".")[0]
-        if name in _FUNCTIONS and (type(step.args[0]) is Ref or name == "cat"):
-            return getattr(torch, name), step.args, step.kwargs
-        if name in _METHODS:
-            return getattr(Tensor, name), step.args, step.kwargs
-    return step.op, step.args, step.kwargs
+def _fastest_call(
+    tape: Tape, step: Step, last_use: dict[int, int]
+) -> tuple[Any, Sequence[Any], dict[str, Any]]:
+    if getattr(step.op, "namespace", None) != "aten" or not step.args or step.writes:
+        return step.op, step.args, step.kwargs
+    name, result = step.op.__name__.partition(".")[0], tape.values[step.results[0]]
+    if name in _METHODS:
+        return getattr(Tensor, name), step.args, step.kwargs
+    if name == "_to_copy" and step.kwargs.get("device", result.device) == result.device:
+        source = tape.values[step.reads[0]]
+        if source.dtype != result.dtype and source[1:4] == result[1:4]:
+            return Tensor.to, (step.args[0], result.dtype), {}
+    if name not in _FUNCTIONS or not (type(step.args[0]) is Ref or name == "cat"):
+        return step.op, step.args, step.kwargs
+    spare = _spare_operand(tape, step, last_use) if name in _POINTWISE else None
+    return getattr(torch, name), step.args, step.kwargs | ({"out": spare} if spare else {})
+
+
+def _spare_operand(tape: Tape, step: Step, last_use: dict[int, int]) -> Ref | None:
+    """An operand that the result can overwrite: fresh memory costs a CPU more than the op."""
+    result = tape.values[step.results[0]]
+    storages = [tape.values[slot].storage for slot in step.reads]
+    for slot, storage in zip(step.reads, storages, strict=True):
+        alone = storages.count(storage) == 1 and last_use[storage] == step.index
+        if alone and tape.values[slot][:4] == result[:4] and not tape.reads_past_views:
+            return Ref(slot)
+    return None
 
 
 def _live_steps(tape: Tape) -> list[Step]:

@@ -139,6 +139,7 @@ class _Recorder(TorchDispatchMode):
     def _add(self, tensor: Tensor) -> int:
         key, storage = self._identify(tensor)
         stride = tensor.stride() if tensor.layout == torch.strided else None
+        self.tape.reusable &= stride is not None
         self.tape.values.append(Value(tensor.dtype, tensor.shape, stride, tensor.device, storage))
         self._slots[key] = len(self.tape.values) - 1
         return self._slots[key]

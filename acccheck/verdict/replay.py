@@ -21,6 +21,10 @@ _WIDER = {
     | dict.fromkeys((torch.complex32, torch.complex64), torch.complex128),
 }
 
+# What a replay raises when its values, unlike eager's, break an op: an index out of range, a
+# matrix that is no longer positive definite, a mask that selects another number of elements.
+FAILURES = (RuntimeError, IndexError, ValueError)
+
 
 class Replay:
     """One run of a tape. With ``wide=None`` it is eager's own arithmetic.

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .compare import plain, same
 from .ops import Kind
-from .replay import Replay
+from .replay import FAILURES, Replay
 from .tape import Step, Tape
 
 # What undefined memory is filled with in turn, as (floats, integers). A NaN reaches whatever
@@ -33,7 +33,7 @@ def undefined_elements(tape: Tape, inputs: Sequence[Any]) -> list[Tensor | None]
         for fill in _FILLS:
             try:
                 filled = _Filled(tape, inputs, fill).run()
-            except (RuntimeError, IndexError, ValueError):
+            except FAILURES:
                 continue
             for at in tainted:
                 changed = ~same(plain(filled[at]), plain(zeroed[at]))

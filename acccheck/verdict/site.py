@@ -1,0 +1,132 @@
+"""What a judge learns about its launch site: which replay matches the kernel, and how cheaply."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import roundings
+from .compare import all_inside, any_set
+from .estimate import Estimate, Source
+from .program import Estimator, Program
+from .replay import FAILURES
+from .tape import Edge, Tape
+
+# Sizes remembered, the oldest going first. Serving engines have a few dozen buckets.
+_SIGNATURES = 32
+# Estimates spent on finding the error terms that a site can do without, and how often it may
+# turn out to need more before it gets them all.
+_PRUNING_TRIALS, _PRUNINGS = 48, 4
+
+
+class Site:
+    """The estimate that passes a site's launches. Nothing here can fail one."""
+
+    def __init__(self) -> None:
+        self.closest: frozenset[Edge] = frozenset()  # the best roundings, even if not good enough
+        self._wide: torch.dtype | None = None
+        self._roundings: frozenset[Edge] = frozenset()
+        self._muted: frozenset[Source] | None = None
+        self._programs: dict[Hashable, Program | None] = {}
+        self._misses = self._prunings = 0
+
+    @property
+    def needs_estimate(self) -> bool:
+        return self._wide is not None
+
+    def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
+        """Whether a program for these sizes is ready, and passes the launch."""
+        program = self._programs.get(_signature(inputs)) if self._programs else None
+        try:
+            return program is not None and program.passes(inputs, actual)
+        except FAILURES:
+            return False  # the plain replay will tell whether the error is the reference's
+
+    def outside(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> set[int]:
+        """The outputs that the estimate cannot pass, with the best roundings that can be found."""
+        left = _outside(Estimate(tape, inputs, torch.float32, self._roundings), actual)
+        self._misses += bool(left)
+        if left and tape.edges and self._misses.bit_count() == 1:  # the 1st, 2nd, 4th... miss
+            with contextlib.suppress(*FAILURES):
+                for found in roundings.candidates(tape, inputs, actual, self._roundings):
+                    self.closest = found
+                    others = _outside(Estimate(tape, inputs, torch.float32, found), actual)
+                    left &= others
+                    if not others:
+                        self._roundings, self._programs = found, {}
+                        break
+        if not left and self._wide is None:
+            self._wide, self._programs = torch.float32, {}
+        return left
+
+    def prepare(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> None:
+        """After a pass: have a program ready, once these sizes have come twice."""
+        signature = _signature(inputs)
+        if signature not in self._programs:
+            self._programs[signature] = None
+            if len(self._programs) > _SIGNATURES:
+                del self._programs[next(iter(self._programs))]
+            return
+        if self._prune(tape, inputs, actual) or self._programs[signature] is None:
+            with contextlib.suppress(*FAILURES):
+                self._programs[signature] = Program(tape, inputs, self._estimator(self._muted))
+
+    def _prune(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
+        """Mute the error terms that this launch, and those before it, pass without."""
+
+        def suffices(muted: frozenset[Source], share: float) -> bool:
+            return not _outside(self._estimator(muted)(tape, inputs), actual, share)
+
+        if self._muted is not None and (not self._muted or suffices(self._muted, 1)):
+            return False
+        whole = self._estimator(None)(tape, inputs)
+        if _outside(whole, actual):
+            return False
+        self._prunings += 1
+        sources = [s for s in whole.sources if self._muted is None or s in self._muted]
+        groups = [sources] if self._prunings <= _PRUNINGS else []
+        # Keep room to spare where there is some, or the next launch would miss.
+        share, muted = 0.5 if suffices(frozenset(), 0.5) else 1, frozenset[Source]()
+        for _ in range(_PRUNING_TRIALS):
+            if not groups:
+                break
+            group = groups.pop()
+            if suffices(muted.union(group), share):
+                muted = muted.union(group)
+            elif len(group) > 1:
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        self._muted, self._programs = muted, dict.fromkeys(self._programs)
+        return True
+
+    def _estimator(self, muted: frozenset[Source] | None) -> Estimator:
+        return functools.partial(
+            Estimate, wide=self._wide, roundings=self._roundings, muted=muted or ()
+        )
+
+
+def _outside(estimate: Estimate, actual: Sequence[Tensor], share: float = 1) -> set[int]:
+    """The outputs that are not within this share of the estimate."""
+    try:
+        bands = estimate.bands()
+    except FAILURES:
+        bands = []
+    if not bands or any_set(estimate.alarms):
+        return set(range(len(actual)))
+    return {
+        at for at, band in enumerate(bands) if not all_inside([actual[at]], [band.times(share)])
+    }
+
+
+def _signature(inputs: Sequence[Any]) -> Hashable:
+    """All that a reusable tape depends on. The last part tells when two inputs are one tensor."""
+    tensors = [given for given in inputs if isinstance(given, Tensor)]
+    return (
+        *[(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in tensors],
+        *[repr(given) for given in inputs if not isinstance(given, Tensor)],
+        len({tensor.data_ptr() for tensor in tensors}),
+    )
