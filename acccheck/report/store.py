@@ -89,11 +89,12 @@ def _record(kind: type[Record], entry: dict[str, Any]) -> Record:
 @cache
 def _field_types(kind: Any) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
-    return {
-        field.name: hint if isinstance(hint, UnionType) else typing.get_origin(hint) or hint
-        for field in dataclasses.fields(kind)
-        for hint in [hints[field.name]]
-    }
+    return {field.name: _classes(hints[field.name]) for field in dataclasses.fields(kind)}
+
+
+def _classes(hint: Any) -> tuple[Any, ...]:
+    options = typing.get_args(hint) if isinstance(hint, UnionType) else (hint,)
+    return tuple(typing.get_origin(option) or option for option in options)
 
 
 def _strict(value: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 from ..reference.memory import poison
 from ..report.log import logger
 from ..skips import Reason, Skip, reason_for
-from . import failures
+from . import failures, statistics
 from .check import Check
 from .dumping import dump_first_launch
 from .evidence import Evidence
@@ -142,6 +142,7 @@ class Call:
             raise Skip(Reason.BAD_INDEX, error) from None
         if verdict.undecided:
             raise Skip(Reason.MEMORY, verdict.undecided)
+        statistics.observe(self._session, evidence, verdict)
         outcomes = [self._outcomes[station] for station in check.stations]
         if verdict.passed:
             outcomes[-1].ill_conditioned = verdict.ill_conditioned

@@ -1,0 +1,175 @@
+"""What a kernel's outputs looked like, and where NaNs came from. No verdict depends on it.
+
+Measuring costs a second replay and several passes, so few launches are measured. Every judged
+launch is watched for its kernel's first NaN.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import program
+from ..plan import Op
+from ..report.log import logger
+from ..report.results import KernelRecord
+from ..report.sources import shorten
+from ..session import Session
+from ..verdict import Verdict
+from ..verdict.compare import any_set, plain
+from .evidence import Evidence
+
+# Judged launches 1, 10, 100...: six measurements of each kernel in a run of 100,000 steps.
+_MEASURED = frozenset(10**power for power in range(19))
+# Elements at a time: each float64 temporary takes 8 MB.
+_CHUNK = 1 << 20
+_nan_order = itertools.count(1)
+
+
+def observe(session: Session, evidence: Evidence, verdict: Verdict) -> None:
+    """Never raises. Call it before the launch is counted, and before a fallback stores."""
+    if (record := evidence.check.accused.record) is None:
+        return
+    record.judged += 1
+    try:
+        due = record.judged in _MEASURED or not (verdict.passed or record.failed)
+        new_nan = record.first_nan is None and _has_nan(evidence.actual)
+        if (due or new_nan) and not _has_undefined(evidence):
+            _measure(session, record, evidence, verdict)
+    except Exception:
+        logger.debug("measuring %s", record.name, exc_info=True)
+
+
+def describe(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> list[dict[str, Any]]:
+    """An entry of `KernelRecord.outputs` for each output, with one host sync in all.
+
+    `error` is the greatest difference from eager over eager's greatest magnitude. It and the
+    range are of finite elements, and None where there are none.
+    """
+    rows = [_figures(*pair) for pair in zip(actual, expected, strict=True)]
+    table = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
+    return [_entry(output, *row) for output, row in zip(actual, table, strict=True)]
+
+
+def _measure(session: Session, record: KernelRecord, evidence: Evidence, verdict: Verdict) -> None:
+    expected = verdict.expected or evidence.check.judge.expected(evidence.inputs)
+    outputs = describe(evidence.actual, expected)
+    with_nan = [at for at, output in enumerate(outputs) if output["nan"]]
+    with session.lock:
+        record.measured += 1
+        record.outputs = [
+            _combined(*pair) for pair in itertools.zip_longest(record.outputs, outputs)
+        ]
+    if with_nan and record.first_nan is None:
+        record.first_nan = _first_nan(evidence, with_nan[0], expected)
+        if not any(k.first_nan for k in session.report.kernels if k is not record):
+            session.save()  # a job seldom outlives its first NaN by long
+
+
+def _has_nan(values: Sequence[Any]) -> bool:
+    """A maximum is NaN if any element is, and takes one pass with no temporary."""
+    tensors = [plain(value) for value in values if isinstance(value, Tensor)]
+    peaks = [t.max() for t in tensors if t.is_floating_point() and t.numel()]
+    return any(math.isnan(peak) for peak in peaks if peak.is_cpu) or any_set(
+        [peak.isnan() for peak in peaks if not peak.is_cpu]
+    )
+
+
+def _has_undefined(evidence: Evidence) -> bool:
+    """What `empty` leaves in an output is not the model's, and may be our own poison."""
+    return any("empty" in op.target for op in evidence.check.unit.slice.ops)
+
+
+def _figures(actual: Tensor, expected: Tensor) -> Tensor:
+    """Three counts, then four maxima: of -actual, actual, the difference and eager's magnitude."""
+    counts = torch.zeros(3, dtype=torch.float64, device=actual.device)
+    peaks = torch.full((4,), -math.inf, dtype=torch.float64, device=actual.device)
+    comparable = actual.shape == expected.shape and actual.is_complex() == expected.is_complex()
+    for got, wanted in _chunks(plain(actual), plain(expected if comparable else actual)):
+        counts += torch.stack([got.isnan().sum(), got.isinf().sum(), (got == 0).sum()])
+        measures = (-got, got, (got - wanted).abs_(), wanted.abs())
+        finite = [m.nan_to_num(-math.inf, -math.inf, -math.inf).max() for m in measures]
+        peaks = torch.maximum(peaks, torch.stack(finite))
+    if not comparable:
+        peaks[2] = -math.inf
+    return torch.cat([counts, peaks])
+
+
+def _chunks(actual: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    if actual.numel() > _CHUNK:
+        dim = max(range(actual.dim()), key=lambda d: (actual.size(d) > 1, actual.stride(d)))
+        for halves in zip(actual.chunk(2, dim), expected.chunk(2, dim), strict=True):
+            yield from _chunks(*halves)
+    elif actual.numel():
+        yield actual.double(), expected.to(actual.device, torch.float64)
+
+
+def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
+    nan, inf, zeros, lowest, highest, difference, scale = figures
+    finite = math.isfinite(highest)
+    return {
+        "dtype": str(output.dtype).removeprefix("torch."),
+        "shape": list(output.shape),
+        "elements": output.numel() * (2 if output.is_complex() else 1),
+        "nan": int(nan),
+        "inf": int(inf),
+        "zeros": int(zeros),
+        "min": -lowest if finite else None,
+        "max": highest if finite else None,
+        # Where eager gives only zeros, any difference is all of the value.
+        "error": difference / (scale or difference or 1) if difference >= 0 else None,
+    }
+
+
+def _combined(old: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, Any]:
+    if old is None or new is None:
+        return old or new or {}
+    both = {**new, **{key: old[key] + new[key] for key in ("elements", "nan", "inf", "zeros")}}
+    for key, extreme in (("min", min), ("max", max), ("error", max)):
+        both[key] = extreme((v for v in (old[key], new[key]) if v is not None), default=None)
+    return both
+
+
+def _first_nan(evidence: Evidence, output: int, expected: Sequence[Tensor]) -> dict[str, Any]:
+    """`origin` is `kernel` if eager has no NaN there, `input` if it was read, and else `op`."""
+    origin, op = "kernel", None
+    if _has_nan([expected[output]]):
+        op = _op_that_made_nan(evidence, output)
+        origin = "op" if op else "input"
+    return {
+        "order": next(_nan_order),
+        "invocation": evidence.invocation,
+        "output": output,
+        "origin": origin,
+        "op": op.target if op else None,
+        "source": shorten(op.source) if op and op.source else None,
+    }
+
+
+def _op_that_made_nan(evidence: Evidence, output: int) -> Op | None:
+    """Follows NaNs back from the output, so that one which was masked on the way is not blamed."""
+    unit, name = evidence.check.unit, evidence.check.unit.slice.outputs[output]
+    ops = {op.name: op for op in unit.slice.ancestors(name)}
+    while name in ops:
+        needed = [use for use in ops[name].uses if use in ops or use in unit.slice.inputs]
+        # One op's operands at a time: all the values of a slice may not fit in memory.
+        part = dataclasses.replace(
+            unit.slice, ops=unit.slice.ancestors(*needed), outputs=tuple(needed)
+        )
+        scope = program.define(program.reference_source(part), program.namespace(unit.device))
+        operands = zip(needed, scope["reference"](*evidence.inputs), strict=True)
+        tainted = next((use for use, value in operands if _has_nan(_tensors(value))), None)
+        if tainted is None:
+            return ops[name]
+        name = tainted
+    return None
+
+
+def _tensors(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else [value]
