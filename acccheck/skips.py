@@ -28,6 +28,13 @@ class Reason(Enum):
     # Whole graphs.
     WRAPPER = "only Inductor's Python wrapper can be checked"
     NO_PLAN = "compiled while checking was off"
+    GRAPH_EFFECTS = "the graph holds a collective, a custom op or another effect"
+    GRAPH_INPUT = "the graph takes something other than plain tensors and numbers"
+    GRAPH_MEMORY = "the whole-graph check would need more than ACCCHECK_MAX_MEMORY"
+    GRAPH_RANDOM = "all that the graph computes depends on random numbers"
+    GRAPH_EXPLAINED = "it differs from eager, which a failed kernel explains"
+    GRADIENTS = "gradients cannot be compared"
+    UNDECIDED = "rounding cannot be told from a bug"
     # Ours.
     INTERNAL = "acccheck itself failed, which says nothing about the kernel; please report this bug"
 

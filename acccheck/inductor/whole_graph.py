@@ -1,0 +1,86 @@
+"""Wraps what `compile_fx` returns, so that its first calls are compared with eager."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._guards import CompileContext, TracingContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from .. import activation
+from ..report.sources import shorten
+from ..skips import Reason, Skip, reason_for
+from ..stages.checker import GraphChecker
+from ..stages.graph import GraphCopy
+from .provenance import origin
+from .stage_compiler import StageCompiler
+
+_direct_calls = itertools.count()
+
+
+def compile_checked(
+    compile: Callable[[], Any], gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    """`compile()`, whose result checks itself whenever a session asks for it."""
+    name = _name()
+    try:
+        checker = checker_for(name, gm, example_inputs, options)
+    except Exception as error:
+        _skip(name, error)
+        checker = None
+    compiled = compile()
+    if checker is None:
+        return compiled
+    if not inspect.isfunction(compiled):  # the files of AOTInductor, or the graph itself
+        _skip(name, Skip(Reason.WRAPPER))
+        return compiled
+    return _checking(checker, compiled)
+
+
+def checker_for(
+    name: str, gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
+) -> GraphChecker:
+    """To be made before `gm` is compiled. It holds a copy of the graph, and its stage compiler."""
+    graph = GraphCopy.of(gm, lambda node: shorten(origin(node).source))
+    return GraphChecker(name, graph, StageCompiler(graph, gm, example_inputs, options))
+
+
+def _checking(checker: GraphChecker, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        session = activation.current()
+        wanted = session and session.settings.mode == "check" and session.settings.stages
+        if not (session and wanted) or kwargs or _is_being_traced():
+            return compiled(*args, **kwargs)
+        return checker.call(session, compiled, args)
+
+    # With these, Dynamo would unwrap the function down to the one inside `compiled`.
+    for name in [name for name in vars(call) if name.startswith("_torchdynamo")]:
+        delattr(call, name)
+    return torch._dynamo.disable(call)
+
+
+def _is_being_traced() -> bool:
+    """DDP and serving engines run each part of a split graph on fake tensors as they compile."""
+    return TracingContext.try_get() is not None or any(
+        mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()
+    )
+
+
+def _name() -> str:
+    """The function's name, and Dynamo's number for this compilation of it."""
+    number = CompileContext.current_compile_id()
+    context = TracingContext.try_get()
+    if number is None or context is None or not context.traced_code:
+        return f"graph#{next(_direct_calls)}"
+    return f"{context.traced_code[0].co_name}#{number}"
+
+
+def _skip(name: str, error: Exception) -> None:
+    if session := activation.current():
+        session.skip(session.graph(name), f"graph={name}", reason_for(error))

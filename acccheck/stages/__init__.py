@@ -1,0 +1,1 @@
+"""The check of a whole graph against eager, and the blame on a stage and pass of the compiler."""

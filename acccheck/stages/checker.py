@@ -1,0 +1,183 @@
+"""Checks calls of one compiled graph against eager runs of the graph that it was made from."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..report.log import logger
+from ..session import Session
+from ..skips import Reason, Skip, reason_for
+from .backward import BackwardTap, Observed
+from .blame import Blame, Inquiry
+from .call import Call, unobserved
+from .comparison import Comparison, Criteria, Kind, compare
+from .failure import Finding, report
+from .graph import GraphCopy
+from .isolation import isolated
+from .outcome import INPUT, Outcome, labelled
+from .recorder import Run
+from .schedule import Schedule
+from .stage import Compiler, Stage
+
+# Skips that the next call would meet again.
+_LASTING = (Reason.GRAPH_EFFECTS, Reason.GRAPH_INPUT, Reason.NO_REFERENCE, Reason.INTERNAL)
+_PARTLY_RANDOM = "the whole-graph check leaves out the values that depend on random numbers"
+
+
+@dataclass(frozen=True, eq=False)
+class GraphChecker:
+    name: str
+    graph: GraphCopy
+    compiler: Compiler
+
+    def call(self, session: Session, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """`compiled(*args)`, checked if it is due. Only AccuracyError is ever added."""
+        schedule = session.state.get(self) or session.state.setdefault(self, Schedule())
+        schedule.calls += 1
+        if schedule.closed:
+            return compiled(*args)
+        check = _Check(self, session, schedule)
+        inputs = None
+        with check.guarded():
+            inputs = check.before(args)
+        result = compiled(*args)
+        if inputs is not None:
+            with check.guarded():
+                check.after(labelled(result, inputs))
+            session.raise_pending()
+        return result
+
+
+class _Check:
+    """Of one call, and of its backward pass. Once the call is over it holds only copies."""
+
+    _call: Call
+
+    def __init__(self, checker: GraphChecker, session: Session, schedule: Schedule) -> None:
+        self._checker, self._session, self._schedule = checker, session, schedule
+        self._invocation = schedule.calls
+        self._failed_launches = session.failed_launches
+        self._eager: Run | None = None
+        self._tap: BackwardTap | None = None
+        self._is_unchanged: Callable[[], bool] = lambda: True
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = reason_for(error)
+            logger.debug("the whole-graph check stopped", exc_info=not isinstance(error, Skip))
+            self._schedule.closed |= reason.startswith(tuple(r.value for r in _LASTING))
+            self._schedule.backward_attempts = 0
+            name = self._checker.name
+            self._session.skip(self._session.graph(name), f"graph={name}", reason)
+
+    def before(self, args: Sequence[Any]) -> dict[str, Any] | None:
+        """The live inputs by name, if this call is to be checked."""
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            return None
+        graph, schedule = self._checker.graph, self._schedule
+        inputs = graph.bind(args)
+        with unobserved(), self._session.lock:
+            is_new = schedule.is_new(inputs)
+            if not (is_new or schedule.backward_attempts):
+                return None
+        cap = self._session.settings.max_memory
+        self._call = Call.capture(inputs, cap, whole=graph.reads_beyond_views)
+        if is_new:
+            self._eager = self._run_eagerly(self._call)
+            schedule.written = schedule.written | self._eager.trace.written
+        if schedule.written & self._call.borrowed:
+            self._call = isolated(self._call.owning_all, self._call.devices)
+        if self._call.leaves or self._call.interior:
+            self._tap = BackwardTap(inputs)
+        return inputs
+
+    def after(self, values: dict[str, Any]) -> None:
+        tap, eager, self._tap, self._eager = self._tap, self._eager, None, None
+        if tap and tap.attach(values, self._on_backward):
+            self._schedule.backward_attempts = max(0, self._schedule.backward_attempts - 1)
+            self._is_unchanged = _watch([values[INPUT + name] for name in self._call.borrowed])
+        else:
+            self._schedule.backward_attempts = 0
+        if eager is not None:
+            isolated(lambda: self._judge_forward(eager, values), self._call.devices)
+
+    def _on_backward(self, observed: Observed) -> None:
+        self._schedule.backward_attempts = 0
+        with self.guarded():
+            tangents, gradients = observed()
+            if not self._is_unchanged():
+                raise Skip(Reason.GRADIENTS, "a parameter changed between forward and backward")
+            call = dataclasses.replace(self._call, tangents=tangents)
+            eager = self._run_eagerly(call)
+            isolated(lambda: self._judge_backward(call, eager, gradients), call.devices)
+        self._session.raise_pending()
+
+    def _run_eagerly(self, call: Call) -> Run:
+        run = isolated(lambda: call.run(self._checker.graph), call.devices)
+        if run.error:
+            raise Skip(Reason.GRADIENTS if call.tangents else Reason.NO_REFERENCE, run.error)
+        return run
+
+    def _judge_forward(self, eager: Run, values: Mapping[str, Any]) -> None:
+        borrowed = {INPUT + name for name in self._call.borrowed}
+        labels = [label for label in eager.outcome.values if label not in borrowed]
+        self._judge(self._call, eager, Outcome.of(values), labels)
+
+    def _judge_backward(self, call: Call, eager: Run, found: Mapping[str, Tensor | None]) -> None:
+        expected = eager.outcome.values
+        values = {k: torch.zeros_like(expected[k]) if v is None else v for k, v in found.items()}
+        self._judge(call, eager, Outcome.of(values), list(values))
+
+    def _judge(self, call: Call, eager: Run, actual: Outcome, labels: list[str]) -> None:
+        settings = self._session.settings
+        criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
+        found = compare(eager, call.values, actual, criteria, labels)
+        if found.differences:
+            blame = Inquiry(self._checker.compiler, call, eager, actual, found, criteria).blame()
+            if blame and self._is_reportable(blame, found):
+                finding = Finding(
+                    self._checker.name, self._invocation, call, eager, actual, found, blame
+                )
+                report(
+                    self._session,
+                    finding,
+                    self._schedule.failures,
+                    self._checker.compiler.changed_options(),
+                )
+                return
+        if found.undecided:
+            raise Skip(Reason.UNDECIDED, found.undecided)
+        untouched = set(eager.trace.inputs) - eager.trace.written
+        computed = [label for label in labels if eager.trace.outputs[label] not in untouched]
+        if computed and eager.random.issuperset(computed):
+            raise Skip(Reason.GRAPH_RANDOM)
+        with self._session.lock:
+            self._session.graph(self._checker.name).count_pass(found.ill_conditioned)
+        if not eager.random.isdisjoint(labels):
+            self._session.note(self._checker.name, _PARTLY_RANDOM)
+
+    def _is_reportable(self, blame: Blame, found: Comparison) -> bool:
+        in_a_graph = blame.stage not in (None, Stage.CODE)
+        if self._session.failed_launches > self._failed_launches and not in_a_graph:
+            raise Skip(Reason.GRAPH_EXPLAINED)
+        return in_a_graph or any(d.kind is not Kind.ZERO_SIGN for d in found.differences)
+
+
+def _watch(tensors: list[Tensor]) -> Callable[[], bool]:
+    """Tells whether these parameters are still as they are now."""
+
+    def state() -> list[tuple[int, int]]:
+        return [(tensor._version, tensor.untyped_storage().nbytes()) for tensor in tensors]
+
+    then = state()
+    return lambda: state() == then

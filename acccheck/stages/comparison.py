@@ -1,0 +1,219 @@
+"""How the outcome of a call differs from that of a reference run, beyond rounding."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tolerance import Tolerances
+from ..verdict import Judge, Mismatch, Verdict
+from ..verdict.compare import Band, all_inside, plain
+from ..verdict.measure import wrong_form, wrong_values
+from .outcome import GRADIENT, Outcome
+from .recorder import Run
+from .trace import Trace
+
+# The verdict's replays of a graph below both sizes take a small part of the time to compile it.
+_SMALL_STEPS, _SMALL_ELEMENTS = 64, 1 << 22
+# A larger graph passes without replays where it is this many float32 units from eager, for each
+# square root of its steps: errors add up as a random walk does.
+_SCREEN_UNITS = 2
+
+
+class Kind(Enum):
+    FORM = "has another shape or dtype than in eager"
+    VALUES = "differs from eager by more than rounding"
+    ALIASING = "shares memory differently than in eager"
+    ZERO_SIGN = "has zeros of another sign than in eager"
+
+
+@dataclass(frozen=True)
+class Criteria:
+    tolerances: Tolerances | None = None
+    comparator: Callable[[Tensor, Tensor], bool] | None = None
+    max_bytes: int = 4 << 30
+
+    @property
+    def automatic(self) -> bool:
+        return self.tolerances is None and self.comparator is None
+
+
+@dataclass(frozen=True)
+class Difference:
+    label: str
+    kind: Kind
+    mismatch: (
+        Mismatch  # its `output` counts the reference's labels; no element is wrong in ALIASING
+    )
+    detail: str = ""
+
+    def describe(self) -> str:
+        return f"{self.label} {self.detail or self.kind.value}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: tuple[Difference, ...] = ()
+    ill_conditioned: str | None = None
+    undecided: str | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(difference.label for difference in self.differences))
+
+
+def compare(
+    reference: Run,
+    arguments: Mapping[str, Any],
+    actual: Outcome,
+    criteria: Criteria,
+    labels: Collection[str] | None = None,
+) -> Comparison:
+    """Compares these labels, or all that both have. Of a random value, only the form counts."""
+    expected = reference.outcome.values
+    shared = [k for k in expected if k in actual.values and (labels is None or k in labels)]
+    forms = [label for label in shared if _form_differs(reference, actual, label)]
+    found = [
+        Difference(k, Kind.FORM, wrong_form(0, actual.values[k], expected[k])) for k in forms
+    ] + _aliasing(reference.outcome, actual, shared)
+    values = {k: actual.values[k] for k in shared if k not in forms and k not in reference.random}
+
+    screen = _screen(reference) if criteria.automatic else 0.0
+    suspects = {
+        label: value
+        for label, value in values.items()
+        if criteria.comparator or not _is_close(value, expected[label], screen)
+    }
+    verdict = _judge_values(reference, arguments, suspects, criteria)
+    found += [Difference(list(suspects)[m.output], Kind.VALUES, m) for m in verdict.mismatches]
+    if criteria.automatic and not found:
+        found += _zero_signs(reference, arguments, values, criteria)
+    return Comparison(_in_order(found, list(expected)), verdict.ill_conditioned, verdict.undecided)
+
+
+def _in_order(found: list[Difference], labels: list[str]) -> tuple[Difference, ...]:
+    ranked = sorted(found, key=lambda difference: list(Kind).index(difference.kind))
+    return tuple(
+        dataclasses.replace(
+            d, mismatch=dataclasses.replace(d.mismatch, output=labels.index(d.label))
+        )
+        for d in ranked
+    )
+
+
+def _form_differs(reference: Run, actual: Outcome, label: str) -> bool:
+    got, wanted = actual.values[label], reference.outcome.values[label]
+    if got.dtype != wanted.dtype or got.device != wanted.device:
+        return True
+    # A random value's size may be random too.
+    return got.dim() != wanted.dim() if label in reference.random else got.shape != wanted.shape
+
+
+def _aliasing(expected: Outcome, actual: Outcome, labels: Collection[str]) -> list[Difference]:
+    found = []
+    for label, other in sorted(expected.aliases ^ actual.aliases):
+        if label in labels and other in expected.values and other in actual.values:
+            detail = f"shares memory with {other}, which it does not in eager"
+            if (label, other) in expected.aliases:
+                detail = f"does not share memory with {other}, which it does in eager"
+            form = wrong_form(0, actual.values[label], expected.values[label])
+            mismatch = dataclasses.replace(
+                form, mismatched=0, greatest_abs_diff=0.0, greatest_rel_diff=0.0
+            )
+            found.append(Difference(label, Kind.ALIASING, mismatch, detail))
+    return found
+
+
+def _screen(reference: Run) -> float:
+    steps = len(reference.trace.steps)
+    if steps < _SMALL_STEPS and reference.elements < _SMALL_ELEMENTS:
+        return 0.0
+    return _SCREEN_UNITS * math.sqrt(steps)
+
+
+def _is_close(actual: Tensor, expected: Tensor, units: float) -> bool:
+    """Whether each element is within `units` of its own size plus the tensor's mean size."""
+    got, wanted = plain(actual), plain(expected)
+    if not units or not wanted.is_floating_point() or wanted.element_size() < 4:
+        return all_inside([got], [Band(wanted)])
+    relative = units * torch.finfo(wanted.dtype).eps
+    floor = (relative * wanted.abs().mean()).nan_to_num(0, 0, 0)
+    return all_inside([got], [Band(wanted, relative, floor)])
+
+
+def _judge_values(
+    reference: Run, arguments: Mapping[str, Any], suspects: dict[str, Tensor], criteria: Criteria
+) -> Verdict:
+    if not suspects:
+        return Verdict(True)
+    trace = reference.trace.only(suspects)
+    return _judge(trace, arguments, list(suspects.values()), criteria, lambda value: value)
+
+
+def _zero_signs(
+    reference: Run, arguments: Mapping[str, Any], values: dict[str, Tensor], criteria: Criteria
+) -> list[Difference]:
+    """The sign goes to the verdict as a value, since rounding can decide it: round(±1e-9).
+
+    A gradient's does not count: every masked derivative is a zero of either sign.
+    """
+    expected = reference.outcome.values
+    flipped = {
+        label: value
+        for label, value in values.items()
+        if not label.startswith(GRADIENT) and _flipped_zeros(value, expected[label]) is not None
+    }
+    if not flipped:
+        return []
+    trace = reference.trace.only(flipped)
+    masks = [_flipped_zeros(value, expected[label]) for label, value in flipped.items()]
+    signs = [_sign(expected[label]) for label in flipped]
+    signs = [s if m is None else torch.where(m, -s, s) for s, m in zip(signs, masks, strict=True)]
+    found = []
+    for mismatch in _judge(trace, arguments, signs, criteria, _sign).mismatches:
+        label, mask = list(flipped)[mismatch.output], masks[mismatch.output]
+        if mask is not None:
+            got, wanted = flipped[label], expected[label]
+            mismatch, _ = wrong_values(0, got, wanted, mask, (0.0, 0.0), None, wanted)
+            found.append(Difference(label, Kind.ZERO_SIGN, mismatch))
+    return found
+
+
+def _flipped_zeros(actual: Tensor, expected: Tensor) -> Tensor | None:
+    if not (actual.is_floating_point() and actual.element_size() > 1):
+        return None
+    got, wanted = plain(actual), plain(expected)
+    mask = got.signbit() != wanted.signbit()
+    if not mask.any():
+        return None
+    mask &= (got == 0) & (wanted == 0)
+    return mask if mask.any() else None
+
+
+def _sign(value: Tensor) -> Tensor:
+    return torch.ones_like(plain(value)).copysign(plain(value))
+
+
+def _judge(
+    trace: Trace,
+    arguments: Mapping[str, Any],
+    actual: Sequence[Tensor],
+    criteria: Criteria,
+    then: Callable[[Tensor], Tensor],
+) -> Verdict:
+    names = [*trace.inputs, *trace.constants]
+    lifted = dataclasses.replace(trace, inputs=tuple(names), constants={})
+
+    def reference(*inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(then, lifted.run(dict(zip(names, inputs, strict=True))).values()))
+
+    judge = Judge(reference, criteria.tolerances, criteria.comparator, max_bytes=criteria.max_bytes)
+    values = {**arguments, **trace.constants}
+    return judge([values[name] for name in names], actual)
