@@ -15,9 +15,9 @@ from .ops import EXACT_KINDS, Kind
 from .replay import FAILURES, Replay
 from .tape import Tape
 
-# A difference shows when it is half of the element and a quarter of the tensor's mean magnitude.
-# The second part leaves out the near-zero elements that any large sum has.
-_OF_ELEMENT, _OF_MEAN = 0.5, 0.25
+# A difference shows when it is half of the element and a quarter of a typical one (the root
+# mean square of those that are not zero). That leaves out the near-zero elements of any large sum.
+_OF_ELEMENT, _OF_TYPICAL = 0.5, 0.25
 
 
 def differs_visibly(first: Tensor, second: Tensor) -> bool:
@@ -26,7 +26,8 @@ def differs_visibly(first: Tensor, second: Tensor) -> bool:
         return not torch.equal(first, second)
     first, second = first.float(), second.float()
     size = units.finite(torch.maximum(first.abs(), second.abs()))
-    limit = (size * _OF_ELEMENT).clamp(min=float(size.mean()) * _OF_MEAN if size.numel() else 0)
+    typical = float(size.norm()) / max(1, int(size.count_nonzero())) ** 0.5
+    limit = (size * _OF_ELEMENT).clamp(min=min(typical * _OF_TYPICAL, torch.finfo(size.dtype).max))
     return bool((~same(first, second) & ~((first - second).abs() <= limit)).any())
 
 

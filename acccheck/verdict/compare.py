@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import enum
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 # launches stay few.
 _CPU_CHUNK = 1 << 17
 _GPU_CHUNK = 1 << 24
+_PLAIN_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool}
 
 
 class Band(NamedTuple):
@@ -27,6 +29,14 @@ class Band(NamedTuple):
     def times(self, factor: float) -> Band:
         absolute = self.absolute if self.absolute is None or factor == 1 else self.absolute * factor
         return Band(self.value, self.relative * factor, absolute)
+
+
+class Fit(enum.IntEnum):
+    """False only if an element is outside its band."""
+
+    OUTSIDE = 0
+    INSIDE = 1
+    INSIDE_MAYBE_NAN = 2
 
 
 def plain(tensor: Tensor) -> Tensor:
@@ -60,29 +70,27 @@ def inside(actual: Tensor, band: Band) -> Tensor:
 
 def all_inside(
     outputs: Sequence[Tensor], bands: Sequence[Band], alarms: Sequence[Tensor] = ()
-) -> bool:
+) -> Fit:
     """Whether every output is in its band and no alarm is set; one host sync if all are finite."""
     pending = list(alarms)
     doubtful = []
+    fit = Fit.INSIDE
     for output, band in zip(outputs, bands, strict=True):
         if output.shape != band.value.shape:
-            return False
-        if not output.numel():
-            continue
-        output, whole = plain(output), Band(plain(band.value), band.relative, band.absolute)
-        # On a CPU this stops at the first difference, so it costs little when it does not help.
-        if output.is_cpu and band.absolute is None and _is_identical(output, whole.value):
-            continue
-        for actual, part in _chunks(output, whole):
+            return Fit.OUTSIDE
+        for actual, part in _open_parts(output, band):
             if not actual.is_cpu:
                 pending.append(~(_excess(actual, part) <= 0))
                 doubtful.append((actual, part))
-            elif not (_excess(actual, part).item() <= 0 or inside(actual, part).all()):
-                return False
-    if not any_set(pending):
-        return True
+            elif not _excess(actual, part).item() <= 0:
+                if not inside(actual, part).all():
+                    return Fit.OUTSIDE
+                fit = Fit.INSIDE_MAYBE_NAN
+    if not pending or not any_set(pending):
+        return fit
     # NaNs and infinities fail the short comparison even where they are right.
-    return not any_set([*alarms, *(~inside(actual, part).all() for actual, part in doubtful)])
+    wrong = any_set([*alarms, *(~inside(actual, part).all() for actual, part in doubtful)])
+    return Fit.OUTSIDE if wrong else Fit.INSIDE_MAYBE_NAN
 
 
 def any_set(flags: Sequence[Tensor]) -> bool:
@@ -93,8 +101,17 @@ def any_set(flags: Sequence[Tensor]) -> bool:
     )
 
 
-def _is_identical(actual: Tensor, value: Tensor) -> bool:
-    return torch.equal(actual, value if value.dtype == actual.dtype else value.to(actual.dtype))
+def _open_parts(actual: Tensor, band: Band) -> Iterable[tuple[Tensor, Band]]:
+    """The `plain` chunks of an output, or none if it is plainly identical to the value."""
+    if actual.dtype not in _PLAIN_TYPES or actual.layout != torch.strided:
+        actual, band = plain(actual), band._replace(value=plain(band.value))
+    # On a CPU this stops at the first difference, so it costs little when it does not help.
+    if actual.is_cpu and band.absolute is None:
+        value = band.value
+        if torch.equal(actual, value if value.dtype == actual.dtype else value.to(actual.dtype)):
+            return ()
+    size = actual.numel()
+    return () if not size else ((actual, band),) if size <= _CPU_CHUNK else _chunks(actual, band)
 
 
 def _excess(actual: Tensor, band: Band) -> Tensor:

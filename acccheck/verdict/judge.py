@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from torch import Tensor
 from ..tolerance import Tolerances
 from . import pooled, units
 from .blame import differs_visibly, magnifying_op
-from .compare import Band, all_inside, plain, same
+from .compare import Band, Fit, all_inside, plain, same
 from .envelope import Trial, bytes_needed
 from .indices import INDEXING
 from .measure import wrong_form, wrong_values
@@ -27,7 +28,7 @@ from .replay import Replay
 from .result import Mismatch, Verdict
 from .scale import scaled_outputs
 from .site import Site
-from .tape import Tape
+from .tape import SCALARS, Tape
 from .undefined import has_undefined, undefined_elements
 
 Comparator = Callable[[Tensor, Tensor], bool]
@@ -61,8 +62,8 @@ class Judge:
         self._pass = _PASSED
 
     def __call__(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
-        if self._passes_quickly(inputs, actual):
-            return self._pass
+        if fit := self._passes_quickly(inputs, actual):
+            return self._pass if fit is Fit.INSIDE else replace(self._pass, maybe_nan=True)
         eager, tape = record(self.reference, inputs)
         if len(eager) != len(actual):
             raise ValueError(f"the reference gives {len(eager)} outputs for {len(actual)}")
@@ -75,15 +76,12 @@ class Judge:
         with _plain_dispatch():
             return _repaired(tape, inputs, eager)
 
-    def _passes_quickly(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
+    def _passes_quickly(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         if self._direct is not None:
             eager = self.reference(*inputs)
             if [t.dtype for t in eager] != [t.dtype for t in actual]:
-                return False
-            if self.tolerances is not None:
-                return all(map(self._is_close, actual, eager, self._direct))
-            bands = [Band(*pair) for pair in zip(eager, self._direct, strict=True)]
-            return all_inside(actual, bands)
+                return Fit.OUTSIDE
+            return all_inside(actual, list(map(self._band, eager, self._direct)))
         if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             with _plain_dispatch():
                 return self._site.passes(inputs, actual)
@@ -125,7 +123,7 @@ class Judge:
         visible = [at for at in unlike if differs_visibly(actual[at], eager[at])]
         blamed = magnifying_op(tape, inputs, visible) if visible else None
         self._pass = Verdict(True, ill_conditioned=blamed)
-        return self._pass
+        return replace(self._pass, maybe_nan=True)
 
     def _try_in_full(
         self,
@@ -137,8 +135,11 @@ class Judge:
     ) -> list[_Finding]:
         trial = Trial(tape, inputs, actual, eager, doubted)
         masks = trial.wrong_elements()
-        cleared = [at for at in doubted if at not in masks]
-        masks |= scaled_outputs(tape, inputs, actual, self._site.closest, cleared)
+        # The search may have rounded a constant only to make up for the very factor.
+        closest = self._site.closest
+        for roundings in {closest, frozenset(edge for edge in closest if edge[1] != SCALARS)}:
+            cleared = [at for at in doubted if at not in masks]
+            masks |= scaled_outputs(tape, inputs, actual, roundings, cleared)
         findings: list[_Finding] = []
         for at, wrong in masks.items():
             allowance, truth = trial.envelopes[at].allowance(), trial.envelopes[at].truth
@@ -166,11 +167,13 @@ class Judge:
     def _fixed(self, output: Tensor) -> tuple[float, float] | None:
         return None if self.tolerances is None else self.tolerances.for_dtype(output.dtype)
 
-    def _is_close(self, actual: Tensor, eager: Tensor, near: float) -> bool:
-        fixed = self._fixed(actual)
-        if fixed is None or actual.shape != eager.shape:
-            return all_inside([actual], [Band(eager, near)])
-        return not _beyond(actual, eager, *fixed).any()
+    def _band(self, eager: Tensor, near: float) -> Band:
+        fixed = self._fixed(eager)
+        if fixed is None:
+            return Band(eager, near)
+        # Rounding to 16 bits in the short comparison must not widen the user's tolerance.
+        share = 1 - 4 * torch.finfo(plain(eager).dtype).eps
+        return Band(eager, fixed[0] * share, plain(eager).new_full((), fixed[1] * share))
 
     def _ask_user(self, at: int, actual: Tensor, eager: Tensor) -> _Finding | None:
         """The finding by the user's comparator or tolerances."""

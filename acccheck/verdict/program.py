@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .compare import Band, all_inside
+from .compare import Band, Fit, all_inside
 from .estimate import Estimate
 from .ops import names
 from .record import record, results_of
@@ -42,9 +42,9 @@ class Program:
         self._run = _generate(record(flat_estimate, inputs)[1], len(inputs))
         self._dtypes, self._forms = dtypes, forms
 
-    def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
+    def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         if [output.dtype for output in actual] != self._dtypes:
-            return False
+            return Fit.OUTSIDE
         flat = iter(self._run(*inputs))
         bands = [
             Band(next(flat), relative, next(flat) if has_absolute else None)

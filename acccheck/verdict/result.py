@@ -76,7 +76,8 @@ class Verdict:
 
     Only a failure holds tensors: all ``expected`` outputs, and for each mismatch a mask of its
     wrong elements, or None where the shape or dtype is wrong. ``ill_conditioned`` names the op
-    that magnifies rounding, on a pass that proves little.
+    that magnifies rounding, on a pass that proves little. On a pass, ``maybe_nan`` is false only
+    if no output holds a NaN, which the short comparison knows for free.
     """
 
     passed: bool
@@ -85,6 +86,7 @@ class Verdict:
     expected: tuple[Tensor, ...] = field(default=(), compare=False, repr=False)
     masks: tuple[Tensor | None, ...] = field(default=(), compare=False, repr=False)
     undecided: str | None = None
+    maybe_nan: bool = field(default=False, compare=False)
 
 
 def _number(value: float) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import roundings
-from .compare import all_inside, any_set
+from .compare import Fit, all_inside, any_set
 from .estimate import Estimate, Source
 from .program import Estimator, Program
 from .replay import FAILURES
@@ -39,13 +39,13 @@ class Site:
     def needs_estimate(self) -> bool:
         return self._wide is not None
 
-    def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
+    def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         """Whether a program for these sizes is ready, and passes the launch."""
         program = self._programs.get(_signature(inputs)) if self._programs else None
         try:
-            return program is not None and program.passes(inputs, actual)
+            return Fit.OUTSIDE if program is None else program.passes(inputs, actual)
         except FAILURES:
-            return False  # the plain replay will tell whether the error is the reference's
+            return Fit.OUTSIDE  # the plain replay will tell whether the error is the reference's
 
     def outside(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> set[int]:
         """The outputs that the estimate cannot pass, with the best roundings that can be found."""

@@ -193,6 +193,16 @@ class TestLaterLaunches:
         wrong[..., 5] *= 1.001 if wrong.dtype == torch.float32 else 1.05
         assert not judge(inputs, [*others, wrong]).passed
 
+    @pytest.mark.parametrize("name", SITES)
+    def test_a_pass_tells_when_there_may_be_a_nan(self, name):
+        judge, kernel, make_inputs = warmed(name)
+        inputs = make_inputs(7)
+        assert not judge(inputs, kernel(*inputs)).maybe_nan
+        inputs[0][3] = torch.nan
+        result = judge(inputs, kernel(*inputs))
+        assert result.passed
+        assert result.maybe_nan
+
     def test_new_sizes_and_scalars_are_not_taken_for_old_ones(self):
         judge, x = Judge(lambda x, scale: (x.sum(0) * scale,)), randn(500, 8)
         for _ in range(4):
