@@ -15,6 +15,7 @@ from . import __version__
 from .errors import AccuracyError
 from .report import store
 from .report.folder import RunFolder
+from .report.jobs import placement
 from .report.log import logger, printable, rank
 from .report.results import Failure, GraphRecord, KernelRecord, Report, Tally
 from .report.summary import summary
@@ -122,4 +123,5 @@ def _environment() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        **placement(),
     }

@@ -96,7 +96,7 @@ class Settings:
         return cls()._parsed(given) if cls()._parsed(switches).active else cls()
 
     def with_keywords(self, **keywords: Any) -> Settings:
-        """Each keyword is a variable's name in lower case without its prefix, and takes its text."""
+        """A keyword is a variable's name in lower case, without its prefix."""
         comparator = keywords.pop("comparator", None) or self.comparator
         if comparator is not None and not callable(comparator):
             raise SettingError("comparator takes a function of (actual, expected)")

@@ -85,18 +85,12 @@ class Binder:
         self._bind_parts(node, result, new)
 
     def _outputs(self, node: Node, result: Any) -> Iterator[tuple[Node, Any]]:
-        if node.op == "output" or node.target is operator.getitem:
-            return
+        """The items of a tuple are bound at once: a mutation may come before their `getitem`."""
         if not isinstance(result, (list, tuple)):
             yield node, result
-        elif self.history.base(node) is None:
+        elif self.history.base(node) is None and not self.history.places(node):
             for index, user in self._items(node).items():
-                yield user, result[index]
-                yield from self._nested(user, result[index])
-
-    def _nested(self, node: Node, result: Any) -> Iterator[tuple[Node, Any]]:
-        if isinstance(result, (list, tuple)):
-            yield from ((user, result[index]) for index, user in self._items(node).items())
+                yield from self._outputs(user, result[index])
 
     def _items(self, node: Node) -> dict[Any, Node]:
         return {
@@ -146,7 +140,7 @@ class Binder:
         for piece, part in zip(pieces, concat.inputs, strict=True):
             binding = Binding.of(self.history.latest(piece), part.get_name())
             if piece.meta["val"].dtype != concat.get_dtype():
-                binding = replace(binding, cast=concat.get_dtype())
+                binding = replace(binding, suffix=f".to({concat.get_dtype()})")
             # The piece is looked for where eager puts it, not where Inductor says it is.
             offset = start * concat.get_stride()[dim] - part.get_layout().view.get_layout().offset
             if not self.graph.sizevars.statically_known_equals(offset, 0):

@@ -160,6 +160,8 @@ class Formulas:
 
     def _require_replayable(self, node: Node) -> None:
         target: Any = node.target
+        if isinstance(target, torch._ops.OpOverloadPacket):
+            target = getattr(target, target.overloads()[0])
         if not isinstance(target, torch._ops.OpOverload) or str(target) in eager.REPLACEMENTS:
             return
         seeded = torch.Tag.nondeterministic_seeded in target.tags

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sympy
-import torch
 from torch._inductor import ir
 
 from .values import Value
@@ -82,12 +81,17 @@ class Binding:
     contents: tuple[str, ...]
     held: Held | None = None  # where the value is a view of its content
     offset: Any = 0
-    cast: torch.dtype | None = None  # the content is the value converted, so no stand-in for it
+    # What follows the value to give the content, such as a cast. Then it is no stand-in for it.
+    suffix: str = ""
     # For partial results: the value in terms of {0}, {1}..., and each of those in terms of `value`.
     # The expressions may refer to `numbers` as {n[0]}, {n[1]}...
     decode: str = "{0}"
     encode: tuple[str | None, ...] = ("value",)
     numbers: tuple[Any, ...] = ()
+
+    @property
+    def is_partial(self) -> bool:
+        return self.decode != "{0}"
 
     @classmethod
     def of(cls, value: Value, content: str, held: Held | None = None) -> Binding:

@@ -14,6 +14,7 @@ from .. import plan
 from ..definitions import definitions
 from .binding import Binder
 from .listing import Body, bodies
+from .options import changed_options
 from .planner import Planner, digest
 from .trace import BEGIN, END, Launch
 
@@ -27,6 +28,7 @@ try:
     from acccheck.runtime import attach as _acccheck_attach
 except ImportError:
     _acccheck_attach = lambda *_: lambda *_: None
+_acccheck_options = {options!r}
 _acccheck_enter = _acccheck_attach(globals(), {literal!r})
 """
 
@@ -46,7 +48,7 @@ def instrument(
     name = f"{kind}-{digest(repr([*planner.kernels, *launched]))}"
     literal = plan.to_json(plan.Plan(name, tuple(planner.kernels), tuple(functions)))
     first = next(n for n in module.body if isinstance(n, (ast.FunctionDef, ast.ClassDef)))
-    inserted[first.lineno - 2].append(_HEADER.format(literal=literal))
+    inserted[first.lineno - 2].append(_HEADER.format(literal=literal, options=changed_options()))
     result = []
     for row, line in enumerate(lines):
         result += inserted.get(row, []) if _is_marker(line) else [line, *inserted.get(row, [])]

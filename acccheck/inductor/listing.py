@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 
 from .trace import BEGIN, END
 
-_CHECKS = ("assert_size_stride", "assert_alignment", "assert_tensor_metadata")
+# Calls around a launch that a replay can do without.
+_SCAFFOLDING = ("assert_", "get_raw_stream")
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Body:
                 # The memory of a buffer may have a long history of reuse, which is of no interest.
                 names += [] if "buf" in name else loaded(self._definitions[name].value)
         self._note(statement, 2 * step + 1, "")
-        if not isinstance(statement, ast.Delete) and not _is_check(statement):
+        if not isinstance(statement, ast.Delete) and not _is_scaffolding(statement):
             site.statements.append(statement)
             site.made.update(_stored(statement))
             site.last = max(site.last, (statement.end_lineno or 0) - 1)
@@ -159,9 +160,9 @@ def _flat(statements: Sequence[ast.stmt]) -> Iterator[ast.stmt]:
             yield statement
 
 
-def _is_check(statement: ast.stmt) -> bool:
-    call = statement.value if isinstance(statement, ast.Expr) else None
-    return isinstance(call, ast.Call) and ast.unparse(call.func).startswith(_CHECKS)
+def _is_scaffolding(statement: ast.stmt) -> bool:
+    call = statement.value if isinstance(statement, (ast.Expr, ast.Assign)) else None
+    return isinstance(call, ast.Call) and ast.unparse(call.func).startswith(_SCAFFOLDING)
 
 
 def _finishes_launch(statement: ast.stmt) -> bool:

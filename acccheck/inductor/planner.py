@@ -35,7 +35,11 @@ class Planner:
             events = context.timeline.events
             units = [unit for event in events if (unit := _unit(context, event))]
             covered = _covered(context, units)
-            steps = [self._step(context, event, covered[event.index]) for event in events]
+            ends = {unit.steps[-1] for unit in units}
+            steps = [
+                self._step(context, e, _skip(context, e, covered[e.index], e.index in ends))
+                for e in events
+            ]
         return Function(tuple(steps), tuple(units))
 
     def _context(self, body: Body, binder: Binder) -> Context:
@@ -52,7 +56,7 @@ class Planner:
                     context.overwrites.setdefault(root, []).append((epoch, event.index))
         return context
 
-    def _step(self, context: Context, event: Event, covered: set[str]) -> Step:
+    def _step(self, context: Context, event: Event, skip: str) -> Step:
         timeline = context.timeline
         arguments, results = context.arguments[event.index], context.results[event.index]
         written = set(event.writes.values())
@@ -74,6 +78,7 @@ class Planner:
                 for content, name in event.reads.items()
                 if event.kind == "generated" or timeline.writers(content)
                 if all(writer is not event for writer in timeline.writers(content))
+                if not timeline.in_concat(content)
             ),
             makes=tuple(
                 (results[name], content, timeline.last_read[content])
@@ -81,7 +86,7 @@ class Planner:
                 if event.kind == "generated" and name in results
                 if content in timeline.last_read and not timeline.in_concat(content)
             ),
-            skip=_skip(context, event, covered),
+            skip=skip,
         )
 
     def _kernel(self, event: Event) -> int | None:
@@ -130,15 +135,15 @@ def _covered(context: Context, units: Sequence[Unit]) -> list[set[str]]:
     for unit in units:
         last = events[unit.steps[-1]]
         covered[last.index].update(content for content in last.writes if context.bindings(content))
-        for content in (content for step in unit.steps for content in events[step].reads):
+        reads = [content for step in unit.steps for content in events[step].reads]
+        for content in (*reads, *last.completes):
             for writer in context.timeline.writers(content):
                 if writer.index in unit.steps:
-                    concat = context.timeline.in_concat(content)
-                    covered[writer.index].update(writer.writes if concat else [content])
+                    covered[writer.index].update(context.timeline.parts(content))
     return covered
 
 
-def _skip(context: Context, event: Event, covered: set[str]) -> str:
+def _skip(context: Context, event: Event, covered: set[str], ends_unit: bool) -> str:
     """A step passes only if every output that anything uses was compared."""
     timeline = context.timeline
     returned = timeline.body.returned
@@ -148,7 +153,7 @@ def _skip(context: Context, event: Event, covered: set[str]) -> str:
         if content not in covered
         and (content in timeline.last_read or name in returned or timeline.in_concat(content))
     ]
-    if covered and not loose:
+    if (covered or ends_unit) and not loose:
         return ""
     return Reason.UNBOUND.text() if event.writes else Reason.SIDE_EFFECTS.text("it has no output")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from ..plan import Op
@@ -31,15 +31,18 @@ class Cut:
     def ops(self) -> list[Op]:
         names = {value: self.name(value) for value in (*self.inputs, *self.formulas)}
         return [
-            Op(
-                names[value],
-                formula.filled(names),
-                "" if formula.node.target is operator.getitem else target_name(formula.node),
-                tuple(dict.fromkeys(names[need] for need in formula.needs)),
-                *origin(formula.node),
-            )
+            self.op(value, formula.filled(names), map(names.__getitem__, formula.needs))
             for value, formula in self.formulas.items()
         ]
+
+    def op(self, value: Value, call: str, uses: Iterable[str]) -> Op:
+        formula = self.formulas.get(value)
+        node = formula.node if formula else value.node
+        # Fetching an item of a tuple is plumbing, unless it is all that is left of the op.
+        if node.target is operator.getitem and not formula:
+            node = node.args[0]  # type: ignore[assignment]
+        target = "" if node.target is operator.getitem else target_name(node)
+        return Op(self.name(value), call, target, tuple(dict.fromkeys(uses)), *origin(node))
 
 
 class Slicer:

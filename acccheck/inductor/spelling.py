@@ -127,13 +127,15 @@ class Speller:
 
 
 def target_name(node: Node) -> str:
-    named = isinstance(node.target, torch._ops.OperatorBase)
+    named = isinstance(node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket))
     return str(node.target) if named else getattr(node.target, "__name__", "")
 
 
 def _function(target: Any) -> str:
     if replacement := eager.REPLACEMENTS.get(str(target)):
         return f"eager.{replacement}"
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return f"torch.ops.{target}"
     if not isinstance(target, torch._ops.OpOverload):
         raise Skip(Reason.NO_REFERENCE, getattr(target, "__name__", target))
     return str(target) if target.namespace in ("aten", "prims") else f"torch.ops.{target}"

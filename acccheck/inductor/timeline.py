@@ -40,6 +40,7 @@ class Event:
     writes: dict[str, str] = field(default_factory=dict)  # likewise, the last content of each
     fresh: set[str] = field(default_factory=set)  # variables whose old content does not matter
     picked: dict[str, str] = field(default_factory=dict)  # outputs that get their name later
+    completes: list[str] = field(default_factory=list)  # concats that can only be checked whole
 
     @property
     def before(self) -> int:
@@ -64,6 +65,9 @@ class Timeline:
             launch = launches[site.number]
             self.events.append(event := Event(index, site, launch, _kind(launch, site)))
             self._fill(event)
+        for buffer in self.graph.buffers:
+            if isinstance(buffer, ir.ConcatKernel):
+                self._complete(buffer.get_name())
 
     def buffer(self, name: str) -> Any:
         found = self.graph.name_to_buffer.get(name) or self.graph.graph_inputs_original.get(name)
@@ -86,16 +90,17 @@ class Timeline:
 
     def writers(self, content: str) -> list[Event]:
         """The steps of this function that make a content. A concat has one for each part."""
+        return [self._writer[part] for part in self.parts(content) if part in self._writer]
+
+    def parts(self, content: str) -> list[str]:
         buffer = self.buffer(content)
         if isinstance(buffer, ir.ConcatKernel):
-            return [event for part in buffer.inputs for event in self.writers(part.get_name())]
-        return [self._writer[content]] if content in self._writer else []
+            return [part for piece in buffer.inputs for part in self.parts(piece.get_name())]
+        return [content]
 
     def in_concat(self, content: str) -> bool:
-        buffer = self.buffer(self.binder.buffer_of(content))
-        return isinstance(buffer, ir.ConcatKernel) or isinstance(
-            getattr(buffer, "layout", None), ir.NonOwningLayout
-        )
+        """Whether it is a part of a concat, whose memory is interleaved with the other parts'."""
+        return isinstance(self.layout(self.binder.buffer_of(content)), ir.NonOwningLayout)
 
     def is_number(self, name: str) -> bool:
         """Sizes and the like, as against buffers and workspaces."""
@@ -122,6 +127,15 @@ class Timeline:
             and self._is_written_whole(content)
         }
         self._writer.update(dict.fromkeys(inner, event))
+
+    def _complete(self, concat: str) -> None:
+        """A concat whose parts are no values counts as an output of the step with the last part."""
+        bound, writers = self.binder.by_content.get, self.writers(concat)
+        if writers and bound(concat) and not all(map(bound, self.parts(concat))):
+            last = max(writers, key=lambda event: event.index)
+            if self.available(variable := self.variable(concat, last.before), last.before):
+                last.writes[concat] = variable
+                last.completes.append(concat)
 
     def _written(self, event: Event) -> Iterator[tuple[str, str]]:
         """Contents and their variables, in the order in which they are written."""

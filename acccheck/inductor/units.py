@@ -12,15 +12,14 @@ from typing import Any
 
 from .. import recipe
 from ..definitions import Definition
-from ..plan import BLOCK, Op, Output, Slice, Unit, Variable
+from ..plan import BLOCK, Output, Slice, Unit, Variable
 from ..reference import rng
 from ..skips import Reason, Skip
 from .formulas import Formulas
 from .held import Binding, Strided
 from .listing import loaded
-from .provenance import origin
 from .slicer import Cut, Slicer
-from .spelling import GENERATOR, Speller, target_name
+from .spelling import GENERATOR, Speller
 from .timeline import Event, Timeline, callee
 from .values import Value
 
@@ -60,7 +59,7 @@ class Context:
 
 def checked_outputs(context: Context, event: Event) -> list[Binding]:
     """The values of the graph that are in memory when a step is done."""
-    outputs: list[Binding] = []
+    outputs: list[Binding] = [] if event.writes else list(_assertions(context, event))
     for content in event.writes:
         whole = [b for b in context.bindings(content) if set(b.contents) <= event.writes.keys()]
         # One binding is enough, unless others see more: a misplaced piece, another moment.
@@ -68,15 +67,27 @@ def checked_outputs(context: Context, event: Event) -> list[Binding]:
     return list(dict.fromkeys(outputs))
 
 
+def _assertions(context: Context, event: Event) -> Iterator[Binding]:
+    """A launch that only asserts has said, by returning, that its conditions hold."""
+    binder = context.timeline.binder
+    for output in (output for node in event.launch.nodes for output in node.get_outputs()):
+        for node, _ in (b.value for b in binder.by_content.get(output.get_name(), ())):
+            if str(node.target).startswith("aten._assert_async"):
+                condition = binder.history.seen_by(node, node.args[0])  # type: ignore[arg-type]
+                holds = f"torch.tensor(True, device={context.speller.literal(output.node.get_device())})"
+                yield Binding(condition, (), suffix=".bool().all()", decode=holds, encode=())
+
+
 def members(context: Context, last: Event) -> list[Event]:
     """A step, after the steps that made whatever it reads that is no value of the graph."""
     found, todo = {last.index: last}, [last]
     while todo:
-        for content in todo.pop().reads:
-            if not context.bindings(content):
-                new = [e for e in context.timeline.writers(content) if e.index not in found]
-                found.update((event.index, event) for event in new)
-                todo += new
+        event = todo.pop()
+        unbound = [content for content in event.reads if not context.bindings(content)]
+        for content in (*unbound, *event.completes):
+            new = [e for e in context.timeline.writers(content) if e.index not in found]
+            found.update((writer.index, writer) for writer in new)
+            todo += new
     return [found[index] for index in sorted(found)]
 
 
@@ -100,7 +111,7 @@ class UnitBuilder:
         )
         launch = tuple(self._launch())
         whole = {value for formula in cut.formulas.values() for value in formula.by_address}
-        inputs = tuple(self._input(b, value in whole) for value, b in cut.inputs.items())
+        inputs = tuple(p for value, b in cut.inputs.items() for p in self._input(b, value in whole))
         results = tuple(map(self._output, outputs))
         part = self._slice(cut, outputs)
         layouts = [n for v in self._variables.values() for n in (*v.size, *v.stride)]
@@ -121,9 +132,12 @@ class UnitBuilder:
         )
 
     def _stand_ins(self, value: Value) -> Iterator[Binding]:
+        # An empty tensor stays an op of the slice, which tells the verdict what is undefined.
+        if value.epoch == 0 and str(value.node.target).startswith(("aten.empty", "aten.new_empty")):
+            return
         for binding in self._timeline.binder.by_value.get(value, ()):
             readable = all(self._context.view(binding, content) for content in binding.contents)
-            if readable and binding.cast is None and binding.offset == 0:
+            if readable and not binding.suffix and binding.offset == 0:
                 yield binding
 
     def _read(self, value: Value) -> Binding | None:
@@ -147,8 +161,7 @@ class UnitBuilder:
         there = variable in writer.picked or timeline.available(variable, writer.after)
         return writer.after if there and writer.index < self._last.index else None
 
-    def _input(self, binding: Binding, whole_storage: bool) -> str:
-        parts = []
+    def _input(self, binding: Binding, whole_storage: bool) -> Iterator[str]:
         for content in binding.contents:
             reader, birth = self._readers.get(content), self._birth(content)
             early = reader is None or (birth is not None and self._is_stale(binding, reader))
@@ -160,8 +173,7 @@ class UnitBuilder:
                 self._variables[name] = dataclasses.replace(
                     self._variables[name], whole_storage=True
                 )
-            parts.append(self._viewed(name, variable, binding, content))
-        return self._format(binding.decode, binding, parts)
+            yield self._viewed(name, variable, binding, content)
 
     def _is_stale(self, binding: Binding, reader: Event) -> bool:
         """Whether a later value of the same tensor is written before this one is read."""
@@ -227,6 +239,8 @@ class UnitBuilder:
             states = {variable: content for content, variable in event.reads.items()}
             for variable in event.tensors:
                 yield from self._bring(event, variable, states.get(variable), made)
+            for content in event.completes:
+                self._capture(event.writes[content], event.before, content, fresh=True)
             statements = [_without_stream(statement) for statement in event.site.statements]
             yield from self._numbers(event, statements)
             yield from map(ast.unparse, statements)
@@ -268,14 +282,24 @@ class UnitBuilder:
         )
 
     def _slice(self, cut: Cut, outputs: Sequence[Binding]) -> Slice:
-        ops, names = cut.ops(), []
+        inputs, ops, names = [], [], []
+        for value, binding in cut.inputs.items():
+            parts = [cut.name(value)]
+            if binding.is_partial:
+                # Finishing a reduction rounds, so it must be where the verdict sees it.
+                parts = [f"{cut.name(value)}_part{i}" for i in range(len(binding.contents))]
+                ops.append(cut.op(value, self._format(binding.decode, binding, parts), parts))
+            inputs += parts
+        ops += cut.ops()
         for index, binding in enumerate(outputs):
-            name, node = cut.name(binding.value), binding.value.node
+            name = cut.name(binding.value)
             # A copy does no op of the graph, but it still has a place in the user's code.
-            if binding.cast or binding.value in cut.inputs:
-                call = f"{name}.to({binding.cast})" if binding.cast else name
-                ops.append(Op(f"copy_{index}_", call, target_name(node), (name,), *origin(node)))
-                name = ops[-1].name
+            if binding.suffix or name in inputs:
+                op, name = (
+                    cut.op(binding.value, name + binding.suffix, [name]),
+                    f"{name}_out{index}",
+                )
+                ops.append(dataclasses.replace(op, name=name))
             names.append(name)
         if any(GENERATOR in op.call for op in ops):
             keywords = self._generator()
@@ -284,7 +308,7 @@ class UnitBuilder:
         subgraphs = _subgraphs_in(text, self._context.speller.subgraphs)
         symbols = self._context.speller.symbols_in(" ".join([text, *subgraphs]))
         return Slice(
-            inputs=tuple(map(cut.name, cut.inputs)),
+            inputs=tuple(inputs),
             symbols=(*symbols, BLOCK) if f"block={BLOCK}" in text else tuple(symbols),
             ops=tuple(ops),
             outputs=tuple(names),

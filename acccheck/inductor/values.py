@@ -49,6 +49,9 @@ class History:
             parent, index = node.args
             if (first := self.item(parent, index, node)) is not node:  # type: ignore[arg-type]
                 base, is_base = first, True
+            elif isinstance(index, int) and index in self.places(parent):  # type: ignore[arg-type]
+                # A foreach op that was made in-place leaves its results in its first argument.
+                base, is_base = parent.args[0][index], True  # type: ignore[union-attr, index]
             elif parent in self._base:
                 base = parent  # type: ignore[assignment]
         if base is not None:
@@ -68,7 +71,7 @@ class History:
 
     def places(self, node: Node) -> list[int | str | None]:
         """Where in its arguments a node writes."""
-        return self._places[node]
+        return self._places.get(node, [])
 
     def canonical(self, node: Node) -> Node:
         return self._same.get(node, node)

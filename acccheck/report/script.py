@@ -75,7 +75,8 @@ def replay_script(dump: Dump) -> str:
         "# The reference's inputs, among the launch's arguments.\n" + program.inputs_source(unit),
         "# Symbolic sizes, from the shapes of the arguments.\n" + program.sizes_source(unit),
         'if __name__ == "__main__":\n'
-        "    replay = replaying.Replay(KERNEL, DEVICE, TOLERANCE, reference, launch, inputs, sizes)\n"
+        "    functions = (reference, launch, inputs, sizes)\n"
+        "    replay = replaying.Replay(KERNEL, DEVICE, TOLERANCE, *functions)\n"
         "    sys.exit(replay.main(__file__, sys.argv[1:]))",
     ]
     return "\n\n\n".join(section.rstrip("\n") for section in sections) + "\n"
@@ -84,7 +85,7 @@ def replay_script(dump: Dump) -> str:
 def _settings(dump: Dump) -> Iterator[str]:
     backends = {source.definition.backend for source in dump.sources}
     yield f"KERNEL = {dump.kernel!r}"
-    yield f"TOLERANCE = {dump.tolerance or None!r}  # such as 'rtol=1e-3,atol=1e-5'; None: automatic"
+    yield f"TOLERANCE = {dump.tolerance or None!r}  # or fixed, as in 'rtol=1e-3,atol=1e-5'"
     yield f"DEVICE = replaying.choose_device({dump.unit.device!r}, triton={'triton' in backends})"
     if "cpp" in backends:
         yield f"replaying.require_cpu({torch.backends.cpu.get_cpu_capability()!r})"
@@ -129,4 +130,4 @@ def _user_references(dump: Dump) -> Iterator[str]:
             function.decorator_list, function.name = [], "users_reference"
             yield f"@registry.register_reference({name!r})\n{ast.unparse(function)}"
         else:
-            yield f"# Define the kernel's reference here: registry.register_reference({name!r}, ...)"
+            yield f"# The kernel's reference goes here: registry.register_reference({name!r}, ...)"

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import ast
+import dataclasses
 from pathlib import Path
+from typing import Any
 
 from .. import kernels
 from ..copies import has_memory, span
 from ..definitions import definitions
+from ..plan import Unit
 from ..report import dump
 from ..report.log import logger, printable
 from ..verdict import Verdict
@@ -55,21 +58,42 @@ def _folder(schedule: Schedule, check: Check) -> Path:
 
 def _describe(schedule: Schedule, check: Check) -> dump.Dump:
     known = definitions(ast.parse(Path(check.names["__file__"]).read_text(encoding="utf-8")))
-    sources = []
+    sources, unit = [], check.unit
     for name in dict.fromkeys(station.name for station in check.stations):
         if definition := known.get(name):
             config = {}
             if definition.backend == "triton":
                 config = kernels.launch_config(check.names[name])
             if definition.members:
-                definition = known[definition.members[check.names[name].picked_kernel]]
+                multi = check.names[name]
+                definition = known[definition.members[multi.picked_kernel]]
+                unit = _with_arguments(unit, name, multi.arg_index[multi.picked_kernel])
             sources.append(dump.KernelSource(name, definition, config))
     accused, tolerance = check.accused, schedule.settings.tolerance
     return dump.Dump(
         kernel=accused.name,
         id=accused.kernel.id if accused.kernel else accused.name,
         graph=schedule.graph,
-        unit=check.unit,
+        unit=unit,
         sources=tuple(sources),
         tolerance=str(tolerance) if tolerance else "",
+        options=compile_options(check),
     )
+
+
+def compile_options(check: Check) -> dict[str, Any]:
+    """Inductor's changed settings, which the wrapper has kept since it was compiled."""
+    return dict(check.names.get("_acccheck_options", {}))
+
+
+def _with_arguments(unit: Unit, kernel: str, parts: list[slice]) -> Unit:
+    """A multi-kernel is given the arguments of all its members; the one that ran takes some."""
+
+    def narrowed(line: str) -> str:
+        if not line.startswith(f"{kernel}.run("):
+            return line
+        (call,) = (node for node in ast.walk(ast.parse(line)) if isinstance(node, ast.Expr))
+        arguments = [ast.unparse(a) for part in parts for a in call.value.args[part]]  # type: ignore[attr-defined]
+        return f"{kernel}.run({', '.join(arguments)})"
+
+    return dataclasses.replace(unit, launch=tuple(map(narrowed, unit.launch)))

@@ -1,5 +1,5 @@
-"""The backward of a bfloat16 amax recomputes the product in float32 and compares it with the rounded
-maximum, so no element matches and the gradient is NaN."""
+"""The backward of a bfloat16 amax recomputes the product in float32 and compares it with the
+rounded maximum, so no element matches and the gradient is NaN."""
 
 import torch
 
