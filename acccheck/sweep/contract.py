@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
@@ -46,4 +47,4 @@ def _plans(source: str) -> Iterator[plan.Plan]:
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value[:1] == "{":
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                yield plan.from_json(plan.Plan, node.value)
+                yield plan.from_data(plan.Plan, json.loads(node.value))

@@ -23,8 +23,8 @@ _MARKS = {
 _NOT_RUN = "?"
 # A spreadsheet runs a cell that starts with one of these as a formula (OWASP, "CSV Injection").
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
-# Of a finding's text in the table; the CSV has all of it.
-_DETAIL_WIDTH = 400
+# How much of a finding the table shows, in characters and in cells. The CSV has all of it.
+_DETAIL_WIDTH, _NAMED = 400, 3
 
 
 def as_csv(cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome]) -> str:
@@ -79,11 +79,15 @@ def _matrix(ops: list[str], cells: Sequence[Cell], outcomes: Mapping[Cell, Outco
 
 
 def _findings(cells: list[Cell], outcomes: Mapping[Cell, Outcome]) -> list[str]:
-    lines = []
+    """Cells with the very same outcome share an entry."""
+    groups: dict[Outcome, list[str]] = {}
     for cell in cells:
-        outcome = outcomes[cell]
-        detail = textwrap.shorten(printable(outcome.detail), _DETAIL_WIDTH)
-        lines.append(f"{outcome.status.value.upper()} {' '.join(cell)}: {detail}")
+        groups.setdefault(outcomes[cell], []).append(" ".join(cell))
+    lines = []
+    for outcome, names in groups.items():
+        more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+        lines.append(f"{outcome.status.value.upper()} {', '.join(names[:_NAMED])}{more}")
+        lines.append(f"    {textwrap.shorten(printable(outcome.detail), _DETAIL_WIDTH)}")
         if outcome.evidence:
             lines.append(f"    see {printable(outcome.evidence)}")
     return lines

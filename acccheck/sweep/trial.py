@@ -11,7 +11,7 @@ import torch
 
 from .. import activation, autoload
 from ..api import block_settings
-from ..report.results import Report
+from ..report.results import Failure, Report
 from ..settings import Fallback, Globs, Settings
 from ..skips import Reason
 from . import contract, fusion
@@ -20,6 +20,8 @@ from .cells import Cell, Outcome, Status, Trial
 
 # Of an exception's text. Inductor's can quote a whole kernel.
 _MESSAGE_LENGTH = 600
+# Wrong elements that fit a line of the table.
+_SAMPLES = 3
 
 
 def settings(folder: Path) -> Settings:
@@ -76,8 +78,7 @@ def _compile_and_call(cells: Sequence[Cell], device: str, seed: int, report: Rep
 
 def _outcome(report: Report, breaches: Sequence[str], raised: str) -> Outcome:
     if report.failures:
-        first = report.failures[0]
-        return Outcome(Status.FAIL, f"{first.level} {first.name}: {first.message}")
+        return Outcome(Status.FAIL, _describe(report.failures[0]))
     if raised:
         return Outcome(Status.ERROR, raised)
     if breaches:
@@ -87,6 +88,21 @@ def _outcome(report: Report, breaches: Sequence[str], raised: str) -> Outcome:
     if not any(record.passed for record in (*report.kernels, *report.graphs)):
         return Outcome(Status.SKIP, "nothing was checked")
     return Outcome(Status.PASS)
+
+
+def _describe(failure: Failure) -> str:
+    """In one line; the evidence has the rest."""
+    culprit = f" ({failure.culprit})" if failure.culprit else ""
+    what = failure.details.get("error") or failure.message.partition("\n")[0]
+    if differences := failure.details.get("differences"):
+        what = differences[0]
+    elif failure.mismatches:
+        wrong = failure.mismatches[0]
+        what = f"{wrong['mismatched']} of {wrong['total']} elements wrong" + "".join(
+            f"; at {list(position)} {actual:.9g} for {expected:.9g}"
+            for position, actual, expected in wrong["samples"][:_SAMPLES]
+        )
+    return f"{failure.level} {failure.name}{culprit}: {what}"
 
 
 def _skips(report: Report) -> list[str]:

@@ -39,10 +39,17 @@ def test_the_table_has_a_mark_for_each_cell_and_a_line_for_each_finding():
     outcomes[CELLS[6]] = Outcome(Status.UNSUPPORTED, "no bool")
     lines = as_table(CELLS, outcomes).splitlines()
     assert lines[:3] == ["op    float32  bool", "abs   ..       ..", "gelu  .F       -?"]
-    assert lines[-4:] == [
-        "FAIL gelu float32 dynamic: wrong",
+    assert lines[-5:] == [
+        "FAIL gelu float32 dynamic",
+        "    wrong",
         "    see evidence/gelu",
         "",
         "8 cells: 5 pass, 1 fail, 1 unsupported, 1 not run",
     ]
     assert "abs" not in as_table(CELLS, outcomes, findings_only=True)
+
+
+def test_one_cause_is_told_once():
+    text = as_table(CELLS, dict.fromkeys(CELLS, Outcome(Status.ERROR, "no compiler")))
+    assert "abs float32 dynamic, abs bool contiguous and 5 more\n    no compiler\n" in text
+    assert text.count("no compiler") == 1
