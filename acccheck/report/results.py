@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,9 @@ from ..errors import AccuracyError
 # Reasons may quote an exception, whose text can differ at every launch.
 _MAX_REASONS = 20
 _OTHER_REASONS = "other reasons"
+# The figures in an entry of `KernelRecord.outputs`. An extreme is None if nothing was finite.
+OUTPUT_COUNTS = ("elements", "nan", "inf", "zeros")
+OUTPUT_EXTREMES = {"min": min, "max": max, "error": max}
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,13 @@ class Failure:
     mismatches: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def stable_id(self) -> str:
+        """What tells one fault from another, in any run: a graph's name counts compilations."""
+        if self.id or self.level != "graph":
+            return self.id or self.name
+        return ":".join([self.name, *([self.culprit] if self.culprit else self.ops[:1])])
+
 
 @dataclass(kw_only=True)
 class Tally:
@@ -44,6 +55,21 @@ class Tally:
     @property
     def launches(self) -> int:
         return self.passed + self.failed + self.skipped
+
+    @property
+    def checked(self) -> int:
+        return self.passed + self.failed
+
+    def add(self, other: Tally) -> None:
+        self.passed += other.passed
+        self.failed += other.failed
+        self.skipped += other.skipped
+        self.ill_conditioned += other.ill_conditioned
+        for reason, count in other.skip_reasons.items():
+            self.skip_reasons[reason] = self.skip_reasons.get(reason, 0) + count
+        self.ill_conditioned_ops += [
+            op for op in other.ill_conditioned_ops if op not in self.ill_conditioned_ops
+        ]
 
     def count_pass(self, ill_conditioned_op: str | None = None) -> None:
         self.passed += 1
@@ -90,6 +116,19 @@ class KernelRecord(Tally):
     outputs: list[dict[str, Any]] = field(default_factory=list)
     first_nan: dict[str, Any] | None = None
 
+    def add_outputs(self, outputs: list[dict[str, Any]], launches: int = 1) -> None:
+        self.measured += launches
+        self.outputs = [_both(*pair) for pair in zip_longest(self.outputs, outputs)]
+
+
+def _both(old: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, Any]:
+    if old is None or new is None:
+        return old or new or {}
+    both = {**new, **{key: old[key] + new[key] for key in OUTPUT_COUNTS}}
+    for key, extreme in OUTPUT_EXTREMES.items():
+        both[key] = extreme((v for v in (old[key], new[key]) if v is not None), default=None)
+    return both
+
 
 @dataclass(kw_only=True)
 class GraphRecord(Tally):
@@ -111,6 +150,18 @@ class Report:
     @property
     def ok(self) -> bool:
         return not self.failures
+
+    def distinct_failures(self) -> list[Failure]:
+        """The first failure of each fault."""
+        first: dict[str, Failure] = {}
+        for failure in self.failures:
+            first.setdefault(failure.stable_id, failure)
+        return list(first.values())
+
+    def first_nan(self) -> KernelRecord | None:
+        """The kernel whose output held a NaN before any other's did."""
+        seen = [(k.first_nan["time_ns"], at) for at, k in enumerate(self.kernels) if k.first_nan]
+        return self.kernels[min(seen)[1]] if seen else None
 
     def raise_on_failure(self) -> None:
         if self.failures:

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
 import typing
 from functools import cache
 from pathlib import Path
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, TypeVar
 
 from ..errors import InputError
 from ..files import write_text
-from .results import Failure, GraphRecord, KernelRecord, Report
+from .results import OUTPUT_COUNTS, OUTPUT_EXTREMES, Failure, GraphRecord, KernelRecord, Report
 
 FORMAT = 1
 FILE_NAME = "report.json"
@@ -24,6 +23,10 @@ Record = TypeVar("Record", KernelRecord, GraphRecord, Failure)
 
 
 def save(report: Report, folder: Path) -> None:
+    write_text(folder / FILE_NAME, json.dumps(to_data(report), indent=1) + "\n")
+
+
+def to_data(report: Report) -> Any:
     data = {
         "format": FORMAT,
         "rank": report.rank,
@@ -35,7 +38,7 @@ def save(report: Report, folder: Path) -> None:
         "graphs": [vars(graph) for graph in report.graphs],
         "failures": [vars(failure) for failure in report.failures],
     }
-    write_text(folder / FILE_NAME, json.dumps(_strict(data), indent=1) + "\n")
+    return _strict(data)
 
 
 def load(path: Path) -> Report:
@@ -49,21 +52,25 @@ def load(path: Path) -> Report:
         data = json.loads(content)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON ({error})") from None
-    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
+    if not (isinstance(data, dict) and isinstance(data.get("format"), int)):
         raise InputError(f"{path} is not a report of acccheck")
     if data["format"] > FORMAT:
         raise InputError(f"{path} has format {data['format']}; upgrade acccheck to read it")
     try:
-        return Report(
-            kernels=[_record(KernelRecord, entry) for entry in data["kernels"]],
-            graphs=[_record(GraphRecord, entry) for entry in data.get("graphs", [])],
-            failures=[_record(Failure, entry) for entry in data["failures"]],
-            environment=dict(data.get("environment", {})),
-            rank=None if data.get("rank") is None else int(data["rank"]),
-            folder=path.parent,
-        )
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        return from_data(data, path.parent)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise InputError(f"{path} is damaged ({type(error).__name__}: {error})") from None
+
+
+def from_data(data: Any, folder: Path | None) -> Report:
+    return Report(
+        kernels=[_kernel(entry) for entry in data["kernels"]],
+        graphs=[_record(GraphRecord, entry) for entry in data.get("graphs", [])],
+        failures=[_record(Failure, entry) for entry in data["failures"]],
+        environment=dict(data.get("environment", {})),
+        rank=None if data.get("rank") is None else int(data["rank"]),
+        folder=folder,
+    )
 
 
 def find(path: Path) -> list[Path]:
@@ -77,19 +84,44 @@ def find(path: Path) -> list[Path]:
     return found
 
 
+def _kernel(entry: dict[str, Any]) -> KernelRecord:
+    kernel = _record(KernelRecord, entry)
+    for output in kernel.outputs:
+        for name in OUTPUT_COUNTS:
+            _require(name, output[name], int)
+        for name in OUTPUT_EXTREMES:
+            _require(name, output[name], (float, int, NoneType))
+    if kernel.first_nan:
+        _require("time_ns", kernel.first_nan["time_ns"], int)
+    return kernel
+
+
 def _record(kind: type[Record], entry: dict[str, Any]) -> Record:
+    """Fields that this version does not know are left out."""
     types = _field_types(kind)
     values = {name: value for name, value in entry.items() if name in types}
     for name, value in values.items():
-        if not isinstance(value, types[name]):
-            raise TypeError(f"{name} is a {type(value).__name__}")
+        outer, inner = types[name]
+        _require(name, value, outer)
+        if inner and value:
+            for item in value.values() if isinstance(value, dict) else value:
+                _require(f"an item of {name}", item, inner)
     return kind(**values)
 
 
+def _require(name: str, value: Any, classes: Any) -> None:
+    if not isinstance(value, classes):
+        raise TypeError(f"{name} is a {type(value).__name__}")
+
+
 @cache
-def _field_types(kind: Any) -> dict[str, Any]:
-    hints = typing.get_type_hints(kind)
-    return {field.name: _classes(hints[field.name]) for field in dataclasses.fields(kind)}
+def _field_types(kind: Any) -> dict[str, tuple[Any, Any]]:
+    """For each field, its classes and those of its items."""
+    types = {}
+    for name, hint in typing.get_type_hints(kind).items():
+        item = typing.get_args(hint)[-1] if typing.get_origin(hint) in (list, dict) else Any
+        types[name] = _classes(hint), None if item is Any else _classes(item)
+    return types
 
 
 def _classes(hint: Any) -> tuple[Any, ...]:

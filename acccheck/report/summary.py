@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from .log import printable
-from .results import Failure, Report, Tally
+from .results import Failure, KernelRecord, Report, Tally
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
 # Of each kind of detail; report.json has them all.
@@ -23,9 +23,9 @@ def summary(report: Report) -> list[str]:
         lines.append(f"  library calls: {_counts(library)}")
     if any(graph.launches for graph in report.graphs):
         lines.append(f"  whole-graph checks: {_counts(report.graphs)}")
-    for details in (_failures, _skips, _ill_conditioned, _notes):
+    for details in (_failures, _skips, _ill_conditioned, _first_nan, _notes):
         lines += _capped(details(report))
-    lines.append(f"  {_conclusion(report)}")
+    lines.append(f"  {conclusion(report)}")
     if report.folder:
         lines.append(f"  report: {report.folder / 'report.json'}")
     return [printable(line) for line in lines]
@@ -77,14 +77,37 @@ def _ill_conditioned(report: Report) -> Iterator[str]:
             )
 
 
+def _first_nan(report: Report) -> Iterator[str]:
+    if kernel := report.first_nan():
+        yield f"first NaN: {describe_nan(kernel)}"
+
+
+def describe_nan(kernel: KernelRecord) -> str:
+    nan = kernel.first_nan or {}
+    rank = "" if nan.get("rank") is None else f" on rank {nan['rank']}"
+    place = f" at {nan['source']}" if nan.get("source") else ""
+    cause = {
+        "op": f"made by {nan.get('op')}{place}, as in eager",
+        "input": "already in its inputs, from the caller or an unchecked launch",
+        "kernel": "made by the kernel, where eager has none",
+    }.get(str(nan.get("origin")), "of unknown origin")
+    launch = f"launch {nan.get('invocation')} of {kernel.name}{rank}"
+    return f"output {nan.get('output')} of {launch}, {cause}"
+
+
 def _notes(report: Report) -> Iterator[str]:
     for graph in report.graphs:
         for note in graph.notes:
             yield f"graph {graph.name}: {note}"
 
 
-def _conclusion(report: Report) -> str:
-    if report.failures:
+def found_mismatch(report: Report) -> bool:
+    """A launch counts as failed even if the process died while describing it."""
+    return bool(report.failures) or any(r.failed for r in (*report.kernels, *report.graphs))
+
+
+def conclusion(report: Report) -> str:
+    if found_mismatch(report):
         return "MISMATCH FOUND: see the failures above."
     if any(kernel.passed for kernel in report.kernels):
         return "Every checked launch agrees with its slice of the graph."

@@ -1,14 +1,15 @@
 """What a kernel's outputs looked like, and where NaNs came from. No verdict depends on it.
 
 Measuring costs a second replay and several passes, so few launches are measured. Every judged
-launch is watched for its kernel's first NaN.
+launch is watched for its kernel's first NaN, which the verdict notices at no cost.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import math
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -29,7 +30,6 @@ from .evidence import Evidence
 _MEASURED = frozenset(10**power for power in range(19))
 # Elements at a time: each float64 temporary takes 8 MB.
 _CHUNK = 1 << 20
-_nan_order = itertools.count(1)
 
 
 def observe(session: Session, evidence: Evidence, verdict: Verdict) -> None:
@@ -39,7 +39,8 @@ def observe(session: Session, evidence: Evidence, verdict: Verdict) -> None:
     record.judged += 1
     try:
         due = record.judged in _MEASURED or not (verdict.passed or record.failed)
-        new_nan = record.first_nan is None and _has_nan(evidence.actual)
+        watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
+        new_nan = watched and _has_nan(evidence.actual)
         if (due or new_nan) and not _has_undefined(evidence):
             _measure(session, record, evidence, verdict)
     except Exception:
@@ -62,10 +63,7 @@ def _measure(session: Session, record: KernelRecord, evidence: Evidence, verdict
     outputs = describe(evidence.actual, expected)
     with_nan = [at for at, output in enumerate(outputs) if output["nan"]]
     with session.lock:
-        record.measured += 1
-        record.outputs = [
-            _combined(*pair) for pair in itertools.zip_longest(record.outputs, outputs)
-        ]
+        record.add_outputs(outputs)
     if with_nan and record.first_nan is None:
         record.first_nan = _first_nan(evidence, with_nan[0], expected)
         if not any(k.first_nan for k in session.report.kernels if k is not record):
@@ -113,6 +111,8 @@ def _chunks(actual: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]
 def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
     nan, inf, zeros, lowest, highest, difference, scale = figures
     finite = math.isfinite(highest)
+    # Where eager gives only zeros, any difference is all of the value.
+    error = min(difference / (scale or difference or 1), sys.float_info.max)
     return {
         "dtype": str(output.dtype).removeprefix("torch."),
         "shape": list(output.shape),
@@ -122,18 +122,8 @@ def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
         "zeros": int(zeros),
         "min": -lowest if finite else None,
         "max": highest if finite else None,
-        # Where eager gives only zeros, any difference is all of the value.
-        "error": difference / (scale or difference or 1) if difference >= 0 else None,
+        "error": error if difference >= 0 else None,
     }
-
-
-def _combined(old: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, Any]:
-    if old is None or new is None:
-        return old or new or {}
-    both = {**new, **{key: old[key] + new[key] for key in ("elements", "nan", "inf", "zeros")}}
-    for key, extreme in (("min", min), ("max", max), ("error", max)):
-        both[key] = extreme((v for v in (old[key], new[key]) if v is not None), default=None)
-    return both
 
 
 def _first_nan(evidence: Evidence, output: int, expected: Sequence[Tensor]) -> dict[str, Any]:
@@ -143,7 +133,7 @@ def _first_nan(evidence: Evidence, output: int, expected: Sequence[Tensor]) -> d
         op = _op_that_made_nan(evidence, output)
         origin = "op" if op else "input"
     return {
-        "order": next(_nan_order),
+        "time_ns": time.time_ns(),
         "invocation": evidence.invocation,
         "output": output,
         "origin": origin,

@@ -1,0 +1,127 @@
+"""The hooks of `pytest --acccheck`: failing tests, gathering workers, and the closing lines."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ..api import block_settings
+from ..errors import SettingError
+from ..report import merge, store
+from ..report.coverage import Coverage
+from ..report.log import printable
+from ..report.results import Failure, Report
+from ..report.summary import summary
+from .known import KnownFailures
+from .watch import Watch
+
+
+class Plugin:
+    def __init__(self, config: pytest.Config) -> None:
+        try:
+            # Raising inside the graph would let a test catch it, and would stop known failures too.
+            self._settings = block_settings(on_fail="log")
+        except SettingError as error:
+            raise pytest.UsageError(str(error)) from None
+        self._known = KnownFailures.read(config)
+        self._minimum: float | None = config.getoption("acccheck_min_coverage")
+        self._watch = Watch(self._settings)
+        config.add_cleanup(self._watch.close)
+        self._reports: list[Report] = []  # of this process and of its workers, once they end
+        self._lost_workers = 0
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_protocol(self) -> Generator[None, object, object]:
+        self._watch.take(None)  # from importing test modules
+        self._watch.next_test()
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """What goes wrong in a fixture's setup waits for the test, so that it fails, not errs."""
+        found = [] if call.when == "setup" else self._watch.take(item.nodeid)
+        if not (failures := [failure for failure in found if failure not in self._known]):
+            return (yield)
+        text = _explain(failures, item.nodeid)
+        # As an exception, so that xfail marks see it.
+        ours = pytest.CallInfo.from_call(
+            lambda: pytest.fail(text, pytrace=False), call.when
+        ).excinfo
+        call.excinfo = call.excinfo or ours
+        report = yield
+        if report.skipped and not hasattr(report, "wasxfail"):
+            report.outcome, report.longrepr = "failed", text
+        elif call.excinfo is not ours:
+            report.sections.append(("acccheck", text))
+        return report
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: Any) -> None:
+        if sent := getattr(node, "workeroutput", {}).pop("acccheck", None):
+            data, folder = json.loads(sent)
+            self._reports.append(store.from_data(data, folder and Path(folder)))
+        elif not hasattr(node, "workeroutput"):
+            self._lost_workers += 1
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._watch.take(None)
+        self._watch.close()
+        report = self._watch.report
+        if (output := getattr(session.config, "workeroutput", None)) is not None:
+            folder = report.folder and str(report.folder)
+            output["acccheck"] = json.dumps([store.to_data(report), folder])
+            return
+        self._reports.append(report)
+        ran = session.exitstatus == pytest.ExitCode.OK and not session.config.option.collectonly
+        if ran and any(self._objections(merge.combine(self._reports))):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
+        if config.option.collectonly:
+            return
+        report = merge.combine(self._reports)
+        terminalreporter.section("acccheck")
+        for line in (*summary(report), *self._remarks(report)):
+            terminalreporter.line(printable(line))
+        for line in self._objections(report):
+            terminalreporter.line(printable(line), red=True, bold=True)
+
+    def _remarks(self, report: Report) -> Iterator[str]:
+        if report.folder is None:
+            yield from (
+                f"  report: {r.folder / store.FILE_NAME}" for r in self._reports if r.folder
+            )
+        yield f"Coverage: {Coverage.of(report)}"
+        if self._lost_workers:
+            yield f"These figures lack the tests of {self._lost_workers} worker(s) that crashed."
+        for failure in report.distinct_failures():
+            yield f"{'Known' if failure in self._known else 'New'} failure: {failure.stable_id}"
+        for pattern in self._known.unused(report.failures):
+            yield f"Listed as known, but did not fail: {pattern}"
+
+    def _objections(self, report: Report) -> Iterator[str]:
+        """What fails the run even if every test passes."""
+        unowned = [f for f in report.failures if not (f.details.get("test") or f in self._known)]
+        for failure in Report(failures=unowned).distinct_failures():
+            yield f"FAILED outside any test: {failure.stable_id}"
+            yield from failure.message.splitlines()
+        coverage = Coverage.of(report)
+        if self._minimum and (coverage.percent < self._minimum or coverage.uncounted_graphs):
+            yield f"FAILED --acccheck-min-coverage={self._minimum:g}%: {coverage}"
+
+
+def _explain(failures: Sequence[Failure], test: str) -> str:
+    lines = []
+    for failure in failures:
+        lines.append(failure.message)
+        if (first := failure.details.get("test")) != test:
+            earlier = printable(first) if first else "before the tests"
+            lines.append(f"  It failed again in this test; the log and the dump are from {earlier}")
+        lines.append(f"  Id, for a list of known failures: {printable(failure.stable_id)}")
+    return "\n".join(lines)

@@ -1,0 +1,52 @@
+"""One session for all of a process's tests, and what failed in it since the last look."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+
+from .. import activation, autoload
+from ..report.results import Failure, Report
+from ..settings import Settings
+
+
+class Watch:
+    """Graphs outlive the test that compiled them, and caps on disk are for the whole run."""
+
+    def __init__(self, settings: Settings) -> None:
+        autoload.install()
+        if "torch._dynamo" in sys.modules:
+            # What a conftest.py has compiled so far carries no checks.
+            sys.modules["torch"].compiler.reset()
+        self._block = contextlib.ExitStack()
+        self._session = self._block.enter_context(activation.block(settings, quiet=True))
+        self._told = 0
+        self._failed_launches = 0
+        self._counts: dict[tuple[str, str], int] = {}
+
+    @property
+    def report(self) -> Report:
+        return self._session.report
+
+    def next_test(self) -> None:
+        """A whole graph is checked at its first call; this makes that its first in each test."""
+        self._session.state.clear()
+
+    def take(self, test: str | None) -> list[Failure]:
+        """A failure for each fault met since the last call, even if it was only counted."""
+        with self._session.lock:
+            new, self._told = self.report.failures[self._told :], len(self.report.failures)
+            for failure in new:
+                failure.details["test"] = test
+            return Report(failures=new + self._repeats()).distinct_failures()
+
+    def close(self) -> None:
+        self._block.close()
+
+    def _repeats(self) -> list[Failure]:
+        if self._session.failed_launches == self._failed_launches:
+            return []
+        self._failed_launches, before = self._session.failed_launches, self._counts
+        self._counts = {(kernel.graph, kernel.id): kernel.failed for kernel in self.report.kernels}
+        again = {key for key, count in self._counts.items() if count > before.get(key, 0)}
+        return [failure for failure in self.report.failures if (failure.graph, failure.id) in again]

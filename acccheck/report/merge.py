@@ -1,0 +1,136 @@
+"""Many processes' reports as one, and what it means that a failure is on some ranks only."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from .jobs import Job
+from .results import Failure, GraphRecord, KernelRecord, Report
+
+# Runs of consecutive ranks in one line of text; the reports have the rest.
+_MAX_SPANS = 12
+
+
+def combine(reports: Sequence[Report]) -> Report:
+    """Counts are summed. Failures' paths stay relative to their own reports: see `faults`."""
+    if len(reports) == 1:
+        return reports[0]
+    kernels: dict[tuple[str, str], KernelRecord] = {}
+    graphs: dict[str, GraphRecord] = {}
+    for report in reports:
+        for kernel in report.kernels:
+            _add_kernel(kernels, kernel, report.rank)
+        for graph in report.graphs:
+            total = graphs.setdefault(graph.name, GraphRecord(name=graph.name))
+            total.add(graph)
+            total.notes += [note for note in graph.notes if note not in total.notes]
+    return Report(
+        kernels=list(kernels.values()),
+        graphs=list(graphs.values()),
+        failures=[failure for report in reports for failure in report.failures],
+        environment=dict(reports[0].environment) if reports else {},
+    )
+
+
+def _add_kernel(
+    totals: dict[tuple[str, str], KernelRecord], kernel: KernelRecord, rank: int | None
+) -> None:
+    if (key := (kernel.graph, kernel.id or kernel.name)) not in totals:
+        same = ("name", "backend", "id", "graph", "ops", "source")
+        totals[key] = KernelRecord(**{name: getattr(kernel, name) for name in same})
+    total = totals[key]
+    total.add(kernel)
+    total.judged += kernel.judged
+    total.add_outputs(kernel.outputs, kernel.measured)
+    new, old = kernel.first_nan, total.first_nan
+    if new and (not old or new["time_ns"] < old["time_ns"]):
+        total.first_nan = {**new, "rank": rank}
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One kernel's or one pass's failures, over all the ranks of a job."""
+
+    failure: Failure  # the first, on the lowest rank
+    report: Report  # where that is from
+    failed: set[int] = dataclasses.field(default_factory=set)
+    passed: set[int] = dataclasses.field(default_factory=set)  # checked it, and never failed
+    host: str | None = None  # if every failed rank was on it, and some passing rank was not
+
+    def spread(self) -> str:
+        """Empty outside a distributed job."""
+        failed, checked = len(self.failed), len(self.failed) + len(self.passed)
+        if not failed:
+            return ""
+        if checked == 1:
+            return f"on {name_ranks(self.failed)}; no other rank checked it, so none can compare"
+        if not self.passed:
+            return f"on all {checked:,} ranks that checked it: suspect the compiler"
+        where = f"{name_ranks(self.failed)} of the {checked:,} that checked it"
+        if failed > 1 and not self.host:
+            return f"on {where}: suspect a compiler bug that only some data or shapes meet"
+        host = f" (host {self.host})" if self.host else ""
+        if self.failure.details.get("repeatable") is False:
+            return f"only on {where}{host}, and not repeatable: suspect its hardware, or a race"
+        return f"only on {where}{host}: suspect its data or hardware"
+
+
+def faults(job: Job) -> list[Fault]:
+    found: dict[str, Fault] = {}
+    subjects: defaultdict[str, set[str]] = defaultdict(set)
+    for report in job.reports:
+        for failure in report.failures:
+            fault = found.setdefault(failure.stable_id, Fault(failure, report))
+            fault.failed.update(() if report.rank is None else (report.rank,))
+            subjects[failure.stable_id].add(_subject(failure))
+    checkers = _ranks_that_checked(job) if found else {}
+    hosts = {report.rank: report.environment.get("host") for report in job.reports}
+    for name, fault in found.items():
+        for subject in subjects[name]:
+            fault.passed.update(checkers.get(subject, set()) - fault.failed)
+        failing = {str(hosts[rank]) for rank in fault.failed}
+        if len(failing) == 1 and any(str(hosts[rank]) not in failing for rank in fault.passed):
+            found[name] = dataclasses.replace(fault, host=failing.pop())
+    return list(found.values())
+
+
+def _subject(failure: Failure) -> str:
+    return failure.graph if failure.level == "graph" else failure.stable_id
+
+
+def _ranks_that_checked(job: Job) -> dict[str, set[int]]:
+    ranks: defaultdict[str, set[int]] = defaultdict(set)
+    for report in job.reports:
+        if report.rank is not None:
+            checked = [kernel.id or kernel.name for kernel in report.kernels if kernel.checked]
+            for subject in checked + [graph.name for graph in report.graphs if graph.checked]:
+                ranks[subject].add(report.rank)
+    return ranks
+
+
+def attendance(job: Job) -> Iterator[str]:
+    """Who reported, and who did not. Nothing for a process on its own."""
+    if job.ranks:
+        of = f" of {job.world_size:,}" if job.world_size else " (world size unknown)"
+        yield f"Reports from {len(job.ranks):,}{of} ranks"
+    elif len(job.reports) > 1:
+        yield f"Reports from {len(job.reports):,} processes"
+    if missing := job.missing_ranks:
+        yield (
+            f"NO REPORT from {name_ranks(missing)}: killed, still running, left out by "
+            "ACCCHECK_RANKS, or writing to another disk"
+        )
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """As ACCCHECK_RANKS takes them: `ranks 0,4-7`."""
+    ordered = sorted(ranks)
+    runs = itertools.groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0])
+    spans = [[rank for _, rank in run] for _, run in runs]
+    text = ",".join(f"{s[0]}-{s[-1]}" if s[1:] else str(s[0]) for s in spans[:_MAX_SPANS])
+    more = sum(map(len, spans[_MAX_SPANS:]))
+    return f"rank{'s' * (len(ordered) > 1)} {text}{f' and {more:,} more' if more else ''}"
