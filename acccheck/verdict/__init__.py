@@ -6,6 +6,7 @@ The package is copied into dump folders under another name, so it imports only t
 
 from .judge import Judge
 from .measure import psnr_db
+from .record import draw
 from .result import Mismatch, Sample, Verdict
 
-__all__ = ["Judge", "Mismatch", "Sample", "Verdict", "psnr_db"]
+__all__ = ["Judge", "Mismatch", "Sample", "Verdict", "draw", "psnr_db"]

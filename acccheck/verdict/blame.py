@@ -50,7 +50,8 @@ def magnifying_op(tape: Tape, inputs: Sequence[Any], outputs: Sequence[int]) -> 
             ):
                 counts = ancestors >> step.index & 1 and step.kind is not Kind.EMPTY
                 if counts and any(map(differs_visibly, other, eager)):
-                    return str(step.op)
+                    # A dropout mask that differs is one more random mask.
+                    return None if tape.history(step.results[0]).drawn else str(step.op)
         except FAILURES:
             continue
     return None

@@ -148,6 +148,8 @@ class Trial:
         integers = [at for at in doubted if not tape.values[tape.outputs[at]].continuous]
         self._claims = {at: c for at in integers if (c := claim_of(tape, at, actual[at]))}
         self._gaps: dict[int, _Gap] = {}
+        self._error: str | None = None
+        self.unsampled: str | None = None  # the error, if every jittered replay raised one
         # The float64 replay can fail where eager does not, as when a size depends on rounding.
         truth = self._sample(Replay(tape, inputs, torch.float64))
         truth = truth or self._sample(Replay(tape, inputs, None)) or list(eager)
@@ -165,10 +167,11 @@ class Trial:
         """For each wrong output, a mask of its `plain` elements."""
         signs = Signs(self._tape)
         varies = any(self._tape.may_vary(self._tape.outputs[at]) for at in self.envelopes)
+        sampled = not varies
         for pair in range(_MOST_PAIRS if varies else 0):
             wrong = self._wrong()
             if not wrong or self._is_hopeless(wrong, pair):
-                return wrong
+                break
             first, second = (
                 self._sample(
                     Jitter(self._tape, self._inputs, torch.float64, signs, pair, direction)
@@ -178,7 +181,10 @@ class Trial:
             first, second = first or second, second or first
             if first and second:
                 self._add_pair(wrong.keys() | self._biases.keys(), first, second)
-        return self._wrong()
+                sampled = True
+        wrong = self._wrong()
+        self.unsampled = self._error if wrong and not sampled else None
+        return wrong
 
     def _add_pair(self, outputs: set[int], first: list[Tensor], second: list[Tensor]) -> None:
         for at in outputs:
@@ -196,10 +202,13 @@ class Trial:
                         self._gaps[at].add(operands[step.reads[0]], results[-1])
                     elif claim.step is step:
                         self._gaps[at] = _Gap(claim, operands[step.reads[0]], results[-1])
-            return None if any_set(replay.alarms) else replay.outputs()
+            if any_set(replay.alarms):
+                raise IndexError("an index is out of range")
+            return replay.outputs()
         except FAILURES as error:
             if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
                 raise  # with no samples, a right kernel would fail
+            self._error = f"{type(error).__name__}: {error}".splitlines()[0]
             return None
 
     def _wrong(self) -> dict[int, Tensor]:

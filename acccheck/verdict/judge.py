@@ -39,6 +39,10 @@ DEFAULT_MAX_BYTES = 4 << 30
 _PASSED = Verdict(True)
 
 
+class _Undecided(Exception):
+    """Why the last stage cannot run."""
+
+
 class Judge:
     """Judges the launches of one site against ``reference(*inputs) -> tuple of tensors``.
 
@@ -110,10 +114,11 @@ class Judge:
             doubted = pooled.still_doubted(tape, inputs, actual, eager, doubted)
         elif doubted and not findings:
             doubted = sorted(self._site.outside(tape, inputs, actual).intersection(doubted))
-        if doubted and bytes_needed(tape) <= self.max_bytes:
-            findings += self._try_in_full(tape, inputs, actual, eager, doubted)
-        elif doubted and not findings:
-            return Verdict(False, undecided=self._too_large(tape))
+        try:
+            findings += self._try_in_full(tape, inputs, actual, eager, doubted) if doubted else []
+        except _Undecided as reason:
+            if not findings:
+                return Verdict(False, undecided=f"it differs from eager, and {reason}")
         if findings:
             mismatches, masks = zip(*sorted(findings, key=lambda f: f[0].output), strict=True)
             return Verdict(False, mismatches, expected=tuple(eager), masks=masks)
@@ -133,8 +138,15 @@ class Judge:
         eager: Sequence[Tensor],
         doubted: list[int],
     ) -> list[_Finding]:
+        if (needed := bytes_needed(tape)) > self.max_bytes:
+            raise _Undecided(
+                f"float64 replays, to tell rounding from a bug, need {needed / 2**20:,.0f} MiB, "
+                f"over the limit of {self.max_bytes / 2**20:,.0f} MiB"
+            )
         trial = Trial(tape, inputs, actual, eager, doubted)
         masks = trial.wrong_elements()
+        if trial.unsampled:
+            raise _Undecided(f"every replay with rounding noise raised {trial.unsampled}")
         # The search may have rounded a constant only to make up for the very factor.
         closest = self._site.closest
         for roundings in {closest, frozenset(edge for edge in closest if edge[1] != SCALARS)}:
@@ -187,13 +199,6 @@ class Judge:
             if not wrong.any():
                 return None
         return wrong_values(at, actual, eager, wrong, fixed, None, eager)
-
-    def _too_large(self, tape: Tape) -> str:
-        return (
-            f"it differs from eager, and the float64 replays that tell rounding from a bug need "
-            f"{bytes_needed(tape) / 2**20:,.0f} MiB, "
-            f"over the limit of {self.max_bytes / 2**20:,.0f} MiB"
-        )
 
 
 def _unlike_eager(

@@ -61,9 +61,15 @@ def still_doubted(
 
 def _is_near(actual: Tensor, eager: Tensor, sample: Tensor) -> Tensor:
     spread = units.finite((sample - eager).abs())
-    pooled = spread.mean()
-    if spread.dim() > 1:
-        rows = spread.flatten(0, -2)
-        pooled = torch.minimum(rows.mean(0, True), rows.mean(1, True)).view(spread.shape)
+    rows = spread.reshape(-1, spread.size(-1) if spread.dim() else 1)
+    pooled = _mean_of_nonzero(rows, 1)
+    if len(rows) > 1:
+        pooled = torch.minimum(pooled, _mean_of_nonzero(rows, 0))
+    pooled = pooled.expand(rows.shape).reshape(spread.shape)
     radius = torch.maximum(2 * spread, torch.minimum(_MEANS * pooled, _OWN_SPREADS * spread))
     return (actual.to(radius.dtype) - eager).abs() <= radius
+
+
+def _mean_of_nonzero(rows: Tensor, dim: int) -> Tensor:
+    """Most rows of an embedding's gradient are exactly zero, and say nothing of the others."""
+    return rows.sum(dim, keepdim=True) / rows.count_nonzero(dim).unsqueeze(dim).clamp(min=1)

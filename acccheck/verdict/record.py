@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 
 from . import indices, ops
 from .compare import any_set
 from .ops import Kind
-from .tape import Ref, Step, Tape, Value, map_leaves, tensors_in
+from .tape import DRAW, Ref, Step, Tape, Value, map_leaves, tensors_in
 
 Reference = Callable[..., Sequence[Tensor]]
 
@@ -35,6 +39,20 @@ def record(reference: Reference, inputs: Sequence[Any]) -> tuple[tuple[Tensor, .
         raise IndexError("the reference uses an index that is out of range")
     recorder.tape.finish(tuple(recorder.slot_of(output) for output in outputs))
     return tuple(output.detach() for output in outputs), recorder.tape
+
+
+def draw(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """``function(*args)``, which reproduces a kernel's random numbers, as one exact step.
+
+    Replays call it again and never look inside. Its tensors must be among ``args``.
+    """
+    recorder = _get_current_dispatch_mode()
+    if not isinstance(recorder, _Recorder):
+        return function(*args)
+    with _disable_current_modes():
+        result = function(*args)
+        recorder.append_draw(functools.partial(draw, function), args, result)
+    return result
 
 
 class _Recorder(TorchDispatchMode):
@@ -82,7 +100,20 @@ class _Recorder(TorchDispatchMode):
             self.tape.reusable = False
         return slot
 
+    def append_draw(self, function: Any, args: Any, result: Tensor) -> None:
+        arguments, _, reads = self._refer(args, {})
+        slots = (self._add(result),)
+        index = len(self.tape.steps)
+        self.tape.append(Step(index, function, DRAW, Kind.MOVE, arguments, {}, reads, (), slots))
+
     def _describe(self, op: Any, args: Any, kwargs: Any) -> Step:
+        arguments = self._refer(args, kwargs)
+        writes = tuple(self.slot_of(tensor) for tensor in _written(op, args, kwargs))
+        name, kind = ops.base_name(op), ops.classify(op, args, kwargs)
+        return Step(len(self.tape.steps), op, name, kind, *arguments, writes, ())
+
+    def _refer(self, args: Any, kwargs: Any) -> tuple[Any, Any, tuple[int, ...]]:
+        """The arguments with references in place of their tensors, and the slots of those."""
         reads: dict[int, None] = {}
 
         def refer(leaf: Any) -> Any:
@@ -92,10 +123,7 @@ class _Recorder(TorchDispatchMode):
             reads[slot] = None
             return Ref(slot)
 
-        arguments = map_leaves(args, refer), map_leaves(kwargs, refer)
-        writes = tuple(self.slot_of(tensor) for tensor in _written(op, args, kwargs))
-        name, kind = ops.base_name(op), ops.classify(op, args, kwargs)
-        return Step(len(self.tape.steps), op, name, kind, *arguments, tuple(reads), writes, ())
+        return map_leaves(args, refer), map_leaves(kwargs, refer), tuple(reads)
 
     def _append(self, step: Step, result: Any, args: Any, kwargs: Any) -> None:
         written = _written(step.op, args, kwargs) if step.writes else []

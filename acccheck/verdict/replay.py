@@ -170,6 +170,10 @@ class Replay:
         old, new = self.tape.values[step.reads[0]], self.tape.values[step.results[0]]
         if new.dtype.itemsize == 1 and source.dtype == torch.float64 != old.dtype:
             source = source.float()  # a kernel makes float8 from float32
+        edge = (step.index, SCALARS)
+        if self.wide and edge in self.tape.edges and edge not in self.roundings:
+            limits = torch.finfo(new.dtype)
+            source = source.float().clamp(limits.min, limits.max)
         if source.is_complex() and not new.dtype.is_complex and new.dtype != torch.bool:
             source = source.real
         copy = not self.tape.written.isdisjoint((old.storage, new.storage))

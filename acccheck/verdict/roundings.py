@@ -7,6 +7,7 @@ enough.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import units
+from .compare import plain, same
 from .replay import Replay
 from .tape import SCALARS, Edge, Tape
 
@@ -21,51 +24,59 @@ from .tape import SCALARS, Edge, Tape
 _MOST_TRIALS, _MOST_ELEMENTS = 400, 1 << 31
 # A change has to lower one output's error by 2% to count as more than chance.
 _PROGRESS = 0.02
+# One last bit in 1,000 elements differs by float32 noise alone, and adds about this share.
+_NEGLIGIBLE = 5e-5
 
 
 def candidates(
     tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], known: frozenset[Edge]
 ) -> Iterator[frozenset[Edge]]:
-    """Ever better sets of roundings, by a greedy search that goes downstream."""
-    by_storage: dict[int, frozenset[Edge]] = {}
-    for index, slot in tape.edges:
-        key = -1 - index if slot == SCALARS else tape.history(slot).steps
-        by_storage[key] = by_storage.get(key, frozenset()) | {(index, slot)}
-    groups = [group for group in by_storage.values() if len(group) > 1]
-    singles = [frozenset([edge]) for edge in tape.edges]
+    """Ever better sets of roundings, by greedy searches that go downstream."""
+    distance = functools.cache(functools.partial(_distance, tape, inputs, actual))
     work = sum(value.numel for value in tape.values)
     trials = min(_MOST_TRIALS, _MOST_ELEMENTS // max(work, 1))
+    scalars = frozenset(edge for edge in tape.edges if edge[1] == SCALARS)
+    singles = [frozenset([edge]) for edge in tape.edges]
 
-    starts = dict.fromkeys((known, frozenset(), frozenset(tape.edges)))
-    least, best = min(((_distance(tape, inputs, actual, s), s) for s in starts), key=lambda p: p[0])
-    if best != known:
-        yield best
-    for changes in (singles, groups + singles):
-        start = best
-        for change in changes[:trials]:
-            trial = best - change if change <= best else best | change
-            distance = _distance(tape, inputs, actual, trial)
-            if distance < least - _PROGRESS:
-                least, best = distance, trial
-        trials = max(0, trials - len(changes))
-        if best != start:
-            yield best
+    overall = known
+    starts = dict.fromkeys((known, frozenset(), scalars, frozenset(tape.edges)))
+    for best in sorted(starts, key=distance):
+        for changes in ([], singles, _groups(tape) + singles):
+            for change in changes:
+                if distance.cache_info().currsize >= trials:
+                    break
+                trial = best - change if change <= best else best | change
+                if distance(trial) < distance(best) - _PROGRESS:
+                    best = trial
+            if distance(best) < distance(overall):
+                overall = best
+                yield best
+
+
+def _groups(tape: Tape) -> list[frozenset[Edge]]:
+    """The edges by which several steps read one value; `x - max(x)` needs them changed together."""
+    by_origin: dict[int, set[Edge]] = {}
+    for index, slot in tape.edges:
+        if slot != SCALARS:
+            by_origin.setdefault(tape.history(slot).steps, set()).add((index, slot))
+    return [frozenset(group) for group in by_origin.values() if len(group) > 1]
 
 
 def _distance(
     tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], roundings: frozenset[Edge]
 ) -> float:
-    """The sum of the logarithms of the outputs' errors, so that each output counts alike."""
+    """How far the kernel is from the replay with these roundings.
+
+    Roots keep one flipped threshold from outweighing many last bits, and logarithms make each
+    output count alike.
+    """
     distance = 0.0
-    for got, value in zip(
-        actual, Replay(tape, inputs, torch.float32, roundings).run(), strict=True
-    ):
-        if got.is_complex() or got.shape != value.shape:
-            continue
-        wanted = value.to(got.dtype).float()
-        error, size = (
-            float(t.abs().nan_to_num(0, 0).clamp(max=1e20).sum())
-            for t in (got.float() - wanted, wanted)
+    values = Replay(tape, inputs, torch.float32, roundings).run()
+    for got, value in zip(actual, values, strict=True):
+        got, wanted = plain(got).float(), plain(value.to(got.dtype)).float()
+        error = float(
+            (got - wanted).abs().sqrt().nan_to_num(1, 1).masked_fill(same(got, wanted), 0).sum()
         )
-        distance += math.log(error + 1e-6 * min(size, 1e6 * error + wanted.numel()) + 1e-30)
+        size = float(units.finite(got).abs().sqrt().sum())
+        distance += math.log(error + _NEGLIGIBLE * size + math.ulp(0))
     return distance

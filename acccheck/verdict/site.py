@@ -34,6 +34,7 @@ class Site:
         self._muted: frozenset[Source] | None = None
         self._programs: dict[Hashable, Program | None] = {}
         self._misses = self._prunings = 0
+        self._offsets_matter = False
 
     @property
     def needs_estimate(self) -> bool:
@@ -41,7 +42,9 @@ class Site:
 
     def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         """Whether a program for these sizes is ready, and passes the launch."""
-        program = self._programs.get(_signature(inputs)) if self._programs else None
+        program = (
+            self._programs.get(_signature(inputs, self._offsets_matter)) if self._programs else None
+        )
         try:
             return Fit.OUTSIDE if program is None else program.passes(inputs, actual)
         except FAILURES:
@@ -66,7 +69,8 @@ class Site:
 
     def prepare(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> None:
         """After a pass: have a program ready, once these sizes have come twice."""
-        signature = _signature(inputs)
+        self._offsets_matter |= tape.reads_past_views
+        signature = _signature(inputs, self._offsets_matter)
         if signature not in self._programs:
             self._programs[signature] = None
             if len(self._programs) > _SIGNATURES:
@@ -122,11 +126,12 @@ def _outside(estimate: Estimate, actual: Sequence[Tensor], share: float = 1) -> 
     }
 
 
-def _signature(inputs: Sequence[Any]) -> Hashable:
+def _signature(inputs: Sequence[Any], with_offsets: bool) -> Hashable:
     """All that a reusable tape depends on. The last part tells when two inputs are one tensor."""
     tensors = [given for given in inputs if isinstance(given, Tensor)]
     return (
-        *[(t.shape, t.stride(), t.storage_offset(), t.dtype, t.device) for t in tensors],
+        *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors],
+        with_offsets and tuple(tensor.storage_offset() for tensor in tensors),
         *[repr(given) for given in inputs if not isinstance(given, Tensor)],
         len({tensor.data_ptr() for tensor in tensors}),
     )

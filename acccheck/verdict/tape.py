@@ -21,7 +21,11 @@ from .ops import EXACT_KINDS, HALF_TYPES, Kind, argument
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
 # The outputs count as a step after the last, and a step's Python scalars as the slot SCALARS.
 Edge = tuple[int, int]
+# For a cast to float8, that slot stands for overflowing as eager does, where Triton saturates.
 SCALARS = -1
+
+# The name of a step that reproduces random numbers.
+DRAW = "draw"
 
 _TAKE_SCALARS = ("add", "sub", "rsub", "mul", "div", "pow", "remainder", "fmod", "floor_divide")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -88,6 +92,7 @@ class History(NamedTuple):
     steps: int = 0  # a bit for each step that had a part in it
     inexact: bool = False
     unrounded: torch.dtype | None = None  # the 16-bit type that eager has rounded it to
+    drawn: bool = False  # made of random numbers alone
 
 
 @dataclass
@@ -106,7 +111,9 @@ class Tape:
     _histories: dict[int, History] = field(default_factory=dict)
 
     def history(self, slot: int) -> History:
-        return self._histories.get(self.values[slot].storage) or History()
+        return self._histories.get(self.values[slot].storage) or History(
+            drawn=slot in self.constants
+        )
 
     def append(self, step: Step) -> None:
         step.kind = self._refined_kind(step)
@@ -122,11 +129,14 @@ class Tape:
         for past in pasts:
             steps |= past.steps
         inexact = step.kind not in EXACT_KINDS or any(past.inexact for past in pasts)
+        drawn = step.name == DRAW or (bool(pasts) and all(past.drawn for past in pasts))
         for slot in step.results:
             value = self.values[slot]
             rounds = value.dtype in HALF_TYPES and (step.kind not in _COPIES or step.narrows)
             unrounded = value.dtype if rounds else carried
-            self._histories[value.storage] = History(steps, inexact and value.continuous, unrounded)
+            self._histories[value.storage] = History(
+                steps, inexact and value.continuous, unrounded, drawn
+            )
 
     def finish(self, outputs: tuple[int, ...]) -> None:
         self.outputs = outputs
@@ -176,7 +186,7 @@ class Tape:
             return step.kind
         reads, results = self._continuous(step.reads), self._continuous(step.results)
         if step.kind is Kind.CAST:
-            return step.kind
+            return step.kind if step.reads else Kind.MOVE  # a Python number made a tensor
         if not results:
             return Kind.DISCRETE if reads or step.kind is Kind.DISCRETE else Kind.MOVE
         if step.name == "abs" and reads[0].dtype.is_complex:
@@ -208,7 +218,9 @@ class Tape:
                 carried = dtype
             else:
                 self.edges[step.index, slot] = dtype
-        if step.kind in _COPIES and target in HALF_TYPES:
+        if step.kind is Kind.CAST and target and target.is_floating_point and target.itemsize == 1:
+            self.edges[step.index, SCALARS] = target
+        elif step.kind in _COPIES and target in HALF_TYPES:
             converts = step.name == "copy" or step.kind is Kind.CAST
             sources = [self.values[slot] for slot in step.reads] if converts else reads
             fills = [leaf for leaf in step.args if type(leaf) is float]

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 import acccheck.verdict
 from acccheck.tolerance import Tolerances
-from acccheck.verdict import Judge
+from acccheck.verdict import Judge, draw
 from tests.verdict import kernels as k
 from tests.verdict.kernels import as_tuple, computed_in, randn, sequential_sum, verdict
 
@@ -124,6 +124,36 @@ class TestReferences:
 
         inputs = [randn(4), torch.tensor([9.0, 4.0])]
         assert not verdict(reference, inputs, reference(*inputs) + 1).passed
+
+    def test_with_no_sample_at_all_it_does_not_guess(self):
+        def reference(x, known):
+            return x[x.sin() == known].sum()
+
+        x = randn(500)
+        result = verdict(reference, [x, x.sin()], x.sum() + 1)
+        assert not result.mismatches
+        assert "every replay with rounding noise raised" in result.undecided
+
+    def test_a_vmapped_function(self):
+        def reference(x, positions):
+            return torch.vmap(lambda row, at: (row + at / 64).sum())(x, positions)
+
+        passes_and_catches(reference, randn(20, 300), torch.arange(20, dtype=torch.int32))
+
+    def test_reproduced_random_numbers_are_exact_and_drawn_afresh(self):
+        def uniform(seed):
+            return torch.rand(4000, generator=torch.Generator().manual_seed(int(seed)))
+
+        def reference(x, seed):
+            return (draw(uniform, seed).to(BF16) > 0.1) * x * (1 / 0.9)
+
+        judge, x = Judge(counted(reference)), randn(4000, dtype=BF16)
+        for seed in torch.arange(6):
+            kernel = ((uniform(seed) > 0.1) * x.float() * (1 / 0.9)).to(BF16)
+            result = judge([x, seed], [kernel])
+            assert (result.passed, result.ill_conditioned) == (True, None)
+        assert judge.reference.calls == 2
+        assert not judge([x, seed + 1], [kernel]).passed
 
     def test_an_error_of_the_plain_replay_propagates(self):
         with pytest.raises(ZeroDivisionError):

@@ -191,6 +191,24 @@ class TestSixteenBits:
         scaled = (k.rope(*(t.float() for t in inputs)) * 1.001).to(dtype)
         assert not verdict(k.rope, inputs, scaled).passed
 
+    def test_a_scale_that_only_the_right_roundings_reveal(self):
+        inputs = [randn(32, 64, dtype=BF16), randn(32, 64, seed=1, dtype=BF16)]
+
+        def reference(x, y):
+            return (x + y) * (x * x).mean(1, keepdim=True).rsqrt()
+
+        wide = reference(*(t.float() for t in inputs))
+        assert verdict(reference, inputs, wide.to(BF16)).passed
+        assert not verdict(reference, inputs, (wide * 1.001).to(BF16)).passed
+
+    @pytest.mark.parametrize("rounded", [(), (0,), (1,), (0, 1)])
+    def test_a_rounded_constant_is_no_wrong_scale(self, rounded):
+        x, constants = randn(2000, dtype=BF16), torch.tensor([1.7, 0.3])
+        for at in rounded:
+            constants[at] = constants[at].to(BF16)
+        actual = (x.float().exp() * constants[0] / constants[1]).to(BF16)
+        assert verdict(lambda x: x.exp() * 1.7 / 0.3, [x], actual).passed
+
     def test_a_dropped_half_round_trip_is_noise(self):
         x = randn(100)
         assert verdict(lambda x: x.to(BF16).float() * 2, [x], x * 2).passed
@@ -208,6 +226,15 @@ class TestSixteenBits:
         x = randn(2000, dtype=BF16)
         assert verdict(reference, [x], reference(x.float())).passed
         assert not verdict(reference, [x], reference(x.float() * 1.05)).passed
+
+    def test_a_cast_to_float8_may_saturate_or_overflow(self):
+        def reference(x):
+            return (x * 3).to(torch.float8_e5m2)
+
+        x = torch.tensor([1e5, -math.inf, 1.0])
+        assert verdict(reference, [x], reference(x)).passed
+        assert verdict(reference, [x], reference(x.clamp(-19000, 19000))).passed
+        assert not verdict(reference, [x], reference(x.clamp(-9000, 9000))).passed
 
     def test_an_overflow_that_only_eager_has(self):
         x = torch.tensor([300.0, 2.0], dtype=FP16)
