@@ -146,7 +146,7 @@ def _chunks(actual: Tensor, band: Band) -> Iterator[tuple[Tensor, Band]]:
     if actual.numel() <= limit:
         yield actual, band
         return
-    dim = max(range(actual.dim()), key=lambda d: (actual.size(d) > 1, actual.stride(d)))
+    dim = max(range(actual.dim()), key=lambda d: (actual.shape[d] > 1, actual.stride()[d]))
     length = actual.size(dim)
     step = max(1, limit * length // actual.numel())
     absolute = None if band.absolute is None else band.absolute.expand(actual.shape)

@@ -24,8 +24,9 @@ from .ties import Claim, claim_of
 _ENOUGH_FOR_MANY, _ENOUGH, _MOST_PAIRS = 9, 24, 96
 _MANY_SUSPECTS, _FEW_SUSPECTS = 0.1, 0.002
 
-# Measured peaks, in float64 copies: of what a jittered replay keeps alive, and of each output.
-_REPLAY_COPIES, _OUTPUT_COPIES = 3, 8
+# Float64 copies of what a replay keeps alive, and of each output. They cover the measured peaks
+# of a sum, an exp and a layer norm.
+_REPLAY_COPIES, _OUTPUT_COPIES = 5, 6
 
 
 def bytes_needed(tape: Tape) -> int:

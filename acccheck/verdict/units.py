@@ -12,7 +12,7 @@ import math
 import torch
 from torch import Tensor
 
-from .ops import HALF_TYPES, MATMULS
+from .ops import HALF_TYPES, MATMULS, Kind
 from .tape import Step, Tape
 
 # Add, subtract and multiply. A fused multiply-add leaves one such rounding out.
@@ -79,6 +79,8 @@ def operand_unit(step: Step, tape: Tape, slot: int) -> float:
 
 def reduced_precision(step: Step, device: torch.device) -> float:
     """The unit of TF32 or bfloat16 if torch's flags let this float32 op use it, or else 0."""
+    if step.kind is not Kind.OPAQUE:
+        return 0.0
     cuda, backends = device.type == "cuda", torch.backends
     if "conv" in step.name or "rnn" in step.name:
         flags = backends.cudnn.conv if cuda else backends.mkldnn.conv  # type: ignore[attr-defined]

@@ -314,3 +314,25 @@ def test_the_package_works_under_another_name(tmp_path):
     )
     environment = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, env=environment, check=True)
+
+
+@pytest.mark.cuda
+class TestOnAGpu:
+    @pytest.mark.parametrize("name", SITES)
+    def test_rounding_passes_and_a_scale_fails(self, name):
+        function, kernel, make_inputs = SITES[name]
+        judge = Judge(as_tuple(function))
+        for seed in range(5):
+            inputs = [t.cuda() for t in make_inputs(seed)]
+            right = [t.cuda() for t in as_tuple(kernel)(*make_inputs(seed))]
+            assert judge(inputs, right).passed
+        assert not judge(inputs, [t * 1.02 for t in right]).passed
+
+    def test_a_bad_index_on_a_later_launch_leaves_the_device_usable(self):
+        judge = Judge(lambda table, index: (table[index] * 2,))
+        table, index = randn(4, 3).cuda(), torch.tensor([0, 3]).cuda()
+        for _ in range(4):
+            assert judge([table, index], [table[index] * 2]).passed
+        with pytest.raises(IndexError):
+            judge([table, index + torch.tensor([0, 1]).cuda()], [table[index] * 2])
+        assert table.sum().isfinite()
