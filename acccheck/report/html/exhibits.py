@@ -93,9 +93,10 @@ def _kernel(failure: Failure, folder: Path) -> Iterator[Listing]:
 
 
 def _guilty(failure: Failure, ops: Sequence[Op]) -> list[Op]:
-    """The ops of the failure's line, narrowed to the culprit where one was singled out."""
-    on_line = [op for op in ops if failure.source and op.source.endswith(failure.source)]
-    return [op for op in on_line or ops if op.target == failure.culprit] or on_line
+    """Those that were singled out, or else the ops of the failure's line."""
+    if suspects := [op for op in ops if op.name in failure.details.get("suspects", ())]:
+        return suspects
+    return [op for op in ops if failure.source and op.source.endswith(failure.source)]
 
 
 def _users_lines(ops: Sequence[Op], guilty: Sequence[Op]) -> Listing:

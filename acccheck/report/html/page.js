@@ -53,7 +53,9 @@ function nameCell(kernel) {
 function outputCells(kernel) {
   const outputs = kernel.outputs.slice(0, MAX_OUTPUTS);
   const column = (className, line) => element("td", className, ...outputs.map((o) => element("div", ...line(o))));
-  const tally = (key, className) => column("n", (o) => [o[key] ? className : "none", count(o[key])]);
+  const share = (part) => element("span", "none", ` ${part < 0.01 ? "<1" : Math.floor(100 * part)}%`);
+  const tally = (key, className) =>
+    column("n", (o) => (o[key] ? [className, count(o[key]), share(o[key] / o.elements)] : ["none", "0"]));
   const cells = [
     column("", (o) => ["", `${o.dtype} [${o.shape}]`]),
     column("n", (o) => ["", o.min === null ? "–" : `${figure(o.min)} … ${figure(o.max)}`]),

@@ -1,0 +1,67 @@
+"""Reports made up for tests, with no compilation."""
+
+from acccheck.report import store
+from acccheck.report.results import Failure, KernelRecord, Report
+
+# Only the fields that every writer of format 1 must give.
+MINIMAL = {
+    "format": 1,
+    "kernels": [
+        {
+            **{"name": "triton_poi_fused_relu_0", "backend": "triton", "launches": 3},
+            **{"passed": 2, "failed": 1, "skipped": 0, "skip_reasons": {}, "ill_conditioned": 0},
+        }
+    ],
+    "failures": [
+        {
+            **{"level": "kernel", "name": "triton_poi_fused_relu_0", "invocation": 3},
+            **{"ops": ["aten.relu.default"], "source": "model.py:41", "culprit": None},
+            **{"snapshot": "k/data_fail_3.pth", "script": "k/replay.py"},
+        }
+    ],
+}
+
+
+def kernel(name="add", **fields):
+    defaults = {"backend": "triton", "id": f"{name}-1", "graph": "forward"}
+    return KernelRecord(name=name, **{**defaults, **fields})
+
+
+def failure(name="add", **fields):
+    defaults = {"id": f"{name}-1", "graph": "forward", "message": f"{name} is wrong"}
+    return Failure(name=name, **{"level": "kernel", "invocation": 1, **defaults, **fields})
+
+
+def output(**figures):
+    counts = {"elements": 8, "nan": 0, "inf": 0, "zeros": 0}
+    extremes = {"min": -1.0, "max": 1.0, "error": 1e-7}
+    return {"dtype": "float32", "shape": [8], **counts, **extremes, **figures}
+
+
+def first_nan(time_ns, **fields):
+    place = {"op": "aten.log.default", "source": "loss.py:7"}
+    return {
+        "time_ns": time_ns,
+        "invocation": 40_000,
+        "output": 0,
+        "origin": "op",
+        **place,
+        **fields,
+    }
+
+
+def of_rank(rank, *, fails=False, started=1000.0, **environment):
+    """One rank of a job with eight ranks to a host."""
+    place = {"job": "a", "world_size": 4, "host": f"node{rank // 8}", "pid": 100 + rank}
+    return Report(
+        kernels=[kernel(passed=int(not fails), failed=int(fails))],
+        failures=[failure()] * fails,
+        environment={**place, "started": started + rank / 1000, **environment},
+        rank=rank,
+    )
+
+
+def saved(report, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    store.save(report, folder)
+    return folder / store.FILE_NAME

@@ -1,0 +1,25 @@
+import pytest
+
+from acccheck.report.log import logger, printable, rank
+
+
+def test_a_record_is_one_prefixed_line_on_stderr(capsys, monkeypatch):
+    monkeypatch.delenv("RANK", raising=False)
+    logger.warning("%s of %s", "100%", "it")
+    assert capsys.readouterr() == ("", "[ACC-DEBUG] 100% of it\n")
+
+
+def test_a_record_carries_the_rank(capsys, monkeypatch):
+    monkeypatch.setenv("RANK", "12")
+    logger.warning("hello")
+    assert capsys.readouterr().err == "[ACC-DEBUG] [rank 12] hello\n"
+
+
+@pytest.mark.parametrize("text", ["", "first", "-1", "\u00b2"])
+def test_another_programs_rank_variable_is_ignored(monkeypatch, text):
+    monkeypatch.setenv("RANK", text)
+    assert rank() is None
+
+
+def test_control_characters_are_spelled_out():
+    assert printable("a\n\x1b[2J\u2028\udcff \u00e9") == "a\\n\\x1b[2J\\u2028\\udcff \u00e9"
