@@ -145,8 +145,13 @@ class Formulas:
         written = [a.name for a in schema.arguments if a.is_write] if schema else []
         if len(written) != 1 or schema.arguments[0].name != written[0]:  # type: ignore[union-attr]
             raise Skip(Reason.SIDE_EFFECTS, target_name(node))
+        if "index_put" in str(node.target) and self._is_same(args[0], args[2]):
+            raise Skip(Reason.NO_REFERENCE, f"{node.target} reads the tensor that it writes")
         first = [Verbatim(target)] if isinstance(args[0], (list, tuple)) else Verbatim(target)
         return self._call(formula, (first, *args[1:]))
+
+    def _is_same(self, a: Node, b: Node) -> bool:
+        return self._history.canonical(a) is self._history.canonical(b)
 
     def _user_kernel(self, formula: Formula) -> str:
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table

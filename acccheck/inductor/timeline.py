@@ -110,9 +110,12 @@ class Timeline:
         used = [n for n in loaded(*event.site.statements) if self.available(n, event.before)]
         event.tensors = [name for name in used if not self.is_number(name)]
         made = list(self._written(event))
+        inner = {content for content, _ in made}
+        # A buffer that only this kernel reads may keep its variable and still lose its store.
+        unstored = (self.graph.removed_buffers, self.graph.inplaced_to_remove)
+        made = [pair for pair in made if not any(pair[0] in names for names in unstored)]
         latest = {variable: content for content, variable in made}
         event.writes = {content: variable for variable, content in latest.items()}
-        inner = {content for content, _ in made}
         for content in _read(event.launch):
             variable = self.variable(content, event.before)
             if content not in inner and variable in event.tensors:

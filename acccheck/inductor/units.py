@@ -74,7 +74,8 @@ def _assertions(context: Context, event: Event) -> Iterator[Binding]:
         for node, _ in (b.value for b in binder.by_content.get(output.get_name(), ())):
             if str(node.target).startswith("aten._assert_async"):
                 condition = binder.history.seen_by(node, node.args[0])  # type: ignore[arg-type]
-                holds = f"torch.tensor(True, device={context.speller.literal(output.node.get_device())})"
+                device = context.speller.literal(output.node.get_device())
+                holds = f"torch.tensor(True, device={device})"
                 yield Binding(condition, (), suffix=".bool().all()", decode=holds, encode=())
 
 
