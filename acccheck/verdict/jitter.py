@@ -157,6 +157,9 @@ class Jitter(Replay):
         error = size * max(own + drift, coarse)
         if any(word in step.name for word in _LOG_OF_SUM):
             return error + own
+        if self._coherent and "_norm" in step.name:
+            # It subtracts a mean whose terms may all round alike, so a whole channel shifts.
+            return error + units.finite(size).mean() * (own + terms / 8 * unit)
         if any(word in step.name for word in _NORMWISE):
             return error + units.finite(size).mean() * own
         return error

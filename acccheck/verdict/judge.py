@@ -28,7 +28,7 @@ from .replay import Replay
 from .result import Mismatch, Verdict
 from .scale import scaled_outputs
 from .site import Site
-from .tape import SCALARS, Tape
+from .tape import Tape
 from .undefined import has_undefined, undefined_elements
 
 Comparator = Callable[[Tensor, Tensor], bool]
@@ -147,9 +147,7 @@ class Judge:
         masks = trial.wrong_elements()
         if trial.unsampled:
             raise _Undecided(f"every replay with rounding noise raised {trial.unsampled}")
-        # The search may have rounded a constant only to make up for the very factor.
-        closest = self._site.closest
-        for roundings in {closest, frozenset(edge for edge in closest if edge[1] != SCALARS)}:
+        for roundings in self._site.likely_roundings():
             cleared = [at for at in doubted if at not in masks]
             masks |= scaled_outputs(tape, inputs, actual, roundings, cleared)
         findings: list[_Finding] = []

@@ -15,7 +15,7 @@ from .compare import Fit, all_inside, any_set
 from .estimate import Estimate, Source
 from .program import Estimator, Program
 from .replay import FAILURES
-from .tape import Edge, Tape
+from .tape import SCALARS, Edge, Tape
 
 # Sizes remembered, the oldest going first. Serving engines have a few dozen buckets.
 _SIGNATURES = 32
@@ -28,7 +28,7 @@ class Site:
     """The estimate that passes a site's launches. Nothing here can fail one."""
 
     def __init__(self) -> None:
-        self.closest: frozenset[Edge] = frozenset()  # the best roundings, even if not good enough
+        self._closest: frozenset[Edge] = frozenset()  # the best roundings, even if not good enough
         self._wide: torch.dtype | None = None
         self._roundings: frozenset[Edge] = frozenset()
         self._muted: frozenset[Source] | None = None
@@ -39,6 +39,12 @@ class Site:
     @property
     def needs_estimate(self) -> bool:
         return self._wide is not None
+
+    def likely_roundings(self) -> list[frozenset[Edge]]:
+        """Guesses at the roundings of a kernel that no set of them matches."""
+        # The search may have rounded a constant only to make up for the kernel's error.
+        unscaled = frozenset(edge for edge in self._closest if edge[1] != SCALARS)
+        return list(dict.fromkeys((self._roundings, self._closest, unscaled)))
 
     def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         """Whether a program for these sizes is ready, and passes the launch."""
@@ -57,7 +63,7 @@ class Site:
         if left and tape.edges and self._misses.bit_count() == 1:  # the 1st, 2nd, 4th... miss
             with contextlib.suppress(*FAILURES):
                 for found in roundings.candidates(tape, inputs, actual, self._roundings):
-                    self.closest = found
+                    self._closest = found
                     others = _outside(Estimate(tape, inputs, torch.float32, found), actual)
                     left &= others
                     if not others:
