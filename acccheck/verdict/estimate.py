@@ -235,6 +235,10 @@ class _Rules:
             return Error(own, None if exponent is None else units.finite(exponent * result))
         if name == "erf":
             return Error(own, result.new_full((), units.ERF_ABSOLUTE * self._unit))
+        if name == "expm1" and result.is_cpu:
+            inherited = _times(_total(source, error), result + 1)
+            floor = result.new_full((), units.EXPM1_ABSOLUTE * self._unit)
+            return Error(own, _plus(inherited, floor))
         if name in _FLATTENING:
             error = Error(0.0, error.absolute)
         amount = _total(source, error)

@@ -201,6 +201,8 @@ def _pointwise_units(step: Step, operands: dict[int, Tensor], result: Tensor) ->
     """The error of a function or a formula, in units."""
     size = result.abs()
     error = size * units.FUNCTION
+    if step.name in ("expm1", "elu", "celu") and result.is_cpu:
+        error = error + units.EXPM1_ABSOLUTE * (1 if step.name == "expm1" else result.real <= 0)
     if step.name in ("exp", "expm1", "sigmoid", "pow", "erfc", "sinh", "cosh"):
         # A GPU computes exp2(x * log2(e)), and the product's rounding is in the exponent.
         growth = (size + 1 if step.name == "expm1" else size).log().abs()

@@ -22,6 +22,8 @@ ROUNDED = 1.0
 FUNCTION = 4.0
 # The vectorised C++ erf is Abramowitz and Stegun's 7.1.26: 1.5e-7 absolute, plus its rounding.
 ERF_ABSOLUTE = 4.0
+# Up to torch 2.13 the vectorised C++ expm1 is exp(x) - 1, so it has the error of a number near 1.
+EXPM1_ABSOLUTE = 1.0
 
 # The longest run of additions into one accumulator. Inductor cascades longer C++ sums in runs of
 # 4,096 per lane, and splits them over threads and blocks on a GPU; this leaves a factor of 16.

@@ -110,6 +110,12 @@ class TestFunctions:
         assert verdict(torch.erf, [x], approximate).passed
         assert not verdict(torch.erf, [x], approximate * 1.001).passed
 
+    def test_so_is_the_cpp_expm1(self):
+        x = randn(5000) / 10
+        assert verdict(torch.expm1, [x], x.exp() - 1).passed
+        assert verdict(F.selu, [x], torch.where(x > 0, F.selu(x), (x.exp() - 1) * 1.7580993)).passed
+        assert not verdict(torch.expm1, [x], x.expm1() * 1.001).passed
+
     def test_a_gpu_exp_loses_accuracy_with_its_argument(self):
         x = randn(64, 100) * 15
         assert verdict(k.softmax, [x], k.gpu_softmax(x)).passed
