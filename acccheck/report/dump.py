@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,9 @@ class Dump:
     unit: plan.Unit
     sources: tuple[KernelSource, ...]
     tolerance: str = ""
+    # Inductor's settings that were not at their defaults when the graph was compiled.
+    options: dict[str, Any] = field(default_factory=dict)
+    suspects: tuple[str, ...] = ()  # the ops of the slice that the first failure points to
     format: int = FORMAT
 
 
@@ -45,6 +49,12 @@ def write(folder: Path, dump: Dump) -> None:
     copy_support(folder)
     write_text(folder / DESCRIPTION, plan.to_json(dump, indent=1) + "\n")
     write_text(folder / SCRIPT, replay_script(dump))
+
+
+def name_suspects(folder: Path, suspects: tuple[str, ...]) -> None:
+    """They are found after the folder is written, so that nothing can cost the user the dump."""
+    named = dataclasses.replace(read(folder), suspects=suspects)
+    write_text(folder / DESCRIPTION, plan.to_json(named, indent=1) + "\n")
 
 
 def read(folder: Path) -> Dump:

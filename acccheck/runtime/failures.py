@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from .. import kernels
+from ..diagnosis import patterns, telling
+from ..diagnosis.culprit import Finding
+from ..diagnosis.launch import diagnose
+from ..errors import InputError
 from ..plan import Op
 from ..report import dump
 from ..report.log import logger, printable
@@ -15,7 +21,7 @@ from ..report.results import Failure
 from ..report.sources import shorten
 from ..skips import reason_for
 from ..verdict import Verdict
-from .dumping import dump_failure
+from .dumping import compile_options, dump_failure
 from .evidence import Evidence
 from .ledger import Clobbered
 from .schedule import Schedule, Station
@@ -34,26 +40,39 @@ def mismatch(schedule: Schedule, evidence: Evidence, verdict: Verdict) -> None:
     snapshot = None
     if schedule.settings.max_snapshots:
         snapshot = _attempt("the dump", lambda: dump_failure(schedule, evidence, verdict))
+    saved = f"saved input snapshot to {snapshot.name}" if snapshot else "no snapshot saved"
+    opening = [
+        *(
+            f"{_HEADLINE} {check.accused.name}, {wrong.describe()}, dump_path: {check.folder}"
+            for wrong in verdict.mismatches[:_MAX_OUTPUTS]
+        ),
+        f"kernel={check.accused.name} invocation=#{evidence.invocation} FAIL: {saved}",
+    ]
+    # Ahead of the diagnosis, which runs more code from a compiler that has just been wrong.
+    _log(opening[-1:] if earlier else opening)
     ops = check.unit.slice.ancestors(
         *(check.unit.slice.outputs[m.output] for m in verdict.mismatches)
     )
-    details = _investigate(evidence)
-    lines = [
-        f"{_HEADLINE} {check.accused.name}, {wrong.describe()}, dump_path: {check.folder}"
-        for wrong in verdict.mismatches[:_MAX_OUTPUTS]
+    finding = _diagnose(schedule, evidence, verdict, earlier)
+    guilty = (finding and telling.place(finding)) or _last_with_source(ops)
+    details = _investigate(evidence, verdict) | (telling.details(finding) if finding else {})
+    advice = [
+        f"  {line}"
+        for line in (
+            *_place(guilty, ops),
+            *(telling.lines(finding) if finding else ()),
+            *_for_people(evidence, verdict, details, snapshot),
+        )
     ]
-    saved = f"saved input snapshot to {snapshot.name}" if snapshot else "no snapshot saved"
-    lines.append(f"kernel={check.accused.name} invocation=#{evidence.invocation} FAIL: {saved}")
-    told = len(lines)
-    lines += (f"  {line}" for line in _for_people(evidence, verdict, ops, details, snapshot))
     failure = dataclasses.replace(
-        _failure(schedule, check.accused, evidence.invocation, lines, ops),
+        _failure(schedule, check.accused, evidence.invocation, opening + advice, ops, guilty),
+        culprit=finding and finding.culprit,
         snapshot=snapshot and session.folder.relative(snapshot),
         script=check.folder and session.folder.relative(check.folder / dump.SCRIPT),
         mismatches=[dataclasses.asdict(wrong) for wrong in verdict.mismatches],
         details=details,
     )
-    _publish(schedule, failure, lines[told - 1 : told] if earlier else lines)
+    _publish(schedule, failure, [] if earlier else advice)
 
 
 def clobbering(
@@ -70,14 +89,14 @@ def clobbering(
     lines = [
         f"{_HEADLINE} {accused.name}, overwrote {victim}, which is not its output",
         f"kernel={accused.name} invocation=#{invocation} FAIL: clobbered {clobbered.content}",
-        *(f"  {line}" for line in _place(ops)),
+        *(f"  {line}" for line in _place(_last_with_source(ops), ops)),
         "  Likely a real kernel bug: the value's checksum changed while it waited to be read.",
     ]
     if others:
         names = ", ".join(station.name for station in others[-_MAX_OPS:])
         lines.append(f"  These ran in the same interval, and may be at fault instead: {names}")
     details = {"clobbered": clobbered.content, "made_by": maker}
-    failure = _failure(schedule, accused, invocation, lines, ops)
+    failure = _failure(schedule, accused, invocation, lines, ops, _last_with_source(ops))
     _publish(schedule, dataclasses.replace(failure, details=details), lines)
 
 
@@ -95,9 +114,13 @@ def _is_repeat(schedule: Schedule, earlier: list[Failure]) -> bool:
 
 
 def _failure(
-    schedule: Schedule, accused: Station, invocation: int, lines: list[str], ops: Sequence[Op]
+    schedule: Schedule,
+    accused: Station,
+    invocation: int,
+    lines: list[str],
+    ops: Sequence[Op],
+    guilty: Op | None,
 ) -> Failure:
-    last = _last_with_source(ops)
     return Failure(
         level="kernel",
         name=accused.name,
@@ -106,19 +129,65 @@ def _failure(
         id=accused.kernel.id if accused.kernel else "",
         graph=schedule.graph,
         ops=_targets(ops),
-        source=shorten(last.source) if last else None,
+        source=shorten(guilty.source) if guilty else None,
     )
 
 
 def _publish(schedule: Schedule, failure: Failure, lines: Sequence[str]) -> None:
-    for line in lines:
-        logger.error(printable(line))
+    _log(lines)
     schedule.session.fail(failure)
 
 
-def _investigate(evidence: Evidence) -> dict[str, Any]:
+def _log(lines: Sequence[str]) -> None:
+    for line in lines:
+        logger.error(printable(line))
+
+
+def _diagnose(
+    schedule: Schedule, evidence: Evidence, verdict: Verdict, earlier: Sequence[Failure]
+) -> Finding | None:
+    """Once for each kernel: its later failures repeat what the first one found."""
+    check, session = evidence.check, schedule.session
+    if earlier:
+        return telling.recalled(earlier[0].details, check.unit.slice)
+
+    def look() -> Finding:
+        return diagnose(
+            check.unit,
+            {**check.sizes(evidence.arguments), **evidence.arguments},
+            evidence.inputs,
+            [wrong.output for wrong in verdict.mismatches],
+            compile_options(check),
+            schedule.settings,
+            session.report.failures,
+        )
+
+    finding = _attempt("the guilty op", look)
+    if finding and check.folder:
+        with session.lock, session.folder.writing(), contextlib.suppress(InputError):
+            dump.name_suspects(check.folder, tuple(op.name for op in finding.suspects))
+    return finding
+
+
+def _pattern(evidence: Evidence, verdict: Verdict) -> str:
+    """Of the wrong output that is nearest to the fault."""
+    check, part = evidence.check, evidence.check.unit.slice
+    at, mask = min(
+        zip((wrong.output for wrong in verdict.mismatches), verdict.masks, strict=True),
+        key=lambda pair: len(part.ancestors(part.outputs[pair[0]])),
+    )
+    blocks = []
+    if (kernel := check.accused.kernel) and kernel.backend == "triton":
+        config = kernels.launch_config(check.names[kernel.name])
+        blocks = [size for name, size in config.items() if "BLOCK" in name]
+    found = patterns.describe(mask, evidence.actual[at], verdict.expected[at], blocks)
+    return found if len(part.outputs) == 1 else f"in output {at}, {found}"
+
+
+def _investigate(evidence: Evidence, verdict: Verdict) -> dict[str, Any]:
     stations = evidence.check.stations
     return {
+        "pattern": _attempt("the pattern", lambda: _pattern(evidence, verdict)),
         "size_disagreements": _attempt("the sizes", evidence.size_disagreements) or [],
         "overwritten_inputs": evidence.overwritten_inputs(),
         "repeatable": _attempt("a second launch", evidence.repeats),
@@ -137,13 +206,10 @@ def _attempt(what: str, action: Callable[[], Found]) -> Found | None:
 
 
 def _for_people(
-    evidence: Evidence,
-    verdict: Verdict,
-    ops: Sequence[Op],
-    details: dict[str, Any],
-    snapshot: Path | None,
+    evidence: Evidence, verdict: Verdict, details: dict[str, Any], snapshot: Path | None
 ) -> Iterator[str]:
-    yield from _place(ops)
+    if details["pattern"]:
+        yield f"Wrong elements: {details['pattern']}."
     yield verdict.mismatches[0].accuracy()
     if others := details["checked_with"]:
         yield f"Checked together with {', '.join(others)}; the fault may be in any of them."
@@ -155,7 +221,9 @@ def _for_people(
     elif details["repeatable"] is not None:
         yield "A second launch on the same inputs gave OTHER bits: a race, or faulty hardware."
     if snapshot:
-        yield f"Replay: {shlex.join(['python', str(snapshot.with_name(dump.SCRIPT)), snapshot.name])}"
+        script = str(snapshot.with_name(dump.SCRIPT))
+        yield f"Replay: {shlex.join(['python', script, snapshot.name])}"
+        yield f"Shrink it to a bug report: {shlex.join(['acccheck', 'minimize', str(snapshot)])}"
     if kernel := evidence.check.accused.kernel:
         yield f"Work round it: ACCCHECK_FALLBACK={shlex.quote(kernel.id)}"
 
@@ -171,9 +239,11 @@ def _assessment(evidence: Evidence, disagreements: list[str]) -> str:
     return f"Likely a real kernel bug: kernel and reference had the same inputs, and {agreed}."
 
 
-def _place(ops: Sequence[Op]) -> Iterator[str]:
-    if last := _last_with_source(ops):
-        yield f"Source: {shorten(last.source)}: {last.code}"
+def _place(guilty: Op | None, ops: Sequence[Op]) -> Iterator[str]:
+    if guilty:
+        yield f"Source: {shorten(guilty.source)}: {guilty.code}"
+        if guilty.module:
+            yield f"Module: {guilty.module}"
     if targets := _targets(ops):
         more = f" and {len(targets) - _MAX_OPS} more" if len(targets) > _MAX_OPS else ""
         yield f"Ops: {', '.join(targets[-_MAX_OPS:])}{more}"
