@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from ..reference.memory import poison
@@ -69,9 +69,11 @@ class Call:
             for check, variable in station.after:
                 if check not in self._skips:
                     self._keeper.keep(check, variable, results[variable.position])
+            # First, since a launch that wrote to its inputs has spoiled them for the reference.
+            self._audit(lambda ledger: self._blame(ledger.after(index)))
             if station.ending:
                 self._conclude(station.ending, results)
-            self._audit(station, results)
+            self._audit(lambda ledger: ledger.record(index, station.step, results))
         self._outcomes.answer(station)
 
     def _excuse(self, check: Check) -> str:
@@ -146,7 +148,7 @@ class Call:
         outcomes = [self._outcomes[station] for station in check.stations]
         if verdict.passed:
             outcomes[-1].ill_conditioned = verdict.ill_conditioned
-        elif any(outcome.failed for outcome in outcomes[:-1]):
+        elif any(outcome.failed for outcome in outcomes):
             self._skips[check] = Reason.UPSTREAM.text()
         else:
             for station in check.stations:
@@ -155,10 +157,10 @@ class Call:
             failures.mismatch(self._schedule, evidence, verdict)
         return not verdict.passed
 
-    def _audit(self, station: Station, results: Sequence[Any]) -> None:
+    def _audit(self, action: Callable[[Ledger], None]) -> None:
         try:
             if self._ledger:
-                self._blame(self._ledger.after(station.index, station.step, results))
+                action(self._ledger)
         except Exception as error:
             logger.debug("keeping checksums", exc_info=True)
             self._ledger = None

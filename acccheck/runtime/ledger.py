@@ -67,13 +67,15 @@ class Ledger:
         self._outputs = [tensor.data_ptr() for tensor in (*updated, *fresh)]
         return found
 
-    def after(self, index: int, step: Step, results: Sequence[Any]) -> list[Clobbered]:
+    def after(self, index: int) -> list[Clobbered]:
         found = self._verify([*self._own, *self._neighbours()], index + 1)
         self._own = []
         self._drop(entry for entry in self._entries.values() if entry.last_read <= index)
+        return found
+
+    def record(self, index: int, step: Step, results: Sequence[Any]) -> None:
         for position, content, last_read in step.makes:
             self._enter(content, results[position], index, index + 1, last_read)
-        return found
 
     def _neighbours(self) -> list[_Entry]:
         def distance(entry: _Entry) -> int:
