@@ -98,7 +98,7 @@ def _kernel(entry: dict[str, Any]) -> KernelRecord:
 
 def _record(kind: type[Record], entry: dict[str, Any]) -> Record:
     """Fields that this version does not know are left out."""
-    types = _field_types(kind)
+    types = _field_types(typing.cast(Any, kind))
     values = {name: value for name, value in entry.items() if name in types}
     for name, value in values.items():
         outer, inner = types[name]

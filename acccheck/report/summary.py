@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from .log import printable
-from .results import Failure, KernelRecord, Report, Tally
+from .results import Failure, GraphRecord, KernelRecord, Report, Tally
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
 # Of each kind of detail; report.json has them all.
@@ -69,7 +69,8 @@ def _skips(report: Report) -> Iterator[str]:
 
 
 def _ill_conditioned(report: Report) -> Iterator[str]:
-    for record in (*report.kernels, *report.graphs):
+    records: list[KernelRecord | GraphRecord] = [*report.kernels, *report.graphs]
+    for record in records:
         if record.ill_conditioned:
             yield (
                 f"ill-conditioned: {record.name} passed, but rounding alone decides some values "

@@ -40,8 +40,11 @@ def observe(session: Session, evidence: Evidence, verdict: Verdict) -> None:
     try:
         due = record.judged in _MEASURED or not (verdict.passed or record.failed)
         watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
-        new_nan = watched and _has_nan(evidence.actual)
-        if (due or new_nan) and not _has_undefined(evidence):
+        if not (due or watched) or _has_undefined(evidence):
+            return
+        if watched and _has_nan(evidence.actual):
+            _note_first_nan(session, record, evidence, verdict)
+        elif due:
             _measure(session, record, evidence, verdict)
     except Exception:
         logger.debug("measuring %s", record.name, exc_info=True)
@@ -58,16 +61,29 @@ def describe(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> list[dict[
     return [_entry(output, *row) for output, row in zip(actual, table, strict=True)]
 
 
-def _measure(session: Session, record: KernelRecord, evidence: Evidence, verdict: Verdict) -> None:
+def _measure(
+    session: Session, record: KernelRecord, evidence: Evidence, verdict: Verdict
+) -> Sequence[Tensor]:
+    """Returns eager's outputs."""
     expected = verdict.expected or evidence.check.judge.expected(evidence.inputs)
     outputs = describe(evidence.actual, expected)
-    with_nan = [at for at, output in enumerate(outputs) if output["nan"]]
     with session.lock:
         record.add_outputs(outputs)
-    if with_nan and record.first_nan is None:
-        record.first_nan = _first_nan(evidence, with_nan[0], expected)
-        if not any(k.first_nan for k in session.report.kernels if k is not record):
-            session.save()  # a job seldom outlives its first NaN by long
+    return expected
+
+
+def _note_first_nan(
+    session: Session, record: KernelRecord, evidence: Evidence, verdict: Verdict
+) -> None:
+    """The launch is noted first: if looking into it fails, that is not tried at every launch."""
+    is_runs_first = session.report.first_nan() is None
+    output = next(at for at, value in enumerate(evidence.actual) if _has_nan([value]))
+    place = {"time_ns": time.time_ns(), "invocation": evidence.invocation, "output": output}
+    record.first_nan = place
+    expected = _measure(session, record, evidence, verdict)
+    record.first_nan = place | _origin(evidence, output, expected)
+    if is_runs_first:
+        session.save()  # a job seldom outlives its first NaN by long
 
 
 def _has_nan(values: Sequence[Any]) -> bool:
@@ -101,7 +117,7 @@ def _figures(actual: Tensor, expected: Tensor) -> Tensor:
 
 def _chunks(actual: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     if actual.numel() > _CHUNK:
-        dim = max(range(actual.dim()), key=lambda d: (actual.size(d) > 1, actual.stride(d)))
+        dim = max(range(actual.dim()), key=lambda d: (actual.shape[d] > 1, actual.stride()[d]))
         for halves in zip(actual.chunk(2, dim), expected.chunk(2, dim), strict=True):
             yield from _chunks(*halves)
     elif actual.numel():
@@ -126,20 +142,13 @@ def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
     }
 
 
-def _first_nan(evidence: Evidence, output: int, expected: Sequence[Tensor]) -> dict[str, Any]:
-    """`origin` is `kernel` if eager has no NaN there, `input` if it was read, and else `op`."""
-    origin, op = "kernel", None
-    if _has_nan([expected[output]]):
-        op = _op_that_made_nan(evidence, output)
-        origin = "op" if op else "input"
-    return {
-        "time_ns": time.time_ns(),
-        "invocation": evidence.invocation,
-        "output": output,
-        "origin": origin,
-        "op": op.target if op else None,
-        "source": shorten(op.source) if op and op.source else None,
-    }
+def _origin(evidence: Evidence, output: int, expected: Sequence[Tensor]) -> dict[str, Any]:
+    """`kernel` if eager has no NaN there, `op` if an op of the slice made it, and else `input`."""
+    if not _has_nan([expected[output]]):
+        return {"origin": "kernel"}
+    if (op := _op_that_made_nan(evidence, output)) is None:
+        return {"origin": "input"}
+    return {"origin": "op", "op": op.target, "source": shorten(op.source) or None}
 
 
 def _op_that_made_nan(evidence: Evidence, output: int) -> Op | None:

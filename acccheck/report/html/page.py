@@ -63,6 +63,7 @@ def _run(job: Job) -> dict[str, Any]:
         "skips": sum((Counter(k.skip_reasons) for k in report.kernels), Counter()).most_common(),
         "first_nan": nan and summary.describe_nan(nan),
         "watched": any(kernel.measured for kernel in report.kernels),
+        "unwatched": sum(1 for kernel in report.kernels if kernel.judged and not kernel.measured),
         "kernels": [_row(k, places.get(k.id or k.name)) for k in report.kernels],
     }
 

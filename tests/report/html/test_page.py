@@ -74,7 +74,7 @@ def test_a_failure_with_its_heat_map_and_code(visit, tmp_path):
     saved(failing_run(tmp_path), tmp_path)
     page = visit()
     assert page.inner_text("h1") == "Mismatch found"
-    assert page.inner_text(".tile") == "80%\ncoverage: 8 of 10 launches"
+    assert page.inner_text(".tile") == "80%\ncoverage of 10 launches"
     assert page.locator(".marked").all_inner_texts() == [
         "y = x.relu()",
         "relu = aten.relu.default(add)",
