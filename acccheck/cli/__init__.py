@@ -22,6 +22,7 @@ COMMANDS = (
     "run",
     "report",
     "replay",
+    "minimize",
     "sweep",
 )
 

@@ -1,0 +1,53 @@
+"""A kernel's folder, read back for the commands that work on it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from . import program
+from .errors import InputError
+from .replaying import find_snapshot
+from .report import dump as dumps
+from .snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class KernelDump:
+    dump: dumps.Dump
+    path: Path  # of the snapshot
+    snapshot: Snapshot
+
+    @classmethod
+    def read(cls, folder: Path, given: Path | None) -> KernelDump:
+        """Without a snapshot given, the folder's first failure, or else its first launch."""
+        dump = dumps.read(folder)
+        path = given or find_snapshot(folder)
+        snapshot = Snapshot.load(path)
+        if snapshot.name != dump.kernel:
+            raise InputError(f"{path} is a snapshot of {snapshot.name!r}, not of {dump.kernel}")
+        if any(variable.name not in snapshot.arguments for variable in dump.unit.variables):
+            raise InputError(f"{path} is from another launch site of {dump.kernel}")
+        return cls(dump, path, snapshot)
+
+    @property
+    def is_triton(self) -> bool:
+        return any(source.definition.backend == "triton" for source in self.dump.sources)
+
+    def arguments(self, device: str) -> dict[str, Any]:
+        """A copy of the launch's arguments, with every symbol."""
+        arguments = self.snapshot.arguments_on(device)
+        return {**self._functions["sizes"](**arguments), **arguments}
+
+    def inputs(self, arguments: Mapping[str, Any]) -> Sequence[Any]:
+        """The reference's."""
+        return self._functions["inputs"](**arguments)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _functions(self) -> dict[str, Any]:
+        unit = self.dump.unit
+        source = program.sizes_source(unit) + program.inputs_source(unit)
+        return program.define(source, program.namespace(unit.device))

@@ -1,0 +1,141 @@
+"""Runs a subject eagerly, op by op, to learn what its text does not tell."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ..copies import copy_values, has_memory, storage_key
+from ..plan import Op
+from ..stages.isolation import isolated
+from ..verdict.record import record
+from .subject import Recipe, Subject, statement
+
+
+class Invalid(Exception):
+    """Eager cannot run it, so it is no candidate."""
+
+
+@dataclass
+class Facts:
+    tensors: set[str] = field(default_factory=set)  # inputs and ops that are one tensor
+    numbers: set[str] = field(default_factory=set)
+    with_grad: set[str] = field(default_factory=set)
+    effects: set[str] = field(default_factory=set)  # ops that write, or that change a mode
+    random: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)  # inputs
+    taken: dict[str, Any] = field(default_factory=dict)
+
+
+def namespace(device: str) -> dict[str, Any]:
+    """What the text of ops may name."""
+    return {
+        "torch": torch,
+        "aten": torch.ops.aten,
+        "prims": torch.ops.prims,
+        "math": math,
+        "operator": operator,
+        "inf": math.inf,
+        "nan": math.nan,
+        "DEVICE": device,
+    }
+
+
+def evaluate(subject: Subject, kept: Collection[str] | None = None) -> Facts:
+    """`taken` gets what the ops in `kept` need from the rest, as it is at its first use."""
+    try:
+        # On a thread of its own, since an op may switch grad mode or autocast.
+        return isolated(lambda: _evaluate(subject, kept))
+    except Exception as error:
+        raise Invalid(f"{type(error).__name__}: {error}") from None
+
+
+def _evaluate(subject: Subject, kept: Collection[str] | None) -> Facts:
+    recipe, facts = subject.recipe, Facts(with_grad=set(subject.recipe.requires_grad))
+    scope = _scope(recipe)
+    scope.update(
+        zip(subject.values, copy_values(list(subject.values.values()), margin=None), strict=True)
+    )
+    for name in subject.values:
+        _classify(facts, name, scope[name])
+    dtype = getattr(torch, recipe.autocast.removeprefix("torch."), None)
+    with torch.autocast(recipe.device, dtype, enabled=bool(dtype)):
+        for op in recipe.ops:
+            if kept is not None and op.name in kept:
+                _take(facts, subject, scope, [name for name in op.uses if name not in kept])
+            _step(facts, op, scope, subject)
+    return facts
+
+
+def _scope(recipe: Recipe) -> dict[str, Any]:
+    if any(needs_inductor(op.call) for op in recipe.ops):
+        import torch._inductor.inductor_prims  # noqa: F401
+    scope = namespace(recipe.device)
+    exec("\n".join(recipe.subgraphs), scope)
+    return scope
+
+
+def needs_inductor(text: str) -> bool:
+    """Whether it names one of the prims that Inductor defines."""
+    return any(f"prims.{start}" in text for start in ("inductor_", "_", "fma", "prepare_"))
+
+
+def _take(facts: Facts, subject: Subject, scope: dict[str, Any], names: Sequence[str]) -> None:
+    for name in (name for name in names if name not in facts.taken):
+        unchanged = name in subject.values and name not in facts.written
+        facts.taken[name] = subject.values[name] if unchanged else copy_values([scope[name]])[0]
+
+
+def _step(facts: Facts, op: Op, scope: dict[str, Any], subject: Subject) -> None:
+    device = subject.recipe.device
+    used = [leaf for leaf in tree_leaves([scope[name] for name in op.uses]) if has_memory(leaf)]
+    versions, state = [tensor._version for tensor in used], _random_state(device)
+    code = compile(ast.Module([statement(op)], []), "<op>", "exec")
+    if not _guarded(lambda: exec(code, scope), device):
+        state = None
+    if state is None or not torch.equal(state, _random_state(device)):
+        facts.random.add(op.name)
+    changed = {storage_key(t) for t, v in zip(used, versions, strict=True) if t._version != v}
+    facts.written.update(
+        name
+        for name in subject.values
+        if has_memory(scope[name]) and storage_key(scope[name]) in changed
+    )
+    result = scope.setdefault(op.name, None)
+    _classify(facts, op.name, result)
+    if changed or result is None or isinstance(result, torch.autocast):
+        facts.effects.add(op.name)
+    differentiable = not isinstance(result, Tensor) or result.is_floating_point()
+    if differentiable and facts.with_grad.intersection(op.uses) and op.target != "detach":
+        facts.with_grad.add(op.name)
+
+
+def _guarded(action: Callable[[], None], device: str) -> bool:
+    """On a GPU a bad index would end the process, so it raises here. False if it drew numbers."""
+    if device == "cpu":
+        action()
+        return True
+    return not record(lambda: action() or (), [])[1].random
+
+
+def _random_state(device: str) -> Any:
+    return (
+        torch.get_rng_state()
+        if device == "cpu"
+        else torch.get_device_module(device).get_rng_state()
+    )
+
+
+def _classify(facts: Facts, name: str, value: Any) -> None:
+    if isinstance(value, Tensor):
+        facts.tensors.add(name)
+    elif isinstance(value, (int, float)):
+        facts.numbers.add(name)

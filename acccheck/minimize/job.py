@@ -1,0 +1,127 @@
+"""One run of `acccheck minimize`: find a start, shrink it, confirm it, write it down."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..files import atomic, write_text
+from . import issue
+from .evaluation import Invalid
+from .script import INPUTS, Runner
+from .search import Failing, Search
+from .starts import Case
+from .trials import Trials, assertion_of
+
+REPRO, ISSUE = "repro.py", "issue.md"
+_RUNNER_NOTES = {
+    Runner.STOCK: "The bug is in Inductor's Triton code. The script runs it on a CPU, in Triton's "
+    "interpreter; for a GPU, drop those lines and `cpu_backend`, and move the inputs there.",
+    Runner.CORRECTED: "The bug is in Inductor's Triton code, and was seen on a CPU, in Triton's "
+    "interpreter as corrected by acccheck. The script's first lines say how to run it.",
+}
+
+
+@dataclass(frozen=True)
+class Repro:
+    text: str
+    message: str  # of the assertion, in a fresh process
+    notes: tuple[str, ...]
+
+
+def minimize(
+    case: Case, trials: Trials, seconds: float, say: Callable[[str], None]
+) -> Repro | None:
+    """Writes beside the snapshot. None if no function that was tried fails in a fresh process."""
+    folder = case.snapshot.parent
+    search = Search(trials, case.aspects, case.anchor, time.monotonic() + seconds)
+    # Should the smallest one fail by luck alone, as a stray read may, an earlier one will do.
+    steps = list(_shrunk(case, search, trials, say))
+    for failing in _last_and_first(steps):
+        if repro := _confirmed(failing, say):
+            _save_inputs(failing, folder)
+            write_text(folder / REPRO, repro.text)
+            summary = failing.wrong.summary
+            page = issue.with_repro(case, summary, repro.text, repro.message, repro.notes)
+            write_text(folder / ISSUE, page)
+            return repro
+    return None
+
+
+def _last_and_first(steps: list[Failing]) -> list[Failing]:
+    return steps[-1:] if not steps or steps[0] is steps[-1] else [steps[-1], steps[0]]
+
+
+def _shrunk(
+    case: Case, search: Search, trials: Trials, say: Callable[[str], None]
+) -> Iterator[Failing]:
+    for start in case.starts:
+        try:
+            subject = start()
+            if subject.recipe.ops and search.start(subject):
+                break
+            outcome = f"cannot be run ({trials.last_error})" if trials.last_error else "are right"
+            say(f"compiled by themselves, {len(subject.recipe.ops)} ops {outcome}")
+        except Invalid as error:
+            say(f"a part of the graph does not run by itself ({error})")
+    else:
+        return
+    say(f"reproduced: {_size(search.best)}")
+    yield search.best
+    for name, step in (
+        ("ops", search.shrink_ops),
+        ("settings", search.shrink_settings),
+        ("shapes", search.shrink_shapes),
+        ("values", search.shrink_values),
+    ):
+        step()
+        say(f"shrank the {name}: {_size(search.best)}, after {trials.count} tries")
+    yield search.best
+
+
+def _size(failing: Failing) -> str:
+    candidate = failing.candidate
+    numbers = sum(block.data.numel() for block in candidate.blocks)
+    return f"{len(candidate.subject.recipe.ops)} ops on {numbers:,} numbers"
+
+
+def _confirmed(failing: Failing, say: Callable[[str], None]) -> Repro | None:
+    candidate, wrong = failing.candidate, failing.wrong
+    interpreted = candidate.subject.recipe.interpreted
+    for runner in (Runner.STOCK, Runner.CORRECTED) if interpreted else (Runner.NATIVE,):
+        text = candidate.script.repro(failing.seen, wrong.rtol, wrong.atol, candidate.seed, runner)
+        with tempfile.TemporaryDirectory(prefix="acccheck_repro_") as name:
+            _save_inputs(failing, Path(name))
+            write_text(Path(name, REPRO), text)
+            message = assertion_of(Path(name, REPRO), interpreted=runner is Runner.CORRECTED)
+        # Triton's own interpreter has faults too, so there it must fail in the very same way.
+        if message and (runner is not Runner.STOCK or _agree(message, wrong.message)):
+            return Repro(text, message, tuple(_notes(failing, runner)))
+    say(f"a fresh process does not show the bug in {_size(failing)}")
+    return None
+
+
+def _agree(message: str, known: str) -> bool:
+    """The first lines say what differs, and in how many elements."""
+    return not known or message.splitlines()[:3] == known.strip().splitlines()[:3]
+
+
+def _notes(failing: Failing, runner: Runner) -> Iterator[str]:
+    blocks = failing.candidate.blocks
+    if runner in _RUNNER_NOTES:
+        yield _RUNNER_NOTES[runner]
+    if not all(block.text for block in blocks):
+        yield f"Random inputs do not show it: attach `{INPUTS}`, which holds values from the real run."
+    elif not all(block.seeded for block in blocks):
+        yield "Random inputs do not show it, so the script has some numbers from the real run."
+
+
+def _save_inputs(failing: Failing, folder: Path) -> None:
+    if saved := [block.data for block in failing.candidate.blocks if not block.text]:
+        with atomic(folder / INPUTS) as file:
+            torch.save(saved, file)

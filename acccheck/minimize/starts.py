@@ -1,0 +1,177 @@
+"""From a dump to the subjects that may show its failure, the smallest first."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..diagnosis.pieces import all_values, as_lowered, can_compile, piece
+from ..dumped import KernelDump
+from ..errors import InputError
+from ..plan import Op
+from ..stages.dump import is_graph_dump, read_index
+from . import cutting, surroundings
+from .evaluation import evaluate
+from .script import Aspect
+from .subject import ONES, RAMP, Recipe, Subject
+
+Start = Callable[[], Subject]
+# Lines this near the guilty one are taken for its function.
+_NEARBY = 10
+
+
+@dataclass(frozen=True)
+class Case:
+    """A failure, as much as minimizing and reporting it takes."""
+
+    title: str  # where it went wrong, for people
+    snapshot: Path
+    starts: Sequence[Start]
+    device: str
+    aspects: tuple[Aspect, ...] = (Aspect.VALUES,)
+    anchor: str = ""  # the guilty file:line
+    tolerance: str = ""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    findings: tuple[str, ...] = ()  # sentences for the issue
+
+
+def read_case(folder: Path, given: Path | None) -> Case:
+    return _graph_case(folder, given) if is_graph_dump(folder) else _kernel_case(folder, given)
+
+
+def _graph_case(folder: Path, given: Path | None) -> Case:
+    index = read_index(folder)
+    try:
+        facts, snapshot = index["facts"], folder / Path(index["snapshot"]).name
+        said = " ".join(facts["differences"])
+        stage, culprit, source = facts["stage"], facts["culprit"], facts["source"] or ""
+    except (LookupError, TypeError):
+        raise InputError(f"{folder} is damaged") from None
+    if given and given.resolve() != snapshot.resolve():
+        raise InputError(f"{given} is not the snapshot of this graph, which is {snapshot.name}")
+    whole = surroundings.load(folder)
+    anchor = (
+        next((o.source for o in whole.recipe.ops if source and o.source.endswith(source)), "")
+        if whole
+        else ""
+    )
+    words = {Aspect.VALUES: "", Aspect.ALIASING: "memory", Aspect.ZERO_SIGN: "sign"}
+    return Case(
+        title=f"the {stage} stage" + (f" ({culprit})" if culprit else ""),
+        snapshot=snapshot,
+        starts=list(_in_graph(whole, anchor, [])) if whole else [],
+        device=whole.recipe.device if whole else ", ".join(facts.get("devices", ())),
+        aspects=tuple(aspect for aspect, word in words.items() if word in said),
+        anchor=anchor,
+        tolerance=facts.get("tolerance") or "",
+        options=whole.recipe.options if whole else {},
+        findings=(
+            f"The first stage of the compiler whose result differs from eager's is `{stage}`.",
+            *([f"Within that stage it was narrowed down to `{culprit}`."] if culprit else []),
+        ),
+    )
+
+
+def _kernel_case(folder: Path, given: Path | None) -> Case:
+    dumped = KernelDump.read(folder, given)
+    dump, part = dumped.dump, dumped.dump.unit.slice
+    suspects = [op for op in part.ops if op.name in dump.suspects]
+    anchor = suspects[0].source if len({op.source for op in suspects}) == 1 else ""
+    device = surroundings.require_device(dump.unit.device)
+    whole = surroundings.load(folder)
+    in_graph = list(_in_graph(whole, anchor, [op.source for op in part.ops])) if whole else []
+    findings = [f"A generated kernel, `{dump.kernel}`, disagrees with its part of the FX graph."]
+    if len(suspects) == 1:
+        findings.append(f"It first goes wrong at `{suspects[0].target}`.")
+    return Case(
+        title=suspects[0].target if len(suspects) == 1 else f"the kernel {dump.kernel}",
+        snapshot=dumped.path,
+        # The user's own ops read better than a slice's, and have fewer sizes written into them.
+        starts=[*in_graph[:1], lambda: _from_slice(dumped, device), *in_graph[1:]],
+        device=device,
+        anchor=anchor,
+        tolerance=dump.tolerance,
+        options=_chosen_options(dump.options, device),
+        findings=tuple(findings),
+    )
+
+
+def _in_graph(whole: Subject, anchor: str, lines: Sequence[str]) -> Iterator[Start]:
+    """Ever larger parts of the graph around the guilty line."""
+    ops = whole.recipe.ops
+    near = [op.name for op in ops if anchor and _distance(op.source, anchor) <= _NEARBY]
+    fused = [op.name for op in ops if op.source in lines or op.name in near]
+    for names in dict.fromkeys(map(tuple, (near, fused, [op.name for op in ops]))):
+        if names:
+            yield lambda names=names: cutting.only(whole, evaluate(whole), names)  # type: ignore[misc]
+    if whole.recipe.backward == ONES:
+        every = [op.name for op in ops]
+        yield lambda: cutting.only(whole.but(backward=RAMP), evaluate(whole), every)
+
+
+def _distance(first: str, second: str) -> float:
+    (file, _, line), (other, _, other_line) = first.rpartition(":"), second.rpartition(":")
+    return abs(int(line) - int(other_line)) if file and file == other else float("inf")
+
+
+def _from_slice(dumped: KernelDump, device: str) -> Subject:
+    dump, part = dumped.dump, dumped.dump.unit.slice
+    values = all_values(part, dumped.inputs(dumped.arguments(device)), device)
+    plain = {op.name: ops for op in part.ops if (ops := _plain_ops(op))}
+    kept = piece(part, [name for name in part.outputs if name in plain], lambda n: n not in plain)
+    ops = [op for own in kept.ops for op in plain[own.name]]
+    ops = [dataclasses.replace(op, uses=(*op.uses, *_named(op.call, part.symbols))) for op in ops]
+    recipe = Recipe(
+        tuple(ops),
+        kept.outputs,
+        part.subgraphs,
+        device,
+        interpreted=device == "cpu" and dumped.is_triton,
+        options=_chosen_options(dump.options, device),
+        dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
+    )
+    subject = Subject(recipe, {name: values[name] for name in (*kept.inputs, *part.symbols)})
+    return cutting.only(subject, evaluate(subject), [op.name for op in ops])
+
+
+def _chosen_options(options: dict[str, Any], device: str) -> dict[str, Any]:
+    """Inductor itself turns padding off while it compiles for a CPU."""
+    return {k: v for k, v in options.items() if (k, device) != ("comprehensive_padding", "cpu")}
+
+
+def _named(text: str, names: Sequence[str]) -> list[str]:
+    return [name for name in names if re.search(rf"\b{name}\b", text)]
+
+
+def _plain_ops(op: Op) -> list[Op]:
+    """The op without the reference's helpers; nothing if it cannot do without them."""
+    if not can_compile(op):
+        return []
+    tree = _WithoutLayouts().visit(ast.parse(as_lowered(op).call, mode="eval").body)
+    ops = [dataclasses.replace(op, call=ast.unparse(tree))]
+    match tree:
+        case ast.Call(
+            func=ast.Attribute(attr="mutated"), args=[before, ast.Lambda() as change, *_]
+        ):
+            write = re.sub(r"\bit\b", op.name, ast.unparse(change.body))
+            ops = [
+                dataclasses.replace(op, call=f"{ast.unparse(before)}.clone()"),
+                dataclasses.replace(
+                    op, name=f"{op.name}_write", call=write, uses=(op.name, *op.uses)
+                ),
+            ]
+    helpers = ("eager", "memory", "registry")
+    return [] if any(f"{name}." in own.call for own in ops for name in helpers) else ops
+
+
+class _WithoutLayouts(ast.NodeTransformer):
+    """In a whole function, a tensor has eager's layout by itself."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        return node.args[0] if ast.unparse(node.func) == "memory.with_strides" else node

@@ -1,0 +1,162 @@
+"""The process in which candidates are compiled, as a wrong kernel may take its process down.
+
+It reads one request a line, as JSON, and answers with one line.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..tolerance import Tolerances
+from ..verdict import Judge, Mismatch
+from .evaluation import namespace, needs_inductor
+from .script import Aspect
+
+# A script's tolerance is as loose as its bug allows, so that no rounding trips it once the bug is
+# fixed; but no looser than these, some 100,000 units of float32 and 6 of bfloat16.
+_LOOSEST, _LOOSEST_NARROW = 1e-2, 5e-2
+
+
+@dataclass(frozen=True)
+class Wrong:
+    """An observation that differs by more than rounding, and a tolerance that tells so."""
+
+    index: int
+    summary: str
+    rtol: float = 0.0  # zero for what must be exact
+    atol: float = 0.0
+    shape: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()  # of the worst element
+    message: str = ""  # of assert_close
+
+
+class Bench:
+    def __init__(self) -> None:
+        self._source, self._scope = "", dict[str, Any]()
+
+    def try_out(self, request: dict[str, Any]) -> list[Wrong]:
+        blocks = torch.load(request["blocks"], weights_only=True)
+        scope = self._defined(request["source"], request["device"])
+        aspects = [Aspect(aspect) for aspect, _ in request["observations"]]
+
+        def observe(function: Any, *given: Tensor) -> list[Tensor]:
+            with torch.enable_grad():
+                variables = scope["run"](function, *given)
+            seen = (eval(text, {}, variables) for _, text in request["observations"])
+            return [torch.as_tensor(0 if value is None else value).detach() for value in seen]
+
+        actual, expected = observe(scope["compiled"], *blocks), observe(scope["fn"], *blocks)
+        wrong = [
+            _exactly(index, aspect, actual[index], expected[index])
+            for index, aspect in enumerate(aspects)
+            if aspect is not Aspect.VALUES
+        ]
+        chosen = [index for index, aspect in enumerate(aspects) if aspect is Aspect.VALUES]
+
+        def reference(*given: Tensor) -> Sequence[Tensor]:
+            seen = observe(scope["fn"], *given)
+            return [seen[index] for index in chosen]
+
+        fixed = Tolerances.parse(request["tolerance"]) if request["tolerance"] else None
+        verdict = Judge(reference, fixed)(blocks, [actual[index] for index in chosen])
+        for mismatch, mask in zip(verdict.mismatches, verdict.masks, strict=True):
+            index = chosen[mismatch.output]
+            wrong.append(_beyond_rounding(index, mismatch, mask, actual[index], expected[index]))
+        return sorted(filter(None, wrong), key=lambda found: found.index)
+
+    def _defined(self, source: str, device: str) -> dict[str, Any]:
+        """Other values for the same function need no new compilation."""
+        if source != self._source:
+            torch.compiler.reset()
+            if needs_inductor(source):
+                import torch._inductor.inductor_prims as _  # noqa: F401
+            self._source, self._scope = "", namespace(device)
+            exec(compile(source, "<candidate>", "exec"), self._scope)
+            self._source = source
+        return self._scope
+
+
+def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> Wrong | None:
+    if aspect is Aspect.ALIASING:
+        shares = "shares" if actual else "does not share"
+        summary = f"an output {shares} memory with another tensor, unlike in eager"
+        return Wrong(index, summary) if actual != expected else None
+    if actual.shape != expected.shape or not expected.is_floating_point():
+        return None
+    flipped = (actual == 0) & (expected == 0) & (actual.signbit() != expected.signbit())
+    return Wrong(index, "zeros have another sign than in eager") if flipped.any() else None
+
+
+def _beyond_rounding(
+    index: int, mismatch: Mismatch, mask: Tensor | None, actual: Tensor, expected: Tensor
+) -> Wrong | None:
+    """None if no plain tolerance parts the wrong elements from those that merely round."""
+    from ..diagnosis.patterns import describe
+
+    summary = describe(mask, actual, expected)
+    rtol = atol = 0.0
+    if mask is not None and (expected.is_floating_point() or expected.is_complex()):
+        rtol, atol = _tolerance(actual, expected)
+        mask = mask.any(-1) if mask.dim() > actual.dim() else mask
+        close = torch.isclose(_wide(actual), _wide(expected), rtol, atol, equal_nan=True)
+        worst = abs(mismatch.samples[0].expected)
+        if (~close & ~mask).any() or atol + rtol * worst < mismatch.atol < math.inf:
+            return None
+    elif mask is not None and ((actual != expected) & ~mask).any():
+        return None
+    limits = {"rtol": rtol, "atol": atol, "equal_nan": True} if rtol else {}
+    try:
+        torch.testing.assert_close(actual, expected, **limits)  # type: ignore[arg-type]
+    except AssertionError as error:
+        position = mismatch.samples[0].position if mismatch.samples else ()
+        return Wrong(index, summary, rtol, atol, tuple(actual.shape), position, str(error))
+    return None
+
+
+def _tolerance(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+    loosest = _LOOSEST if expected.element_size() >= 4 else _LOOSEST_NARROW
+    actual, expected = _wide(actual), _wide(expected)
+    sizes = expected[expected.isfinite()].abs()
+    errors = (actual - expected).abs().nan_to_num(math.inf, math.inf)
+    errors = errors.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0)
+    scale = float(sizes.mean()) if sizes.any() else min(1.0, float(errors.max()))
+    excess = float((errors / (expected.abs().nan_to_num(0, 0) + scale)).max())
+    rtol = _rounded_down(min(loosest, excess / 2))
+    return rtol, _rounded_down(rtol * scale)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _rounded_down(number: float) -> float:
+    digits, _, exponent = f"{number:.6e}".partition("e")
+    return float(f"{digits[0]}e{exponent}") if exponent else 0.0
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    bench = Bench()
+    for line in sys.stdin:
+        try:
+            answer: Any = {
+                "wrong": [dataclasses.asdict(w) for w in bench.try_out(json.loads(line))]
+            }
+        except Exception as error:
+            answer = {"error": f"{type(error).__name__}: {str(error).strip()[:300]}"}
+        print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()
