@@ -38,6 +38,11 @@ def install_now() -> None:
     importlib.import_module(_COMPILER)
 
 
+def withdraw_announcement() -> None:
+    """The user has been told why nothing is checked."""
+    atexit.unregister(_report_if_unused)
+
+
 @contextlib.contextmanager
 def unannounced() -> Iterator[None]:
     """For our own commands, which are not a user's program that forgot to compile."""

@@ -52,6 +52,7 @@ class Binder:
         self._boxes: dict[Node, Any] = {}
         self._buffer_of: dict[str, str] = {}  # from a mutation to the buffer that it changes
         self._latest: dict[str, str] = {}
+        self._makers: dict[str, Node] = {}
         self._realized: dict[int, tuple[Any, str]] = {}  # by the identity of the loops
         self._waiting: dict[int, tuple[Value, Held]] = {}
         self._copies: list[_Copy] = []
@@ -59,6 +60,10 @@ class Binder:
 
     def buffer_of(self, content: str) -> str:
         return self._buffer_of.get(content, content)
+
+    def maker(self, content: str) -> Node | None:
+        """The node that was being lowered when the content's buffer was made."""
+        return self._makers.get(content)
 
     def copied(self, source: Any, copy: Any) -> None:
         """Inductor has copied a value to give it another layout."""
@@ -72,6 +77,7 @@ class Binder:
         self.history.add(node)
         if any(isinstance(buffer, (ir.ExternKernel, ir.MutationOutput)) for buffer in new):
             self.opaque.add(node)
+        self._makers.update((buffer.get_name(), node) for buffer in new)
         self._note_realized(new)
         copies = [copy for copy in copies if not self._bind_copy_of_argument(node, copy)]
         mutations = list(self._mutations(node, new))
@@ -155,8 +161,10 @@ class Binder:
         outputs = [buffer for buffer in new if isinstance(buffer, ir.MutationOutput)]
         calls = [output.get_defining_op() for output in outputs]
         if calls and isinstance(calls[0], ir.UserDefinedTritonKernel):
+            mutable = {tensor.get_name() for tensor in calls[0].mutable_args}
             for name, given in node.kwargs["kwargs"].items():  # type: ignore[union-attr]
-                if any(calls[0].kwargs.get(name) is tensor for tensor in calls[0].mutable_args):
+                passed = calls[0].kwargs.get(name)
+                if isinstance(passed, ir.IRNode) and passed.maybe_get_name() in mutable:
                     yield Mutation(node, given, name)
             return
         # Loops, collectives and the like write to their arguments without a schema that says so.

@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch._inductor import config
 
-from .. import activation
+from .. import activation, autoload
 from ..errors import SettingError
 from ..patching import MissingTarget, Patch, PatchSet
 from ..report.log import logger, printable
@@ -125,6 +125,7 @@ def _session_or_exit() -> Session | None:
         return activation.refresh()
     except SettingError as error:
         logger.error(printable(str(error)))
+        autoload.withdraw_announcement()
     # Dynamo would bury an exception in a traceback, or swallow it and run the program unchecked.
     raise SystemExit(2)
 

@@ -110,6 +110,7 @@ class UnitBuilder:
         cut = Slicer(self._context.formulas, self._read, self._earlier).cut(
             [binding.value for binding in outputs]
         )
+        self._require_calls_in(cut)
         launch = tuple(self._launch())
         whole = {value for formula in cut.formulas.values() for value in formula.by_address}
         inputs = tuple(p for value, b in cut.inputs.items() for p in self._input(b, value in whole))
@@ -131,6 +132,14 @@ class UnitBuilder:
             launch=launch,
             device=self._context.device,
         )
+
+    def _require_calls_in(self, cut: Cut) -> None:
+        """A call that the slice knows nothing of would pass without having been looked at."""
+        replayed = {formula.node for formula in cut.formulas.values()}
+        for event in self._events:
+            makers = map(self._timeline.binder.maker, event.writes)
+            if event.kind != "generated" and replayed.isdisjoint(makers):
+                raise Skip(Reason.NO_REFERENCE, callee(event))
 
     def _stand_ins(self, value: Value) -> Iterator[Binding]:
         # An empty tensor stays an op of the slice, which tells the verdict what is undefined.

@@ -53,7 +53,8 @@ def lookup(name: str) -> Callable[..., object]:
 def user_kernel(name: str, written: list[str], /, **arguments: Any) -> dict[str, torch.Tensor]:
     """What the reference leaves in the arguments that the kernel writes."""
     reference = lookup(name)
-    arguments |= {key: arguments[key].clone() for key in written}
+    copies = {id(arguments[key]): arguments[key].clone() for key in written}
+    arguments = {key: copies.get(id(value), value) for key, value in arguments.items()}
     parameters = inspect.signature(reference).parameters
     takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
     try:

@@ -9,6 +9,7 @@ Words are kept in int64 tensors, since torch has little arithmetic on uint32.
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable, Sequence
@@ -16,6 +17,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
+
+from .. import verdict
 
 CPP = "cpp"
 TRITON = "triton"
@@ -99,6 +102,12 @@ def philox(key: tuple[Tensor, Tensor], counter: Words) -> Words:
     return c0, c1 & _WORD, c2, c3 & _WORD
 
 
+def _one_step(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """The verdict need not follow Philox's integer arithmetic op by op."""
+    return functools.wraps(function)(functools.partial(verdict.draw, function))
+
+
+@_one_step
 def uniform(
     size: Sequence[int], seed: Tensor, generator: str, block: int | None, offset: int | Tensor = 0
 ) -> Tensor:
@@ -136,6 +145,7 @@ def normal(
     return radius * torch.where(odd, angle.sin(), angle.cos())
 
 
+@_one_step
 def aligned_uniform(size: Sequence[int], state: Tensor, generator: str, width: int) -> Tensor:
     """The numbers of eager CUDA dropout, whose threads each draw `width` values a round.
 
@@ -152,6 +162,7 @@ def aligned_uniform(size: Sequence[int], state: Tensor, generator: str, width: i
     return _fill(size, state.device, draw, 0)
 
 
+@_one_step
 def integers(
     low: int, high: int, size: Sequence[int], seed: Tensor, generator: str, offset: int = 0
 ) -> Tensor:

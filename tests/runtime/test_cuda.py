@@ -1,0 +1,90 @@
+"""What only a GPU has: CUDA graphs, streams, device asserts and autotuning."""
+
+import pytest
+import torch
+from torch import nn
+
+import acccheck
+from tests.harness import assert_all_checked, checked, generated, python, relu_bug
+
+pytestmark = pytest.mark.cuda
+
+
+def mlp():
+    torch.manual_seed(0)
+    layers = nn.Linear(32, 64), nn.ReLU(), nn.LayerNorm(64), nn.Dropout(0.1), nn.Linear(64, 8)
+    return nn.Sequential(*layers).cuda()
+
+
+def train(mode):
+    model = mlp()
+    fn = torch.compile(lambda x: model(x).square().mean(), mode=mode)
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        model.zero_grad()
+        (loss := fn(torch.randn(16, 32, device="cuda"))).backward()
+    return [loss.clone(), *(p.grad.clone() for p in model.parameters())]
+
+
+def test_cuda_graphs_are_checked_in_warm_up_and_say_that_replays_are_not():
+    torch.compiler.reset()
+    plain = train("reduce-overhead")
+    with acccheck.checking() as report:
+        results = train("reduce-overhead")
+    torch.testing.assert_close(results, plain, rtol=0, atol=0)
+    assert not report.failures
+    for kernel in generated(report):
+        assert kernel.passed >= 1
+        assert list(kernel.skip_reasons) == ["launched during CUDA graph capture"]
+    assert "Its replays run no Python" in str(report)
+
+
+def test_a_failure_in_warm_up_leaves_nothing_in_the_private_pool():
+    with relu_bug(), acccheck.checking() as report:
+        train("reduce-overhead")
+    assert {"relu" in failure.name for failure in report.failures} == {True}
+
+
+def test_max_autotune_templates_are_checked():
+    options = {"max_autotune_gemm_backends": "TRITON", "test_configs.max_mm_configs": 2}
+    with torch._inductor.config.patch(options), acccheck.checking() as report:
+        train("max-autotune-no-cudagraphs")
+    assert_all_checked(report)
+    assert any("_tem_" in kernel.name for kernel in report.kernels)
+
+
+def test_tf32_is_rounding():
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        options = {"max_autotune_gemm_backends": "TRITON", "test_configs.max_mm_configs": 1}
+        a, b = torch.randn(2, 512, 512, device="cuda")
+        for compile in ({"options": {"max_autotune_gemm": True, **options}}, {}):
+            report, _ = checked(lambda a, b: (a @ b).relu(), a, b, compile=compile, library=True)
+            assert_all_checked(report)
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+def test_checks_follow_a_side_stream():
+    x, stream = torch.randn(4096, 4096, device="cuda"), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        report, _ = checked(lambda x: ((x @ x).sin() @ x).softmax(-1), x)
+    assert_all_checked(report)
+
+
+def test_a_multi_kernel_is_checked_and_replays():
+    with relu_bug(), torch._inductor.config.patch({"triton.multi_kernel": 1}):
+        report, _ = checked(lambda x: x.relu().softmax(-1), torch.randn(64, 1000, device="cuda"))
+    assert report.failures[0].name.startswith("multi_kernel")
+    replay = python(report.folder / report.failures[0].script)
+    assert replay.returncode == 1, replay.stderr
+
+
+def test_a_gpu_dump_replays_in_the_interpreter():
+    with relu_bug():
+        report, _ = checked(lambda x: x.relu().sum(1), torch.randn(8, 50, device="cuda"))
+    replay = python(report.folder / report.failures[0].script, CUDA_VISIBLE_DEVICES="")
+    assert replay.returncode == 1, replay.stderr
+    assert "interpreter" in replay.stdout
