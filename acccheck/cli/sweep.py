@@ -24,10 +24,14 @@ _STATE, _TABLE, _CSV = "state.jsonl", "table.txt", "results.csv"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    globs = {"metavar": "GLOBS"}
-    add("--ops", default="*", help="ops or families, such as 'reduction,*norm*,!var*'", **globs)
-    add("--dtypes", default=",".join(DEFAULT_DTYPES), help="default: %(default)s", **globs)
-    add("--layouts", default=",".join(LAYOUTS), help="default: %(default)s", **globs)
+    add(
+        "--ops",
+        default="*",
+        help="ops or families, such as 'reduction,*norm*,!var*'",
+        metavar="GLOBS",
+    )
+    add("--dtypes", default=",".join(DEFAULT_DTYPES), help="default: %(default)s", metavar="GLOBS")
+    add("--layouts", default=",".join(LAYOUTS), help="default: %(default)s", metavar="GLOBS")
     add("--list", action="store_true", help="print the ops, dtypes and layouts, and stop")
     add("--device", help="cpu, cuda or cuda:N; default: cuda if there is one")
     add("--interpret", action="store_true", help="Triton kernels in the interpreter, on the CPU")

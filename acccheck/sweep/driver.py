@@ -18,7 +18,7 @@ from .worker import Target, Worker
 
 Record = Callable[[Mapping[Cell, Outcome]], None]
 
-# If this cannot run, the installation is at fault and not an op.
+# If this gets no verdict, the installation is at fault and not an op.
 _SIMPLEST = Cell("neg", "float32", "contiguous")
 
 
@@ -53,8 +53,11 @@ def sweep(
 
 def _check_installation(worker: Worker, folder: Path) -> None:
     outcome = _resolve_with_evidence([_SIMPLEST], worker, folder)[_SIMPLEST]
-    if outcome.status in (Status.ERROR, Status.CRASH, Status.UNSUPPORTED):
-        raise InputError(f"torch.compile cannot run even `-x` here: {outcome.detail} (in {folder})")
+    if outcome.status not in (Status.PASS, Status.FAIL):
+        raise InputError(
+            f"even `-x` cannot be compiled and checked here ({outcome.status.value}): "
+            f"{outcome.detail}. The workers' logs are in {folder}"
+        )
 
 
 def _resolve_with_evidence(

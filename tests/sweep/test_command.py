@@ -92,9 +92,10 @@ def test_a_sweep_that_checked_nothing_is_not_clean(sweep):
     assert sweep("--ops", "abs", abs="skip") == 2
 
 
-def test_a_broken_installation_is_not_blamed_on_the_ops(sweep, tmp_path):
-    with pytest.raises(InputError, match="cannot run even"):
-        sweep(neg="error")
+@pytest.mark.parametrize("fault", ["error", "crash", "unplanned"])
+def test_a_broken_installation_is_not_blamed_on_the_ops(sweep, tmp_path, fault):
+    with pytest.raises(InputError, match=f"cannot be compiled and checked here .{fault}"):
+        sweep(neg=fault)
     assert not compiled(tmp_path)
 
 
