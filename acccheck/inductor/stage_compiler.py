@@ -74,7 +74,7 @@ class StageCompiler:
         self._functorch = _settings(functorch_config)
         nodes = original.graph.find_nodes(op="placeholder")
         examples = dict(zip(graph.names, example_inputs, strict=False))
-        self._symbolic = {
+        self.symbolic_dims = {
             name: _symbolic_dims(node.meta.get("example_value", example))
             for (name, example), node in zip(examples.items(), nodes, strict=False)
         }
@@ -184,7 +184,7 @@ class StageCompiler:
     def _fakes(self, call: Call, values: Mapping[str, Any]) -> tuple[Any, list[Any]]:
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         _, inputs = call.with_history(values)
-        return mode, [_fake(mode, k, v, self._symbolic.get(k, ())) for k, v in inputs.items()]
+        return mode, [_fake(mode, k, v, self.symbolic_dims.get(k, ())) for k, v in inputs.items()]
 
 
 def _settings(module: Any) -> dict[str, Any]:

@@ -45,8 +45,8 @@ class BackwardTap:
         hooks = _Hooks(arrivals, departures, listener)
         if self._lossy:
             hooks.problem = "saved-tensor hooks may change what the backward reads"
-        elif len(names) < len(self._edges):
-            hooks.problem = "one tensor is given as two inputs"
+        elif len(names) < len(self._edges) or not any(departures):
+            hooks.problem = "inputs share their history"
         node.register_prehook(hooks.before)
         node.register_hook(hooks.after)
         return True

@@ -58,9 +58,14 @@ class Inquiry:
         self._eager, self._actual, self._found = eager, actual, found
         self._trouble: str | None = None
 
-    def blame(self) -> Blame | None:
-        """None if the mismatch is only the compiler's other way of rounding."""
+    def blame(self, *, kernel_failed: bool = False) -> Blame | None:
+        """None if the mismatch is only the compiler's other way of rounding.
+
+        If a kernel has failed, all that is left to ask is whether the graph was wrong as well.
+        """
         last = self._probe(Stage.POST_GRAD)
+        if kernel_failed and not (last and last.wrong):
+            return Blame(Stage.CODE)
         if last and not last.wrong and self._is_rounding(last.run):
             return None
         probes = {stage: self._probe(stage) for stage in REBUILT[:-1]} | {Stage.POST_GRAD: last}

@@ -29,6 +29,7 @@ class Call:
     borrowed: frozenset[str] = frozenset()  # those that share the caller's memory
     leaves: frozenset[str] = frozenset()  # require grad, and have no history
     interior: frozenset[str] = frozenset()  # require grad, and have one
+    written: frozenset[str] = frozenset()  # by the graph, once that is known
     grad_enabled: bool = False
     autocast: dict[str, torch.dtype] = field(default_factory=dict)  # by device type
     # For a backward pass: the gradient that arrives at each label.
@@ -71,10 +72,23 @@ class Call:
         """The arguments of the traces of this call."""
         return self.arguments | {_tangent_name(k): v for k, v in self.tangents.items()}
 
-    def owning_all(self) -> Call:
-        """For a graph that writes to what was borrowed."""
-        call = self._with_copies(self.borrowed, whole=False)
-        return dataclasses.replace(call, borrowed=frozenset())
+    def writing(self, written: frozenset[str]) -> Call:
+        """For a graph that writes to these inputs, which must then be copies."""
+        if written.isdisjoint(self.borrowed):
+            return dataclasses.replace(self, written=written)
+        with unobserved():
+            call = self._with_copies(self.borrowed, whole=False)
+        return dataclasses.replace(call, written=written, borrowed=frozenset())
+
+    def merged(self, values: Mapping[str, Any]) -> list[list[str]]:
+        """The groups of inputs that AOTAutograd takes as views of one base."""
+        return [
+            names
+            for names in sharing_storage({name: values[name] for name in self.arguments})
+            if not self.written.isdisjoint(names)
+            and self.leaves.isdisjoint(names)
+            and len({values[name].dtype for name in names}) == 1
+        ]
 
     def run(self, function: Callable[..., Any]) -> Run:
         """Calls `function` as the graph was called, and its backward if there are tangents."""
@@ -100,6 +114,8 @@ class Call:
         roots = {name: inputs[name].requires_grad_() for name in inputs if name in wanted}
         with torch.enable_grad():
             interior = {name: _Interior.apply(roots[name]) for name in self.interior}
+            for names in self.merged(values):
+                interior |= _views_of_one_base({n: values[n] for n in names}, self.interior)
         return roots, inputs | interior
 
     @contextlib.contextmanager
@@ -142,6 +158,18 @@ class _Interior(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
+
+
+def _views_of_one_base(tensors: Mapping[str, Tensor], tracked: frozenset[str]) -> dict[str, Tensor]:
+    first = next(iter(tensors.values()))
+    count = first.untyped_storage().nbytes() // first.element_size()
+    base = first.detach().as_strided((count,), (1,), 0).detach()
+    if not tracked.isdisjoint(tensors):
+        base = _Interior.apply(base.requires_grad_())
+    return {
+        name: base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        for name, tensor in tensors.items()
+    }
 
 
 def copy_of(tensor: Tensor) -> Tensor:

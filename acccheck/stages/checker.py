@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..minimize.surroundings import keep
 from ..report.log import logger
 from ..session import Session
 from ..skips import Reason, Skip, reason_for
 from .backward import BackwardTap, Observed
-from .blame import Blame, Inquiry
+from .blame import Inquiry
 from .call import Call, unobserved
 from .comparison import Comparison, Criteria, Kind, compare
 from .failure import Finding, report
@@ -64,6 +65,7 @@ class _Check:
         self._checker, self._session, self._schedule = checker, session, schedule
         self._invocation = schedule.calls
         self._failed_launches = session.failed_launches
+        self._known_failures = len(session.report.failures)
         self._eager: Run | None = None
         self._tap: BackwardTap | None = None
         self._is_unchanged: Callable[[], bool] = lambda: True
@@ -95,9 +97,8 @@ class _Check:
         if is_new:
             self._eager = self._run_eagerly(self._call)
             schedule.written = schedule.written | self._eager.trace.written
-        if schedule.written & self._call.borrowed:
-            self._call = isolated(self._call.owning_all, self._call.devices)
-        if self._call.leaves or self._call.interior:
+        self._call = self._call.writing(schedule.written)
+        if self._call.grad_enabled and (self._call.leaves or self._call.interior):
             self._tap = BackwardTap(inputs)
         return inputs
 
@@ -118,6 +119,8 @@ class _Check:
             if not self._is_unchanged():
                 raise Skip(Reason.GRADIENTS, "a parameter changed between forward and backward")
             call = dataclasses.replace(self._call, tangents=tangents)
+            if any(not call.interior.isdisjoint(names) for names in call.merged(call.arguments)):
+                raise Skip(Reason.GRADIENTS, "the graph writes to inputs that share a storage")
             eager = self._run_eagerly(call)
             isolated(lambda: self._judge_backward(call, eager, gradients), call.devices)
         self._session.raise_pending()
@@ -143,18 +146,12 @@ class _Check:
         criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
         found = compare(eager, call.values, actual, criteria, labels)
         if found.differences:
-            blame = Inquiry(self._checker.compiler, call, eager, actual, found, criteria).blame()
-            if blame and self._is_reportable(blame, found):
-                finding = Finding(
-                    self._checker.name, self._invocation, call, eager, actual, found, blame
-                )
-                report(
-                    self._session,
-                    finding,
-                    self._schedule.failures,
-                    self._checker.compiler.changed_options(),
-                )
-                return
+            try:
+                if self._report(call, eager, actual, found, criteria):
+                    return
+            finally:
+                failures = self._session.report.failures[self._known_failures :]
+                keep(self._session, failures, self._checker.graph, call, self._checker.compiler)
         if found.undecided:
             raise Skip(Reason.UNDECIDED, found.undecided)
         untouched = set(eager.trace.inputs) - eager.trace.written
@@ -166,11 +163,23 @@ class _Check:
         if not eager.random.isdisjoint(labels):
             self._session.note(self._checker.name, _PARTLY_RANDOM)
 
-    def _is_reportable(self, blame: Blame, found: Comparison) -> bool:
-        in_a_graph = blame.stage not in (None, Stage.CODE)
-        if self._session.failed_launches > self._failed_launches and not in_a_graph:
-            raise Skip(Reason.GRAPH_EXPLAINED)
-        return in_a_graph or any(d.kind is not Kind.ZERO_SIGN for d in found.differences)
+    def _report(
+        self, call: Call, eager: Run, actual: Outcome, found: Comparison, criteria: Criteria
+    ) -> bool:
+        """Whether the differences are a failure."""
+        checker, session = self._checker, self._session
+        kernel_failed = session.failed_launches > self._failed_launches
+        inquiry = Inquiry(checker.compiler, call, eager, actual, found, criteria)
+        if (blame := inquiry.blame(kernel_failed=kernel_failed)) is None:
+            return False
+        if blame.stage in (None, Stage.CODE):
+            if kernel_failed:
+                raise Skip(Reason.GRAPH_EXPLAINED)
+            if all(difference.kind is Kind.ZERO_SIGN for difference in found.differences):
+                return False
+        finding = Finding(checker.name, self._invocation, call, eager, actual, found, blame)
+        report(session, finding, self._schedule.failures, checker.compiler.changed_options())
+        return True
 
 
 def _watch(tensors: list[Tensor]) -> Callable[[], bool]:

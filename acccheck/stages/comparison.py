@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -14,17 +13,12 @@ from torch import Tensor
 
 from ..tolerance import Tolerances
 from ..verdict import Judge, Mismatch, Verdict
-from ..verdict.compare import Band, all_inside, plain
+from ..verdict.compare import plain
 from ..verdict.measure import wrong_form, wrong_values
 from .outcome import GRADIENT, Outcome
 from .recorder import Run
+from .screen import is_equal, is_large, screened
 from .trace import Trace
-
-# The verdict's replays of a graph below both sizes take a small part of the time to compile it.
-_SMALL_STEPS, _SMALL_ELEMENTS = 64, 1 << 22
-# A larger graph passes without replays where it is this many float32 units from eager, for each
-# square root of its steps: errors add up as a random walk does.
-_SCREEN_UNITS = 2
 
 
 class Kind(Enum):
@@ -85,12 +79,11 @@ def compare(
     ] + _aliasing(reference.outcome, actual, shared)
     values = {k: actual.values[k] for k in shared if k not in forms and k not in reference.random}
 
-    screen = _screen(reference) if criteria.automatic else 0.0
-    suspects = {
-        label: value
-        for label, value in values.items()
-        if criteria.comparator or not _is_close(value, expected[label], screen)
-    }
+    suspects = values
+    if criteria.comparator is None:
+        suspects = {k: v for k, v in values.items() if not is_equal(v, expected[k])}
+    if criteria.automatic and is_large(reference):
+        suspects = screened(reference, arguments, suspects, criteria.max_bytes)
     verdict = _judge_values(reference, arguments, suspects, criteria)
     found += [Difference(list(suspects)[m.output], Kind.VALUES, m) for m in verdict.mismatches]
     if criteria.automatic and not found:
@@ -129,23 +122,6 @@ def _aliasing(expected: Outcome, actual: Outcome, labels: Collection[str]) -> li
             )
             found.append(Difference(label, Kind.ALIASING, mismatch, detail))
     return found
-
-
-def _screen(reference: Run) -> float:
-    steps = len(reference.trace.steps)
-    if steps < _SMALL_STEPS and reference.elements < _SMALL_ELEMENTS:
-        return 0.0
-    return _SCREEN_UNITS * math.sqrt(steps)
-
-
-def _is_close(actual: Tensor, expected: Tensor, units: float) -> bool:
-    """Whether each element is within `units` of its own size plus the tensor's mean size."""
-    got, wanted = plain(actual), plain(expected)
-    if not units or not wanted.is_floating_point() or wanted.element_size() < 4:
-        return all_inside([got], [Band(wanted)])
-    relative = units * torch.finfo(wanted.dtype).eps
-    floor = (relative * wanted.abs().mean()).nan_to_num(0, 0, 0)
-    return all_inside([got], [Band(wanted, relative, floor)])
 
 
 def _judge_values(
@@ -208,12 +184,10 @@ def _judge(
     criteria: Criteria,
     then: Callable[[Tensor], Tensor],
 ) -> Verdict:
-    names = [*trace.inputs, *trace.constants]
-    lifted = dataclasses.replace(trace, inputs=tuple(names), constants={})
+    function, inputs = trace.as_function(arguments)
 
     def reference(*inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(then, lifted.run(dict(zip(names, inputs, strict=True))).values()))
+        return tuple(map(then, function(*inputs)))
 
     judge = Judge(reference, criteria.tolerances, criteria.comparator, max_bytes=criteria.max_bytes)
-    values = {**arguments, **trace.constants}
-    return judge([values[name] for name in names], actual)
+    return judge(inputs, actual)

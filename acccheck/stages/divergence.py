@@ -45,7 +45,7 @@ def first_divergence(
     largest = max(errors.values(), default=0.0)
     for origin, error in errors.items():
         if error and error >= _SHARE * largest:
-            return _lost_operand(before, after, origin) or new[origin][0]
+            return _cause(before, after, origin) or new[origin][0]
     return maker_of(before, label) or maker_of(after, label)
 
 
@@ -80,11 +80,13 @@ def _error(actual: Tensor, expected: Tensor) -> float:
     return 0.0 if error <= noise else min(error, 1.0)
 
 
-def _lost_operand(before: Trace, after: Trace, origin: Origin) -> Step | None:
-    """A step that fed this node, and that was removed while the node's own ops stayed."""
+def _cause(before: Trace, after: Trace, origin: Origin) -> Step | None:
+    """The one op of this node that was exchanged; or if none was, a removed step that fed it."""
     old, new = ([s for s in trace.steps if s.origin == origin] for trace in (before, after))
-    if [step.op for step in old] != [step.op for step in new]:
+    if len(old) != len(new):
         return None
+    if exchanged := [now for was, now in zip(old, new, strict=True) if was.op != now.op]:
+        return exchanged[0]
     used = {name for step in old for name in step.uses}
     remaining = {(step.origin, _family(step)) for step in after.steps}
     lost = (s for s in before.steps if _computes(s) and (s.origin, _family(s)) not in remaining)

@@ -18,6 +18,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from ..copies import copy_values, description, has_memory
 from ..skips import Reason, Skip, reason_for
+from ..verdict import indices
+from ..verdict.compare import any_set
 from .control import CONTROL
 from .outcome import Outcome
 from .trace import Origin, Ref, Step, Trace, is_uninitialized, leaves, mapped
@@ -142,6 +144,8 @@ class Recorder(TorchDispatchMode):
         name = op._schema.name
         if op.namespace in ("profiler", "prim") or name in _NO_STEP:
             return op(*args, **kwargs)
+        if name == "aten::_assert_async":  # fatal on a GPU, and the real call makes it too
+            return None
         if op.namespace not in _PURE or name in _EFFECTS:
             raise Skip(Reason.GRAPH_EFFECTS, op)
         if _is_composite(op):  # these arrive whole under inference mode
@@ -256,7 +260,8 @@ class Recorder(TorchDispatchMode):
         for op, args in (*steps, (aten.as_strided.default, layout)):
             base, name = name, self._fresh("view")
             self._memory[name] = storage.number
-            self._steps.append(Step(op, (Ref(base), *args), {}, (name,), (), *self._place()))
+            step = Step(op, (Ref(base), *args), {}, (name,), (), *self._place(), storage.random)
+            self._steps.append(step)
         self._bind(tensor, name)
         return name
 
@@ -304,6 +309,11 @@ def _perform(op: Any, args: Any, kwargs: Any, given: list[Any]) -> tuple[Any, bo
             raise Skip(Reason.GRAPH_EFFECTS, f"{op} with a generator of its own")
         places = {value.device if isinstance(value, Tensor) else value for value in given}
         generators = _generators({place for place in places if isinstance(place, torch.device)})
+    # On a GPU a bad index is a device assert, which would end the user's job.
+    alarms: list[Tensor] = []
+    indices.guard(op, args, alarms)
+    if any_set(alarms):
+        raise IndexError(f"an index of {op} is out of range")
     before = [generator.get_state() for generator in generators]
     try:
         result = op(*args, **kwargs)

@@ -46,6 +46,8 @@ class Build:
 
 
 class Compiler(Protocol):
+    symbolic_dims: dict[str, tuple[int, ...]]  # by input; a symbolic int has dimension 0
+
     def build(
         self, call: Call, stage: Stage, limit: int | None = None, *, as_called: bool = False
     ) -> Build:

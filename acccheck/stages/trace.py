@@ -102,9 +102,24 @@ class Trace:
             pass
         return {label: values[name] for label, name in self.outputs.items()}
 
+    def as_function(self, arguments: Mapping[str, Any]) -> tuple[Callable[..., Any], list[Tensor]]:
+        """A pure function that gives the outputs in order, and the tensors to call it with."""
+        names = (*self.inputs, *self.constants)
+        lifted = dataclasses.replace(self, inputs=names, constants={})
+
+        def function(*inputs: Tensor) -> tuple[Tensor, ...]:
+            return tuple(lifted.run(dict(zip(names, inputs, strict=True))).values())
+
+        values = {**arguments, **self.constants}
+        return function, [values[name] for name in names]
+
     def intermediates(self, arguments: Mapping[str, Any]) -> Iterator[tuple[Step, str, Any]]:
-        """Each result with its step and name, as it is made. A later step may overwrite it."""
-        for step, name, value in self._perform(self._start(arguments)):
+        """Each result with its step and name, as it is made. A later step may overwrite it.
+
+        Random steps are left out, so no generator advances.
+        """
+        fixed = dataclasses.replace(self, steps=tuple(s for s in self.steps if not s.random))
+        for step, name, value in fixed._perform(fixed._start(arguments)):
             yield step, name, value.zero_() if is_uninitialized(step.op) else value
 
     def _start(self, arguments: Mapping[str, Any]) -> dict[str, Any]:

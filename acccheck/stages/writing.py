@@ -14,7 +14,17 @@ from ..report.support import copy_support
 from .dump import OP_MODULES, GraphDump
 from .trace import Ref, Step, Trace
 
-_PORTABLE = ("__init__", "comparison", "control", "dump", "outcome", "recorder", "replay", "trace")
+_PORTABLE = (
+    "__init__",
+    "comparison",
+    "control",
+    "dump",
+    "outcome",
+    "recorder",
+    "replay",
+    "screen",
+    "trace",
+)
 _TITLES = {
     "eager": "Dynamo's graph, as eager runs it",
     "before": "The last graph that is right",

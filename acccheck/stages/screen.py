@@ -1,0 +1,89 @@
+"""Cheap ways to pass the values of a large graph, whose jittered replays would cost too much.
+
+They never fail a value: what they cannot pass goes to the verdict.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..verdict.compare import Band, all_inside, plain
+from ..verdict.record import record
+from ..verdict.replay import FAILURES, Replay
+from .recorder import Run
+
+# The verdict's replays of a graph below both sizes take a small part of the time to compile it.
+_SMALL_STEPS, _SMALL_ELEMENTS = 64, 1 << 22
+# Units of float32 or float64 for each square root of the steps: errors add up as a random walk.
+_UNITS = 2
+# Two roundings of one computation have errors of like size, though not the same ones. The largest
+# of a tensor's errors varies more from run to run than their norm does.
+_TIMES_EAGERS_NORM, _TIMES_EAGERS_PEAK = 2, 4
+
+
+def is_large(run: Run) -> bool:
+    return len(run.trace.steps) >= _SMALL_STEPS or run.elements >= _SMALL_ELEMENTS
+
+
+def is_equal(actual: Tensor, expected: Tensor) -> bool:
+    return all_inside([actual], [Band(expected)])
+
+
+def screened(
+    reference: Run, arguments: Mapping[str, Any], values: dict[str, Tensor], max_bytes: int
+) -> dict[str, Tensor]:
+    """The values that are neither very near eager's, nor as accurate as eager's."""
+    expected = reference.outcome.values
+    units = _UNITS * math.sqrt(len(reference.trace.steps))
+    left = {k: v for k, v in values.items() if not _is_near(v, expected[k], units)}
+    floats = [label for label, value in left.items() if plain(value).is_floating_point()]
+    truths = _wider(reference, arguments, floats, max_bytes) if floats else {}
+    return {
+        label: value
+        for label, value in left.items()
+        if label not in truths or not _is_as_accurate(value, expected[label], truths[label])
+    }
+
+
+def _is_near(actual: Tensor, expected: Tensor, units: float) -> bool:
+    """Whether each element is within `units` of its own size plus the tensor's mean size."""
+    got, wanted = plain(actual), plain(expected)
+    if not wanted.is_floating_point() or wanted.element_size() < 4:
+        return False
+    relative = units * torch.finfo(wanted.dtype).eps
+    floor = (relative * wanted.abs().mean()).nan_to_num(0, 0, 0)
+    return all_inside([got], [Band(wanted, relative, floor)])
+
+
+def _wider(
+    reference: Run, arguments: Mapping[str, Any], labels: list[str], max_bytes: int
+) -> dict[str, Tensor]:
+    """One replay in the next wider type, if there is room for it."""
+    function, inputs = reference.trace.only(labels).as_function(arguments)
+    _, tape = record(function, inputs)
+    narrow = any(v.dtype in (torch.float16, torch.bfloat16) for v in tape.values)
+    wide = torch.float32 if narrow else torch.float64
+    if tape.peak_elements() * wide.itemsize > max_bytes:
+        return {}
+    try:
+        return dict(zip(labels, Replay(tape, inputs, wide).run(), strict=True))
+    except FAILURES:
+        return {}
+
+
+def _is_as_accurate(actual: Tensor, eager: Tensor, truth: Tensor) -> bool:
+    if truth.shape != eager.shape:
+        return False
+    got, wanted, exact = plain(actual), plain(eager), plain(truth)
+    same = got == wanted  # infinities too
+    own, eagers = ((value.to(exact.dtype) - exact).abs() for value in (got, wanted))
+    own, eagers = own.masked_fill(same, 0), eagers.nan_to_num(0, 0, 0)
+    return bool(
+        (own.norm() <= _TIMES_EAGERS_NORM * eagers.norm())
+        & (own.max() <= _TIMES_EAGERS_PEAK * eagers.max())
+    )
