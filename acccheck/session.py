@@ -35,6 +35,7 @@ class Session:
         self.lock = threading.RLock()
         # What the checkers keep from call to call, by the graph that they keep it for.
         self.state: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self.closing = contextlib.ExitStack()  # what they clean up when the session ends
         # Failed launches so far, repeats included: a change tells that a call went wrong.
         self.failed_launches = 0
         self._kernels: dict[tuple[str, str], KernelRecord] = {}
@@ -97,13 +98,14 @@ class Session:
 
     def save(self) -> None:
         with self.lock, self.folder.writing():
-            self.report.environment = _environment()
+            self.report.environment = environment()
             if self.report.rank is None:
                 self.report.rank = rank()
             store.save(self.report, self.folder.path())
             self.report.folder = self.folder.path()
 
     def close(self, *, quiet: bool = False) -> None:
+        self.closing.close()
         if self.report.kernels or self.report.graphs:
             self.save()
         self.state.clear()
@@ -112,7 +114,7 @@ class Session:
                 logger.warning(line)
 
 
-def _environment() -> dict[str, Any]:
+def environment() -> dict[str, Any]:
     import torch
 
     return {

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 from ..reference.memory import poison
 from ..report.log import logger
@@ -12,7 +12,7 @@ from . import failures, statistics
 from .check import Check
 from .dumping import dump_first_launch
 from .evidence import Evidence
-from .isolation import is_capturing, isolated, like_a_kernel
+from .isolation import isolated, like_a_kernel
 from .keeper import Keeper
 from .ledger import Clobbered, Ledger
 from .outcomes import Outcomes
@@ -22,65 +22,86 @@ from .schedule import Schedule, Station
 # every argument. So they are kept in the first calls, and ever more rarely after that.
 _WATCHED_CALLS = 2
 
-_CAPTURED = (
-    "was captured as a CUDA graph. Its replays run no Python, so they are neither checked nor "
-    "counted, and ACCCHECK_FALLBACK does not apply to them."
-)
+
+class Hooks(Protocol):
+    """What a wrapper calls round each launch. Neither raises: a fault of ours becomes a skip."""
+
+    def before(self, index: int, *arguments: Any) -> None: ...
+
+    def after(self, index: int, *results: Any) -> None: ...
 
 
 class Call:
-    """`before` and `after` never raise: a fault of ours becomes a skip."""
-
-    def __init__(self, schedule: Schedule, excuse: str = "") -> None:
+    def __init__(self, schedule: Schedule, left_out: Mapping[Check, str] | None = None) -> None:
+        """`left_out` has the reason for each check to go without; None makes a whole call."""
         self._schedule, self._session = schedule, schedule.session
         self._settings = schedule.settings
         self._keeper, self._outcomes = Keeper(), Outcomes(schedule.session)
-        self._skips = {c: why for c in schedule.checks if (why := excuse or self._excuse(c))}
-        calls = schedule.calls
-        watched = calls <= _WATCHED_CALLS or calls.bit_count() == 1
-        self._ledger = (
-            Ledger() if watched and not excuse and self._settings.mode == "check" else None
-        )
+        self._skips = dict(left_out or ())
+        self._running: set[Check] = set()
+        self._busy: set[int] = set()  # at the other steps a launch is only counted
+        self._ledger: Ledger | None = None
+        if left_out is None:
+            self._watch_if_due()
+        for check in schedule.checks:
+            if check not in self._skips:
+                self._admit(check)
 
-    @classmethod
-    def begin(cls, schedule: Schedule) -> Call:
-        schedule.calls += 1
-        if is_capturing():
-            schedule.session.note(schedule.graph, _CAPTURED)
-            return cls(schedule, Reason.CAPTURE.text())
-        return cls(schedule)
+    def runs(self, check: Check) -> bool:
+        return check not in self._skips
 
     def before(self, index: int, *arguments: Any) -> None:
         station = self._schedule.stations[index]
-        self._outcomes.open(station)
+        running, skip = 0, ""
+        for check in station.checks:
+            running += check in self._running
+            skip = skip or self._skips.get(check, "")
+        if index not in self._busy:
+            self._outcomes.pass_over(station, skip)
+            return
+        self._outcomes.open(station, running, skip)
         try:
             with isolated():
                 self._prepare(station, arguments)
         except Exception as error:
             # Whatever was kept may now go unprotected.
-            for check in self._schedule.checks:
+            for check in self._running:
                 if self._keeper.peek(check) or check in station.checks:
                     self._give_up(check, error)
             self._ledger = None
 
     def after(self, index: int, *results: Any) -> None:
+        if index not in self._busy:
+            return
         station = self._schedule.stations[index]
         with isolated():
             for check, variable in station.after:
                 if check not in self._skips:
                     self._keeper.keep(check, variable, results[variable.position])
-            # First, since a launch that wrote to its inputs has spoiled them for the reference.
-            self._audit(lambda ledger: self._blame(ledger.after(index)))
-            if station.ending:
+            if self._ledger:
+                # First, since a launch that wrote to its inputs has spoiled them for the reference.
+                self._audit(lambda ledger: self._blame(ledger.after(index)))
+            if station.ending and station.ending in self._running:
                 self._conclude(station.ending, results)
-            self._audit(lambda ledger: ledger.record(index, station.step, results))
+            if self._ledger:
+                self._audit(lambda ledger: ledger.record(index, station.step, results))
         self._outcomes.answer(station)
 
+    def _watch_if_due(self) -> None:
+        self._schedule.whole_calls = calls = self._schedule.whole_calls + 1
+        if self._settings.mode == "check" and (calls <= _WATCHED_CALLS or calls.bit_count() == 1):
+            self._ledger = Ledger()
+            self._busy.update(range(len(self._schedule.stations)))
+
+    def _admit(self, check: Check) -> None:
+        if why := check.excuse or self._excuse(check):
+            self._skips[check] = why
+        else:
+            self._running.add(check)
+            self._busy.update(check.span)
+
     def _excuse(self, check: Check) -> str:
-        if not (check.judges or check.replaces):
-            return check.accused.excused
-        if check.unit.skip:
-            return check.unit.skip
+        """The reasons that may change from call to call."""
         if self._settings.mode == "dump" and not check.replaces:
             record = check.accused.record
             if record is None or record.folder or record.launches:
@@ -98,12 +119,13 @@ class Call:
         for check, variable in station.before:
             if check not in self._skips:
                 self._keeper.keep(check, variable, arguments[variable.position])
-        self._keeper.protect([arguments[i] for i in (*step.updated, *step.fresh)], station.name)
+        self._keeper.protect([arguments[i] for i in station.written], station.name)
         if step.fresh and any(check not in self._skips for check in station.checks):
             # An integer has no NaN, so the value alternates: no store can be missing unseen twice.
+            station.poisonings += 1
             with like_a_kernel():
                 for position in step.fresh:
-                    poison(arguments[position], self._schedule.calls % 2)
+                    poison(arguments[position], station.poisonings % 2)
 
     def _conclude(self, check: Check, results: Sequence[Any]) -> None:
         outcomes = [self._outcomes[station] for station in check.stations]

@@ -28,6 +28,10 @@ class Check:
         self.unit, self.stations, self.names = unit, stations, names
         self.replaces = any(station.replaced for station in stations)
         self.judges = any(not station.excused for station in stations)
+        # Why it never runs, if so.
+        self.excuse = unit.skip if self.judges or self.replaces else self.accused.excused
+        # From the first step that it takes something at.
+        self.span = range(min([*unit.steps, *(v.step for v in unit.variables)]), unit.steps[-1] + 1)
         self.folder: Path | None = None  # its dump, once it has one
         self._settings = settings
         self._user_kernels = registry.named_in(" ".join(op.call for op in unit.slice.ops))

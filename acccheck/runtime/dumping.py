@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from .. import kernels
 from ..copies import has_memory, span
-from ..definitions import definitions
+from ..definitions import Definition, definitions
 from ..plan import Unit
 from ..report import dump
 from ..report.log import logger, printable
@@ -29,13 +31,16 @@ def dump_failure(schedule: Schedule, evidence: Evidence, verdict: Verdict) -> Pa
     return _save(schedule, evidence, dump.failure_name(evidence.invocation), verdict)
 
 
+def saved_bytes(values: Iterable[Any]) -> int:
+    return sum(end - start for start, end in map(span, filter(has_memory, values)))
+
+
 def _save(
     schedule: Schedule, evidence: Evidence, name: str, verdict: Verdict | None
 ) -> Path | None:
     """None if the folder cannot take it, which the folder has said."""
     session, expected = schedule.session, verdict.expected if verdict else ()
-    values = (*evidence.arguments.values(), *evidence.actual, *expected)
-    size = sum(end - start for start, end in map(span, filter(has_memory, values)))
+    size = saved_bytes((*evidence.arguments.values(), *evidence.actual, *expected))
     with session.lock, session.folder.writing():
         path = _folder(schedule, evidence.check) / name
         if session.folder.reserve(size):
@@ -47,7 +52,7 @@ def _save(
 def _folder(schedule: Schedule, check: Check) -> Path:
     """One for each place that launches a kernel, since each has a slice of its own."""
     if check.folder is None:
-        description = _describe(schedule, check)
+        description = describe(schedule, check)
         folder = schedule.session.folder.subfolder(check.accused.name)
         dump.write(folder, description)
         check.folder = folder
@@ -56,14 +61,14 @@ def _folder(schedule: Schedule, check: Check) -> Path:
     return check.folder
 
 
-def _describe(schedule: Schedule, check: Check) -> dump.Dump:
-    known = definitions(ast.parse(Path(check.names["__file__"]).read_text(encoding="utf-8")))
+def describe(schedule: Schedule, check: Check) -> dump.Dump:
+    known = _definitions_in(check.names["__file__"])
     sources, unit = [], check.unit
     for name in dict.fromkeys(station.name for station in check.stations):
         if definition := known.get(name):
             config = {}
             if definition.backend == "triton":
-                config = kernels.launch_config(check.names[name])
+                config = _launch_config(check.names[name])
             if definition.members:
                 multi = check.names[name]
                 definition = known[definition.members[multi.picked_kernel]]
@@ -79,6 +84,22 @@ def _describe(schedule: Schedule, check: Check) -> dump.Dump:
         tolerance=str(tolerance) if tolerance else "",
         options=compile_options(check),
     )
+
+
+# A wrapper's file is named after its content. A step has a forward, a backward and an optimizer.
+@functools.lru_cache(maxsize=8)
+def _definitions_in(path: str) -> dict[str, Definition]:
+    return definitions(ast.parse(Path(path).read_text(encoding="utf-8")))
+
+
+def _launch_config(kernel: Any) -> dict[str, Any]:
+    """Ahead of its first launch, the first of the configs that autotuning will try."""
+    try:
+        return kernels.launch_config(kernel)
+    except ValueError:
+        return kernels.config_as_data(
+            kernel.launchers[0].config if kernel.launchers else kernel.configs[0]
+        )
 
 
 def compile_options(check: Check) -> dict[str, Any]:

@@ -29,3 +29,9 @@ def like_a_kernel() -> contextlib.AbstractContextManager[object]:
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def wait_for(device: str) -> None:
+    """Returns when the kernels launched so far have ended, and raises if one of them crashed."""
+    if device.startswith("cuda"):
+        torch.cuda.current_stream(device).synchronize()

@@ -32,12 +32,18 @@ class Outcomes:
     def __getitem__(self, station: Station) -> Outcome:
         return self._all[station]
 
-    def open(self, station: Station) -> None:
-        """The launch itself is one of the things waited for."""
+    def open(self, station: Station, checks: int, skip: str) -> None:
+        """Waits for this many checks, and for the launch itself."""
         launches = station.record.launches if station.record else 0
         self._open[id(station.record)] += 1
         invocation = launches + self._open[id(station.record)]
-        self._all[station] = Outcome(invocation, len(station.checks) + 1)
+        self._all[station] = Outcome(invocation, checks + 1, skip)
+
+    def pass_over(self, station: Station, skip: str) -> None:
+        """Counts a launch that no check has anything to say of."""
+        if (record := station.record) is not None:
+            reason = station.excused or skip or station.step.skip
+            self._session.skip(record, f"kernel={record.name}", reason)
 
     def answer(self, station: Station) -> None:
         outcome = self._all[station]

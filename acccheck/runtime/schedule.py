@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ..plan import Kernel, Plan, Step, Variable
@@ -28,6 +29,16 @@ class Station:
     after: list[tuple[Check, Variable]] = field(default_factory=list)
     ending: Check | None = None
     record: KernelRecord | None = None
+    poisonings: int = 0
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        return (*self.step.updated, *self.step.fresh)
+
+    @property
+    def standing_skip(self) -> str:
+        """Why no launch of it can pass, if that is known in advance."""
+        return self.excused or next((c.excuse for c in self.checks if c.excuse), self.step.skip)
 
     @property
     def name(self) -> str:
@@ -37,7 +48,7 @@ class Station:
 class Schedule:
     def __init__(self, session: Session, plan: Plan, function: int, names: dict[str, Any]) -> None:
         self.session, self.settings, self.graph = session, session.settings, plan.graph
-        self.calls = 0
+        self.whole_calls = 0  # those that the budget left nothing out of
         self.stations = [
             self._station(index, step, None if step.kernel is None else plan.kernels[step.kernel])
             for index, step in enumerate(plan.functions[function].steps)

@@ -12,11 +12,18 @@ from ..errors import SettingError
 from ..report.log import logger, printable
 from ..session import Session
 from ..skips import Reason, Skip, reason_for
-from .call import Call
+from .call import Call, Hooks
+from .isolation import is_capturing
+from .sampling import Sampler
 from .schedule import Schedule
 
+_CAPTURED = (
+    "was captured as a CUDA graph. Its replays run no Python, so they are neither checked nor "
+    "counted, and ACCCHECK_FALLBACK does not apply to them."
+)
 
-def attach(names: dict[str, Any], literal: str) -> Callable[..., Call | None]:
+
+def attach(names: dict[str, Any], literal: str) -> Callable[..., Hooks | None]:
     """`names` are the wrapper's globals, and `literal` is its plan."""
     return Wrapper(names, literal).enter
 
@@ -24,10 +31,10 @@ def attach(names: dict[str, Any], literal: str) -> Callable[..., Call | None]:
 class Wrapper:
     def __init__(self, names: dict[str, Any], literal: str) -> None:
         self._names, self._literal = names, literal
-        self._schedules: dict[int, Schedule] = {}
+        self._functions: dict[int, _Function] = {}
         self._entered = False
 
-    def enter(self, function: int, *sizes: int) -> Call | None:
+    def enter(self, function: int, *sizes: int) -> Hooks | None:
         """None leaves the call unchecked."""
         if not self._entered:
             self._entered = True
@@ -35,17 +42,18 @@ class Wrapper:
         if (session := activation.current()) is None:
             return None
         try:
-            return Call.begin(self._schedule(session, function))
+            return self._function(session, function).begin(sizes)
         except Exception as error:
             logger.debug("entering a graph", exc_info=True)
             name = self._names.get("__name__", "").rpartition(".")[2][:8]
             session.note(name, f"skipped: NONE OF ITS KERNELS IS CHECKED: {reason_for(error)}")
             return None
 
-    def _schedule(self, session: Session, function: int) -> Schedule:
-        known = self._schedules.get(function)
+    def _function(self, session: Session, number: int) -> _Function:
+        known = self._functions.get(number)
         if known is None or known.session is not session or known.settings is not session.settings:
-            known = self._schedules[function] = Schedule(session, self._plan, function, self._names)
+            schedule = Schedule(session, self._plan, number, self._names)
+            known = self._functions[number] = _Function(schedule)
         return known
 
     @cached_property
@@ -54,6 +62,30 @@ class Wrapper:
         if data["format"] > plan.FORMAT:
             raise Skip(Reason.NO_PLAN, "its plan is from a newer acccheck")
         return plan.from_data(plan.Plan, data)
+
+
+class _Function:
+    """One function of the wrapper, under one session's settings."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.session, self.settings, self._schedule = schedule.session, schedule.settings, schedule
+        share = None if self.settings.mode == "dump" else self.settings.budget
+        self._sampler = None if share is None else Sampler(schedule, share)
+
+    def begin(self, sizes: tuple[int, ...]) -> Hooks | None:
+        schedule = self._schedule
+        if is_capturing():
+            self.session.note(schedule.graph, _CAPTURED)
+            return Call(schedule, dict.fromkeys(schedule.checks, Reason.CAPTURE.text()))
+        if not self.settings.trace_crash:
+            return self._checked(sizes)
+        from .crash import TracedCall
+
+        launched = {id(s.record): s.record.launches for s in schedule.stations if s.record}
+        return TracedCall(schedule, launched, self._checked(sizes))
+
+    def _checked(self, sizes: tuple[int, ...]) -> Hooks | None:
+        return self._sampler.begin(sizes) if self._sampler else Call(self._schedule)
 
 
 def _activate() -> None:
