@@ -104,6 +104,9 @@ class Replay:
             operands = operands | {slot: operands[slot].clone() for slot in step.writes}
         args, kwargs = step.bind(operands)
         if widen and self.wide is not None:
+            if "cudnn_attention" in step.name:
+                # It does not refuse a wider type: it reads the bits as float16.
+                raise ValueError(f"{step.op} has no wide kernel")
             args, kwargs = self._widen_options(step, args, kwargs)
         if step.name in indices.INDEXING and self.tape.values[step.results[0]].device.type != "cpu":
             args = tuple(indices.guard(step.op, args, self.alarms))
