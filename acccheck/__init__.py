@@ -1,6 +1,7 @@
 """The accuracy checker for torch.compile.
 
-`import torch` imports this package, so nothing here is loaded until it is used.
+`import torch` imports this package, so nothing here is loaded until it is used. For the same
+reason pytest comes too late to rewrite it: PYTEST_DONT_REWRITE.
 """
 
 from __future__ import annotations

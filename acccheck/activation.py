@@ -81,11 +81,18 @@ def finish() -> Session | None:
     return session
 
 
-def finish_unused() -> None:
+def finish_unused(started: float) -> None:
     """For a process that asked for checking and compiled nothing: it must not look clean."""
-    if not _process.had_session:
-        refresh()
-        finish()
+    if _process.had_session or (session := refresh()) is None:
+        return
+    root = session.settings.dir
+    if any(path.stat().st_mtime >= started for path in root.glob("run_*")):
+        # A launcher such as torchrun, whose workers have had their say.
+        _process.ambient = None
+        logger.warning(
+            printable(f"This process compiled nothing. For what others did: acccheck report {root}")
+        )
+    finish()
 
 
 def _end(session: Session, *, quiet: bool) -> None:

@@ -10,6 +10,7 @@ import contextlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,7 +26,7 @@ def install() -> None:
         os.environ["TRITON_INTERPRET"] = "1"
     if _is_set("ACCCHECK", (*_ON, "dump")) and _ANNOUNCED not in os.environ:
         os.environ[_ANNOUNCED] = "1"
-        atexit.register(_report_if_unused, os.getpid())
+        atexit.register(_report_if_unused, os.getpid(), time.time())
     if _COMPILER in sys.modules:
         _hook_inductor()
     elif not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
@@ -104,13 +105,13 @@ def _is_set(variable: str, values: tuple[str, ...]) -> bool:
     return "".join(os.environ.get(variable, "").split()).lower() in values
 
 
-def _report_if_unused(pid: int) -> None:
+def _report_if_unused(pid: int, started: float) -> None:
     from . import activation
     from .errors import SettingError
     from .report.log import logger, printable
 
     try:
         if os.getpid() == pid:
-            activation.finish_unused()
+            activation.finish_unused(started)
     except SettingError as error:
         logger.error(printable(str(error)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zipfile
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,9 @@ class Snapshot:
     actual: tuple[Any, ...] = ()
     expected: tuple[Any, ...] = ()
     whole_storage: bool = False  # whether an argument is read beyond its own elements
-    # The arguments that were on the CPU. The others go to the device that a replay runs on.
-    on_cpu: frozenset[str] = field(default_factory=frozenset)
+    # The arguments that were on the CPU; None if those are the ones that are now.
+    # The others go to the device that a replay runs on.
+    on_cpu: frozenset[str] | None = None
 
     @property
     def size(self) -> int:
@@ -48,11 +49,7 @@ class Snapshot:
             "name": self.name,
             "invocation": self.invocation,
             "whole_storage": self.whole_storage,
-            "on_cpu": sorted(
-                self.on_cpu.union(
-                    name for name, v in self.arguments.items() if torch.is_tensor(v) and v.is_cpu
-                )
-            ),
+            "on_cpu": sorted(self._host_names()),
             "arguments": dict(zip(self.arguments, map(memory.describe, values), strict=True)),
             "memory": memory.blocks,
             "actual": [_compact(value) for value in self.actual],
@@ -89,10 +86,15 @@ class Snapshot:
         """A copy of the arguments for one launch to overwrite."""
         copies: dict[str, Any] = {}
         for place, on_cpu in (("cpu", True), (device, False)):
-            names = [name for name in self.arguments if (name in self.on_cpu) == on_cpu]
+            names = [name for name in self.arguments if (name in self._host_names()) == on_cpu]
             values = copy_values([self.arguments[n] for n in names], device=place, margin=None)
             copies.update(zip(names, values, strict=True))
         return {name: copies[name] for name in self.arguments}
+
+    def _host_names(self) -> frozenset[str]:
+        if self.on_cpu is not None:
+            return self.on_cpu
+        return frozenset(n for n, v in self.arguments.items() if torch.is_tensor(v) and v.is_cpu)
 
 
 class _Memory:

@@ -59,13 +59,14 @@ class Planner:
     def _step(self, context: Context, event: Event, skip: str) -> Step:
         timeline = context.timeline
         arguments, results = context.arguments[event.index], context.results[event.index]
-        written = set(event.writes.values())
         # A loop may overwrite what it carries, and nobody tells what is in a workspace.
         updated = [
             name
             for name in event.tensors
             if name not in event.fresh
-            and (name in written or timeline.layout(name) is None or event.site.is_control_flow)
+            if (
+                name in event.touched or timeline.layout(name) is None or event.site.is_control_flow
+            )
         ]
         return Step(
             kernel=self._kernel(event),

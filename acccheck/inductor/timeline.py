@@ -14,17 +14,19 @@ from .binding import Binder
 from .listing import Body, Site, loaded
 from .trace import Launch
 
+
+def _kinds(*names: str) -> tuple[type, ...]:
+    """Those of Inductor's classes that this version has."""
+    return tuple(getattr(ir, name) for name in names if hasattr(ir, name))
+
+
 # Scheduled like library calls, but they launch nothing.
-_NO_LAUNCH = tuple(
-    getattr(ir, name)
-    for name in (
-        *("MultiOutput", "AssertScalar", "DynamicScalar", "DynamicSliceSize"),
-        *("DynamicSelectStorageOffset", "TMADescriptor", "MemoryCheckKernel"),
-    )
-    if hasattr(ir, name)
+_NO_LAUNCH = _kinds(
+    *("MultiOutput", "AssertScalar", "DynamicScalar", "DynamicSliceSize"),
+    *("DynamicSelectStorageOffset", "TMADescriptor", "MemoryCheckKernel"),
 )
 # Their work is in functions of their own, which have their own steps.
-_NESTED = (ir.Conditional, ir.WhileLoop, ir.InvokeSubgraph, ir.SubgraphBuffer)
+_NESTED = _kinds("Conditional", "Switch", "WhileLoop", "InvokeSubgraph", "SubgraphBuffer")
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Event:
     tensors: list[str] = field(default_factory=list)  # the variables that its statements use
     reads: dict[str, str] = field(default_factory=dict)  # from content to variable
     writes: dict[str, str] = field(default_factory=dict)  # likewise, the last content of each
+    touched: set[str] = field(default_factory=set)  # the variables that it may write to
     fresh: set[str] = field(default_factory=set)  # variables whose old content does not matter
     picked: dict[str, str] = field(default_factory=dict)  # outputs that get their name later
     completes: list[str] = field(default_factory=list)  # concats that can only be checked whole
@@ -111,6 +114,7 @@ class Timeline:
         event.tensors = [name for name in used if not self.is_number(name)]
         made = list(self._written(event))
         inner = {content for content, _ in made}
+        event.touched = {variable for _, variable in made}
         # A buffer that only this kernel reads may keep its variable and still lose its store.
         unstored = (self.graph.removed_buffers, self.graph.inplaced_to_remove)
         made = [pair for pair in made if not any(pair[0] in names for names in unstored)]

@@ -136,7 +136,7 @@ def odd_tensors():
             complex_ + complex_,
             complex_.real * scalar,
             empty.sum(0) + x,
-            torch.cat([empty, x[None]]) * torch.tensor([1.0, 2.0, 3.0]),
+            torch.cat([empty, x[None]]) * torch.tensor([1.0, 2.0, 3.0], device=x.device),
             scalar.exp(),
             x * 0 + x.to(torch.float8_e5m2).float(),
         )
@@ -149,7 +149,9 @@ def odd_tensors():
 def dynamic_shapes():
     def fn(x, n):
         y = torch.cat([x, x * x.size(0)]).flatten()
-        return y[1:] + torch.arange(y.numel() - 1) * n, F.layer_norm(x.t(), x.shape[:1])
+        return y[1:] + torch.arange(y.numel() - 1, device=x.device) * n, F.layer_norm(
+            x.t(), x.shape[:1]
+        )
 
     compiled = torch.compile(fn, dynamic=True)
     for rows in (3, 11):

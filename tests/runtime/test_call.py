@@ -26,7 +26,7 @@ def network(x, w):
 
 def arguments(backend):
     torch.manual_seed(0)
-    return torch.randn(5, 8, device=backend.device), torch.randn(8, 8, device=backend.device)
+    return torch.randn(16, 32).to(backend.device), (torch.randn(32, 32) / 4).to(backend.device)
 
 
 def by_op(report):
@@ -134,7 +134,7 @@ def test_sizes_that_disagree_point_at_the_tool(backend):
     with relu_bug():
         report, _ = checked(network, *arguments(backend), **options)
         assert "Likely a real kernel bug" in report.failures[0].message
-        assert ".size(0) = 5" in report.failures[0].message
+        assert ".size(0) = 16" in report.failures[0].message
         real = check.Check.sizes
         with mock.patch.object(
             check.Check, "sizes", lambda *args: {name: n + 1 for name, n in real(*args).items()}

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 
 import acccheck
@@ -26,6 +27,8 @@ def train(mode):
     return [loss.clone(), *(p.grad.clone() for p in model.parameters())]
 
 
+# Otherwise each compilation times its reductions, and may pick another order of addition.
+@torch._inductor.config.patch(deterministic=True)
 def test_cuda_graphs_are_checked_in_warm_up_and_say_that_replays_are_not():
     torch.compiler.reset()
     plain = train("reduce-overhead")
@@ -88,3 +91,20 @@ def test_a_gpu_dump_replays_in_the_interpreter():
     replay = python(report.folder / report.failures[0].script, CUDA_VISIBLE_DEVICES="")
     assert replay.returncode == 1, replay.stderr
     assert "interpreter" in replay.stdout
+
+
+@pytest.mark.parametrize("name", ["CUDNN_ATTENTION", "FLASH_ATTENTION", "EFFICIENT_ATTENTION"])
+def test_each_attention_library_is_rounding_to_the_whole_graph_check(name):
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    def fn(x, w):
+        heads = (x.sin() * x @ w).view(2, 32, 4, 16).transpose(1, 2)
+        mixed = nn.functional.scaled_dot_product_attention(heads, heads.cos(), heads * 0.3)
+        return (mixed.transpose(1, 2).flatten(2) * 1.1 + x) @ w
+
+    x = torch.randn(2, 32, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    w = torch.randn(64, 64, device="cuda", dtype=torch.bfloat16) / 8
+    with sdpa_kernel(getattr(SDPBackend, name)), acccheck.checking(library=True) as report:
+        torch.compile(fn)(x, w).float().square().sum().backward()
+    assert_all_checked(report)
+    assert any(graph.passed for graph in report.graphs)
