@@ -33,6 +33,7 @@ class Reason(Enum):
     GRAPH_MEMORY = "the whole-graph check would need more than ACCCHECK_MAX_MEMORY"
     GRAPH_RANDOM = "all that the graph computes depends on random numbers"
     GRAPH_EXPLAINED = "it differs from eager, which a failed kernel explains"
+    GRAPH_RAISED = "the compiled graph raised before it could be compared"
     GRADIENTS = "gradients cannot be compared"
     UNDECIDED = "rounding cannot be told from a bug"
     # Ours.

@@ -25,11 +25,10 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from ..copies import copy_values
 from ..stages.call import Call
 from ..stages.graph import GraphCopy, copy_graph, graphs_of
 from ..stages.interpreter import ORIGIN, run_graph
-from ..stages.outcome import sharing_storage
+from ..stages.placement import Placement
 from ..stages.stage import Build, Stage
 from . import hooks
 from .stage_passes import Gate
@@ -78,7 +77,11 @@ class StageCompiler:
             name: _symbolic_dims(node.meta.get("example_value", example))
             for (name, example), node in zip(examples.items(), nodes, strict=False)
         }
-        self._groups = _storage_groups(examples)
+        self._placement = Placement(
+            examples,
+            static=not any(self.symbolic_dims.values()),
+            by_offset=graph.reads_beyond_views,
+        )
 
     def changed_options(self) -> dict[str, Any]:
         """The plain settings of Inductor that are not at their defaults, for `torch.compile`."""
@@ -92,10 +95,7 @@ class StageCompiler:
         }
 
     def overlap_is_new(self, call: Call) -> bool:
-        return any(
-            len({self._groups.get(name, name) for name in names}) > 1
-            for names in sharing_storage(call.arguments)
-        )
+        return self._placement.differs(call)
 
     def build(
         self, call: Call, stage: Stage, limit: int | None = None, *, as_called: bool = False
@@ -106,7 +106,7 @@ class StageCompiler:
             raise ValueError("generated code is not rebuilt")
         values = call.arguments
         if not as_called and self.overlap_is_new(call):
-            values = self._separated(values)
+            values = self._placement.stand_ins(call)
         with self._as_compiled(call), call.modes():
             return self._build(call, values, Gate(stage, limit), stage)
 
@@ -171,16 +171,6 @@ class StageCompiler:
                 node.meta["stack_trace"] = trace + _MARK + node.meta[ORIGIN].node
         return module
 
-    def _separated(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        """The values, sharing memory only where the real compilation's inputs did."""
-        parts: dict[object, list[str]] = {}
-        for name in (name for names in sharing_storage(values) for name in names):
-            parts.setdefault(self._groups.get(name, name), []).append(name)
-        separate = dict(values)
-        for names in parts.values():
-            separate.update(zip(names, copy_values([values[n] for n in names]), strict=True))
-        return separate
-
     def _fakes(self, call: Call, values: Mapping[str, Any]) -> tuple[Any, list[Any]]:
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         _, inputs = call.with_history(values)
@@ -210,20 +200,12 @@ def _symbolic_dims(example: Any) -> tuple[int, ...]:
     return tuple(dim for dim, size in enumerate(sizes) if isinstance(size, torch.SymInt))
 
 
-def _storage_groups(examples: Mapping[str, Any]) -> dict[str, int]:
-    return {
-        name: value.untyped_storage()._cdata
-        for name, value in examples.items()
-        if isinstance(value, Tensor) and value.layout == torch.strided
-    }
-
-
 def _fake(mode: Any, name: str, value: Any, dims: Sequence[int]) -> Any:
     """Equal sizes get one symbol, which ties a size argument to its tensor."""
     source = LocalSource(name)
     if isinstance(value, Tensor):
         kinds = [DimDynamic.DUCK if d in dims else DimDynamic.STATIC for d in range(value.dim())]
-        context = StatelessSymbolicContext(dynamic_sizes=kinds)
+        context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)
         return mode.from_tensor(value, source=source, symbolic_context=context)
     if not dims or value < 2:  # Dynamo specializes on 0 and 1
         return value

@@ -56,7 +56,7 @@ class BackwardTap:
         for label, value in values.items():
             if not isinstance(value, Tensor) or not value.requires_grad:
                 continue
-            options = [(value.grad_fn, value.output_nr, label, value)]
+            options: list[Any] = [(value.grad_fn, value.output_nr, label, value)]
             if (base := value._base) is not None:
                 options.append((base.grad_fn, base.output_nr, BASE + label, base))
             elif label.startswith(INPUT) and self._is_new(value.grad_fn):

@@ -125,7 +125,7 @@ class Inquiry:
         if stage is Stage.AOT and self._compiler.overlap_is_new(self._call):
             fresh = self._probe(stage, as_called=True)
             if fresh and not fresh.wrong:
-                culprit = Rewrite("AOTAutograd (no guard on input aliasing)")
+                culprit = Rewrite("AOTAutograd (no guard on input aliasing or offsets)")
                 return self._between(stage, culprit, fresh.run.trace, whole.run)
         rewrites = whole.build.rewrites
         probes: dict[int, _Probe | None] = {len(rewrites): whole}

@@ -18,7 +18,7 @@ from .recorder import Run, bytes_of, record
 
 BASE = "base of "  # before a label: the tensor of which that value is a view
 
-# Up to here the parameters are copied too, which shows a compiled graph that writes to one.
+# Up to here all storages are copied whole, which keeps offsets and shows a write to a parameter.
 _COPY_ALL_BYTES = 32 << 20
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -30,6 +30,7 @@ class Call:
     leaves: frozenset[str] = frozenset()  # require grad, and have no history
     interior: frozenset[str] = frozenset()  # require grad, and have one
     written: frozenset[str] = frozenset()  # by the graph, once that is known
+    keeps_offsets: bool = False  # whether the copies are of whole storages
     grad_enabled: bool = False
     autocast: dict[str, torch.dtype] = field(default_factory=dict)  # by device type
     # For a backward pass: the gradient that arrives at each label.
@@ -51,6 +52,8 @@ class Call:
             dict(live),
             leaves=leaves,
             interior=frozenset(grads - leaves),
+            keeps_offsets=whole
+            or bytes_of(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4),
             grad_enabled=torch.is_grad_enabled(),
             autocast={
                 p: torch.get_autocast_dtype(p) for p in places if torch.is_autocast_enabled(p)
@@ -60,7 +63,7 @@ class Call:
         borrowed = _borrowable(tensors)
         with unobserved():
             aliases = {name: _alias(tensors[name]) for name in borrowed}
-            call = call._with_copies(tensors.keys() - borrowed, whole=whole)
+            call = call._with_copies(tensors.keys() - borrowed)
         return dataclasses.replace(call, arguments=call.arguments | aliases, borrowed=borrowed)
 
     @property
@@ -77,7 +80,7 @@ class Call:
         if written.isdisjoint(self.borrowed):
             return dataclasses.replace(self, written=written)
         with unobserved():
-            call = self._with_copies(self.borrowed, whole=False)
+            call = self._with_copies(self.borrowed)
         return dataclasses.replace(call, written=written, borrowed=frozenset())
 
     def merged(self, values: Mapping[str, Any]) -> list[list[str]]:
@@ -124,8 +127,9 @@ class Call:
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
             for place, dtype in self.autocast.items():
-                # The cache of casts is shared between threads, and is cleared with the outermost
-                # block of any of them; so no block is entered.
+                # A thread that leaves its outermost block clears the caller's cache of casts.
+                torch.autocast_increment_nesting()
+                stack.callback(torch.autocast_decrement_nesting)
                 stack.callback(torch.set_autocast_enabled, place, torch.is_autocast_enabled(place))
                 torch.set_autocast_enabled(place, True)
                 stack.callback(torch.set_autocast_dtype, place, torch.get_autocast_dtype(place))
@@ -134,13 +138,13 @@ class Call:
             torch.set_autocast_cache_enabled(False)
             yield
 
-    def _with_copies(self, names: Collection[str], *, whole: bool) -> Call:
+    def _with_copies(self, names: Collection[str]) -> Call:
         tensors = [self.arguments[name] for name in names]
-        size = bytes_of(tensors) if whole else _spanned(tensors)
+        size = bytes_of(tensors) if self.keeps_offsets else _spanned(tensors)
         # Each run takes a second copy, to write to.
         if 2 * size > self.max_bytes:
             raise Skip(Reason.GRAPH_MEMORY)
-        copies = copy_values(tensors, margin=None if whole else 0)
+        copies = copy_values(tensors, margin=None if self.keeps_offsets else 0)
         return dataclasses.replace(
             self,
             arguments=self.arguments | dict(zip(names, copies, strict=True)),

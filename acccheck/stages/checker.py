@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from ..session import Session
 from ..skips import Reason, Skip, reason_for
 from .backward import BackwardTap, Observed
 from .blame import Inquiry
-from .call import Call, unobserved
+from .call import Call
 from .comparison import Comparison, Criteria, Kind, compare
 from .failure import Finding, report
 from .graph import GraphCopy
@@ -48,11 +49,16 @@ class GraphChecker:
         inputs = None
         with check.guarded():
             inputs = check.before(args)
-        result = compiled(*args)
-        if inputs is not None:
-            with check.guarded():
-                check.after(labelled(result, inputs))
-            session.raise_pending()
+        if inputs is None:
+            return compiled(*args)
+        try:
+            result = compiled(*args)
+        except Exception:
+            check.interrupted()
+            raise
+        with check.guarded():
+            check.after(labelled(result, inputs))
+        session.raise_pending()
         return result
 
 
@@ -68,6 +74,7 @@ class _Check:
         self._known_failures = len(session.report.failures)
         self._eager: Run | None = None
         self._tap: BackwardTap | None = None
+        self._waits = False  # for a backward pass
         self._is_unchanged: Callable[[], bool] = lambda: True
 
     @contextlib.contextmanager
@@ -79,8 +86,16 @@ class _Check:
             logger.debug("the whole-graph check stopped", exc_info=not isinstance(error, Skip))
             self._schedule.closed |= reason.startswith(tuple(r.value for r in _LASTING))
             self._schedule.backward_attempts = 0
-            name = self._checker.name
-            self._session.skip(self._session.graph(name), f"graph={name}", reason)
+            self._skip(reason)
+
+    def interrupted(self) -> None:
+        if self._eager is not None:
+            self._skip(Reason.GRAPH_RAISED.text())
+
+    def abandon(self) -> None:
+        """Frees the copies; a backward pass then goes unchecked."""
+        self._waits = False
+        self._call = Call({})
 
     def before(self, args: Sequence[Any]) -> dict[str, Any] | None:
         """The live inputs by name, if this call is to be checked."""
@@ -88,8 +103,8 @@ class _Check:
             return None
         graph, schedule = self._checker.graph, self._schedule
         inputs = graph.bind(args)
-        with unobserved(), self._session.lock:
-            is_new = schedule.is_new(inputs)
+        with self._session.lock:
+            is_new = schedule.is_new(inputs, by_offset=graph.reads_beyond_views)
             if not (is_new or schedule.backward_attempts):
                 return None
         cap = self._session.settings.max_memory
@@ -105,14 +120,29 @@ class _Check:
     def after(self, values: dict[str, Any]) -> None:
         tap, eager, self._tap, self._eager = self._tap, self._eager, None, None
         if tap and tap.attach(values, self._on_backward):
-            self._schedule.backward_attempts = max(0, self._schedule.backward_attempts - 1)
+            self._wait(is_spare=eager is None)
             self._is_unchanged = _watch([values[INPUT + name] for name in self._call.borrowed])
         else:
             self._schedule.backward_attempts = 0
         if eager is not None:
             isolated(lambda: self._judge_forward(eager, values), self._call.devices)
 
+    def _wait(self, *, is_spare: bool) -> None:
+        """Of the calls that are kept only in the hope of a backward pass, the latest will do."""
+        schedule, self._waits = self._schedule, True
+        schedule.backward_attempts = max(0, schedule.backward_attempts - 1)
+        if is_spare:
+            if (earlier := schedule.waiting()) is not None:
+                earlier.abandon()
+            schedule.waiting = weakref.ref(self)
+
+    def _skip(self, reason: str) -> None:
+        name = self._checker.name
+        self._session.skip(self._session.graph(name), f"graph={name}", reason)
+
     def _on_backward(self, observed: Observed) -> None:
+        if not self._waits:
+            return
         self._schedule.backward_attempts = 0
         with self.guarded():
             tangents, gradients = observed()

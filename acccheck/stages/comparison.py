@@ -15,7 +15,7 @@ from ..tolerance import Tolerances
 from ..verdict import Judge, Mismatch, Verdict
 from ..verdict.compare import plain
 from ..verdict.measure import wrong_form, wrong_values
-from .outcome import GRADIENT, Outcome
+from .outcome import GRADIENT, INPUT, Outcome
 from .recorder import Run
 from .screen import is_equal, is_large, screened
 from .trace import Trace
@@ -79,9 +79,12 @@ def compare(
     ] + _aliasing(reference.outcome, actual, shared)
     values = {k: actual.values[k] for k in shared if k not in forms and k not in reference.random}
 
-    suspects = values
-    if criteria.comparator is None:
-        suspects = {k: v for k, v in values.items() if not is_equal(v, expected[k])}
+    suspects = {
+        label: value
+        for label, value in values.items()
+        if (criteria.comparator and not label.startswith(INPUT))
+        or not is_equal(value, expected[label])
+    }
     if criteria.automatic and is_large(reference):
         suspects = screened(reference, arguments, suspects, criteria.max_bytes)
     verdict = _judge_values(reference, arguments, suspects, criteria)

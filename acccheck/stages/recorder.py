@@ -103,7 +103,7 @@ def bytes_of(values: Collection[Any]) -> int:
 class _Storage:
     number: int
     size: int
-    views: dict[object, str] = field(default_factory=dict)  # from layout to name
+    views: dict[Any, str] = field(default_factory=dict)  # from layout to name
     random: bool = False
     borrowed: bool = False
     watch: Any = None  # forgets the storage when it is freed
@@ -252,7 +252,7 @@ class Recorder(TorchDispatchMode):
 
     def _unseen_view(self, tensor: Tensor, storage: _Storage) -> str:
         """One that no op was seen to make, as by `set_`."""
-        (dtype, *_), name = next(iter(storage.views.items()))  # type: ignore[misc]
+        (dtype, *_), name = next(iter(storage.views.items()))
         steps: list[tuple[Any, tuple[Any, ...]]] = []
         if dtype != tensor.dtype:
             steps += [(aten.as_strided.default, ([0], [1], 0)), (aten.view.dtype, (tensor.dtype,))]

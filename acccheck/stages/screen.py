@@ -31,7 +31,7 @@ def is_large(run: Run) -> bool:
 
 
 def is_equal(actual: Tensor, expected: Tensor) -> bool:
-    return all_inside([actual], [Band(expected)])
+    return bool(all_inside([actual], [Band(expected)]))
 
 
 def screened(
@@ -57,7 +57,7 @@ def _is_near(actual: Tensor, expected: Tensor, units: float) -> bool:
         return False
     relative = units * torch.finfo(wanted.dtype).eps
     floor = (relative * wanted.abs().mean()).nan_to_num(0, 0, 0)
-    return all_inside([got], [Band(wanted, relative, floor)])
+    return bool(all_inside([got], [Band(wanted, relative, floor)]))
 
 
 def _wider(

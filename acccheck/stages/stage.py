@@ -60,4 +60,4 @@ class Compiler(Protocol):
         """The `options` of `torch.compile` that give the real compilation again."""
 
     def overlap_is_new(self, call: Call) -> bool:
-        """Whether inputs share a storage in this call that did not at the real compilation."""
+        """Whether inputs share storages, or lie in them, otherwise than at the real compilation."""

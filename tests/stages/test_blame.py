@@ -120,3 +120,30 @@ def test_a_correct_graph_with_wrong_code():
     failure = failure_of(without_codegen(lambda outputs, *_: [outputs[0].flip(0)]))
     assert (failure.name, failure.culprit) == ("generated_code", None)
     assert failure.source.endswith(line_of("sum"))
+
+
+def overlapping(a, b):
+    a.add_(1)
+    return b * 2
+
+
+@pytest.mark.parametrize(
+    ("fn", "first", "second"),
+    [
+        (overlapping, [slice(0, 4), slice(2, 6)], [slice(0, 4), slice(1, 5)]),
+        (overlapping, [slice(0, 4), slice(2, 6)], [slice(1, 5), slice(3, 7)]),
+        (lambda a: a.as_strided((2,), (2,), 1).mul_(2) + 1, [slice(4)], [slice(1, 5)]),
+    ],
+)
+def test_a_graph_that_is_reused_for_inputs_placed_otherwise(fn, first, second):
+    pool, same_pool = torch.arange(9.0), torch.arange(9.0)
+    with checking() as report:
+        compiled = torch.compile(fn, backend=without_codegen())
+        for parts in (first, second):
+            actual = compiled(*(pool[part] for part in parts))
+            expected = fn(*(same_pool[part] for part in parts))
+    if torch.equal(actual, expected):
+        assert not report.failures
+        pytest.skip("this torch guards on the placement")
+    (failure,) = report.failures
+    assert failure.invocation == 2 and "no guard" in failure.culprit

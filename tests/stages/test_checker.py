@@ -136,6 +136,16 @@ def test_overlapping_inputs_with_history_are_blamed_but_their_gradients_skipped(
     assert tally(report)[0] == 0 and "gradients cannot be compared" in tally(report)[2][0]
 
 
+def test_a_cell_called_many_times_has_its_gradients_checked_twice():
+    state = torch.randn(3, requires_grad=True) * 1
+    with checking() as report:
+        cell = compiled(lambda x: x.sin())
+        for _ in range(2 * schedule.BACKWARD_ATTEMPTS):
+            state = cell(state)
+        state.sum().backward()
+    assert tally(report) == (3, 0, [])
+
+
 def test_new_sizes_are_checked_up_to_a_bound():
     with checking() as report:
         fn = compiled(lambda x: x * x.shape[0], dynamic=True)
