@@ -24,7 +24,6 @@ class Reason(Enum):
     BAD_INDEX = "an index is out of range in the reference"
     MEMORY = "not enough memory for the check"
     UPSTREAM = "it can only be checked together with a launch that failed"
-    UNCLAIMED = "the plan does not account for this launch"
     # Whole graphs.
     WRAPPER = "only Inductor's Python wrapper can be checked"
     NO_PLAN = "compiled while checking was off"

@@ -176,11 +176,10 @@ def record_wrappers(model, dtype, device):
 
 
 def _definitions(wrapper):
-    import ast
 
     from acccheck.definitions import definitions
 
-    return definitions(ast.parse(wrapper.graph.source_code))
+    return definitions(wrapper.graph.source_code)
 
 
 def record_kernels(wrapper):

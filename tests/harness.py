@@ -81,7 +81,10 @@ def edited_wrappers(edit):
 
     changes = []
     target = "torch._inductor.codegen.wrapper:PythonWrapperCodegen.generate"
-    with PatchSet([Patch(target, wrap)]), uncached():
+    # Newer torch would run the text that it kept of each kernel, not the wrapper's.
+    as_text = target.replace("generate", "defines_triton_kernels_as_code")
+    patches = [Patch(target, wrap), Patch(as_text, lambda _: lambda _: False, optional=True)]
+    with PatchSet(patches), uncached():
         yield
     assert any(changes), "the edit changed nothing"
 

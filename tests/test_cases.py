@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch._inductor.exc import InductorError
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import acccheck
@@ -53,7 +54,12 @@ def test_kernel_case_fails_and_its_fallback_is_right(backend, name):
     with loaded(name, backend) as case:
         expected = run(case, case.fn)
         with acccheck.checking(stages=False) as report:
-            actual = run(case, torch.compile(case.fn, **case.COMPILE))
+            try:
+                actual = run(case, torch.compile(case.fn, **case.COMPILE))
+            except InductorError as error:
+                if "NotImplementedError" not in str(error):
+                    raise
+                pytest.skip("this torch refuses to compile the case")
         if agree(actual, expected):
             pytest.skip("this torch or processor does not have the bug")
         assert {failure.level for failure in report.failures} == {"kernel"}, str(report)

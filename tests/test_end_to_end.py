@@ -46,12 +46,8 @@ losses = []
 for _ in range(2):
     losses.append(step(torch.randn(6, 16, device=sys.argv[1])))
     losses[-1].backward()
-kernels = [
-    ast.unparse(statement)
-    for wrapper in wrappers
-    for statement in ast.parse(wrapper).body
-    if isinstance(statement, ast.Assign) and "async_compile." in ast.unparse(statement)
-]
+texts = [ast.unparse(statement) for wrapper in wrappers for statement in ast.parse(wrapper).body]
+kernels = [text for text in texts if "@triton.jit" in text or "cpp_pybinding" in text]
 states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if "cuda" in sys.argv else [])]
 tensors = [*losses, *(p.grad for p in model.parameters()), *model.buffers(), *states]
 planned = ["acccheck" in wrapper for wrapper in wrappers]

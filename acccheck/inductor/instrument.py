@@ -37,7 +37,7 @@ def instrument(
     source: str, kind: str, launches: Sequence[Launch], binder_of: Callable[[Any], Binder]
 ) -> str:
     module, lines = ast.parse(source), source.split("\n")
-    planner = Planner(launches, definitions(module))
+    planner = Planner(launches, definitions(source, module))
     inserted: defaultdict[int, list[str]] = defaultdict(list)
     functions = []
     for number, body in enumerate(bodies(module, lines)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,9 +15,10 @@ _INCIDENTAL = ("cache", "compile_threads", "worker_", "trace.")
 
 def changed_options() -> dict[str, Any]:
     """Those that are plain data. A custom pass cannot be written down."""
-    current = {
-        key: getattr(config, key) for key, entry in config._config.items() if not entry.alias
-    }
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # for reading a deprecated setting
+        keys = [key for key, entry in config._config.items() if not entry.alias]
+        current = {key: getattr(config, key) for key in keys}
     changed = {key: value for key, value in current.items() if value != default(key)}
     return essential({key: value for key, value in changed.items() if _is_plain(value)})
 

@@ -40,10 +40,15 @@ _BLOCK_CONSTRAINTS = ("tma_min_block_sizes", "min_xblock", "min_rblock", "strict
 _PROCESSORS = 8
 # Dynamo finds what a user's kernel writes from its Triton IR, which is built for a GPU: an H100.
 _SOME_GPU = GPUTarget("cuda", 90, 32)
+_FUSION_BY_TIMING = next(
+    name
+    for name in ("benchmark_template_fusion", "benchmark_epilogue_fusion")  # newest first
+    if name in config._config
+)
 _SETTINGS = {
     "cpu_backend": "triton",
     "compile_threads": 1,
-    "benchmark_epilogue_fusion": False,
+    _FUSION_BY_TIMING: False,
 }
 
 

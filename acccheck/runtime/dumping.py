@@ -89,7 +89,7 @@ def describe(schedule: Schedule, check: Check) -> dump.Dump:
 # A wrapper's file is named after its content. A step has a forward, a backward and an optimizer.
 @functools.lru_cache(maxsize=8)
 def _definitions_in(path: str) -> dict[str, Definition]:
-    return definitions(ast.parse(Path(path).read_text(encoding="utf-8")))
+    return definitions(Path(path).read_text(encoding="utf-8"))
 
 
 def _launch_config(kernel: Any) -> dict[str, Any]:

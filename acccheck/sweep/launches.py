@@ -22,8 +22,12 @@ def count_launches(wrapper_source: str) -> Counter[str]:
 
 
 def _defined_kernel(node: ast.AST) -> str:
-    """The name in `name = async_compile.<backend>(...)`."""
+    """The name in `name = async_compile.<backend>(...)`, or of a decorated `def`."""
     match node:
+        case ast.FunctionDef(name=name, decorator_list=[ast.Call(func=decorator), *_]):
+            heuristic = f"{ast.unparse(decorator)}("
+            is_generated = heuristic.startswith("triton_heuristics.") and heuristic != _USER_KERNEL
+            return name if is_generated else ""
         case ast.Assign(
             targets=[ast.Name(id=name)],
             value=ast.Call(func=ast.Attribute(value=ast.Name(id="async_compile")), args=args),

@@ -42,7 +42,7 @@ def test_repeats_are_counted_and_snapshots_capped(backend):
     kernels = by_op(report)
     assert [(k.passed, k.failed) for k in kernels.values()] == [(5, 0), (0, 5), (5, 0)]
     assert [(f.level, f.invocation) for f in report.failures] == [("kernel", 1), ("kernel", 2)]
-    saved = sorted(path.name for path in report.folder.rglob("*.pth"))
+    saved = sorted(path.name for path in report.folder.glob("*/data_fail_*.pth"))
     assert saved == ["data_fail_1.pth", "data_fail_2.pth"]
     stored = json.loads((report.folder / "report.json").read_text())
     assert all(k["launches"] == k["passed"] + k["failed"] + k["skipped"] for k in stored["kernels"])

@@ -1,6 +1,5 @@
 """Faults planted in a kernel's text are caught, and blamed on that launch alone."""
 
-import ast
 import re
 from unittest import mock
 
@@ -19,7 +18,7 @@ def in_kernel(glob, pattern, replacement):
     """An edit of the first match in the kernel whose name contains `glob`."""
 
     def edit(source):
-        for name, definition in definitions(ast.parse(source)).items():
+        for name, definition in definitions(source).items():
             if re.search(glob, name):
                 edited = re.sub(pattern, replacement, definition.body, count=1)
                 return source.replace(definition.body, edited)
