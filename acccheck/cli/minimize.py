@@ -1,7 +1,8 @@
 """Shrink a failure to a few lines of plain PyTorch, and draft the bug report.
 
 Writes repro.py and issue.md beside the snapshot. Exit status: 1 with a confirmed repro.py, as the
-mismatch is real; 2 without one. A dump holds code that this runs: treat a stranger's like a program.
+mismatch is real; 2 without one; 0 for a data.pth in which nothing is wrong.
+This runs code from the dump: treat a stranger's like any other program.
 """
 
 from __future__ import annotations
@@ -38,6 +39,9 @@ def run(args: argparse.Namespace) -> int:
     try:
         with Trials(case.tolerance) as trials:
             repro = job.minimize(case, trials, args.seconds, _say)
+        if repro is None and not case.failed:
+            _say("Nothing is wrong with these ops, so there is nothing to minimize.")
+            return 0
         if repro is None:
             write_text(folder / job.ISSUE, issue.with_replay(case))
     except OSError as error:

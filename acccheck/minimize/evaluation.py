@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,7 +49,7 @@ def namespace(device: str) -> dict[str, Any]:
     }
 
 
-def evaluate(subject: Subject, kept: Collection[str] | None = None) -> Facts:
+def evaluate(subject: Subject, kept: Collection[str] = ()) -> Facts:
     """`taken` gets what the ops in `kept` need from the rest, as it is at its first use."""
     try:
         # On a thread of its own, since an op may switch grad mode or autocast.
@@ -58,20 +58,26 @@ def evaluate(subject: Subject, kept: Collection[str] | None = None) -> Facts:
         raise Invalid(f"{type(error).__name__}: {error}") from None
 
 
-def _evaluate(subject: Subject, kept: Collection[str] | None) -> Facts:
+def _evaluate(subject: Subject, kept: Collection[str]) -> Facts:
     recipe, facts = subject.recipe, Facts(with_grad=set(subject.recipe.requires_grad))
     scope = _scope(recipe)
-    scope.update(
-        zip(subject.values, copy_values(list(subject.values.values()), margin=None), strict=True)
-    )
+    copies = copy_values(list(subject.values.values()), margin=None)
+    scope.update(zip(subject.values, copies, strict=True))
+    # The inputs that no dropped op has changed: these keep their memory, and so their overlaps.
+    original = dict(subject.values)
     for name in subject.values:
         _classify(facts, name, scope[name])
     dtype = getattr(torch, recipe.autocast.removeprefix("torch."), None)
     with torch.autocast(recipe.device, dtype, enabled=bool(dtype)):
         for op in recipe.ops:
-            if kept is not None and op.name in kept:
-                _take(facts, subject, scope, [name for name in op.uses if name not in kept])
-            _step(facts, op, scope, subject)
+            for name in op.uses if op.name in kept else ():
+                if name not in kept and name not in facts.taken:
+                    now = original[name] if name in original else copy_values([scope[name]])[0]
+                    facts.taken[name] = now
+            written = _step(facts, op, scope, subject)
+            facts.written |= written
+            for name in written if op.name not in kept else ():
+                original.pop(name, None)
     return facts
 
 
@@ -88,27 +94,16 @@ def needs_inductor(text: str) -> bool:
     return any(f"prims.{start}" in text for start in ("inductor_", "_", "fma", "prepare_"))
 
 
-def _take(facts: Facts, subject: Subject, scope: dict[str, Any], names: Sequence[str]) -> None:
-    for name in (name for name in names if name not in facts.taken):
-        unchanged = name in subject.values and name not in facts.written
-        facts.taken[name] = subject.values[name] if unchanged else copy_values([scope[name]])[0]
-
-
-def _step(facts: Facts, op: Op, scope: dict[str, Any], subject: Subject) -> None:
+def _step(facts: Facts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:
+    """Gives the inputs that the op wrote to."""
     device = subject.recipe.device
     used = [leaf for leaf in tree_leaves([scope[name] for name in op.uses]) if has_memory(leaf)]
-    versions, state = [tensor._version for tensor in used], _random_state(device)
+    versions, state = [tensor._version for tensor in used], torch.get_rng_state()
     code = compile(ast.Module([statement(op)], []), "<op>", "exec")
-    if not _guarded(lambda: exec(code, scope), device):
-        state = None
-    if state is None or not torch.equal(state, _random_state(device)):
+    quiet = _guarded(lambda: exec(code, scope), device)
+    if not (quiet and torch.equal(state, torch.get_rng_state())):
         facts.random.add(op.name)
     changed = {storage_key(t) for t, v in zip(used, versions, strict=True) if t._version != v}
-    facts.written.update(
-        name
-        for name in subject.values
-        if has_memory(scope[name]) and storage_key(scope[name]) in changed
-    )
     result = scope.setdefault(op.name, None)
     _classify(facts, op.name, result)
     if changed or result is None or isinstance(result, torch.autocast):
@@ -116,6 +111,7 @@ def _step(facts: Facts, op: Op, scope: dict[str, Any], subject: Subject) -> None
     differentiable = not isinstance(result, Tensor) or result.is_floating_point()
     if differentiable and facts.with_grad.intersection(op.uses) and op.target != "detach":
         facts.with_grad.add(op.name)
+    return {n for n in subject.values if has_memory(scope[n]) and storage_key(scope[n]) in changed}
 
 
 def _guarded(action: Callable[[], None], device: str) -> bool:
@@ -124,14 +120,6 @@ def _guarded(action: Callable[[], None], device: str) -> bool:
         action()
         return True
     return not record(lambda: action() or (), [])[1].random
-
-
-def _random_state(device: str) -> Any:
-    return (
-        torch.get_rng_state()
-        if device == "cpu"
-        else torch.get_device_module(device).get_rng_state()
-    )
 
 
 def _classify(facts: Facts, name: str, value: Any) -> None:

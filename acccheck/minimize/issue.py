@@ -35,9 +35,9 @@ def with_repro(case: Case, summary: str, script: str, message: str, notes: Seque
 def with_replay(case: Case) -> str:
     """For a bug that no small function shows."""
     said = (
-        "`torch.compile` and eager disagree by more than rounding, but only with the program around "
-        "it: compiled by themselves, the same ops are right. The attached folder replays it, with "
-        "nothing but torch. Its snapshots hold the real inputs, weights included."
+        "`torch.compile` and eager disagree by more than rounding, but only with the program "
+        "around it: compiled by themselves, the same ops are right. The attached folder replays "
+        "it with nothing but torch. Its snapshots hold the real inputs, weights included."
     )
     command = _fenced(f"python replay.py {printable(case.snapshot.name)}", "sh")
     return _page(case, [said, command], "")

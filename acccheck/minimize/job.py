@@ -115,8 +115,10 @@ def _notes(failing: Failing, runner: Runner) -> Iterator[str]:
     blocks = failing.candidate.blocks
     if runner in _RUNNER_NOTES:
         yield _RUNNER_NOTES[runner]
+    if not failing.wrong.clean:
+        yield "Some elements differ by rounding alone, so the script may fail even after a fix."
     if not all(block.text for block in blocks):
-        yield f"Random inputs do not show it: attach `{INPUTS}`, which holds values from the real run."
+        yield f"Random inputs do not show it: attach `{INPUTS}`, with values from the real run."
     elif not all(block.seeded for block in blocks):
         yield "Random inputs do not show it, so the script has some numbers from the real run."
 

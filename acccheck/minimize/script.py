@@ -52,7 +52,7 @@ class Runner(enum.Enum):
         'torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"',
     )
     CORRECTED = (
-        "# The bug is in a Triton kernel. Move the inputs to a GPU; or, with acccheck installed, run",
+        "# A Triton kernel is wrong: move the inputs to a GPU, or install acccheck and run",
         "# ACCCHECK_INTERPRET=1 python repro.py",
     )
 
@@ -182,11 +182,11 @@ class Script:
         return f"{function}({', '.join(arguments)})"
 
     def _compile(self, runner: Runner) -> str:
-        options = self._recipe.options | (
-            {"cpu_backend": "triton"} if runner is Runner.STOCK else {}
-        )
-        arguments = ["fn", *(["dynamic=True"] if self._recipe.dynamic else [])]
-        return f"torch.compile({', '.join([*arguments, *([f'options={options!r}'] if options else [])])})"
+        options = dict(self._recipe.options)
+        if runner is Runner.STOCK:
+            options["cpu_backend"] = "triton"
+        dynamic = ", dynamic=True" if self._recipe.dynamic else ""
+        return f"torch.compile(fn{dynamic}{f', options={options!r}' if options else ''})"
 
     def _imports(self, text: str, runner: Runner) -> Iterator[str]:
         used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}

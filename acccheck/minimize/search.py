@@ -10,6 +10,7 @@ import dataclasses
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -44,6 +45,7 @@ class Search:
     ) -> None:
         self._trials, self._aspects = trials, aspects
         self._anchor, self._deadline = anchor, deadline
+        self._clean = False
         self._tried: set[object] = set()
 
     def start(self, subject: Subject) -> bool:
@@ -69,30 +71,27 @@ class Search:
         plain = {"dynamic": False, "warm": False, "autocast": "", "options": {}}
         for name, value in plain.items():
             if getattr(self._subject.recipe, name) != value:
-                self._offer(lambda: self._subject.but(**{name: value}))  # noqa: B023
+                self._offer(partial(self._subject.but, **{name: value}))
         for key in list(self._subject.recipe.options):
             rest = {k: v for k, v in self._subject.recipe.options.items() if k != key}
-            self._offer(lambda: self._subject.but(options=rest))  # noqa: B023
+            self._offer(partial(self._subject.but, options=rest))
         if self._subject.recipe.requires_grad:
             self._offer(lambda: self._subject.but(requires_grad=(), backward=NO_BACKWARD))
         for block in self.best.candidate.blocks:
             if list(block.views.values()) != ["{}"]:
-                self._offer(lambda: shapes.contiguous(self._subject, list(block.views)))  # noqa: B023
+                self._offer(partial(shapes.contiguous, self._subject, list(block.views)))
 
     def shrink_shapes(self) -> None:
         for size in shapes.sizes_of(self._subject):
             while size > 2 and self._largest_input() > _SMALL_ENOUGH:
-                smaller = (
-                    new for new in dict.fromkeys((2, max(2, size // 2))) if self._resize(size, new)
-                )  # noqa: B023
-                size = next(smaller, 0)
+                smaller = dict.fromkeys((2, max(2, size // 2)))
+                size = next(filter(partial(self._resize, size), smaller), 0)
 
     def shrink_values(self) -> None:
         """No deadline holds here: it needs no compilation, and it keeps the user's data out."""
         blocks = self.best.candidate.blocks
-        if self._refill(
-            [_seeded(block, next(values.seeded_texts(block.data))) for block in blocks]
-        ):
+        ordinary = [_seeded(block, next(values.seeded_texts(block.data))) for block in blocks]
+        if not blocks or self._refill(ordinary):
             return
         for index, block in enumerate(blocks):
             for other in _other_fillings(block):
@@ -123,10 +122,8 @@ class Search:
         for start in reversed(range(0, len(names), size)):
             present = {op.name for op in self._subject.recipe.ops}
             if (rest := present.difference(names[start : start + size])) != present:
-                facts = self.best.candidate.facts
-                progress |= self._offer(
-                    lambda: cutting.only(self._subject, facts, rest), smaller=True
-                )  # noqa: B023
+                cut = partial(cutting.only, self._subject, self.best.candidate.facts, rest)
+                progress |= self._offer(cut, smaller=True)
         return progress
 
     def _resize(self, old: int, new: int) -> bool:
@@ -179,8 +176,8 @@ class Search:
 
     def _fails(self, candidate: Candidate) -> bool:
         for seen, wrong in self._trials.run(candidate):
-            if seen.aspect in self._aspects:
-                self.best = Failing(candidate, seen, wrong)
+            if seen.aspect in self._aspects and (wrong.clean or not self._clean):
+                self.best, self._clean = Failing(candidate, seen, wrong), wrong.clean
                 return True
         return False
 

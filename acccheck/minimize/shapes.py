@@ -78,7 +78,7 @@ def _renumbered(call: str, old: int, new: int, multiples: bool) -> str:
             shaping = getattr(node.func, "attr", "") in ("view", "reshape", "expand")
             items = node.args if shaping else node.args[:1]
         for item in items:
-            if isinstance(item, ast.Constant) and type(size := item.value) is int:
-                if size == old or (multiples and size % old == 0):
-                    item.value = size // old * new
+            match item:
+                case ast.Constant(value=int(size)) if size == old or (multiples and not size % old):
+                    item.value = size // old * new if size else size
     return ast.unparse(tree)

@@ -16,6 +16,8 @@ from ..inductor.provenance import origin
 from ..plan import Op
 
 _PLAIN = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
+# Keywords that Dynamo adds to control flow by itself, and refuses to be given.
+_DERIVED = ("mutated_arg_indices",)
 _MODULES = ("torch", "math", "operator")
 
 
@@ -61,7 +63,9 @@ def _call(node: fx.Node) -> str:
         return f"{arguments[0]}.{node.args[1]}"
     if getattr(target, "__module__", "") == "_operator" and target.__name__ in magic_methods:
         return magic_methods[target.__name__].format(*(f"({text})" for text in arguments))
-    arguments += [f"{key}={_literal(value)}" for key, value in node.kwargs.items()]
+    arguments += [
+        f"{key}={_literal(value)}" for key, value in node.kwargs.items() if key not in _DERIVED
+    ]
     function = f"{arguments.pop(0)}.{target}" if node.op == "call_method" else _function(target)
     return f"{function}({', '.join(arguments)})"
 

@@ -37,6 +37,7 @@ class Case:
     anchor: str = ""  # the guilty file:line
     tolerance: str = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    failed: bool = True  # False for the snapshot of a launch that was only dumped
     findings: tuple[str, ...] = ()  # sentences for the issue
 
 
@@ -97,6 +98,7 @@ def _kernel_case(folder: Path, given: Path | None) -> Case:
         anchor=anchor,
         tolerance=dump.tolerance,
         options=_chosen_options(dump.options, device),
+        failed=bool(dumped.snapshot.expected),
         findings=tuple(findings),
     )
 

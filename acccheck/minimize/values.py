@@ -13,6 +13,8 @@ from .memory import Block
 
 # Literals beyond this many numbers are unreadable, and too much of the user's data.
 MAX_LITERAL = 64
+# The digits that tell any two floats of so many bytes apart; 17 do for the rest.
+_DIGITS = {1: 5, 2: 5, 4: 9}
 
 
 def seeded_texts(data: Tensor) -> Iterator[str]:
@@ -41,16 +43,11 @@ def seeded_texts(data: Tensor) -> Iterator[str]:
 def literal_texts(data: Tensor) -> Iterator[str]:
     """These very numbers, rounded first and then in full, if they are few or all the same."""
     flat, tail = data.flatten(), _keywords(data, inferred=True)
-    if (
-        data.numel() > 1
-        and not data.is_complex()
-        and len(set(map(repr, flat[:MAX_LITERAL].tolist()))) == 1
-        and (flat == flat[0]).all()
-    ):
+    bits = flat.view(torch.uint8).view(len(flat), data.element_size())
+    if len(flat) > 1 and not data.is_complex() and (bits == bits[0]).all():
         yield f"torch.full({list(data.shape)}, {flat[0].item()!r}{tail})"
     elif 0 < data.numel() <= MAX_LITERAL:
-        # Nine digits tell any two float32 values apart, and 17 any two of float64.
-        digits = (2, 9 if data.element_size() <= 4 else 17)
+        digits = (2, _DIGITS.get(data.element_size(), 17))
         yield from dict.fromkeys(f"torch.tensor({_nested(data.tolist(), n)}{tail})" for n in digits)
 
 

@@ -17,8 +17,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..diagnosis.patterns import describe
 from ..tolerance import Tolerances
 from ..verdict import Judge, Mismatch
+from ..verdict.record import Reference
 from .evaluation import namespace, needs_inductor
 from .script import Aspect
 
@@ -38,6 +40,8 @@ class Wrong:
     shape: tuple[int, ...] = ()
     position: tuple[int, ...] = ()  # of the worst element
     message: str = ""  # of assert_close
+    # False if some elements that only round, as at a threshold, are beyond the tolerance too.
+    clean: bool = True
 
 
 class Bench:
@@ -69,9 +73,11 @@ class Bench:
 
         fixed = Tolerances.parse(request["tolerance"]) if request["tolerance"] else None
         verdict = Judge(reference, fixed)(blocks, [actual[index] for index in chosen])
+        precise = _in_float64(reference, blocks) if verdict.mismatches and not fixed else ()
         for mismatch, mask in zip(verdict.mismatches, verdict.masks, strict=True):
             index = chosen[mismatch.output]
-            wrong.append(_beyond_rounding(index, mismatch, mask, actual[index], expected[index]))
+            if not (precise and _equal_within(mask, actual[index], precise[mismatch.output])):
+                wrong.append(_assessed(index, mismatch, mask, actual[index], expected[index]))
         return sorted(filter(None, wrong), key=lambda found: found.index)
 
     def _defined(self, source: str, device: str) -> dict[str, Any]:
@@ -97,29 +103,45 @@ def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> Wr
     return Wrong(index, "zeros have another sign than in eager") if flipped.any() else None
 
 
-def _beyond_rounding(
+def _in_float64(reference: Reference, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
+    try:
+        return reference(*(b.double() if b.is_floating_point() else b for b in blocks))
+    except (RuntimeError, TypeError):
+        return ()
+
+
+def _equal_within(mask: Tensor | None, actual: Tensor, precise: Tensor) -> bool:
+    """Whether the compiled function is merely more precise than eager, which is no bug.
+
+    A backward kernel is wrong to miss the maximum that its forward saved. Cut off from that
+    forward, it is one comparison of numbers that round differently, which no fix would change.
+    """
+    if mask is None or not (mask.shape == actual.shape == precise.shape):
+        return False
+    got, wanted = _wide(actual)[mask], _wide(precise.to(actual.dtype))[mask]
+    return bool(torch.isclose(got, wanted, 0, 0, equal_nan=True).all())
+
+
+def _assessed(
     index: int, mismatch: Mismatch, mask: Tensor | None, actual: Tensor, expected: Tensor
 ) -> Wrong | None:
-    """None if no plain tolerance parts the wrong elements from those that merely round."""
-    from ..diagnosis.patterns import describe
-
-    summary = describe(mask, actual, expected)
-    rtol = atol = 0.0
-    if mask is not None and (expected.is_floating_point() or expected.is_complex()):
-        rtol, atol = _tolerance(actual, expected)
+    """None if `assert_close` cannot see it."""
+    rtol, atol, clean = 0.0, 0.0, True
+    if mask is not None:
+        if expected.is_floating_point() or expected.is_complex():
+            rtol, atol = _tolerance(actual, expected)
         mask = mask.any(-1) if mask.dim() > actual.dim() else mask
         close = torch.isclose(_wide(actual), _wide(expected), rtol, atol, equal_nan=True)
-        worst = abs(mismatch.samples[0].expected)
-        if (~close & ~mask).any() or atol + rtol * worst < mismatch.atol < math.inf:
-            return None
-    elif mask is not None and ((actual != expected) & ~mask).any():
-        return None
+        excused = ~close & ~mask & _wide(actual).isfinite()
+        limit = atol + rtol * abs(mismatch.samples[0].expected)
+        clean = not (excused.any() or (rtol and limit < mismatch.atol < math.inf))
+    summary = describe(mask, actual, expected)
     limits = {"rtol": rtol, "atol": atol, "equal_nan": True} if rtol else {}
     try:
         torch.testing.assert_close(actual, expected, **limits)  # type: ignore[arg-type]
     except AssertionError as error:
         position = mismatch.samples[0].position if mismatch.samples else ()
-        return Wrong(index, summary, rtol, atol, tuple(actual.shape), position, str(error))
+        return Wrong(index, summary, rtol, atol, tuple(actual.shape), position, str(error), clean)
     return None
 
 
@@ -154,7 +176,7 @@ def main() -> None:
                 "wrong": [dataclasses.asdict(w) for w in bench.try_out(json.loads(line))]
             }
         except Exception as error:
-            answer = {"error": f"{type(error).__name__}: {str(error).strip()[:300]}"}
+            answer = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
         print(json.dumps(answer), file=answers, flush=True)
 
 
