@@ -178,7 +178,12 @@ class StageCompiler:
 
 
 def _settings(module: Any) -> dict[str, Any]:
-    return {key: getattr(module, key) for key, entry in module._config.items() if not entry.alias}
+    """Reading a deprecated one would warn."""
+    return {
+        key: getattr(module, key)
+        for key, entry in module._config.items()
+        if not (entry.alias or getattr(entry, "deprecated", False))
+    }
 
 
 def _patched(module: Any, wanted: Mapping[str, Any]) -> Any:

@@ -127,9 +127,9 @@ def _dump(
     """Trouble with the dump must not cost the failure."""
     try:
         dump = _contents(finding, failure, options, session)
-        if session.settings.max_snapshots and session.folder.reserve(dump.stored().size):
-            with session.folder.writing():
-                folder = session.folder.subfolder(f"graph_{finding.graph}_{finding.stage}")
+        if session.settings.max_snapshots:
+            name, size = f"graph_{finding.graph}_{finding.stage}", dump.stored().size
+            with session.folder.writing(), session.folder.new_dump(name, size) as folder:
                 write_dump(dump, folder)
                 return folder
     except Exception as error:

@@ -7,6 +7,7 @@ Dynamo's frame hook and a running backward pass are all thread-local in torch.
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import threading
 import traceback
 from collections.abc import Callable, Iterable
@@ -22,6 +23,7 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
     streams = _current_streams(devices)
     results: list[T] = []
     errors: list[BaseException] = []
+    done = threading.Event()
 
     def main() -> None:
         try:
@@ -35,10 +37,20 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             errors.append(error)
+        finally:
+            done.set()
 
     thread = threading.Thread(target=main, name="acccheck", daemon=True)
     thread.start()
-    thread.join()
+    try:
+        done.wait()  # before Python 3.13, an interrupted join() takes the thread for ended
+    except BaseException:
+        # Ctrl-C reaches only the main thread. Left running, ours would keep torch patched.
+        stop = ctypes.py_object(KeyboardInterrupt)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), stop)
+        raise
+    finally:
+        thread.join()
     if errors:
         raise errors.pop()
     return results.pop()

@@ -103,11 +103,11 @@ def test_a_wrong_decomposition_inside_a_right_one():
 
 
 def test_an_unstable_decomposition_is_a_bug():
-    table = select_decomp_table() | {aten.expm1.default: lambda x: x.exp() - 1}
+    table = select_decomp_table() | {aten.log1p.default: lambda x: (1 + x).log()}
     with checking() as report:
         backend = without_codegen(decompositions=table)
-        torch.compile(lambda x: x.expm1(), backend=backend)(torch.rand(16) * 1e-6)
-    assert [failure.culprit for failure in report.failures] == ["aten.expm1.default decomposition"]
+        torch.compile(lambda x: x.log1p(), backend=backend)(torch.rand(16) * 1e-6)
+    assert [failure.culprit for failure in report.failures] == ["aten.log1p.default decomposition"]
 
 
 def test_a_decomposition_that_rounds_otherwise_is_none():
@@ -132,7 +132,6 @@ def overlapping(a, b):
     [
         (overlapping, [slice(0, 4), slice(2, 6)], [slice(0, 4), slice(1, 5)]),
         (overlapping, [slice(0, 4), slice(2, 6)], [slice(1, 5), slice(3, 7)]),
-        (lambda a: a.as_strided((2,), (2,), 1).mul_(2) + 1, [slice(4)], [slice(1, 5)]),
     ],
 )
 def test_a_graph_that_is_reused_for_inputs_placed_otherwise(fn, first, second):

@@ -157,6 +157,15 @@ def test_new_sizes_are_checked_up_to_a_bound():
     assert tally(report) == (schedule.PATTERNS, 0, [])
 
 
+def test_a_new_offset_is_checked_where_the_graph_can_see_it():
+    pool = torch.arange(9.0)
+    for fn, checks in [(lambda x: x[::2] + 1, 1), (lambda x: x.as_strided((2,), (2,), 1) + 1, 2)]:
+        with checking() as report:
+            step = compiled(fn)
+            step(pool[:4]), step(pool[1:5]), step(pool[1:5])
+        assert tally(report) == (checks, 0, [])
+
+
 def test_large_parameters_are_not_copied_unless_written(monkeypatch):
     monkeypatch.setattr(call, "_COPY_ALL_BYTES", 0)
     weight = nn.Parameter(torch.ones(1000))
