@@ -37,10 +37,14 @@ class KernelDump:
     def is_triton(self) -> bool:
         return any(source.definition.backend == "triton" for source in self.dump.sources)
 
+    @cached_property
+    def sizes(self) -> dict[str, int]:
+        """The symbolic sizes that the shapes of the arguments determine."""
+        return dict(self._functions["sizes"](**self.snapshot.arguments))
+
     def arguments(self, device: str) -> dict[str, Any]:
         """A copy of the launch's arguments, with every symbol."""
-        arguments = self.snapshot.arguments_on(device)
-        return {**self._functions["sizes"](**arguments), **arguments}
+        return self.sizes | self.snapshot.arguments_on(device)
 
     def inputs(self, arguments: Mapping[str, Any]) -> Sequence[Any]:
         """The reference's."""

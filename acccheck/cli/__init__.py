@@ -23,6 +23,7 @@ COMMANDS = (
     "report",
     "replay",
     "minimize",
+    "stress",
     "sweep",
 )
 

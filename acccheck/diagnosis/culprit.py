@@ -28,6 +28,7 @@ _MAX_ALONE, _RUNS_PER_ROUND, _ROUNDS, _MAX_FUSED = 16, 6, 2, 64
 
 class Basis(str, enum.Enum):
     ONLY_OP = "only_op"
+    STALE = "stale_input"
     ALONE = "alone"
     PRECEDENT = "precedent"
     FUSION = "fusion"
@@ -63,8 +64,15 @@ class Inquiry:
         between = piece(part, [self._first], right.__contains__).ops
         self._steps = [op for op in between if self._computes(op)] or list(between[-1:])
 
-    def by_outputs(self, convicted: Collection[str] = ()) -> Finding:
-        """Without compiling. `convicted` are ops that were wrong alone in other kernels."""
+    def by_outputs(self, convicted: Collection[str] = (), stale: Collection[str] = ()) -> Finding:
+        """Without compiling.
+
+        `convicted` are ops that were wrong alone in other kernels, and `stale` are the inputs that
+        another launch overwrote too early.
+        """
+        for step in self._steps if stale else ():
+            if any(name in stale for op in self._part.ancestors(step.name) for name in op.uses):
+                return self._finding(Basis.STALE, [step])
         if len(self._steps) == 1:
             return self._finding(Basis.ONLY_OP, self._steps)
         known = [step for step in self._steps if self._worker(step).target in convicted]

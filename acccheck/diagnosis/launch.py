@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -31,11 +32,15 @@ def diagnose(
     arguments: Mapping[str, Any],
     inputs: Sequence[Any],
     wrong: Collection[int],
+    overwritten: Collection[str],
     options: Mapping[str, Any],
     settings: Settings,
     earlier: Sequence[Failure],
 ) -> Finding:
-    """`wrong` are positions among the outputs, and `earlier` are the run's other failures."""
+    """`wrong` are positions among the outputs, and `earlier` are the run's other failures.
+
+    `overwritten` are the arguments that another launch changed before this one read them.
+    """
     part = unit.slice
     names = [part.outputs[at] for at in wrong]
     largest = max((v.nbytes for v in arguments.values() if has_memory(v)), default=0)
@@ -48,7 +53,9 @@ def diagnose(
     inquiry = Inquiry(part, values, names)
     probed = [f for f in earlier if f.details.get("basis") in _PROBED]
     convicted = {f.culprit for f in probed if f.culprit and f.details["basis"] == Basis.ALONE}
-    finding = inquiry.by_outputs(convicted)
+    words = (re.findall(r"\w+", text) for text in unit.inputs)
+    stale = [n for n, w in zip(part.inputs, words, strict=True) if set(w).intersection(overwritten)]
+    finding = inquiry.by_outputs(convicted, stale)
     if finding.basis is not Basis.NOT_PROBED:
         return finding
     if len({(f.graph, f.id) for f in probed}) >= _MAX_PROBED:

@@ -12,6 +12,7 @@ from .culprit import Basis, Finding
 _LISTED = 6
 _GUILTY = {
     Basis.ONLY_OP: "it is the only op between the kernel's right values and its wrong output",
+    Basis.STALE: "it runs too late, when its input has been overwritten",
     Basis.ALONE: "compiled alone, on eager's values, it is wrong too",
     Basis.PRECEDENT: "compiled alone, it was wrong for an earlier kernel",
 }

@@ -179,6 +179,7 @@ class Script:
         function = (
             f"torch.autocast({recipe.device!r}, {recipe.autocast})(f)" if recipe.autocast else "f"
         )
+        function = f"torch.no_grad()({function})" if recipe.no_grad else function
         return f"{function}({', '.join(arguments)})"
 
     def _compile(self, runner: Runner) -> str:

@@ -68,7 +68,7 @@ class Search:
         self._drop_outputs()
 
     def shrink_settings(self) -> None:
-        plain = {"dynamic": False, "warm": False, "autocast": "", "options": {}}
+        plain = {"dynamic": False, "warm": False, "no_grad": False, "autocast": "", "options": {}}
         for name, value in plain.items():
             if getattr(self._subject.recipe, name) != value:
                 self._offer(partial(self._subject.but, **{name: value}))

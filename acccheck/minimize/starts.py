@@ -65,7 +65,7 @@ def _graph_case(folder: Path, given: Path | None) -> Case:
     return Case(
         title=f"the {stage} stage" + (f" ({culprit})" if culprit else ""),
         snapshot=snapshot,
-        starts=list(_in_graph(whole, anchor, [])) if whole else [],
+        starts=list(_in_graph(whole, [anchor], [])) if whole else [],
         device=whole.recipe.device if whole else ", ".join(facts.get("devices", ())),
         aspects=tuple(aspect for aspect, word in words.items() if word in said),
         anchor=anchor,
@@ -84,8 +84,10 @@ def _kernel_case(folder: Path, given: Path | None) -> Case:
     suspects = [op for op in part.ops if op.name in dump.suspects]
     anchor = suspects[0].source if len({op.source for op in suspects}) == 1 else ""
     device = surroundings.require_device(dump.unit.device)
-    whole = surroundings.load(folder)
-    in_graph = list(_in_graph(whole, anchor, [op.source for op in part.ops])) if whole else []
+    # A snapshot that `acccheck stress` made up has no graph around it.
+    whole = surroundings.load(folder) if dumped.snapshot.invocation else None
+    lines = [op.source for op in suspects], [op.source for op in part.ops]
+    in_graph = list(_in_graph(whole, *lines)) if whole else []
     findings = [f"A generated kernel, `{dump.kernel}`, disagrees with its part of the FX graph."]
     if len(suspects) == 1:
         findings.append(f"It first goes wrong at `{suspects[0].target}`.")
@@ -103,10 +105,10 @@ def _kernel_case(folder: Path, given: Path | None) -> Case:
     )
 
 
-def _in_graph(whole: Subject, anchor: str, lines: Sequence[str]) -> Iterator[Start]:
-    """Ever larger parts of the graph around the guilty line."""
+def _in_graph(whole: Subject, suspected: Sequence[str], lines: Sequence[str]) -> Iterator[Start]:
+    """Ever larger parts of the graph around the suspected lines."""
     ops = whole.recipe.ops
-    near = [op.name for op in ops if anchor and _distance(op.source, anchor) <= _NEARBY]
+    near = [op.name for op in ops if any(_distance(op.source, s) <= _NEARBY for s in suspected)]
     fused = [op.name for op in ops if op.source in lines or op.name in near]
     for names in dict.fromkeys(map(tuple, (near, fused, [op.name for op in ops]))):
         if names:

@@ -24,6 +24,7 @@ class Recipe:
     interpreted: bool = False  # Triton kernels on the CPU
     options: dict[str, Any] = field(default_factory=dict)
     dynamic: bool = False
+    no_grad: bool = False
     autocast: str = ""  # a dtype
     requires_grad: tuple[str, ...] = ()
     backward: str = NO_BACKWARD

@@ -104,6 +104,7 @@ def _recipe(graph: GraphCopy, call: Call, compiler: Any) -> Recipe:
         interpreted=device == "cpu" and interpreting(os.environ),
         options=essential(compiler.changed_options()),
         dynamic=any(compiler.symbolic_dims.values()),
+        no_grad=not call.grad_enabled,
         autocast=str(call.autocast.get(device, "")),
         requires_grad=tuple(sorted(with_grad)),
         backward=ONES if call.tangents else NO_BACKWARD,

@@ -19,6 +19,7 @@ from ..report import dump
 from ..report.log import logger, printable
 from ..report.results import Failure
 from ..report.sources import shorten
+from ..session import MANY_FAILURES
 from ..skips import reason_for
 from ..verdict import Verdict
 from .dumping import compile_options, dump_failure
@@ -34,9 +35,22 @@ Found = TypeVar("Found")
 
 
 def mismatch(schedule: Schedule, evidence: Evidence, verdict: Verdict) -> None:
+    accused, invocation = evidence.check.accused, evidence.invocation
+    with schedule.session.inquiry:
+        if (earlier := _earlier(schedule, accused)) and _is_repeat(schedule, earlier, invocation):
+            return
+        lines = [f"{_HEADLINE} {accused.name}, {verdict.mismatches[0].describe()}"]
+        ops = evidence.check.unit.slice.ops
+        bare = _failure(schedule, accused, invocation, lines, ops, _last_with_source(ops))
+        with schedule.session.describing(bare, accused.record):
+            _describe(schedule, evidence, verdict, earlier)
+
+
+def _describe(
+    schedule: Schedule, evidence: Evidence, verdict: Verdict, earlier: list[Failure]
+) -> None:
     check, session = evidence.check, schedule.session
-    if (earlier := _earlier(schedule, check.accused)) and _is_repeat(schedule, earlier):
-        return
+    brief = len(session.report.failures) >= MANY_FAILURES
     snapshot = None
     if schedule.settings.max_snapshots:
         snapshot = _attempt("the dump", lambda: dump_failure(schedule, evidence, verdict))
@@ -49,7 +63,7 @@ def mismatch(schedule: Schedule, evidence: Evidence, verdict: Verdict) -> None:
         f"kernel={check.accused.name} invocation=#{evidence.invocation} FAIL: {saved}",
     ]
     # Ahead of the diagnosis, which runs more code from a compiler that has just been wrong.
-    _log(opening[-1:] if earlier else opening)
+    _log(opening[-1:] if earlier else opening[:1] if brief else opening)
     ops = check.unit.slice.ancestors(
         *(check.unit.slice.outputs[m.output] for m in verdict.mismatches)
     )
@@ -72,7 +86,7 @@ def mismatch(schedule: Schedule, evidence: Evidence, verdict: Verdict) -> None:
         mismatches=[dataclasses.asdict(wrong) for wrong in verdict.mismatches],
         details=details,
     )
-    _publish(schedule, failure, [] if earlier else advice)
+    _publish(schedule, failure, [] if earlier or brief else advice)
 
 
 def clobbering(
@@ -105,9 +119,11 @@ def _earlier(schedule: Schedule, accused: Station) -> list[Failure]:
     return [f for f in schedule.session.report.failures if (f.graph, f.id) == key]
 
 
-def _is_repeat(schedule: Schedule, earlier: list[Failure]) -> bool:
-    """Past the cap on snapshots, failures are only counted."""
-    if len(earlier) < schedule.settings.max_snapshots:
+def _is_repeat(schedule: Schedule, earlier: list[Failure], invocation: int) -> bool:
+    """Past the caps, failures are only counted. Launches in two threads may share a number."""
+    many = len(schedule.session.report.failures) >= MANY_FAILURES
+    known = any(failure.invocation == invocation for failure in earlier)
+    if len(earlier) < schedule.settings.max_snapshots and not (many or known):
         return False
     schedule.session.fail_again(earlier[0])
     return True
@@ -157,6 +173,7 @@ def _diagnose(
             {**check.sizes(evidence.arguments), **evidence.arguments},
             evidence.inputs,
             [wrong.output for wrong in verdict.mismatches],
+            [said.partition(" ")[0] for said in evidence.overwritten_inputs()],
             compile_options(check),
             schedule.settings,
             session.report.failures,
