@@ -7,10 +7,15 @@ import contextlib
 import dataclasses
 import multiprocessing.util
 import os
+import shlex
 from collections.abc import Iterator
 
-from .exit_status import fail_at_exit
+from .errors import SettingError
+from .exit_status import LAST, fail_at_exit
+from .report.folder import RunFolder
+from .report.jobs import placement
 from .report.log import logger, printable, rank
+from .report.summary import NOTHING_CHECKED
 from .session import Session
 from .settings import Settings, interpreting, unknown_variables
 
@@ -22,6 +27,8 @@ class _Process:
     blocks: list[Session] = dataclasses.field(default_factory=list)
     ambient: Session | None = None  # the environment's, from when it first asked for checking
     ambient_on: bool = False
+    bystander: bool = False  # other ranks check, and ACCCHECK_RANKS leaves this one out
+    has_read: bool = False  # the environment
     warned: set[str] = dataclasses.field(default_factory=set)
     had_session: bool = False
 
@@ -36,6 +43,21 @@ def current() -> Session | None:
     return _process.ambient if _process.ambient_on else None
 
 
+def for_call() -> Session | None:
+    """`current`, for a graph that may have been loaded with no compilation to read the settings."""
+    if not (_process.has_read or _process.blocks):
+        _process.has_read = True
+        try:
+            refresh()
+        except SettingError as error:
+            logger.error(printable(f"{error}. The program runs unchecked."))
+    return current()
+
+
+def is_bystander() -> bool:
+    return _process.bystander
+
+
 def requested() -> bool:
     """Whether the environment asks for checking. Raises SettingError."""
     return Settings.from_environment(os.environ).active
@@ -47,7 +69,10 @@ def refresh() -> Session | None:
         return current()
     interpreting(os.environ)
     settings = Settings.from_environment(os.environ)
-    if settings.ranks is not None and (rank() or 0) not in settings.ranks:
+    _process.has_read = True
+    _process.bystander = settings.ranks is not None and (rank() or 0) not in settings.ranks
+    if _process.bystander:
+        _warn_if_no_rank_is_chosen(settings.ranks or frozenset())
         settings = dataclasses.replace(settings, mode="off")
         _process.had_session = True
     _warn_of_unknown_variables()
@@ -83,16 +108,16 @@ def finish() -> Session | None:
 
 def finish_unused(started: float) -> None:
     """For a process that asked for checking and compiled nothing: it must not look clean."""
-    if _process.had_session or (session := refresh()) is None:
+    settings = Settings.from_environment(os.environ)
+    if _process.had_session or not settings.active:
         return
-    root = session.settings.dir
-    if any(path.stat().st_mtime >= started for path in root.glob("run_*")):
+    if RunFolder(settings.dir, 0).others_wrote(started):
         # A launcher such as torchrun, whose workers have had their say.
-        _process.ambient = None
-        logger.warning(
-            printable(f"This process compiled nothing. For what others did: acccheck report {root}")
-        )
-    finish()
+        command = shlex.join(["acccheck", "report", str(settings.dir)])
+        logger.warning(printable(f"This process compiled nothing. For what others did: {command}"))
+    else:
+        refresh()
+        finish()
 
 
 def _end(session: Session, *, quiet: bool) -> None:
@@ -121,7 +146,7 @@ def _start_ambient(settings: Settings) -> None:
 
 def _finish_with_worker(_: object = None) -> None:
     # A forked multiprocessing worker leaves through os._exit, which runs no atexit handler.
-    multiprocessing.util.Finalize(None, _finish_if_used, exitpriority=0)
+    multiprocessing.util.Finalize(None, _finish_if_used, exitpriority=LAST)
 
 
 def _finish_if_used() -> None:
@@ -143,9 +168,20 @@ def _after_fork() -> None:
 
 def _warn_of_unknown_variables() -> None:
     for warning in unknown_variables(os.environ):
-        if warning not in _process.warned:
-            _process.warned.add(warning)
-            logger.warning(printable(warning))
+        _warn_once(warning)
+
+
+def _warn_if_no_rank_is_chosen(ranks: frozenset[int]) -> None:
+    """Rank 0 says it for all."""
+    size = placement()["world_size"] or 1
+    if not rank() and min(ranks) >= size:
+        _warn_once(f"{NOTHING_CHECKED}: ACCCHECK_RANKS names no rank of this job, which has {size}")
+
+
+def _warn_once(warning: str) -> None:
+    if warning not in _process.warned:
+        _process.warned.add(warning)
+        logger.warning(printable(warning))
 
 
 if hasattr(os, "register_at_fork"):

@@ -10,17 +10,20 @@ import multiprocessing.util
 import os
 import sys
 
+# The priority of a worker's last finalizer. Its queues are flushed at -5.
+LAST = -1000
+
 
 def fail_at_exit() -> None:
     """Python's atexit handlers cannot set the status, and os._exit in one would skip the others.
 
     The C library's handlers run when Python has flushed and closed everything.
     """
-    if multiprocessing.parent_process() is not None:
-        # A worker may leave through os._exit itself; its finalizers are the last thing it runs.
+    if _is_forked_worker():
+        # It leaves through os._exit, and its finalizers are the last thing that it runs.
         if multiprocessing.util.is_exiting():
             _exit_now()
-        multiprocessing.util.Finalize(None, _exit_now, exitpriority=-100)
+        multiprocessing.util.Finalize(None, _exit_now, exitpriority=LAST - 1)
         return
     try:
         libc = ctypes.CDLL(None)
@@ -29,6 +32,14 @@ def fail_at_exit() -> None:
         register(libc["fflush"], None, None)
     except (OSError, AttributeError, TypeError):
         atexit.register(_exit_now)
+
+
+def _is_forked_worker() -> bool:
+    if multiprocessing.parent_process() is None:
+        return False
+    process = multiprocessing.current_process()
+    method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
+    return method != "spawn"
 
 
 def _exit_now() -> None:

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import platform
 import sys
 import threading
+import time
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +27,10 @@ from .skips import is_chosen
 
 # Names a file for any process to create on a failure: `acccheck run` answers for children too.
 FAILURE_FLAG = "_ACCCHECK_FAILURE_FLAG"
+# Past this many failures a run is plainly broken, and each further one gets less log and disk.
+MANY_FAILURES = 50
+# The most seconds of counts that a killed job loses. A thousand ranks write 17 reports a second.
+_LONGEST_PAUSE = 60.0
 
 
 class Session:
@@ -40,7 +47,11 @@ class Session:
         self.failed_launches = 0
         self._kernels: dict[tuple[str, str], KernelRecord] = {}
         self._graphs: dict[str, GraphRecord] = {}
-        self._unraised: list[Failure] = []
+        self._unraised: list[tuple[threading.Thread, Failure]] = []
+        # Held while a failed launch is looked into, so that two threads do not both do it.
+        self.inquiry = threading.RLock()
+        self._provisional: list[Failure] = []
+        self._next_save, self._pause = 0.0, 1.0
 
     def kernel(self, new: KernelRecord) -> KernelRecord:
         """The report's entry for a kernel; `new` becomes it if there is none."""
@@ -77,31 +88,63 @@ class Session:
         """Adds a failure that the caller has logged and counted."""
         with self.lock:
             self.report.failures.append(failure)
+            self._provisional.clear()
             self.fail_again(failure)
-            self.save()
+            if len(self.report.failures) <= MANY_FAILURES:
+                self.save()
+            self._next_save = 0.0  # its launch is counted by the time that the graph returns
         if flag := os.environ.get(FAILURE_FLAG):
             with contextlib.suppress(OSError):
                 Path(flag).touch()
 
+    @contextlib.contextmanager
+    def describing(self, failure: Failure, record: Tally | None) -> Iterator[None]:
+        """Stands in for the failure that the body adds, should a kill or Ctrl-C come first."""
+        self._provisional = [failure]
+        if len(self.report.failures) < MANY_FAILURES:
+            self.save()
+        try:
+            yield
+        except BaseException as error:
+            if record and not isinstance(error, Exception):
+                record.failed += 1  # the launch will not get as far as being counted
+            if self._provisional:
+                self.fail(failure)
+            raise
+
     def fail_again(self, failure: Failure) -> None:
         """A repeat is not stored, but it still raises."""
         with self.lock:
-            if self.settings.on_fail == "raise" and failure not in self._unraised:
-                self._unraised.append(failure)
+            entry = threading.current_thread(), failure
+            if self.settings.on_fail == "raise" and entry not in self._unraised:
+                self._unraised.append(entry)
 
     def raise_pending(self) -> None:
         """Called when a graph has returned: raising inside it would strand other ranks."""
-        if self._unraised:
-            with self.lock:
-                failures, self._unraised = self._unraised, []
-            raise AccuracyError(failures)
+        if not self._unraised:
+            return
+        with self.lock:
+            # Another thread that is still in its graph will raise its own.
+            me = threading.current_thread()
+            mine = [entry for entry in self._unraised if entry[0] is me or not entry[0].is_alive()]
+            self._unraised = [entry for entry in self._unraised if entry not in mine]
+        if mine:
+            raise AccuracyError([failure for _, failure in mine])
+
+    def checkpoint(self) -> None:
+        """Saves at growing intervals: long jobs end by a signal, which runs no exit handler."""
+        if (now := time.monotonic()) >= self._next_save:
+            self._next_save, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
+            self.save()
 
     def save(self) -> None:
         with self.lock, self.folder.writing():
-            self.report.environment = environment()
+            known = self.report.environment  # the process group may be gone by now
+            self.report.environment = {k: v or known.get(k) for k, v in environment().items()}
             if self.report.rank is None:
                 self.report.rank = rank()
-            store.save(self.report, self.folder.path())
+            failures = [*self.report.failures, *self._provisional]
+            store.save(dataclasses.replace(self.report, failures=failures), self.folder.path())
             self.report.folder = self.folder.path()
 
     def close(self, *, quiet: bool = False) -> None:

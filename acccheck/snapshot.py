@@ -141,6 +141,8 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is truncated, or is not a snapshot of acccheck") from None
     if size > MAX_BYTES:
         raise InputError(f"{path} is larger than a snapshot may be ({MAX_BYTES >> 30} GB)")
+    if size > path.stat().st_size:  # torch.save never compresses, and this could fill the memory
+        raise InputError(f"{path} unpacks to more than its size, so it is no snapshot of acccheck")
     try:
         data = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:

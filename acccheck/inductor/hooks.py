@@ -1,7 +1,7 @@
 """Where acccheck enters torch: `compile_fx`, which every user of Inductor calls.
 
-With checking off that is the only patch, and it passes everything through. The rest go in when
-checking is first asked for.
+With checking off, only that and the start of code generation are patched, and they pass everything
+through. The rest go in when checking is first asked for.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 from torch._inductor import config
 
 from .. import activation, autoload
@@ -28,6 +29,18 @@ from ..skips import Reason
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
+_MARKS = "unsafe_marked_cacheable_functions"
+CONFIG_KEY = "acccheck"
+# With these, the ranks of a job talk to each other as they compile. Not every torch has them all.
+_COLLECTIVE_SETTINGS = (
+    (config, "reorder_for_compute_comm_overlap"),
+    (config, "distributed_max_autotune_gemm"),
+    (config, "aten_distributed_optimizations.enable_overlap_scheduling"),
+    (config, "aten_distributed_optimizations.spmd_check"),
+    (functorch_config, "_sync_decision_cross_ranks"),
+    (functorch_config, "_sync_cache_decision_cross_ranks"),
+)
+
 _compiling = contextvars.ContextVar("acccheck_compiling", default=False)
 
 
@@ -37,7 +50,7 @@ def install(*, interpret: bool) -> None:
         from . import triton_on_cpu
 
         triton_on_cpu.install()
-    # A worker that compiles in a subprocess never sees compile_fx, only the config it left.
+    # A saved artifact runs without a compilation.
     with contextlib.suppress(SettingError):
         if activation.requested():
             ready()
@@ -58,7 +71,16 @@ def ready() -> bool:
 
 @contextlib.contextmanager
 def suspended() -> Iterator[None]:
-    """Inside, `compile_fx` is torch's own."""
+    """For our own compilations: `compile_fx` is torch's, and waits for no other rank."""
+    with _unhooked(), contextlib.ExitStack() as stack:
+        for module, name in _COLLECTIVE_SETTINGS:
+            if name in module._config:
+                stack.enter_context(module.patch(name, False))
+        yield
+
+
+@contextlib.contextmanager
+def _unhooked() -> Iterator[None]:
     token = _compiling.set(True)
     try:
         yield
@@ -94,30 +116,45 @@ def _compile_fx(original: Any) -> Any:
 
     @functools.wraps(original)
     def compile_fx(*args: Any, **kwargs: Any) -> Any:
-        session = None if _compiling.get() else _session_or_exit()
-        if session is None or not ready():
+        if _compiling.get():
+            return original(*args, **kwargs)
+        session = _session_or_exit()
+        # All ranks get the same cache key. If one missed the cache where the others hit it, it
+        # would wait alone in the collectives of a compilation.
+        if not ((session or activation.is_bystander()) and ready()):
             return original(*args, **kwargs)
         (_, graph), (_, inputs), *rest = signature.bind(*args, **kwargs).arguments.items()
         options = dict(rest)
         patches = _marked(options.get("config_patches") or {}, graph)
 
         def compile_graph() -> Any:
-            with suspended():
+            with _unhooked():
                 return original(graph, inputs, **{**options, "config_patches": patches})
 
+        if session is None:
+            return compile_graph()
         with config.patch(patches):
             python_wrapper = not (config.cpp_wrapper or config.fx_wrapper)
         if not python_wrapper:
             _skip_graph(session, "without a Python wrapper", Reason.WRAPPER.text())
         if session.settings.mode != "check" or not session.settings.stages:
             return compile_graph()
-        try:
-            from .whole_graph import compile_checked
-        except ImportError:
-            return compile_graph()
+        from .whole_graph import compile_checked
+
         return compile_checked(compile_graph, graph, inputs, options)
 
     return compile_fx
+
+
+def _generate_code(original: Any) -> Any:
+    @functools.wraps(original)
+    def codegen_and_compile(*args: Any, **kwargs: Any) -> Any:
+        # A worker that compiles in a subprocess never sees compile_fx, only the config it left.
+        if CONFIG_KEY in getattr(config, _MARKS):
+            ready()
+        return original(*args, **kwargs)
+
+    return codegen_and_compile
 
 
 def _session_or_exit() -> Session | None:
@@ -135,13 +172,10 @@ def _marked(patches: dict[str, Any], graph: Any) -> dict[str, Any]:
 
     A plan quotes the user's source lines, which no cache key covers, so the mark does.
     """
-    from .recorder import CONFIG_KEY
-
     modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
     lines = [node.meta.get("stack_trace") for module in modules for node in module.graph.nodes]
     mark = hashlib.sha256(ascii([_planner_version(), lines]).encode()).hexdigest()[:16]
-    name = "unsafe_marked_cacheable_functions"
-    return {**patches, name: {**patches.get(name, getattr(config, name)), CONFIG_KEY: mark}}
+    return {**patches, _MARKS: {**patches.get(_MARKS, getattr(config, _MARKS)), CONFIG_KEY: mark}}
 
 
 @functools.cache
@@ -157,11 +191,12 @@ def _call_graph(original: Any) -> Any:
 
     @functools.wraps(original)
     def call(graph: Any, inputs: Any) -> Any:
-        if (session := activation.current()) is None:
+        if (session := activation.for_call()) is None:
             return original(graph, inputs)
         if not graph.source_code.endswith(PLANNED):
             _skip_unplanned(session, graph)
         outputs = original(graph, inputs)
+        session.checkpoint()
         session.raise_pending()
         return outputs
 
@@ -185,4 +220,13 @@ def _skip_graph(session: Session, name: str, reason: str) -> None:
     session.note(name, f"skipped: NONE OF ITS KERNELS IS CHECKED: {reason}")
 
 
-_ENTRY = PatchSet([Patch("torch._inductor.compile_fx:compile_fx", _compile_fx)])
+_ENTRY = PatchSet(
+    [
+        Patch("torch._inductor.compile_fx:compile_fx", _compile_fx),
+        Patch(
+            "torch._inductor.compile_fx:_InProcessFxCompile.codegen_and_compile",
+            _generate_code,
+            optional=True,
+        ),
+    ]
+)

@@ -20,10 +20,9 @@ from ..report.log import logger
 from ..skips import reason_for
 from . import fragments
 from .binding import Binder
+from .hooks import CONFIG_KEY
 from .instrument import abandon, instrument
 from .trace import Launch, Trace
-
-CONFIG_KEY = "acccheck"
 
 
 @dataclass

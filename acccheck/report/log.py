@@ -8,14 +8,19 @@ import sys
 
 PREFIX = "[ACC-DEBUG]"
 
+# The summary and the last report come after a program has destroyed its process group.
+_rank_in_group: int | None = None
+
 
 def rank() -> int | None:
     """This process's place in a distributed job, if it is in one."""
+    global _rank_in_group
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
+        _rank_in_group = int(distributed.get_rank())
+        return _rank_in_group
     text = os.environ.get("RANK", "")
-    return int(text) if text.isdecimal() else None
+    return int(text) if text.isdecimal() else _rank_in_group
 
 
 def printable(text: str) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 PACKAGE = "replay_support"
@@ -16,10 +17,20 @@ _ROOT = Path(__file__).parent.parent
 
 def copy_support(folder: Path, extra: Iterable[str] = ()) -> None:
     """`extra` are further files or packages, relative to acccheck's own folder."""
-    for name in (*PORTABLE, *extra):
-        source = _ROOT / name
-        for file in sorted(source.rglob("*.py")) if source.is_dir() else [source]:
-            target = folder / PACKAGE / file.relative_to(_ROOT)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            target.write_bytes(file.read_bytes())
+    for file in _files([*PORTABLE, *extra]):
+        target = folder / PACKAGE / file.relative_to(_ROOT)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.write_bytes(file.read_bytes())
     (folder / PACKAGE / "__init__.py").write_text('"""What replay.py needs of acccheck."""\n')
+
+
+@functools.cache
+def support_bytes() -> int:
+    """The least that a dump's folder takes."""
+    return sum(file.stat().st_size for file in _files(PORTABLE))
+
+
+def _files(names: Iterable[str]) -> Iterator[Path]:
+    for name in names:
+        source = _ROOT / name
+        yield from sorted(source.rglob("*.py")) if source.is_dir() else [source]

@@ -43,9 +43,9 @@ def _save(
     size = saved_bytes((*evidence.arguments.values(), *evidence.actual, *expected))
     with session.lock, session.folder.writing():
         path = _folder(schedule, evidence.check) / name
-        if session.folder.reserve(size):
+        with session.folder.adding(path, size):
             evidence.snapshot(expected).save(path)
-            return path
+        return path
     return None
 
 
@@ -53,8 +53,8 @@ def _folder(schedule: Schedule, check: Check) -> Path:
     """One for each place that launches a kernel, since each has a slice of its own."""
     if check.folder is None:
         description = describe(schedule, check)
-        folder = schedule.session.folder.subfolder(check.accused.name)
-        dump.write(folder, description)
+        with schedule.session.folder.new_dump(check.accused.name) as folder:
+            dump.write(folder, description)
         check.folder = folder
         if (record := check.accused.record) and not record.folder:
             record.folder = schedule.session.folder.relative(folder)

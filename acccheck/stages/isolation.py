@@ -41,8 +41,8 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
             done.set()
 
     thread = threading.Thread(target=main, name="acccheck", daemon=True)
-    thread.start()
     try:
+        thread.start()
         done.wait()  # before Python 3.13, an interrupted join() takes the thread for ended
     except BaseException:
         # Ctrl-C reaches only the main thread. Left running, ours would keep torch patched.
@@ -50,7 +50,8 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
         ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), stop)
         raise
     finally:
-        thread.join()
+        if thread.is_alive():
+            thread.join()
     if errors:
         raise errors.pop()
     return results.pop()
