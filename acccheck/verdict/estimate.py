@@ -82,7 +82,11 @@ class Estimate(Replay):
     def round(self, edge: Edge, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if edge in self.roundings:
             self._rounded[edge] = Error()
-            error = None if edge in self._muted else _total(tensor, self._error(-1, edge[1]))
+            inherited = self._error(-1, edge[1])
+            # One correctly rounded op gives every kernel the same bits. Sums and products of
+            # 16-bit values often lie exactly on a tie, and do not flip.
+            certain = inherited == Error(units.ROUNDED * units.unit(torch.float32))
+            error = None if certain or edge in self._muted else _total(tensor, inherited)
             if error is not None:
                 # Nearly always none; a whole step where the value is that close to a tie.
                 flip = (tensor + error).to(dtype) - (tensor - error).to(dtype)
@@ -91,7 +95,7 @@ class Estimate(Replay):
         return super().round(edge, tensor, dtype)
 
     def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
-        results = super().compute(step, operands)
+        results = _two_pass_moments(step, operands) or super().compute(step, operands)
         errors = {slot: self._error(step.index, slot) for slot in step.reads}
         self._rounded.clear()
         if all(t.dtype in (torch.float32, torch.float64) for t in results) and results[0].numel():
@@ -283,6 +287,23 @@ class _Rules:
             return [Error(relative)]
         deviation = results[0].sqrt() * (of_magnitudes * self._unit)
         return [Error(relative, deviation * results[1].abs()), Error(relative, deviation)]
+
+
+def _two_pass_moments(step: Step, operands: dict[int, Tensor]) -> list[Tensor] | None:
+    """Eager's variance on a CPU is not vectorized, and takes ten times as long as this."""
+    if step.kind is not Kind.MOMENTS or step.op.__name__.partition(".")[2] != "correction":
+        return None
+    source = operands[step.reads[0]]
+    if not (source.is_cpu and source.dtype == torch.float32 and source.dim() and source.numel()):
+        return None
+    dims, correction = units.reduced_dims(step, source.dim()), step.option("correction")
+    terms = math.prod(source.size(dim) for dim in dims)
+    if (freedom := terms - (1 if correction is None else correction)) <= 0:
+        return None
+    mean = source.sum(dims, keepdim=True) / terms
+    centred = source - mean
+    moments = [(centred * centred).sum(dims, keepdim=True) / freedom, mean][: len(step.results)]
+    return moments if step.option("keepdim") else [moment.squeeze(dims) for moment in moments]
 
 
 def _total(value: Any, error: Error) -> Tensor | None:

@@ -30,9 +30,9 @@ _SMALLEST_FACTOR = 2.0**-11
 _FEW_VALUES, _ONE_WAY, _MOST_SHIFTING = 16, 0.3, 8
 
 
-def may_hide_a_scale(tape: Tape, actual: Tensor) -> bool:
+def may_hide_a_scale(tape: Tape, actual: Tensor, elements: int = _ENOUGH_ELEMENTS) -> bool:
     return (
-        actual.numel() >= _ENOUGH_ELEMENTS
+        actual.numel() >= elements
         and actual.layout == torch.strided
         and actual.dtype in (*HALF_TYPES, torch.float32)
         and any(value.dtype in HALF_TYPES for value in tape.values)
@@ -76,7 +76,7 @@ def scaled_outputs(
     Rounding a constant or a broadcast value gives such a factor too, and is legal, so an output
     counts only if no choice of those roundings gives it.
     """
-    outputs = [at for at in outputs if may_hide_a_scale(tape, actual[at])]
+    outputs = [at for at in outputs if may_hide_a_scale(tape, actual[at], _WITNESSES)]
     if not outputs or not tape.edges or not _knows_every_rounding(tape):
         return {}
     try:

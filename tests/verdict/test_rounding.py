@@ -207,9 +207,21 @@ class TestSixteenBits:
         assert verdict(reference, inputs, wide.to(BF16)).passed
         assert not verdict(reference, inputs, (wide * 1.001).to(BF16)).passed
 
+    def test_a_scale_in_a_few_float32_statistics_of_rounded_values(self):
+        inputs = [randn(24, 64, dtype=BF16), randn(24, 64, seed=1, dtype=BF16)]
+
+        def reference(x, y):
+            return (x + y).float().square().mean(1).rsqrt()
+
+        wide = reference(*(t.float() for t in inputs))
+        assert verdict(reference, inputs, wide).passed
+        assert verdict(reference, inputs, reference(*inputs)).passed
+        assert not verdict(reference, inputs, wide * 1.001**-0.5).passed
+
+    @pytest.mark.parametrize("size", [24, 2000])
     @pytest.mark.parametrize("rounded", [(), (0,), (1,), (0, 1)])
-    def test_a_rounded_constant_is_no_wrong_scale(self, rounded):
-        x, constants = randn(2000, dtype=BF16), torch.tensor([1.7, 0.3])
+    def test_a_rounded_constant_is_no_wrong_scale(self, rounded, size):
+        x, constants = randn(size, dtype=BF16), torch.tensor([1.7, 0.3])
         for at in rounded:
             constants[at] = constants[at].to(BF16)
         actual = (x.float().exp() * constants[0] / constants[1]).to(BF16)
