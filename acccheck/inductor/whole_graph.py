@@ -54,10 +54,11 @@ def _checking(checker: GraphChecker, compiled: Callable[..., Any]) -> Callable[.
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
         session = activation.current()
-        wanted = session and session.settings.mode == "check" and session.settings.stages
+        wanted = session and session.settings.mode != "off" and session.settings.stages
         if not (session and wanted) or kwargs or _is_being_traced():
             return compiled(*args, **kwargs)
-        return checker.call(session, compiled, args)
+        run = functools.partial(checker.call, session, compiled, args)
+        return session.observer.call(checker, run, args) if session.observer else run()
 
     # With these, Dynamo would unwrap the function down to the one inside `compiled`.
     for name in [name for name in vars(call) if name.startswith("_torchdynamo")]:

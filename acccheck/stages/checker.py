@@ -75,6 +75,7 @@ class _Check:
         self._eager: Run | None = None
         self._tap: BackwardTap | None = None
         self._waits = False  # for a backward pass
+        self._has_wrong_values = False
         self._is_unchanged: Callable[[], bool] = lambda: True
 
     @contextlib.contextmanager
@@ -151,6 +152,8 @@ class _Check:
             call = dataclasses.replace(self._call, tangents=tangents)
             if any(not call.interior.isdisjoint(names) for names in call.merged(call.arguments)):
                 raise Skip(Reason.GRADIENTS, "the graph writes to inputs that share a storage")
+            if self._has_wrong_values:
+                raise Skip(Reason.GRADIENTS, "the forward is wrong already")
             eager = self._run_eagerly(call)
             isolated(lambda: self._judge_backward(call, eager, gradients), call.devices)
         self._session.raise_pending()
@@ -207,6 +210,7 @@ class _Check:
                 raise Skip(Reason.GRAPH_EXPLAINED)
             if all(difference.kind is Kind.ZERO_SIGN for difference in found.differences):
                 return False
+        self._has_wrong_values = any(d.kind is Kind.VALUES for d in found.differences)
         finding = Finding(checker.name, self._invocation, call, eager, actual, found, blame)
         report(session, finding, self._schedule.failures, checker.compiler.changed_options())
         return True

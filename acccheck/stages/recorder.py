@@ -185,7 +185,7 @@ class Recorder(TorchDispatchMode):
     def _step(self, op: Any, args: Any, kwargs: Any) -> Any:
         referred = mapped(self._refer, args), mapped(self._refer, kwargs)
         given = leaves((args, kwargs))
-        written = _written(op, args, kwargs)
+        written = written_by(op, args, kwargs)
         if any(self._storages[_identity(tensor)].borrowed for tensor in written):
             raise WritesBorrowed
         writes = tuple(map(self._name_of, written))
@@ -337,7 +337,7 @@ def _generators(devices: Collection[torch.device]) -> list[torch.Generator]:
     return list(dict.fromkeys(generators))
 
 
-def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
     places = _write_places(op)
     if op._schema.name.endswith("_batch_norm") and op._schema.name in _UNDECLARED_WRITES:
         places = places if args[5] else ()  # training

@@ -42,7 +42,7 @@ def screened(
     units = _UNITS * math.sqrt(len(reference.trace.steps))
     left = {k: v for k, v in values.items() if not _is_near(v, expected[k], units)}
     floats = [label for label, value in left.items() if plain(value).is_floating_point()]
-    truths = _wider(reference, arguments, floats, max_bytes) if floats else {}
+    truths = wider(reference, arguments, floats, max_bytes) if floats else {}
     return {
         label: value
         for label, value in left.items()
@@ -60,7 +60,7 @@ def _is_near(actual: Tensor, expected: Tensor, units: float) -> bool:
     return bool(all_inside([got], [Band(wanted, relative, floor)]))
 
 
-def _wider(
+def wider(
     reference: Run, arguments: Mapping[str, Any], labels: list[str], max_bytes: int
 ) -> dict[str, Tensor]:
     """One replay in the next wider type, if there is room for it."""
