@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from torch.fx import Node
 
 from ..plan import Op
 from ..skips import Skip
+from .binding import Binder
 from .formulas import Formula, Formulas
 from .held import Binding
 from .provenance import origin
@@ -26,7 +29,8 @@ class Cut:
     formulas: dict[Value, Formula] = field(default_factory=dict)  # in order of evaluation
 
     def name(self, value: Value) -> str:
-        return f"{value.node.name}_v{value.epoch}" if value.epoch else value.node.name
+        name = f"{value.node.name}_v{value.epoch}" if value.epoch else value.node.name
+        return f"{name}_again" if value.inlined else name
 
     def ops(self) -> list[Op]:
         names = {value: self.name(value) for value in (*self.inputs, *self.formulas)}
@@ -53,26 +57,57 @@ class Slicer:
     value that was in memory is brought along.
     """
 
-    def __init__(self, formulas: Formulas, read: Lookup, earlier: Lookup) -> None:
-        self._formulas, self._read, self._earlier = formulas, read, earlier
+    def __init__(self, binder: Binder, formulas: Formulas, read: Lookup, earlier: Lookup) -> None:
+        self._binder, self._formulas, self._read, self._earlier = binder, formulas, read, earlier
         self._follows: dict[Value, bool] = {}
 
     def cut(self, outputs: Sequence[Value]) -> Cut:
         cut = Cut()
+        formulas: dict[Value, Formula] = {}
 
         def needs(value: Value) -> Sequence[Value]:
-            binding = self._read(value)
-            if binding is None and not self._follows_from_reads(value):
-                binding = self._earlier(value)
-            if binding is None:
-                return self._formulas.of(value).needs
-            cut.inputs[value] = binding
-            return ()
+            if binding := self._binding(value):
+                cut.inputs[value] = binding
+                return ()
+            formulas[value] = self._formula(value)
+            return formulas[value].needs
 
-        for value in _needs_first(outputs, needs):
-            if value not in cut.inputs:
-                cut.formulas[value] = self._formulas.of(value)
+        cut.formulas = {v: formulas[v] for v in _needs_first(outputs, needs) if v in formulas}
         return cut
+
+    def _binding(self, value: Value) -> Binding | None:
+        if value.inlined:
+            return None
+        return self._read(value) or (
+            None if self._follows_from_reads(value) else self._earlier(value)
+        )
+
+    def _formula(self, value: Value) -> Formula:
+        formula = self._formulas.of(value._replace(inlined=False))
+        is_view = self._binder.history.base(value.node) is not None
+        needs = [
+            need._replace(inlined=value.inlined if is_view else self._inlines(formula.node, need))
+            for need in formula.needs
+        ]
+        return replace(formula, needs=needs)
+
+    def _inlines(self, user: Node, need: Value) -> bool:
+        """Whether `user` was lowered before its argument got the buffer that the unit reads.
+
+        It then has the argument unrounded, while later users have it as it was stored.
+        """
+        history = self._binder.history
+        root = Value(history.root(need.node), need.epoch)
+        binding = self._read(root)
+        if need.epoch or binding is None or (need != root and self._read(need)):
+            return False
+        maker = self._binder.maker(binding.contents[0])
+        if maker is None or not history.precedes(user, maker) or self._formulas.is_opaque(root):
+            return False
+        try:
+            return all(map(self._follows_from_reads, self._formulas.of(root).needs))
+        except Skip:
+            return False
 
     def _follows_from_reads(self, start: Value) -> bool:
         """Depth first, and without recursion: a chain of fused ops can be thousands long."""

@@ -71,7 +71,7 @@ def _assertions(context: Context, event: Event) -> Iterator[Binding]:
     """A launch that only asserts has said, by returning, that its conditions hold."""
     binder = context.timeline.binder
     for output in (output for node in event.launch.nodes for output in node.get_outputs()):
-        for node, _ in (b.value for b in binder.by_content.get(output.get_name(), ())):
+        for node in (b.value.node for b in binder.by_content.get(output.get_name(), ())):
             if str(node.target).startswith("aten._assert_async"):
                 condition = binder.history.seen_by(node, node.args[0])  # type: ignore[arg-type]
                 device = context.speller.literal(output.node.get_device())
@@ -107,7 +107,7 @@ class UnitBuilder:
                     self._readers[content] = event
 
     def build(self, outputs: Sequence[Binding]) -> Unit:
-        cut = Slicer(self._context.formulas, self._read, self._earlier).cut(
+        cut = Slicer(self._timeline.binder, self._context.formulas, self._read, self._earlier).cut(
             [binding.value for binding in outputs]
         )
         self._require_calls_in(cut)
@@ -187,7 +187,7 @@ class UnitBuilder:
 
     def _is_stale(self, binding: Binding, reader: Event) -> bool:
         """Whether a later value of the same tensor is written before this one is read."""
-        node, epoch = binding.value
+        node, epoch, _ = binding.value
         overwrites = self._context.overwrites.get(self._timeline.binder.history.root(node), ())
         return any(later > epoch and step < reader.index for later, step in overwrites)
 

@@ -20,6 +20,8 @@ from torch.fx import Node
 class Value(NamedTuple):
     node: Node
     epoch: int
+    # As a kernel recomputes it, where the same kernel also reads it from a buffer.
+    inlined: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class History:
     def places(self, node: Node) -> list[int | str | None]:
         """Where in its arguments a node writes."""
         return self._places.get(node, [])
+
+    def precedes(self, first: Node, second: Node) -> bool:
+        return self._position[first] < self._position[second]
 
     def canonical(self, node: Node) -> Node:
         return self._same.get(node, node)

@@ -180,6 +180,21 @@ def sorting():
 
 
 @program()
+def read_and_recomputed():
+    """The matmul gets `h` a buffer after `early` has inlined it: one kernel has it both ways."""
+
+    def fn(x, w):
+        h = x * x + 1
+        early = h.float() * 3
+        product = h.t() @ w
+        return early - h.t().t().double() + product
+
+    torch.compile(fn)(
+        torch.randn(16, 16).bfloat16().requires_grad_(), torch.randn(16, 16).bfloat16()
+    )
+
+
+@program()
 def undefined_and_asserted():
     def fn(x, labels):
         return F.pad(x, (2, 3, 1, 2), "circular"), F.one_hot(labels, 16)
