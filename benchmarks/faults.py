@@ -67,8 +67,24 @@ class Wrapper:
 
     def run(self):
         torch.manual_seed(0)
+        inputs = copy_values(self.inputs, margin=None)
         with torch.no_grad():
-            return self.graph(copy_values(self.inputs, margin=None))
+            return [*self.graph(list(inputs)), *inputs]
+
+    def run_on_junk(self, stands):
+        """Unchecked, with other kernels in place. Gives the results, and the inputs as left."""
+        junk = {k: _junk(v) for k, v in self.names.items() if k.startswith("empty_strided_c")}
+        with mock.patch.dict(self.names, junk | stands):
+            return [value.flatten().cpu() for value in self.run() if torch.is_tensor(value)]
+
+
+def _junk(allocate):
+    def allocated(*args):
+        tensor = allocate(*args)
+        raw_bytes(tensor, 0, tensor.untyped_storage().nbytes()).fill_(JUNK)
+        return tensor
+
+    return allocated
 
 
 class Stand:
@@ -183,19 +199,9 @@ def _definitions(wrapper):
 
 
 def record_kernels(wrapper):
-    def junk(allocate):
-        def allocated(*args):
-            tensor = allocate(*args)
-            raw_bytes(tensor, 0, tensor.untyped_storage().nbytes()).fill_(JUNK)
-            return tensor
-
-        return allocated
-
     found = [Kernel(wrapper, name, text) for name, text in _definitions(wrapper).items()]
     stands = {kernel.name: kernel.recorder() for kernel in found}
-    stands |= {k: junk(v) for k, v in wrapper.names.items() if k.startswith("empty_strided_c")}
-    with mock.patch.dict(wrapper.names, stands):
-        wrapper.run()
+    wrapper.run_on_junk(stands)
     return [kernel for kernel in found if kernel.launches]
 
 
@@ -217,7 +223,7 @@ def difference(right, wrong):
 def _ordinal(tensor):
     """Neighbouring floats get neighbouring integers, and so do the two zeros."""
     if not tensor.is_floating_point():
-        return tensor.long()
+        return (tensor.view(torch.int64) if tensor.dtype == torch.uint64 else tensor).long()
     word = {2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
     bits = tensor.view(word).long()
     return torch.where(bits < 0, torch.iinfo(word).min - bits - 1, bits)
@@ -265,22 +271,31 @@ def objections(reference, inputs, actual):
 def checked_run(wrapper, watched=None, **settings):
     """Gives the report, and counts what the other verdicts say of the `watched` kernel, or all."""
 
+    def noted(original):
+        def initialize(check, *args, **kwargs):
+            original(check, *args, **kwargs)
+            if watched is None or any(station.name == watched for station in check.stations):
+                checks.append(check)
+
+        return initialize
+
     def beside(original):
-        def is_wrong(call, evidence):
-            if watched is None or any(s.name == watched for s in evidence.check.stations):
-                reference = evidence.check.judge.reference
+        def judged(judge, inputs, actual):
+            if any(vars(check).get("judge") is judge for check in checks):
                 try:
-                    others.update(objections(reference, evidence.inputs, evidence.actual))
+                    others.update(objections(judge.reference, inputs, actual))
                 except Exception as error:
                     others["other verdicts raised"] += 1
                     print(f"the other verdicts raised {error!r:.300}", file=sys.stderr)
-            return original(call, evidence)
+                judged_any.append(True)
+            return original(judge, inputs, actual)
 
-        return is_wrong
+        return judged
 
-    others = collections.Counter()
+    others, checks, judged_any = collections.Counter(), [], []
     patches = [
-        Patch("acccheck.runtime.call:Call._is_wrong", beside),
+        Patch("acccheck.runtime.check:Check.__init__", noted),
+        Patch("acccheck.verdict:Judge.__call__", beside),
         # The search for the guilty op compiles, and comes after the kernel is named.
         Patch("acccheck.runtime.failures:_diagnose", lambda _: lambda *_: None, optional=True),
     ]
@@ -292,6 +307,8 @@ def checked_run(wrapper, watched=None, **settings):
             if watched is None:
                 raise
             others["wrapper raised"] += 1
+    if watched and not judged_any:
+        others["no verdict was asked"] += 1
     return session.report, others
 
 
@@ -299,6 +316,11 @@ def checked_run(wrapper, watched=None, **settings):
 def bench(model, dtype, device):
     logger.disabled = True
     torch.set_num_threads(1)
+    if device == "cuda":
+        from torch._inductor import config
+
+        # One launch config for each kernel, as compiling the others takes most of the time.
+        config.triton.autotune_pointwise = False
     wrappers = record_wrappers(model, dtype, device)
     return wrappers, [kernel for wrapper in wrappers for kernel in record_kernels(wrapper)]
 
@@ -345,10 +367,15 @@ def plant(workload, seed, number):
     if workload[2] == "cuda" and any("float" not in dtype for dtype in size["dtypes"]):
         # A wrong index would trip an assert in a later kernel, which a GPU does not recover from.
         settings["fallback"] = "failed"
-    with mock.patch.dict(wrapper.names, {kernel.name: Stand(wrapper.names[kernel.name], mutant)}):
+    stands = {kernel.name: Stand(wrapper.names[kernel.name], mutant)}
+    with mock.patch.dict(wrapper.names, stands):
         report, others = checked_run(wrapper, kernel.name, **settings)
     _require_device()
     named = sorted({failure.name for failure in report.failures})
+    if not named and not settings:  # The wrapper runs again, and no index may be wrong.
+        others.update(circumstances(kernel, stands))
+    elif any(kernel.name in f.details.get("checked_with", ()) for f in report.failures):
+        others["listed as checked together with the named kernel"] += 1
     return {
         **{"model": workload[0], "dtype": workload[1], "number": number, "phase": wrapper.phase},
         **{"kernel": kernel.name, **dataclasses.asdict(edit), **size, "left_out": dict(left_out)},
@@ -357,6 +384,14 @@ def plant(workload, seed, number):
         "skips": [why for k in report.kernels if k.name == kernel.name for why in k.skip_reasons],
         "notes": sorted(others.keys() - VERDICTS),
     }
+
+
+def circumstances(kernel, stands):
+    """What helps to understand a miss, which it remains."""
+    if not difference(kernel.wrapper.run_on_junk({}), kernel.wrapper.run_on_junk(stands)):
+        yield "changes no bit of the wrapper's results"
+    if difference(kernel.right, kernel.memory_after(kernel.build(kernel.definition.source))):
+        yield "the unedited kernel's bits vary from run to run"
 
 
 def _require_device():
@@ -467,7 +502,8 @@ def print_table(backend, results):
         counts = sum((c for d, c in results.clean if d == dtype), collections.Counter())
         row(f"false alarms, {dtype} launches", counts["launches"], counts)
     left_out = sum((collections.Counter(f["left_out"]) for f in faults), collections.Counter())
-    print("\nEdits left out:", dict(left_out))
+    print("\nFaults for which some kernel failed:", sum(bool(f["named"]) for f in faults))
+    print("Edits left out:", dict(left_out))
     print("Notes:", dict(collections.Counter(note for f in faults for note in f["notes"])))
 
 
