@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import checking
+    from .checkup import check
     from .errors import AccuracyError, SettingError
     from .reference.registry import register_reference
     from .report.results import Failure, Report
@@ -21,6 +22,7 @@ __all__ = [
     "Failure",
     "Report",
     "SettingError",
+    "check",
     "checking",
     "register_reference",
 ]
@@ -30,6 +32,7 @@ _HOMES = {
     "Failure": "report.results",
     "Report": "report.results",
     "SettingError": "errors",
+    "check": "checkup",
     "checking": "api",
     "register_reference": "reference.registry",
 }

@@ -12,7 +12,7 @@ import time
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import __version__
 from .errors import AccuracyError
@@ -24,6 +24,9 @@ from .report.results import Failure, GraphRecord, KernelRecord, Report, Tally
 from .report.summary import summary
 from .settings import Settings
 from .skips import is_chosen
+
+if TYPE_CHECKING:
+    from .intermediates.observer import Observer
 
 # Names a file for any process to create on a failure: `acccheck run` answers for children too.
 FAILURE_FLAG = "_ACCCHECK_FAILURE_FLAG"
@@ -45,6 +48,7 @@ class Session:
         self.closing = contextlib.ExitStack()  # what they clean up when the session ends
         # Failed launches so far, repeats included: a change tells that a call went wrong.
         self.failed_launches = 0
+        self.observer: Observer | None = None  # hears of each call of a graph, and its launches
         self._kernels: dict[tuple[str, str], KernelRecord] = {}
         self._graphs: dict[str, GraphRecord] = {}
         self._unraised: list[tuple[threading.Thread, Failure]] = []

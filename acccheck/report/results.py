@@ -12,6 +12,7 @@ from ..errors import AccuracyError
 # Reasons may quote an exception, whose text can differ at every launch.
 _MAX_REASONS = 20
 _OTHER_REASONS = "other reasons"
+PASS, FAIL, SKIP = "PASS", "FAIL", "SKIP"
 # The figures in an entry of `KernelRecord.outputs`. An extreme is None if nothing was finite.
 OUTPUT_COUNTS = ("elements", "nan", "inf", "zeros")
 OUTPUT_EXTREMES = {"min": min, "max": max, "error": max}
@@ -138,6 +139,24 @@ class GraphRecord(Tally):
     notes: list[str] = field(default_factory=list)
 
 
+@dataclass(kw_only=True)
+class NodeRecord:
+    """A row of `acccheck.check`: a node of a graph or, without a graph, a result of the model."""
+
+    name: str
+    status: str  # PASS, FAIL or SKIP
+    reason: str = ""
+    graph: str = ""
+    backward: bool = False
+    op: str = ""
+    source: str | None = None
+    shape: list[int] | None = None
+    dtype: str | None = None
+    psnr_db: float | None = None  # against eager
+    max_error: float | None = None  # likewise
+    wide_psnr_db: float | None = None  # against eager in the next wider type
+
+
 @dataclass
 class Report:
     kernels: list[KernelRecord] = field(default_factory=list)  # in order of first launch
@@ -146,6 +165,7 @@ class Report:
     environment: dict[str, Any] = field(default_factory=dict)
     rank: int | None = None
     folder: Path | None = None  # where report.json is, once there is one
+    nodes: list[NodeRecord] = field(default_factory=list)  # of `acccheck.check`, in graph order
 
     @property
     def ok(self) -> bool:
@@ -167,9 +187,24 @@ class Report:
         if self.failures:
             raise AccuracyError(self.failures)
 
+    def table(self) -> str:
+        """Every row of `nodes`. Printing the report shows a screenful of them."""
+        from .nodes import as_text
+
+        return "\n".join(as_text(self.nodes))
+
     def __str__(self) -> str:
+        from .nodes import as_text
         from .summary import summary
 
-        return "\n".join(summary(self))
+        return "\n".join(
+            [*(as_text(self.nodes, whole=False) if self.nodes else ()), *summary(self)]
+        )
+
+    def _repr_html_(self) -> str:
+        from .nodes import as_html
+        from .summary import summary
+
+        return as_html(self.nodes, summary(self))
 
     __repr__ = __str__

@@ -12,14 +12,22 @@ from typing import Any, TypeVar
 
 from ..errors import InputError
 from ..files import write_text
-from .results import OUTPUT_COUNTS, OUTPUT_EXTREMES, Failure, GraphRecord, KernelRecord, Report
+from .results import (
+    OUTPUT_COUNTS,
+    OUTPUT_EXTREMES,
+    Failure,
+    GraphRecord,
+    KernelRecord,
+    NodeRecord,
+    Report,
+)
 
 FORMAT = 1
 FILE_NAME = "report.json"
 # A report of 100,000 kernels is a third of this.
 MAX_BYTES = 256 * 2**20
 
-Record = TypeVar("Record", KernelRecord, GraphRecord, Failure)
+Record = TypeVar("Record", KernelRecord, GraphRecord, NodeRecord, Failure)
 
 
 def save(report: Report, folder: Path) -> None:
@@ -38,6 +46,8 @@ def to_data(report: Report) -> Any:
         "graphs": [vars(graph) for graph in report.graphs],
         "failures": [vars(failure) for failure in report.failures],
     }
+    if report.nodes:
+        data["nodes"] = [vars(node) for node in report.nodes]
     return _strict(data)
 
 
@@ -70,6 +80,7 @@ def from_data(data: Any, folder: Path | None) -> Report:
         environment=dict(data.get("environment", {})),
         rank=None if data.get("rank") is None else int(data["rank"]),
         folder=folder,
+        nodes=[_node(entry) for entry in data.get("nodes", [])],
     )
 
 
@@ -94,6 +105,13 @@ def _kernel(entry: dict[str, Any]) -> KernelRecord:
     if kernel.first_nan:
         _require("time_ns", kernel.first_nan["time_ns"], int)
     return kernel
+
+
+def _node(entry: dict[str, Any]) -> NodeRecord:
+    """An infinite figure was stored as text."""
+    names = ("psnr_db", "max_error", "wide_psnr_db")
+    figures = {name: float(entry[name]) for name in names if entry.get(name) is not None}
+    return _record(NodeRecord, entry | figures)
 
 
 def _record(kind: type[Record], entry: dict[str, Any]) -> Record:

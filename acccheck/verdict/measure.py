@@ -37,6 +37,12 @@ def relative_error(actual: Tensor, truth: Tensor) -> float:
     return noise / signal
 
 
+def greatest_error(actual: Tensor, expected: Tensor) -> float:
+    """The greatest ``|actual - expected|``, infinite where only one is a NaN."""
+    chunks = _flat_chunks(plain(actual), plain(expected))
+    return max((float(_gap(got, wanted).max()) for got, wanted in chunks), default=0.0)
+
+
 def wrong_form(output: int, actual: Tensor, expected: Tensor) -> Mismatch:
     """The mismatch of an output with the wrong shape or dtype."""
     return Mismatch(

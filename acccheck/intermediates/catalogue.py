@@ -1,0 +1,86 @@
+"""`values.json`: which values a call of a graph had at each stage, and where each came from."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .. import plan
+from ..errors import InputError
+from ..files import write_text
+
+FORMAT = 1
+FILE = "values.json"
+# What a value is to the graph: given to it, on the way to a node's result, such a result, or seen
+# by the caller.
+INPUT, INNER, RESULT, OUTPUT = "input", "inner", "result", "output"
+RANDOM = "depends on random numbers"
+
+
+@dataclass(frozen=True)
+class Value:
+    name: str  # the node of the stage's own graph, or the label of an input or output
+    role: str
+    node: str = ""  # of Dynamo's graph
+    op: str = ""
+    source: str = ""
+    backward: bool = False
+    users: tuple[str, ...] = ()  # the other nodes of Dynamo's graph, and the outputs, that take it
+    random: bool = False
+    view: bool = False
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    file: str = ""  # in the store; empty if there is no tensor,
+    missing: str = ""  # for this reason
+    kernel: str = ""  # in generated code: the launch that wrote it,
+    passed: bool | None = None  # and that launch's verdict
+
+
+@dataclass(frozen=True)
+class Node:
+    """A call in Dynamo's graph."""
+
+    name: str
+    op: str
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class StageValues:
+    stage: str
+    values: tuple[Value, ...] = ()  # forward, then backward, each in order
+    missing: str = ""  # why it has none, or lacks some
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    graph: str
+    number: int  # counts the calls that a process recorded
+    nodes: tuple[Node, ...]
+    stages: tuple[StageValues, ...]
+    environment: dict[str, Any] = field(default_factory=dict)
+    format: int = FORMAT
+
+    def stage(self, name: str) -> StageValues:
+        absent = StageValues(name, missing="the dump does not hold this stage")
+        return next((found for found in self.stages if found.stage == name), absent)
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / FILE, plan.to_json(self) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> Catalogue:
+        path = folder / FILE
+        try:
+            data = json.loads(path.read_bytes())
+            if data["format"] > FORMAT:
+                raise InputError(f"{path} has format {data['format']}; upgrade acccheck to read it")
+            return plan.from_data(cls, data)
+        except InputError:
+            raise
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            raise InputError(f"{path} is damaged, or is not from acccheck") from None

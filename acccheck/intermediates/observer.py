@@ -1,0 +1,107 @@
+"""Listens to the calls of compiled graphs and to their launches, and records the chosen calls."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..stages.backward import BackwardTap, Observed
+from ..stages.call import Call
+from ..stages.checker import GraphChecker
+from ..stages.outcome import labelled
+from ..stages.stage import Stage
+from .recording import Recording
+
+if TYPE_CHECKING:
+    from ..runtime.evidence import Evidence
+    from ..runtime.schedule import Schedule
+
+
+class Observer(abc.ABC):
+    """What `Session.observer` holds. It adds no exception to the user's program."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes = max_bytes
+        self._thread = threading.local()
+        # By the sequence numbers of the autograd nodes that the call made. Their hooks own it.
+        self._waiting: weakref.WeakValueDictionary[range, Recording] = weakref.WeakValueDictionary()
+        self._built: dict[Hashable, Callable[..., Any]] = {}
+
+    @abc.abstractmethod
+    def begin(self, checker: GraphChecker) -> Recording | None:
+        """None leaves this call unrecorded."""
+
+    @abc.abstractmethod
+    def ended(self, recording: Recording) -> None:
+        """After its forward pass, and again after its backward."""
+
+    def call(self, checker: GraphChecker, run: Callable[[], Any], args: Sequence[Any]) -> Any:
+        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+        if capturing or (recording := self.begin(checker)) is None:
+            return run()
+        inputs, tap, first = {}, None, torch.autograd._get_sequence_nr()
+        with recording.guarded(*Stage):
+            inputs = checker.graph.bind(args)
+            recording.before(inputs, self._max_bytes)
+            tap = BackwardTap(inputs) if torch.is_grad_enabled() else None
+        outer, self._thread.recording = getattr(self._thread, "recording", None), recording
+        try:
+            result = run()
+        finally:
+            self._thread.recording = outer
+        with recording.guarded(Stage.CODE):
+            values = labelled(result, inputs)
+            numbers = range(first, torch.autograd._get_sequence_nr())
+            if tap and tap.attach(values, functools.partial(self._on_backward, recording, numbers)):
+                self._waiting[numbers] = recording
+            recording.after(values)
+            self.ended(recording)
+        return result
+
+    def wants(self, schedule: Schedule) -> bool:
+        """Whether the wrapper that is running belongs to a recorded call."""
+        return self._recording(schedule) is not None
+
+    def launched(self, schedule: Schedule, evidence: Evidence, wrong: Iterable[int] | None) -> None:
+        if recording := self._recording(schedule):
+            with recording.guarded(Stage.CODE):
+                recording.launches[_is_backward(schedule)].add(schedule, evidence, wrong)
+
+    def build(self, checker: GraphChecker, call: Call, stage: Stage) -> Callable[..., Any]:
+        """The forward and the backward pass share a build, as do calls with like inputs."""
+        key = checker, stage, tuple(map(_form, call.arguments.values()))
+        if key not in self._built:
+            self._built[key] = checker.compiler.build(call, stage).function
+        return self._built[key]
+
+    def _recording(self, schedule: Schedule) -> Recording | None:
+        if not _is_backward(schedule):
+            return getattr(self._thread, "recording", None)
+        node = torch._C._current_autograd_node()
+        number = -1 if node is None else node._sequence_nr()
+        return next((found for made, found in self._waiting.items() if number in made), None)
+
+    def _on_backward(self, recording: Recording, numbers: range, observed: Observed) -> None:
+        self._waiting.pop(numbers, None)
+        with recording.guarded(*Stage):
+            recording.after_backward(*observed())
+        with recording.guarded(Stage.CODE):
+            self.ended(recording)
+
+
+def _is_backward(schedule: Schedule) -> bool:
+    return schedule.graph.startswith("backward")
+
+
+def _form(value: Any) -> Hashable:
+    if not isinstance(value, Tensor):
+        return value  # type: ignore[no-any-return]
+    # Dynamo passes a float as a tensor, and the compiler may specialize on it.
+    return value.item() if value.is_cpu and not value.dim() else value.shape

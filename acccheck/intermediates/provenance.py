@@ -1,0 +1,118 @@
+"""What each value of a trace is to Dynamo's graph, whose nodes are the same at every stage."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..stages import outcome
+from ..stages.trace import Step, Trace, is_uninitialized
+from .catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, Value
+from .store import Store
+
+_TANGENT = "tangent_"
+
+
+def is_view(step: Step) -> bool:
+    return bool(step.op.is_view) or step.op is torch.ops.aten._unsafe_view.default
+
+
+def seen_labels(trace: Trace, *, backward: bool) -> list[str]:
+    """What the caller sees of the pass: its gradients, or its outputs and the inputs it changed."""
+    if backward:
+        return [label for label in trace.outputs if label.startswith(outcome.GRADIENT)]
+    return [
+        label
+        for label, name in trace.outputs.items()
+        if label.startswith(outcome.OUTPUT)
+        or (label.startswith(outcome.INPUT) and _is_written(trace, name))
+    ]
+
+
+def describe(trace: Trace, *, backward: bool) -> dict[str, Value]:
+    """The values of one pass, in order, by their names in the trace. None has a tensor yet."""
+    needed = trace.only(seen_labels(trace, backward=backward))
+    steps = _from_tangents(needed) if backward else needed.steps
+    users: defaultdict[str, set[str]] = defaultdict(set)
+    for step in steps:
+        for name in step.uses:
+            users[name].add(step.origin.node)
+    for label, name in needed.outputs.items():
+        users[name].add(label)
+    values = {}
+    for step in steps:
+        for index, name in enumerate(step.results):
+            others = users.get(name or "", set()) - {step.origin.node}
+            if name not in users or not step.origin.node or is_uninitialized(step.op):
+                continue
+            if others or not is_view(step):
+                values[name] = _value(step, index, others, backward)
+    return values
+
+
+def evaluate(
+    trace: Trace, arguments: Mapping[str, Any], values: Mapping[str, Value], store: Store
+) -> list[Value]:
+    """Runs the trace, and stores these of its values as they are made."""
+    stored = {
+        name: store.put(values[name], tensor)
+        for _, name, tensor in trace.intermediates(arguments)
+        if name in values and isinstance(tensor, Tensor)
+    }
+    return [stored.get(name, value) for name, value in values.items() if _is(name, value, stored)]
+
+
+def inputs_of(arguments: Mapping[str, Any], store: Store, *, backward: bool) -> list[Value]:
+    return [
+        store.put(Value(name, INPUT, backward=backward), tensor)
+        for name, tensor in arguments.items()
+        if isinstance(tensor, Tensor) and name.startswith(_TANGENT) == backward
+    ]
+
+
+def outputs_of(tensors: Mapping[str, Tensor], random: Collection[str], store: Store) -> list[Value]:
+    return [
+        store.put(
+            Value(k, OUTPUT, backward=k.startswith(outcome.GRADIENT), random=k in random), tensor
+        )
+        for k, tensor in tensors.items()
+    ]
+
+
+def _is(name: str, value: Value, stored: Mapping[str, Value]) -> bool:
+    """Whether it is a tensor, as far as can be told: `item()` gives a number."""
+    return name in stored or value.random
+
+
+def _is_written(trace: Trace, name: str) -> bool:
+    return any(trace.memory[name] == trace.memory[other] for other in trace.written)
+
+
+def _value(step: Step, index: int, users: set[str], backward: bool) -> Value:
+    value = Value(
+        step.node if len(step.results) == 1 else f"{step.node}[{index}]",
+        RESULT if users else INNER,
+        step.origin.node,
+        str(step.op),
+        step.origin.source or "",
+        backward,
+        tuple(sorted(users)),
+        view=is_view(step),
+    )
+    return dataclasses.replace(value, random=True, missing=RANDOM) if step.random else value
+
+
+def _from_tangents(trace: Trace) -> tuple[Step, ...]:
+    """The steps that compute gradients. What else a backward pass computes, and where, varies."""
+    reached = {trace.memory[name] for name in trace.inputs if name.startswith(_TANGENT)}
+    steps = []
+    for step in trace.steps:
+        if any(trace.memory[name] in reached for name in step.uses):
+            reached.update(trace.memory[name] for name in (*step.results, *step.writes) if name)
+            steps.append(step)
+    return tuple(steps)

@@ -1,0 +1,145 @@
+"""The values of one call of a compiled graph, and of its backward pass, as they go to a store."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..report.log import logger
+from ..skips import Reason, Skip, reason_for
+from ..stages.call import Call
+from ..stages.checker import GraphChecker
+from ..stages.interpreter import ORIGIN
+from ..stages.isolation import isolated
+from ..stages.outcome import GRADIENT, INPUT, Outcome
+from ..stages.recorder import Run
+from ..stages.stage import Stage
+from . import provenance
+from .catalogue import Catalogue, Node, StageValues, Value
+from .launches import Launches
+from .store import Store
+
+Builder = Callable[[Call, Stage], Callable[..., Any]]
+
+
+class Recording:
+    """No method raises: a stage that cannot be had keeps the reason."""
+
+    def __init__(
+        self, checker: GraphChecker, build: Builder, store: Store, stages: Sequence[Stage]
+    ) -> None:
+        """`stages` are those whose values to keep, besides eager's and generated code's."""
+        self.checker, self.store, self._build = checker, store, build
+        self.launches = {way: Launches(store, backward=way) for way in (False, True)}
+        # For each pass that was recorded, the call and its eager run.
+        self.eager: dict[bool, tuple[Call, Run]] = {}
+        self.call: Call | None = None
+        self._values: dict[Stage, list[Value]] = {s: [] for s in (Stage.EAGER, *stages, Stage.CODE)}
+        self._missing: dict[Stage, str] = {}
+
+    def before(self, inputs: Mapping[str, Any], max_bytes: int) -> None:
+        with self.guarded(*list(self._values)[:-1]):
+            call = Call.capture(inputs, max_bytes, whole=self.checker.graph.reads_beyond_views)
+            self.call = call
+            self._keep_inputs(call, backward=False)
+            run = isolated(lambda: self._run(call, Stage.EAGER), call.devices)
+            self.call = call.writing(frozenset(run.trace.written & call.arguments.keys()))
+            self.eager[False] = self.call, run
+
+    def after(self, values: Mapping[str, Any]) -> None:
+        devices = {value.device for value in values.values() if isinstance(value, Tensor)}
+        with self.guarded(Stage.CODE):
+            isolated(lambda: self._keep_pass(Outcome.of(values).values, backward=False), devices)
+
+    def after_backward(self, tangents: dict[str, Tensor], found: Mapping[str, Any]) -> None:
+        gradients = {label: value for label, value in found.items() if value is not None}
+        if False in self.eager:
+            call = dataclasses.replace(self.eager[False][0], tangents=tangents)
+            with self.guarded(*list(self._values)[:-1]):
+                self._keep_inputs(call, backward=True)
+                self.eager[True] = (
+                    call,
+                    isolated(lambda: self._run(call, Stage.EAGER), call.devices),
+                )
+        with self.guarded(Stage.CODE):
+            devices = {value.device for value in gradients.values()}
+            isolated(lambda: self._keep_pass(gradients, backward=True), devices)
+
+    def catalogue(self, number: int) -> Catalogue:
+        stages = (
+            StageValues(stage.value, tuple(values), self._missing.get(stage, ""))
+            for stage, values in self._values.items()
+        )
+        return Catalogue(self.checker.name, number, tuple(self._nodes()), tuple(stages))
+
+    @contextlib.contextmanager
+    def guarded(self, *stages: Stage) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            logger.debug("recording values", exc_info=not isinstance(error, Skip))
+            for stage in stages:
+                self._missing.setdefault(stage, reason_for(error))
+
+    def _nodes(self) -> Iterator[Node]:
+        for node in self.checker.graph.module.graph.nodes:
+            if node.op.startswith("call"):
+                op = getattr(node.target, "__name__", str(node.target))
+                yield Node(node.name, op, node.meta[ORIGIN].source or "")
+
+    def _run(self, call: Call, stage: Stage) -> Run:
+        run = call.run(self._build(call, stage))
+        if run.error:
+            raise Skip(Reason.NO_REFERENCE, run.error)
+        return run
+
+    def _keep_inputs(self, call: Call, *, backward: bool) -> None:
+        inputs = isolated(
+            lambda: provenance.inputs_of(call.values, self.store, backward=backward), call.devices
+        )
+        for values in self._values.values():
+            values += inputs
+
+    def _keep_pass(self, actual: Mapping[str, Tensor], *, backward: bool) -> None:
+        launches, generated = self.launches[backward], self._values[Stage.CODE]
+        runs = self._keep_stages(backward) if backward in self.eager else {}
+        if last := runs.get(Stage.POST_GRAD):
+            described = provenance.describe(last.trace, backward=backward)
+            generated += launches.placed(last.trace, described)
+        else:
+            generated += launches.unplaced()
+        labels = [label for label in actual if not label.startswith(INPUT)]
+        if eager := runs.get(Stage.EAGER):
+            labels = provenance.seen_labels(eager.trace, backward=backward)
+        seen = {label: actual[label] for label in labels if label in actual}
+        generated += provenance.outputs_of(seen, eager.random if eager else (), self.store)
+
+    def _keep_stages(self, backward: bool) -> dict[Stage, Run]:
+        call, eager = self.eager[backward]
+        labels = provenance.seen_labels(eager.trace, backward=backward)
+        runs = {Stage.EAGER: eager}
+        for stage in dict.fromkeys([*list(self._values)[:-1], Stage.POST_GRAD]):
+            with self.guarded(stage, *([Stage.CODE] if stage is Stage.POST_GRAD else [])):
+                run = eager if stage is Stage.EAGER else self._run(call, stage)
+                if stage in self._values:
+                    self._values[stage] += stage_values(run, call.values, labels, self.store)
+                if stage is Stage.POST_GRAD:
+                    runs[stage] = run
+        return runs
+
+
+def stage_values(
+    run: Run, arguments: Mapping[str, Any], labels: Sequence[str], store: Store
+) -> list[Value]:
+    """Those of the pass that gives these labels."""
+    backward = any(label.startswith(GRADIENT) for label in labels)
+    with torch.no_grad():
+        described = provenance.describe(run.trace, backward=backward)
+        values = provenance.evaluate(run.trace, arguments, described, store)
+    seen = {label: run.outcome.values[label] for label in labels if label in run.outcome.values}
+    return values + provenance.outputs_of(seen, run.random, store)
