@@ -34,6 +34,9 @@ _COPY_THEN_WRITE = {
     aten.scatter_add,
     aten.scatter_reduce,
 }
+# By name, since torch may be built without them. The first are lowered in the same way.
+_COPY_THEN_COMMUNICATE = ("_c10d_functional.all_reduce", "_c10d_functional.broadcast")
+_WAIT = "_c10d_functional.wait_tensor"
 
 
 @dataclass(frozen=True)
@@ -123,15 +126,23 @@ class Binder:
             ):
                 self._bind(Binding.of(self.history.latest(given), copy.content))
                 return True
+        # After an op that writes to the copy, the argument's box points to the copy.
+        value, held = self._waiting.get(id(copy.source.leaf), (None, None))
+        if value and held and value.node in node.all_input_nodes and held.like(copy.source):
+            self._bind(Binding.of(value, copy.content))
+            return True
         return False
 
     def _bind_parts(self, node: Node, result: Any, new: Sequence[Any]) -> None:
         """Buffers that a lowering makes on its way to the node's value."""
         packet = getattr(node.target, "overloadpacket", None)
         held = locate(result)
+        copies_first = packet in _COPY_THEN_WRITE or str(packet) in _COPY_THEN_COMMUNICATE
         if packet is aten.cat and held and isinstance(held.leaf, ir.ConcatKernel):
             self._bind_concat(node, held.leaf)
-        elif packet in _COPY_THEN_WRITE and held and not held.views:
+        elif str(packet) == _WAIT and held and isinstance(content := self._content(held), str):
+            self._bind(Binding.of(self.history.latest(node), content, held))
+        elif copies_first and held and not held.views:
             if any(held.leaf is buffer for buffer in new) and held.name in self._latest:
                 self._bind_if_free(Binding.of(self.history.latest(node.args[0]), held.name))  # type: ignore[arg-type]
         else:
