@@ -19,10 +19,12 @@ from .starts import Case
 from .trials import Trials, assertion_of
 
 REPRO, ISSUE = "repro.py", "issue.md"
+# For a failure that was recorded in the interpreter.
 _RUNNER_NOTES = {
-    Runner.STOCK: "The bug is in Inductor's Triton code. The script runs it on a CPU, in Triton's "
-    "interpreter; for a GPU, drop those lines and `cpu_backend`, and move the inputs there.",
-    Runner.CORRECTED: "The bug is in Inductor's Triton code, and was seen on a CPU, in Triton's "
+    Runner.NATIVE: "It was found with Inductor's Triton code. The script shows the same with C++.",
+    Runner.STOCK: "It was found with Inductor's Triton code. The script runs that on a CPU, in "
+    "Triton's interpreter; for a GPU, drop those lines and `cpu_backend`, and move the inputs.",
+    Runner.CORRECTED: "It was found with Inductor's Triton code, on a CPU, in Triton's "
     "interpreter as corrected by acccheck. The script's first lines say how to run it.",
 }
 
@@ -93,14 +95,18 @@ def _size(failing: Failing) -> str:
 def _confirmed(failing: Failing, say: Callable[[str], None]) -> Repro | None:
     candidate, wrong = failing.candidate, failing.wrong
     interpreted = candidate.subject.recipe.interpreted
-    for runner in (Runner.STOCK, Runner.CORRECTED) if interpreted else (Runner.NATIVE,):
+    for runner in (
+        (Runner.STOCK, Runner.NATIVE, Runner.CORRECTED) if interpreted else [Runner.NATIVE]
+    ):
         text = candidate.script.repro(failing.seen, wrong.rtol, wrong.atol, candidate.seed, runner)
         with tempfile.TemporaryDirectory(prefix="acccheck_repro_") as name:
             _save_inputs(failing, Path(name))
             write_text(Path(name, REPRO), text)
             message = assertion_of(Path(name, REPRO), interpreted=runner is Runner.CORRECTED)
-        # Triton's own interpreter has faults too, so there it must fail in the very same way.
-        if message and (runner is not Runner.STOCK or _agree(message, wrong.message)):
+        # Triton's own interpreter and the C++ backend have faults of their own, so a bug that was
+        # found elsewhere must show in the very same way.
+        same_backend = not interpreted or runner is Runner.CORRECTED
+        if message and (same_backend or _agree(message, wrong.message)):
             return Repro(text, message, tuple(_notes(failing, runner)))
     say(f"a fresh process does not show the bug in {_size(failing)}")
     return None
@@ -113,7 +119,7 @@ def _agree(message: str, known: str) -> bool:
 
 def _notes(failing: Failing, runner: Runner) -> Iterator[str]:
     blocks = failing.candidate.blocks
-    if runner in _RUNNER_NOTES:
+    if failing.candidate.subject.recipe.interpreted:
         yield _RUNNER_NOTES[runner]
     if not failing.wrong.clean:
         yield "Some elements differ by rounding alone, so the script may fail even after a fix."

@@ -52,8 +52,9 @@ class Runner(enum.Enum):
         'torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"',
     )
     CORRECTED = (
-        "# A Triton kernel is wrong: move the inputs to a GPU, or install acccheck and run",
-        "# ACCCHECK_INTERPRET=1 python repro.py",
+        "# A Triton kernel is wrong. On a GPU, move the inputs there and drop the next two lines.",
+        "import os",
+        'os.environ["ACCCHECK_INTERPRET"] = "1"  # Triton on a CPU, if acccheck is installed',
     )
 
 
@@ -192,8 +193,7 @@ class Script:
     def _imports(self, text: str, runner: Runner) -> Iterator[str]:
         used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
         yield from runner.value
-        if runner is Runner.STOCK:
-            used -= {"os", "torch"}
+        used -= {Runner.STOCK: {"os", "torch"}, Runner.CORRECTED: {"os"}}.get(runner, set())
         if "os" in used:
             yield "import os"
         yield from (line for name, line in _DEFINITIONS.items() if name in used)

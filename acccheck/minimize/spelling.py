@@ -50,7 +50,7 @@ def _subgraphs(module: fx.GraphModule) -> Iterator[str]:
             op.call if op.target == "setitem" else f"{op.name} = {op.call}" for op in _ops(inner)
         ]
         result = _literal(inner.graph.output_node().args[0])
-        yield "\n    ".join([f"def {node.name}({parameters}):", *body, f"return {result}"])
+        yield "\n    ".join([f"def {_literal(node)}({parameters}):", *body, f"return {result}"])
 
 
 def _call(node: fx.Node) -> str:
@@ -100,7 +100,8 @@ def _subscript(index: Any) -> str:
 
 def _literal(value: Any) -> str:
     if isinstance(value, fx.Node):
-        return value.name
+        # Dynamo fails on a global that has the very name that it would give to a subgraph.
+        return value.name.replace("_", "") if value.op == "get_attr" else value.name
     if isinstance(value, tuple):
         return f"({''.join(f'{_literal(item)}, ' for item in value)})"
     if isinstance(value, list):

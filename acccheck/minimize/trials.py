@@ -124,11 +124,9 @@ class Trials:
 def assertion_of(script: Path, *, interpreted: bool) -> str | None:
     """What `assert_close` says when a fresh process runs the script; None if it does not fail so.
 
-    Unless it is `interpreted`, acccheck stays out of that process.
+    Unless the script asks for our interpreter, acccheck stays out of that process.
     """
-    environment = _environment(interpreted)
-    if not interpreted:
-        environment["TORCH_DEVICE_BACKEND_AUTOLOAD"] = "0"
+    environment = _environment(False) | {"TORCH_DEVICE_BACKEND_AUTOLOAD": str(int(interpreted))}
     try:
         done = subprocess.run(
             [sys.executable, script], env=environment, capture_output=True, timeout=_PATIENCE

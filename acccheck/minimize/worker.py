@@ -9,6 +9,7 @@ import dataclasses
 import json
 import math
 import os
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ import torch
 from torch import Tensor
 
 from ..diagnosis.patterns import describe
+from ..stages.control import CONTROL
 from ..tolerance import Tolerances
 from ..verdict import Judge, Mismatch
 from ..verdict.record import Reference
@@ -68,7 +70,7 @@ class Bench:
         chosen = [index for index, aspect in enumerate(aspects) if aspect is Aspect.VALUES]
 
         def reference(*given: Tensor) -> Sequence[Tensor]:
-            seen = observe(scope["fn"], *given)
+            seen = observe(scope["unrolled"], *given)
             return [seen[index] for index in chosen]
 
         fixed = Tolerances.parse(request["tolerance"]) if request["tolerance"] else None
@@ -88,8 +90,16 @@ class Bench:
                 import torch._inductor.inductor_prims as _  # noqa: F401
             self._source, self._scope = "", namespace(device)
             exec(compile(source, "<candidate>", "exec"), self._scope)
-            self._source = source
+            self._source, self._scope["unrolled"] = source, _unrolled(source, device)
         return self._scope
+
+
+def _unrolled(source: str, device: str) -> Any:
+    """`fn` with its control flow in plain Python, where the verdict sees every op and write."""
+    scope = namespace(device) | {"CONTROL": CONTROL}
+    pattern = rf"torch\.ops\.higher_order\.({'|'.join(CONTROL)})\b"
+    exec(compile(re.sub(pattern, r"CONTROL['\1']", source), "<reference>", "exec"), scope)
+    return scope["fn"]
 
 
 def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> Wrong | None:
