@@ -29,6 +29,7 @@ from ..stages.trace import Ref, Step, Trace
 from .figures import measured
 
 REJECTED = "the comparator rejects it"
+_NO_TENSOR = "it makes no tensor that the outputs need"
 _RANK = {SKIP: 0, PASS: 1, FAIL: 2}
 
 
@@ -125,7 +126,7 @@ class _Pass:
         row = NodeRecord(name=node.name, op=node.op, source=node.source or None, status=SKIP)
         rows = [self._result(row, at) for at in self._results.get(node.name, ())]
         why = next((s.missing for s in self._catalogue.stages if s.missing), "")
-        row.reason = why or "it has no tensor of its own that the outputs need"
+        row.reason = why or ("an item of a tuple" if node.op == "getitem" else _NO_TENSOR)
         row = max(rows, key=_badness, default=row)
         if reason := self._blamed(node):
             row.status, row.reason = FAIL, reason

@@ -24,6 +24,7 @@ COMMANDS = (
     "replay",
     "minimize",
     "stress",
+    "compare",
     "sweep",
 )
 

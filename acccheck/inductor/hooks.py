@@ -137,7 +137,7 @@ def _compile_fx(original: Any) -> Any:
             python_wrapper = not (config.cpp_wrapper or config.fx_wrapper)
         if not python_wrapper:
             _skip_graph(session, "without a Python wrapper", Reason.WRAPPER.text())
-        if session.settings.mode != "check" or not session.settings.stages:
+        if session.settings.mode == "off" or not session.settings.stages:
             return compile_graph()
         from .whole_graph import compile_checked
 

@@ -13,6 +13,7 @@ from torch._guards import CompileContext, TracingContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .. import activation
+from ..intermediates.dumping import Dumper
 from ..report.sources import shorten
 from ..skips import Reason, Skip, reason_for
 from ..stages.checker import GraphChecker
@@ -58,6 +59,9 @@ def _checking(checker: GraphChecker, compiled: Callable[..., Any]) -> Callable[.
         if not (session and wanted) or kwargs or _is_being_traced():
             return compiled(*args, **kwargs)
         run = functools.partial(checker.call, session, compiled, args)
+        if session.settings.mode == "dump":
+            run = functools.partial(compiled, *args)
+            session.observer = session.observer or Dumper(session)
         return session.observer.call(checker, run, args) if session.observer else run()
 
     # With these, Dynamo would unwrap the function down to the one inside `compiled`.

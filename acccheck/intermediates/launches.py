@@ -134,8 +134,19 @@ class Launches:
                     held[name] = launched[name], ()
                 elif name and base:
                     held[name] = base[0], (*base[1], (step, index))
+                elif name in wanted and step.op is aten.cat.default and held.keys() >= {*step.uses}:
+                    pieces = [self._viewed(wanted[name], *held[use]) for use in step.uses]
+                    held[name] = self._joined(step, pieces), ()
                 if name in held and name in wanted:
                     yield name, self._viewed(wanted[name], *held[name])
+
+    def _joined(self, step: Step, pieces: list[Value]) -> Value:
+        """Launches write the pieces of a concatenation side by side, and none makes the whole."""
+        if lacking := next((piece for piece in pieces if not piece.file), None):
+            return lacking
+        whole = step.op(list(map(self._store.get, pieces)), *step.args[1:], **step.kwargs)
+        last = min(reversed(pieces), key=lambda piece: bool(piece.passed))
+        return self._store.put(last, whole)
 
     def _viewed(self, value: Value, output: Value, views: tuple[tuple[Step, int], ...]) -> Value:
         value = dataclasses.replace(value, kernel=output.kernel, passed=output.passed)

@@ -32,7 +32,7 @@ class RunFolder:
         if self._path is None:
             number = rank()
             name = f"run_{time.strftime('%Y%m%d_%H%M%S')}_pid{os.getpid()}"
-            self._path = _new_folder(self._root, name if number is None else f"{name}_rank{number}")
+            self._path = new_folder(self._root, name if number is None else f"{name}_rank{number}")
         return self._path
 
     def others_wrote(self, since: float) -> bool:
@@ -41,7 +41,7 @@ class RunFolder:
 
     def subfolder(self, name: str) -> Path:
         """A new folder named after a kernel or graph. Call it within `writing`."""
-        return _new_folder(self.path(), re.sub(r"[^A-Za-z0-9_-]", "_", name)[:100])
+        return new_folder(self.path(), re.sub(r"[^A-Za-z0-9_-]", "_", name)[:100])
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.path()).as_posix()
@@ -111,7 +111,7 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _new_folder(parent: Path, name: str) -> Path:
+def new_folder(parent: Path, name: str) -> Path:
     parent.mkdir(parents=True, exist_ok=True)
     for attempt in itertools.count(1):
         path = parent / (name if attempt == 1 else f"{name}_{attempt}")

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from ..report.log import printable
+from ..report.spreadsheet import Sheet
 from .cells import Cell, Outcome, Status
 
 _MARKS = {
@@ -21,20 +21,17 @@ _MARKS = {
     Status.UNSUPPORTED: "-",
 }
 _NOT_RUN = "?"
-# A spreadsheet runs a cell that starts with one of these as a formula (OWASP, "CSV Injection").
-_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 # How much of a finding the table shows, in characters and in cells. The CSV has all of it.
 _DETAIL_WIDTH, _NAMED = 400, 3
 
 
 def as_csv(cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
-    writer.writerow([*Cell._fields, "status", "detail", "evidence"])
+    sheet = Sheet(text, [*Cell._fields, "status", "detail", "evidence"])
     for cell in cells:
         found = outcomes.get(cell)
         rest = (found.status.value, found.detail, found.evidence) if found else ("not run", "", "")
-        writer.writerow(map(_as_text, (*cell, *rest)))
+        sheet.add((*cell, *rest))
     return text.getvalue()
 
 
@@ -50,11 +47,6 @@ def as_table(
         [_totals(cells, outcomes)],
     ]
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n"
-
-
-def _as_text(value: str) -> str:
-    value = printable(value)
-    return f"'{value}" if value.lstrip().startswith(_FORMULA_STARTS) else value
 
 
 def _matrix(ops: list[str], cells: Sequence[Cell], outcomes: Mapping[Cell, Outcome]) -> list[str]:

@@ -1,0 +1,1 @@
+"""`acccheck compare`: the intermediate tensors of two stages, or of two dumps."""

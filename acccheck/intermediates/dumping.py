@@ -1,0 +1,48 @@
+"""Under ACCCHECK=dump: the values of each graph's first call, for `acccheck compare`."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from pathlib import Path
+
+from ..report.log import logger, printable
+from ..session import Session, environment
+from ..stages.checker import GraphChecker
+from ..stages.stage import REBUILT
+from .observer import Observer
+from .recording import Recording
+from .store import Store
+
+
+class Dumper(Observer):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.settings.max_memory)
+        self._session = session
+        self._met: weakref.WeakSet[GraphChecker] = weakref.WeakSet()
+        self._places: weakref.WeakKeyDictionary[Recording, tuple[int, Path]]
+        self._places, self._count = weakref.WeakKeyDictionary(), 0
+
+    def begin(self, checker: GraphChecker) -> Recording | None:
+        session = self._session
+        if session.settings.mode != "dump" or checker in self._met:
+            return None
+        with session.lock, session.folder.writing():
+            self._met.add(checker)
+            folder = session.folder.subfolder(f"values_{checker.name}")
+            store = Store(folder, session.folder.reserve)
+            recording = Recording(checker, functools.partial(self.build, checker), store, REBUILT)
+            self._count += 1
+            self._places[recording] = self._count, folder
+            return recording
+        return None
+
+    def ended(self, recording: Recording) -> None:
+        number, folder = self._places[recording]
+        catalogue = dataclasses.replace(recording.catalogue(number), environment=environment())
+        with self._session.folder.writing():
+            catalogue.save(folder)
+            logger.info(printable(f"graph={catalogue.graph} dumped to {folder}"))
+        for reason in dict.fromkeys(stage.missing for stage in catalogue.stages if stage.missing):
+            self._session.note(catalogue.graph, f"is dumped only in part: {reason}")
