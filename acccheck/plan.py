@@ -90,6 +90,8 @@ class Unit:
     outputs: tuple[Output, ...] = ()  # one for each output of the slice
     launch: tuple[str, ...] = ()  # the wrapper's own statements
     device: str = "cpu"
+    # Steps whose outputs its launches read where the slice computes them afresh.
+    trusts: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

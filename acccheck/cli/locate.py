@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..errors import InputError
+from ..report.support import PACKAGE
 
 SCRIPT = "replay.py"
 
@@ -19,7 +20,7 @@ def locate(path: Path) -> tuple[Path, Path | None]:
         return path.parent, None if path.name == SCRIPT else path
     if (path / SCRIPT).is_file():
         return path, None
-    folders = sorted(script.parent for script in path.rglob(SCRIPT))
+    folders = sorted(s.parent for s in path.rglob(SCRIPT) if PACKAGE not in s.parts)
     if len(folders) == 1:
         return folders[0], None
     if not folders:

@@ -63,9 +63,10 @@ def _moments(node: Node, outputs: Mapping[Any, Node], found: Sequence[Any]) -> I
     freedom = sympy.Max(count - (1 if correction is None else correction), 0)
     if not all(isinstance(buffer.data, ir.WelfordReduction) for buffer in found):
         # Two passes: the sum, then the sum of squared differences.
-        for output, buffer, divisor in zip((mean, variance), found, (count, freedom), strict=False):
-            if output is not None and len(found) == 2:
-                yield _stage(output, buffer, buffer, "sum", divisor)
+        passes = found[: len(found) // 2], found[len(found) // 2 :]
+        for output, sums, divisor in zip((mean, variance), passes, (count, freedom), strict=True):
+            if output is not None and len(found) % 2 == 0:
+                yield from (_stage(output, buffer, sums[-1], "sum", divisor) for buffer in sums)
         return
     *stages, last = (found[i : i + 3] for i in range(0, len(found), 3))
     for output, buffer, divisor in zip((mean, variance), last, (1, freedom), strict=False):

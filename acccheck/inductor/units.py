@@ -131,7 +131,14 @@ class UnitBuilder:
             outputs=results,
             launch=launch,
             device=self._context.device,
+            trusts=self._trusted(cut),
         )
+
+    def _trusted(self, cut: Cut) -> tuple[int, ...]:
+        """The second pass of a variance reads the first's mean, though they are one op."""
+        used = {content for binding in cut.inputs.values() for content in binding.contents}
+        unused = self._readers.keys() - used
+        return tuple(sorted({e.index for name in unused for e in self._timeline.writers(name)}))
 
     def _require_calls_in(self, cut: Cut) -> None:
         """A call that the slice knows nothing of would pass without having been looked at."""

@@ -35,9 +35,12 @@ def mutated(
 def poison(output: torch.Tensor, integer: int = 1) -> None:
     """Fills an output before its launch, so that stale memory cannot pass for a missing store.
 
-    An integer output may be used as an index, so it gets a value that is in range.
+    An integer output may be used as an index, so it gets zeros and ones, starting with `integer`.
     """
     if output.is_floating_point() or output.is_complex():
         output.fill_(torch.nan)
     else:
         output.fill_(integer)
+        if output.numel() > 1:
+            longest = max(range(output.dim()), key=output.size)
+            output.movedim(longest, 0)[1::2].fill_(1 - integer)

@@ -51,7 +51,7 @@ def test_a_missing_store_is_caught_though_memory_holds_the_answer(backend, dtype
         report, _ = checked(fn, x, x.clone())
     assert "neg" in accused(report)
     sample = report.failures[0].mismatches[0]["samples"][0]
-    assert str(sample[1]) == ("nan" if dtype.is_floating_point else "1")
+    assert str(sample[1]) in (["nan"] if dtype.is_floating_point else ["0", "1"])
 
 
 @on_triton
@@ -98,6 +98,17 @@ def test_each_launch_of_a_split_reduction_answers_for_itself(backend, stage):
     assert len(generated(report)) == 2
     assert accused(report).startswith(stage)
     assert report.failures[0].details["checked_with"] == []
+
+
+@on(INTERPRETER)
+@pytest.mark.parametrize("launch", range(4))
+def test_each_launch_of_a_split_two_pass_variance_answers_for_itself(backend, launch):
+    scale = in_kernel(f"_{launch}$", r"(tl\.store\(\w+ \+ .*), (tmp\d+),", r"\1, \2 * 1.01,")
+    two_passes = mock.patch("torch._inductor.lowering.use_two_step_variance", return_value=True)
+    with edited_wrappers(scale), two_passes:
+        report, _ = checked(lambda x: torch.var_mean(x, 1), torch.rand(2, 20000) + 3)
+    assert len(generated(report)) == 4
+    assert accused(report).endswith(f"_{launch}")
 
 
 @on_triton
