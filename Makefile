@@ -1,0 +1,33 @@
+# `make demo` and `make test` set up what they need in $(VENV).
+# TORCH picks the version: make test TORCH=torch==2.16.0 VENV=.venv-2.16
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+# Where torch does not bring its own Triton (a CPU build), the one that it was released with.
+TRITON ?= $(if $(filter torch==2.13.0,$(TORCH)),"triton==3.7.1; sys_platform == 'linux'")
+PIP = $(VENV)/bin/python -m pip install --quiet
+
+.PHONY: demo test lint clean
+
+demo: $(VENV)/.product
+	$(VENV)/bin/acccheck demo
+
+test: $(VENV)/.tools
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+lint: $(VENV)/.tools
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info acccheck_debug
+
+$(VENV)/.product: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) $(TORCH) $(TRITON) --editable .
+	touch $@
+
+$(VENV)/.tools: $(VENV)/.product
+	$(PIP) $(TORCH) $(TRITON) --editable ".[test,lint]"
+	touch $@
