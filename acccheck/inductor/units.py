@@ -137,8 +137,15 @@ class UnitBuilder:
     def _trusted(self, cut: Cut) -> tuple[int, ...]:
         """The second pass of a variance reads the first's mean, though they are one op."""
         used = {content for binding in cut.inputs.values() for content in binding.contents}
-        unused = self._readers.keys() - used
-        return tuple(sorted({e.index for name in unused for e in self._timeline.writers(name)}))
+        replayed = {formula.node for formula in cut.formulas.values()}
+        trusted: set[int] = set()
+        todo = list(self._readers.keys() - used)
+        while todo:
+            for event in self._timeline.writers(todo.pop()):
+                if event.index not in trusted:
+                    trusted.add(event.index)
+                    todo += (c for c in event.reads if self._timeline.binder.maker(c) in replayed)
+        return tuple(sorted(trusted))
 
     def _require_calls_in(self, cut: Cut) -> None:
         """A call that the slice knows nothing of would pass without having been looked at."""
