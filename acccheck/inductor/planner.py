@@ -14,12 +14,13 @@ from ..plan import Function, Kernel, Step, Unit
 from ..report.log import logger
 from ..skips import Reason, Skip, reason_for
 from .binding import Binder
+from .context import Context, checked_outputs, members
 from .formulas import Formulas
 from .listing import Body
 from .spelling import Speller
 from .timeline import Event, Timeline, callee
 from .trace import Launch
-from .units import Context, UnitBuilder, checked_outputs, members
+from .units import UnitBuilder
 
 
 class Planner:
