@@ -18,7 +18,7 @@ def has_memory(value: Any) -> bool:
 
 
 def storage_key(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage().data_ptr())
+    return tensor.untyped_storage().data_ptr()  # type: ignore[no-any-return]
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -65,6 +65,12 @@ def copy_values(
             offset = (span(tensor)[0] - start) // tensor.element_size() if tensor.numel() else 0
             copies[index] = tensor_on(memory, offset=offset, **description(tensor))
     return copies
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    """`copy_values` for one tensor, at a tenth of the cost where a clone is the same."""
+    plain = not (tensor.data_ptr() % _ALIGNMENT or tensor.is_neg() or tensor.is_conj())
+    return tensor.clone() if plain and tensor.is_contiguous() else copy_values([tensor])[0]
 
 
 def description(tensor: torch.Tensor) -> dict[str, Any]:

@@ -27,15 +27,16 @@ class Budget:
     def __init__(self, share: float, checks: int) -> None:
         self._share = share
         self._costs = [0.0] * checks
-        self._own = self._overhead = self._credit = self._last_call = 0.0
+        self._own = self._overhead = self._credit = self._earned = self._last_call = 0.0
         self._calls = self._next = 0
         self._shapes: dict[Hashable, None] = {}
 
     def choose(self, sizes: Hashable, now: float) -> Sequence[int]:
-        """The checks for the call that starts now. If there are any, `pay` must follow."""
+        """The checks for the call that starts now. `pay` or `pay_for_none` must follow."""
         self._calls += 1
         # The graph may have been timed at larger sizes, but it cannot outlast the clock.
-        self._credit += self._share * min(self._own, now - self._last_call)
+        self._earned = self._share * min(self._own, now - self._last_call)
+        self._credit += self._earned
         self._last_call = now
         if self._calls <= FREE_CALLS or (sizes not in self._shapes and self._may_borrow()):
             self._remember(sizes)
@@ -51,6 +52,10 @@ class Budget:
         self._last_call += spent
         # Credit that cheap checks leave over is not saved up for a burst.
         self._credit = min(self._credit - spent, spent) if self._calls > FREE_CALLS else 0.0
+
+    def pay_for_none(self, overhead: float) -> None:
+        """Half of what a call earns is kept for checks, or a tiny graph would never have one."""
+        self._credit -= min(overhead, self._earned / 2)
 
     def _may_borrow(self) -> bool:
         return self._share > 0 and self._credit > -_OVERDRAFT * sum(self._costs)

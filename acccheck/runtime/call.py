@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ..reference.memory import poison
 from ..report.log import logger
 from ..skips import Reason, Skip, reason_for
+from ..verdict import Verdict
 from . import failures, statistics
 from .check import Check
 from .dumping import dump_first_launch
 from .evidence import Evidence
-from .isolation import isolated, like_a_kernel
+from .isolation import is_isolated, isolated, like_a_kernel
 from .keeper import Keeper
 from .ledger import Clobbered, Ledger
+from .lineup import Lineup
 from .outcomes import Outcomes
-from .schedule import Schedule, Station
-
-# A launch that overwrites another's value does so at every call, and checksums cost a pass over
-# every argument. So they are kept in the first calls, and ever more rarely after that.
-_WATCHED_CALLS = 2
+from .schedule import Station
+from .shortcut import Shortcut
 
 
 class Hooks(Protocol):
@@ -32,113 +31,126 @@ class Hooks(Protocol):
 
 
 class Call:
-    def __init__(self, schedule: Schedule, left_out: Mapping[Check, str] | None = None) -> None:
-        """`left_out` has the reason for each check to go without; None makes a whole call."""
-        self._schedule, self._session = schedule, schedule.session
-        self._settings = schedule.settings
+    def __init__(self, lineup: Lineup, *, watched: bool = False) -> None:
+        """A `watched` call keeps checksums too."""
+        self._schedule = schedule = lineup.schedule
+        self._session, self._settings = schedule.session, schedule.settings
         self._keeper, self._outcomes = Keeper(), Outcomes(schedule.session)
-        self._skips = dict(left_out or ())
-        self._running: set[Check] = set()
-        self._busy: set[int] = set()  # at the other steps a launch is only counted
-        self._ledger: Ledger | None = None
-        if left_out is None:
-            self._watch_if_due()
-        for check in schedule.checks:
-            if check not in self._skips:
-                self._admit(check)
+        self._running, self._skips = lineup.running, dict(lineup.skips)
+        self._ledger = Ledger() if watched else None
+        self._busy = range(len(schedule.stations)) if watched else lineup.busy
+        long_way = watched or self._session.observer or not is_isolated()
+        self._shortcuts = {} if long_way else lineup.shortcuts
+        self._held: list[Any] | None = None  # during a launch that has taken its shortcut
 
     def runs(self, check: Check) -> bool:
         return check not in self._skips
 
     def before(self, index: int, *arguments: Any) -> None:
         station = self._schedule.stations[index]
-        running, skip = 0, ""
-        for check in station.checks:
-            running += check in self._running
-            skip = skip or self._skips.get(check, "")
         if index not in self._busy:
-            self._outcomes.pass_over(station, skip)
-            return
-        self._outcomes.open(station, running, skip)
-        try:
-            with isolated():
-                self._prepare(station, arguments)
-        except Exception as error:
-            # Whatever was kept may now go unprotected.
-            for check in self._running:
-                if self._keeper.peek(check) or check in station.checks:
-                    self._give_up(check, error)
-            self._ledger = None
+            self._outcomes.pass_over(station, station.excused or self._skip_at(station))
+        elif not (index in self._shortcuts and self._cut_short(self._shortcuts[index], arguments)):
+            self._open(station)
+            try:
+                with isolated():
+                    self._prepare(station, arguments)
+            except Exception as error:
+                # Whatever was kept may now go unprotected.
+                for check in self._running:
+                    if self._keeper.peek(check) or check in station.checks:
+                        self._give_up(check, error)
+                self._ledger = None
 
     def after(self, index: int, *results: Any) -> None:
         if index not in self._busy:
             return
         station = self._schedule.stations[index]
-        with isolated():
-            for check, variable in station.after:
-                if check not in self._skips:
-                    self._keeper.keep(check, variable, results[variable.position])
-            if self._ledger:
-                # First, since a launch that wrote to its inputs has spoiled them for the reference.
-                self._audit(lambda ledger: self._blame(ledger.after(index)))
-            if station.ending and station.ending in self._running:
-                self._conclude(station.ending, results)
-            if self._ledger:
-                self._audit(lambda ledger: ledger.record(index, station.step, results))
-        self._outcomes.answer(station)
-
-    def _watch_if_due(self) -> None:
-        self._schedule.whole_calls = calls = self._schedule.whole_calls + 1
-        if self._settings.mode == "check" and (calls <= _WATCHED_CALLS or calls.bit_count() == 1):
-            self._ledger = Ledger()
-            self._busy.update(range(len(self._schedule.stations)))
-
-    def _admit(self, check: Check) -> None:
-        if why := check.excuse or self._excuse(check):
-            self._skips[check] = why
+        if self._held is None:
+            self._finish(station, results)
         else:
-            self._running.add(check)
-            self._busy.update(check.span)
+            held, self._held = self._held, None
+            self._finish_short(station, held, results)
 
-    def _excuse(self, check: Check) -> str:
-        """The reasons that may change from call to call."""
-        if self._settings.mode == "dump" and not check.replaces:
-            record = check.accused.record
-            if record is None or record.folder or record.launches:
-                return Reason.DUMP_ONLY.text()
+    def _cut_short(self, shortcut: Shortcut, arguments: Sequence[Any]) -> bool:
+        """False leaves the launch to the long way, which will also tell of an error."""
+        station = shortcut.station
         try:
-            check.require_references()
-        except Skip as skip:
-            return str(skip)
+            if (held := shortcut.hold(arguments)) is None:
+                return False
+            if self._keeper:
+                self._keeper.protect([arguments[i] for i in station.written], station.name)
+            _poison(station, arguments)
+        except Exception:
+            return False
+        self._held = held
+        return True
+
+    def _finish_short(self, station: Station, held: Sequence[Any], results: Sequence[Any]) -> None:
+        check, verdict = station.checks[0], None
+        try:
+            inputs, actual = check.operands(held, results)
+            verdict = check.judge(inputs, actual)
+        except Exception:
+            logger.debug("the short way for %s", station.name, exc_info=True)
+        if verdict is not None and verdict.passed:
+            invocation = self._outcomes.next_invocation(station)
+            evidence = Evidence(check, invocation, (), {}, inputs, actual)
+            statistics.observe(self._session, evidence, verdict)
+            self._outcomes.count_pass(station, invocation, verdict.ill_conditioned)
+            return
+        self._open(station)
+        for _, variable in station.before:
+            self._keeper.keep(check, variable, held[variable.position])
+        self._finish(station, results, verdict)
+
+    def _open(self, station: Station) -> None:
+        running = len(self._running.intersection(station.checks))
+        self._outcomes.open(station, running, self._skip_at(station))
+
+    def _skip_at(self, station: Station) -> str:
+        for check in station.checks:
+            if check in self._skips:
+                return self._skips[check]
         return ""
 
     def _prepare(self, station: Station, arguments: Sequence[Any]) -> None:
-        step = station.step
         if self._ledger:
-            self._blame(self._ledger.before(station.index, step, arguments))
+            self._blame(self._ledger.before(station.index, station.step, arguments))
         for check, variable in station.before:
             if check not in self._skips:
                 self._keeper.keep(check, variable, arguments[variable.position])
         self._keeper.protect([arguments[i] for i in station.written], station.name)
-        if step.fresh and any(check not in self._skips for check in station.checks):
-            # An integer has no NaN, so the value alternates: no store can be missing unseen twice.
-            station.poisonings += 1
-            with like_a_kernel():
-                for position in step.fresh:
-                    poison(arguments[position], station.poisonings % 2)
+        if any(check not in self._skips for check in station.checks):
+            _poison(station, arguments)
 
-    def _conclude(self, check: Check, results: Sequence[Any]) -> None:
+    def _finish(
+        self, station: Station, results: Sequence[Any], verdict: Verdict | None = None
+    ) -> None:
+        """`verdict` is that of the check that ends here, if it has been judged already."""
+        with isolated():
+            for check, variable in station.after:
+                if check not in self._skips:
+                    self._keeper.keep(check, variable, results[variable.position])
+            # First, since a launch that wrote to its inputs has spoiled them for the reference.
+            self._audit(lambda ledger: self._blame(ledger.after(station.index)))
+            if station.ending and station.ending in self._running:
+                self._conclude(station.ending, results, verdict)
+            self._audit(lambda ledger: ledger.record(station.index, station.step, results))
+        self._outcomes.answer(station)
+
+    def _conclude(self, check: Check, results: Sequence[Any], verdict: Verdict | None) -> None:
         outcomes = [self._outcomes[station] for station in check.stations]
         try:
             if check not in self._skips:
-                self._run(check, results)
+                self._run(check, results, verdict)
         except Exception as error:
             self._give_up(check, error)
         for station, outcome in zip(check.stations, outcomes, strict=True):
             outcome.skip = outcome.skip or self._skips.get(check, "")
             self._outcomes.answer(station)
 
-    def _run(self, check: Check, results: Sequence[Any]) -> None:
+    def _run(self, check: Check, results: Sequence[Any], verdict: Verdict | None) -> None:
         kept = self._keeper.release(check)
         arguments = check.complete({item.variable.name: item.value for item in kept})
         evidence = Evidence(
@@ -152,25 +164,30 @@ class Call:
         if self._settings.mode == "dump":
             self._skips[check] = Reason.DUMP_ONLY.text()
             dump_first_launch(self._schedule, evidence)
-        wrong = check.judges and check not in self._skips and self._is_wrong(evidence)
+            if observer := self._session.observer:
+                observer.launched(self._schedule, evidence, None)
+        wrong = check.judges and check not in self._skips and self._is_wrong(evidence, verdict)
         if check.replaces or (wrong and self._settings.fallback.failed):
             expected = check.judge.expected(evidence.inputs)
             with like_a_kernel():
                 check.store(expected, arguments, results)
 
-    def _is_wrong(self, evidence: Evidence) -> bool:
+    def _is_wrong(self, evidence: Evidence, verdict: Verdict | None) -> bool:
         check = evidence.check
         try:
-            verdict = check.judge(evidence.inputs, evidence.actual)
+            if verdict is None:
+                verdict = check.judge(evidence.inputs, evidence.actual)
         except IndexError as error:
             raise Skip(Reason.BAD_INDEX, error) from None
         if verdict.undecided:
             raise Skip(Reason.MEMORY, verdict.undecided)
         statistics.observe(self._session, evidence, verdict)
+        if observer := self._session.observer:
+            observer.launched(self._schedule, evidence, [m.output for m in verdict.mismatches])
         outcomes = [self._outcomes[station] for station in check.stations]
         if verdict.passed:
             outcomes[-1].ill_conditioned = verdict.ill_conditioned
-        elif any(outcome.failed for outcome in outcomes):
+        elif self._outcomes.any_wrong((*check.unit.steps, *check.unit.trusts)):
             self._skips[check] = Reason.UPSTREAM.text()
         else:
             for station in check.stations:
@@ -205,3 +222,12 @@ class Call:
             logger.debug("checking %s", check.accused.name, exc_info=True)
         self._keeper.release(check)
         self._skips[check] = reason_for(error)
+
+
+def _poison(station: Station, arguments: Sequence[Any]) -> None:
+    if station.step.fresh:
+        # An integer has no NaN, so the value alternates: no store can be missing unseen twice.
+        station.poisonings += 1
+        with like_a_kernel():
+            for position in station.step.fresh:
+                poison(arguments[position], station.poisonings % 2)

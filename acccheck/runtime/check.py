@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,7 +39,7 @@ class Check:
         self._by_recipe = [symbol for symbol, _ in unit.recipes if symbol not in given]
         self._results = [name for name, _ in stations[-1].step.results]
 
-    @property
+    @cached_property
     def accused(self) -> Station:
         """The launch that a failure is named after: the last that Inductor generated."""
         wanted = [station for station in self.stations if not station.excused] or self.stations
@@ -74,6 +74,11 @@ class Check:
     def outputs(self, arguments: Arguments, results: Sequence[Any]) -> Sequence[torch.Tensor]:
         return self._functions["outputs"](**self._with(arguments, results))  # type: ignore[no-any-return]
 
+    @property
+    def operands(self) -> Callable[..., tuple[Sequence[Any], Sequence[torch.Tensor]]]:
+        """For a unit of one step: gives `inputs` and `outputs` from its arguments and results."""
+        return self._functions["operands"]  # type: ignore[no-any-return]
+
     def store(self, values: Sequence[Any], arguments: Arguments, results: Sequence[Any]) -> None:
         """Puts `values` where the launch left its outputs."""
         # An expected value may be a view of the very memory that is about to change.
@@ -99,6 +104,7 @@ class Check:
             program.sizes_source(self.unit)
             + program.inputs_source(self.unit)
             + program.outputs_source(self.unit, self._results)
+            + program.operands_source(self.unit, self._results)
         )
         return program.define(source, program.namespace(self.unit.device))
 

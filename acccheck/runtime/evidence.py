@@ -15,7 +15,7 @@ from .check import Arguments, Check
 from .keeper import Kept
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Evidence:
     check: Check
     invocation: int

@@ -22,6 +22,16 @@ def isolated() -> contextlib.ExitStack:
     return stack
 
 
+def is_isolated() -> bool:
+    """Whether `isolated` has nothing to turn off, as in nearly every call of a wrapper."""
+    return not (
+        torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
 def like_a_kernel() -> contextlib.AbstractContextManager[object]:
     """For writing to the wrapper's buffers without autograd's version counters noticing."""
     return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..copies import copy_values, has_memory, overlap, storage_key
+from ..copies import copy_of, copy_values, has_memory, overlap, storage_key
 from ..plan import Variable
 
 
@@ -24,6 +24,9 @@ class Kept:
 class Keeper:
     def __init__(self) -> None:
         self._by_owner: defaultdict[object, list[Kept]] = defaultdict(list)
+
+    def __bool__(self) -> bool:
+        return bool(self._by_owner)
 
     def keep(self, owner: object, variable: Variable, value: Any) -> None:
         storage = storage_key(value) if has_memory(value) else None
@@ -57,7 +60,9 @@ def _is_hit(item: Kept, written: torch.Tensor) -> bool:
 def _copy(group: list[Kept], written: torch.Tensor, writer: str) -> None:
     """All at once, so that the copies alias as the originals do."""
     margin = None if any(item.variable.whole_storage for item in group) else 0
-    copies = copy_values([item.value for item in group], margin=margin)
+    values = [item.value for item in group]
+    alone = len(values) == 1 and margin == 0
+    copies = [copy_of(values[0])] if alone else copy_values(values, margin=margin)
     for item, copy in zip(group, copies, strict=True):
         item.overwriter = writer if _is_hit(item, written) else ""
         item.value, item.storage = copy, None

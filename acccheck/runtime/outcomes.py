@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections import Counter
+import logging
+from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..report.log import logger
 from ..session import Session
+from ..skips import Reason
 from .schedule import Station
 
 
@@ -27,17 +30,34 @@ class Outcomes:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._all: dict[Station, Outcome] = {}
-        self._open: Counter[int] = Counter()
+        self._open: defaultdict[int, int] = defaultdict(int)
 
     def __getitem__(self, station: Station) -> Outcome:
         return self._all[station]
 
+    def any_wrong(self, steps: Collection[int]) -> bool:
+        """Whether one of these launches failed, or went wrong because an earlier one did."""
+        return any(
+            station.index in steps and (outcome.failed or outcome.skip == Reason.UPSTREAM.text())
+            for station, outcome in self._all.items()
+        )
+
     def open(self, station: Station, checks: int, skip: str) -> None:
         """Waits for this many checks, and for the launch itself."""
-        launches = station.record.launches if station.record else 0
+        self._all[station] = Outcome(self.next_invocation(station), checks + 1, skip)
         self._open[id(station.record)] += 1
-        invocation = launches + self._open[id(station.record)]
-        self._all[station] = Outcome(invocation, checks + 1, skip)
+
+    def next_invocation(self, station: Station) -> int:
+        launches = station.record.launches if station.record else 0
+        return launches + self._open[id(station.record)] + 1
+
+    def count_pass(self, station: Station, invocation: int, ill_conditioned: str | None) -> None:
+        record = station.record
+        assert record is not None
+        with self._session.lock:
+            record.count_pass(ill_conditioned)
+        if logger.level <= (level := logging.INFO if record.passed == 1 else logging.DEBUG):
+            logger.log(level, "kernel=%s invocation=#%d PASS", record.name, invocation)
 
     def pass_over(self, station: Station, skip: str) -> None:
         """Counts a launch that no check has anything to say of."""
@@ -71,9 +91,7 @@ class Outcomes:
         elif reason := _skip(station, outcome):
             self._session.skip(record, f"kernel={record.name}", reason)
         else:
-            record.count_pass(outcome.ill_conditioned)
-            say = logger.info if record.passed == 1 else logger.debug
-            say("kernel=%s invocation=#%d PASS", record.name, outcome.invocation)
+            self.count_pass(station, outcome.invocation, outcome.ill_conditioned)
 
 
 def _skip(station: Station, outcome: Outcome) -> str:

@@ -14,7 +14,9 @@ from .budget import Budget
 from .call import Call, Hooks
 from .check import Check
 from .isolation import wait_for
+from .lineup import Lineup
 from .schedule import Schedule, Station
+from .whole_calls import WholeCalls
 
 _UNSAMPLED = Reason.BUDGET.text()
 
@@ -28,8 +30,8 @@ class _Group:
 
 
 class Sampler:
-    def __init__(self, schedule: Schedule, share: float) -> None:
-        self._schedule = schedule
+    def __init__(self, schedule: Schedule, share: float, whole: WholeCalls) -> None:
+        self._schedule, self._whole = schedule, whole
         self._groups = _groups([check for check in schedule.checks if not check.excuse])
         self._budget = Budget(share, len(self._groups))
         self._has_fallback = schedule.settings.fallback.failed or any(
@@ -46,27 +48,35 @@ class Sampler:
 
     def begin(self, sizes: Hashable) -> Hooks | None:
         """None for a call with nothing to check, whose launches are then counted already."""
-        chosen = self._budget.choose(sizes, perf_counter())
+        chosen = self._budget.choose(sizes, entered := perf_counter())
         replacing = self._replacing() if self._has_fallback else set()
+        if replacing and not chosen:
+            return self._call(replacing, sizes)
         if not chosen:
-            return self._call(replacing) if replacing else self._pass_over()
+            self._pass_over()
+            self._budget.pay_for_none(perf_counter() - entered)
+            return None
         _wait(self._groups[0].checks[0])  # earlier graphs' work is not this one's
         started = perf_counter()
         paid = [number for number in chosen if number not in replacing]
-        call = self._call({*chosen, *replacing})
+        call = self._call({*chosen, *replacing}, sizes)
         return _Timed(call, self._schedule.stations, started, lambda *t: self._pay(paid, *t))
 
-    def _call(self, numbers: set[int]) -> Call:
+    def _call(self, numbers: set[int], sizes: Hashable) -> Call:
         if len(numbers) == len(self._groups):
-            return Call(self._schedule)
+            return self._whole.begin(sizes)
         wanted = {check for number in numbers for check in self._groups[number].checks}
         left_out = {c: c.excuse or _UNSAMPLED for c in self._schedule.checks if c not in wanted}
-        return Call(self._schedule, left_out)
+        return Call(Lineup(self._schedule, left_out))
 
     def _pass_over(self) -> None:
         with self._schedule.session.lock:
             for record, reason, times in self._unsampled:
-                record.count_skip(reason, times)
+                if reason in record.skip_reasons:  # as count_skip, at a third of the cost
+                    record.skipped += times
+                    record.skip_reasons[reason] += times
+                else:
+                    record.count_skip(reason, times)
 
     def _replacing(self) -> set[int]:
         """A fallback that applied only now and then would let wrong values through."""

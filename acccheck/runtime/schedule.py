@@ -48,7 +48,6 @@ class Station:
 class Schedule:
     def __init__(self, session: Session, plan: Plan, function: int, names: dict[str, Any]) -> None:
         self.session, self.settings, self.graph = session, session.settings, plan.graph
-        self.whole_calls = 0  # those that the budget left nothing out of
         self.stations = [
             self._station(index, step, None if step.kernel is None else plan.kernels[step.kernel])
             for index, step in enumerate(plan.functions[function].steps)
@@ -93,7 +92,8 @@ class Schedule:
 
 
 def _excuse(settings: Settings, kernel: Kernel) -> str:
-    if kernel.backend == "extern" and not settings.library:
+    # A dump holds the values of library calls, though not their folders.
+    if kernel.backend == "extern" and not (settings.library or settings.mode == "dump"):
         return Reason.LIBRARY.text()
     if not settings.kernels.matches(kernel.name, kernel.id):
         return Reason.FILTERED.text()

@@ -14,8 +14,10 @@ from ..session import Session
 from ..skips import Reason, Skip, reason_for
 from .call import Call, Hooks
 from .isolation import is_capturing
+from .lineup import Lineup
 from .sampling import Sampler
 from .schedule import Schedule
+from .whole_calls import WholeCalls
 
 _CAPTURED = (
     "was captured as a CUDA graph. Its replays run no Python, so they are neither checked nor "
@@ -69,14 +71,15 @@ class _Function:
 
     def __init__(self, schedule: Schedule) -> None:
         self.session, self.settings, self._schedule = schedule.session, schedule.settings, schedule
+        self._whole = WholeCalls(schedule)
         share = None if self.settings.mode == "dump" else self.settings.budget
-        self._sampler = None if share is None else Sampler(schedule, share)
+        self._sampler = None if share is None else Sampler(schedule, share, self._whole)
 
     def begin(self, sizes: tuple[int, ...]) -> Hooks | None:
         schedule = self._schedule
         if is_capturing():
             self.session.note(schedule.graph, _CAPTURED)
-            return Call(schedule, dict.fromkeys(schedule.checks, Reason.CAPTURE.text()))
+            return Call(Lineup(schedule, dict.fromkeys(schedule.checks, Reason.CAPTURE.text())))
         if not self.settings.trace_crash:
             return self._checked(sizes)
         from .crash import TracedCall
@@ -85,7 +88,7 @@ class _Function:
         return TracedCall(schedule, launched, self._checked(sizes))
 
     def _checked(self, sizes: tuple[int, ...]) -> Hooks | None:
-        return self._sampler.begin(sizes) if self._sampler else Call(self._schedule)
+        return (self._sampler or self._whole).begin(sizes)
 
 
 def _activate() -> None:

@@ -82,7 +82,7 @@ def all_inside(
             if not actual.is_cpu:
                 pending.append(~(_excess(actual, part) <= 0))
                 doubtful.append((actual, part))
-            elif not _excess(actual, part).item() <= 0:
+            elif not _is_surely_inside(actual, part):
                 if not inside(actual, part).all():
                     return Fit.OUTSIDE
                 fit = Fit.INSIDE_MAYBE_NAN
@@ -112,6 +112,15 @@ def _open_parts(actual: Tensor, band: Band) -> Iterable[tuple[Tensor, Band]]:
             return ()
     size = actual.numel()
     return () if not size else ((actual, band),) if size <= _CPU_CHUNK else _chunks(actual, band)
+
+
+def _is_surely_inside(actual: Tensor, band: Band) -> bool:
+    """For the CPU, where a look at the answer is free: the absolute part alone mostly does."""
+    value, relative, absolute = band
+    if absolute is None or value.dtype != actual.dtype:
+        return _excess(actual, band).item() <= 0
+    excess = (actual - value).abs_().sub_(absolute)
+    return excess.amax().item() <= 0 or excess.sub_(value.abs(), alpha=relative).amax().item() <= 0
 
 
 def _excess(actual: Tensor, band: Band) -> Tensor:

@@ -9,7 +9,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +20,15 @@ from torch import Tensor
 from ..tolerance import Tolerances
 from . import pooled, units
 from .blame import differs_visibly, magnifying_op
+from .chunks import Chunks
 from .compare import Band, Fit, all_inside, plain, same
+from .direct import Direct
 from .envelope import Trial, bytes_needed
 from .indices import INDEXING
 from .measure import wrong_form, wrong_values
+from .program import SIGNATURES, signature
 from .record import Reference, record
-from .replay import Replay
+from .replay import FAILURES, Replay
 from .result import Mismatch, Verdict
 from .scale import scaled_outputs
 from .site import Site
@@ -36,6 +40,8 @@ _Finding = tuple[Mismatch, Tensor | None]
 
 # Enough for the float64 replays of a kernel with some 30 million elements in and out.
 DEFAULT_MAX_BYTES = 4 << 30
+# Stage 2 takes about a quarter of the memory of stage 3: half the width, and fewer copies.
+_ESTIMATE_SAVING = 4
 _PASSED = Verdict(True)
 
 
@@ -60,19 +66,28 @@ class Judge:
     ) -> None:
         self.reference, self.tolerances, self.comparator = reference, tolerances, comparator
         self.max_bytes = max_bytes
-        # While eager itself matches and may be called unwatched: each output's allowance.
-        self._direct: list[float] | None = None
+        self._direct: Direct | None = None  # while eager matches and may be called unwatched
         self._site = Site()
         self._pass = _PASSED
+        self._chunks: dict[Hashable, Chunks] = {}
+        self._is_divisible = comparator is None  # until chunks refuse a launch that is right
 
     def __call__(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
         if fit := self._passes_quickly(inputs, actual):
             return self._pass if fit is Fit.INSIDE else replace(self._pass, maybe_nan=True)
-        eager, tape = record(self.reference, inputs)
-        if len(eager) != len(actual):
-            raise ValueError(f"the reference gives {len(eager)} outputs for {len(actual)}")
-        with _plain_dispatch():
-            return self._judge(tape, inputs, [output.detach() for output in actual], eager)
+        chunks = self._chunks.get(signature(inputs, False)) if self._chunks else None
+        if chunks is None:
+            eager, tape = self._record(inputs, actual)
+            if (chunks := self._new_chunks(tape, inputs)) is None:
+                return self._judge(tape, inputs, actual, eager)
+            del eager
+        with _plain_dispatch(), contextlib.suppress(*FAILURES):
+            if passed := chunks.passes(inputs, actual):
+                return passed
+        eager, tape = self._record(inputs, actual)
+        if (verdict := self._judge(tape, inputs, actual, eager)).passed:
+            self._chunks, self._is_divisible = {}, False
+        return verdict
 
     def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         """Eager's outputs, to use in place of a wrong kernel's."""
@@ -80,18 +95,43 @@ class Judge:
         with _plain_dispatch():
             return _repaired(tape, inputs, eager)
 
+    def _record(
+        self, inputs: Sequence[Any], actual: Sequence[Tensor]
+    ) -> tuple[Sequence[Tensor], Tape]:
+        eager, tape = record(self.reference, inputs)
+        if len(eager) != len(actual):
+            raise ValueError(f"the reference gives {len(eager)} outputs for {len(actual)}")
+        return eager, tape
+
+    def _new_chunks(self, tape: Tape, inputs: Sequence[Any]) -> Chunks | None:
+        def judge_of(reference: Reference) -> Judge:
+            judge = Judge(reference, self.tolerances, max_bytes=self.max_bytes)
+            judge._is_divisible = False
+            return judge
+
+        if not self._is_divisible or not (chunks := Chunks.of(tape, len(inputs), judge_of)):
+            return None
+        self._chunks[signature(inputs, False)] = chunks
+        if len(self._chunks) > SIGNATURES:
+            del self._chunks[next(iter(self._chunks))]
+        return chunks
+
     def _passes_quickly(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
-        if self._direct is not None:
-            eager = self.reference(*inputs)
-            if [t.dtype for t in eager] != [t.dtype for t in actual]:
-                return Fit.OUTSIDE
-            return all_inside(actual, list(map(self._band, eager, self._direct)))
+        way = self._direct or self._site
         if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
+            if self._direct:
+                return self._direct.passes_eagerly(inputs, actual)
             with _plain_dispatch():
-                return self._site.passes(inputs, actual)
-        return self._site.passes(inputs, actual)
+                return way.passes(inputs, actual)
+        return way.passes(inputs, actual)
 
     def _judge(
+        self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], eager: Sequence[Tensor]
+    ) -> Verdict:
+        with _plain_dispatch():
+            return self._stages(tape, inputs, [output.detach() for output in actual], eager)
+
+    def _stages(
         self, tape: Tape, inputs: Sequence[Any], actual: list[Tensor], eager: Sequence[Tensor]
     ) -> Verdict:
         eager = _repaired(tape, inputs, eager)
@@ -112,7 +152,7 @@ class Judge:
         doubted = unlike
         if doubted and pooled.is_deep(tape):
             doubted = pooled.still_doubted(tape, inputs, actual, eager, doubted)
-        elif doubted and not findings:
+        elif doubted and not findings and bytes_needed(tape) <= _ESTIMATE_SAVING * self.max_bytes:
             doubted = sorted(self._site.outside(tape, inputs, actual).intersection(doubted))
         try:
             findings += self._try_in_full(tape, inputs, actual, eager, doubted) if doubted else []
@@ -166,7 +206,9 @@ class Judge:
         if self.comparator is not None:
             return
         if eager_matched and not self._site.needs_estimate and _may_run_unwatched(tape):
-            self._direct = [_stage_one_allowance(tape, slot) for slot in tape.outputs]
+            near = [_stage_one_allowance(tape, slot) for slot in tape.outputs]
+            band = functools.partial(_band, self.tolerances, near)
+            self._direct = Direct(self.reference, tape, inputs, band)
         elif (
             self.tolerances is None
             and tape.reusable
@@ -176,14 +218,6 @@ class Judge:
 
     def _fixed(self, output: Tensor) -> tuple[float, float] | None:
         return None if self.tolerances is None else self.tolerances.for_dtype(output.dtype)
-
-    def _band(self, eager: Tensor, near: float) -> Band:
-        fixed = self._fixed(eager)
-        if fixed is None:
-            return Band(eager, near)
-        # Rounding to 16 bits in the short comparison must not widen the user's tolerance.
-        share = 1 - 4 * torch.finfo(plain(eager).dtype).eps
-        return Band(eager, fixed[0] * share, plain(eager).new_full((), fixed[1] * share))
 
     def _ask_user(self, at: int, actual: Tensor, eager: Tensor) -> _Finding | None:
         """The finding by the user's comparator or tolerances."""
@@ -197,6 +231,15 @@ class Judge:
             if not wrong.any():
                 return None
         return wrong_values(at, actual, eager, wrong, fixed, None, eager)
+
+
+def _band(tolerances: Tolerances | None, near: Sequence[float], at: int, eager: Tensor) -> Band:
+    fixed = None if tolerances is None else tolerances.for_dtype(eager.dtype)
+    if fixed is None:
+        return Band(eager, near[at])
+    # Rounding to 16 bits in the short comparison must not widen the user's tolerance.
+    share = 1 - 4 * torch.finfo(plain(eager).dtype).eps
+    return Band(eager, fixed[0] * share, plain(eager).new_full((), fixed[1] * share))
 
 
 def _unlike_eager(

@@ -1,132 +1,117 @@
-"""Turns an estimate into straight-line Python, for launches that repeat with the same sizes."""
+"""A replay with its allowances as straight-line Python, for launches that repeat their sizes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from .compare import Band, Fit, all_inside
-from .estimate import Estimate
-from .ops import names
-from .record import record, results_of
-from .tape import Ref, Step, Tape
+from .record import record
+from .simplify import simplified
+from .spelling import generate
+from .tape import Tape
+from .tiles import best_tiling
 
-# Ops whose public function takes the same arguments, and parses them in a third of the time.
-_POINTWISE = names(
-    "add sub mul div abs neg exp log sqrt rsqrt tanh sigmoid erf sin cos pow reciprocal nan_to_num"
-)
-_FUNCTIONS = _POINTWISE | names("where permute unsqueeze cat amax relu sum mean")
-_METHODS = ("view", "expand")
+# Sizes that a site remembers, the oldest going first. Serving engines have a few dozen buckets.
+SIGNATURES = 32
+# On a CPU, the four or so float32 tensors that are alive at a time then fit in 1 MB of cache.
+_TILE_ELEMENTS = 1 << 16
 
-Estimator = Callable[[Tape, Sequence[Any]], Estimate]
+# From a launch's inputs, a band for each output, and flags that are true if the bands are void.
+Bands = Callable[[Sequence[Any]], tuple[Sequence[Band], Sequence[Tensor]]]
+
+
+class _Form(NamedTuple):
+    """An output's band, by the slots of its tensors."""
+
+    output: int
+    relative: float
+    slots: tuple[int, ...]  # the value, then the absolute part if there is one
 
 
 class Program:
-    """The estimate of one tape. It holds no tensor, and all it can do is pass a launch."""
+    """It holds no tensor but small CPU constants, and all it can do is pass a launch."""
 
-    def __init__(self, tape: Tape, inputs: Sequence[Any], estimator: Estimator) -> None:
-        dtypes = [tape.values[slot].dtype for slot in tape.outputs]
-        forms: list[tuple[float, bool]] = []
-
-        def flat_estimate(*given: Any) -> list[Tensor]:
-            estimate = estimator(tape, given)
-            flat = []
-            for value, relative, absolute in estimate.bands():
-                forms.append((relative, absolute is not None))
-                flat += [value] if absolute is None else [value, absolute]
-            return [*flat, *estimate.alarms]
-
-        self._run = _generate(record(flat_estimate, inputs)[1], len(inputs))
-        self._dtypes, self._forms = dtypes, forms
+    def __init__(self, reference: Tape, inputs: Sequence[Any], bands: Bands) -> None:
+        outputs = [reference.values[slot] for slot in reference.outputs]
+        self._expects = [(output.dtype, output.shape) for output in outputs]
+        tape, forms, alarms = _traced(bands, inputs)
+        on_cpu = all(value.device.type == "cpu" for value in tape.values)
+        tiling = best_tiling(tape, _TILE_ELEMENTS) if on_cpu else None
+        self._tiled = [f for f in forms if tiling and tiling.spans(outputs[f.output].shape)]
+        self._whole = [form for form in forms if form not in self._tiled]
+        whole = (*_slots(self._whole), *alarms)
+        self._handed_over = len(whole)
+        self._tiling = tiling if self._tiled else None
+        if tiling and self._tiled:
+            tape, end = tiling.cut(tape, whole, _slots(self._tiled))
+            self._end = generate(end, len(end.inputs))
+        self._start = generate(tape, len(inputs))
 
     def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
-        if [output.dtype for output in actual] != self._dtypes:
+        if [(output.dtype, output.shape) for output in actual] != self._expects:
             return Fit.OUTSIDE
-        flat = iter(self._run(*inputs))
-        bands = [
-            Band(next(flat), relative, next(flat) if has_absolute else None)
-            for relative, has_absolute in self._forms
-        ]
-        return all_inside(actual, bands, list(flat))
+        made = self._start(*inputs)
+        if self._tiling is None:
+            return _compare(self._whole, actual, made)
+        whole = [actual[form.output] for form in self._whole]
+        fit = _compare(self._whole, whole, made[: self._handed_over])
+        count, tiled = len(self._tiled), [actual[form.output] for form in self._tiled]
+        for tile in self._tiling.tiles([*tiled, *made[self._handed_over :]]):
+            if not (
+                fit and (found := _compare(self._tiled, tile[:count], self._end(*tile[count:])))
+            ):
+                return Fit.OUTSIDE
+            fit = max(fit, found)
+        return fit
 
 
-def _generate(tape: Tape, arity: int) -> Callable[..., Sequence[Tensor]]:
-    """Python for the live steps of a tape. Arguments enter as objects, never as text."""
-    namespace: dict[str, Any] = {}
-
-    def spell(leaf: Any) -> str:
-        if type(leaf) is Ref:
-            return f"v{leaf.slot}"
-        if isinstance(leaf, (list, tuple)) and any(type(item) is Ref for item in leaf):
-            return f"[{', '.join(map(spell, leaf))}]"
-        name = f"k{len(namespace)}"
-        namespace[name] = leaf
-        return name
-
-    lines = [f"v{slot} = a{position}" for slot, position in tape.inputs.items()]
-    steps = _live_steps(tape)
-    last = {slot: step.index for step in steps for slot in (*step.reads, *step.results)}
-    last_use = {tape.values[slot].storage: step.index for step in steps for slot in step.reads}
-    for slot in (*tape.inputs, *tape.constants, *tape.outputs):
-        last_use[tape.values[slot].storage] = len(tape.steps)
-    for step in steps:
-        function, args, kwargs = _fastest_call(tape, step, last_use)
-        arguments = [*map(spell, args), *(f"{key}={spell(v)}" for key, v in kwargs.items())]
-        lines += _assignments(step, f"{spell(function)}({', '.join(arguments)})", spell)
-        done = {s for s in (*step.reads, *step.results) if last[s] == step.index} - {*tape.outputs}
-        lines += [f"del v{slot}" for slot in sorted(done)]
-    lines.append(f"return [{', '.join(f'v{slot}' for slot in tape.outputs)}]")
-    header = f"def estimate({', '.join(f'a{position}' for position in range(arity))}):"
-    namespace |= {f"v{slot}": tensor for slot, tensor in tape.constants.items()}
-    exec(compile("\n    ".join([header, *lines]), "<acccheck estimate>", "exec"), namespace)
-    return namespace.pop("estimate")
+def signature(inputs: Sequence[Any], with_offsets: bool) -> Hashable:
+    """All that a reusable tape depends on. The count tells when two inputs are one tensor."""
+    parts: list[Any] = []
+    addresses = set()
+    for given in inputs:
+        if isinstance(given, Tensor):
+            offset = with_offsets and given.storage_offset()
+            parts += (given.shape, given.stride(), given.dtype, given.get_device(), offset)
+            addresses.add(given.data_ptr())
+        else:
+            parts.append(repr(given))
+    return len(addresses), *parts
 
 
-def _assignments(step: Step, call: str, spell: Callable[[Any], str]) -> list[str]:
-    names = [f"v{slot}" for slot in step.results]
-    returns = step.op._schema.returns if isinstance(step.op, torch._ops.OpOverload) else None
-    if not step.writes and (returns is None or [str(r.type) for r in returns] == ["Tensor"]):
-        return [f"{names[0]} = {call}"]
-    written = ", ".join(f"v{slot}" for slot in step.writes)
-    return [f"{', '.join(names)}, = {spell(results_of)}({call}, [{written}])"]
+def _traced(bands: Bands, inputs: Sequence[Any]) -> tuple[Tape, list[_Form], tuple[int, ...]]:
+    """The tape of `bands`, where its bands are, and the slots of its alarms."""
+    places: list[tuple[float, int, int]] = []
+
+    def flattened(*given: Any) -> list[Tensor]:
+        found, alarms = bands(given)
+        flat: list[Tensor] = []
+        for value, relative, absolute in found:
+            start = len(flat)
+            flat += [value] if absolute is None else [value, absolute]
+            places.append((relative, start, len(flat)))
+        return [*flat, *alarms]
+
+    tape = record(flattened, inputs)[1]
+    if not tape.reusable:
+        raise ValueError("other inputs may run other ops")
+    errors = {start + 1 for _, start, end in places if end - start == 2}
+    tape = simplified(tape, set(range(len(tape.outputs))) - errors)
+    forms = [_Form(at, rel, tape.outputs[start:end]) for at, (rel, start, end) in enumerate(places)]
+    return tape, forms, tape.outputs[len(_slots(forms)) :]
 
 
-def _fastest_call(
-    tape: Tape, step: Step, last_use: dict[int, int]
-) -> tuple[Any, Sequence[Any], dict[str, Any]]:
-    if getattr(step.op, "namespace", None) != "aten" or not step.args or step.writes:
-        return step.op, step.args, step.kwargs
-    name, result = step.op.__name__.partition(".")[0], tape.values[step.results[0]]
-    if name in _METHODS:
-        return getattr(Tensor, name), step.args, step.kwargs
-    if name == "_to_copy" and step.kwargs.get("device", result.device) == result.device:
-        source = tape.values[step.reads[0]]
-        if source.dtype != result.dtype and source[1:4] == result[1:4]:
-            return Tensor.to, (step.args[0], result.dtype), {}
-    if name not in _FUNCTIONS or not (type(step.args[0]) is Ref or name == "cat"):
-        return step.op, step.args, step.kwargs
-    spare = _spare_operand(tape, step, last_use) if name in _POINTWISE else None
-    return getattr(torch, name), step.args, step.kwargs | ({"out": spare} if spare else {})
+def _slots(forms: Sequence[_Form]) -> tuple[int, ...]:
+    return tuple(slot for form in forms for slot in form.slots)
 
 
-def _spare_operand(tape: Tape, step: Step, last_use: dict[int, int]) -> Ref | None:
-    """An operand that the result can overwrite: fresh memory costs a CPU more than the op."""
-    result = tape.values[step.results[0]]
-    storages = [tape.values[slot].storage for slot in step.reads]
-    for slot, storage in zip(step.reads, storages, strict=True):
-        alone = storages.count(storage) == 1 and last_use[storage] == step.index
-        if alone and tape.values[slot][:4] == result[:4] and not tape.reads_past_views:
-            return Ref(slot)
-    return None
-
-
-def _live_steps(tape: Tape) -> list[Step]:
-    needed, live = set(tape.outputs), []
-    for step in reversed(tape.steps):
-        if step.writes or needed.intersection(step.results):
-            needed.update(step.reads)
-            live.append(step)
-    return live[::-1]
+def _compare(forms: Sequence[_Form], actual: Sequence[Tensor], made: Sequence[Tensor]) -> Fit:
+    """`made` has the tensors of each form in turn, and then alarms."""
+    bands, at = [], 0
+    for _, relative, slots in forms:
+        bands.append(Band(made[at], relative, made[at + 1] if len(slots) == 2 else None))
+        at += len(slots)
+    return all_inside(actual, bands, made[at:])

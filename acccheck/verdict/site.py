@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import roundings
-from .compare import Fit, all_inside, any_set
+from .compare import Band, Fit, all_inside, any_set
 from .estimate import Estimate, Source
-from .program import Estimator, Program
+from .program import SIGNATURES, Program, signature
 from .replay import FAILURES
 from .tape import SCALARS, Edge, Tape
 
-# Sizes remembered, the oldest going first. Serving engines have a few dozen buckets.
-_SIGNATURES = 32
 # Estimates spent on finding the error terms that a site can do without, and how often it may
 # turn out to need more before it gets them all.
 _PRUNING_TRIALS, _PRUNINGS = 48, 4
@@ -49,7 +47,7 @@ class Site:
     def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         """Whether a program for these sizes is ready, and passes the launch."""
         program = (
-            self._programs.get(_signature(inputs, self._offsets_matter)) if self._programs else None
+            self._programs.get(signature(inputs, self._offsets_matter)) if self._programs else None
         )
         try:
             return Fit.OUTSIDE if program is None else program.passes(inputs, actual)
@@ -76,15 +74,15 @@ class Site:
     def prepare(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> None:
         """After a pass: have a program ready, once these sizes have come twice."""
         self._offsets_matter |= tape.reads_past_views
-        signature = _signature(inputs, self._offsets_matter)
-        if signature not in self._programs:
-            self._programs[signature] = None
-            if len(self._programs) > _SIGNATURES:
+        sizes = signature(inputs, self._offsets_matter)
+        if sizes not in self._programs:
+            self._programs[sizes] = None
+            if len(self._programs) > SIGNATURES:
                 del self._programs[next(iter(self._programs))]
             return
-        if self._prune(tape, inputs, actual) or self._programs[signature] is None:
+        if self._prune(tape, inputs, actual) or self._programs[sizes] is None:
             with contextlib.suppress(*FAILURES):
-                self._programs[signature] = Program(tape, inputs, self._estimator(self._muted))
+                self._programs[sizes] = Program(tape, inputs, functools.partial(self._bands, tape))
 
     def _prune(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
         """Mute the error terms that this launch, and those before it, pass without."""
@@ -113,7 +111,11 @@ class Site:
         self._muted, self._programs = muted, dict.fromkeys(self._programs)
         return True
 
-    def _estimator(self, muted: frozenset[Source] | None) -> Estimator:
+    def _bands(self, tape: Tape, inputs: Sequence[Any]) -> tuple[list[Band], list[Tensor]]:
+        estimate = self._estimator(self._muted)(tape, inputs)
+        return estimate.bands(), estimate.alarms
+
+    def _estimator(self, muted: frozenset[Source] | None) -> Callable[..., Estimate]:
         return functools.partial(
             Estimate, wide=self._wide, roundings=self._roundings, muted=muted or ()
         )
@@ -130,14 +132,3 @@ def _outside(estimate: Estimate, actual: Sequence[Tensor], share: float = 1) -> 
     return {
         at for at, band in enumerate(bands) if not all_inside([actual[at]], [band.times(share)])
     }
-
-
-def _signature(inputs: Sequence[Any], with_offsets: bool) -> Hashable:
-    """All that a reusable tape depends on. The last part tells when two inputs are one tensor."""
-    tensors = [given for given in inputs if isinstance(given, Tensor)]
-    return (
-        *[(t.shape, t.stride(), t.dtype, t.device) for t in tensors],
-        with_offsets and tuple(tensor.storage_offset() for tensor in tensors),
-        *[repr(given) for given in inputs if not isinstance(given, Tensor)],
-        len({tensor.data_ptr() for tensor in tensors}),
-    )

@@ -60,6 +60,15 @@ def test_a_check_that_turns_costly_is_paid_for():
     assert job.spent <= 0.02 * job.worked + 10.1
 
 
+@pytest.mark.parametrize(("overhead", "left"), [(0.005, 0.015), (0.5, 0.01)])
+def test_calls_with_no_check_are_paid_for_up_to_half_the_share(overhead, left):
+    job = Job(0.02, [1.0] * 4)
+    for _ in range(10_000):
+        if not job.call():
+            job.budget.pay_for_none(overhead)
+    assert job.spent == pytest.approx(left * job.worked, rel=0.03)
+
+
 def test_waiting_earns_nothing():
     job = Job(0.02, [1.0] * 4)
     for _ in range(1000):

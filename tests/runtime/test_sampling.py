@@ -30,13 +30,13 @@ def arguments(backend, rows=5):
 @anywhere
 def test_every_launch_is_counted_and_every_kernel_sampled_again(backend):
     x, w = arguments(backend)
-    with ticking(), acccheck.checking(budget="20%", stages=False) as report:
+    with ticking(), acccheck.checking(budget="40%", stages=False) as report:
         fn = torch.compile(network)
         for _ in range(40):
             fn(x, w)
         assert {kernel.launches for kernel in generated(report)} == {40}
     for kernel in generated(report):
-        assert 4 <= kernel.passed < 20
+        assert 4 <= kernel.passed < 30
         assert kernel.skip_reasons == {Reason.BUDGET.text(): 40 - kernel.passed}
     (library,) = (kernel for kernel in report.kernels if kernel.backend == "extern")
     assert library.skip_reasons == {Reason.LIBRARY.text(): 80}

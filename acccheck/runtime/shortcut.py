@@ -1,0 +1,46 @@
+"""Most launches are checked on their own, alias nothing, and pass. This is their short way.
+
+It gives the judge the same values as the long way through the keeper, with none of the books that
+several launches need. A launch that is anything else goes the long way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from ..copies import copy_of, storage_key
+from ..plan import BLOCK
+from .check import Check
+
+
+class Shortcut:
+    def __init__(self, check: Check) -> None:
+        self.check, self.station = check, check.stations[0]
+        taken = [variable for _, variable in self.station.before if variable.dtype]
+        written = self.station.written
+        read = {variable.position for variable in taken if not variable.fresh}
+        self._overwritten = sorted(read.intersection(written))
+        self._written_first = [*written, *read.difference(written)]
+
+    @classmethod
+    def of(cls, check: Check) -> Shortcut | None:
+        station = check.stations[0]
+        alone = station.checks == [check] and all(
+            owner is check and not variable.whole_storage
+            for owner, variable in (*station.before, *station.after)
+        )
+        plain = not (check.replaces or station.step.skip or BLOCK in check.unit.slice.symbols)
+        return cls(check) if alone and plain and len(check.span) == 1 else None
+
+    def hold(self, arguments: Sequence[Any]) -> list[Any] | None:
+        """The arguments, with copies of those to be overwritten; None if those have aliases."""
+        storages = [storage_key(arguments[position]) for position in self._written_first]
+        count = len(self.station.written)
+        written = set(storages[:count])
+        if len(written) < count or not written.isdisjoint(storages[count:]):
+            return None
+        held = list(arguments)
+        for position in self._overwritten:
+            held[position] = copy_of(arguments[position])
+        return held
