@@ -65,6 +65,10 @@ class Wrapper:
     inputs: list
     names: dict  # the globals of its module
 
+    @functools.cached_property
+    def unedited(self):
+        return checked_run(self)
+
     def run(self):
         torch.manual_seed(0)
         inputs = copy_values(self.inputs, margin=None)
@@ -269,7 +273,10 @@ def objections(reference, inputs, actual):
 
 
 def checked_run(wrapper, watched=None, **settings):
-    """Gives the report, and counts what the other verdicts say of the `watched` kernel, or all."""
+    """Gives the report, and what the other verdicts say of the `watched` kernel, or of all.
+
+    That is a count of their objections, and for each kernel that they judged, who objected.
+    """
 
     def noted(original):
         def initialize(check, *args, **kwargs):
@@ -281,18 +288,21 @@ def checked_run(wrapper, watched=None, **settings):
 
     def beside(original):
         def judged(judge, inputs, actual):
-            if any(vars(check).get("judge") is judge for check in checks):
+            if check := next((c for c in checks if vars(c).get("judge") is judge), None):
                 try:
-                    others.update(objections(judge.reference, inputs, actual))
+                    found = objections(judge.reference, inputs, actual)
                 except Exception as error:
+                    found = []
                     others["other verdicts raised"] += 1
                     print(f"the other verdicts raised {error!r:.300}", file=sys.stderr)
-                judged_any.append(True)
+                others.update(found)
+                for station in check.stations:
+                    objectors.setdefault(station.name, set()).update(found)
             return original(judge, inputs, actual)
 
         return judged
 
-    others, checks, judged_any = collections.Counter(), [], []
+    others, checks, objectors = collections.Counter(), [], {}
     patches = [
         Patch("acccheck.runtime.check:Check.__init__", noted),
         Patch("acccheck.verdict:Judge.__call__", beside),
@@ -307,9 +317,9 @@ def checked_run(wrapper, watched=None, **settings):
             if watched is None:
                 raise
             others["wrapper raised"] += 1
-    if watched and not judged_any:
+    if watched and not objectors:
         others["no verdict was asked"] += 1
-    return session.report, others
+    return session.report, others, objectors
 
 
 @functools.lru_cache(1)
@@ -329,7 +339,7 @@ def false_alarms(workload):
     """The launches of unedited kernels that each verdict fails."""
     counts = collections.Counter()
     for wrapper in bench(*workload)[0]:
-        report, others = checked_run(wrapper)
+        report, others, _ = wrapper.unedited
         counts.update(others, launches=sum(kernel.checked for kernel in report.kernels))
         counts.update(acccheck=sum(kernel.failed for kernel in report.kernels))
         for failure in report.failures:
@@ -369,7 +379,7 @@ def plant(workload, seed, number):
         settings["fallback"] = "failed"
     stands = {kernel.name: Stand(wrapper.names[kernel.name], mutant)}
     with mock.patch.dict(wrapper.names, stands):
-        report, others = checked_run(wrapper, kernel.name, **settings)
+        report, others, _ = checked_run(wrapper, kernel.name, **settings)
     _require_device()
     named = sorted({failure.name for failure in report.failures})
     if not named and not settings:  # The wrapper runs again, and no index may be wrong.
@@ -381,6 +391,7 @@ def plant(workload, seed, number):
         **{"kernel": kernel.name, **dataclasses.asdict(edit), **size, "left_out": dict(left_out)},
         **{"acccheck": named == [kernel.name], **{v: v in others for v in VERDICTS[1:]}},
         "named": named,
+        "failed_unedited_by": sorted(wrapper.unedited[2].get(kernel.name, ())),
         "skips": [why for k in report.kernels if k.name == kernel.name for why in k.skip_reasons],
         "notes": sorted(others.keys() - VERDICTS),
     }
@@ -495,6 +506,8 @@ def print_table(backend, results):
             groups[value] = [fault for fault in faults if fault[key] == value]
     groups["moves no element by over 1 ulp"] = list(filter(one_unit, faults))
     groups["the others"] = list(itertools.filterfalse(one_unit, faults))
+    fair = [fault for fault in faults if not fault["failed_unedited_by"]]
+    groups["in kernels that the other two pass unedited"] = fair
     print(f"\n| {backend} | of | acccheck | fixed tolerances | `same` |\n|---|---|---|---|---|")
     for label, group in groups.items():
         row(label, len(group), {v: sum(fault[v] for fault in group) for v in VERDICTS})
