@@ -92,7 +92,7 @@ class Settings:
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:
         given = _given(environment)
         # Off changes nothing, so a stale value of another variable must not stop a program.
-        switches = {field: given[field] for field in ("mode", "fallback") if field in given}
+        switches = {field: item for field, item in given.items() if field in ("mode", "fallback")}
         return cls()._parsed(given) if cls()._parsed(switches).active else cls()
 
     def with_keywords(self, **keywords: Any) -> Settings:

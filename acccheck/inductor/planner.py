@@ -110,7 +110,7 @@ def digest(text: str) -> str:
 
 
 def _unit(context: Context, event: Event) -> Unit | None:
-    steps = (event.index,)
+    steps: tuple[int, ...] = (event.index,)
     try:
         if event.kind == "nested" or not (outputs := checked_outputs(context, event)):
             return None

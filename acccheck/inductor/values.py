@@ -11,7 +11,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.fx import Node
@@ -48,14 +48,14 @@ class History:
         self._position[node] = len(self._position)
         base, is_base = _alias(node)
         if node.target is operator.getitem:
-            parent, index = node.args
-            if (first := self.item(parent, index, node)) is not node:  # type: ignore[arg-type]
+            parent, index = cast(tuple[Any, Any], node.args)
+            if (first := self.item(parent, index, node)) is not node:
                 base, is_base = first, True
-            elif isinstance(index, int) and index in self.places(parent):  # type: ignore[arg-type]
+            elif isinstance(index, int) and index in self.places(parent):
                 # A foreach op that was made in-place leaves its results in its first argument.
-                base, is_base = parent.args[0][index], True  # type: ignore[union-attr, index]
+                base, is_base = parent.args[0][index], True
             elif parent in self._base:
-                base = parent  # type: ignore[assignment]
+                base = parent
         if base is not None:
             self._root[node] = self.root(base)
             (self._same if is_base else self._base)[node] = self.canonical(base)

@@ -31,7 +31,7 @@ class Variables:
     def keep_whole_storage(self, name: str) -> None:
         self._variables[name] = dataclasses.replace(self._variables[name], whole_storage=True)
 
-    def take(self, variable: str, point: int, state: object, **flags: bool) -> str:
+    def take(self, variable: str, point: int, state: object, **flags: Any) -> str:
         """Takes a variable of the wrapper; a second state of it gets a name of its own."""
         if (variable, state) not in self._captured:
             name = f"{variable}_at_{point}" if variable in self._variables else variable
