@@ -24,7 +24,8 @@ from .settings import Settings, interpreting, unknown_variables
 class _Process:
     """Not per thread: a backward pass belongs to the block that started it."""
 
-    blocks: list[Session] = dataclasses.field(default_factory=list)
+    # None is a block that ACCCHECK_RANKS leaves this rank out of.
+    blocks: list[Session | None] = dataclasses.field(default_factory=list)
     ambient: Session | None = None  # the environment's, from when it first asked for checking
     ambient_on: bool = False
     bystander: bool = False  # other ranks check, and ACCCHECK_RANKS leaves this one out
@@ -55,7 +56,7 @@ def for_call() -> Session | None:
 
 
 def is_bystander() -> bool:
-    return _process.bystander
+    return _process.blocks[-1] is None if _process.blocks else _process.bystander
 
 
 def requested() -> bool:
@@ -70,9 +71,8 @@ def refresh() -> Session | None:
     interpreting(os.environ)
     settings = Settings.from_environment(os.environ)
     _process.has_read = True
-    _process.bystander = settings.ranks is not None and (rank() or 0) not in settings.ranks
+    _process.bystander = _is_left_out(settings)
     if _process.bystander:
-        _warn_if_no_rank_is_chosen(settings.ranks or frozenset())
         settings = dataclasses.replace(settings, mode="off")
         _process.had_session = True
     _warn_of_unknown_variables()
@@ -87,14 +87,15 @@ def block(settings: Settings, *, quiet: bool = False) -> Iterator[Session]:
     """A session of its own for what is compiled and run inside."""
     session, level = Session(settings), logger.level
     _warn_of_unknown_variables()
-    _process.blocks.append(session)
+    entry = None if rank() is not None and _is_left_out(settings) else session
+    _process.blocks.append(entry)
     _process.had_session = True
     logger.setLevel(settings.log.upper())
     try:
         yield session
     finally:
-        _process.blocks.remove(session)
-        _end(session, quiet=quiet)
+        _process.blocks.pop(max(i for i, other in enumerate(_process.blocks) if other is entry))
+        _end(session, quiet=quiet or entry is None)
         logger.setLevel(level)
 
 
@@ -171,11 +172,14 @@ def _warn_of_unknown_variables() -> None:
         _warn_once(warning)
 
 
-def _warn_if_no_rank_is_chosen(ranks: frozenset[int]) -> None:
-    """Rank 0 says it for all."""
+def _is_left_out(settings: Settings) -> bool:
+    """By ACCCHECK_RANKS. If every rank is, rank 0 says so."""
+    if settings.ranks is None or (rank() or 0) in settings.ranks:
+        return False
     size = placement()["world_size"] or 1
-    if not rank() and min(ranks) >= size:
+    if not rank() and min(settings.ranks) >= size:
         _warn_once(f"{NOTHING_CHECKED}: ACCCHECK_RANKS names no rank of this job, which has {size}")
+    return True
 
 
 def _warn_once(warning: str) -> None:

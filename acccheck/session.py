@@ -139,7 +139,10 @@ class Session:
         """Saves at growing intervals: long jobs end by a signal, which runs no exit handler."""
         if (now := time.monotonic()) >= self._next_save:
             self._next_save, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
-            self.save()
+            try:
+                self.save()
+            except Exception:  # such as no memory: the user's call must not pay for it
+                logger.debug("saving the report", exc_info=True)
 
     def save(self) -> None:
         with self.lock, self.folder.writing():

@@ -20,6 +20,7 @@ from torch._inductor import ir
 from torch.fx import Node
 
 from .held import Binding, Held, locate
+from .packed import weight_bindings
 from .partials import partial_bindings
 from .values import History, Mutation, Value, argument, declared_mutations
 
@@ -59,6 +60,7 @@ class Binder:
         self._realized: dict[int, tuple[Any, str]] = {}  # by the identity of the loops
         self._waiting: dict[int, tuple[Value, Held]] = {}
         self._copies: list[_Copy] = []
+        self._constants: dict[Node, torch.Tensor] = {}
         self._seen = 0
 
     def buffer_of(self, content: str) -> str:
@@ -92,6 +94,10 @@ class Binder:
         for output, box in self._outputs(node, result):
             self._bind_result(self.history.latest(output), box, copies)
         self._bind_parts(node, result, new)
+        if node.op == "get_attr" and (held := locate(result)) and held.name in self.graph.constants:
+            self._constants[node] = self.graph.constants[held.name]
+        for binding in weight_bindings(node, new, self._constants, self.graph.constants):
+            self._bind(binding)
 
     def _outputs(self, node: Node, result: Any) -> Iterator[tuple[Node, Any]]:
         """The items of a tuple are bound at once: a mutation may come before their `getitem`."""

@@ -111,7 +111,10 @@ class Speller:
         return name
 
     def _attribute(self, node: Node) -> Any:
-        return operator.attrgetter(str(node.target))(node.graph.owning_module or self._module)
+        try:
+            return operator.attrgetter(str(node.target))(node.graph.owning_module or self._module)
+        except AttributeError:
+            return None  # a weight that a template has packed, and dropped
 
     def _constant(self, node: Node) -> str:
         tensor = self._attribute(node)
