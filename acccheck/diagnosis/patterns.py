@@ -45,17 +45,18 @@ def _where(wrong: Tensor, blocks: Collection[int]) -> str:
         return "every element"
     flat = wrong.flatten().nonzero().flatten()[:: max(1, count // _SAMPLE)].cpu()
     axes = torch.unravel_index(flat, wrong.shape)
-    regions = list(_along(flat, total, blocks, ""))
+    regions = []
     for dim, (positions, length) in enumerate(zip(axes, wrong.shape, strict=True)):
         if 1 < length < total:
             regions.append(_one_index(positions, dim, wrong.shape))
             regions += _along(positions, length, blocks, f" along dimension {dim}")
+    regions += _along(flat, total, blocks, "")
     fitting = [
         (share, name)
         for share, name, inside in regions
         if share < 1 and inside.all() and (round(share * total) == count or share**count < _CHANCE)
     ]
-    if count == 1 and not (fitting and "partial block" in fitting[0][1]):
+    if count == 1 and not any("partial block" in name for _, name in fitting):
         return f"one element, at {[int(axis) for axis in axes]}"
     if fitting:
         return min(fitting, key=lambda region: region[0])[1]

@@ -176,18 +176,21 @@ def _rounded_down(number: float) -> float:
     return float(f"{digits[0]}e{exponent}") if exponent else 0.0
 
 
+def answer(bench: Bench, request: str) -> str:
+    try:
+        return json.dumps(
+            {"wrong": list(map(dataclasses.asdict, bench.try_out(json.loads(request))))}
+        )
+    except Exception as error:
+        return json.dumps({"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]})
+
+
 def main() -> None:
     answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     bench = Bench()
     for line in sys.stdin:
-        try:
-            answer: Any = {
-                "wrong": [dataclasses.asdict(w) for w in bench.try_out(json.loads(line))]
-            }
-        except Exception as error:
-            answer = {"error": f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"}
-        print(json.dumps(answer), file=answers, flush=True)
+        print(answer(bench, line), file=answers, flush=True)
 
 
 if __name__ == "__main__":
