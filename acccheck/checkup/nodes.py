@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..intermediates import provenance
-from ..intermediates.catalogue import RANDOM, RESULT, Node, Value
-from ..intermediates.matching import match
+from ..intermediates.catalogue import RANDOM, RESULT, SUMMED, Node, Value
+from ..intermediates.matching import RELATED, is_guess, match
 from ..intermediates.observer import Observer
 from ..intermediates.recording import Recording
 from ..intermediates.store import Store
@@ -26,10 +26,12 @@ from ..stages.isolation import isolated
 from ..stages.screen import wider
 from ..stages.stage import Stage
 from ..stages.trace import Ref, Step, Trace
+from ..verdict.measure import relative_error
 from .figures import measured
 
 REJECTED = "the comparator rejects it"
 _NO_TENSOR = "it makes no tensor that the outputs need"
+_REWRITTEN = "the compiler rewrote or removed it"
 _RANK = {SKIP: 0, PASS: 1, FAIL: 2}
 
 
@@ -117,7 +119,7 @@ class _Pass:
             if row.status == PASS and node.name in downstream:
                 row.reason += ", on inputs that a failed node has changed"
             if row.status == FAIL or node.name in downstream:
-                results = self._results.get(node.name, ())
+                results = self._results[node.name] + self._results[node.name + SUMMED]
                 downstream.update(user for at in results for user in self._eager[at].users)
             yield row
 
@@ -150,7 +152,7 @@ class _Pass:
         expected = self._eager[at]
         if at not in self._pairs:
             lacking = self._catalogue.stage(Stage.CODE.value).missing
-            return dataclasses.replace(row, reason=lacking or "the compiler rewrote or removed it")
+            return dataclasses.replace(row, reason=lacking or _REWRITTEN)
         actual = self._code[self._pairs[at]]
         if not actual.file or not (expected.file or expected.random):
             return dataclasses.replace(row, reason=actual.missing or expected.missing)
@@ -160,6 +162,10 @@ class _Pass:
         if expected.random:
             return dataclasses.replace(row, reason=f"{row.reason}; {RANDOM}")
         got, wanted = self._store.get(actual), self._store.get(expected)
+        if is_guess(expected, actual) and not (
+            got.shape == wanted.shape and relative_error(got, wanted) <= RELATED
+        ):
+            return dataclasses.replace(row, status=SKIP, reason=_REWRITTEN)
         row = measured(row, got, wanted, self._truth(at))
         comparator = self._session.settings.comparator
         if comparator and row.psnr_db is not None and not comparator(got, wanted):

@@ -70,7 +70,7 @@ class Inquest:
         return self._after_right_tracing(found, report)
 
     def rows(self, found: Findings) -> Iterator[NodeRecord]:
-        """One for each result, gradient and changed input."""
+        """One for each result and gradient, and each input that ends otherwise than in eager."""
         expected, actual = self._eager.outcome.values, self._actual.outcome.values
         for label in dict.fromkeys([*self._labels, *found.wrong]):
             status, reason = PASS, "agrees with your eager code"

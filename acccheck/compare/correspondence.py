@@ -7,7 +7,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 
-from ..intermediates.catalogue import INPUT, Node
+from ..intermediates.catalogue import INPUT, SUMMED, Node
 from ..stages import outcome
 from .dumps import Side
 
@@ -32,6 +32,7 @@ def renaming(first: Side, second: Side) -> dict[str, str]:
             why = side.stage.missing or "the graph computes nothing"
             raise Unrelated(f"it has no values at stage {side.stage.stage}: {why}")
     names = _nodes(first.nodes, second.nodes)
+    names |= {own + SUMMED: other + SUMMED for own, other in names.items()}
     for own, other in _inputs(first, second).items():
         names |= {kind + own: kind + other for kind in ("", outcome.INPUT, outcome.GRADIENT)}
     return names

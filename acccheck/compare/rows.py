@@ -11,16 +11,13 @@ import torch
 from torch import Tensor
 
 from ..intermediates.catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, Value
-from ..intermediates.matching import is_slice, match
+from ..intermediates.matching import RELATED, is_guess, is_slice, match
 from ..report.results import FAIL, PASS, SKIP
 from ..stages.stage import Stage
 from .correspondence import renaming
 from .difference import Difference, Window, best_window, difference, root_mean_square
 from .dumps import Side
 
-# Two unrelated tensors of one size differ by 1.4 times either. A guess at how two shapes
-# correspond is believed only well below that.
-_RELATED = 0.5
 # A sum that cancels is left with the rounding of its terms, a few units of their size.
 _NOISE_UNITS = 4
 _NOISE = "only rounding noise on both sides, beside the node's other gradients"
@@ -110,14 +107,17 @@ class GraphComparison:
 
     def _compared(self, row: Row, first: Tensor, second: Tensor) -> Row:
         shapes = f"{list(first.shape)} and {list(second.shape)}"
-        unrelated = dataclasses.replace(row, reason=f"no part of one is like the other: {shapes}")
+        unrelated = dataclasses.replace(
+            row, reason=f"the node was rewritten, and these are unrelated: {shapes}"
+        )
         if (aligned := _aligned(first, second)) is None:
             return unrelated
         first, second, how = aligned
         atol = self._limits.atol
         atol = self._rtol * root_mean_square(first) if atol is None else atol
         found = difference(first, second, self._rtol, atol, self._limits.topk)
-        if how and found.mismatched and found.relative_rms > _RELATED:
+        guessed = row.first and row.second and is_guess(row.first, row.second)
+        if guessed and found.mismatched and found.relative_rms > RELATED:
             return unrelated
         reason = "within the tolerance" if found.max_abs else "identical"
         if found.mismatched:

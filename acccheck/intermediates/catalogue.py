@@ -16,6 +16,8 @@ FILE = "values.json"
 # What a value is to the graph: given to it, on the way to a node's result, such a result, or seen
 # by the caller.
 INPUT, INNER, RESULT, OUTPUT = "input", "inner", "result", "output"
+# After the name of a node: the sum of its gradient and those that came before, for one tensor.
+SUMMED = " (summed)"
 RANDOM = "depends on random numbers"
 
 
@@ -30,6 +32,7 @@ class Value:
     users: tuple[str, ...] = ()  # the other nodes of Dynamo's graph, and the outputs, that take it
     random: bool = False
     view: bool = False
+    moved: bool = False  # its node has only viewed, copied or cast what it was given
     shape: tuple[int, ...] = ()
     dtype: str = ""
     file: str = ""  # in the store; empty if there is no tensor,

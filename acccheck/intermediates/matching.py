@@ -8,6 +8,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from .catalogue import INNER, INPUT, OUTPUT, RESULT, Value
 
+# Two unrelated tensors of one size differ by 1.4 times either, as a norm. A guess is believed
+# only well below that.
+RELATED = 0.5
 _Group = list[tuple[int, Value]]
 
 
@@ -29,6 +32,15 @@ def match(
                 found[own] = other
         pairs.update(found)
     return pairs
+
+
+def is_guess(a: Value, b: Value) -> bool:
+    """Whether a pair may be two different things, so that only a likeness shows it to be one.
+
+    A node whose op went into another's kernel or library call is left with views and casts: of
+    its result, as in a batch of matmuls, or of its operands, as in `addmm`.
+    """
+    return a.shape != b.shape or a.moved != b.moved
 
 
 def is_slice(part: Sequence[int], whole: Sequence[int]) -> bool:

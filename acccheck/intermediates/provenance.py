@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ..stages import outcome
-from ..stages.trace import Step, Trace, is_uninitialized
-from .catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, Value
+from ..stages.trace import Origin, Step, Trace, is_uninitialized
+from .catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, Value
 from .store import Store
 
 _TANGENT = "tangent_"
+_SUMS = ("aten::add", "aten::add_")
+_COPIES = ("aten::clone", "aten::_to_copy", "prims::convert_element_type", "aten::constant_pad_nd")
 
 
 def is_view(step: Step) -> bool:
@@ -37,7 +39,7 @@ def seen_labels(trace: Trace, *, backward: bool) -> list[str]:
 def describe(trace: Trace, *, backward: bool) -> dict[str, Value]:
     """The values of one pass, in order, by their names in the trace. None has a tensor yet."""
     needed = trace.only(seen_labels(trace, backward=backward))
-    steps = _from_tangents(needed) if backward else needed.steps
+    steps = _with_sums_apart(_from_tangents(needed)) if backward else needed.steps
     users: defaultdict[str, set[str]] = defaultdict(set)
     for step in steps:
         for name in step.uses:
@@ -45,13 +47,18 @@ def describe(trace: Trace, *, backward: bool) -> dict[str, Value]:
     for label, name in needed.outputs.items():
         users[name].add(label)
     values = {}
+    computed: set[tuple[str, str | None]] = set()
     for step in steps:
+        node = step.origin.node
+        moves = is_view(step) or step.op._schema.name in _COPIES
+        moved = moves and computed.isdisjoint((node, name) for name in step.uses)
+        computed.update(() if moved else ((node, name) for name in step.results))
         for index, name in enumerate(step.results):
-            others = users.get(name or "", set()) - {step.origin.node}
-            if name not in users or not step.origin.node or is_uninitialized(step.op):
+            if name not in users or not node or is_uninitialized(step.op):
                 continue
-            if others or not is_view(step):
-                values[name] = _value(step, index, others, backward)
+            if (others := users[name] - {node}) or not is_view(step):
+                value = _value(step, index, others, backward)
+                values[name] = dataclasses.replace(value, moved=moved)
     return values
 
 
@@ -64,7 +71,8 @@ def evaluate(
         for _, name, tensor in trace.intermediates(arguments)
         if name in values and isinstance(tensor, Tensor)
     }
-    return [stored.get(name, value) for name, value in values.items() if _is(name, value, stored)]
+    # What is neither stored nor random is a number, from `item()`.
+    return [stored.get(k, value) for k, value in values.items() if k in stored or value.random]
 
 
 def inputs_of(arguments: Mapping[str, Any], store: Store, *, backward: bool) -> list[Value]:
@@ -82,11 +90,6 @@ def outputs_of(tensors: Mapping[str, Tensor], random: Collection[str], store: St
         )
         for k, tensor in tensors.items()
     ]
-
-
-def _is(name: str, value: Value, stored: Mapping[str, Value]) -> bool:
-    """Whether it is a tensor, as far as can be told: `item()` gives a number."""
-    return name in stored or value.random
 
 
 def _is_written(trace: Trace, name: str) -> bool:
@@ -116,3 +119,26 @@ def _from_tangents(trace: Trace) -> tuple[Step, ...]:
             reached.update(trace.memory[name] for name in (*step.results, *step.writes) if name)
             steps.append(step)
     return tuple(steps)
+
+
+def _with_sums_apart(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """Autograd adds up the gradients of a tensor, and each stage books that to another node.
+
+    Here it goes to the node that made the later term, as a sum apart from that node's own results.
+    """
+    makers: dict[str | None, tuple[int, Origin]] = {}
+    placed = []
+    for position, step in enumerate(steps):
+        terms = [
+            makers.get(name, (-1, Origin(name)))
+            for name in step.uses
+            if name in makers or name.startswith(_TANGENT)
+        ]
+        if step.op._schema.name in _SUMS and len(terms) == 2:
+            earlier, later = (origin for _, origin in sorted(terms, key=lambda term: term[0]))
+            node = later.node.removesuffix(SUMMED) + SUMMED
+            apart = dataclasses.replace(later, node=node)
+            step = dataclasses.replace(step, origin=later if earlier.node == later.node else apart)
+        makers.update(dict.fromkeys(step.results, (position, step.origin)))
+        placed.append(step)
+    return tuple(placed)

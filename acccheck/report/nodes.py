@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -20,24 +21,15 @@ _LEGEND = (
 _SCREEN_ROWS = 40
 # One bit is 6 dB, and PSNR varies by about two bits with the peak of a tensor alone.
 _NOTABLE_DB = 12
+# The least that one rounding leaves: 6 dB for each bit of the significand, and one more.
+_ROUNDED_DB = {"bfloat16": 54.0, "float16": 72.0, "float32": 150.0}
 _COLOURS = {PASS: "#2e8b57", FAIL: "#d9342b", SKIP: "#888"}
 
 
 def as_text(rows: Sequence[NodeRecord], *, whole: bool = True) -> list[str]:
     shown = rows if whole else _most_telling(rows)
-    cells = {id(row): _cells(row) for row in shown}
-    widths = [max(map(len, column)) for column in zip(_HEADINGS, *cells.values(), strict=True)]
-
-    def line(texts: Sequence[str]) -> str:
-        padded = (
-            text.rjust(width) if at in _FIGURES else text.ljust(width)
-            for at, (text, width) in enumerate(zip(texts, widths, strict=True))
-        )
-        return f"  {'  '.join(padded)}".rstrip()
-
-    lines = [line(_HEADINGS)]
-    for title, section in itertools.groupby(shown, _title):
-        lines += [title, *(line(cells[id(row)]) for row in section)]
+    # The model's results have long names and few columns, so they get a table of their own.
+    lines = [*_table([r for r in shown if r.graph]), *_table([r for r in shown if not r.graph])]
     if len(shown) < len(rows):
         lines.append(f"  ... and {len(rows) - len(shown)} more: print(report.table())")
     return [*lines, *_remarks(rows)]
@@ -56,14 +48,33 @@ def as_html(rows: Sequence[NodeRecord], summary: Sequence[str]) -> str:
 
 
 def greatest_loss(rows: Sequence[NodeRecord]) -> tuple[NodeRecord, float] | None:
-    """The node that falls farthest below the least accurate one before it, and that one's PSNR."""
+    """The node that falls farthest below the nodes before it and its own type, and from where."""
     found, lowest, drop = None, math.inf, float(_NOTABLE_DB)
     for row in rows:
         if row.wide_psnr_db is not None and not row.backward:
-            if lowest < math.inf and lowest - row.wide_psnr_db > drop:
-                found, drop = (row, lowest), lowest - row.wide_psnr_db
+            before = min(lowest, _ROUNDED_DB.get(row.dtype or "", math.inf))
+            if before < math.inf and before - row.wide_psnr_db > drop:
+                found, drop = (row, before), before - row.wide_psnr_db
             lowest = min(lowest, row.wide_psnr_db)
     return found
+
+
+def _table(rows: Sequence[NodeRecord]) -> Iterator[str]:
+    columns = list(zip(*map(_cells, rows), strict=True))
+    widths = {
+        at: max(map(len, (_HEADINGS[at], *column)))
+        for at, column in enumerate(columns)
+        if any(column)
+    }
+
+    def line(texts: Sequence[str]) -> str:
+        padded = (
+            (str.rjust if at in _FIGURES else str.ljust)(texts[at], widths[at]) for at in widths
+        )
+        return f"  {'  '.join(padded)}".rstrip()
+
+    for title, section in itertools.groupby(rows, _title):
+        yield from (title, line(_HEADINGS), *(line(_cells(row)) for row in section))
 
 
 def _remarks(rows: Sequence[NodeRecord]) -> Iterator[str]:
@@ -101,7 +112,17 @@ def _cells(row: NodeRecord) -> list[str]:
     figures = ((row.psnr_db, ".1f"), (row.max_error, ".2e"), (row.wide_psnr_db, ".1f"))
     numbers = ["" if number is None else format(number, spec) for number, spec in figures]
     return list(
-        map(printable, (row.name, row.op, row.status, *numbers, row.source or "", row.reason))
+        map(
+            printable,
+            (
+                row.name,
+                row.op,
+                row.status,
+                *numbers,
+                os.path.basename(row.source or ""),
+                row.reason,
+            ),
+        )
     )
 
 

@@ -1,0 +1,152 @@
+"""From ACCCHECK=dump to `acccheck compare`."""
+
+import csv
+import os
+import shutil
+import uuid
+from pathlib import Path
+
+import torch
+
+import acccheck
+from acccheck.cli import main
+from acccheck.stages.stage import Stage
+from tests.backends import CUDA, INTERPRETER, everywhere, on
+from tests.harness import relu_bug, uncached
+from tests.stages.programs import replacing
+
+quickly = on(INTERPRETER, CUDA)
+once = on(INTERPRETER)
+
+
+def network(x, w):
+    left, right = (x @ w).chunk(2, -1)
+    active = (left * 2).relu()
+    return torch.cat([active, right.sin()], -1).t() @ x
+
+
+def new_folder():
+    return Path(os.environ["ACCCHECK_DIR"]) / uuid.uuid4().hex
+
+
+def step(backend, model, train=False):
+    torch.manual_seed(0)
+    x = torch.randn(5, 8, device=backend.device)
+    w = torch.randn(8, 8, device=backend.device, requires_grad=train)
+    result = model(x, w)
+    return [result, *(torch.autograd.grad(result.square().sum(), w) if train else ())]
+
+
+def dumped(backend, fn=network, *, train=False, settings=None, **compile):
+    root = new_folder()
+    with acccheck.checking(**{"mode": "dump", "dir": root, **(settings or {})}):
+        step(backend, torch.compile(fn, **compile), train)
+    return root
+
+
+def compare(*arguments):
+    output = new_folder()
+    status = main(["compare", *map(str, arguments), "--output", str(output)])
+    if not output.exists():
+        return status, []
+    with (output / "results.csv").open(newline="") as file:
+        return status, list(csv.DictReader(file))
+
+
+def with_status(rows, status, column="first_op", way="forward"):
+    return [row[column] for row in rows if row["status"] == status and row["pass"] == way]
+
+
+@quickly
+def test_every_stage_agrees_with_eager_forward_and_backward(backend):
+    root = dumped(backend, train=True)
+    (graph,) = root.glob("run_*/values_*")
+    moved = shutil.move(graph, new_folder())
+    for stage in list(Stage)[1:]:
+        status, rows = compare(moved, "--stages", "eager", stage.value)
+        assert status == 0 and all(row["reason"] for row in rows)
+        forward = with_status(rows, "PASS")
+        assert {"aten.mm.default", "aten.split.Tensor", "aten.cat.default"} <= set(forward)
+        assert "aten.mm.default" in with_status(rows, "PASS", way="backward")
+        assert ("aten.mul.Tensor" in forward) == (stage is not Stage.CODE)
+
+
+@everywhere
+def test_a_wrong_kernel_diverges_only_in_generated_code(backend):
+    with relu_bug():
+        root = dumped(backend)
+    assert compare(root, "--stages", "eager", "post_grad")[0] == 0
+    status, rows = compare(root, "--stages", "post_grad", "generated_code")
+    assert status == 1 and with_status(rows, "FAIL")[0] == "aten.relu.default"
+
+
+@once
+def test_a_wrong_pass_diverges_at_its_stage_in_both_kinds_of_dump(backend):
+    wrong_pass = replacing(torch.ops.aten.sin.default, torch.ops.aten.cos.default)
+    for mode in ("dump", "check"):
+        with uncached(), torch._inductor.config.patch(post_grad_custom_post_pass=wrong_pass):
+            root = dumped(backend, settings={"mode": mode})
+        assert compare(root, "--stages", "eager", "partitioner")[0] == 0
+        status, rows = compare(root, "--stages", "partitioner", "post_grad")
+        assert status == 1 and with_status(rows, "FAIL")[0] == "aten.sin.default"
+
+
+@quickly
+def test_two_runs_with_other_options(backend):
+    plain = dumped(backend)
+    status, rows = compare(plain, dumped(backend, dynamic=True, options={"max_fusion_size": 1}))
+    assert status == 0 and "aten.relu.default" in with_status(rows, "PASS")
+    with relu_bug():
+        status, rows = compare(plain, dumped(backend))
+    assert status == 1 and with_status(rows, "FAIL")[0] == "aten.relu.default"
+
+
+@once
+def test_values_are_found_in_a_fused_matmul(backend):
+    def projections(x, w):
+        parts = [torch.nn.functional.linear(x + i, w * (i + 1)) for i in range(6)]
+        return [part.relu() for part in parts]
+
+    fused = {"pre_grad_fusion_options": {"batch_linear": {}}}
+    status, rows = compare(dumped(backend, projections, options=fused), "--stages", "eager", "code")
+    found = [r for r in rows if r["status"] == "PASS" and r["first_op"] == "aten.mm.default"]
+    assert status == 0 and [row["second_kernel"] for row in found] == ["extern_kernels.bmm"] * 6
+
+
+@quickly
+def test_dumping_changes_no_result_and_random_kernels_can_be_compared(backend):
+    def noisy(x, w):
+        return torch.nn.functional.dropout(x @ w) @ w
+
+    torch.compiler.reset()
+    expected, state = step(backend, torch.compile(noisy), True), torch.get_rng_state()
+    with acccheck.checking(mode="dump", dir=(root := new_folder())):
+        actual = step(backend, torch.compile(noisy), True)
+    assert all(map(torch.equal, [*actual, torch.get_rng_state()], [*expected, state]))
+    status, rows = compare(root, "--stages", "eager", "code")
+    assert status == 0 and "output 0" in with_status(rows, "SKIP", "node")
+    status, rows = compare(root, dumped(backend, noisy, train=True))
+    assert status == 0 and "output 0" in with_status(rows, "PASS", "node")
+
+
+@once
+def test_a_full_disk_is_said_and_never_reads_as_agreement(backend):
+    status, rows = compare(dumped(backend, settings={"max_disk": 0}), "--stages", "eager", "code")
+    assert status == 2 and {row["status"] for row in rows} == {"SKIP"}
+    assert "ACCCHECK_MAX_DISK" in rows[0]["reason"]
+
+
+@once
+def test_sums_of_gradients_and_merged_matmuls_are_not_mistaken_for_other_values(backend):
+    def residual(x, w):
+        hidden = w.sin()
+        for _ in range(2):
+            hidden = torch.nn.functional.linear(hidden * hidden, w) + hidden
+            hidden = (hidden @ w).tanh() * hidden.cos()
+        return x @ hidden
+
+    root = dumped(backend, residual, train=True)
+    for stage in ("code", "post_grad", "aot"):
+        status, rows = compare(root, "--stages", "eager", stage)
+        assert status == 0, with_status(rows, "FAIL", "node", "backward")
+    assert any("summed" in node for node in with_status(rows, "PASS", "node", "backward"))
