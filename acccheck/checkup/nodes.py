@@ -17,12 +17,13 @@ from ..intermediates.catalogue import RANDOM, RESULT, SUMMED, Node, Value
 from ..intermediates.matching import RELATED, is_guess, match
 from ..intermediates.observer import Observer
 from ..intermediates.recording import Recording
-from ..intermediates.store import Store
+from ..intermediates.store import Allowance, Store
 from ..report.log import logger
 from ..report.results import FAIL, PASS, SKIP, NodeRecord
 from ..session import Session
 from ..stages.checker import GraphChecker
 from ..stages.isolation import isolated
+from ..stages.recorder import is_custom
 from ..stages.screen import wider
 from ..stages.stage import Stage
 from ..stages.trace import Ref, Step, Trace
@@ -30,7 +31,7 @@ from ..verdict.measure import relative_error
 from .figures import measured
 
 REJECTED = "the comparator rejects it"
-_NO_TENSOR = "it makes no tensor that the outputs need"
+_NO_TENSOR = "no tensor of its own goes into the outputs"
 _REWRITTEN = "the compiler rewrote or removed it"
 _RANK = {SKIP: 0, PASS: 1, FAIL: 2}
 
@@ -38,10 +39,12 @@ _RANK = {SKIP: 0, PASS: 1, FAIL: 2}
 class Table(Observer):
     """Records every call of every graph in a folder of its own, and makes the rows from that."""
 
+    runs_custom_ops = True
+
     def __init__(self, session: Session, folder: Path) -> None:
         super().__init__(session.settings.max_memory)
-        self._session, self._bytes_left = session, session.settings.max_disk
-        self._store = Store(folder, self._reserve)
+        self._session = session
+        self._store = Store(folder, Allowance(session.settings.max_disk))
         self._recordings: list[Recording] = []
         # By the identity of a recording and the way of its pass, in the order in which they ran.
         self._passes: dict[tuple[int, bool], tuple[Recording, dict[int, Value]]] = {}
@@ -72,14 +75,11 @@ class Table(Observer):
             for row in _Pass(self._session, recording, truths, backward).rows():
                 yield dataclasses.replace(row, graph=names[key], backward=backward)
 
-    def _reserve(self, size: int) -> bool:
-        fits = size <= self._bytes_left
-        self._bytes_left -= size * fits
-        return fits
-
     def _widely(self, recording: Recording, backward: bool) -> dict[int, Value]:
         """Eager's results in the next wider type, by their positions among the pass's results."""
         call, run = recording.eager[backward]
+        if any(is_custom(step.op) for step in run.trace.steps):
+            return {}  # it may not check the types that it is given
         described = provenance.describe(run.trace, backward=backward)
         names = [name for name, v in described.items() if v.role == RESULT and not v.random]
         trace = _showing(run.trace, names)

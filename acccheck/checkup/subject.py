@@ -140,7 +140,15 @@ class _Trial:
         results = result if isinstance(result, (tuple, list)) else [result]
         outputs = {f"{OUTPUT}{index}": value for index, value in enumerate(results)}
         inputs = {INPUT + name: value for name, value in (self.roots | self.borrowed).items()}
-        return {f"{OUTPUT}count": len(results), **dict(contents(outputs | inputs))}
+        found: dict[str, Any] = {f"{OUTPUT}count": len(results)}
+        met: set[int] = set()  # an optimizer leads to the model's parameters a second time
+        for label, value in contents(outputs | inputs):
+            if label.startswith(INPUT) and isinstance(value, Tensor):
+                if id(value) in met:
+                    continue
+                met.add(id(value))
+            found[label] = value
+        return found
 
     def seen(self, values: Mapping[str, Any]) -> Seen:
         """Tensors that are not the run's own are copied, since they are about to be put back."""

@@ -13,13 +13,15 @@ from ..stages.checker import GraphChecker
 from ..stages.stage import REBUILT
 from .observer import Observer
 from .recording import Recording
-from .store import Store
+from .store import FULL, Allowance, Store
 
 
 class Dumper(Observer):
     def __init__(self, session: Session) -> None:
         super().__init__(session.settings.max_memory)
         self._session = session
+        # The other half is for the folders of the kernels, some of which come later.
+        self._allowance = Allowance(session.settings.max_disk // 2, session.folder.reserve)
         self._met: weakref.WeakSet[GraphChecker] = weakref.WeakSet()
         self._places: weakref.WeakKeyDictionary[Recording, tuple[int, Path]]
         self._places, self._count = weakref.WeakKeyDictionary(), 0
@@ -31,7 +33,7 @@ class Dumper(Observer):
         with session.lock, session.folder.writing():
             self._met.add(checker)
             folder = session.folder.subfolder(f"values_{checker.name}")
-            store = Store(folder, session.folder.reserve)
+            store = Store(folder, self._allowance)
             recording = Recording(checker, functools.partial(self.build, checker), store, REBUILT)
             self._count += 1
             self._places[recording] = self._count, folder
@@ -44,5 +46,7 @@ class Dumper(Observer):
         with self._session.folder.writing():
             catalogue.save(folder)
             logger.info(printable(f"graph={catalogue.graph} dumped to {folder}"))
-        for reason in dict.fromkeys(stage.missing for stage in catalogue.stages if stage.missing):
+        reasons = [stage.missing for stage in catalogue.stages]
+        reasons += (v.missing for s in catalogue.stages for v in s.values if v.missing == FULL)
+        for reason in dict.fromkeys(filter(None, reasons)):
             self._session.note(catalogue.graph, f"is dumped only in part: {reason}")

@@ -32,6 +32,7 @@ aten = torch.ops.aten
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?")
 _MUTATED = re.compile(r"(.*)_v(\d+)")
 _ITEM = re.compile(r"(\w+)\[(\d+)\]")
+_OVERWRITING = re.compile(r"(\w+)\.to\(")  # how a slice writes a new value to a whole input
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _Place = tuple[str, str]  # a node's name, and the user's line
 
@@ -69,7 +70,7 @@ class Launches:
                     kernel=evidence.check.accused.name,
                     passed=None if wrong is None else index not in wrong,
                 )
-                self._outputs.append(self._output(op, self._store.put(value, tensor)))
+                self._outputs.append(self._output(op, ops, self._store.put(value, tensor)))
 
     def unplaced(self) -> list[Value]:
         """For want of a trace, each output counts as a node of its own."""
@@ -96,13 +97,15 @@ class Launches:
                     self._sources[op.name] = shorten(op.source)
                     self._kernels.setdefault((op.name, shorten(op.source)), check.accused.name)
 
-    def _output(self, op: Op, value: Value) -> _Output:
+    def _output(self, op: Op, ops: Mapping[str, Op], value: Value) -> _Output:
+        if op.target == str(aten.copy_.default) and (source := _OVERWRITING.match(op.call)):
+            op = ops.get(source[1], op)
         if mutated := _MUTATED.fullmatch(op.name):
             place = mutated[1], self._sources.get(mutated[1], "")
             return _Output(value, place, writes=int(mutated[2]))
         if item := _ITEM.fullmatch(op.call):
             return _Output(value, (item[1], self._sources.get(item[1], "")), int(item[2]))
-        return _Output(value, (op.name, value.source))
+        return _Output(value, (op.name, shorten(op.source)))
 
     def _named(
         self, trace: Trace, runs: Mapping[_Place, list[Step]], renamed: Mapping[_Place, _Place]
@@ -132,6 +135,8 @@ class Launches:
             for index, name in enumerate(step.results):
                 if name in launched:
                     held[name] = launched[name], ()
+                elif name and step.op is aten.copy_.default and step.uses[-1] in held:
+                    held[name] = held[step.uses[-1]]
                 elif name and base:
                     held[name] = base[0], (*base[1], (step, index))
                 elif name in wanted and step.op is aten.cat.default and held.keys() >= {*step.uses}:

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 class Observer(abc.ABC):
     """What `Session.observer` holds. It adds no exception to the user's program."""
 
+    runs_custom_ops = False  # again, which a program that is only watched must not see
+
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._thread = threading.local()
@@ -49,7 +51,7 @@ class Observer(abc.ABC):
         inputs, tap, first = {}, None, torch.autograd._get_sequence_nr()
         with recording.guarded(*Stage):
             inputs = checker.graph.bind(args)
-            recording.before(inputs, self._max_bytes)
+            recording.before(inputs, self._max_bytes, custom_ops=self.runs_custom_ops)
             tap = BackwardTap(inputs) if torch.is_grad_enabled() else None
         outer, self._thread.recording = getattr(self._thread, "recording", None), recording
         try:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from ..report.log import logger
 from ..skips import Reason, Skip, reason_for
@@ -18,7 +19,7 @@ from ..stages.interpreter import ORIGIN
 from ..stages.isolation import isolated
 from ..stages.outcome import GRADIENT, INPUT, Outcome
 from ..stages.recorder import Run
-from ..stages.stage import Stage
+from ..stages.stage import REBUILT, Stage
 from . import provenance
 from .catalogue import Catalogue, Node, StageValues, Value
 from .launches import Launches
@@ -38,18 +39,17 @@ class Recording:
         self.launches = {way: Launches(store, backward=way) for way in (False, True)}
         # For each pass that was recorded, the call and its eager run.
         self.eager: dict[bool, tuple[Call, Run]] = {}
-        self.call: Call | None = None
         self._values: dict[Stage, list[Value]] = {s: [] for s in (Stage.EAGER, *stages, Stage.CODE)}
         self._missing: dict[Stage, str] = {}
 
-    def before(self, inputs: Mapping[str, Any], max_bytes: int) -> None:
-        with self.guarded(*list(self._values)[:-1]):
+    def before(self, inputs: Mapping[str, Any], max_bytes: int, *, custom_ops: bool) -> None:
+        with self.guarded(*self._values):
             call = Call.capture(inputs, max_bytes, whole=self.checker.graph.reads_beyond_views)
-            self.call = call
+            call = dataclasses.replace(call, custom_ops=custom_ops)
             self._keep_inputs(call, backward=False)
             run = isolated(lambda: self._run(call, Stage.EAGER), call.devices)
-            self.call = call.writing(frozenset(run.trace.written & call.arguments.keys()))
-            self.eager[False] = self.call, run
+            written = frozenset(run.trace.written & call.arguments.keys())
+            self.eager[False] = call.writing(written), run
 
     def after(self, values: Mapping[str, Any]) -> None:
         devices = {value.device for value in values.values() if isinstance(value, Tensor)}
@@ -60,7 +60,7 @@ class Recording:
         gradients = {label: value for label, value in found.items() if value is not None}
         if False in self.eager:
             call = dataclasses.replace(self.eager[False][0], tangents=tangents)
-            with self.guarded(*list(self._values)[:-1]):
+            with self.guarded(*self._values):
                 self._keep_inputs(call, backward=True)
                 self.eager[True] = (
                     call,
@@ -75,7 +75,8 @@ class Recording:
             StageValues(stage.value, tuple(values), self._missing.get(stage, ""))
             for stage, values in self._values.items()
         )
-        return Catalogue(self.checker.name, number, tuple(self._nodes()), tuple(stages))
+        nodes = tuple(dict.fromkeys(_nodes(self.checker.graph.module)))
+        return Catalogue(self.checker.name, number, nodes, tuple(stages))
 
     @contextlib.contextmanager
     def guarded(self, *stages: Stage) -> Iterator[None]:
@@ -85,12 +86,6 @@ class Recording:
             logger.debug("recording values", exc_info=not isinstance(error, Skip))
             for stage in stages:
                 self._missing.setdefault(stage, reason_for(error))
-
-    def _nodes(self) -> Iterator[Node]:
-        for node in self.checker.graph.module.graph.nodes:
-            if node.op.startswith("call"):
-                op = getattr(node.target, "__name__", str(node.target))
-                yield Node(node.name, op, node.meta[ORIGIN].source or "")
 
     def _run(self, call: Call, stage: Stage) -> Run:
         run = call.run(self._build(call, stage))
@@ -123,7 +118,9 @@ class Recording:
         call, eager = self.eager[backward]
         labels = provenance.seen_labels(eager.trace, backward=backward)
         runs = {Stage.EAGER: eager}
-        for stage in dict.fromkeys([*list(self._values)[:-1], Stage.POST_GRAD]):
+        for stage in (
+            s for s in (Stage.EAGER, *REBUILT) if s in self._values or s is Stage.POST_GRAD
+        ):
             with self.guarded(stage, *([Stage.CODE] if stage is Stage.POST_GRAD else [])):
                 run = eager if stage is Stage.EAGER else self._run(call, stage)
                 if stage in self._values:
@@ -131,6 +128,17 @@ class Recording:
                 if stage is Stage.POST_GRAD:
                     runs[stage] = run
         return runs
+
+
+def _nodes(module: fx.GraphModule) -> Iterator[Node]:
+    """The body of a branch, a loop or a checkpoint comes before the node that calls it."""
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            if isinstance(body := operator.attrgetter(node.target)(module), fx.GraphModule):
+                yield from _nodes(body)
+        elif node.op.startswith("call"):
+            origin, op = node.meta[ORIGIN], getattr(node.target, "__name__", str(node.target))
+            yield Node(origin.node, op, origin.source or "")
 
 
 def stage_values(

@@ -15,7 +15,19 @@ from ..files import atomic
 from .catalogue import Value
 
 FOLDER = "tensors"
-_FULL = "not saved: ACCCHECK_MAX_DISK is used up"
+FULL = "not saved: ACCCHECK_MAX_DISK is used up"
+
+
+class Allowance:
+    """So many bytes, each of which `outer` must grant too."""
+
+    def __init__(self, size: int, outer: Callable[[int], bool] = lambda size: True) -> None:
+        self._left, self._outer = size, outer
+
+    def __call__(self, size: int) -> bool:
+        granted = size <= self._left and self._outer(size)
+        self._left -= size * granted
+        return granted
 
 
 class Store:
@@ -34,7 +46,7 @@ class Store:
         path = self._folder / f"{digest.hexdigest()[:32]}.pth"
         if not path.exists():
             if not self._reserve(own.nbytes):
-                return dataclasses.replace(value, file="", missing=_FULL)
+                return dataclasses.replace(value, file="", missing=FULL)
             self._folder.mkdir(exist_ok=True)
             with atomic(path) as file:
                 torch.save(own, file)

@@ -23,6 +23,8 @@ from .schedule import Schedule
 
 def dump_first_launch(schedule: Schedule, evidence: Evidence) -> None:
     record = evidence.check.accused.record
+    if record and record.backend == "extern" and not schedule.settings.library:
+        return
     if record and not record.folder and (path := _save(schedule, evidence, dump.FIRST, None)):
         logger.info(printable(f"kernel={record.name} dumped to {path.parent}"))
 

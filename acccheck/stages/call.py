@@ -36,6 +36,7 @@ class Call:
     # For a backward pass: the gradient that arrives at each label.
     tangents: dict[str, Tensor] = field(default_factory=dict)
     max_bytes: int = 4 << 30  # for each run
+    custom_ops: bool = False  # whether runs may perform them
 
     @classmethod
     def capture(cls, live: Mapping[str, Any], max_bytes: int, *, whole: bool = False) -> Call:
@@ -105,7 +106,13 @@ class Call:
                 tangents = {label: values[_tangent_name(label)] for label in self.tangents}
                 return seen | _gradients(seen, tangents, roots)
 
-        return record(observe, self.values, borrowed=self.borrowed, max_bytes=self.max_bytes)
+        return record(
+            observe,
+            self.values,
+            borrowed=self.borrowed,
+            max_bytes=self.max_bytes,
+            custom_ops=self.custom_ops,
+        )
 
     def with_history(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves that gradients reach, and inputs that autograd sees as it saw the caller's."""

@@ -28,6 +28,7 @@ aten = torch.ops.aten
 
 # Namespaces whose ops only compute. Any other may hold a collective, or a user's side effect.
 _PURE = frozenset(("aten", "prims", "mkldnn", "mkl", "onednn", "quantized", "quantized_decomposed"))
+_COLLECTIVE = re.compile("c10d|symm_mem|dtensor|fsdp")
 _EFFECTS = ("aten::_print", "aten::record_stream")
 _IMPURE_HIGHER_ORDER = re.compile("triton|effects|print|torchbind|leaf_function")
 # These update their running statistics, by position, though their schemas do not say so.
@@ -62,22 +63,25 @@ def record(
     *,
     borrowed: Collection[str] = (),
     max_bytes: int = 4 << 30,
+    custom_ops: bool = False,
 ) -> Run:
     """`function` maps arguments by name to values by label. No random generator advances.
 
     The `borrowed` arguments are copied only if the function turns out to write to one.
+    `custom_ops` is for a user who has asked for the model to be run more than once.
     """
     names = [name for name in arguments if name not in borrowed]
     copies = copy_values([arguments[name] for name in names], margin=None)
     working = {**arguments, **dict(zip(names, copies, strict=True))}
     recorder = Recorder(working, borrowed, max_bytes - bytes_of(copies))
+    recorder.custom_ops = custom_ops
     devices = {value.device for value in working.values() if isinstance(value, Tensor)}
     states = [(generator, generator.get_state()) for generator in _generators(devices)]
     try:
         with recorder:
             values = function(working)
     except WritesBorrowed:
-        return record(function, arguments, max_bytes=max_bytes)
+        return record(function, arguments, max_bytes=max_bytes, custom_ops=custom_ops)
     except Exception as error:
         if isinstance(error, Skip) or reason_for(error) == Reason.MEMORY.text():
             raise
@@ -92,6 +96,10 @@ def record(
 def active_recorder() -> Recorder | None:
     modes = _get_current_dispatch_mode_stack()
     return next((mode for mode in reversed(modes) if isinstance(mode, Recorder)), None)
+
+
+def is_custom(op: Any) -> bool:
+    return op.namespace not in _PURE
 
 
 def bytes_of(values: Collection[Any]) -> int:
@@ -111,6 +119,7 @@ class _Storage:
 
 class Recorder(TorchDispatchMode):
     supports_higher_order_operators = True
+    custom_ops = False  # whether they may run
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -146,7 +155,8 @@ class Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if name == "aten::_assert_async":  # fatal on a GPU, and the real call makes it too
             return None
-        if op.namespace not in _PURE or name in _EFFECTS:
+        allowed = not is_custom(op) or (self.custom_ops and not _COLLECTIVE.search(op.namespace))
+        if not allowed or name in _EFFECTS:
             raise Skip(Reason.GRAPH_EFFECTS, op)
         if _is_composite(op):  # these arrive whole under inference mode
             with self:

@@ -214,6 +214,21 @@ def test_whatever_the_caller_sees_of_a_wrong_trace_fails(backend, difference):
 
 
 @once
+def test_rows_reach_past_custom_ops_into_branches_and_written_inputs(backend):
+    def unusual(x, total):
+        y = opaque(x.sin())
+        total.add_(y.relu())
+        return torch.cond(y.abs().sum() > 0, lambda z: z.exp(), lambda z: z.cos(), (y,))
+
+    x = operands(backend)[0]
+    with relu_bug():
+        report = acccheck.check(unusual, x, torch.zeros_like(x))
+    found = {row.op: (row.status, row.psnr_db is not None) for row in report.nodes}
+    assert (found["sin"], found["exp"]) == (("PASS", True),) * 2
+    assert (found["add_"], found["cos"]) == (("FAIL", True), ("SKIP", False))
+
+
+@once
 def test_state_that_cannot_be_copied_is_not_taken_for_a_bug(backend):
     calls = []
 
