@@ -1,8 +1,8 @@
 """Running a function as a program of its own, without paying for Inductor's import each time.
 
 A server imports and warms Inductor with checking off, and forks for each program. The child has its
-own environment, streams, signals and exit handlers, and ends as any Python program does. Kernels
-are Triton's, in the interpreter, which compile far faster than C++.
+own environment, streams, signals and exit handlers. Kernels are Triton's, in the interpreter,
+which compile far faster than C++.
 """
 
 import atexit
@@ -15,6 +15,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import pytest
@@ -68,13 +69,14 @@ def _warm_up():
     from acccheck.inductor import hooks
     from tests.harness import uncached
 
+    # No gradients: once autograd has started its threads, a forked child cannot use it.
     with hooks.suspended(), uncached():
-        torch.compile(lambda x: (x @ x).sin())(torch.ones(2, 2, requires_grad=True))
+        torch.compile(lambda x: (x @ x).sin())(torch.ones(2, 2))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
     for module in ("runtime", "inductor.recorder", "inductor.whole_graph"):
         importlib.import_module(f"acccheck.{module}")
-    gc.freeze()  # or each child would walk all of torch as it exits
+    gc.freeze()  # or each child's collector would walk all of torch
 
 
 def _next_job():
@@ -87,6 +89,8 @@ def _next_job():
 
 
 def _run(job):
+    import torch
+
     from acccheck import autoload
 
     for descriptor, path in enumerate(job["streams"], 1):
@@ -95,10 +99,26 @@ def _run(job):
     signal.alarm(_SECONDS)
     os.chdir(job["cwd"])
     os.environ.update(job["environment"])
+    torch.compiler.config.cache_key_tag = os.environ.get("TORCH_COMPILE_CACHE_KEY_TAG", "")
     autoload.install()  # as `import torch` does
     getattr(importlib.import_module(job["module"]), job["name"])(*job["args"])
 
 
+def _status_of(job):
+    try:
+        _run(job)
+    except SystemExit as end:
+        return end.code or 0
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
 if __name__ == "__main__":
     _warm_up()
-    _run(_next_job())
+    status = _status_of(_next_job())
+    # After a fork, some builds of torch wait ten seconds in their C++ destructors.
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(status)

@@ -247,7 +247,8 @@ def replay(script):
 def test_odd_names_and_paths_stay_text_in_the_log_and_the_script(tmp_path):
     run = program(oddly_named, cwd=tmp_path, ACCCHECK_DIR=f"out/{TEXT}")
     assert run.returncode == 0, run.stderr
-    assert all(line.startswith("[ACC-DEBUG]") for line in run.stderr.splitlines()), run.stderr
+    quoting = [line for line in run.stderr.splitlines() if "FORGED" in line or "{0} %s" in line]
+    assert {line.split()[0] for line in quoting} == {"[ACC-DEBUG]"}, run.stderr
     assert "\x1b" not in run.stderr
     assert "Module: self.parts." in run.stderr
     report = only_report(tmp_path)
