@@ -106,7 +106,8 @@ def with_minifier(job, bug):
 
 def with_bisector(job, bug):
     done = job.child("bisect", bug)
-    return (done.stdout if done.returncode == 0 else done.stderr).strip().splitlines()[-1][:100]
+    done.check_returncode()
+    return re.findall("^Result: (.*)", done.stdout, re.MULTILINE)[-1]
 
 
 def load(bug):
@@ -151,7 +152,7 @@ def bisect(bug):
 
     found = CompilerBisector.do_bisect(is_right)
     parts = (found.backend, found.subsystem, found.debug_info) if found else ["nothing"]
-    print(", ".join(filter(None, parts)))
+    print("Result:", ", ".join(filter(None, parts)))
 
 
 TOOLS = {"acccheck": with_acccheck, "minifier": with_minifier, "bisector": with_bisector}

@@ -114,7 +114,7 @@ def _step(facts: Facts, op: Op, scope: dict[str, Any], subject: Subject) -> set[
     return {n for n in subject.values if has_memory(scope[n]) and storage_key(scope[n]) in changed}
 
 
-def _guarded(action: Callable[[], None], device: str) -> bool:
+def _guarded(action: Callable[[], Any], device: str) -> bool:
     """On a GPU a bad index would end the process, so it raises here. False if it drew numbers."""
     if device == "cpu":
         action()

@@ -34,7 +34,7 @@ def dense_order(tensor: Tensor) -> list[int] | None:
     """The dimensions from the outermost in memory; None if there are gaps or repeats."""
     if tensor.is_contiguous():
         return list(range(tensor.dim()))
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
     return order if tensor.permute(order).is_contiguous() else None
 
 

@@ -61,8 +61,9 @@ def _call(node: fx.Node) -> str:
         return place if target is operator.getitem else f"{place} = {arguments[2]}"
     if target is getattr and str(node.args[1]).isidentifier():
         return f"{arguments[0]}.{node.args[1]}"
-    if getattr(target, "__module__", "") == "_operator" and target.__name__ in magic_methods:
-        return magic_methods[target.__name__].format(*(f"({text})" for text in arguments))
+    name = getattr(target, "__name__", "")
+    if getattr(target, "__module__", "") == "_operator" and name in magic_methods:
+        return magic_methods[name].format(*(f"({text})" for text in arguments))
     arguments += [
         f"{key}={_literal(value)}" for key, value in node.kwargs.items() if key not in _DERIVED
     ]
@@ -71,7 +72,7 @@ def _call(node: fx.Node) -> str:
 
 
 def _function(target: Any) -> str:
-    if isinstance(target, str) or not hasattr(target, "__name__"):
+    if not hasattr(target, "__name__"):
         raise Unspeakable(f"a call of {type(target).__name__}")
     for prefix, module in (("torch", torch), ("torch.nn.functional", torch.nn.functional)):
         if vars(module).get(target.__name__) is target:

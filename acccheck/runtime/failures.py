@@ -80,9 +80,9 @@ def _describe(
     ]
     failure = dataclasses.replace(
         _failure(schedule, check.accused, evidence.invocation, opening + advice, ops, guilty),
-        culprit=finding and finding.culprit,
-        snapshot=snapshot and session.folder.relative(snapshot),
-        script=check.folder and session.folder.relative(check.folder / dump.SCRIPT),
+        culprit=finding.culprit if finding else None,
+        snapshot=session.folder.relative(snapshot) if snapshot else None,
+        script=session.folder.relative(check.folder / dump.SCRIPT) if check.folder else None,
         mismatches=[dataclasses.asdict(wrong) for wrong in verdict.mismatches],
         details=details,
     )

@@ -89,7 +89,7 @@ def _allocated(variable: Variable, old: Tensor, numbers: dict[str, Any], limit: 
     if max(reach, math.prod(size)) > limit:
         raise Unsuitable("a tensor would be too large")
     memory = torch.zeros(2 * MARGIN + reach * old.element_size(), dtype=torch.uint8)
-    form = description(old) | {"size": size, "stride": stride}
+    form: dict[str, Any] = description(old) | {"size": size, "stride": stride}
     return tensor_on(memory, offset=MARGIN // old.element_size(), **form)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from torch import Tensor
+
 from ..copies import has_memory
 from ..dumped import KernelDump
 
@@ -26,7 +28,7 @@ def constrained(dumped: KernelDump) -> set[str]:
     integers = {
         name
         for name in _words(*texts)
-        if has_memory(value := dumped.snapshot.arguments.get(name))
+        if isinstance(value := dumped.snapshot.arguments.get(name), Tensor)
         and not (value.is_floating_point() or value.is_complex())
     }
     return integers | tied_to_shape(dumped)

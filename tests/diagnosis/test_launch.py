@@ -56,12 +56,11 @@ def test_probes_leave_no_trace(backend):
 
 @on_triton
 def test_a_fault_in_the_text_alone_is_not_pinned_on_an_op(backend):
-    def edit(source):
-        return source.replace("math.sin", "math.cos") if "math.exp" in source else source
+    seen = []
 
-    def once(source, done=[]):  # noqa: B006
-        done.append(source)
-        return edit(source) if len(done) == 1 else source
+    def once(source):
+        seen.append(source)
+        return source.replace(".sin(", ".cos(") if len(seen) == 1 else source
 
     with edited_wrappers(once):
         report, _ = checked(lambda x: x.sin().exp(), torch.randn(8, device=backend.device))
