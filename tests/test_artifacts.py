@@ -35,6 +35,8 @@ def sample():
 
 
 def save():
+    # On torch 2.11, tuning at compile time emits invalid Python for Triton kernels on a CPU.
+    patches = {"triton.autotune_at_compile_time": torch.__version__ >= (2, 12)}
     for format in FORMATS:
         with fresh_cache(), relu_bug():
             if format == "caches":
@@ -45,6 +47,7 @@ def save():
                 make_fx(wrong)(sample()),
                 [sample()],
                 dynamic_shapes="from_example_inputs",
+                options={"config_patches": patches},
                 aot=format == "aot",
             )
             artifact.save(path=format, format="unpacked" if format == "unpacked" else "binary")
