@@ -23,7 +23,7 @@ from .report.log import logger, printable, rank
 from .report.results import Failure, GraphRecord, KernelRecord, Report, Tally
 from .report.summary import summary
 from .settings import Settings
-from .skips import is_chosen
+from .skips import UNCOUNTED, is_chosen
 
 if TYPE_CHECKING:
     from .intermediates.observer import Observer
@@ -87,6 +87,10 @@ class Session:
             if text not in notes:
                 notes.append(text)
                 logger.warning(printable(f"graph={graph} {text}"))
+
+    def skip_kernels(self, graph: str, reason: str) -> None:
+        """For a graph whose launches are neither checked nor counted."""
+        self.note(graph, f"skipped: {UNCOUNTED}: {reason}")
 
     def fail(self, failure: Failure) -> None:
         """Adds a failure that the caller has logged and counted."""

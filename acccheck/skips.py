@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from enum import Enum
 
+# In a graph's note when its launches are not even counted.
+UNCOUNTED = "NONE OF ITS KERNELS IS CHECKED"
+
 
 class Reason(Enum):
     # By the user's choice.

@@ -26,7 +26,7 @@ import torch._inductor.cpu_vec_isa
 MB = 2**20
 VARIANTS = {
     "unchecked": {},
-    "kernels only": {"ACCCHECK": "1", "ACCCHECK_STAGES": "0"},
+    "kernels": {"ACCCHECK": "1", "ACCCHECK_STAGES": "0"},
     "checked": {"ACCCHECK": "1"},
 }
 
@@ -57,7 +57,9 @@ def outcomes():
         return ""
     kernels = [kernel for kernel in session.report.kernels if kernel.backend != "extern"]
     counts = [f"{sum(getattr(k, n) for k in kernels)} {n}" for n in ("passed", "failed", "skipped")]
-    return ", ".join([*counts, *{reason for k in kernels for reason in k.skip_reasons}])
+    counts.append(f"{sum(graph.checked for graph in session.report.graphs)} whole-graph checks")
+    tallies = [*kernels, *session.report.graphs]
+    return ", ".join([*counts, *{reason for tally in tallies for reason in tally.skip_reasons}])
 
 
 def first_call(device, layers):
@@ -67,7 +69,7 @@ def first_call(device, layers):
     step = gpt2(device, layers)(torch.compile)
     before = sum(os.times()[:4])
     step()
-    return sum(os.times()[:4]) - before
+    return sum(os.times()[:4]) - before, outcomes()
 
 
 def compile_time(args):
@@ -82,18 +84,18 @@ def compile_time(args):
             function = first_call_uncached if caches == "kernels" else first_call
             return apart(args.device, VARIANTS[variant] | environment, function, layers)
 
+    variants = ["unchecked", *args.variants]
     for layers in args.layers:
         if args.caches != ["empty"]:
             for variant in ("unchecked", "checked"):
                 timed(variant, layers, "all")
         for caches in args.caches:
-            rounds = [{v: timed(v, layers, caches) for v in VARIANTS} for _ in range(args.rounds)]
-            plain = statistics.median(times["unchecked"] for times in rounds)
-            print(f"{layers} layers, cached: {caches}: {plain:.2f} s unchecked")
-            for variant in list(VARIANTS)[1:]:
-                ratios = [times[variant] / times["unchecked"] for times in rounds]
-                added = statistics.median(times[variant] for times in rounds) - plain
-                print(f"  {variant:12} {spread(ratios, '.2f')}x, {added:+.2f} s", flush=True)
+            rounds = [{v: timed(v, layers, caches) for v in variants} for _ in range(args.rounds)]
+            plain = [times["unchecked"][0] for times in rounds]
+            print(f"{layers} layers, cached: {caches}: {spread(plain, '.2f')} s unchecked")
+            for variant in args.variants:
+                ratios = [times[variant][0] / times["unchecked"][0] for times in rounds]
+                print(f"  {variant:8} {spread(ratios, '.2f')}; {rounds[0][variant][1]}", flush=True)
 
 
 def first_call_uncached(device, layers):
@@ -143,6 +145,7 @@ def memory(args):
         peaks = {
             variant: apart(args.device, environment, peak_memory, model, args.megabytes)
             for variant, environment in VARIANTS.items()
+            if variant in ("unchecked", *args.variants)
         }
         own, _ = peaks.pop("unchecked")
         largest = MEMORY_MODELS[model][1] * args.megabytes * MB
@@ -231,6 +234,8 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MEMORY_MODELS, default=list(MEMORY_MODELS))
     parser.add_argument("--count", type=int, default=100_000)
     parser.add_argument("--failing", action="store_true")
+    checked = list(VARIANTS)[1:]
+    parser.add_argument("--variants", nargs="+", choices=checked, default=checked)
     args = parser.parse_args()
     if args.device == "cpu" and args.what != "import":
         torch._inductor.cpu_vec_isa.pick_vec_isa()  # seconds of probing, the same for all

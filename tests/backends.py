@@ -71,9 +71,20 @@ class InterpreterWorker:
 def _run(module, name, arguments, directory):
     os.environ["ACCCHECK_DIR"] = directory
     try:
+        _require_interpreter()
         getattr(importlib.import_module(module), name)(**arguments)
     except pytest.skip.Exception as skip:
         return "skipped", str(skip)
     except BaseException:
         return "failed", traceback.format_exc()
     return "passed", ""
+
+
+def _require_interpreter():
+    """Or a test that restores Inductor's options could leave the later ones with C++ kernels."""
+    import torch
+
+    from acccheck import autoload
+
+    autoload.install_now()
+    assert torch._inductor.config.cpu_backend == "triton"

@@ -168,15 +168,16 @@ def test_no_collective_is_replayed_though_the_ranks_sample_differently(tmp_path)
 
 
 def counting_cache_hits(rank):
-    torch.compile(torch.tanh)(torch.randn(4))
-    hits = torch.tensor([torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"]])
-    both = [torch.zeros_like(hits) for _ in range(2)]
-    dist.all_gather(both, hits)
-    assert both[0] == both[1]
+    """Rank 0 goes first. It must miss the unchecked entry, and leave one that rank 1 hits."""
+    for turn in range(2):
+        if turn == rank:
+            tanh_alone()
+        dist.barrier()
+    assert torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"] == rank
 
 
 def test_a_rank_that_is_not_chosen_is_silent_and_compiles_in_step_with_the_others(tmp_path):
-    """Some of Inductor's options make ranks talk while they compile, so all must miss the cache."""
+    """Some of Inductor's options make ranks talk while they compile, so all need one cache key."""
     cache = cold_cache()
     assert program(tanh_alone, cwd=tmp_path, ACCCHECK="0", **cache).returncode == 0
     run = job(counting_cache_hits, tmp_path, ACCCHECK_RANKS="1", **cache)

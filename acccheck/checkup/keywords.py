@@ -47,7 +47,8 @@ def split(function: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str
     if not all(isinstance(call, tuple) for call in own.get("earlier", ())):
         raise InputError("earlier= takes a list with a tuple of arguments for each call")
     rest = {name: value for name, value in keywords.items() if name not in (*own, *direct)}
-    return Options(**own | {"compile": {**own.get("compile", {}), **direct}}), rest
+    own["compile"] = {**own.get("compile", {}), **direct}
+    return Options(**own), rest
 
 
 def signature(function: Any) -> inspect.Signature | None:

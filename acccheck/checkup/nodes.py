@@ -162,7 +162,8 @@ class _Pass:
         if expected.random:
             return dataclasses.replace(row, reason=f"{row.reason}; {RANDOM}")
         got, wanted = self._store.get(actual), self._store.get(expected)
-        if is_guess(expected, actual) and not (
+        got = got.view(wanted.shape) if got.numel() == wanted.numel() else got
+        if is_guess(expected, actual, {}) and not (
             got.shape == wanted.shape and relative_error(got, wanted) <= RELATED
         ):
             return dataclasses.replace(row, status=SKIP, reason=_REWRITTEN)

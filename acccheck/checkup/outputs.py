@@ -126,13 +126,14 @@ class Inquest:
         self, traced: Seen, differing: Mapping[str, str], found: Findings
     ) -> dict[str, str]:
         """Dynamo rewrites some ops, so the verdict has the last word where it has one."""
-        judged = self._judged(traced)
+        judged, facts = self._judged(traced), _other_facts(self._eager, traced)
         return {
             label: judged.wrong.get(label, how)
             for label, how in differing.items()
             if found.skipped.get(label) != _STATEFUL
             if label in judged.wrong
             or label in judged.skipped
+            or label in facts
             or label not in self._labels
             or label not in traced.outcome.values
         }

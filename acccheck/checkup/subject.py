@@ -159,7 +159,7 @@ class _Trial:
             k: v if k.startswith(INPUT) and not self.borrowed else copy_of(v)
             for k, v in outcome.values.items()
         }
-        facts = {k: "a tensor" if k in tensors else fact(v) for k, v in values.items()}
+        facts = {k: _tensor_fact(v) if k in tensors else fact(v) for k, v in values.items()}
         return Seen(Outcome(kept, outcome.aliases), facts)
 
 
@@ -181,6 +181,10 @@ def _names(function: Any, count: int) -> list[str]:
     if any(p.kind == p.POSITIONAL_ONLY for p in parameters):
         names = []
     return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
+
+
+def _tensor_fact(value: Any) -> str:
+    return "a tensor that requires grad" if getattr(value, "requires_grad", False) else "a tensor"
 
 
 def _is_real(value: Any) -> bool:

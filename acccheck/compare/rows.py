@@ -54,7 +54,8 @@ class GraphComparison:
         """Raises Unrelated."""
         self._first, self._second, self._limits = first, second, limits
         ours, theirs = first.stage.values, second.stage.values
-        self.pairs = list(_in_order(ours, theirs, match(ours, theirs, renaming(first, second))))
+        self._renamed = renaming(first, second)
+        self.pairs = list(_in_order(ours, theirs, match(ours, theirs, self._renamed)))
         self._unit = _coarsest_unit([*ours, *theirs])
         self._rtol = math.sqrt(self._unit) if limits.rtol is None else limits.rtol
         inputs = [(a, b) for a, b in self.pairs if a and b and a.role == INPUT]
@@ -116,7 +117,7 @@ class GraphComparison:
         atol = self._limits.atol
         atol = self._rtol * root_mean_square(first) if atol is None else atol
         found = difference(first, second, self._rtol, atol, self._limits.topk)
-        guessed = row.first and row.second and is_guess(row.first, row.second)
+        guessed = row.first and row.second and is_guess(row.first, row.second, self._renamed)
         if guessed and found.mismatched and found.relative_rms > RELATED:
             return unrelated
         reason = "within the tolerance" if found.max_abs else "identical"

@@ -58,7 +58,8 @@ class Binder:
         self._latest: dict[str, str] = {}
         self._makers: dict[str, Node] = {}
         self._realized: dict[int, tuple[Any, str]] = {}  # by the identity of the loops
-        self._waiting: dict[int, tuple[Value, Held]] = {}
+        self._waiting: dict[int, tuple[Value, Held, str]] = {}
+        self._casts: list[tuple[Held, Held]] = []
         self._copies: list[_Copy] = []
         self._constants: dict[Node, torch.Tensor] = {}
         self._seen = 0
@@ -74,6 +75,12 @@ class Binder:
         """Inductor has copied a value to give it another layout."""
         if held := locate(source):
             self._copies.append(_Copy(held, copy.get_name()))
+
+    def cast(self, source: Any, result: Any) -> None:
+        """A lowering has converted a value, as type promotion does."""
+        before, after = locate(source), locate(result)
+        if before and after and after.leaf is not before.leaf:
+            self._casts.append((before, after))
 
     def lowered(self, node: Node, result: Any) -> None:
         new, self._seen = self.graph.buffers[self._seen :], len(self.graph.buffers)
@@ -94,6 +101,7 @@ class Binder:
         for output, box in self._outputs(node, result):
             self._bind_result(self.history.latest(output), box, copies)
         self._bind_parts(node, result, new)
+        self._bind_casts(node)
         if node.op == "get_attr" and (held := locate(result)) and held.name in self.graph.constants:
             self._constants[node] = self.graph.constants[held.name]
         for binding in weight_bindings(node, new, self._constants, self.graph.constants):
@@ -123,21 +131,34 @@ class Binder:
             held = next((copy.source for copy in copies if copy.content == name), None)
 
     def _bind_copy_of_argument(self, node: Node, copy: _Copy) -> bool:
+        value = self._argument(node, copy.source) or self._whole_value(copy.source)
+        if value:
+            self._bind(Binding.of(value, copy.content))
+        return value is not None
+
+    def _bind_casts(self, node: Node) -> None:
+        """A promoted argument gets a buffer of its own when it is broadcast, or handed on."""
+        casts, self._casts = self._casts, []
+        for source, result in casts:
+            if value := self._argument(node, source):
+                self._claim(value, result, f".to({result.leaf.get_dtype()})")
+
+    def _argument(self, node: Node, wanted: Held) -> Value | None:
         for given in node.all_input_nodes:
             held = locate(self._boxes.get(given))
-            if (
-                held
-                and self._content(held) == self._content(copy.source)
-                and held.like(copy.source)
-            ):
-                self._bind(Binding.of(self.history.latest(given), copy.content))
-                return True
-        # After an op that writes to the copy, the argument's box points to the copy.
-        value, held = self._waiting.get(id(copy.source.leaf), (None, None))
-        if value and held and value.node in node.all_input_nodes and held.like(copy.source):
-            self._bind(Binding.of(value, copy.content))
-            return True
-        return False
+            if held and self._content(held) == self._content(wanted) and held.like(wanted):
+                return self.history.latest(given)
+        # After an op that writes to a copy, the argument's box points to the copy.
+        value, held, suffix = self._waiting.get(id(wanted.leaf), (None, None, ""))
+        is_argument = value and not suffix and value.node in node.all_input_nodes
+        return value if is_argument and held and held.like(wanted) else None
+
+    def _whole_value(self, held: Held) -> Value | None:
+        """The value that a buffer simply is, such as an earlier copy."""
+        for binding in () if held.views else self.by_content.get(str(self._content(held)), ()):
+            if not (binding.held or binding.is_partial or binding.suffix or binding.offset != 0):
+                return binding.value
+        return None
 
     def _bind_parts(self, node: Node, result: Any, new: Sequence[Any]) -> None:
         """Buffers that a lowering makes on its way to the node's value."""
@@ -179,7 +200,8 @@ class Binder:
         calls = [output.get_defining_op() for output in outputs]
         if calls and isinstance(calls[0], ir.UserDefinedTritonKernel):
             mutable = {tensor.get_name() for tensor in calls[0].mutable_args}
-            for name, given in node.kwargs["kwargs"].items():  # type: ignore[union-attr]
+            arguments: Any = node.kwargs["kwargs"]
+            for name, given in arguments.items():
                 passed = calls[0].kwargs.get(name)
                 if isinstance(passed, ir.IRNode) and passed.maybe_get_name() in mutable:
                     yield Mutation(node, given, name)
@@ -196,7 +218,8 @@ class Binder:
             if isinstance(buffer, ir.ComputedBuffer):
                 self._realized[id(buffer.data)] = (buffer.data, buffer.get_name())
                 if waiting := self._waiting.pop(id(buffer.data), None):
-                    self._bind(Binding.of(waiting[0], buffer.get_name(), waiting[1]))
+                    value, held, suffix = waiting
+                    self._bind(Binding.of(value, buffer.get_name(), held, suffix))
 
     def _note_mutations(self, new: Sequence[Any]) -> None:
         for buffer in new:
@@ -209,14 +232,14 @@ class Binder:
         name = held.name or self._realized.get(id(held.leaf), (None, None))[1]
         return self._latest.get(self.buffer_of(name), name) if name else id(held.leaf)
 
-    def _claim(self, value: Value, held: Held | None) -> None:
+    def _claim(self, value: Value, held: Held | None, suffix: str = "") -> None:
         if held is None:
             return
         content = self._content(held)
         if isinstance(content, int):
-            self._waiting.setdefault(content, (value, held))
+            self._waiting.setdefault(content, (value, held, suffix))
         else:
-            self._bind_if_free(Binding.of(value, content, held))
+            self._bind_if_free(Binding.of(value, content, held, suffix))
 
     def _bind_if_free(self, binding: Binding) -> None:
         if any(not self.by_content.get(content) for content in binding.contents):

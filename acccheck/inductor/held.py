@@ -94,5 +94,5 @@ class Binding:
         return self.decode != "{0}"
 
     @classmethod
-    def of(cls, value: Value, content: str, held: Held | None = None) -> Binding:
-        return cls(value, (content,), held if held and held.views else None)
+    def of(cls, value: Value, content: str, held: Held | None = None, suffix: str = "") -> Binding:
+        return cls(value, (content,), held if held and held.views else None, suffix=suffix)

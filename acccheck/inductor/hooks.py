@@ -12,7 +12,7 @@ import contextvars
 import functools
 import hashlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from ..errors import SettingError
 from ..patching import MissingTarget, Patch, PatchSet
 from ..report.log import logger, printable
 from ..session import Session
-from ..skips import Reason
+from ..skips import Reason, reason_for
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
@@ -100,7 +100,7 @@ def _checking_patches() -> PatchSet | None:
         call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
         patches = PatchSet([*recorder.PATCHES, call])
         patches.install()
-    except (MissingTarget, ImportError, AttributeError) as error:
+    except Exception as error:
         logger.error(
             f"torch {torch.__version__} cannot be checked ({error}); {supported}. "
             "The program runs unchecked."
@@ -123,27 +123,38 @@ def _compile_fx(original: Any) -> Any:
         # would wait alone in the collectives of a compilation.
         if not ((session or activation.is_bystander()) and ready()):
             return original(*args, **kwargs)
-        (_, graph), (_, inputs), *rest = signature.bind(*args, **kwargs).arguments.items()
-        options = dict(rest)
-        patches = _marked(options.get("config_patches") or {}, graph)
-
-        def compile_graph() -> Any:
+        try:
+            (_, graph), (_, inputs), *rest = signature.bind(*args, **kwargs).arguments.items()
+            options = dict(rest)
+            patches = _marked(options.get("config_patches") or {}, graph)
+            finish = _prepare(session, graph, inputs, options, patches)
+        except Exception as error:
+            logger.debug("preparing a compilation", exc_info=True)
+            if session:
+                session.skip_kernels("that could not be prepared", reason_for(error))
             with _unhooked():
-                return original(graph, inputs, **{**options, "config_patches": patches})
-
-        if session is None:
-            return compile_graph()
-        with config.patch(patches):
-            python_wrapper = not (config.cpp_wrapper or config.fx_wrapper)
-        if not python_wrapper:
-            _skip_graph(session, "without a Python wrapper", Reason.WRAPPER.text())
-        if session.settings.mode == "off" or not session.settings.stages:
-            return compile_graph()
-        from .whole_graph import compile_checked
-
-        return compile_checked(compile_graph, graph, inputs, options)
+                return original(*args, **kwargs)
+        with _unhooked():
+            compiled = original(graph, inputs, **{**options, "config_patches": patches})
+        return finish(compiled)
 
     return compile_fx
+
+
+def _prepare(
+    session: Session | None, graph: Any, inputs: Any, options: Any, patches: dict[str, Any]
+) -> Callable[[Any], Any]:
+    """Gives what turns the compiled graph into the one that is returned."""
+    if session is None:
+        return lambda compiled: compiled
+    with config.patch(patches):
+        if config.cpp_wrapper or config.fx_wrapper:
+            session.skip_kernels("without a Python wrapper", Reason.WRAPPER.text())
+    if session.settings.mode == "off" or not session.settings.stages:
+        return lambda compiled: compiled
+    from . import whole_graph
+
+    return whole_graph.prepare(graph, inputs, options)
 
 
 def _generate_code(original: Any) -> Any:
@@ -213,11 +224,7 @@ def _skip_unplanned(session: Session, graph: Any) -> None:
         return
     else:
         reason = Reason.NO_PLAN.text()
-    _skip_graph(session, str(graph.cache_key)[:8], reason)
-
-
-def _skip_graph(session: Session, name: str, reason: str) -> None:
-    session.note(name, f"skipped: NONE OF ITS KERNELS IS CHECKED: {reason}")
+    session.skip_kernels(str(graph.cache_key)[:8], reason)
 
 
 _ENTRY = PatchSet(

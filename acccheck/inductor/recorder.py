@@ -90,6 +90,17 @@ def _copy_input(original: Any) -> Any:
     return staticmethod(copy_input)
 
 
+def _to_dtype(original: Any) -> Any:
+    @functools.wraps(original)
+    def to_dtype(source: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(source, *args, **kwargs)
+        if recording := _recording(V.graph):
+            recording.note(recording.binder(V.graph).cast, source, result)
+        return result
+
+    return to_dtype
+
+
 def _apply_lowering_pattern(original: Any) -> Any:
     @functools.wraps(original)
     def apply(entry: Any, match: Any, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +179,7 @@ PATCHES = (
     Patch("torch._inductor.graph:GraphLowering.run_node", _run_node),
     Patch("torch._inductor.graph:GraphLowering.codegen", _codegen),
     Patch("torch._inductor.ir:ExternKernel.copy_input", _copy_input),
+    Patch("torch._inductor.lowering:to_dtype", _to_dtype),
     Patch("torch._inductor.pattern_matcher:LoweringPatternEntry.apply", _apply_lowering_pattern),
     Patch("torch._inductor.scheduler:BaseSchedulerNode.mark_run", _mark_run),
     Patch("torch._inductor.scheduler:Scheduler.codegen_extern_call", _codegen_extern_call),

@@ -169,7 +169,6 @@ class StageCompiler:
             for node in graph.nodes:
                 trace = node.meta.get("stack_trace") or ""
                 node.meta["stack_trace"] = trace + _MARK + node.meta[ORIGIN].node
-        module._register_replace_node_hook(_hand_on_trace)
         return module
 
     def _fakes(self, call: Call, values: Mapping[str, Any]) -> tuple[Any, list[Any]]:
@@ -240,13 +239,6 @@ def _post_grad(module: fx.GraphModule, examples: Any, stage: Stage, is_inference
         mode = inductor.fake_tensor_prop(module, examples)
     with V.set_fake_mode(mode), inductor.get_cuda_device_context(module):
         inductor._recursive_post_grad_passes(module, is_inference=is_inference)
-
-
-def _hand_on_trace(old: fx.Node, new: str, user: fx.Node) -> None:
-    """Batch fusion puts a slice of one large result in a node's place, with no stack trace."""
-    for node in old.graph.nodes:
-        if node.name == new and "stack_trace" in old.meta:
-            node.meta.setdefault("stack_trace", old.meta["stack_trace"])
 
 
 def _restore_origins(module: fx.GraphModule, origins: Mapping[str, Any]) -> None:

@@ -24,23 +24,27 @@ from .stage_compiler import StageCompiler
 _direct_calls = itertools.count()
 
 
-def compile_checked(
-    compile: Callable[[], Any], gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
-) -> Any:
-    """`compile()`, whose result checks itself whenever a session asks for it."""
+def prepare(
+    gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
+) -> Callable[[Any], Any]:
+    """Before `gm` is compiled: gives what makes the result check itself when a session asks."""
     name = _name()
+
+    def finish(compiled: Any) -> Any:
+        try:
+            if not inspect.isfunction(compiled):  # the files of AOTInductor, or the graph itself
+                raise Skip(Reason.WRAPPER)
+            return _checking(checker, compiled)
+        except Exception as error:
+            _skip(name, error)
+            return compiled
+
     try:
         checker = checker_for(name, gm, example_inputs, options)
     except Exception as error:
         _skip(name, error)
-        checker = None
-    compiled = compile()
-    if checker is None:
-        return compiled
-    if not inspect.isfunction(compiled):  # the files of AOTInductor, or the graph itself
-        _skip(name, Skip(Reason.WRAPPER))
-        return compiled
-    return _checking(checker, compiled)
+        return lambda compiled: compiled
+    return finish
 
 
 def checker_for(
@@ -54,20 +58,33 @@ def checker_for(
 def _checking(checker: GraphChecker, compiled: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
-        session = activation.current()
-        wanted = session and session.settings.mode != "off" and session.settings.stages
-        if not (session and wanted) or kwargs or _is_being_traced():
-            return compiled(*args, **kwargs)
-        run = functools.partial(checker.call, session, compiled, args)
-        if session.settings.mode == "dump":
-            run = functools.partial(compiled, *args)
-            session.observer = session.observer or Dumper(session)
-        return session.observer.call(checker, run, args) if session.observer else run()
+        try:
+            run = None if kwargs else _checked_call(checker, compiled, args)
+        except Exception as error:
+            _skip(checker.name, error)
+            run = None
+        return run() if run else compiled(*args, **kwargs)
 
     # With these, Dynamo would unwrap the function down to the one inside `compiled`.
     for name in [name for name in vars(call) if name.startswith("_torchdynamo")]:
         delattr(call, name)
     return torch._dynamo.disable(call)
+
+
+def _checked_call(
+    checker: GraphChecker, compiled: Callable[..., Any], args: Sequence[Any]
+) -> Callable[[], Any] | None:
+    """None if nobody asks for a check."""
+    session = activation.current()
+    if not (session and session.settings.stages) or session.settings.mode == "off":
+        return None
+    if _is_being_traced():
+        return None
+    run = functools.partial(checker.call, session, compiled, args)
+    if session.settings.mode == "dump":
+        run = functools.partial(compiled, *args)
+        session.observer = session.observer or Dumper(session)
+    return functools.partial(session.observer.call, checker, run, args) if session.observer else run
 
 
 def _is_being_traced() -> bool:

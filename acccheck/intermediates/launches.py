@@ -20,7 +20,7 @@ from ..plan import Op
 from ..report.sources import shorten
 from ..stages.trace import Step, Trace, leaves
 from .catalogue import RESULT, Value
-from .provenance import is_view
+from .provenance import is_view, named_results
 from .store import Store
 
 if TYPE_CHECKING:
@@ -83,7 +83,7 @@ class Launches:
         kernels = {renamed[p]: kernel for p, kernel in self._kernels.items() if p in renamed}
         found = dict(self._read(trace, dict(self._named(trace, runs, renamed)), values))
         for step in trace.steps:
-            for name in step.results:
+            for _, name in named_results(step):
                 if name in values and name not in found:
                     why = _why_absent(step, kernels.get(_place(step)))
                     found[name] = dataclasses.replace(values[name], missing=why)
@@ -132,12 +132,12 @@ class Launches:
             if changed := {trace.memory[name] for name in step.writes}:
                 held = {k: v for k, v in held.items() if trace.memory[k] not in changed}
             base = held.get(step.uses[0]) if _follows_elements(step) else None
-            for index, name in enumerate(step.results):
+            for index, name in named_results(step):
                 if name in launched:
                     held[name] = launched[name], ()
-                elif name and step.op is aten.copy_.default and step.uses[-1] in held:
+                elif step.op is aten.copy_.default and step.uses[-1] in held:
                     held[name] = held[step.uses[-1]]
-                elif name and base:
+                elif base:
                     held[name] = base[0], (*base[1], (step, index))
                 elif name in wanted and step.op is aten.cat.default and held.keys() >= {*step.uses}:
                     pieces = [self._viewed(wanted[name], *held[use]) for use in step.uses]
@@ -174,9 +174,9 @@ def _place(step: Step) -> _Place:
 def _runs(steps: Iterable[Step]) -> dict[_Place, list[Step]]:
     """For each node, the last step of each time that it ran."""
     runs: defaultdict[_Place, list[Step]] = defaultdict(list)
-    previous = None
+    previous = "", ""
     for step in steps:
-        if _place(step) == previous:
+        if _place(step) == previous and runs[previous]:
             runs[previous].pop()
         runs[previous := _place(step)].append(step)
     return runs

@@ -31,16 +31,19 @@ def match(
             if own not in found and other not in found.values():
                 found[own] = other
         pairs.update(found)
-    return pairs
+    pairs.update(_parts_of_batches(first, second, pairs, renamed))
+    back = {other: own for own, other in renamed.items()}
+    inverse = {other: own for own, other in pairs.items()}
+    return pairs | {own: other for other, own in _parts_of_batches(second, first, inverse, back)}
 
 
-def is_guess(a: Value, b: Value) -> bool:
+def is_guess(a: Value, b: Value, renamed: Mapping[str, str]) -> bool:
     """Whether a pair may be two different things, so that only a likeness shows it to be one.
 
     A node whose op went into another's kernel or library call is left with views and casts: of
     its result, as in a batch of matmuls, or of its operands, as in `addmm`.
     """
-    return a.shape != b.shape or a.moved != b.moved
+    return (a.shape, a.moved, renamed.get(a.node, a.node)) != (b.shape, b.moved, b.node)
 
 
 def is_slice(part: Sequence[int], whole: Sequence[int]) -> bool:
@@ -91,6 +94,28 @@ def _same_ops(ours: _Group, others: _Group) -> Iterator[tuple[int, int]]:
         for (own, a), (other, b) in zip(ours, others, strict=True):
             if a.shape == b.shape or not _known(a, b):
                 yield own, other
+
+
+def _parts_of_batches(
+    values: Sequence[Value],
+    others: Sequence[Value],
+    pairs: Mapping[int, int],
+    renamed: Mapping[str, str],
+) -> list[tuple[int, int]]:
+    """Batch fusion makes many results as one. Its slices are known only by the nodes they go to."""
+    taken, found = set(pairs.values()), []
+    parts = defaultdict(list)
+    for at, b in enumerate(others):
+        for user in (b.users or [b.node]) if b.view else ():
+            parts[b.backward, user].append(at)
+    for own, a in enumerate(values):
+        if a.role == RESULT and not a.moved and own not in pairs:
+            near = (at for user in a.users for at in parts[a.backward, renamed.get(user, user)])
+            fitting = (at for at in near if at not in taken and _may_be_one(a, others[at]))
+            if (other := next(fitting, None)) is not None:
+                taken.add(other)
+                found.append((own, other))
+    return found
 
 
 def _known(a: Value, b: Value) -> bool:

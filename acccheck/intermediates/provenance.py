@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -16,12 +17,17 @@ from .catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, Value
 from .store import Store
 
 _TANGENT = "tangent_"
+_PARTS = re.compile("aten::(select|slice|unbind|split|split_with_sizes)")
 _SUMS = ("aten::add", "aten::add_")
 _COPIES = ("aten::clone", "aten::_to_copy", "prims::convert_element_type", "aten::constant_pad_nd")
 
 
 def is_view(step: Step) -> bool:
     return bool(step.op.is_view) or step.op is torch.ops.aten._unsafe_view.default
+
+
+def named_results(step: Step) -> list[tuple[int, str]]:
+    return [(index, name) for index, name in enumerate(step.results) if name]
 
 
 def seen_labels(trace: Trace, *, backward: bool) -> list[str]:
@@ -53,10 +59,11 @@ def describe(trace: Trace, *, backward: bool) -> dict[str, Value]:
         moves = is_view(step) or step.op._schema.name in _COPIES
         moved = moves and computed.isdisjoint((node, name) for name in step.uses)
         computed.update(() if moved else ((node, name) for name in step.results))
-        for index, name in enumerate(step.results):
+        for index, name in named_results(step):
             if name not in users or not node or is_uninitialized(step.op):
                 continue
-            if (others := users[name] - {node}) or not is_view(step):
+            others = users[name] - {node}
+            if others or not is_view(step) or _PARTS.fullmatch(step.op._schema.name):
                 value = _value(step, index, others, backward)
                 values[name] = dataclasses.replace(value, moved=moved)
     return values

@@ -5,11 +5,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..skips import Reason
+from ..skips import UNCOUNTED, Reason
 from .results import Report
-
-# In a graph's note when its launches are not even counted.
-_UNCOUNTED = "NONE OF ITS KERNELS IS CHECKED"
 
 
 @dataclass(frozen=True)
@@ -26,7 +23,7 @@ class Coverage:
         return cls(
             sum(kernel.checked for kernel in report.kernels),
             sum(kernel.launches for kernel in report.kernels) - unasked,
-            sum(any(_UNCOUNTED in note for note in graph.notes) for graph in report.graphs),
+            sum(any(UNCOUNTED in note for note in graph.notes) for graph in report.graphs),
         )
 
     @property

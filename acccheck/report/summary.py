@@ -55,7 +55,8 @@ def _failures(report: Report) -> Iterator[str]:
     for key, failure in first.items():
         where = f" at {failure.source}" if failure.source else ""
         culprit = f" ({failure.culprit})" if failure.culprit else ""
-        yield f"FAILED {failure.level} {failure.name}{culprit}{where}{counts.get(key, '')}"
+        what = "CRASHED" if failure.details.get("crashed") else "FAILED"
+        yield f"{what} {failure.level} {failure.name}{culprit}{where}{counts.get(key, '')}"
 
 
 def _skips(report: Report) -> Iterator[str]:

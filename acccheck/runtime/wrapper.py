@@ -48,7 +48,7 @@ class Wrapper:
         except Exception as error:
             logger.debug("entering a graph", exc_info=True)
             name = self._names.get("__name__", "").rpartition(".")[2][:8]
-            session.note(name, f"skipped: NONE OF ITS KERNELS IS CHECKED: {reason_for(error)}")
+            session.skip_kernels(name, reason_for(error))
             return None
 
     def _function(self, session: Session, number: int) -> _Function:

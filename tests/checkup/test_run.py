@@ -199,6 +199,7 @@ WRONG_TRACES = {
     "input x": lambda x, log: (x if traced() else x.mul_(1.5)) * 0,
     "input log": lambda x, log: log.extend([1] if traced() else [1, 2]) or x * 2,
     "gradient of x": lambda x, log: Doubled.apply(x),
+    "output 0 is": lambda x, log: x * 2 if traced() else (x * 2).requires_grad_(),
     "output 0 differs": lambda x, log: torch.rand_like(x) + traced(),
     "output 0 differs from": lambda x, log: opaque(x.detach() + traced()),
 }

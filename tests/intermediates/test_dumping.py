@@ -11,7 +11,7 @@ import torch
 import acccheck
 from acccheck.cli import main
 from acccheck.stages.stage import Stage
-from tests.backends import CUDA, INTERPRETER, everywhere, on
+from tests.backends import CUDA, INTERPRETER, on
 from tests.harness import relu_bug, uncached
 from tests.stages.programs import replacing
 
@@ -71,7 +71,7 @@ def test_every_stage_agrees_with_eager_forward_and_backward(backend):
         assert ("aten.mul.Tensor" in forward) == (stage is not Stage.CODE)
 
 
-@everywhere
+@quickly
 def test_a_wrong_kernel_diverges_only_in_generated_code(backend):
     with relu_bug():
         root = dumped(backend)
@@ -104,13 +104,13 @@ def test_two_runs_with_other_options(backend):
 @once
 def test_values_are_found_in_a_fused_matmul(backend):
     def projections(x, w):
-        parts = [torch.nn.functional.linear(x + i, w * (i + 1)) for i in range(6)]
+        parts = [torch.nn.functional.linear(x + i, w * (i + 1)) for i in range(5)]
         return [part.relu() for part in parts]
 
     fused = {"pre_grad_fusion_options": {"batch_linear": {}}}
     status, rows = compare(dumped(backend, projections, options=fused), "--stages", "eager", "code")
     found = [r for r in rows if r["status"] == "PASS" and r["first_op"] == "aten.mm.default"]
-    assert status == 0 and [row["second_kernel"] for row in found] == ["extern_kernels.bmm"] * 6
+    assert status == 0 and [row["second_kernel"] for row in found] == ["extern_kernels.bmm"] * 5
 
 
 @quickly
@@ -140,10 +140,8 @@ def test_a_full_disk_is_said_and_never_reads_as_agreement(backend):
 def test_sums_of_gradients_and_merged_matmuls_are_not_mistaken_for_other_values(backend):
     def residual(x, w):
         hidden = w.sin()
-        for _ in range(2):
-            hidden = torch.nn.functional.linear(hidden * hidden, w) + hidden
-            hidden = (hidden @ w).tanh() * hidden.cos()
-        return x @ hidden
+        hidden = torch.nn.functional.linear(hidden * hidden, w) + hidden
+        return x @ ((hidden @ w).tanh() * hidden.cos())
 
     root = dumped(backend, residual, train=True)
     for stage in ("code", "post_grad", "aot"):

@@ -63,7 +63,7 @@ def test_integers_take_the_remainder_of_an_unsigned_number(low, high):
 
 def test_a_long_draw_goes_on_where_a_short_one_would_start():
     long = rng.uniform([3, 25_000], SEED, "triton", None)
-    assert torch.equal(long[2], rng.uniform([25_000], SEED, "triton", None, offset=50_000))
+    assert torch.equal(long[2], rng.uniform([25_000], SEED, "triton", None, 50_000))
     assert rng.uniform([0, 3], SEED, "triton", None).shape == (0, 3)
 
 

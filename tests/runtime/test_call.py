@@ -129,6 +129,20 @@ def test_a_fault_of_ours_is_a_skip_that_asks_for_a_report(backend, target):
 
 
 @anywhere
+@pytest.mark.parametrize(
+    "target",
+    ["hooks._marked", "whole_graph._name", "whole_graph._checking", "whole_graph._is_being_traced"],
+)
+def test_a_fault_of_ours_around_a_compilation_leaves_the_program_running(backend, target):
+    x, w = arguments(backend)
+    with uncached(), mock.patch(f"acccheck.inductor.{target}", side_effect=KeyError("planted")):
+        report, result = checked(network, x, w, stages=True)
+    torch.testing.assert_close(result, network(x, w), rtol=1e-4, atol=1e-4)
+    assert not report.failures
+    assert "please report this bug: KeyError: 'planted'" in str(report)
+
+
+@anywhere
 def test_sizes_that_disagree_point_at_the_tool(backend):
     options = {"compile": {"dynamic": True}}
     with relu_bug():

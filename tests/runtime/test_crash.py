@@ -41,7 +41,9 @@ def test_a_segmentation_fault_leaves_its_launch_to_report_and_replay(tmp_path, c
     job = python("-c", CRASHING, ACCCHECK="1", ACCCHECK_DIR=str(tmp_path), **settings)
     assert job.returncode in (-signal.SIGSEGV, -signal.SIGBUS), job.stderr
     assert cli.main(["report", str(tmp_path)]) == 1
-    assert "invocation=#4 CRASHED" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "invocation=#4 CRASHED" in said
+    assert "CRASHED kernel cpp_" in said
     (path,) = tmp_path.rglob("data.pth")
     assert [2**44] in [value.tolist() for value in Snapshot.load(path).arguments.values()]
     replay = python(path.with_name("replay.py"), cwd=tmp_path)

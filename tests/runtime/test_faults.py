@@ -112,6 +112,19 @@ def test_each_launch_of_a_split_two_pass_variance_answers_for_itself(backend, la
 
 
 @on_triton
+def test_a_promoted_argument_with_a_buffer_of_its_own_answers_for_itself(backend):
+    def fn(scores, a, b):
+        return (scores + (a * b).exp()).softmax(-1)
+
+    scale = in_kernel("poi.*exp", r"(tl\.store\(\w+ \+ .*), (tmp\d+),", r"\1, \2 * 1.1,")
+    halves = torch.randn(2, 12, 12, device=backend.device).bfloat16()
+    with edited_wrappers(scale), torch._inductor.config.patch(realize_reads_threshold=1):
+        report, _ = checked(fn, torch.randn(8, 12, 12, device=backend.device), *halves)
+    assert "exp" in accused(report)
+    assert report.failures[0].details["checked_with"] == []
+
+
+@on_triton
 def test_a_wrong_random_seed_is_caught(backend):
     shift = in_kernel("rand", r"(rand(4x)?\(tmp\d+)", r"\1 + 1")
     with edited_wrappers(shift):

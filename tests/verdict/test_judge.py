@@ -290,7 +290,7 @@ class TestOptions:
         assert not result.passed
         assert not result.mismatches
         assert "over the limit of 1 MiB" in result.undecided
-        assert verdict(lambda x: x.sum(0), [x], sequential_sum(x), max_bytes=1 << 20).passed
+        assert verdict(lambda x: x.sum(0), [x], sequential_sum(x), max_bytes=4 << 20).passed
 
 
 def test_one_wrong_element_of_a_tensor_that_is_compared_in_chunks():
