@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from benchmarks.mutations import KINDS, edits
+from benchmarks.faults.mutations import KINDS, edits
 
 TRITON = """
 @triton_heuristics.pointwise(triton_meta={'signature': {'out_ptr0': '*bf16', 'out_ptr1': '*i64'}})
