@@ -40,4 +40,6 @@ def _innermost(trace: str) -> tuple[str, str]:
 def _module(path: str, kind: type | str) -> str:
     path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
     path = re.sub(r"^[LG]\['(.*?)'\]", r"\1", path)
+    # Dynamo calls one of torch's own modules, such as a Sequential, from a function of its own.
+    path = re.sub(r"^fn\.__self__\b", "self", path)
     return f"{path} ({getattr(kind, '__name__', kind)})"

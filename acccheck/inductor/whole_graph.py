@@ -78,7 +78,7 @@ def _checked_call(
     session = activation.current()
     if not (session and session.settings.stages) or session.settings.mode == "off":
         return None
-    if _is_being_traced():
+    if (checker.is_done(session) and not session.observer) or _is_being_traced():
         return None
     run = functools.partial(checker.call, session, compiled, args)
     if session.settings.mode == "dump":

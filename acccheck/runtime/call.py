@@ -41,7 +41,7 @@ class Call:
         self._busy = range(len(schedule.stations)) if watched else lineup.busy
         long_way = watched or self._session.observer or not is_isolated()
         self._shortcuts = {} if long_way else lineup.shortcuts
-        self._held: list[Any] | None = None  # during a launch that has taken its shortcut
+        self._held: Sequence[Any] | None = None  # during a launch that has taken its shortcut
 
     def runs(self, check: Check) -> bool:
         return check not in self._skips

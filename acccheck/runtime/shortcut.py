@@ -21,7 +21,9 @@ class Shortcut:
         written = self.station.written
         read = {variable.position for variable in taken if not variable.fresh}
         self._overwritten = sorted(read.intersection(written))
-        self._written_first = [*written, *read.difference(written)]
+        # Outputs that nothing reads may share a storage, as the parts of a concat do.
+        self._only_read = sorted(read.difference(written))
+        self._only_written = sorted(set(written) - read)
 
     @classmethod
     def of(cls, check: Check) -> Shortcut | None:
@@ -33,14 +35,19 @@ class Shortcut:
         plain = not (check.replaces or station.step.skip or BLOCK in check.unit.slice.symbols)
         return cls(check) if alone and plain and len(check.span) == 1 else None
 
-    def hold(self, arguments: Sequence[Any]) -> list[Any] | None:
-        """The arguments, with copies of those to be overwritten; None if those have aliases."""
-        storages = [storage_key(arguments[position]) for position in self._written_first]
-        count = len(self.station.written)
-        written = set(storages[:count])
-        if len(written) < count or not written.isdisjoint(storages[count:]):
-            return None
+    def hold(self, arguments: Sequence[Any]) -> Sequence[Any] | None:
+        """The arguments, with copies of those to be overwritten; None if an input has an alias
+        among the outputs."""
+        if not (self._only_read or self._overwritten):
+            return arguments
         held = list(arguments)
+        written = {storage_key(arguments[position]) for position in self._only_written}
         for position in self._overwritten:
+            if (storage := storage_key(arguments[position])) in written:
+                return None
+            written.add(storage)
             held[position] = copy_of(arguments[position])
+        for position in self._only_read:
+            if storage_key(arguments[position]) in written:
+                return None
         return held

@@ -39,6 +39,11 @@ class GraphChecker:
     graph: GraphCopy
     compiler: Compiler
 
+    def is_done(self, session: Session) -> bool:
+        """Whether no further call is to be checked."""
+        schedule = session.state.get(self)
+        return schedule is not None and schedule.closed
+
     def call(self, session: Session, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         """`compiled(*args)`, checked if it is due. Only AccuracyError is ever added."""
         schedule = session.state.get(self) or session.state.setdefault(self, Schedule())

@@ -56,3 +56,5 @@ def test_the_source_is_the_innermost_line_outside_torch():
     )
     node.meta["nn_module_stack"] = {"act": ("L['self']._modules['act']", torch.nn.ReLU)}
     assert origin(node) == ('/app/my "odd" model.py:41', "return self.act(x)", "self.act (ReLU)")
+    node.meta["nn_module_stack"] = {"1": ("L['fn'].__self__._modules['1']", torch.nn.ReLU)}
+    assert origin(node).module == "self.1 (ReLU)"
