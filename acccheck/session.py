@@ -22,7 +22,7 @@ from .report.jobs import placement
 from .report.log import logger, printable, rank
 from .report.results import Failure, GraphRecord, KernelRecord, Report, Tally
 from .report.summary import summary
-from .settings import Settings
+from .settings import Globs, Settings
 from .skips import UNCOUNTED, is_chosen
 
 if TYPE_CHECKING:
@@ -166,6 +166,21 @@ class Session:
         if not quiet:
             for line in summary(self.report):
                 logger.warning(line)
+            for line in self._idle_fallbacks():
+                logger.warning(printable(line))
+
+    def _idle_fallbacks(self) -> Iterator[str]:
+        """The user counts on these for right results, and an id changes with its kernel's code."""
+        named = self.settings.fallback.named
+        for glob in named.include if named and self.report.kernels else ():
+            kernels = [k for k in self.report.kernels if Globs((glob,)).matches(k.name, k.id)]
+            if not kernels:
+                yield (
+                    f"ACCCHECK_FALLBACK: {glob} names no kernel of this run, so nothing was "
+                    "replaced. An id changes with the kernel's code; ACCCHECK=1 gives the new one."
+                )
+            elif not any(kernel.replaced for kernel in kernels):
+                yield f"ACCCHECK_FALLBACK: no launch of {glob} could be replaced; see the skips."
 
 
 def environment() -> dict[str, Any]:

@@ -44,6 +44,7 @@ def _add_kernel(
         totals[key] = KernelRecord(**{name: getattr(kernel, name) for name in same})
     total = totals[key]
     total.add(kernel)
+    total.replaced += kernel.replaced
     total.judged += kernel.judged
     total.add_outputs(kernel.outputs, kernel.measured)
     new, old = kernel.first_nan, total.first_nan

@@ -112,6 +112,7 @@ class KernelRecord(Tally):
     ops: list[str] = field(default_factory=list)
     source: str | None = None
     folder: str | None = None  # relative to report.json, once dumped
+    replaced: int = 0  # launches whose outputs ACCCHECK_FALLBACK overwrote
     judged: int = 0  # launches that reached a verdict under this kernel's name
     measured: int = 0  # those of them that `outputs` describes; see runtime/statistics.py
     outputs: list[dict[str, Any]] = field(default_factory=list)

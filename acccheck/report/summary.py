@@ -23,7 +23,7 @@ def summary(report: Report) -> list[str]:
         lines.append(f"  library calls: {_counts(library)}")
     if any(graph.launches for graph in report.graphs):
         lines.append(f"  whole-graph checks: {_counts(report.graphs)}")
-    for details in (_failures, _skips, _ill_conditioned, _first_nan, _notes):
+    for details in (_failures, _replaced, _skips, _ill_conditioned, _first_nan, _notes):
         lines += _capped(details(report))
     lines.append(f"  {conclusion(report)}")
     if report.folder:
@@ -57,6 +57,13 @@ def _failures(report: Report) -> Iterator[str]:
         culprit = f" ({failure.culprit})" if failure.culprit else ""
         what = "CRASHED" if failure.details.get("crashed") else "FAILED"
         yield f"{what} {failure.level} {failure.name}{culprit}{where}{counts.get(key, '')}"
+
+
+def _replaced(report: Report) -> Iterator[str]:
+    for kernel in report.kernels:
+        if kernel.replaced:
+            share = f"{kernel.replaced} of {kernel.launches} launches"
+            yield f"fallback: the reference replaced the outputs of {kernel.name} in {share}"
 
 
 def _skips(report: Report) -> Iterator[str]:

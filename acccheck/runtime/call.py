@@ -171,6 +171,10 @@ class Call:
             expected = check.judge.expected(evidence.inputs)
             with like_a_kernel():
                 check.store(expected, arguments, results)
+            with self._session.lock:
+                for station in check.stations:
+                    if station.record:
+                        station.record.replaced += 1
 
     def _is_wrong(self, evidence: Evidence, verdict: Verdict | None) -> bool:
         check = evidence.check

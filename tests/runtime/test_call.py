@@ -10,6 +10,7 @@ import torch
 
 import acccheck
 from acccheck.inductor import binding, units
+from acccheck.report.log import logger
 from acccheck.runtime import check, evidence
 from acccheck.snapshot import Snapshot
 from tests.backends import CPP, CUDA, INTERPRETER, everywhere, on
@@ -100,6 +101,18 @@ def test_a_fallback_makes_results_and_gradients_right(backend, settings):
     wanted = torch.autograd.grad(expected.sum(), (x, w))
     torch.testing.assert_close(gradients, wanted, rtol=1e-4, atol=1e-4)
     assert any(kernel.passed for kernel in report.kernels) == ("mode" not in settings)
+    assert any("relu" in kernel.name and kernel.replaced == 1 for kernel in report.kernels)
+    assert "fallback: the reference replaced the outputs of" in str(report)
+
+
+@anywhere
+def test_a_fallback_that_replaced_nothing_is_reported(backend):
+    with mock.patch.object(logger, "warning") as warning:
+        checked(network, *arguments(backend), mode="0", fallback="*relu*,stale-1234,*mm*")
+    idle = [call.args[0] for call in warning.call_args_list if "ACCCHECK_FALLBACK" in call.args[0]]
+    assert len(idle) == 2
+    assert "stale-1234 names no kernel of this run" in idle[0]
+    assert "no launch of *mm* could be replaced" in idle[1]
 
 
 @on(CPP, INTERPRETER, CUDA)
