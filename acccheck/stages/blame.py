@@ -95,6 +95,8 @@ class Inquiry:
     def _differences(self, run: Run) -> tuple[Difference, ...]:
         labels = [k for k in self._found.labels if k not in run.random - self._eager.random]
         found = self._compare(self._eager, run.outcome, labels).differences
+        if not self._found.only_zero_signs:  # they are not what went wrong in the real call
+            found = _without_zero_signs(found)
         return () if self._rounds_otherwise(run, found) else found
 
     def _rounds_otherwise(self, run: Run, found: tuple[Difference, ...]) -> bool:
@@ -108,8 +110,7 @@ class Inquiry:
         """Whether the real call agrees with the last graph, which agrees with eager."""
         left = self._compare(last, self._actual, self._found.labels).differences
         # Kernels choose between zeros as they like, in max, min and relu.
-        left = tuple(difference for difference in left if difference.kind is not Kind.ZERO_SIGN)
-        return not left and self._criteria.automatic
+        return not _without_zero_signs(left) and self._criteria.automatic
 
     def _compare(self, reference: Run, actual: Outcome, labels: list[str]) -> Comparison:
         return compare(reference, self._call.values, actual, self._criteria, labels)
@@ -160,6 +161,10 @@ def _first_wrong(probes: dict[Stage, _Probe]) -> Stage | None:
     differing = [s for s in probes if first and s.position >= first.position]
     # A graph that raises is a finding, but one with the mismatch itself is better evidence.
     return next((stage for stage in differing if probes[stage].differences), first)
+
+
+def _without_zero_signs(differences: tuple[Difference, ...]) -> tuple[Difference, ...]:
+    return tuple(difference for difference in differences if difference.kind is not Kind.ZERO_SIGN)
 
 
 def _is_as_accurate(difference: Difference) -> bool:

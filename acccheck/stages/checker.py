@@ -210,11 +210,12 @@ class _Check:
         inquiry = Inquiry(checker.compiler, call, eager, actual, found, criteria)
         if (blame := inquiry.blame(kernel_failed=kernel_failed)) is None:
             return False
-        if blame.stage in (None, Stage.CODE):
-            if kernel_failed:
-                raise Skip(Reason.GRAPH_EXPLAINED)
-            if all(difference.kind is Kind.ZERO_SIGN for difference in found.differences):
-                return False
+        if blame.stage in (None, Stage.CODE) and kernel_failed:
+            raise Skip(Reason.GRAPH_EXPLAINED)
+        # A decomposition stands for one of eager's kernels, whose scalar and vector code may
+        # themselves give different zeros, as in softshrink.
+        if blame.stage in (None, Stage.CODE, Stage.AOT) and found.only_zero_signs:
+            return False
         self._has_wrong_values = any(d.kind is Kind.VALUES for d in found.differences)
         finding = Finding(checker.name, self._invocation, call, eager, actual, found, blame)
         report(session, finding, self._schedule.failures, checker.compiler.changed_options())

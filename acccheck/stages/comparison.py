@@ -59,6 +59,10 @@ class Comparison:
     undecided: str | None = None
 
     @property
+    def only_zero_signs(self) -> bool:
+        return all(difference.kind is Kind.ZERO_SIGN for difference in self.differences)
+
+    @property
     def labels(self) -> list[str]:
         return list(dict.fromkeys(difference.label for difference in self.differences))
 

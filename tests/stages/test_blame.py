@@ -146,3 +146,26 @@ def test_a_graph_that_is_reused_for_inputs_placed_otherwise(fn, first, second):
         pytest.skip("this torch guards on the placement")
     (failure,) = report.failures
     assert failure.invocation == 2 and "no guard" in failure.culprit
+
+
+def negative_zeros(x):
+    """As relu, but for the sign of its zeros."""
+    return torch.where(x > 0, x, -0.0)
+
+
+def relu_report(**options):
+    table = {**select_decomp_table(), aten.relu.default: negative_zeros}
+    backend = without_codegen(decompositions=table, **options)
+    with checking() as report:
+        torch.compile(lambda x: x.relu().sin(), backend=backend)(torch.linspace(-1, 1, 8))
+    return report
+
+
+def test_a_decomposition_may_choose_the_sign_of_a_zero():
+    assert tally(relu_report()) == (1, 0, [])
+
+
+def test_a_harmless_sign_does_not_take_the_blame_for_a_later_pass():
+    wrong = replacing(aten.sin.default, aten.tan.default)
+    (failure,) = relu_report(post_grad_custom_post_pass=wrong).failures
+    assert failure.name == "post_grad"
