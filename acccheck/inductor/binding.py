@@ -13,6 +13,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -91,13 +92,15 @@ class Binder:
             self.opaque.add(node)
         self._makers.update((buffer.get_name(), node) for buffer in new)
         self._note_realized(new)
-        copies = [copy for copy in copies if not self._bind_copy_of_argument(node, copy)]
+        late = [copy for copy in copies if self._follows_a_write(copy, new)]
+        copies = [c for c in copies if c in late or not self._bind_copy_of_argument(node, c)]
         mutations = list(self._mutations(node, new))
         self._note_mutations(new)
         # Of several writes to one root by one node, only the last leaves a value in memory.
         roots = {value.node: value for value in map(self.history.add_mutation, mutations)}
         for root, value in roots.items():
             self._claim(value, locate(self._boxes[root]))
+        copies = [c for c in copies if not (c in late and self._bind_copy_of_argument(node, c))]
         for output, box in self._outputs(node, result):
             self._bind_result(self.history.latest(output), box, copies)
         self._bind_parts(node, result, new)
@@ -129,6 +132,12 @@ class Binder:
             # A result that was copied to the layout it needs was just as much the value before.
             name = None if held.views else held.name
             held = next((copy.source for copy in copies if copy.content == name), None)
+
+    def _follows_a_write(self, copy: _Copy, new: Sequence[Any]) -> bool:
+        """Whether the node had written to the source by then, as when its result is laid out."""
+        earlier = takewhile(lambda buffer: buffer.get_name() != copy.content, new)
+        written = {self.buffer_of(name) for b in earlier for name in b.get_mutation_names()}
+        return copy.source.name is not None and self.buffer_of(copy.source.name) in written
 
     def _bind_copy_of_argument(self, node: Node, copy: _Copy) -> bool:
         value = self._argument(node, copy.source) or self._whole_value(copy.source)

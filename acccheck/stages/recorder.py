@@ -38,6 +38,9 @@ _UNDECLARED_WRITES = {
     "aten::miopen_batch_norm": (3, 4),
     "aten::batch_norm_update_stats": (1, 2),
 }
+# These bump version counters in their kernels, which has no effect under a dispatch mode. Autograd
+# would then miss that a view's history has changed, and give other gradients than eager's.
+_COUNT_OWN_WRITES = ("aten::_foreach_", "aten::_fused_")
 # A tensor is known by its memory and layout, so these make nothing new.
 _NO_STEP = ("aten::detach", "aten::detach_", "aten::alias", "aten::lift_fresh", "aten::set_")
 # Names that the source of a trace has another use for.
@@ -205,6 +208,8 @@ class Recorder(TorchDispatchMode):
         except Exception:
             self._steps.append(step((), writes, *self._place()))
             raise
+        if op._schema.name.startswith(_COUNT_OWN_WRITES):
+            torch.autograd.graph.increment_version(written)
         random = drew or self._all_random or any(map(self._is_random, given))
         op = _out_of_place(op)
         results = tuple(self._result(op, value, random) for value in leaves(result))

@@ -34,6 +34,20 @@ def mutation():
 
 
 @program()
+def written_then_laid_out():
+    """The result of the in-place `index_add` is copied, to get the strides of an output."""
+
+    def fn(x, columns):
+        twice = x + x
+        x.t().sub_(twice.sum(0))
+        x.index_add_(1, columns, twice[:, 1:4] + 1)
+        return x + 1
+
+    x = torch.randn(6, 6, requires_grad=True)
+    torch.compile(fn)(x * 1, torch.tensor([4, 0, 2])).sum().backward()
+
+
+@program()
 def scatters():
     def fn(x, index, source):
         spread = index[:, None].expand_as(source)

@@ -121,3 +121,15 @@ def test_an_error_ends_the_trace_with_its_op():
     run = call_of(torch.ones(3)).run(lambda x: (x + 1).view(2))
     assert run.error.startswith("RuntimeError: shape")
     assert run.trace.steps[-1].op is torch.ops.aten.view.default
+
+
+def test_a_foreach_write_to_a_view_has_eagers_gradient():
+    def fn(values):
+        added = values["y"].requires_grad_()
+        view = (values["x"].requires_grad_() * 1).t()
+        torch._foreach_add_([view], [added * 3])
+        return {"output 0": torch.autograd.grad((view + 1).sum(), added)[0]}
+
+    run = record(fn, {"x": torch.ones(2, 2), "y": torch.ones(2, 2)})
+    assert run.error is None
+    assert run.outcome.values["output 0"].tolist() == [[3, 3], [3, 3]]
