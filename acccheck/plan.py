@@ -92,6 +92,9 @@ class Unit:
     device: str = "cpu"
     # Steps whose outputs its launches read where the slice computes them afresh.
     trusts: tuple[int, ...] = ()
+    # Whether it rounds to 16 bits only as it stores its outputs; if so, the floats in its source.
+    in_float32: bool = False
+    literals: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

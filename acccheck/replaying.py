@@ -69,6 +69,7 @@ class Replay:
     launch: Callable[..., Sequence[torch.Tensor]]
     inputs: Callable[..., Sequence[Any]]
     sizes: Callable[..., Mapping[str, int]]
+    literals: Sequence[float] | None = None
 
     def judge(self, snapshot: Snapshot) -> Verdict:
         """The kernel and the reference each get a copy of the arguments."""
@@ -76,7 +77,7 @@ class Replay:
         with torch.no_grad():
             inputs = self.inputs(**self._arguments(snapshot))
             actual = self.launch(**self._arguments(snapshot))
-            return Judge(self.reference, tolerances)(inputs, actual)
+            return Judge(self.reference, tolerances, literals=self.literals)(inputs, actual)
 
     def main(self, script: str, argv: Sequence[str]) -> int:
         try:

@@ -15,7 +15,7 @@ from .formulas import Formula, Formulas
 from .held import Binding
 from .provenance import origin
 from .spelling import target_name
-from .values import Value
+from .values import Value, is_half
 
 # Gives a binding through which the unit can have a value, or None.
 Lookup = Callable[[Value], Binding | None]
@@ -75,6 +75,10 @@ class Slicer:
         cut.formulas = {v: formulas[v] for v in _needs_first(outputs, needs) if v in formulas}
         return cut
 
+    def may_recompute(self, cut: Cut) -> bool:
+        """Whether the unit has all that it takes to compute one of its 16-bit inputs afresh."""
+        return any(is_half(value) and self._is_recomputable(value) for value in cut.inputs)
+
     def _binding(self, value: Value) -> Binding | None:
         if value.inlined:
             return None
@@ -102,10 +106,13 @@ class Slicer:
         if need.epoch or binding is None or (need != root and self._read(need)):
             return False
         maker = self._binder.maker(binding.contents[0])
-        if maker is None or not history.precedes(user, maker) or self._formulas.is_opaque(root):
+        return maker is not None and history.precedes(user, maker) and self._is_recomputable(root)
+
+    def _is_recomputable(self, value: Value) -> bool:
+        if self._formulas.is_opaque(value):
             return False
         try:
-            return all(map(self._follows_from_reads, self._formulas.of(root).needs))
+            return all(map(self._follows_from_reads, self._formulas.of(value).needs))
         except Skip:
             return False
 

@@ -9,13 +9,15 @@ from collections.abc import Iterator, Sequence
 from ..plan import BLOCK, Output, Slice, Unit
 from ..reference import rng
 from ..skips import Reason, Skip
+from ..verdict.ops import HALF_TYPES
 from .context import Context
 from .held import Binding
 from .slicer import Cut, Slicer
 from .spelling import GENERATOR
 from .timeline import Event, callee
-from .values import Value
+from .values import Value, is_half
 from .variables import Variables
+from .widths import float32_literals
 
 
 class UnitBuilder:
@@ -23,6 +25,7 @@ class UnitBuilder:
         self._context, self._timeline, self._events = context, context.timeline, events
         self._last = events[-1]
         self._variables = Variables(context, events)
+        self._slicer = Slicer(self._timeline.binder, context.formulas, self._read, self._earlier)
         # From each content that the unit reads whole to the first step that does.
         self._readers: dict[str, Event] = {}
         for event in reversed(events):
@@ -31,9 +34,7 @@ class UnitBuilder:
                     self._readers[content] = event
 
     def build(self, outputs: Sequence[Binding]) -> Unit:
-        cut = Slicer(self._timeline.binder, self._context.formulas, self._read, self._earlier).cut(
-            [binding.value for binding in outputs]
-        )
+        cut = self._slicer.cut([binding.value for binding in outputs])
         self._require_calls_in(cut)
         launch = tuple(self._variables.launch())
         whole = {value for formula in cut.formulas.values() for value in formula.by_address}
@@ -43,6 +44,7 @@ class UnitBuilder:
         texts = [*inputs, *(line for o in results for line in (o.value, *o.store))]
         symbols = self._context.speller.symbols_in(" ".join(texts))
         recipes = self._variables.recipes([*part.symbols, *symbols])
+        literals = self._float32_literals(cut)
         return Unit(
             steps=tuple(event.index for event in self._events),
             slice=part,
@@ -53,7 +55,23 @@ class UnitBuilder:
             launch=launch,
             device=self._context.device,
             trusts=self._trusted(cut),
+            in_float32=literals is not None,
+            literals=literals or (),
         )
+
+    def _float32_literals(self, cut: Cut) -> tuple[float, ...] | None:
+        """None unless the slice starts from exactly the rounded values that the kernel loads."""
+        definition = self._context.definitions.get(callee(self._last))
+        if len(self._events) > 1 or self._last.kind != "generated" or definition is None:
+            return None
+        if not any(is_half(value) for value in (*cut.inputs, *cut.formulas)):
+            return None  # there is nothing to gain
+        used = {content for binding in cut.inputs.values() for content in binding.contents}
+        layouts = [self._timeline.layout(v) for c, v in self._last.reads.items() if c not in used]
+        if any(layout is None or layout.dtype in HALF_TYPES for layout in layouts):
+            return None
+        literals = float32_literals(definition)
+        return None if literals is None or self._slicer.may_recompute(cut) else literals
 
     def _trusted(self, cut: Cut) -> tuple[int, ...]:
         """The second pass of a variance reads the first's mean, though they are one op."""

@@ -102,6 +102,11 @@ class History:
         return self._mutations[value.node][value.epoch - 1]
 
 
+def is_half(value: Value) -> bool:
+    dtype = getattr(value.node.meta.get("val"), "dtype", None)
+    return dtype in (torch.float16, torch.bfloat16)
+
+
 def declared_mutations(node: Node) -> Iterator[Mutation]:
     for argument, given in _arguments(node):
         if argument.alias_info and argument.alias_info.is_write:

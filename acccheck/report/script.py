@@ -76,7 +76,7 @@ def replay_script(dump: Dump) -> str:
         "# Symbolic sizes, from the shapes of the arguments.\n" + program.sizes_source(unit),
         'if __name__ == "__main__":\n'
         "    functions = (reference, launch, inputs, sizes)\n"
-        "    replay = replaying.Replay(KERNEL, DEVICE, TOLERANCE, *functions)\n"
+        "    replay = replaying.Replay(KERNEL, DEVICE, TOLERANCE, *functions, LITERALS)\n"
         "    sys.exit(replay.main(__file__, sys.argv[1:]))",
     ]
     return "\n\n\n".join(section.rstrip("\n") for section in sections) + "\n"
@@ -86,6 +86,8 @@ def _settings(dump: Dump) -> Iterator[str]:
     backends = {source.definition.backend for source in dump.sources}
     yield f"KERNEL = {dump.kernel!r}"
     yield f"TOLERANCE = {dump.tolerance or None!r}  # or fixed, as in 'rtol=1e-3,atol=1e-5'"
+    yield "# The floats in a kernel that rounds to 16 bits only as it stores; None for any other."
+    yield f"LITERALS = {dump.unit.literals if dump.unit.in_float32 else None!r}"
     yield f"DEVICE = replaying.choose_device({dump.unit.device!r}, triton={'triton' in backends})"
     if "cpp" in backends:
         yield f"replaying.require_cpu({torch.backends.cpu.get_cpu_capability()!r})"

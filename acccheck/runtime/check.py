@@ -55,7 +55,10 @@ class Check:
     def judge(self) -> Judge:
         source, settings = program.reference_source(self.unit.slice), self._settings
         reference = program.define(source, program.namespace(self.unit.device))["reference"]
-        return Judge(reference, settings.tolerance, settings.comparator, settings.max_memory)
+        literals = self.unit.literals if self.unit.in_float32 else None
+        return Judge(
+            reference, settings.tolerance, settings.comparator, settings.max_memory, literals
+        )
 
     def complete(self, arguments: Arguments) -> Arguments:
         """Adds the symbols for which the wrapper has no variable."""

@@ -45,7 +45,9 @@ def try_cell(dumped: KernelDump, script: dict[str, Any], cell: Cell, seed: int) 
     tolerances = Tolerances.parse(script["TOLERANCE"]) if script["TOLERANCE"] else None
     inputs = script["inputs"](**snapshot.arguments_on(device))
     actual = script["launch"](**snapshot.arguments_on(device))
-    verdict = Judge(script["reference"], tolerances)(inputs, actual)
+    verdict = Judge(script["reference"], tolerances, literals=script.get("LITERALS"))(
+        inputs, actual
+    )
     if verdict.passed or verdict.undecided:
         return Result(PASSED) if verdict.passed else Result(SKIPPED, str(verdict.undecided))
     wrong = verdict.mismatches[0]

@@ -148,7 +148,9 @@ class _Rules:
         if step.name in ("mul", "div"):
             return [self._multiplied(result)]
         if step.name == "fma":
-            return [self._fused()]
+            return [self._fused(0, 1, 2)]
+        if step.name == "addcmul":
+            return [self._fused(1, 2, 0, abs(step.option("value")))]
         if step.kind is Kind.FUNCTION:
             return [self._function(result)]
         return [Error(units.FUNCTION * self._unit)]
@@ -219,12 +221,14 @@ class _Rules:
         absolute = None if absolute is None else absolute / abs(right)
         return Error(relative + units.FUNCTION / 2 * self._unit, absolute)
 
-    def _fused(self) -> Error:
-        (left, of_left), (right, of_right) = self._argument(0), self._argument(1)
+    def _fused(self, first: int, second: int, added: int, factor: float = 1) -> Error:
+        """`first * second * factor + added`, of the arguments at those positions."""
+        (left, of_left), (right, of_right) = self._argument(first), self._argument(second)
         relative = of_left.relative + of_right.relative + units.ROUNDED * self._unit
         absolute = _plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
         product = _total(left * right, Error(relative, absolute))
-        return Error(units.ROUNDED * self._unit, _plus(product, _total(*self._argument(2))))
+        product = product if factor == 1 else _times(product, factor)
+        return Error(units.ROUNDED * self._unit, _plus(product, _total(*self._argument(added))))
 
     def _function(self, result: Tensor) -> Error:
         name, own = self._step.name, units.FUNCTION * self._unit

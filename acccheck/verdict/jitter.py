@@ -152,7 +152,7 @@ class Jitter(Replay):
         own = (units.FUNCTION + units.sum_units(terms)[1]) * unit
         drift = min(terms, units.OPAQUE_TERMS) / 16 * unit if step.name in MATMULS else 0.0
         coarse = units.reduced_precision(step, result.device) if dtype == torch.float32 else 0.0
-        if dtype in HALF_TYPES and step.name not in MATMULS:
+        if dtype in HALF_TYPES and step.name not in MATMULS and not self.tape.in_float32:
             coarse = torch.finfo(dtype).eps / 2
         error = size * max(own + drift, coarse)
         if any(word in step.name for word in _LOG_OF_SUM):

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -25,6 +25,7 @@ from .compare import Band, Fit, all_inside, plain, same
 from .direct import Direct
 from .envelope import Trial, bytes_needed
 from .indices import INDEXING
+from .literals import drop_impossible_roundings
 from .measure import wrong_form, wrong_values
 from .program import SIGNATURES, signature
 from .record import Reference, record
@@ -55,6 +56,9 @@ class Judge:
     It learns which replay matches the kernel and starts with that next time. What it learns only
     saves work: a launch that the short way does not pass goes through every stage. It keeps no
     tensor, and draws no number from torch's generators.
+
+    ``literals`` is for a kernel that is known to compute in float32 throughout: the floats in its
+    source. It is then not allowed eager's 16-bit roundings of intermediate values.
     """
 
     def __init__(
@@ -63,9 +67,10 @@ class Judge:
         tolerances: Tolerances | None = None,
         comparator: Comparator | None = None,
         max_bytes: int = DEFAULT_MAX_BYTES,
+        literals: Collection[float] | None = None,
     ) -> None:
         self.reference, self.tolerances, self.comparator = reference, tolerances, comparator
-        self.max_bytes = max_bytes
+        self.max_bytes, self.literals = max_bytes, literals
         self._direct: Direct | None = None  # while eager matches and may be called unwatched
         self._site = Site()
         self._pass = _PASSED
@@ -101,11 +106,13 @@ class Judge:
         eager, tape = record(self.reference, inputs)
         if len(eager) != len(actual):
             raise ValueError(f"the reference gives {len(eager)} outputs for {len(actual)}")
+        if self.literals is not None:
+            drop_impossible_roundings(tape, self.literals)
         return eager, tape
 
     def _new_chunks(self, tape: Tape, inputs: Sequence[Any]) -> Chunks | None:
         def judge_of(reference: Reference) -> Judge:
-            judge = Judge(reference, self.tolerances, max_bytes=self.max_bytes)
+            judge = Judge(reference, self.tolerances, None, self.max_bytes, self.literals)
             judge._is_divisible = False
             return judge
 

@@ -68,7 +68,7 @@ _KINDS = {
         """div reciprocal sqrt rsqrt pow exp exp2 expm1 log log2 log10 log1p sin cos tan asin acos
         atan atan2 sinh cosh tanh asinh acosh atanh sigmoid erf erfc hypot"""
     ),
-    Kind.FORMULA: names("fma arange linspace logspace"),
+    Kind.FORMULA: names("fma addcmul addcdiv lerp arange linspace logspace"),
     Kind.SUM: REDUCTIONS
     | SCATTERS
     | names(

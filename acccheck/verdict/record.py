@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
 )
 
-from . import indices, ops
+from . import foreach, indices, ops
 from .compare import any_set
 from .ops import Kind
 from .tape import DRAW, Ref, Step, Tape, Value, map_leaves, tensors_in
@@ -80,6 +80,9 @@ class _Recorder(TorchDispatchMode):
         if _is_composite(op):  # as in inference mode, where nothing has decomposed it
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if foreach.plain_op(op):
+            with self:
+                return foreach.unrolled(op, args, kwargs)
         if op is torch.ops.aten.lift_fresh.default:
             self._append_literal(args[0])
             return args[0]

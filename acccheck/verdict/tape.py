@@ -108,6 +108,7 @@ class Tape:
     # Whether it holds no tensor, and other inputs of the same sizes would give the same tape.
     reusable: bool = True
     random: bool = False
+    in_float32: bool = False  # whether the kernel is known to keep 16-bit values in float32
     _histories: dict[int, History] = field(default_factory=dict)
 
     def history(self, slot: int) -> History:

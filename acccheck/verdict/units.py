@@ -74,7 +74,7 @@ def reduced_dims(step: Step, rank: int) -> list[int]:
 def operand_unit(step: Step, tape: Tape, slot: int) -> float:
     """How coarsely a library op may take this operand, where that is coarser than its unit."""
     value = tape.values[slot]
-    if value.dtype in HALF_TYPES:
+    if value.dtype in HALF_TYPES and not tape.in_float32:
         return torch.finfo(value.dtype).eps / 2  # attention rounds its probabilities, and so on
     return reduced_precision(step, value.device) if value.dtype == torch.float32 else 0.0
 

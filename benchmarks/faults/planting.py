@@ -78,8 +78,9 @@ def plant(workload, seed, number):
         # A wrong index would trip an assert in a later kernel, which a GPU does not recover from.
         settings["fallback"] = "failed"
     stands = {kernel.name: Stand(wrapper.names[kernel.name], mutant)}
+    edited = dataclasses.replace(kernel.definition, source=edit.apply(kernel.definition.source))
     with mock.patch.dict(wrapper.names, stands):
-        report, others, _ = checked_run(wrapper, kernel.name, **settings)
+        report, others, _ = checked_run(wrapper, kernel.name, edited, **settings)
     _require_device()
     named = sorted({failure.name for failure in report.failures})
     if not named and not settings:  # The wrapper runs again, and no index may be wrong.

@@ -1,6 +1,7 @@
 """A wrapper's run under acccheck, with two other verdicts on the same launches."""
 
 import collections
+import dataclasses
 import functools
 import sys
 
@@ -9,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from acccheck import activation, api
+from acccheck.inductor.widths import float32_literals
 from acccheck.patching import Patch, PatchSet
 
 from .recording import whole_storage
@@ -56,10 +58,16 @@ def objections(reference, inputs, actual):
     return [name for name, passed in (("fixed", close), ("same", alike)) if not passed]
 
 
-def checked_run(wrapper, watched=None, **settings):
+def replanned(unit, definition):
+    literals = float32_literals(definition)
+    return dataclasses.replace(unit, in_float32=literals is not None, literals=literals or ())
+
+
+def checked_run(wrapper, watched=None, edited=None, **settings):
     """Gives the report, and what the other verdicts say of the `watched` kernel, or of all.
 
     That is a count of their objections, and for each kernel that they judged, who objected.
+    `edited` is the watched kernel's definition, which the plan would have been made from.
     """
 
     def noted(original):
@@ -67,6 +75,8 @@ def checked_run(wrapper, watched=None, **settings):
             original(check, *args, **kwargs)
             if watched is None or any(station.name == watched for station in check.stations):
                 checks.append(check)
+                if edited and check.unit.in_float32:
+                    check.unit = replanned(check.unit, edited)
 
         return initialize
 

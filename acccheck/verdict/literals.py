@@ -1,0 +1,63 @@
+"""For a kernel that computes in float32 throughout: which of eager's 16-bit roundings it can have.
+
+It cannot round an intermediate value. But the compiler may have rounded a constant for it, and
+the numbers in its source tell where that did not happen.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from .ops import EXACT_KINDS, HALF_TYPES, Kind
+from .tape import SCALARS, Step, Tape, round_scalar
+
+
+def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
+    """`literals` are the magnitudes of the floats in the kernel's source."""
+    from_inputs = {tape.values[slot].storage for slot in tape.inputs}
+    doubtful_scalars: set[int] = set()
+    rounded_ahead = 0  # a bit for each step whose result the compiler may have rounded
+    for step in tape.steps:
+        is_constant = from_inputs.isdisjoint(tape.values[slot].storage for slot in step.reads)
+        if not is_constant:
+            from_inputs.update(tape.values[slot].storage for slot in step.results)
+        if not _has_exact_scalars(tape, step, literals):
+            if (step.index, SCALARS) in tape.edges:
+                doubtful_scalars.add(step.index)
+            else:
+                rounded_ahead |= 1 << step.index
+        is_half = any(tape.values[slot].dtype in HALF_TYPES for slot in step.results)
+        is_filled = step.kind is Kind.MOVE and any(type(leaf) is float for leaf in step.args)
+        if (
+            is_constant
+            and is_half
+            and not is_filled
+            and (step.narrows or step.kind not in EXACT_KINDS)
+        ):
+            rounded_ahead |= 1 << step.index
+
+    def is_possible(index: int, slot: int) -> bool:
+        if slot == SCALARS:
+            return index in doubtful_scalars or tape.edges[index, slot] not in HALF_TYPES
+        rematches = index < len(tape.steps) and tape.steps[index].rematch is not None
+        return rematches or bool(tape.history(slot).steps & rounded_ahead)
+
+    tape.in_float32 = not rounded_ahead
+    tape.edges = {edge: dtype for edge, dtype in tape.edges.items() if is_possible(*edge)}
+
+
+def _has_exact_scalars(tape: Tape, step: Step, literals: Collection[float]) -> bool:
+    """Whether the source has each of the step's numbers as it is, and none of them rounded."""
+    dtypes = {tape.values[slot].dtype for slot in (*step.reads, *step.results)}
+    kinds = (int, float) if (step.index, SCALARS) in tape.edges else (float,)
+    scalars = [leaf for leaf in (*step.args, *step.kwargs.values()) if type(leaf) in kinds]
+
+    def appears(number: float) -> bool:
+        return abs(number) in literals or (number != 0 and abs(1 / number) in literals)
+
+    return all(
+        (rounded := round_scalar(scalar, dtype)) == scalar
+        or (appears(scalar) and not appears(rounded))
+        for dtype in dtypes.intersection(HALF_TYPES)
+        for scalar in scalars
+    )
