@@ -19,6 +19,7 @@ from pathlib import Path
 
 SIZE = 6
 # {a} and {b} are earlier values, {n} is a new one, and {d} is a dimension. All are SIZE by SIZE.
+# No view overlaps itself, but for `expand`: eager does not define a write to one that does.
 STATEMENTS = """
 {n} = {a} + {b}
 {n} = {a} * 2 - {b}
@@ -38,7 +39,8 @@ STATEMENTS = """
 {n} = {a}.roll(1, {d})
 {n} = {a}.reshape(4, 9).t().reshape(6, 6)
 {n} = {a}.unfold(0, 1, 1).squeeze(-1)
-{n} = {a}.as_strided((6, 6), (1, 5))
+{n} = {a}.as_strided((6, 6), (1, 6))
+{n} = {a}.as_strided((6, 6), (1, 5)) * 2
 {n} = {a}[::2].repeat(2, 1)
 {n} = {a}[rows].repeat_interleave(2, 0)
 {n} = torch.cat([{a}[:2], {b}[2:]])
@@ -172,6 +174,7 @@ def main():
     parser.add_argument("--keep", type=Path, help="where the programs and their dumps stay")
     args = parser.parse_args()
     os.environ["ACCCHECK_INTERPRET"] = str(int(args.backend == "interpreter"))
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
     from acccheck.report.log import logger
 
     logger.disabled = True

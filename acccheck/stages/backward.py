@@ -42,7 +42,10 @@ class BackwardTap:
         arrivals = {slot: end for other, slot, *end in reversed(ends) if other is node}
         names = {(edge.node, edge.output_nr): name for name, edge in self._edges.items()}
         departures = [names.get(edge) for edge in node.next_functions]
-        hooks = _Hooks(arrivals, departures, listener)
+        # AOTAutograd cuts off an input that it believes to have no gradient, which eager may deny.
+        all_named = all(edge in names for edge in node.next_functions if edge[0] is not None)
+        cut_off = [name for name in self._edges if name not in departures] if all_named else []
+        hooks = _Hooks(arrivals, departures, cut_off, listener)
         if self._lossy:
             hooks.problem = "saved-tensor hooks may change what the backward reads"
         elif len(names) < len(self._edges) or not any(departures):
@@ -79,10 +82,11 @@ class _Hooks:
         self,
         arrivals: Mapping[int, Any],
         departures: Sequence[str | None],
+        cut_off: Sequence[str],
         listener: Callable[[Observed], None],
     ) -> None:
         self.problem: str | None = None
-        self._arrivals, self._departures = arrivals, departures
+        self._arrivals, self._departures, self._cut_off = arrivals, departures, cut_off
         self._listener: Callable[[Observed], None] | None = listener
         self._tangents: dict[int, Tensor] = {}
 
@@ -120,8 +124,8 @@ class _Hooks:
         }
 
     def _by_input(self, gradients: Sequence[Tensor | None]) -> dict[str, Tensor | None]:
-        pairs = zip(self._departures, gradients, strict=True)
-        return {GRADIENT + name: gradient for name, gradient in pairs if name}
+        found = dict(zip(self._departures, gradients, strict=True)) | dict.fromkeys(self._cut_off)
+        return {GRADIENT + name: gradient for name, gradient in found.items() if name}
 
 
 def _lossy_saved_tensor_hooks() -> bool:

@@ -213,8 +213,10 @@ class _Check:
         if blame.stage in (None, Stage.CODE) and kernel_failed:
             raise Skip(Reason.GRAPH_EXPLAINED)
         # A decomposition stands for one of eager's kernels, whose scalar and vector code may
-        # themselves give different zeros, as in softshrink.
-        if blame.stage in (None, Stage.CODE, Stage.AOT) and found.only_zero_signs:
+        # themselves give different zeros, as in softshrink. Nor does a graph that only raises in
+        # eager show that a pass changed them.
+        by_a_pass = blame.stage not in (None, Stage.CODE, Stage.AOT) and not blame.error
+        if found.only_zero_signs and not by_a_pass:
             return False
         self._has_wrong_values = any(d.kind is Kind.VALUES for d in found.differences)
         finding = Finding(checker.name, self._invocation, call, eager, actual, found, blame)

@@ -136,6 +136,24 @@ def test_overlapping_inputs_with_history_are_blamed_but_their_gradients_skipped(
     assert tally(report)[0] == 0 and "gradients cannot be compared" in tally(report)[2][0]
 
 
+def test_a_gradient_that_the_compiler_cuts_off_is_a_failure():
+    def detach_second(graph):
+        (add,) = (node for node in graph.nodes if node.target is torch.add)
+        with graph.inserting_before(add):
+            add.update_arg(1, graph.call_method("detach", (add.args[1],)))
+
+    x, y, unused = (torch.ones(3, requires_grad=True) for _ in range(3))
+    for wrong, failures in ((None, 0), (detach_second, 1)):
+        with checking() as report:
+            step = torch.compile(
+                lambda x, y, z: torch.add(x.sin(), y) * (z > 0),
+                backend=without_codegen(pre_grad_custom_pass=wrong),
+            )
+            step(x, y, unused).sum().backward()
+        assert tally(report) == (2 - failures, failures, [])
+    assert report.failures[0].details["differences"][0].startswith("gradient of l_y_")
+
+
 def test_a_cell_called_many_times_has_its_gradients_checked_twice():
     state = torch.randn(3, requires_grad=True) * 1
     with checking() as report:
