@@ -72,11 +72,11 @@ def _call(node: fx.Node) -> str:
 
 
 def _function(target: Any) -> str:
-    if not hasattr(target, "__name__"):
+    if not (own_name := getattr(target, "__name__", None)):
         raise Unspeakable(f"a call of {type(target).__name__}")
     for prefix, module in (("torch", torch), ("torch.nn.functional", torch.nn.functional)):
-        if vars(module).get(target.__name__) is target:
-            return f"{prefix}.{target.__name__}"
+        if vars(module).get(own_name) is target:
+            return f"{prefix}.{own_name}"
     name = _get_qualified_name(target).removeprefix("_")
     root, *path = name.split(".")
     if root == "builtins" or not path:
