@@ -23,7 +23,7 @@ from ..report.results import KernelRecord
 from ..report.sources import shorten
 from ..session import Session
 from ..verdict import Verdict
-from ..verdict.compare import any_set, plain
+from ..verdict.compare import has_nan, plain
 from .evidence import Evidence
 
 # Judged launches 1, 10, 100...: six measurements of each kernel in a run of 100,000 steps.
@@ -42,7 +42,7 @@ def observe(session: Session, evidence: Evidence, verdict: Verdict) -> None:
         watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
         if not (due or watched) or _has_undefined(evidence):
             return
-        if watched and _has_nan(evidence.actual):
+        if watched and has_nan(evidence.actual):
             _note_first_nan(session, record, evidence, verdict)
         elif due:
             _measure(session, record, evidence, verdict)
@@ -77,22 +77,13 @@ def _note_first_nan(
 ) -> None:
     """The launch is noted first: if looking into it fails, that is not tried at every launch."""
     is_runs_first = session.report.first_nan() is None
-    output = next(at for at, value in enumerate(evidence.actual) if _has_nan([value]))
+    output = next(at for at, value in enumerate(evidence.actual) if has_nan([value]))
     place = {"time_ns": time.time_ns(), "invocation": evidence.invocation, "output": output}
     record.first_nan = place
     expected = _measure(session, record, evidence, verdict)
     record.first_nan = place | _origin(evidence, output, expected)
     if is_runs_first:
         session.save()  # a job seldom outlives its first NaN by long
-
-
-def _has_nan(values: Sequence[Any]) -> bool:
-    """A maximum is NaN if any element is, and takes one pass with no temporary."""
-    tensors = [plain(value) for value in values if isinstance(value, Tensor)]
-    peaks = [t.max() for t in tensors if t.is_floating_point() and t.numel()]
-    return any(math.isnan(peak) for peak in peaks if peak.is_cpu) or any_set(
-        [peak.isnan() for peak in peaks if not peak.is_cpu]
-    )
 
 
 def _has_undefined(evidence: Evidence) -> bool:
@@ -144,7 +135,7 @@ def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
 
 def _origin(evidence: Evidence, output: int, expected: Sequence[Tensor]) -> dict[str, Any]:
     """`kernel` if eager has no NaN there, `op` if an op of the slice made it, and else `input`."""
-    if not _has_nan([expected[output]]):
+    if not has_nan([expected[output]]):
         return {"origin": "kernel"}
     if (op := _op_that_made_nan(evidence, output)) is None:
         return {"origin": "input"}
@@ -163,7 +154,7 @@ def _op_that_made_nan(evidence: Evidence, output: int) -> Op | None:
         )
         scope = program.define(program.reference_source(part), program.namespace(unit.device))
         operands = zip(needed, scope["reference"](*evidence.inputs), strict=True)
-        tainted = next((use for use, value in operands if _has_nan(_tensors(value))), None)
+        tainted = next((use for use, value in operands if has_nan(_tensors(value))), None)
         if tainted is None:
             return ops[name]
         name = tainted

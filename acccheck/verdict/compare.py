@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -98,6 +99,15 @@ def any_set(flags: Sequence[Tensor]) -> bool:
     return any(
         bool(torch.stack([flag for flag in flags if flag.device == device]).any())
         for device in {flag.device for flag in flags}
+    )
+
+
+def has_nan(values: Sequence[Any]) -> bool:
+    """A maximum is NaN if any element is, and takes one pass with no temporary."""
+    tensors = [plain(value) for value in values if isinstance(value, Tensor)]
+    peaks = [t.max() for t in tensors if t.is_floating_point() and t.numel()]
+    return any(math.isnan(peak) for peak in peaks if peak.is_cpu) or any_set(
+        [peak.isnan() for peak in peaks if not peak.is_cpu]
     )
 
 

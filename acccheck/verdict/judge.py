@@ -21,7 +21,7 @@ from ..tolerance import Tolerances
 from . import pooled, units
 from .blame import differs_visibly, magnifying_op
 from .chunks import Chunks
-from .compare import Band, Fit, all_inside, plain, same
+from .compare import Band, Fit, all_inside, has_nan, plain, same
 from .direct import Direct
 from .envelope import Trial, bytes_needed
 from .indices import INDEXING
@@ -160,7 +160,8 @@ class Judge:
         if doubted and pooled.is_deep(tape):
             doubted = pooled.still_doubted(tape, inputs, actual, eager, doubted)
         elif doubted and not findings and bytes_needed(tape) <= _ESTIMATE_SAVING * self.max_bytes:
-            doubted = sorted(self._site.outside(tape, inputs, actual).intersection(doubted))
+            left = self._site.outside(tape, inputs, actual)
+            doubted = [at for at in doubted if at in left or _has_new_nan(actual[at], eager[at])]
         try:
             findings += self._try_in_full(tape, inputs, actual, eager, doubted) if doubted else []
         except _Undecided as reason:
@@ -261,6 +262,11 @@ def _stage_one_allowance(tape: Tape, slot: int) -> float:
     dtype = tape.values[slot].dtype
     wide = dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
     return units.FUNCTION * units.unit(dtype) if wide and tape.history(slot).inexact else 0.0
+
+
+def _has_new_nan(actual: Tensor, eager: Tensor) -> bool:
+    """Some choice of 16-bit roundings may give it, but that is no excuse."""
+    return has_nan([actual]) and bool((plain(actual).isnan() & ~plain(eager).isnan()).any())
 
 
 def _beyond(actual: Tensor, eager: Tensor, rtol: float, atol: float) -> Tensor:

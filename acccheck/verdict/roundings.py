@@ -45,12 +45,20 @@ def candidates(
             for change in changes:
                 if distance.cache_info().currsize >= trials:
                     break
+                change = _with_both_sides(tape, change)
                 trial = best - change if change <= best else best | change
                 if distance(trial) < distance(best) - _PROGRESS:
                     best = trial
             if distance(best) < distance(overall):
                 overall = best
                 yield best
+
+
+def _with_both_sides(tape: Tape, change: frozenset[Edge]) -> frozenset[Edge]:
+    """Rounding one side of `==` parts equal values, as in `x == x.amax()`. That is a bug."""
+    steps = {index for index, slot in change if slot != SCALARS and index < len(tape.steps)}
+    tests = {index for index in steps if tape.steps[index].name in ("eq", "ne")}
+    return change.union(edge for edge in tape.edges if edge[0] in tests and edge[1] != SCALARS)
 
 
 def _groups(tape: Tape) -> list[frozenset[Edge]]:

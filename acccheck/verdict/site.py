@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from . import roundings
-from .compare import Band, Fit, all_inside, any_set
+from .compare import Band, Fit, all_inside, any_set, has_nan
 from .estimate import Estimate, Source
 from .program import SIGNATURES, Program, signature
 from .replay import FAILURES
@@ -50,9 +50,13 @@ class Site:
             self._programs.get(signature(inputs, self._offsets_matter)) if self._programs else None
         )
         try:
-            return Fit.OUTSIDE if program is None else program.passes(inputs, actual)
+            fit = Fit.OUTSIDE if program is None else program.passes(inputs, actual)
         except FAILURES:
             return Fit.OUTSIDE  # the plain replay will tell whether the error is the reference's
+        # Only eager can tell whether a NaN comes of this kernel's own choice of roundings.
+        if fit is Fit.INSIDE_MAYBE_NAN and self._roundings and has_nan(actual):
+            return Fit.OUTSIDE
+        return fit
 
     def outside(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> set[int]:
         """The outputs that the estimate cannot pass, with the best roundings that can be found."""

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from acccheck.verdict import Judge
 from tests.verdict import kernels as k
 from tests.verdict.kernels import aten, computed_in, prims, randn, sequential_sum, verdict
 
@@ -304,3 +305,28 @@ class TestThresholds:
         result = verdict(reference, [x], F.normalize(noise, dim=0))
         assert result.passed
         assert result.ill_conditioned == "aten.mean.dim"
+
+
+def count_of_maxima(x):
+    values = x.tanh()
+    return (values == values.amax(1, keepdim=True)).sum(1)
+
+
+def test_rounding_one_side_of_an_equality_fails():
+    x = randn(11, 67, dtype=torch.bfloat16)
+    values = x.float().tanh()
+    one_sided = (values.bfloat16() == values.amax(1, keepdim=True)).sum(1)
+    assert not one_sided.any()
+    assert not verdict(count_of_maxima, [x], one_sided).passed
+    assert verdict(count_of_maxima, [x], count_of_maxima(x.float())).passed
+
+
+def test_a_nan_that_only_the_kernels_roundings_make_fails():
+    def reference(x, margin):
+        return ((x.exp() - x.exp() + margin).sqrt(),)
+
+    judge, x = Judge(reference), randn(256, dtype=torch.bfloat16)
+    for margin, passes in [(0.125, True)] * 5 + [(0.0, False)]:
+        margin = torch.full_like(x, margin)
+        actual = (x.exp().float() - x.float().exp() + margin).sqrt().bfloat16()
+        assert judge([x, margin], [actual]).passed == passes
