@@ -47,9 +47,13 @@ def inputs_source(unit: Unit) -> str:
 
 
 def launch_source(unit: Unit) -> str:
-    """`launch(**arguments)` runs the kernels and gives their outputs."""
+    """`launch(**arguments)` runs the kernels and gives their outputs.
+
+    `filler`, 0 or 1, chooses what integer outputs hold beforehand.
+    """
     outputs = _tuple([output.value for output in unit.outputs])
-    return _function("launch", [*parameters(unit), "**_"], [*unit.launch, f"return {outputs}"])
+    names = [*parameters(unit), "filler=1", "**_"]
+    return _function("launch", names, [*unit.launch, f"return {outputs}"])
 
 
 def outputs_source(unit: Unit, results: Sequence[str]) -> str:

@@ -13,6 +13,7 @@ import torch
 
 from . import kernels
 from .errors import InputError
+from .reference.memory import takes_nan
 from .snapshot import Snapshot
 from .tolerance import Tolerances
 from .verdict import Judge, Verdict
@@ -74,10 +75,14 @@ class Replay:
     def judge(self, snapshot: Snapshot) -> Verdict:
         """The kernel and the reference each get a copy of the arguments."""
         tolerances = Tolerances.parse(self.tolerance) if self.tolerance else None
+        judge = Judge(self.reference, tolerances, literals=self.literals)
         with torch.no_grad():
             inputs = self.inputs(**self._arguments(snapshot))
             actual = self.launch(**self._arguments(snapshot))
-            return Judge(self.reference, tolerances, literals=self.literals)(inputs, actual)
+            verdict = judge(inputs, actual)
+            if verdict.passed and not all(takes_nan(output) for output in actual):
+                return judge(inputs, self.launch(**self._arguments(snapshot), filler=0))
+            return verdict
 
     def main(self, script: str, argv: Sequence[str]) -> int:
         try:

@@ -84,7 +84,7 @@ class Variables:
         if (name := self.take(variable, event.before, state, fresh=fresh)) != variable:
             yield f"{variable} = {name}"
         if fresh:
-            yield f"memory.poison({variable})"
+            yield f"memory.poison({variable}, filler)"
 
     def _numbers(self, event: Event, statements: Sequence[ast.AST]) -> Iterator[str]:
         """Sizes that the wrapper works out are worked out again, so that they follow the shapes."""

@@ -160,6 +160,7 @@ class Call:
             arguments,
             check.inputs(arguments),
             check.outputs(arguments, results),
+            check.stations[-1].poisonings % 2,
         )
         if self._settings.mode == "dump":
             self._skips[check] = Reason.DUMP_ONLY.text()
@@ -181,6 +182,8 @@ class Call:
         try:
             if verdict is None:
                 verdict = check.judge(evidence.inputs, evidence.actual)
+            if verdict.passed and (again := _with_other_filler(evidence)):
+                evidence, verdict = again, check.judge(again.inputs, again.actual)
         except IndexError as error:
             raise Skip(Reason.BAD_INDEX, error) from None
         if verdict.undecided:
@@ -235,3 +238,17 @@ def _poison(station: Station, arguments: Sequence[Any]) -> None:
         with like_a_kernel():
             for position in station.step.fresh:
                 poison(arguments[position], station.poisonings % 2)
+
+
+def _with_other_filler(evidence: Evidence) -> Evidence | None:
+    """Once for each check: in a program's only launch, a missing store must not go unseen."""
+    check = evidence.check
+    generated = all(s.kernel and s.kernel.backend != "extern" for s in check.stations)
+    if check.has_had_both_fillers or not generated:
+        return None
+    check.has_had_both_fillers = True
+    try:
+        return evidence.with_other_filler()
+    except Exception:
+        logger.debug("launching %s again", check.accused.name, exc_info=True)
+        return None

@@ -33,6 +33,7 @@ class Check:
         # From the first step that it takes something at.
         self.span = range(min([*unit.steps, *(v.step for v in unit.variables)]), unit.steps[-1] + 1)
         self.folder: Path | None = None  # its dump, once it has one
+        self.has_had_both_fillers = False
         self._settings = settings
         self._user_kernels = registry.named_in(" ".join(op.call for op in unit.slice.ops))
         given = {variable.name for variable in unit.variables}
@@ -88,7 +89,7 @@ class Check:
         values = [value.clone() for value in values]
         self._functions["store"](values, **self._with(arguments, results))
 
-    def launch(self, arguments: Arguments) -> Sequence[torch.Tensor]:
+    def launch(self, arguments: Arguments, filler: int) -> Sequence[torch.Tensor]:
         """Runs the wrapper's own kernels once more, on these arguments."""
         launchers = {
             station.name: _OnCurrentStream(self.names[station.name], self.unit.device)
@@ -96,7 +97,8 @@ class Check:
             if station.kernel and station.kernel.backend == "triton"
         }
         names = {**self.names, **program.namespace(self.unit.device), **launchers}
-        return program.define(program.launch_source(self.unit), names)["launch"](**arguments)  # type: ignore[no-any-return]
+        launch = program.define(program.launch_source(self.unit), names)["launch"]
+        return launch(**arguments, filler=filler)  # type: ignore[no-any-return]
 
     def _with(self, arguments: Arguments, results: Sequence[Any]) -> Arguments:
         return {**arguments, **dict(zip(self._results, results, strict=True))}

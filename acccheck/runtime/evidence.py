@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from ..copies import copy_values
-from ..reference.memory import poison
+from ..copies import copy_values, has_memory, span
+from ..reference.memory import poison, takes_nan
 from ..snapshot import MARGIN, Snapshot
 from .check import Arguments, Check
 from .keeper import Kept
+
+# A larger launch is not copied for a second try; the next real one has the other filler.
+_MOST_BYTES_TO_REPEAT = 256 << 20
 
 
 @dataclass(slots=True)
@@ -23,6 +26,7 @@ class Evidence:
     arguments: Arguments  # as before the launch, but for what the fresh outputs hold
     inputs: Sequence[Any]  # of the reference
     actual: Sequence[torch.Tensor]
+    filler: int = 1  # what its integer outputs were poisoned with
 
     def snapshot(self, expected: Sequence[torch.Tensor] = ()) -> Snapshot:
         arguments = self._copied(device="cpu")
@@ -62,8 +66,20 @@ class Evidence:
 
     def repeats(self) -> bool:
         """Whether a second launch on copies of the same inputs gives the same bits."""
-        again = self.check.launch(self._copied())
+        again = self.check.launch(self._copied(), self.filler)
         return all(torch.equal(_bits(a), _bits(b)) for a, b in zip(self.actual, again, strict=True))
+
+    def with_other_filler(self) -> Evidence | None:
+        """A second launch, if it differs in an output whose poison may have been the right value."""
+        fresh = [item.value for item in self.kept if item.variable.fresh]
+        tensors = filter(has_memory, self.arguments.values())
+        size = sum(end - start for start, end in map(span, tensors))
+        if all(map(takes_nan, fresh)) or size > _MOST_BYTES_TO_REPEAT:
+            return None
+        again = self.check.launch(self._copied(), 1 - self.filler)
+        if all(takes_nan(a) or torch.equal(a, b) for a, b in zip(self.actual, again, strict=True)):
+            return None
+        return replace(self, actual=again, filler=1 - self.filler)
 
     @property
     def _whole_storage(self) -> bool:

@@ -100,8 +100,11 @@ def plant(workload, seed, number):
 
 def circumstances(kernel, stands):
     """What helps to understand a miss, which it remains."""
-    if not difference(kernel.wrapper.run_on_junk({}), kernel.wrapper.run_on_junk(stands)):
-        yield "changes no bit of the wrapper's results"
+    try:
+        if not difference(kernel.wrapper.run_on_junk({}), kernel.wrapper.run_on_junk(stands)):
+            yield "changes no bit of the wrapper's results"
+    except RuntimeError:
+        yield "unchecked, it makes a later kernel raise"
     if difference(kernel.right, kernel.memory_after(kernel.build(kernel.definition.source))):
         yield "the unedited kernel's bits vary from run to run"
 

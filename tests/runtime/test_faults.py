@@ -9,7 +9,7 @@ from torch._inductor.lowering import fallback_handler, lowerings
 
 from acccheck.definitions import definitions
 from tests.backends import CUDA, INTERPRETER, everywhere, on, on_triton
-from tests.harness import checked, edited_wrappers, generated
+from tests.harness import checked, edited_wrappers, generated, python
 
 AS_LIBRARY_CALL = {torch.ops.aten.cummax.default: fallback_handler(torch.ops.aten.cummax.default)}
 
@@ -52,6 +52,20 @@ def test_a_missing_store_is_caught_though_memory_holds_the_answer(backend, dtype
     assert "neg" in accused(report)
     sample = report.failures[0].mismatches[0]["samples"][0]
     assert str(sample[1]) in (["nan"] if dtype.is_floating_point else ["0", "1"])
+
+
+@on_triton
+@pytest.mark.parametrize("value", [0, 1])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64])
+def test_one_missing_element_is_caught_at_once_whatever_it_should_be(backend, dtype, value):
+    x = torch.full((12,), float(value), device=backend.device)
+    with edited_wrappers(in_kernel("fused", "xindex < xnumel", "xindex < xnumel - 1")):
+        report, _ = checked(lambda x: (x > 0).to(dtype), x)
+    (failure,) = [failure for failure in report.failures if failure.level == "kernel"]
+    assert failure.mismatches[0]["mismatched"] == 1
+    assert "gave the same bits" in failure.message
+    if dtype is torch.bool and value == 0:
+        assert python(report.folder / failure.script).returncode == 1
 
 
 @on_triton
