@@ -11,6 +11,7 @@ import argparse
 import collections
 import contextlib
 import itertools
+import random
 import statistics
 import tempfile
 import time
@@ -189,12 +190,12 @@ def warmed_up(stepper, names, device):
 
 def take_turns(variants, seconds, device):
     calls = max(1, round(ROUND_SECONDS / variants["unchecked"].time(1, device)))
-    order, spent = collections.deque(variants.values()), 0.0
+    order, spent = list(variants.values()), 0.0
     while spent < seconds or len(order[0].rounds) < 3:
         for variant in order:
             variant.rounds.append(variant.time(calls, device))
             spent += variant.rounds[-1] * calls
-        order.rotate()
+        random.shuffle(order)  # a variant finds the caches as the one before it left them
 
 
 def show(workload, variants):

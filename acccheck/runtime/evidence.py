@@ -70,7 +70,7 @@ class Evidence:
         return all(torch.equal(_bits(a), _bits(b)) for a, b in zip(self.actual, again, strict=True))
 
     def with_other_filler(self) -> Evidence | None:
-        """A second launch, if it differs in an output whose poison may have been the right value."""
+        """A second launch, if it differs in an output whose poison may have been right."""
         fresh = [item.value for item in self.kept if item.variable.fresh]
         tensors = filter(has_memory, self.arguments.values())
         size = sum(end - start for start, end in map(span, tensors))

@@ -6,6 +6,7 @@ several launches need. A launch that is anything else goes the long way.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,8 +22,11 @@ class Shortcut:
         written = self.station.written
         read = {variable.position for variable in taken if not variable.fresh}
         self._overwritten = sorted(read.intersection(written))
-        # Outputs that nothing reads may share a storage, as the parts of a concat do.
-        self._only_read = sorted(read.difference(written))
+        # What the reference does not read may share a storage, as a concat and its parts do.
+        named = set(re.findall(r"\w+", " ".join(check.unit.inputs)))
+        self._only_read = [
+            v.position for v in taken if v.name in named and v.position not in written
+        ]
         self._only_written = sorted(set(written) - read)
 
     @classmethod

@@ -7,7 +7,7 @@ import torch
 import acccheck
 from acccheck.runtime.call import Call
 from acccheck.snapshot import Snapshot
-from tests.backends import CUDA, INTERPRETER, on
+from tests.backends import CPP, CUDA, INTERPRETER, on
 from tests.harness import assert_all_checked, edited_wrappers, generated, relu_bug
 
 anywhere = on(INTERPRETER, CUDA)
@@ -46,4 +46,18 @@ def test_inputs_that_begin_to_alias_go_the_long_way(backend):
         for _ in range(3):
             compiled(memory[0].clone(), memory[1].clone())
         compiled(memory[0], memory[0].view(16))
+    assert_all_checked(report)
+
+
+@on(CPP)
+def test_a_kernel_that_reads_the_concat_it_writes_goes_the_short_way(backend):
+    def fn(x):
+        return torch.cat([x.sum(1, keepdim=True), x.cumsum(1) * 2], 1).amax(1)
+
+    with acccheck.checking(stages=False) as report:
+        compiled = torch.compile(fn)
+        for _ in range(3):
+            compiled(torch.rand(4, 8))
+        with mock.patch.object(Call, "_prepare", side_effect=AssertionError):
+            compiled(torch.rand(4, 8))
     assert_all_checked(report)
