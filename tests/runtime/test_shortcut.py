@@ -52,7 +52,7 @@ def test_inputs_that_begin_to_alias_go_the_long_way(backend):
 @on(CPP)
 def test_a_kernel_that_reads_the_concat_it_writes_goes_the_short_way(backend):
     def fn(x):
-        return torch.cat([x.sum(1, keepdim=True), x.cumsum(1) * 2], 1).amax(1)
+        return torch.cat([x.sum(1, keepdim=True), x * 2], 1).amax(1)
 
     with acccheck.checking(stages=False) as report:
         compiled = torch.compile(fn)
