@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,12 +14,17 @@ _INCIDENTAL = ("cache", "compile_threads", "worker_", "trace.")
 
 def changed_options() -> dict[str, Any]:
     """Those that are plain data. A custom pass cannot be written down."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", FutureWarning)  # for reading a deprecated setting
-        keys = [key for key, entry in config._config.items() if not entry.alias]
-        current = {key: getattr(config, key) for key in keys}
-    changed = {key: value for key, value in current.items() if value != default(key)}
+    changed = {key: value for key, value in settings_of(config).items() if value != default(key)}
     return essential({key: value for key, value in changed.items() if _is_plain(value)})
+
+
+def settings_of(module: Any) -> dict[str, Any]:
+    """Without the deprecated ones, which warn when they are read or set."""
+    return {
+        key: getattr(module, key)
+        for key, entry in module._config.items()
+        if not (entry.alias or getattr(entry, "deprecated", False))
+    }
 
 
 def essential(options: Mapping[str, Any]) -> dict[str, Any]:

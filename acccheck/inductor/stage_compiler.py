@@ -31,6 +31,7 @@ from ..stages.interpreter import ORIGIN, run_graph
 from ..stages.placement import Placement
 from ..stages.stage import Build, Stage
 from . import hooks
+from .options import settings_of
 from .stage_passes import Gate
 
 # AOTAutograd and the passes hand a node's stack trace on to whatever they make of it.
@@ -69,8 +70,8 @@ class StageCompiler:
     ) -> None:
         self._graph = graph
         self._decompositions = options.get("decompositions")
-        self._inductor = _settings(config) | dict(options.get("config_patches") or {})
-        self._functorch = _settings(functorch_config)
+        self._inductor = settings_of(config) | dict(options.get("config_patches") or {})
+        self._functorch = settings_of(functorch_config)
         nodes = original.graph.find_nodes(op="placeholder")
         examples = dict(zip(graph.names, example_inputs, strict=False))
         self.symbolic_dims = {
@@ -175,15 +176,6 @@ class StageCompiler:
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         _, inputs = call.with_history(values)
         return mode, [_fake(mode, k, v, self.symbolic_dims.get(k, ())) for k, v in inputs.items()]
-
-
-def _settings(module: Any) -> dict[str, Any]:
-    """Reading a deprecated one would warn."""
-    return {
-        key: getattr(module, key)
-        for key, entry in module._config.items()
-        if not (entry.alias or getattr(entry, "deprecated", False))
-    }
 
 
 def _patched(module: Any, wanted: Mapping[str, Any]) -> Any:
