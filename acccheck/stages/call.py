@@ -13,8 +13,9 @@ from torch import Tensor
 
 from ..copies import copy_values, description, has_memory, span, storage_key, tensor_on
 from ..skips import Reason, Skip
-from .outcome import GRADIENT, labelled, sharing_storage
+from .outcome import GRADIENT, INPUT, labelled, sharing_storage
 from .recorder import Run, bytes_of, record
+from .screen import is_equal
 
 BASE = "base of "  # before a label: the tensor of which that value is a view
 
@@ -106,13 +107,23 @@ class Call:
                 tangents = {label: values[_tangent_name(label)] for label in self.tangents}
                 return seen | _gradients(seen, tangents, roots)
 
-        return record(
+        run = record(
             observe,
             self.values,
             borrowed=self.borrowed,
             max_bytes=self.max_bytes,
             custom_ops=self.custom_ops,
         )
+        # The run's own copy of an input that it left alone would only double ours. The values
+        # are compared too, since an op may write without declaring it.
+        kept = {
+            label: self.arguments[name]
+            for name in self.arguments.keys() - run.trace.written - self.borrowed
+            if run.trace.outputs.get(label := INPUT + name) == name
+            and is_equal(run.outcome.values[label], self.arguments[name])
+        }
+        outcome = dataclasses.replace(run.outcome, values=run.outcome.values | kept)
+        return dataclasses.replace(run, outcome=outcome)
 
     def with_history(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves that gradients reach, and inputs that autograd sees as it saw the caller's."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..verdict.compare import Band, all_inside, plain
+from ..verdict.compare import Band, all_inside, pieces, plain
 from ..verdict.record import record
 from ..verdict.replay import FAILURES, Replay
 from .recorder import Run
@@ -79,11 +79,19 @@ def wider(
 def _is_as_accurate(actual: Tensor, eager: Tensor, truth: Tensor) -> bool:
     if truth.shape != eager.shape:
         return False
-    got, wanted, exact = plain(actual), plain(eager), plain(truth)
-    same = got == wanted  # infinities too
-    own, eagers = ((value.to(exact.dtype) - exact).abs() for value in (got, wanted))
-    own, eagers = own.masked_fill(same, 0), eagers.nan_to_num(0, 0, 0)
+    if not actual.numel():
+        return True
+    sizes = torch.stack([_errors(*part) for part in pieces(*map(plain, (actual, eager, truth)))])
+    own_norm, eagers_norm = sizes[:, 0].norm(dim=0)
+    own_peak, eagers_peak = sizes[:, 1].amax(0)
     return bool(
-        (own.norm() <= _TIMES_EAGERS_NORM * eagers.norm())
-        & (own.max() <= _TIMES_EAGERS_PEAK * eagers.max())
+        (own_norm <= _TIMES_EAGERS_NORM * eagers_norm)
+        & (own_peak <= _TIMES_EAGERS_PEAK * eagers_peak)
     )
+
+
+def _errors(got: Tensor, wanted: Tensor, exact: Tensor) -> Tensor:
+    """The norms of the result's and eager's errors, and then their peaks."""
+    own, eagers = ((value.to(exact.dtype) - exact).abs() for value in (got, wanted))
+    own, eagers = own.masked_fill(got == wanted, 0), eagers.nan_to_num(0, 0, 0)  # infinities too
+    return torch.stack([own.norm(), eagers.norm(), own.max(), eagers.max()]).view(2, 2)

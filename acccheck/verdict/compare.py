@@ -111,6 +111,19 @@ def has_nan(values: Sequence[Any]) -> bool:
     )
 
 
+def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Matching views of tensors of one shape, small enough that their temporaries do not count."""
+    first = tensors[0]
+    limit = _CPU_CHUNK if first.is_cpu else _GPU_CHUNK
+    if first.numel() <= limit:
+        yield tensors
+        return
+    dim = max(range(first.dim()), key=lambda d: (first.shape[d] > 1, first.stride()[d]))
+    step = max(1, limit * first.size(dim) // first.numel())
+    for parts in zip(*(tensor.split(step, dim) for tensor in tensors), strict=True):
+        yield from pieces(*parts)
+
+
 def _open_parts(actual: Tensor, band: Band) -> Iterable[tuple[Tensor, Band]]:
     """The `plain` chunks of an output, or none if it is plainly identical to the value."""
     if actual.dtype not in _PLAIN_TYPES or actual.layout != torch.strided:
@@ -161,17 +174,6 @@ def _nearest(actual: Tensor, band: Band) -> Tensor:
 
 
 def _chunks(actual: Tensor, band: Band) -> Iterator[tuple[Tensor, Band]]:
-    limit = _CPU_CHUNK if actual.is_cpu else _GPU_CHUNK
-    if actual.numel() <= limit:
-        yield actual, band
-        return
-    dim = max(range(actual.dim()), key=lambda d: (actual.shape[d] > 1, actual.stride()[d]))
-    length = actual.size(dim)
-    step = max(1, limit * length // actual.numel())
-    absolute = None if band.absolute is None else band.absolute.expand(actual.shape)
-    for start in range(0, length, step):
-        window = (dim, start, min(step, length - start))
-        part = None if absolute is None else absolute.narrow(*window)
-        yield from _chunks(
-            actual.narrow(*window), Band(band.value.narrow(*window), band.relative, part)
-        )
+    absolute = () if band.absolute is None else (band.absolute.expand(actual.shape),)
+    for part, value, *rest in pieces(actual, band.value, *absolute):
+        yield part, Band(value, band.relative, *rest)

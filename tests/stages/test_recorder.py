@@ -133,3 +133,12 @@ def test_a_foreach_write_to_a_view_has_eagers_gradient():
     run = record(fn, {"x": torch.ones(2, 2), "y": torch.ones(2, 2)})
     assert run.error is None
     assert run.outcome.values["output 0"].tolist() == [[3, 3], [3, 3]]
+
+
+def test_a_run_keeps_its_own_copy_only_of_an_input_that_it_changed():
+    call = call_of(torch.ones(4), torch.ones(4), torch.ones(2, 3))
+    values = call.run(lambda a, b, c: a + b.add_(1) + c.t_().sum()).outcome.values
+    assert values["input x0"] is call.arguments["x0"]
+    assert values["input x1"].tolist() == [2] * 4
+    assert values["input x2"].shape == (3, 2)
+    assert call.arguments["x1"].tolist() == [1] * 4
