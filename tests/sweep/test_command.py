@@ -4,6 +4,7 @@ import argparse
 import csv
 import dataclasses
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -33,6 +34,14 @@ def sweep(tmp_path, monkeypatch):
         return command.run(parser.parse_args([*common, *options]))
 
     return run
+
+
+@pytest.fixture
+def ctrl_c():
+    """A shell's background job starts with the signal ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 def rows(folder):
@@ -70,7 +79,7 @@ def test_a_hang_ends_at_the_timeout(sweep, tmp_path):
     assert "no answer in 2 s" in rows(tmp_path)["abs"]["detail"]
 
 
-def test_an_interrupted_sweep_keeps_what_was_done_and_resumes(sweep, tmp_path):
+def test_an_interrupted_sweep_keeps_what_was_done_and_resumes(sweep, tmp_path, ctrl_c):
     assert sweep(floor="interrupt") == 2
     assert findings(tmp_path) == dict.fromkeys(OPS[2:], "not run")
     assert sweep() == 0
