@@ -195,7 +195,7 @@ class Judge:
         masks = trial.wrong_elements()
         if trial.unsampled:
             raise _Undecided(f"every replay with rounding noise raised {trial.unsampled}")
-        for roundings in self._site.likely_roundings():
+        for roundings in self._site.likely_roundings(tape):
             cleared = [at for at in doubted if at not in masks]
             masks |= scaled_outputs(tape, inputs, actual, roundings, cleared)
         findings: list[_Finding] = []

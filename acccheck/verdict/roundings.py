@@ -17,6 +17,7 @@ from torch import Tensor
 
 from . import units
 from .compare import plain, same
+from .ops import EXACT_KINDS, HALF_TYPES
 from .replay import Replay
 from .tape import SCALARS, Edge, Tape
 
@@ -52,6 +53,17 @@ def candidates(
             if distance(best) < distance(overall):
                 overall = best
                 yield best
+
+
+def of_outputs(tape: Tape) -> frozenset[Edge]:
+    """The roundings of a kernel that goes on from its 16-bit outputs as it stored them."""
+    changing = sum(1 << s.index for s in tape.steps if s.narrows or s.kind not in EXACT_KINDS)
+
+    def origin(slot: int) -> int:
+        return tape.history(slot).steps & changing
+
+    stored = {origin(slot) for slot in tape.outputs if tape.values[slot].dtype in HALF_TYPES}
+    return frozenset(e for e in tape.edges if e[1] != SCALARS and origin(e[1]) in stored)
 
 
 def _with_both_sides(tape: Tape, change: frozenset[Edge]) -> frozenset[Edge]:

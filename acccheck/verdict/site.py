@@ -38,11 +38,13 @@ class Site:
     def needs_estimate(self) -> bool:
         return self._wide is not None
 
-    def likely_roundings(self) -> list[frozenset[Edge]]:
+    def likely_roundings(self, tape: Tape) -> list[frozenset[Edge]]:
         """Guesses at the roundings of a kernel that no set of them matches."""
         # The search may have rounded a constant only to make up for the kernel's error.
         unscaled = frozenset(edge for edge in self._closest if edge[1] != SCALARS)
-        return list(dict.fromkeys((self._roundings, self._closest, unscaled)))
+        # And the kernel's error may have kept it from seeing a rounding that the kernel does make.
+        reloading = unscaled | roundings.of_outputs(tape)
+        return list(dict.fromkeys((self._roundings, self._closest, unscaled, reloading)))
 
     def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         """Whether a program for these sizes is ready, and passes the launch."""

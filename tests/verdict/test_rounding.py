@@ -219,6 +219,19 @@ class TestSixteenBits:
         assert verdict(reference, inputs, reference(*inputs)).passed
         assert not verdict(reference, inputs, wide * 1.001**-0.5).passed
 
+    @pytest.mark.parametrize("seed", range(4))
+    def test_a_scale_in_the_statistics_of_a_stored_output(self, seed):
+        inputs = [randn(24, 64, seed=2 * seed + at, dtype=BF16) for at in range(2)]
+
+        def reference(x, y):
+            total = x * y + x
+            return total, total.float().square().mean(1).rsqrt()
+
+        stored = (inputs[0].float() * inputs[1] + inputs[0]).to(BF16)
+        statistics = stored.float().square().mean(1).rsqrt()
+        assert Judge(reference)(inputs, [stored, statistics]).passed
+        assert not Judge(reference)(inputs, [stored, statistics * 1.001]).passed
+
     @pytest.mark.parametrize("size", [24, 2000])
     @pytest.mark.parametrize("rounded", [(), (0,), (1,), (0, 1)])
     def test_a_rounded_constant_is_no_wrong_scale(self, rounded, size):
