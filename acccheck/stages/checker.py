@@ -31,6 +31,7 @@ from .stage import Compiler, Stage
 # Skips that the next call would meet again.
 _LASTING = (Reason.GRAPH_EFFECTS, Reason.GRAPH_INPUT, Reason.NO_REFERENCE, Reason.INTERNAL)
 _PARTLY_RANDOM = "the whole-graph check leaves out the values that depend on random numbers"
+_CUT_OFF = "LOSES A GRADIENT: {} requires grad in eager, but not when compiled"
 
 
 @dataclass(frozen=True, eq=False)
@@ -172,6 +173,9 @@ class _Check:
     def _judge_forward(self, eager: Run, values: Mapping[str, Any]) -> None:
         borrowed = {INPUT + name for name in self._call.borrowed}
         labels = [label for label in eager.outcome.values if label not in borrowed]
+        for label in sorted(eager.outcome.with_history & values.keys()):
+            if not getattr(values[label], "requires_grad", True):
+                self._session.note(self._checker.name, _CUT_OFF.format(label))
         self._judge(self._call, eager, Outcome.of(values), labels)
 
     def _judge_backward(self, call: Call, eager: Run, found: Mapping[str, Tensor | None]) -> None:

@@ -22,6 +22,7 @@ OUTPUT, INPUT, GRADIENT = "output ", "input ", "gradient of "
 class Outcome:
     values: dict[str, Tensor]  # by label
     aliases: frozenset[tuple[str, str]] = frozenset()  # an output, and what shares its memory
+    with_history: frozenset[str] = frozenset()  # the outputs through which a gradient can flow
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Outcome:
@@ -34,7 +35,15 @@ class Outcome:
             if isinstance(value, (Tensor, int))
         }
         pairs = overlaps({k: v for k, v in tensors.items() if not k.startswith(GRADIENT)})
-        return cls(tensors, frozenset(pair for pair in pairs if pair[0].startswith(OUTPUT)))
+        return cls(
+            tensors,
+            frozenset(pair for pair in pairs if pair[0].startswith(OUTPUT)),
+            frozenset(
+                label
+                for label, value in values.items()
+                if label.startswith(OUTPUT) and getattr(value, "grad_fn", None) is not None
+            ),
+        )
 
 
 def labelled(result: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:

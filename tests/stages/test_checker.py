@@ -308,3 +308,18 @@ def test_a_wrong_gradient_on_a_gpu_is_blamed():
         )
         step(torch.randn(8, device="cuda", requires_grad=True)).sum().backward()
     assert [failure.name for failure in report.failures] == ["post_grad"]
+
+
+def test_an_output_that_has_lost_its_gradient_is_noted():
+    def function(x, y):
+        return x * 2, x.detach(), x.t(), x > 0, y.detach().copy_(x)
+
+    x, y = (torch.randn(3, 3, requires_grad=True) * 1 for _ in range(2))
+    with checking() as report:
+        outputs = torch.compile(function, backend=without_codegen())(x, y)
+    if outputs[-1].requires_grad:
+        pytest.skip("this torch keeps the gradient")
+    (graph,) = report.graphs
+    assert graph.notes == [
+        "LOSES A GRADIENT: output 4 requires grad in eager, but not when compiled"
+    ]
