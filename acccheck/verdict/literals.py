@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from .ops import EXACT_KINDS, HALF_TYPES, Kind
+from .ops import HALF_TYPES, Kind
 from .tape import SCALARS, Step, Tape, round_scalar
 
 
@@ -28,12 +28,7 @@ def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
                 rounded_ahead |= 1 << step.index
         is_half = any(tape.values[slot].dtype in HALF_TYPES for slot in step.results)
         is_filled = step.kind is Kind.MOVE and any(type(leaf) is float for leaf in step.args)
-        if (
-            is_constant
-            and is_half
-            and not is_filled
-            and (step.narrows or step.kind not in EXACT_KINDS)
-        ):
+        if is_constant and is_half and not is_filled and step.may_round:
             rounded_ahead |= 1 << step.index
 
     def is_possible(index: int, slot: int) -> bool:

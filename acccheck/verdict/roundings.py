@@ -17,7 +17,7 @@ from torch import Tensor
 
 from . import units
 from .compare import plain, same
-from .ops import EXACT_KINDS, HALF_TYPES
+from .ops import HALF_TYPES
 from .replay import Replay
 from .tape import SCALARS, Edge, Tape
 
@@ -57,7 +57,7 @@ def candidates(
 
 def of_outputs(tape: Tape) -> frozenset[Edge]:
     """The roundings of a kernel that goes on from its 16-bit outputs as it stored them."""
-    changing = sum(1 << s.index for s in tape.steps if s.narrows or s.kind not in EXACT_KINDS)
+    changing = sum(1 << s.index for s in tape.steps if s.may_round)
 
     def origin(slot: int) -> int:
         return tape.history(slot).steps & changing

@@ -74,6 +74,10 @@ class Step:
     # For `eq(recomputed, saved)`, the two slots in that order.
     rematch: tuple[int, int] | None = None
 
+    @property
+    def may_round(self) -> bool:
+        return self.narrows or self.kind not in EXACT_KINDS
+
     def option(self, name: str) -> Any:
         return argument(self.op, self.args, self.kwargs, name)
 
