@@ -135,6 +135,9 @@ class _Rules:
             return self._moved(results)
         if step.kind is Kind.MOMENTS:
             return self._moments(results)
+        if step.kind is Kind.BOUNDED:
+            (_, of_center), (radius, _) = self._argument(0), self._argument(1)
+            return [Error(of_center.relative, _plus(of_center.absolute, radius))]
         if step.kind in (Kind.DISCRETE, Kind.EMPTY):
             return []
         if len(results) > 1 or "_foreach_" in str(step.op):

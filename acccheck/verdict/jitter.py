@@ -102,6 +102,8 @@ class Jitter(Replay):
         results = super().compute(step, operands)
         if step.kind in (Kind.VIEW, Kind.MOVE, Kind.EMPTY, Kind.DISCRETE):
             return results
+        if step.kind is Kind.BOUNDED:
+            return [self._shift(results[0], operands[step.args[1].slot])]
         if step.kind is Kind.MOMENTS and results[0].numel() and operands[step.reads[0]].numel():
             errors = moment_errors(step, self.tape, operands[step.reads[0]], results[0])
             return [self._shift(*pair) for pair in zip(results, errors, strict=False)]

@@ -23,6 +23,7 @@ class Kind(enum.Enum):
     FORMULA = "is pointwise, and made of several roundings"
     SUM = "adds many terms, in any order"
     MOMENTS = "is a variance, by any sound algorithm"
+    BOUNDED = "is known only to within a given distance"  # op(center, radius) returns center
     OPAQUE = "is anything else: matmul, convolution, attention, a norm, a custom op"
 
 
