@@ -11,10 +11,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .errors import SettingError
 from .tolerance import Tolerances
+
+if TYPE_CHECKING:
+    import torch
 
 _SWITCH = {
     **dict.fromkeys(("1", "true", "on", "yes"), True),
@@ -79,7 +82,7 @@ class Settings:
     ranks: frozenset[int] | None = None
     max_snapshots: int = 3
     max_disk: int = 4 * 2**30
-    max_memory: int = 4 * 2**30
+    max_memory: int | None = None  # None follows the device: see `memory_cap`
     trace_crash: bool = False
     comparator: Callable[[Any, Any], bool] | None = None
 
@@ -87,6 +90,12 @@ class Settings:
     def active(self) -> bool:
         """Whether compiled graphs need a plan: a fallback does, even with checking off."""
         return self.mode != "off" or self.fallback != Fallback()
+
+    def memory_cap(self, device: torch.device | str) -> int:
+        """The bytes that one check may allocate on this device, as things stand now."""
+        from .memory_cap import default_cap
+
+        return default_cap(device) if self.max_memory is None else self.max_memory
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:

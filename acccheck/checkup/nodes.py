@@ -42,7 +42,7 @@ class Table(Observer):
     runs_custom_ops = True
 
     def __init__(self, session: Session, folder: Path) -> None:
-        super().__init__(session.settings.max_memory)
+        super().__init__(session.settings)
         self._session = session
         self._store = Store(folder, Allowance(session.settings.max_disk))
         self._recordings: list[Recording] = []

@@ -15,6 +15,7 @@ from .. import activation, autoload
 from ..api import block_settings
 from ..errors import InputError
 from ..inductor import frontend, hooks
+from ..memory_cap import main_device
 from ..report.log import logger, printable
 from ..report.results import Failure, Report
 from ..report.sources import shorten
@@ -100,7 +101,8 @@ def _compare_with_eager(
     session: Session, subject: Subject, eager: Seen, actual: Seen, model: Any
 ) -> None:
     settings, report = session.settings, session.report
-    criteria = Criteria(settings.tolerance, settings.comparator, settings.max_memory)
+    cap = settings.memory_cap(main_device(eager.outcome.values.values()))
+    criteria = Criteria(settings.tolerance, settings.comparator, cap)
     inquest = Inquest(subject, eager, actual, criteria)
     found = inquest.findings(report)
     rejected = next((row for row in report.nodes if row.reason == REJECTED), None)

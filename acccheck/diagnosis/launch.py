@@ -44,7 +44,7 @@ def diagnose(
     part = unit.slice
     names = [part.outputs[at] for at in wrong]
     largest = max((v.nbytes for v in arguments.values() if has_memory(v)), default=0)
-    if largest * len(part.ops) * _COPIES > settings.max_memory:
+    if largest * len(part.ops) * _COPIES > settings.memory_cap(unit.device):
         suspects = tuple(op for op in part.ancestors(*names) if op.target)
         if len(suspects) == 1:
             return Finding(Basis.ONLY_OP, suspects)
@@ -84,7 +84,7 @@ def _is_wrong(
     settings: Settings,
 ) -> bool:
     reference = function_of(probe, device)
-    judge = Judge(reference, settings.tolerance, settings.comparator, settings.max_memory)
+    judge = Judge(reference, settings.tolerance, settings.comparator, settings.memory_cap(device))
     return bool(
         judge([values[name] for name in (*probe.inputs, *probe.symbols)], actual).mismatches
     )

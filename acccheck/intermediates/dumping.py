@@ -18,7 +18,7 @@ from .store import FULL, Allowance, Store
 
 class Dumper(Observer):
     def __init__(self, session: Session) -> None:
-        super().__init__(session.settings.max_memory)
+        super().__init__(session.settings)
         self._session = session
         # The other half is for the folders of the kernels, some of which come later.
         self._allowance = Allowance(session.settings.max_disk // 2, session.folder.reserve)

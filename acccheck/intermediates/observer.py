@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..memory_cap import main_device
+from ..settings import Settings
 from ..stages.backward import BackwardTap, Observed
 from ..stages.call import Call
 from ..stages.checker import GraphChecker
@@ -29,8 +31,8 @@ class Observer(abc.ABC):
 
     runs_custom_ops = False  # again, which a program that is only watched must not see
 
-    def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
         self._thread = threading.local()
         # By the sequence numbers of the autograd nodes that the call made. Their hooks own it.
         self._waiting: weakref.WeakValueDictionary[range, Recording] = weakref.WeakValueDictionary()
@@ -51,7 +53,8 @@ class Observer(abc.ABC):
         inputs, tap, first = {}, None, torch.autograd._get_sequence_nr()
         with recording.guarded(*Stage):
             inputs = checker.graph.bind(args)
-            recording.before(inputs, self._max_bytes, custom_ops=self.runs_custom_ops)
+            cap = self._settings.memory_cap(main_device(inputs.values()))
+            recording.before(inputs, cap, custom_ops=self.runs_custom_ops)
             tap = BackwardTap(inputs) if torch.is_grad_enabled() else None
         outer, self._thread.recording = getattr(self._thread, "recording", None), recording
         try:

@@ -9,8 +9,9 @@ from pathlib import Path
 PACKAGE = "replay_support"
 # These import nothing but each other, by relative imports, and torch, numpy or Triton.
 PORTABLE = (
-    *("copies.py", "errors.py", "files.py", "kernels.py", "patching.py", "replaying.py"),
-    *("skips.py", "snapshot.py", "tolerance.py", "interpreter", "reference", "verdict"),
+    *("copies.py", "errors.py", "files.py", "kernels.py", "memory_cap.py", "patching.py"),
+    *("replaying.py", "skips.py", "snapshot.py", "tolerance.py"),
+    *("interpreter", "reference", "verdict"),
 )
 _ROOT = Path(__file__).parent.parent
 

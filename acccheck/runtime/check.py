@@ -57,9 +57,8 @@ class Check:
         source, settings = program.reference_source(self.unit.slice), self._settings
         reference = program.define(source, program.namespace(self.unit.device))["reference"]
         literals = self.unit.literals if self.unit.in_float32 else None
-        return Judge(
-            reference, settings.tolerance, settings.comparator, settings.max_memory, literals
-        )
+        cap = settings.memory_cap(self.unit.device)
+        return Judge(reference, settings.tolerance, settings.comparator, cap, literals)
 
     def complete(self, arguments: Arguments) -> Arguments:
         """Adds the symbols for which the wrapper has no variable."""

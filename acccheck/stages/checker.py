@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..memory_cap import main_device
 from ..minimize.surroundings import keep
 from ..report.log import logger
 from ..session import Session
@@ -114,7 +115,7 @@ class _Check:
             is_new = schedule.is_new(inputs, by_offset=graph.reads_beyond_views)
             if not (is_new or schedule.backward_attempts):
                 return None
-        cap = self._session.settings.max_memory
+        cap = self._session.settings.memory_cap(main_device(inputs.values()))
         self._call = Call.capture(inputs, cap, whole=graph.reads_beyond_views)
         if is_new:
             self._eager = self._run_eagerly(self._call)
