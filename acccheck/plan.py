@@ -92,9 +92,20 @@ class Unit:
     device: str = "cpu"
     # Steps whose outputs its launches read where the slice computes them afresh.
     trusts: tuple[int, ...] = ()
-    # Whether it rounds to 16 bits only as it stores its outputs; if so, the floats in its source.
+    # Whether it rounds to 16 bits only as it stores. If so, the floats in its source, and the ops
+    # of the slice whose results it stores in 16 bits and loads again.
     in_float32: bool = False
     literals: tuple[float, ...] = ()
+    reloaded: tuple[str, ...] = ()
+
+    @property
+    def marked_slice(self) -> Slice:
+        """The slice for a judge that is given `literals`: it calls `verdict.reloaded`."""
+        ops = (
+            dataclasses.replace(op, call=f"reloaded({op.call})") if op.name in self.reloaded else op
+            for op in self.slice.ops
+        )
+        return dataclasses.replace(self.slice, ops=tuple(ops))
 
 
 @dataclass(frozen=True)

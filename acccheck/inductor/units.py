@@ -9,15 +9,15 @@ from collections.abc import Iterator, Sequence
 from ..plan import BLOCK, Output, Slice, Unit
 from ..reference import rng
 from ..skips import Reason, Skip
-from ..verdict.ops import HALF_TYPES
 from .context import Context
 from .held import Binding
+from .reloads import reloaded_values
 from .slicer import Cut, Slicer
 from .spelling import GENERATOR
 from .timeline import Event, callee
 from .values import Value, is_half
 from .variables import Variables
-from .widths import float32_literals
+from .widths import read_widths
 
 
 class UnitBuilder:
@@ -44,8 +44,7 @@ class UnitBuilder:
         texts = [*inputs, *(line for o in results for line in (o.value, *o.store))]
         symbols = self._context.speller.symbols_in(" ".join(texts))
         recipes = self._variables.recipes([*part.symbols, *symbols])
-        literals = self._float32_literals(cut)
-        return Unit(
+        unit = Unit(
             steps=tuple(event.index for event in self._events),
             slice=part,
             variables=self._variables.taken(),
@@ -55,23 +54,23 @@ class UnitBuilder:
             launch=launch,
             device=self._context.device,
             trusts=self._trusted(cut),
-            in_float32=literals is not None,
-            literals=literals or (),
         )
+        return self._with_roundings(unit, cut)
 
-    def _float32_literals(self, cut: Cut) -> tuple[float, ...] | None:
-        """None unless the slice starts from exactly the rounded values that the kernel loads."""
+    def _with_roundings(self, unit: Unit, cut: Cut) -> Unit:
+        """Adds what the kernel's source says of its 16-bit roundings, if it leaves no doubt."""
         definition = self._context.definitions.get(callee(self._last))
         if len(self._events) > 1 or self._last.kind != "generated" or definition is None:
-            return None
+            return unit
         if not any(is_half(value) for value in (*cut.inputs, *cut.formulas)):
-            return None  # there is nothing to gain
-        used = {content for binding in cut.inputs.values() for content in binding.contents}
-        layouts = [self._timeline.layout(v) for c, v in self._last.reads.items() if c not in used]
-        if any(layout is None or layout.dtype in HALF_TYPES for layout in layouts):
-            return None
-        literals = float32_literals(definition)
-        return None if literals is None or self._slicer.may_recompute(cut) else literals
+            return unit  # there is nothing to gain
+        if (widths := read_widths(definition)) is None or self._slicer.may_recompute(cut):
+            return unit
+        if (reloaded := reloaded_values(self._timeline, self._last, cut, widths)) is None:
+            return unit
+        return dataclasses.replace(
+            unit, in_float32=True, literals=widths.literals, reloaded=reloaded
+        )
 
     def _trusted(self, cut: Cut) -> tuple[int, ...]:
         """The second pass of a variance reads the first's mean, though they are one op."""

@@ -49,6 +49,7 @@ import torch
 
 from {PACKAGE} import kernels, replaying
 from {PACKAGE}.reference import eager, memory, registry
+from {PACKAGE}.verdict.literals import reloaded
 
 aten, prims = torch.ops.aten, torch.ops.prims"""
 
@@ -70,7 +71,7 @@ def replay_script(dump: Dump) -> str:
         *map(_kernel, dump.sources),
         *_user_references(dump),
         "# The slice of the FX graph that the kernel was generated from.\n"
-        + program.reference_source(unit.slice, comments=True),
+        + program.reference_source(unit.marked_slice, comments=True),
         "# The launch, as in Inductor's wrapper.\n" + program.launch_source(unit),
         "# The reference's inputs, among the launch's arguments.\n" + program.inputs_source(unit),
         "# Symbolic sizes, from the shapes of the arguments.\n" + program.sizes_source(unit),
@@ -87,6 +88,8 @@ def _settings(dump: Dump) -> Iterator[str]:
     yield f"KERNEL = {dump.kernel!r}"
     yield f"TOLERANCE = {dump.tolerance or None!r}  # or fixed, as in 'rtol=1e-3,atol=1e-5'"
     yield "# The floats in a kernel that rounds to 16 bits only as it stores; None for any other."
+    if dump.unit.reloaded:
+        yield "# In the reference, reloaded() marks each value that it stores and loads again."
     yield f"LITERALS = {dump.unit.literals if dump.unit.in_float32 else None!r}"
     yield f"DEVICE = replaying.choose_device({dump.unit.device!r}, triton={'triton' in backends})"
     if "cpp" in backends:

@@ -14,6 +14,7 @@ from ..plan import BLOCK, Unit
 from ..reference import registry
 from ..settings import Settings
 from ..verdict import Judge
+from ..verdict.literals import reloaded
 
 if TYPE_CHECKING:
     from .schedule import Station
@@ -54,8 +55,9 @@ class Check:
 
     @cached_property
     def judge(self) -> Judge:
-        source, settings = program.reference_source(self.unit.slice), self._settings
-        reference = program.define(source, program.namespace(self.unit.device))["reference"]
+        source, settings = program.reference_source(self.unit.marked_slice), self._settings
+        names = {**program.namespace(self.unit.device), "reloaded": reloaded}
+        reference = program.define(source, names)["reference"]
         literals = self.unit.literals if self.unit.in_float32 else None
         cap = settings.memory_cap(self.unit.device)
         return Judge(reference, settings.tolerance, settings.comparator, cap, literals)

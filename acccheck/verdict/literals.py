@@ -1,15 +1,33 @@
 """For a kernel that computes in float32 throughout: which of eager's 16-bit roundings it can have.
 
-It cannot round an intermediate value. But the compiler may have rounded a constant for it, and
-the numbers in its source tell where that did not happen.
+It rounds an intermediate value only by storing it and loading it again, and the reference marks
+such values with `reloaded`. The compiler may also have rounded a constant for it, and the numbers
+in its source tell where that did not happen.
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
+from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
+
 from .ops import HALF_TYPES, Kind
 from .tape import SCALARS, Step, Tape, round_scalar
+
+
+def reloaded(tensor: Tensor) -> Tensor:
+    """Inside a reference: marks a value that the kernel stores in 16 bits and loads again."""
+    # Not by its class, since a dump's reference has its own copy of this package.
+    recorder = _get_current_dispatch_mode()
+    if (tape := getattr(recorder, "tape", None)) is not None:
+        _marked(tape).add(tape.values[recorder.slot_of(tensor)].storage)  # type: ignore[union-attr]
+    return tensor
+
+
+def _marked(tape: Tape) -> set[int]:
+    """The storages of the marked values."""
+    return vars(tape).setdefault("reloaded", set())  # type: ignore[no-any-return]
 
 
 def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
@@ -31,14 +49,30 @@ def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
         if is_constant and is_half and not is_filled and step.may_round:
             rounded_ahead |= 1 << step.index
 
+    stored = _copies_of(tape, _marked(tape))
+
     def is_possible(index: int, slot: int) -> bool:
         if slot == SCALARS:
             return index in doubtful_scalars or tape.edges[index, slot] not in HALF_TYPES
+        if tape.values[slot].storage in stored:
+            return True
         rematches = index < len(tape.steps) and tape.steps[index].rematch is not None
         return rematches or bool(tape.history(slot).steps & rounded_ahead)
 
     tape.in_float32 = not rounded_ahead
     tape.edges = {edge: dtype for edge, dtype in tape.edges.items() if is_possible(*edge)}
+
+
+def _copies_of(tape: Tape, storages: set[int]) -> set[int]:
+    """These storages, and the copies to which the tape puts their rounding off."""
+    found = set(storages)
+    for step in tape.steps:
+        carried = (slot for slot in step.reads if (step.index, slot) not in tape.edges)
+        if step.kind in (Kind.MOVE, Kind.CAST) and any(
+            tape.values[slot].storage in found for slot in carried
+        ):
+            found.update(tape.values[slot].storage for slot in step.results)
+    return found
 
 
 def _has_exact_scalars(tape: Tape, step: Step, literals: Collection[float]) -> bool:

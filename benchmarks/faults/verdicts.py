@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from acccheck import activation, api
-from acccheck.inductor.widths import float32_literals
+from acccheck.inductor.widths import read_widths
 from acccheck.patching import Patch, PatchSet
 
 from .recording import whole_storage
@@ -59,15 +59,17 @@ def objections(reference, inputs, actual):
 
 
 def replanned(unit, definition):
-    literals = float32_literals(definition)
-    return dataclasses.replace(unit, in_float32=literals is not None, literals=literals or ())
+    if widths := read_widths(definition):
+        return dataclasses.replace(unit, literals=widths.literals)
+    return dataclasses.replace(unit, in_float32=False, literals=(), reloaded=())
 
 
-def checked_run(wrapper, watched=None, edited=None, **settings):
+def checked_run(wrapper, watched=None, edited=None, note=None, **settings):
     """Gives the report, and what the other verdicts say of the `watched` kernel, or of all.
 
     That is a count of their objections, and for each kernel that they judged, who objected.
     `edited` is the watched kernel's definition, which the plan would have been made from.
+    `note` is called with the unit, the inputs and the outputs of each launch of it.
     """
 
     def noted(original):
@@ -83,6 +85,8 @@ def checked_run(wrapper, watched=None, edited=None, **settings):
     def beside(original):
         def judged(judge, inputs, actual):
             if check := next((c for c in checks if vars(c).get("judge") is judge), None):
+                if note:
+                    note(check.unit, inputs, actual)
                 try:
                     found = objections(judge.reference, inputs, actual)
                 except Exception as error:

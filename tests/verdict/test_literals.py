@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from acccheck.verdict import pooled
+from acccheck.verdict.literals import drop_impossible_roundings, reloaded
 from acccheck.verdict.record import record
 from tests.verdict.kernels import aten, computed_in, randn, verdict
 
@@ -35,6 +36,24 @@ def test_a_small_error_in_the_middle_does_not_hide():
 def test_a_constant_is_as_the_source_has_it(function, constant):
     actual = computed_in(torch.float32, lambda x, y: function(x, y, constant), X, Y)
     assert verdict(lambda x, y: function(x, y, 0.3), [X, Y], *actual, literals=[constant]).passed
+
+
+def centred(x, y, store=reloaded, factor=1.0):
+    stored = store(x * y + x)
+    return ((-stored.t() * factor).sum(1) * y.float().mean(0),)
+
+
+def test_only_a_value_that_is_marked_as_reloaded_may_be_rounded():
+    def kernel(**options):
+        return centred(X.float(), Y.float(), lambda value: value.bfloat16().float(), **options)
+
+    assert verdict(centred, [X, Y], *kernel(), literals=()).passed
+    assert not verdict(
+        lambda x, y: centred(x, y, lambda v: v), [X, Y], *kernel(), literals=()
+    ).passed
+    _, tape = record(centred, [X, Y])
+    drop_impossible_roundings(tape, ())
+    assert [tape.steps[index].name for index, _ in tape.edges] == ["mul"]
 
 
 def adam(p, m, v):
