@@ -93,10 +93,24 @@ MODELS = {
 }
 
 
-def workload(name, mode, dtype, device):
-    """A function that runs the compiled model once: inference, or a whole training step."""
+def larger_batch(inputs, times):
+    """The batch so many times over, with other tokens or pixels each time."""
+    inputs = {key: torch.cat([value] * times) for key, value in inputs.items()}
+    if "input_ids" in inputs:
+        ids = inputs["input_ids"].random_(3, TEXT["vocab_size"])
+        inputs["labels"] = ids.masked_fill(inputs["attention_mask"] == 0, -100)
+    return {k: torch.randn_like(v) if v.is_floating_point() else v for k, v in inputs.items()}
+
+
+def workload(name, mode, dtype, device, large=False):
+    """A function that runs the compiled model once: inference, or a whole training step.
+
+    A `large` one has a batch that gives its activations more than 2**20 elements.
+    """
     torch.manual_seed(0)
     model, inputs = MODELS[name]()
+    if large:
+        inputs = larger_batch(inputs, 768 if "input_ids" in inputs else 288)
     model.to(device, dtype).train(mode == "training")
     inputs = {k: v.to(device, dtype if v.is_floating_point() else None) for k, v in inputs.items()}
     compiled = torch.compile(model)

@@ -11,6 +11,10 @@ fault is caught if that kernel is named, and no other.
 Two other verdicts get the same inputs, outputs and eager reference: torch_npu's fixed tolerances,
 and `torch._dynamo.utils.same` with a float64 reference. They are credited whenever they object to
 the edited kernel, even if they object to it unedited, or to others as well.
+
+With --large the batches grow, and faults go only into kernels that have an argument of more than
+2**20 elements. That is too slow for the interpreter. There, a low ACCCHECK_MAX_MEMORY makes the
+verdict work in pieces on the small models; every ACCCHECK_* setting applies as it does to any run.
 """
 
 import argparse
@@ -22,11 +26,14 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import torch
 
 from benchmarks.zoo import NAMES
 
+from .mutations import KINDS
+from .planting import Options, Workload
 from .tables import print_misses, print_table
 from .workers import Results, work
 
@@ -48,6 +55,16 @@ def parse_arguments():
     )
     dtypes = ["float32", "bfloat16"]
     parser.add_argument("--dtypes", nargs="+", default=dtypes, choices=dtypes)
+    parser.add_argument("--kinds", nargs="+", default=KINDS, choices=KINDS)
+    parser.add_argument("--large", action="store_true", help="tensors of millions of elements")
+    parser.add_argument(
+        "--alone",
+        action="store_true",
+        help="check the edited kernel only: quicker, but no other kernel can be named wrongly",
+    )
+    parser.add_argument(
+        "--keep", type=Path, help="save the misses in this folder, for benchmarks.faults.kept"
+    )
     parser.add_argument("--seconds", type=float, help="stop then and report; 170 for cuda")
     parser.add_argument("--json", type=argparse.FileType("w"), help="write every fault there")
     args = parser.parse_args()
@@ -61,7 +78,11 @@ def parse_arguments():
 def main():
     args = parse_arguments()
     device = "cuda" if args.backend == "cuda" else "cpu"
-    workloads = list(itertools.product(args.models, args.dtypes, [device]))
+    pairs = itertools.product(args.models, args.dtypes)
+    workloads = [Workload(model, dtype, device, args.large) for model, dtype in pairs]
+    options = Options(args.seed, tuple(args.kinds), args.alone, args.keep)
+    if args.keep:
+        args.keep.mkdir(parents=True, exist_ok=True)
     tasks, results = queue.SimpleQueue(), Results()
     for at, workload in enumerate(workloads):
         tasks.put((workload, range(len(range(at, args.faults, len(workloads))))))
@@ -70,7 +91,7 @@ def main():
     os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_COMPILE_THREADS="1")
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(args.jobs) as threads:
         os.environ["ACCCHECK_DIR"] = folder
-        jobs = [threads.submit(work, tasks, args.seed, deadline, results) for _ in range(args.jobs)]
+        jobs = [threads.submit(work, tasks, options, deadline, results) for _ in range(args.jobs)]
         for job in jobs:
             job.result()
     if args.json:
@@ -81,7 +102,9 @@ def main():
         print("DID NOT RUN:", line)
     print(
         f"{len(results.faults)} of {args.faults} faults and {len(results.clean)} of"
-        f" {len(workloads)} models ran; seed {args.seed}, torch {torch.__version__}"
+        f" {len(workloads)} models ran; seed {args.seed}, torch {torch.__version__},"
+        f" memory cap {os.environ.get('ACCCHECK_MAX_MEMORY') or 'as by default'},"
+        f" {sum(os.times()[:4]):.0f} s of CPU time"
     )
     return 1 if results.broken or not results.faults else 0
 

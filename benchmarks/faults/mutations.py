@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 KINDS = ("operator", "constant", "index", "mask", "store", "scale")
-SCALE = 1.001
+# One step of bfloat16 is 0.4% to 0.8%, so all but the last move a value by less than a step.
+FACTORS = (0.999, 1.001, 1.002, 1.004, 1.01)
 
 _NAME = r"\w*tmp\w+"
 _NUMBER = r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?"
@@ -36,6 +37,12 @@ class Edit:
     row: int
     old: str
     new: str
+
+    @property
+    def factor(self) -> float | None:
+        """By how much a fault of the kind `scale` multiplies."""
+        added = (f for f in FACTORS if self.new.count(str(f)) > self.old.count(str(f)))
+        return next(added) if self.kind == "scale" else None
 
     def apply(self, source: str) -> str:
         lines = source.split("\n")
@@ -108,6 +115,11 @@ class _Rules:
 
     constants: tuple[str, ...]
     one_less: str
+    scaled: Callable[[str, float], Iterator[str]]
+
+    def scale(self, line: str) -> Iterator[str]:
+        for factor in FACTORS:
+            yield from self.scaled(line, factor)
 
     def operator(self, line: str) -> Iterator[str]:
         for match in re.finditer(rf"{_NAME} (\S\S?) (?={_NAME})", line):
@@ -161,12 +173,12 @@ class _Triton(_Rules):
     def store(self, line: str) -> Iterator[str]:
         yield from _each(r"^(\s*)tl\.(?:store|atomic_add)\(.*", line, r"\1pass")
 
-    def scale(self, line: str) -> Iterator[str]:
+    def scaled(self, line: str, factor: float) -> Iterator[str]:
         stored = re.match(r"\s*tl\.(?:store|atomic_add)\((\w+)", line)
         if stored and stored[1] in self._floats:
-            yield from _each(rf"\), ({_NAME}),", line, rf"), \1 * {SCALE},")
+            yield from _each(rf"\), ({_NAME}),", line, rf"), \1 * {factor},")
         computed = rf"= (\(?{_NAME} / {_NAME}\)?|\w+\.(?:exp|log|tanh|erf|rsqrt)\({_NAME}\))$"
-        yield from _each(computed, line, rf"= \1 * {SCALE}")
+        yield from _each(computed, line, rf"= \1 * {factor}")
 
 
 class _Cpp(_Rules):
@@ -194,12 +206,12 @@ class _Cpp(_Rules):
         stores = r"\w+\.store\(\w*ptr\d|\w*ptr\d+\[.*\] \+?= |atomic_add\w*[<(]"
         yield from _each(rf"^(\s*)(?:{stores}).*;$", line, r"\1;")
 
-    def scale(self, line: str) -> Iterator[str]:
-        scaled = rf"(\1 * decltype(\1)({SCALE}f))"
+    def scaled(self, line: str, factor: float) -> Iterator[str]:
+        scaled = rf"(\1 * decltype(\1)({factor}f))"
         if self._floats.intersection(re.findall(r"(?:store\(|^\s*)(\w*ptr\d+)", line)):
             yield from _each(rf"({_NAME})(?=\.store\()", line, scaled)
-            yield from _each(r"\] = (.*);$", line, rf"] = \1 * {SCALE}f;")
+            yield from _each(r"\] = (.*);$", line, rf"] = \1 * {factor}f;")
         if "convert<at::BFloat16" in line:
             yield from _each(rf"\(({_NAME})\)(?=;$)", line, f"({scaled})")
         if re.search(rf"= {_NAME}(?: / {_NAME}|\.(?:exp|log|tanh|erf|rsqrt)\(\));$", line):
-            yield from _each(rf"= (({_NAME}).*);", line, rf"= \1 * decltype(\2)({SCALE}f);")
+            yield from _each(rf"= (({_NAME}).*);", line, rf"= \1 * decltype(\2)({factor}f);")

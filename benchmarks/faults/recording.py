@@ -79,6 +79,11 @@ class Kernel:
         """Built as a mutant is, so that the edit is the only difference."""
         return self.memory_after(self.build(self.definition.source))
 
+    @property
+    def largest(self):
+        """The number of elements in its largest argument."""
+        return max(a.numel() for args in self.launches for a in args if torch.is_tensor(a))
+
     def build(self, source):
         if self.definition.backend == "cpp":
             return kernels.cpp_kernel(self.definition.argtypes, source)
@@ -111,7 +116,7 @@ def whole_storage(tensor):
     return memory if tensor.dtype == torch.bool else memory.view(tensor.dtype)
 
 
-def record_wrappers(model, dtype, device):
+def record_wrappers(model, dtype, device, large=False):
     from benchmarks.models import workload
 
     def attach(original):
@@ -142,7 +147,7 @@ def record_wrappers(model, dtype, device):
         Patch("torch._inductor.output_code:CompiledFxGraph.__call__", call),
     ]
     with acccheck.checking(stages=False, kernels="!*"), PatchSet(patches):
-        step = workload(model, "training", getattr(torch, dtype), device)
+        step = workload(model, "training", getattr(torch, dtype), device, large)
         for _ in range(STEPS):
             wrappers.clear()
             step()

@@ -33,6 +33,8 @@ def print_table(backend, results):
     for key in ("kind", "dtype", "phase"):
         for value in sorted({fault[key] for fault in faults}):
             groups[value] = [fault for fault in faults if fault[key] == value]
+    for factor in sorted({fault["factor"] for fault in faults} - {None}):
+        groups[f"scale by {factor}"] = [fault for fault in faults if fault["factor"] == factor]
     groups["moves no element by over 1 ulp"] = list(filter(one_unit, faults))
     groups["the others"] = list(itertools.filterfalse(one_unit, faults))
     fair = [fault for fault in faults if not fault["failed_unedited_by"]]

@@ -50,26 +50,26 @@ class Results:
     broken: list = dataclasses.field(default_factory=list)
 
 
-def work(tasks, seed, deadline, results):
+def work(tasks, options, deadline, results):
     with contextlib.closing(Worker(deadline)) as worker, contextlib.suppress(queue.Empty):
         while not worker.late:
-            run_workload(worker, *tasks.get_nowait(), seed, results)
+            run_workload(worker, *tasks.get_nowait(), options, results)
 
 
-def run_workload(worker, workload, numbers, seed, results):
+def run_workload(worker, workload, numbers, options, results):
     def attempt(what, function, *args):
         try:
             return worker.call(function, workload, *args)
         except Exception as error:
             if not worker.late:
-                results.broken.append(f"{' '.join(workload)}, {what}: {error!r:.300}")
+                results.broken.append(f"{workload}, {what}: {error!r:.300}")
                 print(traceback.format_exc()[-3000:], file=sys.stderr, flush=True)
 
     start = time.monotonic()
     if (counts := attempt("the unedited model", false_alarms)) is None:
         return
-    results.clean.append((workload[1], counts))
-    print(*workload, f"ready in {time.monotonic() - start:.0f} s:", dict(counts), flush=True)
+    results.clean.append((workload.dtype, counts))
+    print(workload, f"ready in {time.monotonic() - start:.0f} s:", dict(counts), flush=True)
     for number in numbers:
-        if not worker.late and (fault := attempt(f"fault {number}", plant, seed, number)):
+        if not worker.late and (fault := attempt(f"fault {number}", plant, options, number)):
             results.faults.append(fault)

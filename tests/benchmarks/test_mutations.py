@@ -2,7 +2,7 @@ import ast
 
 import pytest
 
-from benchmarks.faults.mutations import KINDS, edits
+from benchmarks.faults.mutations import FACTORS, KINDS, edits
 
 TRITON = """
 @triton_heuristics.pointwise(triton_meta={'signature': {'out_ptr0': '*bf16', 'out_ptr1': '*i64'}})
@@ -87,8 +87,15 @@ def test_a_negative_offset_keeps_its_coordinates():
 
 def test_only_floats_are_scaled():
     assert new_lines("triton", "scale", "") == [
-        "tl.store(out_ptr0 + (x0 + 8*x1), tmp6 * 1.001, xmask)"
+        f"tl.store(out_ptr0 + (x0 + 8*x1), tmp6 * {factor}, xmask)" for factor in FACTORS
     ]
     assert new_lines("cpp", "scale", "32L") == [
-        "out_ptr0[static_cast<int64_t>(32L)] = tmp2 * 1.001f;"
+        f"out_ptr0[static_cast<int64_t>(32L)] = tmp2 * {factor}f;" for factor in FACTORS
     ]
+
+
+@pytest.mark.parametrize("backend", SOURCES)
+def test_a_scale_knows_its_factor(backend):
+    found = edits(SOURCES[backend], backend)
+    assert {edit.factor for edit in found if edit.kind != "scale"} == {None}
+    assert {edit.factor for edit in found if edit.kind == "scale"} == {*FACTORS, 0.999, 1.001}
