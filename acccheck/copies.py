@@ -51,20 +51,32 @@ def copy_values(
     None copies all of it. Other values pass through.
     """
     copies = list(values)
-    groups: defaultdict[object, list[int]] = defaultdict(list)
     for index, value in enumerate(values):
-        if has_memory(value):
-            groups[value.device, storage_key(value)].append(index)
-        elif isinstance(value, torch.Tensor) and not value.is_meta:
+        if isinstance(value, torch.Tensor) and not (has_memory(value) or value.is_meta):
             copies[index] = value.detach().to(device or value.device, copy=True)
-    for indices in groups.values():
+    for indices in by_storage(values):
         tensors = [values[index] for index in indices]
-        start, end = _extent(tensors, margin)
+        start, end = extent(tensors, margin)
         memory = raw_bytes(tensors[0], start, end).to(device or tensors[0].device, copy=True)
         for index, tensor in zip(indices, tensors, strict=True):
             offset = (span(tensor)[0] - start) // tensor.element_size() if tensor.numel() else 0
             copies[index] = tensor_on(memory, offset=offset, **description(tensor))
     return copies
+
+
+def bytes_to_copy(values: Sequence[Any], margin: int | None = 0) -> int:
+    """What `copy_values` allocates for these values."""
+    extents = (extent([values[i] for i in indices], margin) for indices in by_storage(values))
+    return sum(end - start for start, end in extents)
+
+
+def by_storage(values: Sequence[Any]) -> list[list[int]]:
+    """The positions of the tensors among the values, in one group for each storage."""
+    groups: defaultdict[object, list[int]] = defaultdict(list)
+    for index, value in enumerate(values):
+        if has_memory(value):
+            groups[value.device, storage_key(value)].append(index)
+    return list(groups.values())
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,7 +112,8 @@ def tensor_on(
     return torch._neg_view(tensor) if neg else tensor
 
 
-def _extent(tensors: list[torch.Tensor], margin: int | None) -> tuple[int, int]:
+def extent(tensors: Sequence[torch.Tensor], margin: int | None) -> tuple[int, int]:
+    """The bytes of their storage that hold these tensors and a margin, from an aligned start."""
     total = tensors[0].untyped_storage().nbytes()
     if margin is None:
         return 0, total

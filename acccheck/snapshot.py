@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import zipfile
-from dataclasses import dataclass
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .copies import copy_values, description, has_memory, raw_bytes, storage_key, tensor_on
+from .copies import (
+    by_storage,
+    copy_values,
+    description,
+    extent,
+    has_memory,
+    span,
+    storage_key,
+    tensor_on,
+)
 from .errors import InputError
 from .files import atomic
+from .integrity import require_archive
+from .reference.memory import poison
+
+if TYPE_CHECKING:
+    from .verdict import Verdict
 
 FORMAT = 1
 _KIND = "acccheck snapshot"
@@ -19,10 +35,18 @@ _KIND = "acccheck snapshot"
 MAX_BYTES = 256 * 2**30
 # A kernel that strays outside an argument should find the same neighbours in the replay.
 MARGIN = 2**16
+# A larger file is mapped instead of read, so that only the pages in use take memory.
+_MAX_READ_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
 class Snapshot:
+    """One launch, as `replay.py` needs it: its arguments, and optionally its results.
+
+    Saving copies nothing on the CPU, and one storage at a time from a GPU. The bytes of an output
+    are stored once: the argument that receives it, one of `fresh`, shares them with `actual`.
+    """
+
     name: str  # of the kernel or graph
     invocation: int
     arguments: dict[str, Any]  # tensors and numbers, as they were before the launch
@@ -32,17 +56,30 @@ class Snapshot:
     # The arguments that were on the CPU; None if those are the ones that are now.
     # The others go to the device that a replay runs on.
     on_cpu: frozenset[str] | None = None
+    # The arguments that the launch only writes. They may hold its results.
+    fresh: frozenset[str] = frozenset()
+    # For each wrong output, the position of its worst element; empty if its form is wrong.
+    worst: dict[int, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
         """Roughly the bytes that `save` writes."""
-        values = (*self.arguments.values(), *self.actual, *self.expected)
-        return sum(value.numel() * value.element_size() for value in values if has_memory(value))
+        memory = self._memory()
+        results = (*self.actual, *self.expected)
+        apart = [value for value in results if has_memory(value) and not memory.include(value)]
+        return sum(map(len, memory.blocks)) + sum(value.nbytes for value in apart)
+
+    def with_results(self, actual: Sequence[Any], verdict: Verdict | None) -> Snapshot:
+        """The same launch, with what the kernel gave and what the verdict says of it."""
+        worst = {
+            wrong.output: wrong.samples[0].position if wrong.samples else ()
+            for wrong in (verdict.mismatches if verdict else ())
+        }
+        expected = verdict.expected if verdict else ()
+        return replace(self, actual=tuple(actual), expected=expected, worst=worst)
 
     def save(self, path: Path) -> None:
-        margin = None if self.whole_storage else MARGIN
-        values = copy_values(list(self.arguments.values()), device="cpu", margin=margin)
-        memory = _Memory()
+        memory = self._memory()
         data = {
             "kind": _KIND,
             "format": FORMAT,
@@ -50,10 +87,14 @@ class Snapshot:
             "invocation": self.invocation,
             "whole_storage": self.whole_storage,
             "on_cpu": sorted(self._host_names()),
-            "arguments": dict(zip(self.arguments, map(memory.describe, values), strict=True)),
-            "memory": memory.blocks,
-            "actual": [_compact(value) for value in self.actual],
-            "expected": [_compact(value) for value in self.expected],
+            "fresh": sorted(self.fresh),
+            "worst": self.worst,
+            "arguments": {name: memory.describe(value) for name, value in self.arguments.items()},
+            "memory": [
+                _View(block, torch.uint8, 0, (len(block),), (1,)) for block in memory.blocks
+            ],
+            "actual": [memory.result(value) for value in self.actual],
+            "expected": [memory.result(value) for value in self.expected],
         }
         with atomic(path) as file:
             try:
@@ -78,39 +119,106 @@ class Snapshot:
                 expected=tuple(data["expected"]),
                 whole_storage=bool(data["whole_storage"]),
                 on_cpu=frozenset(data["on_cpu"]),
+                fresh=frozenset(data.get("fresh", ())),
+                worst={int(at): tuple(place) for at, place in data.get("worst", {}).items()},
             )
         except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             raise InputError(f"{path} is damaged ({type(error).__name__}: {error})") from None
 
-    def arguments_on(self, device: torch.device | str) -> dict[str, Any]:
-        """A copy of the arguments for one launch to overwrite."""
-        copies: dict[str, Any] = {}
+    def arguments_on(self, device: torch.device | str, *, copy: bool = True) -> dict[str, Any]:
+        """A copy of the arguments for one launch to overwrite, with its outputs poisoned.
+
+        Without `copy` they are only for reading, and those that are in place stay as they are.
+        """
+        placed = dict(self.arguments)
         for place, on_cpu in (("cpu", True), (device, False)):
-            names = [name for name in self.arguments if (name in self._host_names()) == on_cpu]
-            values = copy_values([self.arguments[n] for n in names], device=place, margin=None)
-            copies.update(zip(names, values, strict=True))
-        return {name: copies[name] for name in self.arguments}
+            if copy or torch.device(place).type != "cpu":
+                names = [name for name in placed if (name in self._host_names()) == on_cpu]
+                values = copy_values([placed[name] for name in names], device=place, margin=None)
+                placed.update(zip(names, values, strict=True))
+        for name in self.fresh if copy else ():
+            poison(placed[name])
+        return placed
 
     def _host_names(self) -> frozenset[str]:
         if self.on_cpu is not None:
             return self.on_cpu
         return frozenset(n for n, v in self.arguments.items() if torch.is_tensor(v) and v.is_cpu)
 
+    def _memory(self) -> _Memory:
+        return _Memory(list(self.arguments.values()), None if self.whole_storage else MARGIN)
+
+
+@dataclass(frozen=True)
+class _View:
+    """Is saved as a tensor on a block of bytes: torch.save refuses aliases of different dtypes."""
+
+    block: torch.UntypedStorage
+    dtype: torch.dtype
+    offset: int
+    size: Sequence[int]
+    stride: Sequence[int]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        layout = self.offset, self.size, self.stride
+        return torch._utils._rebuild_tensor_v3, (
+            self.block,
+            *layout,
+            False,
+            OrderedDict(),
+            self.dtype,
+        )
+
 
 class _Memory:
-    """Tensors go as bytes and descriptions: torch.save refuses aliases of different dtypes."""
+    """The parts of storages that go into the file. Each block is a view, on its own device."""
 
-    def __init__(self) -> None:
-        self.blocks: list[torch.Tensor] = []
-        self._index: dict[int, int] = {}
+    def __init__(self, arguments: Sequence[Any], margin: int | None) -> None:
+        self.blocks: list[torch.UntypedStorage] = []
+        self._places: list[tuple[object, int, int]] = []  # the storage, start and end of each
+        for indices in by_storage(arguments):
+            tensors = [arguments[index] for index in indices]
+            self._add(tensors[0], *extent(tensors, margin))
 
-    def describe(self, value: Any) -> Any:
-        if not has_memory(value):
+    def describe(self, argument: Any) -> Any:
+        if (found := self._find(argument)) is None:
+            return _compact(argument)
+        return {"memory": found[0], "offset": found[1], **description(argument)}
+
+    def include(self, result: Any) -> bool:
+        """Whether a result can be saved as it lies. If so, a block holds it from now on."""
+        if not (has_memory(result) and result.numel()) or result.is_conj() or result.is_neg():
+            return False
+        start, end = span(result)
+        if self._find(result) is None and end - start <= result.nbytes:
+            self._add(result, start, end)
+        return self._find(result) is not None
+
+    def result(self, value: Any) -> Any:
+        if not (self.include(value) and (found := self._find(value))):
             return _compact(value)
-        block = self._index.setdefault(storage_key(value), len(self.blocks))
-        if block == len(self.blocks):
-            self.blocks.append(raw_bytes(value, 0, value.untyped_storage().nbytes()))
-        return {"memory": block, "offset": value.storage_offset(), **description(value)}
+        block, offset = self.blocks[found[0]], found[1]
+        return _View(block, value.dtype, offset, tuple(value.shape), value.stride())
+
+    def _add(self, tensor: torch.Tensor, start: int, end: int) -> None:
+        block = tensor.untyped_storage()[start:end]
+        # torch.save brings one storage at a time to the host. This makes it load there, too.
+        block._fake_device = "cpu"
+        self.blocks.append(block)
+        self._places.append(((tensor.device, storage_key(tensor)), start, end))
+
+    def _find(self, value: Any) -> tuple[int, int] | None:
+        """The block that holds a tensor, and the tensor's offset in it."""
+        if not has_memory(value):
+            return None
+        (first, last), item = span(value), value.element_size()
+        for index, (storage, start, end) in enumerate(self._places):
+            if storage == (value.device, storage_key(value)):
+                if not value.numel():
+                    return index, 0
+                if start <= first and last <= end and (first - start) % item == 0:
+                    return index, (first - start) // item
+        return None
 
 
 def _rebuild(value: Any, blocks: list[torch.Tensor]) -> Any:
@@ -137,14 +245,15 @@ def _read(path: Path) -> dict[str, Any]:
             size = sum(entry.file_size for entry in archive.infolist())
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except zipfile.BadZipFile:
+    except (zipfile.BadZipFile, NotImplementedError, ValueError):
         raise InputError(f"{path} is truncated, or is not a snapshot of acccheck") from None
     if size > MAX_BYTES:
         raise InputError(f"{path} is larger than a snapshot may be ({MAX_BYTES >> 30} GB)")
     if size > path.stat().st_size:  # torch.save never compresses, and this could fill the memory
         raise InputError(f"{path} unpacks to more than its size, so it is no snapshot of acccheck")
+    require_archive(path)
     try:
-        data = torch.load(path, map_location="cpu", weights_only=True)
+        data = torch.load(path, map_location="cpu", weights_only=True, mmap=size > _MAX_READ_BYTES)
     except Exception:
         raise InputError(f"{path} is damaged, or is not a snapshot of acccheck") from None
     if not isinstance(data, dict) or data.get("kind") != _KIND:

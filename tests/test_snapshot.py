@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.utils.serialization
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -63,6 +64,45 @@ def test_a_round_trip_keeps_values_strides_alignment_and_aliasing(tmp_path_facto
 def test_a_slice_of_a_large_storage_is_saved_without_the_rest(tmp_path):
     Snapshot("kernel", 1, {"x": torch.zeros(10**7)[5000:5010]}).save(tmp_path / "data.pth")
     assert (tmp_path / "data.pth").stat().st_size < 200_000
+
+
+@pytest.mark.parametrize("mapped", [False, True])
+def test_an_output_is_stored_once_and_nothing_is_copied_to_save_it(tmp_path, mapped):
+    x, path = torch.randn(300, 500).bfloat16(), tmp_path / "data.pth"
+    out = x * 2
+    saved = Snapshot("k", 1, {"x": x, "out": out}, (out.t(),), (x + 1,), fresh=frozenset({"out"}))
+    with torch.profiler.profile(profile_memory=True) as profile:
+        saved.save(path)
+    assert max((event.cpu_memory_usage for event in profile.events()), default=0) < x.nbytes / 10
+    assert saved.size == 3 * x.nbytes < path.stat().st_size < 3.1 * x.nbytes
+    assert torch.equal(torch.load(path, weights_only=True)["actual"][0], out.t())
+    with mock.patch.object(snapshot, "_MAX_READ_BYTES", 0 if mapped else 2**30):
+        loaded = Snapshot.load(path)
+    arguments = loaded.arguments_on("cpu")
+    assert arguments["out"].isnan().all() and torch.equal(arguments["x"], x)
+    assert torch.equal(loaded.actual[0], out.t()) and torch.equal(loaded.expected[0], x + 1)
+
+
+def test_a_snapshot_saved_without_crcs_loads(tmp_path):
+    with torch.utils.serialization.config.patch({"save.compute_crc32": False}):
+        Snapshot("kernel", 1, {"x": torch.ones(99)}).save(tmp_path / "data.pth")
+    assert Snapshot.load(tmp_path / "data.pth").arguments["x"].sum() == 99
+
+
+def test_no_flipped_byte_changes_what_is_loaded(tmp_path):
+    path, x = tmp_path / "data.pth", torch.arange(40.0)
+    Snapshot("kernel", 1, {"x": x}).save(path)
+    whole, refused = path.read_bytes(), 0
+    for at in range(0, len(whole), 3):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x84]) + whole[at + 1 :])
+        try:
+            loaded = Snapshot.load(path)
+        except InputError:
+            refused += 1
+        else:
+            assert (loaded.name, loaded.invocation) == ("kernel", 1)
+            assert torch.equal(loaded.arguments["x"], x)
+    assert refused > x.nbytes / 3
 
 
 def test_arguments_that_were_on_a_device_go_back_to_one(tmp_path):

@@ -5,13 +5,20 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..errors import InputError
+from ..integrity import require_whole
 from ..report.support import PACKAGE
 
 SCRIPT = "replay.py"
 
 
 def locate(path: Path) -> tuple[Path, Path | None]:
-    """The dump's folder, and the snapshot if the path is one."""
+    """The dump's folder, and the snapshot if the path is one. A damaged dump is refused."""
+    folder, snapshot = _find(path)
+    require_whole(folder)
+    return folder, snapshot
+
+
+def _find(path: Path) -> tuple[Path, Path | None]:
     if not path.exists():
         raise InputError(f"{path} does not exist")
     if path.is_file():

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from ..integrity import CHECKSUMS, SUPPORT, require_archive
 from .locate import SCRIPT, locate
 
 
@@ -19,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folder, snapshot = locate(args.path)
+    if not (folder / SUPPORT / CHECKSUMS).exists():
+        # An earlier release wrote it, and its own reader would judge damaged bytes.
+        from ..replaying import find_snapshot
+
+        require_archive(snapshot or find_snapshot(folder))
     paths = [path.absolute() for path in (folder / SCRIPT, snapshot) if path]
     status = subprocess.run([sys.executable, *paths], check=False).returncode
     if status not in (0, 1, 2):

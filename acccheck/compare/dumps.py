@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..integrity import require_whole
 from ..intermediates import catalogue, provenance
 from ..intermediates.catalogue import Catalogue, Node, StageValues, Value
 from ..intermediates.recording import stage_values
@@ -73,6 +74,7 @@ class Dump:
                 )
                 found.append((listed.number, side))
             else:
+                require_whole(folder)
                 dump = GraphDump.load(folder)
                 names.append(name := dump.snapshot.name)
                 if is_wanted(name, wanted):

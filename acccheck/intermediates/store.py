@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..files import atomic
+from ..integrity import require_archive
 from .catalogue import Value
 
 FOLDER = "tensors"
@@ -34,6 +35,7 @@ class Store:
     def __init__(self, folder: Path, reserve: Callable[[int], bool] = lambda size: True) -> None:
         """`folder` holds `values.json`. `reserve` tells whether so many bytes may be written."""
         self._folder, self._reserve = folder / FOLDER, reserve
+        self._checked: set[Path] = set()
 
     def put(self, value: Value, tensor: Tensor) -> Value:
         """The value with its form, and with its file or the reason why it has none."""
@@ -61,6 +63,9 @@ class Store:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         except Exception:
             raise InputError(f"{path} is damaged") from None
+        if path not in self._checked:
+            require_archive(path)
+            self._checked.add(path)
         if not isinstance(tensor, Tensor) or tuple(tensor.shape) != value.shape:
             raise InputError(f"{path} is not the tensor that the dump lists")
         return tensor

@@ -100,7 +100,7 @@ def _kernel_case(folder: Path, given: Path | None) -> Case:
         anchor=anchor,
         tolerance=dump.tolerance,
         options=_chosen_options(dump.options, device),
-        failed=bool(dumped.snapshot.expected),
+        failed=bool(dumped.snapshot.expected or dumped.snapshot.worst),
         findings=tuple(findings),
     )
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .. import plan
 from ..errors import InputError
 from ..files import write_text
+from ..integrity import with_checksum
 from ..report.log import logger
 from ..report.results import Failure
 from ..settings import interpreting
@@ -59,6 +60,7 @@ def load(folder: Path) -> Subject | None:
         data = json.loads(path.read_bytes())
         if data["format"] > FORMAT:
             raise InputError(f"{path} has format {data['format']}; upgrade acccheck to read it")
+        data.pop("checksum", None)
         stored = plan.from_data(_Stored, data)
         snapshot = Snapshot.load(folder / Path(stored.snapshot).name)
         values = snapshot.arguments_on(require_device(stored.recipe.device))
@@ -90,7 +92,7 @@ def _write(session: Session, failure: Failure, recipe: Recipe, call: Call) -> No
             return
         snapshot.save(path)
     stored = _Stored(recipe, path.name, tuple(call.arguments))
-    write_text(path.with_name(FILE), plan.to_json(stored, indent=1) + "\n")
+    write_text(path.with_name(FILE), with_checksum(plan.to_json(stored, indent=1)))
 
 
 def _recipe(graph: GraphCopy, call: Call, compiler: Any) -> Recipe:

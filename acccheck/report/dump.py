@@ -12,6 +12,7 @@ from .. import plan
 from ..definitions import Definition
 from ..errors import InputError
 from ..files import write_text
+from ..integrity import with_checksum
 from .support import copy_support
 
 FORMAT = 1
@@ -47,14 +48,17 @@ def write(folder: Path, dump: Dump) -> None:
     from .script import replay_script
 
     copy_support(folder)
-    write_text(folder / DESCRIPTION, plan.to_json(dump, indent=1) + "\n")
+    describe(folder, dump)
     write_text(folder / SCRIPT, replay_script(dump))
+
+
+def describe(folder: Path, dump: Dump) -> None:
+    write_text(folder / DESCRIPTION, with_checksum(plan.to_json(dump, indent=1)))
 
 
 def name_suspects(folder: Path, suspects: tuple[str, ...]) -> None:
     """They are found after the folder is written, so that nothing can cost the user the dump."""
-    named = dataclasses.replace(read(folder), suspects=suspects)
-    write_text(folder / DESCRIPTION, plan.to_json(named, indent=1) + "\n")
+    describe(folder, dataclasses.replace(read(folder), suspects=suspects))
 
 
 def read(folder: Path) -> Dump:
@@ -63,6 +67,7 @@ def read(folder: Path) -> Dump:
         data = json.loads(path.read_bytes())
         if data["format"] > FORMAT:
             raise InputError(f"{path} has format {data['format']}; upgrade acccheck to read it")
+        data.pop("checksum", None)
         return plan.from_data(Dump, data)
     except InputError:
         raise

@@ -46,6 +46,9 @@ class RunFolder:
     def relative(self, path: Path) -> str:
         return path.relative_to(self.path()).as_posix()
 
+    def has_room(self, size: int) -> bool:
+        return size <= self._bytes_left
+
     def reserve(self, size: int) -> bool:
         """Whether tensors of this many bytes may still be saved."""
         with self.writing():

@@ -19,16 +19,22 @@ from .support import PACKAGE
 PREAMBLE = """\
 import os
 import sys
+from pathlib import Path
 
 
 def cannot_run(kind, error, traceback):
-    print(f"cannot run: {kind.__name__}: {error}", file=sys.stderr)
+    cause = error if kind.__name__ == "InputError" else f"{kind.__name__}: {error}"
+    print(f"cannot run: {cause}", file=sys.stderr)
     sys.exit(2)
 
 
 if __name__ == "__main__":
     sys.excepthook = cannot_run
     os.environ.update(ACCCHECK="0", ACCCHECK_FALLBACK="", ACCCHECK_INTERPRET="0")
+    sys.path.insert(0, str(Path(__file__).resolve().parent))
+    from replay_support.integrity import require_runnable
+
+    require_runnable(Path(__file__).resolve())
 """
 
 _DOCSTRING = '''\

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import functools
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-PACKAGE = "replay_support"
+from ..integrity import CHECKSUMS, SUPPORT, checksum
+
+PACKAGE = SUPPORT
 # These import nothing but each other, by relative imports, and torch, numpy or Triton.
 PORTABLE = (
     *("copies.py", "errors.py", "files.py", "kernels.py", "memory_cap.py", "patching.py"),
     *("replaying.py", "skips.py", "snapshot.py", "tolerance.py"),
-    *("interpreter", "reference", "verdict"),
+    *("integrity.py", "interpreter", "reference", "verdict"),
 )
 _ROOT = Path(__file__).parent.parent
 
 
 def copy_support(folder: Path, extra: Iterable[str] = ()) -> None:
     """`extra` are further files or packages, relative to acccheck's own folder."""
-    for file in _files([*PORTABLE, *extra]):
-        target = folder / PACKAGE / file.relative_to(_ROOT)
+    contents = {
+        file.relative_to(_ROOT).as_posix(): file.read_bytes()
+        for file in _files([*PORTABLE, *extra])
+    }
+    contents["__init__.py"] = b'"""What replay.py needs of acccheck."""\n'
+    checksums = {name: checksum(content) for name, content in contents.items()}
+    contents[CHECKSUMS] = json.dumps(checksums, indent=1).encode()
+    for name, content in contents.items():
+        target = folder / PACKAGE / name
         target.parent.mkdir(parents=True, exist_ok=True)
-        target.write_bytes(file.read_bytes())
-    (folder / PACKAGE / "__init__.py").write_text('"""What replay.py needs of acccheck."""\n')
+        target.write_bytes(content)
 
 
 @functools.cache

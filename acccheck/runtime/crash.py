@@ -30,7 +30,7 @@ from ..skips import reason_for
 from ..snapshot import Snapshot
 from .call import Hooks
 from .check import Check
-from .dumping import describe, saved_bytes
+from .dumping import describe
 from .evidence import Evidence
 from .isolation import isolated, wait_for
 from .keeper import Keeper
@@ -152,11 +152,11 @@ class _Flight:
                 self._folder = self._session.folder.subfolder(FOLDER)
             copy_support(self._folder)
         folder, self._devices = self._folder, devices
-        fits = saved_bytes(snapshot.arguments.values()) <= self._session.settings.max_disk
+        fits = snapshot.size <= self._session.settings.max_disk
         # Without room for the inputs, the name is still worth having.
         with self._session.folder.writing():
             if script:
-                write_text(folder / dump.DESCRIPTION, plan.to_json(script, indent=1) + "\n")
+                dump.describe(folder, script)
                 write_text(folder / dump.SCRIPT, replay_script(script))
             if fits:
                 snapshot.save(folder / dump.FIRST)

@@ -5,12 +5,10 @@ from __future__ import annotations
 import ast
 import dataclasses
 import functools
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from .. import kernels
-from ..copies import has_memory, span
 from ..definitions import Definition, definitions
 from ..plan import Unit
 from ..report import dump
@@ -19,6 +17,11 @@ from ..verdict import Verdict
 from .check import Check
 from .evidence import Evidence
 from .schedule import Schedule
+
+# Writing or copying this much takes about a second, so the log says so first.
+SLOW_BYTES = 512 << 20
+# A snapshot's bytes besides its tensors: the zip's headers and the description of each argument.
+_OVERHEAD = 1 << 12
 
 
 def dump_first_launch(schedule: Schedule, evidence: Evidence) -> None:
@@ -33,20 +36,32 @@ def dump_failure(schedule: Schedule, evidence: Evidence, verdict: Verdict) -> Pa
     return _save(schedule, evidence, dump.failure_name(evidence.invocation), verdict)
 
 
-def saved_bytes(values: Iterable[Any]) -> int:
-    return sum(end - start for start, end in map(span, filter(has_memory, values)))
-
-
 def _save(
     schedule: Schedule, evidence: Evidence, name: str, verdict: Verdict | None
 ) -> Path | None:
-    """None if the folder cannot take it, which the folder has said."""
-    session, expected = schedule.session, verdict.expected if verdict else ()
-    size = saved_bytes((*evidence.arguments.values(), *evidence.actual, *expected))
+    """None if the folder cannot take it, which the folder has said.
+
+    A replay needs only the arguments, so the results are left out where room is short.
+    """
+    session, whole = schedule.session, evidence.snapshot(verdict)
+    versions = {
+        "": whole,
+        "eager's results": dataclasses.replace(whole, expected=()),
+        "the results": dataclasses.replace(whole, actual=(), expected=()),
+    }
     with session.lock, session.folder.writing():
         path = _folder(schedule, evidence.check) / name
-        with session.folder.adding(path, size):
-            evidence.snapshot(expected).save(path)
+        fitting = (k for k, v in versions.items() if session.folder.has_room(v.size + _OVERHEAD))
+        left_out = next(fitting, "the results")
+        snapshot = versions[left_out]
+        with session.folder.adding(path, snapshot.size):
+            if snapshot.size > SLOW_BYTES:
+                size = f"{snapshot.size / 2**20:,.0f} MB"
+                logger.warning(printable(f"kernel={whole.name} writing {size} to {path}"))
+            snapshot.save(path)
+        if snapshot.size < whole.size:
+            lack = f"{name} lacks {left_out}, to fit in ACCCHECK_MAX_DISK"
+            logger.warning(printable(f"kernel={whole.name} {lack}"))
         return path
     return None
 

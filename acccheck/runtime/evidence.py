@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 
-from ..copies import copy_values, has_memory, span
-from ..reference.memory import poison, takes_nan
+from ..copies import by_storage, bytes_to_copy, copy_values
+from ..reference.memory import takes_nan
 from ..snapshot import MARGIN, Snapshot
+from ..verdict import Verdict
 from .check import Arguments, Check
 from .keeper import Kept
 
-# A larger launch is not copied for a second try; the next real one has the other filler.
-_MOST_BYTES_TO_REPEAT = 256 << 20
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True)
@@ -28,22 +28,15 @@ class Evidence:
     actual: Sequence[torch.Tensor]
     filler: int = 1  # what its integer outputs were poisoned with
 
-    def snapshot(self, expected: Sequence[torch.Tensor] = ()) -> Snapshot:
-        arguments = self._copied(device="cpu")
-        for item in self.kept:
-            if item.variable.fresh:
-                poison(arguments[item.variable.name])
+    def snapshot(self, verdict: Verdict | None = None) -> Snapshot:
+        """It refers to the launch's own tensors, so save it before the next launch."""
         return Snapshot(
             self.check.accused.name,
             self.invocation,
-            arguments,
-            tuple(self.actual),
-            tuple(expected),
-            whole_storage=self._whole_storage,
-            on_cpu=frozenset(
-                name for name, v in self.arguments.items() if torch.is_tensor(v) and v.is_cpu
-            ),
-        )
+            self.arguments,
+            whole_storage=self._margin is None,
+            fresh=frozenset(item.variable.name for item in self.kept if item.variable.fresh),
+        ).with_results(self.actual, verdict)
 
     def size_disagreements(self) -> list[str]:
         """Where a size worked out from the tensors is not the number that the wrapper had."""
@@ -64,33 +57,60 @@ class Evidence:
             if item.variable.early and item.overwriter and item.overwriter not in own
         ]
 
+    @property
+    def bytes_to_repeat(self) -> int:
+        return bytes_to_copy(list(self.arguments.values()), self._margin)
+
     def repeats(self) -> bool:
         """Whether a second launch on copies of the same inputs gives the same bits."""
-        again = self.check.launch(self._copied(), self.filler)
-        return all(torch.equal(_bits(a), _bits(b)) for a, b in zip(self.actual, again, strict=True))
+        again = self.check.launch(self._copied(list(self.arguments)), self.filler)
+        return all(map(_same_bits, self.actual, again))
 
     def with_other_filler(self) -> Evidence | None:
-        """A second launch, if it differs in an output whose poison may have been right."""
-        fresh = [item.value for item in self.kept if item.variable.fresh]
-        tensors = filter(has_memory, self.arguments.values())
-        size = sum(end - start for start, end in map(span, tensors))
-        if all(map(takes_nan, fresh)) or size > _MOST_BYTES_TO_REPEAT:
+        """A second launch, if it differs in an output whose poison may have been right.
+
+        Where the memory cap has no room for it, the next real launch has the other filler.
+        """
+        if all(takes_nan(item.value) for item in self.kept if item.variable.fresh):
             return None
-        again = self.check.launch(self._copied(), 1 - self.filler)
+        # The other half is for the verdict on that launch.
+        room = self.check.judge.max_bytes // 2
+        names = list(self.arguments) if self.bytes_to_repeat <= room else self._written()
+        if bytes_to_copy([self.arguments[name] for name in names], self._margin) > room:
+            return None
+        again = self.check.launch(self._copied(names), 1 - self.filler)
         if all(takes_nan(a) or torch.equal(a, b) for a, b in zip(self.actual, again, strict=True)):
             return None
         return replace(self, actual=again, filler=1 - self.filler)
 
     @property
-    def _whole_storage(self) -> bool:
-        return any(item.variable.whole_storage for item in self.kept)
+    def _margin(self) -> int | None:
+        return None if any(item.variable.whole_storage for item in self.kept) else MARGIN
 
-    def _copied(self, device: str | None = None) -> Arguments:
-        margin = None if self._whole_storage else MARGIN
-        values = copy_values(list(self.arguments.values()), device=device, margin=margin)
-        return dict(zip(self.arguments, values, strict=True))
+    def _written(self) -> list[str]:
+        """The arguments that the launch may write, with those that share their storages."""
+        station, *others = self.check.stations
+        read_only = {
+            variable.name
+            for variable in self.check.unit.variables
+            if not (others or variable.after)
+            and variable.step == station.index
+            and variable.position not in station.written
+        }
+        names = list(self.arguments)
+        groups = ([names[i] for i in group] for group in by_storage(list(self.arguments.values())))
+        return [name for group in groups if not read_only.issuperset(group) for name in group]
+
+    def _copied(self, names: Sequence[str]) -> Arguments:
+        """The arguments, with copies in place of these."""
+        copies = copy_values([self.arguments[name] for name in names], margin=self._margin)
+        return self.arguments | dict(zip(names, copies, strict=True))
 
 
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    flat = tensor.resolve_conj().resolve_neg().flatten()
-    return flat.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def bits(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return tensor.view(_INTEGERS[tensor.element_size()])
+
+    return torch.equal(bits(first), bits(second))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from .. import kernels
+from ..copies import bytes_to_copy
 from ..diagnosis import patterns, telling
 from ..diagnosis.culprit import Finding
 from ..diagnosis.launch import diagnose
@@ -20,9 +21,10 @@ from ..report.log import logger, printable
 from ..report.results import Failure
 from ..report.sources import shorten
 from ..session import MANY_FAILURES
+from ..settings import Settings
 from ..skips import reason_for
 from ..verdict import Verdict
-from .dumping import compile_options, dump_failure
+from .dumping import SLOW_BYTES, compile_options, dump_failure
 from .evidence import Evidence
 from .ledger import Clobbered
 from .schedule import Schedule, Station
@@ -69,7 +71,8 @@ def _describe(
     )
     finding = _diagnose(schedule, evidence, verdict, earlier)
     guilty = (finding and telling.place(finding)) or _last_with_source(ops)
-    details = _investigate(evidence, verdict) | (telling.details(finding) if finding else {})
+    details = _investigate(evidence, verdict, schedule.settings)
+    details |= telling.details(finding) if finding else {}
     advice = [
         f"  {line}"
         for line in (
@@ -189,25 +192,40 @@ def _diagnose(
 def _pattern(evidence: Evidence, verdict: Verdict) -> str:
     """Of the wrong output that is nearest to the fault."""
     check, part = evidence.check, evidence.check.unit.slice
-    at, mask = min(
-        zip((wrong.output for wrong in verdict.mismatches), verdict.masks, strict=True),
-        key=lambda pair: len(part.ancestors(part.outputs[pair[0]])),
-    )
+    outputs = [wrong.output for wrong in verdict.mismatches]
+    at = min(outputs, key=lambda output: len(part.ancestors(part.outputs[output])))
     blocks = []
     if (kernel := check.accused.kernel) and kernel.backend == "triton":
         config = kernels.launch_config(check.names[kernel.name])
         blocks = [size for name, size in config.items() if "BLOCK" in name]
-    found = patterns.describe(mask, evidence.actual[at], verdict.expected[at], blocks)
+    found = patterns.describe_mismatch(verdict, outputs.index(at), evidence.actual[at], blocks)
     return found if len(part.outputs) == 1 else f"in output {at}, {found}"
 
 
-def _investigate(evidence: Evidence, verdict: Verdict) -> dict[str, Any]:
+def _room(evidence: Evidence, verdict: Verdict, settings: Settings) -> int:
+    """What the memory cap leaves beside the tensors that the verdict holds."""
+    held = bytes_to_copy([*verdict.expected, *verdict.masks])
+    return settings.memory_cap(evidence.check.unit.device) - held
+
+
+def _repeats(evidence: Evidence, verdict: Verdict, settings: Settings) -> bool | None:
+    """None where the cap has no room for a copy of the arguments."""
+    size = evidence.bytes_to_repeat
+    if size > _room(evidence, verdict, settings):
+        return None
+    if size > SLOW_BYTES:
+        name = evidence.check.accused.name
+        logger.warning(printable(f"kernel={name} launching it again, to see whether it repeats"))
+    return evidence.repeats()
+
+
+def _investigate(evidence: Evidence, verdict: Verdict, settings: Settings) -> dict[str, Any]:
     stations = evidence.check.stations
     return {
         "pattern": _attempt("the pattern", lambda: _pattern(evidence, verdict)),
         "size_disagreements": _attempt("the sizes", evidence.size_disagreements) or [],
         "overwritten_inputs": evidence.overwritten_inputs(),
-        "repeatable": _attempt("a second launch", evidence.repeats),
+        "repeatable": _attempt("a second launch", lambda: _repeats(evidence, verdict, settings)),
         "checked_with": [s.name for s in stations if s is not evidence.check.accused],
     }
 

@@ -13,6 +13,7 @@ import torch
 
 from ..errors import InputError
 from ..files import write_text
+from ..integrity import with_checksum
 from ..snapshot import Snapshot
 from .outcome import Outcome
 from .trace import Origin, Ref, Step, Trace, mapped
@@ -55,7 +56,8 @@ class GraphDump:
         self.stored().save(folder / name)
         traces = {stage: _encode_trace(trace) for stage, trace in self.traces.items()}
         data = {"format": FORMAT, "torch": str(torch.__version__), "snapshot": name}
-        write_text(folder / FILE, json.dumps(data | {"facts": self.facts, "traces": traces}))
+        text = json.dumps(data | {"facts": self.facts, "traces": traces})
+        write_text(folder / FILE, with_checksum(text))
 
     @classmethod
     def load(cls, path: Path, device: torch.device | str = "cpu") -> GraphDump:

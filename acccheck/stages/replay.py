@@ -16,6 +16,8 @@ from .dump import GraphDump, read_index
 from .outcome import Outcome
 from .recorder import Run, record
 
+_AGREES, _MISMATCH, _NO_VERDICT = 0, 1, 2
+
 
 def main(folder: Path, arguments: Sequence[str]) -> int:
     try:
@@ -24,7 +26,7 @@ def main(folder: Path, arguments: Sequence[str]) -> int:
         print(f"cannot run: {error}", file=sys.stderr)
     except Exception as error:
         print(f"cannot run: {type(error).__name__}: {error}", file=sys.stderr)
-    return 2
+    return _NO_VERDICT
 
 
 def _replay(folder: Path, arguments: Sequence[str]) -> int:
@@ -39,7 +41,7 @@ def _replay(folder: Path, arguments: Sequence[str]) -> int:
     eager = _run(folder, "eager", dump, device)
     if eager.error:
         raise InputError(f"eager.py raises {eager.error}")
-    wrong = False
+    status = _AGREES
     for name in ("before", "after"):
         if name not in dump.traces:
             continue
@@ -48,15 +50,15 @@ def _replay(folder: Path, arguments: Sequence[str]) -> int:
             raise InputError(f"{name}.py raises {run.error}")
         if run.error:
             print(f"{name}.py: MISMATCH: it raises {run.error}")
-        differs = bool(run.error) or _differs(f"{name}.py", eager, run.outcome, dump)
-        wrong |= differs and name == "after"
+        # That of the last graph is the script's.
+        status = _MISMATCH if run.error else _judge(f"{name}.py", eager, run.outcome, dump)
     if "after" not in dump.traces:
         print("Generated code is not run again: its results are the saved ones.")
         saved = dump.actual
         values = {k: v.to(eager.outcome.values[k].device) for k, v in saved.values.items()}
         outcome = Outcome(eager.outcome.values | values, saved.aliases)
-        wrong = _differs("generated code", eager, outcome, dump)
-    return int(wrong)
+        status = _judge("generated code", eager, outcome, dump)
+    return status
 
 
 def _device(recorded: Sequence[str]) -> str:
@@ -76,12 +78,17 @@ def _run(folder: Path, name: str, dump: GraphDump, device: str) -> Run:
     return record(call, dump.snapshot.arguments, max_bytes=sys.maxsize)
 
 
-def _differs(name: str, eager: Run, outcome: Outcome, dump: GraphDump) -> bool:
+def _judge(name: str, eager: Run, outcome: Outcome, dump: GraphDump) -> int:
+    """Prints how an outcome compares with eager's, and gives the exit status for it."""
     tolerance = dump.facts["tolerance"]
     criteria = Criteria(tolerance and Tolerances.parse(tolerance), max_bytes=sys.maxsize)
     found = compare(eager, dump.snapshot.arguments, outcome, criteria, dump.facts["labels"])
     for difference in found.differences:
         print(f"{name}: MISMATCH: {difference.describe()}\n  {difference.mismatch.describe()}")
-    if not found.differences:
-        print(f"{name}: agrees with eager.py")
-    return bool(found.differences)
+    if found.differences:
+        return _MISMATCH
+    if found.undecided:
+        print(f"{name}: UNDECIDED: {found.undecided}")
+        return _NO_VERDICT
+    print(f"{name}: agrees with eager.py")
+    return _AGREES

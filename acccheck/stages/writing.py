@@ -10,6 +10,7 @@ import torch
 
 from ..files import write_text
 from ..report.log import printable
+from ..report.script import PREAMBLE
 from ..report.support import copy_support
 from .dump import OP_MODULES, GraphDump
 from .trace import Ref, Step, Trace
@@ -30,28 +31,19 @@ _TITLES = {
     "before": "The last graph that is right",
     "after": "The first graph that is wrong",
 }
-_SCRIPT = '''\
+_SCRIPT = f'''\
 """Runs the graphs in this folder on the saved inputs, and compares each with eager.py.
 
     python replay.py [data_fail_N.pth]
 
 The graphs are plain Python: edit one and run this again.
-Exit status: 0 if they agree, 1 on a mismatch, 2 if they cannot be run.
+Exit status: 0 if they agree, 1 on a mismatch, 2 if they cannot be run or judged.
 """
 
-import sys
-from pathlib import Path
+{PREAMBLE}\
+    from replay_support.stages.replay import main
 
-HERE = Path(__file__).resolve().parent
-
-if __name__ == "__main__":
-    sys.path.insert(0, str(HERE))
-    try:
-        from replay_support.stages.replay import main
-    except ImportError as error:
-        print(f"cannot run: {error}", file=sys.stderr)
-        sys.exit(2)
-    sys.exit(main(HERE, sys.argv[1:]))
+    sys.exit(main(Path(__file__).resolve().parent, sys.argv[1:]))
 '''
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ..diagnosis.patterns import describe
+from ..diagnosis.patterns import describe_mismatch
 from ..dumped import KernelDump
 from ..report.dump import SCRIPT
 from ..snapshot import Snapshot
@@ -51,8 +51,8 @@ def try_cell(dumped: KernelDump, script: dict[str, Any], cell: Cell, seed: int) 
     if verdict.passed or verdict.undecided:
         return Result(PASSED) if verdict.passed else Result(SKIPPED, str(verdict.undecided))
     wrong = verdict.mismatches[0]
-    pattern = describe(verdict.masks[0], actual[wrong.output], verdict.expected[wrong.output])
-    failing = dataclasses.replace(snapshot, actual=tuple(actual), expected=verdict.expected)
+    pattern = describe_mismatch(verdict, 0, actual[wrong.output])
+    failing = snapshot.with_results(actual, verdict)
     return Result(FAILED, f"output {wrong.output}: {pattern}{save(dumped, cell, failing)}")
 
 

@@ -1,7 +1,11 @@
+import dataclasses
+
 import pytest
 import torch
 
-from acccheck.diagnosis.patterns import describe
+from acccheck.diagnosis import patterns
+from acccheck.diagnosis.patterns import describe, describe_mismatch
+from acccheck.verdict import Judge
 
 
 def described(shape, place, change=lambda x: x + torch.rand_like(x) + 1, blocks=()):
@@ -54,6 +58,43 @@ def test_what(change, words):
 
 def test_a_region_is_named_when_some_of_it_is_right_by_chance():
     assert "one row" in described((8, 16), (3, [0, 1, 5, 8, 11, 15]))
+
+
+@pytest.mark.parametrize(
+    ("place", "words"),
+    [
+        (..., "every element; off by +1"),
+        (slice(0, 20), "elements 0 to 19 along dimension 0; off by +1"),
+        ((..., slice(1, None, 2)), "every other element along dimension 1, from 1; off by +1"),
+    ],
+)
+def test_of_many_wrong_elements_a_sample_tells_the_same(place, words, monkeypatch):
+    monkeypatch.setattr(patterns, "_SAMPLE", 2048)
+    assert described((64, 256), place, lambda x: x + 1) == words
+
+
+@pytest.mark.parametrize(
+    ("place", "words"),
+    [
+        ((3, 4), "one element, at [3, 4]; zeros only"),
+        ((3, slice(0, 5)), "elements 48 to 52; zeros only"),
+        (slice(0, 4), "64 of 128 elements, the worst at [3, 15]; of the worst 5: zeros only"),
+        (..., "every element; of the worst 5: zeros only"),
+    ],
+)
+def test_a_verdict_without_masks_has_the_pattern_of_its_samples(place, words):
+    x = torch.arange(1.0, 129).view(8, 16)
+    actual = x.clone()
+    actual[place] = 0
+    bare = dataclasses.replace(Judge(lambda x: (x + 0,))([x], [actual]), expected=(), masks=(None,))
+    assert describe_mismatch(bare, 0, actual) == words
+
+
+def test_a_large_16_bit_output_holds_any_value_somewhere():
+    expected = torch.randn(100_000).bfloat16()
+    actual, places = expected.clone(), [5, 77, 900, 5001]
+    actual[places] = torch.tensor([0.5, -1.25, 0.75, 1.5]).bfloat16()
+    assert "wrong places" not in describe(actual != expected, actual, expected)
 
 
 def test_forms_and_complex_numbers():

@@ -6,6 +6,7 @@ import torch
 
 from acccheck.errors import InputError
 from acccheck.stages import replay
+from acccheck.stages.comparison import Comparison
 from acccheck.stages.divergence import first_divergence
 from acccheck.stages.dump import GraphDump
 from tests.harness import python
@@ -98,3 +99,11 @@ def test_a_bad_dump_is_refused_with_the_cause(folder, edit, message):
     with pytest.raises(InputError, match=message):
         GraphDump.load(folder)
     assert replay.main(folder, []) == 2
+
+
+def test_a_difference_that_cannot_be_judged_is_not_agreement(folder, monkeypatch, capsys):
+    undecided = Comparison(undecided="it differs from eager by 0.25")
+    monkeypatch.setattr(replay, "compare", lambda *_: undecided)
+    assert replay.main(folder, []) == 2
+    said = capsys.readouterr().out
+    assert "after.py: UNDECIDED: it differs from eager by 0.25" in said and "agrees" not in said

@@ -65,6 +65,8 @@ def _maps(failure: Failure, path: Path) -> Iterator[tuple[int, HeatMap]]:
     from .heatmap import heat_map
 
     snapshot = Snapshot.load(path)
+    if not snapshot.expected:
+        raise InputError(f"{path.name} was saved without eager's results")
     labels = _index(path.parent)["facts"]["labels"] if failure.level == "graph" else None
     for at, mismatch in enumerate(failure.mismatches[:_MAX_MAPS]):
         output = mismatch["output"] if labels is None else labels.index(mismatch["label"])
