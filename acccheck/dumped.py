@@ -42,9 +42,9 @@ class KernelDump:
         """The symbolic sizes that the shapes of the arguments determine."""
         return dict(self._functions["sizes"](**self.snapshot.arguments))
 
-    def arguments(self, device: str) -> dict[str, Any]:
-        """A copy of the launch's arguments, with every symbol."""
-        return self.sizes | self.snapshot.arguments_on(device)
+    def arguments(self, device: str, *, copy: bool = True) -> dict[str, Any]:
+        """The launch's arguments, with every symbol. Without `copy` they are only for reading."""
+        return self.sizes | self.snapshot.arguments_on(device, copy=copy)
 
     def inputs(self, arguments: Mapping[str, Any]) -> Sequence[Any]:
         """The reference's."""

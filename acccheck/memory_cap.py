@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+
+from .errors import SettingError
+from .sizes import parse_size
 
 # The ranks and data loaders of a job share the host, and each would see the same free memory.
 HOST_CAP = 4 * 2**30
@@ -20,6 +24,16 @@ _CGROUP_V1 = (
     "memory.usage_in_bytes",
     "total_inactive_file",
 )
+
+
+def cap_from_environment(device: torch.device | str) -> int:
+    """For the commands that work on a dump, which have no other settings."""
+    text = os.environ.get("ACCCHECK_MAX_MEMORY", "")
+    try:
+        return parse_size(text) if text.strip() else default_cap(device)
+    except ValueError:
+        takes = "it takes a size, such as 8GB"
+        raise SettingError(f"ACCCHECK_MAX_MEMORY={text!r} is not understood: {takes}") from None
 
 
 def default_cap(device: torch.device | str) -> int:

@@ -13,12 +13,15 @@ import torch
 
 from . import kernels
 from .errors import InputError
+from .memory_cap import cap_from_environment
 from .reference.memory import takes_nan
 from .snapshot import Snapshot
 from .tolerance import Tolerances
 from .verdict import Judge, Verdict
 
 Arguments = Mapping[str, Any]
+# A larger snapshot takes some seconds to replay.
+_SLOW_BYTES = 64 << 20
 
 
 def choose_device(recorded: str, *, triton: bool) -> torch.device:
@@ -73,14 +76,16 @@ class Replay:
     literals: Sequence[float] | None = None
 
     def judge(self, snapshot: Snapshot) -> Verdict:
-        """The kernel and the reference each get a copy of the arguments."""
+        """The kernel gets a copy of the arguments. The reference only reads them."""
         tolerances = Tolerances.parse(self.tolerance) if self.tolerance else None
-        judge = Judge(self.reference, tolerances, literals=self.literals)
+        cap = cap_from_environment(self.device)
+        judge = Judge(self.reference, tolerances, max_bytes=cap, literals=self.literals)
         with torch.no_grad():
-            inputs = self.inputs(**self._arguments(snapshot))
+            inputs = self.inputs(**self._arguments(snapshot, copy=False))
             actual = self.launch(**self._arguments(snapshot))
             verdict = judge(inputs, actual)
             if verdict.passed and not all(takes_nan(output) for output in actual):
+                del actual
                 return judge(inputs, self.launch(**self._arguments(snapshot), filler=0))
             return verdict
 
@@ -103,6 +108,8 @@ class Replay:
         return 0 if verdict.passed else 1
 
     def _load(self, path: Path) -> Snapshot:
+        if path.is_file() and (size := path.stat().st_size) > _SLOW_BYTES:
+            print(f"Loading, launching and comparing {size / 2**20:,.0f} MB...", flush=True)
         snapshot = Snapshot.load(path)
         if snapshot.name != self.kernel:
             raise InputError(f"{path} is a snapshot of {snapshot.name!r}, not of {self.kernel}")
@@ -116,6 +123,6 @@ class Replay:
             print(f"{symbol} = {size}{note}")
         return snapshot
 
-    def _arguments(self, snapshot: Snapshot) -> Arguments:
-        arguments = snapshot.arguments_on(self.device)
+    def _arguments(self, snapshot: Snapshot, *, copy: bool = True) -> Arguments:
+        arguments = snapshot.arguments_on(self.device, copy=copy)
         return {**arguments, **self.sizes(**arguments)}

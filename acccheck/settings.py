@@ -6,7 +6,6 @@ import dataclasses
 import difflib
 import importlib.util
 import math
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -14,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import SettingError
+from .sizes import parse_size
 from .tolerance import Tolerances
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ _SWITCH = {
     **dict.fromkeys(("1", "true", "on", "yes"), True),
     **dict.fromkeys(("", "0", "false", "off", "no"), False),
 }
-_BYTES = {"": 1, "k": 2**10, "m": 2**20, "g": 2**30, "t": 2**40}
 
 
 @dataclass(frozen=True)
@@ -218,13 +217,6 @@ def _count(text: str) -> int:
     return int(_squeeze(text))
 
 
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgt]?)(?:i?b)?", _squeeze(text))
-    if not match:
-        raise ValueError(text)
-    return int(float(match[1]) * _BYTES[match[2]])
-
-
 def _ranks(text: str) -> frozenset[int] | None:
     if _squeeze(text) == "all":
         return None
@@ -252,8 +244,8 @@ _VARIABLES: dict[str, tuple[Callable[[str], Any], str]] = {
     "log": (_one_of("warning", "info", "debug"), "warning, info or debug"),
     "ranks": (_ranks, "all, or ranks such as 0,4-7"),
     "max_snapshots": (_count, "a whole number"),
-    "max_disk": (_size, "a size, such as 500MB"),
-    "max_memory": (_size, "a size, such as 8GB"),
+    "max_disk": (parse_size, "a size, such as 500MB"),
+    "max_memory": (parse_size, "a size, such as 8GB"),
     "trace_crash": (_switch, "1 or 0"),
 }
 

@@ -41,6 +41,8 @@ class Finding:
     basis: Basis
     suspects: tuple[Op, ...]  # in order; just one, once it is singled out
     note: str = ""  # why there were no probes
+    # If the probes ran on a part of the inputs, how large that was beside the whole.
+    window: str = ""
 
     @property
     def op(self) -> Op | None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from ..copies import has_memory
 from ..plan import Slice, Unit
 from ..report.log import logger
 from ..report.results import Failure
@@ -17,39 +16,57 @@ from ..settings import Settings
 from ..skips import reason_for
 from ..stages.isolation import isolated
 from ..verdict import Judge
+from ..verdict.record import record
 from .culprit import Basis, Finding, Inquiry
 from .pieces import all_values, function_of
+from .window import SLACK, slice_window
 
 # One bug often shows in many kernels. Only this many of a run are worth compilations.
 _MAX_PROBED = 3
 _PROBED = (Basis.ALONE, Basis.FUSION, Basis.NOT_REPRODUCED)
-# The reference's intermediates, and the probes' outputs, are all alive at once.
-_COPIES = 2
+# The reference's intermediates and the probes' outputs are all alive at once, and may be float32.
+_BYTES_PER_ELEMENT = 2 * 4
+# Tensors of up to the first size are probed whole. Larger ones are cut to about the second, at
+# which the verdicts on all probes take less time than their compilation.
+_MAX_WHOLE, _WINDOW = 2**20, 2**16
+# Where the ops allow no window, tensors up to this size are still worth the wait.
+_MAX_UNCUT = 2**23
 
 
 def diagnose(
     unit: Unit,
     arguments: Mapping[str, Any],
     inputs: Sequence[Any],
-    wrong: Collection[int],
+    wrong: Mapping[int, tuple[int, ...]],
     overwritten: Collection[str],
     options: Mapping[str, Any],
     settings: Settings,
     earlier: Sequence[Failure],
+    announce: Callable[[str], None],
 ) -> Finding:
-    """`wrong` are positions among the outputs, and `earlier` are the run's other failures.
+    """`wrong` has the worst element of each wrong output, and `earlier` the run's other failures.
 
     `overwritten` are the arguments that another launch changed before this one read them.
+    `announce` is told before the probes are compiled, which takes seconds.
     """
-    part = unit.slice
-    names = [part.outputs[at] for at in wrong]
-    largest = max((v.nbytes for v in arguments.values() if has_memory(v)), default=0)
-    if largest * len(part.ops) * _COPIES > settings.memory_cap(unit.device):
-        suspects = tuple(op for op in part.ancestors(*names) if op.target)
+    names = [unit.slice.outputs[at] for at in wrong]
+    suspects = tuple(op for op in unit.slice.ancestors(*names) if op.target)
+    devices = [torch.device(unit.device)]
+    affordable = settings.memory_cap(unit.device) // (_BYTES_PER_ELEMENT * len(unit.slice.ops) or 1)
+    whole = window = slice_window(unit.slice, inputs, unit.device, wrong)
+    if isolated(lambda: whole.largest, devices) > min(_MAX_WHOLE, affordable):
         if len(suspects) == 1:
             return Finding(Basis.ONLY_OP, suspects)
-        return Finding(Basis.NOT_PROBED, suspects, "it would take over ACCCHECK_MAX_MEMORY")
-    values = all_values(part, inputs, unit.device)
+        window = isolated(lambda: whole.narrowed(min(_WINDOW, affordable // SLACK)), devices)
+    if window.largest > min(_MAX_UNCUT, affordable):
+        why = "over ACCCHECK_MAX_MEMORY" if window.largest > affordable else "too long"
+        note = f"its ops allow no smaller shapes, and at these they would take {why}"
+        return Finding(Basis.NOT_PROBED, suspects, note)
+    part = dataclasses.replace(unit.slice, ops=window.ops)
+    if window is not whole:
+        # This raises for an index that is now out of range, which would be fatal on a GPU.
+        record(function_of(part, unit.device), list(window.values.values()))
+    values = all_values(part, list(window.values.values()), unit.device)
     inquiry = Inquiry(part, values, names)
     probed = [f for f in earlier if f.details.get("basis") in _PROBED]
     convicted = {f.culprit for f in probed if f.culprit and f.details["basis"] == Basis.ALONE}
@@ -65,15 +82,20 @@ def diagnose(
     def are_wrong(probes: Sequence[Slice]) -> list[bool]:
         from ..inductor.probing import ProbeCompiler
 
-        outputs = ProbeCompiler(unit, arguments, values, options).run(probes) if probes else []
+        # A window's shapes are fixed: the launch's symbols no longer describe them.
+        compiler = ProbeCompiler(unit, arguments if window is whole else {}, values, options)
+        outputs = compiler.run(probes) if probes else []
         pairs = zip(probes, outputs, strict=True)
         return [_is_wrong(probe, unit.device, values, made, settings) for probe, made in pairs]
 
+    announce("compiling its ops one by one, to find the guilty one")
     try:
-        return isolated(lambda: inquiry.by_probes(are_wrong), [torch.device(unit.device)])
+        finding = isolated(lambda: inquiry.by_probes(are_wrong), devices)
     except Exception as error:
         logger.debug("compiling probes", exc_info=True)
         return dataclasses.replace(finding, note=f"its ops did not compile ({reason_for(error)})")
+    sizes = f"tensors of up to {window.largest:,} elements in place of {whole.largest:,}"
+    return finding if window is whole else dataclasses.replace(finding, window=sizes)
 
 
 def _is_wrong(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import dataclasses
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -21,8 +22,19 @@ def all_values(part: Slice, inputs: Sequence[Any], device: str) -> dict[str, Any
     return dict(zip(names, function(*inputs), strict=True))
 
 
+def scope_of(part: Slice, device: str) -> dict[str, Any]:
+    """What the ops of a slice may name besides each other."""
+    return program.define("\n".join(part.subgraphs), program.namespace(device))
+
+
 def function_of(part: Slice, device: str) -> Callable[..., Any]:
     return program.define(program.reference_source(part), program.namespace(device))["reference"]  # type: ignore[no-any-return]
+
+
+def statement(op: Op) -> ast.stmt:
+    """`name = call`, unless the call is an assignment itself."""
+    parsed = ast.parse(op.call).body[0]
+    return ast.parse(f"{op.name} = {op.call}").body[0] if isinstance(parsed, ast.Expr) else parsed
 
 
 def piece(part: Slice, outputs: Iterable[str], is_given: Callable[[str], bool]) -> Slice:

@@ -32,6 +32,12 @@ def lines(finding: Finding) -> Iterator[str]:
         yield f"{_FUSION}; fused, they first go wrong at {op.target}."
     elif finding.basis is Basis.FUSION:
         yield f"{_FUSION}; fused, they are wrong."
+    elif finding.basis is Basis.NOT_REPRODUCED and finding.window:
+        yield (
+            "No op is singled out: compiled afresh at a smaller size, alone and fused, they are "
+            "right. The fault may need the full size, which acccheck minimize tries, or be in this "
+            "kernel's own text or launch."
+        )
     elif finding.basis is Basis.NOT_REPRODUCED:
         yield (
             "No op is singled out: compiled afresh, alone and fused, they are right. The fault is "
@@ -39,6 +45,8 @@ def lines(finding: Finding) -> Iterator[str]:
         )
     else:
         yield f"No op is singled out: {finding.note}."
+    if finding.window:
+        yield f"The ops were tried on a window around the worst element: {finding.window}."
     if len(finding.suspects) > 1:
         named = [_named(suspect) for suspect in finding.suspects]
         more = f" and {len(named) - _LISTED} before them" if len(named) > _LISTED else ""
@@ -51,6 +59,7 @@ def details(finding: Finding) -> dict[str, Any]:
         "basis": finding.basis.value,
         "suspects": [suspect.name for suspect in finding.suspects],
         "module": (op and op.module) or None,
+        "window": finding.window or None,
     }
 
 
@@ -59,7 +68,8 @@ def recalled(stored: Mapping[str, Any], part: Slice) -> Finding | None:
     suspects = tuple(op for op in part.ops if op.name in stored.get("suspects", ()))
     if not suspects or len(suspects) != len(stored["suspects"]):
         return None
-    return Finding(Basis(stored["basis"]), suspects, "see the kernel's first failure")
+    note = "see the kernel's first failure"
+    return Finding(Basis(stored["basis"]), suspects, note, stored.get("window") or "")
 
 
 def _named(op: Op) -> str:

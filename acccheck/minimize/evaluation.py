@@ -7,17 +7,21 @@ import math
 import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..copies import copy_values, has_memory, storage_key
+from ..diagnosis.pieces import statement
+from ..diagnosis.window import Window
 from ..plan import Op
 from ..stages.isolation import isolated
 from ..verdict.record import record
-from .subject import Recipe, Subject, statement
+from .subject import Recipe, Subject
+
+Found = TypeVar("Found")
 
 
 class Invalid(Exception):
@@ -67,8 +71,8 @@ def _evaluate(subject: Subject, kept: Collection[str]) -> Facts:
     original = dict(subject.values)
     for name in subject.values:
         _classify(facts, name, scope[name])
-    dtype = getattr(torch, recipe.autocast.removeprefix("torch."), None)
-    with torch.autocast(recipe.device, dtype, enabled=bool(dtype)):
+    last_use = {name: op.name for op in recipe.ops for name in (op.name, *op.uses)}
+    with _autocast(recipe):
         for op in recipe.ops:
             for name in op.uses if op.name in kept else ():
                 if name not in kept and name not in facts.taken:
@@ -78,7 +82,25 @@ def _evaluate(subject: Subject, kept: Collection[str]) -> Facts:
             facts.written |= written
             for name in written if op.name not in kept else ():
                 original.pop(name, None)
+            for name in facts.tensors.intersection((op.name, *op.uses)).difference(subject.values):
+                if last_use[name] == op.name:
+                    del scope[name]
     return facts
+
+
+def inspected(subject: Subject, action: Callable[[Window], Found]) -> Found:
+    """Gives `action` all of the subject as a window, under the modes in which its ops run."""
+
+    def run() -> Found:
+        with _autocast(subject.recipe):
+            return action(Window(subject.recipe.ops, subject.values, _scope(subject.recipe)))
+
+    return isolated(run)
+
+
+def _autocast(recipe: Recipe) -> torch.autocast:
+    dtype = getattr(torch, recipe.autocast.removeprefix("torch."), None)
+    return torch.autocast(recipe.device, dtype, enabled=bool(dtype))
 
 
 def _scope(recipe: Recipe) -> dict[str, Any]:

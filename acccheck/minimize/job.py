@@ -14,7 +14,7 @@ from ..files import atomic, write_text
 from . import issue
 from .evaluation import Invalid
 from .script import INPUTS, Runner
-from .search import Failing, Search
+from .search import LARGE_SECONDS, Failing, Search
 from .starts import Case
 from .trials import Trials, assertion_of
 
@@ -64,8 +64,11 @@ def _shrunk(
 ) -> Iterator[Failing]:
     for start in case.starts:
         try:
-            subject = start()
-            if subject.recipe.ops and search.start(subject):
+            if (subject := start()) is None or not subject.recipe.ops:
+                continue
+            numbers = sum(v.numel() for v in subject.values.values() if torch.is_tensor(v))
+            say(f"trying {len(subject.recipe.ops)} ops on {numbers:,} numbers")
+            if search.start(subject):
                 break
             outcome = f"cannot be run ({trials.last_error})" if trials.last_error else "are right"
             say(f"compiled by themselves, {len(subject.recipe.ops)} ops {outcome}")
@@ -75,6 +78,8 @@ def _shrunk(
         return
     say(f"reproduced: {_size(search.best)}")
     yield search.best
+    if search.is_large:
+        say(f"each try takes long at this size, so shrinking stops after {LARGE_SECONDS} s at most")
     for name, step in (
         ("ops", search.shrink_ops),
         ("settings", search.shrink_settings),
@@ -95,6 +100,7 @@ def _size(failing: Failing) -> str:
 def _confirmed(failing: Failing, say: Callable[[str], None]) -> Repro | None:
     candidate, wrong = failing.candidate, failing.wrong
     interpreted = candidate.subject.recipe.interpreted
+    say(f"confirming {_size(failing)} in a fresh process")
     for runner in (
         (Runner.STOCK, Runner.NATIVE, Runner.CORRECTED) if interpreted else [Runner.NATIVE]
     ):

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..copies import raw_bytes, span, storage_key
+from ..diagnosis.cropping import dense_order, inverse
 
 
 @dataclass(frozen=True)
@@ -28,18 +29,6 @@ def blocks_of(values: Mapping[str, Any], *, whole: bool) -> list[Block]:
         if isinstance(value, Tensor):
             groups[(value.device, storage_key(value)) if value.numel() else name][name] = value
     return [_block(group, whole) for group in groups.values()]
-
-
-def dense_order(tensor: Tensor) -> list[int] | None:
-    """The dimensions from the outermost in memory; None if there are gaps or repeats."""
-    if tensor.is_contiguous():
-        return list(range(tensor.dim()))
-    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
-    return order if tensor.permute(order).is_contiguous() else None
-
-
-def inverse(order: list[int]) -> list[int]:
-    return [order.index(dim) for dim in range(len(order))]
 
 
 def _block(tensors: dict[str, Tensor], whole: bool) -> Block:

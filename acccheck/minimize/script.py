@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..diagnosis.pieces import statement
 from .evaluation import Facts, needs_inductor
 from .memory import Block
-from .subject import NO_BACKWARD, ONES, Subject, statement
+from .subject import NO_BACKWARD, ONES, Subject
 from .tidying import inlined, renamed
 
 INPUTS = "repro_inputs.pth"

@@ -7,6 +7,7 @@ line is still in the function.
 from __future__ import annotations
 
 import dataclasses
+import math
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -26,6 +27,9 @@ from .worker import Wrong
 _SEEDS = 4
 # Inputs with no more elements than this are as small as a reader needs, and each try compiles.
 _SMALL_ENOUGH = 4
+# With more elements than this in an input or in the wrong output, running a candidate takes longer
+# than compiling it. Smaller windows have been tried by then, so there is little left to gain.
+_LARGE, LARGE_SECONDS = 2**24, 90
 
 
 @dataclass(frozen=True)
@@ -45,17 +49,21 @@ class Search:
     ) -> None:
         self._trials, self._aspects = trials, aspects
         self._anchor, self._deadline = anchor, deadline
-        self._clean = False
+        self._clean, self._started = False, 0.0
         self._tried: set[object] = set()
 
     def start(self, subject: Subject) -> bool:
         """Whether this shows the failure. It then is what gets shrunk."""
         if not self._fails(Candidate.of(subject)):
             return False
-        self._aspects = [self.best.seen.aspect]
+        self._aspects, self._started = [self.best.seen.aspect], time.monotonic()
         if not self._is_anchored(subject):
             self._anchor = ""
         return True
+
+    @property
+    def is_large(self) -> bool:
+        return max(self._largest_input(), math.prod(self.best.wrong.shape)) > _LARGE
 
     def shrink_ops(self) -> None:
         self._drop_outputs()
@@ -128,6 +136,8 @@ class Search:
 
     def _resize(self, old: int, new: int) -> bool:
         """The part that is kept lies around the worst element."""
+        if not self._has_time():
+            return False
         wrong = self.best.wrong
         places = [at for at, size in zip(wrong.position, wrong.shape, strict=False) if size == old]
         start = max(0, places[0] - new + 1) if places else 0
@@ -136,14 +146,14 @@ class Search:
                 candidate = Candidate.of(guess)
             except Invalid:
                 continue
-            return self._has_time() and self._fails(candidate)
+            return self._fails(candidate)
         return False
 
     def _refill(self, blocks: list[Block]) -> bool:
         now = self.best.candidate
         # Other seeds would take away the luck of the blocks that are seeded already.
         free = any(b.seeded for b in blocks) and not any(b.seeded for b in now.blocks)
-        for seed in range(_SEEDS) if free else [now.seed]:
+        for seed in range(_SEEDS) if free and not self.is_large else [now.seed]:
             made = values.filled(blocks, seed, now.subject.recipe.device)
             if self._fails(dataclasses.replace(now, blocks=made, seed=seed)):
                 return True
@@ -169,7 +179,8 @@ class Search:
         return self._fails(candidate)
 
     def _has_time(self) -> bool:
-        return time.monotonic() < self._deadline
+        now = time.monotonic()
+        return now < self._deadline and not (self.is_large and now > self._started + LARGE_SECONDS)
 
     def _is_anchored(self, subject: Subject) -> bool:
         return not self._anchor or any(op.source == self._anchor for op in subject.recipe.ops)

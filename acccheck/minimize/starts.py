@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import ast
 import dataclasses
+import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..diagnosis.pieces import all_values, as_lowered, can_compile, piece
+from ..diagnosis.pieces import as_lowered, can_compile, function_of, piece
+from ..diagnosis.window import Window, slice_window
 from ..dumped import KernelDump
 from ..errors import InputError
 from ..plan import Op
 from ..stages.dump import is_graph_dump, read_index
 from . import cutting, surroundings
-from .evaluation import evaluate
+from .evaluation import evaluate, inspected
 from .script import Aspect
 from .subject import ONES, RAMP, Recipe, Subject
 
-Start = Callable[[], Subject]
+# None where it would only repeat another start.
+Start = Callable[[], Subject | None]
+# A failure with larger tensors than this is first looked for on windows of the sizes below. The
+# last is just past where a float32 stops counting every whole number.
+_MAX_WHOLE = 2**20
+_WINDOWS = (2**12, 2**20, 2**25)
 # Lines this near the guilty one are taken for its function.
 _NEARBY = 10
 
@@ -61,11 +69,12 @@ def _graph_case(folder: Path, given: Path | None) -> Case:
         if whole
         else ""
     )
+    graphs = _of_graph(whole, (), ()) if whole else []
     words = {Aspect.VALUES: "", Aspect.ALIASING: "memory", Aspect.ZERO_SIGN: "sign"}
     return Case(
         title=f"the {stage} stage" + (f" ({culprit})" if culprit else ""),
         snapshot=snapshot,
-        starts=list(_in_graph(whole, [anchor], [])) if whole else [],
+        starts=[s for graph in graphs if whole for s in _in_graph(whole, graph, [anchor], [])],
         device=whole.recipe.device if whole else ", ".join(facts.get("devices", ())),
         aspects=tuple(aspect for aspect, word in words.items() if word in said),
         anchor=anchor,
@@ -87,15 +96,23 @@ def _kernel_case(folder: Path, given: Path | None) -> Case:
     # A snapshot that `acccheck stress` made up has no graph around it.
     whole = surroundings.load(folder) if dumped.snapshot.invocation else None
     lines = [op.source for op in suspects], [op.source for op in part.ops]
-    in_graph = list(_in_graph(whole, *lines)) if whole else []
+    inputs = dumped.inputs(dumped.arguments(device, copy=False))
+    window = slice_window(part, inputs, device, dumped.snapshot.worst)
+    shape = next((form.shape for form in window.forms.get(window.focus, ())), ())
+    graphs = _of_graph(whole, shape, window.position) if whole else []
+    starts: list[Start] = []
+    for size, graph in itertools.zip_longest(_by_size(window), graphs):
+        in_graph = list(_in_graph(whole, graph, *lines)) if whole else []
+        in_slice = functools.partial(_from_slice, dumped, device, size)
+        # The user's own ops read better than a slice's, and have fewer sizes written into them.
+        starts += [*in_graph[:1], in_slice, *in_graph[1:]]
     findings = [f"A generated kernel, `{dump.kernel}`, disagrees with its part of the FX graph."]
     if len(suspects) == 1:
         findings.append(f"It first goes wrong at `{suspects[0].target}`.")
     return Case(
         title=suspects[0].target if len(suspects) == 1 else f"the kernel {dump.kernel}",
         snapshot=dumped.path,
-        # The user's own ops read better than a slice's, and have fewer sizes written into them.
-        starts=[*in_graph[:1], lambda: _from_slice(dumped, device), *in_graph[1:]],
+        starts=starts,
         device=device,
         anchor=anchor,
         tolerance=dump.tolerance,
@@ -105,17 +122,52 @@ def _kernel_case(folder: Path, given: Path | None) -> Case:
     )
 
 
-def _in_graph(whole: Subject, suspected: Sequence[str], lines: Sequence[str]) -> Iterator[Start]:
-    """Ever larger parts of the graph around the suspected lines."""
+def _by_size(whole: Window) -> list[Callable[[], Window | None]]:
+    """Ever larger windows, and then the whole. One that saves little is None."""
+
+    def narrowed(elements: int) -> Window | None:
+        if whole.largest <= max(_MAX_WHOLE, 2 * elements):
+            return None
+        window = whole.narrowed(elements)
+        return window if 2 * window.largest <= whole.largest else None
+
+    return [*(functools.partial(narrowed, elements) for elements in _WINDOWS), lambda: whole]
+
+
+def _of_graph(whole: Subject, shape: tuple[int, ...], position: tuple[int, ...]) -> list[Start]:
+    """The graph at each size. The wrong element is taken to be in its last value of that shape."""
+
+    def at(index: int, window: Window) -> Subject | None:
+        alike = [name for name, own in window.forms.items() if [f.shape for f in own] == [shape]]
+        if alike and position:
+            window = dataclasses.replace(window, focus=alike[-1], position=position)
+        found = _by_size(window)[index]()
+        return found and Subject(dataclasses.replace(whole.recipe, ops=found.ops), {**found.values})
+
+    sized = (functools.partial(at, index) for index in range(len(_WINDOWS)))
+    return [
+        *(functools.cache(functools.partial(inspected, whole, f)) for f in sized),
+        lambda: whole,
+    ]
+
+
+def _in_graph(
+    whole: Subject, sized: Start, suspected: Sequence[str], lines: Sequence[str]
+) -> Iterator[Start]:
+    """Ever larger parts of the graph around the suspected lines. `sized` gives it at one size."""
+
+    def part(names: Sequence[str], backward: str = whole.recipe.backward) -> Subject | None:
+        graph = sized()
+        return graph and cutting.only(graph.but(backward=backward), evaluate(graph), names)
+
     ops = whole.recipe.ops
     near = [op.name for op in ops if any(_distance(op.source, s) <= _NEARBY for s in suspected)]
     fused = [op.name for op in ops if op.source in lines or op.name in near]
-    for names in dict.fromkeys(map(tuple, (near, fused, [op.name for op in ops]))):
-        if names:
-            yield lambda names=names: cutting.only(whole, evaluate(whole), names)  # type: ignore[misc]
+    every = [op.name for op in ops]
+    for names in filter(None, dict.fromkeys(map(tuple, (near, fused, every)))):
+        yield functools.partial(part, names)
     if whole.recipe.backward == ONES:
-        every = [op.name for op in ops]
-        yield lambda: cutting.only(whole.but(backward=RAMP), evaluate(whole), every)
+        yield functools.partial(part, every, RAMP)
 
 
 def _distance(first: str, second: str) -> float:
@@ -123,9 +175,12 @@ def _distance(first: str, second: str) -> float:
     return abs(int(line) - int(other_line)) if file and file == other else float("inf")
 
 
-def _from_slice(dumped: KernelDump, device: str) -> Subject:
-    dump, part = dumped.dump, dumped.dump.unit.slice
-    values = all_values(part, dumped.inputs(dumped.arguments(device)), device)
+def _from_slice(
+    dumped: KernelDump, device: str, sized: Callable[[], Window | None]
+) -> Subject | None:
+    if (window := sized()) is None:
+        return None
+    dump, part = dumped.dump, dataclasses.replace(dumped.dump.unit.slice, ops=window.ops)
     plain = {op.name: ops for op in part.ops if (ops := _plain_ops(op))}
     kept = piece(part, [name for name in part.outputs if name in plain], lambda n: n not in plain)
     ops = [op for own in kept.ops for op in plain[own.name]]
@@ -139,7 +194,10 @@ def _from_slice(dumped: KernelDump, device: str) -> Subject:
         options=_chosen_options(dump.options, device),
         dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
     )
-    subject = Subject(recipe, {name: values[name] for name in (*kept.inputs, *part.symbols)})
+    names = (*kept.inputs, *part.symbols)
+    given = dataclasses.replace(part, ops=part.ancestors(*names), outputs=names)
+    values = function_of(given, device)(*window.values.values())
+    subject = Subject(recipe, dict(zip(names, values, strict=True)))
     return cutting.only(subject, evaluate(subject), [op.name for op in ops])
 
 

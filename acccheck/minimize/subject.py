@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,9 +37,3 @@ class Subject:
 
     def but(self, **changes: Any) -> Subject:
         return Subject(dataclasses.replace(self.recipe, **changes), self.values)
-
-
-def statement(op: Op) -> ast.stmt:
-    """`name = call`, unless the call is an assignment itself."""
-    parsed = ast.parse(op.call).body[0]
-    return ast.parse(f"{op.name} = {op.call}").body[0] if isinstance(parsed, ast.Expr) else parsed

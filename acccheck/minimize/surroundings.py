@@ -63,7 +63,7 @@ def load(folder: Path) -> Subject | None:
         data.pop("checksum", None)
         stored = plan.from_data(_Stored, data)
         snapshot = Snapshot.load(folder / Path(stored.snapshot).name)
-        values = snapshot.arguments_on(require_device(stored.recipe.device))
+        values = snapshot.arguments_on(require_device(stored.recipe.device), copy=False)
         return Subject(stored.recipe, {name: values[name] for name in stored.names})
     except InputError:
         raise

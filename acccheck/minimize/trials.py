@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from .. import plan
+from ..memory_cap import cap_from_environment
 from .evaluation import Facts, evaluate
 from .memory import Block, blocks_of
 from .script import Observation, Script
@@ -75,6 +76,7 @@ class Trials:
             "blocks": str(path),
             "device": recipe.device,
             "tolerance": self._tolerance,
+            "max_bytes": cap_from_environment(recipe.device),
             "observations": [(seen.aspect.value, seen.expression) for seen in observations],
         }
         self.count += 1

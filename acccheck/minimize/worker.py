@@ -11,17 +11,17 @@ import math
 import os
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..diagnosis.patterns import describe
+from ..diagnosis.patterns import describe_mismatch
 from ..stages.control import CONTROL
 from ..tolerance import Tolerances
-from ..verdict import Judge, Mismatch
+from ..verdict import Judge, Mismatch, Verdict
 from ..verdict.record import Reference
 from .evaluation import namespace, needs_inductor
 from .script import Aspect
@@ -29,6 +29,8 @@ from .script import Aspect
 # A script's tolerance is as loose as its bug allows, so that no rounding trips it once the bug is
 # fixed; but no looser than these, some 100,000 units of float32 and 6 of bfloat16.
 _LOOSEST, _LOOSEST_NARROW = 1e-2, 5e-2
+# Nothing larger is widened to float64 in one piece.
+_MAX_WHOLE = 2**22
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Bench:
         self._source, self._scope = "", dict[str, Any]()
 
     def try_out(self, request: dict[str, Any]) -> list[Wrong]:
-        blocks = torch.load(request["blocks"], weights_only=True)
+        blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
         scope = self._defined(request["source"], request["device"])
         aspects = [Aspect(aspect) for aspect, _ in request["observations"]]
 
@@ -67,19 +69,31 @@ class Bench:
             for index, aspect in enumerate(aspects)
             if aspect is not Aspect.VALUES
         ]
-        chosen = [index for index, aspect in enumerate(aspects) if aspect is Aspect.VALUES]
+        chosen = [
+            index
+            for index, aspect in enumerate(aspects)
+            if aspect is Aspect.VALUES and not _is_equal(actual[index], expected[index])
+        ]
 
         def reference(*given: Tensor) -> Sequence[Tensor]:
             seen = observe(scope["unrolled"], *given)
             return [seen[index] for index in chosen]
 
         fixed = Tolerances.parse(request["tolerance"]) if request["tolerance"] else None
-        verdict = Judge(reference, fixed)(blocks, [actual[index] for index in chosen])
-        precise = _in_float64(reference, blocks) if verdict.mismatches and not fixed else ()
-        for mismatch, mask in zip(verdict.mismatches, verdict.masks, strict=True):
+        judge = Judge(reference, fixed, max_bytes=request["max_bytes"])
+        verdict = judge(blocks, [actual[index] for index in chosen]) if chosen else Verdict(True)
+        if verdict.undecided:
+            raise RuntimeError(verdict.undecided)
+        small = all(tensor.numel() <= _MAX_WHOLE for tensor in (*blocks, *expected))
+        suspect = verdict.mismatches and small and not fixed
+        precise = _in_float64(reference, blocks) if suspect else ()
+        for at, (mismatch, mask) in enumerate(zip(verdict.mismatches, verdict.masks, strict=True)):
             index = chosen[mismatch.output]
             if not (precise and _equal_within(mask, actual[index], precise[mismatch.output])):
-                wrong.append(_assessed(index, mismatch, mask, actual[index], expected[index]))
+                summary = describe_mismatch(verdict, at, actual[index])
+                wrong.append(
+                    _assessed(index, summary, mismatch, mask, actual[index], expected[index])
+                )
         return sorted(filter(None, wrong), key=lambda found: found.index)
 
     def _defined(self, source: str, device: str) -> dict[str, Any]:
@@ -102,6 +116,10 @@ def _unrolled(source: str, device: str) -> Any:
     return scope["fn"]
 
 
+def _is_equal(actual: Tensor, expected: Tensor) -> bool:
+    return actual.dtype == expected.dtype and torch.equal(actual, expected)
+
+
 def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> Wrong | None:
     if aspect is Aspect.ALIASING:
         shares = "shares" if actual else "does not share"
@@ -109,8 +127,11 @@ def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> Wr
         return Wrong(index, summary) if actual != expected else None
     if actual.shape != expected.shape or not expected.is_floating_point():
         return None
-    flipped = (actual == 0) & (expected == 0) & (actual.signbit() != expected.signbit())
-    return Wrong(index, "zeros have another sign than in eager") if flipped.any() else None
+    flipped = any(
+        ((got == 0) & (wanted == 0) & (got.signbit() != wanted.signbit())).any()
+        for got, wanted in _pieces(actual, expected)
+    )
+    return Wrong(index, "zeros have another sign than in eager") if flipped else None
 
 
 def _in_float64(reference: Reference, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -133,38 +154,77 @@ def _equal_within(mask: Tensor | None, actual: Tensor, precise: Tensor) -> bool:
 
 
 def _assessed(
-    index: int, mismatch: Mismatch, mask: Tensor | None, actual: Tensor, expected: Tensor
+    index: int,
+    summary: str,
+    mismatch: Mismatch,
+    mask: Tensor | None,
+    actual: Tensor,
+    expected: Tensor,
 ) -> Wrong | None:
     """None if `assert_close` cannot see it."""
-    rtol, atol, clean = 0.0, 0.0, True
-    if mask is not None:
+    rtol, atol, clean, message = 0.0, 0.0, True, ""
+    if mismatch.samples:  # or else the shape or the dtype is wrong
         if expected.is_floating_point() or expected.is_complex():
             rtol, atol = _tolerance(actual, expected)
-        mask = mask.any(-1) if mask.dim() > actual.dim() else mask
-        close = torch.isclose(_wide(actual), _wide(expected), rtol, atol, equal_nan=True)
-        excused = ~close & ~mask & _wide(actual).isfinite()
+        # Without a mask, as for a very large output, only the count tells of excused elements.
+        masks = [] if mask is None else [mask.any(-1) if mask.dim() > actual.dim() else mask]
+        beyond = excused = 0
+        for got, wanted, *wrong in _pieces(actual, expected, *masks):
+            far = ~torch.isclose(_wide(got), _wide(wanted), rtol, atol, equal_nan=True)
+            beyond += int(far.count_nonzero())
+            excused += (
+                int((far & ~wrong[0] & _wide(got).isfinite()).count_nonzero()) if wrong else 0
+            )
+        if rtol and not beyond:
+            return None
         limit = atol + rtol * abs(mismatch.samples[0].expected)
-        clean = not (excused.any() or (rtol and limit < mismatch.atol < math.inf))
-    summary = describe(mask, actual, expected)
+        rounds_too = excused if masks else beyond > mismatch.mismatched
+        clean = not (rounds_too or (rtol and limit < mismatch.atol < math.inf))
+    # On a large output `assert_close` takes many times its memory, and is left to the script.
+    if actual.numel() <= _MAX_WHOLE and not (message := _complaint(actual, expected, rtol, atol)):
+        return None
+    position = mismatch.samples[0].position if mismatch.samples else ()
+    return Wrong(index, summary, rtol, atol, tuple(actual.shape), position, message, clean)
+
+
+def _complaint(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> str:
     limits = {"rtol": rtol, "atol": atol, "equal_nan": True} if rtol else {}
     try:
         torch.testing.assert_close(actual, expected, **limits)  # type: ignore[arg-type]
     except AssertionError as error:
-        position = mismatch.samples[0].position if mismatch.samples else ()
-        return Wrong(index, summary, rtol, atol, tuple(actual.shape), position, str(error), clean)
-    return None
+        return str(error)
+    return ""
 
 
 def _tolerance(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     loosest = _LOOSEST if expected.element_size() >= 4 else _LOOSEST_NARROW
-    actual, expected = _wide(actual), _wide(expected)
-    sizes = expected[expected.isfinite()].abs()
-    errors = (actual - expected).abs().nan_to_num(math.inf, math.inf)
-    errors = errors.masked_fill((actual == expected) | (actual.isnan() & expected.isnan()), 0)
-    scale = float(sizes.mean()) if sizes.any() else min(1.0, float(errors.max()))
-    excess = float((errors / (expected.abs().nan_to_num(0, 0) + scale)).max())
+
+    def errors() -> Iterator[tuple[Tensor, Tensor]]:
+        for got, wanted in (map(_wide, pair) for pair in _pieces(actual, expected)):
+            gaps = (got - wanted).abs().nan_to_num(math.inf, math.inf)
+            yield gaps.masked_fill((got == wanted) | (got.isnan() & wanted.isnan()), 0), wanted
+
+    total = count = 0.0
+    for (piece,) in _pieces(expected):
+        sizes = _wide(piece).abs()
+        total += float(sizes.nan_to_num(0, 0).sum())
+        count += int(sizes.isfinite().count_nonzero())
+    scale = total / count if total else min(1.0, max(float(gaps.max()) for gaps, _ in errors()))
+    excess = max(
+        float((gaps / (wanted.abs().nan_to_num(0, 0) + scale)).max()) for gaps, wanted in errors()
+    )
     rtol = _rounded_down(min(loosest, excess / 2))
     return rtol, _rounded_down(rtol * scale)
+
+
+def _pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Tensors of one shape, in matching views that are small enough to stay in the cache."""
+    if tensors[0].numel() <= _MAX_WHOLE // 16:
+        yield tensors
+        return
+    dim = next(dim for dim, size in enumerate(tensors[0].shape) if size > 1)
+    for half in zip(*(tensor.chunk(2, dim) for tensor in tensors), strict=True):
+        yield from _pieces(*half)
 
 
 def _wide(tensor: Tensor) -> Tensor:

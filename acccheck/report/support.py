@@ -13,7 +13,7 @@ PACKAGE = SUPPORT
 # These import nothing but each other, by relative imports, and torch, numpy or Triton.
 PORTABLE = (
     *("copies.py", "errors.py", "files.py", "kernels.py", "memory_cap.py", "patching.py"),
-    *("replaying.py", "skips.py", "snapshot.py", "tolerance.py"),
+    *("replaying.py", "sizes.py", "skips.py", "snapshot.py", "tolerance.py"),
     *("integrity.py", "interpreter", "reference", "verdict"),
 )
 _ROOT = Path(__file__).parent.parent

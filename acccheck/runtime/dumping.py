@@ -36,6 +36,11 @@ def dump_failure(schedule: Schedule, evidence: Evidence, verdict: Verdict) -> Pa
     return _save(schedule, evidence, dump.failure_name(evidence.invocation), verdict)
 
 
+def announce(kernel: str, text: str) -> None:
+    """One line on what is being done about a kernel, ahead of a step that can take seconds."""
+    logger.warning(printable(f"kernel={kernel} {text}"))
+
+
 def _save(
     schedule: Schedule, evidence: Evidence, name: str, verdict: Verdict | None
 ) -> Path | None:
@@ -56,12 +61,10 @@ def _save(
         snapshot = versions[left_out]
         with session.folder.adding(path, snapshot.size):
             if snapshot.size > SLOW_BYTES:
-                size = f"{snapshot.size / 2**20:,.0f} MB"
-                logger.warning(printable(f"kernel={whole.name} writing {size} to {path}"))
+                announce(whole.name, f"writing {snapshot.size / 2**20:,.0f} MB to {path}")
             snapshot.save(path)
         if snapshot.size < whole.size:
-            lack = f"{name} lacks {left_out}, to fit in ACCCHECK_MAX_DISK"
-            logger.warning(printable(f"kernel={whole.name} {lack}"))
+            announce(whole.name, f"{name} lacks {left_out}, to fit in ACCCHECK_MAX_DISK")
         return path
     return None
 

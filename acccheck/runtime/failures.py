@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -24,7 +25,7 @@ from ..session import MANY_FAILURES
 from ..settings import Settings
 from ..skips import reason_for
 from ..verdict import Verdict
-from .dumping import SLOW_BYTES, compile_options, dump_failure
+from .dumping import SLOW_BYTES, announce, compile_options, dump_failure
 from .evidence import Evidence
 from .ledger import Clobbered
 from .schedule import Schedule, Station
@@ -175,11 +176,12 @@ def _diagnose(
             check.unit,
             {**check.sizes(evidence.arguments), **evidence.arguments},
             evidence.inputs,
-            [wrong.output for wrong in verdict.mismatches],
+            evidence.snapshot(verdict).worst,
             [said.partition(" ")[0] for said in evidence.overwritten_inputs()],
             compile_options(check),
             schedule.settings,
             session.report.failures,
+            functools.partial(announce, check.accused.name),
         )
 
     finding = _attempt("the guilty op", look)
@@ -214,8 +216,7 @@ def _repeats(evidence: Evidence, verdict: Verdict, settings: Settings) -> bool |
     if size > _room(evidence, verdict, settings):
         return None
     if size > SLOW_BYTES:
-        name = evidence.check.accused.name
-        logger.warning(printable(f"kernel={name} launching it again, to see whether it repeats"))
+        announce(evidence.check.accused.name, "launching it again, to see whether it repeats")
     return evidence.repeats()
 
 

@@ -1,5 +1,7 @@
 """The search, with a stand-in for the compiler: a rule says which probes are wrong."""
 
+import dataclasses
+
 import pytest
 import torch
 
@@ -64,6 +66,13 @@ def test_what_does_not_happen_again_is_not_guessed():
     assert (finding.basis, finding.culprit) == (Basis.NOT_REPRODUCED, None)
     assert "aten.sin.default (m.py:0), aten.cos.default (m.py:1)" in list(telling.lines(finding))[1]
     assert telling.recalled(telling.details(finding), part).suspects == finding.suspects
+
+
+def test_what_does_not_show_on_a_window_may_need_the_full_size():
+    part = chain("sin", "cos")
+    finding = dataclasses.replace(inquiry(part).by_probes(needing("nothing")), window="64 of 999")
+    said = " ".join(telling.lines(telling.recalled(telling.details(finding), part)))
+    assert "may need the full size" in said and "64 of 999" in said
 
 
 def test_precedents_and_stale_inputs_need_no_compilation():

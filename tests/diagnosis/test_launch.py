@@ -1,8 +1,10 @@
 import inspect
+from unittest import mock
 
 import torch
 from torch import nn
 
+from acccheck.diagnosis import launch
 from tests.backends import everywhere, on_triton
 from tests.harness import checked, edited_wrappers, relu_bug, uncached
 
@@ -30,6 +32,19 @@ def test_the_guilty_op_is_named_in_the_users_own_run(backend):
     assert "Gate" in failure.details["module"]
     assert "Guilty op: aten.relu.default" in failure.message
     assert f"Wrong elements: {failure.details['pattern']}" in failure.message
+
+
+@on_triton
+def test_the_guilty_op_of_a_large_launch_is_found_on_a_window(backend):
+    with relu_bug(), mock.patch.multiple(launch, _MAX_WHOLE=1000, _WINDOW=256):
+        report, _ = checked(
+            lambda x: x.view(6, 10, 64).sin().relu().cos(),
+            torch.randn(60, 64, device=backend.device),
+        )
+    (failure,) = report.failures
+    assert failure.culprit == "aten.relu.default"
+    assert "up to 256 elements in place of 3,840" in failure.details["window"]
+    assert failure.details["window"] in failure.message
 
 
 @on_triton
