@@ -22,8 +22,10 @@ def loaded(name, backend):
         case = cases.load(name)
         if backend.kernels not in case.BACKENDS:
             pytest.skip(f"the case is not for {backend.kernels}")
+        torch.set_flush_denormal(getattr(case, "FLUSH_DENORMAL", False))
         yield case
     finally:
+        torch.set_flush_denormal(False)
         config.load_config(saved)
 
 

@@ -63,6 +63,7 @@ def same(actual: Tensor, expected: Tensor) -> Tensor:
 
 def inside(actual: Tensor, band: Band) -> Tensor:
     """Which elements are in the band. Both are `plain`."""
+    actual = _comparable(actual, band)
     equal = same(actual, band.value.to(actual.dtype))
     if not band.relative and band.absolute is None:
         return equal
@@ -137,9 +138,15 @@ def _open_parts(actual: Tensor, band: Band) -> Iterable[tuple[Tensor, Band]]:
     return () if not size else ((actual, band),) if size <= _CPU_CHUNK else _chunks(actual, band)
 
 
+def _comparable(actual: Tensor, band: Band) -> Tensor:
+    """An integer or boolean output that may flip has a band of floats."""
+    is_mixed = band.value.is_floating_point() and not actual.is_floating_point()
+    return actual.to(band.value.dtype) if is_mixed else actual
+
+
 def _is_surely_inside(actual: Tensor, band: Band) -> bool:
     """For the CPU, where a look at the answer is free: the absolute part alone mostly does."""
-    value, relative, absolute = band
+    actual, (value, relative, absolute) = _comparable(actual, band), band
     if absolute is None or value.dtype != actual.dtype:
         return _excess(actual, band).item() <= 0
     excess = (actual - value).abs_().sub_(absolute)
@@ -148,7 +155,7 @@ def _is_surely_inside(actual: Tensor, band: Band) -> bool:
 
 def _excess(actual: Tensor, band: Band) -> Tensor:
     """A 0-d tensor that is at most 0 only if all elements are in the band; NaN tells nothing."""
-    value, relative, absolute = band
+    actual, (value, relative, absolute) = _comparable(actual, band), band
     if not relative and absolute is None:
         return (actual != value.to(actual.dtype)).any()
     if value.dtype != actual.dtype:

@@ -58,6 +58,13 @@ class Envelope:
             self.cleared |= self._at_pole(first, second) & ~self._actual.isnan()
         self._check_range()
 
+    def add_unjittered(self, sample: Tensor) -> None:
+        """A replay that is legal as it is. Unlike a NaN that noise makes, its NaNs are right."""
+        self.cleared |= same(self._actual, self._round(self._widen(sample)))
+
+    def has_wrong_nan(self) -> bool:
+        return bool((self._actual.isnan() & ~self.cleared).any())
+
     def wrong(self) -> Tensor:
         return ~self.cleared
 
@@ -96,7 +103,9 @@ class Envelope:
         A kernel with less noise than the jitter is then farther out than any sample.
         """
         larger = torch.maximum(first.abs(), second.abs())
-        return (larger < self._centre.abs() / 2) & (first != 0) & (second != 0) & (first != second)
+        shrinks = (larger < self._centre.abs() / 2) & (first != 0) & (second != 0)
+        # Samples that agree to 12 digits are no noise: the centre is a float64 sum that overflowed.
+        return shrinks & ((first - second).abs() > larger * 1e-12)
 
     def _widen(self, tensor: Tensor) -> Tensor:
         tensor = plain(tensor)

@@ -1,13 +1,18 @@
 """A float32 replay that carries an estimate of each value's rounding error along.
 
 It only ever passes an element. It grants about half of what the envelope would, each element by its
-own operands, and where it has no rule for an op it grants less. An error is a constant times the
-value for as long as possible, which costs nothing; only cancellation makes it a tensor. No rule
-looks at the data, so the whole replay can be traced into a program.
+own operands, and where `rules.py` has no way to carry an error through an op it grants less. An
+error is a constant times the value for as long as possible, which costs nothing; only cancellation
+makes it a tensor. No rule branches on the data, so the whole replay can be traced into a program.
+
+A step that jumps (`round`, `>`, a cast to int8) has no small error: it is right, or it flips. From
+such a step on, the replay also computes each value as it would be if every possible flip happened,
+and an output may lie between the two.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -16,23 +21,21 @@ import torch
 from torch import Tensor
 
 from . import units
-from .compare import Band
-from .ops import EXACT_KINDS, MATMULS, REDUCTIONS, SCATTERS, Kind, names
+from .compare import Band, plain
+from .indices import INDEXING
+from .ops import EXACT_KINDS, SCATTERS, Kind
 from .replay import Replay
+from .rules import Carry, rule_of
 from .tape import Edge, Ref, Step, Tape
-
-# Copies that move an error tensor as they move the value, and those that leave it where it is.
-_REARRANGING = names(
-    """cat where index _unsafe_index gather index_select embedding flip rev slice_scatter
-    select_scatter repeat"""
-)
-_IN_PLACE = ("clone", "neg", "abs", "inductor_force_stride_order")
-_CLIPPING = ("relu", "clamp", "clamp_min", "clamp_max", "maximum", "minimum")
-_POWERS = {"sqrt": 0.5, "rsqrt": -0.5, "reciprocal": -1.0}
-_FLATTENING = ("tanh", "sigmoid", "erf")  # their own error outweighs what they pass on
 
 # Independent errors add up as squares. Three standard deviations of their sum are granted.
 _DEVIATIONS = 3
+# The envelope grants a flip only if a sample makes it, and few samples err the same way in every
+# op, as the estimate assumes. So only this share of an error counts towards crossing a threshold.
+_REACH = 0.5
+# The band round the middle of a flip, as a share of the jump. Half would just reach both values;
+# the rest is for the rounding of the flipped one. The envelope, which doubles its range, has 1.
+_FLIP_RADIUS = 0.625
 
 
 class Error(NamedTuple):
@@ -47,7 +50,13 @@ Source = int | Edge
 
 
 class Estimate(Replay):
-    """A ``muted`` source passes no error tensor on, which saves work and only grants less."""
+    """The replay, with a band of right values for each output.
+
+    A ``muted`` source passes no error tensor on, which saves work. A jump that is not muted needs
+    every error that reaches it, since the next launch will flip another element for another
+    reason. So the steps that lead to it are `exacting`: they ignore muting, and they grant no error
+    to an element that has none, such as one that was clamped, which could otherwise flip.
+    """
 
     def __init__(
         self,
@@ -58,105 +67,209 @@ class Estimate(Replay):
         muted: Collection[Source] = (),
     ) -> None:
         super().__init__(tape, inputs, wide, roundings)
-        self.sources: list[Source] = []
         self._muted = muted
-        self._errors: dict[int, Error] = {}
-        self._rounded: dict[Edge, Error] = {}
+        self._jumps = {step.index for step in tape.steps if _is_jump(step, tape)}
+        self.exacting = _leading_to(tape, {index for index in self._jumps if index not in muted})
+        self._sources: list[Source] = []
+        self._may_flip: dict[Source, Tensor] = {}
+        # By slot, and by edge for an operand that the current step reads rounded.
+        self._errors: dict[int | Edge, Error] = {}
+        self._flipped: dict[int | Edge, Tensor] = {}
+
+    @property
+    def sources(self) -> list[Source]:
+        """What is worth trying to mute, once the replay has run.
+
+        A kernel adds in another order than the replay. So a jump after a sum, where this launch
+        could have flipped, will flip in some launch soon, and is not offered.
+        """
+        return [s for s in self._sources if s not in self._may_flip or not self._may_flip[s]]
 
     def bands(self) -> list[Band]:
-        bands = []
-        for slot, value in zip(self.tape.outputs, self.run(), strict=True):
-            relative, absolute = self._error(len(self.tape.steps), slot)
-            if not value.is_floating_point() or value.element_size() < 4:
-                bands.append(Band(value))
-            else:
-                bands.append(
-                    Band(value, relative, None if absolute is None else units.finite(absolute))
-                )
-        return bands
+        end, outputs = len(self.tape.steps), self.run()
+        return [
+            self._band(value, self._error(end, slot), self._flip(end, slot))
+            for slot, value in zip(self.tape.outputs, outputs, strict=True)
+        ]
 
     def forget(self, slot: int) -> None:
         super().forget(slot)
         self._errors.pop(slot, None)
+        self._flipped.pop(slot, None)
 
     def round(self, edge: Edge, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        if edge in self.roundings:
-            self._rounded[edge] = Error()
-            inherited = self._error(-1, edge[1])
-            # One correctly rounded op gives every kernel the same bits. Sums and products of
-            # 16-bit values often lie exactly on a tie, and do not flip.
-            certain = inherited == Error(units.ROUNDED * units.unit(torch.float32))
-            error = None if certain or edge in self._muted else _total(tensor, inherited)
-            if error is not None:
-                # Nearly always none; a whole step where the value is that close to a tie.
-                flip = (tensor + error).to(dtype) - (tensor - error).to(dtype)
-                self._rounded[edge] = Error(0.0, flip.to(tensor.dtype))
-                self.sources.append(edge)
-        return super().round(edge, tensor, dtype)
+        rounded = super().round(edge, tensor, dtype)
+        if edge not in self.roundings:
+            return rounded
+        inherited, exacting = self._error(-1, edge[1]), edge[0] in self.exacting
+        self._errors[edge] = Error()
+        if edge[1] in self._flipped:
+            self._flipped[edge] = super().round(edge, self._flipped[edge[1]], dtype)
+        # One correctly rounded op gives every kernel the same bits. Sums and products of
+        # 16-bit values often lie exactly on a tie, and do not flip.
+        certain = inherited == Error(units.ROUNDED * units.unit(torch.float32))
+        silent = certain or (edge in self._muted and not exacting)
+        if (error := None if silent else _total(tensor, inherited)) is None:
+            return rounded
+        # The two are nearly always equal; a whole step apart where the value is close to a tie.
+        low, high = (tensor - error).to(dtype), (tensor + error).to(dtype)
+        if exacting:
+            others = (self._flipped.get(edge), low.to(tensor.dtype), high.to(tensor.dtype))
+            self._flipped[edge] = _first_other(rounded, others)
+        else:
+            self._errors[edge] = Error(0.0, (high - low).to(tensor.dtype))
+        self._sources.append(edge)
+        return rounded
 
     def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
-        results = _two_pass_moments(step, operands) or super().compute(step, operands)
+        results = self.evaluate(step, operands)
         errors = {slot: self._error(step.index, slot) for slot in step.reads}
-        self._rounded.clear()
-        if all(t.dtype in (torch.float32, torch.float64) for t in results) and results[0].numel():
-            made = _Rules(self, step, operands, errors).errors_of(results)
-        else:
-            made = []
-        if step.index in self._muted:
-            made = [Error(error.relative) for error in made]
-        elif step.kind not in EXACT_KINDS and any(error.absolute is not None for error in made):
-            self.sources.append(step.index)
-        overwritten = {self.tape.values[slot].storage for slot in step.writes}
-        for slot, error in self._errors.items() if overwritten else ():
-            if self.tape.values[slot].storage in overwritten:
-                self._errors[slot] = Error(max([error.relative, *(e.relative for e in made)]))
+        made: list[Error] = []
+        flipped: list[Tensor] = []
+        if all(t.numel() and not t.is_complex() for t in (*results, *operands.values())):
+            carrier = _Carrier(self, step, operands, errors)
+            flipped = self._carry_flips(step, operands)
+            if step.index in self._jumps:
+                results, flipped = self._jump(step, carrier, results[0], flipped)
+            elif results[0].dtype in (torch.float32, torch.float64):
+                made = self._unless_muted(step, carrier.errors_of(results))
+        for slot in step.reads:
+            self._errors.pop((step.index, slot), None)
+            self._flipped.pop((step.index, slot), None)
+        if step.writes:
+            self._note_writes(step, made)
         self._errors.update(zip(step.results, made, strict=False))
+        for slot, tensor in zip(step.results, flipped, strict=False):
+            is_view = step.kind is Kind.VIEW
+            self._flipped[slot] = (
+                tensor if is_view else self._conform(tensor, self.tape.values[slot])
+            )
         return results
 
+    def evaluate(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+        """The step's results for these operands, with no errors."""
+        return _two_pass_moments(step, operands) or super().compute(step, operands)
+
     def _error(self, index: int, slot: int) -> Error:
-        return self._rounded.get((index, slot)) or self._errors.get(slot) or Error()
+        return self._errors.get((index, slot)) or self._errors.get(slot) or Error()
+
+    def _flip(self, index: int, slot: int) -> Tensor | None:
+        return self._flipped.get((index, slot), self._flipped.get(slot))
+
+    def _unless_muted(self, step: Step, made: list[Error]) -> list[Error]:
+        if step.index in self._muted and step.index not in self.exacting:
+            return [Error(error.relative) for error in made]
+        costly = step.kind not in EXACT_KINDS or rule_of(step).carry in (Carry.NUDGES, Carry.PICKS)
+        if costly and any(error.absolute is not None for error in made):
+            self._sources.append(step.index)
+        return made
+
+    def _note_writes(self, step: Step, made: list[Error]) -> None:
+        """What was known of single elements no longer holds for any view of that memory."""
+        overwritten = {self.tape.values[slot].storage for slot in step.writes}
+        for slot in self.tensors:
+            if self.tape.values[slot].storage in overwritten:
+                self._flipped.pop(slot, None)
+                if (error := self._errors.pop(slot, None)) and not self.exacting:
+                    self._errors[slot] = Error(max([error.relative, *(e.relative for e in made)]))
+
+    def _carry_flips(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+        """The step's results if the flips before it happen; none if that is not safe to tell."""
+        flips = {s: flip for s in step.reads if (flip := self._flip(step.index, s)) is not None}
+        if not flips or step.writes or self.tape.reads_past_views:
+            return []
+        if step.kind in (Kind.OPAQUE, Kind.EMPTY) or rule_of(step).carry is Carry.EQUATES:
+            return []
+        if step.name in INDEXING and not all(flip.is_floating_point() for flip in flips.values()):
+            return []  # a flipped index may be out of range
+        flips = {slot: flip.to(operands[slot].dtype) for slot, flip in flips.items()}
+        flipped = self.evaluate(step, operands | flips)
+        if step.kind is Kind.DISCRETE and step.index not in self._jumps:
+            # An index between two right ones is not right.
+            return flipped[:1] if flipped[0].is_floating_point() else []
+        return flipped
+
+    def _jump(
+        self, step: Step, carrier: _Carrier, result: Tensor, carried: list[Tensor]
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The result, and the result with the flips before the step and its own."""
+        if step.index in self._muted:
+            return [result], carried
+        self._sources.append(step.index)
+        ends = carrier.results_within_reach()
+        if not (carried or ends):
+            return [result], []
+        if ends and rule_of(step).both_ways:
+            result = torch.where(result == 0, ends[1], result)  # so that the two span the zero
+        flipped = _first_other(result, [*carried, *ends])
+        before = _leading_to(self.tape, {step.index})
+        if any(s.kind in _REORDERED for s in self.tape.steps if s.index in before):
+            self._may_flip[step.index] = (_bits(flipped) != _bits(result)).any()
+        return [result], [flipped]
+
+    def _band(self, value: Tensor, error: Error, flipped: Tensor | None) -> Band:
+        relative, absolute = error if value.dtype in (torch.float32, torch.float64) else Error()
+        absolute = None if absolute is None else units.finite(absolute)
+        if flipped is None:
+            return Band(value, relative, absolute)
+        is_float, size = value.is_floating_point(), value.element_size()
+        dtype = torch.float64 if size == 8 or (size == 4 and not is_float) else torch.float32
+        value = plain(value).to(dtype)
+        jump = units.finite(plain(flipped).to(dtype) - value)
+        if size == 8 and not is_float:
+            self.alarms.append(value.abs().max() > 2.0**52)  # float64 cannot tell neighbours apart
+        radius = jump.abs() * (_FLIP_RADIUS if is_float else 0.5)
+        return Band(torch.add(value, jump, alpha=0.5), relative, _plus(absolute, radius))
 
 
-class _Rules:
-    """The errors of one step's results, from those of its operands."""
+_REORDERED = (Kind.SUM, Kind.MOMENTS, Kind.BOUNDED)
+
+
+class _Carrier:
+    """The errors of one step's results from those of its operands, by its `Carry`."""
 
     def __init__(
-        self, replay: Replay, step: Step, operands: dict[int, Tensor], errors: dict[int, Error]
+        self, replay: Estimate, step: Step, operands: dict[int, Tensor], errors: dict[int, Error]
     ) -> None:
         self._replay, self._step, self._operands, self._errors = replay, step, operands, errors
-        self._tape = replay.tape
+        self._tape, self._rule = replay.tape, rule_of(step)
+        self._exacting = step.index in replay.exacting
         self._unit = units.unit(self._tape.values[step.results[0]].dtype)
 
     def errors_of(self, results: list[Tensor]) -> list[Error]:
-        step, result = self._step, results[0]
-        if any(t.is_complex() or not t.numel() for t in self._operands.values()):
-            return []
-        if step.kind in (Kind.VIEW, Kind.MOVE, Kind.CAST):
+        step, rule, result = self._step, self._rule, results[0]
+        if step.kind in EXACT_KINDS:
             return self._moved(results)
-        if step.kind is Kind.MOMENTS:
+        if rule.carry is Carry.MOMENTS:
             return self._moments(results)
-        if step.kind is Kind.BOUNDED:
-            (_, of_center), (radius, _) = self._argument(0), self._argument(1)
-            return [Error(of_center.relative, _plus(of_center.absolute, radius))]
-        if step.kind in (Kind.DISCRETE, Kind.EMPTY):
-            return []
+        own = Error(units.FUNCTION * self._unit)
         if len(results) > 1 or "_foreach_" in str(step.op):
-            return [Error(units.FUNCTION * self._unit)] * len(results)
-        if step.name in REDUCTIONS:
-            return [self._reduced()]
-        if step.kind is Kind.SUM or step.name in MATMULS:
-            return [self._accumulated()]
-        if step.name in ("add", "sub", "rsub") and step.kind is Kind.ROUNDED:
-            return [self._added()]
-        if step.name in ("mul", "div"):
-            return [self._multiplied(result)]
-        if step.name == "fma":
-            return [self._fused(0, 1, 2)]
-        if step.name == "addcmul":
-            return [self._fused(1, 2, 0, abs(step.option("value")))]
-        if step.kind is Kind.FUNCTION:
-            return [self._function(result)]
-        return [Error(units.FUNCTION * self._unit)]
+            return [own] * len(results)
+        method = _METHODS.get(rule.carry)
+        error = own if method is None else method(self, result)
+        if rule.floor and (floor := rule.floor(result)) is not None:
+            error = Error(error.relative, _plus(error.absolute, floor * self._unit))
+        return [error]
+
+    def results_within_reach(self) -> list[Tensor]:
+        """What a jump gives when its operand is at either end of its error."""
+        step = self._step
+        if step.writes:
+            return []
+        value, error = self._argument(self._rule.operand)
+        leaf, amount = step.args[self._rule.operand], _total(value, error)
+        if self._rule.carry is Carry.COMPARES:
+            other, of_other = self._argument(1)
+            if amount is None:
+                leaf, value, amount = step.args[1], other, _total(other, of_other)
+            elif (more := _total(other, of_other)) is not None:
+                # Equal values with errors are mostly one value, as in `x >= x.amax()`.
+                amount = (amount + more) * (value != other)
+        if amount is None:
+            return []
+        amount = units.finite(amount)
+        ends = (torch.add(value, amount, alpha=reach) for reach in (-_REACH, _REACH))
+        return [self._replay.evaluate(step, self._operands | {leaf.slot: end})[0] for end in ends]
 
     def _argument(self, position: int) -> tuple[Any, Error]:
         leaf = self._step.args[position]
@@ -165,34 +278,50 @@ class _Rules:
         return leaf, Error()
 
     def _moved(self, results: list[Tensor]) -> list[Error]:
-        step = self._step
-        relative = max((error.relative for error in self._errors.values()), default=0.0)
-        known = {slot: e.absolute for slot, e in self._errors.items() if e.absolute is not None}
-        moved: Sequence[Tensor | None] = [None] * len(results)
-        if not known:
-            pass
-        elif step.kind is Kind.CAST or step.name in _IN_PLACE:
-            moved = [known[step.reads[0]].to(results[0].device)]
-        elif step.name == "copy":
-            moved = [self._argument(1)[1].absolute]
-        elif step.kind is Kind.VIEW:
-            moved = self._viewed(known[step.reads[0]], results)
-        elif step.name in _CLIPPING:
-            moved = [self._nudged(known, results[0])]
-        elif step.name in _REARRANGING:
+        """For the ops that make no error of their own."""
+        step, carry = self._step, self._rule.carry
+        if carry in (Carry.NOTHING, Carry.EQUATES, Carry.JUMPS) or not step.reads:
+            return []
+        if carry is Carry.SAME:
+            relative, absolute = self._argument(self._rule.operand)[1]
+            return [Error(relative, None if absolute is None else absolute.to(results[0].device))]
+        if carry is Carry.VIEWS:
+            return self._viewed(results)
+        errors = self._errors
+        if self._exacting and carry is not Carry.PICKS:
+            # A relative error would spread to the elements that come from an exact operand.
+            errors = {s: Error(0.0, _total(self._operands[s], e)) for s, e in errors.items()}
+        relative = max(error.relative for error in errors.values())
+        known = {slot: e.absolute for slot, e in errors.items() if e.absolute is not None}
+        moved: Sequence[Tensor | None]
+        if not known or step.writes or "as_strided" in step.name:
+            moved = [None] * len(results)
+        elif carry is Carry.REARRANGES:
             moved = self._replay.call(step, self._with_floats(known))
-        return [Error(relative, absolute) for absolute in moved]
+        elif carry is Carry.CLIPS:
+            moved = [self._clipped(known, results[0])]
+        elif carry is Carry.PICKS and len(results) == 2:
+            moved = [self._picked(known[step.reads[0]], results[1])]
+        else:
+            moved = self._nudged(known, results)
+        return [
+            Error(relative, absolute) for absolute in moved[: 1 if carry is Carry.PICKS else None]
+        ]
 
-    def _viewed(self, absolute: Tensor, results: list[Tensor]) -> Sequence[Tensor | None]:
+    def _viewed(self, results: list[Tensor]) -> list[Error]:
         step, slot = self._step, self._step.reads[0]
-        if step.name == "expand":
-            return [absolute]
+        relative, absolute = self._errors[slot]
+        if step.option("dtype"):
+            return []
+        if absolute is None or step.name == "expand":
+            return [Error(relative, absolute)] * len(results)
         absolute = absolute.expand(self._operands[slot].shape)
-        if step.name in ("view", "_unsafe_view", "_reshape_alias") and not step.option("dtype"):
-            return [absolute.reshape(results[0].shape)]
+        if step.name in ("view", "_unsafe_view", "_reshape_alias"):
+            return [Error(relative, absolute.reshape(results[0].shape))]
         if "as_strided" in step.name or "view" in step.name or step.op.namespace != "aten":
-            return [None] * len(results)
-        return self._replay.call(step, self._operands | {slot: absolute}, widen=False)
+            return [Error(relative)] * len(results)
+        viewed = self._replay.call(step, self._operands | {slot: absolute}, widen=False)
+        return [Error(relative, view) for view in viewed]
 
     def _with_floats(self, floats: dict[int, Tensor]) -> dict[int, Tensor]:
         """The operands with each floating-point one replaced, by zeros unless it is given."""
@@ -203,61 +332,115 @@ class _Rules:
             for slot, t in self._operands.items()
         }
 
-    def _nudged(self, amounts: dict[int, Tensor], result: Tensor) -> Tensor:
-        """How far the result moves when the operands do."""
+    def _nudged(self, amounts: dict[int, Tensor], results: list[Tensor]) -> list[Tensor]:
+        """How far the results move when the operands do."""
         nudged = {slot: self._operands[slot] + amount for slot, amount in amounts.items()}
-        return (self._replay.call(self._step, self._operands | nudged)[0] - result).abs()
+        moved = self._replay.call(self._step, self._operands | nudged)
+        return [units.finite((new - old).abs()) for new, old in zip(moved, results, strict=True)]
 
-    def _added(self) -> Error:
-        total = None
-        for position in (0, 1):
-            total = _plus(total, _total(*self._argument(position)))
-        return Error(units.ROUNDED * self._unit, total)
+    def _clipped(self, amounts: dict[int, Tensor], result: Tensor) -> Tensor:
+        left = [amount - (result - self._operands[s]).abs() for s, amount in amounts.items()]
+        return units.finite(functools.reduce(torch.fmax, left).clamp(min=0))
+
+    def _picked(self, absolute: Tensor, indices: Tensor) -> Tensor | None:
+        source, dim = self._operands[self._step.reads[0]], self._step.option("dim")
+        if not source.dim():
+            return absolute
+        absolute = absolute.expand(source.shape)
+        if indices.dim() == source.dim():
+            return absolute.gather(dim, indices)
+        return absolute.gather(dim, indices.unsqueeze(dim)).squeeze(dim)
+
+    def _rounded(self, result: Tensor, inherited: Error) -> Error:
+        """The error after one correct rounding."""
+        own = units.ROUNDED * self._unit
+        if not self._exacting or inherited.relative or self._step.kind is not Kind.ROUNDED:
+            return Error(inherited.relative + own, inherited.absolute)
+        # Exact arithmetic leaves no room at a threshold: `x * 2 + 1 > 7` is false at 3.
+        if inherited.absolute is not None:
+            amount = inherited.absolute
+            return Error(0.0, torch.addcmul(amount, result.abs(), amount.sign(), value=own))
+        if result.dtype == torch.float64:
+            return Error(own)
+        doubled = {slot: tensor.double() for slot, tensor in self._operands.items()}
+        return Error(
+            0.0, result.abs() * (self._replay.call(self._step, doubled)[0] != result) * own
+        )
+
+    def _added(self, result: Tensor) -> Error:
+        first, (value, error) = _total(*self._argument(0)), self._argument(1)
+        if (alpha := self._step.option("alpha")) in (None, 1):
+            second = _total(value, error)
+        else:
+            product = Error(error.relative + units.ROUNDED * self._unit, error.absolute)
+            is_float = isinstance(value, Tensor) and value.is_floating_point()
+            second = _times(_total(value, product), alpha) if is_float else None
+        total = _plus(first, second)
+        if self._exacting and first is not None and second is not None:
+            total = _times(total, result != 0)  # as in `x - x.amax()`, where the errors cancel too
+        return self._rounded(result, Error(0.0, total))
 
     def _multiplied(self, result: Tensor) -> Error:
         (left, of_left), (right, of_right) = self._argument(0), self._argument(1)
         relative = of_left.relative + of_right.relative
-        if self._step.name == "mul":
+        if self._step.kind is Kind.ROUNDED:
             absolute = _plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
-            return Error(relative + units.ROUNDED * self._unit, absolute)
+            return self._rounded(result, Error(relative, absolute))
         absolute = _plus(of_left.absolute, _times(of_right.absolute, result))
         absolute = None if absolute is None else absolute / abs(right)
         return Error(relative + units.FUNCTION / 2 * self._unit, absolute)
 
-    def _fused(self, first: int, second: int, added: int, factor: float = 1) -> Error:
-        """`first * second * factor + added`, of the arguments at those positions."""
-        (left, of_left), (right, of_right) = self._argument(first), self._argument(second)
+    def _fused(self, result: Tensor) -> Error:
+        """`left * right * value + addend`."""
+        factors = [self._argument(at) for at in range(3) if at != self._rule.operand]
+        (left, of_left), (right, of_right) = factors
         relative = of_left.relative + of_right.relative + units.ROUNDED * self._unit
         absolute = _plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
         product = _total(left * right, Error(relative, absolute))
-        product = product if factor == 1 else _times(product, factor)
-        return Error(units.ROUNDED * self._unit, _plus(product, _total(*self._argument(added))))
+        if (value := self._step.option("value")) not in (None, 1):
+            product = _times(product, value)
+        addend = _total(*self._argument(self._rule.operand))
+        return Error(units.ROUNDED * self._unit, _plus(product, addend))
+
+    def _power(self, result: Tensor) -> Error:
+        source, error = self._argument(0)
+        power = self._step.args[1] if self._rule.power is None else self._rule.power
+        if not isinstance(power, (int, float)):
+            return self._function(result)
+        slope = None if error.absolute is None else (result / source).abs() * abs(power)
+        absolute = None if slope is None else units.finite(slope * error.absolute)
+        return Error(units.FUNCTION * self._unit + abs(power) * error.relative, absolute)
+
+    def _exponential(self, result: Tensor) -> Error:
+        source, error = self._argument(0)
+        exponent = _total(source, Error(error.relative + self._unit / 2, error.absolute))
+        grown = result + self._rule.through_exp if self._rule.through_exp else result
+        absolute = None if exponent is None else units.finite(exponent * grown)
+        return Error(units.FUNCTION * self._unit, absolute)
 
     def _function(self, result: Tensor) -> Error:
-        name, own = self._step.name, units.FUNCTION * self._unit
         source, error = self._argument(0)
-        power = self._step.args[1] if name == "pow" else _POWERS.get(name)
-        if isinstance(power, (int, float)):
-            slope = None if error.absolute is None else (result / source).abs() * abs(power)
-            absolute = None if slope is None else units.finite(slope * error.absolute)
-            return Error(own + abs(power) * error.relative, absolute)
-        if name == "exp":
-            exponent = _total(source, Error(error.relative + self._unit / 2, error.absolute))
-            return Error(own, None if exponent is None else units.finite(exponent * result))
-        if name == "erf":
-            return Error(own, result.new_full((), units.ERF_ABSOLUTE * self._unit))
-        if name == "expm1" and result.is_cpu:
-            inherited = _times(_total(source, error), result + 1)
-            floor = result.new_full((), units.EXPM1_ABSOLUTE * self._unit)
-            return Error(own, _plus(inherited, floor))
-        if name in _FLATTENING:
+        if self._rule.carry is Carry.FLATTENS:
             error = Error(0.0, error.absolute)
-        amount = _total(source, error)
-        if amount is None:
-            return Error(own)
-        return Error(own, self._nudged({self._step.args[0].slot: amount}, result))
+        if (amount := _total(source, error)) is not None:
+            (amount,) = self._nudged({self._step.args[0].slot: amount}, [result])
+        return Error(units.FUNCTION * self._unit, amount)
 
-    def _reduced(self) -> Error:
+    def _wrapped(self, result: Tensor) -> Error:
+        dividend, error = self._argument(0)
+        absolute = _total(dividend, error)
+        if self._rule.slack and isinstance(dividend, Tensor):
+            slack = self._rule.slack(dividend, self._argument(1)[0], result, self._unit)
+            absolute = _plus(absolute, slack)
+        if absolute is not None and len(self._step.args) > 1:
+            absolute = absolute.clamp(max=abs(self._argument(1)[0]) / 2)
+        return Error(units.FUNCTION * self._unit, absolute)
+
+    def _bounded(self, result: Tensor) -> Error:
+        (_, of_center), (radius, _) = self._argument(0), self._argument(1)
+        return Error(of_center.relative, _plus(of_center.absolute, radius))
+
+    def _reduced(self, result: Tensor) -> Error:
         source, error = self._argument(0)
         terms, slot = units.terms_of(self._step, self._tape), self._step.reads[0]
         of_magnitudes, of_result = units.sum_units(terms)
@@ -272,7 +455,7 @@ class _Rules:
             absolute = torch.add(absolute, squares.sqrt(), alpha=scale)
         return Error(of_result * self._unit + error.relative, absolute)
 
-    def _accumulated(self) -> Error:
+    def _accumulated(self, result: Tensor) -> Error:
         """A cumsum, a pool, a scatter-add or a matmul: the same op on the terms' magnitudes."""
         step = self._step
         terms = 16 if step.name in SCATTERS else units.terms_of(step, self._tape)
@@ -294,6 +477,54 @@ class _Rules:
             return [Error(relative)]
         deviation = results[0].sqrt() * (of_magnitudes * self._unit)
         return [Error(relative, deviation * results[1].abs()), Error(relative, deviation)]
+
+
+_METHODS = {
+    Carry.ADDS: _Carrier._added,
+    Carry.MULTIPLIES: _Carrier._multiplied,
+    Carry.FUSES: _Carrier._fused,
+    Carry.POWER: _Carrier._power,
+    Carry.EXP: _Carrier._exponential,
+    Carry.NUDGES: _Carrier._function,
+    Carry.FLATTENS: _Carrier._function,
+    Carry.WRAPS: _Carrier._wrapped,
+    Carry.BOUNDS: _Carrier._bounded,
+    Carry.REDUCES: _Carrier._reduced,
+    Carry.ACCUMULATES: _Carrier._accumulated,
+}
+
+
+def _is_jump(step: Step, tape: Tape) -> bool:
+    if not any(tape.values[slot].dtype.is_floating_point for slot in step.reads):
+        return False
+    if step.kind is Kind.CAST:
+        result = tape.values[step.results[0]]
+        return not result.continuous or result.dtype.itemsize == 1
+    return rule_of(step).carry in (Carry.JUMPS, Carry.COMPARES)
+
+
+def _leading_to(tape: Tape, targets: set[int]) -> set[int]:
+    """The indices of these steps, and of all whose results reach them."""
+    found, slots = set(), set[int]()
+    for step in reversed(tape.steps) if targets else ():
+        if step.index in targets or slots.intersection(step.results):
+            found.add(step.index)
+            slots.update(step.reads)
+    return found
+
+
+def _first_other(value: Tensor, candidates: Sequence[Tensor | None]) -> Tensor:
+    """For each element, the first candidate that differs from the value, if any does."""
+    *earlier, other = (_bits(tensor) for tensor in candidates if tensor is not None)
+    for candidate in reversed(earlier):
+        other = torch.where(candidate != _bits(value), candidate, other)
+    return other if other.dtype == value.dtype else other.view(value.dtype)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """Few ops take float8."""
+    is_float8 = tensor.is_floating_point() and tensor.element_size() == 1
+    return tensor.view(torch.uint8) if is_float8 else tensor
 
 
 def _two_pass_moments(step: Step, operands: dict[int, Tensor]) -> list[Tensor] | None:

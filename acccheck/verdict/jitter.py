@@ -1,4 +1,8 @@
-"""A replay that errs as a correct kernel might: every inexact op is off by a few units."""
+"""A replay that errs as a correct kernel might: every inexact op is off by a few units.
+
+This is Monte Carlo arithmetic. `rules.py` says how far each op may be off, and `extremes.py` what
+may happen to denormals, overflowing sums and NaNs.
+"""
 
 from __future__ import annotations
 
@@ -10,28 +14,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import units
-from .ops import HALF_TYPES, MATMULS, Kind, names
+from . import extremes, units
+from .extremes import Overflow
+from .ops import HALF_TYPES, MATMULS, Kind
 from .replay import Replay
+from .rules import Rule, rule_of
 from .sums import moment_errors, sum_error
-from .tape import Edge, Step, Tape
+from .tape import Edge, Ref, Step, Tape
 from .ties import pick_shuffled, picks
 
 # Primes, so that the signs repeat at no size that a tensor is likely to have.
 _FEW_SIGNS, _MANY_SIGNS = 8191, 524287
 
-# Formulas that subtract numbers near 1 or near their operands, whatever their result is.
-_CANCELLING = names(
-    """gelu gelu_backward silu_backward mish mish_backward elu elu_backward celu softplus
-    softplus_backward log_sigmoid_forward log_sigmoid_backward logit sigmoid_backward
-    tanh_backward hardswish hardsigmoid lerp addcmul addcdiv remainder fmod round logaddexp
-    logaddexp2 sinc linspace arange"""
-)
-# Those that take the logarithm of a sum near 1.
-_LOG_OF_SUM = ("log_softmax", "logsumexp", "logcumsumexp", "log_sigmoid", "cross_entropy")
-# Library ops whose error goes by the size of the whole result, not of the element: Winograd and
-# FFT convolutions, factorisations, and interpolation at rounded coordinates.
-_NORMWISE = ("conv", "fft", "linalg", "upsample", "grid_sampler", "cdist", "_backward")
+_WIDE_TYPES = (torch.float32, torch.float64)
+# Later pairs vary the size of their errors a little. With one size, a periodic function of a huge
+# operand, such as `a / 3 % 7`, would only ever show two of the values that it can take.
+_PAIRS_AT_FULL_SIZE = 6
+# In the first pairs all sums overflow alike. Later each has its own coin.
+_PAIRS_OVERFLOWING_ALIKE = 4
 
 
 class Signs:
@@ -59,6 +59,9 @@ class Jitter(Replay):
 
     In most pairs every element errs on its own. In every third, all elements of an op err the same
     way, as equal values do, and a random subset of eager's 16-bit roundings really happens.
+
+    In pair 0 and in those third pairs, one sample flushes every denormal and the other none; in the
+    rest each op has a coin. In odd pairs a sum overflows where some order of its terms would.
     """
 
     def __init__(
@@ -70,7 +73,7 @@ class Jitter(Replay):
         pair: int,
         direction: int,
     ) -> None:
-        self._signs, self._direction = signs, direction
+        self._signs, self._pair, self._direction = signs, pair, direction
         self._dice = random.Random(pair)
         self._coherent = pair % 3 == 2
         chosen = {edge for edge in tape.edges if (self._dice.random() < 0.5) == (direction > 0)}
@@ -88,13 +91,23 @@ class Jitter(Replay):
         binade = torch.exp2(tensor.abs().clamp(min=limits.tiny).log2().floor())
         return self._shift(tensor, binade * (tensor.to(dtype) != tensor) * (limits.eps / 2))
 
+    def widen(self, tensor: Tensor) -> Tensor:
+        keeps_denormals = self.wide == torch.float64 and self._direction < 0
+        if keeps_denormals and _can_err(tensor) and tensor.dtype in (torch.float32, torch.bfloat16):
+            return extremes.widened_exactly(tensor)
+        return super().widen(tensor)
+
     def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+        rule = rule_of(step)
+        if step.kind is Kind.CAST and self.tape.values[step.results[0]].dtype in _WIDE_TYPES:
+            operands = {slot: self.widen(tensor) for slot, tensor in operands.items()}
+        operands = self._with_other_nans(step, rule, self._flushed(step, rule, operands))
         if picks(step, self.tape) and not step.option("stable"):
             slot, compute = step.reads[0], super().compute
             return pick_shuffled(
                 step, operands[slot], lambda k: compute(step, {slot: k}), self._dice
             )
-        if step.kind in (Kind.FORMULA, Kind.OPAQUE):
+        if step.kind in (Kind.FORMULA, Kind.OPAQUE) and not rule.exact:
             operands = {
                 slot: self._scale(tensor, self._operand_error(step, slot))
                 for slot, tensor in operands.items()
@@ -104,6 +117,15 @@ class Jitter(Replay):
             return results
         if step.kind is Kind.BOUNDED:
             return [self._shift(results[0], operands[step.args[1].slot])]
+        if rule.slack and type(step.args[0]) is Ref:
+            dividend, divisor = step.bind(operands)[0][:2]
+            unit = units.unit(self.tape.values[step.results[0]].dtype)
+            moved = self._shift(dividend, rule.slack(dividend, divisor, results[0], unit))
+            results = super().compute(step, operands | {step.args[0].slot: moved})
+        if self.wide == torch.float64 and extremes.can_overflow(step):
+            how, dtype = self._overflow(), self.tape.values[step.results[0]].dtype
+            if how is not Overflow.NONE or dtype == torch.float64:
+                results = extremes.overflowed(self, step, operands, results, how)
         if step.kind is Kind.MOMENTS and results[0].numel() and operands[step.reads[0]].numel():
             errors = moment_errors(step, self.tape, operands[step.reads[0]], results[0])
             return [self._shift(*pair) for pair in zip(results, errors, strict=False)]
@@ -113,6 +135,52 @@ class Jitter(Replay):
             else result
             for slot, result in zip(step.results, results, strict=True)
         ]
+
+    def _flushed(self, step: Step, rule: Rule, operands: dict[int, Tensor]) -> dict[int, Tensor]:
+        """The operands as arithmetic may read them. A copy keeps its denormals."""
+        if step.kind is Kind.CAST:
+            dtypes = (self.tape.values[slot].dtype for slot in (step.reads[0], step.results[0]))
+            is_copy = len(set(dtypes)) == 1
+        else:
+            is_copy = step.kind in (Kind.VIEW, Kind.MOVE, Kind.EMPTY) and not rule.compares
+        if is_copy or (step.kind is Kind.MOVE and step.writes):
+            return operands
+        coin = self._coherent or not self._pair or self._dice.random() < 0.5
+        if coin != (self._direction > 0):
+            return operands
+        return {
+            slot: extremes.flushed(tensor, self.tape.values[slot].dtype)
+            if _can_err(tensor) and tensor.is_floating_point()
+            else tensor
+            for slot, tensor in operands.items()
+        }
+
+    def _with_other_nans(
+        self, step: Step, rule: Rule, operands: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
+        """For a step that shows a NaN's bits. Those of a NaN that is only copied are its own."""
+        is_bitcast = step.kind is Kind.VIEW and step.option("dtype") is not None
+        leaf = step.args[0 if is_bitcast else -1] if is_bitcast or rule.shows_sign else None
+        if type(leaf) is not Ref:
+            return operands
+        tensor, value = operands[leaf.slot], self.tape.values[leaf.slot]
+        all_ones, negative = self._dice.random() < 0.5, self._noise(tensor) * self._direction < 0
+        is_shared = is_bitcast and value.storage in self.tape.written
+        if is_shared or not (_can_err(tensor) and tensor.is_floating_point()):
+            return operands
+        if not (tensor.isnan().any() and self.tape.may_vary(leaf.slot)):
+            return operands
+        tensor = tensor.to(value.dtype) if is_bitcast else tensor
+        return operands | {leaf.slot: extremes.with_other_nans(tensor, negative, all_ones)}
+
+    def _overflow(self) -> Overflow:
+        if self._pair % 2 == 0:
+            return Overflow.NONE
+        if self._pair >= _PAIRS_OVERFLOWING_ALIKE:
+            return list(Overflow)[(self._dice.randrange(4) + 2 * (self._direction > 0)) % 4]
+        if self._pair == 1:
+            return Overflow.UP if self._direction > 0 else Overflow.DOWN
+        return Overflow.NAN if self._direction > 0 else Overflow.NONE
 
     def _disturb(
         self, step: Step, operands: dict[int, Tensor], result: Tensor, dtype: torch.dtype
@@ -129,11 +197,17 @@ class Jitter(Replay):
             if not all(operand.numel() for operand in operands.values()):
                 return result
             error = sum_error(step, self.tape, operands, result, lambda o: self.call(step, o)[0])
+            if dtype == torch.float64:  # the terms' magnitudes may add up to more than it holds
+                largest = units.FUNCTION * unit * torch.finfo(dtype).max
+                error = error.nan_to_num(largest, largest)
             moved = self._shift(result, error)
         elif step.kind is Kind.OPAQUE:
             moved = self._shift(result, self._opaque_error(step, result, dtype))
         else:
-            moved = self._shift(result, unit * _pointwise_units(step, operands, result))
+            error = unit * _pointwise_units(rule_of(step), operands, result)
+            if step.kind is Kind.FORMULA:
+                error += result.abs().clamp(max=units.tiny(dtype))  # it may flush on the way
+            moved = self._shift(result, error)
         return self._limit_range(moved) if single else moved
 
     def _loses_bits(self, step: Step) -> bool:
@@ -142,7 +216,7 @@ class Jitter(Replay):
 
     def _operand_error(self, step: Step, slot: int) -> float:
         unit = units.unit(self.tape.values[slot].dtype)
-        if step.kind is Kind.FORMULA and step.name not in _CANCELLING:
+        if step.kind is Kind.FORMULA and not rule_of(step).cancels:
             return 2 * units.ROUNDED * unit
         terms = units.terms_of(step, self.tape) if step.kind is Kind.OPAQUE else 1
         # Operands off by sqrt(n) units move a dot product as its n partial sums do.
@@ -157,36 +231,43 @@ class Jitter(Replay):
         if dtype in HALF_TYPES and step.name not in MATMULS and not self.tape.in_float32:
             coarse = torch.finfo(dtype).eps / 2
         error = size * max(own + drift, coarse)
-        if any(word in step.name for word in _LOG_OF_SUM):
+        error += size.clamp(max=terms * units.tiny(dtype))  # products may be flushed
+        rule = rule_of(step)
+        if rule.log_of_sum:
             return error + own
-        if self._coherent and "_norm" in step.name:
+        if self._coherent and rule.centres:
             # It subtracts a mean whose terms may all round alike, so a whole channel shifts.
             return error + units.finite(size).mean() * (own + terms / 8 * unit)
-        if any(word in step.name for word in _NORMWISE):
+        if rule.normwise:
             return error + units.finite(size).mean() * own
         return error
 
     def _limit_range(self, tensor: Tensor) -> Tensor:
-        """Overflow as float32 does and, in half of the samples, flush denormals as a GPU may."""
+        """Overflow as float32 does, and lose the digits that its denormals lack."""
         if not self._coherent or tensor.is_complex():
             return tensor
-        limits, size = torch.finfo(torch.float32), tensor.abs()
-        tensor = torch.where(size > 2 * limits.max, tensor * math.inf, tensor)
-        return tensor.masked_fill(size < limits.tiny, 0) if self._direction > 0 else tensor
+        limit = 2 * torch.finfo(torch.float32).max
+        tensor = torch.where(tensor.abs() > limit, tensor * math.inf, tensor)
+        return extremes.underflowed(tensor) if tensor.dtype == torch.float64 else tensor
 
     def _scale(self, tensor: Tensor, relative: float) -> Tensor:
         if not _can_err(tensor):
             return tensor
         if tensor.is_complex():
             return self._shift(tensor, tensor.abs() * relative)
-        factor = self._noise(tensor).to(tensor.dtype) * (relative * self._direction)
+        factor = self._noise(tensor).to(tensor.dtype) * (relative * self._amplitude())
         return tensor * factor.add_(1)
 
     def _shift(self, tensor: Tensor, amount: Tensor) -> Tensor:
         noise = self._noise(tensor)
         if tensor.is_complex():
             noise = torch.complex(noise, self._noise(tensor))
-        return torch.addcmul(tensor, units.finite(amount), noise, value=self._direction)
+        return torch.addcmul(tensor, units.finite(amount), noise, value=self._amplitude())
+
+    def _amplitude(self) -> float:
+        if self._coherent or self._pair < _PAIRS_AT_FULL_SIZE:
+            return self._direction
+        return self._direction * self._dice.uniform(0.75, 1)
 
     def _noise(self, tensor: Tensor) -> Tensor:
         if not self._coherent:
@@ -199,21 +280,15 @@ def _can_err(tensor: Tensor) -> bool:
     return continuous and tensor.element_size() > 1 and tensor.layout == torch.strided
 
 
-def _pointwise_units(step: Step, operands: dict[int, Tensor], result: Tensor) -> Tensor:
+def _pointwise_units(rule: Rule, operands: dict[int, Tensor], result: Tensor) -> Tensor:
     """The error of a function or a formula, in units."""
     size = result.abs()
     error = size * units.FUNCTION
-    if step.name in ("expm1", "elu", "celu") and result.is_cpu:
-        error = error + units.EXPM1_ABSOLUTE * (1 if step.name == "expm1" else result.real <= 0)
-    if step.name in ("exp", "expm1", "sigmoid", "pow", "erfc", "sinh", "cosh"):
-        # A GPU computes exp2(x * log2(e)), and the product's rounding is in the exponent.
-        growth = (size + 1 if step.name == "expm1" else size).log().abs()
-        return error + units.finite(size * growth)
-    if step.name == "erf":
-        return error + units.ERF_ABSOLUTE
-    if step.name in ("linspace", "arange") and size.numel():
-        return error + size.max()
-    if step.name in _CANCELLING:
+    if rule.floor and (floor := rule.floor(result)) is not None:
+        error = error + floor
+    if rule.through_exp is not None:
+        error = error + units.finite(size * (size + rule.through_exp).log().abs())
+    if rule.cancels:
         sizes = [t.abs() for t in operands.values() if t.shape == result.shape and _can_err(t)]
-        return error + units.FUNCTION * sum(sizes[:1]) + (1 if step.name == "logit" else 0)
+        error = error + units.FUNCTION * sum(sizes[:1])
     return error

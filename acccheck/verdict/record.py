@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode,
 )
 
-from . import foreach, indices, ops
+from . import foreach, indices, ops, rules
 from .compare import any_set
 from .ops import Kind
 from .tape import DRAW, Ref, Step, Tape, Value, map_leaves, tensors_in
@@ -112,7 +112,7 @@ class _Recorder(TorchDispatchMode):
     def _describe(self, op: Any, args: Any, kwargs: Any) -> Step:
         arguments = self._refer(args, kwargs)
         writes = tuple(self.slot_of(tensor) for tensor in _written(op, args, kwargs))
-        name, kind = ops.base_name(op), ops.classify(op, args, kwargs)
+        name, kind = ops.base_name(op), rules.classify(op, args, kwargs)
         return Step(len(self.tape.steps), op, name, kind, *arguments, writes, ())
 
     def _refer(self, args: Any, kwargs: Any) -> tuple[Any, Any, tuple[int, ...]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -27,8 +26,9 @@ def sum_error(
     dtype = tape.values[step.results[0]].dtype
     unit, terms = units.unit(dtype), units.terms_of(step, tape)
     if step.name in REDUCTIONS:
-        rows = _rows(step, operands[step.reads[0]])
+        rows = units.rows_of(step, operands[step.reads[0]])
         error = _row_error(rows.abs() if rows.is_complex() else rows.to(result.dtype), unit)
+        error += rows.abs().clamp(max=units.tiny(dtype)).sum(-1)  # partial sums may be flushed
         return error.view(result.shape) / (terms if step.name == "mean" else 1)
 
     def of_operands(change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -45,32 +45,31 @@ def sum_error(
             unit = torch.finfo(dtype).eps / 2  # an atomic add rounds every time
     # Equal terms all round the same way, and then the error grows with their number.
     of_result = count.sqrt() / 2 + count.clamp(max=units.OPAQUE_TERMS) / 8
-    return unit * (of_operands(torch.abs) * count.clamp(max=1.5) + of_result * result.abs())
+    size = of_operands(torch.abs)
+    flushed = torch.minimum(size, count.to(size.dtype) * units.tiny(dtype))
+    return unit * (size * count.clamp(max=1.5) + of_result * result.abs()) + flushed
 
 
 def moment_errors(step: Step, tape: Tape, source: Tensor, variance: Tensor) -> list[Tensor]:
     """The errors of the variance and the mean, by Welford's algorithm or in two passes."""
-    unit = units.unit(tape.values[step.results[0]].dtype)
-    rows = _rows(step, source.abs() if source.is_complex() else source)
+    dtype = tape.values[step.results[0]].dtype
+    unit, tiny = units.unit(dtype), units.tiny(dtype)
+    rows = units.rows_of(step, source.abs() if source.is_complex() else source)
     terms = rows.size(-1)
     mean = rows.mean(-1)
     squares = (rows - mean[:, None]).square()
     of_mean = _row_error(rows, unit) / terms + units.FUNCTION * unit * mean.abs()
+    # Welford's algorithm adds each deviation's share of the mean, and that may be flushed.
+    of_mean += rows.abs().amax(-1).clamp(max=terms * tiny)
     # Welford's running mean is off by a unit or so of itself, and that meets each deviation.
     of_variance = (
         _row_error(squares, unit) / terms
         + units.FUNCTION * unit * variance.flatten()
         + 2 * unit * mean.abs() * squares.mean(-1).sqrt()
         + of_mean.square()
+        + squares.clamp(max=tiny).mean(-1)
     )
     return [of_variance.view(variance.shape), of_mean.view(variance.shape)]
-
-
-def _rows(step: Step, source: Tensor) -> Tensor:
-    """A matrix with the terms of one result in each row."""
-    dims = units.reduced_dims(step, source.dim())
-    kept = [dim for dim in range(source.dim()) if dim not in dims]
-    return source.permute([*kept, *dims]).reshape(math.prod(source.size(dim) for dim in kept), -1)
 
 
 def _row_error(rows: Tensor, unit: float) -> Tensor:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .ops import EXACT_KINDS, HALF_TYPES, Kind, argument
+from .rules import rule_of
 
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
 # The outputs count as a step after the last, and a step's Python scalars as the slot SCALARS.
@@ -164,12 +165,13 @@ class Tape:
         return any("as_strided" in step.name for step in self.steps)
 
     def may_vary(self, slot: int) -> bool:
-        """Whether rounding or a tie can have a part in the slot's value."""
+        """Whether rounding, flushing or a tie can have a part in the slot's value."""
         steps = self.history(slot).steps
         return any(
             steps >> index & 1 or index == len(self.steps) for index, _ in self.edges
         ) or any(
-            steps >> step.index & 1 and step.kind not in (Kind.MOVE, Kind.EMPTY)
+            steps >> step.index & 1
+            and (step.kind not in (Kind.MOVE, Kind.EMPTY) or rule_of(step).compares)
             for step in self.steps
         )
 

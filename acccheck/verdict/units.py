@@ -20,10 +20,6 @@ ROUNDED = 1.0
 # CUDA's and SLEEF's functions are documented to 4 units in the last place or better, and so are
 # Triton's approximate division, x * (1/c), and a small power as repeated multiplication.
 FUNCTION = 4.0
-# The vectorised C++ erf is Abramowitz and Stegun's 7.1.26: 1.5e-7 absolute, plus its rounding.
-ERF_ABSOLUTE = 4.0
-# Up to torch 2.13 the vectorised C++ expm1 is exp(x) - 1, so it has the error of a number near 1.
-EXPM1_ABSOLUTE = 1.0
 
 # The longest run of additions into one accumulator. Inductor cascades longer C++ sums in runs of
 # 4,096 per lane, and splits them over threads and blocks on a GPU; this leaves a factor of 16.
@@ -38,6 +34,12 @@ def unit(dtype: torch.dtype) -> float:
     """The unit of the type that a kernel computes ``dtype`` in: 16-bit types go by float32."""
     double = dtype in (torch.float64, torch.complex128)
     return torch.finfo(torch.float64 if double else torch.float32).eps
+
+
+def tiny(dtype: torch.dtype) -> float:
+    """The least normal number of that same type. Anything smaller may be flushed to zero."""
+    double = dtype in (torch.float64, torch.complex128)
+    return torch.finfo(torch.float64 if double else torch.float32).tiny
 
 
 def sum_units(terms: int) -> tuple[float, float]:
@@ -69,6 +71,13 @@ def reduced_dims(step: Step, rank: int) -> list[int]:
     dims = step.option("dims") if dims is None else dims
     dims = [dims] if isinstance(dims, int) else dims
     return sorted(dim % rank for dim in dims) if dims and rank else list(range(rank))
+
+
+def rows_of(step: Step, source: Tensor) -> Tensor:
+    """A matrix with the terms of one result of a reduction in each row."""
+    dims = reduced_dims(step, source.dim())
+    kept = [dim for dim in range(source.dim()) if dim not in dims]
+    return source.permute([*kept, *dims]).reshape(math.prod(source.size(dim) for dim in kept), -1)
 
 
 def operand_unit(step: Step, tape: Tape, slot: int) -> float:
