@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import dataclasses
-import multiprocessing.util
 import os
 import shlex
 from collections.abc import Iterator
 
+from . import family
 from .errors import SettingError
-from .exit_status import LAST, fail_at_exit
-from .report.folder import RunFolder
+from .exit_status import at_end, is_error
+from .report.conclusion import UNCHECKED, Conclusion, Gap
 from .report.jobs import placement
 from .report.log import logger, printable, rank
 from .report.summary import NOTHING_CHECKED
-from .session import Session
+from .session import Session, sets_status
 from .settings import Settings, interpreting, unknown_variables
+
+# `os._exit` is how a watchdog ends a job that hangs, so we must not wait for ever ourselves.
+_SECONDS_FOR_LOCK = 5
 
 
 @dataclasses.dataclass
@@ -32,6 +34,12 @@ class _Process:
     has_read: bool = False  # the environment
     warned: set[str] = dataclasses.field(default_factory=set)
     had_session: bool = False
+    # How the process ends.
+    announced: bool = False  # it is the one to say so if the job compiles nothing
+    answers: Settings | None = None  # those that asked for an exit status
+    supervised: bool = False  # `acccheck run` has the last word on the job
+    cut_short: bool = False
+    status: int | None = None  # once it has ended
 
 
 _process = _Process()
@@ -75,6 +83,7 @@ def refresh() -> Session | None:
     if _process.bystander:
         settings = dataclasses.replace(settings, mode="off")
         _process.had_session = True
+        _post_left_out(settings, is_block=False)
     _warn_of_unknown_variables()
     _process.ambient_on = settings.active
     if settings.active:
@@ -88,83 +97,149 @@ def block(settings: Settings, *, quiet: bool = False) -> Iterator[Session]:
     session, level = Session(settings), logger.level
     _warn_of_unknown_variables()
     entry = None if rank() is not None and _is_left_out(settings) else session
+    if sets_status(settings, is_block=True):
+        _watch_end(settings)
+    if entry is None:
+        _post_left_out(settings, is_block=True)
     _process.blocks.append(entry)
     _process.had_session = True
     logger.setLevel(settings.log.upper())
+    finished = True
     try:
         yield session
+    except BaseException as error:
+        finished = not is_error(error)
+        raise
     finally:
-        _process.blocks.pop(max(i for i, other in enumerate(_process.blocks) if other is entry))
-        _end(session, quiet=quiet or entry is None)
+        # A forked child has left its parent's blocks, and the parent closes them.
+        if places := [i for i, other in enumerate(_process.blocks) if other is entry]:
+            _process.blocks.pop(places[-1])
+            session.close(quiet=quiet or entry is None, finished=finished)
         logger.setLevel(level)
 
 
-def finish() -> Session | None:
-    """Ends the environment's session, with its summary."""
-    session, _process.ambient = _process.ambient, None
-    if session is not None:
-        _end(session, quiet=False)
-    return session
+def watch_job(*, announced: bool) -> None:
+    """At `import torch`, since a process that never compiles may start others that do."""
+    _process.announced |= announced
+    at_end(_end_process)
+    with contextlib.suppress(SettingError):  # the first compilation, or the end, will say it
+        if (settings := Settings.from_environment(os.environ)).active:
+            _watch_end(settings)
 
 
-def finish_unused(started: float) -> None:
+def withdraw_announcement() -> None:
+    _process.announced = False
+
+
+def supervised() -> None:
+    _process.supervised = True
+
+
+def cut_short() -> None:
+    """For a caller who sees the program end with an error, which exit handlers cannot."""
+    _process.cut_short = True
+
+
+def _watch_end(settings: Settings) -> None:
+    family.join()
+    at_end(_end_process)
+    if sets_status(settings, is_block=False):
+        _process.answers = settings
+
+
+def _end_process(normally: bool) -> int:
+    """Closes what is open, says what the job's other processes found, and gives the exit status."""
+    if _process.status is None:
+        _process.status = 0
+        finished = normally and not _process.cut_short
+        relatives = family.joined()
+        others = relatives.descendants() if relatives else []
+        if _process.announced and not _process.had_session:
+            _explain_idleness(others)
+        _close_sessions(finished=finished)
+        if relatives:
+            _process.status = _conclude(relatives.own(), others)
+            relatives.close()
+    return _process.status
+
+
+def _explain_idleness(others: list[family.Standing]) -> None:
     """For a process that asked for checking and compiled nothing: it must not look clean."""
-    settings = Settings.from_environment(os.environ)
-    if _process.had_session or not settings.active:
-        return
-    if RunFolder(settings.dir, 0).others_wrote(started):
-        # A launcher such as torchrun, whose workers have had their say.
-        command = shlex.join(["acccheck", "report", str(settings.dir)])
-        logger.warning(printable(f"This process compiled nothing. For what others did: {command}"))
-    else:
-        refresh()
-        finish()
+    try:
+        settings = Settings.from_environment(os.environ)
+        if not others:
+            refresh()  # starts a session, whose summary will say so
+        elif settings.active:
+            # A launcher such as torchrun, whose workers have had their say.
+            command = shlex.join(["acccheck", "report", str(settings.dir)])
+            text = f"This process compiled nothing. For what others did: {command}"
+            logger.warning(printable(text))
+    except SettingError as error:
+        logger.error(printable(str(error)))
 
 
-def _end(session: Session, *, quiet: bool) -> None:
-    session.close(quiet=quiet)
-    if session.settings.on_fail == "exit" and session.report.failures:
-        fail_at_exit()
+def _close_sessions(*, finished: bool) -> None:
+    """Blocks are still open if the program called `os._exit` in one."""
+    sessions = [*reversed(_process.blocks), _process.ambient]
+    _process.blocks, _process.ambient = [], None
+    for session in filter(None, sessions):
+        is_used = bool(session.report.kernels or session.report.graphs)
+        if (is_used or _process.had_session) and session.lock.acquire(timeout=_SECONDS_FOR_LOCK):
+            try:
+                session.close(finished=finished)
+            except Exception:  # what it posted before still sets the status
+                logger.debug("closing a session", exc_info=True)
+            finally:
+                session.lock.release()
+
+
+def _conclude(own: list[family.Standing], others: list[family.Standing]) -> int:
+    answers, is_idle = _process.answers, not (own or others)
+    if answers:
+        own, others = ([s for s in standings if s.binding] for standings in (own, others))
+    if others and not _process.supervised:
+        for line in family.closing_lines([*own, *others]):
+            logger.warning(printable(line))
+    # A data loader or a compile worker has nothing to answer for, even under ACCCHECK_STRICT.
+    if not (answers and (own or others or (is_idle and _process.announced))):
+        return 0
+    whole = Conclusion.together([standing.conclusion for standing in (*own, *others)])
+    status = whole.status(strict=answers.strict)
+    if status != whole.status() and not _process.supervised:
+        logger.warning(whole.refusal()[0])
+    return status
+
+
+def _post_left_out(settings: Settings, *, is_block: bool) -> None:
+    """Such a rank writes no report, but a job that lacks it is not verified."""
+    if relatives := family.joined():
+        gap = Gap("some ranks were left out by ACCCHECK_RANKS. Unset it")
+        binding = sets_status(settings, is_block=is_block)
+        relatives.post("left out", family.Standing(Conclusion(UNCHECKED, (gap,)), binding))
 
 
 def _use_for_ambient(settings: Settings) -> None:
+    _watch_end(settings)
     if _process.ambient is not None and _process.ambient.settings.dir != settings.dir:
-        finish()
+        _process.ambient.close()
+        _process.ambient = None
     if _process.ambient is None:
-        _start_ambient(settings)
+        _process.ambient = Session(settings, is_block=False)
     elif _process.ambient.settings != settings:
         _process.ambient.settings = settings
-    logger.setLevel(settings.log.upper())
-
-
-def _start_ambient(settings: Settings) -> None:
-    _process.ambient = Session(settings)
     _process.had_session = True
-    atexit.unregister(finish)
-    atexit.register(finish)
-    _finish_with_worker()
-
-
-def _finish_with_worker(_: object = None) -> None:
-    # A forked multiprocessing worker leaves through os._exit, which runs no atexit handler.
-    multiprocessing.util.Finalize(None, _finish_if_used, exitpriority=LAST)
-
-
-def _finish_if_used() -> None:
-    session = _process.ambient
-    if session is not None and (session.report.kernels or session.report.graphs):
-        finish()
+    logger.setLevel(settings.log.upper())
 
 
 def _after_fork() -> None:
     """A child reports its own launches, in a folder of its own, and is silent if it has none."""
-    atexit.unregister(finish)
-    atexit.register(_finish_if_used)
-    if (parent := current()) is not None:
-        _process.blocks, _process.ambient = [], Session(parent.settings)
-        _process.ambient_on = True
-    else:
-        _process.ambient = None
+    parent = current()
+    _process.had_session = _process.announced = _process.supervised = False
+    _process.status = _process.ambient = None
+    if parent is not None:
+        _process.ambient = Session(parent.settings, is_block=bool(_process.blocks))
+        _process.blocks, _process.ambient_on = [], True
+        at_end(_end_process)
 
 
 def _warn_of_unknown_variables() -> None:
@@ -190,4 +265,3 @@ def _warn_once(warning: str) -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
-    multiprocessing.util.register_after_fork(_process, _finish_with_worker)

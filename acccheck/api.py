@@ -18,7 +18,8 @@ def checking(**settings: Any) -> Iterator[Report]:
 
     Keywords are the ACCCHECK_* variables in lower case without the prefix (`on_fail="raise"`,
     `kernels="*softmax*"`, `mode="dump"`), and override them. `comparator(actual, expected)`
-    returns whether an output is right, in place of the automatic verdict.
+    returns whether an output is right, in place of the automatic verdict. With `strict=True`,
+    `report.raise_on_failure()` and `on_fail` accept only a run whose conclusion is `verified`.
 
     Dynamo is reset on entry, because what it compiled earlier carries no checks.
     """
@@ -34,6 +35,9 @@ def checking(**settings: Any) -> Iterator[Report]:
     with activation.block(chosen) as session:
         yield session.report
         session.raise_pending()
+        is_left_out = activation.is_bystander()
+    if chosen.strict and chosen.on_fail == "raise" and not is_left_out:
+        session.report.raise_on_failure()
 
 
 def block_settings(**keywords: Any) -> Settings:

@@ -5,12 +5,10 @@ It must be tiny and never raise: it only waits for Inductor to be imported.
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import importlib.util
 import os
 import sys
-import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,15 +16,15 @@ _COMPILER = "torch._inductor.compile_fx"
 _ON = ("1", "true", "on", "yes")
 # Inherited by child processes, so that compile workers and data loaders end in silence.
 _ANNOUNCED = "_ACCCHECK_ANNOUNCED"
+_OUR_COMMAND = "command"
 
 
 def install() -> None:
     if _is_set("ACCCHECK_INTERPRET", _ON):
         # Triton reads it as it is imported.
         os.environ["TRITON_INTERPRET"] = "1"
-    if _is_set("ACCCHECK", (*_ON, "dump")) and _ANNOUNCED not in os.environ:
-        os.environ[_ANNOUNCED] = "1"
-        atexit.register(_report_if_unused, os.getpid(), time.time())
+    if _is_set("ACCCHECK", (*_ON, "dump")) and os.environ.get(_ANNOUNCED) != _OUR_COMMAND:
+        _watch_job()
     if _COMPILER in sys.modules:
         _hook_inductor()
     elif not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
@@ -41,19 +39,22 @@ def install_now() -> None:
 
 def withdraw_announcement() -> None:
     """The user has been told why nothing is checked."""
-    atexit.unregister(_report_if_unused)
+    from . import activation
+
+    activation.withdraw_announcement()
 
 
 @contextlib.contextmanager
 def unannounced() -> Iterator[None]:
     """For our own commands, which are not a user's program that forgot to compile."""
-    before = _ANNOUNCED in os.environ
-    os.environ[_ANNOUNCED] = "1"
+    before = os.environ.get(_ANNOUNCED)
+    os.environ[_ANNOUNCED] = _OUR_COMMAND
     try:
         yield
     finally:
-        if not before:
-            os.environ.pop(_ANNOUNCED, None)
+        os.environ.pop(_ANNOUNCED, None)
+        if before is not None:
+            os.environ[_ANNOUNCED] = before
 
 
 class _Watcher:
@@ -105,13 +106,9 @@ def _is_set(variable: str, values: tuple[str, ...]) -> bool:
     return "".join(os.environ.get(variable, "").split()).lower() in values
 
 
-def _report_if_unused(pid: int, started: float) -> None:
+def _watch_job() -> None:
     from . import activation
-    from .errors import SettingError
-    from .report.log import logger, printable
 
-    try:
-        if os.getpid() == pid:
-            activation.finish_unused(started)
-    except SettingError as error:
-        logger.error(printable(str(error)))
+    is_first = _ANNOUNCED not in os.environ
+    os.environ[_ANNOUNCED] = "1"
+    activation.watch_job(announced=is_first)

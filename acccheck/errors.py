@@ -10,14 +10,18 @@ if TYPE_CHECKING:
 
 
 class AccuracyError(AssertionError):
-    """Compiled code gave wrong numbers. `failures` holds the evidence."""
+    """Compiled code gave wrong numbers, or ones that differ from eager and could not be judged.
 
-    def __init__(self, failures: Sequence[Failure]) -> None:
+    `failures` holds the evidence. ACCCHECK_STRICT also raises it for a run that is not verified:
+    then there is no failure, and `remarks` say what is missing.
+    """
+
+    def __init__(self, failures: Sequence[Failure], remarks: Sequence[str] = ()) -> None:
         super().__init__(tuple(failures))
-        self.failures = tuple(failures)
+        self.failures, self.remarks = tuple(failures), tuple(remarks)
 
     def __str__(self) -> str:
-        return "\n".join(failure.message for failure in self.failures)
+        return "\n".join([*(failure.message for failure in self.failures), *self.remarks])
 
 
 class InputError(ValueError):

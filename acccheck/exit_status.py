@@ -1,49 +1,79 @@
-"""Ending a process with status 1 after it has run to its end, for ACCCHECK_ON_FAIL=exit."""
+"""Having the last word as a process ends, by whichever way Python gives, and setting its status."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
 import ctypes
-import multiprocessing
 import multiprocessing.util
+import operator
 import os
 import sys
+from collections.abc import Callable
+from typing import NoReturn
 
-# The priority of a worker's last finalizer. Its queues are flushed at -5.
-LAST = -1000
+# The priority of multiprocessing's last finalizer. Its queues are flushed at -5.
+_LAST = -1000
+
+_real_exit = os._exit
+_last_word: Callable[[bool], int] | None = None
 
 
-def fail_at_exit() -> None:
-    """Python's atexit handlers cannot set the status, and os._exit in one would skip the others.
+def at_end(last_word: Callable[[bool], int]) -> None:
+    """Calls `last_word` when the program's threads and multiprocessing children have ended.
+
+    It is told whether the program ended normally, and returns an exit status. Zero leaves the
+    program's own status as it is. `os._exit` runs no exit handler, and is how every forked worker
+    leaves, so it is wrapped.
+    """
+    global _last_word
+    if _last_word is None:
+        os._exit = _exit
+    _last_word = last_word
+    atexit.unregister(_after_children)
+    atexit.register(_after_children)
+
+
+def is_error(error: BaseException | None) -> bool:
+    """Whether this exception means that the program did not get to its end."""
+    return error is not None and not (isinstance(error, SystemExit) and error.code in (None, 0))
+
+
+def _exit(status: int) -> NoReturn:
+    status = operator.index(status)
+    try:
+        status = (_last_word and _last_word(status == 0)) or status
+    finally:
+        _real_exit(status)
+
+
+def _after_children() -> None:
+    """multiprocessing waits for its children in an exit handler of its own, which may come next."""
+    if multiprocessing.util.is_exiting():
+        _at_exit()
+    else:
+        multiprocessing.util.Finalize(None, _at_exit, exitpriority=_LAST)
+
+
+def _at_exit() -> None:
+    # At an interactive prompt, the last exception did not end the program.
+    error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+    if _last_word and (status := _last_word(not is_error(error))):
+        _set_status(status)
+
+
+def _set_status(status: int) -> None:
+    """Python's exit handlers cannot set the status, and os._exit in one would skip the others.
 
     The C library's handlers run when Python has flushed and closed everything.
     """
-    if _is_forked_worker():
-        # It leaves through os._exit, and its finalizers are the last thing that it runs.
-        if multiprocessing.util.is_exiting():
-            _exit_now()
-        multiprocessing.util.Finalize(None, _exit_now, exitpriority=LAST - 1)
-        return
     try:
         libc = ctypes.CDLL(None)
         register = libc["__cxa_atexit"]
-        register(libc["_exit"], ctypes.c_void_p(1), None)
+        register(libc["_exit"], ctypes.c_void_p(status), None)
         register(libc["fflush"], None, None)
     except (OSError, AttributeError, TypeError):
-        atexit.register(_exit_now)
-
-
-def _is_forked_worker() -> bool:
-    if multiprocessing.parent_process() is None:
-        return False
-    process = multiprocessing.current_process()
-    method = getattr(process, "_start_method", None) or multiprocessing.get_start_method()
-    return method != "spawn"
-
-
-def _exit_now() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(Exception):
-            stream.flush()
-    os._exit(1)
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        _real_exit(status)

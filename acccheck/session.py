@@ -4,42 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
+import itertools
 import platform
 import sys
 import threading
 import time
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from . import __version__
+from . import __version__, family
 from .errors import AccuracyError
 from .report import store
+from .report.conclusion import Conclusion
 from .report.folder import RunFolder
 from .report.jobs import placement
 from .report.log import logger, printable, rank
-from .report.results import Failure, GraphRecord, KernelRecord, Report, Tally
-from .report.summary import summary
+from .report.results import Failure, GraphRecord, KernelRecord, Report, Tally, undecided_entry
+from .report.summary import findings, summary
 from .settings import Globs, Settings
-from .skips import UNCOUNTED, is_chosen
+from .skips import UNCOUNTED, is_chosen, is_undecided
 
 if TYPE_CHECKING:
     from .intermediates.observer import Observer
 
-# Names a file for any process to create on a failure: `acccheck run` answers for children too.
-FAILURE_FLAG = "_ACCCHECK_FAILURE_FLAG"
 # Past this many failures a run is plainly broken, and each further one gets less log and disk.
 MANY_FAILURES = 50
 # The most seconds of counts that a killed job loses. A thousand ranks write 17 reports a second.
 _LONGEST_PAUSE = 60.0
+# Whole-graph checks that are saved at once, so that a short job that is killed still shows them.
+_FIRST_GRAPHS = 8
+# Of a session's failures and gaps, those that it passes on to the process that started it.
+_POSTED = 3
 
 
 class Session:
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.report = Report(rank=rank())
+    def __init__(self, settings: Settings, *, is_block: bool = True) -> None:
+        """A session that is no block lasts until the process ends."""
+        self.settings, self._is_block = settings, is_block
+        self.report = Report(rank=rank(), finished=False, strict=settings.strict)
         self.folder = RunFolder(settings.dir, settings.max_disk)
         # Held to change the report: a backward pass runs on a thread of its own.
         self.lock = threading.RLock()
@@ -48,6 +51,9 @@ class Session:
         self.closing = contextlib.ExitStack()  # what they clean up when the session ends
         # Failed launches so far, repeats included: a change tells that a call went wrong.
         self.failed_launches = 0
+        self.undecided_checks = 0  # likewise, of launches and graphs that could not be judged
+        # `.wrapper` is the one that this thread entered last; the whole-graph check asks.
+        self.entered = threading.local()
         self.observer: Observer | None = None  # hears of each call of a graph, and its launches
         self._kernels: dict[tuple[str, str], KernelRecord] = {}
         self._graphs: dict[str, GraphRecord] = {}
@@ -56,6 +62,8 @@ class Session:
         self.inquiry = threading.RLock()
         self._provisional: list[Failure] = []
         self._next_save, self._pause = 0.0, 1.0
+        self._covered = 0
+        self._token = family.token()
 
     def kernel(self, new: KernelRecord) -> KernelRecord:
         """The report's entry for a kernel; `new` becomes it if there is none."""
@@ -70,15 +78,32 @@ class Session:
             if name not in self._graphs:
                 self._graphs[name] = GraphRecord(name=name)
                 self.report.graphs.append(self._graphs[name])
+                if len(self._graphs) == 1:
+                    self._post()  # a worker that is killed in its first call has not finished
             return self._graphs[name]
 
-    def skip(self, record: Tally, subject: str, reason: str) -> None:
+    def skip(self, record: KernelRecord | GraphRecord, subject: str, reason: str) -> None:
         """Counts a skip, and logs it the first time. `subject` is kernel=<name> or graph=<name>."""
+        if is_undecided(reason):
+            self._undecided(record, reason)
+            return
         with self.lock:
             new = record.count_skip(reason)
         if new:
             say = logger.debug if is_chosen(reason) else logger.warning
             say(printable(f"{subject} skipped: {reason}"))
+
+    def _undecided(self, record: KernelRecord | GraphRecord, reason: str) -> None:
+        """It may be a bug, so it is logged, saved and raised as a failure is."""
+        with self.lock:
+            new = record.count_skip(reason)
+            self.undecided_checks += 1
+            self.fail_again(undecided_entry(record, record.differences[0]))
+            if new and reason in record.skip_reasons:  # else it is one of many
+                logger.error(undecided_entry(record, reason).message)
+                if self.undecided_checks <= MANY_FAILURES:
+                    self._try_to_save()
+                self._next_save = 0.0  # in any case, when its graph returns
 
     def note(self, graph: str, text: str) -> None:
         """Says, once, what limits the coverage of a graph."""
@@ -87,6 +112,34 @@ class Session:
             if text not in notes:
                 notes.append(text)
                 logger.warning(printable(f"graph={graph} {text}"))
+
+    def cover(self, wrapper: GraphRecord, graph: str, gap: str) -> None:
+        """Notes that a whole-graph check of `graph` saw this wrapper run, and what it left out."""
+        with self.lock:
+            if not wrapper.compared:
+                wrapper.part_of = graph
+                wrapper.cover(gap)
+                self._covered += 1
+                if self._covered <= _FIRST_GRAPHS:
+                    self._try_to_save()
+
+    @contextlib.contextmanager
+    def suspecting(self, record: GraphRecord, reason: str) -> Iterator[None]:
+        """A difference is undecided until the body has looked into it, should a kill come first."""
+        with self.lock:
+            record.count_skip(reason)
+            self._try_to_save()
+        try:
+            yield
+        except Exception:
+            self._withdraw(record, reason)
+            raise
+        self._withdraw(record, reason)
+
+    def _withdraw(self, record: GraphRecord, reason: str) -> None:
+        with self.lock:
+            record.take_back(reason, None)
+            self._try_to_save()
 
     def skip_kernels(self, graph: str, reason: str) -> None:
         """For a graph whose launches are neither checked nor counted."""
@@ -101,9 +154,6 @@ class Session:
             if len(self.report.failures) <= MANY_FAILURES:
                 self.save()
             self._next_save = 0.0  # its launch is counted by the time that the graph returns
-        if flag := os.environ.get(FAILURE_FLAG):
-            with contextlib.suppress(OSError):
-                Path(flag).touch()
 
     @contextlib.contextmanager
     def describing(self, failure: Failure, record: Tally | None) -> Iterator[None]:
@@ -143,25 +193,51 @@ class Session:
         """Saves at growing intervals: long jobs end by a signal, which runs no exit handler."""
         if (now := time.monotonic()) >= self._next_save:
             self._next_save, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
-            try:
-                self.save()
-            except Exception:  # such as no memory: the user's call must not pay for it
-                logger.debug("saving the report", exc_info=True)
+            self._try_to_save()
+
+    def _try_to_save(self) -> None:
+        try:
+            self.save()
+        except Exception:  # such as no memory: the user's call must not pay for it
+            logger.debug("saving the report", exc_info=True)
 
     def save(self) -> None:
-        with self.lock, self.folder.writing():
-            known = self.report.environment  # the process group may be gone by now
-            self.report.environment = {k: v or known.get(k) for k, v in environment().items()}
-            if self.report.rank is None:
-                self.report.rank = rank()
-            failures = [*self.report.failures, *self._provisional]
-            store.save(dataclasses.replace(self.report, failures=failures), self.folder.path())
-            self.report.folder = self.folder.path()
+        with self.lock:
+            with self.folder.writing():
+                known = self.report.environment  # the process group may be gone by now
+                self.report.environment = {k: v or known.get(k) for k, v in environment().items()}
+                if self.report.rank is None:
+                    self.report.rank = rank()
+                store.save(self._as_it_stands(), self.folder.path())
+                self.report.folder = self.folder.path()
+            self._post()
 
-    def close(self, *, quiet: bool = False) -> None:
+    def _as_it_stands(self) -> Report:
+        failures = [*self.report.failures, *self._provisional]
+        return dataclasses.replace(self.report, failures=failures)
+
+    def _post(self) -> None:
+        """Tells the processes that answer for this one, even if the report cannot be written."""
+        if relatives := family.joined():
+            report = self._as_it_stands()
+            whole = Conclusion.of(report)
+            gaps = sorted(whole.gaps, key=lambda gap: not gap.unasked)[:_POSTED]
+            standing = family.Standing(
+                Conclusion(whole.name, tuple(gaps)),
+                binding=sets_status(self.settings, is_block=self._is_block),
+                finished=bool(report.finished),
+                findings=list(itertools.islice(findings(report), _POSTED)),
+                report=str(report.folder / store.FILE_NAME) if report.folder else None,
+            )
+            relatives.post(self._token, standing)
+
+    def close(self, *, quiet: bool = False, finished: bool = True) -> None:
         self.closing.close()
+        self.report.finished = finished
         if self.report.kernels or self.report.graphs:
             self.save()
+        else:
+            self._post()
         self.state.clear()
         if not quiet:
             for line in summary(self.report):
@@ -183,6 +259,12 @@ class Session:
                 yield f"ACCCHECK_FALLBACK: no launch of {glob} could be replaced; see the skips."
 
 
+def sets_status(settings: Settings, *, is_block: bool) -> bool:
+    """A run is known to be partial only at its end, when a process can no longer raise."""
+    too_late = settings.on_fail == "raise" and settings.strict and not is_block
+    return settings.on_fail == "exit" or too_late
+
+
 def environment() -> dict[str, Any]:
     import torch
 
@@ -194,5 +276,6 @@ def environment() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "family": family.name(),
         **placement(),
     }

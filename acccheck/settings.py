@@ -84,6 +84,7 @@ class Settings:
     max_memory: int | None = None  # None follows the device: see `memory_cap`
     trace_crash: bool = False
     comparator: Callable[[Any, Any], bool] | None = None
+    strict: bool = False
 
     @property
     def active(self) -> bool:
@@ -130,9 +131,18 @@ class Settings:
 
 
 def interpreting(environment: Mapping[str, str]) -> bool:
-    text = environment.get("ACCCHECK_INTERPRET", "")
+    return _lone_switch(environment, "ACCCHECK_INTERPRET")
+
+
+def is_strict(environment: Mapping[str, str]) -> bool:
+    """For reading a report, which needs no ACCCHECK=1."""
+    return _lone_switch(environment, "ACCCHECK_STRICT")
+
+
+def _lone_switch(environment: Mapping[str, str], name: str) -> bool:
+    text = environment.get(name, "")
     if _squeeze(text) not in _SWITCH:
-        raise SettingError(f"ACCCHECK_INTERPRET={text!r} is not understood: it takes 1 or 0")
+        raise SettingError(f"{name}={text!r} is not understood: it takes 1 or 0")
     return _switch(text)
 
 
@@ -235,6 +245,7 @@ _VARIABLES: dict[str, tuple[Callable[[str], Any], str]] = {
     "mode": (_mode, "1 (check), dump or 0 (off)"),
     "dir": (lambda text: Path(text.strip()), "a folder"),
     "on_fail": (_one_of("log", "raise", "exit"), "log, raise or exit"),
+    "strict": (_switch, "1 or 0"),
     "tolerance": (Tolerances.parse, "rtol=1e-3,atol=1e-5 or bf16:rtol=2e-2;fp32:atol=1e-6"),
     "kernels": (Globs.parse, "comma-separated name globs, such as triton_red_*,!*softmax*"),
     "library": (_switch, "1 or 0"),

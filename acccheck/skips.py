@@ -7,6 +7,14 @@ from enum import Enum
 # In a graph's note when its launches are not even counted.
 UNCOUNTED = "NONE OF ITS KERNELS IS CHECKED"
 
+# Why a graph was never compared with eager in full, where no skip says why.
+STAGES_OFF = "ACCCHECK_STAGES=0 turns the whole-graph check off"
+PARTLY_RANDOM = "the whole-graph check leaves out the values that depend on random numbers"
+UNSEEN = (
+    "no whole-graph check saw it run. That check needs a graph that this process compiled, and "
+    "a backward pass within the graph's first calls"
+)
+
 
 class Reason(Enum):
     # By the user's choice.
@@ -46,6 +54,38 @@ class Reason(Enum):
 
 
 _CHOSEN = (Reason.FILTERED, Reason.LIBRARY, Reason.DUMP_ONLY, Reason.BUDGET, Reason.CHECKING_OFF)
+# Release 0.1.0 stored an undecided launch as a lack of memory.
+_UNDECIDED = (Reason.UNDECIDED.value, Reason.MEMORY.text("it differs from eager"))
+
+_MORE_MEMORY = "Raise ACCCHECK_MAX_MEMORY, or run a smaller input once"
+_NO_DROPOUT = "Run one step with dropout and other random draws off"
+# By how a reason starts. Some reasons need none, since they say what to do themselves.
+_REMEDIES = {
+    Reason.FILTERED.value: "Unset it",
+    Reason.DUMP_ONLY.value: "Run with ACCCHECK=1",
+    Reason.BUDGET.value: "Raise it, or run longer",
+    Reason.CHECKING_OFF.value: "Run with ACCCHECK=1, on every rank",
+    Reason.USER_KERNEL.value: "",
+    Reason.CAPTURE.value: "Run one step without CUDA graphs",
+    Reason.UNKNOWN_RNG.value: _NO_DROPOUT,
+    Reason.BAD_INDEX.value: "Run it with indices that eager accepts",
+    Reason.MEMORY.value: _MORE_MEMORY,
+    Reason.UPSTREAM.value: "Fix that failure first",
+    Reason.WRAPPER.value: "Compile it once without cpp_wrapper, fx_wrapper or AOTInductor",
+    Reason.NO_PLAN.value: "Compile it again with checking on",
+    Reason.GRAPH_EFFECTS.value: "Compile the code on each side of that op separately, once",
+    Reason.GRAPH_INPUT.value: "Run the model once on plain tensors",
+    Reason.GRAPH_MEMORY.value: _MORE_MEMORY,
+    Reason.GRAPH_RANDOM.value: _NO_DROPOUT,
+    Reason.GRAPH_EXPLAINED.value: "Fix that failure first",
+    Reason.GRAPH_RAISED.value: "Call it with inputs that it accepts",
+    Reason.GRADIENTS.value: "Run one plain forward and backward pass, as acccheck.check does",
+    Reason.INTERNAL.value: "ACCCHECK_LOG=debug shows the traceback",
+    STAGES_OFF: "Unset it",
+    PARTLY_RANDOM: _NO_DROPOUT,
+    UNSEEN: "",
+}
+_OWN_COMPARISON = "acccheck.check(model, *args) compares the results with those of your own code"
 
 
 class Skip(Exception):
@@ -57,7 +97,20 @@ class Skip(Exception):
 
 def is_chosen(text: str) -> bool:
     """Whether the settings asked for this skip, so that it deserves no warning."""
-    return any(text == reason.value for reason in _CHOSEN)
+    return text == STAGES_OFF or any(text == reason.value for reason in _CHOSEN)
+
+
+def is_undecided(text: str) -> bool:
+    """Whether this is no ordinary skip: the result differs from eager, and could not be judged."""
+    return text.startswith(_UNDECIDED)
+
+
+def remedy(text: str) -> str:
+    """How to get a check of what was left out for this reason, if the reason does not say."""
+    for start, advice in _REMEDIES.items():
+        if text.startswith(start):
+            return advice
+    return _OWN_COMPARISON if text.startswith(tuple(reason.value for reason in Reason)) else ""
 
 
 def reason_for(error: BaseException) -> str:

@@ -74,7 +74,7 @@ def with_a_worker(method):
 @pytest.mark.parametrize("method", ["fork", "spawn"])
 def test_a_worker_reports_for_itself_and_delivers_before_it_exits(tmp_path, method):
     run = program(with_a_worker, method, cwd=tmp_path, ACCCHECK_ON_FAIL="exit")
-    assert run.returncode == 0, run.stderr
+    assert run.returncode == 1, run.stderr
     assert run.stdout.endswith(f"{2**20} 1\n"), run.stderr
     assert method == "fork" or "its exit handlers ran" in run.stdout
     assert launches(tmp_path) == [(0, 2), (1, 0)]

@@ -21,6 +21,7 @@ from ..report.results import Failure, Report
 from ..report.sources import shorten
 from ..session import Session
 from ..settings import Settings
+from ..skips import is_undecided
 from ..stages.comparison import Criteria
 from ..stages.stage import Stage
 from .keywords import Options, split
@@ -107,8 +108,13 @@ def _compare_with_eager(
     found = inquest.findings(report)
     rejected = next((row for row in report.nodes if row.reason == REJECTED), None)
     report.nodes += inquest.rows(found)
+    name = _name(model)
     for reason in dict.fromkeys(found.skipped.values()):
-        session.note(_name(model), f"has results that were not compared with your code: {reason}")
+        if is_undecided(reason):
+            session.skip(session.graph(name), f"graph={name}", reason)
+        else:
+            session.note(name, f"has results that were not compared with your code: {reason}")
+            session.graph(name).cover(f"some results were not compared with your code: {reason}")
     if found.stage:
         _fail(session, _failure(found, inquest, model))
     elif rejected and not report.failures:

@@ -1,6 +1,6 @@
 """The accuracy checker for torch.compile.
 
-Exit status: 0 clean, 1 a mismatch, 2 could not do the job.
+Exit status: 0 nothing is wrong, 1 a mismatch, 2 undecided, or could not do the job.
 """
 
 from __future__ import annotations

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     _heading("1. A small transformer under torch.compile, on Triton kernels run by the CPU")
     clean = _check(args.dir)
-    if clean.failures or not any(kernel.passed for kernel in clean.kernels):
+    if not clean.ok or not any(kernel.passed for kernel in clean.kernels):
         print("That run should have been checked and clean.", file=sys.stderr)
         return 1 if clean.failures else 2
 

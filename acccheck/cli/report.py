@@ -6,17 +6,23 @@ FOLDER is a run's folder, or one above it: then every job below is shown, its ra
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import sys
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError
 from ..files import write_text
 from ..report import merge, store
+from ..report.conclusion import UNCHECKED, Conclusion, Gap
 from ..report.jobs import Job, group
 from ..report.log import printable
+from ..report.nodes import as_text
 from ..report.results import Report
-from ..report.summary import found_mismatch
+from ..report.summary import summary
+from ..settings import is_strict
 
 _PAGE = "report.html"
 
@@ -24,6 +30,7 @@ _PAGE = "report.html"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="FOLDER", type=Path, nargs="?")
     parser.add_argument("--kernels", action="store_true", help="list every kernel")
+    parser.add_argument("--json", action="store_true", help="print the merged result as JSON")
     parser.add_argument(
         "--html",
         metavar="FILE",
@@ -35,17 +42,60 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     folder, page = _paths(args)
+    strict = is_strict(os.environ)
     reports, unread = _load(folder)
     jobs = group(reports)
-    for number, job in enumerate(jobs):
-        if number:
-            print()
-        _show(job, args.kernels)
+    combined = [merge.combine(job.reports) for job in jobs]
+    conclusions = list(map(merge.conclude, jobs, combined))
+    whole = _overall(conclusions, unread)
+    status = whole.status(strict=strict) or (2 if unread else 0)
+    if args.json:
+        data = _as_data(jobs, conclusions, whole) | {"status": status, "unread": unread}
+        print(json.dumps(data, indent=1))
+    else:
+        texts = [
+            _as_text(*each, args.kernels) for each in zip(jobs, combined, conclusions, strict=True)
+        ]
+        print("\n\n".join(texts))
+        if len(jobs) > 1 or unread:
+            print(f"Conclusion of the whole folder: {whole.name}.")
     for problem in unread:
         print(f"acccheck report: left out: {printable(problem)}", file=sys.stderr)
+    if whole.status(strict=strict) != whole.status():
+        print(f"acccheck report: {whole.refusal()[0]}", file=sys.stderr)
     if page:
         _write_page(jobs, unread, page)
-    return 1 if any(map(found_mismatch, reports)) else 2 if unread else 0
+        print(printable(f"Page: {page}"), file=sys.stderr if args.json else sys.stdout)
+    return status
+
+
+def _overall(conclusions: Sequence[Conclusion], unread: Sequence[str]) -> Conclusion:
+    """The worst job's: one that could check nothing is not made good by another that could."""
+    lost = Conclusion(UNCHECKED, tuple(Gap(f"a report is left out: {why}") for why in unread))
+    whole = Conclusion.together([*conclusions, lost])
+    if not whole.status() and any(conclusion.status() for conclusion in conclusions):
+        return Conclusion(UNCHECKED, whole.gaps)
+    return whole
+
+
+def _as_data(
+    jobs: Sequence[Job], conclusions: Sequence[Conclusion], whole: Conclusion
+) -> dict[str, Any]:
+    """The keys of report.json, over all jobs. A failure's paths are relative to its `folder`."""
+    reports = [report for job in jobs for report in job.reports]
+    data: dict[str, Any] = store.to_data(merge.combine(reports))
+    owners = [report for report in reports for _ in report.failures]
+    for failure, owner in zip(data["failures"], owners, strict=True):
+        failure.update(folder=str(owner.folder), rank=owner.rank)
+    data["jobs"] = [
+        {
+            "conclusion": conclusion.name,
+            "folders": [str(report.folder) for report in job.reports],
+            "missing_ranks": sorted(job.missing_ranks),
+        }
+        for job, conclusion in zip(jobs, conclusions, strict=True)
+    ]
+    return data | {"conclusion": whole.name, "missing": whole.missing}
 
 
 def _paths(args: argparse.Namespace) -> tuple[Path, Path | None]:
@@ -74,8 +124,8 @@ def _load(folder: Path) -> tuple[list[Report], list[str]]:
     return reports, unread
 
 
-def _show(job: Job, kernels: bool) -> None:
-    report, faults = merge.combine(job.reports), merge.faults(job)
+def _as_text(job: Job, report: Report, conclusion: Conclusion, kernels: bool) -> str:
+    faults = merge.faults(job)
     lines = [line for fault in faults for line in fault.failure.message.splitlines()]
     if kernels:
         lines.append(f"{'passed':>8} {'failed':>8} {'skipped':>8}  kernel (graph)")
@@ -83,12 +133,13 @@ def _show(job: Job, kernels: bool) -> None:
             f"{k.passed:8} {k.failed:8} {k.skipped:8}  {k.id or k.name} ({k.graph})"
             for k in report.kernels
         )
-    lines += [*str(report).splitlines(), *merge.attendance(job)]
+    lines += as_text(report.nodes, whole=False) if report.nodes else ()
+    lines += [*summary(report, conclusion), *merge.attendance(job)]
     for fault in faults:
         if spread := fault.spread():
             lines.append(f"  {fault.failure.stable_id} failed {spread}")
             lines.append(f"    evidence: {fault.report.folder}")
-    print("\n".join(map(printable, lines)))
+    return "\n".join(map(printable, lines))
 
 
 def _write_page(jobs: list[Job], unread: list[str], path: Path) -> None:
@@ -99,4 +150,3 @@ def _write_page(jobs: list[Job], unread: list[str], path: Path) -> None:
         write_text(path, text)
     except OSError as error:
         raise InputError(f"cannot write {path}: {error.strerror}") from None
-    print(printable(f"Page: {path}"))

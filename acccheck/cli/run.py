@@ -1,23 +1,34 @@
 """Run a Python program with checking on.
 
-It takes the ACCCHECK_* variables, and works where torch's autoloading is turned off.
+It takes the ACCCHECK_* variables, and works where torch's autoloading is turned off. The exit
+status is that of the job's conclusion, over every process that the program starts.
 """
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.util
 import os
-import runpy
+import signal
+import subprocess
 import sys
-import tempfile
-import traceback
 from pathlib import Path
 
-from .. import activation, autoload
-from ..errors import AccuracyError, InputError
-from ..session import FAILURE_FLAG
+from .. import family
+from ..errors import InputError
+from ..report.conclusion import Conclusion
+from ..report.log import logger, printable
 from ..settings import Settings, interpreting
+from .program import first_on_path
+
+# The program's process imports this very acccheck, wherever it is installed.
+_BOOTSTRAP = (
+    "import sys; sys.path.insert(0, sys.argv.pop(1)); import acccheck; del sys.path[0]; "
+    "from acccheck.cli.program import main; main()"
+)
+# Schedulers send these to stop a job, or to make it save a checkpoint.
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,18 +44,30 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("give a script, or -m and a module")
     if Settings.from_environment(os.environ).mode == "off":
         os.environ["ACCCHECK"] = "1"
-    Settings.from_environment(os.environ)
+    strict = Settings.from_environment(os.environ).strict
     interpreting(os.environ)
     is_module = args.module is not None
-    sys.path.insert(0, os.getcwd() if is_module else os.path.dirname(os.path.realpath(words[0])))
+    sys.path.insert(0, first_on_path(words[0], is_module=is_module))
     _require(words[0], is_module)
-    autoload.install()
-    with tempfile.TemporaryDirectory(prefix="acccheck_run_") as folder:
-        flag = Path(folder, "failed")
-        os.environ[FAILURE_FLAG] = str(flag)
-        completed = _execute(words, is_module)
-        activation.finish()
-        return 1 if flag.exists() else 0 if completed else 2
+    del sys.path[0]
+    relatives = family.join()
+    try:
+        program = _execute(words, is_module)
+        standings = relatives.descendants()
+    finally:
+        relatives.close()
+    whole = Conclusion.together([standing.conclusion for standing in standings])
+    status = whole.status(strict=strict)
+    # One session that ended in the program's own process has printed its summary, and that is all.
+    if [(s.pid, s.finished) for s in standings] not in ([], [(program.pid, True)]):
+        for line in family.closing_lines(standings):
+            logger.warning(printable(line))
+    if status != whole.status():
+        logger.warning(whole.refusal()[0])
+    if program.returncode not in (0, status):
+        ending = program.returncode if program.returncode > 0 else f"signal {-program.returncode}"
+        print(f"acccheck run: the program ended with: {ending}", file=sys.stderr)
+    return status or (2 if program.returncode else 0)
 
 
 def _require(name: str, is_module: bool) -> None:
@@ -55,21 +78,29 @@ def _require(name: str, is_module: bool) -> None:
         raise InputError(f"there is no module named {name}")
 
 
-def _execute(words: list[str], is_module: bool) -> bool:
-    """Whether the program ran to a good end."""
-    sys.argv = list(words)
-    try:
-        if is_module:
-            runpy.run_module(words[0], run_name="__main__", alter_sys=True)
-        else:
-            runpy.run_path(words[0], run_name="__main__")
-    except SystemExit as end:
-        if end.code not in (None, 0):
-            print(f"acccheck run: the program ended with: {end.code}", file=sys.stderr)
-            return False
-    except AccuracyError:
-        return False
-    except Exception:
-        traceback.print_exc()
-        return False
-    return True
+def _execute(words: list[str], is_module: bool) -> subprocess.Popen[bytes]:
+    """In a process of its own, so that this one has the last word however the program ends."""
+    home, kind = Path(__file__).parents[2], "module" if is_module else "script"
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    command = [sys.executable, *flags, "-c", _BOOTSTRAP, str(home), kind, *words]
+    program = subprocess.Popen(command, close_fds=False)
+
+    def pass_on(number: int, _: object) -> None:
+        # The terminal sends Ctrl-C to the program itself.
+        if number != signal.SIGINT or not _is_in_foreground():
+            program.send_signal(number)
+
+    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+    handlers = {number: signal.signal(number, pass_on) for number in numbers}
+    program.wait()
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return program
+
+
+def _is_in_foreground() -> bool:
+    with contextlib.suppress(OSError, AttributeError), open("/dev/tty") as terminal:
+        return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    return False

@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         "--acccheck-min-coverage",
         metavar="PERCENT",
         type=_percent,
-        help="fail the run unless this share of kernel launches was checked, as in 95%%",
+        help="fail the run unless this share of launches, and of graphs, was checked, as in 95%%",
     )
     group.addoption(
         "--acccheck-known-failures",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
@@ -12,12 +13,15 @@ import pytest
 from ..api import block_settings
 from ..errors import SettingError
 from ..report import merge, store
+from ..report.conclusion import Conclusion, Gap
 from ..report.coverage import Coverage
 from ..report.log import printable
 from ..report.results import Failure, Report
 from ..report.summary import summary
 from .known import KnownFailures
 from .watch import Watch
+
+_CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 
 
 class Plugin:
@@ -33,6 +37,7 @@ class Plugin:
         config.add_cleanup(self._watch.close)
         self._reports: list[Report] = []  # of this process and of its workers, once they end
         self._lost_workers = 0
+        self._undecided_outside_tests: list[Failure] = []
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
@@ -64,22 +69,30 @@ class Plugin:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if sent := getattr(node, "workeroutput", {}).pop("acccheck", None):
-            data, folder = json.loads(sent)
+            data, folder, undecided = json.loads(sent)
+            self._undecided_outside_tests += [Failure(**entry) for entry in undecided]
             self._reports.append(store.from_data(data, folder and Path(folder)))
         elif not hasattr(node, "workeroutput"):
             self._lost_workers += 1
 
+    @pytest.hookimpl(tryfirst=True)  # before the JUnit file is written
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         self._watch.take(None)
-        self._watch.close()
+        self._watch.close(finished=session.exitstatus not in _CUT_SHORT)
         report = self._watch.report
         if (output := getattr(session.config, "workeroutput", None)) is not None:
             folder = report.folder and str(report.folder)
-            output["acccheck"] = json.dumps([store.to_data(report), folder])
+            undecided = [dataclasses.asdict(entry) for entry in self._watch.outside_tests]
+            output["acccheck"] = json.dumps([store.to_data(report), folder, undecided])
             return
         self._reports.append(report)
-        ran = session.exitstatus == pytest.ExitCode.OK and not session.config.option.collectonly
-        if ran and any(self._objections(merge.combine(self._reports))):
+        self._undecided_outside_tests += self._watch.outside_tests
+        if session.exitstatus != pytest.ExitCode.OK or session.config.option.collectonly:
+            return
+        report = merge.combine(self._reports)
+        if shortfalls := list(self._shortfalls(report)):
+            _fail_as_a_test(session, "\n".join(map(printable, shortfalls)))
+        if shortfalls or any(self._outside_tests(report)):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
@@ -87,33 +100,63 @@ class Plugin:
             return
         report = merge.combine(self._reports)
         terminalreporter.section("acccheck")
-        for line in (*summary(report), *self._remarks(report)):
+        for line in (*summary(report, self._conclusion(report)), *self._remarks(report)):
             terminalreporter.line(printable(line))
-        for line in self._objections(report):
+        for line in (*self._outside_tests(report), *self._shortfalls(report, brief=True)):
             terminalreporter.line(printable(line), red=True, bold=True)
+
+    def _conclusion(self, report: Report) -> Conclusion:
+        lost = Gap(f"the tests of {self._lost_workers} worker(s) that crashed. Run them again")
+        return Conclusion.of(report, [lost] if self._lost_workers else [])
 
     def _remarks(self, report: Report) -> Iterator[str]:
         if report.folder is None:
             yield from (
                 f"  report: {r.folder / store.FILE_NAME}" for r in self._reports if r.folder
             )
-        yield f"Coverage: {Coverage.of(report)}"
+        coverage = Coverage.of(report)
+        yield f"Coverage: {coverage}"
+        yield from (f"  It leaves out {what}" for what in coverage.left_out())
         if self._lost_workers:
             yield f"These figures lack the tests of {self._lost_workers} worker(s) that crashed."
         for failure in report.distinct_failures():
             yield f"{'Known' if failure in self._known else 'New'} failure: {failure.stable_id}"
-        for pattern in self._known.unused(report.failures):
+        undecided = report.undecided()
+        for entry in undecided:
+            yield f"{'Known' if entry in self._known else 'New'} undecided: {entry.stable_id}"
+        for pattern in self._known.unused([*report.failures, *undecided]):
             yield f"Listed as known, but did not fail: {pattern}"
 
-    def _objections(self, report: Report) -> Iterator[str]:
-        """What fails the run even if every test passes."""
-        unowned = [f for f in report.failures if not (f.details.get("test") or f in self._known)]
+    def _outside_tests(self, report: Report) -> Iterator[str]:
+        """What went wrong while no test ran. It fails the run even if every test passes."""
+        found = [*report.failures, *self._undecided_outside_tests]
+        unowned = [f for f in found if not (f.details.get("test") or f in self._known)]
         for failure in Report(failures=unowned).distinct_failures():
             yield f"FAILED outside any test: {failure.stable_id}"
             yield from failure.message.splitlines()
-        coverage = Coverage.of(report)
-        if self._minimum and (coverage.percent < self._minimum or coverage.uncounted_graphs):
-            yield f"FAILED --acccheck-min-coverage={self._minimum:g}%: {coverage}"
+
+    def _shortfalls(self, report: Report, *, brief: bool = False) -> Iterator[str]:
+        """Where less was checked than the user demands. `brief` leaves out what is missing."""
+        coverage, conclusion = Coverage.of(report), self._conclusion(report)
+        headline, *missing = conclusion.refusal()
+        lines = []
+        if self._minimum and not coverage.reaches(self._minimum):
+            lines.append(f"FAILED --acccheck-min-coverage={self._minimum:g}%: {coverage}")
+        if self._settings.strict and conclusion.status(strict=True):
+            lines.append(f"FAILED: {headline}")
+        yield from [*lines, *missing] if lines and not brief else lines
+
+
+def _fail_as_a_test(session: pytest.Session, text: str) -> None:
+    """So that pytest's last line and a JUnit file are red too, and not only the exit status."""
+    name, manager = "acccheck::coverage", session.config.pluginmanager
+    # There is no such test for --last-failed to run again.
+    others = filter(None, [manager.get_plugin("lfplugin")])
+    log = manager.subset_hook_caller("pytest_runtest_logreport", list(others))
+    session.testscollected += 1
+    place = ("acccheck", None, "acccheck coverage")
+    log(report=pytest.TestReport(name, place, {}, "failed", text, "call"))
+    log(report=pytest.TestReport(name, place, {}, "passed", None, "teardown"))
 
 
 def _explain(failures: Sequence[Failure], test: str) -> str:

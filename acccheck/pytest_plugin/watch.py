@@ -6,7 +6,7 @@ import contextlib
 import sys
 
 from .. import activation, autoload
-from ..report.results import Failure, Report
+from ..report.results import Failure, GraphRecord, KernelRecord, Report, undecided_entry
 from ..settings import Settings
 
 
@@ -23,6 +23,9 @@ class Watch:
         self._told = 0
         self._failed_launches = 0
         self._counts: dict[tuple[str, str], int] = {}
+        self._undecided_checks = 0
+        self._undecided: dict[int, int] = {}  # by the identity of a record
+        self.outside_tests: list[Failure] = []  # the undecided that no test can be failed for
 
     @property
     def report(self) -> Report:
@@ -33,15 +36,35 @@ class Watch:
         self._session.state.clear()
 
     def take(self, test: str | None) -> list[Failure]:
-        """A failure for each fault met since the last call, even if it was only counted."""
+        """An entry for each fault or undecided check since the last call, even a repeated one."""
         with self._session.lock:
             new, self._told = self.report.failures[self._told :], len(self.report.failures)
             for failure in new:
                 failure.details["test"] = test
-            return Report(failures=new + self._repeats()).distinct_failures()
+            undecided = self._newly_undecided(test)
+            if test is None:
+                self.outside_tests += undecided
+            return Report(failures=new + self._repeats() + undecided).distinct_failures()
 
-    def close(self) -> None:
+    def close(self, *, finished: bool = True) -> None:
         self._block.close()
+        if not finished:
+            self._session.close(quiet=True, finished=False)
+
+    def _newly_undecided(self, test: str | None) -> list[Failure]:
+        if self._session.undecided_checks == self._undecided_checks:
+            return []
+        self._undecided_checks, before = self._session.undecided_checks, self._undecided
+        records: list[KernelRecord | GraphRecord] = [*self.report.kernels, *self.report.graphs]
+        self._undecided = {id(record): record.undecided for record in records}
+        entries = [
+            undecided_entry(record, record.differences[0])
+            for record in records
+            if record.undecided > before.get(id(record), 0)
+        ]
+        for entry in entries:
+            entry.details["test"] = test
+        return entries
 
     def _repeats(self) -> list[Failure]:
         if self._session.failed_launches == self._failed_launches:

@@ -3,28 +3,51 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..skips import UNCOUNTED, Reason
+from ..skips import STAGES_OFF, UNCOUNTED, Reason
+from .conclusion import compared_graphs
 from .results import Report
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """Library calls count only where the settings asked to check them."""
+    """Library calls and whole graphs count only where the settings asked to check them."""
 
     checked: int
     launches: int
     uncounted_graphs: int
+    library_calls: int  # that nobody asked to check
+    compared_graphs: int  # forward and backward graphs, of which every value was compared
+    graphs: int
+    graphs_switched_off: int
 
     @classmethod
     def of(cls, report: Report) -> Coverage:
         unasked = sum(k.skip_reasons.get(Reason.LIBRARY.value, 0) for k in report.kernels)
+        gaps = [gap for _, gap in compared_graphs(report)]
         return cls(
             sum(kernel.checked for kernel in report.kernels),
             sum(kernel.launches for kernel in report.kernels) - unasked,
             sum(any(UNCOUNTED in note for note in graph.notes) for graph in report.graphs),
+            unasked,
+            gaps.count(""),
+            len(gaps) - gaps.count(STAGES_OFF),
+            gaps.count(STAGES_OFF),
         )
+
+    def reaches(self, percent: float) -> bool:
+        """Launches and graphs each must: a kernel's check cannot see a wrong compiler pass."""
+        enough_graphs = 100 * self.compared_graphs >= percent * self.graphs
+        return self.percent >= percent and enough_graphs and not self.uncounted_graphs
+
+    def left_out(self) -> Iterator[str]:
+        """What the figures do not count at all."""
+        if self.library_calls:
+            yield f"{self.library_calls:,} library call(s), which ACCCHECK_LIBRARY=1 checks"
+        if self.graphs_switched_off:
+            yield f"the compiler's passes in {self.graphs_switched_off:,} graph(s): {STAGES_OFF}"
 
     @property
     def percent(self) -> float:
@@ -39,4 +62,6 @@ class Coverage:
         text = f"{self.rounded} of kernel launches checked ({self.checked:,} of {self.launches:,})"
         if self.uncounted_graphs:
             text += f", not counting {self.uncounted_graphs} unchecked graph(s)"
+        if self.graphs:
+            text += f"; {self.compared_graphs:,} of {self.graphs:,} graphs compared with eager"
         return text

@@ -35,10 +35,6 @@ class RunFolder:
             self._path = new_folder(self._root, name if number is None else f"{name}_rank{number}")
         return self._path
 
-    def others_wrote(self, since: float) -> bool:
-        """Whether any process has written to a folder below the same root since then."""
-        return any(path.stat().st_mtime >= since for path in self._root.glob("run_*"))
-
     def subfolder(self, name: str) -> Path:
         """A new folder named after a kernel or graph. Call it within `writing`."""
         return new_folder(self.path(), re.sub(r"[^A-Za-z0-9_-]", "_", name)[:100])

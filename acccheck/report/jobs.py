@@ -49,7 +49,7 @@ def _world_size() -> int | None:
 
 @dataclass(frozen=True)
 class Job:
-    """The reports of a distributed job, of pytest's workers, or of one process."""
+    """The reports of a distributed job, of pytest's workers, or of a process and its children."""
 
     reports: tuple[Report, ...]
 
@@ -80,7 +80,8 @@ def group(reports: Iterable[Report]) -> list[Job]:
         if report.rank is not None:
             alike["job", str(report.environment.get("job"))].append(report)
         else:
-            alike["test run", str(report.environment.get("test_run") or id(report))].append(report)
+            shared = report.environment.get("test_run") or report.environment.get("family")
+            alike["processes", str(shared or id(report))].append(report)
     jobs = [
         Job(tuple(sorted(part, key=lambda report: report.rank or 0)))
         for same_name in alike.values()

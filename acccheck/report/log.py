@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
 import sys
@@ -28,26 +29,31 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-class _Stderr(logging.Handler):
-    """Looks the stream up each time, as test runners and notebooks replace it."""
+class _Logger(logging.Logger):
+    """Writes to stderr whatever the program does to `logging`, then serves the public logger.
 
-    def emit(self, record: logging.LogRecord) -> None:
-        try:
-            sys.stderr.write(self.format(record) + "\n")
+    `dictConfig` disables every logger that it does not name, and `logging.disable` all of them.
+    Neither is meant to hide a wrong result, so this logger is not registered with `logging`.
+    """
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= self.level
+
+    def handle(self, record: logging.LogRecord) -> None:
+        where = "" if (number := rank()) is None else f" [rank {number}]"
+        record.msg, record.args = f"{PREFIX}{where} {record.getMessage()}", None
+        # The stream is looked up each time, as test runners and notebooks replace it.
+        with contextlib.suppress(Exception):
+            sys.stderr.write(_FORMATTER.format(record) + "\n")
             sys.stderr.flush()
-        except Exception:
-            self.handleError(record)
+        if _public.hasHandlers() and _public.filter(record):
+            _public.callHandlers(record)
 
 
-def _add_prefix(record: logging.LogRecord) -> bool:
-    where = "" if (number := rank()) is None else f" [rank {number}]"
-    record.msg, record.args = f"{PREFIX}{where} {record.getMessage()}", None
-    return True
-
-
-logger = logging.getLogger("acccheck")
-logger.addHandler(_Stderr())
-logger.addFilter(_add_prefix)
-logger.setLevel(logging.WARNING)
+_FORMATTER = logging.Formatter()
+# The one that users attach their handlers to.
+_public = logging.getLogger("acccheck")
 # A handler on the root logger would print each record a second time.
-logger.propagate = False
+_public.propagate = False
+
+logger = _Logger("acccheck", logging.WARNING)

@@ -8,11 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from ..skips import UNSEEN
+from .conclusion import Conclusion, Gap
 from .jobs import Job
 from .results import Failure, GraphRecord, KernelRecord, Report
 
 # Runs of consecutive ranks in one line of text; the reports have the rest.
 _MAX_SPANS = 12
+_ALL_RANKS = "Check every rank, and gather the folders of all hosts in one"
 
 
 def combine(reports: Sequence[Report]) -> Report:
@@ -25,15 +28,31 @@ def combine(reports: Sequence[Report]) -> Report:
         for kernel in report.kernels:
             _add_kernel(kernels, kernel, report.rank)
         for graph in report.graphs:
-            total = graphs.setdefault(graph.name, GraphRecord(name=graph.name))
-            total.add(graph)
-            total.notes += [note for note in graph.notes if note not in total.notes]
+            _add_graph(graphs.setdefault(graph.name, GraphRecord(name=graph.name)), graph)
+    ends = {report.finished for report in reports}
     return Report(
         kernels=list(kernels.values()),
         graphs=list(graphs.values()),
         failures=[failure for report in reports for failure in report.failures],
         environment=dict(reports[0].environment) if reports else {},
+        finished=False if False in ends else None if None in ends else True,
     )
+
+
+def conclude(job: Job, combined: Report) -> Conclusion:
+    """`combined` is `combine(job.reports)`, which is slow to make for a thousand ranks."""
+    missing = job.missing_ranks
+    gaps = [Gap(f"{name_ranks(missing)} wrote no report. {_ALL_RANKS}")] if missing else []
+    return Conclusion.of(combined, gaps)
+
+
+def _add_graph(total: GraphRecord, graph: GraphRecord) -> None:
+    total.add(graph)
+    total.notes += [note for note in graph.notes if note not in total.notes]
+    total.part_of = total.part_of or graph.part_of
+    total.branch_kernels = total.branch_kernels or graph.branch_kernels
+    if graph.compared is not None:
+        total.cover("" if graph.compared else graph.gap or total.gap or UNSEEN)
 
 
 def _add_kernel(

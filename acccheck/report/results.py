@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
 from ..errors import AccuracyError
+from ..settings import is_strict
+from ..skips import Reason, is_undecided
+from .log import printable
 
 # Reasons may quote an exception, whose text can differ at every launch.
 _MAX_REASONS = 20
 _OTHER_REASONS = "other reasons"
+# An undecided launch gives the size of its difference. Later ones are counted without it.
+_MAX_DIFFERENCES = 3
 PASS, FAIL, SKIP = "PASS", "FAIL", "SKIP"
 # The figures in an entry of `KernelRecord.outputs`. An extreme is None if nothing was finite.
 OUTPUT_COUNTS = ("elements", "nan", "inf", "zeros")
@@ -44,7 +50,7 @@ class Failure:
 
 @dataclass(kw_only=True)
 class Tally:
-    """Counts of outcomes; `ill_conditioned` is a part of `passed`."""
+    """Counts of outcomes; `ill_conditioned` is a part of `passed`, `undecided` of `skipped`."""
 
     passed: int = 0
     failed: int = 0
@@ -60,6 +66,16 @@ class Tally:
     @property
     def checked(self) -> int:
         return self.passed + self.failed
+
+    @property
+    def undecided(self) -> int:
+        """How many differ from eager, and could not be judged."""
+        return sum(count for reason, count in self.skip_reasons.items() if is_undecided(reason))
+
+    @property
+    def differences(self) -> list[str]:
+        """What was said of the first few that are undecided."""
+        return [reason for reason in self.skip_reasons if is_undecided(reason)]
 
     def add(self, other: Tally) -> None:
         self.passed += other.passed
@@ -81,8 +97,8 @@ class Tally:
 
     def count_skip(self, reason: str, times: int = 1) -> bool:
         """Returns whether the reason is new."""
-        if reason not in self.skip_reasons and len(self.skip_reasons) >= _MAX_REASONS:
-            reason = _OTHER_REASONS
+        if reason not in self.skip_reasons and self._is_full(reason):
+            reason = _overflow(reason)
         new = reason not in self.skip_reasons
         self.skipped += times
         self.skip_reasons[reason] = self.skip_reasons.get(reason, 0) + times
@@ -94,11 +110,20 @@ class Tally:
             self.passed -= 1
             self.ill_conditioned -= bool(ill_conditioned_op)
             return
-        reason = skip if skip in self.skip_reasons else _OTHER_REASONS
+        reason = skip if skip in self.skip_reasons else _overflow(skip)
         self.skipped -= 1
         self.skip_reasons[reason] -= 1
         if not self.skip_reasons[reason]:
             del self.skip_reasons[reason]
+
+    def _is_full(self, reason: str) -> bool:
+        if is_undecided(reason):
+            return len(self.differences) >= _MAX_DIFFERENCES
+        return len(self.skip_reasons) >= _MAX_REASONS
+
+
+def _overflow(reason: str) -> str:
+    return Reason.UNDECIDED.value if is_undecided(reason) else _OTHER_REASONS
 
 
 @dataclass(kw_only=True)
@@ -134,10 +159,38 @@ def _both(old: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, A
 
 @dataclass(kw_only=True)
 class GraphRecord(Tally):
-    """One graph: the counts are of whole-graph checks, the notes say what limits its coverage."""
+    """One graph: the counts are of whole-graph checks, the notes say what limits its coverage.
+
+    Dynamo's graph (`forward#0/0`) has the counts. Each wrapper that Inductor generated from it
+    (`forward-<hash>`, `backward-<hash>`) has a record too, which says whether such a check has
+    covered it. A wrapper's name comes from its code, so it means the same in every process.
+    """
 
     name: str
     notes: list[str] = field(default_factory=list)
+    compared: bool | None = None  # of a wrapper: whether all its results were compared with eager
+    gap: str = ""  # why they were not
+    part_of: str = ""  # Dynamo's graph, once a whole-graph check has seen the wrapper run
+    branch_kernels: list[str] = field(default_factory=list)  # ids of those that a call may not run
+
+    def cover(self, gap: str) -> None:
+        """Takes note of one whole-graph check: why it left values out, or "" if it left none."""
+        self.compared = self.compared or not gap
+        self.gap = "" if self.compared else gap
+
+
+def undecided_entry(record: KernelRecord | GraphRecord, reason: str) -> Failure:
+    """An undecided check in the form of a failure, for those who must treat it as one."""
+    message = printable(
+        f"CHECK ACCURACY UNDECIDED! {'Kernel' if isinstance(record, KernelRecord) else 'Graph'}: "
+        f"{record.name}, which differs from eager and may be wrong: {reason}"
+    )
+    entry = Failure("graph", record.name, 0, message, record.name, record.name)
+    if isinstance(record, KernelRecord):
+        place: dict[str, Any] = {"id": record.id, "graph": record.graph, "source": record.source}
+        entry = replace(entry, level="kernel", ops=record.ops, **place)
+    entry.details["undecided"] = True
+    return entry
 
 
 @dataclass(kw_only=True)
@@ -167,10 +220,33 @@ class Report:
     rank: int | None = None
     folder: Path | None = None  # where report.json is, once there is one
     nodes: list[NodeRecord] = field(default_factory=list)  # of `acccheck.check`, in graph order
+    # False until the process, or the `checking()` block, ends normally. None if it is not known.
+    finished: bool | None = None
+    strict: bool | None = None  # for `raise_on_failure`; None leaves it to ACCCHECK_STRICT
 
     @property
     def ok(self) -> bool:
-        return not self.failures
+        """Whether nothing failed or is undecided. `conclusion` tells if anything was checked."""
+        return not (self.failures or self.undecided())
+
+    @property
+    def conclusion(self) -> str:
+        """One of `failed`, `undecided`, `unchecked`, `partial` and `verified`."""
+        from .conclusion import Conclusion
+
+        return Conclusion.of(self).name
+
+    @property
+    def missing(self) -> list[str]:
+        """What was never checked, why, and how to get it checked."""
+        from .conclusion import Conclusion
+
+        return Conclusion.of(self).missing
+
+    def undecided(self) -> list[Failure]:
+        """An entry for each kernel and graph that differs from eager, and could not be judged."""
+        records: list[KernelRecord | GraphRecord] = [*self.kernels, *self.graphs]
+        return [undecided_entry(r, r.differences[0]) for r in records if r.differences]
 
     def distinct_failures(self) -> list[Failure]:
         """The first failure of each fault."""
@@ -185,8 +261,16 @@ class Report:
         return self.kernels[min(seen)[1]] if seen else None
 
     def raise_on_failure(self) -> None:
-        if self.failures:
-            raise AccuracyError(self.failures)
+        """Raises AccuracyError if failed or undecided; when strict, unless verified."""
+        from .conclusion import Conclusion
+
+        if not self.ok:
+            raise AccuracyError(self.failures or self.undecided())
+        # Inside a `checking()` block the question is about what has run so far.
+        conclusion = Conclusion.of(replace(self, finished=True))
+        strict = is_strict(os.environ) if self.strict is None else self.strict
+        if strict and conclusion.status(strict=True):
+            raise AccuracyError((), [printable(line) for line in conclusion.refusal()])
 
     def table(self) -> str:
         """Every row of `nodes`. Printing the report shows a screenful of them."""

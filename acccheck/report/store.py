@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from ..errors import InputError
 from ..files import write_text
+from .conclusion import Conclusion
 from .results import (
     OUTPUT_COUNTS,
     OUTPUT_EXTREMES,
@@ -35,15 +36,20 @@ def save(report: Report, folder: Path) -> None:
 
 
 def to_data(report: Report) -> Any:
+    """`conclusion`, `missing`, `launches` and `undecided` are worked out again when it is read."""
+    conclusion = Conclusion.of(report)
     data = {
         "format": FORMAT,
+        "conclusion": conclusion.name,
+        "finished": report.finished,
+        "missing": conclusion.missing,
         "rank": report.rank,
         "environment": report.environment,
         "kernels": [
-            {"name": kernel.name, "launches": kernel.launches, **vars(kernel)}
-            for kernel in report.kernels
+            {"name": k.name, "launches": k.launches, "undecided": k.undecided, **vars(k)}
+            for k in report.kernels
         ],
-        "graphs": [vars(graph) for graph in report.graphs],
+        "graphs": [{"undecided": graph.undecided, **vars(graph)} for graph in report.graphs],
         "failures": [vars(failure) for failure in report.failures],
     }
     if report.nodes:
@@ -73,6 +79,7 @@ def load(path: Path) -> Report:
 
 
 def from_data(data: Any, folder: Path | None) -> Report:
+    _require("finished", data.get("finished"), (bool, NoneType))
     return Report(
         kernels=[_kernel(entry) for entry in data["kernels"]],
         graphs=[_record(GraphRecord, entry) for entry in data.get("graphs", [])],
@@ -81,6 +88,7 @@ def from_data(data: Any, folder: Path | None) -> Report:
         rank=None if data.get("rank") is None else int(data["rank"]),
         folder=folder,
         nodes=[_node(entry) for entry in data.get("nodes", [])],
+        finished=data.get("finished"),
     )
 
 

@@ -3,18 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+from ..skips import is_undecided
+from .conclusion import FAILED, PARTIAL, UNCHECKED, UNDECIDED, Conclusion
 from .log import printable
 from .results import Failure, GraphRecord, KernelRecord, Report, Tally
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
+MISMATCH = "MISMATCH FOUND"
+_AGREES = "Every checked launch agrees with its slice of the graph"
 # Of each kind of detail; report.json has them all.
 _MAX_LINES = 10
 
 
-def summary(report: Report) -> list[str]:
+def summary(report: Report, conclusion: Conclusion | None = None) -> list[str]:
+    """`conclusion` is for a caller who knows more than the report, such as of missing ranks."""
+    conclusion = conclusion or Conclusion.of(report)
     generated = [kernel for kernel in report.kernels if kernel.backend != "extern"]
     library = [kernel for kernel in report.kernels if kernel.backend == "extern"]
     launches = sum(kernel.launches for kernel in generated)
@@ -23,25 +29,37 @@ def summary(report: Report) -> list[str]:
         lines.append(f"  library calls: {_counts(library)}")
     if any(graph.launches for graph in report.graphs):
         lines.append(f"  whole-graph checks: {_counts(report.graphs)}")
-    for details in (_failures, _replaced, _skips, _ill_conditioned, _first_nan, _notes):
-        lines += _capped(details(report))
-    lines.append(f"  {conclusion(report)}")
+    for details in (_failures, undecided, _replaced, _skips, _ill_conditioned, _first_nan, _notes):
+        lines += capped(details(report))
+    if conclusion.name != FAILED:
+        lines += capped(f"missing: {text}" for text in conclusion.missing)
+    lines.append(f"  {in_words(report, conclusion)} Conclusion: {conclusion.name}.")
     if report.folder:
         lines.append(f"  report: {report.folder / 'report.json'}")
     return [printable(line) for line in lines]
 
 
-def _counts(tallies: Sequence[Tally]) -> str:
-    return ", ".join(
-        f"{sum(getattr(tally, outcome) for tally in tallies)} {outcome}"
-        for outcome in ("passed", "failed", "skipped")
-    )
+def findings(report: Report) -> Iterator[str]:
+    """What differs from eager, without the counts, which change at every launch."""
+    for failure in report.distinct_failures():
+        yield _describe(failure)
+    yield from undecided(report, counted=False)
 
 
-def _capped(details: Iterator[str]) -> list[str]:
+def capped(details: Iterable[str]) -> list[str]:
+    details = iter(details)
     lines = [f"  {line}" for line in islice(details, _MAX_LINES)]
     rest = sum(1 for _ in details)
     return [*lines, f"  ... and {rest} more"] if rest else lines
+
+
+def _counts(tallies: Sequence[Tally]) -> str:
+    counts = ", ".join(
+        f"{sum(getattr(tally, outcome) for tally in tallies)} {outcome}"
+        for outcome in ("passed", "failed", "skipped")
+    )
+    unjudged = sum(tally.undecided for tally in tallies)
+    return f"{counts}, of which {unjudged} UNDECIDED" if unjudged else counts
 
 
 def _failures(report: Report) -> Iterator[str]:
@@ -53,10 +71,25 @@ def _failures(report: Report) -> Iterator[str]:
         for kernel in report.kernels
     }
     for key, failure in first.items():
-        where = f" at {failure.source}" if failure.source else ""
-        culprit = f" ({failure.culprit})" if failure.culprit else ""
-        what = "CRASHED" if failure.details.get("crashed") else "FAILED"
-        yield f"{what} {failure.level} {failure.name}{culprit}{where}{counts.get(key, '')}"
+        yield f"{_describe(failure)}{counts.get(key, '')}"
+
+
+def _describe(failure: Failure) -> str:
+    where = f" at {failure.source}" if failure.source else ""
+    culprit = f" ({failure.culprit})" if failure.culprit else ""
+    what = "CRASHED" if failure.details.get("crashed") else "FAILED"
+    return f"{what} {failure.level} {failure.name}{culprit}{where}"
+
+
+def undecided(report: Report, *, counted: bool = True) -> Iterator[str]:
+    for kernel in report.kernels:
+        if kernel.undecided:
+            where = f" at {kernel.source}" if kernel.source else ""
+            share = f", {kernel.undecided} of {kernel.launches} launches" if counted else ""
+            yield f"UNDECIDED kernel {kernel.name}{where}{share}: {kernel.differences[0]}"
+    for graph in report.graphs:
+        if graph.undecided:
+            yield f"UNDECIDED graph {graph.name}: {graph.differences[0]}"
 
 
 def _replaced(report: Report) -> Iterator[str]:
@@ -66,12 +99,17 @@ def _replaced(report: Report) -> Iterator[str]:
             yield f"fallback: the reference replaced the outputs of {kernel.name} in {share}"
 
 
+def skip_reasons(record: Tally) -> dict[str, int]:
+    """Without the undecided, which have lines of their own."""
+    return {why: count for why, count in record.skip_reasons.items() if not is_undecided(why)}
+
+
 def _skips(report: Report) -> Iterator[str]:
     reasons: Counter[str] = Counter()
     for kernel in report.kernels:
-        reasons.update(kernel.skip_reasons)
+        reasons.update(skip_reasons(kernel))
     for graph in report.graphs:
-        reasons.update({f"whole graph: {why}": n for why, n in graph.skip_reasons.items()})
+        reasons.update({f"whole graph: {why}": n for why, n in skip_reasons(graph).items()})
     for reason, count in reasons.most_common():
         yield f"skipped {count}: {reason}"
 
@@ -110,18 +148,20 @@ def _notes(report: Report) -> Iterator[str]:
             yield f"graph {graph.name}: {note}"
 
 
-def found_mismatch(report: Report) -> bool:
-    """A launch counts as failed even if the process died while describing it."""
-    return bool(report.failures) or any(r.failed for r in (*report.kernels, *report.graphs))
-
-
-def conclusion(report: Report) -> str:
-    if found_mismatch(report):
-        return "MISMATCH FOUND: see the failures above."
-    if any(kernel.passed for kernel in report.kernels):
-        return "Every checked launch agrees with its slice of the graph."
-    if any(graph.passed for graph in report.graphs):
+def in_words(report: Report, conclusion: Conclusion) -> str:
+    """Scripts match the beginnings of these sentences."""
+    if conclusion.name == FAILED:
+        return f"{MISMATCH}: see the failures above."
+    if conclusion.name == UNDECIDED:
+        return "Something DIFFERS FROM EAGER, and could not be judged: it may be a bug."
+    if conclusion.name == UNCHECKED:
+        if report.kernels or report.graphs:
+            return f"{NOTHING_CHECKED}: this run says nothing about accuracy."
+        return f"{NOTHING_CHECKED}: this process ran no graph compiled by Inductor."
+    if report.finished is False:
+        return "No mismatch so far, but the process DID NOT FINISH."
+    if not any(kernel.passed for kernel in report.kernels):
         return f"{NOTHING_CHECKED} at the level of kernels; only whole graphs were."
-    if report.kernels or report.graphs:
-        return f"{NOTHING_CHECKED}: this run says nothing about accuracy."
-    return f"{NOTHING_CHECKED}: this process ran no graph compiled by Inductor."
+    if conclusion.name == PARTIAL:
+        return f"{_AGREES}, but the run is NOT VERIFIED."
+    return f"{_AGREES}."

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ..report.log import logger
 from ..session import Session
-from ..skips import Reason
+from ..skips import Reason, is_undecided
 from .schedule import Station
 
 
@@ -22,6 +22,11 @@ class Outcome:
     skip: str = ""
     failed: bool = False
     ill_conditioned: str | None = None
+
+    def add_skip(self, reason: str) -> None:
+        """The first reason stays, but another check's ordinary skip must not hide an undecided."""
+        if not self.skip or (is_undecided(reason) and not is_undecided(self.skip)):
+            self.skip = reason
 
 
 class Outcomes:

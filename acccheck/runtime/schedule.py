@@ -11,7 +11,7 @@ from ..report.results import KernelRecord
 from ..report.sources import shorten
 from ..session import Session
 from ..settings import Settings
-from ..skips import Reason
+from ..skips import STAGES_OFF, UNSEEN, Reason
 from .check import Check
 
 
@@ -61,7 +61,16 @@ class Schedule:
         for station in self.stations:
             if station.kernel:
                 station.record = session.kernel(self._record(station, station.kernel))
-        session.graph(self.graph)
+        self.record = session.graph(self.graph)
+        self._list_graph(plan)
+
+    def _list_graph(self, plan: Plan) -> None:
+        """What the run must still check before it is verified."""
+        with self.session.lock:
+            if self.record.compared is None:
+                self.record.cover(_why_not_compared(self.settings))
+            if len(plan.functions) > 1:
+                self.record.branch_kernels = [k.id for k in plan.kernels if k.backend != "extern"]
 
     def _station(self, index: int, step: Step, kernel: Kernel | None) -> Station:
         if kernel is None:
@@ -89,6 +98,13 @@ class Schedule:
             ops=list(dict.fromkeys(op.target for op in ops if op.target)),
             source=shorten(sources[-1]) if sources else None,
         )
+
+
+def _why_not_compared(settings: Settings) -> str:
+    """The reason that stands until a whole-graph check sees the graph run."""
+    if settings.mode != "check":
+        return (Reason.DUMP_ONLY if settings.mode == "dump" else Reason.CHECKING_OFF).text()
+    return UNSEEN if settings.stages else STAGES_OFF
 
 
 def _excuse(settings: Settings, kernel: Kernel) -> str:

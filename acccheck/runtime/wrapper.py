@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from .. import activation, autoload, plan
 from ..errors import SettingError
 from ..report.log import logger, printable
@@ -71,12 +73,16 @@ class _Function:
 
     def __init__(self, schedule: Schedule) -> None:
         self.session, self.settings, self._schedule = schedule.session, schedule.settings, schedule
+        self._is_backward = schedule.graph.startswith("backward")
         self._whole = WholeCalls(schedule)
         share = None if self.settings.mode == "dump" else self.settings.budget
         self._sampler = None if share is None else Sampler(schedule, share, self._whole)
 
     def begin(self, sizes: tuple[int, ...]) -> Hooks | None:
         schedule = self._schedule
+        # The autograd node tells the whole-graph check whose backward this is.
+        node = torch._C._current_autograd_node() if self._is_backward else None
+        self.session.entered.wrapper = schedule.record, node and node._sequence_nr()
         if is_capturing():
             self.session.note(schedule.graph, _CAPTURED)
             return Call(Lineup(schedule, dict.fromkeys(schedule.checks, Reason.CAPTURE.text())))

@@ -16,7 +16,7 @@ from ..memory_cap import main_device
 from ..minimize.surroundings import keep
 from ..report.log import logger
 from ..session import Session
-from ..skips import Reason, Skip, reason_for
+from ..skips import PARTLY_RANDOM, Reason, Skip, reason_for
 from .backward import BackwardTap, Observed
 from .blame import Inquiry
 from .call import Call
@@ -31,7 +31,7 @@ from .stage import Compiler, Stage
 
 # Skips that the next call would meet again.
 _LASTING = (Reason.GRAPH_EFFECTS, Reason.GRAPH_INPUT, Reason.NO_REFERENCE, Reason.INTERNAL)
-_PARTLY_RANDOM = "the whole-graph check leaves out the values that depend on random numbers"
+_FORWARD, _BACKWARD = "forward", "backward"
 _CUT_OFF = "LOSES A GRADIENT: {} requires grad in eager, but not when compiled"
 
 
@@ -56,15 +56,19 @@ class GraphChecker:
         inputs = None
         with check.guarded():
             inputs = check.before(args)
-        if inputs is None:
+        if inputs is None and check.gap is None:
             return compiled(*args)
+        session.entered.wrapper = None
         try:
             result = compiled(*args)
         except Exception:
             check.interrupted()
             raise
-        with check.guarded():
-            check.after(labelled(result, inputs))
+        check.find_wrapper(_FORWARD)
+        if inputs is not None:
+            with check.guarded():
+                check.after(labelled(result, inputs))
+        check.record_coverage(_FORWARD)
         session.raise_pending()
         return result
 
@@ -84,6 +88,8 @@ class _Check:
         self._waits = False  # for a backward pass
         self._has_wrong_values = False
         self._is_unchanged: Callable[[], bool] = lambda: True
+        # Why the pass in hand was not compared in full: "" if it was, None until that is known.
+        self.gap: str | None = None
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -99,6 +105,24 @@ class _Check:
     def interrupted(self) -> None:
         if self._eager is not None:
             self._skip(Reason.GRAPH_RAISED.text())
+
+    def find_wrapper(self, way: str) -> None:
+        """Which of Inductor's wrappers has just run. None has if the pass launches nothing."""
+        wrapper, node = getattr(self._session.entered, "wrapper", None) or (None, None)
+        running = torch._C._current_autograd_node() if way == _BACKWARD else None
+        if wrapper is not None and node == (running and running._sequence_nr()):
+            self._schedule.wrappers[way] = wrapper
+
+    def record_coverage(self, way: str) -> None:
+        """Tells the report whether this pass now counts as compared with eager."""
+        gap, self.gap, name = self.gap, None, self._checker.name
+        wrappers = self._schedule.wrappers
+        if gap is None or not (gap or way in wrappers):
+            return
+        if way not in wrappers:
+            # With no wrapper to stand for it, the pass needs a record of its own.
+            wrappers[way] = self._session.graph(name if way == _FORWARD else f"{way} of {name}")
+        self._session.cover(wrappers[way], name, gap)
 
     def abandon(self) -> None:
         """Frees the copies; a backward pass then goes unchecked."""
@@ -145,13 +169,14 @@ class _Check:
             schedule.waiting = weakref.ref(self)
 
     def _skip(self, reason: str) -> None:
-        name = self._checker.name
+        name, self.gap = self._checker.name, reason
         self._session.skip(self._session.graph(name), f"graph={name}", reason)
 
     def _on_backward(self, observed: Observed) -> None:
         if not self._waits:
             return
         self._schedule.backward_attempts = 0
+        self.find_wrapper(_BACKWARD)
         with self.guarded():
             tangents, gradients = observed()
             if not self._is_unchanged():
@@ -163,6 +188,7 @@ class _Check:
                 raise Skip(Reason.GRADIENTS, "the forward is wrong already")
             eager = self._run_eagerly(call)
             isolated(lambda: self._judge_backward(call, eager, gradients), call.devices)
+        self.record_coverage(_BACKWARD)
         self._session.raise_pending()
 
     def _run_eagerly(self, call: Call) -> Run:
@@ -174,10 +200,16 @@ class _Check:
     def _judge_forward(self, eager: Run, values: Mapping[str, Any]) -> None:
         borrowed = {INPUT + name for name in self._call.borrowed}
         labels = [label for label in eager.outcome.values if label not in borrowed]
-        for label in sorted(eager.outcome.with_history & values.keys()):
-            if not getattr(values[label], "requires_grad", True):
-                self._session.note(self._checker.name, _CUT_OFF.format(label))
+        cut_off = [
+            label
+            for label in sorted(eager.outcome.with_history & values.keys())
+            if not getattr(values[label], "requires_grad", True)
+        ]
+        for label in cut_off:
+            self._session.note(self._checker.name, _CUT_OFF.format(label))
         self._judge(self._call, eager, Outcome.of(values), labels)
+        if cut_off:
+            self.gap = f"{cut_off[0]} requires grad only in eager. Compute it outside the graph"
 
     def _judge_backward(self, call: Call, eager: Run, found: Mapping[str, Tensor | None]) -> None:
         expected = eager.outcome.values
@@ -189,9 +221,20 @@ class _Check:
         criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
         found = compare(eager, call.values, actual, criteria, labels)
         if found.differences:
+            difference = found.differences[0].mismatch.describe()
+            record = self._session.graph(self._checker.name)
             try:
-                if self._report(call, eager, actual, found, criteria):
+                # Finding the stage takes several compilations, which other ranks may not wait for.
+                with self._session.suspecting(record, Reason.UNDECIDED.text(difference)):
+                    is_wrong = self._report(call, eager, actual, found, criteria)
+                if is_wrong:
+                    self.gap = ""
                     return
+            except Exception as error:
+                if (reason := reason_for(error)) == Reason.GRAPH_EXPLAINED.text():
+                    raise
+                logger.debug("looking into a difference", exc_info=True)
+                raise Skip(Reason.UNDECIDED, f"{difference}; then: {reason}") from None
             finally:
                 failures = self._session.report.failures[self._known_failures :]
                 keep(self._session, failures, self._checker.graph, call, self._checker.compiler)
@@ -203,8 +246,9 @@ class _Check:
             raise Skip(Reason.GRAPH_RANDOM)
         with self._session.lock:
             self._session.graph(self._checker.name).count_pass(found.ill_conditioned)
-        if not eager.random.isdisjoint(labels):
-            self._session.note(self._checker.name, _PARTLY_RANDOM)
+        self.gap = "" if eager.random.isdisjoint(labels) else PARTLY_RANDOM
+        if self.gap:
+            self._session.note(self._checker.name, self.gap)
 
     def _report(
         self, call: Call, eager: Run, actual: Outcome, found: Comparison, criteria: Criteria

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..report.results import GraphRecord
 from .call import unobserved
 from .outcome import sharing_storage
 
@@ -27,6 +28,7 @@ class Schedule:
     failures: dict[Hashable, Any] = field(default_factory=dict)  # by what they repeat
     # A weak reference to the latest check that waits only for a backward pass.
     waiting: Callable[[], Any] = lambda: None
+    wrappers: dict[str, GraphRecord] = field(default_factory=dict)  # forward and backward
     _scalars: set[Hashable] = field(default_factory=set)
     _overlaps: set[Hashable] = field(default_factory=set)
     _scalar_names: list[str] | None = None

@@ -4,7 +4,17 @@ import pytest
 
 from acccheck.cli import main
 from acccheck.report.results import Report
-from tests.report.reports import MINIMAL, failure, kernel, of_rank, saved
+from acccheck.skips import Reason
+from tests.report.reports import (
+    MINIMAL,
+    UNDECIDED,
+    failure,
+    finished,
+    kernel,
+    of_rank,
+    saved,
+    skipped,
+)
 
 
 @pytest.fixture
@@ -99,3 +109,59 @@ def test_a_page_that_cannot_go_there(report, tmp_path, page, message):
     assert status == 2
     assert message in err and page in err
     assert (tmp_path / "report.json").read_bytes() == before
+
+
+def test_json_is_the_merged_result_and_all_that_is_on_stdout(report, tmp_path):
+    for rank in range(3):
+        saved(of_rank(rank, fails=rank == 1), tmp_path / str(rank))
+    status, out, _ = report(tmp_path, "--json", "--html")
+    data = json.loads(out)
+    assert (status, data["status"], data["conclusion"]) == (1, 1, "failed")
+    assert [(f["name"], f["rank"], f["folder"]) for f in data["failures"]] == [
+        ("add", 1, str(tmp_path / "1"))
+    ]
+    assert [(k["passed"], k["failed"]) for k in data["kernels"]] == [(2, 1)]
+    assert data["jobs"][0]["missing_ranks"] == [3]
+
+
+@pytest.mark.parametrize(("ranks", "conclusion", "strict"), [(4, "verified", 0), (3, "partial", 2)])
+def test_a_missing_rank_is_partial(report, tmp_path, monkeypatch, ranks, conclusion, strict):
+    for rank in range(ranks):
+        own = finished(kernel(passed=1), rank=rank, environment=of_rank(rank).environment)
+        saved(own, tmp_path / str(rank))
+    status, out, _ = report(tmp_path)
+    assert (status, f"Conclusion: {conclusion}." in out) == (0, True)
+    assert ("missing: rank 3 wrote no report" in out) == (ranks == 3)
+    monkeypatch.setenv("ACCCHECK_STRICT", " Yes ")
+    assert report(tmp_path)[0] == strict
+    monkeypatch.setenv("ACCCHECK_STRICT", "very")
+    assert "ACCCHECK_STRICT='very' is not understood" in report(tmp_path)[2]
+
+
+@pytest.mark.parametrize(
+    ("reason", "conclusion"), [(UNDECIDED, "undecided"), (Reason.MEMORY.text(), "unchecked")]
+)
+def test_a_good_run_in_the_same_folder_does_not_cover_for_another(
+    report, tmp_path, reason, conclusion
+):
+    saved(finished(kernel(passed=1)), tmp_path / "old")
+    saved(finished(skipped(reason)), tmp_path / "new")
+    status, out, _ = report(tmp_path, "--json")
+    assert (status, json.loads(out)["conclusion"]) == (2, conclusion)
+    assert report(tmp_path / "old")[0] == 0
+
+
+OLD_MEMORY_SKIP = "not enough memory for the check: it differs from eager, and a replay needs 9 GiB"
+
+
+@pytest.mark.parametrize(
+    ("reasons", "conclusion", "expected"),
+    [({}, "partial", 0), ({OLD_MEMORY_SKIP: 1}, "undecided", 2)],
+)
+def test_a_report_from_before_conclusions(report, tmp_path, reasons, conclusion, expected):
+    counts = {"passed": 2, "skipped": len(reasons), "skip_reasons": reasons}
+    old = {"format": 1, "kernels": [{"name": "k", "backend": "cpp", **counts}], "failures": []}
+    (tmp_path / "report.json").write_text(json.dumps(old))
+    status, out, _ = report(tmp_path)
+    assert (status, f"Conclusion: {conclusion}." in out) == (expected, True)
+    assert "an older acccheck wrote this report" in out

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from acccheck.cli import main
@@ -12,6 +14,15 @@ if "bug" in sys.argv:
     import torch, torch._inductor.config
     torch._inductor.config.triton.inject_relu_bug_TESTING_ONLY = "accuracy"
     torch.compile(lambda x: x.relu())(torch.randn(9))
+if "killed" in sys.argv:
+    from tests.acting import launch
+    launch("failed")
+    os.kill(os.getpid(), 9)
+if "waits" in sys.argv:
+    import signal, time
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(print("saved a checkpoint")))
+    os.kill(os.getppid(), signal.SIGTERM)
+    time.sleep(300)
 if "crash" in sys.argv:
     raise KeyError("the user's own")
 """
@@ -61,6 +72,26 @@ def test_a_crash_of_the_program_is_status_2(tmp_path):
     run = acccheck(tmp_path, "run", "program.py", "crash")
     assert run.returncode == 2
     assert "the user's own" in run.stderr
+
+
+def test_a_mismatch_is_status_1_even_if_the_program_is_killed(tmp_path):
+    run = acccheck(
+        tmp_path, "run", "program.py", "killed", PYTHONPATH=str(Path(__file__).parents[2])
+    )
+    assert run.returncode == 1, run.stderr
+    assert "FAILED kernel add" in run.stderr
+    assert "the program ended with: signal 9" in run.stderr
+
+
+def test_a_signal_reaches_the_program(tmp_path):
+    run = acccheck(tmp_path, "run", "program.py", "waits")
+    assert (run.returncode, run.stdout.splitlines()[-1]) == (0, "saved a checkpoint")
+
+
+def test_strict_does_not_accept_a_program_that_compiles_nothing(tmp_path):
+    run = acccheck(tmp_path, "run", "program.py", ACCCHECK_STRICT="1")
+    assert run.returncode == 2
+    assert "accepts only a verified run, and this one is unchecked" in run.stderr
 
 
 @pytest.mark.parametrize(

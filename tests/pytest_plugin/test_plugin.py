@@ -185,3 +185,51 @@ def test_real_kernels_and_graphs(run):
         assert results[test].startswith("failure: CHECK ACCURACY FAILED! Kernel: triton_poi")
     for test in ("test_graph", "test_graph_again"):
         assert results[test].startswith("failure: CHECK ACCURACY FAILED! Graph:")
+
+
+UNVERIFIED = """
+from acccheck.skips import Reason
+
+def undecided(name):
+    session = activation.current()
+    record = session.kernel(KernelRecord(name=name, backend="triton", id=name, graph="g"))
+    session.skip(record, name, Reason.UNDECIDED.text("by up to 0.25"))
+
+def skip_graph():
+    session = activation.current()
+    session.skip(session.graph("f#0/0"), "f", Reason.GRAPH_EFFECTS.text("user.attention"))
+"""
+
+
+def test_an_undecided_check_fails_its_test_unless_it_is_known(run):
+    tests = """
+        undecided("early")
+        def test_first(): undecided("a")
+        def test_clean(): launch("a", "passed")
+        def test_repeat(): undecided("a")
+        def test_known(): undecided("b")
+    """
+    flags = ["--acccheck", "-o", "acccheck_known_failures=b"]
+    process, results = run(tests, *flags, preamble=ACTING + UNVERIFIED)
+    assert results["test_clean"] == results["test_known"] == "passed"
+    for test in ("test_first", "test_repeat"):
+        assert results[test].startswith("failure: CHECK ACCURACY UNDECIDED! Kernel: a,")
+        assert "by up to 0.25" in results[test]
+    assert "FAILED outside any test: early" in process.stdout
+    assert "Conclusion: undecided." in process.stdout
+
+
+@pytest.mark.parametrize(
+    ("flags", "strict", "red"),
+    [([], "0", False), (["--acccheck-min-coverage=100%"], "0", True), ([], "1", True)],
+    ids=["nothing demanded", "coverage", "strict"],
+)
+def test_a_graph_that_was_not_compared_fails_a_gate(run, flags, strict, red):
+    tests = 'def test_it(): launch("a", "passed"); skip_graph()'
+    process, results = run(
+        tests, "--acccheck", *flags, preamble=ACTING + UNVERIFIED, ACCCHECK_STRICT=strict
+    )
+    assert (process.returncode, results["test_it"]) == (int(red), "passed")
+    assert ("missing: graph f#0/0" in results.get("coverage", "")) == red
+    assert "0 of 1 graphs compared with eager" in process.stdout
+    assert "Conclusion: partial." in process.stdout

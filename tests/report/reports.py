@@ -1,7 +1,8 @@
 """Reports made up for tests, with no compilation."""
 
 from acccheck.report import store
-from acccheck.report.results import Failure, KernelRecord, Report
+from acccheck.report.results import Failure, GraphRecord, KernelRecord, Report
+from acccheck.skips import Reason
 
 # Only the fields that every writer of format 1 must give.
 MINIMAL = {
@@ -65,3 +66,16 @@ def saved(report, folder):
     folder.mkdir(parents=True, exist_ok=True)
     store.save(report, folder)
     return folder / store.FILE_NAME
+
+
+UNDECIDED = Reason.UNDECIDED.text("it differs from eager by up to 0.25")
+
+
+def finished(*kernels, graphs=None, **fields):
+    """A run that ended normally. Unless `graphs` says otherwise, its graph was checked whole."""
+    graphs = [GraphRecord(name="forward", compared=True)] if graphs is None else graphs
+    return Report(list(kernels), graphs, **{"finished": True, **fields})
+
+
+def skipped(reason, name="add", **fields):
+    return kernel(name, skipped=1, skip_reasons={reason: 1}, **fields)

@@ -1,3 +1,6 @@
+import io
+import logging
+
 import pytest
 
 from acccheck.report.log import logger, printable, rank
@@ -23,3 +26,30 @@ def test_another_programs_rank_variable_is_ignored(monkeypatch, text):
 
 def test_control_characters_are_spelled_out():
     assert printable("a\n\x1b[2J\u2028\udcff \u00e9") == "a\\n\\x1b[2J\\u2028\\udcff \u00e9"
+
+
+@pytest.fixture
+def public(monkeypatch):
+    """The logger that users see. What a test does to `logging` is undone."""
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setattr(logging.getLogger("acccheck"), "disabled", False)
+    monkeypatch.setattr(logging.getLogger("acccheck"), "handlers", [])
+    yield logging.getLogger("acccheck")
+    logging.disable(logging.NOTSET)
+
+
+@pytest.mark.parametrize(
+    "silence",
+    [
+        lambda public: setattr(public, "disabled", True),
+        lambda public: logging.disable(logging.CRITICAL),
+        lambda public: public.handlers.clear(),
+    ],
+    ids=["as dictConfig does", "disable", "no handlers"],
+)
+def test_no_logging_setup_hides_a_record_and_handlers_still_get_it(public, capsys, silence):
+    silence(public)
+    public.addHandler(logging.StreamHandler(heard := io.StringIO()))
+    logger.error("wrong")
+    logger.debug("a detail")
+    assert capsys.readouterr().err == heard.getvalue() == "[ACC-DEBUG] wrong\n"

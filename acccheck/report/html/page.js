@@ -8,13 +8,14 @@ const SVG = "http://www.w3.org/2000/svg";
 const FILTERS = {
   all: () => true,
   failed: (kernel) => kernel.failed,
+  undecided: (kernel) => kernel.undecided,
   skipped: (kernel) => kernel.skipped,
   nan: (kernel) => kernel.first_nan,
   ill: (kernel) => kernel.ill_conditioned_ops.length,
 };
 
 const count = (value) => value.toLocaleString("en-US");
-const stateOf = (kernel) => (kernel.failed ? "failed" : kernel.passed ? "passed" : "skipped");
+const stateOf = (kernel) => (kernel.failed ? "failed" : kernel.undecided ? "undecided" : kernel.passed ? "passed" : "skipped");
 
 function figure(value) {
   if (value === null) return "–";

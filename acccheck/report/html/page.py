@@ -17,7 +17,7 @@ from .. import merge, summary
 from ..coverage import Coverage
 from ..jobs import Job
 from ..log import printable
-from ..results import KernelRecord, Report
+from ..results import KernelRecord
 from .exhibits import Exhibits, gather
 
 # Failures whose dumps are opened, in each job. Each adds up to 200 kB to the page.
@@ -51,16 +51,18 @@ def _run(job: Job) -> dict[str, Any]:
     too_many = Exhibits(missing=[f"Only the first {MAX_EXHIBITS} failures show their dumps."])
     exhibits += [too_many] * (len(faults) - len(exhibits))
     places = {fault.failure.stable_id: at for at, fault in enumerate(faults)}
-    nan = report.first_nan()
+    nan, conclusion = report.first_nan(), merge.conclude(job, report)
+    skips = sum((Counter(summary.skip_reasons(k)) for k in report.kernels), Counter())
     return {
         "title": _title(job),
         "report": report,
-        "state": _state(report),
-        "conclusion": summary.conclusion(report),
+        "conclusion": conclusion,
+        "in_words": summary.in_words(report, conclusion),
+        "undecided": list(summary.undecided(report)),
         "coverage": Coverage.of(report),
         "attendance": list(merge.attendance(job)),
         "faults": list(zip(faults, exhibits, strict=True)),
-        "skips": sum((Counter(k.skip_reasons) for k in report.kernels), Counter()).most_common(),
+        "skips": skips.most_common(),
         "first_nan": nan and summary.describe_nan(nan),
         "watched": any(kernel.measured for kernel in report.kernels),
         "unwatched": sum(1 for kernel in report.kernels if kernel.judged and not kernel.measured),
@@ -76,12 +78,6 @@ def _title(job: Job) -> str:
     return f"{len(job.ranks):,} ranks{when}" if job.ranks else f"{len(job.reports)} processes{when}"
 
 
-def _state(report: Report) -> str:
-    if summary.found_mismatch(report):
-        return "failed"
-    return "passed" if any(kernel.passed for kernel in report.kernels) else "skipped"
-
-
 def _row(kernel: KernelRecord, fault: int | None) -> dict[str, Any]:
     errors = [output["error"] for output in kernel.outputs if output["error"] is not None]
     return {
@@ -94,7 +90,7 @@ def _row(kernel: KernelRecord, fault: int | None) -> dict[str, Any]:
 
 _ROW_FIELDS = (
     *("name", "id", "backend", "graph", "ops", "source", "passed", "failed", "skipped"),
-    *("skip_reasons", "ill_conditioned_ops", "measured", "outputs"),
+    *("undecided", "skip_reasons", "ill_conditioned_ops", "measured", "outputs"),
 )
 
 

@@ -11,8 +11,19 @@ from acccheck.cli import main
 from acccheck.definitions import Definition
 from acccheck.report import dump
 from acccheck.report.results import GraphRecord, Report
+from acccheck.skips import Reason
 from acccheck.snapshot import Snapshot
-from tests.report.reports import failure, first_nan, kernel, of_rank, output, saved
+from tests.report.reports import (
+    UNDECIDED,
+    failure,
+    finished,
+    first_nan,
+    kernel,
+    of_rank,
+    output,
+    saved,
+    skipped,
+)
 
 # The browser is to read local files and reach nothing else.
 FLAGS = [
@@ -39,7 +50,7 @@ def visit(browser, tmp_path):
     page.on("request", lambda asked: asked.url == path.as_uri() or problems.append(asked.url))
 
     def open_page():
-        assert main(["report", str(tmp_path), "--html"]) in (0, 1)
+        assert main(["report", str(tmp_path), "--html"]) in (0, 1, 2)
         page.goto(path.as_uri())
         return page
 
@@ -182,3 +193,22 @@ def test_the_newest_job_comes_first_and_the_others_can_be_chosen(visit, tmp_path
     verdict = page.inner_text(".verdict:visible")
     assert "only on rank 1 of the 3 that checked it" in verdict
     assert "NO REPORT from rank 3" in verdict
+
+
+@pytest.mark.parametrize(
+    ("other", "conclusion", "said"),
+    [
+        (kernel("mul", passed=1), "verified", "Every checked launch agrees"),
+        (skipped(Reason.MEMORY.text(MARKUP), "mul"), "partial", "Missing: kernel mul was never"),
+        (skipped(UNDECIDED + MARKUP, "mul"), "undecided", "UNDECIDED kernel mul, 1 of 1 launches"),
+    ],
+    ids=["verified", "partial", "undecided"],
+)
+def test_the_page_opens_with_the_conclusion(visit, tmp_path, other, conclusion, said):
+    saved(finished(kernel(passed=1), other), tmp_path)
+    page = visit()
+    assert page.inner_text(".conclusion") == f"Conclusion: {conclusion}"
+    assert said in page.inner_text(".verdict")
+    assert page.locator("#injected").count() == 0
+    page.select_option(".show", "undecided")
+    assert page.locator(".kernels .name").count() == (conclusion == "undecided")

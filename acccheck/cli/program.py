@@ -1,0 +1,41 @@
+"""The process in which `acccheck run` runs the user's program, as `python` itself would."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import runpy
+import signal
+import sys
+
+from .. import activation, autoload
+from ..exit_status import is_error
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    kind, *words = sys.argv[1:]
+    if sys.platform == "linux":
+        # SIGKILL cannot be passed on, and must not leave the program running.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    autoload.install()
+    activation.supervised()
+    sys.argv = words
+    with contextlib.suppress(ValueError):
+        sys.path.remove("")  # which `python -c` adds
+    sys.path.insert(0, first_on_path(words[0], is_module=kind == "module"))
+    try:
+        if kind == "module":
+            runpy.run_module(words[0], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(words[0], run_name="__main__")
+    except SystemExit as end:
+        if is_error(end):
+            activation.cut_short()
+        raise
+
+
+def first_on_path(name: str, *, is_module: bool) -> str:
+    return os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))

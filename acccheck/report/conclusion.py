@@ -1,0 +1,169 @@
+"""What a run amounts to: one of five conclusions, what it lacks, and its exit status."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..skips import UNCOUNTED, UNSEEN, is_chosen, is_undecided, remedy
+from .results import GraphRecord, Report, Tally
+
+FAILED, UNDECIDED, UNCHECKED = "failed", "undecided", "unchecked"
+PARTIAL, VERIFIED = "partial", "verified"
+
+# Names in one line of text; the report has the rest.
+_MAX_NAMES = 3
+_CUT_OFF = "its graph raised, or the process ended, before it had run. Let one call finish"
+_NOT_LAUNCHED = "no call reached it. Use inputs that take every branch of the graph"
+_UNFINISHED = (
+    "a process did not finish: it was killed, ended with an error, or is still running, so its "
+    "last launches may be missing. Let it end normally (for a pool: close() and join())"
+)
+_OLDER_REPORT = (
+    "an older acccheck wrote this report, and did not record whether the process finished or "
+    "each backward was checked. Run the program again"
+)
+
+
+@dataclass(frozen=True)
+class Gap:
+    """Something that was never checked. `text` says what, why, and how to get it checked."""
+
+    text: str
+    # False if a setting asked for the gap, or if it is not known to hold any compiled code.
+    unasked: bool = False
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    """The one result that the summary, report.json, the page, pytest and the exit status share.
+
+    - `failed`: a check failed.
+    - `undecided`: something differs from eager, and the checker could not tell why.
+    - `unchecked`: nothing was checked.
+    - `partial`: nothing is wrong so far, but there are gaps.
+    - `verified`: every generated kernel, and every graph with its backward, passed at least once.
+    """
+
+    name: str
+    gaps: tuple[Gap, ...] = ()
+
+    @classmethod
+    def of(cls, report: Report, more_gaps: Iterable[Gap] = ()) -> Conclusion:
+        """`more_gaps` are those that the report cannot know of, such as ranks that wrote none."""
+        records = (*report.kernels, *report.graphs)
+        gaps = (*more_gaps, *_unfinished(report), *_kernel_gaps(report), *graph_gaps(report))
+        # A launch counts as failed even if the process died while describing it.
+        if report.failures or any(record.failed for record in records):
+            return cls(FAILED, gaps)
+        if any(record.undecided for record in records):
+            return cls(UNDECIDED, gaps)
+        if not any(record.passed for record in records):
+            return cls(UNCHECKED, gaps)
+        return cls(PARTIAL if gaps else VERIFIED, gaps)
+
+    @classmethod
+    def together(cls, parts: Sequence[Conclusion]) -> Conclusion:
+        """Of the processes of one job. One that compiled nothing takes nothing away."""
+        names = {part.name for part in parts}
+        gaps = tuple(dict.fromkeys(gap for part in parts for gap in part.gaps))
+        for name in (FAILED, UNDECIDED):
+            if name in names:
+                return cls(name, gaps)
+        if names <= {UNCHECKED}:
+            return cls(UNCHECKED, gaps)
+        return cls(PARTIAL if gaps else VERIFIED, gaps)
+
+    def status(self, *, strict: bool = False) -> int:
+        if self.name in (VERIFIED, FAILED):
+            return int(self.name == FAILED)
+        if self.name == UNCHECKED and any(gap.unasked for gap in self.gaps):
+            return 2
+        return 2 if strict or self.name == UNDECIDED else 0
+
+    @property
+    def missing(self) -> list[str]:
+        return [gap.text for gap in self.gaps]
+
+    def refusal(self) -> list[str]:
+        """Why ACCCHECK_STRICT does not accept it."""
+        headline = f"ACCCHECK_STRICT accepts only a verified run, and this one is {self.name}"
+        return [headline, *(f"  missing: {text}" for text in self.missing)]
+
+
+def _unfinished(report: Report) -> Iterator[Gap]:
+    if not report.finished:
+        yield Gap(_OLDER_REPORT if report.finished is None else _UNFINISHED)
+
+
+def _kernel_gaps(report: Report) -> Iterator[Gap]:
+    """Library calls are not generated code. The whole-graph check covers how they are called."""
+    by_reason: defaultdict[str, list[str]] = defaultdict(list)
+    for kernel in report.kernels:
+        if kernel.backend != "extern" and not (kernel.checked or kernel.undecided):
+            by_reason[_main_reason(kernel) or _CUT_OFF].append(kernel.name)
+    entered = {(kernel.graph, kernel.id) for kernel in report.kernels}
+    for graph in report.graphs:
+        for kernel_id in graph.branch_kernels:
+            if (graph.name, kernel_id) not in entered:
+                by_reason[_NOT_LAUNCHED].append(kernel_id)
+    for reason, names in by_reason.items():
+        yield _gap(f"{_listed('kernel', names)} never checked", reason)
+    for graph in report.graphs:
+        for note in graph.notes:
+            if UNCOUNTED in note:
+                reason = note.partition(f"{UNCOUNTED}: ")[2]
+                yield _gap(f"the kernels of graph {graph.name} were never checked", reason)
+
+
+def graph_gaps(report: Report) -> Iterator[Gap]:
+    by_reason: defaultdict[str, list[str]] = defaultdict(list)
+    for name, reason in compared_graphs(report):
+        if reason and not is_undecided(reason):
+            by_reason[reason].append(name)
+    # The backward of a skipped graph is unseen too, and the graph's own reason says more.
+    # So does the end of a process that was killed before it could save that graph's check.
+    if len(by_reason) > 1 or report.finished is False:
+        by_reason.pop(UNSEEN, None)
+    for reason, names in by_reason.items():
+        yield _gap(f"{_listed('graph', names)} never compared with eager in full", reason)
+
+
+def compared_graphs(report: Report) -> list[tuple[str, str]]:
+    """Each forward and backward graph that ran, with why it was never compared in full, if so."""
+    parts = [graph for graph in report.graphs if graph.compared is not None]
+    found = [(_title(part), "" if part.compared else part.gap or UNSEEN) for part in parts]
+    # A graph may be skipped before any of its code runs, and an older report has no parts.
+    explained = {part.part_of for part in parts if not part.compared}
+    linked = {part.part_of for part in parts}
+    for graph in report.graphs:
+        if graph.skipped and not graph.checked and graph.name not in explained:
+            found.append((graph.name, _main_reason(graph)))
+        elif graph.checked and graph.name not in linked:
+            found.append((graph.name, ""))
+    return found
+
+
+def _title(part: GraphRecord) -> str:
+    if not part.part_of:
+        return part.name
+    return f"the backward of {part.part_of}" if part.name.startswith("backward") else part.part_of
+
+
+def _main_reason(record: Tally) -> str:
+    """A reason that no setting asked for comes before one that a setting did."""
+    reasons = record.skip_reasons
+    return max(reasons, key=lambda reason: (not is_chosen(reason), reasons[reason]), default="")
+
+
+def _gap(what: str, reason: str) -> Gap:
+    text = ". ".join(filter(None, [f"{what}: {reason}", remedy(reason)]))
+    return Gap(text, unasked=not (is_chosen(reason) or reason == _NOT_LAUNCHED))
+
+
+def _listed(noun: str, names: Sequence[str]) -> str:
+    if len(names) == 1:
+        return f"{names[0]} was" if names[0].startswith("the ") else f"{noun} {names[0]} was"
+    more = ", ..." if len(names) > _MAX_NAMES else ""
+    return f"{len(names):,} {noun}s ({', '.join(names[:_MAX_NAMES])}{more}) were"

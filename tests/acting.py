@@ -1,0 +1,22 @@
+"""Launches acted out in the session that is in force, for tests that need no compiler."""
+
+from acccheck import activation
+from acccheck.report.results import Failure, KernelRecord
+from acccheck.skips import Reason
+
+_SKIPS = {"undecided": Reason.UNDECIDED.text("by up to 0.25"), "skipped": Reason.MEMORY.text()}
+
+
+def launch(outcome, name="add"):
+    """One call of a graph with one kernel, which has passed, failed, is undecided or skipped."""
+    session = activation.refresh()
+    record = session.kernel(KernelRecord(name=name, backend="triton", id=name, graph="g"))
+    session.graph("g")
+    if outcome in _SKIPS:
+        session.skip(record, f"kernel={name}", _SKIPS[outcome])
+    else:
+        setattr(record, outcome, getattr(record, outcome) + 1)
+    if outcome == "failed":
+        session.fail(Failure("kernel", name, 1, f"{name} is wrong", name, "g"))
+    session.checkpoint()
+    session.raise_pending()
