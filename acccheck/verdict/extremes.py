@@ -78,7 +78,7 @@ def can_overflow(step: Step) -> bool:
 def overflowed(
     replay: Replay, step: Step, operands: dict[int, Tensor], results: list[Tensor], how: Overflow
 ) -> list[Tensor]:
-    """The results of a float64 replay's step, changed where some order of its terms overflows."""
+    """The results of a replay's step, changed where some order of its terms overflows."""
     tape, dtype = replay.tape, replay.tape.values[step.results[0]].dtype
     floats = {slot: t for slot, t in operands.items() if t.is_floating_point()}
     if not (dtype.is_floating_point and floats) or any(t.is_complex() for t in operands.values()):

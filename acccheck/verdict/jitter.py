@@ -107,6 +107,8 @@ class Jitter(Replay):
             return pick_shuffled(
                 step, operands[slot], lambda k: compute(step, {slot: k}), self._dice
             )
+        if rule.fixed_point:
+            return [self._rounded_once(step, operands[step.reads[0]])]
         if step.kind in (Kind.FORMULA, Kind.OPAQUE) and not rule.exact:
             operands = {
                 slot: self._scale(tensor, self._operand_error(step, slot))
@@ -122,7 +124,7 @@ class Jitter(Replay):
             unit = units.unit(self.tape.values[step.results[0]].dtype)
             moved = self._shift(dividend, rule.slack(dividend, divisor, results[0], unit))
             results = super().compute(step, operands | {step.args[0].slot: moved})
-        if self.wide == torch.float64 and extremes.can_overflow(step):
+        if extremes.can_overflow(step):
             how, dtype = self._overflow(), self.tape.values[step.results[0]].dtype
             if how is not Overflow.NONE or dtype == torch.float64:
                 results = extremes.overflowed(self, step, operands, results, how)
@@ -172,6 +174,15 @@ class Jitter(Replay):
             return operands
         tensor = tensor.to(value.dtype) if is_bitcast else tensor
         return operands | {leaf.slot: extremes.with_other_nans(tensor, negative, all_ones)}
+
+    def _rounded_once(self, step: Step, source: Tensor) -> Tensor:
+        """An op on integers, computed in floats and rounded up or down."""
+        (exact,), limits = (
+            self.call(step, {step.reads[0]: source.float()}),
+            torch.iinfo(source.dtype),
+        )
+        moved = self._shift(exact, exact.new_full((), 0.5))
+        return moved.round().clamp(limits.min, limits.max).to(source.dtype)
 
     def _overflow(self) -> Overflow:
         if self._pair % 2 == 0:

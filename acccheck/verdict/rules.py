@@ -80,6 +80,9 @@ class Rule:
     normwise: bool = False
     # A library op that subtracts a mean, whose terms may all round alike.
     centres: bool = False
+    # Eager interpolates integers in fixed point, and rounds and clamps after each axis. The
+    # decomposition computes in floats and rounds once.
+    fixed_point: bool = False
     # It picks by comparing floats. That may read a denormal as zero, and give another NaN.
     compares: bool = False
     # It shows the sign of a NaN in its last operand, which IEEE 754 leaves open for a computed one.
@@ -222,6 +225,10 @@ _VARIANTS: list[tuple[str | frozenset[str], Rule]] = [
     ("div", Rule(Kind.DISCRETE, Carry.JUMPS)),  # with a rounding mode
     ("round", Rule(Kind.FORMULA, cancels=True)),  # to decimals
     ("add sub", Rule(Kind.FORMULA, Carry.ADDS)),  # with an alpha
+    (
+        "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
+        Rule(Kind.DISCRETE, fixed_point=True),  # of integers
+    ),
     (SCATTERS, Rule(Kind.MOVE, Carry.NUDGES)),  # that overwrite, or keep the extremum
     (
         """gelu gelu_backward silu_backward mish mish_backward elu_backward softplus
@@ -252,7 +259,7 @@ _RULES = {(name, rule.kind): rule for name, rule in _by_name(_TABLE + _VARIANTS)
 
 
 def rule_of(step: Step) -> Rule:
-    return _rule(step.name, step.kind)
+    return rule_named(step.name, step.kind)
 
 
 def classify(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind:
@@ -271,7 +278,7 @@ def classify(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Kind:
 
 
 @functools.lru_cache(maxsize=4096)
-def _rule(name: str, kind: Kind) -> Rule:
+def rule_named(name: str, kind: Kind) -> Rule:
     if (name, kind) in _RULES:
         return _RULES[name, kind]
     if kind is not Kind.OPAQUE:

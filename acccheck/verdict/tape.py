@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .ops import EXACT_KINDS, HALF_TYPES, Kind, argument
-from .rules import rule_of
+from .rules import rule_named, rule_of
 
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
 # The outputs count as a step after the last, and a step's Python scalars as the slot SCALARS.
@@ -195,7 +195,8 @@ class Tape:
         if step.kind is Kind.CAST:
             return step.kind if step.reads else Kind.MOVE  # a Python number made a tensor
         if not results:
-            return Kind.DISCRETE if reads or step.kind is Kind.DISCRETE else Kind.MOVE
+            rounds = reads or rule_named(step.name, Kind.DISCRETE).fixed_point
+            return Kind.DISCRETE if rounds or step.kind is Kind.DISCRETE else Kind.MOVE
         if step.name == "abs" and reads[0].dtype.is_complex:
             return Kind.FUNCTION
         if step.kind is Kind.ROUNDED and results[0].dtype.is_complex:

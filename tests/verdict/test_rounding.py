@@ -173,6 +173,17 @@ class TestLibraryOps:
         assert verdict(reference, [q, key, v], flash).passed
         assert not verdict(reference, [q, key, v], flash * 1.05).passed
 
+    @pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+    @pytest.mark.parametrize("antialias", [False, True])
+    def test_integers_are_interpolated_with_one_rounding_or_two(self, mode, antialias):
+        def reference(x):
+            return F.interpolate(x, (7, 11), mode=mode, antialias=antialias)
+
+        x = (randn(2, 3, 9, 9) * 60 + 128).clamp(0, 255).to(torch.uint8)
+        once = reference(x.float()).round().clamp(0, 255)
+        assert verdict(reference, [x], once.to(torch.uint8)).passed
+        assert not verdict(reference, [x], (once + 3).clamp(0, 255).to(torch.uint8)).passed
+
     def test_an_op_with_no_float64_kernel(self):
         def reference(x, weight):
             return aten.mkldnn_convolution(x, weight, None, [0, 0], [1, 1], [1, 1], 1)
