@@ -141,8 +141,9 @@ def _of_graph(whole: Subject, shape: tuple[int, ...], position: tuple[int, ...])
         alike = [name for name, own in window.forms.items() if [f.shape for f in own] == [shape]]
         if alike and position:
             window = dataclasses.replace(window, focus=alike[-1], position=position)
-        found = _by_size(window)[index]()
-        return found and Subject(dataclasses.replace(whole.recipe, ops=found.ops), {**found.values})
+        if (found := _by_size(window)[index]()) is None:
+            return None
+        return Subject(dataclasses.replace(whole.recipe, ops=found.ops), {**found.values})
 
     sized = (functools.partial(at, index) for index in range(len(_WINDOWS)))
     return [

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from acccheck.report.folder import RunFolder
+from acccheck.runtime.evidence import Evidence
 from acccheck.snapshot import Snapshot
 from acccheck.verdict import Judge
 from tests.backends import on_triton
-from tests.harness import checked, relu_bug
+from tests.harness import checked, edited_wrappers, relu_bug
 
 
 def failure_of(backend, **settings):
@@ -41,3 +42,17 @@ def test_a_verdict_without_tensors_is_told_in_full(backend, cap, repeatable):
     assert failure.culprit == "aten.relu.default" and not snapshot.expected
     assert failure.details["pattern"].startswith("every element")
     assert failure.details["repeatable"] is repeatable
+
+
+@on_triton
+@pytest.mark.parametrize("value", [0, 1])
+def test_a_missing_integer_store_is_found_though_the_inputs_are_too_large_to_copy(backend, value):
+    x = torch.zeros(12, 4096, device=backend.device)
+    x[:, value] = 1
+    with (
+        edited_wrappers(lambda source: source.replace("xindex < xnumel", "xindex < xnumel - 1")),
+        mock.patch.object(Evidence, "bytes_to_repeat", 2**60),
+    ):
+        report, _ = checked(lambda x: x.argmax(1), x)
+    (failure,) = report.failures
+    assert failure.mismatches[0]["mismatched"] == 1
