@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -43,6 +44,7 @@ class Formula:
 class Formulas:
     def __init__(self, binder: Binder, speller: Speller) -> None:
         self._history, self._opaque, self._speller = binder.history, binder.opaque, speller
+        self._graph = binder.graph
         self._known: dict[Value, Formula | str] = {}
 
     def of(self, value: Value) -> Formula:
@@ -127,9 +129,20 @@ class Formulas:
         else:
             args = _element(node, mutation.place) if _is_foreach(node) else node.args
             change = self._written_call(formula, args, mutation, target)
-        before = formula.slot(Value(root, value.epoch - 1))
-        strides = "" if whole else f", {self._strides(root)}"
-        return f"memory.mutated({before}, lambda it: {change}{strides})"
+        before = Value(root, value.epoch - 1)
+        if root in self._addressed_inputs:
+            formula.by_address.append(before)
+            layout = ", whole_storage=True"
+        else:
+            layout = "" if whole else f", {self._strides(root)}"
+        return f"memory.mutated({formula.slot(before)}, lambda it: {change}{layout})"
+
+    @cached_property
+    def _addressed_inputs(self) -> set[Node]:
+        """The graph's inputs that an op reads or writes by address. Their offsets matter."""
+        nodes = (node for node in self._graph.module.graph.nodes if _packet(node) in _BY_ADDRESS)
+        roots = (self._history.root(node.args[0]) for node in nodes)
+        return {root for root in roots if root.op == "placeholder"}
 
     def _overwritten(self, formula: Formula, root: Node) -> str:
         """After a full copy the old value plays no part, and the kernel does not read it."""
@@ -177,7 +190,14 @@ class Formulas:
             raise Skip(Reason.SIDE_EFFECTS, target)
 
     def _strides(self, node: Node) -> str:
-        return self._speller.literal(list(node.meta["val"].stride()))
+        """The strides that a node has in eager.
+
+        For an output, Inductor notes them before its passes run, and lays the buffer out so. The
+        node itself may have others by now: `as_strided_scatter` keeps its input's strides, but a
+        pass rewrites it as a write to a dense `clone`.
+        """
+        noted = self._graph.user_visible_output_strides.get(node)
+        return self._speller.literal(list(noted or node.meta["val"].stride()))
 
 
 def _packet(node: Node) -> Any:

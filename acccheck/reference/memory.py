@@ -25,9 +25,19 @@ def mutated(
     tensor: torch.Tensor,
     change: Callable[[torch.Tensor], object],
     stride: Sequence[int] | None = None,
+    *,
+    whole_storage: bool = False,
 ) -> torch.Tensor:
-    """The value that `change` would leave in the tensor, which stays as it is."""
-    copy = tensor.clone() if stride is None else with_strides(tensor, stride)
+    """The value that `change` would leave in the tensor, which stays as it is.
+
+    `whole_storage` is for `as_strided`, which counts its offset from the start of the storage.
+    """
+    if whole_storage:
+        count = tensor.untyped_storage().nbytes() // tensor.element_size()
+        storage = tensor.as_strided((count,), (1,), 0).clone()
+        copy = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    else:
+        copy = tensor.clone() if stride is None else with_strides(tensor, stride)
     change(copy)
     return copy
 
