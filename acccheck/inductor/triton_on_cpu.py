@@ -149,6 +149,20 @@ def _first_member(run: _Function) -> _Function:
     return call
 
 
+def _unless_donated(is_unspec_arg: _Function) -> _Function:
+    """Inductor passes a 0-d CPU input by value, even where the kernel writes its result there.
+
+    Such a kernel does not compile. On a GPU a donated buffer is on the device, and so is a pointer.
+    """
+    from torch._inductor.ir import DonatedBuffer
+
+    def call(graph: Any, name: str) -> bool:
+        donated = isinstance(graph.graph_inputs_original.get(name), DonatedBuffer)
+        return is_unspec_arg(graph, name) and not donated
+
+    return call
+
+
 class _JitState(KernelInterface):
     """Gives an interpreted function the state of a JITFunction when that is first asked for."""
 
@@ -171,6 +185,7 @@ _PATCHES = PatchSet(
         Patch("torch._inductor.runtime.triton_heuristics:CachingAutotuner.run", lambda _: _run),
         Patch("torch._inductor.select_algorithm:AlgorithmSelectorCache.__call__", _first_template),
         Patch("torch._inductor.codegen.multi_kernel:MultiKernelCall.run", _first_member),
+        Patch("torch._inductor.graph:GraphLowering.is_unspec_arg", _unless_donated),
     ]
 )
 

@@ -3,6 +3,10 @@ import subprocess
 import sys
 
 import pytest
+import torch
+
+from tests.backends import INTERPRETER, on
+from tests.harness import uncached
 
 pytest.importorskip("triton")
 
@@ -69,3 +73,14 @@ def test_large_blocks(numels, fixed_elements, blocks):
     from acccheck.inductor.triton_on_cpu import large_blocks
 
     assert large_blocks(numels, fixed_elements) == blocks
+
+
+@on(INTERPRETER)
+def test_a_backward_may_write_to_a_saved_scalar(backend):
+    def fn(x):
+        return torch.special.log_ndtr(x)
+
+    x = torch.tensor(0.3, requires_grad=True)
+    with uncached():
+        (gradient,) = torch.autograd.grad(torch.compile(fn)(x), x)
+    torch.testing.assert_close(gradient, torch.autograd.grad(fn(x), x)[0])
