@@ -9,10 +9,10 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
 from .. import recipe
-from ..reference import eager
+from ..reference import default_dtype, eager
 from ..skips import Reason, Skip
 from . import fragments
 
@@ -83,7 +83,12 @@ class Speller:
             return f"{self._subgraph(f'{node.name}_ops', fragment)}({', '.join(given)})"
         function = _function(node.target)
         parts = [self.literal(argument, refer) for argument in args]
-        parts += [f"{name}={self.literal(value, refer)}" for name, value in node.kwargs.items()]
+        fakes = map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
+        traced = (node.target, *fakes, node.meta.get("val"))
+        for position, dtype in default_dtype.implied_casts(*traced).items():
+            parts[position] += f".to({dtype})"
+        keywords = node.kwargs | default_dtype.implied_keywords(*traced)
+        parts += [f"{name}={self.literal(value, refer)}" for name, value in keywords.items()]
         if function.removeprefix("eager.") in eager.NEEDS_GENERATOR:
             parts.append(GENERATOR)
         return f"{function}({', '.join(parts)})"

@@ -34,6 +34,7 @@ class Call:
     keeps_offsets: bool = False  # whether the copies are of whole storages
     grad_enabled: bool = False
     autocast: dict[str, torch.dtype] = field(default_factory=dict)  # by device type
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
     # For a backward pass: the gradient that arrives at each label.
     tangents: dict[str, Tensor] = field(default_factory=dict)
     max_bytes: int = 4 << 30  # for each run
@@ -99,13 +100,15 @@ class Call:
         """Calls `function` as the graph was called, and its backward if there are tangents."""
 
         def observe(values: dict[str, Any]) -> dict[str, Any]:
+            backwards_default = torch.get_default_dtype()
             with self.modes():
                 roots, inputs = self.with_history(values)
                 seen = labelled(function(*inputs.values()), inputs)
                 if not self.tangents:
                     return seen
                 tangents = {label: values[_tangent_name(label)] for label in self.tangents}
-                return seen | _gradients(seen, tangents, roots)
+                with _default_dtype(backwards_default):
+                    return seen | _gradients(seen, tangents, roots)
 
         run = record(
             observe,
@@ -144,6 +147,7 @@ class Call:
         """They cover the backward pass too, as AOTAutograd assumes."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            stack.enter_context(_default_dtype(self.default_dtype))
             for place, dtype in self.autocast.items():
                 # A thread that leaves its outermost block clears the caller's cache of casts.
                 torch.autocast_increment_nesting()
@@ -168,6 +172,19 @@ class Call:
             arguments=self.arguments | dict(zip(names, copies, strict=True)),
             max_bytes=self.max_bytes - size,
         )
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """The setting is the whole process's, so it is touched only if the program has switched it.
+
+    Lightning's true half precision does that round each forward, and not round the backward.
+    """
+    with contextlib.ExitStack() as stack:
+        if dtype != (current := torch.get_default_dtype()):
+            stack.callback(torch.set_default_dtype, current)
+            torch.set_default_dtype(dtype)
+        yield
 
 
 class _Interior(torch.autograd.Function):

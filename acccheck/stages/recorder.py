@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from ..copies import copy_values, description, has_memory
+from ..reference import default_dtype
 from ..skips import Reason, Skip, reason_for
 from ..verdict import indices
 from ..verdict.compare import any_set
@@ -154,7 +155,8 @@ class Recorder(TorchDispatchMode):
         if isinstance(op, torch._ops.HigherOrderOperator):
             return self._enter_higher_order(op, args, kwargs)
         name = op._schema.name
-        if op.namespace in ("profiler", "prim") or name in _NO_STEP:
+        # A sparse tensor has no one memory to be known by, so its `detach` is a step.
+        if op.namespace in ("profiler", "prim") or (name in _NO_STEP and _is_dense(args[0])):
             return op(*args, **kwargs)
         if name == "aten::_assert_async":  # fatal on a GPU, and the real call makes it too
             return None
@@ -208,6 +210,11 @@ class Recorder(TorchDispatchMode):
         except Exception:
             self._steps.append(step((), writes, *self._place()))
             raise
+        if casts := default_dtype.implied_casts(op, args, kwargs, result):
+            with self:
+                args = [a.to(casts[at]) if at in casts else a for at, a in enumerate(args)]
+            return self._step(op, args, kwargs)
+        referred[1].update(default_dtype.implied_keywords(op, args, kwargs, result))
         if op._schema.name.startswith(_COUNT_OWN_WRITES):
             torch.autograd.graph.increment_version(written)
         random = drew or self._all_random or any(map(self._is_random, given))
@@ -304,6 +311,10 @@ class Recorder(TorchDispatchMode):
             name = f"{stem}_{self._stems[stem]}"
         self._taken.add(name)
         return name
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
 
 
 def _identity(tensor: Tensor) -> int:
