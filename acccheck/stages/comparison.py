@@ -18,6 +18,7 @@ from ..verdict.measure import wrong_form, wrong_values
 from .outcome import GRADIENT, INPUT, Outcome
 from .recorder import Run
 from .screen import is_equal, is_large, screened
+from .sparse import compacted
 from .trace import Trace
 
 
@@ -81,7 +82,9 @@ def compare(
     found = [
         Difference(k, Kind.FORM, wrong_form(0, actual.values[k], expected[k])) for k in forms
     ] + _aliasing(reference.outcome, actual, shared)
-    values = {k: actual.values[k] for k in shared if k not in forms and k not in reference.random}
+    judged = [label for label in shared if label not in forms and label not in reference.random]
+    reference, actual, rows = compacted(reference, actual, judged if criteria.automatic else ())
+    expected, values = reference.outcome.values, {label: actual.values[label] for label in judged}
 
     suspects = {
         label: value
@@ -95,6 +98,12 @@ def compare(
     found += [Difference(list(suspects)[m.output], Kind.VALUES, m) for m in verdict.mismatches]
     if criteria.automatic and not found:
         found += _zero_signs(reference, arguments, values, criteria)
+    found = [
+        dataclasses.replace(d, mismatch=rows[d.label].restored(d.mismatch))
+        if d.label in rows
+        else d
+        for d in found
+    ]
     return Comparison(_in_order(found, list(expected)), verdict.ill_conditioned, verdict.undecided)
 
 

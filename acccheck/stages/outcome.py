@@ -27,13 +27,7 @@ class Outcome:
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> Outcome:
         """Whole numbers count as tensors. A float, whose rounding is unknown, is left out."""
-        tensors = {
-            label: value.detach()
-            if isinstance(value, Tensor)
-            else torch.tensor(value, device="cpu")
-            for label, value in values.items()
-            if isinstance(value, (Tensor, int))
-        }
+        tensors = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, (Tensor, int))}
         pairs = overlaps({k: v for k, v in tensors.items() if not k.startswith(GRADIENT)})
         return cls(
             tensors,
@@ -44,6 +38,13 @@ class Outcome:
                 if label.startswith(OUTPUT) and getattr(value, "grad_fn", None) is not None
             ),
         )
+
+
+def _as_tensor(value: Tensor | int) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, device="cpu")
+    # The recorder knows a sparse tensor by the object itself, which must therefore be kept.
+    return value.detach() if has_memory(value) else value
 
 
 def labelled(result: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:

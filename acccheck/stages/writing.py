@@ -24,6 +24,7 @@ _PORTABLE = (
     "recorder",
     "replay",
     "screen",
+    "sparse",
     "trace",
 )
 _TITLES = {

@@ -171,7 +171,9 @@ class _Recorder(TorchDispatchMode):
         key, storage = self._identify(tensor)
         stride = tensor.stride() if tensor.layout == torch.strided else None
         self.tape.reusable &= stride is not None
-        self.tape.values.append(Value(tensor.dtype, tensor.shape, stride, tensor.device, storage))
+        entries = tensor._values().numel() if tensor.is_sparse else None
+        value = Value(tensor.dtype, tensor.shape, stride, tensor.device, storage, entries)
+        self.tape.values.append(value)
         self._slots[key] = len(self.tape.values) - 1
         return self._slots[key]
 

@@ -47,10 +47,11 @@ class Value(NamedTuple):
     stride: tuple[int, ...] | None
     device: torch.device
     storage: int
+    entries: int | None = None  # how many numbers a sparse tensor stores
 
     @property
     def numel(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) if self.entries is None else self.entries
 
     @property
     def continuous(self) -> bool:
