@@ -96,7 +96,7 @@ class Observer(abc.ABC):
     def _on_backward(self, recording: Recording, numbers: range, observed: Observed) -> None:
         self._waiting.pop(numbers, None)
         with recording.guarded(*Stage):
-            recording.after_backward(*observed())
+            recording.after_backward(*observed.read())
         with recording.guarded(Stage.CODE):
             self.ended(recording)
 

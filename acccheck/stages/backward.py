@@ -7,6 +7,7 @@ launches to the report.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,9 +17,15 @@ from torch.autograd.graph import get_gradient_edge
 from ..skips import Reason, Skip
 from .call import BASE, copy_of
 from .outcome import GRADIENT, INPUT
+from .writes import WriteWatch
 
-# Gives the tangents and the gradients by label, or raises Skip.
-Observed = Callable[[], tuple[dict[str, Tensor], dict[str, Tensor | None]]]
+
+@dataclass(frozen=True)
+class Observed:
+    """One backward pass. `read` gives its tangents and gradients by label, or raises Skip."""
+
+    read: Callable[[], tuple[dict[str, Tensor], dict[str, Tensor | None]]]
+    changed: Sequence[str]  # the inputs and outputs that were written to since the forward
 
 
 class BackwardTap:
@@ -45,7 +52,7 @@ class BackwardTap:
         # AOTAutograd cuts off an input that it believes to have no gradient, which eager may deny.
         all_named = all(edge in names for edge in node.next_functions if edge[0] is not None)
         cut_off = [name for name in self._edges if name not in departures] if all_named else []
-        hooks = _Hooks(arrivals, departures, cut_off, listener)
+        hooks = _Hooks(arrivals, departures, cut_off, WriteWatch(values), listener)
         if self._lossy:
             hooks.problem = "saved-tensor hooks may change what the backward reads"
         elif len(names) < len(self._edges) or not any(departures):
@@ -83,12 +90,15 @@ class _Hooks:
         arrivals: Mapping[int, Any],
         departures: Sequence[str | None],
         cut_off: Sequence[str],
+        watch: WriteWatch,
         listener: Callable[[Observed], None],
     ) -> None:
         self.problem: str | None = None
         self._arrivals, self._departures, self._cut_off = arrivals, departures, cut_off
         self._listener: Callable[[Observed], None] | None = listener
         self._tangents: dict[int, Tensor] = {}
+        self._watch = watch
+        self._changed: list[str] = []
 
     def before(self, tangents: Sequence[Tensor | None]) -> None:
         # Compiled autograd traces hooks instead of running them.
@@ -96,15 +106,18 @@ class _Hooks:
             return
         try:
             self._tangents = {i: copy_of(t) for i, t in enumerate(tangents) if t is not None}
+            self._changed = self._watch.changed()
         except RuntimeError as error:
-            self.problem = f"the tangents cannot be copied ({type(error).__name__})"
+            self.problem = f"the backward's inputs cannot be read ({type(error).__name__})"
 
     def after(self, gradients: Sequence[Tensor | None], _: object) -> None:
         if torch.compiler.is_dynamo_compiling() or self._listener is None:
             return
         listener, self._listener = self._listener, None
         tangents, self._tangents = self._tangents, {}
-        listener(lambda: (self._labelled(tangents), self._by_input(gradients)))
+        listener(
+            Observed(lambda: (self._labelled(tangents), self._by_input(gradients)), self._changed)
+        )
 
     def _labelled(self, tangents: Mapping[int, Tensor]) -> dict[str, Tensor]:
         if self.problem:

@@ -32,7 +32,12 @@ from .stage import Compiler, Stage
 # Skips that the next call would meet again.
 _LASTING = (Reason.GRAPH_EFFECTS, Reason.GRAPH_INPUT, Reason.NO_REFERENCE, Reason.INTERNAL)
 _FORWARD, _BACKWARD = "forward", "backward"
+_WRITTEN = "{} was written to between forward and backward"
 _CUT_OFF = "LOSES A GRADIENT: {} requires grad in eager, but not when compiled"
+
+
+class _Explained(Skip):
+    """A difference from eager has a known cause outside the graph, so it is not undecided."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +92,7 @@ class _Check:
         self._tap: BackwardTap | None = None
         self._waits = False  # for a backward pass
         self._has_wrong_values = False
+        self._changed: Sequence[str] = ()  # since the forward
         self._is_unchanged: Callable[[], bool] = lambda: True
         # Why the pass in hand was not compared in full: "" if it was, None until that is known.
         self.gap: str | None = None
@@ -178,7 +184,7 @@ class _Check:
         self._schedule.backward_attempts = 0
         self.find_wrapper(_BACKWARD)
         with self.guarded():
-            tangents, gradients = observed()
+            (tangents, gradients), self._changed = observed.read(), observed.changed
             if not self._is_unchanged():
                 raise Skip(Reason.GRADIENTS, "a parameter changed between forward and backward")
             call = dataclasses.replace(self._call, tangents=tangents)
@@ -230,11 +236,11 @@ class _Check:
                 if is_wrong:
                     self.gap = ""
                     return
+            except _Explained:
+                raise
             except Exception as error:
-                if (reason := reason_for(error)) == Reason.GRAPH_EXPLAINED.text():
-                    raise
                 logger.debug("looking into a difference", exc_info=True)
-                raise Skip(Reason.UNDECIDED, f"{difference}; then: {reason}") from None
+                raise Skip(Reason.UNDECIDED, f"{difference}; then: {reason_for(error)}") from None
             finally:
                 failures = self._session.report.failures[self._known_failures :]
                 keep(self._session, failures, self._checker.graph, call, self._checker.compiler)
@@ -260,7 +266,10 @@ class _Check:
         if (blame := inquiry.blame(kernel_failed=kernel_failed)) is None:
             return False
         if blame.stage in (None, Stage.CODE) and kernel_failed:
-            raise Skip(Reason.GRAPH_EXPLAINED)
+            raise _Explained(Reason.GRAPH_EXPLAINED)
+        # Only the compiled backward has read such a write. A wrong stage is wrong all the same.
+        if blame.stage in (None, Stage.CODE) and self._changed:
+            raise _Explained(Reason.GRADIENTS, _WRITTEN.format(self._changed[0]))
         # A decomposition stands for one of eager's kernels, whose scalar and vector code may
         # themselves give different zeros, as in softshrink. Nor does a graph that only raises in
         # eager show that a pass changed them.
