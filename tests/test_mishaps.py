@@ -121,7 +121,9 @@ def test_sigterm_ends_the_job_as_ever_and_the_report_is_there(tmp_path, planted)
 
 
 def short_of_memory():
-    """The kernel needs a few kilobytes, and its reference 400 MB."""
+    """The kernel needs a few kilobytes, and its reference 400 MB, which is not cut into tiles."""
+    mock.patch("acccheck.verdict.judge._CPU_ELEMENTS", 1 << 40).start()
+    mock.patch("acccheck.verdict.judge._BYTES_PER_ELEMENT", 1).start()
     torch._inductor.config.cpu_backend = "cpp"
     compiled = torch.compile(lambda x: (x[:, None] * x[None, :]).amax(1), dynamic=True)
     x = torch.rand(10_000)

@@ -16,9 +16,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import verdict
+from ..verdict.positions import ByPosition
 
 CPP = "cpp"
 TRITON = "triton"
@@ -36,8 +36,6 @@ _SIGN = 2**31
 _UNIT = (1 - 2**-24) * 2**-31
 # Triton's Box-Muller transform keeps its logarithm's argument above this.
 _TRITON_SMALLEST_UNIFORM = 1e-7
-# Elements per step: on a CPU the temporaries fit the cache; on a GPU they stay near 1 GiB.
-_CPU_CHUNK, _GPU_CHUNK = 2**15, 2**24
 
 Words = tuple[Tensor, Tensor, Tensor, Tensor]
 
@@ -102,23 +100,17 @@ def philox(key: tuple[Tensor, Tensor], counter: Words) -> Words:
     return c0, c1 & _WORD, c2, c3 & _WORD
 
 
-def _one_step(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """The verdict need not follow Philox's integer arithmetic op by op."""
-    return functools.wraps(function)(functools.partial(verdict.draw, function))
-
-
-@_one_step
 def uniform(
     size: Sequence[int], seed: Tensor, generator: str, block: int | None, offset: int | Tensor = 0
 ) -> Tensor:
     """The kernel's float32 numbers in [0, 1), bit for bit."""
 
-    def draw(position: Tensor) -> Tensor:
+    def draw(position: Tensor, seed: Tensor) -> Tensor:
         if _is_4x(generator, block):
             return _to_unit(_lane(_words(seed, position // 4, generator), position % 4), generator)
         return _to_unit(_words(seed, position, generator)[0], generator)
 
-    return _fill(size, seed.device, draw, offset)
+    return _fill(size, torch.float32, draw, seed, offset)
 
 
 def normal(
@@ -127,13 +119,12 @@ def normal(
     """The kernel's normal numbers: an exact pair of uniforms through a rounded Box-Muller."""
     grouped = _is_4x(generator, block)
 
-    def draw(position: Tensor) -> Tensor:
+    def draw(member: int, position: Tensor, seed: Tensor) -> Tensor:
         words = _words(seed, position // 4 if grouped else position, generator)
-        first = position & 2 if grouped else torch.zeros_like(position)
-        pair = _to_unit(torch.stack([_lane(words, first), _lane(words, first + 1)], -1), generator)
-        return 1 - pair if generator == CPP else pair
+        word = _lane(words, (position & 2) + member) if grouped else words[member]
+        return 1 - _to_unit(word, generator) if generator == CPP else _to_unit(word, generator)
 
-    u1, u2 = _fill(size, seed.device, draw, offset).unbind(-1)
+    u1, u2 = (_fill(size, torch.float32, functools.partial(draw, m), seed, offset) for m in (0, 1))
     if generator == CPP:  # It takes the logarithm in float32 and the rest in float64.
         radius = (-2 * u1.log().double()).sqrt()
         return (radius * (math.tau * u2.double()).cos()).to(u1.dtype)
@@ -141,11 +132,10 @@ def normal(
     angle = math.tau * u2
     if not grouped:
         return radius * angle.cos()
-    odd = _fill(size, seed.device, lambda position: position % 2 == 1, offset)
+    odd = _fill(size, torch.bool, lambda position, _: position % 2 == 1, seed, offset)
     return radius * torch.where(odd, angle.sin(), angle.cos())
 
 
-@_one_step
 def aligned_uniform(size: Sequence[int], state: Tensor, generator: str, width: int) -> Tensor:
     """The numbers of eager CUDA dropout, whose threads each draw `width` values a round.
 
@@ -153,43 +143,40 @@ def aligned_uniform(size: Sequence[int], state: Tensor, generator: str, width: i
     """
     per_round = width * int(generator.removeprefix(TRITON_ALIGNED))
 
-    def draw(position: Tensor) -> Tensor:
+    def draw(position: Tensor, state: Tensor) -> Tensor:
         count = state[1] + position // per_round * (width // 4) + position % width // 4
         thread = position % per_round // width
         words = philox(_halves(state[0]), (*_halves(count), *_halves(thread)))
         return 1 - (_lane(words, position % 4).float() * 2**-32 + 2**-33)
 
-    return _fill(size, state.device, draw, 0)
+    return _fill(size, torch.float32, draw, state, 0)
 
 
-@_one_step
 def integers(
     low: int, high: int, size: Sequence[int], seed: Tensor, generator: str, offset: int = 0
 ) -> Tensor:
     """The kernel's int64 numbers in [low, high)."""
 
-    def draw(position: Tensor) -> Tensor:
+    def draw(position: Tensor, seed: Tensor) -> Tensor:
         first, second, _, _ = _words(seed, position, generator)
         return _unsigned_remainder(first | (second << 32), high - low) + low
 
-    return _fill(size, seed.device, draw, offset)
+    return _fill(size, torch.int64, draw, seed, offset)
 
 
 def _fill(
     size: Sequence[int],
-    device: torch.device,
-    draw: Callable[[Tensor], Tensor],
+    dtype: torch.dtype,
+    draw: Callable[[Tensor, Tensor], Tensor],
+    seed: Tensor,
     offset: int | Tensor,
 ) -> Tensor:
-    """Apply `draw` to each flat position, out of sight of a replay that adds rounding noise."""
-    chunk = _CPU_CHUNK if device.type == "cpu" else _GPU_CHUNK
-    count = math.prod(size)
-    with _disable_current_modes():
-        parts = [
-            draw((torch.arange(start, min(start + chunk, count), device=device) + offset) & _WORD)
-            for start in range(0, max(count, 1), chunk)
-        ]
-        return torch.cat(parts).view((*size, *parts[0].shape[1:]))
+    """`draw(position, seed)` at each flat position. The verdict takes it as one exact step."""
+
+    def at(position: Tensor, seed: Tensor, offset: int | Tensor) -> Tensor:
+        return draw((position + offset) & _WORD, seed)
+
+    return verdict.draw(ByPosition(at, tuple(size), dtype, seed.device), seed, offset)
 
 
 def _is_4x(generator: str, block: int | None) -> bool:

@@ -90,7 +90,7 @@ class Call:
         check, verdict = station.checks[0], None
         try:
             inputs, actual = check.operands(held, results)
-            verdict = check.judge(inputs, actual)
+            verdict = check.verdict(inputs, actual)
         except Exception:
             logger.debug("the short way for %s", station.name, exc_info=True)
         if verdict is not None and verdict.passed:
@@ -169,9 +169,7 @@ class Call:
                 observer.launched(self._schedule, evidence, None)
         wrong = check.judges and check not in self._skips and self._is_wrong(evidence, verdict)
         if check.replaces or (wrong and self._settings.fallback.failed):
-            expected = check.judge.expected(evidence.inputs)
-            with like_a_kernel():
-                check.store(expected, arguments, results)
+            check.replace(evidence.inputs, arguments, results)
             with self._session.lock:
                 for station in check.stations:
                     if station.record:
@@ -181,13 +179,17 @@ class Call:
         check = evidence.check
         try:
             if verdict is None:
-                verdict = check.judge(evidence.inputs, evidence.actual)
+                # An observer wants to know which outputs are wrong in this very launch.
+                judge = check.judge if self._session.observer else check.verdict
+                verdict = judge(evidence.inputs, evidence.actual)
             if verdict.passed and (again := _with_other_filler(evidence)):
                 evidence, verdict = again, check.judge(again.inputs, again.actual)
         except IndexError as error:
             raise Skip(Reason.BAD_INDEX, error) from None
+        except MemoryError as error:
+            raise Skip(Reason.MEMORY, error) from None
         if verdict.undecided:
-            raise Skip(Reason.MEMORY, verdict.undecided)
+            raise Skip(Reason.UNDECIDED, verdict.undecided)
         statistics.observe(self._session, evidence, verdict)
         if observer := self._session.observer:
             observer.launched(self._schedule, evidence, [m.output for m in verdict.mismatches])
@@ -200,6 +202,7 @@ class Call:
             for station in check.stations:
                 if not station.excused:
                     self._outcomes.fail(station)
+            check.failures += 1
             failures.mismatch(self._schedule, evidence, verdict)
         return not verdict.passed
 

@@ -13,8 +13,10 @@ from .. import kernels, program
 from ..plan import BLOCK, Unit
 from ..reference import registry
 from ..settings import Settings
-from ..verdict import Judge
+from ..verdict import Judge, Verdict
+from ..verdict.boxes import narrowed
 from ..verdict.literals import reloaded
+from .isolation import like_a_kernel
 
 if TYPE_CHECKING:
     from .schedule import Station
@@ -35,6 +37,7 @@ class Check:
         self.span = range(min([*unit.steps, *(v.step for v in unit.variables)]), unit.steps[-1] + 1)
         self.folder: Path | None = None  # its dump, once it has one
         self.has_had_both_fillers = False
+        self.failures = 0  # that were reported
         self._settings = settings
         self._user_kernels = registry.named_in(" ".join(op.call for op in unit.slice.ops))
         given = {variable.name for variable in unit.variables}
@@ -59,8 +62,19 @@ class Check:
         names = {**program.namespace(self.unit.device), "reloaded": reloaded}
         reference = program.define(source, names)["reference"]
         literals = self.unit.literals if self.unit.in_float32 else None
-        cap = settings.memory_cap(self.unit.device)
-        return Judge(reference, settings.tolerance, settings.comparator, cap, literals)
+        return Judge(
+            reference, settings.tolerance, settings.comparator, settings.max_memory, literals
+        )
+
+    @property
+    def memory_cap(self) -> int:
+        return self._settings.memory_cap(self.unit.device)
+
+    def verdict(self, inputs: Sequence[Any], actual: Sequence[torch.Tensor]) -> Verdict:
+        """Once all of a kernel's snapshots are saved, its failures are only counted."""
+        if self.failures >= max(1, self._settings.max_snapshots):
+            return self.judge.again(inputs, actual)
+        return self.judge(inputs, actual)
 
     def complete(self, arguments: Arguments) -> Arguments:
         """Adds the symbols for which the wrapper has no variable."""
@@ -84,11 +98,20 @@ class Check:
         """For a unit of one step: gives `inputs` and `outputs` from its arguments and results."""
         return self._functions["operands"]  # type: ignore[no-any-return]
 
-    def store(self, values: Sequence[Any], arguments: Arguments, results: Sequence[Any]) -> None:
-        """Puts `values` where the launch left its outputs."""
-        # An expected value may be a view of the very memory that is about to change.
-        values = [value.clone() for value in values]
-        self._functions["store"](values, **self._with(arguments, results))
+    def replace(self, inputs: Sequence[Any], arguments: Arguments, results: Sequence[Any]) -> None:
+        """Puts the reference's values where the launch left its outputs.
+
+        Those of a large launch are written in place, a box at a time.
+        """
+        values = list(self.outputs(arguments, results))
+        for at, box, value in self.judge.expected_boxes(inputs):
+            if box:
+                with like_a_kernel():
+                    narrowed(values[at], box).copy_(value)
+            else:  # It may be a view of the very memory that is about to change.
+                values[at] = value.clone()
+        with like_a_kernel():
+            self._functions["store"](values, **self._with(arguments, results))
 
     def launch(self, arguments: Arguments, filler: int) -> Sequence[torch.Tensor]:
         """Runs the wrapper's own kernels once more, on these arguments."""

@@ -74,7 +74,7 @@ class Evidence:
         if all(takes_nan(item.value) for item in self.kept if item.variable.fresh):
             return None
         # The other half is for the verdict on that launch.
-        room = self.check.judge.max_bytes // 2
+        room = self.check.memory_cap // 2
         names = list(self.arguments) if self.bytes_to_repeat <= room else self._written()
         if bytes_to_copy([self.arguments[name] for name in names], self._margin) > room:
             return None

@@ -10,7 +10,7 @@ import dataclasses
 import math
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,13 +23,17 @@ from ..report.results import KernelRecord
 from ..report.sources import shorten
 from ..session import Session
 from ..verdict import Verdict
-from ..verdict.compare import has_nan, plain
+from ..verdict.boxes import Box, narrowed
+from ..verdict.compare import has_nan, pieces, plain
 from .evidence import Evidence
 
 # Judged launches 1, 10, 100...: six measurements of each kernel in a run of 100,000 steps.
 _MEASURED = frozenset(10**power for power in range(19))
-# Elements at a time: each float64 temporary takes 8 MB.
-_CHUNK = 1 << 20
+# For each element of a launch's largest tensor: following a NaN holds a few float32 values whole.
+_TRACING_BYTES = 16
+
+# An output's position, a box of it (empty for all of it), and eager's values there.
+Expected = tuple[int, Box, Tensor]
 
 
 def observe(session: Session, evidence: Evidence, verdict: Verdict) -> None:
@@ -50,26 +54,30 @@ def observe(session: Session, evidence: Evidence, verdict: Verdict) -> None:
         logger.debug("measuring %s", record.name, exc_info=True)
 
 
-def describe(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> list[dict[str, Any]]:
-    """An entry of `KernelRecord.outputs` for each output, with one host sync in all.
+def describe(actual: Sequence[Tensor], expected: Iterable[Expected]) -> list[dict[str, Any]]:
+    """An entry of `KernelRecord.outputs` for each output, with one host sync on a GPU.
 
     `error` is the greatest difference from eager over eager's greatest magnitude. It and the
     range are of finite elements, and None where there are none.
     """
-    rows = [_figures(*pair) for pair in zip(actual, expected, strict=True)]
-    table = torch.stack([row.to(rows[0].device) for row in rows]).tolist() if rows else []
+    rows = [_Figures(output.device) for output in actual]
+    for at, box, value in expected:
+        rows[at].add(narrowed(actual[at], box), value)
+    figures = [row.all().to(actual[0].device) for row in rows]
+    table = torch.stack(figures).tolist() if rows else []
     return [_entry(output, *row) for output, row in zip(actual, table, strict=True)]
 
 
-def _measure(
-    session: Session, record: KernelRecord, evidence: Evidence, verdict: Verdict
-) -> Sequence[Tensor]:
-    """Returns eager's outputs."""
-    expected = verdict.expected or evidence.check.judge.expected(evidence.inputs)
-    outputs = describe(evidence.actual, expected)
+def _expected(evidence: Evidence, verdict: Verdict) -> Iterable[Expected]:
+    if verdict.expected:
+        return [(at, (), value) for at, value in enumerate(verdict.expected)]
+    return evidence.check.judge.expected_boxes(evidence.inputs)
+
+
+def _measure(session: Session, record: KernelRecord, evidence: Evidence, verdict: Verdict) -> None:
+    outputs = describe(evidence.actual, _expected(evidence, verdict))
     with session.lock:
         record.add_outputs(outputs)
-    return expected
 
 
 def _note_first_nan(
@@ -80,8 +88,8 @@ def _note_first_nan(
     output = next(at for at, value in enumerate(evidence.actual) if has_nan([value]))
     place = {"time_ns": time.time_ns(), "invocation": evidence.invocation, "output": output}
     record.first_nan = place
-    expected = _measure(session, record, evidence, verdict)
-    record.first_nan = place | _origin(evidence, output, expected)
+    _measure(session, record, evidence, verdict)
+    record.first_nan = place | _origin(session, evidence, verdict, output)
     if is_runs_first:
         session.save()  # a job seldom outlives its first NaN by long
 
@@ -91,28 +99,32 @@ def _has_undefined(evidence: Evidence) -> bool:
     return any("empty" in op.target for op in evidence.check.unit.slice.ops)
 
 
-def _figures(actual: Tensor, expected: Tensor) -> Tensor:
+class _Figures:
     """Three counts, then four maxima: of -actual, actual, the difference and eager's magnitude."""
-    counts = torch.zeros(3, dtype=torch.float64, device=actual.device)
-    peaks = torch.full((4,), -math.inf, dtype=torch.float64, device=actual.device)
-    comparable = actual.shape == expected.shape and actual.is_complex() == expected.is_complex()
-    for got, wanted in _chunks(plain(actual), plain(expected if comparable else actual)):
-        counts += torch.stack([got.isnan().sum(), got.isinf().sum(), (got == 0).sum()])
-        measures = (-got, got, (got - wanted).abs_(), wanted.abs())
-        finite = [m.nan_to_num(-math.inf, -math.inf, -math.inf).max() for m in measures]
-        peaks = torch.maximum(peaks, torch.stack(finite))
-    if not comparable:
-        peaks[2] = -math.inf
-    return torch.cat([counts, peaks])
 
+    def __init__(self, device: torch.device) -> None:
+        self._counts = torch.zeros(3, dtype=torch.float64, device=device)
+        self._peaks = torch.full((4,), -math.inf, dtype=torch.float64, device=device)
 
-def _chunks(actual: Tensor, expected: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    if actual.numel() > _CHUNK:
-        dim = max(range(actual.dim()), key=lambda d: (actual.shape[d] > 1, actual.stride()[d]))
-        for halves in zip(actual.chunk(2, dim), expected.chunk(2, dim), strict=True):
-            yield from _chunks(*halves)
-    elif actual.numel():
-        yield actual.double(), expected.to(actual.device, torch.float64)
+    def add(self, actual: Tensor, expected: Tensor) -> None:
+        comparable = actual.shape == expected.shape and actual.is_complex() == expected.is_complex()
+        both = plain(actual), plain(expected if comparable else actual).to(actual.device)
+        is_narrow = all(t.is_floating_point() and t.element_size() < 4 for t in both)
+        for pair in pieces(*both) if actual.numel() else ():
+            got, wanted = (t.to(torch.float32 if is_narrow else torch.float64) for t in pair)
+            difference = (got - wanted).abs_()
+            peaks = torch.stack([-got.amin(), got.amax(), difference.amax(), wanted.abs().amax()])
+            self._counts[2] += got.numel() - got.count_nonzero()
+            if not (peaks.is_cpu and peaks.isfinite().all()):
+                self._counts[:2] += torch.stack([got.isnan().sum(), got.isinf().sum()])
+                measures = (-got, got, difference, wanted.abs())
+                peaks = torch.stack([m.nan_to_num(*[-math.inf] * 3).max() for m in measures])
+            if not comparable:
+                peaks[2] = -math.inf
+            self._peaks = torch.maximum(self._peaks, peaks)
+
+    def all(self) -> Tensor:
+        return torch.cat([self._counts, self._peaks])
 
 
 def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
@@ -133,10 +145,13 @@ def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
     }
 
 
-def _origin(evidence: Evidence, output: int, expected: Sequence[Tensor]) -> dict[str, Any]:
+def _origin(session: Session, evidence: Evidence, verdict: Verdict, output: int) -> dict[str, Any]:
     """`kernel` if eager has no NaN there, `op` if an op of the slice made it, and else `input`."""
-    if not has_nan([expected[output]]):
+    if not any(at == output and has_nan([v]) for at, _, v in _expected(evidence, verdict)):
         return {"origin": "kernel"}
+    largest = max(t.numel() for t in (*evidence.inputs, *evidence.actual) if torch.is_tensor(t))
+    if largest * _TRACING_BYTES > session.settings.memory_cap(evidence.check.unit.device):
+        return {"origin": "input"} if has_nan(evidence.inputs) else {}
     if (op := _op_that_made_nan(evidence, output)) is None:
         return {"origin": "input"}
     return {"origin": "op", "op": op.target, "source": shorten(op.source) or None}

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..tolerance import Tolerances
 from ..verdict import Judge, Mismatch, Verdict
 from ..verdict.compare import plain
-from ..verdict.measure import wrong_form, wrong_values
+from ..verdict.measure import Wrong, describe_difference, wrong_form, wrong_values
 from .outcome import GRADIENT, INPUT, Outcome
 from .recorder import Run
 from .screen import is_equal, is_large, screened
@@ -146,7 +146,12 @@ def _judge_values(
     if not suspects:
         return Verdict(True)
     trace = reference.trace.only(suspects)
-    return _judge(trace, arguments, list(suspects.values()), criteria, lambda value: value)
+    try:
+        return _judge(trace, arguments, list(suspects.values()), criteria, lambda value: value)
+    except MemoryError as error:
+        expected = reference.outcome.values
+        _, text = max(describe_difference(v, expected[k], k) for k, v in suspects.items())
+        return Verdict(False, undecided=f"{text}, and {error}")
 
 
 def _zero_signs(
@@ -173,7 +178,7 @@ def _zero_signs(
         label, mask = list(flipped)[mismatch.output], masks[mismatch.output]
         if mask is not None:
             got, wanted = flipped[label], expected[label]
-            mismatch, _ = wrong_values(0, got, wanted, mask, (0.0, 0.0), None, wanted)
+            mismatch = wrong_values(0, got, wanted, Wrong(mask))
             found.append(Difference(label, Kind.ZERO_SIGN, mismatch))
     return found
 

@@ -70,6 +70,18 @@ def inside(actual: Tensor, band: Band) -> Tensor:
     return equal | (_nearest(actual, band) == actual)
 
 
+def outside(actual: Tensor, band: Band) -> Tensor | None:
+    """Which `plain` elements are not in the band. None if all are, which is quicker to tell."""
+    if all_inside([actual], [band]):
+        return None
+    actual, value = plain(actual), plain(band.value)
+    mask = torch.empty_like(actual, dtype=torch.bool)
+    absolute = () if band.absolute is None else (band.absolute.expand(actual.shape),)
+    for flags, part, centre, *rest in pieces(mask, actual, value, *absolute):
+        torch.logical_not(inside(part, Band(centre, band.relative, *rest)), out=flags)
+    return mask
+
+
 def all_inside(
     outputs: Sequence[Tensor], bands: Sequence[Band], alarms: Sequence[Tensor] = ()
 ) -> Fit:

@@ -1,4 +1,4 @@
-"""The short way for a site whose kernel matches eager itself: stage 1, with nothing recorded."""
+"""The fast path of a site whose kernel matches eager itself: a plain run, with nothing recorded."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from .tape import Tape
 
 # A program saves about half of a small replay, and costs many to make: it is for sizes that stay.
 _SIGHTINGS = 4
+# Nothing bounds the memory of a plain run, so it is not for launches that have grown this much.
+_GROWTH, _SMALL_ELEMENTS = 2, 1 << 20
 
 
 class Direct:
@@ -31,6 +33,8 @@ class Direct:
         """`band` gives the allowance round eager's value of an output."""
         self._reference, self._band = reference, band
         self._reusable, self._offsets_matter = tape.reusable, tape.reads_past_views
+        outputs = sum(tape.values[slot].numel for slot in tape.outputs)
+        self._most_elements = max(_GROWTH * (_elements(inputs) + outputs), _SMALL_ELEMENTS)
         self._sightings: dict[Hashable, int] = {}
         self._programs: dict[Hashable, Program] = {}
         if self._reusable:  # most sites only ever see their first sizes
@@ -42,6 +46,8 @@ class Direct:
             # The plain replay will tell whether an error is the reference's.
             with contextlib.suppress(*FAILURES):
                 return program.passes(inputs, actual)
+            return Fit.OUTSIDE
+        if _elements(inputs) + _elements(actual) > self._most_elements:
             return Fit.OUTSIDE
         if self._reusable and self._count(sizes) == _SIGHTINGS:
             with contextlib.suppress(*FAILURES):
@@ -70,3 +76,7 @@ class Direct:
         tape = record(self._reference, inputs)[1]
         if self._offsets_matter or not tape.reads_past_views:
             self._programs[sizes] = Program(tape, inputs, self._bands)
+
+
+def _elements(values: Sequence[Any]) -> int:
+    return sum(value.numel() for value in values if isinstance(value, Tensor))

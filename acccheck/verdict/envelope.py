@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from . import units
 from .compare import any_set, plain, same
+from .extremes import overflowing_replays
 from .jitter import Jitter, Signs
 from .ops import HALF_TYPES
 from .replay import FAILURES, Replay
@@ -23,6 +24,10 @@ from .ties import Claim, claim_of
 # large tensor. Once a tenth of an output is still wrong after 9 pairs, no more will save it.
 _ENOUGH_FOR_MANY, _ENOUGH, _MOST_PAIRS = 9, 24, 96
 _MANY_SUSPECTS, _FEW_SUSPECTS = 0.1, 0.002
+# An element that is far beyond its estimate, and this many times outside its envelope, needs only
+# the pairs that cover each kind of noise once. Where the kernel may round to 16 bits inside, the
+# estimate is less sure, and it needs more.
+_FAR_OUTSIDE, _ENOUGH_IF_FAR, _ENOUGH_IF_FAR_AND_ROUNDED = 4, 4, 6
 
 # Float64 copies of what a replay keeps alive, and of each output. They cover the measured peaks
 # of a sum, an exp and a layer norm.
@@ -144,7 +149,7 @@ class _Gap:
 
 
 class Trial:
-    """Samples until the doubted outputs are cleared, or until more samples would not help."""
+    """Samples until the suspect elements are cleared, or until more samples would not help."""
 
     def __init__(
         self,
@@ -152,9 +157,11 @@ class Trial:
         inputs: Sequence[Any],
         actual: Sequence[Tensor],
         eager: Sequence[Tensor],
-        doubted: Sequence[int],
+        doubted: Mapping[int, Tensor],
     ) -> None:
+        """`doubted` has a mask of the suspect `plain` elements of some outputs."""
         self._tape, self._inputs, self._actual, self._eager = tape, inputs, actual, eager
+        self._doubted = doubted
         integers = [at for at in doubted if not tape.values[tape.outputs[at]].continuous]
         self._claims = {at: c for at in integers if (c := claim_of(tape, at, actual[at]))}
         self._gaps: dict[int, _Gap] = {}
@@ -173,14 +180,29 @@ class Trial:
             if may_hide_a_scale(tape, actual[at])
         }
 
-    def wrong_elements(self) -> dict[int, Tensor]:
-        """For each wrong output, a mask of its `plain` elements."""
+    def wrong_elements(
+        self, far: Mapping[int, Tensor], settled: Collection[int]
+    ) -> dict[int, Tensor]:
+        """For each wrong output, a mask of its `plain` elements.
+
+        `far` has the elements that are far beyond their estimate. The `settled` outputs have
+        failed elsewhere, so their elements are only being counted, and get few samples.
+        """
+        if any(envelope.has_wrong_nan() for envelope in self.envelopes.values()):
+            for replay in overflowing_replays(self._tape, self._inputs):
+                if got := self._sample(replay):
+                    for at, envelope in self.envelopes.items():
+                        envelope.add_unjittered(got[at])
         signs = Signs(self._tape)
         varies = any(self._tape.may_vary(self._tape.outputs[at]) for at in self.envelopes)
-        sampled = not varies
+        sampled, hopeless = not varies, set[int]()
         for pair in range(_MOST_PAIRS if varies else 0):
             wrong = self._wrong()
-            if not wrong or self._is_hopeless(wrong, pair):
+            if sampled:
+                hopeless.update(settled if pair >= _ENOUGH_FOR_MANY else ())
+                hopeless.update(at for at in wrong if self._is_hopeless(at, wrong[at], pair))
+                hopeless.update(at for at in wrong.keys() & far if self._is_far(at, far[at], pair))
+            if hopeless.issuperset(wrong) or (pair >= _ENOUGH and not sampled):
                 break
             first, second = (
                 self._sample(
@@ -228,19 +250,27 @@ class Trial:
                 wrong = ~self._gaps[at].cleared() & (self._actual[at] != self._eager[at])
             else:
                 wrong = envelope.wrong()
+            wrong = wrong & self._doubted[at]
             if wrong.any():
                 masks[at] = wrong
             elif at in self._biases and self._biases[at].is_off():
                 masks[at] = self._biases[at].differs
         return masks
 
-    def _is_hopeless(self, wrong: dict[int, Tensor], pairs: int) -> bool:
+    def _is_hopeless(self, at: int, wrong: Tensor, pairs: int) -> bool:
         if pairs not in (_ENOUGH_FOR_MANY, _ENOUGH):
             return False
         limit = _MANY_SUSPECTS if pairs == _ENOUGH_FOR_MANY else _FEW_SUSPECTS
         # A handful of elements is never many, however small the output.
-        return any(
-            int(mask.count_nonzero()) > max(limit * mask.numel(), 8)
-            and (pairs == _ENOUGH or bool(self.envelopes[at].wrong().any()))
-            for at, mask in wrong.items()
+        return int(wrong.count_nonzero()) > max(limit * wrong.numel(), 8) and (
+            pairs == _ENOUGH or bool((self.envelopes[at].wrong() & self._doubted[at]).any())
         )
+
+    def _is_far(self, at: int, far: Tensor, pairs: int) -> bool:
+        enough = _ENOUGH_IF_FAR_AND_ROUNDED if self._tape.edges else _ENOUGH_IF_FAR
+        if pairs != enough or at in self._gaps:
+            return False
+        envelope = self.envelopes[at]
+        error = (plain(self._actual[at]).double() - plain(envelope.truth).double()).abs()
+        beyond = ~(error <= _FAR_OUTSIDE * envelope.allowance())
+        return bool((beyond & far & self._doubted[at] & envelope.wrong()).any())

@@ -52,10 +52,11 @@ Source = int | Edge
 class Estimate(Replay):
     """The replay, with a band of right values for each output.
 
-    A ``muted`` source passes no error tensor on, which saves work. A jump that is not muted needs
-    every error that reaches it, since the next launch will flip another element for another
-    reason. So the steps that lead to it are `exacting`: they ignore muting, and they grant no error
-    to an element that has none, such as one that was clamped, which could otherwise flip.
+    A ``muted`` source passes no error tensor on, which saves work and only grants less.
+
+    The steps that lead to a jump carry a second, strict error, which only jumps read. It is never
+    muted unless the jump is, since the next launch will flip another element for another reason.
+    And it is zero for an element that has no error, such as a clamped one, which must not flip.
     """
 
     def __init__(
@@ -69,11 +70,14 @@ class Estimate(Replay):
         super().__init__(tape, inputs, wide, roundings)
         self._muted = muted
         self._jumps = {step.index for step in tape.steps if _is_jump(step, tape)}
-        self.exacting = _leading_to(tape, {index for index in self._jumps if index not in muted})
+        self._before_jumps = _leading_to(
+            tape, {index for index in self._jumps if index not in muted}
+        )
         self._sources: list[Source] = []
         self._may_flip: dict[Source, Tensor] = {}
         # By slot, and by edge for an operand that the current step reads rounded.
         self._errors: dict[int | Edge, Error] = {}
+        self._strict: dict[int | Edge, Error] = {}
         self._flipped: dict[int | Edge, Tensor] = {}
 
     @property
@@ -88,76 +92,77 @@ class Estimate(Replay):
     def bands(self) -> list[Band]:
         end, outputs = len(self.tape.steps), self.run()
         return [
-            self._band(value, self._error(end, slot), self._flip(end, slot))
+            self._band(value, _error(self._errors, end, slot), self._flip(end, slot))
             for slot, value in zip(self.tape.outputs, outputs, strict=True)
         ]
 
     def forget(self, slot: int) -> None:
         super().forget(slot)
-        self._errors.pop(slot, None)
-        self._flipped.pop(slot, None)
+        self._drop(slot)
 
     def round(self, edge: Edge, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         rounded = super().round(edge, tensor, dtype)
         if edge not in self.roundings:
             return rounded
-        inherited, exacting = self._error(-1, edge[1]), edge[0] in self.exacting
-        self._errors[edge] = Error()
-        if edge[1] in self._flipped:
-            self._flipped[edge] = super().round(edge, self._flipped[edge[1]], dtype)
+        inherited = _error(self._errors, -1, edge[1])
+        self._errors[edge] = self._strict[edge] = Error()
         # One correctly rounded op gives every kernel the same bits. Sums and products of
         # 16-bit values often lie exactly on a tie, and do not flip.
         certain = inherited == Error(units.ROUNDED * units.unit(torch.float32))
-        silent = certain or (edge in self._muted and not exacting)
-        if (error := None if silent else _total(tensor, inherited)) is None:
-            return rounded
-        # The two are nearly always equal; a whole step apart where the value is close to a tie.
-        low, high = (tensor - error).to(dtype), (tensor + error).to(dtype)
-        if exacting:
-            others = (self._flipped.get(edge), low.to(tensor.dtype), high.to(tensor.dtype))
+        error = None if certain or edge in self._muted else _total(tensor, inherited)
+        if error is not None:
+            # Nearly always none; a whole step where the value is that close to a tie.
+            flip = (tensor + error).to(dtype) - (tensor - error).to(dtype)
+            self._errors[edge] = Error(0.0, flip.to(tensor.dtype))
+            self._sources.append(edge)
+        others = [self._flipped[edge[1]]] if edge[1] in self._flipped else []
+        error = _total(tensor, _error(self._strict, -1, edge[1]))
+        if error is not None and edge[0] in self._before_jumps:
+            others += _within_reach(tensor, error)
+        if others:
+            others = [other.to(dtype).to(tensor.dtype) for other in others]
             self._flipped[edge] = _first_other(rounded, others)
-        else:
-            self._errors[edge] = Error(0.0, (high - low).to(tensor.dtype))
-        self._sources.append(edge)
         return rounded
 
     def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
         results = self.evaluate(step, operands)
-        errors = {slot: self._error(step.index, slot) for slot in step.reads}
         made: list[Error] = []
+        strict: list[Error] = []
         flipped: list[Tensor] = []
         if all(t.numel() and not t.is_complex() for t in (*results, *operands.values())):
-            carrier = _Carrier(self, step, operands, errors)
             flipped = self._carry_flips(step, operands)
             if step.index in self._jumps:
-                results, flipped = self._jump(step, carrier, results[0], flipped)
+                results, flipped = self._jump(step, operands, results[0], flipped)
             elif results[0].dtype in (torch.float32, torch.float64):
+                carrier = _Carrier(self, step, operands, self._errors, is_strict=False)
                 made = self._unless_muted(step, carrier.errors_of(results))
+                if step.index in self._before_jumps:
+                    carrier = _Carrier(self, step, operands, self._strict, is_strict=True)
+                    strict = carrier.errors_of(results)
         for slot in step.reads:
-            self._errors.pop((step.index, slot), None)
-            self._flipped.pop((step.index, slot), None)
+            self._drop((step.index, slot))
         if step.writes:
             self._note_writes(step, made)
         self._errors.update(zip(step.results, made, strict=False))
+        self._strict.update(zip(step.results, strict, strict=False))
         for slot, tensor in zip(step.results, flipped, strict=False):
-            is_view = step.kind is Kind.VIEW
-            self._flipped[slot] = (
-                tensor if is_view else self._conform(tensor, self.tape.values[slot])
-            )
+            value = self.tape.values[slot]
+            self._flipped[slot] = tensor if step.kind is Kind.VIEW else self._conform(tensor, value)
         return results
 
     def evaluate(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
         """The step's results for these operands, with no errors."""
         return _two_pass_moments(step, operands) or super().compute(step, operands)
 
-    def _error(self, index: int, slot: int) -> Error:
-        return self._errors.get((index, slot)) or self._errors.get(slot) or Error()
+    def _drop(self, key: int | Edge) -> None:
+        for known in (self._errors, self._strict, self._flipped):
+            known.pop(key, None)
 
     def _flip(self, index: int, slot: int) -> Tensor | None:
         return self._flipped.get((index, slot), self._flipped.get(slot))
 
     def _unless_muted(self, step: Step, made: list[Error]) -> list[Error]:
-        if step.index in self._muted and step.index not in self.exacting:
+        if step.index in self._muted:
             return [Error(error.relative) for error in made]
         costly = step.kind not in EXACT_KINDS or rule_of(step).carry in (Carry.NUDGES, Carry.PICKS)
         if costly and any(error.absolute is not None for error in made):
@@ -169,8 +174,9 @@ class Estimate(Replay):
         overwritten = {self.tape.values[slot].storage for slot in step.writes}
         for slot in self.tensors:
             if self.tape.values[slot].storage in overwritten:
-                self._flipped.pop(slot, None)
-                if (error := self._errors.pop(slot, None)) and not self.exacting:
+                error = self._errors.get(slot)
+                self._drop(slot)
+                if error is not None:
                     self._errors[slot] = Error(max([error.relative, *(e.relative for e in made)]))
 
     def _carry_flips(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
@@ -190,13 +196,13 @@ class Estimate(Replay):
         return flipped
 
     def _jump(
-        self, step: Step, carrier: _Carrier, result: Tensor, carried: list[Tensor]
+        self, step: Step, operands: dict[int, Tensor], result: Tensor, carried: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The result, and the result with the flips before the step and its own."""
         if step.index in self._muted:
             return [result], carried
         self._sources.append(step.index)
-        ends = carrier.results_within_reach()
+        ends = _Carrier(self, step, operands, self._strict, is_strict=True).results_within_reach()
         if not (carried or ends):
             return [result], []
         if ends and rule_of(step).both_ways:
@@ -229,11 +235,16 @@ class _Carrier:
     """The errors of one step's results from those of its operands, by its `Carry`."""
 
     def __init__(
-        self, replay: Estimate, step: Step, operands: dict[int, Tensor], errors: dict[int, Error]
+        self,
+        replay: Estimate,
+        step: Step,
+        operands: dict[int, Tensor],
+        errors: dict[int | Edge, Error],
+        is_strict: bool,
     ) -> None:
-        self._replay, self._step, self._operands, self._errors = replay, step, operands, errors
-        self._tape, self._rule = replay.tape, rule_of(step)
-        self._exacting = step.index in replay.exacting
+        self._replay, self._step, self._operands = replay, step, operands
+        self._errors = {slot: _error(errors, step.index, slot) for slot in step.reads}
+        self._tape, self._rule, self._is_strict = replay.tape, rule_of(step), is_strict
         self._unit = units.unit(self._tape.values[step.results[0]].dtype)
 
     def errors_of(self, results: list[Tensor]) -> list[Error]:
@@ -267,8 +278,7 @@ class _Carrier:
                 amount = (amount + more) * (value != other)
         if amount is None:
             return []
-        amount = units.finite(amount)
-        ends = (torch.add(value, amount, alpha=reach) for reach in (-_REACH, _REACH))
+        ends = _within_reach(value, amount)
         return [self._replay.evaluate(step, self._operands | {leaf.slot: end})[0] for end in ends]
 
     def _argument(self, position: int) -> tuple[Any, Error]:
@@ -288,7 +298,7 @@ class _Carrier:
         if carry is Carry.VIEWS:
             return self._viewed(results)
         errors = self._errors
-        if self._exacting and carry is not Carry.PICKS:
+        if self._is_strict and carry is not Carry.PICKS:
             # A relative error would spread to the elements that come from an exact operand.
             errors = {s: Error(0.0, _total(self._operands[s], e)) for s, e in errors.items()}
         relative = max(error.relative for error in errors.values())
@@ -354,7 +364,7 @@ class _Carrier:
     def _rounded(self, result: Tensor, inherited: Error) -> Error:
         """The error after one correct rounding."""
         own = units.ROUNDED * self._unit
-        if not self._exacting or inherited.relative or self._step.kind is not Kind.ROUNDED:
+        if not self._is_strict or inherited.relative or self._step.kind is not Kind.ROUNDED:
             return Error(inherited.relative + own, inherited.absolute)
         # Exact arithmetic leaves no room at a threshold: `x * 2 + 1 > 7` is false at 3.
         if inherited.absolute is not None:
@@ -376,7 +386,7 @@ class _Carrier:
             is_float = isinstance(value, Tensor) and value.is_floating_point()
             second = _times(_total(value, product), alpha) if is_float else None
         total = _plus(first, second)
-        if self._exacting and first is not None and second is not None:
+        if self._is_strict and first is not None and second is not None:
             total = _times(total, result != 0)  # as in `x - x.amax()`, where the errors cancel too
         return self._rounded(result, Error(0.0, total))
 
@@ -429,7 +439,7 @@ class _Carrier:
     def _wrapped(self, result: Tensor) -> Error:
         dividend, error = self._argument(0)
         absolute = _total(dividend, error)
-        if self._rule.slack and isinstance(dividend, Tensor):
+        if self._rule.slack:
             slack = self._rule.slack(dividend, self._argument(1)[0], result, self._unit)
             absolute = _plus(absolute, slack)
         if absolute is not None and len(self._step.args) > 1:
@@ -495,7 +505,8 @@ _METHODS = {
 
 
 def _is_jump(step: Step, tape: Tape) -> bool:
-    if not any(tape.values[slot].dtype.is_floating_point for slot in step.reads):
+    reads_floats = any(tape.values[slot].dtype.is_floating_point for slot in step.reads)
+    if not reads_floats or len(step.results) != 1:
         return False
     if step.kind is Kind.CAST:
         result = tape.values[step.results[0]]
@@ -513,9 +524,19 @@ def _leading_to(tape: Tape, targets: set[int]) -> set[int]:
     return found
 
 
-def _first_other(value: Tensor, candidates: Sequence[Tensor | None]) -> Tensor:
+def _error(errors: dict[int | Edge, Error], index: int, slot: int) -> Error:
+    """The error of a slot as the step with this index reads it."""
+    return errors.get((index, slot)) or errors.get(slot) or Error()
+
+
+def _within_reach(value: Tensor, error: Tensor) -> list[Tensor]:
+    error = units.finite(error)
+    return [torch.add(value, error, alpha=reach) for reach in (-_REACH, _REACH)]
+
+
+def _first_other(value: Tensor, candidates: Sequence[Tensor]) -> Tensor:
     """For each element, the first candidate that differs from the value, if any does."""
-    *earlier, other = (_bits(tensor) for tensor in candidates if tensor is not None)
+    *earlier, other = map(_bits, candidates)
     for candidate in reversed(earlier):
         other = torch.where(candidate != _bits(value), candidate, other)
     return other if other.dtype == value.dtype else other.view(value.dtype)

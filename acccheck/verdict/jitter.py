@@ -18,7 +18,7 @@ from . import extremes, units
 from .extremes import Overflow
 from .ops import HALF_TYPES, MATMULS, Kind
 from .replay import Replay
-from .rules import Rule, rule_of
+from .rules import Rule, Slack, rule_of
 from .sums import moment_errors, sum_error
 from .tape import Edge, Ref, Step, Tape
 from .ties import pick_shuffled, picks
@@ -119,11 +119,9 @@ class Jitter(Replay):
             return results
         if step.kind is Kind.BOUNDED:
             return [self._shift(results[0], operands[step.args[1].slot])]
-        if rule.slack and type(step.args[0]) is Ref:
-            dividend, divisor = step.bind(operands)[0][:2]
-            unit = units.unit(self.tape.values[step.results[0]].dtype)
-            moved = self._shift(dividend, rule.slack(dividend, divisor, results[0], unit))
-            results = super().compute(step, operands | {step.args[0].slot: moved})
+        if rule.slack:
+            moved = self._slackened(step, operands, results[0], rule.slack)
+            results = super().compute(step, operands | moved)
         if extremes.can_overflow(step):
             how, dtype = self._overflow(), self.tape.values[step.results[0]].dtype
             if how is not Overflow.NONE or dtype == torch.float64:
@@ -174,6 +172,19 @@ class Jitter(Replay):
             return operands
         tensor = tensor.to(value.dtype) if is_bitcast else tensor
         return operands | {leaf.slot: extremes.with_other_nans(tensor, negative, all_ones)}
+
+    def _slackened(
+        self, step: Step, operands: dict[int, Tensor], result: Tensor, slack_of: Slack
+    ) -> dict[int, Tensor]:
+        """A remainder's dividend off by its slack, or for a Python number the divisor, as much."""
+        dividend, divisor = step.bind(operands)[0][:2]
+        slack = slack_of(
+            dividend, divisor, result, units.unit(self.tape.values[step.results[0]].dtype)
+        )
+        if isinstance(dividend, Tensor):
+            return {step.args[0].slot: self._shift(dividend.to(result.dtype), slack)}
+        amount = slack * divisor.abs() / abs(dividend)
+        return {step.args[1].slot: self._shift(divisor.to(result.dtype), amount)}
 
     def _rounded_once(self, step: Step, source: Tensor) -> Tensor:
         """An op on integers, computed in floats and rounded up or down."""

@@ -21,13 +21,8 @@ def reloaded(tensor: Tensor) -> Tensor:
     # Not by its class, since a dump's reference has its own copy of this package.
     recorder = _get_current_dispatch_mode()
     if (tape := getattr(recorder, "tape", None)) is not None:
-        _marked(tape).add(tape.values[recorder.slot_of(tensor)].storage)  # type: ignore[union-attr]
+        tape.reloaded.add(tape.values[recorder.slot_of(tensor)].storage)  # type: ignore[union-attr]
     return tensor
-
-
-def _marked(tape: Tape) -> set[int]:
-    """The storages of the marked values."""
-    return vars(tape).setdefault("reloaded", set())  # type: ignore[no-any-return]
 
 
 def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
@@ -49,7 +44,7 @@ def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
         if is_constant and is_half and not is_filled and step.may_round:
             rounded_ahead |= 1 << step.index
 
-    stored = _copies_of(tape, _marked(tape))
+    stored = _copies_of(tape, tape.reloaded)
 
     def is_possible(index: int, slot: int) -> bool:
         if slot == SCALARS:
@@ -84,9 +79,12 @@ def _has_exact_scalars(tape: Tape, step: Step, literals: Collection[float]) -> b
     def appears(number: float) -> bool:
         return abs(number) in literals or (number != 0 and abs(1 / number) in literals)
 
+    # Inductor rounds a scalar in order to match eager, which keeps a factor in float32. So AdamW's
+    # 1.0 is another constant, though it is also its factor of 0.999 in bfloat16.
+    is_factor = step.name in ("mul", "div")
     return all(
         (rounded := round_scalar(scalar, dtype)) == scalar
-        or (appears(scalar) and not appears(rounded))
+        or (appears(scalar) and (is_factor or not appears(rounded)))
         for dtype in dtypes.intersection(HALF_TYPES)
         for scalar in scalars
     )

@@ -6,20 +6,18 @@ errors of like size. One or two jittered float32 replays then tell that size.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import units
-from .compare import any_set, plain, same
+from .compare import any_set, plain
 from .jitter import Jitter, Signs
-from .ops import Kind
 from .replay import FAILURES
 from .tape import Tape
 
-_LIBRARY_OPS = 3  # a fused attention kernel has two
 _PAIRS = (0, 1, 3, 4)  # those in which elements err independently
 # Six times the mean spread is 4.8 deviations of the jitter, itself twice a kernel's error or more.
 _MEANS = 6
@@ -28,20 +26,15 @@ _MEANS = 6
 _OWN_SPREADS = 512
 
 
-def is_deep(tape: Tape) -> bool:
-    return sum(step.kind is Kind.OPAQUE for step in tape.steps) >= _LIBRARY_OPS
-
-
-def still_doubted(
+def still_suspect(
     tape: Tape,
     inputs: Sequence[Any],
     actual: Sequence[Tensor],
     eager: Sequence[Tensor],
-    doubted: Sequence[int],
-) -> list[int]:
-    """The outputs that this cannot pass."""
-    signs = Signs(tape)
-    suspects = {at: ~same(plain(actual[at]), plain(eager[at])) for at in doubted}
+    suspects: Mapping[int, Tensor],
+) -> dict[int, Tensor]:
+    """Of the suspect elements of each output, those that this cannot pass."""
+    signs, suspects = Signs(tape), dict(suspects)
     for pair in _PAIRS:
         if not any(tape.values[tape.outputs[at]].continuous for at in suspects):
             break
@@ -53,10 +46,11 @@ def still_doubted(
         if any_set(replay.alarms):
             continue
         for at in [at for at in suspects if tape.values[tape.outputs[at]].continuous]:
-            suspects[at] &= ~_is_near(plain(actual[at]), plain(eager[at]), plain(sample[at]))
+            near = _is_near(plain(actual[at]), plain(eager[at]), plain(sample[at]))
+            suspects[at] = suspects[at] & ~near
             if not suspects[at].any():
                 del suspects[at]
-    return list(suspects)
+    return suspects
 
 
 def _is_near(actual: Tensor, eager: Tensor, sample: Tensor) -> Tensor:

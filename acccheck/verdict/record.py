@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode,
+    _pop_mode_temporarily,
 )
 
 from . import foreach, indices, ops, rules
 from .compare import any_set
 from .ops import Kind
+from .positions import ByPosition
 from .tape import DRAW, Ref, Step, Tape, Value, map_leaves, tensors_in
 
 Reference = Callable[..., Sequence[Tensor]]
@@ -26,9 +32,22 @@ Reference = Callable[..., Sequence[Tensor]]
 _LITERAL_ELEMENTS = 256
 
 
-def record(reference: Reference, inputs: Sequence[Any]) -> tuple[tuple[Tensor, ...], Tape]:
+class Limits(NamedTuple):
+    """In elements: of one tensor that an op makes or computes with, and of all that are made."""
+
+    tensor: float = math.inf
+    total: float = math.inf
+
+
+class TooLarge(Exception):
+    """The reference was stopped, since it would have gone over its limits."""
+
+
+def record(
+    reference: Reference, inputs: Sequence[Any], limits: Limits | None = None
+) -> tuple[tuple[Tensor, ...], Tape]:
     """The reference's outputs and its tape. Raises IndexError if it used an index out of range."""
-    recorder = _Recorder(inputs)
+    recorder = _Recorder(inputs, limits)
     try:
         with recorder:
             outputs = tuple(reference(*inputs))
@@ -41,6 +60,31 @@ def record(reference: Reference, inputs: Sequence[Any]) -> tuple[tuple[Tensor, .
     return tuple(output.detach() for output in outputs), recorder.tape
 
 
+def record_shapes(reference: Reference, inputs: Sequence[Any]) -> Tape:
+    """The tape alone, from a run on fake tensors, which takes no memory and computes nothing.
+
+    Writes to tensors are taped as ops that return changed copies, so that the tape can be cut. It
+    raises for a reference that needs its data: to branch on it, or for the shape of a result.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    fakes = [mode.from_tensor(x.detach()) if isinstance(x, Tensor) else x for x in inputs]
+
+    def taped(function: Reference) -> Tape:
+        recorder = _Recorder(fakes, is_fake=True)
+        with mode, recorder:
+            outputs = tuple(function(*fakes))
+        recorder.tape.finish(tuple(recorder.slot_of(output) for output in outputs))
+        if any(map(mode.is_our_fake, recorder.tape.constants.values())):
+            raise ValueError("the reference computes a tensor out of the tape's sight")
+        return recorder.tape
+
+    tape = taped(reference)
+    if any(step.writes or ops.has_tag(step.op, torch.Tag.inplace_view) for step in tape.steps):
+        with contextlib.suppress(RuntimeError):
+            return taped(torch.func.functionalize(reference))
+    return tape
+
+
 def draw(function: Callable[..., Tensor], *args: Any) -> Tensor:
     """``function(*args)``, which reproduces a kernel's random numbers, as one exact step.
 
@@ -49,9 +93,15 @@ def draw(function: Callable[..., Tensor], *args: Any) -> Tensor:
     recorder = _get_current_dispatch_mode()
     if not isinstance(recorder, _Recorder):
         return function(*args)
-    with _disable_current_modes():
-        result = function(*args)
-        recorder.append_draw(functools.partial(draw, function), args, result)
+    if not recorder.is_fake:
+        with _disable_current_modes():
+            result = function(*args)
+    elif isinstance(function, ByPosition):
+        with _pop_mode_temporarily(), torch._C._DisableFuncTorch():
+            result = torch.empty(function.shape, dtype=function.dtype, device=function.device)
+    else:
+        raise ValueError("the shape of a draw is not known without its data")
+    recorder.append_draw(functools.partial(draw, function), args, result)
     return result
 
 
@@ -64,9 +114,12 @@ class _Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op imports Dynamo, which takes seconds
 
-    def __init__(self, inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, inputs: Sequence[Any], limits: Limits | None = None, *, is_fake: bool = False
+    ) -> None:
         super().__init__()
-        self.tape = Tape()
+        self.tape, self.is_fake = Tape(), is_fake
+        self._limits, self._made = limits, 0
         self.alarms: list[Tensor] = []
         self.random_states: dict[torch.device, Tensor] = {}
         self._slots: dict[tuple[Any, ...], int] = {}
@@ -77,6 +130,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:  # how a fake tensor tells its device
+            return op(*args)
         if _is_composite(op):  # as in inference mode, where nothing has decomposed it
             with self:
                 return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
@@ -87,15 +142,23 @@ class _Recorder(TorchDispatchMode):
             self._append_literal(args[0])
             return args[0]
         step = self._describe(op, args, kwargs)
+        if self._limits and _size_ahead(step, self.tape) > self._limits.tensor:
+            raise TooLarge
         if ops.has_tag(op, torch.Tag.nondeterministic_seeded):
-            return self._run_seeded(step, args, kwargs)
-        result = op(*indices.guard(op, args, self.alarms), **kwargs)
+            if not self.is_fake:
+                return self._run_seeded(step, args, kwargs)
+            if step.option("dropout_p") != 0:  # attention has the tag even without dropout
+                raise ValueError(f"{step.op} draws numbers that a replay would not repeat")
+        result = op(*(args if self.is_fake else indices.guard(op, args, self.alarms)), **kwargs)
         if step.kind is Kind.EMPTY and not result.is_floating_point():
             result.zero_()  # it may serve as an index
         self._append(step, result, args, kwargs)
         return result
 
     def slot_of(self, tensor: Tensor) -> int:
+        if torch._is_functional_tensor(tensor):  # handed over from inside `functionalize`
+            torch._sync(tensor)
+            tensor = torch._from_functional_tensor(tensor)
         slot = self._slots.get(self._identify(tensor)[0])
         if slot is None:
             slot = self._add(tensor)
@@ -135,14 +198,21 @@ class _Recorder(TorchDispatchMode):
             self.tape.reusable = False
         if step.results:
             self.tape.append(step)
+        if self._limits and step.kind is not Kind.VIEW and not step.writes:
+            sizes = [self.tape.values[slot].numel for slot in step.results]
+            self._made += sum(sizes)
+            if self._made > self._limits.total or max(sizes, default=0) > self._limits.tensor:
+                raise TooLarge
 
     def _append_literal(self, tensor: Tensor) -> None:
         make: Callable[[], Tensor]
         if 0 < tensor.numel() <= _LITERAL_ELEMENTS:
             options = {"dtype": tensor.dtype, "device": tensor.device}
-            make = functools.partial(torch.tensor, tensor.tolist(), **options)  # type: ignore[arg-type]
+            with _disable_current_modes():
+                make = functools.partial(torch.tensor, tensor.tolist(), **options)  # type: ignore[arg-type]
         else:
-            make, self.tape.reusable = tensor.clone().clone, False
+            with _disable_current_modes():
+                make, self.tape.reusable = tensor.clone().clone, False
         slots = (self._add(tensor),)
         self.tape.append(Step(len(self.tape.steps), make, "", Kind.MOVE, (), {}, (), (), slots))
 
@@ -171,6 +241,7 @@ class _Recorder(TorchDispatchMode):
         key, storage = self._identify(tensor)
         stride = tensor.stride() if tensor.layout == torch.strided else None
         self.tape.reusable &= stride is not None
+        self.tape.sparse |= stride is None
         entries = tensor._values().numel() if tensor.is_sparse else None
         value = Value(tensor.dtype, tensor.shape, stride, tensor.device, storage, entries)
         self.tape.values.append(value)
@@ -195,6 +266,27 @@ def results_of(result: Any, written: Sequence[Tensor]) -> list[Tensor]:
     """What a call gave: the new tensors that it returned, then those that it overwrote."""
     fresh = [t for t in tensors_in(result) if not any(t is target for target in written)]
     return [*fresh, *written]
+
+
+def _size_ahead(step: Step, tape: Tape) -> int:
+    """The elements of the largest tensor that a step works on, as far as is known before it runs.
+
+    It is known for the ops whose result can be far larger than their operands.
+    """
+    shapes = [tape.values[slot].shape for slot in step.reads]
+    if step.kind is Kind.VIEW:
+        return 0
+    if isinstance(size := step.option("size"), (list, tuple)):
+        return math.prod(size)
+    if step.kind is Kind.MOVE and not ops.has_tag(step.op, torch.Tag.pointwise):
+        return 0  # it may be a lookup in a large table
+    if ops.has_tag(step.op, torch.Tag.pointwise):
+        aligned = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+        return math.prod(map(max, aligned))
+    if step.name in ("mm", "bmm", "addmm", "baddbmm"):
+        left, right = (tape.values[ref.slot].shape for ref in step.args[-2:])
+        shapes.append((*left[:-1], right[-1]))
+    return max(map(math.prod, shapes), default=0)
 
 
 def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:

@@ -75,9 +75,10 @@ class Verdict:
     """A pass, a failure (``mismatches``), or neither (``undecided`` gives the reason).
 
     Only a failure holds tensors: all ``expected`` outputs, and for each mismatch a mask of its
-    wrong elements, or None where the shape or dtype is wrong. ``ill_conditioned`` names the op
+    wrong elements, or None where the shape or dtype is wrong. Where those would not fit in the
+    memory cap, ``expected`` is empty and every mask is None. ``ill_conditioned`` names the op
     that magnifies rounding, on a pass that proves little. On a pass, ``maybe_nan`` is false only
-    if no output holds a NaN, which the short comparison knows for free.
+    if no output holds a NaN, which the fast path knows for free.
     """
 
     passed: bool

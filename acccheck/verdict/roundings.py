@@ -40,7 +40,7 @@ def candidates(
     singles = [frozenset([edge]) for edge in tape.edges]
 
     overall = known
-    starts = dict.fromkeys((known, frozenset(), scalars, frozenset(tape.edges)))
+    starts = dict.fromkeys((known, frozenset(), scalars, frozenset(tape.edges), of_outputs(tape)))
     for best in sorted(starts, key=distance):
         for changes in ([], singles, _groups(tape) + singles):
             for change in changes:
@@ -57,6 +57,8 @@ def candidates(
 
 def of_outputs(tape: Tape) -> frozenset[Edge]:
     """The roundings of a kernel that goes on from its 16-bit outputs as it stored them."""
+    if tape.in_float32:  # its source has been read, and only the values that it reloads are left
+        return frozenset(edge for edge in tape.edges if edge[1] != SCALARS)
     changing = sum(1 << s.index for s in tape.steps if s.may_round)
 
     def origin(slot: int) -> int:

@@ -24,6 +24,9 @@ from .ops import MATMULS, REDUCTIONS, SCATTERS, Kind, argument, base_name, has_t
 if TYPE_CHECKING:
     from .tape import Step
 
+# An amount, from the dividend and the divisor (tensors or numbers), the result and the unit.
+Slack = Callable[[Any, Any, Tensor, float], Tensor]
+
 
 class Carry(enum.Enum):
     """How the estimate gets a result's error from those of the operands."""
@@ -72,8 +75,8 @@ class Rule:
     cancels: bool = False
     # A formula that does not round on the way, so that exact operands leave it no excuse.
     exact: bool = False
-    # From the dividend, the divisor, the result and the unit: how far off the dividend may seem.
-    slack: Callable[[Tensor, Any, Tensor, float], Tensor] | None = None
+    # For WRAPS, how far off the dividend may seem.
+    slack: Slack | None = None
     # A library op that takes the logarithm of a sum near 1, and so has an absolute error.
     log_of_sum: bool = False
     # A library op whose error goes by the size of the whole result, not of the element.
@@ -114,14 +117,14 @@ def _range_floor(result: Tensor) -> Tensor | None:
     return result.abs().max() if result.numel() else None
 
 
-def _remainder_slack(dividend: Tensor, divisor: Any, result: Tensor, unit: float) -> Tensor:
+def _remainder_slack(dividend: Any, divisor: Any, result: Tensor, unit: float) -> Tensor:
     """The vectorised C++ remainder is `a - floor(a / b) * b`, which is off by a unit of `a`.
 
     Eager's is exact. The formula counts as rounding only while it keeps the result's leading
     digits, so the slack stops at 1/64 of the divisor: a quotient of about 100,000 in float32. An
     exact multiple has an exact quotient, and gets no slack.
     """
-    return (dividend.abs() * (2 * unit)).clamp(max=abs(divisor) / 64) * (result != 0)
+    return (result.sign().abs() * abs(dividend) * (2 * unit)).clamp(max=abs(divisor) / 64)
 
 
 _TABLE: list[tuple[str | frozenset[str], Rule]] = [

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .ops import EXACT_KINDS, HALF_TYPES, Kind, argument
-from .rules import rule_named, rule_of
+from .rules import Carry, rule_named, rule_of
 
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
 # The outputs count as a step after the last, and a step's Python scalars as the slot SCALARS.
@@ -27,6 +27,9 @@ SCALARS = -1
 
 # The name of a step that reproduces random numbers.
 DRAW = "draw"
+
+# A tape with this many library ops is that of a model: a fused attention kernel has only two.
+_DEEP = 3
 
 _TAKE_SCALARS = ("add", "sub", "rsub", "mul", "div", "pow", "remainder", "fmod", "floor_divide")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
@@ -80,6 +83,20 @@ class Step:
     def may_round(self) -> bool:
         return self.narrows or self.kind not in EXACT_KINDS
 
+    @property
+    def arguments(self) -> list[int]:
+        """The slot of each tensor argument, in order. Unlike `reads`, it repeats a slot."""
+        leaves: list[Any] = []
+        map_leaves((self.args, self.kwargs), leaves.append)
+        return [leaf.slot for leaf in leaves if type(leaf) is Ref]
+
+    def with_arguments(self, slots: Iterable[int]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with these slots in place of its own."""
+        given = iter(slots)
+        return map_leaves(  # type: ignore[no-any-return]
+            (self.args, self.kwargs), lambda leaf: Ref(next(given)) if type(leaf) is Ref else leaf
+        )
+
     def option(self, name: str) -> Any:
         return argument(self.op, self.args, self.kwargs, name)
 
@@ -115,12 +132,23 @@ class Tape:
     reusable: bool = True
     random: bool = False
     in_float32: bool = False  # whether the kernel is known to keep 16-bit values in float32
+    reloaded: set[int] = field(default_factory=set)  # storages that it rounds and loads again
+    is_deep: bool = False  # whether errors pass through several library ops, as in a whole model
+    sparse: bool = False  # whether any value is not strided
     _histories: dict[int, History] = field(default_factory=dict)
 
     def history(self, slot: int) -> History:
         return self._histories.get(self.values[slot].storage) or History(
             drawn=slot in self.constants
         )
+
+    def set_history(self, slot: int, history: History) -> None:
+        self._histories[self.values[slot].storage] = history
+
+    def ancestors(self, slot: int) -> list[Step]:
+        """The steps, views aside, that had a part in the slot's value."""
+        steps = self.history(slot).steps
+        return [step for step in self.steps if steps >> step.index & 1]
 
     def append(self, step: Step) -> None:
         step.kind = self._refined_kind(step)
@@ -147,6 +175,7 @@ class Tape:
 
     def finish(self, outputs: tuple[int, ...]) -> None:
         self.outputs = outputs
+        self.is_deep = sum(step.kind is Kind.OPAQUE for step in self.steps) >= _DEEP
         for slot in outputs:
             unrounded = self.history(slot).unrounded
             if unrounded is not None and unrounded != self.values[slot].dtype:
@@ -176,6 +205,21 @@ class Tape:
             for step in self.steps
         )
 
+    def may_jump(self, slot: int) -> bool:
+        """Whether rounding can move the slot's value by a leap, across a threshold or a tie."""
+        return bool(self.bitcast) or any(
+            (self._has_threshold(step) and any(map(self._is_computed, step.reads)))
+            or (step.kind is Kind.DISCRETE and self.values[step.results[-1]].dtype == torch.int64)
+            for step in self.ancestors(slot)
+        )
+
+    def _has_threshold(self, step: Step) -> bool:
+        rule, results = rule_of(step), [self.values[slot] for slot in step.results]
+        is_coarse = any(not value.continuous or value.dtype.itemsize == 1 for value in results)
+        return (
+            is_coarse or step.kind is Kind.DISCRETE or rule.shows_sign or rule.carry is Carry.WRAPS
+        )
+
     def peak_elements(self) -> int:
         """The most elements alive in a replay: what it has made, and the operands of one step."""
         alive: dict[int, int] = {}
@@ -187,6 +231,20 @@ class Tape:
             widened = () if step.kind in (Kind.VIEW, Kind.MOVE) else step.reads
             peak = max(peak, total + sum(self.values[slot].numel for slot in widened))
             total -= sum(alive.pop(slot, 0) for slot in self.last_reads[step.index])
+        return peak
+
+    def peak_bytes(self) -> int:
+        """The most memory that eager's own replay holds at once."""
+        alive: dict[int, int] = {}
+        peak = 0
+        for step in self.steps:
+            if step.kind is not Kind.VIEW:
+                made = (self.values[slot] for slot in step.results)
+                alive.update((value.storage, value.numel * value.dtype.itemsize) for value in made)
+            peak = max(peak, sum(alive.values()))
+            for slot in self.last_reads[step.index]:
+                if step.kind is not Kind.VIEW:
+                    alive.pop(self.values[slot].storage, None)
         return peak
 
     def _refined_kind(self, step: Step) -> Kind:

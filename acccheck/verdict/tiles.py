@@ -27,7 +27,6 @@ class Tiling:
     dim: int
     rows: int  # the size of that dimension
     length: int  # rows in a tile
-    broadcast: bool  # whether the end also works out, for each tile, what is the same for all
 
     def spans(self, shape: Sequence[int]) -> bool:
         return len(shape) >= -self.dim and shape[self.dim] == self.rows
@@ -67,15 +66,14 @@ class Tiling:
             return False
         shape = tape.values[step.results[0]].shape
         if not self.spans(shape):
-            slots = (*step.reads, *step.results)
-            return self.broadcast and not any(self.spans(tape.values[s].shape) for s in slots)
+            return False
         name = step.op.__name__.partition(".")[0]
         if name in _ROW_REDUCTIONS and step.option("keepdim"):
             return len(shape) + self.dim not in units.reduced_dims(step, len(shape))
         return name == "_to_copy" or has_tag(step.op, torch.Tag.pointwise)
 
 
-def best_tiling(tape: Tape, elements: int, *, broadcast: bool = False) -> Tiling | None:
+def best_tiling(tape: Tape, elements: int) -> Tiling | None:
     """Into tiles of about `elements`, that which takes in the most work. None for a small tape."""
     computed = [step.results[0] for step in tape.steps if step.kind is not Kind.VIEW]
     values = [tape.values[slot] for slot in (*tape.outputs, *computed)]
@@ -84,7 +82,7 @@ def best_tiling(tape: Tape, elements: int, *, broadcast: bool = False) -> Tiling
         return None
     rank = len(largest.shape)
     candidates = [
-        Tiling(dim - rank, rows, max(1, elements * rows // largest.numel), broadcast)
+        Tiling(dim - rank, rows, max(1, elements * rows // largest.numel))
         for dim, (rows, stride) in enumerate(zip(largest.shape, largest.stride, strict=True))
         if rows > 1 and (stride > 1 or rows == largest.numel)
     ]

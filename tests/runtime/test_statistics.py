@@ -10,12 +10,12 @@ from tests.harness import checked, edited_wrappers, generated, reports_below
 
 
 def describe(actual, expected=None):
-    (entry,) = statistics.describe([actual], [actual if expected is None else expected])
+    (entry,) = statistics.describe([actual], [(0, (), actual if expected is None else expected)])
     return entry
 
 
 def test_counts_and_the_range_of_what_is_finite(monkeypatch):
-    monkeypatch.setattr(statistics, "_CHUNK", 2)
+    monkeypatch.setattr("acccheck.verdict.compare._CPU_CHUNK", 2)
     expected = torch.tensor([[0.0, -0.0, math.nan], [-math.inf, -2.0, 4.0]]).T
     actual = expected.clone()
     actual[1, 1] = -3

@@ -109,7 +109,21 @@ def test_the_envelope_holds_both_ends_of_a_flips_band(name, side):
     assert 0 < flips.sum() < 4
     end = torch.where(flips, band.value + side * band.absolute, plain(eager[0])).to(eager[0].dtype)
     assert inside(plain(end), band).all()
-    assert not Trial(tape, inputs, [end], eager, [0]).wrong_elements()
+    trial = Trial(tape, inputs, [end], eager, {0: torch.ones_like(flips)})
+    assert not trial.wrong_elements({}, ())
+
+
+@pytest.mark.parametrize("name", JUMPS)
+def test_muting_a_jump_only_grants_less(name):
+    function, threshold = JUMPS[name]
+    inputs = [near(threshold, 0)]
+    tape = record(lambda x: (y := centred(x).exp().clamp(max=2), *as_tuple(function)(y)), inputs)[1]
+    whole, muted = (
+        Estimate(tape, inputs, torch.float32, (), muted).bands()[0]
+        for muted in ((), range(len(tape.steps) - 1, 3, -1))
+    )
+    assert muted.relative <= whole.relative
+    assert (muted.absolute <= whole.absolute).all()
 
 
 def found_maxima(test):

@@ -1,17 +1,15 @@
 """The judge's contract: what references and inputs it takes, and what it remembers."""
 
 import gc
-import shutil
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-import acccheck.verdict
+from acccheck.report import support
 from acccheck.tolerance import Tolerances
 from acccheck.verdict import Judge, draw
 from tests.verdict import kernels as k
@@ -285,12 +283,15 @@ class TestOptions:
         assert "Mismatched: 0/5" in failure.mismatches[0].describe()
 
     def test_over_the_memory_bound_it_does_not_guess(self):
-        x = randn(3000, 100)
-        result = verdict(lambda x: x.sum(0), [x], x[0], max_bytes=1 << 20)
+        x = randn(100_000)  # no part of a running sum can be replayed without all before it
+        result = verdict(lambda x: x.cumsum(0), [x], x, max_bytes=1 << 20)
         assert not result.passed
         assert not result.mismatches
         assert "over the limit of 1 MiB" in result.undecided
-        assert verdict(lambda x: x.sum(0), [x], sequential_sum(x), max_bytes=4 << 20).passed
+        assert f"by up to {(x.cumsum(0) - x).abs().max():.3g} " in result.undecided
+        assert verdict(lambda x: x.cumsum(0), [x], x, max_bytes=32 << 20).mismatches
+        with pytest.raises(MemoryError, match="ACCCHECK_MAX_MEMORY"):
+            verdict(lambda x: x.cumsum(0), [x], x, max_bytes=1 << 16)
 
 
 def test_one_wrong_element_of_a_tensor_that_is_compared_in_chunks():
@@ -302,13 +303,11 @@ def test_one_wrong_element_of_a_tensor_that_is_compared_in_chunks():
 
 
 def test_the_package_works_under_another_name(tmp_path):
-    package = Path(acccheck.verdict.__file__).parent
-    shutil.copytree(package, tmp_path / "carried" / "verdict")
-    shutil.copy(package.parent / "tolerance.py", tmp_path / "carried")
+    support.copy_support(tmp_path)
     script = (
         "import sys; sys.modules['acccheck'] = None\n"
         "import torch\n"
-        "from carried.verdict import Judge\n"
+        f"from {support.PACKAGE}.verdict import Judge\n"
         "x = torch.ones(3)\n"
         "assert not Judge(lambda x: (x.exp(),))([x], [x]).passed\n"
     )

@@ -3,7 +3,6 @@
 import pytest
 import torch
 
-from acccheck.verdict import pooled
 from acccheck.verdict.literals import drop_impossible_roundings, reloaded
 from acccheck.verdict.record import record
 from tests.verdict.kernels import aten, computed_in, randn, verdict
@@ -71,4 +70,4 @@ def test_an_optimizers_foreach_ops_are_recorded_as_plain_ones():
     outputs, tape = record(adam, inputs)
     torch.testing.assert_close(outputs, adam(*inputs), rtol=0, atol=0)
     assert not any("foreach" in str(step.op) for step in tape.steps)
-    assert not pooled.is_deep(tape)
+    assert not tape.is_deep

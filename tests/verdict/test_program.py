@@ -93,32 +93,3 @@ def test_the_tiled_end_stops_at_a_reduction_across_rows():
     tape = record(lambda x, w: ((x.exp() / x.sum((0, 1), keepdim=True)).sin(),), inputs(0))[1]
     end = tiles.best_tiling(tape, 32).end(tape)
     assert [step.name for step in end] == ["exp", "div", "sin"]
-
-
-def scaled_norm(x, w):
-    return layer_norm(x.view(22, 11), (w + 1).sqrt().nan_to_num())
-
-
-@pytest.mark.parametrize("reference", [*REFERENCES, scaled_norm])
-def test_chunks_pass_what_is_right_and_leave_a_failure_to_the_whole(reference):
-    def kernel(x, w):
-        wide = reference(x.double(), w.double())
-        return [output.float() if output.is_floating_point() else output for output in wide]
-
-    site = Judge(reference)
-    with mock.patch("acccheck.verdict.chunks._CPU_ELEMENTS", 64):
-        for seed in range(3):
-            assert site(inputs(seed), kernel(*inputs(seed))).passed
-        assert bool(site._chunks) == (reference in (layer_norm, scaled_norm))
-        *others, last = kernel(*inputs(3))
-        last.view(-1)[-1] += 1
-        (mismatch,) = site(inputs(3), [*others, last]).mismatches
-    assert f"Mismatched: 1/{last.numel()} " in mismatch.describe()
-
-
-def test_chunks_judge_what_the_bound_on_memory_would_skip():
-    x, w = torch.randn(64, 64), torch.randn(64)
-    actual = [output.float() for output in layer_norm(x.double(), w.double())]
-    assert Judge(layer_norm, max_bytes=50_000)([x, w], actual).undecided
-    with mock.patch("acccheck.verdict.chunks._CPU_ELEMENTS", 256):
-        assert Judge(layer_norm, max_bytes=50_000)([x, w], actual).passed

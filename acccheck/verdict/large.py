@@ -1,0 +1,186 @@
+"""Judging a launch that is too large to replay whole, one tile of its outputs at a time.
+
+Each tile is a small launch of its own, with a piece of the tape as its reference, and gets the same
+fast path and the same decision. So memory is that of one tile, and the dear replays go only to the
+tiles that hold a suspect.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from . import boxes
+from .boxes import Box
+from .compare import Fit
+from .cutting import Piece
+from .decision import Criteria, Decision, Hints, decide
+from .fast import FastPath, plain_dispatch
+from .findings import Findings, undecided, well_formed
+from .operands import Bound, Operands, eager_outputs
+from .partition import Partition
+from .progress import Progress
+from .result import Verdict
+from .tape import Tape
+
+# After an output has failed in this many tiles, its other tiles are only compared and counted.
+_DECIDED_FAILURES = 5
+
+
+class _Form:
+    """A tape that many tiles have in common. As their last input, it tells the fast path which."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        steps = [(step.op, step.args, step.kwargs) for step in tape.steps]
+        self._text = repr((steps, [(value.dtype, value.shape) for value in tape.values]))
+        # Tapes that differ only in sizes round at the same places and need the same error terms.
+        reads = tuple((step.name, step.reads) for step in tape.steps)
+        self.structure = (reads, tape.outputs, frozenset(tape.edges))
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+class _Tile(NamedTuple):
+    outputs: tuple[int, ...]
+    boxes: tuple[Box, ...]
+    piece: Piece
+    form: _Form
+    fast: FastPath
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(self.outputs, self.boxes, strict=True)
+        return [boxes.narrowed(tensors[at], box) for at, box in pairs]
+
+
+class LargeLaunch:
+    """The tiles of a site's launches at one set of sizes.
+
+    `fast_paths` are the site's, so that what one size has taught serves the next.
+    """
+
+    def __init__(
+        self, partition: Partition, criteria: Criteria, fast_paths: dict[Hashable, FastPath]
+    ) -> None:
+        self.tape, self._partition = partition.cutter.tape, partition
+        self._tiles: list[_Tile] = []
+        self._last_failed: _Tile | None = None
+        forms: dict[str, _Form] = {}
+        for outputs, places, parts in partition.tiles:
+            piece = partition.cutter.piece(parts)
+            form = _Form(piece.tape)
+            form = forms.setdefault(repr(form), form)
+            key = outputs, form.structure
+            fast = fast_paths.get(key) or fast_paths.setdefault(key, FastPath(_run, criteria))
+            piece = Piece(form.tape, piece.sources, piece.origins)
+            self._tiles.append(_Tile(outputs, places, piece, form, fast))
+
+    @property
+    def pieces(self) -> list[Tape]:
+        shared = [piece.tape for value in self._partition.shared for _, piece in value.pieces]
+        return [*{id(tile.form): tile.form.tape for tile in self._tiles}.values(), *shared]
+
+    def expected(self, inputs: Sequence[Any]) -> Iterator[tuple[int, Box, Tensor]]:
+        """Eager's outputs, a box at a time, each with its output's position."""
+        operands = Operands(self._partition, inputs)
+        for tile in self._tiles:
+            with plain_dispatch():
+                values = _eager(tile, operands)
+            yield from zip(tile.outputs, tile.boxes, values, strict=True)
+
+    def judge(self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria) -> Verdict:
+        operands, formed = Operands(self._partition, inputs), well_formed(self.tape, actual)
+        progress = Progress("checking a large launch, tile by tile", len(self._tiles))
+        findings = Findings(self.tape, actual, criteria.max_bytes)
+        failures, convicted = Counter[int](), dict[int, bool]()
+        passed, unsure, fit, ill_conditioned = [], [], Fit.INSIDE, None
+        for tile in self._tiles:
+            progress.step()
+            if not formed.issuperset(tile.outputs):
+                passed.append(tile)
+                continue
+            given, own = [*operands.of(tile.piece), tile.form], tile.of(actual)
+            known = {at: convicted[out] for at, out in enumerate(tile.outputs) if out in convicted}
+            if not (found := tile.fast.accepts(given, own)):
+                decision = self._decide(tile, operands, given, own, criteria, known)
+                if decision.wrong:
+                    findings.add(decision, tile.outputs, tile.boxes)
+                    self._last_failed = tile
+                    for at, was_right in decision.estimate_was_right.items():
+                        failures[tile.outputs[at]] += 1
+                        if failures[tile.outputs[at]] >= _DECIDED_FAILURES:
+                            convicted[tile.outputs[at]] = was_right
+                    continue
+                unsure += [undecided(decision, tile.outputs)] if decision.suspects else []
+            passed.append(tile)
+            fit = max(fit, found or Fit.INSIDE_MAYBE_NAN)
+            ill_conditioned = ill_conditioned or tile.fast.ill_conditioned
+        if findings or len(formed) < len(actual):
+            for tile in passed:
+                if findings.needs(tile.outputs):
+                    findings.add_right(tile.outputs, tile.boxes, _eager(tile, operands))
+            return findings.verdict()
+        if unsure:
+            return Verdict(False, undecided=max(unsure)[1])
+        maybe_nan = fit is Fit.INSIDE_MAYBE_NAN
+        return Verdict(True, ill_conditioned=ill_conditioned, maybe_nan=maybe_nan)
+
+    def fails_again(
+        self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria
+    ) -> bool | None:
+        """Stops at the first wrong tile, and describes nothing. None if one is undecided."""
+        operands = Operands(self._partition, inputs)
+        for tile in sorted(self._tiles, key=lambda tile: tile is not self._last_failed):
+            given, own = [*operands.of(tile.piece), tile.form], tile.of(actual)
+            if tile.fast.accepts(given, own):
+                continue
+            fit = tile.fast.fits_after_failure(given, own)
+            if fit is None or (
+                not fit and operands.bounds_to_fail(tile.piece) != [Bound.ESTIMATED]
+            ):
+                decision = self._decide(tile, operands, given, own, criteria, {})
+                if decision.suspects:
+                    return None
+                fit = Fit.INSIDE if decision.passed else Fit.OUTSIDE
+            if not fit:
+                self._last_failed = tile
+                return True
+        return False
+
+    def _decide(
+        self,
+        tile: _Tile,
+        operands: Operands,
+        given: Sequence[Any],
+        own: Sequence[Tensor],
+        criteria: Criteria,
+        convicted: dict[int, bool],
+    ) -> Decision:
+        tape = tile.piece.tape
+        eager = eager_outputs(tape, given)
+        decision = tile.fast.decide(tape, given, own, eager, criteria, convicted)
+        if decision.wrong.keys() <= convicted.keys():
+            return decision
+        # The radius of a shared value was only wide enough to pass a tile.
+        if not (bounds := operands.bounds_to_fail(tile.piece)):
+            decision.suspects = {at: wrong.mask for at, wrong in decision.wrong.items()}
+            decision.wrong, decision.undecided = {}, "a sum in it may overflow in some order"
+        for bound in bounds:
+            if bound is not Bound.ESTIMATED:
+                wider = operands.of(tile.piece, bound)
+                decision = decide(tape, wider, own, eager, criteria, Hints(convicted=convicted))
+            if decision.wrong:
+                break
+        return decision
+
+
+def _eager(tile: _Tile, operands: Operands) -> Sequence[Tensor]:
+    return eager_outputs(tile.piece.tape, operands.of(tile.piece))
+
+
+def _run(*inputs: Any) -> Sequence[Tensor]:
+    return eager_outputs(inputs[-1].tape, inputs)
