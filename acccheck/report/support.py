@@ -14,7 +14,7 @@ PACKAGE = SUPPORT
 PORTABLE = (
     *("copies.py", "errors.py", "files.py", "kernels.py", "memory_cap.py", "patching.py"),
     *("replaying.py", "sizes.py", "skips.py", "snapshot.py", "tolerance.py"),
-    *("integrity.py", "interpreter", "reference", "verdict"),
+    *("integrity.py", "interpreter", "reference", "report/log.py", "verdict"),
 )
 _ROOT = Path(__file__).parent.parent
 

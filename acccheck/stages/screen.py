@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..verdict.compare import Band, all_inside, pieces, plain
-from ..verdict.record import record
+from ..verdict.record import Limits, TooLarge, record
 from ..verdict.replay import FAILURES, Replay
 from .recorder import Run
 
@@ -65,7 +65,11 @@ def wider(
 ) -> dict[str, Tensor]:
     """One replay in the next wider type, if there is room for it."""
     function, inputs = reference.trace.only(labels).as_function(arguments)
-    _, tape = record(function, inputs)
+    try:
+        # An op holds its operands and its result, and each takes four bytes or more an element.
+        _, tape = record(function, inputs, Limits(tensor=max_bytes / 16))
+    except TooLarge:
+        return {}
     narrow = any(v.dtype in (torch.float16, torch.bfloat16) for v in tape.values)
     wide = torch.float32 if narrow else torch.float64
     if tape.peak_elements() * wide.itemsize > max_bytes:

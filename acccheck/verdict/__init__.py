@@ -1,7 +1,7 @@
 """Whether a kernel's outputs differ from its reference's by more than rounding.
 
-The package is copied into dump folders under another name, so it imports only torch, itself,
-``..tolerance`` and ``..memory_cap``, and those relatively.
+The package is copied into dump folders under another name, so it imports only torch, itself and
+the other modules that travel with it, and those relatively.
 """
 
 from .judge import Judge

@@ -7,6 +7,7 @@ mask that differs, and a float32 sum that cancels to nearly zero and is then lef
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ _LINEAR = (Carry.ADDS, Carry.FUSES, Carry.REDUCES, Carry.ACCUMULATES, Carry.MOME
 
 def differs_visibly(first: Tensor, second: Tensor) -> bool:
     first, second = plain(first), plain(second)
-    if not (differs := ~same(first, second)).any():
+    if _is_plainly_near(first, second) or not (differs := ~same(first, second)).any():
         return False
     if second.dtype in (torch.bool, torch.int32, torch.int64):  # narrower ones are quantised values
         return int(differs.count_nonzero()) >= _OF_OUTPUT * differs.numel()
@@ -47,6 +48,16 @@ def differs_visibly(first: Tensor, second: Tensor) -> bool:
     typical = float(size.norm()) / max(1, int(size.count_nonzero())) ** 0.5
     shows = gap > (size * _OF_ELEMENT).clamp(min=typical * _OF_TYPICAL)
     return bool((gap * shows).square().sum() >= _OF_OUTPUT * size.square().sum())
+
+
+def _is_plainly_near(first: Tensor, second: Tensor) -> bool:
+    """Nearly every output is, and this tells in three passes."""
+    if not second.is_floating_point():
+        return False
+    wide = torch.promote_types(second.dtype, torch.float32)
+    second = second.to(wide)
+    gap, size = torch.stack([(first.to(wide) - second).norm(), second.norm()]).tolist()
+    return bool(gap < _OF_OUTPUT**0.5 * size < math.inf)
 
 
 def magnifying_op(tape: Tape, inputs: Sequence[Any], outputs: Sequence[int]) -> str | None:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import time
+
+from ..report.log import logger
 
 # Seconds before the first line. The wait then doubles, so a long check prints only a few.
 _PATIENCE = 5.0
-
-_logger = logging.getLogger("acccheck")
 
 
 class Progress:
@@ -20,7 +19,7 @@ class Progress:
         """Call it before each step."""
         if (elapsed := time.monotonic() - self._started) >= self._wait:
             self._wait = 2 * elapsed
-            _logger.warning(
+            logger.warning(
                 f"still {self._doing}: {self._done} of {self._steps} done in {elapsed:.0f} s"
             )
         self._done += 1

@@ -20,7 +20,7 @@ from torch.utils._python_dispatch import (
     _pop_mode_temporarily,
 )
 
-from . import foreach, indices, ops, rules
+from . import foreach, indices, losses, ops, rules
 from .compare import any_set
 from .ops import Kind
 from .positions import ByPosition
@@ -138,6 +138,9 @@ class _Recorder(TorchDispatchMode):
         if foreach.plain_op(op):
             with self:
                 return foreach.unrolled(op, args, kwargs)
+        if self.is_fake and (spelled_out := losses.in_plain_ops(op, args)):
+            with self:
+                return spelled_out(*args, **kwargs)
         if op is torch.ops.aten.lift_fresh.default:
             self._append_literal(args[0])
             return args[0]

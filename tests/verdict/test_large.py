@@ -220,8 +220,21 @@ def test_later_launches_right_or_wrong_need_no_decision(cap):
         assert judge.again(*launch(2, False)).passed
 
 
-def test_a_long_verdict_says_what_it_is_doing():
+def test_the_gradient_of_eagers_own_loss():
+    def gradient(logits, target):
+        scores = logits.float().log_softmax(1)
+        _, total = aten.nll_loss_forward(scores, target, None, 1, -100)
+        picked = aten.nll_loss_backward(torch.ones(()), scores, target, None, 1, -100, total)
+        return (aten._log_softmax_backward_data(picked, scores, 1, scores.dtype).to(logits.dtype),)
+
+    x, _, target = inputs_of(BF16)
+    right = ((x.double().softmax(1) - torch.eye(COLUMNS)[target]) / ROWS).to(BF16)
+    assert Judge(gradient, max_bytes=CAP)([x, target], [right]).passed
+    assert Judge(gradient, max_bytes=CAP)([x, target], [spoiled(right)[0]]).mismatches
+
+
+def test_a_long_verdict_says_what_it_is_doing(capsys):
     x = inputs_of(BF16)[0]
-    with mock.patch.object(progress, "_PATIENCE", 0), mock.patch.object(progress, "_logger") as log:
+    with mock.patch.object(progress, "_PATIENCE", 0):
         assert Judge(as_tuple(torch.relu), max_bytes=CAP)([x], [x.relu()]).passed
-    assert "still checking a large launch" in log.warning.call_args[0][0]
+    assert "[ACC-DEBUG] still checking a large launch" in capsys.readouterr().err
