@@ -57,6 +57,8 @@ def describe(
         wrong = wrong.any(-1)
     wrong, actual, expected = torch.atleast_1d(wrong, actual, expected)
     count = int(wrong.count_nonzero())
+    if not count:  # only a comparator rejects such an output
+        return "none: every element equals the reference's"
     axes = _some_of(wrong, count)
     where = _where([axis.cpu() for axis in axes], count, wrong.shape, blocks)
     what = None if actual.is_complex() else _what(actual[axes], expected[axes], expected)
@@ -193,7 +195,7 @@ def _are_misplaced(got: Tensor, expected: Tensor) -> bool:
     # An output with more elements than its type has values holds nearly any value somewhere.
     if expected.is_floating_point() and expected.numel() > 2 ** (8 * expected.itemsize - 4):
         return False
-    return bool(torch.isin(got, expected.cpu().double()).all())
+    return bool(torch.isin(got, expected.cpu().double().flatten()).all())
 
 
 def _common(numbers: Tensor) -> float | None:

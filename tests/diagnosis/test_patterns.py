@@ -102,3 +102,15 @@ def test_forms_and_complex_numbers():
     assert describe(None, ones.long(), ones) == "the dtype is torch.int64, not torch.float32"
     assert describe(None, ones[:2], ones) == "the shape is [2], not [4]"
     assert describe(torch.ones(4, 2).bool(), ones * 1j, ones + 0j) == "every element"
+
+
+def test_a_transposed_output_is_described():
+    expected = torch.arange(-3.0, 3.0).view(3, 2).t().relu()
+    actual = torch.arange(7.0, 13.0).view(3, 2).t().square()
+    assert describe(actual != expected, actual, expected).startswith("every element")
+
+
+def test_an_exact_output_that_a_comparator_rejects_is_described():
+    x = torch.ones(4, 4)
+    verdict = Judge(lambda x: (x * 1,), comparator=lambda actual, expected: False)([x], [x])
+    assert describe_mismatch(verdict, 0, x).startswith("none")
