@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from . import family
 from .errors import SettingError
 from .exit_status import at_end, is_error
+from .guard import swallowed
 from .report.conclusion import UNCHECKED, Conclusion, Gap
 from .report.jobs import placement
 from .report.log import logger, printable, rank
@@ -187,8 +188,8 @@ def _close_sessions(*, finished: bool) -> None:
         if (is_used or _process.had_session) and session.lock.acquire(timeout=_SECONDS_FOR_LOCK):
             try:
                 session.close(finished=finished)
-            except Exception:  # what it posted before still sets the status
-                logger.debug("closing a session", exc_info=True)
+            except Exception as error:  # what it posted before still sets the status
+                swallowed("closing a session", error)
             finally:
                 session.lock.release()
 

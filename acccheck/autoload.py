@@ -96,9 +96,11 @@ def _hook_inductor() -> None:
 
         hooks.install(interpret=_is_set("ACCCHECK_INTERPRET", _ON))
     except Exception as error:
-        if any(name.startswith("ACCCHECK") for name in os.environ):
-            from .report.log import logger
+        from .guard import swallowed
+        from .report.log import logger
 
+        swallowed("hooking into torch", error)
+        if any(name.startswith("ACCCHECK") for name in os.environ):
             logger.error(f"cannot hook into this torch, so nothing is checked: {error!r}")
 
 

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import __version__, family
 from .errors import AccuracyError
+from .guard import guard
 from .report import store
 from .report.conclusion import Conclusion
 from .report.folder import RunFolder
@@ -196,10 +197,8 @@ class Session:
             self._try_to_save()
 
     def _try_to_save(self) -> None:
-        try:
+        with guard("saving the report"):  # the user's call must not pay for a lack of memory
             self.save()
-        except Exception:  # such as no memory: the user's call must not pay for it
-            logger.debug("saving the report", exc_info=True)
 
     def save(self) -> None:
         with self.lock:

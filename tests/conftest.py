@@ -4,6 +4,8 @@ import pytest
 
 from tests.backends import INTERPRETER, InterpreterWorker
 
+pytest_plugins = ["tests.faults"]
+
 _worker = InterpreterWorker()
 
 

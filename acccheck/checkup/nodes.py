@@ -12,13 +12,13 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from ..guard import guard
 from ..intermediates import provenance
 from ..intermediates.catalogue import RANDOM, RESULT, SUMMED, Node, Value
 from ..intermediates.matching import RELATED, is_guess, match
 from ..intermediates.observer import Observer
 from ..intermediates.recording import Recording
 from ..intermediates.store import Allowance, Store
-from ..report.log import logger
 from ..report.results import FAIL, PASS, SKIP, NodeRecord
 from ..session import Session
 from ..stages.checker import GraphChecker
@@ -60,10 +60,8 @@ class Table(Observer):
         self._passes[id(recording), backward] = recording, truths
         if backward in recording.eager:
             devices = recording.eager[backward][0].devices
-            try:
+            with guard("replaying in a wider type"):
                 truths.update(isolated(lambda: self._widely(recording, backward), devices))
-            except Exception:
-                logger.debug("replaying in a wider type", exc_info=True)
 
     def rows(self) -> Iterator[NodeRecord]:
         calls: Counter[str] = Counter()

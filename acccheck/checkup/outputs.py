@@ -16,10 +16,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..guard import swallowed
 from ..intermediates.catalogue import RANDOM
-from ..report.log import logger
 from ..report.results import FAIL, PASS, SKIP, NodeRecord, Report
-from ..skips import Reason, Skip, reason_for
+from ..skips import Reason
 from ..stages.comparison import Criteria, Kind, compare
 from ..stages.failure import UNKNOWN_STAGE
 from ..stages.outcome import INPUT
@@ -93,8 +93,7 @@ class Inquest:
         try:
             run = self._subject.recorded(self._criteria.max_bytes)
         except Exception as error:
-            logger.debug("recording the eager run", exc_info=not isinstance(error, Skip))
-            return reason_for(error)
+            return swallowed("recording the eager run", error)
         return Reason.NO_REFERENCE.text(run.error) if run.error else run
 
     def _judged(self, seen: Seen) -> Findings:
@@ -109,8 +108,8 @@ class Inquest:
         try:
             found = compare(reference, {}, seen.outcome, self._criteria, self._labels)
         except Exception as error:
-            logger.debug("comparing with the eager run", exc_info=True)
-            return Findings(skipped=dict.fromkeys(unequal, reason_for(error)))
+            reason = swallowed("comparing with the eager run", error)
+            return Findings(skipped=dict.fromkeys(unequal, reason))
         # Kernels choose between zeros as they like; a graph that changes one has its own failure.
         differences = [
             d for d in found.differences if d.kind is not Kind.ZERO_SIGN or seen is not self._actual

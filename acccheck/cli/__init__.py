@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 from .. import __version__, autoload
 from ..errors import InputError
+from ..guard import swallowed
 from ..report.log import printable
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only to run.
@@ -42,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
         print(f"acccheck {args.command}: interrupted", file=sys.stderr)
-    except Exception:
+    except Exception as error:
+        swallowed(f"running acccheck {args.command}", error)
         # Python's own status for a crash is 1, which would read as a mismatch.
         traceback.print_exc()
         print(f"acccheck {args.command} itself failed; please report this bug", file=sys.stderr)

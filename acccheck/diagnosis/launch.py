@@ -9,11 +9,10 @@ from typing import Any
 
 import torch
 
+from ..guard import swallowed
 from ..plan import Slice, Unit
-from ..report.log import logger
 from ..report.results import Failure
 from ..settings import Settings
-from ..skips import reason_for
 from ..stages.isolation import isolated
 from ..verdict import Judge
 from ..verdict.record import record
@@ -92,8 +91,8 @@ def diagnose(
     try:
         finding = isolated(lambda: inquiry.by_probes(are_wrong), devices)
     except Exception as error:
-        logger.debug("compiling probes", exc_info=True)
-        return dataclasses.replace(finding, note=f"its ops did not compile ({reason_for(error)})")
+        reason = swallowed("compiling probes", error)
+        return dataclasses.replace(finding, note=f"its ops did not compile ({reason})")
     sizes = f"tensors of up to {window.largest:,} elements in place of {whole.largest:,}"
     return finding if window is whole else dataclasses.replace(finding, window=sizes)
 

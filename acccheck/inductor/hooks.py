@@ -22,10 +22,11 @@ from torch._inductor import config
 
 from .. import activation, autoload
 from ..errors import SettingError
+from ..guard import swallowed
 from ..patching import MissingTarget, Patch, PatchSet
 from ..report.log import logger, printable
 from ..session import Session
-from ..skips import Reason, reason_for
+from ..skips import Reason
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
@@ -101,6 +102,8 @@ def _checking_patches() -> PatchSet | None:
         patches = PatchSet([*recorder.PATCHES, call])
         patches.install()
     except Exception as error:
+        if not isinstance(error, MissingTarget):
+            swallowed("patching torch", error)
         logger.error(
             f"torch {torch.__version__} cannot be checked ({error}); {supported}. "
             "The program runs unchecked."
@@ -129,9 +132,9 @@ def _compile_fx(original: Any) -> Any:
             patches = _marked(options.get("config_patches") or {}, graph)
             finish = _prepare(session, graph, inputs, options, patches)
         except Exception as error:
-            logger.debug("preparing a compilation", exc_info=True)
+            reason = swallowed("preparing a compilation", error)
             if session:
-                session.skip_kernels("that could not be prepared", reason_for(error))
+                session.skip_kernels("that could not be prepared", reason)
             with _unhooked():
                 return original(*args, **kwargs)
         with _unhooked():

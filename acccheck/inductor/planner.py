@@ -10,9 +10,9 @@ import torch
 from torch._inductor.virtualized import V
 
 from ..definitions import Definition
+from ..guard import swallowed
 from ..plan import Function, Kernel, Step, Unit
-from ..report.log import logger
-from ..skips import Reason, Skip, reason_for
+from ..skips import Reason
 from .binding import Binder
 from .context import Context, checked_outputs, members
 from .formulas import Formulas
@@ -120,9 +120,7 @@ def _unit(context: Context, event: Event) -> Unit | None:
             return Unit(steps, skip=Reason.SIDE_EFFECTS.text("a loop or branch"))
         return UnitBuilder(context, events).build(outputs)
     except Exception as error:
-        if not isinstance(error, Skip):
-            logger.debug("planning step %d", event.index, exc_info=True)
-        return Unit(steps, skip=reason_for(error))
+        return Unit(steps, skip=swallowed(f"planning step {event.index}", error))
 
 
 def _results(timeline: Timeline, event: Event) -> list[str]:

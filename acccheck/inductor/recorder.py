@@ -15,9 +15,8 @@ from typing import Any
 from torch._inductor import config
 from torch._inductor.virtualized import V
 
+from ..guard import guard, swallowed
 from ..patching import Patch
-from ..report.log import logger
-from ..skips import reason_for
 from . import fragments
 from .binding import Binder
 from .hooks import CONFIG_KEY
@@ -48,7 +47,7 @@ class _Recording:
             try:
                 action(*args)
             except Exception as error:
-                logger.debug("recording a graph", exc_info=True)
+                swallowed("recording a graph", error)
                 self.error = error
 
 
@@ -106,7 +105,7 @@ def _apply_lowering_pattern(original: Any) -> Any:
     def apply(entry: Any, match: Any, *args: Any, **kwargs: Any) -> Any:
         if _is_marked():
             # Without its fragment the pattern has no reference, which is a skip that says so.
-            with contextlib.suppress(Exception):
+            with guard("keeping the ops of a pattern"), contextlib.suppress(KeyError):
                 fragments.keep(match)
         return original(entry, match, *args, **kwargs)
 
@@ -170,8 +169,7 @@ def _planned(graph: Any, source: str, recording: _Recording) -> str:
         planned = instrument(source, kind, recording.launches, recording.binder)
         compile(planned, "<wrapper>", "exec")
     except Exception as error:
-        logger.debug("planning a graph", exc_info=True)
-        return abandon(source, reason_for(error))
+        return abandon(source, swallowed("planning a graph", error))
     return planned
 
 

@@ -13,9 +13,10 @@ from torch._guards import CompileContext, TracingContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .. import activation
+from ..guard import swallowed
 from ..intermediates.dumping import Dumper
 from ..report.sources import shorten
-from ..skips import Reason, Skip, reason_for
+from ..skips import Reason, Skip
 from ..stages.checker import GraphChecker
 from ..stages.graph import GraphCopy
 from .provenance import origin
@@ -104,5 +105,6 @@ def _name() -> str:
 
 
 def _skip(name: str, error: Exception) -> None:
+    reason = swallowed("preparing a whole-graph check", error)
     if session := activation.current():
-        session.skip(session.graph(name), f"graph={name}", reason_for(error))
+        session.skip(session.graph(name), f"graph={name}", reason)

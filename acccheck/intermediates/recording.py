@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..report.log import logger
-from ..skips import Reason, Skip, reason_for
+from ..guard import swallowed
+from ..skips import Reason, Skip
 from ..stages.call import Call
 from ..stages.checker import GraphChecker
 from ..stages.interpreter import ORIGIN
@@ -83,9 +83,9 @@ class Recording:
         try:
             yield
         except Exception as error:
-            logger.debug("recording values", exc_info=not isinstance(error, Skip))
+            reason = swallowed("recording values", error)
             for stage in stages:
-                self._missing.setdefault(stage, reason_for(error))
+                self._missing.setdefault(stage, reason)
 
     def _run(self, call: Call, stage: Stage) -> Run:
         run = call.run(self._build(call, stage))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Sequence
@@ -12,12 +13,12 @@ from typing import TYPE_CHECKING, Any
 from .. import plan
 from ..errors import InputError
 from ..files import write_text
+from ..guard import guard
 from ..integrity import with_checksum
-from ..report.log import logger
 from ..report.results import Failure
 from ..settings import interpreting
 from ..snapshot import Snapshot
-from .spelling import spell_graph
+from .spelling import Unspeakable, spell_graph
 from .subject import NO_BACKWARD, ONES, Recipe, Subject
 
 if TYPE_CHECKING:
@@ -43,13 +44,11 @@ def keep(
     session: Session, failures: Sequence[Failure], graph: GraphCopy, call: Call, compiler: Any
 ) -> None:
     """For the failures of one checked call of a graph. Never raises: the dump is good without."""
-    try:
+    with guard("keeping the graph around a failure"), contextlib.suppress(Unspeakable):
         for failure in failures:
             if failure.snapshot:
                 with session.lock, session.folder.writing():
                     _write(session, failure, _recipe(graph, call, compiler), call)
-    except Exception:
-        logger.debug("keeping the graph around a failure", exc_info=True)
 
 
 def load(folder: Path) -> Subject | None:

@@ -7,6 +7,8 @@ import logging
 import os
 import sys
 
+from .. import guard
+
 PREFIX = "[ACC-DEBUG]"
 
 # The summary and the last report come after a program has destroyed its process group.
@@ -56,4 +58,4 @@ _public = logging.getLogger("acccheck")
 # A handler on the root logger would print each record a second time.
 _public.propagate = False
 
-logger = _Logger("acccheck", logging.WARNING)
+logger = guard.logger = _Logger("acccheck", logging.WARNING)

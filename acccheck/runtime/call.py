@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from ..guard import guard, swallowed
 from ..reference.memory import poison
-from ..report.log import logger
-from ..skips import Reason, Skip, reason_for
+from ..skips import Reason, Skip
 from ..verdict import Verdict
 from . import failures, statistics
 from .check import Check
@@ -56,10 +56,11 @@ class Call:
                 with isolated():
                     self._prepare(station, arguments)
             except Exception as error:
+                reason = swallowed(f"preparing {station.name}", error)
                 # Whatever was kept may now go unprotected.
                 for check in self._running:
                     if self._keeper.peek(check) or check in station.checks:
-                        self._give_up(check, error)
+                        self._give_up(check, reason)
                 self._ledger = None
 
     def after(self, index: int, *results: Any) -> None:
@@ -81,7 +82,8 @@ class Call:
             if self._keeper:
                 self._keeper.protect([arguments[i] for i in station.written], station.name)
             _poison(station, arguments)
-        except Exception:
+        except Exception as error:
+            swallowed(f"preparing the fast path of {station.name}", error)
             return False
         self._held = held
         return True
@@ -91,8 +93,10 @@ class Call:
         try:
             inputs, actual = check.operands(held, results)
             verdict = check.verdict(inputs, actual)
-        except Exception:
-            logger.debug("the short way for %s", station.name, exc_info=True)
+        except IndexError:
+            pass  # the full check makes a skip of it
+        except Exception as error:  # not `guard`, whose cost would show at every launch
+            swallowed(f"taking the fast path of {station.name}", error)
         if verdict is not None and verdict.passed:
             invocation = self._outcomes.next_invocation(station)
             evidence = Evidence(check, invocation, (), {}, inputs, actual)
@@ -145,7 +149,7 @@ class Call:
             if check not in self._skips:
                 self._run(check, results, verdict)
         except Exception as error:
-            self._give_up(check, error)
+            self._give_up(check, swallowed(f"checking {check.accused.name}", error))
         for station, outcome in zip(check.stations, outcomes, strict=True):
             outcome.skip = outcome.skip or self._skips.get(check, "")
             self._outcomes.answer(station)
@@ -211,9 +215,9 @@ class Call:
             if self._ledger:
                 action(self._ledger)
         except Exception as error:
-            logger.debug("keeping checksums", exc_info=True)
+            reason = swallowed("keeping checksums", error)
             self._ledger = None
-            self._session.note(self._schedule.graph, f"has no checksums: {reason_for(error)}")
+            self._session.note(self._schedule.graph, f"has no checksums: {reason}")
 
     def _blame(self, found: Sequence[Clobbered]) -> None:
         for clobbered in found:
@@ -227,11 +231,9 @@ class Call:
                     self._outcomes.fail(launches[-1])
                     failures.clobbering(self._schedule, launches, outcome.invocation, clobbered)
 
-    def _give_up(self, check: Check, error: Exception) -> None:
-        if not isinstance(error, Skip):
-            logger.debug("checking %s", check.accused.name, exc_info=True)
+    def _give_up(self, check: Check, reason: str) -> None:
         self._keeper.release(check)
-        self._skips[check] = reason_for(error)
+        self._skips[check] = reason
 
 
 def _poison(station: Station, arguments: Sequence[Any]) -> None:
@@ -250,8 +252,6 @@ def _with_other_filler(evidence: Evidence) -> Evidence | None:
     if check.has_had_both_fillers or not generated:
         return None
     check.has_had_both_fillers = True
-    try:
+    with guard(f"launching {check.accused.name} again"):
         return evidence.with_other_filler()
-    except Exception:
-        logger.debug("launching %s again", check.accused.name, exc_info=True)
-        return None
+    return None

@@ -20,13 +20,13 @@ import torch
 
 from .. import plan, program
 from ..files import write_text
+from ..guard import guard, swallowed
 from ..report import dump, store
 from ..report.log import logger, printable, rank
 from ..report.results import Failure, KernelRecord, Report
 from ..report.script import replay_script
 from ..report.support import copy_support
 from ..session import Session, environment
-from ..skips import reason_for
 from ..snapshot import Snapshot
 from .call import Hooks
 from .check import Check
@@ -58,8 +58,8 @@ class TracedCall:
                 if (kernel := station.kernel) and settings.kernels.matches(kernel.name, kernel.id):
                     self._write(station, arguments)
         except Exception as error:
-            logger.debug("tracing %s", station.name, exc_info=True)
-            why = f"has launches that a crash would not be traced to: {reason_for(error)}"
+            reason = swallowed(f"tracing {station.name}", error)
+            why = f"has launches that a crash would not be traced to: {reason}"
             self._schedule.session.note(self._schedule.graph, why)
         if self._call:
             self._call.before(index, *arguments)
@@ -67,7 +67,7 @@ class TracedCall:
     def after(self, index: int, *results: Any) -> None:
         station = self._schedule.stations[index]
         self._flight.land()
-        with contextlib.suppress(Exception):  # the launch that needs them will go without a script
+        with guard("keeping results"):  # the launch that needs them will go without a script
             for check, variable in station.after:
                 self._keeper.keep(check, variable, results[variable.position])
         self._keeper.release(station.ending)
@@ -80,13 +80,11 @@ class TracedCall:
         named = dict(zip(station.step.arguments, arguments, strict=True))
         snapshot, description = Snapshot(station.name, invocation, named), None
         if check := next((check for check in station.checks if not check.unit.skip), None):
-            try:
+            with guard(f"describing {station.name} for a replay"):
                 description, snapshot = (
                     describe(self._schedule, check),
                     self._snapshot(check, invocation),
                 )
-            except Exception:
-                logger.debug("no replay for %s", station.name, exc_info=True)
         devices = {str(value.device) for value in arguments if torch.is_tensor(value)}
         with self._schedule.session.folder.writing():
             self._flight.take_off(station, snapshot, description, devices)

@@ -16,6 +16,7 @@ from ..diagnosis import patterns, telling
 from ..diagnosis.culprit import Finding
 from ..diagnosis.launch import diagnose
 from ..errors import InputError
+from ..guard import swallowed
 from ..plan import Op
 from ..report import dump
 from ..report.log import logger, printable
@@ -23,7 +24,6 @@ from ..report.results import Failure
 from ..report.sources import shorten
 from ..session import MANY_FAILURES
 from ..settings import Settings
-from ..skips import reason_for
 from ..verdict import Verdict
 from .dumping import SLOW_BYTES, announce, compile_options, dump_failure
 from .evidence import Evidence
@@ -236,8 +236,8 @@ def _attempt(what: str, action: Callable[[], Found]) -> Found | None:
     try:
         return action()
     except Exception as error:
-        logger.debug(what, exc_info=True)
-        logger.warning(printable(f"going without {what}: {reason_for(error)}"))
+        reason = swallowed(f"working out {what}", error)
+        logger.warning(printable(f"going without {what}: {reason}"))
         return None
 
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from .. import program
+from ..guard import swallowed
 from ..plan import Op
-from ..report.log import logger
 from ..report.results import KernelRecord
 from ..report.sources import shorten
 from ..session import Session
@@ -50,8 +50,8 @@ def observe(session: Session, evidence: Evidence, verdict: Verdict) -> None:
             _note_first_nan(session, record, evidence, verdict)
         elif due:
             _measure(session, record, evidence, verdict)
-    except Exception:
-        logger.debug("measuring %s", record.name, exc_info=True)
+    except Exception as error:
+        swallowed(f"measuring {record.name}", error)
 
 
 def describe(actual: Sequence[Tensor], expected: Iterable[Expected]) -> list[dict[str, Any]]:

@@ -11,9 +11,10 @@ import torch
 
 from .. import activation, autoload, plan
 from ..errors import SettingError
+from ..guard import swallowed
 from ..report.log import logger, printable
 from ..session import Session
-from ..skips import Reason, Skip, reason_for
+from ..skips import Reason, Skip
 from .call import Call, Hooks
 from .isolation import is_capturing
 from .lineup import Lineup
@@ -48,9 +49,9 @@ class Wrapper:
         try:
             return self._function(session, function).begin(sizes)
         except Exception as error:
-            logger.debug("entering a graph", exc_info=True)
+            reason = swallowed("entering a graph", error)
             name = self._names.get("__name__", "").rpartition(".")[2][:8]
-            session.skip_kernels(name, reason_for(error))
+            session.skip_kernels(name, reason)
             return None
 
     def _function(self, session: Session, number: int) -> _Function:

@@ -6,8 +6,7 @@ import bisect
 import dataclasses
 from dataclasses import dataclass, field
 
-from ..report.log import logger, printable
-from ..skips import reason_for
+from ..guard import swallowed
 from .call import Call
 from .comparison import Comparison, Criteria, Difference, Kind, compare
 from .divergence import first_divergence, replaced_ops
@@ -88,8 +87,8 @@ class Inquiry:
             run = self._call.run(build.function)
             return _Probe(build, run, () if run.error else self._differences(run))
         except Exception as error:
-            self._trouble = f"{stage.value}: {reason_for(error)}"
-            logger.debug(printable(f"cannot rebuild {self._trouble}"))
+            reason = swallowed(f"rebuilding {stage.value}", error)
+            self._trouble = f"{stage.value}: {reason}"
             return None
 
     def _differences(self, run: Run) -> tuple[Difference, ...]:

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..guard import swallowed
 from ..memory_cap import main_device
 from ..minimize.surroundings import keep
-from ..report.log import logger
 from ..session import Session
-from ..skips import PARTLY_RANDOM, Reason, Skip, reason_for
+from ..skips import PARTLY_RANDOM, Reason, Skip
 from .backward import BackwardTap, Observed
 from .blame import Inquiry
 from .call import Call
@@ -102,8 +102,7 @@ class _Check:
         try:
             yield
         except Exception as error:
-            reason = reason_for(error)
-            logger.debug("the whole-graph check stopped", exc_info=not isinstance(error, Skip))
+            reason = swallowed("checking a whole graph", error)
             self._schedule.closed |= reason.startswith(tuple(r.value for r in _LASTING))
             self._schedule.backward_attempts = 0
             self._skip(reason)
@@ -239,8 +238,8 @@ class _Check:
             except _Explained:
                 raise
             except Exception as error:
-                logger.debug("looking into a difference", exc_info=True)
-                raise Skip(Reason.UNDECIDED, f"{difference}; then: {reason_for(error)}") from None
+                reason = swallowed("looking into a difference", error)
+                raise Skip(Reason.UNDECIDED, f"{difference}; then: {reason}") from None
             finally:
                 failures = self._session.report.failures[self._known_failures :]
                 keep(self._session, failures, self._checker.graph, call, self._checker.compiler)

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..guard import swallowed
 from ..report.log import logger, printable
 from ..report.results import Failure
 from ..session import Session
-from ..skips import reason_for
 from ..snapshot import Snapshot
 from .blame import Blame
 from .call import Call
@@ -133,7 +133,8 @@ def _dump(
                 write_dump(dump, folder)
                 return folder
     except Exception as error:
-        logger.warning(printable(f"graph={finding.graph} is not dumped: {reason_for(error)}"))
+        reason = swallowed("dumping a graph", error)
+        logger.warning(printable(f"graph={finding.graph} is not dumped: {reason}"))
     return None
 
 

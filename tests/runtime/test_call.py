@@ -131,6 +131,7 @@ def test_dump_writes_each_kernel_and_checks_none(backend):
 @pytest.mark.parametrize(
     "target", [(binding.Binder, "lowered"), (units.UnitBuilder, "build"), (check.Check, "inputs")]
 )
+@pytest.mark.plants_fault("planted")
 def test_a_fault_of_ours_is_a_skip_that_asks_for_a_report(backend, target):
     x, w = arguments(backend)
     with uncached(), mock.patch.object(*target, side_effect=KeyError("planted")):
@@ -146,6 +147,7 @@ def test_a_fault_of_ours_is_a_skip_that_asks_for_a_report(backend, target):
     "target",
     ["hooks._marked", "whole_graph._name", "whole_graph._checking", "whole_graph._is_being_traced"],
 )
+@pytest.mark.plants_fault("planted")
 def test_a_fault_of_ours_around_a_compilation_leaves_the_program_running(backend, target):
     x, w = arguments(backend)
     with uncached(), mock.patch(f"acccheck.inductor.{target}", side_effect=KeyError("planted")):

@@ -227,6 +227,7 @@ def test_what_cannot_be_checked_is_skipped_once_with_a_reason(fn, reason):
         "acccheck.stages.checker.compare",
     ],
 )
+@pytest.mark.plants_fault("planted")
 def test_a_fault_of_ours_is_a_skip(target):
     with checking() as report, mock.patch(target, side_effect=KeyError("planted")):
         assert compiled(lambda x: x + 1)(torch.ones(2)).tolist() == [2, 2]
@@ -234,9 +235,10 @@ def test_a_fault_of_ours_is_a_skip(target):
     assert (passed, failed) == (0, 0) and "acccheck itself failed" in reason
 
 
+@pytest.mark.plants_fault("planted")
 def test_a_mismatch_stands_when_the_stages_cannot_be_rebuilt():
     broken = mock.patch(
-        "acccheck.inductor.stage_compiler.StageCompiler.build", side_effect=KeyError
+        "acccheck.inductor.stage_compiler.StageCompiler.build", side_effect=KeyError("planted")
     )
     with checking() as report, broken:
         compiled(lambda x: x + 1, lambda outputs, *_: [outputs[0] + 1])(torch.ones(2))
