@@ -201,7 +201,7 @@ def _within_envelope(decision: Decision) -> None:
         return
     suspects = Suspects(decision.suspects, decision.far, decision.roundings)
     try:
-        found = _windows(decision).convict(suspects, decision.criteria.max_bytes)
+        found = _windows(decision).convict(suspects)
     except Unsampled as reason:
         decision.undecided = str(reason)
         return
@@ -281,7 +281,8 @@ def _better_roundings(decision: Decision, best: _Estimated) -> Iterator[frozense
 
 
 def _windows(decision: Decision) -> Windows:
-    return Windows(decision.tape, decision.inputs, decision.actual, decision.eager)
+    tensors = decision.inputs, decision.actual, decision.eager
+    return Windows(decision.tape, *tensors, decision.criteria.max_bytes)
 
 
 def _take_eager_where_undefined(decision: Decision) -> None:

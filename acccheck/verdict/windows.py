@@ -22,6 +22,7 @@ from .compare import plain
 from .envelope import Trial, bytes_needed
 from .measure import Wrong, gaps, relative_error
 from .operands import Operands
+from .ops import Kind
 from .partition import Partition, Tile
 from .scale import scaled_outputs
 from .tape import SCALARS, Edge, Tape
@@ -69,11 +70,17 @@ class Window:
 
 class Windows:
     def __init__(
-        self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], eager: Sequence[Tensor]
+        self,
+        tape: Tape,
+        inputs: Sequence[Any],
+        actual: Sequence[Tensor],
+        eager: Sequence[Tensor],
+        max_bytes: int,
     ) -> None:
+        self._max_bytes = max_bytes
         self._tape, self._inputs, self._actual, self._eager = tape, inputs, actual, eager
 
-    def convict(self, suspects: Suspects, max_bytes: int) -> dict[int, tuple[Wrong, bool]]:
+    def convict(self, suspects: Suspects) -> dict[int, tuple[Wrong, bool]]:
         """For each wrong output, its wrong elements, and whether most tried suspects were such.
 
         If they were, the suspects that were not tried are counted as wrong too.
@@ -90,7 +97,7 @@ class Windows:
             if not (masks := window.own_masks(wanted)):
                 continue
             settled = [own for own in masks if window.outputs[own] in found]
-            wrongs = _try(window, masks, suspects, settled, max_bytes)
+            wrongs = _try(window, masks, suspects, settled, self._max_bytes)
             for own, mask in masks.items():
                 at = window.outputs[own]
                 if own in wrongs:
@@ -121,6 +128,13 @@ class Windows:
         tape = self._tape
         on_cpu = all(value.device.type == "cpu" for value in tape.values)
         limit = _CPU_ELEMENTS if on_cpu else _GPU_ELEMENTS
+        if (needed := bytes_needed(tape)) > self._max_bytes:
+            # A window's replays take about the share of memory that it has of the elements.
+            computed = [
+                slot for step in tape.steps if step.kind is not Kind.VIEW for slot in step.results
+            ]
+            largest = max(tape.values[slot].numel for slot in (*tape.outputs, *computed))
+            limit = max(1, min(limit, largest * self._max_bytes // (2 * needed)))
         if all(value.numel <= limit for value in tape.values):
             return None
         partition = Partition.of(tape, limit, share=False)
