@@ -9,14 +9,16 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .base.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from .api import checking
-    from .checkup import check
-    from .errors import AccuracyError, SettingError
+    from .base.errors import SettingError
     from .reference.registry import register_reference
-    from .report.results import Failure, Report
+    from .report.records import AccuracyError, Failure
+    from .report.results import Report
+    from .workflows.check import check
 
-__version__ = "0.1.0"
 __all__ = [
     "AccuracyError",
     "Failure",
@@ -28,11 +30,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "AccuracyError": "errors",
-    "Failure": "report.results",
+    "AccuracyError": "report.records",
+    "Failure": "report.records",
     "Report": "report.results",
-    "SettingError": "errors",
-    "check": "checkup",
+    "SettingError": "base.errors",
+    "check": "workflows.check",
     "checking": "api",
     "register_reference": "reference.registry",
 }

@@ -7,9 +7,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from . import activation, autoload
+from . import autoload
 from .report.results import Report
-from .settings import Settings
+from .session import activation
+from .session.settings import Settings
 
 
 @contextlib.contextmanager
@@ -28,14 +29,14 @@ def checking(**settings: Any) -> Iterator[Report]:
 
     import torch
 
-    from .inductor import hooks
+    from .hooks import compile_fx
 
-    hooks.ready()
+    compile_fx.ready()
     torch.compiler.reset()
     with activation.block(chosen) as session:
         yield session.report
         session.raise_pending()
-        is_left_out = activation.is_bystander()
+        is_left_out = activation.rank_is_excluded()
     if chosen.strict and chosen.on_fail == "raise" and not is_left_out:
         session.report.raise_on_failure()
 

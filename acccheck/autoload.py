@@ -37,13 +37,6 @@ def install_now() -> None:
     importlib.import_module(_COMPILER)
 
 
-def withdraw_announcement() -> None:
-    """The user has been told why nothing is checked."""
-    from . import activation
-
-    activation.withdraw_announcement()
-
-
 @contextlib.contextmanager
 def unannounced() -> Iterator[None]:
     """For our own commands, which are not a user's program that forgot to compile."""
@@ -92,12 +85,12 @@ class _Loader:
 
 def _hook_inductor() -> None:
     try:
-        from .inductor import hooks
+        from .hooks import compile_fx
 
-        hooks.install(interpret=_is_set("ACCCHECK_INTERPRET", _ON))
+        compile_fx.install(interpret=_is_set("ACCCHECK_INTERPRET", _ON))
     except Exception as error:
-        from .guard import swallowed
-        from .report.log import logger
+        from .base.guard import swallowed
+        from .base.log import logger
 
         swallowed("hooking into torch", error)
         if any(name.startswith("ACCCHECK") for name in os.environ):
@@ -109,7 +102,7 @@ def _is_set(variable: str, values: tuple[str, ...]) -> bool:
 
 
 def _watch_job() -> None:
-    from . import activation
+    from .session import activation
 
     is_first = _ANNOUNCED not in os.environ
     os.environ[_ANNOUNCED] = "1"

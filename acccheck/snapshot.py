@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .copies import (
+from .base.copies import (
     by_storage,
     copy_values,
     description,
@@ -21,10 +21,10 @@ from .copies import (
     storage_key,
     tensor_on,
 )
-from .errors import InputError
-from .files import atomic
-from .integrity import require_archive
-from .reference.memory import poison
+from .base.errors import InputError
+from .base.files import atomic
+from .base.integrity import require_archive
+from .base.poison import poison
 
 if TYPE_CHECKING:
     from .verdict import Verdict

@@ -34,7 +34,7 @@ _DEFAULT_ATOL = 1e-5
 
 
 @dataclass(frozen=True)
-class Rule:
+class ToleranceRule:
     """One clause of the setting. With no dtype it holds for every floating-point type."""
 
     dtype: str | None
@@ -51,7 +51,7 @@ class Rule:
 class Tolerances:
     """An element passes when ``|actual - expected| <= atol + rtol * |expected|``."""
 
-    rules: tuple[Rule, ...]
+    rules: tuple[ToleranceRule, ...]
 
     @classmethod
     def parse(cls, text: str) -> Tolerances:
@@ -82,7 +82,7 @@ class Tolerances:
         return ";".join(map(str, self.rules))
 
 
-def _parse_rule(clause: str) -> Rule:
+def _parse_rule(clause: str) -> ToleranceRule:
     name, colon, pairs = clause.rpartition(":")
     if "=" in name:
         raise ValueError(f"dtypes are separated by ';' in {clause!r}; {_FORMAT}")
@@ -99,7 +99,7 @@ def _parse_rule(clause: str) -> Rule:
         values[key] = _parse_number(key, value)
     if not values:
         raise ValueError(f"{clause!r} gives neither rtol nor atol; {_FORMAT}")
-    return Rule(dtype, values.get("rtol"), values.get("atol"))
+    return ToleranceRule(dtype, values.get("rtol"), values.get("atol"))
 
 
 def _parse_number(key: str, text: str) -> float:

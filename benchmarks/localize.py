@@ -64,8 +64,8 @@ def backend_of(name, prefer_cpp):
 
 
 def measure_all(names, backend, folder):
-    from acccheck.minimize.trials import Trials
-    from acccheck.report.log import logger
+    from acccheck.base.log import logger
+    from acccheck.workflows.minimize.trials import Trials
 
     logger.disabled = True
     with Trials() as trials:  # one worker for all, to spare the imports
@@ -103,7 +103,7 @@ def measure(name, folder, trials):
 
 
 def minimized(snapshot, trials):
-    from acccheck.minimize import job, starts
+    from acccheck.workflows.minimize import job, starts
 
     before, start = trials.count, time.monotonic()
     repro = job.minimize(starts.read_case(snapshot.parent, snapshot), trials, 600, lambda _: None)

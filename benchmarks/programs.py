@@ -175,7 +175,7 @@ def main():
     args = parser.parse_args()
     os.environ["ACCCHECK_INTERPRET"] = str(int(args.backend == "interpreter"))
     os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"
-    from acccheck.report.log import logger
+    from acccheck.base.log import logger
 
     logger.disabled = True
     warnings.simplefilter("ignore")

@@ -51,7 +51,7 @@ def _run(environment, function, *args):
 
 def outcomes():
     """Of the generated kernels' launches so far."""
-    from acccheck import activation
+    from acccheck.session import activation
 
     if (session := activation.current()) is None:
         return ""

@@ -21,9 +21,9 @@ import torch
 import torch._inductor.codecache
 import transformers as hf
 
-from acccheck import activation, api, autoload
-from acccheck.runtime import wrapper
-from acccheck.session import Session
+from acccheck import api, autoload, runtime
+from acccheck.session import activation
+from acccheck.session.state import Session
 
 BATCHES = 16
 WARM_UP_CALLS = 12  # past the first calls, which compile references and keep checksums
@@ -141,7 +141,7 @@ class Variant:
             stack.enter_context(mock.patch.object(activation._process, "blocks", blocks))
             if self.hooks:
                 begin = lambda function, _: self.hooks(function._schedule)  # noqa: E731
-                stack.enter_context(mock.patch.object(wrapper._Function, "begin", begin))
+                stack.enter_context(mock.patch.object(runtime._FunctionChecks, "begin", begin))
             yield
 
     def time(self, calls, device):

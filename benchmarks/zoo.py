@@ -15,8 +15,8 @@ import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
-from acccheck.patching import Patch, PatchSet
-from acccheck.sweep.launches import count_launches
+from acccheck.base.patching import Patch, PatchSet
+from acccheck.workflows.sweep.launches import count_launches
 
 NAMES = "gpt2 llama gemma2 mixtral bert t5 whisper vit resnet convnext"
 CALLS = 2
@@ -25,7 +25,7 @@ CALLS = 2
 @contextlib.contextmanager
 def counting_launches():
     """The zoo has no loops or branches, so each launch statement runs once in each call."""
-    from acccheck.inductor import hooks
+    from acccheck.hooks import compile_fx
 
     def watch(original):
         def call(graph, inputs):
@@ -35,7 +35,7 @@ def counting_launches():
         return call
 
     launches = collections.Counter()
-    hooks.ready()
+    compile_fx.ready()
     with PatchSet([Patch("torch._inductor.output_code:CompiledFxGraph.__call__", watch)]):
         yield launches
 

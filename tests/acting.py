@@ -1,8 +1,8 @@
 """Launches acted out in the session that is in force, for tests that need no compiler."""
 
-from acccheck import activation
-from acccheck.report.results import Failure, KernelRecord
-from acccheck.skips import Reason
+from acccheck.base.skips import Reason
+from acccheck.report.records import Failure, KernelRecord
+from acccheck.session import activation
 
 _SKIPS = {"undecided": Reason.UNDECIDED.text("by up to 0.25"), "skipped": Reason.MEMORY.text()}
 

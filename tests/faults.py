@@ -1,6 +1,6 @@
 """Fails the test during which acccheck swallowed a fault of its own, in whatever process.
 
-`acccheck.guard` appends each fault to a file that the environment names. Each pytest process has
+The guard appends each fault to a file that the environment names. Each pytest process has
 one file for its whole run, since the fork server and the interpreter's worker outlive a test.
 
 A test that plants a fault says so with `@pytest.mark.plants_fault(text)`. It then fails unless a
@@ -13,7 +13,7 @@ import tempfile
 
 import pytest
 
-from acccheck.guard import FAULT_FILE
+from acccheck.base.guard import FAULT_FILE
 
 _FILE = pytest.StashKey()
 

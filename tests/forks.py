@@ -66,15 +66,15 @@ def _warm_up():
     from acccheck import autoload
 
     autoload.install_now()
-    from acccheck.inductor import hooks
+    from acccheck.inductor.recompile.sandbox import suspended
     from tests.harness import uncached
 
     # No gradients: once autograd has started its threads, a forked child cannot use it.
-    with hooks.suspended(), uncached():
+    with suspended(), uncached():
         torch.compile(lambda x: (x @ x).sin())(torch.ones(2, 2))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    for module in ("runtime", "inductor.recorder", "inductor.whole_graph"):
+    for module in ("runtime", "inductor.planner.recorder", "hooks.whole_graph"):
         importlib.import_module(f"acccheck.{module}")
     gc.freeze()  # or each child's collector would walk all of torch
 

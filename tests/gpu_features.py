@@ -14,7 +14,7 @@ import torch._dynamo
 import torch._inductor.config
 import torch.nn.functional as F
 
-from acccheck.patching import Patch, PatchSet
+from acccheck.base.patching import Patch, PatchSet
 
 
 def call(fn, args):

@@ -13,8 +13,8 @@ import torch._inductor.config
 from torch._inductor.output_code import CompiledFxGraph
 
 import acccheck
-from acccheck.patching import Patch, PatchSet
-from acccheck.sweep.launches import count_launches
+from acccheck.base.patching import Patch, PatchSet
+from acccheck.workflows.sweep.launches import count_launches
 
 
 def checked(fn, *args, compile=None, **settings):
@@ -48,9 +48,9 @@ def wrappers():
         return call
 
     # Ours goes in first, so that undoing this patch does not take it out.
-    from acccheck.inductor import hooks
+    from acccheck.hooks import compile_fx
 
-    hooks.ready()
+    compile_fx.ready()
     with PatchSet([Patch(f"{CompiledFxGraph.__module__}:CompiledFxGraph.__call__", watch)]):
         yield sources
 

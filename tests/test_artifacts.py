@@ -56,9 +56,9 @@ def save():
 def load(folder, formats, absent=False):
     """Prints, for each artifact, what came of its first call."""
     if absent:
-        from acccheck.inductor import hooks
+        from acccheck.hooks import compile_fx
 
-        hooks.uninstall()
+        compile_fx.uninstall()
         sys.modules["acccheck.runtime"] = None  # all that a wrapper imports; the interpreter stays
     for format in formats:
         path = Path(folder, format)

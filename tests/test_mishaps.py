@@ -18,11 +18,11 @@ import pytest
 import torch
 
 from acccheck import cli
-from acccheck.errors import InputError
+from acccheck.base.errors import InputError
+from acccheck.dumps.run_folder import RunFolder
+from acccheck.dumps.support import support_bytes
 from acccheck.report import store
-from acccheck.report.folder import RunFolder
-from acccheck.report.support import support_bytes
-from acccheck.session import MANY_FAILURES
+from acccheck.session.state import MANY_FAILURES
 from acccheck.snapshot import Snapshot
 from tests.forks import needs_fork, program
 from tests.harness import relu_bug, reports_below
@@ -165,10 +165,10 @@ def interrupted(place):
 @pytest.mark.parametrize(
     ("place", "failures"),
     [
-        ("acccheck.stages.call.Call.run", 0),
+        ("acccheck.graphs.call.GraphCall.run", 0),
         ("acccheck.verdict.Judge.__call__", 0),
         ("torch.save", 1),
-        ("acccheck.inductor.probing._unwatched", 1),
+        ("acccheck.inductor.recompile.probing._unwatched", 1),
     ],
     ids=["whole graph", "verdict", "snapshot", "diagnosis"],
 )

@@ -14,13 +14,14 @@ from pathlib import Path
 import pytest
 
 import acccheck
-from acccheck.checkup.outputs import TRACING
+from acccheck.base.skips import Reason
+from acccheck.base.switches import interpreting
 from acccheck.cli import main
-from acccheck.program import namespace
-from acccheck.settings import Settings, interpreting, unknown_variables
-from acccheck.skips import Reason
-from acccheck.stages.failure import UNKNOWN_STAGE
-from acccheck.stages.stage import Stage
+from acccheck.graph_check.failure import UNKNOWN_STAGE
+from acccheck.graphs.stage import Stage
+from acccheck.plan.code import namespace
+from acccheck.session.settings import Settings, unknown_variables
+from acccheck.workflows.check.outputs import TRACING
 from tests.harness import python
 
 EXPORTS = {

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acccheck import snapshot
-from acccheck.copies import copy_values
-from acccheck.errors import InputError
+from acccheck.base.copies import copy_values
+from acccheck.base.errors import InputError
 from acccheck.snapshot import Snapshot
 
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.float8_e4m3fn, torch.bfloat16]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from acccheck import tolerance
-from acccheck.tolerance import Rule, Tolerances
+from acccheck.tolerance import ToleranceRule, Tolerances
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_a_bad_value_is_explained(text, message):
 
 NUMBERS = st.floats(0, allow_infinity=False)
 DTYPES = st.sampled_from([None, "float16", "bfloat16", "float32", "float8_e5m2"])
-RULES = st.builds(Rule, DTYPES, NUMBERS, st.none() | NUMBERS)
+RULES = st.builds(ToleranceRule, DTYPES, NUMBERS, st.none() | NUMBERS)
 
 
 @settings(derandomize=True, database=None, deadline=None)

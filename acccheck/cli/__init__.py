@@ -12,10 +12,11 @@ import sys
 import traceback
 from collections.abc import Sequence
 
-from .. import __version__, autoload
-from ..errors import InputError
-from ..guard import swallowed
-from ..report.log import printable
+from .. import autoload
+from ..base.errors import InputError
+from ..base.guard import swallowed
+from ..base.log import printable
+from ..base.version import __version__
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only to run.
 COMMANDS = (

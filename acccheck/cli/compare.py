@@ -14,14 +14,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..errors import InputError
-from ..report.folder import new_folder
-from ..report.log import printable
-from ..settings import Globs
+from ..base.errors import InputError
+from ..base.log import printable
+from ..dumps.run_folder import new_folder
+from ..session.settings import Globs
 
 if TYPE_CHECKING:
-    from ..compare.course import Course
-    from ..compare.dumps import Dump, Side
+    from ..workflows.compare.dumps import ComparedDump, Side
+    from ..workflows.compare.order import OrderedRows
 
 _DEFAULT_STAGES = ("generated_code", "generated_code")
 
@@ -56,12 +56,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     wanted = _validated(args)
-    from ..compare.course import Course
-    from ..compare.dumps import Dump, stage_named
-    from ..compare.rows import Limits
+    from ..workflows.compare.dumps import ComparedDump, stage_named
+    from ..workflows.compare.order import OrderedRows
+    from ..workflows.compare.rows import Thresholds
 
     stages = [stage_named(text) for text in args.stages or _DEFAULT_STAGES]
-    dumps = [Dump.find(path) for path in (args.first, args.second or args.first)]
+    dumps = [ComparedDump.find(path) for path in (args.first, args.second or args.first)]
     if stages[0] == stages[1] and dumps[0].folder.samefile(dumps[1].folder):
         raise InputError(f"both sides are {stages[0]} of {dumps[0].folder}")
     with tempfile.TemporaryDirectory(prefix="acccheck_") as scratch:
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
             _describe(*side)
             for side in (("First: ", dumps[0], first), ("Second:", dumps[1], second))
         )
-        course = Course(first, second, Limits(args.rtol, args.atol, args.topk))
+        course = OrderedRows(first, second, Thresholds(args.rtol, args.atol, args.topk))
         if not args.graph:
             course.require_same_inputs()
         return _report(course, args.output, dumps[0].folder)
@@ -91,17 +91,17 @@ def _validated(args: argparse.Namespace) -> Globs:
         raise InputError(f"--graph: {error}") from None
 
 
-def _describe(title: str, dump: Dump, sides: Sequence[Side]) -> str:
+def _describe(title: str, dump: ComparedDump, sides: Sequence[Side]) -> str:
     facts = sides[0].environment
     made = f" (torch {facts.get('torch')}, {facts.get('gpu') or 'CPU'})" if facts else ""
     chosen = f", chosen from {dump.others + 1} runs" if dump.others else ""
     return f"{title} {sides[0].stage.stage} of {dump.folder}{made}{chosen}"
 
 
-def _report(course: Course, folder: Path | None, beside: Path) -> int:
+def _report(course: OrderedRows, folder: Path | None, beside: Path) -> int:
     from tqdm import tqdm
 
-    from ..compare import tables
+    from ..workflows.compare import tables
 
     try:
         folder = folder or new_folder(beside, f"compare_{time.strftime('%Y%m%d_%H%M%S')}")

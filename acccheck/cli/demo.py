@@ -11,7 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..errors import InputError
+from ..base.errors import InputError
 from ..report import store
 from ..report.results import Report
 

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ..errors import InputError
-from ..integrity import require_whole
-from ..report.support import PACKAGE
+from ..base.errors import InputError
+from ..base.integrity import require_whole
+from ..dumps.support import PACKAGE
 
 SCRIPT = "replay.py"
 

@@ -11,8 +11,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from ..errors import InputError
-from ..report.log import printable
+from ..base.errors import InputError
+from ..base.log import printable
 from .locate import SCRIPT, locate
 
 
@@ -30,10 +30,10 @@ def run(args: argparse.Namespace) -> int:
     if not args.seconds >= 0:
         raise InputError("--seconds takes a number that is not negative")
     folder, given = locate(args.path)
-    from ..files import write_text
-    from ..minimize import issue, job
-    from ..minimize.starts import read_case
-    from ..minimize.trials import Trials
+    from ..base.files import write_text
+    from ..workflows.minimize import issue, job
+    from ..workflows.minimize.starts import read_case
+    from ..workflows.minimize.trials import Trials
 
     case = read_case(folder, given)
     try:

@@ -9,8 +9,9 @@ import runpy
 import signal
 import sys
 
-from .. import activation, autoload
-from ..exit_status import is_error
+from .. import autoload
+from ..session import activation
+from ..session.exit_status import is_error
 
 _PR_SET_PDEATHSIG = 1
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..integrity import CHECKSUMS, SUPPORT, require_archive
+from ..base.integrity import CHECKSUMS, SUPPORT, require_archive
 from .locate import SCRIPT, locate
 
 
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     folder, snapshot = locate(args.path)
     if not (folder / SUPPORT / CHECKSUMS).exists():
         # An earlier release wrote it, and its own reader would judge damaged bytes.
-        from ..replaying import find_snapshot
+        from ..replay.kernel_replay import find_snapshot
 
         require_archive(snapshot or find_snapshot(folder))
     paths = [path.absolute() for path in (folder / SCRIPT, snapshot) if path]

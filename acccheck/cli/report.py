@@ -13,16 +13,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
-from ..files import write_text
+from ..base.errors import InputError
+from ..base.files import write_text
+from ..base.log import printable
+from ..base.switches import is_strict
 from ..report import merge, store
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
 from ..report.jobs import Job, group
-from ..report.log import printable
 from ..report.nodes import as_text
 from ..report.results import Report
 from ..report.summary import summary
-from ..settings import is_strict
 
 _PAGE = "report.html"
 

@@ -15,11 +15,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .. import family
-from ..errors import InputError
+from ..base.errors import InputError
+from ..base.log import logger, printable
+from ..base.switches import interpreting
 from ..report.conclusion import Conclusion
-from ..report.log import logger, printable
-from ..settings import Settings, interpreting
+from ..session import process_tree
+from ..session.settings import Settings
 from .program import first_on_path
 
 # The program's process imports this very acccheck, wherever it is installed.
@@ -50,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
     sys.path.insert(0, first_on_path(words[0], is_module=is_module))
     _require(words[0], is_module)
     del sys.path[0]
-    relatives = family.join()
+    relatives = process_tree.join()
     try:
         program = _execute(words, is_module)
         standings = relatives.descendants()
@@ -60,7 +61,7 @@ def run(args: argparse.Namespace) -> int:
     status = whole.status(strict=strict)
     # One session that ended in the program's own process has printed its summary, and that is all.
     if [(s.pid, s.finished) for s in standings] not in ([], [(program.pid, True)]):
-        for line in family.closing_lines(standings):
+        for line in process_tree.closing_lines(standings):
             logger.warning(printable(line))
     if status != whole.status():
         logger.warning(whole.refusal()[0])

@@ -10,8 +10,8 @@ import argparse
 import shlex
 from pathlib import Path
 
-from ..errors import InputError
-from ..report.log import printable
+from ..base.errors import InputError
+from ..base.log import printable
 from .locate import SCRIPT, locate
 
 
@@ -26,14 +26,14 @@ def run(args: argparse.Namespace) -> int:
     folder, given = locate(args.path)
     from tqdm import tqdm
 
-    from ..dumped import KernelDump
-    from ..stages.dump import is_graph_dump
-    from ..stress import cells, driver, table
-    from ..stress.worker import SKIPPED
+    from ..dumps.loaded_dump import LoadedDump
+    from ..replay.graph_dump import is_graph_dump
+    from ..workflows.stress import cells, driver, table
+    from ..workflows.stress.worker import SKIPPED
 
     if is_graph_dump(folder):
         raise InputError(f"{folder} holds a graph, and stress runs one kernel")
-    dumped = KernelDump.read(folder, given)
+    dumped = LoadedDump.read(folder, given)
     total = len(cells.cells_of(dumped))
     results = dict(tqdm(driver.stress(dumped, args.seed), total=total, disable=None, leave=False))
     sizes = "".join(f", {symbol} = {size}" for symbol, size in dumped.sizes.items())

@@ -10,14 +10,14 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from .. import files
 from ..api import block_settings
-from ..errors import InputError
-from ..settings import interpreting
-from ..sweep import driver, state, tables
-from ..sweep.batches import batched
-from ..sweep.cells import DEFAULT_DTYPES, DTYPES, LAYOUTS, Cell, Outcome, Status
-from ..sweep.worker import Target
+from ..base import files
+from ..base.errors import InputError
+from ..base.switches import interpreting
+from ..workflows.sweep import driver, state, tables
+from ..workflows.sweep.batches import batched
+from ..workflows.sweep.cells import DEFAULT_DTYPES, DTYPES, LAYOUTS, Cell, CellResult, Status
+from ..workflows.sweep.worker import Target
 
 _STATE, _TABLE, _CSV = "state.jsonl", "table.txt", "results.csv"
 
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..sweep import machine, selection
+    from ..workflows.sweep import machine, selection
 
     if args.list:
         print(_listing())
@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     return exit_status([progress.outcomes.get(cell) for cell in cells])
 
 
-def exit_status(outcomes: Sequence[Outcome | None]) -> int:
+def exit_status(outcomes: Sequence[CellResult | None]) -> int:
     """1 for a mismatch; 2 if a cell was not run or broke, or none was checked; else 0."""
     statuses = {outcome and outcome.status for outcome in outcomes}
     if Status.FAIL in statuses:
@@ -91,7 +91,7 @@ def _sweep(
     todo = [cell for cell in cells if cell not in done]
     with tqdm(total=len(cells), initial=len(cells) - len(todo), unit="cell", smoothing=0) as bar:
 
-        def record(outcomes: Mapping[Cell, Outcome]) -> None:
+        def record(outcomes: Mapping[Cell, CellResult]) -> None:
             progress.record(outcomes)
             for cell, outcome in outcomes.items():
                 if not outcome.status.clean:
@@ -101,7 +101,9 @@ def _sweep(
         driver.sweep(batched(todo, args.batch), target, folder, args.jobs, record)
 
 
-def _write(cells: list[Cell], outcomes: Mapping[Cell, Outcome], folder: Path, heading: str) -> None:
+def _write(
+    cells: list[Cell], outcomes: Mapping[Cell, CellResult], folder: Path, heading: str
+) -> None:
     files.write_text(folder / _TABLE, f"{heading}\n\n{tables.as_table(cells, outcomes)}")
     files.write_text(folder / _CSV, tables.as_csv(cells, outcomes))
     print(f"{heading}\n\n{tables.as_table(cells, outcomes, findings_only=True)}")
@@ -124,7 +126,7 @@ def _exclusive(folder: Path) -> Iterator[None]:
 
 
 def _listing() -> str:
-    from ..sweep.catalogue import FAMILIES
+    from ..workflows.sweep.catalogue import FAMILIES
 
     groups = {**FAMILIES, "--dtypes": DTYPES, "--layouts": LAYOUTS}
     lines = (f"{name}: {' '.join(members)}" for name, members in groups.items())

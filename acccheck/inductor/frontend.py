@@ -1,10 +1,10 @@
-"""Dynamo, as `acccheck.check` needs it: switched off, by itself, and with nothing kept quiet."""
+"""What the workflows need of Dynamo and Inductor, beyond `torch.compile` itself."""
 
 from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +21,18 @@ def is_compiled(model: Any) -> bool:
         return isinstance(model, OptimizedModule)
     disabled = getattr(model, "_torchdynamo_disable", False)
     return hasattr(model, "_torchdynamo_orig_callable") and not disabled
+
+
+def register_prims() -> None:
+    """Makes `torch.ops.prims` hold the ops that only Inductor defines."""
+    import torch._inductor.inductor_prims  # noqa: F401
+
+
+def wrapper_sources(compiled: Callable[..., Any], *args: Any) -> list[str]:
+    """Calls a compiled function, and returns the text of the wrappers that the call generated."""
+    from torch._inductor.utils import run_and_get_code
+
+    return run_and_get_code(compiled, *args)[1]  # type: ignore[no-any-return]
 
 
 def uncompiled() -> contextlib.AbstractContextManager[object]:

@@ -43,3 +43,9 @@ def _is_plain(value: Any) -> bool:
     if isinstance(value, float):
         return math.isfinite(value)
     return value is None or type(value) in (bool, int, str)
+
+
+def has_python_wrapper(patches: dict[str, Any]) -> bool:
+    """Whether a graph that is compiled with these settings gets the wrapper that we can check."""
+    with config.patch(patches):
+        return not (config.cpp_wrapper or config.fx_wrapper)

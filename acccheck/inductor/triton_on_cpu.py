@@ -24,8 +24,9 @@ from triton.compiler.compiler import make_backend
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction, KernelInterface
 
-from .. import interpreter, kernels
-from ..patching import Patch, PatchSet
+from .. import interpreter
+from ..base.patching import Patch, PatchSet
+from ..replay import launcher
 
 _Function = Callable[..., Any]
 
@@ -73,7 +74,7 @@ class _Driver:
         return lambda call, quantiles=None, **_: [0.0] * len(quantiles) if quantiles else 0.0
 
 
-class _Compiler:
+class _NullBackend:
     """Compiles nothing. Inductor asks it which of a launch's keywords are compiler options."""
 
     def __init__(self, target: Any) -> None:
@@ -122,12 +123,12 @@ def _resized(autotuner: Any, arguments: Mapping[str, Any]) -> Any:
 
 
 def _run(autotuner: Any, *args: Any, stream: Any = None, benchmark_run: bool = False) -> None:
-    kernel = kernels.Launchable(autotuner.fn, autotuner.triton_meta, autotuner.inductor_meta)
+    kernel = launcher.Launchable(autotuner.fn, autotuner.triton_meta, autotuner.inductor_meta)
     chosen = autotuner.configs[0]
     if _has_free_blocks(autotuner):
         chosen = _resized(autotuner, kernel.bind(args, chosen.kwargs))
     autotuner.configs = [chosen]
-    kernel.interpret(args, kernels.config_as_data(chosen))
+    kernel.interpret(args, launcher.config_as_data(chosen))
 
 
 def _first_template(select: _Function) -> _Function:
@@ -202,7 +203,7 @@ def install() -> None:
         config._config[name].default = value  # An assignment may hold for this thread alone.
         setattr(config, name, value)
     # With a "cpu" backend, torch takes Triton to be usable.
-    backends["cpu"] = Backend(_Compiler, _Driver)
+    backends["cpu"] = Backend(_NullBackend, _Driver)
     triton.runtime.driver.set_active(_Driver())
     torch.utils._triton.has_triton.cache_clear()
     # Dynamo and Inductor know a user's kernel by this class.

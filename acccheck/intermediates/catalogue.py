@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from .. import plan
-from ..errors import InputError
-from ..files import write_text
+from ..base.errors import InputError
+from ..base.files import write_text
 
 FORMAT = 1
 FILE = "values.json"
@@ -22,7 +22,7 @@ RANDOM = "depends on random numbers"
 
 
 @dataclass(frozen=True)
-class Value:
+class ValueEntry:
     name: str  # the node of the stage's own graph, or the label of an input or output
     role: str
     node: str = ""  # of Dynamo's graph
@@ -53,7 +53,7 @@ class Node:
 @dataclass(frozen=True)
 class StageValues:
     stage: str
-    values: tuple[Value, ...] = ()  # forward, then backward, each in order
+    values: tuple[ValueEntry, ...] = ()  # forward, then backward, each in order
     missing: str = ""  # why it has none, or lacks some
 
 

@@ -7,10 +7,10 @@ import functools
 import weakref
 from pathlib import Path
 
-from ..report.log import logger, printable
-from ..session import Session, environment
-from ..stages.checker import GraphChecker
-from ..stages.stage import REBUILT
+from ..base.log import logger, printable
+from ..graph_check.checker import GraphChecker
+from ..graphs.stage import REBUILT
+from ..session.state import Session, environment
 from .observer import Observer
 from .recording import Recording
 from .store import FULL, Allowance, Store

@@ -16,16 +16,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from ..base.sources import shorten
 from ..plan import Op
-from ..report.sources import shorten
-from ..stages.trace import Step, Trace, leaves
-from .catalogue import RESULT, Value
+from ..trace.graph_trace import Trace, TraceStep, leaves
+from .catalogue import RESULT, ValueEntry
 from .provenance import is_view, named_results
 from .store import Store
 
 if TYPE_CHECKING:
-    from ..runtime.evidence import Evidence
-    from ..runtime.schedule import Schedule
+    from ..kernel_check.checked_launch import CheckedLaunch
+    from ..kernel_check.schedule import LaunchSchedule
 
 aten = torch.ops.aten
 
@@ -38,8 +38,8 @@ _Place = tuple[str, str]  # a node's name, and the user's line
 
 
 @dataclass(frozen=True)
-class _Output:
-    value: Value
+class _StoredValue:
+    value: ValueEntry
     place: _Place  # of the node that made it
     item: int = 0  # of that node's results
     writes: int = 0  # to its memory since then
@@ -50,12 +50,14 @@ class Launches:
 
     def __init__(self, store: Store, *, backward: bool) -> None:
         self._store, self._backward = store, backward
-        self._outputs: list[_Output] = []
+        self._outputs: list[_StoredValue] = []
         self._kernels: dict[_Place, str] = {}  # for every node of the plan, a kernel that has it
         self._sources: dict[str, str] = {}
         self._schedules: set[int] = set()
 
-    def add(self, schedule: Schedule, evidence: Evidence, wrong: Iterable[int] | None) -> None:
+    def add(
+        self, schedule: LaunchSchedule, evidence: CheckedLaunch, wrong: Iterable[int] | None
+    ) -> None:
         """`wrong` has the outputs that failed; it is None if the launch was not judged."""
         self._learn(schedule)
         part = evidence.check.unit.slice
@@ -64,19 +66,21 @@ class Launches:
             # What `empty` leaves in an output may be our own poison.
             if name in ops and not any("empty" in op.target for op in part.ancestors(name)):
                 op = ops[name]
-                value = Value(name, RESULT, name, op.target, shorten(op.source), self._backward)
+                value = ValueEntry(
+                    name, RESULT, name, op.target, shorten(op.source), self._backward
+                )
                 value = dataclasses.replace(
                     value,
-                    kernel=evidence.check.accused.name,
+                    kernel=evidence.check.blamed_site.name,
                     passed=None if wrong is None else index not in wrong,
                 )
                 self._outputs.append(self._output(op, ops, self._store.put(value, tensor)))
 
-    def unplaced(self) -> list[Value]:
+    def unplaced(self) -> list[ValueEntry]:
         """For want of a trace, each output counts as a node of its own."""
         return [output.value for output in self._outputs]
 
-    def placed(self, trace: Trace, values: Mapping[str, Value]) -> list[Value]:
+    def placed(self, trace: Trace, values: Mapping[str, ValueEntry]) -> list[ValueEntry]:
         """These values of the post-grad trace, each with its tensor if that was in memory."""
         runs = _runs(step for step in trace.steps if step.origin.backward == self._backward)
         renamed = _renamed(self._kernels, runs)
@@ -89,27 +93,27 @@ class Launches:
                     found[name] = dataclasses.replace(values[name], missing=why)
         return [found[name] for name in values]
 
-    def _learn(self, schedule: Schedule) -> None:
+    def _learn(self, schedule: LaunchSchedule) -> None:
         if id(schedule) not in self._schedules:
             self._schedules.add(id(schedule))
             for check in schedule.checks:
                 for op in check.unit.slice.ops:
                     self._sources[op.name] = shorten(op.source)
-                    self._kernels.setdefault((op.name, shorten(op.source)), check.accused.name)
+                    self._kernels.setdefault((op.name, shorten(op.source)), check.blamed_site.name)
 
-    def _output(self, op: Op, ops: Mapping[str, Op], value: Value) -> _Output:
+    def _output(self, op: Op, ops: Mapping[str, Op], value: ValueEntry) -> _StoredValue:
         if op.target == str(aten.copy_.default) and (source := _OVERWRITING.match(op.call)):
             op = ops.get(source[1], op)
         if mutated := _MUTATED.fullmatch(op.name):
             place = mutated[1], self._sources.get(mutated[1], "")
-            return _Output(value, place, writes=int(mutated[2]))
+            return _StoredValue(value, place, writes=int(mutated[2]))
         if item := _ITEM.fullmatch(op.call):
-            return _Output(value, (item[1], self._sources.get(item[1], "")), int(item[2]))
-        return _Output(value, (op.name, shorten(op.source)))
+            return _StoredValue(value, (item[1], self._sources.get(item[1], "")), int(item[2]))
+        return _StoredValue(value, (op.name, shorten(op.source)))
 
     def _named(
-        self, trace: Trace, runs: Mapping[_Place, list[Step]], renamed: Mapping[_Place, _Place]
-    ) -> Iterator[tuple[str, Value]]:
+        self, trace: Trace, runs: Mapping[_Place, list[TraceStep]], renamed: Mapping[_Place, _Place]
+    ) -> Iterator[tuple[str, ValueEntry]]:
         """Each output under its name in the trace. The body of a loop runs many times."""
         turns: Counter[tuple[_Place, int, int]] = Counter()
         for output in self._outputs:
@@ -124,10 +128,10 @@ class Launches:
                     yield name, output.value
 
     def _read(
-        self, trace: Trace, launched: Mapping[str, Value], wanted: Mapping[str, Value]
-    ) -> Iterator[tuple[str, Value]]:
+        self, trace: Trace, launched: Mapping[str, ValueEntry], wanted: Mapping[str, ValueEntry]
+    ) -> Iterator[tuple[str, ValueEntry]]:
         # For each value that is in memory: the output that holds it, and the views that lead there.
-        held: dict[str, tuple[Value, tuple[tuple[Step, int], ...]]] = {}
+        held: dict[str, tuple[ValueEntry, tuple[tuple[TraceStep, int], ...]]] = {}
         for step in trace.steps:
             if changed := {trace.memory[name] for name in step.writes}:
                 held = {k: v for k, v in held.items() if trace.memory[k] not in changed}
@@ -145,7 +149,7 @@ class Launches:
                 if name in held and name in wanted:
                     yield name, self._viewed(wanted[name], *held[name])
 
-    def _joined(self, step: Step, pieces: list[Value]) -> Value:
+    def _joined(self, step: TraceStep, pieces: list[ValueEntry]) -> ValueEntry:
         """Launches write the pieces of a concatenation side by side, and none makes the whole."""
         if lacking := next((piece for piece in pieces if not piece.file), None):
             return lacking
@@ -153,7 +157,9 @@ class Launches:
         last = min(reversed(pieces), key=lambda piece: bool(piece.passed))
         return self._store.put(last, whole)
 
-    def _viewed(self, value: Value, output: Value, views: tuple[tuple[Step, int], ...]) -> Value:
+    def _viewed(
+        self, value: ValueEntry, output: ValueEntry, views: tuple[tuple[TraceStep, int], ...]
+    ) -> ValueEntry:
         value = dataclasses.replace(value, kernel=output.kernel, passed=output.passed)
         if not (views and output.file):
             stored = {key: getattr(output, key) for key in ("shape", "dtype", "file", "missing")}
@@ -167,13 +173,13 @@ class Launches:
         return self._store.put(value, tensor)
 
 
-def _place(step: Step) -> _Place:
+def _place(step: TraceStep) -> _Place:
     return step.node, step.origin.source or ""
 
 
-def _runs(steps: Iterable[Step]) -> dict[_Place, list[Step]]:
+def _runs(steps: Iterable[TraceStep]) -> dict[_Place, list[TraceStep]]:
     """For each node, the last step of each time that it ran."""
-    runs: defaultdict[_Place, list[Step]] = defaultdict(list)
+    runs: defaultdict[_Place, list[TraceStep]] = defaultdict(list)
     previous = "", ""
     for step in steps:
         if _place(step) == previous and runs[previous]:
@@ -223,17 +229,17 @@ def _after_writes(trace: Trace, name: str, count: int) -> str | None:
     return name if count <= len(writers) else None
 
 
-def _follows_elements(step: Step) -> bool:
+def _follows_elements(step: TraceStep) -> bool:
     """A view whose value does not depend on how its base lies in memory."""
     return is_view(step) and len(step.uses) == 1 and "strided" not in str(step.op)
 
 
-def _view(step: Step, base: Tensor) -> list[Tensor]:
+def _view(step: TraceStep, base: Tensor) -> list[Tensor]:
     op = aten.reshape.default if step.op in _RESHAPES else step.op
     return leaves(op(base, *step.args[1:], **step.kwargs))
 
 
-def _why_absent(step: Step, kernel: str | None) -> str:
+def _why_absent(step: TraceStep, kernel: str | None) -> str:
     if is_view(step):
         return "a view of a value that no launch wrote"
     return f"fused into {kernel}" if kernel else "no checked launch wrote it"

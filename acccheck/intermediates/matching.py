@@ -6,16 +6,18 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from .catalogue import INNER, INPUT, OUTPUT, RESULT, Value
+from .catalogue import INNER, INPUT, OUTPUT, RESULT, ValueEntry
 
 # Two unrelated tensors of one size differ by 1.4 times either, as a norm. A guess is believed
 # only well below that.
 RELATED = 0.5
-_Group = list[tuple[int, Value]]
+_Group = list[tuple[int, ValueEntry]]
 
 
 def match(
-    first: Sequence[Value], second: Sequence[Value], renamed: Mapping[str, str] | None = None
+    first: Sequence[ValueEntry],
+    second: Sequence[ValueEntry],
+    renamed: Mapping[str, str] | None = None,
 ) -> dict[int, int]:
     """From positions in `first` to those in `second`. `renamed` translates the first's names.
 
@@ -37,7 +39,7 @@ def match(
     return pairs | {own: other for other, own in _parts_of_batches(second, first, inverse, back)}
 
 
-def is_guess(a: Value, b: Value, renamed: Mapping[str, str]) -> bool:
+def is_guess(a: ValueEntry, b: ValueEntry, renamed: Mapping[str, str]) -> bool:
     """Whether a pair may be two different things, so that only a likeness shows it to be one.
 
     A node whose op went into another's kernel or library call is left with views and casts: of
@@ -51,7 +53,7 @@ def is_slice(part: Sequence[int], whole: Sequence[int]) -> bool:
 
 
 def _groups(
-    values: Sequence[Value], renamed: Mapping[str, str]
+    values: Sequence[ValueEntry], renamed: Mapping[str, str]
 ) -> dict[tuple[bool, bool, str], _Group]:
     groups = defaultdict(list)
     for index, value in enumerate(values):
@@ -97,8 +99,8 @@ def _same_ops(ours: _Group, others: _Group) -> Iterator[tuple[int, int]]:
 
 
 def _parts_of_batches(
-    values: Sequence[Value],
-    others: Sequence[Value],
+    values: Sequence[ValueEntry],
+    others: Sequence[ValueEntry],
     pairs: Mapping[int, int],
     renamed: Mapping[str, str],
 ) -> list[tuple[int, int]]:
@@ -118,11 +120,11 @@ def _parts_of_batches(
     return found
 
 
-def _known(a: Value, b: Value) -> bool:
+def _known(a: ValueEntry, b: ValueEntry) -> bool:
     return bool(a.dtype and b.dtype)
 
 
-def _may_be_one(a: Value, b: Value) -> bool:
+def _may_be_one(a: ValueEntry, b: ValueEntry) -> bool:
     return (
         not _known(a, b)
         or math.prod(a.shape) == math.prod(b.shape)

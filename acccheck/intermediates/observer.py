@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ..memory_cap import main_device
-from ..settings import Settings
-from ..stages.backward import BackwardTap, Observed
-from ..stages.call import Call
-from ..stages.checker import GraphChecker
-from ..stages.outcome import labelled
-from ..stages.stage import Stage
+from ..base.memory_cap import main_device
+from ..graph_check.backward import BackwardTap, Observed
+from ..graph_check.checker import GraphChecker
+from ..graphs.call import GraphCall
+from ..graphs.stage import Stage
+from ..session.settings import Settings
+from ..trace.graph_outputs import labelled
 from .recording import Recording
 
 if TYPE_CHECKING:
-    from ..runtime.evidence import Evidence
-    from ..runtime.schedule import Schedule
+    from ..kernel_check.checked_launch import CheckedLaunch
+    from ..kernel_check.schedule import LaunchSchedule
 
 
 class Observer(abc.ABC):
@@ -70,23 +70,25 @@ class Observer(abc.ABC):
             self.ended(recording)
         return result
 
-    def wants(self, schedule: Schedule) -> bool:
+    def wants(self, schedule: LaunchSchedule) -> bool:
         """Whether the wrapper that is running belongs to a recorded call."""
         return self._recording(schedule) is not None
 
-    def launched(self, schedule: Schedule, evidence: Evidence, wrong: Iterable[int] | None) -> None:
+    def launched(
+        self, schedule: LaunchSchedule, evidence: CheckedLaunch, wrong: Iterable[int] | None
+    ) -> None:
         if recording := self._recording(schedule):
             with recording.guarded(Stage.CODE):
                 recording.launches[_is_backward(schedule)].add(schedule, evidence, wrong)
 
-    def build(self, checker: GraphChecker, call: Call, stage: Stage) -> Callable[..., Any]:
+    def build(self, checker: GraphChecker, call: GraphCall, stage: Stage) -> Callable[..., Any]:
         """The forward and the backward pass share a build, as do calls with like inputs."""
         key = checker, stage, tuple(map(_form, call.arguments.values()))
         if key not in self._built:
             self._built[key] = checker.compiler.build(call, stage).function
         return self._built[key]
 
-    def _recording(self, schedule: Schedule) -> Recording | None:
+    def _recording(self, schedule: LaunchSchedule) -> Recording | None:
         if not _is_backward(schedule):
             return getattr(self._thread, "recording", None)
         node = torch._C._current_autograd_node()
@@ -101,7 +103,7 @@ class Observer(abc.ABC):
             self.ended(recording)
 
 
-def _is_backward(schedule: Schedule) -> bool:
+def _is_backward(schedule: LaunchSchedule) -> bool:
     return schedule.graph.startswith("backward")
 
 

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..stages import outcome
-from ..stages.trace import Origin, Step, Trace, is_uninitialized
-from .catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, Value
+from ..trace import graph_outputs
+from ..trace.graph_trace import Origin, Trace, TraceStep, is_uninitialized
+from .catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, ValueEntry
 from .store import Store
 
 _TANGENT = "tangent_"
@@ -22,27 +22,27 @@ _SUMS = ("aten::add", "aten::add_")
 _COPIES = ("aten::clone", "aten::_to_copy", "prims::convert_element_type", "aten::constant_pad_nd")
 
 
-def is_view(step: Step) -> bool:
+def is_view(step: TraceStep) -> bool:
     return bool(step.op.is_view) or step.op is torch.ops.aten._unsafe_view.default
 
 
-def named_results(step: Step) -> list[tuple[int, str]]:
+def named_results(step: TraceStep) -> list[tuple[int, str]]:
     return [(index, name) for index, name in enumerate(step.results) if name]
 
 
 def seen_labels(trace: Trace, *, backward: bool) -> list[str]:
     """What the caller sees of the pass: its gradients, or its outputs and the inputs it changed."""
     if backward:
-        return [label for label in trace.outputs if label.startswith(outcome.GRADIENT)]
+        return [label for label in trace.outputs if label.startswith(graph_outputs.GRADIENT)]
     return [
         label
         for label, name in trace.outputs.items()
-        if label.startswith(outcome.OUTPUT)
-        or (label.startswith(outcome.INPUT) and _is_written(trace, name))
+        if label.startswith(graph_outputs.OUTPUT)
+        or (label.startswith(graph_outputs.INPUT) and _is_written(trace, name))
     ]
 
 
-def describe(trace: Trace, *, backward: bool) -> dict[str, Value]:
+def describe(trace: Trace, *, backward: bool) -> dict[str, ValueEntry]:
     """The values of one pass, in order, by their names in the trace. None has a tensor yet."""
     needed = trace.only(seen_labels(trace, backward=backward))
     steps = _with_sums_apart(_from_tangents(needed)) if backward else needed.steps
@@ -70,8 +70,8 @@ def describe(trace: Trace, *, backward: bool) -> dict[str, Value]:
 
 
 def evaluate(
-    trace: Trace, arguments: Mapping[str, Any], values: Mapping[str, Value], store: Store
-) -> list[Value]:
+    trace: Trace, arguments: Mapping[str, Any], values: Mapping[str, ValueEntry], store: Store
+) -> list[ValueEntry]:
     """Runs the trace, and stores these of its values as they are made."""
     stored = {
         name: store.put(values[name], tensor)
@@ -82,18 +82,23 @@ def evaluate(
     return [stored.get(k, value) for k, value in values.items() if k in stored or value.random]
 
 
-def inputs_of(arguments: Mapping[str, Any], store: Store, *, backward: bool) -> list[Value]:
+def inputs_of(arguments: Mapping[str, Any], store: Store, *, backward: bool) -> list[ValueEntry]:
     return [
-        store.put(Value(name, INPUT, backward=backward), tensor)
+        store.put(ValueEntry(name, INPUT, backward=backward), tensor)
         for name, tensor in arguments.items()
         if isinstance(tensor, Tensor) and name.startswith(_TANGENT) == backward
     ]
 
 
-def outputs_of(tensors: Mapping[str, Tensor], random: Collection[str], store: Store) -> list[Value]:
+def outputs_of(
+    tensors: Mapping[str, Tensor], random: Collection[str], store: Store
+) -> list[ValueEntry]:
     return [
         store.put(
-            Value(k, OUTPUT, backward=k.startswith(outcome.GRADIENT), random=k in random), tensor
+            ValueEntry(
+                k, OUTPUT, backward=k.startswith(graph_outputs.GRADIENT), random=k in random
+            ),
+            tensor,
         )
         for k, tensor in tensors.items()
     ]
@@ -103,8 +108,8 @@ def _is_written(trace: Trace, name: str) -> bool:
     return any(trace.memory[name] == trace.memory[other] for other in trace.written)
 
 
-def _value(step: Step, index: int, users: set[str], backward: bool) -> Value:
-    value = Value(
+def _value(step: TraceStep, index: int, users: set[str], backward: bool) -> ValueEntry:
+    value = ValueEntry(
         step.node if len(step.results) == 1 else f"{step.node}[{index}]",
         RESULT if users else INNER,
         step.origin.node,
@@ -117,7 +122,7 @@ def _value(step: Step, index: int, users: set[str], backward: bool) -> Value:
     return dataclasses.replace(value, random=True, missing=RANDOM) if step.random else value
 
 
-def _from_tangents(trace: Trace) -> tuple[Step, ...]:
+def _from_tangents(trace: Trace) -> tuple[TraceStep, ...]:
     """The steps that compute gradients. What else a backward pass computes, and where, varies."""
     reached = {trace.memory[name] for name in trace.inputs if name.startswith(_TANGENT)}
     steps = []
@@ -128,7 +133,7 @@ def _from_tangents(trace: Trace) -> tuple[Step, ...]:
     return tuple(steps)
 
 
-def _with_sums_apart(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+def _with_sums_apart(steps: tuple[TraceStep, ...]) -> tuple[TraceStep, ...]:
     """Autograd adds up the gradients of a tensor, and each stage books that to another node.
 
     Here it goes to the node that made the later term, as a sum apart from that node's own results.

@@ -11,21 +11,21 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from ..guard import swallowed
-from ..skips import Reason, Skip
-from ..stages.call import Call
-from ..stages.checker import GraphChecker
-from ..stages.interpreter import ORIGIN
-from ..stages.isolation import isolated
-from ..stages.outcome import GRADIENT, INPUT, Outcome
-from ..stages.recorder import Run
-from ..stages.stage import REBUILT, Stage
+from ..base.guard import swallowed
+from ..base.isolation import isolated
+from ..base.skips import Reason, Skip
+from ..graph_check.checker import GraphChecker
+from ..graphs.call import GraphCall
+from ..graphs.interpreter import ORIGIN
+from ..graphs.stage import REBUILT, Stage
+from ..trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
+from ..trace.graph_recorder import Run
 from . import provenance
-from .catalogue import Catalogue, Node, StageValues, Value
+from .catalogue import Catalogue, Node, StageValues, ValueEntry
 from .launches import Launches
 from .store import Store
 
-Builder = Callable[[Call, Stage], Callable[..., Any]]
+Builder = Callable[[GraphCall, Stage], Callable[..., Any]]
 
 
 class Recording:
@@ -38,13 +38,15 @@ class Recording:
         self.checker, self.store, self._build = checker, store, build
         self.launches = {way: Launches(store, backward=way) for way in (False, True)}
         # For each pass that was recorded, the call and its eager run.
-        self.eager: dict[bool, tuple[Call, Run]] = {}
-        self._values: dict[Stage, list[Value]] = {s: [] for s in (Stage.EAGER, *stages, Stage.CODE)}
+        self.eager: dict[bool, tuple[GraphCall, Run]] = {}
+        self._values: dict[Stage, list[ValueEntry]] = {
+            s: [] for s in (Stage.EAGER, *stages, Stage.CODE)
+        }
         self._missing: dict[Stage, str] = {}
 
     def before(self, inputs: Mapping[str, Any], max_bytes: int, *, custom_ops: bool) -> None:
         with self.guarded(*self._values):
-            call = Call.capture(inputs, max_bytes, whole=self.checker.graph.reads_beyond_views)
+            call = GraphCall.capture(inputs, max_bytes, whole=self.checker.graph.reads_beyond_views)
             call = dataclasses.replace(call, custom_ops=custom_ops)
             self._keep_inputs(call, backward=False)
             run = isolated(lambda: self._run(call, Stage.EAGER), call.devices)
@@ -54,7 +56,9 @@ class Recording:
     def after(self, values: Mapping[str, Any]) -> None:
         devices = {value.device for value in values.values() if isinstance(value, Tensor)}
         with self.guarded(Stage.CODE):
-            isolated(lambda: self._keep_pass(Outcome.of(values).values, backward=False), devices)
+            isolated(
+                lambda: self._keep_pass(GraphOutputs.of(values).values, backward=False), devices
+            )
 
     def after_backward(self, tangents: dict[str, Tensor], found: Mapping[str, Any]) -> None:
         gradients = {label: value for label, value in found.items() if value is not None}
@@ -87,13 +91,13 @@ class Recording:
             for stage in stages:
                 self._missing.setdefault(stage, reason)
 
-    def _run(self, call: Call, stage: Stage) -> Run:
+    def _run(self, call: GraphCall, stage: Stage) -> Run:
         run = call.run(self._build(call, stage))
         if run.error:
             raise Skip(Reason.NO_REFERENCE, run.error)
         return run
 
-    def _keep_inputs(self, call: Call, *, backward: bool) -> None:
+    def _keep_inputs(self, call: GraphCall, *, backward: bool) -> None:
         inputs = isolated(
             lambda: provenance.inputs_of(call.values, self.store, backward=backward), call.devices
         )
@@ -143,7 +147,7 @@ def _nodes(module: fx.GraphModule) -> Iterator[Node]:
 
 def stage_values(
     run: Run, arguments: Mapping[str, Any], labels: Sequence[str], store: Store
-) -> list[Value]:
+) -> list[ValueEntry]:
     """Those of the pass that gives these labels."""
     backward = any(label.startswith(GRADIENT) for label in labels)
     with torch.no_grad():

@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..errors import InputError
-from ..files import atomic
-from ..integrity import require_archive
-from .catalogue import Value
+from ..base.errors import InputError
+from ..base.files import atomic
+from ..base.integrity import require_archive
+from .catalogue import ValueEntry
 
 FOLDER = "tensors"
 FULL = "not saved: ACCCHECK_MAX_DISK is used up"
@@ -37,7 +37,7 @@ class Store:
         self._folder, self._reserve = folder / FOLDER, reserve
         self._checked: set[Path] = set()
 
-    def put(self, value: Value, tensor: Tensor) -> Value:
+    def put(self, value: ValueEntry, tensor: Tensor) -> ValueEntry:
         """The value with its form, and with its file or the reason why it has none."""
         dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
         dtype = str(dense.dtype).removeprefix("torch.")
@@ -54,7 +54,7 @@ class Store:
                 torch.save(own, file)
         return dataclasses.replace(value, file=path.name, missing="")
 
-    def get(self, value: Value) -> Tensor:
+    def get(self, value: ValueEntry) -> Tensor:
         """Mapped, so that only the pages in use take memory."""
         path = self._folder / Path(value.file).name
         try:

@@ -45,14 +45,14 @@ class Handle(stock.TensorHandle):
         self.attr: dict[str, Any] = {}
 
 
-class _Program(threading.local):
+class _ProgramState(threading.local):
     index = (0, 0, 0)
     grid = (1, 1, 1)
     # Shared by programs that run side by side, and set when one of them fails.
     failure: threading.Event | None = None
 
 
-program = _Program()
+program = _ProgramState()
 
 
 def numbers(handle: Any) -> np.ndarray:

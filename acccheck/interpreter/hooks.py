@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import _normalize_ty
 
-from ..patching import Patch, PatchSet
+from ..base.patching import Patch, PatchSet
 from .builder import numpy_dtype
 from .language import interpreted
 from .programs import launch

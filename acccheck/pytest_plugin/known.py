@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from ..report.results import Failure
+from ..report.records import Failure
 
 
 @dataclass(frozen=True)

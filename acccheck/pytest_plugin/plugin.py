@@ -11,12 +11,13 @@ from typing import Any
 import pytest
 
 from ..api import block_settings
-from ..errors import SettingError
+from ..base.errors import SettingError
+from ..base.log import printable
 from ..report import merge, store
 from ..report.conclusion import Conclusion, Gap
 from ..report.coverage import Coverage
-from ..report.log import printable
-from ..report.results import Failure, Report
+from ..report.records import Failure
+from ..report.results import Report
 from ..report.summary import summary
 from .known import KnownFailures
 from .watch import Watch

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import sys
 
-from .. import activation, autoload
-from ..report.results import Failure, GraphRecord, KernelRecord, Report, undecided_entry
-from ..settings import Settings
+from .. import autoload
+from ..report.records import Failure, GraphRecord, KernelRecord, undecided_entry
+from ..report.results import Report
+from ..session import activation
+from ..session.settings import Settings
 
 
 class Watch:

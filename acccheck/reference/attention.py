@@ -125,7 +125,7 @@ def flex_attention_backward(
 
 
 @dataclass(frozen=True)
-class _Rows:
+class _QueryRows:
     """A run of query rows, with the (batch, head, query, key) positions of its scores."""
 
     start: int
@@ -212,14 +212,14 @@ def clamp_indices(indices: Sequence[Any], shape: Sequence[int]) -> list[Any]:
     ]
 
 
-def _steps(query: Tensor, key: Tensor) -> Iterator[_Rows]:
+def _steps(query: Tensor, key: Tensor) -> Iterator[_QueryRows]:
     batch, heads, length, _ = query.shape
     step = max(1, _SCORES_PER_STEP // max(1, batch * heads * key.size(2)))
     for start in range(0, length, step):
         stop = min(start + step, length)
         spans = ((0, batch), (0, heads), (start, stop), (0, key.size(2)))
         positions = [torch.arange(*span, dtype=torch.int32, device=query.device) for span in spans]
-        yield _Rows(start, stop, tuple(positions))
+        yield _QueryRows(start, stop, tuple(positions))
 
 
 def _per_query_head(tensor: Tensor, query: Tensor) -> Tensor:

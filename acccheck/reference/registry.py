@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from ..skips import Reason, Skip
+from ..base.skips import Reason, Skip
 
 _references: dict[str, Callable[..., object]] = {}
 

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import verdict
-from ..verdict.positions import ByPosition
+from ..trace.positions import ByPosition
 
 CPP = "cpp"
 TRITON = "triton"

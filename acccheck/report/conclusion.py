@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..skips import UNCOUNTED, UNSEEN, is_chosen, is_undecided, remedy
-from .results import GraphRecord, Report, Tally
+from ..base.skips import UNCOUNTED, UNSEEN, is_chosen, is_undecided, remedy
+from .records import GraphRecord, RunRecords, Tally
 
 FAILED, UNDECIDED, UNCHECKED = "failed", "undecided", "unchecked"
 PARTIAL, VERIFIED = "partial", "verified"
@@ -50,7 +50,7 @@ class Conclusion:
     gaps: tuple[Gap, ...] = ()
 
     @classmethod
-    def of(cls, report: Report, more_gaps: Iterable[Gap] = ()) -> Conclusion:
+    def of(cls, report: RunRecords, more_gaps: Iterable[Gap] = ()) -> Conclusion:
         """`more_gaps` are those that the report cannot know of, such as ranks that wrote none."""
         records = (*report.kernels, *report.graphs)
         gaps = (*more_gaps, *_unfinished(report), *_kernel_gaps(report), *graph_gaps(report))
@@ -92,12 +92,12 @@ class Conclusion:
         return [headline, *(f"  missing: {text}" for text in self.missing)]
 
 
-def _unfinished(report: Report) -> Iterator[Gap]:
+def _unfinished(report: RunRecords) -> Iterator[Gap]:
     if not report.finished:
         yield Gap(_OLDER_REPORT if report.finished is None else _UNFINISHED)
 
 
-def _kernel_gaps(report: Report) -> Iterator[Gap]:
+def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
     """Library calls are not generated code. The whole-graph check covers how they are called."""
     by_reason: defaultdict[str, list[str]] = defaultdict(list)
     for kernel in report.kernels:
@@ -117,7 +117,7 @@ def _kernel_gaps(report: Report) -> Iterator[Gap]:
                 yield _gap(f"the kernels of graph {graph.name} were never checked", reason)
 
 
-def graph_gaps(report: Report) -> Iterator[Gap]:
+def graph_gaps(report: RunRecords) -> Iterator[Gap]:
     by_reason: defaultdict[str, list[str]] = defaultdict(list)
     for name, reason in compared_graphs(report):
         if reason and not is_undecided(reason):
@@ -130,7 +130,7 @@ def graph_gaps(report: Report) -> Iterator[Gap]:
         yield _gap(f"{_listed('graph', names)} never compared with eager in full", reason)
 
 
-def compared_graphs(report: Report) -> list[tuple[str, str]]:
+def compared_graphs(report: RunRecords) -> list[tuple[str, str]]:
     """Each forward and backward graph that ran, with why it was never compared in full, if so."""
     parts = [graph for graph in report.graphs if graph.compared is not None]
     found = [(_title(part), "" if part.compared else part.gap or UNSEEN) for part in parts]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..skips import STAGES_OFF, UNCOUNTED, Reason
+from ..base.skips import STAGES_OFF, UNCOUNTED, Reason
 from .conclusion import compared_graphs
 from .results import Report
 

@@ -8,10 +8,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..skips import UNSEEN
+from ..base.skips import UNSEEN
 from .conclusion import Conclusion, Gap
 from .jobs import Job
-from .results import Failure, GraphRecord, KernelRecord, Report
+from .records import Failure, GraphRecord, KernelRecord
+from .results import Report
 
 # Runs of consecutive ranks in one line of text; the reports have the rest.
 _MAX_SPANS = 12

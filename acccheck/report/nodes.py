@@ -9,8 +9,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from .log import printable
-from .results import FAIL, PASS, SKIP, NodeRecord
+from ..base.log import printable
+from .records import FAIL, PASS, SKIP, NodeRecord
 
 _HEADINGS = ("node", "op", "status", "PSNR dB", "max error", "PSNR wide", "source", "reason")
 _FIGURES = range(3, 6)  # the columns that are aligned to the right

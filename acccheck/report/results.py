@@ -1,269 +1,36 @@
-"""What a run found, as plain data. `report.json` is this, field for field."""
+"""The report that users get from `checking()` and `check`."""
 
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass, field, replace
-from itertools import zip_longest
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
 
-from ..errors import AccuracyError
-from ..settings import is_strict
-from ..skips import Reason, is_undecided
-from .log import printable
-
-# Reasons may quote an exception, whose text can differ at every launch.
-_MAX_REASONS = 20
-_OTHER_REASONS = "other reasons"
-# An undecided launch gives the size of its difference. Later ones are counted without it.
-_MAX_DIFFERENCES = 3
-PASS, FAIL, SKIP = "PASS", "FAIL", "SKIP"
-# The figures in an entry of `KernelRecord.outputs`. An extreme is None if nothing was finite.
-OUTPUT_COUNTS = ("elements", "nan", "inf", "zeros")
-OUTPUT_EXTREMES = {"min": min, "max": max, "error": max}
+from ..base.log import printable
+from ..base.switches import is_strict
+from .conclusion import Conclusion
+from .nodes import as_html, as_text
+from .records import AccuracyError, RunRecords
+from .summary import summary
 
 
-@dataclass(frozen=True)
-class Failure:
-    level: str  # kernel or graph
-    name: str  # the kernel, or the stage
-    invocation: int
-    message: str = ""  # as logged
-    id: str = ""  # the same from run to run
-    graph: str = ""
-    ops: list[str] = field(default_factory=list)
-    source: str | None = None
-    culprit: str | None = None
-    snapshot: str | None = None  # relative to report.json
-    script: str | None = None
-    mismatches: list[dict[str, Any]] = field(default_factory=list)
-    details: dict[str, Any] = field(default_factory=dict)
+class Report(RunRecords):
+    """What a run found: a record for each kernel and graph, the failures, and the conclusion.
 
-    @property
-    def stable_id(self) -> str:
-        """What tells one fault from another, in any run: a graph's name counts compilations."""
-        if self.id or self.level != "graph":
-            return self.id or self.name
-        return ":".join([self.name, *([self.culprit] if self.culprit else self.ops[:1])])
-
-
-@dataclass(kw_only=True)
-class Tally:
-    """Counts of outcomes; `ill_conditioned` is a part of `passed`, `undecided` of `skipped`."""
-
-    passed: int = 0
-    failed: int = 0
-    skipped: int = 0
-    skip_reasons: dict[str, int] = field(default_factory=dict)
-    ill_conditioned: int = 0
-    ill_conditioned_ops: list[str] = field(default_factory=list)
-
-    @property
-    def launches(self) -> int:
-        return self.passed + self.failed + self.skipped
-
-    @property
-    def checked(self) -> int:
-        return self.passed + self.failed
-
-    @property
-    def undecided(self) -> int:
-        """How many differ from eager, and could not be judged."""
-        return sum(count for reason, count in self.skip_reasons.items() if is_undecided(reason))
-
-    @property
-    def differences(self) -> list[str]:
-        """What was said of the first few that are undecided."""
-        return [reason for reason in self.skip_reasons if is_undecided(reason)]
-
-    def add(self, other: Tally) -> None:
-        self.passed += other.passed
-        self.failed += other.failed
-        self.skipped += other.skipped
-        self.ill_conditioned += other.ill_conditioned
-        for reason, count in other.skip_reasons.items():
-            self.skip_reasons[reason] = self.skip_reasons.get(reason, 0) + count
-        self.ill_conditioned_ops += [
-            op for op in other.ill_conditioned_ops if op not in self.ill_conditioned_ops
-        ]
-
-    def count_pass(self, ill_conditioned_op: str | None = None) -> None:
-        self.passed += 1
-        if ill_conditioned_op:
-            self.ill_conditioned += 1
-            if ill_conditioned_op not in self.ill_conditioned_ops:
-                self.ill_conditioned_ops.append(ill_conditioned_op)
-
-    def count_skip(self, reason: str, times: int = 1) -> bool:
-        """Returns whether the reason is new."""
-        if reason not in self.skip_reasons and self._is_full(reason):
-            reason = _overflow(reason)
-        new = reason not in self.skip_reasons
-        self.skipped += times
-        self.skip_reasons[reason] = self.skip_reasons.get(reason, 0) + times
-        return new
-
-    def take_back(self, skip: str, ill_conditioned_op: str | None) -> None:
-        """Undoes the counting of a skip or, if there is no reason, of a pass."""
-        if not skip:
-            self.passed -= 1
-            self.ill_conditioned -= bool(ill_conditioned_op)
-            return
-        reason = skip if skip in self.skip_reasons else _overflow(skip)
-        self.skipped -= 1
-        self.skip_reasons[reason] -= 1
-        if not self.skip_reasons[reason]:
-            del self.skip_reasons[reason]
-
-    def _is_full(self, reason: str) -> bool:
-        if is_undecided(reason):
-            return len(self.differences) >= _MAX_DIFFERENCES
-        return len(self.skip_reasons) >= _MAX_REASONS
-
-
-def _overflow(reason: str) -> str:
-    return Reason.UNDECIDED.value if is_undecided(reason) else _OTHER_REASONS
-
-
-@dataclass(kw_only=True)
-class KernelRecord(Tally):
-    """The launches of one kernel of one graph."""
-
-    name: str
-    backend: str  # triton, cpp or extern
-    id: str = ""
-    graph: str = ""
-    ops: list[str] = field(default_factory=list)
-    source: str | None = None
-    folder: str | None = None  # relative to report.json, once dumped
-    replaced: int = 0  # launches whose outputs ACCCHECK_FALLBACK overwrote
-    judged: int = 0  # launches that reached a verdict under this kernel's name
-    measured: int = 0  # those of them that `outputs` describes; see runtime/statistics.py
-    outputs: list[dict[str, Any]] = field(default_factory=list)
-    first_nan: dict[str, Any] | None = None
-
-    def add_outputs(self, outputs: list[dict[str, Any]], launches: int = 1) -> None:
-        self.measured += launches
-        self.outputs = [_both(*pair) for pair in zip_longest(self.outputs, outputs)]
-
-
-def _both(old: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, Any]:
-    if old is None or new is None:
-        return old or new or {}
-    both = {**new, **{key: old[key] + new[key] for key in OUTPUT_COUNTS}}
-    for key, extreme in OUTPUT_EXTREMES.items():
-        both[key] = extreme((v for v in (old[key], new[key]) if v is not None), default=None)
-    return both
-
-
-@dataclass(kw_only=True)
-class GraphRecord(Tally):
-    """One graph: the counts are of whole-graph checks, the notes say what limits its coverage.
-
-    Dynamo's graph (`forward#0/0`) has the counts. Each wrapper that Inductor generated from it
-    (`forward-<hash>`, `backward-<hash>`) has a record too, which says whether such a check has
-    covered it. A wrapper's name comes from its code, so it means the same in every process.
+    Printing it gives the summary. `raise_on_failure` turns it into an assertion.
     """
-
-    name: str
-    notes: list[str] = field(default_factory=list)
-    compared: bool | None = None  # of a wrapper: whether all its results were compared with eager
-    gap: str = ""  # why they were not
-    part_of: str = ""  # Dynamo's graph, once a whole-graph check has seen the wrapper run
-    branch_kernels: list[str] = field(default_factory=list)  # ids of those that a call may not run
-
-    def cover(self, gap: str) -> None:
-        """Takes note of one whole-graph check: why it left values out, or "" if it left none."""
-        self.compared = self.compared or not gap
-        self.gap = "" if self.compared else gap
-
-
-def undecided_entry(record: KernelRecord | GraphRecord, reason: str) -> Failure:
-    """An undecided check in the form of a failure, for those who must treat it as one."""
-    message = printable(
-        f"CHECK ACCURACY UNDECIDED! {'Kernel' if isinstance(record, KernelRecord) else 'Graph'}: "
-        f"{record.name}, which differs from eager and may be wrong: {reason}"
-    )
-    entry = Failure("graph", record.name, 0, message, record.name, record.name)
-    if isinstance(record, KernelRecord):
-        place: dict[str, Any] = {"id": record.id, "graph": record.graph, "source": record.source}
-        entry = replace(entry, level="kernel", ops=record.ops, **place)
-    entry.details["undecided"] = True
-    return entry
-
-
-@dataclass(kw_only=True)
-class NodeRecord:
-    """A row of `acccheck.check`: a node of a graph or, without a graph, a result of the model."""
-
-    name: str
-    status: str  # PASS, FAIL or SKIP
-    reason: str = ""
-    graph: str = ""
-    backward: bool = False
-    op: str = ""
-    source: str | None = None
-    shape: list[int] | None = None
-    dtype: str | None = None
-    psnr_db: float | None = None  # against eager
-    max_error: float | None = None  # likewise
-    wide_psnr_db: float | None = None  # against eager in the next wider type
-
-
-@dataclass
-class Report:
-    kernels: list[KernelRecord] = field(default_factory=list)  # in order of first launch
-    graphs: list[GraphRecord] = field(default_factory=list)
-    failures: list[Failure] = field(default_factory=list)
-    environment: dict[str, Any] = field(default_factory=dict)
-    rank: int | None = None
-    folder: Path | None = None  # where report.json is, once there is one
-    nodes: list[NodeRecord] = field(default_factory=list)  # of `acccheck.check`, in graph order
-    # False until the process, or the `checking()` block, ends normally. None if it is not known.
-    finished: bool | None = None
-    strict: bool | None = None  # for `raise_on_failure`; None leaves it to ACCCHECK_STRICT
-
-    @property
-    def ok(self) -> bool:
-        """Whether nothing failed or is undecided. `conclusion` tells if anything was checked."""
-        return not (self.failures or self.undecided())
 
     @property
     def conclusion(self) -> str:
         """One of `failed`, `undecided`, `unchecked`, `partial` and `verified`."""
-        from .conclusion import Conclusion
-
         return Conclusion.of(self).name
 
     @property
     def missing(self) -> list[str]:
         """What was never checked, why, and how to get it checked."""
-        from .conclusion import Conclusion
-
         return Conclusion.of(self).missing
-
-    def undecided(self) -> list[Failure]:
-        """An entry for each kernel and graph that differs from eager, and could not be judged."""
-        records: list[KernelRecord | GraphRecord] = [*self.kernels, *self.graphs]
-        return [undecided_entry(r, r.differences[0]) for r in records if r.differences]
-
-    def distinct_failures(self) -> list[Failure]:
-        """The first failure of each fault."""
-        first: dict[str, Failure] = {}
-        for failure in self.failures:
-            first.setdefault(failure.stable_id, failure)
-        return list(first.values())
-
-    def first_nan(self) -> KernelRecord | None:
-        """The kernel whose output held a NaN before any other's did."""
-        seen = [(k.first_nan["time_ns"], at) for at, k in enumerate(self.kernels) if k.first_nan]
-        return self.kernels[min(seen)[1]] if seen else None
 
     def raise_on_failure(self) -> None:
         """Raises AccuracyError if failed or undecided; when strict, unless verified."""
-        from .conclusion import Conclusion
-
         if not self.ok:
             raise AccuracyError(self.failures or self.undecided())
         # Inside a `checking()` block the question is about what has run so far.
@@ -274,22 +41,14 @@ class Report:
 
     def table(self) -> str:
         """Every row of `nodes`. Printing the report shows a screenful of them."""
-        from .nodes import as_text
-
         return "\n".join(as_text(self.nodes))
 
     def __str__(self) -> str:
-        from .nodes import as_text
-        from .summary import summary
-
         return "\n".join(
             [*(as_text(self.nodes, whole=False) if self.nodes else ()), *summary(self)]
         )
 
     def _repr_html_(self) -> str:
-        from .nodes import as_html
-        from .summary import summary
-
         return as_html(self.nodes, summary(self))
 
     __repr__ = __str__

@@ -10,18 +10,11 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar
 
-from ..errors import InputError
-from ..files import write_text
+from ..base.errors import InputError
+from ..base.files import write_text
 from .conclusion import Conclusion
-from .results import (
-    OUTPUT_COUNTS,
-    OUTPUT_EXTREMES,
-    Failure,
-    GraphRecord,
-    KernelRecord,
-    NodeRecord,
-    Report,
-)
+from .records import OUTPUT_COUNTS, OUTPUT_EXTREMES, Failure, GraphRecord, KernelRecord, NodeRecord
+from .results import Report
 
 FORMAT = 1
 FILE_NAME = "report.json"

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from ..skips import is_undecided
+from ..base.log import printable
+from ..base.skips import is_undecided
 from .conclusion import FAILED, PARTIAL, UNCHECKED, UNDECIDED, Conclusion
-from .log import printable
-from .results import Failure, GraphRecord, KernelRecord, Report, Tally
+from .records import Failure, GraphRecord, KernelRecord, RunRecords, Tally
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
 MISMATCH = "MISMATCH FOUND"
@@ -18,7 +18,7 @@ _AGREES = "Every checked launch agrees with its slice of the graph"
 _MAX_LINES = 10
 
 
-def summary(report: Report, conclusion: Conclusion | None = None) -> list[str]:
+def summary(report: RunRecords, conclusion: Conclusion | None = None) -> list[str]:
     """`conclusion` is for a caller who knows more than the report, such as of missing ranks."""
     conclusion = conclusion or Conclusion.of(report)
     generated = [kernel for kernel in report.kernels if kernel.backend != "extern"]
@@ -39,7 +39,7 @@ def summary(report: Report, conclusion: Conclusion | None = None) -> list[str]:
     return [printable(line) for line in lines]
 
 
-def findings(report: Report) -> Iterator[str]:
+def findings(report: RunRecords) -> Iterator[str]:
     """What differs from eager, without the counts, which change at every launch."""
     for failure in report.distinct_failures():
         yield _describe(failure)
@@ -62,7 +62,7 @@ def _counts(tallies: Sequence[Tally]) -> str:
     return f"{counts}, of which {unjudged} UNDECIDED" if unjudged else counts
 
 
-def _failures(report: Report) -> Iterator[str]:
+def _failures(report: RunRecords) -> Iterator[str]:
     first: dict[tuple[str, str], Failure] = {}
     for failure in report.failures:
         first.setdefault((failure.graph, failure.id or failure.name), failure)
@@ -81,7 +81,7 @@ def _describe(failure: Failure) -> str:
     return f"{what} {failure.level} {failure.name}{culprit}{where}"
 
 
-def undecided(report: Report, *, counted: bool = True) -> Iterator[str]:
+def undecided(report: RunRecords, *, counted: bool = True) -> Iterator[str]:
     for kernel in report.kernels:
         if kernel.undecided:
             where = f" at {kernel.source}" if kernel.source else ""
@@ -92,7 +92,7 @@ def undecided(report: Report, *, counted: bool = True) -> Iterator[str]:
             yield f"UNDECIDED graph {graph.name}: {graph.differences[0]}"
 
 
-def _replaced(report: Report) -> Iterator[str]:
+def _replaced(report: RunRecords) -> Iterator[str]:
     for kernel in report.kernels:
         if kernel.replaced:
             share = f"{kernel.replaced} of {kernel.launches} launches"
@@ -104,7 +104,7 @@ def skip_reasons(record: Tally) -> dict[str, int]:
     return {why: count for why, count in record.skip_reasons.items() if not is_undecided(why)}
 
 
-def _skips(report: Report) -> Iterator[str]:
+def _skips(report: RunRecords) -> Iterator[str]:
     reasons: Counter[str] = Counter()
     for kernel in report.kernels:
         reasons.update(skip_reasons(kernel))
@@ -114,7 +114,7 @@ def _skips(report: Report) -> Iterator[str]:
         yield f"skipped {count}: {reason}"
 
 
-def _ill_conditioned(report: Report) -> Iterator[str]:
+def _ill_conditioned(report: RunRecords) -> Iterator[str]:
     records: list[KernelRecord | GraphRecord] = [*report.kernels, *report.graphs]
     for record in records:
         if record.ill_conditioned:
@@ -124,7 +124,7 @@ def _ill_conditioned(report: Report) -> Iterator[str]:
             )
 
 
-def _first_nan(report: Report) -> Iterator[str]:
+def _first_nan(report: RunRecords) -> Iterator[str]:
     if kernel := report.first_nan():
         yield f"first NaN: {describe_nan(kernel)}"
 
@@ -142,13 +142,13 @@ def describe_nan(kernel: KernelRecord) -> str:
     return f"output {nan.get('output')} of {launch}, {cause}"
 
 
-def _notes(report: Report) -> Iterator[str]:
+def _notes(report: RunRecords) -> Iterator[str]:
     for graph in report.graphs:
         for note in graph.notes:
             yield f"graph {graph.name}: {note}"
 
 
-def in_words(report: Report, conclusion: Conclusion) -> str:
+def in_words(report: RunRecords, conclusion: Conclusion) -> str:
     """Scripts match the beginnings of these sentences."""
     if conclusion.name == FAILED:
         return f"{MISMATCH}: see the failures above."

@@ -4,9 +4,9 @@ The package is copied into dump folders under another name, so it imports only t
 the other modules that travel with it, and those relatively.
 """
 
+from ..trace.record import draw
 from .judge import Judge
-from .measure import psnr_db
-from .record import draw
+from .metrics import psnr_db
 from .result import Mismatch, Sample, Verdict
 
 __all__ = ["Judge", "Mismatch", "Sample", "Verdict", "draw", "psnr_db"]

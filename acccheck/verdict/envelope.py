@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import units
-from .compare import any_set, plain, same
+from ..base.comparing import any_set, plain, same
+from ..trace import eps
+from ..trace.ops import HALF_TYPES
+from ..trace.tape import Tape
 from .extremes import overflowing_replays
 from .jitter import Jitter, Signs
-from .ops import HALF_TYPES
 from .replay import FAILURES, Replay
 from .scale import Bias, may_hide_a_scale
-from .tape import Tape
 from .ties import Claim, claim_of
 
 # Pairs of samples before a failure. A flip that needs three coins to fall right is missed by 24
@@ -46,7 +46,7 @@ class Envelope:
         self.dtype, self.truth = actual.dtype, truth
         self._actual, self._eager = plain(actual), plain(eager)
         self._centre = self._widen(truth)
-        self._unit = units.unit(self.dtype) if inexact else 0.0
+        self._unit = eps.unit(self.dtype) if inexact else 0.0
         self._low = self._high = self._known(self._centre)
         self.cleared = same(self._actual, self._eager) | same(
             self._actual, self._round(self._centre)
@@ -75,9 +75,9 @@ class Envelope:
 
     def allowance(self) -> Tensor:
         low, high = (end.double() for end in self._ends())
-        radius = units.finite((high - low) / 2)
+        radius = eps.finite((high - low) / 2)
         if self.dtype in HALF_TYPES:
-            return radius + units.finite(self._centre.abs()) * (torch.finfo(self.dtype).eps / 2)
+            return radius + eps.finite(self._centre.abs()) * (torch.finfo(self.dtype).eps / 2)
         return radius
 
     def _check_range(self) -> None:
@@ -90,7 +90,7 @@ class Envelope:
         # Where eager itself is outside, the op is less accurate than assumed: go by eager's error.
         strays = ((self._eager < low) | (self._eager > high)) & self._eager.isfinite()
         reach = 2 * (self._eager - self._centre).abs()
-        self.cleared |= strays & ((self._actual - self._centre).abs() <= units.finite(reach))
+        self.cleared |= strays & ((self._actual - self._centre).abs() <= eps.finite(reach))
 
     def _ends(self) -> tuple[Tensor, Tensor]:
         width = self._high - self._low
@@ -129,7 +129,7 @@ class Envelope:
         )
 
 
-class _Gap:
+class _IndexGap:
     """Clears an index that gathers the right value, up to the rounding of the values."""
 
     def __init__(self, claim: Claim, keys: Tensor, right: Tensor) -> None:
@@ -144,11 +144,11 @@ class _Gap:
         self._low, self._high = torch.fmin(self._low, gap), torch.fmax(self._high, gap)
 
     def cleared(self) -> Tensor:
-        margin = units.finite((self._high - self._low) / 2)
+        margin = eps.finite((self._high - self._low) / 2)
         return self._valid & (self._low - margin <= 0) & (self._high + margin >= 0)
 
 
-class Trial:
+class EnvelopeSampler:
     """Samples until the suspect elements are cleared, or until more samples would not help."""
 
     def __init__(
@@ -164,7 +164,7 @@ class Trial:
         self._doubted = doubted
         integers = [at for at in doubted if not tape.values[tape.outputs[at]].continuous]
         self._claims = {at: c for at in integers if (c := claim_of(tape, at, actual[at]))}
-        self._gaps: dict[int, _Gap] = {}
+        self._gaps: dict[int, _IndexGap] = {}
         self._error: str | None = None
         self.unsampled: str | None = None  # the error, if every jittered replay raised one
         # The float64 replay can fail where eager does not, as when a size depends on rounding.
@@ -233,7 +233,7 @@ class Trial:
                     if claim.step is step and at in self._gaps:
                         self._gaps[at].add(operands[step.reads[0]], results[-1])
                     elif claim.step is step:
-                        self._gaps[at] = _Gap(claim, operands[step.reads[0]], results[-1])
+                        self._gaps[at] = _IndexGap(claim, operands[step.reads[0]], results[-1])
             if any_set(replay.alarms):
                 raise IndexError("an index is out of range")
             return replay.outputs()
@@ -267,7 +267,7 @@ class Trial:
         )
 
     def _is_far(self, at: int, far: Tensor, pairs: int) -> bool:
-        enough = _ENOUGH_IF_FAR_AND_ROUNDED if self._tape.edges else _ENOUGH_IF_FAR
+        enough = _ENOUGH_IF_FAR_AND_ROUNDED if self._tape.rounding_points else _ENOUGH_IF_FAR
         if pairs != enough or at in self._gaps:
             return False
         envelope = self.envelopes[at]

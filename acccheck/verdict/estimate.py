@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import units
-from .compare import Band, plain
-from .indices import INDEXING
-from .ops import EXACT_KINDS, SCATTERS, Kind
+from ..base.comparing import Band, plain
+from ..trace import eps
+from ..trace.indices import INDEXING
+from ..trace.ops import EXACT_KINDS, SCATTERS, OpKind
+from ..trace.rules import Carry, rule_of
+from ..trace.tape import RoundingPoint, SlotRef, Tape, TapeStep
 from .replay import Replay
-from .rules import Carry, rule_of
-from .tape import Edge, Ref, Step, Tape
 
 # Independent errors add up as squares. Three standard deviations of their sum are granted.
 _DEVIATIONS = 3
@@ -46,7 +46,7 @@ class Error(NamedTuple):
 
 
 # Where an error tensor arises: at a step, by its index, or at a rounding.
-Source = int | Edge
+Source = int | RoundingPoint
 
 
 class Estimate(Replay):
@@ -64,7 +64,7 @@ class Estimate(Replay):
         tape: Tape,
         inputs: Sequence[Any],
         wide: torch.dtype | None,
-        roundings: Collection[Edge],
+        roundings: Collection[RoundingPoint],
         muted: Collection[Source] = (),
     ) -> None:
         super().__init__(tape, inputs, wide, roundings)
@@ -76,9 +76,9 @@ class Estimate(Replay):
         self._sources: list[Source] = []
         self._may_flip: dict[Source, Tensor] = {}
         # By slot, and by edge for an operand that the current step reads rounded.
-        self._errors: dict[int | Edge, Error] = {}
-        self._strict: dict[int | Edge, Error] = {}
-        self._flipped: dict[int | Edge, Tensor] = {}
+        self._errors: dict[int | RoundingPoint, Error] = {}
+        self._strict: dict[int | RoundingPoint, Error] = {}
+        self._flipped: dict[int | RoundingPoint, Tensor] = {}
 
     @property
     def sources(self) -> list[Source]:
@@ -100,31 +100,31 @@ class Estimate(Replay):
         super().forget(slot)
         self._drop(slot)
 
-    def round(self, edge: Edge, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        rounded = super().round(edge, tensor, dtype)
-        if edge not in self.roundings:
+    def round(self, point: RoundingPoint, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        rounded = super().round(point, tensor, dtype)
+        if point not in self.roundings:
             return rounded
-        inherited = _error(self._errors, -1, edge[1])
-        self._errors[edge] = self._strict[edge] = Error()
+        inherited = _error(self._errors, -1, point[1])
+        self._errors[point] = self._strict[point] = Error()
         # One correctly rounded op gives every kernel the same bits. Sums and products of
         # 16-bit values often lie exactly on a tie, and do not flip.
-        certain = inherited == Error(units.ROUNDED * units.unit(torch.float32))
-        error = None if certain or edge in self._muted else _total(tensor, inherited)
+        certain = inherited == Error(eps.ROUNDED * eps.unit(torch.float32))
+        error = None if certain or point in self._muted else _total(tensor, inherited)
         if error is not None:
             # Nearly always none; a whole step where the value is that close to a tie.
             flip = (tensor + error).to(dtype) - (tensor - error).to(dtype)
-            self._errors[edge] = Error(0.0, flip.to(tensor.dtype))
-            self._sources.append(edge)
-        others = [self._flipped[edge[1]]] if edge[1] in self._flipped else []
-        error = _total(tensor, _error(self._strict, -1, edge[1]))
-        if error is not None and edge[0] in self._before_jumps:
+            self._errors[point] = Error(0.0, flip.to(tensor.dtype))
+            self._sources.append(point)
+        others = [self._flipped[point[1]]] if point[1] in self._flipped else []
+        error = _total(tensor, _error(self._strict, -1, point[1]))
+        if error is not None and point[0] in self._before_jumps:
             others += _within_reach(tensor, error)
         if others:
             others = [other.to(dtype).to(tensor.dtype) for other in others]
-            self._flipped[edge] = _first_other(rounded, others)
+            self._flipped[point] = _first_other(rounded, others)
         return rounded
 
-    def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
         results = self.evaluate(step, operands)
         made: list[Error] = []
         strict: list[Error] = []
@@ -147,21 +147,23 @@ class Estimate(Replay):
         self._strict.update(zip(step.results, strict, strict=False))
         for slot, tensor in zip(step.results, flipped, strict=False):
             value = self.tape.values[slot]
-            self._flipped[slot] = tensor if step.kind is Kind.VIEW else self._conform(tensor, value)
+            self._flipped[slot] = (
+                tensor if step.kind is OpKind.VIEW else self._conform(tensor, value)
+            )
         return results
 
-    def evaluate(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+    def evaluate(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
         """The step's results for these operands, with no errors."""
         return _two_pass_moments(step, operands) or super().compute(step, operands)
 
-    def _drop(self, key: int | Edge) -> None:
+    def _drop(self, key: int | RoundingPoint) -> None:
         for known in (self._errors, self._strict, self._flipped):
             known.pop(key, None)
 
     def _flip(self, index: int, slot: int) -> Tensor | None:
         return self._flipped.get((index, slot), self._flipped.get(slot))
 
-    def _unless_muted(self, step: Step, made: list[Error]) -> list[Error]:
+    def _unless_muted(self, step: TapeStep, made: list[Error]) -> list[Error]:
         if step.index in self._muted:
             return [Error(error.relative) for error in made]
         costly = step.kind not in EXACT_KINDS or rule_of(step).carry in (Carry.NUDGES, Carry.PICKS)
@@ -169,7 +171,7 @@ class Estimate(Replay):
             self._sources.append(step.index)
         return made
 
-    def _note_writes(self, step: Step, made: list[Error]) -> None:
+    def _note_writes(self, step: TapeStep, made: list[Error]) -> None:
         """What was known of single elements no longer holds for any view of that memory."""
         overwritten = {self.tape.values[slot].storage for slot in step.writes}
         for slot in self.tensors:
@@ -179,24 +181,24 @@ class Estimate(Replay):
                 if error is not None:
                     self._errors[slot] = Error(max([error.relative, *(e.relative for e in made)]))
 
-    def _carry_flips(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+    def _carry_flips(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
         """The step's results if the flips before it happen; none if that is not safe to tell."""
         flips = {s: flip for s in step.reads if (flip := self._flip(step.index, s)) is not None}
         if not flips or step.writes or self.tape.reads_past_views:
             return []
-        if step.kind in (Kind.OPAQUE, Kind.EMPTY) or rule_of(step).carry is Carry.EQUATES:
+        if step.kind in (OpKind.OPAQUE, OpKind.EMPTY) or rule_of(step).carry is Carry.EQUATES:
             return []
         if step.name in INDEXING and not all(flip.is_floating_point() for flip in flips.values()):
             return []  # a flipped index may be out of range
         flips = {slot: flip.to(operands[slot].dtype) for slot, flip in flips.items()}
         flipped = self.evaluate(step, operands | flips)
-        if step.kind is Kind.DISCRETE and step.index not in self._jumps:
+        if step.kind is OpKind.DISCRETE and step.index not in self._jumps:
             # An index between two right ones is not right.
             return flipped[:1] if flipped[0].is_floating_point() else []
         return flipped
 
     def _jump(
-        self, step: Step, operands: dict[int, Tensor], result: Tensor, carried: list[Tensor]
+        self, step: TapeStep, operands: dict[int, Tensor], result: Tensor, carried: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The result, and the result with the flips before the step and its own."""
         if step.index in self._muted:
@@ -215,20 +217,20 @@ class Estimate(Replay):
 
     def _band(self, value: Tensor, error: Error, flipped: Tensor | None) -> Band:
         relative, absolute = error if value.dtype in (torch.float32, torch.float64) else Error()
-        absolute = None if absolute is None else units.finite(absolute)
+        absolute = None if absolute is None else eps.finite(absolute)
         if flipped is None:
             return Band(value, relative, absolute)
         is_float, size = value.is_floating_point(), value.element_size()
         dtype = torch.float64 if size == 8 or (size == 4 and not is_float) else torch.float32
         value = plain(value).to(dtype)
-        jump = units.finite(plain(flipped).to(dtype) - value)
+        jump = eps.finite(plain(flipped).to(dtype) - value)
         if size == 8 and not is_float:
             self.alarms.append(value.abs().max() > 2.0**52)  # float64 cannot tell neighbours apart
         radius = jump.abs() * (_FLIP_RADIUS if is_float else 0.5)
         return Band(torch.add(value, jump, alpha=0.5), relative, _plus(absolute, radius))
 
 
-_REORDERED = (Kind.SUM, Kind.MOMENTS, Kind.BOUNDED)
+_REORDERED = (OpKind.SUM, OpKind.MOMENTS, OpKind.BOUNDED)
 
 
 class _Carrier:
@@ -237,15 +239,15 @@ class _Carrier:
     def __init__(
         self,
         replay: Estimate,
-        step: Step,
+        step: TapeStep,
         operands: dict[int, Tensor],
-        errors: dict[int | Edge, Error],
+        errors: dict[int | RoundingPoint, Error],
         is_strict: bool,
     ) -> None:
         self._replay, self._step, self._operands = replay, step, operands
         self._errors = {slot: _error(errors, step.index, slot) for slot in step.reads}
         self._tape, self._rule, self._is_strict = replay.tape, rule_of(step), is_strict
-        self._unit = units.unit(self._tape.values[step.results[0]].dtype)
+        self._unit = eps.unit(self._tape.values[step.results[0]].dtype)
 
     def errors_of(self, results: list[Tensor]) -> list[Error]:
         step, rule, result = self._step, self._rule, results[0]
@@ -253,7 +255,7 @@ class _Carrier:
             return self._moved(results)
         if rule.carry is Carry.MOMENTS:
             return self._moments(results)
-        own = Error(units.FUNCTION * self._unit)
+        own = Error(eps.FUNCTION * self._unit)
         if len(results) > 1 or "_foreach_" in str(step.op):
             return [own] * len(results)
         method = _METHODS.get(rule.carry)
@@ -283,7 +285,7 @@ class _Carrier:
 
     def _argument(self, position: int) -> tuple[Any, Error]:
         leaf = self._step.args[position]
-        if type(leaf) is Ref:
+        if type(leaf) is SlotRef:
             return self._operands[leaf.slot], self._errors[leaf.slot]
         return leaf, Error()
 
@@ -346,11 +348,11 @@ class _Carrier:
         """How far the results move when the operands do."""
         nudged = {slot: self._operands[slot] + amount for slot, amount in amounts.items()}
         moved = self._replay.call(self._step, self._operands | nudged)
-        return [units.finite((new - old).abs()) for new, old in zip(moved, results, strict=True)]
+        return [eps.finite((new - old).abs()) for new, old in zip(moved, results, strict=True)]
 
     def _clipped(self, amounts: dict[int, Tensor], result: Tensor) -> Tensor:
         left = [amount - (result - self._operands[s]).abs() for s, amount in amounts.items()]
-        return units.finite(functools.reduce(torch.fmax, left).clamp(min=0))
+        return eps.finite(functools.reduce(torch.fmax, left).clamp(min=0))
 
     def _picked(self, absolute: Tensor, indices: Tensor) -> Tensor | None:
         source, dim = self._operands[self._step.reads[0]], self._step.option("dim")
@@ -363,8 +365,8 @@ class _Carrier:
 
     def _rounded(self, result: Tensor, inherited: Error) -> Error:
         """The error after one correct rounding."""
-        own = units.ROUNDED * self._unit
-        if not self._is_strict or inherited.relative or self._step.kind is not Kind.ROUNDED:
+        own = eps.ROUNDED * self._unit
+        if not self._is_strict or inherited.relative or self._step.kind is not OpKind.ROUNDED:
             return Error(inherited.relative + own, inherited.absolute)
         # Exact arithmetic leaves no room at a threshold: `x * 2 + 1 > 7` is false at 3.
         if inherited.absolute is not None:
@@ -382,7 +384,7 @@ class _Carrier:
         if (alpha := self._step.option("alpha")) in (None, 1):
             second = _total(value, error)
         else:
-            product = Error(error.relative + units.ROUNDED * self._unit, error.absolute)
+            product = Error(error.relative + eps.ROUNDED * self._unit, error.absolute)
             is_float = isinstance(value, Tensor) and value.is_floating_point()
             second = _times(_total(value, product), alpha) if is_float else None
         total = _plus(first, second)
@@ -393,24 +395,24 @@ class _Carrier:
     def _multiplied(self, result: Tensor) -> Error:
         (left, of_left), (right, of_right) = self._argument(0), self._argument(1)
         relative = of_left.relative + of_right.relative
-        if self._step.kind is Kind.ROUNDED:
+        if self._step.kind is OpKind.ROUNDED:
             absolute = _plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
             return self._rounded(result, Error(relative, absolute))
         absolute = _plus(of_left.absolute, _times(of_right.absolute, result))
         absolute = None if absolute is None else absolute / abs(right)
-        return Error(relative + units.FUNCTION / 2 * self._unit, absolute)
+        return Error(relative + eps.FUNCTION / 2 * self._unit, absolute)
 
     def _fused(self, result: Tensor) -> Error:
         """`left * right * value + addend`."""
         factors = [self._argument(at) for at in range(3) if at != self._rule.operand]
         (left, of_left), (right, of_right) = factors
-        relative = of_left.relative + of_right.relative + units.ROUNDED * self._unit
+        relative = of_left.relative + of_right.relative + eps.ROUNDED * self._unit
         absolute = _plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
         product = _total(left * right, Error(relative, absolute))
         if (value := self._step.option("value")) not in (None, 1):
             product = _times(product, value)
         addend = _total(*self._argument(self._rule.operand))
-        return Error(units.ROUNDED * self._unit, _plus(product, addend))
+        return Error(eps.ROUNDED * self._unit, _plus(product, addend))
 
     def _power(self, result: Tensor) -> Error:
         source, error = self._argument(0)
@@ -418,15 +420,15 @@ class _Carrier:
         if not isinstance(power, (int, float)):
             return self._function(result)
         slope = None if error.absolute is None else (result / source).abs() * abs(power)
-        absolute = None if slope is None else units.finite(slope * error.absolute)
-        return Error(units.FUNCTION * self._unit + abs(power) * error.relative, absolute)
+        absolute = None if slope is None else eps.finite(slope * error.absolute)
+        return Error(eps.FUNCTION * self._unit + abs(power) * error.relative, absolute)
 
     def _exponential(self, result: Tensor) -> Error:
         source, error = self._argument(0)
         exponent = _total(source, Error(error.relative + self._unit / 2, error.absolute))
         grown = result + self._rule.through_exp if self._rule.through_exp else result
-        absolute = None if exponent is None else units.finite(exponent * grown)
-        return Error(units.FUNCTION * self._unit, absolute)
+        absolute = None if exponent is None else eps.finite(exponent * grown)
+        return Error(eps.FUNCTION * self._unit, absolute)
 
     def _function(self, result: Tensor) -> Error:
         source, error = self._argument(0)
@@ -434,7 +436,7 @@ class _Carrier:
             error = Error(0.0, error.absolute)
         if (amount := _total(source, error)) is not None:
             (amount,) = self._nudged({self._step.args[0].slot: amount}, [result])
-        return Error(units.FUNCTION * self._unit, amount)
+        return Error(eps.FUNCTION * self._unit, amount)
 
     def _wrapped(self, result: Tensor) -> Error:
         dividend, error = self._argument(0)
@@ -444,7 +446,7 @@ class _Carrier:
             absolute = _plus(absolute, slack)
         if absolute is not None and len(self._step.args) > 1:
             absolute = absolute.clamp(max=abs(self._argument(1)[0]) / 2)
-        return Error(units.FUNCTION * self._unit, absolute)
+        return Error(eps.FUNCTION * self._unit, absolute)
 
     def _bounded(self, result: Tensor) -> Error:
         (_, of_center), (radius, _) = self._argument(0), self._argument(1)
@@ -452,8 +454,8 @@ class _Carrier:
 
     def _reduced(self, result: Tensor) -> Error:
         source, error = self._argument(0)
-        terms, slot = units.terms_of(self._step, self._tape), self._step.reads[0]
-        of_magnitudes, of_result = units.sum_units(terms)
+        terms, slot = eps.terms_of(self._step, self._tape), self._step.reads[0]
+        of_magnitudes, of_result = eps.sum_units(terms)
         shrink = min(1.0, _DEVIATIONS / math.sqrt(terms))
         weight = of_magnitudes * self._unit + error.relative * shrink
         absolute = self._replay.call(self._step, {slot: source.abs()})[0] * weight
@@ -468,8 +470,8 @@ class _Carrier:
     def _accumulated(self, result: Tensor) -> Error:
         """A cumsum, a pool, a scatter-add or a matmul: the same op on the terms' magnitudes."""
         step = self._step
-        terms = 16 if step.name in SCATTERS else units.terms_of(step, self._tape)
-        of_magnitudes, of_result = units.sum_units(terms)
+        terms = 16 if step.name in SCATTERS else eps.terms_of(step, self._tape)
+        of_magnitudes, of_result = eps.sum_units(terms)
         sizes = {slot: t.abs() for slot, t in self._operands.items() if t.is_floating_point()}
         absolute = self._replay.call(step, self._with_floats(sizes))[0].abs()
         relative = max(error.relative for error in self._errors.values())
@@ -481,8 +483,8 @@ class _Carrier:
         return Error(of_result * self._unit, absolute)
 
     def _moments(self, results: list[Tensor]) -> list[Error]:
-        of_magnitudes, of_result = units.sum_units(units.terms_of(self._step, self._tape))
-        relative = (of_result + units.FUNCTION) * self._unit
+        of_magnitudes, of_result = eps.sum_units(eps.terms_of(self._step, self._tape))
+        relative = (of_result + eps.FUNCTION) * self._unit
         if len(results) == 1:
             return [Error(relative)]
         deviation = results[0].sqrt() * (of_magnitudes * self._unit)
@@ -504,11 +506,11 @@ _METHODS = {
 }
 
 
-def _is_jump(step: Step, tape: Tape) -> bool:
+def _is_jump(step: TapeStep, tape: Tape) -> bool:
     reads_floats = any(tape.values[slot].dtype.is_floating_point for slot in step.reads)
     if not reads_floats or len(step.results) != 1:
         return False
-    if step.kind is Kind.CAST:
+    if step.kind is OpKind.CAST:
         result = tape.values[step.results[0]]
         return not result.continuous or result.dtype.itemsize == 1
     return rule_of(step).carry in (Carry.JUMPS, Carry.COMPARES)
@@ -524,13 +526,13 @@ def _leading_to(tape: Tape, targets: set[int]) -> set[int]:
     return found
 
 
-def _error(errors: dict[int | Edge, Error], index: int, slot: int) -> Error:
+def _error(errors: dict[int | RoundingPoint, Error], index: int, slot: int) -> Error:
     """The error of a slot as the step with this index reads it."""
     return errors.get((index, slot)) or errors.get(slot) or Error()
 
 
 def _within_reach(value: Tensor, error: Tensor) -> list[Tensor]:
-    error = units.finite(error)
+    error = eps.finite(error)
     return [torch.add(value, error, alpha=reach) for reach in (-_REACH, _REACH)]
 
 
@@ -548,14 +550,14 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if is_float8 else tensor
 
 
-def _two_pass_moments(step: Step, operands: dict[int, Tensor]) -> list[Tensor] | None:
+def _two_pass_moments(step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor] | None:
     """Eager's variance on a CPU is not vectorized, and takes ten times as long as this."""
-    if step.kind is not Kind.MOMENTS or step.op.__name__.partition(".")[2] != "correction":
+    if step.kind is not OpKind.MOMENTS or step.op.__name__.partition(".")[2] != "correction":
         return None
     source = operands[step.reads[0]]
     if not (source.is_cpu and source.dtype == torch.float32 and source.dim() and source.numel()):
         return None
-    dims, correction = units.reduced_dims(step, source.dim()), step.option("correction")
+    dims, correction = eps.reduced_dims(step, source.dim()), step.option("correction")
     terms = math.prod(source.size(dim) for dim in dims)
     if (freedom := terms - (1 if correction is None else correction)) <= 0:
         return None

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import units
-from .ops import HALF_TYPES, MATMULS, REDUCTIONS, SCATTERS, Kind
+from ..trace import eps
+from ..trace.ops import HALF_TYPES, MATMULS, REDUCTIONS, SCATTERS, OpKind
+from ..trace.tape import SlotRef, Tape, TapeStep
 from .replay import Replay
-from .tape import Ref, Step, Tape
 
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Terms are scaled by this while their sums are bounded, so that float64 does not overflow either.
@@ -36,14 +36,14 @@ class Overflow(enum.Enum):
 
 def flushed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """With zero for what is a denormal in the type that a kernel computes ``dtype`` in."""
-    return torch.hardshrink(tensor, units.tiny(dtype) * (1 - units.unit(dtype) / 2))
+    return torch.hardshrink(tensor, eps.tiny(dtype) * (1 - eps.unit(dtype) / 2))
 
 
 def underflowed(tensor: Tensor) -> Tensor:
     """A float64 tensor with float32's denormals rounded to the few digits that they have."""
     small = tensor - flushed(tensor, torch.float32)
-    spacing = units.tiny(torch.float32) * units.unit(torch.float32)
-    return tensor + units.finite((small / spacing).round() * spacing - small)
+    spacing = eps.tiny(torch.float32) * eps.unit(torch.float32)
+    return tensor + eps.finite((small / spacing).round() * spacing - small)
 
 
 def widened_exactly(tensor: Tensor) -> Tensor:
@@ -69,14 +69,20 @@ def with_other_nans(tensor: Tensor, negative: Tensor, all_ones: bool) -> Tensor:
     return changed
 
 
-def can_overflow(step: Step) -> bool:
+def can_overflow(step: TapeStep) -> bool:
     """Whether the order of the step's additions can decide that it overflows."""
     is_sum = step.name in REDUCTIONS | SCATTERS or step.name == "cumsum"
-    return step.kind is Kind.MOMENTS or step.name in MATMULS or (step.kind is Kind.SUM and is_sum)
+    return (
+        step.kind is OpKind.MOMENTS or step.name in MATMULS or (step.kind is OpKind.SUM and is_sum)
+    )
 
 
 def overflowed(
-    replay: Replay, step: Step, operands: dict[int, Tensor], results: list[Tensor], how: Overflow
+    replay: Replay,
+    step: TapeStep,
+    operands: dict[int, Tensor],
+    results: list[Tensor],
+    how: Overflow,
 ) -> list[Tensor]:
     """The results of a replay's step, changed where some order of its terms overflows."""
     tape, dtype = replay.tape, replay.tape.values[step.results[0]].dtype
@@ -87,11 +93,11 @@ def overflowed(
         return results
     in_own_type = dtype == torch.float64 or (dtype in HALF_TYPES and step.name in SCATTERS)
     limit = torch.finfo(dtype if in_own_type else torch.float32).max  # the accumulator's
-    peak = max(float(units.finite(t).abs().max()) for t in floats.values())
+    peak = max(float(eps.finite(t).abs().max()) for t in floats.values())
     terms = max(t.numel() for t in operands.values())
     if 4 * peak * max(peak, 1) * (terms + 1) < limit:
         return results
-    if step.kind is Kind.MOMENTS:
+    if step.kind is OpKind.MOMENTS:
         return _of_moments(step, operands[step.reads[0]], results, limit, how)
 
     def scaled(change: Any) -> Tensor:
@@ -103,8 +109,8 @@ def overflowed(
         return replay.call(step, operands | changed)[0]
 
     result = scaled(lambda t: t) / _SCALE if dtype == torch.float64 else results[0]
-    total, size = scaled(units.finite), scaled(lambda t: units.finite(t).abs()).abs()
-    limit *= _SCALE / (units.terms_of(step, tape) if step.name == "mean" else 1)
+    total, size = scaled(eps.finite), scaled(lambda t: eps.finite(t).abs()).abs()
+    limit *= _SCALE / (eps.terms_of(step, tape) if step.name == "mean" else 1)
     return [_choose(result, (size + total) / 2 > limit, (size - total) / 2 > limit, how)]
 
 
@@ -113,7 +119,7 @@ class _Overflowing(Replay):
         super().__init__(tape, inputs, torch.float64)
         self._how = how
 
-    def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
         results = super().compute(step, operands)
         if not can_overflow(step):
             return results
@@ -127,9 +133,9 @@ def overflowing_replays(tape: Tape, inputs: Sequence[Any]) -> Iterator[Replay]:
             yield _Overflowing(tape, inputs, how)
 
 
-def _factors(step: Step) -> list[int]:
+def _factors(step: TapeStep) -> list[int]:
     """The slots of a matmul's two matrices."""
-    slots = [leaf.slot for leaf in step.args if type(leaf) is Ref]
+    slots = [leaf.slot for leaf in step.args if type(leaf) is SlotRef]
     return slots[-2:] if step.name in MATMULS else []
 
 
@@ -148,13 +154,13 @@ def _choose(result: Tensor, up: Tensor, down: Tensor, how: Overflow) -> Tensor:
 
 
 def _of_moments(
-    step: Step, source: Tensor, results: list[Tensor], limit: float, how: Overflow
+    step: TapeStep, source: Tensor, results: list[Tensor], limit: float, how: Overflow
 ) -> list[Tensor]:
     """Two passes overflow in the sum or in the squares, and Welford's algorithm in a difference.
 
     Either may then subtract one infinity from another, or multiply one by a weight of zero.
     """
-    rows, shape = units.rows_of(step, source), results[0].shape
+    rows, shape = eps.rows_of(step, source), results[0].shape
     up, down = (((sign * rows).clamp(min=0).sum(-1) > limit).view(shape) for sign in (1, -1))
     span = (rows.amax(-1) - rows.amin(-1)).view(shape)
     squares = (rows - rows.mean(-1, keepdim=True)).square().sum(-1).view(shape)

@@ -7,18 +7,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import boxes
-from .boxes import Box
-from .decision import Decision
-from .measure import MismatchTally, Wrong, describe_difference, wrong_form
+from ..base import boxes
+from ..base.boxes import Box
+from ..trace.tape import Tape, TensorMeta
+from .decide import Decision
+from .metrics import MismatchTally, WrongElements, describe_difference, wrong_form
 from .result import Verdict
-from .tape import Tape, Value
 
 # Eager's outputs and the masks are kept for the dump if they take at most this share of the cap.
 _KEPT_SHARE = 0.5
 
 
-class Findings:
+class MismatchCollector:
     """Gathers the wrong elements of a failed launch, with eager's outputs if there is room."""
 
     def __init__(self, tape: Tape, actual: Sequence[Tensor], max_bytes: int) -> None:
@@ -70,7 +70,9 @@ class Findings:
         masks = tuple(self._masks.get(at) if expected else None for at in wrong)
         return Verdict(False, tuple(wrong.values()), expected=expected, masks=masks)
 
-    def _add(self, at: int, box: Box, actual: Tensor, eager: Tensor, wrong: Wrong | None) -> None:
+    def _add(
+        self, at: int, box: Box, actual: Tensor, eager: Tensor, wrong: WrongElements | None
+    ) -> None:
         self._keep(at, box, eager)
         if at in self._formed:
             self._tallies[at].add(actual, eager, wrong, box)
@@ -107,7 +109,7 @@ def well_formed(tape: Tape, actual: Sequence[Tensor]) -> set[int]:
     }
 
 
-def blank(value: Value, device: str | None = None) -> Tensor:
+def blank(value: TensorMeta, device: str | None = None) -> Tensor:
     return torch.empty(value.shape, dtype=value.dtype, device=device or value.device)
 
 

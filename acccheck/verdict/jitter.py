@@ -14,13 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import extremes, units
+from ..trace import eps
+from ..trace.ops import HALF_TYPES, MATMULS, OpKind
+from ..trace.rules import OpRule, Slack, rule_of
+from ..trace.tape import RoundingPoint, SlotRef, Tape, TapeStep
+from . import extremes
 from .extremes import Overflow
-from .ops import HALF_TYPES, MATMULS, Kind
 from .replay import Replay
-from .rules import Rule, Slack, rule_of
 from .sums import moment_errors, sum_error
-from .tape import Edge, Ref, Step, Tape
 from .ties import pick_shuffled, picks
 
 # Primes, so that the signs repeat at no size that a tensor is likely to have.
@@ -76,17 +77,21 @@ class Jitter(Replay):
         self._signs, self._pair, self._direction = signs, pair, direction
         self._dice = random.Random(pair)
         self._coherent = pair % 3 == 2
-        chosen = {edge for edge in tape.edges if (self._dice.random() < 0.5) == (direction > 0)}
+        chosen = {
+            point
+            for point in tape.rounding_points
+            if (self._dice.random() < 0.5) == (direction > 0)
+        }
         super().__init__(tape, inputs, wide, chosen)
 
-    def round(self, edge: Edge, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    def round(self, point: RoundingPoint, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         steps = self.tape.steps
-        if edge[0] < len(steps) and steps[edge[0]].name in ("eq", "ne"):
+        if point[0] < len(steps) and steps[point[0]].name in ("eq", "ne"):
             # Noise would part equal values, which no rounding does: round both sides or neither.
-            first = min(other for other in self.tape.edges if other[0] == edge[0])
+            first = min(other for other in self.tape.rounding_points if other[0] == point[0])
             return tensor.to(dtype).to(tensor.dtype) if first in self.roundings else tensor
         if self._coherent:
-            return super().round(edge, tensor, dtype)
+            return super().round(point, tensor, dtype)
         limits = torch.finfo(dtype)
         binade = torch.exp2(tensor.abs().clamp(min=limits.tiny).log2().floor())
         return self._shift(tensor, binade * (tensor.to(dtype) != tensor) * (limits.eps / 2))
@@ -97,9 +102,9 @@ class Jitter(Replay):
             return extremes.widened_exactly(tensor)
         return super().widen(tensor)
 
-    def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
         rule = rule_of(step)
-        if step.kind is Kind.CAST and self.tape.values[step.results[0]].dtype in _WIDE_TYPES:
+        if step.kind is OpKind.CAST and self.tape.values[step.results[0]].dtype in _WIDE_TYPES:
             operands = {slot: self.widen(tensor) for slot, tensor in operands.items()}
         operands = self._with_other_nans(step, rule, self._flushed(step, rule, operands))
         if picks(step, self.tape) and not step.option("stable"):
@@ -109,15 +114,15 @@ class Jitter(Replay):
             )
         if rule.fixed_point:
             return [self._rounded_once(step, operands[step.reads[0]])]
-        if step.kind in (Kind.FORMULA, Kind.OPAQUE) and not rule.exact:
+        if step.kind in (OpKind.FORMULA, OpKind.OPAQUE) and not rule.exact:
             operands = {
                 slot: self._scale(tensor, self._operand_error(step, slot))
                 for slot, tensor in operands.items()
             }
         results = super().compute(step, operands)
-        if step.kind in (Kind.VIEW, Kind.MOVE, Kind.EMPTY, Kind.DISCRETE):
+        if step.kind in (OpKind.VIEW, OpKind.MOVE, OpKind.EMPTY, OpKind.DISCRETE):
             return results
-        if step.kind is Kind.BOUNDED:
+        if step.kind is OpKind.BOUNDED:
             return [self._shift(results[0], operands[step.args[1].slot])]
         if rule.slack:
             moved = self._slackened(step, operands, results[0], rule.slack)
@@ -126,7 +131,7 @@ class Jitter(Replay):
             how, dtype = self._overflow(), self.tape.values[step.results[0]].dtype
             if how is not Overflow.NONE or dtype == torch.float64:
                 results = extremes.overflowed(self, step, operands, results, how)
-        if step.kind is Kind.MOMENTS and results[0].numel() and operands[step.reads[0]].numel():
+        if step.kind is OpKind.MOMENTS and results[0].numel() and operands[step.reads[0]].numel():
             errors = moment_errors(step, self.tape, operands[step.reads[0]], results[0])
             return [self._shift(*pair) for pair in zip(results, errors, strict=False)]
         return [
@@ -136,14 +141,16 @@ class Jitter(Replay):
             for slot, result in zip(step.results, results, strict=True)
         ]
 
-    def _flushed(self, step: Step, rule: Rule, operands: dict[int, Tensor]) -> dict[int, Tensor]:
+    def _flushed(
+        self, step: TapeStep, rule: OpRule, operands: dict[int, Tensor]
+    ) -> dict[int, Tensor]:
         """The operands as arithmetic may read them. A copy keeps its denormals."""
-        if step.kind is Kind.CAST:
+        if step.kind is OpKind.CAST:
             dtypes = (self.tape.values[slot].dtype for slot in (step.reads[0], step.results[0]))
             is_copy = len(set(dtypes)) == 1
         else:
-            is_copy = step.kind in (Kind.VIEW, Kind.MOVE, Kind.EMPTY) and not rule.compares
-        if is_copy or (step.kind is Kind.MOVE and step.writes):
+            is_copy = step.kind in (OpKind.VIEW, OpKind.MOVE, OpKind.EMPTY) and not rule.compares
+        if is_copy or (step.kind is OpKind.MOVE and step.writes):
             return operands
         coin = self._coherent or not self._pair or self._dice.random() < 0.5
         if coin != (self._direction > 0):
@@ -156,12 +163,12 @@ class Jitter(Replay):
         }
 
     def _with_other_nans(
-        self, step: Step, rule: Rule, operands: dict[int, Tensor]
+        self, step: TapeStep, rule: OpRule, operands: dict[int, Tensor]
     ) -> dict[int, Tensor]:
         """For a step that shows a NaN's bits. Those of a NaN that is only copied are its own."""
-        is_bitcast = step.kind is Kind.VIEW and step.option("dtype") is not None
+        is_bitcast = step.kind is OpKind.VIEW and step.option("dtype") is not None
         leaf = step.args[0 if is_bitcast else -1] if is_bitcast or rule.shows_sign else None
-        if type(leaf) is not Ref:
+        if type(leaf) is not SlotRef:
             return operands
         tensor, value = operands[leaf.slot], self.tape.values[leaf.slot]
         all_ones, negative = self._dice.random() < 0.5, self._noise(tensor) * self._direction < 0
@@ -174,19 +181,19 @@ class Jitter(Replay):
         return operands | {leaf.slot: extremes.with_other_nans(tensor, negative, all_ones)}
 
     def _slackened(
-        self, step: Step, operands: dict[int, Tensor], result: Tensor, slack_of: Slack
+        self, step: TapeStep, operands: dict[int, Tensor], result: Tensor, slack_of: Slack
     ) -> dict[int, Tensor]:
         """A remainder's dividend off by its slack, or for a Python number the divisor, as much."""
         dividend, divisor = step.bind(operands)[0][:2]
         slack = slack_of(
-            dividend, divisor, result, units.unit(self.tape.values[step.results[0]].dtype)
+            dividend, divisor, result, eps.unit(self.tape.values[step.results[0]].dtype)
         )
         if isinstance(dividend, Tensor):
             return {step.args[0].slot: self._shift(dividend.to(result.dtype), slack)}
         amount = slack * divisor.abs() / abs(dividend)
         return {step.args[1].slot: self._shift(divisor.to(result.dtype), amount)}
 
-    def _rounded_once(self, step: Step, source: Tensor) -> Tensor:
+    def _rounded_once(self, step: TapeStep, source: Tensor) -> Tensor:
         """An op on integers, computed in floats and rounded up or down."""
         (exact,), limits = (
             self.call(step, {step.reads[0]: source.float()}),
@@ -205,63 +212,63 @@ class Jitter(Replay):
         return Overflow.NAN if self._direction > 0 else Overflow.NONE
 
     def _disturb(
-        self, step: Step, operands: dict[int, Tensor], result: Tensor, dtype: torch.dtype
+        self, step: TapeStep, operands: dict[int, Tensor], result: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        unit = units.unit(dtype)
-        single = unit == units.unit(torch.float32)
-        if step.kind in (Kind.CAST, Kind.ROUNDED):
-            if step.kind is Kind.CAST and not self._loses_bits(step):
+        unit = eps.unit(dtype)
+        single = unit == eps.unit(torch.float32)
+        if step.kind in (OpKind.CAST, OpKind.ROUNDED):
+            if step.kind is OpKind.CAST and not self._loses_bits(step):
                 return result
-            moved = self._scale(result, units.ROUNDED * unit)
+            moved = self._scale(result, eps.ROUNDED * unit)
             if self.wide == torch.float64 and single and not result.is_complex():
                 moved = torch.where(result.float() == result, result, moved)  # nothing to round
-        elif step.kind is Kind.SUM:
+        elif step.kind is OpKind.SUM:
             if not all(operand.numel() for operand in operands.values()):
                 return result
             error = sum_error(step, self.tape, operands, result, lambda o: self.call(step, o)[0])
             if dtype == torch.float64:  # the terms' magnitudes may add up to more than it holds
-                largest = units.FUNCTION * unit * torch.finfo(dtype).max
+                largest = eps.FUNCTION * unit * torch.finfo(dtype).max
                 error = error.nan_to_num(largest, largest)
             moved = self._shift(result, error)
-        elif step.kind is Kind.OPAQUE:
+        elif step.kind is OpKind.OPAQUE:
             moved = self._shift(result, self._opaque_error(step, result, dtype))
         else:
             error = unit * _pointwise_units(rule_of(step), operands, result)
-            if step.kind is Kind.FORMULA:
-                error += result.abs().clamp(max=units.tiny(dtype))  # it may flush on the way
+            if step.kind is OpKind.FORMULA:
+                error += result.abs().clamp(max=eps.tiny(dtype))  # it may flush on the way
             moved = self._shift(result, error)
         return self._limit_range(moved) if single else moved
 
-    def _loses_bits(self, step: Step) -> bool:
+    def _loses_bits(self, step: TapeStep) -> bool:
         old, new = (self.tape.values[slot].dtype for slot in (step.reads[0], step.results[0]))
         return old.itemsize >= 4 and (not old.is_floating_point or old.itemsize > new.itemsize > 2)
 
-    def _operand_error(self, step: Step, slot: int) -> float:
-        unit = units.unit(self.tape.values[slot].dtype)
-        if step.kind is Kind.FORMULA and not rule_of(step).cancels:
-            return 2 * units.ROUNDED * unit
-        terms = units.terms_of(step, self.tape) if step.kind is Kind.OPAQUE else 1
+    def _operand_error(self, step: TapeStep, slot: int) -> float:
+        unit = eps.unit(self.tape.values[slot].dtype)
+        if step.kind is OpKind.FORMULA and not rule_of(step).cancels:
+            return 2 * eps.ROUNDED * unit
+        terms = eps.terms_of(step, self.tape) if step.kind is OpKind.OPAQUE else 1
         # Operands off by sqrt(n) units move a dot product as its n partial sums do.
-        own = (units.FUNCTION + units.sum_units(terms)[1]) * unit
-        return max(own, units.operand_unit(step, self.tape, slot))
+        own = (eps.FUNCTION + eps.sum_units(terms)[1]) * unit
+        return max(own, eps.operand_unit(step, self.tape, slot))
 
-    def _opaque_error(self, step: Step, result: Tensor, dtype: torch.dtype) -> Tensor:
-        terms, unit, size = units.terms_of(step, self.tape), units.unit(dtype), result.abs()
-        own = (units.FUNCTION + units.sum_units(terms)[1]) * unit
-        drift = min(terms, units.OPAQUE_TERMS) / 16 * unit if step.name in MATMULS else 0.0
-        coarse = units.reduced_precision(step, result.device) if dtype == torch.float32 else 0.0
+    def _opaque_error(self, step: TapeStep, result: Tensor, dtype: torch.dtype) -> Tensor:
+        terms, unit, size = eps.terms_of(step, self.tape), eps.unit(dtype), result.abs()
+        own = (eps.FUNCTION + eps.sum_units(terms)[1]) * unit
+        drift = min(terms, eps.OPAQUE_TERMS) / 16 * unit if step.name in MATMULS else 0.0
+        coarse = eps.reduced_precision(step, result.device) if dtype == torch.float32 else 0.0
         if dtype in HALF_TYPES and step.name not in MATMULS and not self.tape.in_float32:
             coarse = torch.finfo(dtype).eps / 2
         error = size * max(own + drift, coarse)
-        error += size.clamp(max=terms * units.tiny(dtype))  # products may be flushed
+        error += size.clamp(max=terms * eps.tiny(dtype))  # products may be flushed
         rule = rule_of(step)
         if rule.log_of_sum:
             return error + own
         if self._coherent and rule.centres:
             # It subtracts a mean whose terms may all round alike, so a whole channel shifts.
-            return error + units.finite(size).mean() * (own + terms / 8 * unit)
+            return error + eps.finite(size).mean() * (own + terms / 8 * unit)
         if rule.normwise:
-            return error + units.finite(size).mean() * own
+            return error + eps.finite(size).mean() * own
         return error
 
     def _limit_range(self, tensor: Tensor) -> Tensor:
@@ -284,7 +291,7 @@ class Jitter(Replay):
         noise = self._noise(tensor)
         if tensor.is_complex():
             noise = torch.complex(noise, self._noise(tensor))
-        return torch.addcmul(tensor, units.finite(amount), noise, value=self._amplitude())
+        return torch.addcmul(tensor, eps.finite(amount), noise, value=self._amplitude())
 
     def _amplitude(self) -> float:
         if self._coherent or self._pair < _PAIRS_AT_FULL_SIZE:
@@ -302,15 +309,15 @@ def _can_err(tensor: Tensor) -> bool:
     return continuous and tensor.element_size() > 1 and tensor.layout == torch.strided
 
 
-def _pointwise_units(rule: Rule, operands: dict[int, Tensor], result: Tensor) -> Tensor:
+def _pointwise_units(rule: OpRule, operands: dict[int, Tensor], result: Tensor) -> Tensor:
     """The error of a function or a formula, in units."""
     size = result.abs()
-    error = size * units.FUNCTION
+    error = size * eps.FUNCTION
     if rule.floor and (floor := rule.floor(result)) is not None:
         error = error + floor
     if rule.through_exp is not None:
-        error = error + units.finite(size * (size + rule.through_exp).log().abs())
+        error = error + eps.finite(size * (size + rule.through_exp).log().abs())
     if rule.cancels:
         sizes = [t.abs() for t in operands.values() if t.shape == result.shape and _can_err(t)]
-        error = error + units.FUNCTION * sum(sizes[:1])
+        error = error + eps.FUNCTION * sum(sizes[:1])
     return error

@@ -9,22 +9,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..memory_cap import default_cap, main_device
+from ..base import boxes
+from ..base.boxes import Box
+from ..base.comparing import Fit
+from ..base.memory_cap import default_cap, main_device
 from ..tolerance import Tolerances
-from . import boxes
-from .boxes import Box
-from .compare import Fit
-from .decision import Comparator, Criteria, decide, repaired
+from ..trace.record import Reference, SizeLimits, TooLarge, record, record_shapes
+from ..trace.tape import Tape
+from .cutting.partition import Partition
+from .decide import Comparator, Criteria, decide, repaired
 from .envelope import bytes_needed
-from .fast import FastPath, plain_dispatch
-from .findings import Findings, blank, undecided, well_formed
+from .fast.generated import SIGNATURES, signature
+from .fast.path import FastPath, plain_dispatch
+from .findings import MismatchCollector, blank, undecided, well_formed
 from .large import LargeLaunch
 from .literals import drop_impossible_roundings
-from .partition import Partition
-from .program import SIGNATURES, signature
-from .record import Limits, Reference, TooLarge, record, record_shapes
 from .result import Verdict
-from .tape import Tape
 
 # A launch with a larger tensor is judged in tiles of this many elements. On a CPU their tensors
 # stay in the last-level cache. A GPU is waited for at each tile, so there they are larger.
@@ -140,7 +140,7 @@ class Judge:
         usual = _CPU_ELEMENTS if main_device(inputs).type == "cpu" else _GPU_ELEMENTS
         limit = max(1, min(usual, criteria.max_bytes // _BYTES_PER_ELEMENT))
         with contextlib.suppress(TooLarge):
-            return self._record(inputs, Limits(limit, criteria.max_bytes / _WIDEST))
+            return self._record(inputs, SizeLimits(limit, criteria.max_bytes / _WIDEST))
         try:
             tape = self._restricted(record_shapes(self.reference, inputs))
         except Exception:  # It needs its data, or torch has no fake version of an op.
@@ -159,11 +159,11 @@ class Judge:
 
     def _record_within(self, inputs: Sequence[Any], max_bytes: int) -> _Recorded:
         try:
-            return self._record(inputs, Limits(tensor=max_bytes / _WIDEST))
+            return self._record(inputs, SizeLimits(tensor=max_bytes / _WIDEST))
         except TooLarge:
             raise MemoryError("a replay needs more than ACCCHECK_MAX_MEMORY") from None
 
-    def _record(self, inputs: Sequence[Any], limits: Limits | None) -> _Recorded:
+    def _record(self, inputs: Sequence[Any], limits: SizeLimits | None) -> _Recorded:
         eager, tape = record(self.reference, inputs, limits)
         with plain_dispatch():
             return _Recorded(tape, repaired(self._restricted(tape), inputs, eager))
@@ -187,7 +187,7 @@ class Judge:
         else:
             decision = decide(tape, inputs, actual, eager, criteria, outputs=sorted(formed))
         if decision.wrong or len(formed) < len(actual):
-            findings = Findings(tape, actual, criteria.max_bytes)
+            findings = MismatchCollector(tape, actual, criteria.max_bytes)
             findings.add(decision, everything, [()] * len(actual))
             return findings.verdict()
         if decision.suspects:

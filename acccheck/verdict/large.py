@@ -13,24 +13,24 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from . import boxes
-from .boxes import Box
-from .compare import Fit
-from .cutting import Piece
-from .decision import Criteria, Decision, Hints, decide
-from .fast import FastPath, plain_dispatch
-from .findings import Findings, undecided, well_formed
-from .operands import Bound, Operands, eager_outputs
-from .partition import Partition
-from .progress import Progress
+from ..base import boxes
+from ..base.boxes import Box
+from ..base.comparing import Fit
+from ..base.progress import Progress
+from ..trace.tape import Tape
+from .cutting.cutter import Piece
+from .cutting.operands import Bound, Operands, eager_outputs
+from .cutting.partition import Partition
+from .decide import Criteria, Decision, Hints, decide
+from .fast.path import FastPath, plain_dispatch
+from .findings import MismatchCollector, undecided, well_formed
 from .result import Verdict
-from .tape import Tape
 
 # After an output has failed in this many tiles, its other tiles are only compared and counted.
 _DECIDED_FAILURES = 5
 
 
-class _Form:
+class _SharedTape:
     """A tape that many tiles have in common. As their last input, it tells the fast path which."""
 
     def __init__(self, tape: Tape) -> None:
@@ -39,17 +39,17 @@ class _Form:
         self._text = repr((steps, [(value.dtype, value.shape) for value in tape.values]))
         # Tapes that differ only in sizes round at the same places and need the same error terms.
         reads = tuple((step.name, step.reads) for step in tape.steps)
-        self.structure = (reads, tape.outputs, frozenset(tape.edges))
+        self.structure = (reads, tape.outputs, frozenset(tape.rounding_points))
 
     def __repr__(self) -> str:
         return self._text
 
 
-class _Tile(NamedTuple):
+class _PlannedTile(NamedTuple):
     outputs: tuple[int, ...]
     boxes: tuple[Box, ...]
     piece: Piece
-    form: _Form
+    form: _SharedTape
     fast: FastPath
 
     def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
@@ -67,17 +67,17 @@ class LargeLaunch:
         self, partition: Partition, criteria: Criteria, fast_paths: dict[Hashable, FastPath]
     ) -> None:
         self.tape, self._partition = partition.cutter.tape, partition
-        self._tiles: list[_Tile] = []
-        self._last_failed: _Tile | None = None
-        forms: dict[str, _Form] = {}
+        self._tiles: list[_PlannedTile] = []
+        self._last_failed: _PlannedTile | None = None
+        forms: dict[str, _SharedTape] = {}
         for outputs, places, parts in partition.tiles:
             piece = partition.cutter.piece(parts)
-            form = _Form(piece.tape)
+            form = _SharedTape(piece.tape)
             form = forms.setdefault(repr(form), form)
             key = outputs, form.structure
             fast = fast_paths.get(key) or fast_paths.setdefault(key, FastPath(_run, criteria))
             piece = Piece(form.tape, piece.sources, piece.origins)
-            self._tiles.append(_Tile(outputs, places, piece, form, fast))
+            self._tiles.append(_PlannedTile(outputs, places, piece, form, fast))
 
     @property
     def pieces(self) -> list[Tape]:
@@ -95,8 +95,8 @@ class LargeLaunch:
     def judge(self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria) -> Verdict:
         operands, formed = Operands(self._partition, inputs), well_formed(self.tape, actual)
         progress = Progress("checking a large launch, tile by tile", len(self._tiles))
-        findings = Findings(self.tape, actual, criteria.max_bytes)
-        failures, convicted = Counter[int](), dict[int, bool]()
+        findings = MismatchCollector(self.tape, actual, criteria.max_bytes)
+        failures, failed_outputs = Counter[int](), dict[int, bool]()
         passed, unsure, fit, ill_conditioned = [], [], Fit.INSIDE, None
         for tile in self._tiles:
             progress.step()
@@ -104,7 +104,11 @@ class LargeLaunch:
                 passed.append(tile)
                 continue
             given, own = [*operands.of(tile.piece), tile.form], tile.of(actual)
-            known = {at: convicted[out] for at, out in enumerate(tile.outputs) if out in convicted}
+            known = {
+                at: failed_outputs[out]
+                for at, out in enumerate(tile.outputs)
+                if out in failed_outputs
+            }
             if not (found := tile.fast.accepts(given, own)):
                 decision = self._decide(tile, operands, given, own, criteria, known)
                 if decision.wrong:
@@ -113,7 +117,7 @@ class LargeLaunch:
                     for at, was_right in decision.estimate_was_right.items():
                         failures[tile.outputs[at]] += 1
                         if failures[tile.outputs[at]] >= _DECIDED_FAILURES:
-                            convicted[tile.outputs[at]] = was_right
+                            failed_outputs[tile.outputs[at]] = was_right
                     continue
                 unsure += [undecided(decision, tile.outputs)] if decision.suspects else []
             passed.append(tile)
@@ -153,17 +157,17 @@ class LargeLaunch:
 
     def _decide(
         self,
-        tile: _Tile,
+        tile: _PlannedTile,
         operands: Operands,
         given: Sequence[Any],
         own: Sequence[Tensor],
         criteria: Criteria,
-        convicted: dict[int, bool],
+        failed_outputs: dict[int, bool],
     ) -> Decision:
         tape = tile.piece.tape
         eager = eager_outputs(tape, given)
-        decision = tile.fast.decide(tape, given, own, eager, criteria, convicted)
-        if decision.wrong.keys() <= convicted.keys():
+        decision = tile.fast.decide(tape, given, own, eager, criteria, failed_outputs)
+        if decision.wrong.keys() <= failed_outputs.keys():
             return decision
         # The radius of a shared value was only wide enough to pass a tile.
         if not (bounds := operands.bounds_to_fail(tile.piece)):
@@ -172,13 +176,15 @@ class LargeLaunch:
         for bound in bounds:
             if bound is not Bound.ESTIMATED:
                 wider = operands.of(tile.piece, bound)
-                decision = decide(tape, wider, own, eager, criteria, Hints(convicted=convicted))
+                decision = decide(
+                    tape, wider, own, eager, criteria, Hints(failed_outputs=failed_outputs)
+                )
             if decision.wrong:
                 break
         return decision
 
 
-def _eager(tile: _Tile, operands: Operands) -> Sequence[Tensor]:
+def _eager(tile: _PlannedTile, operands: Operands) -> Sequence[Tensor]:
     return eager_outputs(tile.piece.tape, operands.of(tile.piece))
 
 

@@ -12,8 +12,8 @@ from collections.abc import Collection
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
-from .ops import HALF_TYPES, Kind
-from .tape import SCALARS, Step, Tape, round_scalar
+from ..trace.ops import HALF_TYPES, OpKind
+from ..trace.tape import SCALARS, Tape, TapeStep, round_scalar
 
 
 def reloaded(tensor: Tensor) -> Tensor:
@@ -35,12 +35,12 @@ def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
         if not is_constant:
             from_inputs.update(tape.values[slot].storage for slot in step.results)
         if not _has_exact_scalars(tape, step, literals):
-            if (step.index, SCALARS) in tape.edges:
+            if (step.index, SCALARS) in tape.rounding_points:
                 doubtful_scalars.add(step.index)
             else:
                 rounded_ahead |= 1 << step.index
         is_half = any(tape.values[slot].dtype in HALF_TYPES for slot in step.results)
-        is_filled = step.kind is Kind.MOVE and any(type(leaf) is float for leaf in step.args)
+        is_filled = step.kind is OpKind.MOVE and any(type(leaf) is float for leaf in step.args)
         if is_constant and is_half and not is_filled and step.may_round:
             rounded_ahead |= 1 << step.index
 
@@ -48,32 +48,34 @@ def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
 
     def is_possible(index: int, slot: int) -> bool:
         if slot == SCALARS:
-            return index in doubtful_scalars or tape.edges[index, slot] not in HALF_TYPES
+            return index in doubtful_scalars or tape.rounding_points[index, slot] not in HALF_TYPES
         if tape.values[slot].storage in stored:
             return True
-        rematches = index < len(tape.steps) and tape.steps[index].rematch is not None
-        return rematches or bool(tape.history(slot).steps & rounded_ahead)
+        saved_extremumes = index < len(tape.steps) and tape.steps[index].saved_extremum is not None
+        return saved_extremumes or bool(tape.history(slot).steps & rounded_ahead)
 
     tape.in_float32 = not rounded_ahead
-    tape.edges = {edge: dtype for edge, dtype in tape.edges.items() if is_possible(*edge)}
+    tape.rounding_points = {
+        point: dtype for point, dtype in tape.rounding_points.items() if is_possible(*point)
+    }
 
 
 def _copies_of(tape: Tape, storages: set[int]) -> set[int]:
     """These storages, and the copies to which the tape puts their rounding off."""
     found = set(storages)
     for step in tape.steps:
-        carried = (slot for slot in step.reads if (step.index, slot) not in tape.edges)
-        if step.kind in (Kind.MOVE, Kind.CAST) and any(
+        carried = (slot for slot in step.reads if (step.index, slot) not in tape.rounding_points)
+        if step.kind in (OpKind.MOVE, OpKind.CAST) and any(
             tape.values[slot].storage in found for slot in carried
         ):
             found.update(tape.values[slot].storage for slot in step.results)
     return found
 
 
-def _has_exact_scalars(tape: Tape, step: Step, literals: Collection[float]) -> bool:
+def _has_exact_scalars(tape: Tape, step: TapeStep, literals: Collection[float]) -> bool:
     """Whether the source has each of the step's numbers as it is, and none of them rounded."""
     dtypes = {tape.values[slot].dtype for slot in (*step.reads, *step.results)}
-    kinds = (int, float) if (step.index, SCALARS) in tape.edges else (float,)
+    kinds = (int, float) if (step.index, SCALARS) in tape.rounding_points else (float,)
     scalars = [leaf for leaf in (*step.args, *step.kwargs.values()) if type(leaf) in kinds]
 
     def appears(number: float) -> bool:

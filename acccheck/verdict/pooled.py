@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import units
-from .compare import any_set, plain
+from ..base.comparing import any_set, plain
+from ..trace import eps
+from ..trace.tape import Tape
 from .jitter import Jitter, Signs
 from .replay import FAILURES
-from .tape import Tape
 
 _PAIRS = (0, 1, 3, 4)  # those in which elements err independently
 # Six times the mean spread is 4.8 deviations of the jitter, itself twice a kernel's error or more.
@@ -54,7 +54,7 @@ def still_suspect(
 
 
 def _is_near(actual: Tensor, eager: Tensor, sample: Tensor) -> Tensor:
-    spread = units.finite((sample - eager).abs())
+    spread = eps.finite((sample - eager).abs())
     rows = spread.reshape(-1, spread.size(-1) if spread.dim() else 1)
     pooled = _mean_of_nonzero(rows, 1)
     if len(rows) > 1:

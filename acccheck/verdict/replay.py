@@ -8,10 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import indices
-from .ops import HALF_TYPES, Kind, has_tag
-from .record import results_of
-from .tape import SCALARS, Edge, Step, Tape, Value, map_leaves, round_scalar
+from ..trace import indices
+from ..trace.ops import HALF_TYPES, OpKind, has_tag
+from ..trace.record import results_of
+from ..trace.tape import (
+    SCALARS,
+    RoundingPoint,
+    Tape,
+    TapeStep,
+    TensorMeta,
+    map_leaves,
+    round_scalar,
+)
 from .ties import match_saved_extremum
 
 _WIDER = {
@@ -39,7 +47,7 @@ class Replay:
         tape: Tape,
         inputs: Sequence[Any],
         wide: torch.dtype | None,
-        roundings: Collection[Edge] = (),
+        roundings: Collection[RoundingPoint] = (),
     ) -> None:
         self.tape, self.wide, self.roundings = tape, wide, roundings
         self.alarms: list[Tensor] = []  # true where an index was out of range
@@ -54,7 +62,7 @@ class Replay:
             pass
         return self.outputs()
 
-    def steps(self) -> Iterator[tuple[Step, dict[int, Tensor], list[Tensor]]]:
+    def steps(self) -> Iterator[tuple[TapeStep, dict[int, Tensor], list[Tensor]]]:
         """Run step by step, giving each with its operands and results."""
         for step in self.tape.steps:
             operands = self._operands(step)
@@ -70,20 +78,20 @@ class Replay:
     def forget(self, slot: int) -> None:
         del self.tensors[slot]
 
-    def round(self, edge: Edge, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    def round(self, point: RoundingPoint, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         """What a step reads of a value that eager has rounded to ``dtype``."""
-        return tensor.to(dtype).to(tensor.dtype) if edge in self.roundings else tensor
+        return tensor.to(dtype).to(tensor.dtype) if point in self.roundings else tensor
 
-    def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
-        if step.kind is Kind.VIEW:
+    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+        if step.kind is OpKind.VIEW:
             return self._view(step, operands)
-        if step.kind is Kind.CAST:
+        if step.kind is OpKind.CAST:
             return [self._cast(step, operands[step.reads[0]])]
-        if step.kind is Kind.EMPTY:
+        if step.kind is OpKind.EMPTY:
             return [self.call(step, operands, widen=False)[0].zero_()]
         try:
             results = self.call(step, operands, widen=self._runs_wide(step))
-            if step.kind is Kind.OPAQUE:
+            if step.kind is OpKind.OPAQUE:
                 self._check_shapes(step, results)
         except (RuntimeError, ValueError):
             if self.wide is None:
@@ -92,15 +100,17 @@ class Replay:
             # returns other scratch tensors (embedding_bag).
             own = {slot: t.to(self.tape.values[slot].dtype) for slot, t in operands.items()}
             results = [self.widen(t) for t in self.call(step, own, widen=False)]
-        if step.rematch:
-            fresh, saved = step.rematch
-            dtype = self.tape.edges.get((step.index, fresh), self.tape.values[saved].dtype)
+        if step.saved_extremum:
+            fresh, saved = step.saved_extremum
+            dtype = self.tape.rounding_points.get(
+                (step.index, fresh), self.tape.values[saved].dtype
+            )
             return [results[0] | match_saved_extremum(operands[fresh], operands[saved], dtype)]
         return results
 
-    def call(self, step: Step, operands: dict[int, Tensor], widen: bool = True) -> list[Tensor]:
+    def call(self, step: TapeStep, operands: dict[int, Tensor], widen: bool = True) -> list[Tensor]:
         """The step's op on these operands. Only a plain copy may write to the replay's tensors."""
-        if step.kind is not Kind.MOVE:
+        if step.kind is not OpKind.MOVE:
             operands = operands | {slot: operands[slot].clone() for slot in step.writes}
         args, kwargs = step.bind(operands)
         if widen and self.wide is not None:
@@ -119,11 +129,11 @@ class Replay:
         dtype = self._wider.get(tensor.dtype)
         return tensor if dtype is None or tensor.layout != torch.strided else tensor.to(dtype)
 
-    def _operands(self, step: Step) -> dict[int, Tensor]:
+    def _operands(self, step: TapeStep) -> dict[int, Tensor]:
         operands = {slot: self._read(step.index, slot) for slot in step.reads}
-        if step.kind in (Kind.VIEW, Kind.CAST, Kind.EMPTY) or not self._runs_wide(step):
+        if step.kind in (OpKind.VIEW, OpKind.CAST, OpKind.EMPTY) or not self._runs_wide(step):
             return operands
-        if step.kind is Kind.MOVE and self.tape.reads_past_views:
+        if step.kind is OpKind.MOVE and self.tape.reads_past_views:
             return {
                 slot: _convert_storage(t, self._wider[t.dtype]) if t.dtype in self._wider else t
                 for slot, t in operands.items()
@@ -131,23 +141,25 @@ class Replay:
         return {slot: self.widen(tensor) for slot, tensor in operands.items()}
 
     def _read(self, index: int, slot: int) -> Tensor:
-        dtype = self.tape.edges.get((index, slot))
+        dtype = self.tape.rounding_points.get((index, slot))
         tensor = self.tensors[slot]
         if dtype is None or self.wide is None or tensor.dtype == dtype or tensor.is_complex():
             return tensor
         return self.round((index, slot), tensor, dtype)
 
-    def _runs_wide(self, step: Step) -> bool:
-        if step.kind is not Kind.MOVE or step.narrows:
+    def _runs_wide(self, step: TapeStep) -> bool:
+        if step.kind is not OpKind.MOVE or step.narrows:
             return True
         return any(self.tensors[slot].dtype != self.tape.values[slot].dtype for slot in step.reads)
 
-    def _widen_options(self, step: Step, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    def _widen_options(self, step: TapeStep, args: Any, kwargs: Any) -> tuple[Any, Any]:
         """Widen dtype arguments, and make Python scalars the constants that a kernel has."""
-        edge = (step.index, SCALARS)
-        narrow = self.tape.edges.get(edge) if edge in self.roundings else None
+        point = (step.index, SCALARS)
+        narrow = self.tape.rounding_points.get(point) if point in self.roundings else None
         dtypes = [self.tape.values[slot].dtype for slot in (*step.reads, *step.results)]
-        single = step.kind is not Kind.OPAQUE and not {torch.float64, torch.complex128} & {*dtypes}
+        single = step.kind is not OpKind.OPAQUE and not {torch.float64, torch.complex128} & {
+            *dtypes
+        }
 
         def convert(leaf: Any) -> Any:
             if type(leaf) is torch.dtype:
@@ -160,7 +172,7 @@ class Replay:
 
         return map_leaves(args, convert), map_leaves(kwargs, convert)
 
-    def _view(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+    def _view(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
         slot = step.reads[0]
         source, dtype = operands[slot], self.tape.values[slot].dtype
         if step.option("dtype") is not None and source.dtype != dtype:
@@ -169,12 +181,12 @@ class Replay:
             source = source.detach()
         return self.call(step, operands | {slot: source}, widen=False)
 
-    def _cast(self, step: Step, source: Tensor) -> Tensor:
+    def _cast(self, step: TapeStep, source: Tensor) -> Tensor:
         old, new = self.tape.values[step.reads[0]], self.tape.values[step.results[0]]
         if new.dtype.itemsize == 1 and source.dtype == torch.float64 != old.dtype:
             source = source.float()  # a kernel makes float8 from float32
-        edge = (step.index, SCALARS)
-        if self.wide and edge in self.tape.edges and edge not in self.roundings:
+        point = (step.index, SCALARS)
+        if self.wide and point in self.tape.rounding_points and point not in self.roundings:
             limits = torch.finfo(new.dtype)
             source = source.float().clamp(limits.min, limits.max)
         if source.is_complex() and not new.dtype.is_complex and new.dtype != torch.bool:
@@ -182,24 +194,26 @@ class Replay:
         copy = not self.tape.written.isdisjoint((old.storage, new.storage))
         return source.to(new.device, self._wider.get(new.dtype, new.dtype), copy=copy)
 
-    def _store(self, step: Step, operands: dict[int, Tensor], made: list[Tensor]) -> list[Tensor]:
+    def _store(
+        self, step: TapeStep, operands: dict[int, Tensor], made: list[Tensor]
+    ) -> list[Tensor]:
         self._check_shapes(step, made)
         fresh = len(made) - len(step.writes)
         for position, (slot, tensor) in enumerate(zip(step.results, made, strict=True)):
             if position >= fresh:
                 target = self.tensors[step.writes[position - fresh]]
                 tensor = target if tensor is target else target.copy_(tensor)
-            elif step.kind is not Kind.VIEW:
+            elif step.kind is not OpKind.VIEW:
                 tensor = self._conform(tensor, self.tape.values[slot])
             self.tensors[slot] = tensor
         return [self.tensors[slot] for slot in step.results]
 
-    def _check_shapes(self, step: Step, results: list[Tensor]) -> None:
+    def _check_shapes(self, step: TapeStep, results: list[Tensor]) -> None:
         for slot, tensor in zip(step.results, results, strict=True):
             if tensor.shape != self.tape.values[slot].shape:
                 raise ValueError(f"the size of {step.op}'s result depends on rounding")
 
-    def _conform(self, tensor: Tensor, value: Value) -> Tensor:
+    def _conform(self, tensor: Tensor, value: TensorMeta) -> Tensor:
         if value.stride is None:
             return tensor
         if value.storage in self.tape.written and tensor.dtype != self._held_as(value):
@@ -209,7 +223,7 @@ class Replay:
             return tensor.new_empty_strided(value.shape, value.stride).copy_(tensor)
         return tensor
 
-    def _held_as(self, value: Value) -> torch.dtype:
+    def _held_as(self, value: TensorMeta) -> torch.dtype:
         """The dtype of a storage that will be written to: wide, unless its bits are read."""
         if value.storage in self.tape.bitcast:
             return value.dtype

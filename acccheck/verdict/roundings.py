@@ -15,11 +15,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import units
-from .compare import plain, same
-from .ops import HALF_TYPES
+from ..base.comparing import plain, same
+from ..trace import eps
+from ..trace.ops import HALF_TYPES
+from ..trace.tape import SCALARS, RoundingPoint, Tape
 from .replay import Replay
-from .tape import SCALARS, Edge, Tape
 
 # The search may cost about what the full verdict does when it fails, and less on large tensors.
 _MOST_TRIALS, _MOST_ELEMENTS = 400, 1 << 31
@@ -30,17 +30,19 @@ _NEGLIGIBLE = 5e-5
 
 
 def candidates(
-    tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], known: frozenset[Edge]
-) -> Iterator[frozenset[Edge]]:
+    tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], known: frozenset[RoundingPoint]
+) -> Iterator[frozenset[RoundingPoint]]:
     """Ever better sets of roundings, by greedy searches that go downstream."""
     distance = functools.cache(functools.partial(_distance, tape, inputs, actual))
     work = sum(value.numel for value in tape.values)
     trials = min(_MOST_TRIALS, _MOST_ELEMENTS // max(work, 1))
-    scalars = frozenset(edge for edge in tape.edges if edge[1] == SCALARS)
-    singles = [frozenset([edge]) for edge in tape.edges]
+    scalars = frozenset(point for point in tape.rounding_points if point[1] == SCALARS)
+    singles = [frozenset([point]) for point in tape.rounding_points]
 
     overall = known
-    starts = dict.fromkeys((known, frozenset(), scalars, frozenset(tape.edges), of_outputs(tape)))
+    starts = dict.fromkeys(
+        (known, frozenset(), scalars, frozenset(tape.rounding_points), of_outputs(tape))
+    )
     for best in sorted(starts, key=distance):
         for changes in ([], singles, _groups(tape) + singles):
             for change in changes:
@@ -55,37 +57,39 @@ def candidates(
                 yield best
 
 
-def of_outputs(tape: Tape) -> frozenset[Edge]:
+def of_outputs(tape: Tape) -> frozenset[RoundingPoint]:
     """The roundings of a kernel that goes on from its 16-bit outputs as it stored them."""
     if tape.in_float32:  # its source has been read, and only the values that it reloads are left
-        return frozenset(edge for edge in tape.edges if edge[1] != SCALARS)
+        return frozenset(point for point in tape.rounding_points if point[1] != SCALARS)
     changing = sum(1 << s.index for s in tape.steps if s.may_round)
 
     def origin(slot: int) -> int:
         return tape.history(slot).steps & changing
 
     stored = {origin(slot) for slot in tape.outputs if tape.values[slot].dtype in HALF_TYPES}
-    return frozenset(e for e in tape.edges if e[1] != SCALARS and origin(e[1]) in stored)
+    return frozenset(e for e in tape.rounding_points if e[1] != SCALARS and origin(e[1]) in stored)
 
 
-def _with_both_sides(tape: Tape, change: frozenset[Edge]) -> frozenset[Edge]:
+def _with_both_sides(tape: Tape, change: frozenset[RoundingPoint]) -> frozenset[RoundingPoint]:
     """Rounding one side of `==` parts equal values, as in `x == x.amax()`. That is a bug."""
     steps = {index for index, slot in change if slot != SCALARS and index < len(tape.steps)}
     tests = {index for index in steps if tape.steps[index].name in ("eq", "ne")}
-    return change.union(edge for edge in tape.edges if edge[0] in tests and edge[1] != SCALARS)
+    return change.union(
+        point for point in tape.rounding_points if point[0] in tests and point[1] != SCALARS
+    )
 
 
-def _groups(tape: Tape) -> list[frozenset[Edge]]:
+def _groups(tape: Tape) -> list[frozenset[RoundingPoint]]:
     """The edges by which several steps read one value; `x - max(x)` needs them changed together."""
-    by_origin: dict[int, set[Edge]] = {}
-    for index, slot in tape.edges:
+    by_origin: dict[int, set[RoundingPoint]] = {}
+    for index, slot in tape.rounding_points:
         if slot != SCALARS:
             by_origin.setdefault(tape.history(slot).steps, set()).add((index, slot))
     return [frozenset(group) for group in by_origin.values() if len(group) > 1]
 
 
 def _distance(
-    tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], roundings: frozenset[Edge]
+    tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], roundings: frozenset[RoundingPoint]
 ) -> float:
     """How far the kernel is from the replay with these roundings.
 
@@ -99,6 +103,6 @@ def _distance(
         error = float(
             (got - wanted).abs().sqrt().nan_to_num(1, 1).masked_fill(same(got, wanted), 0).sum()
         )
-        size = float(units.finite(got).abs().sqrt().sum())
+        size = float(eps.finite(got).abs().sqrt().sum())
         distance += math.log(error + _NEGLIGIBLE * size + math.ulp(0))
     return distance

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import units
-from .compare import Band, inside, same
+from ..base.comparing import Band, inside, same
+from ..trace import eps
+from ..trace.ops import HALF_TYPES, MATMULS, SCATTERS, OpKind
+from ..trace.tape import SCALARS, RoundingPoint, Tape
 from .estimate import Estimate
-from .ops import HALF_TYPES, MATMULS, SCATTERS, Kind
 from .replay import FAILURES, Replay
-from .tape import SCALARS, Edge, Tape
 
 # A mean error counts beyond this many times the greatest in any sample, and only in outputs large
 # enough for chance to average out.
@@ -46,11 +46,11 @@ class Bias:
     """
 
     def __init__(self, actual: Tensor, eager: Tensor, truth: Tensor) -> None:
-        self._dtype, self._truth = actual.dtype, units.finite(truth.double())
+        self._dtype, self._truth = actual.dtype, eps.finite(truth.double())
         self._weights = self._truth.sign() * (actual.isfinite() & eager.isfinite())
         self._total = float((self._truth * self._weights).sum()) or 1.0
         self._actual = self._excess(actual)
-        self._usual = max(self._excess(eager), self._excess(truth), units.unit(actual.dtype))
+        self._usual = max(self._excess(eager), self._excess(truth), eps.unit(actual.dtype))
         self.differs = ~same(actual, truth.to(actual.dtype))
 
     def add(self, sample: Tensor) -> None:
@@ -60,7 +60,7 @@ class Bias:
         return self._actual > _BIAS_MARGIN * self._usual
 
     def _excess(self, tensor: Tensor) -> float:
-        error = units.finite(tensor.to(self._dtype) - self._truth)
+        error = eps.finite(tensor.to(self._dtype) - self._truth)
         return abs(float((error * self._weights).sum())) / self._total
 
 
@@ -68,7 +68,7 @@ def scaled_outputs(
     tape: Tape,
     inputs: Sequence[Any],
     actual: Sequence[Tensor],
-    roundings: frozenset[Edge],
+    roundings: frozenset[RoundingPoint],
     outputs: Sequence[int],
 ) -> dict[int, Tensor]:
     """Masks of the outputs that are the replay with these roundings, times a factor other than 1.
@@ -77,7 +77,7 @@ def scaled_outputs(
     counts only if no choice of those roundings gives it.
     """
     outputs = [at for at in outputs if may_hide_a_scale(tape, actual[at], _WITNESSES)]
-    if not outputs or not tape.edges or not _knows_every_rounding(tape):
+    if not outputs or not tape.rounding_points or not _knows_every_rounding(tape):
         return {}
     try:
         bands = _wide_bands(tape, inputs, roundings)
@@ -100,17 +100,19 @@ def scaled_outputs(
 def _knows_every_rounding(tape: Tape) -> bool:
     """Whether no op may round to 16 bits inside, as attention and atomics do."""
     return not any(
-        (step.kind is Kind.OPAQUE and step.name not in MATMULS)
-        or (step.kind is Kind.SUM and step.name in SCATTERS)
-        or units.reduced_precision(step, tape.values[step.results[0]].device)
+        (step.kind is OpKind.OPAQUE and step.name not in MATMULS)
+        or (step.kind is OpKind.SUM and step.name in SCATTERS)
+        or eps.reduced_precision(step, tape.values[step.results[0]].device)
         for step in tape.steps
     )
 
 
-def _wide_bands(tape: Tape, inputs: Sequence[Any], roundings: frozenset[Edge]) -> list[Band]:
+def _wide_bands(
+    tape: Tape, inputs: Sequence[Any], roundings: frozenset[RoundingPoint]
+) -> list[Band]:
     bands = Estimate(tape, inputs, torch.float32, roundings).bands()
     # A flipped rounding is a whole step already, so only the relative part needs the margin.
-    least = units.FUNCTION * units.unit(torch.float32)
+    least = eps.FUNCTION * eps.unit(torch.float32)
     return [band._replace(relative=_WIDENING * (band.relative + least)) for band in bands]
 
 
@@ -130,13 +132,16 @@ def _factor_explains(actual: Tensor, band: Band, outside: Tensor) -> bool:
 
 
 def _shifting_edges(
-    tape: Tape, inputs: Sequence[Any], roundings: frozenset[Edge], values: dict[int, Tensor]
-) -> list[Edge]:
+    tape: Tape,
+    inputs: Sequence[Any],
+    roundings: frozenset[RoundingPoint],
+    values: dict[int, Tensor],
+) -> list[RoundingPoint]:
     shifting = []
-    for edge in tape.edges if values else ():
-        toggled = Replay(tape, inputs, torch.float32, roundings ^ {edge}).run()
-        effects = [units.finite((toggled[at] - v) * v.sign()).double() for at, v in values.items()]
-        few = edge[1] == SCALARS or tape.values[edge[1]].numel <= _FEW_VALUES
+    for point in tape.rounding_points if values else ():
+        toggled = Replay(tape, inputs, torch.float32, roundings ^ {point}).run()
+        effects = [eps.finite((toggled[at] - v) * v.sign()).double() for at, v in values.items()]
+        few = point[1] == SCALARS or tape.values[point[1]].numel <= _FEW_VALUES
         if any(abs(e.sum()) > (0 if few else _ONE_WAY) * e.abs().sum() for e in effects):
-            shifting.append(edge)
+            shifting.append(point)
     return shifting

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .compare import same
-from .ops import HALF_TYPES, Kind
-from .tape import Step, Tape
+from ..base.comparing import same
+from ..trace.ops import HALF_TYPES, OpKind
+from ..trace.tape import Tape, TapeStep
 
 # Ops that pick along a dimension; their last result is the indices.
 _PICKERS = ("argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median", "mode")
@@ -20,7 +20,7 @@ _PICKERS = ("argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "media
 _RECOMPUTED_UNITS = 16
 
 
-def picks(step: Step, tape: Tape) -> bool:
+def picks(step: TapeStep, tape: Tape) -> bool:
     """Whether the step gives the indices of values that it picked."""
     return (
         step.name in _PICKERS
@@ -31,7 +31,7 @@ def picks(step: Step, tape: Tape) -> bool:
 
 
 def pick_shuffled(
-    step: Step, keys: Tensor, pick: Callable[[Tensor], list[Tensor]], dice: random.Random
+    step: TapeStep, keys: Tensor, pick: Callable[[Tensor], list[Tensor]], dice: random.Random
 ) -> list[Tensor]:
     """The step's results with its ties broken in a random order."""
     dim = step.option("dim")
@@ -46,7 +46,7 @@ def pick_shuffled(
 class Claim:
     """An output that is a picker's indices. It is judged by the values that they gather."""
 
-    step: Step
+    step: TapeStep
     shape: tuple[int, ...]  # of the picker's indices
     positions: Tensor  # for each element of the output, its flat position in those
     indices: Tensor  # the kernel's
@@ -86,9 +86,9 @@ def claim_of(tape: Tape, output: int, actual: Tensor) -> Claim | None:
     makers = {slot: step for step in tape.steps for slot in step.results}
     slot, chain = tape.outputs[output], []
     while (step := makers.get(slot)) and not picks(step, tape):
-        if step.kind not in (Kind.VIEW, Kind.CAST) and step.name != "clone":
+        if step.kind not in (OpKind.VIEW, OpKind.CAST) and step.name != "clone":
             return None
-        if step.kind is Kind.VIEW and (step.option("dtype") or len(step.results) > 1):
+        if step.kind is OpKind.VIEW and (step.option("dtype") or len(step.results) > 1):
             return None
         chain.append(step)
         slot = step.reads[0]
@@ -97,7 +97,7 @@ def claim_of(tape: Tape, output: int, actual: Tensor) -> Claim | None:
     value = tape.values[slot]
     positions = torch.arange(value.numel, device=actual.device).view(value.shape)
     for link in reversed(chain):
-        if link.kind is Kind.VIEW:
+        if link.kind is OpKind.VIEW:
             source = tape.values[link.reads[0]]
             if source.stride and 0 not in source.stride:
                 positions = positions.new_empty_strided(source.shape, source.stride).copy_(

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .compare import plain, same
-from .ops import Kind
+from ..base.comparing import plain, same
+from ..trace.ops import OpKind
+from ..trace.tape import Tape, TapeStep
 from .replay import FAILURES, Replay
-from .tape import Step, Tape
 
 # What undefined memory is filled with in turn, as (floats, integers). A NaN reaches whatever
 # arithmetic depends on it; the large values reach what a comparison does.
@@ -20,13 +20,13 @@ _FILLS = ((math.nan, 1), (1e4, 1), (-1e4, 1))
 
 
 def has_undefined(tape: Tape) -> bool:
-    return any(step.kind is Kind.EMPTY or _is_attention(step) for step in tape.steps)
+    return any(step.kind is OpKind.EMPTY or _is_attention(step) for step in tape.steps)
 
 
 def undefined_elements(tape: Tape, inputs: Sequence[Any]) -> list[Tensor | None]:
     """For each output, a mask of the elements that change with what undefined memory holds."""
     masks: list[Tensor | None] = [None] * len(tape.outputs)
-    sources = sum(1 << step.index for step in tape.steps if step.kind is Kind.EMPTY)
+    sources = sum(1 << step.index for step in tape.steps if step.kind is OpKind.EMPTY)
     tainted = {at for at, slot in enumerate(tape.outputs) if tape.history(slot).steps & sources}
     if tainted:
         zeroed = Replay(tape, inputs, None).run()
@@ -52,19 +52,19 @@ class _Filled(Replay):
         super().__init__(tape, inputs, None)
         self._fill = fill
 
-    def compute(self, step: Step, operands: dict[int, Tensor]) -> list[Tensor]:
+    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
         results = super().compute(step, operands)
-        if step.kind is Kind.EMPTY:
+        if step.kind is OpKind.EMPTY:
             value = self.tape.values[step.results[0]]
             results[0].fill_(self._fill[0 if value.continuous and value.dtype.itemsize > 1 else 1])
         return results
 
 
-def _is_attention(step: Step) -> bool:
+def _is_attention(step: TapeStep) -> bool:
     return "attention" in step.name and "backward" not in step.name and len(step.results) > 2
 
 
-def _attention_mask(tape: Tape, step: Step, slot: int) -> Tensor | None:
+def _attention_mask(tape: Tape, step: TapeStep, slot: int) -> Tensor | None:
     """All of an unused result; of the logsumexp, the padding after the last query."""
     value = tape.values[slot]
     mask = torch.ones(value.shape, dtype=torch.bool, device=value.device)

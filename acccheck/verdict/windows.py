@@ -16,16 +16,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import boxes, roundings
-from .boxes import Box
-from .compare import plain
-from .envelope import Trial, bytes_needed
-from .measure import Wrong, gaps, relative_error
-from .operands import Operands
-from .ops import Kind
-from .partition import Partition, Tile
+from ..base import boxes
+from ..base.boxes import Box
+from ..base.comparing import plain
+from ..trace.ops import OpKind
+from ..trace.tape import SCALARS, RoundingPoint, Tape
+from . import roundings
+from .cutting.operands import Operands
+from .cutting.partition import Partition, Tile
+from .envelope import EnvelopeSampler, bytes_needed
+from .metrics import WrongElements, gaps, relative_error
 from .scale import scaled_outputs
-from .tape import SCALARS, Edge, Tape
 
 # Elements in a window. Below these, a replay's time is that of dispatching its ops.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 15, 1 << 20
@@ -40,7 +41,7 @@ class Unsampled(Exception):
 class Suspects(NamedTuple):
     masks: Mapping[int, Tensor]  # of each output's `plain` elements
     far: Mapping[int, Tensor]  # those that are far beyond the estimate, where that is reliable
-    roundings: frozenset[Edge]  # the 16-bit roundings that the kernel seems to make
+    roundings: frozenset[RoundingPoint]  # the 16-bit roundings that the kernel seems to make
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,12 @@ class Window:
     eager: list[Tensor]
     outputs: tuple[int, ...]  # for each of its outputs, the position among the launch's
     boxes: tuple[Box, ...]
-    origins: Mapping[Edge, Edge]  # for each rounding of its tape, that of the launch's
+    origins: Mapping[
+        RoundingPoint, RoundingPoint
+    ]  # for each rounding of its tape, that of the launch's
 
-    def own_roundings(self, chosen: frozenset[Edge]) -> frozenset[Edge]:
-        return frozenset(own for own, edge in self.origins.items() if edge in chosen)
+    def own_roundings(self, chosen: frozenset[RoundingPoint]) -> frozenset[RoundingPoint]:
+        return frozenset(own for own, point in self.origins.items() if point in chosen)
 
     def own_masks(self, masks: Mapping[int, Tensor]) -> dict[int, Tensor]:
         """By its own outputs, and without those in which no element is set."""
@@ -80,13 +83,13 @@ class Windows:
         self._max_bytes = max_bytes
         self._tape, self._inputs, self._actual, self._eager = tape, inputs, actual, eager
 
-    def convict(self, suspects: Suspects) -> dict[int, tuple[Wrong, bool]]:
+    def find_wrong(self, suspects: Suspects) -> dict[int, tuple[WrongElements, bool]]:
         """For each wrong output, its wrong elements, and whether most tried suspects were such.
 
         If they were, the suspects that were not tried are counted as wrong too.
         """
         untried = {at: mask.clone() for at, mask in suspects.masks.items()}
-        found: dict[int, Wrong] = {}
+        found: dict[int, WrongElements] = {}
         tried: defaultdict[int, int] = defaultdict(int)  # suspects
         counted: defaultdict[int, int] = defaultdict(int)  # windows, from the first wrong one
         for tile in self._worst_first(suspects.masks):
@@ -131,7 +134,7 @@ class Windows:
         if (needed := bytes_needed(tape)) > self._max_bytes:
             # A window's replays take about the share of memory that it has of the elements.
             computed = [
-                slot for step in tape.steps if step.kind is not Kind.VIEW for slot in step.results
+                slot for step in tape.steps if step.kind is not OpKind.VIEW for slot in step.results
             ]
             largest = max(tape.values[slot].numel for slot in (*tape.outputs, *computed))
             limit = max(1, min(limit, largest * self._max_bytes // (2 * needed)))
@@ -165,7 +168,9 @@ class Windows:
         if tile is None:
             tape, outputs = self._tape, tuple(range(len(self._actual)))
             tensors = self._inputs, list(self._actual), list(self._eager)
-            return Window(tape, *tensors, outputs, ((),) * len(outputs), {e: e for e in tape.edges})
+            return Window(
+                tape, *tensors, outputs, ((),) * len(outputs), {e: e for e in tape.rounding_points}
+            )
         assert self._partition is not None
         piece = self._partition.cutter.piece(tile.parts)
         pairs = list(zip(tile.outputs, tile.boxes, strict=True))
@@ -186,7 +191,7 @@ def _try(
     suspects: Suspects,
     settled: Sequence[int],
     max_bytes: int,
-) -> dict[int, Wrong]:
+) -> dict[int, WrongElements]:
     """The wrong elements of a window, by its own outputs."""
     tape, inputs, actual, eager = window.tape, window.inputs, window.actual, window.eager
     if (needed := bytes_needed(tape)) > max_bytes:
@@ -194,7 +199,7 @@ def _try(
             f"float64 replays, to tell rounding from a bug, need {needed / 2**20:,.0f} MiB, "
             f"over the limit of {max_bytes / 2**20:,.0f} MiB (ACCCHECK_MAX_MEMORY)"
         )
-    trial = Trial(tape, inputs, actual, eager, masks)
+    trial = EnvelopeSampler(tape, inputs, actual, eager, masks)
     wrong = trial.wrong_elements(window.own_masks(suspects.far), settled)
     if trial.unsampled:
         raise Unsampled(f"every replay with rounding noise raised {trial.unsampled}")
@@ -212,14 +217,18 @@ def _try(
             relative_error(actual[at], envelope.truth),
             relative_error(eager[at], envelope.truth),
         )
-        found[at] = Wrong(mask, (atol / size if 0 < size < torch.inf else 0.0, atol), errors)
+        found[at] = WrongElements(
+            mask, (atol / size if 0 < size < torch.inf else 0.0, atol), errors
+        )
     return found
 
 
-def _likely_roundings(tape: Tape, closest: frozenset[Edge]) -> list[frozenset[Edge]]:
+def _likely_roundings(
+    tape: Tape, closest: frozenset[RoundingPoint]
+) -> list[frozenset[RoundingPoint]]:
     """Guesses at the roundings of a kernel that no set of them matches."""
     # The search may have rounded a constant only to make up for the kernel's error.
-    unscaled = frozenset(edge for edge in closest if edge[1] != SCALARS)
+    unscaled = frozenset(point for point in closest if point[1] != SCALARS)
     # And the kernel's error may have kept it from seeing a rounding that the kernel does make.
     reloading = unscaled | roundings.of_outputs(tape)
-    return list(dict.fromkeys((frozenset[Edge](), closest, unscaled, reloading)))
+    return list(dict.fromkeys((frozenset[RoundingPoint](), closest, unscaled, reloading)))

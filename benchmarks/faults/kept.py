@@ -11,8 +11,9 @@ from pathlib import Path
 
 import torch
 
-from acccheck import plan, program
-from acccheck.copies import copy_values
+from acccheck import plan
+from acccheck.base.copies import copy_values
+from acccheck.plan import code
 from acccheck.verdict import Judge
 from acccheck.verdict.literals import reloaded
 
@@ -24,8 +25,8 @@ def as_data(unit, inputs, actual):
 
 def judge_of(launch):
     unit = plan.from_data(plan.Unit, json.loads(launch["unit"]))
-    names = {**program.namespace(unit.device), "reloaded": reloaded}
-    reference = program.define(program.reference_source(unit.marked_slice), names)["reference"]
+    names = {**code.namespace(unit.device), "reloaded": reloaded}
+    reference = code.define(code.reference_source(unit.marked_slice), names)["reference"]
     return Judge(reference, literals=unit.literals if unit.in_float32 else None)
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 import torch
 
-from acccheck.report.log import logger
+from acccheck.base.log import logger
 
 from . import mutations
 from .distance import difference

@@ -7,10 +7,10 @@ from unittest import mock
 import torch
 
 import acccheck
-from acccheck import kernels
-from acccheck.copies import copy_values, raw_bytes, storage_key
-from acccheck.definitions import definitions
-from acccheck.patching import Patch, PatchSet
+from acccheck.base.copies import copy_values, raw_bytes, storage_key
+from acccheck.base.patching import Patch, PatchSet
+from acccheck.plan.definitions import definitions
+from acccheck.replay import launcher
 
 from . import mutations
 
@@ -86,9 +86,9 @@ class Kernel:
 
     def build(self, source):
         if self.definition.backend == "cpp":
-            return kernels.cpp_kernel(self.definition.argtypes, source)
-        config = kernels.launch_config(self.wrapper.names[self.name])
-        return kernels.triton_kernel(self.definition.function, source, config).run
+            return launcher.cpp_kernel(self.definition.argtypes, source)
+        config = launcher.launch_config(self.wrapper.names[self.name])
+        return launcher.triton_kernel(self.definition.function, source, config).run
 
     def memory_after(self, launch):
         """All of every argument's storage, after each recorded launch."""

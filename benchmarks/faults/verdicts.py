@@ -9,9 +9,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
-from acccheck import activation, api
-from acccheck.inductor.widths import read_widths
-from acccheck.patching import Patch, PatchSet
+from acccheck import api
+from acccheck.base.patching import Patch, PatchSet
+from acccheck.inductor.planner.widths import read_widths
+from acccheck.session import activation
 
 from .recording import whole_storage
 
@@ -75,7 +76,7 @@ def checked_run(wrapper, watched=None, edited=None, note=None, **settings):
     def noted(original):
         def initialize(check, *args, **kwargs):
             original(check, *args, **kwargs)
-            if watched is None or any(station.name == watched for station in check.stations):
+            if watched is None or any(site.name == watched for site in check.sites):
                 checks.append(check)
                 if edited and check.unit.in_float32:
                     check.unit = replanned(check.unit, edited)
@@ -94,18 +95,18 @@ def checked_run(wrapper, watched=None, edited=None, note=None, **settings):
                     others["other verdicts raised"] += 1
                     print(f"the other verdicts raised {error!r:.300}", file=sys.stderr)
                 others.update(found)
-                for station in check.stations:
-                    objectors.setdefault(station.name, set()).update(found)
+                for site in check.sites:
+                    objectors.setdefault(site.name, set()).update(found)
             return original(judge, inputs, actual)
 
         return judged
 
     others, checks, objectors = collections.Counter(), [], {}
     patches = [
-        Patch("acccheck.runtime.check:Check.__init__", noted),
+        Patch("acccheck.kernel_check.check:KernelCheck.__init__", noted),
         Patch("acccheck.verdict:Judge.__call__", beside),
         # The search for the guilty op compiles, and comes after the kernel is named.
-        Patch("acccheck.runtime.failures:_diagnose", lambda _: lambda *_: None, optional=True),
+        Patch("acccheck.kernel_check.failures:_diagnose", lambda _: lambda *_: None, optional=True),
     ]
     chosen = api.block_settings(stages=False, max_snapshots=0, **settings)
     with PatchSet(patches), activation.block(chosen, quiet=True) as session:

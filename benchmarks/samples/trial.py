@@ -5,14 +5,17 @@ import contextlib
 import dataclasses
 import faulthandler
 import functools
-import logging
+import json
 import os
+import tempfile
 import warnings
+from unittest import mock
 
 import torch
 
 import acccheck
-from acccheck.skips import Reason, is_undecided
+from acccheck.base.guard import FAULT_FILE
+from acccheck.base.skips import Reason, is_undecided
 
 from . import draw, evidence
 
@@ -88,7 +91,7 @@ def confirm(sample: draw.Sample) -> str:
 
 def checked(samples: list[draw.Sample], folder: str) -> Trial:
     trial = Trial([str(sample) for sample in samples])
-    with _going_without(trial.errors), acccheck.checking(dir=folder) as report:
+    with _swallowed_faults(trial.errors), acccheck.checking(dir=folder) as report:
         try:
             draw.results(samples, _compiler(samples[0]))
         except Exception as error:
@@ -120,20 +123,15 @@ def _skips(records, trial: Trial) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _going_without(found: list[str]):
-    """Collects the warnings that a part of a failure's report could not be made."""
-
-    def note(record: logging.LogRecord) -> bool:
-        if "going without" in record.getMessage():
-            found.append(record.getMessage())
-        return True
-
-    logger = logging.getLogger("acccheck")
-    logger.addFilter(note)
-    try:
+def _swallowed_faults(found: list[str]):
+    """Collects the faults of ours that were caught, whether or not they led to a skip."""
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        mock.patch.dict(os.environ, {FAULT_FILE: file.name}),
+    ):
         yield
-    finally:
-        logger.removeFilter(note)
+        for lines in (json.loads(line).splitlines() for line in file):
+            found.append(f"{lines[0]} {lines[-1]}")
 
 
 def _message(error: Exception) -> str:

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
+from acccheck.base.skips import Reason
 from acccheck.cli import main
 from acccheck.report.results import Report
-from acccheck.skips import Reason
 from tests.report.reports import (
     MINIMAL,
     UNDECIDED,

@@ -18,7 +18,7 @@ from torch._inductor.utils import run_and_get_code
 
 import acccheck
 from acccheck.cli import main
-from acccheck.minimize.starts import read_case
+from acccheck.workflows.minimize.starts import read_case
 from tests.backends import CPP, INTERPRETER, on
 from tests.harness import python
 

@@ -15,13 +15,15 @@ import pytest
 import torch
 
 from acccheck import cli, plan
+from acccheck.dumps import dynamo_graph, kernel_dump
+from acccheck.dumps.kernel_script import write_dump
 from acccheck.intermediates.catalogue import Catalogue
-from acccheck.minimize import starts, surroundings
-from acccheck.report import dump, store
+from acccheck.replay.graph_dump import GraphDump
+from acccheck.report import store
 from acccheck.snapshot import Snapshot
-from acccheck.stages.dump import GraphDump
-from acccheck.sweep.cells import Cell, Outcome, Status
-from acccheck.sweep.state import State
+from acccheck.workflows.minimize import starts
+from acccheck.workflows.sweep.cells import Cell, CellResult, Status
+from acccheck.workflows.sweep.state import State
 from tests.harness import python
 
 SAMPLES = Path(__file__).with_name("format_1")
@@ -61,16 +63,19 @@ def test_a_kernels_folder_opens_whole(backend):
     assert snapshot.arguments["buf0"].stride() == (1, 2)
     assert torch.equal(snapshot.actual[0], X.t() * 2 + 1)
     assert torch.equal(snapshot.expected[0], (X.t() * 2).relu())
-    assert holds(json.loads(plan.to_json(dump.read(folder))), content(folder / dump.DESCRIPTION))
-    assert len(surroundings.load(folder).recipe.ops) == 3
+    assert holds(
+        json.loads(plan.to_json(kernel_dump.read(folder))),
+        content(folder / kernel_dump.DESCRIPTION),
+    )
+    assert len(dynamo_graph.load(folder).recipe.ops) == 3
     assert starts.read_case(folder, None).starts
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
 def test_a_stored_kernel_still_shows_its_bug(tmp_path):
     folder = shutil.copytree(SAMPLES / "triton" / KERNELS["triton"], tmp_path / "kernel")
-    dump.write(folder, dump.read(folder))
-    replay = python(folder / dump.SCRIPT)
+    write_dump(folder, kernel_dump.read(folder))
+    replay = python(folder / kernel_dump.SCRIPT)
     assert (replay.returncode, "Mismatched: 6/6" in replay.stdout) == (1, True), replay.stderr
 
 
@@ -87,7 +92,7 @@ def test_a_graphs_folder_opens_whole():
 def test_dumped_values_open_whole(tmp_path, capsys):
     values = SAMPLES / "dump" / "values_kernel_bug_0_0"
     assert holds(json.loads(plan.to_json(Catalogue.load(values))), content(values / "values.json"))
-    first = Snapshot.load(SAMPLES / "dump" / KERNELS["triton"] / dump.FIRST)
+    first = Snapshot.load(SAMPLES / "dump" / KERNELS["triton"] / kernel_dump.FIRST)
     assert torch.equal(first.arguments["arg2_1"], X)
     copy = str(shutil.copytree(SAMPLES / "dump", tmp_path / "dump"))
     assert cli.main(["compare", copy, "--stages", "eager", "post_grad"]) == 0
@@ -98,8 +103,8 @@ def test_dumped_values_open_whole(tmp_path, capsys):
 def test_a_sweep_resumes(tmp_path):
     state = State(Path(shutil.copy(SAMPLES / "sweep.jsonl", tmp_path)), {"torch": "2.13.0"})
     assert state.outcomes == {
-        Cell("neg", "float32", "strided"): Outcome(Status.PASS),
-        Cell("relu", "float32", "dynamic"): Outcome(
+        Cell("neg", "float32", "strided"): CellResult(Status.PASS),
+        Cell("relu", "float32", "dynamic"): CellResult(
             Status.FAIL, "6 of 6 elements wrong", "evidence/relu"
         ),
     }

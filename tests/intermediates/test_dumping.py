@@ -10,10 +10,10 @@ import torch
 
 import acccheck
 from acccheck.cli import main
-from acccheck.stages.stage import Stage
+from acccheck.graphs.stage import Stage
 from tests.backends import CUDA, INTERPRETER, on
+from tests.graph_check.programs import replacing
 from tests.harness import relu_bug, uncached
-from tests.stages.programs import replacing
 
 quickly = on(INTERPRETER, CUDA)
 once = on(INTERPRETER)

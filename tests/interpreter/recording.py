@@ -1,6 +1,6 @@
 """Records the Triton launches of compiled programs, as a dump would.
 
-`python -m tests.interpreter.recording FILE` does so in the interpreter, for tests/test_kernels.py.
+`python -m tests.interpreter.recording FILE` does so in the interpreter, for the launcher's tests.
 """
 
 import copy
@@ -11,8 +11,8 @@ import torch
 import torch._inductor.compile_fx
 from torch._inductor.utils import fresh_cache
 
-from acccheck import kernels
-from acccheck.patching import Patch, PatchSet
+from acccheck.base.patching import Patch, PatchSet
+from acccheck.replay import launcher
 from tests.gpu_features import FEATURES
 
 # One for each way in which a launcher takes its grid and its constants.
@@ -35,7 +35,7 @@ def record(program):
             run(kernel, *args, **kwargs)
             after = [x.detach().clone() if torch.is_tensor(x) else x for x in args]
             name = kernel.fn.__name__
-            config = json.loads(json.dumps(kernels.launch_config(kernel)))
+            config = json.loads(json.dumps(launcher.launch_config(kernel)))
             launches.append(((name, sources[name], config), before, after))
 
         return call

@@ -1,8 +1,9 @@
 """Reports made up for tests, with no compilation."""
 
+from acccheck.base.skips import Reason
 from acccheck.report import store
-from acccheck.report.results import Failure, GraphRecord, KernelRecord, Report
-from acccheck.skips import Reason
+from acccheck.report.records import Failure, GraphRecord, KernelRecord
+from acccheck.report.results import Report
 
 # Only the fields that every writer of format 1 must give.
 MINIMAL = {

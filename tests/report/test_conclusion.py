@@ -4,14 +4,15 @@ import pickle
 import pytest
 
 import acccheck
-from acccheck import activation
 from acccheck.api import block_settings
+from acccheck.base.skips import PARTLY_RANDOM, STAGES_OFF, UNCOUNTED, Reason
+from acccheck.kernel_check.launch_results import LaunchResult
 from acccheck.report import merge, store
 from acccheck.report.conclusion import Conclusion
-from acccheck.report.results import GraphRecord, Report
+from acccheck.report.records import GraphRecord
+from acccheck.report.results import Report
 from acccheck.report.summary import summary
-from acccheck.runtime.outcomes import Outcome
-from acccheck.skips import PARTLY_RANDOM, STAGES_OFF, UNCOUNTED, Reason
+from acccheck.session import activation
 from tests.acting import launch
 from tests.report.reports import UNDECIDED, failure, finished, kernel, saved, skipped
 
@@ -103,7 +104,7 @@ def test_undecided_launches_are_loud_bounded_saved_at_once_and_never_other_reaso
 
 
 def test_an_ordinary_skip_of_the_same_launch_does_not_hide_an_undecided():
-    outcome = Outcome(invocation=1, waiting=3)
+    outcome = LaunchResult(invocation=1, waiting=3)
     for reason in (MEMORY, UNDECIDED, BUDGET, ""):
         outcome.add_skip(reason)
     assert outcome.skip == UNDECIDED

@@ -1,7 +1,8 @@
 import math
 
 from acccheck.report import store
-from acccheck.report.results import NodeRecord, Report
+from acccheck.report.records import NodeRecord
+from acccheck.report.results import Report
 
 
 def row(name, wide=None, **fields):

@@ -5,9 +5,10 @@ import os
 
 import pytest
 
-from acccheck.errors import InputError
+from acccheck.base.errors import InputError
 from acccheck.report import store
-from acccheck.report.results import GraphRecord, Report
+from acccheck.report.records import GraphRecord
+from acccheck.report.results import Report
 from tests.report.reports import MINIMAL, failure, first_nan, kernel, output, saved
 
 

@@ -1,9 +1,10 @@
 import pytest
 
+from acccheck.base.skips import Reason
 from acccheck.report.coverage import Coverage
-from acccheck.report.results import GraphRecord, Report
+from acccheck.report.records import GraphRecord
+from acccheck.report.results import Report
 from acccheck.report.summary import NOTHING_CHECKED, summary
-from acccheck.skips import Reason
 from tests.report.reports import failure, first_nan, kernel
 
 LIBRARY = kernel("mm", backend="extern", skipped=9, skip_reasons={Reason.LIBRARY.text(): 9})

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from acccheck.trace.ops import OpKind
+from acccheck.trace.record import record
 from acccheck.verdict.estimate import Estimate
+from acccheck.verdict.fast.generated import GeneratedCheck
 from acccheck.verdict.jitter import Jitter, Signs
-from acccheck.verdict.ops import Kind
-from acccheck.verdict.program import Program
-from acccheck.verdict.record import record
 
 
 def within(center, radius):
@@ -23,7 +23,7 @@ def bounded_tape(inputs, factor):
 
     tape = record(reference, inputs)[1]
     step = tape.steps[0]
-    step.op, step.name, step.kind = within, "within", Kind.BOUNDED
+    step.op, step.name, step.kind = within, "within", OpKind.BOUNDED
     return tape
 
 
@@ -41,6 +41,6 @@ def test_the_radius_is_the_error(dtype, factor):
     for pair in range(3):
         (moved,) = Jitter(tape, inputs, torch.float64, Signs(tape), pair, 1).run()
         torch.testing.assert_close((moved / factor - center).abs().to(dtype), radius)
-    program = Program(tape, inputs, bands)
+    program = GeneratedCheck(tape, inputs, bands)
     assert program.passes([center, radius * 2], [(center + 1.9 * radius) * factor])
     assert not program.passes([center, radius * 2], [(center + 2.1 * radius) * factor])

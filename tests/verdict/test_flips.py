@@ -3,11 +3,11 @@
 import pytest
 import torch
 
+from acccheck.base.comparing import all_inside, inside, plain
+from acccheck.trace.record import record
 from acccheck.verdict import Judge
-from acccheck.verdict.compare import all_inside, inside, plain
-from acccheck.verdict.envelope import Trial
+from acccheck.verdict.envelope import EnvelopeSampler
 from acccheck.verdict.estimate import Estimate
-from acccheck.verdict.record import record
 from tests.verdict.kernels import as_tuple, randn
 from tests.verdict.test_judge import counted
 
@@ -109,7 +109,7 @@ def test_the_envelope_holds_both_ends_of_a_flips_band(name, side):
     assert 0 < flips.sum() < 4
     end = torch.where(flips, band.value + side * band.absolute, plain(eager[0])).to(eager[0].dtype)
     assert inside(plain(end), band).all()
-    trial = Trial(tape, inputs, [end], eager, {0: torch.ones_like(flips)})
+    trial = EnvelopeSampler(tape, inputs, [end], eager, {0: torch.ones_like(flips)})
     assert not trial.wrong_elements({}, ())
 
 

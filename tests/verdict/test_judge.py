@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from acccheck.report import support
+from acccheck.dumps import support
 from acccheck.tolerance import Tolerances
 from acccheck.verdict import Judge, draw
 from tests.verdict import kernels as k

@@ -6,9 +6,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from acccheck.base import progress
 from acccheck.reference import attention, memory, rng
 from acccheck.tolerance import Tolerances
-from acccheck.verdict import Judge, decision, progress
+from acccheck.verdict import Judge, decide
 from tests.verdict import kernels as k
 from tests.verdict.kernels import as_tuple, aten, computed_in, randn
 
@@ -215,7 +216,7 @@ def test_later_launches_right_or_wrong_need_no_decision(cap):
         return inputs, [spoiled(output)[0] if is_wrong else output]
 
     assert judge(*launch(0, True)).mismatches
-    with mock.patch.object(decision, "RULES", None):
+    with mock.patch.object(decide, "RULES", None):
         assert judge.again(*launch(1, True)).mismatches
         assert judge.again(*launch(2, False)).passed
 

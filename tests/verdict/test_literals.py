@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from acccheck.trace.record import record
 from acccheck.verdict.literals import drop_impossible_roundings, reloaded
-from acccheck.verdict.record import record
 from tests.verdict.kernels import aten, computed_in, randn, verdict
 
 X, Y = (randn(8, 64, seed=seed, dtype=torch.bfloat16) for seed in (0, 1))
@@ -52,7 +52,7 @@ def test_only_a_value_that_is_marked_as_reloaded_may_be_rounded():
     ).passed
     _, tape = record(centred, [X, Y])
     drop_impossible_roundings(tape, ())
-    assert [tape.steps[index].name for index, _ in tape.edges] == ["mul"]
+    assert [tape.steps[index].name for index, _ in tape.rounding_points] == ["mul"]
 
 
 def adam(p, m, v):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...errors import InputError
+from ...base.errors import InputError
+from ...base.sources import shorten
+from ...dumps import kernel_dump
 from ...plan import Op
-from .. import dump
-from ..results import Failure
-from ..sources import shorten
+from ..records import Failure
 from .listing import Listing, listing
 
 if TYPE_CHECKING:
@@ -77,7 +77,7 @@ def _maps(failure: Failure, path: Path) -> Iterator[tuple[int, HeatMap]]:
 
 
 def _kernel(failure: Failure, folder: Path) -> Iterator[Listing]:
-    described = dump.read(folder)
+    described = kernel_dump.read(folder)
     part = described.unit.slice
     guilty = _guilty(failure, part.ops)
     yield _users_lines(part.ops, guilty)
@@ -127,7 +127,7 @@ def _graphs(failure: Failure, folder: Path) -> Iterator[Listing]:
 
 
 def _index(folder: Path) -> dict[str, Any]:
-    from ...stages.dump import read_index
+    from ...replay.graph_dump import read_index
 
     return read_index(folder)
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ...verdict.compare import plain, same
+from ...base.comparing import plain, same
 
 # A cell is at least a pixel in a column of the page.
 MAX_ROWS, MAX_COLUMNS = 128, 256

@@ -10,7 +10,7 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers import get_lexer_by_name
 
-from ..log import printable
+from ...base.log import printable
 
 # A fused C++ kernel can run to many thousands of lines; the dump has them all.
 _MAX_LINES, _MAX_WIDTH = 400, 1000

@@ -13,11 +13,11 @@ from typing import Any
 
 import jinja2
 
+from ...base.log import printable
 from .. import merge, summary
 from ..coverage import Coverage
 from ..jobs import Job
-from ..log import printable
-from ..results import KernelRecord
+from ..records import KernelRecord
 from .exhibits import Exhibits, gather
 
 # Failures whose dumps are opened, in each job. Each adds up to 200 kB to the page.

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from acccheck import plan
+from acccheck.base.skips import Reason
 from acccheck.cli import main
-from acccheck.definitions import Definition
-from acccheck.report import dump
-from acccheck.report.results import GraphRecord, Report
-from acccheck.skips import Reason
+from acccheck.dumps import kernel_dump
+from acccheck.plan.definitions import Definition
+from acccheck.report.records import GraphRecord
+from acccheck.report.results import Report
 from acccheck.snapshot import Snapshot
 from tests.report.reports import (
     UNDECIDED,
@@ -66,10 +67,14 @@ def failing_run(folder, name="relu_0", code="y = x.relu()"):
         plan.Op("relu", "aten.relu.default(add)", "aten.relu.default", ("add",), "m.py:4", code),
     )
     unit = plan.Unit((0,), slice=plan.Slice(("x",), (), ops, ("relu",)))
-    source = dump.KernelSource(name, Definition("triton", f"tl.store(out, tmp0)  # {code}"), {})
+    source = kernel_dump.KernelSource(
+        name, Definition("triton", f"tl.store(out, tmp0)  # {code}"), {}
+    )
     (folder / "k").mkdir(parents=True)
     (folder / "k/replay.py").touch()
-    (folder / "k/unit.json").write_text(plan.to_json(dump.Dump(name, name, "g", unit, (source,))))
+    (folder / "k/unit.json").write_text(
+        plan.to_json(kernel_dump.KernelDump(name, name, "g", unit, (source,)))
+    )
     expected = torch.zeros(4, 8)
     actual = expected.index_fill(1, torch.tensor(7), 5)
     Snapshot(name, 1, {}, (actual,), (expected,)).save(folder / "k/data_fail_1.pth")

@@ -1,0 +1,59 @@
+"""The `acccheck` logger: every record goes to stderr and starts with [ACC-DEBUG]."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import sys
+
+PREFIX = "[ACC-DEBUG]"
+
+# The summary and the last report come after a program has destroyed its process group.
+_rank_in_group: int | None = None
+
+
+def rank() -> int | None:
+    """This process's place in a distributed job, if it is in one."""
+    global _rank_in_group
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        _rank_in_group = int(distributed.get_rank())
+        return _rank_in_group
+    text = os.environ.get("RANK", "")
+    return int(text) if text.isdecimal() else _rank_in_group
+
+
+def printable(text: str) -> str:
+    """Users' text with its control characters spelled out, so that it cannot forge a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+class _Logger(logging.Logger):
+    """Writes to stderr whatever the program does to `logging`, then serves the public logger.
+
+    `dictConfig` disables every logger that it does not name, and `logging.disable` all of them.
+    Neither is meant to hide a wrong result, so this logger is not registered with `logging`.
+    """
+
+    def isEnabledFor(self, level: int) -> bool:
+        return level >= self.level and not self.disabled
+
+    def handle(self, record: logging.LogRecord) -> None:
+        where = "" if (number := rank()) is None else f" [rank {number}]"
+        record.msg, record.args = f"{PREFIX}{where} {record.getMessage()}", None
+        # The stream is looked up each time, as test runners and notebooks replace it.
+        with contextlib.suppress(Exception):
+            sys.stderr.write(_FORMATTER.format(record) + "\n")
+            sys.stderr.flush()
+        if _public.hasHandlers() and _public.filter(record):
+            _public.callHandlers(record)
+
+
+_FORMATTER = logging.Formatter()
+# The one that users attach their handlers to.
+_public = logging.getLogger("acccheck")
+# A handler on the root logger would print each record a second time.
+_public.propagate = False
+
+logger = _Logger("acccheck", logging.WARNING)

@@ -1,0 +1,87 @@
+"""How much memory one check may take when ACCCHECK_MAX_MEMORY is not set."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .byte_sizes import parse_size
+from .errors import SettingError
+
+# The ranks and data loaders of a job share the host, and each would see the same free memory.
+HOST_CAP = 4 * 2**30
+# For cgroups v2 and v1: where they are mounted, the files of the limit and of the usage, and the
+# entry of memory.stat for the page cache that the kernel gives back before it kills a process.
+_CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
+_CGROUP_V1 = (
+    "sys/fs/cgroup/memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    "total_inactive_file",
+)
+
+
+def cap_from_environment(device: torch.device | str) -> int:
+    """For the commands that work on a dump, which have no other settings."""
+    text = os.environ.get("ACCCHECK_MAX_MEMORY", "")
+    try:
+        return parse_size(text) if text.strip() else default_cap(device)
+    except ValueError:
+        takes = "it takes a size, such as 8GB"
+        raise SettingError(f"ACCCHECK_MAX_MEMORY={text!r} is not understood: {takes}") from None
+
+
+def default_cap(device: torch.device | str) -> int:
+    """Half of what the device has free now. The other half is left for the program to grow."""
+    device = torch.device(device)
+    accelerator = torch.accelerator.current_accelerator()
+    # Apple's GPU has no memory but the host's.
+    if accelerator is None or device.type != accelerator.type or device.type == "mps":
+        return host_cap()
+    try:
+        free, _ = torch.accelerator.get_memory_info(device)
+    except RuntimeError:  # a backend outside PyTorch need not implement it
+        return HOST_CAP
+    reserved = torch.accelerator.memory_reserved(device)
+    return (free + reserved - torch.accelerator.memory_allocated(device)) // 2
+
+
+def host_cap(root: Path = Path("/")) -> int:
+    """Half of what the machine and every enclosing container have left, and at most HOST_CAP."""
+    available = re.findall(r"^MemAvailable:\s*(\d+) kB", _text(root / "proc/meminfo"), re.M)
+    left = [*(int(kilobytes) * 1024 for kilobytes in available), *_left_in_cgroups(root)]
+    return min([HOST_CAP, *(max(0, size) // 2 for size in left)])
+
+
+def main_device(values: Iterable[Any]) -> torch.device:
+    """Where the work on these values is done: a graph on a GPU may take scalars on the CPU."""
+    devices = (value.device for value in values if isinstance(value, torch.Tensor))
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def _left_in_cgroups(root: Path) -> Iterator[int]:
+    """Docker sets its limit on the root group that a process sees, and Slurm on a group below."""
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, cache_entry = _CGROUP_V1 if controllers else _CGROUP_V2
+        own = Path(path.lstrip("/"))
+        for group in (root / mount / name for name in (own, *own.parents)):
+            limit, usage = _text(group / limit_file).strip(), _text(group / usage_file).strip()
+            if limit.isdigit() and usage.isdigit():
+                cache = re.findall(rf"^{cache_entry} (\d+)", _text(group / "memory.stat"), re.M)
+                yield int(limit) - int(usage) + sum(map(int, cache))
+
+
+def _text(path: Path) -> str:
+    """Empty where the system has no such file."""
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

@@ -1,0 +1,1 @@
+"""Writing the folders that a failure leaves on disk, and reading them back."""

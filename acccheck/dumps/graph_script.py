@@ -1,0 +1,94 @@
+"""The files of a wrong graph's folder that people read and run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..base.files import write_text
+from ..base.log import printable
+from ..replay.graph_dump import OP_MODULES, GraphDump
+from ..trace.graph_trace import NameRef, Trace, TraceStep
+from .kernel_script import PREAMBLE
+from .support import copy_support
+
+_TITLES = {
+    "eager": "Dynamo's graph, as eager runs it",
+    "before": "The last graph that is right",
+    "after": "The first graph that is wrong",
+}
+_SCRIPT = f'''\
+"""Runs the graphs in this folder on the saved inputs, and compares each with eager.py.
+
+    python replay.py [data_fail_N.pth]
+
+The graphs are plain Python: edit one and run this again.
+Exit status: 0 if they agree, 1 on a mismatch, 2 if they cannot be run or judged.
+"""
+
+{PREAMBLE}\
+    from replay_support.replay.graph_replay import main
+
+    sys.exit(main(Path(__file__).resolve().parent, sys.argv[1:]))
+'''
+
+
+def write_dump(dump: GraphDump, folder: Path) -> None:
+    dump.save(folder)
+    for name, title in _TITLES.items():
+        if name in dump.traces:
+            write_text(folder / f"{name}.py", trace_source(dump.traces[name], title))
+    copy_support(folder)
+    write_text(folder / "replay.py", _SCRIPT)
+
+
+def trace_source(trace: Trace, title: str) -> str:
+    """A module whose `graph` takes the inputs and constants by name, and gives values by label."""
+    namespaces = sorted({"aten", *(step.op.namespace for step in trace.steps)})
+    lines = [f'"""{title}: the ATen ops of one call, in order."""', ""]
+    lines += ["from math import inf, nan", "", "import torch"]
+    lines += [f"import {OP_MODULES[name]}" for name in namespaces if name in OP_MODULES]
+    lines += ["", *(f"{name} = torch.ops.{name}" for name in namespaces), "", ""]
+    lines.append(f"def graph({', '.join([*trace.inputs, *trace.constants, 'device'])}):")
+    lines += [f"    {line}" for line in _body(trace)]
+    return "\n".join(lines) + "\n"
+
+
+def _body(trace: Trace) -> Iterator[str]:
+    place = None
+    for step in trace.steps:
+        if step.origin.source and place != (step.origin.source, step.origin.backward):
+            place = step.origin.source, step.origin.backward
+            yield printable(f"# {'backward of ' if step.origin.backward else ''}{place[0]}")
+        yield _statement(step) + (printable(f"  # node {step.node}") if step.node else "")
+    yield "return {"
+    yield from (f"    {label!r}: {name}," for label, name in trace.outputs.items())
+    yield "}"
+
+
+def _statement(step: TraceStep) -> str:
+    keywords = [f"{key}={_literal(value)}" for key, value in step.kwargs.items()]
+    call = f"{step.op}({', '.join([*map(_literal, step.args), *keywords])})"
+    if not any(step.results):
+        return call
+    returns = step.op._schema.returns
+    names = ", ".join(name or "_" for name in step.results)
+    lists = [isinstance(result.type, torch.ListType) for result in returns]
+    if len(returns) > 1 and any(lists):
+        return f"[{names}] = torch.utils._pytree.tree_leaves({call})"
+    return f"[{names}] = {call}" if any(lists) else f"{names} = {call}"
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, NameRef):
+        return value.name
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, torch.device):
+        return "'cpu'" if value.type == "cpu" else "device"
+    if isinstance(value, complex):
+        return f"complex({value.real!r}, {value.imag!r})"
+    return repr(value)

@@ -1,0 +1,153 @@
+"""The text of a kernel's `replay.py`."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import inspect
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from ..base.files import write_text
+from ..plan import code
+from ..reference import registry
+from .kernel_dump import SCRIPT, KernelDump, KernelSource, describe
+from .support import PACKAGE, copy_support
+
+# Any script that a dump carries starts so: a crash must not end with a mismatch's status.
+PREAMBLE = """\
+import os
+import sys
+from pathlib import Path
+
+
+def cannot_run(kind, error, traceback):
+    cause = error if kind.__name__ == "InputError" else f"{kind.__name__}: {error}"
+    print(f"cannot run: {cause}", file=sys.stderr)
+    sys.exit(2)
+
+
+if __name__ == "__main__":
+    sys.excepthook = cannot_run
+    os.environ.update(ACCCHECK="0", ACCCHECK_FALLBACK="", ACCCHECK_INTERPRET="0")
+    sys.path.insert(0, str(Path(__file__).resolve().parent))
+    from replay_support.base.integrity import require_runnable
+
+    require_runnable(Path(__file__).resolve())
+"""
+
+_DOCSTRING = '''\
+"""Runs one launch of a torch.compile kernel again, and compares it with eager PyTorch.
+
+    python replay.py [data_fail_N.pth]
+
+Exit status: 0 if they agree, 1 on a mismatch, 2 if it cannot run.
+Edit the kernel or the reference below and run it again. Only torch (and Triton) is needed.
+"""
+'''
+
+_IMPORTS = f"""\
+import math
+from math import inf, nan
+
+import torch
+
+from {PACKAGE}.reference import eager, memory, registry
+from {PACKAGE}.replay import kernel_replay, launcher
+from {PACKAGE}.verdict.literals import reloaded
+
+aten, prims = torch.ops.aten, torch.ops.prims"""
+
+# What a wrapper's statements may use besides its kernels.
+_WRAPPER_NAMES = {
+    "reinterpret_tensor": "reinterpret_tensor = torch._C._dynamo.guards._reinterpret_tensor",
+    "extern_kernels": "from torch._inductor import lowering  # registers the library calls\n"
+    "from torch._inductor.select_algorithm import extern_kernels",
+    "device": "from torch import device",
+    "empty_strided_cpu": "empty_strided_cpu = torch._C._dynamo.guards._empty_strided_cpu",
+}
+
+
+def write_dump(folder: Path, dump: KernelDump) -> None:
+    copy_support(folder)
+    describe(folder, dump)
+    write_text(folder / SCRIPT, replay_script(dump))
+
+
+def replay_script(dump: KernelDump) -> str:
+    unit = dump.unit
+    sections = [
+        _DOCSTRING + "\n" + PREAMBLE,
+        "\n".join([_IMPORTS, *_wrapper_names(dump), "", *_settings(dump)]),
+        *map(_kernel, dump.sources),
+        *_user_references(dump),
+        "# The slice of the FX graph that the kernel was generated from.\n"
+        + code.reference_source(unit.marked_slice, comments=True),
+        "# The launch, as in Inductor's wrapper.\n" + code.launch_source(unit),
+        "# The reference's inputs, among the launch's arguments.\n" + code.inputs_source(unit),
+        "# Symbolic sizes, from the shapes of the arguments.\n" + code.sizes_source(unit),
+        'if __name__ == "__main__":\n'
+        "    functions = (reference, launch, inputs, sizes)\n"
+        "    replay = kernel_replay.KernelReplay(KERNEL, DEVICE, TOLERANCE, *functions, LITERALS)\n"
+        "    sys.exit(replay.main(__file__, sys.argv[1:]))",
+    ]
+    return "\n\n\n".join(section.rstrip("\n") for section in sections) + "\n"
+
+
+def _settings(dump: KernelDump) -> Iterator[str]:
+    backends = {source.definition.backend for source in dump.sources}
+    yield f"KERNEL = {dump.kernel!r}"
+    yield f"TOLERANCE = {dump.tolerance or None!r}  # or fixed, as in 'rtol=1e-3,atol=1e-5'"
+    yield "# The floats in a kernel that rounds to 16 bits only as it stores; None for any other."
+    if dump.unit.reloaded:
+        yield "# In the reference, reloaded() marks each value that it stores and loads again."
+    yield f"LITERALS = {dump.unit.literals if dump.unit.in_float32 else None!r}"
+    triton = "triton" in backends
+    yield f"DEVICE = kernel_replay.choose_device({dump.unit.device!r}, triton={triton})"
+    if "cpp" in backends:
+        yield f"kernel_replay.require_cpu({torch.backends.cpu.get_cpu_capability()!r})"
+    with contextlib.suppress(RuntimeError):  # torch raises once its old and new flags were mixed
+        if (precision := torch.get_float32_matmul_precision()) != "highest":
+            yield f"torch.set_float32_matmul_precision({precision!r})"
+
+
+def _wrapper_names(dump: KernelDump) -> list[str]:
+    tree = ast.parse("\n".join(dump.unit.launch))
+    used = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
+    return [line for name, line in _WRAPPER_NAMES.items() if name in used]
+
+
+def _kernel(kernel: KernelSource) -> str:
+    definition, source = kernel.definition, _long_string(kernel.definition.source)
+    if definition.backend == "cpp":
+        return f"{kernel.name} = launcher.cpp_kernel({list(definition.argtypes)!r}, {source})"
+    return (
+        f"{kernel.name} = launcher.triton_kernel("
+        f"{definition.function!r}, {source}, config={kernel.config!r})"
+    )
+
+
+def _long_string(text: str) -> str:
+    """Readable where that is safe, and exact either way."""
+    readable = f"r'''{text}'''"
+    with contextlib.suppress(SyntaxError, ValueError):
+        if "'''" not in text and ast.literal_eval(readable) == text:
+            return readable
+    return repr(text)
+
+
+def _user_references(dump: KernelDump) -> Iterator[str]:
+    calls = " ".join(op.call for op in dump.unit.slice.ops)
+    for name in registry.named_in(calls):
+        try:
+            tree = ast.parse(textwrap.dedent(inspect.getsource(registry.lookup(name))))
+        except (OSError, TypeError, SyntaxError):
+            tree = ast.Module([], [])
+        if tree.body and isinstance(function := tree.body[0], ast.FunctionDef):
+            function.decorator_list, function.name = [], "users_reference"
+            yield f"@registry.register_reference({name!r})\n{ast.unparse(function)}"
+        else:
+            yield f"# The kernel's reference goes here: registry.register_reference({name!r}, ...)"

@@ -1,0 +1,169 @@
+"""A wrong graph, as the log and the report tell it."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..base.guard import swallowed
+from ..base.log import logger, printable
+from ..dumps.graph_script import write_dump
+from ..graphs.call import GraphCall
+from ..graphs.stage import Stage
+from ..replay.graph_dump import GraphDump
+from ..report.records import Failure
+from ..session.state import Session
+from ..snapshot import Snapshot
+from ..trace.graph_outputs import GraphOutputs
+from ..trace.graph_recorder import Run
+from ..verdict.graph.comparison import Comparison
+from .blame import Blame
+
+UNKNOWN_STAGE = "unknown_stage"
+_LISTED = 5  # differences named in the log; a wrong backward can have one for every parameter
+
+
+@dataclass(frozen=True)
+class GraphFinding:
+    graph: str
+    invocation: int
+    call: GraphCall
+    eager: Run
+    actual: GraphOutputs
+    comparison: Comparison
+    blame: Blame
+
+    @property
+    def stage(self) -> str:
+        return self.blame.stage.value if self.blame.stage else UNKNOWN_STAGE
+
+    @property
+    def culprit(self) -> str | None:
+        return self.blame.culprit.name if self.blame.culprit else None
+
+
+def report(
+    session: Session, finding: GraphFinding, known: dict[Hashable, Failure], options: dict[str, Any]
+) -> None:
+    """Counts it; and unless it repeats one that is `known`, dumps, logs and stores it."""
+    with session.lock:
+        session.graph(finding.graph).failed += 1
+    if (key := (finding.stage, finding.culprit)) in known:
+        session.fail_again(known[key])
+        return
+    failure = _failure(finding)
+    folder = _dump(session, finding, failure, options)
+    if folder is not None:
+        snapshot = folder / f"data_fail_{finding.invocation}.pth"
+        paths = session.folder.relative(snapshot), session.folder.relative(folder / "replay.py")
+        failure = dataclasses.replace(failure, snapshot=paths[0], script=paths[1])
+    lines = [printable(line) for line in _lines(finding, folder)]
+    known[key] = dataclasses.replace(failure, message="\n".join(lines))
+    for line in lines:
+        logger.error(line)
+    session.fail(known[key])
+
+
+def _failure(finding: GraphFinding) -> Failure:
+    blame, step = finding.blame, finding.blame.step
+    differences = finding.comparison.differences
+    return Failure(
+        level="graph",
+        name=finding.stage,
+        invocation=finding.invocation,
+        graph=finding.graph,
+        ops=[str(step.op)] if step else [],
+        source=step.origin.source if step else None,
+        culprit=finding.culprit,
+        mismatches=[dataclasses.asdict(d.mismatch) | {"label": d.label} for d in differences],
+        details={
+            "differences": [difference.describe() for difference in differences],
+            "node": step.node if step else None,
+            "dynamo_node": step.origin.node if step else None,
+            "backward": bool(finding.call.tangents),
+            "setting": blame.culprit.setting if blame.culprit else None,
+            "error": blame.error,
+        },
+    )
+
+
+def _lines(finding: GraphFinding, folder: Path | None) -> Iterator[str]:
+    blame, differences = finding.blame, finding.comparison.differences
+    yield (
+        f"CHECK ACCURACY FAILED! Graph: {finding.graph}, Stage: {finding.stage}, "
+        f"{differences[0].mismatch.describe()}, dump_path: {folder}"
+    )
+    for difference in differences[:_LISTED]:
+        yield f"  {difference.describe()}"
+    if len(differences) > _LISTED:
+        yield f"  and {len(differences) - _LISTED} more"
+    if blame.stage is None:
+        yield f"  The stage is unknown, as the stages could not be rebuilt ({blame.error})"
+    elif blame.stage is Stage.CODE:
+        yield "  Every graph down to the post-grad one is right; the code generated from it is not"
+    elif blame.error:
+        yield f"  Run eagerly, the graph of this stage raises {blame.error}"
+    if blame.culprit:
+        yield f"  Culprit: {blame.culprit.name}"
+    if step := blame.step:
+        what = "Last node of that value" if blame.stage is Stage.CODE else "First node that differs"
+        phase = ", in the backward" if step.origin.backward else ""
+        yield f"  {what}: {step.node or 'a wrapper of AOTAutograd'} ({step.op}){phase}"
+        if step.origin.source:
+            yield f"  Source: {step.origin.source}"
+    if blame.culprit and blame.culprit.setting:
+        yield f"  To turn it off: {blame.culprit.setting}"
+    if folder is not None:
+        yield f"  Replay: python {shlex.quote(str(folder / 'replay.py'))}"
+
+
+def _dump(
+    session: Session, finding: GraphFinding, failure: Failure, options: dict[str, Any]
+) -> Path | None:
+    """Trouble with the dump must not cost the failure."""
+    try:
+        dump = _contents(finding, failure, options, session)
+        if session.settings.max_snapshots:
+            name, size = f"graph_{finding.graph}_{finding.stage}", dump.stored().size
+            with session.folder.writing(), session.folder.new_dump(name, size) as folder:
+                write_dump(dump, folder)
+                return folder
+    except Exception as error:
+        reason = swallowed("dumping a graph", error)
+        logger.warning(printable(f"graph={finding.graph} is not dumped: {reason}"))
+    return None
+
+
+def _contents(
+    finding: GraphFinding, failure: Failure, options: dict[str, Any], session: Session
+) -> GraphDump:
+    blame, labels = finding.blame, finding.comparison.labels
+    traces = {stage.value: trace for stage, trace in blame.traces.items()}
+    traces |= {k: v for k, v in (("before", blame.before), ("after", blame.after)) if v}
+    tolerance = session.settings.tolerance
+    snapshot = Snapshot(
+        finding.graph,
+        finding.invocation,
+        finding.call.values,
+        actual=tuple(finding.actual.values[label] for label in labels),
+        expected=tuple(finding.eager.outcome.values[label] for label in labels),
+        whole_storage=True,
+    )
+    facts = {
+        "stage": finding.stage,
+        "culprit": finding.culprit,
+        "source": failure.source,
+        **failure.details,
+        "labels": labels,
+        "aliases": sorted(finding.actual.aliases),
+        "devices": sorted(map(str, finding.call.devices)),
+        "tolerance": None if tolerance is None else str(tolerance),
+        "comparator": session.settings.comparator is not None,
+        "requires_grad": sorted(finding.call.leaves | finding.call.interior),
+        "options": options,
+    }
+    return GraphDump(snapshot, traces, facts)

@@ -1,0 +1,289 @@
+"""One call of a graph, kept so that any stage of the compiler can be given the same one."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.copies import copy_values, description, has_memory, span, storage_key, tensor_on
+from ..base.skips import Reason, Skip
+from ..trace.graph_outputs import GRADIENT, INPUT, labelled, sharing_storage
+from ..trace.graph_recorder import Run, bytes_of, record
+from ..verdict.graph.screen import is_equal
+
+BASE = "base of "  # before a label: the tensor of which that value is a view
+
+# Up to here all storages are copied whole, which keeps offsets and shows a write to a parameter.
+_COPY_ALL_BYTES = 32 << 20
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+@dataclass(frozen=True)
+class GraphCall:
+    arguments: dict[str, Any]  # as they were before the call; never written to
+    borrowed: frozenset[str] = frozenset()  # those that share the caller's memory
+    leaves: frozenset[str] = frozenset()  # require grad, and have no history
+    interior: frozenset[str] = frozenset()  # require grad, and have one
+    written: frozenset[str] = frozenset()  # by the graph, once that is known
+    keeps_offsets: bool = False  # whether the copies are of whole storages
+    grad_enabled: bool = False
+    autocast: dict[str, torch.dtype] = field(default_factory=dict)  # by device type
+    default_dtype: torch.dtype = field(default_factory=torch.get_default_dtype)
+    # For a backward pass: the gradient that arrives at each label.
+    tangents: dict[str, Tensor] = field(default_factory=dict)
+    max_bytes: int = 4 << 30  # for each run
+    custom_ops: bool = False  # whether runs may perform them
+
+    @classmethod
+    def capture(cls, live: Mapping[str, Any], max_bytes: int, *, whole: bool = False) -> GraphCall:
+        """Copies the arguments and notes the modes, on the caller's thread.
+
+        `whole` is for a graph that reads beyond its arguments' own elements.
+        """
+        _require_plain(live)
+        tensors = {name: value for name, value in live.items() if isinstance(value, Tensor)}
+        grads = {name for name, value in tensors.items() if value.requires_grad}
+        leaves = frozenset(name for name in grads if tensors[name].is_leaf)
+        places = {"cpu", *(value.device.type for value in tensors.values())} - {"meta"}
+        call = cls(
+            dict(live),
+            leaves=leaves,
+            interior=frozenset(grads - leaves),
+            keeps_offsets=whole
+            or bytes_of(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4),
+            grad_enabled=torch.is_grad_enabled(),
+            autocast={
+                p: torch.get_autocast_dtype(p) for p in places if torch.is_autocast_enabled(p)
+            },
+            max_bytes=max_bytes,
+        )
+        borrowed = _borrowable(tensors)
+        with unobserved():
+            aliases = {name: _alias(tensors[name]) for name in borrowed}
+            call = call._with_copies(tensors.keys() - borrowed)
+        return dataclasses.replace(call, arguments=call.arguments | aliases, borrowed=borrowed)
+
+    @property
+    def devices(self) -> set[torch.device]:
+        return {value.device for value in self.arguments.values() if isinstance(value, Tensor)}
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The arguments of the traces of this call."""
+        return self.arguments | {_tangent_name(k): v for k, v in self.tangents.items()}
+
+    def writing(self, written: frozenset[str]) -> GraphCall:
+        """For a graph that writes to these inputs, which must then be copies."""
+        if written.isdisjoint(self.borrowed):
+            return dataclasses.replace(self, written=written)
+        with unobserved():
+            call = self._with_copies(self.borrowed)
+        return dataclasses.replace(call, written=written, borrowed=frozenset())
+
+    def merged(self, values: Mapping[str, Any]) -> list[list[str]]:
+        """The groups of inputs that AOTAutograd takes as views of one base."""
+        return [
+            names
+            for names in sharing_storage({name: values[name] for name in self.arguments})
+            if not self.written.isdisjoint(names)
+            and self.leaves.isdisjoint(names)
+            and len({values[name].dtype for name in names}) == 1
+        ]
+
+    def run(self, function: Callable[..., Any]) -> Run:
+        """Calls `function` as the graph was called, and its backward if there are tangents."""
+
+        def observe(values: dict[str, Any]) -> dict[str, Any]:
+            backwards_default = torch.get_default_dtype()
+            with self.modes():
+                roots, inputs = self.with_history(values)
+                seen = labelled(function(*inputs.values()), inputs)
+                if not self.tangents:
+                    return seen
+                tangents = {label: values[_tangent_name(label)] for label in self.tangents}
+                with _default_dtype(backwards_default):
+                    return seen | _gradients(seen, tangents, roots)
+
+        run = record(
+            observe,
+            self.values,
+            borrowed=self.borrowed,
+            max_bytes=self.max_bytes,
+            custom_ops=self.custom_ops,
+        )
+        # The run's own copy of an input that it left alone would only double ours. The values
+        # are compared too, since an op may write without declaring it.
+        kept = {
+            label: self.arguments[name]
+            for name in self.arguments.keys() - run.trace.written - self.borrowed
+            if run.trace.outputs.get(label := INPUT + name) == name
+            and is_equal(run.outcome.values[label], self.arguments[name])
+        }
+        outcome = dataclasses.replace(run.outcome, values=run.outcome.values | kept)
+        return dataclasses.replace(run, outcome=outcome)
+
+    def with_history(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """The leaves that gradients reach, and inputs that autograd sees as it saw the caller's."""
+        inputs = {
+            name: values[name].detach() if isinstance(value, Tensor) else value
+            for name, value in self.arguments.items()
+        }
+        wanted = self.leaves | self.interior
+        roots = {name: inputs[name].requires_grad_() for name in inputs if name in wanted}
+        with torch.enable_grad():
+            interior = {name: _Interior.apply(roots[name]) for name in self.interior}
+            for names in self.merged(values):
+                interior |= _views_of_one_base({n: values[n] for n in names}, self.interior)
+        return roots, inputs | interior
+
+    @contextlib.contextmanager
+    def modes(self) -> Iterator[None]:
+        """They cover the backward pass too, as AOTAutograd assumes."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            stack.enter_context(_default_dtype(self.default_dtype))
+            for place, dtype in self.autocast.items():
+                # A thread that leaves its outermost block clears the caller's cache of casts.
+                torch.autocast_increment_nesting()
+                stack.callback(torch.autocast_decrement_nesting)
+                stack.callback(torch.set_autocast_enabled, place, torch.is_autocast_enabled(place))
+                torch.set_autocast_enabled(place, True)
+                stack.callback(torch.set_autocast_dtype, place, torch.get_autocast_dtype(place))
+                torch.set_autocast_dtype(place, dtype)
+            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
+            yield
+
+    def _with_copies(self, names: Collection[str]) -> GraphCall:
+        tensors = [self.arguments[name] for name in names]
+        size = bytes_of(tensors) if self.keeps_offsets else _spanned(tensors)
+        # Each run takes a second copy, to write to.
+        if 2 * size > self.max_bytes:
+            raise Skip(Reason.GRAPH_MEMORY)
+        copies = copy_values(tensors, margin=None if self.keeps_offsets else 0)
+        return dataclasses.replace(
+            self,
+            arguments=self.arguments | dict(zip(names, copies, strict=True)),
+            max_bytes=self.max_bytes - size,
+        )
+
+
+@contextlib.contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """The setting is the whole process's, so it is touched only if the program has switched it.
+
+    Lightning's true half precision does that round each forward, and not round the backward.
+    """
+    with contextlib.ExitStack() as stack:
+        if dtype != (current := torch.get_default_dtype()):
+            stack.callback(torch.set_default_dtype, current)
+            torch.set_default_dtype(dtype)
+        yield
+
+
+class _Interior(torch.autograd.Function):
+    """The same memory, as a tensor that is neither a leaf nor a view, and so may be written to."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _views_of_one_base(tensors: Mapping[str, Tensor], tracked: frozenset[str]) -> dict[str, Tensor]:
+    first = next(iter(tensors.values()))
+    count = first.untyped_storage().nbytes() // first.element_size()
+    base = first.detach().as_strided((count,), (1,), 0).detach()
+    if not tracked.isdisjoint(tensors):
+        base = _Interior.apply(base.requires_grad_())
+    return {
+        name: base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        for name, tensor in tensors.items()
+    }
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A copy that the caller's modes do not see being made."""
+    with unobserved():
+        return tensor.detach().clone()
+
+
+def _gradients(
+    seen: Mapping[str, Any], tangents: Mapping[str, Tensor], roots: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    ends, arriving = [], []
+    for label, tangent in tangents.items():
+        end = seen[label.removeprefix(BASE)]
+        if label.startswith(BASE) and end._base is not None:
+            end = end._base
+        if end.shape != tangent.shape:
+            raise Skip(Reason.GRADIENTS, f"the {label} has another shape in eager")
+        if end.requires_grad:
+            ends.append(end)
+            arriving.append(tangent)
+    found: Any = [None] * len(roots)
+    if ends:
+        found = torch.autograd.grad(ends, list(roots.values()), arriving, allow_unused=True)
+    return {
+        GRADIENT + name: torch.zeros_like(root) if gradient is None else gradient
+        for (name, root), gradient in zip(roots.items(), found, strict=True)
+    }
+
+
+def _tangent_name(label: str) -> str:
+    return "tangent_" + label.replace(" ", "_")
+
+
+def _require_plain(live: Mapping[str, Any]) -> None:
+    for value in live.values():
+        if isinstance(value, Tensor):
+            plain = type(value) in _PLAIN and not (value.is_nested or value.is_quantized)
+            plain = plain and not (value.is_meta or value.is_mkldnn)
+            plain = plain and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+        else:
+            plain = value is None or isinstance(value, (int, float))
+        if not plain:
+            raise Skip(Reason.GRAPH_INPUT, type(value).__name__)
+
+
+def _spanned(tensors: Collection[Tensor]) -> int:
+    """The bytes that `copy_values` takes without a margin."""
+    extents: dict[int, tuple[int, int]] = {}
+    for tensor in filter(has_memory, tensors):
+        start, end = span(tensor)
+        low, high = extents.get(storage_key(tensor), (start, end))
+        extents[storage_key(tensor)] = min(low, start), max(high, end)
+    return sum(end - start for start, end in extents.values())
+
+
+def _borrowable(tensors: Mapping[str, Tensor]) -> frozenset[str]:
+    if _spanned(tensors.values()) <= _COPY_ALL_BYTES:
+        return frozenset()
+    names = {k for k, v in tensors.items() if isinstance(v, torch.nn.Parameter) and has_memory(v)}
+    mixed = [group for group in sharing_storage(tensors) if not names.issuperset(group)]
+    return frozenset(names.difference(*mixed))
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory, with no hooks, history or version counter in common."""
+    return tensor_on(tensor, offset=int(tensor.storage_offset()), **description(tensor))
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with (
+        torch._C.DisableTorchFunction(),
+        torch.utils._python_dispatch._disable_current_modes(),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
+        yield

@@ -1,0 +1,124 @@
+"""A copy of Dynamo's graph, taken before the compiler changes it."""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
+
+from ..base.skips import Reason, Skip
+from ..trace.graph_trace import Origin
+from .interpreter import ORIGIN, run_graph
+
+# What says where a node came from, or steers a pass. The rest holds the real compilation's
+# fake tensors, and through them its guards.
+_KEPT_META = ("stack_trace", "source_fn_stack", "nn_module_stack", "custom", ORIGIN)
+_BEYOND_A_VIEW = ("as_strided", "storage", "set_", "resize")
+
+
+@dataclass(frozen=True)
+class GraphCopy:
+    module: fx.GraphModule  # takes the graph's arguments, then `held`
+    names: tuple[str, ...]  # of all these
+    held: tuple[Tensor, ...]  # the tensors that were attributes of the graph
+    reads_beyond_views: bool
+
+    @classmethod
+    def of(cls, module: fx.GraphModule, source_of: Callable[[fx.Node], str]) -> GraphCopy:
+        if not isinstance(module, fx.GraphModule):
+            raise Skip(Reason.GRAPH_INPUT, "a list of inputs")
+        own = copy_graph(module)
+        held = _lift_tensors(own)
+        graphs = graphs_of(own)
+        for prefix, graph in graphs.items():
+            for node in graph.nodes:
+                name = f"{prefix}.{node.name}" if prefix else node.name
+                node.meta[ORIGIN] = Origin(name, source_of(node) or None)
+        calls = {
+            getattr(node.target, "__name__", str(node.target))
+            for graph in graphs.values()
+            for node in graph.nodes
+            if node.op.startswith("call")
+        }
+        names = tuple(node.name for node in own.graph.find_nodes(op="placeholder"))
+        return cls(own, names, held, any(w in call for call in calls for w in _BEYOND_A_VIEW))
+
+    def bind(self, args: Sequence[Any]) -> dict[str, Any]:
+        if len(args) + len(self.held) != len(self.names):
+            raise Skip(Reason.GRAPH_INPUT, "nested arguments")
+        return dict(zip(self.names, (*args, *self.held), strict=True))
+
+    def __call__(self, *values: Any) -> Any:
+        return run_graph(self.module, *values)
+
+
+def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
+    """With its subgraphs, and without copying a tensor or generating code."""
+    graph, attributes = fx.Graph(), {}
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
+        if node.op in ("get_attr", "call_module"):
+            value = operator.attrgetter(node.target)(module)
+            is_graph = isinstance(value, fx.GraphModule)
+            attributes[node.target] = copy_graph(value) if is_graph else value
+    return _LazyGraphModule(attributes, graph)
+
+
+def graphs_of(module: fx.GraphModule) -> dict[str, fx.Graph]:
+    """The graph and its subgraphs, by the attribute that holds each."""
+    return {k: v.graph for k, v in module.named_modules() if isinstance(v, fx.GraphModule)}
+
+
+def _lift_tensors(module: fx.GraphModule) -> tuple[Tensor, ...]:
+    """Makes inputs of the tensors that the graph holds, so that a run can be given copies."""
+    graph = module.graph
+    lifted: dict[int, tuple[fx.Node, Tensor]] = {}
+    last = next(reversed(graph.find_nodes(op="placeholder")), None)
+
+    def input_for(tensor: Tensor, path: str) -> fx.Node:
+        nonlocal last
+        if id(tensor) not in lifted:
+            with graph.inserting_after(last) if last else graph.inserting_before(None):
+                last = graph.placeholder("held_" + path.replace(".", "_"))
+            last.target = last.name
+            lifted[id(tensor)] = last, tensor
+        return lifted[id(tensor)][0]
+
+    for node in [*graph.find_nodes(op="get_attr"), *graph.find_nodes(op="call_module")]:
+        value = operator.attrgetter(node.target)(module)
+        if isinstance(value, Tensor):
+            node.replace_all_uses_with(input_for(value, node.target))
+            graph.erase_node(node)
+        elif node.op == "call_module":
+            state = dict(value.named_parameters()) | dict(value.named_buffers())
+            inputs = {key: input_for(item, f"{node.target}.{key}") for key, item in state.items()}
+            with graph.inserting_before(node):
+                call = graph.call_function(
+                    _stateless(value, state), (inputs, node.args, node.kwargs)
+                )
+            call.meta = node.meta
+            node.replace_all_uses_with(call)
+            graph.erase_node(node)
+    for name in [*module._parameters, *module._buffers]:
+        delattr(module, name)
+    module.delete_all_unused_submodules()
+    return tuple(tensor for _, tensor in lifted.values())
+
+
+def _stateless(module: torch.nn.Module, state: dict[str, Tensor]) -> Callable[..., Any]:
+    if any(part._forward_hooks or part._forward_pre_hooks for part in module.modules()):
+        raise Skip(Reason.GRAPH_EFFECTS, "a module with hooks")
+    own = copy.deepcopy(module, {id(tensor): tensor for tensor in state.values()})
+
+    def call_module(state: Any, args: Any, kwargs: Any) -> Any:
+        return torch.func.functional_call(own, dict(state), tuple(args), dict(kwargs))
+
+    return call_module

@@ -1,0 +1,66 @@
+"""Runs an FX graph of any stage eagerly, telling the recorder which node each op belongs to."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..reference import eager
+from ..trace.control import CONTROL
+from ..trace.graph_recorder import active_recorder
+from ..trace.graph_trace import Origin
+
+ORIGIN = "acccheck_origin"  # the key in a node's meta
+
+
+class Interpreter(fx.Interpreter):
+    def __init__(self, module: fx.GraphModule, *, backward: bool = False) -> None:
+        super().__init__(module)
+        self.extra_traceback = False
+        self._backward = backward
+        self._recorder = active_recorder()
+
+    def run_node(self, node: fx.Node) -> Any:
+        recorder = self._recorder
+        if recorder is None or not node.op.startswith("call"):
+            return super().run_node(node)
+        outer = recorder.node, recorder.origin
+        origin = node.meta.get(ORIGIN, Origin())
+        recorder.node = node.name
+        recorder.origin = dataclasses.replace(origin, backward=True) if self._backward else origin
+        first = torch.autograd._get_sequence_nr()
+        try:
+            result = super().run_node(node)
+        finally:
+            recorder.node, recorder.origin = outer
+        for number in range(first, torch.autograd._get_sequence_nr()):
+            recorder.made_by.setdefault(number, origin)
+        if isinstance(result, float):
+            recorder.derived(result, self.fetch_args_kwargs_from_env(node))
+        return result
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in CONTROL:
+            return CONTROL[target.name()](*map(self._callable, args))
+        return super().call_function(_executable(target), args, kwargs)
+
+    def _callable(self, value: Any) -> Any:
+        if not isinstance(value, fx.GraphModule):
+            return value
+        return functools.partial(run_graph, value, backward=self._backward)
+
+
+def run_graph(module: fx.GraphModule, *args: Any, backward: bool = False) -> Any:
+    return Interpreter(module, backward=backward).run(*args, enable_io_processing=False)
+
+
+def _executable(target: Any) -> Any:
+    """Inductor's own ops in plain ATen. The random ones run as they are: nothing compares them."""
+    if getattr(target, "namespace", None) not in ("prims", "higher_order", "flex_lib"):
+        return target
+    name = eager.REPLACEMENTS.get(str(target))
+    return target if name is None or name in eager.NEEDS_GENERATOR else getattr(eager, name)

@@ -1,0 +1,120 @@
+"""Dynamo's graph as ops: Python text that needs nothing but torch."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.fx.graph import magic_methods
+from torch.fx.node import _get_qualified_name
+
+from ..plan import Op
+from .user_code import origin
+
+_PLAIN = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
+# Keywords that Dynamo adds to control flow by itself, and refuses to be given.
+_DERIVED = ("mutated_arg_indices",)
+_MODULES = ("torch", "math", "operator")
+
+
+class UnsupportedNode(ValueError):
+    """The graph holds something that a script could not get from torch."""
+
+
+def spell_graph(module: fx.GraphModule) -> tuple[tuple[Op, ...], tuple[str, ...], tuple[str, ...]]:
+    """The ops, the names of the outputs, and a `def` for each subgraph."""
+    outputs = tuple(node.name for node in module.graph.output_node().all_input_nodes)
+    return tuple(_ops(module)), outputs, tuple(dict.fromkeys(_subgraphs(module)))
+
+
+def _ops(module: fx.GraphModule) -> Iterator[Op]:
+    for node in module.graph.nodes:
+        if node.op.startswith("call"):
+            uses = tuple(used.name for used in node.all_input_nodes if used.op != "get_attr")
+            target = getattr(node.target, "__name__", str(node.target))
+            yield Op(node.name, _call(node), target, uses, *origin(node))
+
+
+def _subgraphs(module: fx.GraphModule) -> Iterator[str]:
+    for node in module.graph.find_nodes(op="get_attr"):
+        inner = operator.attrgetter(node.target)(module)
+        if not isinstance(inner, fx.GraphModule):
+            raise UnsupportedNode(f"an attribute of type {type(inner).__name__}")
+        yield from _subgraphs(inner)
+        parameters = ", ".join(given.name for given in inner.graph.find_nodes(op="placeholder"))
+        body = [
+            op.call if op.target == "setitem" else f"{op.name} = {op.call}" for op in _ops(inner)
+        ]
+        result = _literal(inner.graph.output_node().args[0])
+        yield "\n    ".join([f"def {_literal(node)}({parameters}):", *body, f"return {result}"])
+
+
+def _call(node: fx.Node) -> str:
+    target: Any = node.target
+    arguments = [_literal(argument) for argument in node.args]
+    if target is operator.getitem or target is operator.setitem:
+        place = f"{arguments[0]}[{_subscript(node.args[1])}]"
+        return place if target is operator.getitem else f"{place} = {arguments[2]}"
+    if target is getattr and str(node.args[1]).isidentifier():
+        return f"{arguments[0]}.{node.args[1]}"
+    name = getattr(target, "__name__", "")
+    if getattr(target, "__module__", "") == "_operator" and name in magic_methods:
+        return magic_methods[name].format(*(f"({text})" for text in arguments))
+    arguments += [
+        f"{key}={_literal(value)}" for key, value in node.kwargs.items() if key not in _DERIVED
+    ]
+    function = f"{arguments.pop(0)}.{target}" if node.op == "call_method" else _function(target)
+    return f"{function}({', '.join(arguments)})"
+
+
+def _function(target: Any) -> str:
+    if not (own_name := getattr(target, "__name__", None)):
+        raise UnsupportedNode(f"a call of {type(target).__name__}")
+    for prefix, module in (("torch", torch), ("torch.nn.functional", torch.nn.functional)):
+        if vars(module).get(own_name) is target:
+            return f"{prefix}.{own_name}"
+    name = _get_qualified_name(target).removeprefix("_")
+    root, *path = name.split(".")
+    if root == "builtins" or not path:
+        return name.removeprefix("builtins.")
+    if root not in _MODULES or functools.reduce(_attribute, path, __import__(root)) is None:
+        raise UnsupportedNode(f"a call of {name}")
+    return name
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    return getattr(owner, name, None)
+
+
+def _subscript(index: Any) -> str:
+    if isinstance(index, tuple) and len(index) > 1:
+        return ", ".join(map(_subscript, index))
+    if not isinstance(index, slice):
+        return _literal(index)
+    parts = ("" if n is None else _literal(n) for n in (index.start, index.stop, index.step))
+    return ":".join(parts).removesuffix(":")
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, fx.Node):
+        # Dynamo fails on a global that has the very name that it would give to a subgraph.
+        return value.name.replace("_", "") if value.op == "get_attr" else value.name
+    if isinstance(value, tuple):
+        return f"({''.join(f'{_literal(item)}, ' for item in value)})"
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{_literal(k)}: {_literal(v)}' for k, v in value.items())}}}"
+    if isinstance(value, slice):
+        return f"slice{_literal((value.start, value.stop, value.step))}"
+    if isinstance(value, torch.device):
+        return repr("cpu") if value.type == "cpu" else "DEVICE"
+    if value is None or isinstance(value, _PLAIN):
+        return repr(value)
+    if value is Ellipsis:
+        return "..."
+    raise UnsupportedNode(f"an argument of type {type(value).__name__}")

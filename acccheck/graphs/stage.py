@@ -1,0 +1,63 @@
+"""The compiler's stages, and what blame needs from something that can rebuild them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Protocol
+
+from .call import GraphCall
+
+
+class Stage(Enum):
+    """In order. Each is the graph after that work, run eagerly; the last is the real thing."""
+
+    EAGER = "eager"  # Dynamo's graph as it was given
+    PRE_GRAD = "pre_grad"
+    AOT = "aot_and_decompositions"
+    JOINT = "joint_graph"
+    PARTITIONER = "partitioner"
+    POST_GRAD = "post_grad"
+    CODE = "generated_code"
+
+    @property
+    def position(self) -> int:
+        return list(Stage).index(self)
+
+
+REBUILT = tuple(Stage)[1:-1]
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One pass, one use of a pattern, or one entry of the table of decompositions."""
+
+    name: str
+    setting: str | None = None  # what turns it off
+
+
+@dataclass(frozen=True)
+class Build:
+    function: Callable[..., Any]  # takes and returns what Dynamo's graph does
+    rewrites: tuple[Rewrite, ...] = ()  # of its own stage, in order
+    # What only the code generator can carry out: control flow, and patterns that lower.
+    left_to_codegen: tuple[str, ...] = ()
+
+
+class Recompiler(Protocol):
+    symbolic_dims: dict[str, tuple[int, ...]]  # by input; a symbolic int has dimension 0
+
+    def build(
+        self, call: GraphCall, stage: Stage, limit: int | None = None, *, as_called: bool = False
+    ) -> Build:
+        """Compiles up to `stage`, making only the first `limit` of that stage's rewrites.
+
+        Inputs share memory as at the real compilation, or, with `as_called`, as in this call.
+        """
+
+    def changed_options(self) -> dict[str, Any]:
+        """The `options` of `torch.compile` that give the real compilation again."""
+
+    def overlap_is_new(self, call: GraphCall) -> bool:
+        """Whether inputs share storages, or lie in them, otherwise than at the real compilation."""

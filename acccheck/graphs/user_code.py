@@ -1,0 +1,45 @@
+"""The user's line of code behind an FX node."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch.fx import Node
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)(?:, in .*)?(?:\n(?!\s*File ")[ \t]*(.*))?')
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+
+
+class UserCode(NamedTuple):
+    source: str = ""  # file:line
+    code: str = ""
+    module: str = ""
+
+
+def origin(node: Node) -> UserCode:
+    source, code = _innermost(node.meta.get("stack_trace") or "")
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    return UserCode(source, code, _module(*list(stack.values())[-1]) if stack else "")
+
+
+@lru_cache(maxsize=1024)
+def _innermost(trace: str) -> tuple[str, str]:
+    """The innermost frame outside torch; inside it, if torch's own module was compiled."""
+    frames = _FRAME.findall(trace)
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    if not frames:
+        return "", ""
+    file, line, code = frames[-1]
+    return f"{file}:{line}", code.strip()
+
+
+def _module(path: str, kind: type | str) -> str:
+    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
+    path = re.sub(r"^[LG]\['(.*?)'\]", r"\1", path)
+    # Dynamo calls one of torch's own modules, such as a Sequential, from a function of its own.
+    path = re.sub(r"^fn\.__self__\b", "self", path)
+    return f"{path} ({getattr(kind, '__name__', kind)})"

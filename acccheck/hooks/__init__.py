@@ -1,0 +1,1 @@
+"""Where `torch.compile` calls acccheck. This layer wires the others together."""

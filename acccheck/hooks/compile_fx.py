@@ -1,0 +1,187 @@
+"""Where acccheck enters torch: `compile_fx`, which every user of Inductor calls.
+
+With checking off, only that and the start of code generation are patched, and they pass everything
+through. The rest go in when checking is first asked for.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..base.errors import SettingError
+from ..base.guard import swallowed
+from ..base.log import logger, printable
+from ..base.patching import MissingTarget, Patch, PatchSet
+from ..base.skips import Reason
+from ..inductor.cache_mark import is_marked, marked
+from ..inductor.options import has_python_wrapper
+from ..inductor.recompile.sandbox import is_unhooked, unhooked
+from ..session import activation
+from ..session.state import Session
+
+OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
+
+
+def install(*, interpret: bool) -> None:
+    _ENTRY.install()
+    if interpret:
+        from ..inductor import triton_on_cpu
+
+        triton_on_cpu.install()
+    # A saved artifact runs without a compilation.
+    with contextlib.suppress(SettingError):
+        if activation.requested():
+            ready()
+
+
+def uninstall() -> None:
+    if patches := _checking_patches():
+        patches.undo()
+    _ENTRY.undo()
+
+
+def ready() -> bool:
+    """Installs what checking needs, if this torch has it."""
+    if patches := _checking_patches():
+        patches.install()
+    return patches is not None
+
+
+@functools.cache
+def _checking_patches() -> PatchSet | None:
+    version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+    supported = "acccheck supports torch {}.{} to {}.{}".format(*OLDEST_TORCH, *NEWEST_TORCH)
+    try:
+        if version < OLDEST_TORCH:
+            raise MissingTarget("it is too old")
+        from ..inductor.planner import recorder
+
+        call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
+        patches = PatchSet([*recorder.PATCHES, call])
+        patches.install()
+    except Exception as error:
+        if not isinstance(error, MissingTarget):
+            swallowed("patching torch", error)
+        logger.error(
+            f"torch {torch.__version__} cannot be checked ({error}); {supported}. "
+            "The program runs unchecked."
+        )
+        return None
+    if version > NEWEST_TORCH:
+        logger.warning(f"torch {torch.__version__} is untested; {supported}.")
+    return patches
+
+
+def _compile_fx(original: Any) -> Any:
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def compile_fx(*args: Any, **kwargs: Any) -> Any:
+        if is_unhooked():
+            return original(*args, **kwargs)
+        session = _session_or_exit()
+        # All ranks get the same cache key. If one missed the cache where the others hit it, it
+        # would wait alone in the collectives of a compilation.
+        if not ((session or activation.rank_is_excluded()) and ready()):
+            return original(*args, **kwargs)
+        try:
+            (_, graph), (_, inputs), *rest = signature.bind(*args, **kwargs).arguments.items()
+            options = dict(rest)
+            patches = marked(options.get("config_patches") or {}, graph)
+            finish = _prepare(session, graph, inputs, options, patches)
+        except Exception as error:
+            reason = swallowed("preparing a compilation", error)
+            if session:
+                session.skip_kernels("that could not be prepared", reason)
+            with unhooked():
+                return original(*args, **kwargs)
+        with unhooked():
+            compiled = original(graph, inputs, **{**options, "config_patches": patches})
+        return finish(compiled)
+
+    return compile_fx
+
+
+def _prepare(
+    session: Session | None, graph: Any, inputs: Any, options: Any, patches: dict[str, Any]
+) -> Callable[[Any], Any]:
+    """Gives what turns the compiled graph into the one that is returned."""
+    if session is None:
+        return lambda compiled: compiled
+    if not has_python_wrapper(patches):
+        session.skip_kernels("without a Python wrapper", Reason.WRAPPER.text())
+    if session.settings.mode == "off" or not session.settings.stages:
+        return lambda compiled: compiled
+    from . import whole_graph
+
+    return whole_graph.prepare(graph, inputs, options)
+
+
+def _generate_code(original: Any) -> Any:
+    @functools.wraps(original)
+    def codegen_and_compile(*args: Any, **kwargs: Any) -> Any:
+        # A worker that compiles in a subprocess never sees compile_fx, only the config it left.
+        if is_marked():
+            ready()
+        return original(*args, **kwargs)
+
+    return codegen_and_compile
+
+
+def _session_or_exit() -> Session | None:
+    try:
+        return activation.refresh()
+    except SettingError as error:
+        logger.error(printable(str(error)))
+        activation.withdraw_announcement()
+    # Dynamo would bury an exception in a traceback, or swallow it and run the program unchecked.
+    raise SystemExit(2)
+
+
+def _call_graph(original: Any) -> Any:
+    from ..inductor.planner.instrument import PLANNED
+
+    @functools.wraps(original)
+    def call(graph: Any, inputs: Any) -> Any:
+        if (session := activation.for_call()) is None:
+            return original(graph, inputs)
+        if not graph.source_code.endswith(PLANNED):
+            _skip_unplanned(session, graph)
+        outputs = original(graph, inputs)
+        session.checkpoint()
+        session.raise_pending()
+        return outputs
+
+    return call
+
+
+def _skip_unplanned(session: Session, graph: Any) -> None:
+    from ..inductor.planner.instrument import UNPLANNED
+
+    last_line = graph.source_code[-1000:].rstrip().rpartition("\n")[2]
+    if last_line.startswith(UNPLANNED):
+        reason = ast.literal_eval(last_line.removeprefix(UNPLANNED))
+    elif graph.fx_kwargs.get("cpp_wrapper") or graph.fx_kwargs.get("fx_wrapper"):
+        return
+    else:
+        reason = Reason.NO_PLAN.text()
+    session.skip_kernels(str(graph.cache_key)[:8], reason)
+
+
+_ENTRY = PatchSet(
+    [
+        Patch("torch._inductor.compile_fx:compile_fx", _compile_fx),
+        Patch(
+            "torch._inductor.compile_fx:_InProcessFxCompile.codegen_and_compile",
+            _generate_code,
+            optional=True,
+        ),
+    ]
+)

@@ -1,0 +1,110 @@
+"""Wraps what `compile_fx` returns, so that its first calls are compared with eager."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._guards import CompileContext, TracingContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from ..base.guard import swallowed
+from ..base.skips import Reason, Skip
+from ..base.sources import shorten
+from ..graph_check.checker import GraphChecker
+from ..graphs.graph import GraphCopy
+from ..graphs.user_code import origin
+from ..inductor.recompile.stage_compiler import StageCompiler
+from ..intermediates.dumping import Dumper
+from ..session import activation
+
+_direct_calls = itertools.count()
+
+
+def prepare(
+    gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
+) -> Callable[[Any], Any]:
+    """Before `gm` is compiled: gives what makes the result check itself when a session asks."""
+    name = _name()
+
+    def finish(compiled: Any) -> Any:
+        try:
+            if not inspect.isfunction(compiled):  # the files of AOTInductor, or the graph itself
+                raise Skip(Reason.WRAPPER)
+            return _checking(checker, compiled)
+        except Exception as error:
+            _skip(name, error)
+            return compiled
+
+    try:
+        checker = checker_for(name, gm, example_inputs, options)
+    except Exception as error:
+        _skip(name, error)
+        return lambda compiled: compiled
+    return finish
+
+
+def checker_for(
+    name: str, gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
+) -> GraphChecker:
+    """To be made before `gm` is compiled. It holds a copy of the graph, and its stage compiler."""
+    graph = GraphCopy.of(gm, lambda node: shorten(origin(node).source))
+    return GraphChecker(name, graph, StageCompiler(graph, gm, example_inputs, options))
+
+
+def _checking(checker: GraphChecker, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(compiled)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        try:
+            run = None if kwargs else _checked_call(checker, compiled, args)
+        except Exception as error:
+            _skip(checker.name, error)
+            run = None
+        return run() if run else compiled(*args, **kwargs)
+
+    # With these, Dynamo would unwrap the function down to the one inside `compiled`.
+    for name in [name for name in vars(call) if name.startswith("_torchdynamo")]:
+        delattr(call, name)
+    return torch.compiler.disable(call)  # type: ignore[no-any-return]
+
+
+def _checked_call(
+    checker: GraphChecker, compiled: Callable[..., Any], args: Sequence[Any]
+) -> Callable[[], Any] | None:
+    """None if nobody asks for a check."""
+    session = activation.current()
+    if not (session and session.settings.stages) or session.settings.mode == "off":
+        return None
+    if (checker.is_done(session) and not session.observer) or _is_being_traced():
+        return None
+    run = functools.partial(checker.call, session, compiled, args)
+    if session.settings.mode == "dump":
+        run = functools.partial(compiled, *args)
+        session.observer = session.observer or Dumper(session)
+    return functools.partial(session.observer.call, checker, run, args) if session.observer else run
+
+
+def _is_being_traced() -> bool:
+    """DDP and serving engines run each part of a split graph on fake tensors as they compile."""
+    return TracingContext.try_get() is not None or any(
+        mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()
+    )
+
+
+def _name() -> str:
+    """The function's name, and Dynamo's number for this compilation of it."""
+    number = CompileContext.current_compile_id()
+    context = TracingContext.try_get()
+    if number is None or context is None or not context.traced_code:
+        return f"graph#{next(_direct_calls)}"
+    return f"{context.traced_code[0].co_name}#{number}"
+
+
+def _skip(name: str, error: Exception) -> None:
+    reason = swallowed("preparing a whole-graph check", error)
+    if session := activation.current():
+        session.skip(session.graph(name), f"graph={name}", reason)

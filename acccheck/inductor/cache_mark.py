@@ -1,0 +1,40 @@
+"""The mark in Inductor's settings that asks for a graph to be compiled with a plan."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch._inductor import config
+
+_MARKS = "unsafe_marked_cacheable_functions"
+_KEY = "acccheck"
+# The planner, and every layer that it imports.
+_PLANNER = ("inductor", "graphs", "plan", "reference", "trace", "base")
+
+
+def is_marked() -> bool:
+    """Whether the graph that Inductor is compiling now has the mark."""
+    return _KEY in getattr(config, _MARKS)
+
+
+def marked(patches: dict[str, Any], graph: Any) -> dict[str, Any]:
+    """Marks a graph for checking, in a setting that both graph caches key on and kernels do not.
+
+    A plan quotes the user's source lines, which no cache key covers, so the mark does.
+    """
+    modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
+    lines = [node.meta.get("stack_trace") for module in modules for node in module.graph.nodes]
+    mark = hashlib.sha256(ascii([_planner_version(), lines]).encode()).hexdigest()[:16]
+    return {**patches, _MARKS: {**patches.get(_MARKS, getattr(config, _MARKS)), _KEY: mark}}
+
+
+@functools.cache
+def _planner_version() -> str:
+    """A cached plan is good only for the code that made it."""
+    package = Path(__file__).parent.parent
+    files = [file for folder in _PLANNER for file in (package / folder).rglob("*.py")]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

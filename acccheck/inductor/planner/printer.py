@@ -1,0 +1,150 @@
+"""FX nodes as Python text."""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from ...base.skips import Reason, Skip
+from ...plan import recipe
+from ...reference import eager
+from ...trace import default_dtype
+from . import fragments
+
+# Stands for the keywords that say which generator the launch draws its random numbers from.
+GENERATOR = "\1"
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_PLAIN = (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format)
+# Inductor writes constants up to this size into the kernel, so no buffer holds them.
+_MAX_LITERAL = 8
+
+Refer = Callable[[Node], str]
+
+
+class Verbatim(str):
+    """An argument that is Python text already."""
+
+
+class FxPrinter:
+    """Spells one graph, and remembers the symbols and subgraphs that came up."""
+
+    def __init__(self, module: GraphModule, device: torch.device, sizevars: Any) -> None:
+        self.subgraphs: dict[str, str] = {}
+        self._module, self._device, self._sizevars = module, device, sizevars
+        self._symbols: set[str] = set()
+
+    def symbols_in(self, text: str) -> list[str]:
+        return sorted(self._symbols.intersection(re.findall(r"\w+", text)))
+
+    def expression(self, number: Any) -> Any:
+        """A size in the symbols that the wrapper knows."""
+        number = sympy.sympify(number.node.expr if isinstance(number, _SYMBOLIC) else number)
+        if number.free_symbols and isinstance(number, sympy.Expr):
+            number = self._sizevars.remove_precomputed_replacements(number)
+            number = number.xreplace(self._sizevars.replacements)
+        self._symbols.update(symbol.name for symbol in number.free_symbols)
+        return number
+
+    def literal(self, value: Any, refer: Refer | None = None) -> str:
+        if isinstance(value, Verbatim):
+            return value
+        if isinstance(value, Node) and refer:
+            return self._node(value, refer)
+        if isinstance(value, (*_SYMBOLIC, sympy.Basic)):
+            text = recipe.python(self.expression(value))
+            return text if text.isalnum() else f"({text})"
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(self.literal(item, refer) for item in value)}]"
+        if isinstance(value, dict):
+            items = (f"{key!r}: {self.literal(item, refer)}" for key, item in value.items())
+            return f"{{{', '.join(items)}}}"
+        if isinstance(value, torch.device):
+            return "DEVICE" if self._is_main(value) else f"torch.device({str(value)!r})"
+        if isinstance(value, complex):
+            return f"complex({value.real!r}, {value.imag!r})"
+        if value is None or isinstance(value, _PLAIN):
+            return repr(value)
+        raise Skip(Reason.NO_REFERENCE, f"an argument of type {type(value).__name__}")
+
+    def call(self, node: Node, refer: Refer, args: Any = None) -> str:
+        """`args` stands in for the node's positional arguments."""
+        args = node.args if args is None else args
+        if node.op == "get_attr":
+            return self._constant(node)
+        if node.target is operator.getitem:
+            return f"{self.literal(args[0], refer)}[{self.literal(args[1], refer)}]"
+        if fragment := fragments.fragment_of(node):
+            given = (self.literal(n, refer) for n in fragments.arguments(args, node.kwargs))
+            return f"{self._subgraph(f'{node.name}_ops', fragment)}({', '.join(given)})"
+        function = _function(node.target)
+        parts = [self.literal(argument, refer) for argument in args]
+        fakes = map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
+        traced = (node.target, *fakes, node.meta.get("val"))
+        for position, dtype in default_dtype.implied_casts(*traced).items():
+            parts[position] += f".to({dtype})"
+        keywords = node.kwargs | default_dtype.implied_keywords(*traced)
+        parts += [f"{name}={self.literal(value, refer)}" for name, value in keywords.items()]
+        if function.removeprefix("eager.") in eager.NEEDS_GENERATOR:
+            parts.append(GENERATOR)
+        return f"{function}({', '.join(parts)})"
+
+    def _node(self, node: Node, refer: Refer) -> str:
+        value = node.meta.get("val")
+        if isinstance(value, (*_SYMBOLIC, bool, int, float)):
+            return self.literal(value)
+        if node.op == "get_attr" and isinstance(module := self._attribute(node), GraphModule):
+            return self._subgraph(node.name, module.graph)
+        return refer(node)
+
+    def _subgraph(self, name: str, graph: Graph) -> str:
+        if name not in self.subgraphs:
+            refer = operator.attrgetter("name")
+            body = [
+                f"return {self.literal(node.args[0], refer)}"
+                if node.op == "output"
+                else f"{node.name} = {self.call(node, refer)}"
+                for node in graph.nodes
+                if node.op != "placeholder" and not isinstance(node.meta.get("val"), _SYMBOLIC)
+            ]
+            parameters = ", ".join(node.name for node in graph.find_nodes(op="placeholder"))
+            self.subgraphs[name] = "\n    ".join([f"def {name}({parameters}):", *body])
+        return name
+
+    def _attribute(self, node: Node) -> Any:
+        try:
+            return operator.attrgetter(str(node.target))(node.graph.owning_module or self._module)
+        except AttributeError:
+            return None  # a weight that a template has packed, and dropped
+
+    def _constant(self, node: Node) -> str:
+        tensor = self._attribute(node)
+        if not isinstance(tensor, torch.Tensor) or tensor.numel() > _MAX_LITERAL:
+            raise Skip(Reason.UNREACHABLE, node.name)
+        with torch.utils._python_dispatch._disable_current_modes():
+            values = self.literal(tensor.tolist())
+        device, shape = self.literal(tensor.device), list(tensor.shape)
+        return f"torch.tensor({values}, dtype={tensor.dtype}, device={device}).reshape({shape})"
+
+    def _is_main(self, device: torch.device) -> bool:
+        return device.type == self._device.type and device.index in (None, self._device.index)
+
+
+def target_name(node: Node) -> str:
+    named = isinstance(node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket))
+    return str(node.target) if named else getattr(node.target, "__name__", "")
+
+
+def _function(target: Any) -> str:
+    if replacement := eager.REPLACEMENTS.get(str(target)):
+        return f"eager.{replacement}"
+    if isinstance(target, torch._ops.OpOverloadPacket):
+        return f"torch.ops.{target}"
+    if not isinstance(target, torch._ops.OpOverload):
+        raise Skip(Reason.NO_REFERENCE, getattr(target, "__name__", target))
+    return str(target) if target.namespace in ("aten", "prims") else f"torch.ops.{target}"

@@ -1,0 +1,143 @@
+"""The values of an FX graph that has views and mutation.
+
+A node names a tensor, and a tensor that is mutated holds several values in turn. So a value is a
+node and an epoch: how often the memory under the node has been written to.
+"""
+
+from __future__ import annotations
+
+import operator
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch.fx import Node
+
+
+class FxValue(NamedTuple):
+    node: Node
+    epoch: int
+    # As a kernel recomputes it, where the same kernel also reads it from a buffer.
+    inlined: bool = False
+
+
+@dataclass(frozen=True)
+class Mutation:
+    node: Node
+    target: Node
+    # Which of a foreach op's tensors, or of a user kernel's arguments, the target is.
+    place: int | str | None = None
+
+
+class ValueHistory:
+    """Learns a graph node by node, in order."""
+
+    def __init__(self) -> None:
+        self._position: dict[Node, int] = {}
+        self._base: dict[Node, Node] = {}
+        self._root: dict[Node, Node] = {}
+        self._same: dict[Node, Node] = {}
+        self._items: dict[tuple[Node, Any], Node] = {}
+        self._mutations: defaultdict[Node, list[Mutation]] = defaultdict(list)
+        self._places: defaultdict[Node, list[int | str | None]] = defaultdict(list)
+
+    def add(self, node: Node) -> None:
+        self._position[node] = len(self._position)
+        base, is_base = _alias(node)
+        if node.target is operator.getitem:
+            parent, index = cast(tuple[Any, Any], node.args)
+            if (first := self.item(parent, index, node)) is not node:
+                base, is_base = first, True
+            elif isinstance(index, int) and index in self.places(parent):
+                # A foreach op that was made in-place leaves its results in its first argument.
+                base, is_base = parent.args[0][index], True
+            elif parent in self._base:
+                base = parent
+        if base is not None:
+            self._root[node] = self.root(base)
+            (self._same if is_base else self._base)[node] = self.canonical(base)
+
+    def item(self, parent: Node, index: Any, node: Node) -> Node:
+        """The one node that stands for an output of `parent`, however many fetch it."""
+        return self._items.setdefault((parent, index), node)
+
+    def add_mutation(self, mutation: Mutation) -> FxValue:
+        """Returns the value that the mutation gives to the root."""
+        root = self.root(mutation.target)
+        self._mutations[root].append(mutation)
+        self._places[mutation.node].append(mutation.place)
+        return FxValue(root, len(self._mutations[root]))
+
+    def places(self, node: Node) -> list[int | str | None]:
+        """Where in its arguments a node writes."""
+        return self._places.get(node, [])
+
+    def precedes(self, first: Node, second: Node) -> bool:
+        return self._position[first] < self._position[second]
+
+    def canonical(self, node: Node) -> Node:
+        return self._same.get(node, node)
+
+    def base(self, node: Node) -> Node | None:
+        """What a view is a view of."""
+        return self._base.get(node)
+
+    def root(self, node: Node) -> Node:
+        return self._root.get(node, node)
+
+    def latest(self, node: Node) -> FxValue:
+        return FxValue(self.canonical(node), len(self._mutations.get(self.root(node), ())))
+
+    def seen_by(self, user: Node, node: Node) -> FxValue:
+        """The value that `node` has when `user` runs."""
+        mutations = self._mutations.get(self.root(node), [])
+        epoch = bisect_left(mutations, self._position[user], key=lambda m: self._position[m.node])
+        return FxValue(self.canonical(node), epoch)
+
+    def mutation(self, value: FxValue) -> Mutation:
+        """What made this value of a root."""
+        return self._mutations[value.node][value.epoch - 1]
+
+
+def is_half(value: FxValue) -> bool:
+    dtype = getattr(value.node.meta.get("val"), "dtype", None)
+    return dtype in (torch.float16, torch.bfloat16)
+
+
+def declared_mutations(node: Node) -> Iterator[Mutation]:
+    for argument, given in _arguments(node):
+        if argument.alias_info and argument.alias_info.is_write:
+            if isinstance(given, Node):
+                yield Mutation(node, given)
+            elif isinstance(given, (list, tuple)):
+                yield from (Mutation(node, t, i) for i, t in enumerate(given) if t is not None)
+
+
+def argument(node: Node, name: str, default: Any = None) -> Any:
+    return next((given for formal, given in _arguments(node) if formal.name == name), default)
+
+
+def _arguments(node: Node) -> Iterator[tuple[Any, Any]]:
+    if isinstance(node.target, torch._ops.OpOverload):
+        for index, formal in enumerate(node.target._schema.arguments):
+            if index < len(node.args):
+                yield formal, node.args[index]
+            elif formal.name in node.kwargs:
+                yield formal, node.kwargs[formal.name]
+
+
+def _alias(node: Node) -> tuple[Node | None, bool]:
+    """The argument that a node's result shares memory with, and whether it is that very tensor."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return None, False
+    returns = node.target._schema.returns
+    if len(returns) != 1 or returns[0].alias_info is None:
+        return None, False
+    writes = returns[0].alias_info.is_write
+    for formal, given in _arguments(node):
+        if formal.alias_info and formal.alias_info.is_write == writes and isinstance(given, Node):
+            return given, writes
+    return None, False

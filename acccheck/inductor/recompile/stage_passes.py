@@ -1,0 +1,204 @@
+"""Patches that let a compilation make only the first few rewrites of one stage."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch._functorch import config as functorch_config
+from torch._functorch.partitioners import default_partition
+from torch._inductor import config
+
+from ...base.patching import Patch, PatchSet
+from ...graphs.stage import Rewrite, Stage
+
+_COMPILE_FX = "torch._inductor.compile_fx"
+_PASSES = "torch._inductor.fx_passes"
+_OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
+_CONFIG = "torch._inductor.config."
+# Passes that no observer sees, and parts of a pass that have a name of their own.
+_UNOBSERVED = (
+    "pre_grad:numpy_compat_normalization",
+    "pre_grad:sink_cat_after_pointwise",
+    "pre_grad:linear_permute_fusion",
+    "pre_grad:permute_linear_fusion",
+    "pre_grad:permute_matmul_fusion",
+    "quantization:quant_lift_up",
+    "joint_graph:canonicalize_aten_ir_passes",
+    "joint_graph:remove_no_ops",
+    "joint_graph:remove_redundant_views",
+)
+# Passes that a setting of their own turns off. `disabled_passes` reaches the other observed ones.
+_SWITCHES = {
+    "constant_fold_uniform_value": "joint_graph_constant_folding = False",
+    "reorder_for_locality": "reorder_for_locality = False",
+    "sink_cat_after_pointwise": "pattern_matcher = False",
+    "numpy_compat_normalization": "pattern_matcher = False",
+    "linear_permute_fusion": "permute_fusion = False",
+    "permute_linear_fusion": "permute_fusion = False",
+    "permute_matmul_fusion": "permute_fusion = False",
+}
+
+
+class Gate:
+    """Lets through all of the stages before `stage`, and the first `limit` rewrites of it."""
+
+    def __init__(self, stage: Stage, limit: int | None) -> None:
+        self.rewrites: list[Rewrite] = []
+        self.lowering_patterns: list[str] = []
+        self._stage, self._limit = stage, limit
+        self._thread = threading.get_ident()
+        self._graph: Any = None  # the one that the stage is working on; patterns trace others
+        self._passes: list[Rewrite] = []  # those that are running, outermost first
+
+    def patches(self) -> PatchSet:
+        patterns = "torch._inductor.pattern_matcher"
+        return PatchSet(
+            [
+                self._patch(f"{_COMPILE_FX}:pre_grad_passes", self._stage_of(Stage.PRE_GRAD)),
+                self._patch(f"{_COMPILE_FX}:joint_graph_passes", self._stage_of(Stage.JOINT)),
+                self._patch(f"{_COMPILE_FX}:post_grad_passes", self._stage_of(Stage.POST_GRAD)),
+                self._patch(f"{_COMPILE_FX}:min_cut_rematerialization_partition", self._partition),
+                self._patch(f"{_OBSERVER}.apply_gm_pass", self._observed),
+                self._patch(f"{_OBSERVER}.apply_graph_pass", self._observed),
+                self._patch(f"{patterns}:GraphPatternEntry.apply", self._pattern),
+                self._patch(f"{patterns}:ReplacementPatternEntry.apply", self._pattern),
+                self._patch(f"{patterns}:LoweringPatternEntry.apply", self._lowering_pattern),
+                *map(self._unobserved_patch, _UNOBSERVED),
+            ]
+        )
+
+    def decompositions(self, table: dict[Any, Callable[..., Any]]) -> dict[Any, Any]:
+        """Each entry is a rewrite from when it is first used."""
+        if self._stage is not Stage.AOT:
+            return table
+        allowed: dict[Any, bool] = {}
+
+        def decompose(op: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if op not in allowed:
+                allowed[op] = self._admit(Rewrite(f"{op} decomposition"))
+            return table[op](*args, **kwargs) if allowed[op] else NotImplemented
+
+        return {op: functools.partial(decompose, op) for op in table}
+
+    def partitioner_settings(self) -> dict[str, Any]:
+        custom = config.custom_partitioner_fn
+        if custom is None or self._stage.position > Stage.PARTITIONER.position:
+            return {}
+        rewrite = Rewrite(type(custom).__name__, f"{_CONFIG}custom_partitioner_fn = None")
+        if self._stage is Stage.PARTITIONER and self._admit(rewrite):
+            return {}
+        return {"custom_partitioner_fn": None}
+
+    def _patch(self, target: str, replacement: Callable[..., Any], optional: bool = False) -> Patch:
+        def wrap(original: Any) -> Any:
+            def patched(*args: Any, **kwargs: Any) -> Any:
+                if threading.get_ident() != self._thread:
+                    return original(*args, **kwargs)
+                return replacement(original, *args, **kwargs)
+
+            return patched
+
+        return Patch(target, wrap, optional)
+
+    def _admit(self, rewrite: Rewrite) -> bool:
+        if self._limit is not None and len(self.rewrites) >= self._limit:
+            return False
+        self.rewrites.append(rewrite)
+        return True
+
+    def _stage_of(self, stage: Stage) -> Callable[..., Any]:
+        def passes(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+            if stage.position > self._stage.position:
+                return module
+            outer, self._graph = self._graph, module.graph if stage is self._stage else None
+            try:
+                return original(module, *args, **kwargs)
+            finally:
+                self._graph = outer
+
+        return passes
+
+    def _partition(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._stage.position > Stage.PARTITIONER.position:
+            return original(*args, **kwargs)
+        min_cut = Rewrite("min-cut partitioner (min_cut_rematerialization_partition)")
+        if self._stage is not Stage.PARTITIONER or not self._admit(min_cut):
+            known = inspect.signature(default_partition).parameters
+            return default_partition(*args, **{k: v for k, v in kwargs.items() if k in known})
+        cse = Rewrite("min-cut partitioner (fx_graph_cse)", "torch._functorch.config.cse = False")
+        with functorch_config.patch(cse=functorch_config.cse and self._admit(cse)):
+            return original(*args, **kwargs)
+
+    def _observed(self, original: Any, observer: Any, function: Any) -> Any:
+        if observer.gm.graph is not self._graph:
+            return original(observer, function)
+        with self._running(_observed_rewrite(observer.passname, function)) as admitted:
+            return original(observer, function) if admitted else None
+
+    def _unobserved_patch(self, place: str) -> Patch:
+        replacement = functools.partial(self._unobserved, place.rpartition(":")[2])
+        return self._patch(f"{_PASSES}.{place}", replacement, optional=True)
+
+    def _unobserved(self, name: str, original: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(subject, "graph", subject) is not self._graph:
+            return original(subject, *args, **kwargs)
+        switch = _SWITCHES.get(name)
+        with self._running(self._inside(Rewrite(name, switch and _CONFIG + switch))) as admitted:
+            return original(subject, *args, **kwargs) if admitted else subject
+
+    def _pattern(self, original: Any, entry: Any, match: Any, graph: Any, node: Any) -> None:
+        if graph is not self._graph or self._admit(self._pattern_rewrite(entry)):
+            original(entry, match, graph, node)
+
+    def _lowering_pattern(self, _: Any, entry: Any, *__: Any) -> None:
+        """Its replacement makes Inductor's IR, and cannot be run."""
+        self.lowering_patterns.append(f"{_pattern_names(entry)[1]} (a lowering pattern)")
+
+    @contextlib.contextmanager
+    def _running(self, rewrite: Rewrite) -> Iterator[bool]:
+        self._passes.append(rewrite)
+        try:
+            yield self._admit(rewrite)
+        finally:
+            self._passes.pop()
+
+    def _inside(self, part: Rewrite) -> Rewrite:
+        if not self._passes:
+            return part
+        return Rewrite(f"{self._passes[0].name} ({part.name})", self._passes[0].setting)
+
+    def _pattern_rewrite(self, entry: Any) -> Rewrite:
+        module, name = _pattern_names(entry)
+        if self._passes and not self._passes[0].name.startswith("pass_pattern"):
+            return self._inside(Rewrite(name))
+        return Rewrite(f"{module} ({name})", f"{_CONFIG}pattern_matcher = False")
+
+
+def _observed_rewrite(name: str, function: Any) -> Rewrite:
+    own = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    if own == "group_batch_fusion_passes" or name == "group_batch_fusion_passes":
+        # Inductor files the post-grad one under the name of the user's custom pass.
+        options = "pre" if name == "group_batch_fusion_passes" else "post"
+        return Rewrite(
+            "group_batch_fusion_passes", f"{_CONFIG}{options}_grad_fusion_options = {{}}"
+        )
+    if name in config.post_grad_fusion_options:
+        return Rewrite(name, f"remove {name!r} from {_CONFIG}post_grad_fusion_options")
+    if "custom" in name and hasattr(config, name):
+        return Rewrite(f"{name} ({own})", f"{_CONFIG}{name} = None")
+    return Rewrite(name, _CONFIG + _SWITCHES.get(name, f"disabled_passes = {name!r}"))
+
+
+def _pattern_names(entry: Any) -> tuple[str, str]:
+    """The module that registered a pattern, and the pattern's name."""
+    function = getattr(entry, "handler", None)
+    if function is None and inspect.isfunction(entry.extra_check):
+        function = inspect.getclosurevars(entry.extra_check).nonlocals.get("search_fn")
+    function = getattr(function, "func", function)
+    module = (getattr(function, "__module__", None) or "pattern_matcher").rpartition(".")[2]
+    return module, getattr(entry, "pattern_name", None) or getattr(function, "__name__", "pattern")

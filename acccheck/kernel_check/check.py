@@ -1,0 +1,181 @@
+"""A unit made runnable: its functions, and its judge."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..base.boxes import narrowed
+from ..base.plain_modes import like_a_kernel
+from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
+from ..reference import registry
+from ..replay import launcher
+from ..report.records import KernelRecord
+from ..session.settings import Settings
+from ..verdict import Judge, Verdict
+from ..verdict.literals import reloaded
+
+Arguments = dict[str, Any]
+
+
+@dataclass(eq=False)
+class LaunchSite:
+    """A step, with the checks that pass through it."""
+
+    index: int
+    step: LaunchStep
+    kernel: Kernel | None
+    disabled_reason: str  # why the settings leave its launches unchecked, if they do
+    replaced: bool  # named by ACCCHECK_FALLBACK
+    checks: list[KernelCheck] = field(default_factory=list)
+    before: list[tuple[KernelCheck, Variable]] = field(default_factory=list)
+    after: list[tuple[KernelCheck, Variable]] = field(default_factory=list)
+    ending: KernelCheck | None = None
+    record: KernelRecord | None = None
+    poisonings: int = 0
+
+    @cached_property
+    def written(self) -> tuple[int, ...]:
+        return (*self.step.updated, *self.step.fresh)
+
+    @property
+    def standing_skip(self) -> str:
+        """Why no launch of it can pass, if that is known in advance."""
+        return self.disabled_reason or next(
+            (c.skip_reason for c in self.checks if c.skip_reason), self.step.skip
+        )
+
+    @property
+    def name(self) -> str:
+        return self.kernel.name if self.kernel else "a loop or branch"
+
+
+class KernelCheck:
+    def __init__(
+        self, unit: Unit, sites: list[LaunchSite], settings: Settings, names: dict[str, Any]
+    ) -> None:
+        self.unit, self.sites, self.names = unit, sites, names
+        self.replaces = any(site.replaced for site in sites)
+        self.judges = any(not site.disabled_reason for site in sites)
+        # Why it never runs, if so.
+        self.skip_reason = (
+            unit.skip if self.judges or self.replaces else self.blamed_site.disabled_reason
+        )
+        # From the first step that it takes something at.
+        self.span = range(min([*unit.steps, *(v.step for v in unit.variables)]), unit.steps[-1] + 1)
+        self.folder: Path | None = None  # its dump, once it has one
+        self.has_had_both_fillers = False
+        self.failures = 0  # that were reported
+        self._settings = settings
+        self._user_kernels = registry.named_in(" ".join(op.call for op in unit.slice.ops))
+        given = {variable.name for variable in unit.variables}
+        self._by_recipe = [symbol for symbol, _ in unit.recipes if symbol not in given]
+        self._results = [name for name, _ in sites[-1].step.results]
+
+    @cached_property
+    def blamed_site(self) -> LaunchSite:
+        """The launch that a failure is named after: the last that Inductor generated."""
+        wanted = [site for site in self.sites if not site.disabled_reason] or self.sites
+        generated = [s for s in wanted if s.kernel and s.kernel.backend != "extern"]
+        return (generated or wanted)[-1]
+
+    def require_references(self) -> None:
+        """Raises Skip for a user's kernel that has none, before anything is copied for it."""
+        for name in self._user_kernels:
+            registry.lookup(name)
+
+    @cached_property
+    def judge(self) -> Judge:
+        source, settings = code.reference_source(self.unit.marked_slice), self._settings
+        names = {**code.namespace(self.unit.device), "reloaded": reloaded}
+        reference = code.define(source, names)["reference"]
+        literals = self.unit.literals if self.unit.in_float32 else None
+        return Judge(
+            reference, settings.tolerance, settings.comparator, settings.max_memory, literals
+        )
+
+    @property
+    def memory_cap(self) -> int:
+        return self._settings.memory_cap(self.unit.device)
+
+    def verdict(self, inputs: Sequence[Any], actual: Sequence[torch.Tensor]) -> Verdict:
+        """Once all of a kernel's snapshots are saved, its failures are only counted."""
+        if self.failures >= max(1, self._settings.max_snapshots):
+            return self.judge.again(inputs, actual)
+        return self.judge(inputs, actual)
+
+    def complete(self, arguments: Arguments) -> Arguments:
+        """Adds the symbols for which the wrapper has no variable."""
+        if self._by_recipe:
+            arguments = {**self.sizes(arguments), **arguments}
+        if BLOCK in self.unit.slice.symbols:
+            arguments[BLOCK] = launcher.launch_config(self.names[self.sites[-1].name])[BLOCK]
+        return arguments
+
+    def sizes(self, arguments: Arguments) -> Mapping[str, int]:
+        return self._functions["sizes"](**arguments)  # type: ignore[no-any-return]
+
+    def inputs(self, arguments: Arguments) -> Sequence[Any]:
+        return self._functions["inputs"](**arguments)  # type: ignore[no-any-return]
+
+    def outputs(self, arguments: Arguments, results: Sequence[Any]) -> Sequence[torch.Tensor]:
+        return self._functions["outputs"](**self._with(arguments, results))  # type: ignore[no-any-return]
+
+    @property
+    def operands(self) -> Callable[..., tuple[Sequence[Any], Sequence[torch.Tensor]]]:
+        """For a unit of one step: gives `inputs` and `outputs` from its arguments and results."""
+        return self._functions["operands"]  # type: ignore[no-any-return]
+
+    def replace(self, inputs: Sequence[Any], arguments: Arguments, results: Sequence[Any]) -> None:
+        """Puts the reference's values where the launch left its outputs.
+
+        Those of a large launch are written in place, a box at a time.
+        """
+        values = list(self.outputs(arguments, results))
+        for at, box, value in self.judge.expected_boxes(inputs):
+            if box:
+                with like_a_kernel():
+                    narrowed(values[at], box).copy_(value)
+            else:  # It may be a view of the very memory that is about to change.
+                values[at] = value.clone()
+        with like_a_kernel():
+            self._functions["store"](values, **self._with(arguments, results))
+
+    def launch(self, arguments: Arguments, filler: int) -> Sequence[torch.Tensor]:
+        """Runs the wrapper's own kernels once more, on these arguments."""
+        launchers = {
+            site.name: _OnCurrentStream(self.names[site.name], self.unit.device)
+            for site in self.sites
+            if site.kernel and site.kernel.backend == "triton"
+        }
+        names = {**self.names, **code.namespace(self.unit.device), **launchers}
+        launch = code.define(code.launch_source(self.unit), names)["launch"]
+        return launch(**arguments, filler=filler)  # type: ignore[no-any-return]
+
+    def _with(self, arguments: Arguments, results: Sequence[Any]) -> Arguments:
+        return {**arguments, **dict(zip(self._results, results, strict=True))}
+
+    @cached_property
+    def _functions(self) -> dict[str, Any]:
+        source = (
+            code.sizes_source(self.unit)
+            + code.inputs_source(self.unit)
+            + code.outputs_source(self.unit, self._results)
+            + code.operands_source(self.unit, self._results)
+        )
+        return code.define(source, code.namespace(self.unit.device))
+
+
+class _OnCurrentStream:
+    def __init__(self, kernel: Any, device: str) -> None:
+        self._kernel, self._device = kernel, torch.device(device)
+
+    def run(self, *args: Any) -> None:
+        on_gpu = self._device.type == "cuda"
+        stream = torch.cuda.current_stream(self._device).cuda_stream if on_gpu else 0
+        self._kernel.run(*args, stream=stream)

@@ -1,0 +1,116 @@
+"""One run of a unit, and what can be learned from it besides the verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ..base.copies import by_storage, bytes_to_copy, copy_values
+from ..base.poison import takes_nan
+from ..snapshot import MARGIN, Snapshot
+from ..verdict import Verdict
+from .check import Arguments, KernelCheck
+from .saved_inputs import SavedInput
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+@dataclass(slots=True)
+class CheckedLaunch:
+    check: KernelCheck
+    invocation: int
+    kept: Sequence[SavedInput]
+    arguments: Arguments  # as before the launch, but for what the fresh outputs hold
+    inputs: Sequence[Any]  # of the reference
+    actual: Sequence[torch.Tensor]
+    filler: int = 1  # what its integer outputs were poisoned with
+
+    def snapshot(self, verdict: Verdict | None = None) -> Snapshot:
+        """It refers to the launch's own tensors, so save it before the next launch."""
+        return Snapshot(
+            self.check.blamed_site.name,
+            self.invocation,
+            self.arguments,
+            whole_storage=self._margin is None,
+            fresh=frozenset(item.variable.name for item in self.kept if item.variable.fresh),
+        ).with_results(self.actual, verdict)
+
+    def size_disagreements(self) -> list[str]:
+        """Where a size worked out from the tensors is not the number that the wrapper had."""
+        return [
+            f"{symbol} is {self.arguments[symbol]} in the wrapper, but {recipe} is {size}"
+            for (symbol, recipe), size in zip(
+                self.check.unit.recipes, self.check.sizes(self.arguments).values(), strict=True
+            )
+            if size != self.arguments[symbol]
+        ]
+
+    def overwritten_inputs(self) -> list[str]:
+        """Inputs that another launch changed before this one read them."""
+        own = {site.name for site in self.check.sites}
+        return [
+            f"{item.variable.name} was overwritten by {item.overwriter} before it was read"
+            for item in self.kept
+            if item.variable.early and item.overwriter and item.overwriter not in own
+        ]
+
+    @property
+    def bytes_to_repeat(self) -> int:
+        return bytes_to_copy(list(self.arguments.values()), self._margin)
+
+    def repeats(self) -> bool:
+        """Whether a second launch on copies of the same inputs gives the same bits."""
+        again = self.check.launch(self._copied(list(self.arguments)), self.filler)
+        return all(map(_same_bits, self.actual, again))
+
+    def with_other_filler(self) -> CheckedLaunch | None:
+        """A second launch, if it differs in an output whose poison may have been right.
+
+        Where the memory cap has no room for it, the next real launch has the other filler.
+        """
+        if all(takes_nan(item.value) for item in self.kept if item.variable.fresh):
+            return None
+        # The other half is for the verdict on that launch.
+        room = self.check.memory_cap // 2
+        names = list(self.arguments) if self.bytes_to_repeat <= room else self._written()
+        if bytes_to_copy([self.arguments[name] for name in names], self._margin) > room:
+            return None
+        again = self.check.launch(self._copied(names), 1 - self.filler)
+        if all(takes_nan(a) or torch.equal(a, b) for a, b in zip(self.actual, again, strict=True)):
+            return None
+        return replace(self, actual=again, filler=1 - self.filler)
+
+    @property
+    def _margin(self) -> int | None:
+        return None if any(item.variable.whole_storage for item in self.kept) else MARGIN
+
+    def _written(self) -> list[str]:
+        """The arguments that the launch may write, with those that share their storages."""
+        site, *others = self.check.sites
+        read_only = {
+            variable.name
+            for variable in self.check.unit.variables
+            if not (others or variable.after)
+            and variable.step == site.index
+            and variable.position not in site.written
+        }
+        names = list(self.arguments)
+        groups = ([names[i] for i in group] for group in by_storage(list(self.arguments.values())))
+        return [name for group in groups if not read_only.issuperset(group) for name in group]
+
+    def _copied(self, names: Sequence[str]) -> Arguments:
+        """The arguments, with copies in place of these."""
+        copies = copy_values([self.arguments[name] for name in names], margin=self._margin)
+        return self.arguments | dict(zip(names, copies, strict=True))
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def bits(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return tensor.view(_INTEGERS[tensor.element_size()])
+
+    return torch.equal(bits(first), bits(second))

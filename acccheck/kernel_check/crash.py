@@ -1,0 +1,231 @@
+"""ACCCHECK_TRACE_CRASH: each launch is on disk while it runs, in case the process dies in it.
+
+A thread's folder holds a dump of the launch, and a report that says it crashed. The report is
+written last and removed first, so it exists only beside the whole dump of a running launch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import shlex
+import shutil
+import sys
+import threading
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .. import plan
+from ..base.files import write_text
+from ..base.guard import guard, swallowed
+from ..base.log import logger, printable, rank
+from ..base.plain_modes import isolated, wait_for
+from ..dumps import kernel_dump
+from ..dumps.kernel_script import replay_script
+from ..dumps.support import copy_support
+from ..plan import code
+from ..report import store
+from ..report.records import Failure, KernelRecord
+from ..report.results import Report
+from ..session.state import Session, environment
+from ..snapshot import Snapshot
+from .call import LaunchHooks
+from .check import KernelCheck, LaunchSite
+from .checked_launch import CheckedLaunch
+from .dumping import describe
+from .saved_inputs import SavedInputs
+from .schedule import LaunchSchedule
+
+FOLDER = "in_flight"
+
+
+class TracedCall:
+    """Goes round the call's own hooks, which are None if the budget leaves it unchecked."""
+
+    def __init__(
+        self, schedule: LaunchSchedule, launched: Mapping[int, int], call: LaunchHooks | None
+    ) -> None:
+        """`launched` has each kernel's launches before this call, by the `id` of its record."""
+        self._schedule, self._call = schedule, call
+        self._launched, self._saved = Counter(launched), SavedInputs()
+        self._flight = _Flights.of(schedule.session).mine()
+
+    def before(self, index: int, *arguments: Any) -> None:
+        site, settings = self._schedule.sites[index], self._schedule.settings
+        try:
+            with isolated():
+                for check, variable in site.before:
+                    self._saved.keep(check, variable, arguments[variable.position])
+                self._saved.protect([arguments[i] for i in site.written], site.name)
+                if (kernel := site.kernel) and settings.kernels.matches(kernel.name, kernel.id):
+                    self._write(site, arguments)
+        except Exception as error:
+            reason = swallowed(f"tracing {site.name}", error)
+            why = f"has launches that a crash would not be traced to: {reason}"
+            self._schedule.session.note(self._schedule.graph, why)
+        if self._call:
+            self._call.before(index, *arguments)
+
+    def after(self, index: int, *results: Any) -> None:
+        site = self._schedule.sites[index]
+        self._flight.land()
+        with guard("keeping results"):  # the launch that needs them will go without a script
+            for check, variable in site.after:
+                self._saved.keep(check, variable, results[variable.position])
+        self._saved.release(site.ending)
+        if self._call:
+            self._call.after(index, *results)
+
+    def _write(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
+        self._launched[id(site.record)] += 1
+        invocation = self._launched[id(site.record)]
+        named = dict(zip(site.step.arguments, arguments, strict=True))
+        snapshot, description = Snapshot(site.name, invocation, named), None
+        if check := next((check for check in site.checks if not check.unit.skip), None):
+            with guard(f"describing {site.name} for a replay"):
+                description, snapshot = (
+                    describe(self._schedule, check),
+                    self._snapshot(check, invocation),
+                )
+        devices = {str(value.device) for value in arguments if torch.is_tensor(value)}
+        with self._schedule.session.folder.writing():
+            self._flight.take_off(site, snapshot, description, devices)
+
+    def _snapshot(self, check: KernelCheck, invocation: int) -> Snapshot:
+        """Zeros stand for what only later launches of the unit take: a crash comes before them."""
+        kept = self._saved.peek(check)
+        arguments = {item.variable.name: item.value for item in kept}
+        names = {**code.namespace(check.unit.device), **arguments}
+        for symbol, recipe in check.unit.recipes:
+            with contextlib.suppress(NameError):
+                names.setdefault(symbol, eval(recipe, names))
+        for variable in check.unit.variables:
+            if variable.name not in arguments:
+                arguments[variable.name] = _stand_in(variable, names)
+        return CheckedLaunch(check, invocation, kept, arguments, (), ()).snapshot()
+
+
+def _stand_in(variable: plan.Variable, names: dict[str, Any]) -> Any:
+    if not variable.dtype:
+        return names[variable.name]
+    size, stride = ([eval(n, names) for n in shape] for shape in (variable.size, variable.stride))
+    dtype = getattr(torch, variable.dtype.removeprefix("torch."))
+    return torch.empty_strided(size, stride, dtype=dtype, device=names["DEVICE"]).zero_()
+
+
+class _Flights:
+    """A session's, one for each thread."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._by_thread: dict[int, _Flight] = {}
+
+    @classmethod
+    def of(cls, session: Session) -> _Flights:
+        with session.lock:
+            return session.state.get(cls) or session.state.setdefault(cls, cls(session))
+
+    def mine(self) -> _Flight:
+        if (thread := threading.get_ident()) not in self._by_thread:
+            self._by_thread[thread] = _Flight(self._session)
+            self._session.closing.callback(self._by_thread[thread].close)
+        return self._by_thread[thread]
+
+
+class _Flight:
+    """The launch that one thread is in."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._folder: Path | None = None
+        self._devices: set[str] | None = None  # while a launch is on disk
+        self._device_failed = False
+
+    def take_off(
+        self,
+        site: LaunchSite,
+        snapshot: Snapshot,
+        script: kernel_dump.KernelDump | None,
+        devices: set[str],
+    ) -> None:
+        self.land()  # an earlier launch may have raised
+        if self._device_failed:
+            return
+        if self._folder is None:
+            with self._session.lock:
+                self._folder = self._session.folder.subfolder(FOLDER)
+            copy_support(self._folder)
+        folder, self._devices = self._folder, devices
+        fits = snapshot.size <= self._session.settings.max_disk
+        # Without room for the inputs, the name is still worth having.
+        with self._session.folder.writing():
+            if script:
+                kernel_dump.describe(folder, script)
+                write_text(folder / kernel_dump.SCRIPT, replay_script(script))
+            if fits:
+                snapshot.save(folder / kernel_dump.FIRST)
+        assert site.record is not None
+        store.save(_report(site.record, snapshot.invocation, folder), folder)
+
+    def land(self) -> None:
+        """A GPU reports a bad address only when it is waited for, and the launch then stays."""
+        if self._devices is None or self._folder is None or self._device_failed:
+            return
+        try:
+            for device in self._devices:
+                wait_for(device)
+        except RuntimeError as error:
+            self._device_failed = True
+            logger.error(printable(f"A LAUNCH CRASHED ({error}): acccheck report {self._folder}"))
+            return
+        self._devices = None
+        with self._session.folder.writing():
+            for name in (
+                store.FILE_NAME,
+                kernel_dump.FIRST,
+                kernel_dump.SCRIPT,
+                kernel_dump.DESCRIPTION,
+            ):
+                (self._folder / name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """A launch that raised is kept if the program ends of an error; Ctrl-C is not one."""
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        crashed = self._device_failed or (
+            self._devices is not None and isinstance(error, Exception)
+        )
+        if self._folder and not crashed:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _report(record: KernelRecord, invocation: int, folder: Path) -> Report:
+    snapshot, script = (
+        n if (folder / n).exists() else None for n in (kernel_dump.FIRST, kernel_dump.SCRIPT)
+    )
+    lines = [
+        f"kernel={record.name} invocation=#{invocation} CRASHED: the process ended during this "
+        "launch, unless it is still running",
+        f"  Its inputs: {folder / snapshot if snapshot else 'too large, or the disk was full'}",
+    ]
+    if record.source:
+        lines.append(f"  Source: {record.source}")
+    if snapshot and script:
+        lines.append(f"  Replay: {shlex.join(['python', str(folder / script)])}")
+    failure = Failure(
+        level="kernel",
+        name=record.name,
+        invocation=invocation,
+        message="\n".join(map(printable, lines)),
+        id=record.id,
+        graph=record.graph,
+        ops=record.ops,
+        source=record.source,
+        snapshot=snapshot,
+        script=script,
+        details={"crashed": True},
+    )
+    same = {name: getattr(record, name) for name in ("name", "backend", "id", "graph", "ops")}
+    return Report([KernelRecord(failed=1, **same)], [], [failure], environment(), rank())

@@ -1,0 +1,296 @@
+"""Telling the user of a failed launch: the log, the dump and the report's entry."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import shlex
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..base.copies import bytes_to_copy
+from ..base.errors import InputError
+from ..base.guard import swallowed
+from ..base.log import logger, printable
+from ..base.sources import shorten
+from ..dumps import kernel_dump
+from ..plan import Op
+from ..replay import launcher
+from ..report.records import Failure
+from ..session.settings import Settings
+from ..session.state import MANY_FAILURES
+from ..verdict import Verdict
+from .check import LaunchSite
+from .checked_launch import CheckedLaunch
+from .checksums import Clobbered
+from .diagnosis import format_finding, patterns
+from .diagnosis.culprit import OpFinding
+from .diagnosis.launch import diagnose
+from .dumping import SLOW_BYTES, announce, compile_options, dump_failure
+from .schedule import LaunchSchedule
+
+# A kernel may have hundreds of outputs and ops; report.json and replay.py have them all.
+_MAX_OUTPUTS, _MAX_OPS = 3, 12
+_HEADLINE = "CHECK ACCURACY FAILED! Kernel:"
+
+Found = TypeVar("Found")
+
+
+def mismatch(schedule: LaunchSchedule, evidence: CheckedLaunch, verdict: Verdict) -> None:
+    blamed_site, invocation = evidence.check.blamed_site, evidence.invocation
+    with schedule.session.inquiry:
+        if (earlier := _earlier(schedule, blamed_site)) and _is_repeat(
+            schedule, earlier, invocation
+        ):
+            return
+        lines = [f"{_HEADLINE} {blamed_site.name}, {verdict.mismatches[0].describe()}"]
+        ops = evidence.check.unit.slice.ops
+        bare = _failure(schedule, blamed_site, invocation, lines, ops, _last_with_source(ops))
+        with schedule.session.describing(bare, blamed_site.record):
+            _describe(schedule, evidence, verdict, earlier)
+
+
+def _describe(
+    schedule: LaunchSchedule, evidence: CheckedLaunch, verdict: Verdict, earlier: list[Failure]
+) -> None:
+    check, session = evidence.check, schedule.session
+    brief = len(session.report.failures) >= MANY_FAILURES
+    snapshot = None
+    if schedule.settings.max_snapshots:
+        snapshot = _attempt("the dump", lambda: dump_failure(schedule, evidence, verdict))
+    saved = f"saved input snapshot to {snapshot.name}" if snapshot else "no snapshot saved"
+    opening = [
+        *(
+            f"{_HEADLINE} {check.blamed_site.name}, {wrong.describe()}, dump_path: {check.folder}"
+            for wrong in verdict.mismatches[:_MAX_OUTPUTS]
+        ),
+        f"kernel={check.blamed_site.name} invocation=#{evidence.invocation} FAIL: {saved}",
+    ]
+    # Ahead of the diagnosis, which runs more code from a compiler that has just been wrong.
+    _log(opening[-1:] if earlier else opening[:1] if brief else opening)
+    ops = check.unit.slice.ancestors(
+        *(check.unit.slice.outputs[m.output] for m in verdict.mismatches)
+    )
+    finding = _diagnose(schedule, evidence, verdict, earlier)
+    guilty = (finding and format_finding.place(finding)) or _last_with_source(ops)
+    details = _investigate(evidence, verdict, schedule.settings)
+    details |= format_finding.details(finding) if finding else {}
+    advice = [
+        f"  {line}"
+        for line in (
+            *_place(guilty, ops),
+            *(format_finding.lines(finding) if finding else ()),
+            *_for_people(evidence, verdict, details, snapshot),
+        )
+    ]
+    failure = dataclasses.replace(
+        _failure(schedule, check.blamed_site, evidence.invocation, opening + advice, ops, guilty),
+        culprit=finding.culprit if finding else None,
+        snapshot=session.folder.relative(snapshot) if snapshot else None,
+        script=session.folder.relative(check.folder / kernel_dump.SCRIPT) if check.folder else None,
+        mismatches=[dataclasses.asdict(wrong) for wrong in verdict.mismatches],
+        details=details,
+    )
+    _publish(schedule, failure, [] if earlier or brief else advice)
+
+
+def clobbering(
+    schedule: LaunchSchedule, suspects: Sequence[LaunchSite], invocation: int, clobbered: Clobbered
+) -> None:
+    """The last of `suspects` is named."""
+    *others, blamed_site = suspects
+    if earlier := _earlier(schedule, blamed_site):
+        schedule.session.fail_again(earlier[0])
+        return
+    maker = None if clobbered.maker is None else schedule.sites[clobbered.maker].name
+    victim = f"{clobbered.content}, made by {maker}" if maker else clobbered.content
+    ops = blamed_site.checks[0].unit.slice.ops if blamed_site.checks else ()
+    lines = [
+        f"{_HEADLINE} {blamed_site.name}, overwrote {victim}, which is not its output",
+        f"kernel={blamed_site.name} invocation=#{invocation} FAIL: clobbered {clobbered.content}",
+        *(f"  {line}" for line in _place(_last_with_source(ops), ops)),
+        "  Likely a real kernel bug: the value's checksum changed while it waited to be read.",
+    ]
+    if others:
+        names = ", ".join(site.name for site in others[-_MAX_OPS:])
+        lines.append(f"  These ran in the same interval, and may be at fault instead: {names}")
+    details = {"clobbered": clobbered.content, "made_by": maker}
+    failure = _failure(schedule, blamed_site, invocation, lines, ops, _last_with_source(ops))
+    _publish(schedule, dataclasses.replace(failure, details=details), lines)
+
+
+def _earlier(schedule: LaunchSchedule, blamed_site: LaunchSite) -> list[Failure]:
+    key = (schedule.graph, blamed_site.kernel and blamed_site.kernel.id)
+    return [f for f in schedule.session.report.failures if (f.graph, f.id) == key]
+
+
+def _is_repeat(schedule: LaunchSchedule, earlier: list[Failure], invocation: int) -> bool:
+    """Past the caps, failures are only counted. Launches in two threads may share a number."""
+    many = len(schedule.session.report.failures) >= MANY_FAILURES
+    known = any(failure.invocation == invocation for failure in earlier)
+    if len(earlier) < schedule.settings.max_snapshots and not (many or known):
+        return False
+    schedule.session.fail_again(earlier[0])
+    return True
+
+
+def _failure(
+    schedule: LaunchSchedule,
+    blamed_site: LaunchSite,
+    invocation: int,
+    lines: list[str],
+    ops: Sequence[Op],
+    guilty: Op | None,
+) -> Failure:
+    return Failure(
+        level="kernel",
+        name=blamed_site.name,
+        invocation=invocation,
+        message="\n".join(map(printable, lines)),
+        id=blamed_site.kernel.id if blamed_site.kernel else "",
+        graph=schedule.graph,
+        ops=_targets(ops),
+        source=shorten(guilty.source) if guilty else None,
+    )
+
+
+def _publish(schedule: LaunchSchedule, failure: Failure, lines: Sequence[str]) -> None:
+    _log(lines)
+    schedule.session.fail(failure)
+
+
+def _log(lines: Sequence[str]) -> None:
+    for line in lines:
+        logger.error(printable(line))
+
+
+def _diagnose(
+    schedule: LaunchSchedule, evidence: CheckedLaunch, verdict: Verdict, earlier: Sequence[Failure]
+) -> OpFinding | None:
+    """Once for each kernel: its later failures repeat what the first one found."""
+    check, session = evidence.check, schedule.session
+    if earlier:
+        return format_finding.recalled(earlier[0].details, check.unit.slice)
+
+    def look() -> OpFinding:
+        return diagnose(
+            check.unit,
+            {**check.sizes(evidence.arguments), **evidence.arguments},
+            evidence.inputs,
+            evidence.snapshot(verdict).worst,
+            [said.partition(" ")[0] for said in evidence.overwritten_inputs()],
+            compile_options(check),
+            schedule.settings,
+            session.report.failures,
+            functools.partial(announce, check.blamed_site.name),
+        )
+
+    finding = _attempt("the guilty op", look)
+    if finding and check.folder:
+        with session.lock, session.folder.writing(), contextlib.suppress(InputError):
+            kernel_dump.name_suspects(check.folder, tuple(op.name for op in finding.suspects))
+    return finding
+
+
+def _pattern(evidence: CheckedLaunch, verdict: Verdict) -> str:
+    """Of the wrong output that is nearest to the fault."""
+    check, part = evidence.check, evidence.check.unit.slice
+    outputs = [wrong.output for wrong in verdict.mismatches]
+    at = min(outputs, key=lambda output: len(part.ancestors(part.outputs[output])))
+    blocks = []
+    if (kernel := check.blamed_site.kernel) and kernel.backend == "triton":
+        config = launcher.launch_config(check.names[kernel.name])
+        blocks = [size for name, size in config.items() if "BLOCK" in name]
+    found = patterns.describe_mismatch(verdict, outputs.index(at), evidence.actual[at], blocks)
+    return found if len(part.outputs) == 1 else f"in output {at}, {found}"
+
+
+def _room(evidence: CheckedLaunch, verdict: Verdict, settings: Settings) -> int:
+    """What the memory cap leaves beside the tensors that the verdict holds."""
+    held = bytes_to_copy([*verdict.expected, *verdict.masks])
+    return settings.memory_cap(evidence.check.unit.device) - held
+
+
+def _repeats(evidence: CheckedLaunch, verdict: Verdict, settings: Settings) -> bool | None:
+    """None where the cap has no room for a copy of the arguments."""
+    size = evidence.bytes_to_repeat
+    if size > _room(evidence, verdict, settings):
+        return None
+    if size > SLOW_BYTES:
+        announce(evidence.check.blamed_site.name, "launching it again, to see whether it repeats")
+    return evidence.repeats()
+
+
+def _investigate(evidence: CheckedLaunch, verdict: Verdict, settings: Settings) -> dict[str, Any]:
+    sites = evidence.check.sites
+    return {
+        "pattern": _attempt("the pattern", lambda: _pattern(evidence, verdict)),
+        "size_disagreements": _attempt("the sizes", evidence.size_disagreements) or [],
+        "overwritten_inputs": evidence.overwritten_inputs(),
+        "repeatable": _attempt("a second launch", lambda: _repeats(evidence, verdict, settings)),
+        "checked_with": [s.name for s in sites if s is not evidence.check.blamed_site],
+    }
+
+
+def _attempt(what: str, action: Callable[[], Found]) -> Found | None:
+    """A failure is reported even when looking into it is not possible."""
+    try:
+        return action()
+    except Exception as error:
+        reason = swallowed(f"working out {what}", error)
+        logger.warning(printable(f"going without {what}: {reason}"))
+        return None
+
+
+def _for_people(
+    evidence: CheckedLaunch, verdict: Verdict, details: dict[str, Any], snapshot: Path | None
+) -> Iterator[str]:
+    if details["pattern"]:
+        yield f"Wrong elements: {details['pattern']}."
+    yield verdict.mismatches[0].accuracy()
+    if others := details["checked_with"]:
+        yield f"Checked together with {', '.join(others)}; the fault may be in any of them."
+    for overwritten in details["overwritten_inputs"]:
+        yield f"Its input {overwritten}."
+    yield _assessment(evidence, details["size_disagreements"])
+    if details["repeatable"]:
+        yield "A second launch on the same inputs gave the same bits."
+    elif details["repeatable"] is not None:
+        yield "A second launch on the same inputs gave OTHER bits: a race, or faulty hardware."
+    if snapshot:
+        script = str(snapshot.with_name(kernel_dump.SCRIPT))
+        yield f"Replay: {shlex.join(['python', script, snapshot.name])}"
+        yield f"Shrink it to a bug report: {shlex.join(['acccheck', 'minimize', str(snapshot)])}"
+    if kernel := evidence.check.blamed_site.kernel:
+        yield f"Work round it: ACCCHECK_FALLBACK={shlex.quote(kernel.id)}"
+
+
+def _assessment(evidence: CheckedLaunch, disagreements: list[str]) -> str:
+    if disagreements:
+        return f"Likely a tool artifact: {'; '.join(disagreements)}."
+    sizes = ", ".join(
+        f"{symbol} = {recipe} = {evidence.arguments[symbol]}"
+        for symbol, recipe in evidence.check.unit.recipes
+    )
+    agreed = f"they agree on every size ({sizes})" if sizes else "no size had to be worked out"
+    return f"Likely a real kernel bug: kernel and reference had the same inputs, and {agreed}."
+
+
+def _place(guilty: Op | None, ops: Sequence[Op]) -> Iterator[str]:
+    if guilty:
+        yield f"Source: {shorten(guilty.source)}: {guilty.code}"
+        if guilty.module:
+            yield f"Module: {guilty.module}"
+    if targets := _targets(ops):
+        more = f" and {len(targets) - _MAX_OPS} more" if len(targets) > _MAX_OPS else ""
+        yield f"Ops: {', '.join(targets[-_MAX_OPS:])}{more}"
+
+
+def _last_with_source(ops: Sequence[Op]) -> Op | None:
+    return next((op for op in reversed(ops) if op.source), None)
+
+
+def _targets(ops: Sequence[Op]) -> list[str]:
+    return list(dict.fromkeys(op.target for op in ops if op.target))

@@ -1,0 +1,103 @@
+"""Counting each launch once, as pass, fail or skip, when all of its checks have spoken."""
+
+from __future__ import annotations
+
+import logging
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ..base.log import logger
+from ..base.skips import Reason, is_undecided
+from ..session.state import Session
+from .check import LaunchSite
+
+
+@dataclass(slots=True)
+class LaunchResult:
+    """A failure outweighs a skip, and a skip a pass."""
+
+    invocation: int
+    waiting: int  # checks that have yet to speak
+    skip: str = ""
+    failed: bool = False
+    ill_conditioned: str | None = None
+
+    def add_skip(self, reason: str) -> None:
+        """The first reason stays, but another check's ordinary skip must not hide an undecided."""
+        if not self.skip or (is_undecided(reason) and not is_undecided(self.skip)):
+            self.skip = reason
+
+
+class LaunchResults:
+    """Of the launches of one call."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._all: dict[LaunchSite, LaunchResult] = {}
+        self._open: defaultdict[int, int] = defaultdict(int)
+
+    def __getitem__(self, site: LaunchSite) -> LaunchResult:
+        return self._all[site]
+
+    def any_wrong(self, steps: Collection[int]) -> bool:
+        """Whether one of these launches failed, or went wrong because an earlier one did."""
+        return any(
+            site.index in steps and (outcome.failed or outcome.skip == Reason.UPSTREAM.text())
+            for site, outcome in self._all.items()
+        )
+
+    def open(self, site: LaunchSite, checks: int, skip: str) -> None:
+        """Waits for this many checks, and for the launch itself."""
+        self._all[site] = LaunchResult(self.next_invocation(site), checks + 1, skip)
+        self._open[id(site.record)] += 1
+
+    def next_invocation(self, site: LaunchSite) -> int:
+        launches = site.record.launches if site.record else 0
+        return launches + self._open[id(site.record)] + 1
+
+    def count_pass(self, site: LaunchSite, invocation: int, ill_conditioned: str | None) -> None:
+        record = site.record
+        assert record is not None
+        with self._session.lock:
+            record.count_pass(ill_conditioned)
+        if logger.level <= (level := logging.INFO if record.passed == 1 else logging.DEBUG):
+            logger.log(level, "kernel=%s invocation=#%d PASS", record.name, invocation)
+
+    def pass_over(self, site: LaunchSite, skip: str) -> None:
+        """Counts a launch that no check has anything to say of."""
+        if (record := site.record) is not None:
+            reason = site.disabled_reason or skip or site.step.skip
+            self._session.skip(record, f"kernel={record.name}", reason)
+
+    def answer(self, site: LaunchSite) -> None:
+        outcome = self._all[site]
+        outcome.waiting -= 1
+        if outcome.waiting == 0 and site.record is not None:
+            self._open[id(site.record)] -= 1
+            with self._session.lock:
+                self._count(site, outcome)
+
+    def fail(self, site: LaunchSite) -> None:
+        """Even after it was counted: that it clobbered a value may come out later."""
+        outcome, record = self._all[site], site.record
+        if outcome.waiting == 0 and record is not None and not outcome.failed:
+            with self._session.lock:
+                record.take_back(_skip(site, outcome), outcome.ill_conditioned)
+                record.failed += 1
+        outcome.failed = True
+        self._session.failed_launches += 1
+
+    def _count(self, site: LaunchSite, outcome: LaunchResult) -> None:
+        record = site.record
+        assert record is not None
+        if outcome.failed:
+            record.failed += 1
+        elif reason := _skip(site, outcome):
+            self._session.skip(record, f"kernel={record.name}", reason)
+        else:
+            self.count_pass(site, outcome.invocation, outcome.ill_conditioned)
+
+
+def _skip(site: LaunchSite, outcome: LaunchResult) -> str:
+    return site.disabled_reason or outcome.skip or site.step.skip

@@ -1,0 +1,86 @@
+"""One function's plan under one session's settings: what to do at each of its steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..base.skips import STAGES_OFF, UNSEEN, Reason
+from ..base.sources import shorten
+from ..plan import Kernel, LaunchStep, Plan
+from ..report.records import KernelRecord
+from ..session.settings import Settings
+from ..session.state import Session
+from .check import KernelCheck, LaunchSite
+
+
+class LaunchSchedule:
+    def __init__(self, session: Session, plan: Plan, function: int, names: dict[str, Any]) -> None:
+        self.session, self.settings, self.graph = session, session.settings, plan.graph
+        self.sites = [
+            self._site(index, step, None if step.kernel is None else plan.kernels[step.kernel])
+            for index, step in enumerate(plan.functions[function].steps)
+        ]
+        self.checks = [
+            KernelCheck(unit, [self.sites[step] for step in unit.steps], self.settings, names)
+            for unit in plan.functions[function].units
+        ]
+        for check in self.checks:
+            self._route(check)
+        for site in self.sites:
+            if site.kernel:
+                site.record = session.kernel(self._record(site, site.kernel))
+        self.record = session.graph(self.graph)
+        self._list_graph(plan)
+
+    def _list_graph(self, plan: Plan) -> None:
+        """What the run must still check before it is verified."""
+        with self.session.lock:
+            if self.record.compared is None:
+                self.record.cover(_why_not_compared(self.settings))
+            if len(plan.functions) > 1:
+                self.record.branch_kernels = [k.id for k in plan.kernels if k.backend != "extern"]
+
+    def _site(self, index: int, step: LaunchStep, kernel: Kernel | None) -> LaunchSite:
+        if kernel is None:
+            return LaunchSite(index, step, None, Reason.FILTERED.text(), replaced=False)
+        generated = kernel.backend != "extern" or self.settings.library
+        replaced = generated and self.settings.fallback.names(kernel.name, kernel.id)
+        return LaunchSite(index, step, kernel, _disabled_reason(self.settings, kernel), replaced)
+
+    def _route(self, check: KernelCheck) -> None:
+        for site in check.sites:
+            site.checks.append(check)
+        check.sites[-1].ending = check
+        for variable in check.unit.variables:
+            site = self.sites[variable.step]
+            (site.after if variable.after else site.before).append((check, variable))
+
+    def _record(self, site: LaunchSite, kernel: Kernel) -> KernelRecord:
+        ops = site.checks[0].unit.slice.ops if site.checks else ()
+        sources = [op.source for op in ops if op.source]
+        return KernelRecord(
+            name=kernel.name,
+            backend=kernel.backend,
+            id=kernel.id,
+            graph=self.graph,
+            ops=list(dict.fromkeys(op.target for op in ops if op.target)),
+            source=shorten(sources[-1]) if sources else None,
+        )
+
+
+def _why_not_compared(settings: Settings) -> str:
+    """The reason that stands until a whole-graph check sees the graph run."""
+    if settings.mode != "check":
+        return (Reason.DUMP_ONLY if settings.mode == "dump" else Reason.CHECKING_OFF).text()
+    return UNSEEN if settings.stages else STAGES_OFF
+
+
+def _disabled_reason(settings: Settings, kernel: Kernel) -> str:
+    # A dump holds the values of library calls, though not their folders.
+    if kernel.backend == "extern" and not (settings.library or settings.mode == "dump"):
+        return Reason.LIBRARY.text()
+    if not settings.kernels.matches(kernel.name, kernel.id):
+        return Reason.FILTERED.text()
+    if settings.mode == "off" and not settings.fallback.failed:
+        return Reason.CHECKING_OFF.text()
+    return ""

@@ -1,0 +1,49 @@
+"""The checks that one call runs, and the steps at which there is work for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ..base.skips import Reason, Skip
+from .check import KernelCheck
+from .quick_launch import QuickLaunch
+from .schedule import LaunchSchedule
+
+
+class SelectedChecks:
+    def __init__(
+        self, schedule: LaunchSchedule, left_out: Mapping[KernelCheck, str] | None = None
+    ) -> None:
+        """`left_out` has the reason for each check to go without."""
+        self.schedule = schedule
+        self.skips = dict(left_out or ())
+        self.running: set[KernelCheck] = set()
+        self.busy: set[int] = set()  # at the other steps a launch is only counted
+        self.shortcuts: dict[int, QuickLaunch] = {}
+        # Whether it serves for later calls too: a dump is made once, and a reference may come late.
+        self.lasts = schedule.settings.mode != "dump"
+        for check in schedule.checks:
+            if check not in self.skips:
+                self._admit(check)
+
+    def _admit(self, check: KernelCheck) -> None:
+        if why := check.skip_reason or self._disabled_reason(check):
+            self.skips[check] = why
+            return
+        self.running.add(check)
+        self.busy.update(check.span)
+        if self.schedule.settings.mode == "check" and (shortcut := QuickLaunch.of(check)):
+            self.shortcuts[shortcut.site.index] = shortcut
+
+    def _disabled_reason(self, check: KernelCheck) -> str:
+        if self.schedule.settings.mode == "dump" and not check.replaces:
+            record, observer = check.blamed_site.record, self.schedule.session.observer
+            is_first = record is not None and not (record.folder or record.launches)
+            if not (is_first or (observer and observer.wants(self.schedule))):
+                return Reason.DUMP_ONLY.text()
+        try:
+            check.require_references()
+        except Skip as skip:
+            self.lasts = False
+            return str(skip)
+        return ""

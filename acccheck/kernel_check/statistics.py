@@ -1,0 +1,183 @@
+"""What a kernel's outputs looked like, and where NaNs came from. No verdict depends on it.
+
+Measuring costs a second replay and several passes, so few launches are measured. Every judged
+launch is watched for its kernel's first NaN, which the verdict notices at no cost.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.boxes import Box, narrowed
+from ..base.comparing import has_nan, pieces, plain
+from ..base.guard import swallowed
+from ..base.sources import shorten
+from ..plan import Op, code
+from ..report.records import KernelRecord
+from ..session.state import Session
+from ..verdict import Verdict
+from .checked_launch import CheckedLaunch
+
+# Judged launches 1, 10, 100...: six measurements of each kernel in a run of 100,000 steps.
+_MEASURED = frozenset(10**power for power in range(19))
+# For each element of a launch's largest tensor: following a NaN holds a few float32 values whole.
+_TRACING_BYTES = 16
+
+# An output's position, a box of it (empty for all of it), and eager's values there.
+Expected = tuple[int, Box, Tensor]
+
+
+def observe(session: Session, evidence: CheckedLaunch, verdict: Verdict) -> None:
+    """Never raises. Call it before the launch is counted, and before a fallback stores."""
+    if (record := evidence.check.blamed_site.record) is None:
+        return
+    record.judged += 1
+    try:
+        due = record.judged in _MEASURED or not (verdict.passed or record.failed)
+        watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
+        if not (due or watched) or _has_undefined(evidence):
+            return
+        if watched and has_nan(evidence.actual):
+            _note_first_nan(session, record, evidence, verdict)
+        elif due:
+            _measure(session, record, evidence, verdict)
+    except Exception as error:
+        swallowed(f"measuring {record.name}", error)
+
+
+def describe(actual: Sequence[Tensor], expected: Iterable[Expected]) -> list[dict[str, Any]]:
+    """An entry of `KernelRecord.outputs` for each output, with one host sync on a GPU.
+
+    `error` is the greatest difference from eager over eager's greatest magnitude. It and the
+    range are of finite elements, and None where there are none.
+    """
+    rows = [_Figures(output.device) for output in actual]
+    for at, box, value in expected:
+        rows[at].add(narrowed(actual[at], box), value)
+    figures = [row.all().to(actual[0].device) for row in rows]
+    table = torch.stack(figures).tolist() if rows else []
+    return [_entry(output, *row) for output, row in zip(actual, table, strict=True)]
+
+
+def _expected(evidence: CheckedLaunch, verdict: Verdict) -> Iterable[Expected]:
+    if verdict.expected:
+        return [(at, (), value) for at, value in enumerate(verdict.expected)]
+    return evidence.check.judge.expected_boxes(evidence.inputs)
+
+
+def _measure(
+    session: Session, record: KernelRecord, evidence: CheckedLaunch, verdict: Verdict
+) -> None:
+    outputs = describe(evidence.actual, _expected(evidence, verdict))
+    with session.lock:
+        record.add_outputs(outputs)
+
+
+def _note_first_nan(
+    session: Session, record: KernelRecord, evidence: CheckedLaunch, verdict: Verdict
+) -> None:
+    """The launch is noted first: if looking into it fails, that is not tried at every launch."""
+    is_runs_first = session.report.first_nan() is None
+    output = next(at for at, value in enumerate(evidence.actual) if has_nan([value]))
+    place = {"time_ns": time.time_ns(), "invocation": evidence.invocation, "output": output}
+    record.first_nan = place
+    _measure(session, record, evidence, verdict)
+    record.first_nan = place | _origin(session, evidence, verdict, output)
+    if is_runs_first:
+        session.save()  # a job seldom outlives its first NaN by long
+
+
+def _has_undefined(evidence: CheckedLaunch) -> bool:
+    """What `empty` leaves in an output is not the model's, and may be our own poison."""
+    return any("empty" in op.target for op in evidence.check.unit.slice.ops)
+
+
+class _Figures:
+    """Three counts, then four maxima: of -actual, actual, the difference and eager's magnitude."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._counts = torch.zeros(3, dtype=torch.float64, device=device)
+        self._peaks = torch.full((4,), -math.inf, dtype=torch.float64, device=device)
+
+    def add(self, actual: Tensor, expected: Tensor) -> None:
+        comparable = actual.shape == expected.shape and actual.is_complex() == expected.is_complex()
+        both = plain(actual), plain(expected if comparable else actual).to(actual.device)
+        is_narrow = all(t.is_floating_point() and t.element_size() < 4 for t in both)
+        for pair in pieces(*both) if actual.numel() else ():
+            got, wanted = (t.to(torch.float32 if is_narrow else torch.float64) for t in pair)
+            difference = (got - wanted).abs_()
+            peaks = torch.stack([-got.amin(), got.amax(), difference.amax(), wanted.abs().amax()])
+            self._counts[2] += got.numel() - got.count_nonzero()
+            if not (peaks.is_cpu and peaks.isfinite().all()):
+                self._counts[:2] += torch.stack([got.isnan().sum(), got.isinf().sum()])
+                measures = (-got, got, difference, wanted.abs())
+                peaks = torch.stack([m.nan_to_num(*[-math.inf] * 3).max() for m in measures])
+            if not comparable:
+                peaks[2] = -math.inf
+            self._peaks = torch.maximum(self._peaks, peaks)
+
+    def all(self) -> Tensor:
+        return torch.cat([self._counts, self._peaks])
+
+
+def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
+    nan, inf, zeros, lowest, highest, difference, scale = figures
+    finite = math.isfinite(highest)
+    # Where eager gives only zeros, any difference is all of the value.
+    error = min(difference / (scale or difference or 1), sys.float_info.max)
+    return {
+        "dtype": str(output.dtype).removeprefix("torch."),
+        "shape": list(output.shape),
+        "elements": output.numel() * (2 if output.is_complex() else 1),
+        "nan": int(nan),
+        "inf": int(inf),
+        "zeros": int(zeros),
+        "min": -lowest if finite else None,
+        "max": highest if finite else None,
+        "error": error if difference >= 0 else None,
+    }
+
+
+def _origin(
+    session: Session, evidence: CheckedLaunch, verdict: Verdict, output: int
+) -> dict[str, Any]:
+    """`kernel` if eager has no NaN there, `op` if an op of the slice made it, and else `input`."""
+    if not any(at == output and has_nan([v]) for at, _, v in _expected(evidence, verdict)):
+        return {"origin": "kernel"}
+    largest = max(t.numel() for t in (*evidence.inputs, *evidence.actual) if torch.is_tensor(t))
+    if largest * _TRACING_BYTES > session.settings.memory_cap(evidence.check.unit.device):
+        return {"origin": "input"} if has_nan(evidence.inputs) else {}
+    if (op := _op_that_made_nan(evidence, output)) is None:
+        return {"origin": "input"}
+    return {"origin": "op", "op": op.target, "source": shorten(op.source) or None}
+
+
+def _op_that_made_nan(evidence: CheckedLaunch, output: int) -> Op | None:
+    """Follows NaNs back from the output, so that one which was masked on the way is not blamed."""
+    unit, name = evidence.check.unit, evidence.check.unit.slice.outputs[output]
+    ops = {op.name: op for op in unit.slice.ancestors(name)}
+    while name in ops:
+        needed = [use for use in ops[name].uses if use in ops or use in unit.slice.inputs]
+        # One op's operands at a time: all the values of a slice may not fit in memory.
+        part = dataclasses.replace(
+            unit.slice, ops=unit.slice.ancestors(*needed), outputs=tuple(needed)
+        )
+        scope = code.define(code.reference_source(part), code.namespace(unit.device))
+        operands = zip(needed, scope["reference"](*evidence.inputs), strict=True)
+        tainted = next((use for use, value in operands if has_nan(_tensors(value))), None)
+        if tainted is None:
+            return ops[name]
+        name = tainted
+    return None
+
+
+def _tensors(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, (list, tuple)) else [value]

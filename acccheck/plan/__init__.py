@@ -1,0 +1,173 @@
+"""What to check at each launch of a wrapper: plain data, made at compile time.
+
+A wrapper is a run of steps, each one launch. A unit is one check: a launch (or the few that it
+takes to reach a value of the graph) beside the slice of the graph that it stands for.
+Whatever is code is Python text over a unit's variables, so that the checker and `replay.py` run
+the very same lines.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar
+
+FORMAT = 1
+# The block size of a launch, which a slice needs when the random numbers depend on it.
+BLOCK = "XBLOCK"
+
+Data = TypeVar("Data")
+
+
+@dataclass(frozen=True)
+class Op:
+    """`name = call`. Pure: an op that mutates is written as a change to a copy."""
+
+    name: str
+    call: str
+    target: str = ""  # such as aten.relu.default; empty for plumbing
+    uses: tuple[str, ...] = ()
+    source: str = ""  # the user's file:line
+    code: str = ""  # that line
+    module: str = ""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """A part of the post-grad FX graph: a function of `inputs`, then `symbols`."""
+
+    inputs: tuple[str, ...] = ()
+    symbols: tuple[str, ...] = ()
+    ops: tuple[Op, ...] = ()
+    outputs: tuple[str, ...] = ()
+    subgraphs: tuple[str, ...] = ()  # `def` statements that the ops refer to
+
+    def ancestors(self, *names: str) -> tuple[Op, ...]:
+        """The ops that these values need, in order."""
+        needed, kept = set(names), []
+        for op in reversed(self.ops):
+            if op.name in needed:
+                needed.update(op.uses)
+                kept.append(op)
+        return tuple(reversed(kept))
+
+
+@dataclass(frozen=True)
+class Variable:
+    """A tensor or number of the wrapper, as it is just before or after a step."""
+
+    name: str
+    step: int
+    position: int  # in the step's arguments, or its results
+    after: bool = False
+    dtype: str = ""  # empty for a number
+    size: tuple[str, ...] = ()
+    stride: tuple[str, ...] = ()
+    fresh: bool = False  # an output whose old content does not matter
+    whole_storage: bool = False  # read beyond its own elements, by as_strided
+    early: bool = False  # taken ahead of its use, since the wrapper may overwrite it by then
+
+
+@dataclass(frozen=True)
+class Output:
+    value: str  # reads it from the last step's results
+    store: tuple[str, ...]  # statements that put `value` in its place
+
+
+@dataclass(frozen=True)
+class Unit:
+    steps: tuple[int, ...]
+    skip: str = ""
+    slice: Slice = Slice()
+    variables: tuple[Variable, ...] = ()
+    recipes: tuple[tuple[str, str], ...] = ()  # symbol and expression, in order of evaluation
+    inputs: tuple[str, ...] = ()  # an expression for each input of the slice
+    outputs: tuple[Output, ...] = ()  # one for each output of the slice
+    launch: tuple[str, ...] = ()  # the wrapper's own statements
+    device: str = "cpu"
+    # Steps whose outputs its launches read where the slice computes them afresh.
+    trusts: tuple[int, ...] = ()
+    # Whether it rounds to 16 bits only as it stores. If so, the floats in its source, and the ops
+    # of the slice whose results it stores in 16 bits and loads again.
+    in_float32: bool = False
+    literals: tuple[float, ...] = ()
+    reloaded: tuple[str, ...] = ()
+
+    @property
+    def marked_slice(self) -> Slice:
+        """The slice for a judge that is given `literals`: it calls `verdict.reloaded`."""
+        ops = (
+            dataclasses.replace(op, call=f"reloaded({op.call})") if op.name in self.reloaded else op
+            for op in self.slice.ops
+        )
+        return dataclasses.replace(self.slice, ops=tuple(ops))
+
+
+@dataclass(frozen=True)
+class LaunchStep:
+    kernel: int | None  # None for what is no launch but may write, such as a loop
+    arguments: tuple[str, ...] = ()  # expressions handed over before the launch
+    results: tuple[tuple[str, str], ...] = ()  # name and expression of those handed over after it
+    fresh: tuple[int, ...] = ()  # arguments that this step alone writes, fully, without reading
+    updated: tuple[int, ...] = ()  # the other arguments that it writes
+    # Values whose memory must not change while they wait: position, name, last step to read it.
+    reads: tuple[tuple[int, str, int], ...] = ()
+    makes: tuple[tuple[int, str, int], ...] = ()
+    skip: str = ""  # why its units, if it has any, do not cover it
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    id: str
+    backend: str  # triton, cpp or extern
+    user: bool = False  # written by the user, not by Inductor
+
+
+@dataclass(frozen=True)
+class Function:
+    """One function of a wrapper: its `call`, a partition, a branch or a loop body."""
+
+    steps: tuple[LaunchStep, ...]
+    units: tuple[Unit, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    graph: str
+    kernels: tuple[Kernel, ...]
+    functions: tuple[Function, ...]
+    format: int = FORMAT
+
+
+def to_json(data: Any, indent: int | None = None) -> str:
+    def fields(value: Any) -> dict[str, Any]:
+        return {
+            field.name: getattr(value, field.name)
+            for field in dataclasses.fields(value)
+            if field.name == "format" or getattr(value, field.name) != field.default
+        }
+
+    return json.dumps(data, default=fields, indent=indent, separators=(",", ":"))
+
+
+def from_data(kind: type[Data], data: Any) -> Data:
+    """The inverse of `json.loads(to_json(...))`."""
+    return typing.cast(Data, _reader(kind)(data))  # type: ignore[arg-type]
+
+
+@cache
+def _reader(kind: Any) -> Callable[[Any], Any]:
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        readers = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
+        return lambda data: kind(**{name: readers[name](item) for name, item in data.items()})
+    if typing.get_origin(kind) is tuple and not isinstance(kind, UnionType):
+        first, *rest = typing.get_args(kind)
+        read = _reader(first)
+        return (lambda data: tuple(map(read, data))) if rest == [...] else tuple
+    return lambda data: data

@@ -1,0 +1,128 @@
+"""A unit as Python functions. The checker runs this text, and `replay.py` holds it."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from ..base.log import printable
+from ..reference import eager, memory, registry
+from . import Op, Slice, Unit
+
+
+def reference_source(part: Slice, *, comments: bool = False) -> str:
+    """`reference(*inputs, *symbols)` gives the slice's outputs."""
+    body = list(part.subgraphs)
+    last_use = {name: op.name for op in part.ops for name in op.uses}
+    kept = {*part.inputs, *part.outputs}
+    source = ""
+    for op in part.ops:
+        if comments and op.source not in ("", source):
+            source = op.source
+            body.append(f"# {printable(f'{op.source}: {op.code}')}")
+        body.append(f"{op.name} = {op.call}")
+        if not comments and (dead := _dead_after(op, last_use, kept)):
+            body.append(f"del {', '.join(dead)}")
+    body.append(f"return {_tuple(part.outputs)}")
+    return _function("reference", [*part.inputs, *part.symbols], body)
+
+
+def sizes_source(unit: Unit) -> str:
+    """`sizes(**arguments)` gives the symbols that the tensors' own shapes determine."""
+    body = [f"{symbol} = {recipe}" for symbol, recipe in unit.recipes]
+    body.append(f"return dict({', '.join(f'{symbol}={symbol}' for symbol, _ in unit.recipes)})")
+    solved = {symbol for symbol, _ in unit.recipes}
+    names = [variable.name for variable in unit.variables if variable.name not in solved]
+    return _function("sizes", [*names, "**_"], body)
+
+
+def inputs_source(unit: Unit) -> str:
+    """`inputs(**arguments)` gives the arguments of `reference`."""
+    values = _tuple([*unit.inputs, *unit.slice.symbols])
+    return _function("inputs", [*parameters(unit), "**_"], [f"return {values}"])
+
+
+def launch_source(unit: Unit) -> str:
+    """`launch(**arguments)` runs the kernels and gives their outputs.
+
+    `filler`, 0 or 1, chooses what integer outputs hold beforehand.
+    """
+    outputs = _tuple([output.value for output in unit.outputs])
+    names = [*parameters(unit), "filler=1", "**_"]
+    return _function("launch", names, [*unit.launch, f"return {outputs}"])
+
+
+def outputs_source(unit: Unit, results: Sequence[str]) -> str:
+    """`outputs` reads what a launch has made, and `store` puts other values in its place."""
+    names = list(dict.fromkeys([*results, *parameters(unit)]))
+    outputs = _tuple([output.value for output in unit.outputs])
+    stores = [
+        line
+        for index, output in enumerate(unit.outputs)
+        for line in (f"value = values[{index}]", *output.store)
+    ]
+    return _function("outputs", [*names, "**_"], [f"return {outputs}"]) + _function(
+        "store", ["values", *names, "**_"], stores or ["pass"]
+    )
+
+
+def operands_source(unit: Unit, results: Sequence[str]) -> str:
+    """`operands(arguments, results)` gives `inputs` and `outputs` of a unit of one step at once."""
+    given = {variable.name for variable in unit.variables}
+    body = [
+        *(
+            f"{v.name} = _{'results' if v.after else 'arguments'}[{v.position}]"
+            for v in unit.variables
+        ),
+        *(f"{symbol} = {recipe}" for symbol, recipe in unit.recipes if symbol not in given),
+        f"_inputs = {_tuple([*unit.inputs, *unit.slice.symbols])}",
+        f"{_tuple(results)} = _results",
+        f"return _inputs, {_tuple([output.value for output in unit.outputs])}",
+    ]
+    return _function("operands", ["_arguments", "_results"], body)
+
+
+def parameters(unit: Unit) -> list[str]:
+    names = [variable.name for variable in unit.variables]
+    names += [symbol for symbol, _ in unit.recipes]
+    return list(dict.fromkeys([*names, *unit.slice.symbols]))
+
+
+def namespace(device: str | torch.device) -> dict[str, Any]:
+    """The names that the functions may use, the wrapper's kernels and helpers aside."""
+    return {
+        "torch": torch,
+        "aten": torch.ops.aten,
+        "prims": torch.ops.prims,
+        "math": math,
+        "inf": math.inf,
+        "nan": math.nan,
+        "eager": eager,
+        "memory": memory,
+        "registry": registry,
+        "DEVICE": torch.device(device),
+    }
+
+
+def define(source: str, names: dict[str, Any]) -> dict[str, Any]:
+    """Runs function definitions in a copy of `names`, and returns that."""
+    scope = dict(names)
+    exec(compile(source, "<acccheck>", "exec"), scope)
+    return scope
+
+
+def _dead_after(op: Op, last_use: dict[str, str], kept: set[str]) -> list[str]:
+    return [name for name in op.uses if last_use[name] == op.name and name not in kept]
+
+
+def _function(name: str, names: Iterable[str], body: Iterable[str]) -> str:
+    lines = "\n".join(textwrap.indent(statement, "    ") for statement in body)
+    return f"def {name}({', '.join(names)}):\n{lines}\n"
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"

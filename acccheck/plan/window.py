@@ -1,0 +1,236 @@
+"""The same ops on a small part of their inputs, around one wrong element.
+
+Most faults of a compiler do not depend on size, and on a window they show in milliseconds. Both the
+search for the guilty op and `acccheck minimize` begin with one. A window is a program of its own,
+which is compiled afresh and compared with its own eager run: it need not give the numbers of the
+whole, only meet the same fault. Nothing is computed here, since shapes come from fake tensors.
+"""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._pytree import tree_leaves
+
+from ..base.copies import has_memory
+from ..base.log import logger
+from . import Op, Slice
+from .axes import Axis, AxisGroups, Slot, TensorLayout
+from .cropping import Crop, cropped, renumbered, reshaped
+from .slicing import scope_of, statement
+
+# The innermost axis is cut in multiples of this, the widest vector of 8-bit lanes, so that the
+# kernel is vectorized as before, has the same tail, and meets each element in the same lane.
+_LANES = 64
+# How many times too large a tensor may stay before its innermost axis is cut, and before an axis
+# is cut that the wrong element depends on all along, as a sum does.
+_SLACK_INNERMOST, SLACK = 4, 16
+_INDEXING = re.compile(r"gather|scatter|index|embedding|take|getitem|setitem|nll_loss|entropy|hot")
+
+
+@dataclass(frozen=True)
+class CroppedSlice:
+    """Ops with their inputs, and the element that must stay in view as they shrink."""
+
+    ops: tuple[Op, ...]
+    values: Mapping[str, Any]
+    scope: Mapping[str, Any]  # what else the ops may name
+    focus: str = ""  # the op with the wrong element, if it is known
+    position: tuple[int, ...] = ()
+
+    @cached_property
+    def forms(self) -> dict[str, list[TensorLayout]]:
+        """The tensors of each input and op; of the inputs alone, if the shapes depend on data."""
+        forms = {name: _forms_of(value) for name, value in self.values.items()}
+        try:
+            return _traced(self, lambda op: [op.call], {})[1]
+        except Exception:
+            logger.debug("finding the shapes of a slice", exc_info=True)
+            return forms
+
+    @property
+    def largest(self) -> int:
+        """The elements of the largest tensor."""
+        return max((form.numel for own in self.forms.values() for form in own), default=0)
+
+    def narrowed(self, elements: int) -> CroppedSlice:
+        """With tensors of about this many elements, or as near to that as the ops allow."""
+        if any("as_strided" in op.call or op.name not in self.forms for op in self.ops):
+            return self
+        window: CroppedSlice | None = self
+        while window is not None:
+            smallest, window = window, window._with_one_cut(elements)
+        return smallest
+
+    def _with_one_cut(self, elements: int) -> CroppedSlice | None:
+        axes = AxisGroups(self.ops, self.forms)
+        plans = [(plan, axis) for axis in axes if (plan := self._plan(axes, axis, elements))]
+        for (_, cut), axis in sorted(plans, key=lambda entry: entry[0][0]):
+            merged = axes.of_length(axis.length)
+            for guess in [axis, merged] if merged and merged != axis else [axis]:
+                with contextlib.suppress(Exception):
+                    if (smaller := self._cut(axes, guess, cut))._volume < self._volume:
+                        return smaller
+        return None
+
+    @property
+    def _volume(self) -> int:
+        return sum(form.numel for own in self.forms.values() for form in own)
+
+    def _plan(
+        self, axes: AxisGroups, axis: Axis, elements: int
+    ) -> tuple[tuple[int, int], Crop] | None:
+        """How to cut an axis, after a key by which the cuts that lose least come first."""
+        holders = [(axes.forms[slot], dim, inner) for (slot, dim), inner in axis.dims.items()]
+        largest = max(form.numel for form, _, _ in holders)
+        is_innermost = any(
+            form.stride[dim] * inner == 1 and form.numel * 2 > largest and all(form.stride)
+            for form, dim, inner in holders
+        )
+        place = self._place_on(axis)
+        slack = SLACK if place is None else _SLACK_INNERMOST if is_innermost else 1
+        block = _LANES if is_innermost else 1
+        wanted = max(2, block, axis.length * elements // largest // block * block)
+        length = wanted + axis.length % block
+        if largest <= slack * elements or length >= axis.length:
+            return None
+        start = min((place or 0) // block * block, axis.length - length)
+        return (slack, -axis.length), Crop(axis.length, length, start)
+
+    def _place_on(self, axis: Axis) -> int | None:
+        """Where the wrong element lies along an axis; None if its tensor has no such axis."""
+        for dim, inner in axis.within((self.focus, 0)).items():
+            return self.position[dim] // inner % axis.length if dim < len(self.position) else 0
+        return None
+
+    def _cut(self, axes: AxisGroups, axis: Axis, cut: Crop) -> CroppedSlice:
+        """Raises whatever the ops raise, if they cannot do without the rest of the axis."""
+
+        def shape_of(slot: Slot) -> tuple[int, ...]:
+            dims, sizes = axis.within(slot), enumerate(axes.forms[slot].shape)
+            return tuple(n // cut.old * cut.new if dim in dims else n for dim, n in sizes)
+
+        shapes = {
+            op.name: [shape_of((op.name, at)) for at in range(len(self.forms[op.name]))]
+            for op in self.ops
+        }
+
+        def spellings(op: Op) -> Iterator[str]:
+            yield op.call
+            if len(shapes[op.name]) == 1:
+                yield reshaped(op.call, self.forms[op.name][0].shape, shapes[op.name][0])
+            yield renumbered(op.call, cut, multiples=True)
+            yield renumbered(op.call, cut, multiples=True, anywhere=True)
+
+        values = {name: self._input(name, axis, cut) for name in self.values}
+        ops, _ = _traced(dataclasses.replace(self, values=values), spellings, shapes)
+        return dataclasses.replace(self, ops=ops, values=values, position=self._moved(axis, cut))
+
+    def _input(self, name: str, axis: Axis, cut: Crop) -> Any:
+        value = self.values[name]
+        if not has_memory(value):
+            return cut.new if type(value) is int and value == cut.old else value
+        is_index = (
+            value.dtype in (torch.int32, torch.int64)
+            and name in self._indices
+            and value.numel() > 0
+            and cut.new <= int(value.max()) < cut.old
+        )
+        return cropped(value, axis.within((name, 0)), cut, is_index=is_index)
+
+    @cached_property
+    def _indices(self) -> set[str]:
+        """All that an op which takes indices is computed from."""
+        names: set[str] = set()
+        for op in reversed(self.ops):
+            if op.name in names or _INDEXING.search(op.target):
+                names.update(op.uses)
+        return names
+
+    def _moved(self, axis: Axis, cut: Crop) -> tuple[int, ...]:
+        position = list(self.position)
+        for dim, inner in axis.within((self.focus, 0)).items():
+            if dim < len(position):
+                rest, within = divmod(position[dim], inner)
+                outer, place = divmod(rest, cut.old)
+                position[dim] = (outer * cut.new + (place - cut.start) % cut.new) * inner + within
+        return tuple(position)
+
+
+def slice_window(
+    part: Slice, inputs: Sequence[Any], device: str, wrong: Mapping[int, tuple[int, ...]]
+) -> CroppedSlice:
+    """All of a slice. Of the `wrong` elements, by output, that nearest to the fault is in focus."""
+    values = dict(zip((*part.inputs, *part.symbols), inputs, strict=True))
+    outputs = wrong or range(len(part.outputs))
+    at = min(outputs, key=lambda output: len(part.ancestors(part.outputs[output])))
+    return CroppedSlice(
+        part.ops, values, scope_of(part, device), part.outputs[at], wrong.get(at, ())
+    )
+
+
+def _traced(
+    window: CroppedSlice,
+    spellings: Callable[[Op], Iterator[str] | list[str]],
+    shapes: Mapping[str, Sequence[tuple[int, ...]]],
+) -> tuple[tuple[Op, ...], dict[str, list[TensorLayout]]]:
+    """Runs the ops on fake tensors, and gives them with the forms of all values.
+
+    Each op gets the first of its spellings that gives the expected `shapes`, or else that runs.
+    """
+    with _faking():
+        scope = {**window.scope, **{name: _fake(value) for name, value in window.values.items()}}
+        forms, ops = {name: _forms_of(scope[name]) for name in window.values}, []
+        for op in window.ops:
+            running = []
+            for call in spellings(op):
+                with contextlib.suppress(Exception):
+                    result = _run(spelled := dataclasses.replace(op, call=call), scope)
+                    running.append((spelled, result))
+                    found = [form.shape for form in _forms_of(result)]
+                    if found == shapes.get(op.name, found):
+                        running.reverse()
+                        break
+            spelled, scope[op.name] = running[0] if running else (op, _run(op, scope))
+            forms[op.name] = _forms_of(scope[op.name])
+            ops.append(spelled)
+    return tuple(ops), forms
+
+
+def _run(op: Op, scope: dict[str, Any]) -> Any:
+    exec(compile(ast.Module([statement(op)], []), "<op>", "exec"), scope)
+    return scope.get(op.name)
+
+
+def _fake(value: Any) -> Any:
+    if not has_memory(value):
+        return value
+    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+
+
+def _forms_of(value: Any) -> list[TensorLayout]:
+    tensors: list[Tensor] = list(filter(has_memory, tree_leaves(value)))
+    return [TensorLayout(tuple(t.shape), t.stride(), t.untyped_storage()._cdata) for t in tensors]
+
+
+@contextlib.contextmanager
+def _faking() -> Iterator[None]:
+    """A fake tensor logs each error that it raises, and a wrong guess is no news to the user."""
+    log = logging.getLogger(FakeTensorMode.__module__)
+    was_disabled, log.disabled = log.disabled, True
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        log.disabled = was_disabled

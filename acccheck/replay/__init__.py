@@ -1,0 +1,1 @@
+"""What a dump's `replay.py` runs. This layer and those below it are copied into each dump."""

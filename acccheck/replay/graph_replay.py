@@ -1,0 +1,95 @@
+"""What the `replay.py` of a wrong graph runs."""
+
+from __future__ import annotations
+
+import runpy
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from ..base.errors import InputError
+from ..tolerance import Tolerances
+from ..trace.graph_outputs import GraphOutputs
+from ..trace.graph_recorder import Run, record
+from ..verdict.decide import Criteria
+from ..verdict.graph.comparison import compare
+from .graph_dump import GraphDump, read_index
+
+_AGREES, _MISMATCH, _NO_VERDICT = 0, 1, 2
+
+
+def main(folder: Path, arguments: Sequence[str]) -> int:
+    try:
+        return _replay(folder, arguments)
+    except InputError as error:
+        print(f"cannot run: {error}", file=sys.stderr)
+    except Exception as error:
+        print(f"cannot run: {type(error).__name__}: {error}", file=sys.stderr)
+    return _NO_VERDICT
+
+
+def _replay(folder: Path, arguments: Sequence[str]) -> int:
+    if len(arguments) > 1:
+        raise InputError("usage: python replay.py [data_fail_N.pth]")
+    device = _device(read_index(folder)["facts"]["devices"])
+    dump = GraphDump.load(folder / Path(arguments[0]).name if arguments else folder, device)
+    facts = dump.facts
+    print(f"Stage: {facts['stage']}, culprit: {facts['culprit']}, source: {facts['source']}")
+    if facts["comparator"]:
+        print("The run had a comparator of its own, which this replay lacks.")
+    eager = _run(folder, "eager", dump, device)
+    if eager.error:
+        raise InputError(f"eager.py raises {eager.error}")
+    status = _AGREES
+    for name in ("before", "after"):
+        if name not in dump.traces:
+            continue
+        run = _run(folder, name, dump, device)
+        if run.error and not (name == "after" and facts["error"]):
+            raise InputError(f"{name}.py raises {run.error}")
+        if run.error:
+            print(f"{name}.py: MISMATCH: it raises {run.error}")
+        # That of the last graph is the script's.
+        status = _MISMATCH if run.error else _judge(f"{name}.py", eager, run.outcome, dump)
+    if "after" not in dump.traces:
+        print("Generated code is not run again: its results are the saved ones.")
+        saved = dump.actual
+        values = {k: v.to(eager.outcome.values[k].device) for k, v in saved.values.items()}
+        outcome = GraphOutputs(eager.outcome.values | values, saved.aliases)
+        status = _judge("generated code", eager, outcome, dump)
+    return status
+
+
+def _device(recorded: Sequence[str]) -> str:
+    kind = next((name.partition(":")[0] for name in recorded if name != "cpu"), "cpu")
+    if torch.get_device_module(kind).is_available():
+        return kind
+    print(f"No {kind} device here: running on the CPU.")
+    return "cpu"
+
+
+def _run(folder: Path, name: str, dump: GraphDump, device: str) -> Run:
+    graph, trace = runpy.run_path(str(folder / f"{name}.py"))["graph"], dump.traces[name]
+
+    def call(values: dict[str, object]) -> dict[str, object]:
+        return graph(**{key: values[key] for key in trace.inputs}, **trace.constants, device=device)
+
+    return record(call, dump.snapshot.arguments, max_bytes=sys.maxsize)
+
+
+def _judge(name: str, eager: Run, outcome: GraphOutputs, dump: GraphDump) -> int:
+    """Prints how an outcome compares with eager's, and gives the exit status for it."""
+    tolerance = dump.facts["tolerance"]
+    criteria = Criteria(tolerance and Tolerances.parse(tolerance), max_bytes=sys.maxsize)
+    found = compare(eager, dump.snapshot.arguments, outcome, criteria, dump.facts["labels"])
+    for difference in found.differences:
+        print(f"{name}: MISMATCH: {difference.describe()}\n  {difference.mismatch.describe()}")
+    if found.differences:
+        return _MISMATCH
+    if found.undecided:
+        print(f"{name}: UNDECIDED: {found.undecided}")
+        return _NO_VERDICT
+    print(f"{name}: agrees with eager.py")
+    return _AGREES

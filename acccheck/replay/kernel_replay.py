@@ -1,0 +1,128 @@
+"""What `replay.py` does when it is run. This file travels with it, so its imports are relative."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..base.errors import InputError
+from ..base.memory_cap import cap_from_environment
+from ..base.poison import takes_nan
+from ..snapshot import Snapshot
+from ..tolerance import Tolerances
+from ..verdict import Judge, Verdict
+from . import launcher
+
+Arguments = Mapping[str, Any]
+# A larger snapshot takes some seconds to replay.
+_SLOW_BYTES = 64 << 20
+
+
+def choose_device(recorded: str, *, triton: bool) -> torch.device:
+    """The kind of device that the launch was on, or else the CPU."""
+    wanted = torch.device(recorded)
+    if wanted.type == "cuda" and torch.cuda.is_available():
+        return wanted if (wanted.index or 0) < torch.cuda.device_count() else torch.device("cuda")
+    if triton:
+        launcher.use_interpreter()
+        print("The Triton kernel runs on the CPU, in Triton's interpreter.")
+    if wanted.type != "cpu":
+        print(f"It was recorded on {wanted}: a fault of that device or its compiler will not show.")
+    return torch.device("cpu")
+
+
+def require_cpu(recorded: str) -> None:
+    """A C++ kernel's source has the width of its vectors written into it."""
+    if (present := torch.backends.cpu.get_cpu_capability()) != recorded:
+        raise InputError(
+            f"the kernel was generated for {recorded}, and torch uses {present} here; "
+            f"on a processor that has it, set ATEN_CPU_CAPABILITY={recorded.lower()}"
+        )
+
+
+def find_snapshot(folder: Path, given: str | None = None) -> Path:
+    """The named file, here or in the folder; without a name, the folder's first failure."""
+    if given is not None:
+        # Every kernel's folder has files of the same names, so the folder's own comes first.
+        bare = Path(given).name == given and (folder / given).exists()
+        return folder / given if bare else Path(given)
+    failures = {
+        int(match[1]): path
+        for path in folder.iterdir()
+        if (match := re.fullmatch(r"data_fail_(\d+)\.pth", path.name))
+    }
+    if failures:
+        return failures[min(failures)]
+    if not (folder / "data.pth").exists():
+        raise InputError(f"there is no data_fail_N.pth or data.pth in {folder}")
+    return folder / "data.pth"
+
+
+@dataclass(frozen=True)
+class KernelReplay:
+    kernel: str
+    device: torch.device
+    tolerance: str | None
+    reference: Callable[..., Sequence[torch.Tensor]]
+    launch: Callable[..., Sequence[torch.Tensor]]
+    inputs: Callable[..., Sequence[Any]]
+    sizes: Callable[..., Mapping[str, int]]
+    literals: Sequence[float] | None = None
+
+    def judge(self, snapshot: Snapshot) -> Verdict:
+        """The kernel gets a copy of the arguments. The reference only reads them."""
+        tolerances = Tolerances.parse(self.tolerance) if self.tolerance else None
+        cap = cap_from_environment(self.device)
+        judge = Judge(self.reference, tolerances, max_bytes=cap, literals=self.literals)
+        with torch.no_grad():
+            inputs = self.inputs(**self._arguments(snapshot, copy=False))
+            actual = self.launch(**self._arguments(snapshot))
+            verdict = judge(inputs, actual)
+            if verdict.passed and not all(takes_nan(output) for output in actual):
+                del actual
+                return judge(inputs, self.launch(**self._arguments(snapshot), filler=0))
+            return verdict
+
+    def main(self, script: str, argv: Sequence[str]) -> int:
+        try:
+            if len(argv) > 1 or any(argument.startswith("-") for argument in argv):
+                raise InputError("usage: python replay.py [data_fail_N.pth]")
+            path = find_snapshot(Path(script).resolve().parent, *argv)
+            verdict = self.judge(self._load(path))
+            if verdict.undecided:
+                raise InputError(verdict.undecided)
+        except InputError as error:
+            print(f"cannot run: {error}", file=sys.stderr)
+            return 2
+        for wrong in verdict.mismatches:
+            print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {wrong.describe()}")
+            print(f"  {wrong.accuracy()}")
+        if verdict.passed:
+            print(f"PASS: {self.kernel} agrees with its reference on {path.name}")
+        return 0 if verdict.passed else 1
+
+    def _load(self, path: Path) -> Snapshot:
+        if path.is_file() and (size := path.stat().st_size) > _SLOW_BYTES:
+            print(f"Loading, launching and comparing {size / 2**20:,.0f} MB...", flush=True)
+        snapshot = Snapshot.load(path)
+        if snapshot.name != self.kernel:
+            raise InputError(f"{path} is a snapshot of {snapshot.name!r}, not of {self.kernel}")
+        try:
+            sizes = self.sizes(**snapshot.arguments)
+        except TypeError:
+            raise InputError(f"{path} is from another launch site of {self.kernel}") from None
+        for symbol, size in sizes.items():
+            recorded = snapshot.arguments.get(symbol, size)
+            note = "" if recorded == size else f" (the launch had {recorded})"
+            print(f"{symbol} = {size}{note}")
+        return snapshot
+
+    def _arguments(self, snapshot: Snapshot, *, copy: bool = True) -> Arguments:
+        arguments = snapshot.arguments_on(self.device, copy=copy)
+        return {**arguments, **self.sizes(**arguments)}

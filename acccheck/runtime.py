@@ -1,0 +1,120 @@
+"""What a generated wrapper calls: it loads the plan, and starts the checks of each call.
+
+Saved wrappers import `attach` from here, so its name and signature are fixed.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from . import plan
+from .base.errors import SettingError
+from .base.guard import swallowed
+from .base.log import logger, printable
+from .base.plain_modes import is_capturing
+from .base.skips import Reason, Skip
+from .base.switches import interpreting
+from .kernel_check.call import LaunchHooks, WrapperCall
+from .kernel_check.sampling import Sampler
+from .kernel_check.schedule import LaunchSchedule
+from .kernel_check.selection import SelectedChecks
+from .kernel_check.whole_calls import WholeCalls
+from .session import activation
+from .session.state import Session
+
+__all__ = ["attach"]
+
+_CAPTURED = (
+    "was captured as a CUDA graph. Its replays run no Python, so they are neither checked nor "
+    "counted, and ACCCHECK_FALLBACK does not apply to them."
+)
+
+
+def attach(names: dict[str, Any], literal: str) -> Callable[..., LaunchHooks | None]:
+    """`names` are the wrapper's globals, and `literal` is its plan."""
+    return Wrapper(names, literal).enter
+
+
+class Wrapper:
+    def __init__(self, names: dict[str, Any], literal: str) -> None:
+        self._names, self._literal = names, literal
+        self._functions: dict[int, _FunctionChecks] = {}
+        self._entered = False
+
+    def enter(self, function: int, *sizes: int) -> LaunchHooks | None:
+        """None leaves the call unchecked."""
+        if not self._entered:
+            self._entered = True
+            _activate()
+        if (session := activation.current()) is None:
+            return None
+        try:
+            return self._function(session, function).begin(sizes)
+        except Exception as error:
+            reason = swallowed("entering a graph", error)
+            name = self._names.get("__name__", "").rpartition(".")[2][:8]
+            session.skip_kernels(name, reason)
+            return None
+
+    def _function(self, session: Session, number: int) -> _FunctionChecks:
+        known = self._functions.get(number)
+        if known is None or known.session is not session or known.settings is not session.settings:
+            schedule = LaunchSchedule(session, self._plan, number, self._names)
+            known = self._functions[number] = _FunctionChecks(schedule)
+        return known
+
+    @cached_property
+    def _plan(self) -> plan.Plan:
+        data = json.loads(self._literal)
+        if data["format"] > plan.FORMAT:
+            raise Skip(Reason.NO_PLAN, "its plan is from a newer acccheck")
+        return plan.from_data(plan.Plan, data)
+
+
+class _FunctionChecks:
+    """One function of the wrapper, under one session's settings."""
+
+    def __init__(self, schedule: LaunchSchedule) -> None:
+        self.session, self.settings, self._schedule = schedule.session, schedule.settings, schedule
+        self._is_backward = schedule.graph.startswith("backward")
+        self._whole = WholeCalls(schedule)
+        share = None if self.settings.mode == "dump" else self.settings.budget
+        self._sampler = None if share is None else Sampler(schedule, share, self._whole)
+
+    def begin(self, sizes: tuple[int, ...]) -> LaunchHooks | None:
+        schedule = self._schedule
+        # The autograd node tells the whole-graph check whose backward this is.
+        node = torch._C._current_autograd_node() if self._is_backward else None
+        self.session.entered.wrapper = schedule.record, node and node._sequence_nr()
+        if is_capturing():
+            self.session.note(schedule.graph, _CAPTURED)
+            return WrapperCall(
+                SelectedChecks(schedule, dict.fromkeys(schedule.checks, Reason.CAPTURE.text()))
+            )
+        if not self.settings.trace_crash:
+            return self._checked(sizes)
+        from .kernel_check.crash import TracedCall
+
+        launched = {id(s.record): s.record.launches for s in schedule.sites if s.record}
+        return TracedCall(schedule, launched, self._checked(sizes))
+
+    def _checked(self, sizes: tuple[int, ...]) -> LaunchHooks | None:
+        return (self._sampler or self._whole).begin(sizes)
+
+
+def _activate() -> None:
+    """A saved artifact runs without a compilation, which is what reads the environment."""
+    try:
+        if activation.refresh() is not None:
+            from .hooks import compile_fx
+
+            compile_fx.install(interpret=interpreting(os.environ))
+            compile_fx.ready()
+    except SettingError as error:
+        logger.error(printable(f"{error}. The program runs unchecked."))

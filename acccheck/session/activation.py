@@ -1,0 +1,274 @@
+"""Which session is in force: the innermost `checking()` block's, or else the environment's."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import shlex
+from collections.abc import Iterator
+
+from ..base.errors import SettingError
+from ..base.guard import swallowed
+from ..base.log import logger, printable, rank
+from ..base.switches import interpreting
+from ..report.conclusion import UNCHECKED, Conclusion, Gap
+from ..report.jobs import placement
+from ..report.summary import NOTHING_CHECKED
+from . import process_tree
+from .exit_status import at_end, is_error
+from .settings import Settings, unknown_variables
+from .state import Session, sets_status
+
+# `os._exit` is how a watchdog ends a job that hangs, so we must not wait for ever ourselves.
+_SECONDS_FOR_LOCK = 5
+
+
+@dataclasses.dataclass
+class _Process:
+    """Not per thread: a backward pass belongs to the block that started it."""
+
+    # None is a block that ACCCHECK_RANKS leaves this rank out of.
+    blocks: list[Session | None] = dataclasses.field(default_factory=list)
+    ambient: Session | None = None  # the environment's, from when it first asked for checking
+    ambient_on: bool = False
+    rank_is_excluded: bool = False  # other ranks check, and ACCCHECK_RANKS leaves this one out
+    has_read: bool = False  # the environment
+    warned: set[str] = dataclasses.field(default_factory=set)
+    had_session: bool = False
+    # How the process ends.
+    announced: bool = False  # it is the one to say so if the job compiles nothing
+    answers: Settings | None = None  # those that asked for an exit status
+    supervised: bool = False  # `acccheck run` has the last word on the job
+    cut_short: bool = False
+    status: int | None = None  # once it has ended
+
+
+_process = _Process()
+
+
+def current() -> Session | None:
+    """Cheap enough for every call of every graph."""
+    if _process.blocks:
+        return _process.blocks[-1]
+    return _process.ambient if _process.ambient_on else None
+
+
+def for_call() -> Session | None:
+    """`current`, for a graph that may have been loaded with no compilation to read the settings."""
+    if not (_process.has_read or _process.blocks):
+        _process.has_read = True
+        try:
+            refresh()
+        except SettingError as error:
+            logger.error(printable(f"{error}. The program runs unchecked."))
+    return current()
+
+
+def rank_is_excluded() -> bool:
+    return _process.blocks[-1] is None if _process.blocks else _process.rank_is_excluded
+
+
+def requested() -> bool:
+    """Whether the environment asks for checking. Raises SettingError."""
+    return Settings.from_environment(os.environ).active
+
+
+def refresh() -> Session | None:
+    """Reads the environment, as each compilation does. Raises SettingError."""
+    if _process.blocks:
+        return current()
+    interpreting(os.environ)
+    settings = Settings.from_environment(os.environ)
+    _process.has_read = True
+    _process.rank_is_excluded = _is_left_out(settings)
+    if _process.rank_is_excluded:
+        settings = dataclasses.replace(settings, mode="off")
+        _process.had_session = True
+        _post_left_out(settings, is_block=False)
+    _warn_of_unknown_variables()
+    _process.ambient_on = settings.active
+    if settings.active:
+        _use_for_ambient(settings)
+    return current()
+
+
+@contextlib.contextmanager
+def block(settings: Settings, *, quiet: bool = False) -> Iterator[Session]:
+    """A session of its own for what is compiled and run inside."""
+    session, level = Session(settings), logger.level
+    _warn_of_unknown_variables()
+    entry = None if rank() is not None and _is_left_out(settings) else session
+    if sets_status(settings, is_block=True):
+        _watch_end(settings)
+    if entry is None:
+        _post_left_out(settings, is_block=True)
+    _process.blocks.append(entry)
+    _process.had_session = True
+    logger.setLevel(settings.log.upper())
+    finished = True
+    try:
+        yield session
+    except BaseException as error:
+        finished = not is_error(error)
+        raise
+    finally:
+        # A forked child has left its parent's blocks, and the parent closes them.
+        if places := [i for i, other in enumerate(_process.blocks) if other is entry]:
+            _process.blocks.pop(places[-1])
+            session.close(quiet=quiet or entry is None, finished=finished)
+        logger.setLevel(level)
+
+
+def watch_job(*, announced: bool) -> None:
+    """At `import torch`, since a process that never compiles may start others that do."""
+    _process.announced |= announced
+    at_end(_end_process)
+    with contextlib.suppress(SettingError):  # the first compilation, or the end, will say it
+        if (settings := Settings.from_environment(os.environ)).active:
+            _watch_end(settings)
+
+
+def withdraw_announcement() -> None:
+    """The user has been told why nothing is checked."""
+    _process.announced = False
+
+
+def supervised() -> None:
+    _process.supervised = True
+
+
+def cut_short() -> None:
+    """For a caller who sees the program end with an error, which exit handlers cannot."""
+    _process.cut_short = True
+
+
+def _watch_end(settings: Settings) -> None:
+    process_tree.join()
+    at_end(_end_process)
+    if sets_status(settings, is_block=False):
+        _process.answers = settings
+
+
+def _end_process(normally: bool) -> int:
+    """Closes what is open, says what the job's other processes found, and gives the exit status."""
+    if _process.status is None:
+        _process.status = 0
+        finished = normally and not _process.cut_short
+        relatives = process_tree.joined()
+        others = relatives.descendants() if relatives else []
+        if _process.announced and not _process.had_session:
+            _explain_idleness(others)
+        _close_sessions(finished=finished)
+        if relatives:
+            _process.status = _conclude(relatives.own(), others)
+            relatives.close()
+    return _process.status
+
+
+def _explain_idleness(others: list[process_tree.ProcessResult]) -> None:
+    """For a process that asked for checking and compiled nothing: it must not look clean."""
+    try:
+        settings = Settings.from_environment(os.environ)
+        if not others:
+            refresh()  # starts a session, whose summary will say so
+        elif settings.active:
+            # A launcher such as torchrun, whose workers have had their say.
+            command = shlex.join(["acccheck", "report", str(settings.dir)])
+            text = f"This process compiled nothing. For what others did: {command}"
+            logger.warning(printable(text))
+    except SettingError as error:
+        logger.error(printable(str(error)))
+
+
+def _close_sessions(*, finished: bool) -> None:
+    """Blocks are still open if the program called `os._exit` in one."""
+    sessions = [*reversed(_process.blocks), _process.ambient]
+    _process.blocks, _process.ambient = [], None
+    for session in filter(None, sessions):
+        is_used = bool(session.report.kernels or session.report.graphs)
+        if (is_used or _process.had_session) and session.lock.acquire(timeout=_SECONDS_FOR_LOCK):
+            try:
+                session.close(finished=finished)
+            except Exception as error:  # what it posted before still sets the status
+                swallowed("closing a session", error)
+            finally:
+                session.lock.release()
+
+
+def _conclude(
+    own: list[process_tree.ProcessResult], others: list[process_tree.ProcessResult]
+) -> int:
+    answers, is_idle = _process.answers, not (own or others)
+    if answers:
+        own, others = ([s for s in standings if s.binding] for standings in (own, others))
+    if others and not _process.supervised:
+        for line in process_tree.closing_lines([*own, *others]):
+            logger.warning(printable(line))
+    # A data loader or a compile worker has nothing to answer for, even under ACCCHECK_STRICT.
+    if not (answers and (own or others or (is_idle and _process.announced))):
+        return 0
+    whole = Conclusion.together([standing.conclusion for standing in (*own, *others)])
+    status = whole.status(strict=answers.strict)
+    if status != whole.status() and not _process.supervised:
+        logger.warning(whole.refusal()[0])
+    return status
+
+
+def _post_left_out(settings: Settings, *, is_block: bool) -> None:
+    """Such a rank writes no report, but a job that lacks it is not verified."""
+    if relatives := process_tree.joined():
+        gap = Gap("some ranks were left out by ACCCHECK_RANKS. Unset it")
+        binding = sets_status(settings, is_block=is_block)
+        relatives.post(
+            "left out", process_tree.ProcessResult(Conclusion(UNCHECKED, (gap,)), binding)
+        )
+
+
+def _use_for_ambient(settings: Settings) -> None:
+    _watch_end(settings)
+    if _process.ambient is not None and _process.ambient.settings.dir != settings.dir:
+        _process.ambient.close()
+        _process.ambient = None
+    if _process.ambient is None:
+        _process.ambient = Session(settings, is_block=False)
+    elif _process.ambient.settings != settings:
+        _process.ambient.settings = settings
+    _process.had_session = True
+    logger.setLevel(settings.log.upper())
+
+
+def _after_fork() -> None:
+    """A child reports its own launches, in a folder of its own, and is silent if it has none."""
+    parent = current()
+    _process.had_session = _process.announced = _process.supervised = False
+    _process.status = _process.ambient = None
+    if parent is not None:
+        _process.ambient = Session(parent.settings, is_block=bool(_process.blocks))
+        _process.blocks, _process.ambient_on = [], True
+        at_end(_end_process)
+
+
+def _warn_of_unknown_variables() -> None:
+    for warning in unknown_variables(os.environ):
+        _warn_once(warning)
+
+
+def _is_left_out(settings: Settings) -> bool:
+    """By ACCCHECK_RANKS. If every rank is, rank 0 says so."""
+    if settings.ranks is None or (rank() or 0) in settings.ranks:
+        return False
+    size = placement()["world_size"] or 1
+    if not rank() and min(settings.ranks) >= size:
+        _warn_once(f"{NOTHING_CHECKED}: ACCCHECK_RANKS names no rank of this job, which has {size}")
+    return True
+
+
+def _warn_once(warning: str) -> None:
+    if warning not in _process.warned:
+        _process.warned.add(warning)
+        logger.warning(printable(warning))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

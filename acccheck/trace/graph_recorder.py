@@ -1,0 +1,405 @@
+"""Runs a function on copies of its arguments, and writes down the ATen ops that it performs."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import keyword
+import re
+import weakref
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+
+from ..base.comparing import any_set
+from ..base.copies import copy_values, description, has_memory
+from ..base.skips import Reason, Skip, reason_for
+from . import default_dtype, indices
+from .control import CONTROL
+from .graph_outputs import GraphOutputs
+from .graph_trace import NameRef, Origin, Trace, TraceStep, is_uninitialized, leaves, mapped
+
+aten = torch.ops.aten
+
+# Namespaces whose ops only compute. Any other may hold a collective, or a user's side effect.
+_PURE = frozenset(("aten", "prims", "mkldnn", "mkl", "onednn", "quantized", "quantized_decomposed"))
+_COLLECTIVE = re.compile("c10d|symm_mem|dtensor|fsdp")
+_EFFECTS = ("aten::_print", "aten::record_stream")
+_IMPURE_HIGHER_ORDER = re.compile("triton|effects|print|torchbind|leaf_function")
+# These update their running statistics, by position, though their schemas do not say so.
+_UNDECLARED_WRITES = {
+    "aten::native_batch_norm": (3, 4),
+    "aten::cudnn_batch_norm": (3, 4),
+    "aten::miopen_batch_norm": (3, 4),
+    "aten::batch_norm_update_stats": (1, 2),
+}
+# These bump version counters in their kernels, which has no effect under a dispatch mode. Autograd
+# would then miss that a view's history has changed, and give other gradients than eager's.
+_COUNT_OWN_WRITES = ("aten::_foreach_", "aten::_fused_")
+# A tensor is known by its memory and layout, so these make nothing new.
+_NO_STEP = ("aten::detach", "aten::detach_", "aten::alias", "aten::lift_fresh", "aten::set_")
+# Names that the source of a trace has another use for.
+_RESERVED = ("torch", "aten", "prims", "inf", "nan", "device", "complex", "graph", "_")
+
+
+@dataclass(frozen=True)
+class Run:
+    trace: Trace
+    outcome: GraphOutputs
+    random: frozenset[str]  # the labels of values that depend on random numbers
+    elements: int  # computed by all steps together
+    error: str | None = None  # what it raised; the trace then ends with the op that did
+
+
+class WritesBorrowed(Exception):
+    """The function was about to write to an argument that is not a copy."""
+
+
+def record(
+    function: Callable[[dict[str, Any]], Mapping[str, Any]],
+    arguments: Mapping[str, Any],
+    *,
+    borrowed: Collection[str] = (),
+    max_bytes: int = 4 << 30,
+    custom_ops: bool = False,
+) -> Run:
+    """`function` maps arguments by name to values by label. No random generator advances.
+
+    The `borrowed` arguments are copied only if the function turns out to write to one.
+    `custom_ops` is for a user who has asked for the model to be run more than once.
+    """
+    names = [name for name in arguments if name not in borrowed]
+    copies = copy_values([arguments[name] for name in names], margin=None)
+    working = {**arguments, **dict(zip(names, copies, strict=True))}
+    recorder = TraceRecorder(working, borrowed, max_bytes - bytes_of(copies))
+    recorder.custom_ops = custom_ops
+    devices = {value.device for value in working.values() if isinstance(value, Tensor)}
+    states = [(generator, generator.get_state()) for generator in _generators(devices)]
+    try:
+        with recorder:
+            values = function(working)
+    except WritesBorrowed:
+        return record(function, arguments, max_bytes=max_bytes, custom_ops=custom_ops)
+    except Exception as error:
+        if isinstance(error, Skip) or reason_for(error) == Reason.MEMORY.text():
+            raise
+        first_line = (str(error).splitlines() or [""])[0][:300]
+        return recorder.finish(GraphOutputs({}), f"{type(error).__name__}: {first_line}")
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
+    return recorder.finish(GraphOutputs.of(values))
+
+
+def active_recorder() -> TraceRecorder | None:
+    modes = _get_current_dispatch_mode_stack()
+    return next((mode for mode in reversed(modes) if isinstance(mode, TraceRecorder)), None)
+
+
+def is_custom(op: Any) -> bool:
+    return op.namespace not in _PURE
+
+
+def bytes_of(values: Collection[Any]) -> int:
+    storages = {_identity(v): v.untyped_storage().nbytes() for v in values if has_memory(v)}
+    return sum(storages.values())
+
+
+@dataclass
+class _Storage:
+    number: int
+    size: int
+    views: dict[Any, str] = field(default_factory=dict)  # from layout to name
+    random: bool = False
+    borrowed: bool = False
+    watch: Any = None  # forgets the storage when it is freed
+
+
+class TraceRecorder(TorchDispatchMode):
+    supports_higher_order_operators = True
+    custom_ops = False  # whether they may run
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # a replay would import Dynamo for nothing
+
+    def __init__(self, inputs: Mapping[str, Any], borrowed: Collection[str], max_bytes: int):
+        super().__init__()
+        self.node, self.origin = "", Origin()
+        # From the sequence number of an autograd node to what made it.
+        self.made_by: dict[int, Origin] = {}
+        self._steps: list[TraceStep] = []
+        self._constants: dict[str, Tensor] = {}
+        self._memory: dict[str, int] = {}
+        self._storages: dict[int, _Storage] = {}
+        self._floats: dict[float, str | None] = {}  # read by item(); None if it cannot be followed
+        self._numbers = itertools.count()
+        self._stems: Counter[str] = Counter()
+        self._all_random = False
+        self._elements = 0
+        self._bytes_left = max_bytes
+        self._inputs = tuple(name for name, value in inputs.items() if isinstance(value, Tensor))
+        self._taken = {*inputs, *_RESERVED, *keyword.kwlist}
+        for name in self._inputs:
+            storage = self._bind(inputs[name], name, counted=False)
+            storage.borrowed |= name in borrowed
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return self._enter_higher_order(op, args, kwargs)
+        name = op._schema.name
+        # A sparse tensor has no one memory to be known by, so its `detach` is a step.
+        if op.namespace in ("profiler", "prim") or (name in _NO_STEP and _is_dense(args[0])):
+            return op(*args, **kwargs)
+        if name == "aten::_assert_async":  # fatal on a GPU, and the real call makes it too
+            return None
+        allowed = not is_custom(op) or (self.custom_ops and not _COLLECTIVE.search(op.namespace))
+        if not allowed or name in _EFFECTS:
+            raise Skip(Reason.GRAPH_EFFECTS, op)
+        if _is_composite(op):  # these arrive whole under inference mode
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        return self._step(op, args, kwargs)
+
+    def derived(self, result: Any, arguments: Any) -> None:
+        """Python arithmetic on a float from `item()` hides its rounding from the verdict."""
+        if isinstance(result, float) and any(
+            isinstance(value, float) and value in self._floats for value in leaves(arguments)
+        ):
+            self._floats.setdefault(result, None)
+
+    def finish(self, outcome: GraphOutputs, error: str | None = None) -> Run:
+        outputs = {label: self._name_of(value) for label, value in outcome.values.items()}
+        random = frozenset(
+            label
+            for label, value in outcome.values.items()
+            if self._storages[_identity(value)].random
+            or (self._all_random and outputs[label] not in self._inputs)
+        )
+        trace = Trace(self._inputs, tuple(self._steps), outputs, self._memory, self._constants)
+        self._storages.clear()
+        return Run(trace, outcome, random, self._elements, error)
+
+    def _enter_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if _IMPURE_HIGHER_ORDER.search(op.name()):
+            raise Skip(Reason.GRAPH_EFFECTS, op.name())
+        own = op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
+        dense = CONTROL.get(op.name(), own)
+        if dense is None:
+            raise Skip(Reason.NO_REFERENCE, op.name())
+        with self:
+            return dense(*args, **kwargs)
+
+    def _step(self, op: Any, args: Any, kwargs: Any) -> Any:
+        referred = mapped(self._refer, args), mapped(self._refer, kwargs)
+        given = leaves((args, kwargs))
+        written = written_by(op, args, kwargs)
+        if any(self._storages[_identity(tensor)].borrowed for tensor in written):
+            raise WritesBorrowed
+        writes = tuple(map(self._name_of, written))
+        step = functools.partial(TraceStep, _out_of_place(op), tuple(referred[0]), referred[1])
+        try:
+            result, drew = _perform(op, args, kwargs, given)
+        except Exception:
+            self._steps.append(step((), writes, *self._place()))
+            raise
+        if casts := default_dtype.implied_casts(op, args, kwargs, result):
+            with self:
+                args = [a.to(casts[at]) if at in casts else a for at, a in enumerate(args)]
+            return self._step(op, args, kwargs)
+        referred[1].update(default_dtype.implied_keywords(op, args, kwargs, result))
+        if op._schema.name.startswith(_COUNT_OWN_WRITES):
+            torch.autograd.graph.increment_version(written)
+        random = drew or self._all_random or any(map(self._is_random, given))
+        op = _out_of_place(op)
+        results = tuple(self._result(op, value, random) for value in leaves(result))
+        for tensor in written if random else ():
+            self._storages[_identity(tensor)].random = True
+        # Control flow and sizes may depend on these from here on.
+        self._all_random |= random and (
+            torch.Tag.data_dependent_output in op.tags or _sizes_depend_on_values(op, given)
+        )
+        self._steps.append(step(results, writes, *self._place(), random))
+        if self._bytes_left < 0:
+            raise Skip(Reason.GRAPH_MEMORY)
+        return result
+
+    def _place(self) -> tuple[str, Origin]:
+        if not self.node and (function := torch._C._current_autograd_node()) is not None:
+            forward = self.made_by.get(function._sequence_nr(), Origin())
+            return function.name(), Origin(forward.node, forward.source, backward=True)
+        return self.node, self.origin
+
+    def _result(self, op: Any, value: Any, random: bool) -> str | None:
+        if not isinstance(value, (Tensor, float)):
+            return None
+        name = self._fresh(op.overloadpacket.__name__.strip("_"))
+        if isinstance(value, float):
+            self._memory[name] = next(self._numbers)
+            # A whole number is too likely to be some literal as well.
+            if not value.is_integer():
+                self._floats[value] = name
+        else:
+            self._bind(value, name).random |= random
+            self._elements += 0 if op.is_view else value.numel()
+        return name
+
+    def _refer(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return NameRef(self._name_of(value))
+        if isinstance(value, float) and (name := self._floats.get(value)):
+            return NameRef(name)
+        return value
+
+    def _is_random(self, value: Any) -> bool:
+        if isinstance(value, Tensor):
+            return self._storages[_identity(value)].random
+        return isinstance(value, float) and self._floats.get(value, "") is None
+
+    def _name_of(self, tensor: Tensor) -> str:
+        storage = self._storages.get(_identity(tensor))
+        if storage is None:
+            name = self._fresh("constant")
+            self._bind(tensor, name)
+            self._constants[name] = copy_values([tensor], margin=None)[0]
+            return name
+        return storage.views.get(_layout(tensor)) or self._unseen_view(tensor, storage)
+
+    def _unseen_view(self, tensor: Tensor, storage: _Storage) -> str:
+        """One that no op was seen to make, as by `set_`."""
+        (dtype, *_), name = next(iter(storage.views.items()))
+        steps: list[tuple[Any, tuple[Any, ...]]] = []
+        if dtype != tensor.dtype:
+            steps += [(aten.as_strided.default, ([0], [1], 0)), (aten.view.dtype, (tensor.dtype,))]
+        layout = list(tensor.shape), list(tensor.stride()), tensor.storage_offset()
+        for op, args in (*steps, (aten.as_strided.default, layout)):
+            base, name = name, self._fresh("view")
+            self._memory[name] = storage.number
+            step = TraceStep(
+                op, (NameRef(base), *args), {}, (name,), (), *self._place(), storage.random
+            )
+            self._steps.append(step)
+        self._bind(tensor, name)
+        return name
+
+    def _bind(self, tensor: Tensor, name: str, *, counted: bool = True) -> _Storage:
+        identity = _identity(tensor)
+        if identity not in self._storages:
+            owner = tensor.untyped_storage() if has_memory(tensor) else tensor
+            size = owner.nbytes() if counted and not isinstance(owner, Tensor) else 0
+            watch = weakref.ref(owner, lambda _: self._forget(identity))
+            self._storages[identity] = _Storage(next(self._numbers), size, watch=watch)
+            self._bytes_left -= size
+        storage = self._storages[identity]
+        storage.views[_layout(tensor)] = name
+        self._memory[name] = storage.number
+        return storage
+
+    def _forget(self, identity: int) -> None:
+        if storage := self._storages.pop(identity, None):
+            self._bytes_left += storage.size
+
+    def _fresh(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            self._stems[stem] += 1
+            name = f"{stem}_{self._stems[stem]}"
+        self._taken.add(name)
+        return name
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided
+
+
+def _identity(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata if has_memory(tensor) else id(tensor)
+
+
+def _layout(tensor: Tensor) -> object:
+    if not has_memory(tensor):
+        return None
+    return *description(tensor).values(), tensor.storage_offset()
+
+
+def _perform(op: Any, args: Any, kwargs: Any, given: list[Any]) -> tuple[Any, bool]:
+    """The result, and whether it drew random numbers: attention without dropout draws none."""
+    generators = []
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        if any(isinstance(value, torch.Generator) for value in given):
+            raise Skip(Reason.GRAPH_EFFECTS, f"{op} with a generator of its own")
+        places = {value.device if isinstance(value, Tensor) else value for value in given}
+        generators = _generators({place for place in places if isinstance(place, torch.device)})
+    # On a GPU a bad index is a device assert, which would end the user's job.
+    alarms: list[Tensor] = []
+    indices.guard(op, args, alarms)
+    if any_set(alarms):
+        raise IndexError(f"an index of {op} is out of range")
+    before = [generator.get_state() for generator in generators]
+    try:
+        result = op(*args, **kwargs)
+    finally:
+        drew = False
+        for generator, state in zip(generators, before, strict=True):
+            drew |= not torch.equal(generator.get_state(), state)
+            generator.set_state(state)
+    return result.zero_() if is_uninitialized(op) else result, drew
+
+
+def _generators(devices: Collection[torch.device]) -> list[torch.Generator]:
+    generators = [torch.default_generator]
+    for device in devices:
+        if device.type not in ("cpu", "meta"):
+            module = torch.get_device_module(device)
+            current = module.current_device()  # also initializes the generators
+            generators.append(
+                module.default_generators[current if device.index is None else device.index]
+            )
+    return list(dict.fromkeys(generators))
+
+
+def written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    places = _write_places(op)
+    if op._schema.name.endswith("_batch_norm") and op._schema.name in _UNDECLARED_WRITES:
+        places = places if args[5] else ()  # training
+    values = [args[index] if index < len(args) else kwargs.get(name) for index, name in places]
+    return [value for value in leaves(values) if isinstance(value, Tensor)]
+
+
+@functools.cache
+def _write_places(op: Any) -> tuple[tuple[int, str], ...]:
+    if _out_of_place(op) is not op:
+        return ()
+    undeclared = _UNDECLARED_WRITES.get(op._schema.name, ())
+    return tuple(
+        (index, argument.name)
+        for index, argument in enumerate(op._schema.arguments)
+        if index in undeclared or (argument.alias_info and argument.alias_info.is_write)
+    )
+
+
+@functools.cache
+def _out_of_place(op: Any) -> Any:
+    """The view that an op such as `t_` amounts to: a trace's tensors keep their layouts."""
+    if torch.Tag.inplace_view not in op.tags or "resize" in op._schema.name:
+        return op
+    packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"))
+    return packet.int if packet is aten.transpose else getattr(packet, op._overloadname)
+
+
+@functools.cache
+def _is_composite(op: Any) -> bool:
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
+
+
+def _sizes_depend_on_values(op: Any, given: list[Any]) -> bool:
+    if op is aten.index.Tensor:
+        return any(isinstance(v, Tensor) and v.dtype == torch.bool for v in given[1:])
+    return torch.Tag.dynamic_output_shape in op.tags

@@ -1,0 +1,194 @@
+"""The ATen ops that one run of a graph performed, as data that can be run again.
+
+Autograd, autocast, control flow and AOTAutograd's wrappers have all been resolved, so the traces
+of different stages of the compiler take the same arguments and give the same labelled values.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from torch import Tensor
+
+from ..base.copies import has_memory, storage_key
+
+_UNINITIALIZED = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("empty", "empty_like", "empty_strided", "empty_permuted"),
+        *("new_empty", "new_empty_strided"),
+    )
+)
+
+
+@dataclass(frozen=True)
+class NameRef:
+    """An input, a constant, or the result of an earlier step."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The node of Dynamo's graph that a step serves. It is the same at every stage."""
+
+    node: str = ""
+    source: str | None = None  # file:line
+    backward: bool = False
+
+
+@dataclass(frozen=True)
+class TraceStep:
+    op: Any  # an OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: tuple[str | None, ...]  # a name for each of `leaves(result)`
+    writes: tuple[str, ...] = ()
+    node: str = ""  # the FX node of the stage's own graph
+    origin: Origin = Origin()
+    random: bool = False  # whether its results depend on random numbers
+
+    @cached_property
+    def uses(self) -> list[str]:
+        return [v.name for v in leaves((self.args, self.kwargs)) if isinstance(v, NameRef)]
+
+
+@dataclass(frozen=True)
+class Trace:
+    inputs: tuple[str, ...]
+    steps: tuple[TraceStep, ...]
+    outputs: dict[str, str]  # from label to name
+    memory: dict[str, int]  # names with one number share a storage
+    constants: dict[str, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def written(self) -> set[str]:
+        """The inputs and constants whose storage a step writes to."""
+        storages = {self.memory[name] for step in self.steps for name in step.writes}
+        return {name for name in (*self.inputs, *self.constants) if self.memory[name] in storages}
+
+    def only(self, labels: Iterable[str]) -> Trace:
+        """The part of the trace that these outputs need."""
+        outputs = {label: self.outputs[label] for label in labels}
+        names = set(outputs.values())
+        storages = {self.memory[name] for name in names}
+        steps = []
+        for step in reversed(self.steps):
+            if names.isdisjoint(step.results) and not any(
+                self.memory[name] in storages for name in step.writes
+            ):
+                continue
+            steps.append(step)
+            uses = step.uses
+            names.update(uses)
+            storages.update(self.memory[name] for name in uses)
+        return dataclasses.replace(
+            self,
+            inputs=tuple(name for name in self.inputs if name in names),
+            steps=tuple(reversed(steps)),
+            outputs=outputs,
+            constants={name: value for name, value in self.constants.items() if name in names},
+        )
+
+    def run(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by label. The arguments stay as they are."""
+        values = self._start(arguments)
+        for _ in self._perform(values):
+            pass
+        return {label: values[name] for label, name in self.outputs.items()}
+
+    def as_function(self, arguments: Mapping[str, Any]) -> tuple[Callable[..., Any], list[Tensor]]:
+        """A pure function that gives the outputs in order, and the tensors to call it with."""
+        names = (*self.inputs, *self.constants)
+        lifted = dataclasses.replace(self, inputs=names, constants={})
+
+        def function(*inputs: Tensor) -> tuple[Tensor, ...]:
+            return tuple(lifted.run(dict(zip(names, inputs, strict=True))).values())
+
+        values = {**arguments, **self.constants}
+        return function, [values[name] for name in names]
+
+    def intermediates(self, arguments: Mapping[str, Any]) -> Iterator[tuple[TraceStep, str, Any]]:
+        """Each result with its step and name, as it is made. A later step may overwrite it.
+
+        Random steps are left out, so no generator advances.
+        """
+        fixed = dataclasses.replace(self, steps=tuple(s for s in self.steps if not s.random))
+        for step, name, value in fixed._perform(fixed._start(arguments)):
+            yield step, name, value.zero_() if is_uninitialized(step.op) else value
+
+    def _start(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        values = {**self.constants, **{name: arguments[name] for name in self.inputs}}
+        return values | _writable({name: values[name] for name in self.written})
+
+    def _perform(self, values: dict[str, Any]) -> Iterator[tuple[TraceStep, str, Any]]:
+        def look_up(value: Any) -> Any:
+            return values[value.name] if isinstance(value, NameRef) else value
+
+        for step, dead in zip(self.steps, self._dead_after, strict=True):
+            result = step.op(*mapped(look_up, step.args), **mapped(look_up, step.kwargs))
+            for name, value in zip(step.results, leaves(result), strict=False):
+                if name:
+                    values[name] = value
+                    yield step, name, value
+            for name in dead:
+                values.pop(name, None)
+
+    @cached_property
+    def _dead_after(self) -> list[list[str]]:
+        last = {
+            name: index
+            for index, step in enumerate(self.steps)
+            for name in (*step.uses, *step.results)
+            if name
+        }
+        dead: list[list[str]] = [[] for _ in self.steps]
+        for name in last.keys() - self.outputs.values():
+            dead[last[name]].append(name)
+        return dead
+
+
+def is_uninitialized(op: Any) -> bool:
+    return op._schema.name in _UNINITIALIZED
+
+
+def leaves(value: Any) -> list[Any]:
+    """An op's arguments or results, flattened. Pytrees do the same, several times slower."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if not isinstance(value, (list, tuple)):
+        return [value]
+    return [leaf for item in value for leaf in leaves(item)]
+
+
+def mapped(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: mapped(function, item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [mapped(function, item) for item in value]
+    return function(value)
+
+
+def _writable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies that keep layout and overlap, made with ordinary ops, which a verdict can follow."""
+    copies = {name: value.clone() for name, value in tensors.items() if not has_memory(value)}
+    groups: defaultdict[int, list[str]] = defaultdict(list)
+    for name in tensors.keys() - copies.keys():
+        groups[storage_key(tensors[name])].append(name)
+    for names in groups.values():
+        first = min((tensors[name] for name in sorted(names)), key=Tensor.element_size)
+        count = first.untyped_storage().nbytes() // first.element_size()
+        whole = first.as_strided((count,), (1,), 0).clone()
+        for name in names:
+            tensor = tensors[name]
+            ratio = tensor.element_size() // first.element_size()
+            typed = whole
+            if tensor.dtype != first.dtype:
+                typed = whole[: count - count % ratio].view(tensor.dtype)
+            copies[name] = typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return copies

@@ -1,0 +1,329 @@
+"""The plain replay: runs a reference as it is, and tapes the ops that it executes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+    _pop_mode_temporarily,
+)
+
+from ..base.comparing import any_set
+from . import foreach, indices, losses, ops, rules
+from .ops import OpKind
+from .positions import ByPosition
+from .tape import DRAW, SlotRef, Tape, TapeStep, TensorMeta, map_leaves, tensors_in
+
+Reference = Callable[..., Sequence[Tensor]]
+
+# A `torch.tensor(...)` up to this size is kept as a list, so that the tape holds no tensor.
+_LITERAL_ELEMENTS = 256
+
+
+class SizeLimits(NamedTuple):
+    """In elements: of one tensor that an op makes or computes with, and of all that are made."""
+
+    tensor: float = math.inf
+    total: float = math.inf
+
+
+class TooLarge(Exception):
+    """The reference was stopped, since it would have gone over its limits."""
+
+
+def record(
+    reference: Reference, inputs: Sequence[Any], limits: SizeLimits | None = None
+) -> tuple[tuple[Tensor, ...], Tape]:
+    """The reference's outputs and its tape. Raises IndexError if it used an index out of range."""
+    recorder = _TapeRecorder(inputs, limits)
+    try:
+        with recorder:
+            outputs = tuple(reference(*inputs))
+    finally:
+        for device, state in recorder.random_states.items():
+            _generator(device).set_state(state)
+    if any_set(recorder.alarms):
+        raise IndexError("the reference uses an index that is out of range")
+    recorder.tape.finish(tuple(recorder.slot_of(output) for output in outputs))
+    return tuple(output.detach() for output in outputs), recorder.tape
+
+
+def record_shapes(reference: Reference, inputs: Sequence[Any]) -> Tape:
+    """The tape alone, from a run on fake tensors, which takes no memory and computes nothing.
+
+    Writes to tensors are taped as ops that return changed copies, so that the tape can be cut. It
+    raises for a reference that needs its data: to branch on it, or for the shape of a result.
+    """
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    fakes = [mode.from_tensor(x.detach()) if isinstance(x, Tensor) else x for x in inputs]
+
+    def taped(function: Reference) -> Tape:
+        recorder = _TapeRecorder(fakes, is_fake=True)
+        with mode, recorder:
+            outputs = tuple(function(*fakes))
+        recorder.tape.finish(tuple(recorder.slot_of(output) for output in outputs))
+        if any(map(mode.is_our_fake, recorder.tape.constants.values())):
+            raise ValueError("the reference computes a tensor out of the tape's sight")
+        return recorder.tape
+
+    tape = taped(reference)
+    if any(step.writes or ops.has_tag(step.op, torch.Tag.inplace_view) for step in tape.steps):
+        with contextlib.suppress(RuntimeError):
+            return taped(torch.func.functionalize(reference))
+    return tape
+
+
+def draw(function: Callable[..., Tensor], *args: Any) -> Tensor:
+    """``function(*args)``, which reproduces a kernel's random numbers, as one exact step.
+
+    Replays call it again and never look inside. Its tensors must be among ``args``.
+    """
+    recorder = _get_current_dispatch_mode()
+    if not isinstance(recorder, _TapeRecorder):
+        return function(*args)
+    if not recorder.is_fake:
+        with _disable_current_modes():
+            result = function(*args)
+    elif isinstance(function, ByPosition):
+        with _pop_mode_temporarily(), torch._C._DisableFuncTorch():
+            result = torch.empty(function.shape, dtype=function.dtype, device=function.device)
+    else:
+        raise ValueError("the shape of a draw is not known without its data")
+    recorder.append_draw(functools.partial(draw, function), args, result)
+    return result
+
+
+class _TapeRecorder(TorchDispatchMode):
+    """Knows a tensor by its memory and layout, so that it keeps none alive."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op imports Dynamo, which takes seconds
+
+    def __init__(
+        self, inputs: Sequence[Any], limits: SizeLimits | None = None, *, is_fake: bool = False
+    ) -> None:
+        super().__init__()
+        self.tape, self.is_fake = Tape(), is_fake
+        self._limits, self._made = limits, 0
+        self.alarms: list[Tensor] = []
+        self.random_states: dict[torch.device, Tensor] = {}
+        self._slots: dict[tuple[Any, ...], int] = {}
+        self._storages: dict[int, tuple[int, object]] = {}
+        for position, given in enumerate(inputs):
+            if isinstance(given, Tensor):
+                self.tape.inputs[self._add(given)] = position
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op is torch.ops.prim.device.default:  # how a fake tensor tells its device
+            return op(*args)
+        if _is_composite(op):  # as in inference mode, where nothing has decomposed it
+            with self:
+                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        if foreach.plain_op(op):
+            with self:
+                return foreach.unrolled(op, args, kwargs)
+        if self.is_fake and (spelled_out := losses.in_plain_ops(op, args)):
+            with self:
+                return spelled_out(*args, **kwargs)
+        if op is torch.ops.aten.lift_fresh.default:
+            self._append_literal(args[0])
+            return args[0]
+        step = self._describe(op, args, kwargs)
+        if self._limits and _size_ahead(step, self.tape) > self._limits.tensor:
+            raise TooLarge
+        if ops.has_tag(op, torch.Tag.nondeterministic_seeded):
+            if not self.is_fake:
+                return self._run_seeded(step, args, kwargs)
+            if step.option("dropout_p") != 0:  # attention has the tag even without dropout
+                raise ValueError(f"{step.op} draws numbers that a replay would not repeat")
+        result = op(*(args if self.is_fake else indices.guard(op, args, self.alarms)), **kwargs)
+        if step.kind is OpKind.EMPTY and not result.is_floating_point():
+            result.zero_()  # it may serve as an index
+        self._append(step, result, args, kwargs)
+        return result
+
+    def slot_of(self, tensor: Tensor) -> int:
+        if torch._is_functional_tensor(tensor):  # handed over from inside `functionalize`
+            torch._sync(tensor)
+            tensor = torch._from_functional_tensor(tensor)
+        slot = self._slots.get(self._identify(tensor)[0])
+        if slot is None:
+            slot = self._add(tensor)
+            self.tape.constants[slot] = tensor
+            self.tape.reusable = False
+        return slot
+
+    def append_draw(self, function: Any, args: Any, result: Tensor) -> None:
+        arguments, _, reads = self._refer(args, {})
+        slots = (self._add(result),)
+        index = len(self.tape.steps)
+        self.tape.append(
+            TapeStep(index, function, DRAW, OpKind.MOVE, arguments, {}, reads, (), slots)
+        )
+
+    def _describe(self, op: Any, args: Any, kwargs: Any) -> TapeStep:
+        arguments = self._refer(args, kwargs)
+        writes = tuple(self.slot_of(tensor) for tensor in _written(op, args, kwargs))
+        name, kind = ops.base_name(op), rules.classify(op, args, kwargs)
+        return TapeStep(len(self.tape.steps), op, name, kind, *arguments, writes, ())
+
+    def _refer(self, args: Any, kwargs: Any) -> tuple[Any, Any, tuple[int, ...]]:
+        """The arguments with references in place of their tensors, and the slots of those."""
+        reads: dict[int, None] = {}
+
+        def refer(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):
+                return leaf
+            slot = self.slot_of(leaf)
+            reads[slot] = None
+            return SlotRef(slot)
+
+        return map_leaves(args, refer), map_leaves(kwargs, refer), tuple(reads)
+
+    def _append(self, step: TapeStep, result: Any, args: Any, kwargs: Any) -> None:
+        written = _written(step.op, args, kwargs) if step.writes else []
+        step.results = tuple(self._add(tensor) for tensor in results_of(result, written))
+        if _depends_on_data(step, self.tape):
+            self.tape.reusable = False
+        if step.results:
+            self.tape.append(step)
+        if self._limits and step.kind is not OpKind.VIEW and not step.writes:
+            sizes = [self.tape.values[slot].numel for slot in step.results]
+            self._made += sum(sizes)
+            if self._made > self._limits.total or max(sizes, default=0) > self._limits.tensor:
+                raise TooLarge
+
+    def _append_literal(self, tensor: Tensor) -> None:
+        make: Callable[[], Tensor]
+        if 0 < tensor.numel() <= _LITERAL_ELEMENTS:
+            options = {"dtype": tensor.dtype, "device": tensor.device}
+            with _disable_current_modes():
+                make = functools.partial(torch.tensor, tensor.tolist(), **options)  # type: ignore[arg-type]
+        else:
+            with _disable_current_modes():
+                make, self.tape.reusable = tensor.clone().clone, False
+        slots = (self._add(tensor),)
+        self.tape.append(
+            TapeStep(len(self.tape.steps), make, "", OpKind.MOVE, (), {}, (), (), slots)
+        )
+
+    def _run_seeded(self, step: TapeStep, args: Any, kwargs: Any) -> Any:
+        """Run an op that may draw random numbers. If it does, replays get the same as literals."""
+        device = kwargs.get("device") or next(tensors_in(args), torch.empty(0, device="cpu")).device
+        generator = _generator(device)
+        before = generator.get_state()
+        self.random_states.setdefault(device, before)
+        result = step.op(*args, **kwargs)
+        if kwargs.get("generator") is None and torch.equal(before, generator.get_state()):
+            self._append(step, result, args, kwargs)
+            return result
+        self.tape.random, self.tape.reusable = True, False
+        for tensor in tensors_in(result):
+            if step.writes:
+                copy = (tensor, tensor.clone())
+                self._append(
+                    self._describe(torch.ops.aten.copy_.default, copy, {}), tensor, copy, {}
+                )
+            else:
+                self._append_literal(tensor)
+        return result
+
+    def _add(self, tensor: Tensor) -> int:
+        key, storage = self._identify(tensor)
+        stride = tensor.stride() if tensor.layout == torch.strided else None
+        self.tape.reusable &= stride is not None
+        self.tape.sparse |= stride is None
+        entries = tensor._values().numel() if tensor.is_sparse else None
+        value = TensorMeta(tensor.dtype, tensor.shape, stride, tensor.device, storage, entries)
+        self.tape.values.append(value)
+        self._slots[key] = len(self.tape.values) - 1
+        return self._slots[key]
+
+    def _identify(self, tensor: Tensor) -> tuple[tuple[Any, ...], int]:
+        memory = tensor.untyped_storage() if tensor.layout == torch.strided else None
+        address = tensor._cdata if memory is None else memory._cdata
+        if address not in self._storages:
+            # A weak reference frees the data, yet keeps the address from being used again.
+            keep = tensor if memory is None else StorageWeakRef(memory)
+            self._storages[address] = (len(self._storages), keep)
+        storage = self._storages[address][0]
+        if memory is None:
+            return (storage,), storage
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return (storage, tensor.dtype, layout, tensor.is_conj(), tensor.is_neg()), storage
+
+
+def results_of(result: Any, written: Sequence[Tensor]) -> list[Tensor]:
+    """What a call gave: the new tensors that it returned, then those that it overwrote."""
+    fresh = [t for t in tensors_in(result) if not any(t is target for target in written)]
+    return [*fresh, *written]
+
+
+def _size_ahead(step: TapeStep, tape: Tape) -> int:
+    """The elements of the largest tensor that a step works on, as far as is known before it runs.
+
+    It is known for the ops whose result can be far larger than their operands.
+    """
+    shapes = [tape.values[slot].shape for slot in step.reads]
+    if step.kind is OpKind.VIEW:
+        return 0
+    if isinstance(size := step.option("size"), (list, tuple)):
+        return math.prod(size)
+    if step.kind is OpKind.MOVE and not ops.has_tag(step.op, torch.Tag.pointwise):
+        return 0  # it may be a lookup in a large table
+    if ops.has_tag(step.op, torch.Tag.pointwise):
+        aligned = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+        return math.prod(map(max, aligned))
+    if step.name in ("mm", "bmm", "addmm", "baddbmm"):
+        left, right = (tape.values[ref.slot].shape for ref in step.args[-2:])
+        shapes.append((*left[:-1], right[-1]))
+    return max(map(math.prod, shapes), default=0)
+
+
+def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    names = ops.written_names(op, args, kwargs)
+    return list(tensors_in([ops.argument(op, args, kwargs, name) for name in names]))
+
+
+def _depends_on_data(step: TapeStep, tape: Tape) -> bool:
+    if step.name == "index":
+        return any(tape.values[slot].dtype in (torch.bool, torch.uint8) for slot in step.reads[1:])
+    return (
+        not isinstance(step.op, torch._ops.OpOverload)
+        or ops.has_tag(step.op, torch.Tag.data_dependent_output)
+        or ops.has_tag(step.op, torch.Tag.dynamic_output_shape)
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_composite(op: Any) -> bool:
+    if not isinstance(op, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has("CompositeImplicitAutograd") and not any(map(has, own))
+
+
+def _generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    return module.default_generators[
+        module.current_device() if device.index is None else device.index
+    ]

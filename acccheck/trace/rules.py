@@ -1,0 +1,320 @@
+"""The one table of op rules: how far each op may be off, and how it passes an error on.
+
+The jitter (`jitter.py`) and the running estimate (`estimate.py`) both read this table and keep no
+list of ops of their own, so a new op needs one entry here. The jitter applies all of a rule. The
+estimate leaves out the parts that are costly to compute, and so grants less, never more.
+
+An op with no entry is a view, a copy, a pointwise formula or a library op, going by its schema and
+tags. Amounts are in units, which `units.py` defines.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from .ops import MATMULS, REDUCTIONS, SCATTERS, OpKind, argument, base_name, has_tag
+
+# An amount, from the dividend and the divisor (tensors or numbers), the result and the unit.
+Slack = Callable[[Any, Any, Tensor, float], Tensor]
+
+
+class Carry(enum.Enum):
+    """How the estimate gets a result's error from those of the operands."""
+
+    NOTHING = "the result has only its own error"
+    SAME = "each element keeps the error that it has in one operand"
+    VIEWS = "the error is viewed as the value is"
+    REARRANGES = "the op moves the errors as it moves the values"
+    CLIPS = "an element has the error of the operands that it is within reach of"
+    PICKS = "the values have the errors of the elements at the indices"
+    NUDGES = "the op runs again on operands that are off by their errors"
+    FLATTENS = "the same, but its own error outweighs a relative one in the operand"
+    JUMPS = "the result flips where one operand's error crosses a threshold"
+    COMPARES = "the result flips where the two operands are within their errors of each other"
+    EQUATES = "the result never flips, so that `x == x.amax()` has to find the maximum"
+    ADDS = "absolute errors add up"
+    MULTIPLIES = "relative errors add up"
+    FUSES = "a product and then a sum"
+    POWER = "a relative error is multiplied by the exponent"
+    EXP = "an absolute error becomes a relative one"
+    WRAPS = "the result has the absolute error of the dividend"
+    REDUCES = "the terms' errors add up as squares"
+    ACCUMULATES = "the same op on the terms' magnitudes gives the error"
+    MOMENTS = "the mean's error goes by the deviation"
+    BOUNDS = "the second operand is the error"
+
+
+@dataclass(frozen=True)
+class OpRule:
+    """What a correct kernel may do with one op. The kind sets the relative error; the rest adds."""
+
+    kind: OpKind
+    carry: Carry = Carry.NOTHING
+    # The position of the operand that the carry is about. For FUSES, that of the addend.
+    operand: int = 0
+    # For POWER, the exponent if it is not the second argument.
+    power: float | None = None
+    # For JUMPS: a result of zero lies on the threshold itself, and can flip up or down.
+    both_ways: bool = False
+    # From the result, an absolute error in units, if there is one.
+    floor: Callable[[Tensor], Tensor | None] | None = None
+    # A GPU computes it by exp2(x * log2(e)), so the product's rounding is in the exponent. The
+    # number is what has to be added to the result to get that exponential.
+    through_exp: float | None = None
+    # A formula that subtracts numbers near 1 or near its operands, whatever its result is.
+    cancels: bool = False
+    # A formula that does not round on the way, so that exact operands leave it no excuse.
+    exact: bool = False
+    # For WRAPS, how far off the dividend may seem.
+    slack: Slack | None = None
+    # A library op that takes the logarithm of a sum near 1, and so has an absolute error.
+    log_of_sum: bool = False
+    # A library op whose error goes by the size of the whole result, not of the element.
+    normwise: bool = False
+    # A library op that subtracts a mean, whose terms may all round alike.
+    centres: bool = False
+    # Eager interpolates integers in fixed point, and rounds and clamps after each axis. The
+    # decomposition computes in floats and rounds once.
+    fixed_point: bool = False
+    # It picks by comparing floats. That may read a denormal as zero, and give another NaN.
+    compares: bool = False
+    # It shows the sign of a NaN in its last operand, which IEEE 754 leaves open for a computed one.
+    shows_sign: bool = False
+
+
+def _erf_floor(result: Tensor) -> Tensor:
+    """The vectorised C++ erf is Abramowitz and Stegun's 7.1.26: 1.5e-7, plus its rounding."""
+    return result.real.new_full((), 4.0)
+
+
+def _expm1_floor(result: Tensor) -> Tensor | None:
+    """Up to torch 2.13 the vectorised C++ expm1 is exp(x) - 1: the error of a number near 1."""
+    return result.real.new_ones(()) if result.is_cpu else None
+
+
+def _elu_floor(result: Tensor) -> Tensor | None:
+    """Its negative half is an expm1."""
+    return (result <= 0).to(result.dtype) if result.is_cpu else None
+
+
+def _logit_floor(result: Tensor) -> Tensor:
+    """It is the logarithm of a rounded quotient, which is near 1 where the result is small."""
+    return result.real.new_ones(())
+
+
+def _range_floor(result: Tensor) -> Tensor | None:
+    """`start + i * step` has the error of the largest element, even where it passes zero."""
+    return result.abs().max() if result.numel() else None
+
+
+def _remainder_slack(dividend: Any, divisor: Any, result: Tensor, unit: float) -> Tensor:
+    """The vectorised C++ remainder is `a - floor(a / b) * b`, which is off by a unit of `a`.
+
+    Eager's is exact. The formula counts as rounding only while it keeps the result's leading
+    digits, so the slack stops at 1/64 of the divisor: a quotient of about 100,000 in float32. An
+    exact multiple has an exact quotient, and gets no slack.
+    """
+    return (result.sign().abs() * abs(dividend) * (2 * unit)).clamp(max=abs(divisor) / 64)
+
+
+_TABLE: list[tuple[str | frozenset[str], OpRule]] = [
+    # Views, copies and fills.
+    (
+        "_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes",
+        OpRule(OpKind.VIEW, Carry.VIEWS),
+    ),
+    ("_to_copy convert_element_type device_put", OpRule(OpKind.CAST, Carry.SAME)),
+    (
+        "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
+        OpRule(OpKind.EMPTY),
+    ),
+    (
+        """full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones scalar_tensor
+        zero eye complex conj_physical _conj_physical""",
+        OpRule(OpKind.MOVE),
+    ),
+    (
+        "clone neg abs lift_fresh lift_fresh_copy inductor_force_stride_order",
+        OpRule(OpKind.MOVE, Carry.SAME),
+    ),
+    ("copy fill", OpRule(OpKind.MOVE, Carry.SAME, operand=1)),
+    ("copysign", OpRule(OpKind.MOVE, Carry.SAME, shows_sign=True)),
+    (
+        """cat stack where index _unsafe_index index_select index_copy gather take embedding flip
+        rev roll repeat repeat_interleave tril triu reflection_pad1d reflection_pad2d
+        reflection_pad3d replication_pad1d replication_pad2d replication_pad3d slice_scatter
+        select_scatter diagonal_scatter slice_backward select_backward diagonal_backward diag_embed
+        pixel_shuffle pixel_unshuffle im2col masked_scatter masked_select upsample_nearest1d
+        upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+        _upsample_nearest_exact3d""",
+        OpRule(OpKind.MOVE, Carry.REARRANGES),
+    ),
+    (
+        # These fill in a number, which must not be taken for an error.
+        "masked_fill index_fill _unsafe_masked_index constant_pad_nd nan_to_num as_strided_scatter",
+        OpRule(OpKind.MOVE, Carry.NUDGES),
+    ),
+    (
+        "relu maximum minimum fmax fmin clamp clamp_min clamp_max hardtanh",
+        OpRule(OpKind.MOVE, Carry.CLIPS, compares=True),
+    ),
+    ("amax amin aminmax", OpRule(OpKind.MOVE, Carry.NUDGES, compares=True)),
+    # Exact ops that jump.
+    ("floor ceil trunc round floor_divide heaviside", OpRule(OpKind.DISCRETE, Carry.JUMPS)),
+    ("sign", OpRule(OpKind.DISCRETE, Carry.JUMPS, both_ways=True)),
+    ("signbit", OpRule(OpKind.DISCRETE, Carry.JUMPS, shows_sign=True)),
+    ("threshold_backward hardtanh_backward", OpRule(OpKind.DISCRETE, Carry.JUMPS, operand=1)),
+    ("lt le gt ge", OpRule(OpKind.DISCRETE, Carry.COMPARES)),
+    ("eq ne", OpRule(OpKind.DISCRETE, Carry.EQUATES)),
+    (
+        "max min sort topk kthvalue median nanmedian mode cummax cummin",
+        OpRule(OpKind.DISCRETE, Carry.PICKS),
+    ),
+    (
+        """argmax argmin nextafter frexp threshold max_pool2d_with_indices max_pool3d_with_indices
+        adaptive_max_pool2d adaptive_max_pool3d _low_memory_max_pool_with_offsets""",
+        OpRule(OpKind.DISCRETE),
+    ),
+    # Arithmetic and functions.
+    ("add sub rsub", OpRule(OpKind.ROUNDED, Carry.ADDS)),
+    ("mul", OpRule(OpKind.ROUNDED, Carry.MULTIPLIES)),
+    ("div", OpRule(OpKind.FUNCTION, Carry.MULTIPLIES)),
+    ("reciprocal", OpRule(OpKind.FUNCTION, Carry.POWER, power=-1.0)),
+    ("sqrt", OpRule(OpKind.FUNCTION, Carry.POWER, power=0.5)),
+    ("rsqrt", OpRule(OpKind.FUNCTION, Carry.POWER, power=-0.5)),
+    ("pow", OpRule(OpKind.FUNCTION, Carry.POWER, through_exp=0)),
+    ("exp", OpRule(OpKind.FUNCTION, Carry.EXP, through_exp=0)),
+    ("expm1", OpRule(OpKind.FUNCTION, Carry.EXP, through_exp=1, floor=_expm1_floor)),
+    ("erfc sinh cosh", OpRule(OpKind.FUNCTION, Carry.NUDGES, through_exp=0)),
+    ("sigmoid", OpRule(OpKind.FUNCTION, Carry.FLATTENS, through_exp=0)),
+    ("tanh", OpRule(OpKind.FUNCTION, Carry.FLATTENS)),
+    ("erf", OpRule(OpKind.FUNCTION, Carry.FLATTENS, floor=_erf_floor)),
+    (
+        "exp2 log log2 log10 log1p sin cos tan asin acos atan atan2 asinh acosh atanh hypot",
+        OpRule(OpKind.FUNCTION, Carry.NUDGES),
+    ),
+    # Formulas.
+    ("fma", OpRule(OpKind.FORMULA, Carry.FUSES, operand=2)),
+    ("addcmul", OpRule(OpKind.FORMULA, Carry.FUSES, cancels=True)),
+    ("remainder", OpRule(OpKind.FORMULA, Carry.WRAPS, exact=True, slack=_remainder_slack)),
+    ("fmod frac", OpRule(OpKind.FORMULA, Carry.WRAPS, exact=True)),
+    ("hardshrink softshrink", OpRule(OpKind.FORMULA, exact=True)),
+    ("elu celu", OpRule(OpKind.FORMULA, cancels=True, floor=_elu_floor)),
+    ("logit", OpRule(OpKind.FORMULA, cancels=True, floor=_logit_floor)),
+    ("arange linspace", OpRule(OpKind.FORMULA, cancels=True, floor=_range_floor)),
+    ("logspace", OpRule(OpKind.FORMULA)),
+    ("lerp addcdiv", OpRule(OpKind.FORMULA, cancels=True)),
+    # Sums.
+    (REDUCTIONS, OpRule(OpKind.SUM, Carry.REDUCES)),
+    (SCATTERS, OpRule(OpKind.SUM, Carry.ACCUMULATES)),
+    (
+        """cumsum avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
+        avg_pool2d_backward avg_pool3d_backward""",
+        OpRule(OpKind.SUM, Carry.ACCUMULATES),
+    ),
+    ("var var_mean", OpRule(OpKind.MOMENTS, Carry.MOMENTS)),
+    (MATMULS, OpRule(OpKind.OPAQUE, Carry.ACCUMULATES)),
+]
+
+# Entries that do not set an op's kind: they hold where its options or its tags give it this one.
+_VARIANTS: list[tuple[str | frozenset[str], OpRule]] = [
+    ("div", OpRule(OpKind.DISCRETE, Carry.JUMPS)),  # with a rounding mode
+    ("round", OpRule(OpKind.FORMULA, cancels=True)),  # to decimals
+    ("add sub", OpRule(OpKind.FORMULA, Carry.ADDS)),  # with an alpha
+    (
+        "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
+        OpRule(OpKind.DISCRETE, fixed_point=True),  # of integers
+    ),
+    (SCATTERS, OpRule(OpKind.MOVE, Carry.NUDGES)),  # that overwrite, or keep the extremum
+    (
+        """gelu gelu_backward silu_backward mish mish_backward elu_backward softplus
+        softplus_backward log_sigmoid_forward log_sigmoid_backward sigmoid_backward tanh_backward
+        hardswish hardsigmoid logaddexp logaddexp2 sinc""",
+        OpRule(OpKind.FORMULA, cancels=True),
+    ),
+]
+
+_DEFAULT_CARRY = {OpKind.VIEW: Carry.VIEWS, OpKind.MOVE: Carry.NUDGES, OpKind.BOUNDED: Carry.BOUNDS}
+
+# Library ops come in too many spellings to list, so they go by a part of their name.
+_LOG_OF_SUM = ("log_softmax", "logsumexp", "logcumsumexp", "log_sigmoid", "cross_entropy")
+# Winograd and FFT convolutions, factorisations, and interpolation at rounded coordinates.
+_NORMWISE = ("conv", "fft", "linalg", "upsample", "grid_sampler", "cdist", "_backward")
+
+
+def _by_name(table: Sequence[tuple[str | frozenset[str], OpRule]]) -> list[tuple[str, OpRule]]:
+    return [
+        (name, rule)
+        for names, rule in table
+        for name in (names.split() if isinstance(names, str) else names)
+    ]
+
+
+_KINDS = {name: rule.kind for name, rule in _by_name(_TABLE)}
+_RULES = {(name, rule.kind): rule for name, rule in _by_name(_TABLE + _VARIANTS)}
+
+
+class _Classified(Protocol):
+    name: str
+    kind: OpKind
+
+
+def rule_of(step: _Classified) -> OpRule:
+    return rule_named(step.name, step.kind)
+
+
+def classify(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpKind:
+    """The kind of a call, going by the op and its options but not by dtypes."""
+    name, kind = base_name(op), _usual_kind(op)
+    options = functools.partial(argument, op, args, kwargs)
+    if name == "div" and options("rounding_mode"):
+        return OpKind.DISCRETE
+    if name == "round" and options("decimals"):
+        return OpKind.FORMULA
+    if kind is OpKind.ROUNDED and options("alpha") not in (None, 1):
+        return OpKind.FORMULA
+    if name in SCATTERS:
+        return _scatter_kind(options("accumulate"), options("reduce"), name)
+    return kind
+
+
+@functools.lru_cache(maxsize=4096)
+def rule_named(name: str, kind: OpKind) -> OpRule:
+    if (name, kind) in _RULES:
+        return _RULES[name, kind]
+    if kind is not OpKind.OPAQUE:
+        return OpRule(kind, _DEFAULT_CARRY.get(kind, Carry.NOTHING))
+    return OpRule(
+        kind,
+        log_of_sum=any(word in name for word in _LOG_OF_SUM),
+        normwise=any(word in name for word in _NORMWISE),
+        centres="_norm" in name,
+    )
+
+
+def _scatter_kind(accumulate: bool | None, reduce: str | None, name: str) -> OpKind:
+    if accumulate is False or reduce in ("amax", "amin") or (name == "scatter" and not reduce):
+        return OpKind.MOVE
+    return OpKind.SUM if reduce in (None, "sum", "add") else OpKind.OPAQUE
+
+
+@functools.lru_cache(maxsize=4096)
+def _usual_kind(op: Any) -> OpKind:
+    name = base_name(op)
+    if getattr(op, "namespace", None) not in ("aten", "prims"):
+        return OpKind.OPAQUE
+    if name in _KINDS:
+        kind = _KINDS[name]
+        return OpKind.FORMULA if "_foreach_" in op.__name__ and kind is OpKind.ROUNDED else kind
+    if op.is_view or has_tag(op, torch.Tag.inplace_view):
+        return OpKind.VIEW
+    if has_tag(op, torch.Tag.view_copy):
+        return OpKind.MOVE
+    return OpKind.FORMULA if has_tag(op, torch.Tag.pointwise) else OpKind.OPAQUE

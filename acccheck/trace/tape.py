@@ -1,0 +1,364 @@
+"""The ops that one run of a reference executed, and what follows from them.
+
+A tape is flat: autograd, autocast and Python control flow have already happened. Every other
+replay (wider, jittered, with error bounds) is an interpretation of it.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .ops import EXACT_KINDS, HALF_TYPES, OpKind, argument
+from .rules import Carry, rule_named, rule_of
+
+# A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
+# The outputs count as a step after the last, and a step's Python scalars as the slot SCALARS.
+RoundingPoint = tuple[int, int]
+# For a cast to float8, that slot stands for overflowing as eager does, where Triton saturates.
+SCALARS = -1
+
+# The name of a step that reproduces random numbers.
+DRAW = "draw"
+
+# A tape with this many library ops is that of a model: a fused attention kernel has only two.
+_DEEP = 3
+
+_TAKE_SCALARS = ("add", "sub", "rsub", "mul", "div", "pow", "remainder", "fmod", "floor_divide")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+
+
+@dataclass(frozen=True)
+class SlotRef:
+    """Stands for the tensor in a slot, in a step's arguments."""
+
+    slot: int
+
+
+class TensorMeta(NamedTuple):
+    """What the tensor in a slot was like. ``storage`` numbers its memory, shared by its views."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...] | None
+    device: torch.device
+    storage: int
+    entries: int | None = None  # how many numbers a sparse tensor stores
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape) if self.entries is None else self.entries
+
+    @property
+    def continuous(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+
+@dataclass
+class TapeStep:
+    """One call. ``results`` are the tensors it returned, then those it overwrote (``writes``)."""
+
+    index: int
+    op: Any
+    name: str
+    kind: OpKind
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    results: tuple[int, ...]
+    # Whether a copy or a fill has to run wide, as its values do not fit its 16-bit result.
+    narrows: bool = False
+    # For `eq(recomputed, saved)`, the two slots in that order.
+    saved_extremum: tuple[int, int] | None = None
+
+    @property
+    def may_round(self) -> bool:
+        return self.narrows or self.kind not in EXACT_KINDS
+
+    @property
+    def arguments(self) -> list[int]:
+        """The slot of each tensor argument, in order. Unlike `reads`, it repeats a slot."""
+        leaves: list[Any] = []
+        map_leaves((self.args, self.kwargs), leaves.append)
+        return [leaf.slot for leaf in leaves if type(leaf) is SlotRef]
+
+    def with_arguments(self, slots: Iterable[int]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with these slots in place of its own."""
+        given = iter(slots)
+        return map_leaves(  # type: ignore[no-any-return]
+            (self.args, self.kwargs),
+            lambda leaf: SlotRef(next(given)) if type(leaf) is SlotRef else leaf,
+        )
+
+    def option(self, name: str) -> Any:
+        return argument(self.op, self.args, self.kwargs, name)
+
+    def bind(self, tensors: Mapping[int, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with these tensors in their slots."""
+
+        def fill(leaf: Any) -> Any:
+            return tensors[leaf.slot] if type(leaf) is SlotRef else leaf
+
+        return map_leaves(self.args, fill), map_leaves(self.kwargs, fill)
+
+
+class StorageHistory(NamedTuple):
+    """Where the contents of a storage came from."""
+
+    steps: int = 0  # a bit for each step that had a part in it
+    inexact: bool = False
+    unrounded: torch.dtype | None = None  # the 16-bit type that eager has rounded it to
+    drawn: bool = False  # made of random numbers alone
+
+
+@dataclass
+class Tape:
+    values: list[TensorMeta] = field(default_factory=list)
+    steps: list[TapeStep] = field(default_factory=list)
+    inputs: dict[int, int] = field(default_factory=dict)  # slot: position among the inputs
+    constants: dict[int, Tensor] = field(default_factory=dict)
+    outputs: tuple[int, ...] = ()
+    rounding_points: dict[RoundingPoint, torch.dtype] = field(default_factory=dict)
+    written: set[int] = field(default_factory=set)  # storages
+    bitcast: set[int] = field(default_factory=set)  # storages
+    # Whether it holds no tensor, and other inputs of the same sizes would give the same tape.
+    reusable: bool = True
+    random: bool = False
+    in_float32: bool = False  # whether the kernel is known to keep 16-bit values in float32
+    reloaded: set[int] = field(default_factory=set)  # storages that it rounds and loads again
+    is_deep: bool = False  # whether errors pass through several library ops, as in a whole model
+    sparse: bool = False  # whether any value is not strided
+    _histories: dict[int, StorageHistory] = field(default_factory=dict)
+
+    def history(self, slot: int) -> StorageHistory:
+        return self._histories.get(self.values[slot].storage) or StorageHistory(
+            drawn=slot in self.constants
+        )
+
+    def set_history(self, slot: int, history: StorageHistory) -> None:
+        self._histories[self.values[slot].storage] = history
+
+    def ancestors(self, slot: int) -> list[TapeStep]:
+        """The steps, views aside, that had a part in the slot's value."""
+        steps = self.history(slot).steps
+        return [step for step in self.steps if steps >> step.index & 1]
+
+    def append(self, step: TapeStep) -> None:
+        step.kind = self._refined_kind(step)
+        self.steps.append(step)
+        self.written.update(self.values[slot].storage for slot in step.writes)
+        if step.kind is OpKind.VIEW:
+            self._note_view(step)
+            return
+        step.saved_extremum = self._saved_extremum(step)
+        carried = self._note_rounding_points(step)
+        pasts = [self.history(slot) for slot in step.reads]
+        steps = 1 << step.index
+        for past in pasts:
+            steps |= past.steps
+        inexact = step.kind not in EXACT_KINDS or any(past.inexact for past in pasts)
+        drawn = step.name == DRAW or (bool(pasts) and all(past.drawn for past in pasts))
+        for slot in step.results:
+            value = self.values[slot]
+            rounds = value.dtype in HALF_TYPES and (step.kind not in _COPIES or step.narrows)
+            unrounded = value.dtype if rounds else carried
+            self._histories[value.storage] = StorageHistory(
+                steps, inexact and value.continuous, unrounded, drawn
+            )
+
+    def finish(self, outputs: tuple[int, ...]) -> None:
+        self.outputs = outputs
+        self.is_deep = sum(step.kind is OpKind.OPAQUE for step in self.steps) >= _DEEP
+        for slot in outputs:
+            unrounded = self.history(slot).unrounded
+            if unrounded is not None and unrounded != self.values[slot].dtype:
+                self.rounding_points[len(self.steps), slot] = unrounded
+
+    @cached_property
+    def last_reads(self) -> list[list[int]]:
+        """For each step, the slots that nothing needs after it."""
+        last = {slot: step.index for step in self.steps for slot in (*step.reads, *step.results)}
+        dead: list[list[int]] = [[] for _ in self.steps]
+        for slot in last.keys() - set(self.outputs):
+            dead[last[slot]].append(slot)
+        return dead
+
+    @cached_property
+    def reads_past_views(self) -> bool:
+        return any("as_strided" in step.name for step in self.steps)
+
+    def may_vary(self, slot: int) -> bool:
+        """Whether rounding, flushing or a tie can have a part in the slot's value."""
+        steps = self.history(slot).steps
+        return any(
+            steps >> index & 1 or index == len(self.steps) for index, _ in self.rounding_points
+        ) or any(
+            steps >> step.index & 1
+            and (step.kind not in (OpKind.MOVE, OpKind.EMPTY) or rule_of(step).compares)
+            for step in self.steps
+        )
+
+    def may_jump(self, slot: int) -> bool:
+        """Whether rounding can move the slot's value by a leap, across a threshold or a tie."""
+        return bool(self.bitcast) or any(
+            (self._has_threshold(step) and any(map(self._is_computed, step.reads)))
+            or (step.kind is OpKind.DISCRETE and self.values[step.results[-1]].dtype == torch.int64)
+            for step in self.ancestors(slot)
+        )
+
+    def _has_threshold(self, step: TapeStep) -> bool:
+        rule, results = rule_of(step), [self.values[slot] for slot in step.results]
+        is_coarse = any(not value.continuous or value.dtype.itemsize == 1 for value in results)
+        return (
+            is_coarse
+            or step.kind is OpKind.DISCRETE
+            or rule.shows_sign
+            or rule.carry is Carry.WRAPS
+        )
+
+    def peak_elements(self) -> int:
+        """The most elements alive in a replay: what it has made, and the operands of one step."""
+        alive: dict[int, int] = {}
+        total = peak = 0
+        for step in self.steps:
+            if step.kind is not OpKind.VIEW:
+                alive.update((slot, self.values[slot].numel) for slot in step.results)
+                total += sum(self.values[slot].numel for slot in step.results)
+            widened = () if step.kind in (OpKind.VIEW, OpKind.MOVE) else step.reads
+            peak = max(peak, total + sum(self.values[slot].numel for slot in widened))
+            total -= sum(alive.pop(slot, 0) for slot in self.last_reads[step.index])
+        return peak
+
+    def peak_bytes(self) -> int:
+        """The most memory that eager's own replay holds at once."""
+        alive: dict[int, int] = {}
+        peak = 0
+        for step in self.steps:
+            if step.kind is not OpKind.VIEW:
+                made = (self.values[slot] for slot in step.results)
+                alive.update((value.storage, value.numel * value.dtype.itemsize) for value in made)
+            peak = max(peak, sum(alive.values()))
+            for slot in self.last_reads[step.index]:
+                if step.kind is not OpKind.VIEW:
+                    alive.pop(self.values[slot].storage, None)
+        return peak
+
+    def _refined_kind(self, step: TapeStep) -> OpKind:
+        if step.kind in (OpKind.VIEW, OpKind.EMPTY):
+            return step.kind
+        reads, results = self._continuous(step.reads), self._continuous(step.results)
+        if step.kind is OpKind.CAST:
+            return step.kind if step.reads else OpKind.MOVE  # a Python number made a tensor
+        if not results:
+            rounds = reads or rule_named(step.name, OpKind.DISCRETE).fixed_point
+            return OpKind.DISCRETE if rounds or step.kind is OpKind.DISCRETE else OpKind.MOVE
+        if step.name == "abs" and reads[0].dtype.is_complex:
+            return OpKind.FUNCTION
+        if step.kind is OpKind.ROUNDED and results[0].dtype.is_complex:
+            return OpKind.FUNCTION
+        return step.kind
+
+    def _continuous(self, slots: tuple[int, ...]) -> list[TensorMeta]:
+        return [self.values[slot] for slot in slots if self.values[slot].continuous]
+
+    def _note_view(self, step: TapeStep) -> None:
+        if step.name in ("view", "view_of_dtype") and step.option("dtype") is not None:
+            self.bitcast.add(self.values[step.reads[0]].storage)
+        for slot in step.results:
+            self._histories[self.values[slot].storage] = self.history(step.reads[0])
+
+    def _note_rounding_points(self, step: TapeStep) -> torch.dtype | None:
+        """Note the roundings due before this step; return the one that a copy carries on."""
+        reads = self._continuous(step.reads)
+        target = self.values[step.results[0]].dtype if step.results else None
+        carried = None
+        for slot in step.reads:
+            dtype = self.history(slot).unrounded
+            if dtype is None:
+                continue
+            widens = len(reads) == 1 and target in (torch.float32, torch.float64)
+            if step.kind in _COPIES and (dtype == target or widens):
+                carried = dtype
+            else:
+                self.rounding_points[step.index, slot] = dtype
+        if (
+            step.kind is OpKind.CAST
+            and target
+            and target.is_floating_point
+            and target.itemsize == 1
+        ):
+            self.rounding_points[step.index, SCALARS] = target
+        elif step.kind in _COPIES and target in HALF_TYPES:
+            converts = step.name == "copy" or step.kind is OpKind.CAST
+            sources = [self.values[slot] for slot in step.reads] if converts else reads
+            fills = [leaf for leaf in step.args if type(leaf) is float]
+            step.narrows = any(value.dtype not in (target, torch.bool) for value in sources) or any(
+                round_scalar(fill, target) != fill for fill in fills
+            )
+        elif step.name in _TAKE_SCALARS + _COMPARISONS and reads and reads[0].dtype in HALF_TYPES:
+            scalars = [leaf for leaf in step.args if type(leaf) in (int, float)]
+            if any(round_scalar(scalar, reads[0].dtype) != scalar for scalar in scalars):
+                self.rounding_points[step.index, SCALARS] = reads[0].dtype
+        return carried
+
+    def _saved_extremum(self, step: TapeStep) -> tuple[int, int] | None:
+        if step.name != "eq" or step.writes or len(self._continuous(step.reads)) != 2:
+            return None
+        for fresh, saved in (step.reads, step.reads[::-1]):
+            full = self.values[step.results[0]]
+            if (
+                self._is_computed(fresh)
+                and not self._is_computed(saved)
+                and self.values[fresh].shape == full.shape
+                and self.values[fresh].dtype.is_floating_point
+                and self.values[saved].numel < full.numel
+            ):
+                return fresh, saved
+        return None
+
+    def _is_computed(self, slot: int) -> bool:
+        history = self.history(slot)
+        return history.inexact or history.unrounded is not None
+
+
+_COPIES = (OpKind.MOVE, OpKind.CAST, OpKind.EMPTY)
+
+
+def round_scalar(number: float, dtype: torch.dtype) -> float:
+    """The nearest float32, float16 or bfloat16; the number itself if it is out of range."""
+    try:
+        if dtype == torch.float16:
+            return struct.unpack("<e", struct.pack("<e", number))[0]
+        (bits,) = struct.unpack("<I", struct.pack("<f", number))
+        if dtype == torch.bfloat16:
+            bits = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+        return struct.unpack("<f", struct.pack("<I", bits))[0]
+    except OverflowError:
+        return number
+
+
+def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """`tree_map` for an op's arguments, at a tenth of its cost."""
+    if isinstance(tree, list):
+        return [map_leaves(branch, function) for branch in tree]
+    if isinstance(tree, tuple):
+        return tuple([map_leaves(branch, function) for branch in tree])
+    if isinstance(tree, dict):
+        return {key: map_leaves(branch, function) for key, branch in tree.items()}
+    return function(tree)
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, (list, tuple)):
+        for branch in tree:
+            yield from tensors_in(branch)

@@ -1,0 +1,1 @@
+"""Cutting a recorded reference into pieces of bounded size."""

@@ -1,0 +1,599 @@
+"""Cuts out of a tape the ops that a box of its results depends on, as a small tape of its own.
+
+The cut goes backwards from the box. Each op says which boxes of its operands it needs, down to the
+launch's inputs. Needs that overlap are joined, so that a value which two ops read is still computed
+once, and carries the same rounding error to both. The ops are then laid down in their old order,
+each on its boxes alone.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...base import boxes
+from ...base.boxes import Box
+from ...trace.ops import OpKind, has_tag, names
+from ...trace.positions import position_function
+from ...trace.tape import (
+    DRAW,
+    SCALARS,
+    RoundingPoint,
+    SlotRef,
+    StorageHistory,
+    Tape,
+    TapeStep,
+    TensorMeta,
+    map_leaves,
+)
+from .axes import OpAxes, axes_of, scattered_dims
+
+aten = torch.ops.aten
+
+# A box of the value in a slot of the whole tape.
+Part = tuple[int, Box]
+
+_RESHAPES = names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")
+_SPLITS = names("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+_FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
+_FULLS = names("full full_like new_full")
+# These read only a few elements of their first operand, however large it is.
+_LOOKUPS = names("gather index _unsafe_index index_select embedding")
+# An exact copy or constant up to this size, such as a seed, is made once for all the pieces.
+_TINY = 256
+
+
+class Source(NamedTuple):
+    """An input of a piece: a box of a value, or of the bound on a shared value's error."""
+
+    slot: int
+    box: Box
+    is_radius: bool = False
+
+
+@dataclass(frozen=True)
+class Piece:
+    tape: Tape
+    sources: tuple[Source, ...]  # one for each input of the tape
+    origins: dict[
+        RoundingPoint, RoundingPoint
+    ]  # for each rounding of the tape, that of the whole tape
+
+
+class Cost(NamedTuple):
+    work: int  # elements read and written
+    largest: int  # elements of the largest tensor that is made, or widened
+    sizes: dict[int, int]  # the same for each step, by its index
+
+
+class _BoxPlan(NamedTuple):
+    """How to compute a box of a step's results, from these parts of its operands."""
+
+    step: TapeStep
+    makes: Sequence[Part]
+    needs: Sequence[Part]
+    build: Callable[[_PieceBuilder, list[int]], Sequence[int]]
+
+
+def can_cut(tape: Tape) -> bool:
+    """A piece is a pure function of values. It knows nothing of memory that they share."""
+    computed: set[int] = set()
+    for step in tape.steps:
+        if "as_strided" in step.name and (
+            step.kind is not OpKind.VIEW or step.reads[0] in computed
+        ):
+            return False
+        if step.writes or has_tag(step.op, torch.Tag.inplace_view):
+            return False
+        if step.kind is not OpKind.VIEW or step.reads[0] in computed:
+            computed.update(step.results)
+    return not tape.sparse
+
+
+class Cutter:
+    """Cuts pieces out of one tape.
+
+    A piece starts from what costs nothing to have: the inputs and views of them (`prelude` has the
+    steps), and ranges and random numbers, which follow from their positions. It also starts from
+    the `shared` values, which are too costly to compute again for each piece.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape
+        self.makers = {slot: step for step in tape.steps for slot in step.results}
+        self.shared: set[int] = set()
+        self.prelude: list[TapeStep] = []
+        self._given = {*tape.inputs, *tape.constants}
+        self._by_position: set[int] = set()
+        self._axes = functools.cache(lambda index: axes_of(tape, tape.steps[index]))
+        for step in tape.steps:
+            if not self._given.issuperset(step.reads):
+                continue
+            if position_function(step, tape) is not None:
+                self._by_position.update(step.results)
+            elif step.kind is OpKind.VIEW or self._is_literal(step):
+                self._given.update(step.results)
+                self.prelude.append(step)
+
+    def cost(self, parts: Sequence[Part], making: TapeStep | None = None) -> Cost:
+        recipes, sources = self._recipes(parts, making)
+        work = sum(boxes.volume(box) for _, box in parts)
+        made = [boxes.volume(box) for slot, box in sources if slot in self._by_position]
+        largest, work = max([*made, *(boxes.volume(box) for _, box in parts)]), work + sum(made)
+        sizes: dict[int, int] = {}
+        for step, makes, needs, _ in recipes:
+            if step.kind is not OpKind.VIEW:
+                is_free = step.name in _LOOKUPS and needs[0][0] in self._given
+                volumes = [boxes.volume(box) for _, box in (*makes, *needs[is_free:])]
+                work += sum(volumes)
+                sizes[step.index] = max(sizes.get(step.index, 0), *volumes)
+        return Cost(work, max([largest, *sizes.values()]), sizes)
+
+    def piece(self, parts: Sequence[Part], making: TapeStep | None = None) -> Piece:
+        """The tape whose outputs are these parts. `making` is computed even if it is shared."""
+        builder = self._built(parts, making)
+        outputs = [builder.take(*part) for part in parts]
+        return builder.finish(outputs, [slot for slot, _ in parts])
+
+    def partial(self, reduction: TapeStep, box: Box, op: Any, *args: Any, **kwargs: Any) -> Piece:
+        """The tape that gives `op` of one box of a reduction's operand, keeping its dimensions.
+
+        `args` start with the dimensions.
+        """
+        source, result = reduction.reads[0], self.tape.values[reduction.results[0]]
+        builder = self._built([(source, box)], None)
+        operand = builder.take(source, box)
+        shape = [1 if dim in args[0] else size for dim, size in enumerate(boxes.shape_of(box))]
+        count = len(op._schema.returns)
+        step = dataclasses.replace(reduction, op=op, name=op.__name__.partition(".")[0])
+        results = builder.emit(step, (SlotRef(operand), *args), kwargs, [(result, shape)] * count)
+        builder.copy_roundings(reduction, [operand])
+        return builder.finish(results, [])
+
+    def continued(self, scatter: TapeStep, parts: Sequence[Part]) -> Piece:
+        """The tape that scatters these parts of the indices and the terms into the first part,
+        which is the scatter's target, or its own result so far."""
+        builder, result = self._built(parts, None), self.tape.values[scatter.results[0]]
+        operands = [builder.take(*part) for part in parts]
+        return builder.finish(builder.like(scatter, operands, [(result, result.shape)]), [])
+
+    def can_cut(self, step: TapeStep) -> bool:
+        return bool(self._axes(step.index).free)
+
+    def is_exact(self, slot: int) -> bool:
+        """Whether every correct kernel gets the same bits for a value."""
+        return not any(step.may_round for step in self.tape.ancestors(slot))
+
+    def _is_literal(self, step: TapeStep) -> bool:
+        if step.kind is not OpKind.MOVE or step.narrows or step.name == DRAW:
+            return False
+        is_tiny = all(self.tape.values[slot].numel <= _TINY for slot in step.results)
+        return is_tiny or not isinstance(step.op, torch._ops.OpOverload)
+
+    def _built(self, parts: Sequence[Part], making: TapeStep | None) -> _PieceBuilder:
+        recipes, sources = self._recipes(parts, making)
+        builder = _PieceBuilder(self.tape)
+        for slot, box in sources:
+            builder.start_from(slot, box, bounded=slot in self.shared and not self.is_exact(slot))
+        for _, makes, needs, build in reversed(recipes):
+            operands = [builder.take(*part) for part in needs]
+            for (slot, box), made in zip(makes, build(builder, operands), strict=True):
+                builder.made[slot].append((box, made))
+        return builder
+
+    def _recipes(
+        self, parts: Sequence[Part], making: TapeStep | None
+    ) -> tuple[list[_BoxPlan], list[Part]]:
+        """The recipes, last first, and the parts that they start from."""
+        needed: defaultdict[int, list[Box]] = defaultdict(list)
+        for slot, box in parts:
+            needed[slot].append(box)
+        recipes = []
+        for step in reversed(self.tape.steps):
+            if needed.keys().isdisjoint(step.results) or self._is_source(step, making):
+                continue
+            wanted = {slot: needed.pop(slot) for slot in step.results if slot in needed}
+            for recipe in self._recipes_of(step, wanted):
+                recipes.append(recipe)
+                for slot, box in recipe.needs:
+                    needed[slot].append(box)
+        return recipes, [(slot, box) for slot in needed for box in boxes.merged(needed[slot])]
+
+    def _is_source(self, step: TapeStep, making: TapeStep | None) -> bool:
+        slot = step.results[0]
+        is_shared = slot in self.shared and step is not making
+        return is_shared or slot in self._given or slot in self._by_position
+
+    def _recipes_of(self, step: TapeStep, wanted: dict[int, list[Box]]) -> Iterator[_BoxPlan]:
+        if (special := _special_recipe(self.tape, step)) is not None:
+            for slot, found in wanted.items():
+                for box in boxes.merged(found):
+                    yield special(self.tape, step, slot, box)
+            return
+        axes = self._axes(step.index)
+        if step.saved_extremum:
+            axes = _with_whole_rows(axes, axes.operands[step.reads.index(step.saved_extremum[1])])
+        shape = self.tape.values[step.results[0]].shape
+        covers = []
+        for slot, found in wanted.items():
+            labels = axes.results[step.results.index(slot)]
+            for box in found:
+                ranges = dict(zip(labels, box, strict=True))
+                covers.append(tuple(ranges.get(dim, (0, size)) for dim, size in enumerate(shape)))
+        for cover in boxes.merged(covers):
+            yield _by_axes(self.tape, step, axes, cover)
+
+
+class _PieceBuilder:
+    """Lays down the steps of a piece. Its values have no strides: a replay takes what it gets."""
+
+    def __init__(self, whole: Tape) -> None:
+        self.whole = whole
+        self.tape = Tape(
+            reusable=whole.reusable, in_float32=whole.in_float32, is_deep=whole.is_deep
+        )
+        self.made: defaultdict[int, list[tuple[Box, int]]] = defaultdict(list)
+        self._sources: list[Source] = []
+        self._origins: dict[RoundingPoint, RoundingPoint] = {}
+
+    def start_from(self, slot: int, box: Box, *, bounded: bool) -> None:
+        value, shape = self.whole.values[slot], boxes.shape_of(box)
+        if not bounded:
+            made = self._input(Source(slot, box), value, shape)
+            self.tape.set_history(made, StorageHistory(drawn=self.whole.history(slot).drawn))
+        else:
+            wide = value._replace(dtype=bounded_dtype(value.dtype))
+            both = [
+                SlotRef(self._input(Source(slot, box, at), wide, shape)) for at in (False, True)
+            ]
+            (made,) = self.call(_within, "within", OpKind.BOUNDED, both, {}, wide, shape)
+            if not value.continuous:
+                op = aten.round.default
+                (made,) = self.call(op, "round", OpKind.DISCRETE, [SlotRef(made)], {}, wide, shape)
+            if wide.dtype != value.dtype:
+                op, dtype = aten._to_copy.default, {"dtype": value.dtype}
+                (made,) = self.call(
+                    op, "_to_copy", OpKind.CAST, [SlotRef(made)], dtype, value, shape
+                )
+        self.made[slot].append((box, made))
+
+    def take(self, slot: int, box: Box) -> int:
+        """The piece's slot for a box of a value that is already made."""
+        outer, made = min(
+            (entry for entry in self.made[slot] if boxes.contains(entry[0], box)),
+            key=lambda entry: boxes.volume(entry[0]),
+        )
+        if outer != box:
+            made = self.narrow(made, outer, box)
+            self.made[slot].append((box, made))
+        return made
+
+    def narrow(self, made: int, outer: Box, box: Box) -> int:
+        for dim, ((first, last), (start, stop)) in enumerate(zip(outer, box, strict=True)):
+            if (first, last) != (start, stop):
+                outer = boxes.with_range(outer, dim, start, stop)
+                arguments = (dim, start - first, stop - first)
+                made = self.view(aten.slice.Tensor, made, arguments, boxes.shape_of(outer))
+        return made
+
+    def reshape(self, made: int, shape: Sequence[int]) -> int:
+        if self.tape.values[made].shape == tuple(shape):
+            return made
+        return self.view(aten.reshape.default, made, (list(shape),), shape, "view")
+
+    def view(
+        self, op: Any, made: int, args: Sequence[Any], shape: Sequence[int], name: str = ""
+    ) -> int:
+        name, like = name or op.__name__.partition(".")[0], self.tape.values[made]
+        return self.call(op, name, OpKind.VIEW, (SlotRef(made), *args), {}, like, shape)[0]
+
+    def cat(self, parts: Sequence[int], dim: int, like: TensorMeta) -> int:
+        shape = list(self.tape.values[parts[0]].shape)
+        shape[dim] = sum(self.tape.values[part].shape[dim] for part in parts)
+        args = ([SlotRef(part) for part in parts], dim)
+        return self.call(aten.cat.default, "cat", OpKind.MOVE, args, {}, like, shape)[0]
+
+    def call(
+        self,
+        op: Any,
+        name: str,
+        kind: OpKind,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        like: TensorMeta,
+        shape: Sequence[int],
+    ) -> tuple[int, ...]:
+        return self.emit(
+            TapeStep(0, op, name, kind, (), {}, (), (), ()), args, kwargs, [(like, shape)]
+        )
+
+    def emit(
+        self,
+        like: TapeStep,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        results: Sequence[tuple[TensorMeta, Sequence[int]]],
+    ) -> tuple[int, ...]:
+        reads: dict[int, None] = {}
+        map_leaves(
+            (args, kwargs), lambda leaf: type(leaf) is SlotRef and reads.setdefault(leaf.slot)
+        )
+        storage = self.tape.values[next(iter(reads))].storage if like.kind is OpKind.VIEW else None
+        slots = tuple(self._value(value, shape, storage) for value, shape in results)
+        index = len(self.tape.steps)
+        self.tape.append(
+            TapeStep(
+                index, like.op, like.name, like.kind, tuple(args), kwargs, (*reads,), (), slots
+            )
+        )
+        self.tape.steps[index].saved_extremum = None
+        return slots
+
+    def like(
+        self,
+        step: TapeStep,
+        operands: Sequence[int],
+        results: Sequence[tuple[TensorMeta, Sequence[int]]],
+    ) -> tuple[int, ...]:
+        """A step of the whole tape, on other operands."""
+        made = self.emit(step, *step.with_arguments(operands), results)
+        if step.kind is not OpKind.VIEW:
+            self.copy_roundings(step, operands)
+        return made
+
+    def copy_roundings(
+        self, step: TapeStep, operands: Sequence[int], slots: Sequence[int] | None = None
+    ) -> None:
+        """The last step may round where `step` of the whole tape may, and nowhere else.
+
+        Its `operands` stand for these `slots` of the whole tape: by default, the step's arguments.
+        """
+        last, pairs = self.tape.steps[-1], list(zip(slots or step.arguments, operands, strict=True))
+        for slot, own in (*pairs, (SCALARS, SCALARS)):
+            if (step.index, slot) in self.whole.rounding_points:
+                self._origins[last.index, own] = step.index, slot
+        if step.saved_extremum:
+            last.saved_extremum = (
+                dict(pairs)[step.saved_extremum[0]],
+                dict(pairs)[step.saved_extremum[1]],
+            )
+
+    def finish(self, outputs: Sequence[int], slots: Sequence[int]) -> Piece:
+        """`slots` are those of the whole tape that the outputs are boxes of, if they are."""
+        for own, slot in zip(outputs, slots, strict=False):
+            if (point := (len(self.whole.steps), slot)) in self.whole.rounding_points:
+                self._origins[len(self.tape.steps), own] = point
+        self.tape.outputs = tuple(outputs)
+        self.tape.rounding_points = {
+            own: self.whole.rounding_points[point] for own, point in self._origins.items()
+        }
+        return Piece(self.tape, tuple(self._sources), self._origins)
+
+    def _input(self, source: Source, like: TensorMeta, shape: Sequence[int]) -> int:
+        slot = self._value(like, shape, None)
+        self.tape.inputs[slot] = len(self._sources)
+        self._sources.append(source)
+        return slot
+
+    def _value(self, like: TensorMeta, shape: Sequence[int], storage: int | None) -> int:
+        slot = len(self.tape.values)
+        storage = slot if storage is None else storage
+        self.tape.values.append(TensorMeta(like.dtype, tuple(shape), None, like.device, storage))
+        return slot
+
+
+def bounded_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What an inexact shared value is kept in: the type that a kernel computes it in."""
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
+
+
+def _within(center: Tensor, radius: Tensor) -> Tensor:
+    return center.clone()
+
+
+def _with_whole_rows(axes: OpAxes, saved: Sequence[int | None]) -> OpAxes:
+    """A saved maximum is looked for in all of its row, so only the rows can be told apart."""
+
+    def kept(labels: Sequence[int | None]) -> tuple[int | None, ...]:
+        return tuple(dim if dim in saved else None for dim in labels)
+
+    free = [dim for dim in axes.free if dim in saved]
+    return OpAxes(free, list(map(kept, axes.operands)), list(map(kept, axes.results)))
+
+
+def _by_axes(tape: Tape, step: TapeStep, axes: OpAxes, cover: Box) -> _BoxPlan:
+    def part(slot: int, labels: Sequence[int | None]) -> Part:
+        sizes = zip(labels, tape.values[slot].shape, strict=True)
+        return slot, tuple((0, size) if dim is None else cover[dim] for dim, size in sizes)
+
+    makes = list(map(part, step.results, axes.results))
+
+    def build(builder: _PieceBuilder, operands: list[int]) -> Sequence[int]:
+        shape, scattered = tape.values[step.results[0]].shape, scattered_dims(tape, step)
+        if any(cover[dim] != (0, shape[dim]) for dim in scattered):
+            return [_scattered_into(builder, step, operands, cover, scattered)]
+        results = [(tape.values[slot], boxes.shape_of(box)) for slot, box in makes]
+        return builder.like(step, operands, results)
+
+    return _BoxPlan(step, makes, list(map(part, step.arguments, axes.operands)), build)
+
+
+def _scattered_into(
+    builder: _PieceBuilder, step: TapeStep, operands: list[int], box: Box, dims: Sequence[int]
+) -> int:
+    """A box of a scatter's result. The terms that fall outside it go to a spare last slice."""
+    value, inner = builder.whole.values[step.results[0]], boxes.shape_of(box)
+    shape = [size + (dim in dims) for dim, size in enumerate(inner)]
+    pads = [pad for dim in reversed(range(len(box))) for pad in (0, int(dim in dims))]
+    args: Sequence[Any] = (SlotRef(operands[0]), pads)
+    op = aten.constant_pad_nd.default
+    given = [*builder.call(op, "constant_pad_nd", OpKind.MOVE, args, {}, value, shape)]
+    for dim, index in zip(dims, operands[1:], strict=False):
+        like, wraps = builder.tape.values[index], isinstance(step.args[1], (list, tuple))
+        args = (SlotRef(index), *box[dim], value.shape[dim], wraps)
+        given += builder.call(_index_in_box, "", OpKind.MOVE, args, {}, like, like.shape)
+    (made,) = builder.like(step, [*given, *operands[len(given) :]], [(value, shape)])
+    return builder.narrow(made, boxes.whole(shape), boxes.whole(inner))
+
+
+def _index_in_box(index: Tensor, start: int, stop: int, size: int, wraps: bool) -> Tensor:
+    """An index that was out of range stays so."""
+    index = torch.where(index < 0, index + size, index) if wraps else index
+    spare = torch.where((index < 0) | (index >= size), 1, 0).to(index.dtype) + (stop - start)
+    return torch.where((start <= index) & (index < stop), index - start, spare)
+
+
+# The ops whose arguments hold sizes or offsets, which a piece needs others of.
+
+
+def _special_recipe(
+    tape: Tape, step: TapeStep
+) -> Callable[[Tape, TapeStep, int, Box], _BoxPlan] | None:
+    if getattr(step.op, "namespace", None) != "aten":
+        return None
+    if not all(tape.values[slot].numel for slot in step.results):
+        return None
+    if step.name in _RESHAPES and not step.option("dtype"):
+        return _reshaped
+    if step.kind is OpKind.EMPTY or step.name in _FILLS or (step.name in _FULLS and _fill(step)):
+        return _filled
+    if step.name in ("slice", "select", "unbind") or step.name in _SPLITS:
+        return _sliced
+    return {"expand": _expanded, "cat": _joined}.get(step.name)
+
+
+def _fill(step: TapeStep) -> Sequence[complex]:
+    number = _FILLS.get(step.name, step.option("fill_value"))
+    return [number] if isinstance(number, (int, float, complex)) else []
+
+
+def _filled(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+    value, shape = tape.values[slot], list(boxes.shape_of(box))
+    options = {"dtype": value.dtype, "device": value.device}
+    op, name = aten.full.default, "full"
+    if step.kind is OpKind.EMPTY:
+        op, name = aten.empty.memory_format, "empty"
+
+    def build(builder: _PieceBuilder, _: list[int]) -> Sequence[int]:
+        return builder.call(op, name, step.kind, (shape, *_fill(step)), options, value, shape)
+
+    return _BoxPlan(step, [(slot, box)], [], build)
+
+
+def _expanded(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+    source, shape = tape.values[step.reads[0]].shape, list(boxes.shape_of(box))
+    ranges = zip(source, box[len(box) - len(source) :], strict=True)
+    need = tuple((0, 1) if size == 1 else own for size, own in ranges)
+
+    def build(builder: _PieceBuilder, operands: list[int]) -> Sequence[int]:
+        return [builder.view(aten.expand.default, operands[0], (shape,), shape)]
+
+    return _BoxPlan(step, [(slot, box)], [(step.reads[0], need)], build)
+
+
+def _sliced(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+    source = tape.values[step.reads[0]].shape
+    dim, stride = step.option("dim") % len(source), 1
+    earlier = step.results[: step.results.index(slot)]
+    if step.name == "slice":
+        bounds = slice(step.option("start"), step.option("end"), step.option("step"))
+        first, _, stride = bounds.indices(source[dim])
+    elif step.name == "select":
+        first = step.option("index") % source[dim]
+    elif step.name == "unbind":
+        first = len(earlier)
+    else:
+        first = sum(tape.values[other].shape[dim] for other in earlier)
+    kept = box if len(box) == len(source) else (*box[:dim], (0, 1), *box[dim:])
+    start, stop = kept[dim]
+    need = boxes.with_range(kept, dim, first + start * stride, first + (stop - 1) * stride + 1)
+
+    def build(builder: _PieceBuilder, operands: list[int]) -> Sequence[int]:
+        made = operands[0]
+        if stride > 1:
+            args = (dim, None, None, stride)
+            made = builder.view(aten.slice.Tensor, made, args, boxes.shape_of(kept))
+        return [builder.reshape(made, boxes.shape_of(box))]
+
+    return _BoxPlan(step, [(slot, box)], [(step.reads[0], need)], build)
+
+
+def _joined(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+    value = tape.values[slot]
+    dim = step.option("dim") % len(box)
+    (start, stop), offset, needs = box[dim], 0, []
+    for ref in step.args[0]:
+        size = tape.values[ref.slot].shape[dim] if tape.values[ref.slot].numel else 0
+        low, high = max(start - offset, 0), min(stop - offset, size)
+        if low < high:
+            needs.append((ref.slot, boxes.with_range(box, dim, low, high)))
+        offset += size
+
+    def build(builder: _PieceBuilder, operands: list[int]) -> Sequence[int]:
+        nothing: Sequence[int] = ()
+        if any(tape.values[ref.slot].dtype != value.dtype for ref in step.args[0]):
+            # The part that sets the promoted type may be left out, so the type is spelled out.
+            shape = list(boxes.shape_of(boxes.with_range(box, dim, 0, 0)))
+            op, options = aten.full.default, {"dtype": value.dtype, "device": value.device}
+            nothing = builder.call(op, "full", OpKind.MOVE, (shape, 0), options, value, shape)
+        made = builder.cat([*operands, *nothing], dim, value)
+        builder.copy_roundings(step, operands, [slot for slot, _ in needs])
+        return [made]
+
+    return _BoxPlan(step, [(slot, box)], needs, build)
+
+
+def _reshaped(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+    """A reshape merges and splits runs of dimensions, and keeps the row-major order in each.
+
+    So in each such group, the box becomes a run of positions, and the run a few boxes of the
+    operand: more than one where it crosses from one row into the next.
+    """
+    value, source = tape.values[slot], step.reads[0]
+    covered: list[boxes.Range] = []
+    choices: list[list[Box]] = []
+    for old, new in _groups(tape.values[source].shape, value.shape):
+        run, cover = boxes.flat_range(box[len(covered) : len(covered) + len(new)], new)
+        covered += cover
+        choices.append(boxes.boxes_of_run(*run, old))
+    needs: list[Box] = [()]
+    for group in choices:
+        needs = [(*start, *part) for start in needs for part in group]
+
+    def build(builder: _PieceBuilder, operands: list[int]) -> Sequence[int]:
+        given = iter(operands)
+
+        def joined(lengths: list[int]) -> int:
+            """With one dimension for each group. `lengths` are those of the first groups."""
+            if len(lengths) == len(choices):
+                return builder.reshape(next(given), lengths)
+            parts = [joined([*lengths, boxes.volume(part)]) for part in choices[len(lengths)]]
+            return builder.cat(parts, len(lengths), value) if parts[1:] else parts[0]
+
+        made = joined([]) if operands[1:] else operands[0]
+        made = builder.reshape(made, boxes.shape_of(tuple(covered)))
+        return [builder.narrow(made, tuple(covered), box)]
+
+    return _BoxPlan(step, [(slot, box)], [(source, need) for need in needs], build)
+
+
+def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The two shapes in the shortest runs that hold equally many elements."""
+    left, right = list(old), list(new)
+    while left or right:
+        before, after = left[:1], right[:1]
+        del left[:1], right[:1]
+        while math.prod(before) != math.prod(after):
+            if math.prod(before) < math.prod(after):
+                before.append(left.pop(0))
+            else:
+                after.append(right.pop(0))
+        yield before, after

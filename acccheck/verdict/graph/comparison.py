@@ -1,0 +1,208 @@
+"""How the outcome of a call differs from that of a reference run, beyond rounding."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base.comparing import plain
+from ...trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
+from ...trace.graph_recorder import Run
+from ...trace.graph_trace import Trace
+from .. import Judge, Mismatch, Verdict
+from ..decide import Criteria
+from ..metrics import WrongElements, describe_difference, wrong_form, wrong_values
+from .screen import is_equal, is_large, screened
+from .sparse import compacted
+
+
+class DifferenceKind(Enum):
+    FORM = "has another shape or dtype than in eager"
+    VALUES = "differs from eager by more than rounding"
+    ALIASING = "shares memory differently than in eager"
+    ZERO_SIGN = "has zeros of another sign than in eager"
+
+
+@dataclass(frozen=True)
+class Difference:
+    label: str
+    kind: DifferenceKind
+    mismatch: (
+        Mismatch  # its `output` counts the reference's labels; no element is wrong in ALIASING
+    )
+    detail: str = ""
+
+    def describe(self) -> str:
+        return f"{self.label} {self.detail or self.kind.value}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: tuple[Difference, ...] = ()
+    ill_conditioned: str | None = None
+    undecided: str | None = None
+
+    @property
+    def only_zero_signs(self) -> bool:
+        return all(difference.kind is DifferenceKind.ZERO_SIGN for difference in self.differences)
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(difference.label for difference in self.differences))
+
+
+def compare(
+    reference: Run,
+    arguments: Mapping[str, Any],
+    actual: GraphOutputs,
+    criteria: Criteria,
+    labels: Collection[str] | None = None,
+) -> Comparison:
+    """Compares these labels, or all that both have. Of a random value, only the form counts."""
+    expected = reference.outcome.values
+    shared = [k for k in expected if k in actual.values and (labels is None or k in labels)]
+    forms = [label for label in shared if _form_differs(reference, actual, label)]
+    found = [
+        Difference(k, DifferenceKind.FORM, wrong_form(0, actual.values[k], expected[k]))
+        for k in forms
+    ] + _aliasing(reference.outcome, actual, shared)
+    judged = [label for label in shared if label not in forms and label not in reference.random]
+    reference, actual, rows = compacted(reference, actual, judged if criteria.automatic else ())
+    expected, values = reference.outcome.values, {label: actual.values[label] for label in judged}
+
+    suspects = {
+        label: value
+        for label, value in values.items()
+        if (criteria.comparator and not label.startswith(INPUT))
+        or not is_equal(value, expected[label])
+    }
+    if criteria.automatic and is_large(reference):
+        suspects = screened(reference, arguments, suspects, criteria.max_bytes)
+    verdict = _judge_values(reference, arguments, suspects, criteria)
+    found += [
+        Difference(list(suspects)[m.output], DifferenceKind.VALUES, m) for m in verdict.mismatches
+    ]
+    if criteria.automatic and not found:
+        found += _zero_signs(reference, arguments, values, criteria)
+    found = [
+        dataclasses.replace(d, mismatch=rows[d.label].restored(d.mismatch))
+        if d.label in rows
+        else d
+        for d in found
+    ]
+    return Comparison(_in_order(found, list(expected)), verdict.ill_conditioned, verdict.undecided)
+
+
+def _in_order(found: list[Difference], labels: list[str]) -> tuple[Difference, ...]:
+    ranked = sorted(found, key=lambda difference: list(DifferenceKind).index(difference.kind))
+    return tuple(
+        dataclasses.replace(
+            d, mismatch=dataclasses.replace(d.mismatch, output=labels.index(d.label))
+        )
+        for d in ranked
+    )
+
+
+def _form_differs(reference: Run, actual: GraphOutputs, label: str) -> bool:
+    got, wanted = actual.values[label], reference.outcome.values[label]
+    if got.dtype != wanted.dtype or got.device != wanted.device:
+        return True
+    # A random value's size may be random too.
+    return got.dim() != wanted.dim() if label in reference.random else got.shape != wanted.shape
+
+
+def _aliasing(
+    expected: GraphOutputs, actual: GraphOutputs, labels: Collection[str]
+) -> list[Difference]:
+    found = []
+    for label, other in sorted(expected.aliases ^ actual.aliases):
+        if label in labels and other in expected.values and other in actual.values:
+            detail = f"shares memory with {other}, which it does not in eager"
+            if (label, other) in expected.aliases:
+                detail = f"does not share memory with {other}, which it does in eager"
+            form = wrong_form(0, actual.values[label], expected.values[label])
+            mismatch = dataclasses.replace(
+                form, mismatched=0, greatest_abs_diff=0.0, greatest_rel_diff=0.0
+            )
+            found.append(Difference(label, DifferenceKind.ALIASING, mismatch, detail))
+    return found
+
+
+def _judge_values(
+    reference: Run, arguments: Mapping[str, Any], suspects: dict[str, Tensor], criteria: Criteria
+) -> Verdict:
+    if not suspects:
+        return Verdict(True)
+    trace = reference.trace.only(suspects)
+    try:
+        return _judge(trace, arguments, list(suspects.values()), criteria, lambda value: value)
+    except MemoryError as error:
+        expected = reference.outcome.values
+        _, text = max(describe_difference(v, expected[k], k) for k, v in suspects.items())
+        return Verdict(False, undecided=f"{text}, and {error}")
+
+
+def _zero_signs(
+    reference: Run, arguments: Mapping[str, Any], values: dict[str, Tensor], criteria: Criteria
+) -> list[Difference]:
+    """The sign goes to the verdict as a value, since rounding can decide it: round(±1e-9).
+
+    A gradient's does not count: every masked derivative is a zero of either sign.
+    """
+    expected = reference.outcome.values
+    flipped = {
+        label: value
+        for label, value in values.items()
+        if not label.startswith(GRADIENT) and _flipped_zeros(value, expected[label]) is not None
+    }
+    if not flipped:
+        return []
+    trace = reference.trace.only(flipped)
+    masks = [_flipped_zeros(value, expected[label]) for label, value in flipped.items()]
+    signs = [_sign(expected[label]) for label in flipped]
+    signs = [s if m is None else torch.where(m, -s, s) for s, m in zip(signs, masks, strict=True)]
+    found = []
+    for mismatch in _judge(trace, arguments, signs, criteria, _sign).mismatches:
+        label, mask = list(flipped)[mismatch.output], masks[mismatch.output]
+        if mask is not None:
+            got, wanted = flipped[label], expected[label]
+            mismatch = wrong_values(0, got, wanted, WrongElements(mask))
+            found.append(Difference(label, DifferenceKind.ZERO_SIGN, mismatch))
+    return found
+
+
+def _flipped_zeros(actual: Tensor, expected: Tensor) -> Tensor | None:
+    if not (actual.is_floating_point() and actual.element_size() > 1):
+        return None
+    got, wanted = plain(actual), plain(expected)
+    mask = got.signbit() != wanted.signbit()
+    if not mask.any():
+        return None
+    mask &= (got == 0) & (wanted == 0)
+    return mask if mask.any() else None
+
+
+def _sign(value: Tensor) -> Tensor:
+    return torch.ones_like(plain(value)).copysign(plain(value))
+
+
+def _judge(
+    trace: Trace,
+    arguments: Mapping[str, Any],
+    actual: Sequence[Tensor],
+    criteria: Criteria,
+    then: Callable[[Tensor], Tensor],
+) -> Verdict:
+    function, inputs = trace.as_function(arguments)
+
+    def reference(*inputs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(map(then, function(*inputs)))
+
+    judge = Judge(reference, criteria.tolerances, criteria.comparator, max_bytes=criteria.max_bytes)
+    return judge(inputs, actual)

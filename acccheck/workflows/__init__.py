@@ -1,0 +1,1 @@
+"""The jobs that a user starts by name. No workflow imports another."""

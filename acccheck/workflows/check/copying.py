@@ -1,0 +1,67 @@
+"""A copy of a model and its arguments, for one run to change as it likes."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...base.copies import copy_values
+from ...base.errors import InputError
+from ...graphs.call import GraphCall, unobserved
+from .contents import contents
+
+
+def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The copy, and by path the leaves that its gradients reach.
+
+    Unlike `deepcopy` alone, it takes tensors that have a history, and shares what has no copy.
+    """
+    objects = {id(value): (path, value) for path, value in reversed(list(contents(roots)))}
+    tensors = {p: v for p, v in reversed(objects.values()) if type(v) in (Tensor, Parameter)}
+    leaves, copies = _copied_tensors(tensors)
+    memo = {id(tensors[path]): tensor for path, tensor in copies.items()}
+    try:
+        return copy.deepcopy(dict(roots), dict(memo)), leaves
+    except Exception:
+        memo |= {key: value for key, (_, value) in objects.items() if _has_no_copy(value)}
+    try:
+        return copy.deepcopy(dict(roots), memo), leaves
+    except Exception as error:
+        raise InputError(
+            f"check runs on copies of the model and its arguments, and copying them raised "
+            f"{type(error).__name__}: {error}. Pass a function that calls the model"
+        ) from None
+
+
+def _copied_tensors(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    tracked = frozenset(path for path, tensor in tensors.items() if tensor.requires_grad)
+    interior = frozenset(path for path in tracked if not tensors[path].is_leaf)
+    with unobserved():
+        values = dict(zip(tensors, copy_values(list(tensors.values()), margin=None), strict=True))
+        leaves, copies = GraphCall(
+            tensors, leaves=tracked - interior, interior=interior
+        ).with_history(values)
+        for path, tensor in tensors.items():
+            if isinstance(tensor, Parameter):
+                copies[path] = Parameter(values[path], tensor.requires_grad)
+                leaves |= {path: copies[path]} if path in leaves else {}
+            if path not in interior and tensor.grad is not None:
+                copies[path].grad = tensor.grad.clone()
+            vars(copies[path]).update(vars(tensor))  # such as the marks of `mark_dynamic`
+    return leaves, copies
+
+
+def _has_no_copy(value: Any) -> bool:
+    """A lock, an open file, a process group, a Python module."""
+    if isinstance(value, (Tensor, torch.nn.Module)) or hasattr(type(value), "__deepcopy__"):
+        return False
+    try:
+        value.__reduce_ex__(4)
+    except Exception:
+        return True
+    return False

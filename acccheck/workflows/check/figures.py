@@ -1,0 +1,28 @@
+"""The figures of a row of the table."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from torch import Tensor
+
+from ...report.records import NodeRecord
+from ...verdict.metrics import greatest_error, psnr_db
+
+
+def measured(
+    row: NodeRecord, actual: Tensor, eager: Tensor, wider: Tensor | None = None
+) -> NodeRecord:
+    """With no figures if the tensors have different forms."""
+    row = dataclasses.replace(
+        row, shape=list(actual.shape), dtype=str(actual.dtype).removeprefix("torch.")
+    )
+    if actual.shape != eager.shape or actual.is_complex() != eager.is_complex():
+        return row
+    eager = eager.to(actual.device)
+    return dataclasses.replace(
+        row,
+        psnr_db=psnr_db(actual, eager),
+        max_error=greatest_error(actual, eager),
+        wide_psnr_db=None if wider is None else psnr_db(actual, wider.to(actual.device)),
+    )

@@ -1,0 +1,85 @@
+"""Putting back what a run changes outside its copies: random state, and tensors such as globals."""
+
+from __future__ import annotations
+
+import contextlib
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ...base.copies import has_memory, raw_bytes
+from ...graphs.call import unobserved
+from ...trace.graph_recorder import written_by
+from ...trace.graph_trace import leaves
+
+
+@contextlib.contextmanager
+def same_random_numbers() -> Iterator[None]:
+    states = random.getstate(), numpy.random.get_state()
+    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(list(gpus)):
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+
+
+class ExternalTensors(TorchDispatchMode):
+    """Learns from an eager run which tensors the code reaches by itself, and how they were."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._inside: set[int] = set()  # storages
+        self._met: dict[int, tuple[Tensor, Tensor | None, int]] = {}  # with .grad and version
+        self._bytes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def besides(self, tensors: Iterable[Any]) -> ExternalTensors:
+        self._inside = set(map(_storage, filter(has_memory, tensors)))
+        return self
+
+    def restore(self) -> None:
+        with unobserved():
+            for memory, saved in self._bytes.values():
+                memory.copy_(saved)
+            for tensor, gradient, version in self._met.values():
+                if tensor.is_leaf and tensor.grad is not gradient:
+                    tensor.grad = gradient
+                if tensor._version != version:
+                    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = [value for value in leaves((args, kwargs)) if _is_plain(value)]
+        for tensor in given:
+            if _storage(tensor) not in self._inside and not tensor.is_inference():
+                gradient = tensor.grad if tensor.is_leaf else None
+                self._met.setdefault(id(tensor), (tensor, gradient, tensor._version))
+        if isinstance(op, torch._ops.OpOverload):
+            for tensor in filter(_is_plain, written_by(op, args, kwargs)):
+                self._save(tensor)
+        result = op(*args, **kwargs)
+        made = {_storage(value) for value in leaves(result) if _is_plain(value)}
+        self._inside |= made.difference(map(_storage, given))
+        return result
+
+    def _save(self, tensor: Tensor) -> None:
+        if (key := _storage(tensor)) not in self._inside and key not in self._bytes:
+            with torch.inference_mode(False):
+                memory = raw_bytes(tensor, 0, tensor.untyped_storage().nbytes())
+                self._bytes[key] = memory, memory.clone()
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and has_memory(value)
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)

@@ -1,0 +1,181 @@
+"""The course of a check: eager, then compiled, then what their difference means."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ... import autoload
+from ...api import block_settings
+from ...base.errors import InputError
+from ...base.log import logger, printable
+from ...base.memory_cap import main_device
+from ...base.skips import is_undecided
+from ...base.sources import shorten
+from ...graphs.stage import Stage
+from ...hooks import compile_fx
+from ...inductor import frontend
+from ...report.records import Failure
+from ...report.results import Report
+from ...session import activation
+from ...session.settings import Settings
+from ...session.state import Session
+from ...verdict.decide import Criteria
+from .keywords import Options, split
+from .nodes import REJECTED, Table
+from .outputs import TRACING, EagerComparison, OutputFindings
+from .subject import Seen, UserModel, callable_of
+
+_LISTED = 5  # differences named in the log
+
+
+def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:
+    """Compiles a function, a module or an ExportedProgram, and checks `model(*args, **kwargs)`.
+
+    Every launch is compared with its slice of the graph, every graph with its eager run, and the
+    results and gradients with those of your own code. `report.nodes` has a row for each node.
+    The model, its arguments and the random generators are left as they were. Dynamo is reset.
+
+    These keywords are not passed on to the model; it is an error if the model has one of them:
+
+    - `comparator(actual, expected) -> bool` replaces the automatic verdict;
+    - `compile`: a dict of keywords for `torch.compile`. They can also be given directly, as in
+      `dynamic=True`, if the model cannot take them;
+    - `settings`: a dict of the keywords of `checking`;
+    - `backward=False` leaves out gradients;
+    - `earlier`: a tuple of arguments for each call to make first, to the same compiled model.
+    """
+    options, kwargs = split(callable_of(model), kwargs)
+    wanted = _settings(options)
+    subject = UserModel(model, args, kwargs, options)
+    autoload.install_now()
+    compile_fx.ready()
+    eager = subject.eager()
+    torch.compiler.reset()
+    # Raising waits until the report is whole.
+    on_fail = "log" if wanted.on_fail == "raise" else wanted.on_fail
+    with activation.block(dataclasses.replace(wanted, on_fail=on_fail), quiet=True) as session:
+        actual = _run_compiled(session, subject, _name(model))
+        _compare_with_eager(session, subject, eager, actual, model)
+        ran = any(r.launches for r in (*session.report.kernels, *session.report.graphs))
+    if not (ran or session.report.failures):
+        notes = [note for graph in session.report.graphs for note in graph.notes]
+        raise InputError(
+            "NOTHING WAS CHECKED: Inductor compiled no part of the model. It has no tensor op, "
+            "Dynamo is disabled or skips it, or the backend is another"
+            + "".join(f"; {printable(note)}" for note in notes)
+        )
+    if wanted.on_fail == "raise":
+        session.report.raise_on_failure()
+    return session.report
+
+
+def _settings(options: Options) -> Settings:
+    """The table needs every launch and every graph, whatever the environment says."""
+    fixed = {"mode": "check", "stages": True}
+    for name in fixed.keys() & options.settings.keys() | {"budget"} & options.settings.keys():
+        raise InputError(f"check sets {name} itself; acccheck.checking takes it")
+    given = {"library": True, "comparator": options.comparator, **options.settings, **fixed}
+    return dataclasses.replace(block_settings(**given), budget=None)
+
+
+def _run_compiled(session: Session, subject: UserModel, name: str) -> Seen:
+    with tempfile.TemporaryDirectory(prefix="acccheck_") as folder:
+        table = Table(session, Path(folder))
+        try:
+            with frontend.watching_fallbacks() as reasons:
+                actual = subject.compiled(ready=lambda: setattr(session, "observer", table))
+        finally:
+            session.observer = None
+        session.report.nodes += table.rows()
+    for reason in reasons:
+        session.note(name, f"has code that ran eagerly, not compiled: {reason}")
+    if subject.no_gradients:
+        session.note(name, f"has no gradients to compare; in eager: {subject.no_gradients}")
+    return actual
+
+
+def _compare_with_eager(
+    session: Session, subject: UserModel, eager: Seen, actual: Seen, model: Any
+) -> None:
+    settings, report = session.settings, session.report
+    cap = settings.memory_cap(main_device(eager.outcome.values.values()))
+    criteria = Criteria(settings.tolerance, settings.comparator, cap)
+    inquest = EagerComparison(subject, eager, actual, criteria)
+    found = inquest.findings(report)
+    rejected = next((row for row in report.nodes if row.reason == REJECTED), None)
+    report.nodes += inquest.rows(found)
+    name = _name(model)
+    for reason in dict.fromkeys(found.skipped.values()):
+        if is_undecided(reason):
+            session.skip(session.graph(name), f"graph={name}", reason)
+        else:
+            session.note(name, f"has results that were not compared with your code: {reason}")
+            session.graph(name).cover(f"some results were not compared with your code: {reason}")
+    if found.stage:
+        _fail(session, _failure(found, inquest, model))
+    elif rejected and not report.failures:
+        lines = (
+            f"CHECK ACCURACY FAILED! Graph: {rejected.graph}, Node: {rejected.name}: {REJECTED}, "
+            f"with the errors of the nodes before it. PSNR: {rejected.psnr_db:.1f} dB"
+        )
+        place: dict[str, Any] = {"graph": rejected.graph, "source": rejected.source}
+        _fail(session, Failure("graph", Stage.CODE.value, 1, printable(lines), **place))
+
+
+def _fail(session: Session, failure: Failure) -> None:
+    for line in failure.message.splitlines():
+        logger.error(line)
+    session.graph(failure.graph).failed += 1
+    session.fail(failure)
+
+
+def _failure(found: OutputFindings, inquest: EagerComparison, model: Any) -> Failure:
+    mismatches = {label: m for label in found.wrong if (m := inquest.mismatch(found, label))}
+    differences = [f"{label} {how}" for label, how in found.wrong.items()]
+    first = "".join(f", {m.describe()}" for m in list(mismatches.values())[:1])
+    lines = [f"CHECK ACCURACY FAILED! Graph: {_name(model)}, Stage: {found.stage}{first}"]
+    lines += _explanation(found, differences)
+    return Failure(
+        level="graph",
+        name=str(found.stage),
+        invocation=1,
+        message="\n".join(map(printable, lines)),
+        graph=_name(model),
+        source=_source(model),
+        culprit="Dynamo tracing" if found.stage == TRACING else None,
+        mismatches=[dataclasses.asdict(m) | {"label": label} for label, m in mismatches.items()],
+        details={"differences": differences},
+    )
+
+
+def _explanation(found: OutputFindings, differences: list[str]) -> Iterator[str]:
+    yield from (f"  {difference}" for difference in differences[:_LISTED])
+    if len(differences) > _LISTED:
+        yield f"  and {len(differences) - _LISTED} more"
+    if found.stage == TRACING:
+        yield "  Dynamo's graphs differ from your code before any backend sees them"
+        yield '  To see it without acccheck: torch.compile(model, backend="eager")'
+    else:
+        yield "  Dynamo's graphs are right, and no check of a graph or kernel shows the cause"
+
+
+def _function(model: Any) -> Any:
+    model = getattr(model, "_orig_mod", model)
+    return inspect.unwrap(getattr(model, "forward", getattr(model, "func", model)))
+
+
+def _name(model: Any) -> str:
+    model = getattr(model, "_orig_mod", model)
+    return str(getattr(model, "__name__", type(model).__name__))
+
+
+def _source(model: Any) -> str | None:
+    code = getattr(_function(model), "__code__", None)
+    return code and shorten(f"{code.co_filename}:{code.co_firstlineno}")

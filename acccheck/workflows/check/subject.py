@@ -1,0 +1,195 @@
+"""The user's model with its arguments, which can be run any number of times from the same state."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from ...base.errors import InputError
+from ...graphs.call import copy_of
+from ...inductor import frontend
+from ...trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
+from ...trace.graph_recorder import Run, record
+from .contents import contents, fact
+from .copying import copied
+from .gradients import gradients
+from .keywords import Options, signature
+from .restoring import ExternalTensors, same_random_numbers
+
+_MODEL = "model"
+
+
+@dataclass(frozen=True)
+class Seen:
+    """What the caller sees of one run: the results, the arguments after it, and the gradients."""
+
+    outcome: GraphOutputs
+    facts: dict[str, Any] = field(default_factory=dict)  # the values that are no tensors
+
+
+class UserModel:
+    def __init__(
+        self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
+    ) -> None:
+        self._model, self._options = model, options
+        self._names, self._keywords = _names(callable_of(model), len(args)), list(kwargs)
+        self._arguments = dict(zip(self._names, args, strict=True)) | dict(kwargs)
+        self._outsiders = ExternalTensors()
+        self._other_leaves: dict[int, Tensor] = {}
+        self._backward = options.backward and torch.is_grad_enabled()
+        self.no_gradients = ""  # why, if eager's backward pass raised
+        if options.compile and frontend.is_compiled(model):
+            raise InputError(
+                "the model is compiled already, so torch.compile's options would not apply. "
+                "Leave them out, or pass the model that you gave to torch.compile"
+            )
+
+    def eager(self) -> Seen:
+        """The first run: it tells what the others must put back."""
+        with self._trial() as trial, frontend.uncompiled():
+            with self._outsiders.besides(value for _, value in contents(trial.roots)):
+                values = trial.forward(trial.model)
+                try:
+                    values |= self._gradients(trial, values)
+                except (RuntimeError, NotImplementedError) as error:
+                    self._backward, self.no_gradients = False, str(error).partition("\n")[0]
+            return trial.seen(values)
+
+    def compiled(self, ready: Callable[[], object] = lambda: None) -> Seen:
+        """`ready` is called after the earlier calls."""
+        with self._trial() as trial:
+            values = trial.forward(self._compile(trial.model), ready)
+            return trial.seen(values | self._gradients(trial, values))
+
+    def traced(self) -> Seen:
+        """With Dynamo's graphs run as they are."""
+        with frontend.graphs_only():
+            return self.compiled()
+
+    def recorded(self, max_bytes: int) -> Run:
+        """Eagerly, with its ops written down for the verdict. Raises Skip."""
+        with self._trial() as trial, frontend.uncompiled():
+
+            def observe(_: object) -> dict[str, Any]:
+                values = trial.forward(trial.model)
+                values |= self._gradients(trial, values)
+                return {k: v for k, v in values.items() if isinstance(v, Tensor)}
+
+            run = record(observe, {}, max_bytes=max_bytes)
+            return Run(
+                run.trace,
+                trial.seen(run.outcome.values).outcome,
+                run.random,
+                run.elements,
+                run.error,
+            )
+
+    def _compile(self, model: Any) -> Any:
+        return (
+            model if frontend.is_compiled(model) else torch.compile(model, **self._options.compile)
+        )
+
+    def _gradients(self, trial: _ModelCopy, values: Mapping[str, Any]) -> dict[str, Tensor]:
+        if not self._backward:
+            return {}
+        outputs = [v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)]
+        return gradients(outputs, trial.leaves, self._other_leaves, trial.first)
+
+    @contextlib.contextmanager
+    def _trial(self) -> Iterator[_ModelCopy]:
+        first = torch.autograd._get_sequence_nr()
+        # An exported program is not copied: each of its modules is new, on the program's tensors.
+        exported = isinstance(self._model, torch.export.ExportedProgram)
+        name = _MODEL + "_" * (_MODEL in self._arguments)
+        roots, leaves = copied(self._arguments | ({} if exported else {name: self._model}))
+        model = callable_of(self._model) if exported else roots[name]
+        if exported:
+            leaves |= {f"{name}.{k}": v for k, v in model.named_parameters() if v.requires_grad}
+        earlier = [copied({"": call})[0][""] for call in self._options.earlier]
+        args, kwargs = [roots[k] for k in self._names], {k: roots[k] for k in self._keywords}
+        state = {name: model} if exported else {}
+        try:
+            with same_random_numbers():
+                yield _ModelCopy(model, args, kwargs, earlier, roots, state, leaves, first)
+        finally:
+            self._outsiders.restore()
+
+
+@dataclass(frozen=True)
+class _ModelCopy:
+    model: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    earlier: list[tuple[Any, ...]]
+    roots: dict[str, Any]  # the copies
+    borrowed: dict[str, Any]  # what the run may change, though it is no copy
+    leaves: dict[str, Tensor]
+    first: int
+
+    def forward(self, model: Any, ready: Callable[[], object] = lambda: None) -> dict[str, Any]:
+        for args in self.earlier:
+            model(*args, **self.kwargs)
+        ready()
+        result = model(*self.args, **self.kwargs)
+        results = result if isinstance(result, (tuple, list)) else [result]
+        outputs = {f"{OUTPUT}{index}": value for index, value in enumerate(results)}
+        inputs = {INPUT + name: value for name, value in (self.roots | self.borrowed).items()}
+        found: dict[str, Any] = {f"{OUTPUT}count": len(results)}
+        met: set[int] = set()  # an optimizer leads to the model's parameters a second time
+        for label, value in contents(outputs | inputs):
+            if label.startswith(INPUT) and isinstance(value, Tensor):
+                if id(value) in met:
+                    continue
+                met.add(id(value))
+            found[label] = value
+        return found
+
+    def seen(self, values: Mapping[str, Any]) -> Seen:
+        """Tensors that are not the run's own are copied, since they are about to be put back."""
+        arrays = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, numpy.ndarray)}
+        tensors = {k: v for k, v in (dict(values) | arrays).items() if _is_real(v)}
+        outcome = GraphOutputs.of(tensors)
+        kept = {
+            k: v if k.startswith(INPUT) and not self.borrowed else copy_of(v)
+            for k, v in outcome.values.items()
+        }
+        facts = {k: _tensor_fact(v) if k in tensors else fact(v) for k, v in values.items()}
+        return Seen(GraphOutputs(kept, outcome.aliases), facts)
+
+
+def callable_of(model: Any) -> Any:
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
+    if not callable(model):
+        raise InputError(
+            f"check takes a function, a module or an ExportedProgram, not a {type(model).__name__}"
+        )
+    return model
+
+
+def _names(function: Any, count: int) -> list[str]:
+    """For the positional arguments: the parameters' own, as far as they have any."""
+    found = signature(function)
+    parameters = found.parameters.values() if found else ()
+    names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+    if any(p.kind == p.POSITIONAL_ONLY for p in parameters):
+        names = []
+    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
+
+
+def _tensor_fact(value: Any) -> str:
+    return "a tensor that requires grad" if getattr(value, "requires_grad", False) else "a tensor"
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not (value.is_meta or value.is_nested)
+
+
+def _as_tensor(array: Any) -> Tensor | None:
+    return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else None

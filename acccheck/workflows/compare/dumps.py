@@ -1,0 +1,139 @@
+"""From the folder that the user names to the graphs in it, each with one stage's values."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import sys
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import InputError
+from ...base.integrity import require_whole
+from ...dumps import kernel_dump as kernel_dumps
+from ...graphs.stage import Stage
+from ...intermediates import catalogue, provenance
+from ...intermediates.catalogue import Catalogue, Node, StageValues, ValueEntry
+from ...intermediates.recording import stage_values
+from ...intermediates.store import Store
+from ...replay import graph_dump as failure_dumps
+from ...replay.graph_dump import GraphDump
+from ...session.settings import Globs
+from ...trace.graph_recorder import record
+from ...trace.graph_trace import Trace
+
+# The dump of a wrong graph also has the graphs on either side of the guilty rewrite.
+STAGES = (*(stage.value for stage in Stage), "before", "after")
+_RANK = re.compile(r"_rank(\d+)")
+
+
+@dataclass(frozen=True)
+class Side:
+    """One graph of one dump, at one stage."""
+
+    graph: str
+    nodes: tuple[Node, ...]
+    stage: StageValues
+    store: Store
+    environment: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ComparedDump:
+    folder: Path  # a run's, or one graph's
+    graphs: tuple[Path, ...]
+    others: int = 0  # runs beside it that were passed over
+
+    @classmethod
+    def find(cls, path: Path) -> ComparedDump:
+        """Of several runs, the newest; of several ranks, the lowest."""
+        if not path.exists():
+            raise InputError(f"{path} does not exist")
+        path = path if path.is_dir() else path.parent
+        runs = defaultdict(list)
+        for name in (catalogue.FILE, failure_dumps.FILE):
+            for index in sorted(path.rglob(name)):
+                runs[index.parent if index.parent == path else index.parent.parent].append(index)
+        if not runs:
+            raise InputError(_why_none(path))
+        run = max(runs, key=lambda r: (-_rank(r), max(i.stat().st_mtime_ns for i in runs[r])))
+        return cls(run, tuple(index.parent for index in runs[run]), len(runs) - 1)
+
+    def sides(self, stage: str, wanted: Globs, scratch: Path) -> list[Side]:
+        """In the order in which the graphs first ran."""
+        found, names = [], []
+        for folder in self.graphs:
+            if (folder / catalogue.FILE).is_file():
+                listed = Catalogue.load(folder)
+                names.append(name := listed.graph)
+                side = Side(
+                    name, listed.nodes, listed.stage(stage), Store(folder), listed.environment
+                )
+                found.append((listed.number, side))
+            else:
+                require_whole(folder)
+                dump = GraphDump.load(folder)
+                names.append(name := dump.snapshot.name)
+                if is_wanted(name, wanted):
+                    found.append((len(found), _replayed(dump, stage, Store(scratch))))
+        sides = [side for _, side in sorted(found, key=lambda pair: pair[0])]
+        if not (sides := [side for side in sides if is_wanted(side.graph, wanted)]):
+            raise InputError(f"--graph matches no graph of {self.folder}: {', '.join(names)}")
+        return sides
+
+
+def stage_named(text: str) -> str:
+    """A stage's name, or a part that is in only one, such as `aot` or `code`."""
+    text = text.strip().lower().replace("-", "_")
+    found = [name for name in STAGES if text in name]
+    if len(found) != 1:
+        raise InputError(f"{text!r} is not one stage; the stages are {', '.join(STAGES)}")
+    return found[0]
+
+
+def is_wanted(graph: str, globs: Globs) -> bool:
+    return globs.matches(graph, graph.partition("#")[0])
+
+
+def _rank(run: Path) -> int:
+    return int(match[1]) if (match := _RANK.search(run.name)) else 0
+
+
+def _why_none(path: Path) -> str:
+    advice = "Run the program with ACCCHECK=dump, and leave ACCCHECK_STAGES on"
+    if (path / kernel_dumps.DESCRIPTION).is_file():
+        return f"{path} holds one kernel, and compare works on graphs. Name the folder above it"
+    return f"there are no values of a graph in or below {path}. {advice}"
+
+
+def _replayed(dump: GraphDump, stage: str, store: Store) -> Side:
+    """A failure's dump holds graphs and inputs, so its values are computed here, on the CPU."""
+    arguments, missing = dump.snapshot.arguments, ""
+    values = [
+        v for way in (False, True) for v in provenance.inputs_of(arguments, store, backward=way)
+    ]
+    if stage == Stage.CODE.value:
+        values += provenance.outputs_of(dump.actual.values, (), store)
+        missing = "the dump of a failure has only the wrong outputs of generated code"
+    elif stage not in dump.traces:
+        values, missing = [], f"the dump of this failure has only {', '.join(dump.traces)}"
+    else:
+        try:
+            values += _values_of(dump.traces[stage], arguments, store)
+        except RuntimeError as error:
+            values, missing = [], f"run eagerly, this graph raises {error}"
+    origins = {step.origin.node: step.origin for step in dump.traces["eager"].steps}
+    nodes = tuple(Node(name, name, origin.source or "") for name, origin in origins.items() if name)
+    return Side(dump.snapshot.name, nodes, StageValues(stage, tuple(values), missing), store, {})
+
+
+def _values_of(trace: Trace, arguments: dict[str, Any], store: Store) -> Iterator[ValueEntry]:
+    run = record(trace.run, arguments, max_bytes=sys.maxsize)
+    if run.error:
+        raise RuntimeError(run.error)
+    for backward in (False, True):
+        if labels := provenance.seen_labels(trace, backward=backward):
+            yield from stage_values(dataclasses.replace(run, trace=trace), arguments, labels, store)

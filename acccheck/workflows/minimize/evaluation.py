@@ -1,0 +1,152 @@
+"""Runs a subject eagerly, op by op, to learn what its text does not tell."""
+
+from __future__ import annotations
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...base.copies import copy_values, has_memory, storage_key
+from ...base.isolation import isolated
+from ...inductor.frontend import register_prims
+from ...plan import Op
+from ...plan.slicing import statement
+from ...plan.subject import GraphSpec, Subject
+from ...plan.window import CroppedSlice
+from ...trace.record import record
+
+Found = TypeVar("Found")
+
+
+class Invalid(Exception):
+    """Eager cannot run it, so it is no candidate."""
+
+
+@dataclass
+class Facts:
+    tensors: set[str] = field(default_factory=set)  # inputs and ops that are one tensor
+    numbers: set[str] = field(default_factory=set)
+    with_grad: set[str] = field(default_factory=set)
+    effects: set[str] = field(default_factory=set)  # ops that write, or that change a mode
+    random: set[str] = field(default_factory=set)
+    written: set[str] = field(default_factory=set)  # inputs
+    taken: dict[str, Any] = field(default_factory=dict)
+
+
+def namespace(device: str) -> dict[str, Any]:
+    """What the text of ops may name."""
+    return {
+        "torch": torch,
+        "aten": torch.ops.aten,
+        "prims": torch.ops.prims,
+        "math": math,
+        "operator": operator,
+        "inf": math.inf,
+        "nan": math.nan,
+        "DEVICE": device,
+    }
+
+
+def evaluate(subject: Subject, kept: Collection[str] = ()) -> Facts:
+    """`taken` gets what the ops in `kept` need from the rest, as it is at its first use."""
+    try:
+        # On a thread of its own, since an op may switch grad mode or autocast.
+        return isolated(lambda: _evaluate(subject, kept))
+    except Exception as error:
+        raise Invalid(f"{type(error).__name__}: {error}") from None
+
+
+def _evaluate(subject: Subject, kept: Collection[str]) -> Facts:
+    recipe, facts = subject.recipe, Facts(with_grad=set(subject.recipe.requires_grad))
+    scope = _scope(recipe)
+    copies = copy_values(list(subject.values.values()), margin=None)
+    scope.update(zip(subject.values, copies, strict=True))
+    # The inputs that no dropped op has changed: these keep their memory, and so their overlaps.
+    original = dict(subject.values)
+    for name in subject.values:
+        _classify(facts, name, scope[name])
+    last_use = {name: op.name for op in recipe.ops for name in (op.name, *op.uses)}
+    with _autocast(recipe):
+        for op in recipe.ops:
+            for name in op.uses if op.name in kept else ():
+                if name not in kept and name not in facts.taken:
+                    now = original[name] if name in original else copy_values([scope[name]])[0]
+                    facts.taken[name] = now
+            written = _step(facts, op, scope, subject)
+            facts.written |= written
+            for name in written if op.name not in kept else ():
+                original.pop(name, None)
+            for name in facts.tensors.intersection((op.name, *op.uses)).difference(subject.values):
+                if last_use[name] == op.name:
+                    del scope[name]
+    return facts
+
+
+def inspected(subject: Subject, action: Callable[[CroppedSlice], Found]) -> Found:
+    """Gives `action` all of the subject as a window, under the modes in which its ops run."""
+
+    def run() -> Found:
+        with _autocast(subject.recipe):
+            return action(CroppedSlice(subject.recipe.ops, subject.values, _scope(subject.recipe)))
+
+    return isolated(run)
+
+
+def _autocast(recipe: GraphSpec) -> torch.autocast:
+    dtype = getattr(torch, recipe.autocast.removeprefix("torch."), None)
+    return torch.autocast(recipe.device, dtype, enabled=bool(dtype))
+
+
+def _scope(recipe: GraphSpec) -> dict[str, Any]:
+    if any(needs_inductor(op.call) for op in recipe.ops):
+        register_prims()
+    scope = namespace(recipe.device)
+    exec("\n".join(recipe.subgraphs), scope)
+    return scope
+
+
+def needs_inductor(text: str) -> bool:
+    """Whether it names one of the prims that Inductor defines."""
+    return any(f"prims.{start}" in text for start in ("inductor_", "_", "fma", "prepare_"))
+
+
+def _step(facts: Facts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:
+    """Gives the inputs that the op wrote to."""
+    device = subject.recipe.device
+    used = [leaf for leaf in tree_leaves([scope[name] for name in op.uses]) if has_memory(leaf)]
+    versions, state = [tensor._version for tensor in used], torch.get_rng_state()
+    code = compile(ast.Module([statement(op)], []), "<op>", "exec")
+    quiet = _guarded(lambda: exec(code, scope), device)
+    if not (quiet and torch.equal(state, torch.get_rng_state())):
+        facts.random.add(op.name)
+    changed = {storage_key(t) for t, v in zip(used, versions, strict=True) if t._version != v}
+    result = scope.setdefault(op.name, None)
+    _classify(facts, op.name, result)
+    if changed or result is None or isinstance(result, torch.autocast):
+        facts.effects.add(op.name)
+    differentiable = not isinstance(result, Tensor) or result.is_floating_point()
+    if differentiable and facts.with_grad.intersection(op.uses) and op.target != "detach":
+        facts.with_grad.add(op.name)
+    return {n for n in subject.values if has_memory(scope[n]) and storage_key(scope[n]) in changed}
+
+
+def _guarded(action: Callable[[], Any], device: str) -> bool:
+    """On a GPU a bad index would end the process, so it raises here. False if it drew numbers."""
+    if device == "cpu":
+        action()
+        return True
+    return not record(lambda: action() or (), [])[1].random
+
+
+def _classify(facts: Facts, name: str, value: Any) -> None:
+    if isinstance(value, Tensor):
+        facts.tensors.add(name)
+    elif isinstance(value, (int, float)):
+        facts.numbers.add(name)

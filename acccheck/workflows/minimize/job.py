@@ -1,0 +1,141 @@
+"""One run of `acccheck minimize`: find a start, shrink it, confirm it, write it down."""
+
+from __future__ import annotations
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ...base.files import atomic, write_text
+from . import issue
+from .evaluation import Invalid
+from .script import INPUTS, Runner
+from .search import LARGE_SECONDS, Failing, Search
+from .starts import Case
+from .trials import Trials, assertion_of
+
+REPRO, ISSUE = "repro.py", "issue.md"
+# For a failure that was recorded in the interpreter.
+_RUNNER_NOTES = {
+    Runner.NATIVE: "It was found with Inductor's Triton code. The script shows the same with C++.",
+    Runner.STOCK: "It was found with Inductor's Triton code. The script runs that on a CPU, in "
+    "Triton's interpreter; for a GPU, drop those lines and `cpu_backend`, and move the inputs.",
+    Runner.CORRECTED: "It was found with Inductor's Triton code, on a CPU, in Triton's "
+    "interpreter as corrected by acccheck. The script's first lines say how to run it.",
+}
+
+
+@dataclass(frozen=True)
+class Repro:
+    text: str
+    message: str  # of the assertion, in a fresh process
+    notes: tuple[str, ...]
+
+
+def minimize(
+    case: Case, trials: Trials, seconds: float, say: Callable[[str], None]
+) -> Repro | None:
+    """Writes beside the snapshot. None if no function that was tried fails in a fresh process."""
+    folder = case.snapshot.parent
+    search = Search(trials, case.aspects, case.anchor, time.monotonic() + seconds)
+    # Should the smallest one fail by luck alone, as a stray read may, an earlier one will do.
+    steps = list(_shrunk(case, search, trials, say))
+    for failing in _last_and_first(steps):
+        if repro := _confirmed(failing, say):
+            _save_inputs(failing, folder)
+            write_text(folder / REPRO, repro.text)
+            summary = failing.wrong.summary
+            page = issue.with_repro(case, summary, repro.text, repro.message, repro.notes)
+            write_text(folder / ISSUE, page)
+            return repro
+    return None
+
+
+def _last_and_first(steps: list[Failing]) -> list[Failing]:
+    return steps[-1:] if not steps or steps[0] is steps[-1] else [steps[-1], steps[0]]
+
+
+def _shrunk(
+    case: Case, search: Search, trials: Trials, say: Callable[[str], None]
+) -> Iterator[Failing]:
+    for start in case.starts:
+        try:
+            if (subject := start()) is None or not subject.recipe.ops:
+                continue
+            numbers = sum(v.numel() for v in subject.values.values() if torch.is_tensor(v))
+            say(f"trying {len(subject.recipe.ops)} ops on {numbers:,} numbers")
+            if search.start(subject):
+                break
+            outcome = f"cannot be run ({trials.last_error})" if trials.last_error else "are right"
+            say(f"compiled by themselves, {len(subject.recipe.ops)} ops {outcome}")
+        except Invalid as error:
+            say(f"a part of the graph does not run by itself ({error})")
+    else:
+        return
+    say(f"reproduced: {_size(search.best)}")
+    yield search.best
+    if search.is_large:
+        say(f"each try takes long at this size, so shrinking stops after {LARGE_SECONDS} s at most")
+    for name, step in (
+        ("ops", search.shrink_ops),
+        ("settings", search.shrink_settings),
+        ("shapes", search.shrink_shapes),
+        ("values", search.shrink_values),
+    ):
+        step()
+        say(f"shrank the {name}: {_size(search.best)}, after {trials.count} tries")
+    yield search.best
+
+
+def _size(failing: Failing) -> str:
+    candidate = failing.candidate
+    numbers = sum(block.data.numel() for block in candidate.blocks)
+    return f"{len(candidate.subject.recipe.ops)} ops on {numbers:,} numbers"
+
+
+def _confirmed(failing: Failing, say: Callable[[str], None]) -> Repro | None:
+    candidate, wrong = failing.candidate, failing.wrong
+    interpreted = candidate.subject.recipe.interpreted
+    say(f"confirming {_size(failing)} in a fresh process")
+    for runner in (
+        (Runner.STOCK, Runner.NATIVE, Runner.CORRECTED) if interpreted else [Runner.NATIVE]
+    ):
+        text = candidate.script.repro(failing.seen, wrong.rtol, wrong.atol, candidate.seed, runner)
+        with tempfile.TemporaryDirectory(prefix="acccheck_repro_") as name:
+            _save_inputs(failing, Path(name))
+            write_text(Path(name, REPRO), text)
+            message = assertion_of(Path(name, REPRO), interpreted=runner is Runner.CORRECTED)
+        # Triton's own interpreter and the C++ backend have faults of their own, so a bug that was
+        # found elsewhere must show in the very same way.
+        same_backend = not interpreted or runner is Runner.CORRECTED
+        if message and (same_backend or _agree(message, wrong.message)):
+            return Repro(text, message, tuple(_notes(failing, runner)))
+    say(f"a fresh process does not show the bug in {_size(failing)}")
+    return None
+
+
+def _agree(message: str, known: str) -> bool:
+    """The first lines say what differs, and in how many elements."""
+    return not known or message.splitlines()[:3] == known.strip().splitlines()[:3]
+
+
+def _notes(failing: Failing, runner: Runner) -> Iterator[str]:
+    blocks = failing.candidate.blocks
+    if failing.candidate.subject.recipe.interpreted:
+        yield _RUNNER_NOTES[runner]
+    if not failing.wrong.clean:
+        yield "Some elements differ by rounding alone, so the script may fail even after a fix."
+    if not all(block.text for block in blocks):
+        yield f"Random inputs do not show it: attach `{INPUTS}`, with values from the real run."
+    elif not all(block.seeded for block in blocks):
+        yield "Random inputs do not show it, so the script has some numbers from the real run."
+
+
+def _save_inputs(failing: Failing, folder: Path) -> None:
+    if saved := [block.data for block in failing.candidate.blocks if not block.text]:
+        with atomic(folder / INPUTS) as file:
+            torch.save(saved, file)

@@ -1,0 +1,231 @@
+"""A subject as Python: the text that a trial runs, and `repro.py`, which share `fn` and `run`."""
+
+from __future__ import annotations
+
+import ast
+import enum
+import itertools
+import re
+import string
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ...plan.slicing import statement
+from ...plan.subject import NO_BACKWARD, ONES, Subject
+from .evaluation import Facts, needs_inductor
+from .memory import InputBlock
+from .tidying import inlined, renamed
+
+INPUTS = "repro_inputs.pth"
+MAX_LINES = 30
+
+_HEADER = "# torch.compile disagrees with eager: exits 1 on the bug, and 0 once it is fixed."
+_DEFINITIONS = {
+    "math": "import math",
+    "operator": "import operator",
+    "inf": "from math import inf",
+    "nan": "from math import nan",
+    "torch": "import torch",
+    "aten": "aten = torch.ops.aten",
+    "prims": "prims = torch.ops.prims",
+}
+
+
+class Aspect(str, enum.Enum):
+    """What is wrong. Shrinking keeps to one."""
+
+    VALUES = "values"
+    ALIASING = "aliasing"
+    ZERO_SIGN = "sign of zero"
+
+
+class Runner(enum.Enum):
+    """How the script gets Triton kernels for CPU tensors, if it needs them."""
+
+    NATIVE = ()
+    STOCK = (
+        "import os",
+        'os.environ["TRITON_INTERPRET"] = "1"  # these 4 lines and cpu_backend run Triton on a CPU',
+        "import torch._inductor.runtime.triton_helpers, torch.utils._triton",
+        "torch._inductor.runtime.triton_helpers.set_driver_to_cpu = lambda: None",
+        'torch.utils._triton.triton_hash_with_backend = lambda: "interpreter"',
+    )
+    CORRECTED = (
+        "# A Triton kernel is wrong. On a GPU, move the inputs there and drop the next two lines.",
+        "import os",
+        'os.environ["ACCCHECK_INTERPRET"] = "1"  # Triton on a CPU, if acccheck is installed',
+    )
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One thing that the caller sees: an expression over the inputs and `out`."""
+
+    aspect: Aspect
+    expression: str
+    output: str = ""  # the op that makes it, for an output
+
+
+class Script:
+    def __init__(self, subject: Subject, facts: Facts, blocks: Sequence[InputBlock]) -> None:
+        self._recipe, self._values = subject.recipe, subject.values
+        self._facts, self._blocks = facts, blocks
+        taken = {op.name for op in self._recipe.ops} | set(
+            re.findall(r"def (\w+)", self._subgraphs)
+        )
+        free = (name for name in _short_names() if name not in taken)
+        self._sizes = self._find_sizes()
+        self._names = {name: next(free) for name in self._values if name not in self._sizes}
+
+    def observations(self) -> list[Observation]:
+        recipe, single = self._recipe, len(self._recipe.outputs) == 1
+        outputs = {"out" if single else f"out[{i}]": op for i, op in enumerate(recipe.outputs)}
+        inputs = {new: old for old, new in self._names.items() if old in self._facts.tensors}
+        seen = {**outputs, **dict.fromkeys(inputs, "")}
+        if recipe.backward:
+            seen |= {
+                f"{new}.grad": "" for new, old in inputs.items() if old in recipe.requires_grad
+            }
+        pairs = (
+            pair for pair in itertools.combinations([*outputs, *inputs], 2) if pair[0] in outputs
+        )
+        same = "{}.untyped_storage().data_ptr() == {}.untyped_storage().data_ptr()"
+        return [
+            *(Observation(Aspect.VALUES, text, op) for text, op in seen.items()),
+            *(Observation(Aspect.ALIASING, same.format(*p), outputs[p[0]]) for p in pairs),
+            *(Observation(Aspect.ZERO_SIGN, text, op) for text, op in seen.items()),
+        ]
+
+    def for_trial(self) -> str:
+        """Defines `fn`, `compiled` and `run(f, *blocks)`, which gives its variables."""
+        texts = [f"blocks[{index}].clone()" for index in range(len(self._blocks))]
+        run = _function("run", "f, *blocks", [*self._run_body(texts), "return locals()"])
+        return "\n".join([*self._functions(), run, f"compiled = {self._compile(Runner.NATIVE)}"])
+
+    def repro(self, seen: Observation, rtol: float, atol: float, seed: int, runner: Runner) -> str:
+        saved = itertools.count()
+        load = f"torch.load(os.path.join(os.path.dirname(__file__), {INPUTS!r}))[{{}}]"
+        texts = [block.text or load.format(next(saved)) for block in self._blocks]
+        body = [f"torch.manual_seed({seed})"] if any(b.seeded for b in self._blocks) else []
+        result = seen.expression
+        if seen.aspect is Aspect.ZERO_SIGN:
+            result = f"{result}.where({result} == 0, 0).signbit()"
+        body += self._run_body(texts)
+        if result == "out" and body[-1].startswith("out = "):
+            result = body.pop().removeprefix("out = ")
+        limits = f", rtol={rtol:g}, atol={atol:g}, equal_nan=True" if rtol else ""
+        sections = [
+            *self._functions(),
+            _function("run", "f", [*body, f"return {result}"]),
+            f"compiled = {self._compile(runner)}\n"
+            f"torch.testing.assert_close(run(compiled), run(fn){limits})",
+        ]
+        sections.insert(0, "\n".join([_HEADER, *self._imports("\n".join(sections), runner)]))
+        texts = [gap.join(sections) + "\n" for gap in ("\n\n\n", "\n\n", "\n")]
+        return next((text for text in texts if text.count("\n") <= MAX_LINES), texts[-1])
+
+    @property
+    def _subgraphs(self) -> str:
+        return "\n".join(self._recipe.subgraphs)
+
+    def _find_sizes(self) -> dict[str, tuple[str, int]]:
+        """Under dynamic shapes, a number that is some tensor's size is read off that tensor."""
+        tensors = {k: v for k, v in self._values.items() if isinstance(v, Tensor)}
+        places = {n: (k, d) for k, v in reversed(tensors.items()) for d, n in enumerate(v.shape)}
+        sizes = {k: places[v] for k, v in self._values.items() if type(v) is int and v in places}
+        return sizes if self._recipe.dynamic else {}
+
+    def _functions(self) -> list[str]:
+        recipe = self._recipe
+        sizes = [f"{name} = {tensor}.size({dim})" for name, (tensor, dim) in self._sizes.items()]
+        ending = f"return {', '.join(recipe.outputs)}" if recipe.outputs else ""
+        statements = [
+            *ast.parse("\n".join(sizes)).body,
+            *map(statement, recipe.ops),
+            *ast.parse(ending).body,
+        ]
+        body = inlined(renamed(statements, self._names), self._facts.effects)
+        main = _function("fn", ", ".join(self._names.values()), body)
+        return [*map(_tidied, recipe.subgraphs), main]
+
+    def _run_body(self, texts: Sequence[str]) -> Iterator[str]:
+        recipe, names = self._recipe, self._names
+        for index, (block, text) in enumerate(zip(self._blocks, texts, strict=True)):
+            if len(block.views) > 1:
+                yield f"pool{index} = {text}"
+                text = f"pool{index}"
+            for name, view in block.views.items():
+                grad = ".requires_grad_()" if name in recipe.requires_grad else ""
+                yield f"{names[name]} = {view.format(text)}{grad}"
+        if recipe.warm:
+            yield f"{self._call(self._facts.tensors)}  # compiles for inputs that do not overlap"
+        # Autograd lets nothing write to a leaf.
+        yield f"out = {self._call(self._facts.written.intersection(recipe.requires_grad))}"
+        if recipe.backward != NO_BACKWARD:
+            loss = "{0}.sum()" if recipe.backward == ONES else _RAMP
+            total = f"sum({loss.format('o')} for o in out if o.requires_grad)"
+            yield f"{loss.format('out') if len(recipe.outputs) == 1 else total}.backward()"
+
+    def _call(self, copied: set[str]) -> str:
+        arguments = (
+            f"{new}.clone()"
+            if old in copied
+            else new
+            if old in self._facts.tensors
+            else repr(self._values[old])
+            for old, new in self._names.items()
+        )
+        recipe = self._recipe
+        function = (
+            f"torch.autocast({recipe.device!r}, {recipe.autocast})(f)" if recipe.autocast else "f"
+        )
+        function = f"torch.no_grad()({function})" if recipe.no_grad else function
+        return f"{function}({', '.join(arguments)})"
+
+    def _compile(self, runner: Runner) -> str:
+        options = dict(self._recipe.options)
+        if runner is Runner.STOCK:
+            options["cpu_backend"] = "triton"
+        dynamic = ", dynamic=True" if self._recipe.dynamic else ""
+        return f"torch.compile(fn{dynamic}{f', options={options!r}' if options else ''})"
+
+    def _imports(self, text: str, runner: Runner) -> Iterator[str]:
+        used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
+        yield from runner.value
+        used -= {Runner.STOCK: {"os", "torch"}, Runner.CORRECTED: {"os"}}.get(runner, set())
+        if "os" in used:
+            yield "import os"
+        yield from (line for name, line in _DEFINITIONS.items() if name in used)
+        if needs_inductor(text):
+            yield "import torch._inductor.inductor_prims"
+        if "DEVICE" in used:
+            yield f"DEVICE = {self._recipe.device!r}"
+
+
+_RAMP = "({0}.flatten() * torch.linspace(1, 2, {0}.numel(), device={0}.device)).sum()"
+
+
+def _short_names() -> Iterator[str]:
+    """`f` and `o` are taken, in `run`."""
+    yield from (letter for letter in string.ascii_lowercase if letter not in "fol")
+    yield from (f"x{number}" for number in itertools.count())
+
+
+def _tidied(source: str) -> str:
+    function = ast.parse(source).body[0]
+    assert isinstance(function, ast.FunctionDef)
+    # By torch's convention, the name of what changes a tensor ends with an underscore.
+    changes = re.findall(r"(\w+) = .*(?:_\(|_\.\w+\(|operator\.i|out=|inplace=)", source)
+    old = [parameter.arg for parameter in function.args.args]
+    new = dict(
+        zip(old, (n for n in _short_names() if not re.search(rf"\b{n}\b", source)), strict=False)
+    )
+    body = inlined(renamed(function.body, new), changes)
+    return _function(function.name, ", ".join(new.values()), body)
+
+
+def _function(name: str, parameters: str, body: Sequence[str]) -> str:
+    header = f"def {name}({parameters}):"
+    return "\n    ".join([header, *(body or ["pass"])])

@@ -1,0 +1,56 @@
+"""A subject with one of its sizes made smaller, wherever that size stands."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...plan.cropping import Crop, cropped, plain_copy, renumbered
+from ...plan.subject import Subject
+
+
+def sizes_of(subject: Subject) -> list[int]:
+    """The largest first."""
+    tensors = [value for value in subject.values.values() if isinstance(value, Tensor)]
+    return sorted({size for tensor in tensors for size in tensor.shape if size > 1}, reverse=True)
+
+
+def resized(subject: Subject, old: int, new: int, start: int = 0) -> Iterator[Subject]:
+    """Keeps `new` elements from `start` on. Numbers in the ops may or may not be that size.
+
+    So there are several guesses, of which eager will run few.
+    """
+    cut = Crop(old, new, start)
+    values = {name: _cropped(value, cut) for name, value in subject.values.items()}
+    guesses = (
+        tuple(
+            dataclasses.replace(op, call=renumbered(op.call, cut, multiples=multiples))
+            for op in subject.recipe.ops
+        )
+        for multiples in (False, True)
+    )
+    for ops in dict.fromkeys([*guesses, subject.recipe.ops]):
+        yield Subject(dataclasses.replace(subject.recipe, ops=ops), values)
+
+
+def contiguous(subject: Subject, names: list[str]) -> Subject:
+    """These inputs get plain memory of their own."""
+    plain = {name: plain_copy(subject.values[name]) for name in names}
+    return Subject(subject.recipe, subject.values | plain)
+
+
+def _cropped(value: Any, cut: Crop) -> Any:
+    if not isinstance(value, Tensor):
+        return cut.new if type(value) is int and value == cut.old else value
+    dims = {dim: 1 for dim, size in enumerate(value.shape) if size == cut.old}
+    return cropped(value, dims, cut, is_index=_may_index(value, cut.old))
+
+
+def _may_index(tensor: Tensor, size: int) -> bool:
+    if tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
+        return False
+    return bool(tensor.min() >= 0 and size // 2 <= tensor.max() < size)

@@ -1,0 +1,241 @@
+"""From a dump to the subjects that may show its failure, the smallest first."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import InputError
+from ...dumps import dynamo_graph
+from ...dumps.loaded_dump import LoadedDump
+from ...plan import Op
+from ...plan.slicing import as_lowered, can_compile, function_of, piece
+from ...plan.subject import ONES, RAMP, GraphSpec, Subject
+from ...plan.window import CroppedSlice, slice_window
+from ...replay.graph_dump import is_graph_dump, read_index
+from . import cutting
+from .evaluation import evaluate, inspected
+from .script import Aspect
+
+# None where it would only repeat another start.
+Start = Callable[[], Subject | None]
+# A failure with larger tensors than this is first looked for on windows of the sizes below. The
+# last is just past where a float32 stops counting every whole number.
+_MAX_WHOLE = 2**20
+_WINDOWS = (2**12, 2**20, 2**25)
+# Lines this near the guilty one are taken for its function.
+_NEARBY = 10
+
+
+@dataclass(frozen=True)
+class Case:
+    """A failure, as much as minimizing and reporting it takes."""
+
+    title: str  # where it went wrong, for people
+    snapshot: Path
+    starts: Sequence[Start]
+    device: str
+    aspects: tuple[Aspect, ...] = (Aspect.VALUES,)
+    anchor: str = ""  # the guilty file:line
+    tolerance: str = ""
+    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    failed: bool = True  # False for the snapshot of a launch that was only dumped
+    findings: tuple[str, ...] = ()  # sentences for the issue
+
+
+def read_case(folder: Path, given: Path | None) -> Case:
+    return _graph_case(folder, given) if is_graph_dump(folder) else _kernel_case(folder, given)
+
+
+def _graph_case(folder: Path, given: Path | None) -> Case:
+    index = read_index(folder)
+    try:
+        facts, snapshot = index["facts"], folder / Path(index["snapshot"]).name
+        said = " ".join(facts["differences"])
+        stage, culprit, source = facts["stage"], facts["culprit"], facts["source"] or ""
+    except (LookupError, TypeError):
+        raise InputError(f"{folder} is damaged") from None
+    if given and given.resolve() != snapshot.resolve():
+        raise InputError(f"{given} is not the snapshot of this graph, which is {snapshot.name}")
+    whole = dynamo_graph.load(folder)
+    anchor = (
+        next((o.source for o in whole.recipe.ops if source and o.source.endswith(source)), "")
+        if whole
+        else ""
+    )
+    graphs = _of_graph(whole, (), ()) if whole else []
+    words = {Aspect.VALUES: "", Aspect.ALIASING: "memory", Aspect.ZERO_SIGN: "sign"}
+    return Case(
+        title=f"the {stage} stage" + (f" ({culprit})" if culprit else ""),
+        snapshot=snapshot,
+        starts=[s for graph in graphs if whole for s in _in_graph(whole, graph, [anchor], [])],
+        device=whole.recipe.device if whole else ", ".join(facts.get("devices", ())),
+        aspects=tuple(aspect for aspect, word in words.items() if word in said),
+        anchor=anchor,
+        tolerance=facts.get("tolerance") or "",
+        options=whole.recipe.options if whole else {},
+        findings=(
+            f"The first stage of the compiler whose result differs from eager's is `{stage}`.",
+            *([f"Within that stage it was narrowed down to `{culprit}`."] if culprit else []),
+        ),
+    )
+
+
+def _kernel_case(folder: Path, given: Path | None) -> Case:
+    dumped = LoadedDump.read(folder, given)
+    dump, part = dumped.dump, dumped.dump.unit.slice
+    suspects = [op for op in part.ops if op.name in dump.suspects]
+    anchor = suspects[0].source if len({op.source for op in suspects}) == 1 else ""
+    device = dynamo_graph.require_device(dump.unit.device)
+    # A snapshot that `acccheck stress` made up has no graph around it.
+    whole = dynamo_graph.load(folder) if dumped.snapshot.invocation else None
+    lines = [op.source for op in suspects], [op.source for op in part.ops]
+    inputs = dumped.inputs(dumped.arguments(device, copy=False))
+    window = slice_window(part, inputs, device, dumped.snapshot.worst)
+    shape = next((form.shape for form in window.forms.get(window.focus, ())), ())
+    graphs = _of_graph(whole, shape, window.position) if whole else []
+    starts: list[Start] = []
+    for size, graph in itertools.zip_longest(_by_size(window), graphs):
+        in_graph = list(_in_graph(whole, graph, *lines)) if whole else []
+        in_slice = functools.partial(_from_slice, dumped, device, size)
+        # The user's own ops read better than a slice's, and have fewer sizes written into them.
+        starts += [*in_graph[:1], in_slice, *in_graph[1:]]
+    findings = [f"A generated kernel, `{dump.kernel}`, disagrees with its part of the FX graph."]
+    if len(suspects) == 1:
+        findings.append(f"It first goes wrong at `{suspects[0].target}`.")
+    return Case(
+        title=suspects[0].target if len(suspects) == 1 else f"the kernel {dump.kernel}",
+        snapshot=dumped.path,
+        starts=starts,
+        device=device,
+        anchor=anchor,
+        tolerance=dump.tolerance,
+        options=_chosen_options(dump.options, device),
+        failed=bool(dumped.snapshot.expected or dumped.snapshot.worst),
+        findings=tuple(findings),
+    )
+
+
+def _by_size(whole: CroppedSlice) -> list[Callable[[], CroppedSlice | None]]:
+    """Ever larger windows, and then the whole. One that saves little is None."""
+
+    def narrowed(elements: int) -> CroppedSlice | None:
+        if whole.largest <= max(_MAX_WHOLE, 2 * elements):
+            return None
+        window = whole.narrowed(elements)
+        return window if 2 * window.largest <= whole.largest else None
+
+    return [*(functools.partial(narrowed, elements) for elements in _WINDOWS), lambda: whole]
+
+
+def _of_graph(whole: Subject, shape: tuple[int, ...], position: tuple[int, ...]) -> list[Start]:
+    """The graph at each size. The wrong element is taken to be in its last value of that shape."""
+
+    def at(index: int, window: CroppedSlice) -> Subject | None:
+        alike = [name for name, own in window.forms.items() if [f.shape for f in own] == [shape]]
+        if alike and position:
+            window = dataclasses.replace(window, focus=alike[-1], position=position)
+        if (found := _by_size(window)[index]()) is None:
+            return None
+        return Subject(dataclasses.replace(whole.recipe, ops=found.ops), {**found.values})
+
+    sized = (functools.partial(at, index) for index in range(len(_WINDOWS)))
+    return [
+        *(functools.cache(functools.partial(inspected, whole, f)) for f in sized),
+        lambda: whole,
+    ]
+
+
+def _in_graph(
+    whole: Subject, sized: Start, suspected: Sequence[str], lines: Sequence[str]
+) -> Iterator[Start]:
+    """Ever larger parts of the graph around the suspected lines. `sized` gives it at one size."""
+
+    def part(names: Sequence[str], backward: str = whole.recipe.backward) -> Subject | None:
+        graph = sized()
+        return graph and cutting.only(graph.but(backward=backward), evaluate(graph), names)
+
+    ops = whole.recipe.ops
+    near = [op.name for op in ops if any(_distance(op.source, s) <= _NEARBY for s in suspected)]
+    fused = [op.name for op in ops if op.source in lines or op.name in near]
+    every = [op.name for op in ops]
+    for names in filter(None, dict.fromkeys(map(tuple, (near, fused, every)))):
+        yield functools.partial(part, names)
+    if whole.recipe.backward == ONES:
+        yield functools.partial(part, every, RAMP)
+
+
+def _distance(first: str, second: str) -> float:
+    (file, _, line), (other, _, other_line) = first.rpartition(":"), second.rpartition(":")
+    return abs(int(line) - int(other_line)) if file and file == other else float("inf")
+
+
+def _from_slice(
+    dumped: LoadedDump, device: str, sized: Callable[[], CroppedSlice | None]
+) -> Subject | None:
+    if (window := sized()) is None:
+        return None
+    dump, part = dumped.dump, dataclasses.replace(dumped.dump.unit.slice, ops=window.ops)
+    plain = {op.name: ops for op in part.ops if (ops := _plain_ops(op))}
+    kept = piece(part, [name for name in part.outputs if name in plain], lambda n: n not in plain)
+    ops = [op for own in kept.ops for op in plain[own.name]]
+    ops = [dataclasses.replace(op, uses=(*op.uses, *_named(op.call, part.symbols))) for op in ops]
+    recipe = GraphSpec(
+        tuple(ops),
+        kept.outputs,
+        part.subgraphs,
+        device,
+        interpreted=device == "cpu" and dumped.is_triton,
+        options=_chosen_options(dump.options, device),
+        dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
+    )
+    names = (*kept.inputs, *part.symbols)
+    given = dataclasses.replace(part, ops=part.ancestors(*names), outputs=names)
+    values = function_of(given, device)(*window.values.values())
+    subject = Subject(recipe, dict(zip(names, values, strict=True)))
+    return cutting.only(subject, evaluate(subject), [op.name for op in ops])
+
+
+def _chosen_options(options: dict[str, Any], device: str) -> dict[str, Any]:
+    """Inductor itself turns padding off while it compiles for a CPU."""
+    return {k: v for k, v in options.items() if (k, device) != ("comprehensive_padding", "cpu")}
+
+
+def _named(text: str, names: Sequence[str]) -> list[str]:
+    return [name for name in names if re.search(rf"\b{name}\b", text)]
+
+
+def _plain_ops(op: Op) -> list[Op]:
+    """The op without the reference's helpers; nothing if it cannot do without them."""
+    if not can_compile(op):
+        return []
+    tree = _WithoutLayouts().visit(ast.parse(as_lowered(op).call, mode="eval").body)
+    ops = [dataclasses.replace(op, call=ast.unparse(tree))]
+    match tree:
+        case ast.Call(
+            func=ast.Attribute(attr="mutated"), args=[before, ast.Lambda() as change, *_]
+        ):
+            write = re.sub(r"\bit\b", op.name, ast.unparse(change.body))
+            ops = [
+                dataclasses.replace(op, call=f"{ast.unparse(before)}.clone()"),
+                dataclasses.replace(
+                    op, name=f"{op.name}_write", call=write, uses=(op.name, *op.uses)
+                ),
+            ]
+    helpers = ("eager", "memory", "registry")
+    return [] if any(f"{name}." in own.call for own in ops for name in helpers) else ops
+
+
+class _WithoutLayouts(ast.NodeTransformer):
+    """In a whole function, a tensor has eager's layout by itself."""
+
+    def visit_Call(self, node: ast.Call) -> ast.AST:
+        self.generic_visit(node)
+        return node.args[0] if ast.unparse(node.func) == "memory.with_strides" else node

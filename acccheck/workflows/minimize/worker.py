@@ -1,0 +1,258 @@
+"""The process in which candidates are compiled, as a wrong kernel may take its process down.
+
+It reads one request a line, as JSON, and answers with one line.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import math
+import os
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...inductor.frontend import register_prims
+from ...kernel_check.diagnosis.patterns import describe_mismatch
+from ...tolerance import Tolerances
+from ...trace.control import CONTROL
+from ...trace.record import Reference
+from ...verdict import Judge, Mismatch, Verdict
+from .evaluation import namespace, needs_inductor
+from .script import Aspect
+
+# A script's tolerance is as loose as its bug allows, so that no rounding trips it once the bug is
+# fixed; but no looser than these, some 100,000 units of float32 and 6 of bfloat16.
+_LOOSEST, _LOOSEST_NARROW = 1e-2, 5e-2
+# Nothing larger is widened to float64 in one piece.
+_MAX_WHOLE = 2**22
+
+
+@dataclass(frozen=True)
+class WrongOutput:
+    """An observation that differs by more than rounding, and a tolerance that tells so."""
+
+    index: int
+    summary: str
+    rtol: float = 0.0  # zero for what must be exact
+    atol: float = 0.0
+    shape: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()  # of the worst element
+    message: str = ""  # of assert_close
+    # False if some elements that only round, as at a threshold, are beyond the tolerance too.
+    clean: bool = True
+
+
+class Bench:
+    def __init__(self) -> None:
+        self._source, self._scope = "", dict[str, Any]()
+
+    def try_out(self, request: dict[str, Any]) -> list[WrongOutput]:
+        blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
+        scope = self._defined(request["source"], request["device"])
+        aspects = [Aspect(aspect) for aspect, _ in request["observations"]]
+
+        def observe(function: Any, *given: Tensor) -> list[Tensor]:
+            with torch.enable_grad():
+                variables = scope["run"](function, *given)
+            seen = (eval(text, {}, variables) for _, text in request["observations"])
+            return [torch.as_tensor(0 if value is None else value).detach() for value in seen]
+
+        actual, expected = observe(scope["compiled"], *blocks), observe(scope["fn"], *blocks)
+        wrong = [
+            _exactly(index, aspect, actual[index], expected[index])
+            for index, aspect in enumerate(aspects)
+            if aspect is not Aspect.VALUES
+        ]
+        chosen = [
+            index
+            for index, aspect in enumerate(aspects)
+            if aspect is Aspect.VALUES and not _is_equal(actual[index], expected[index])
+        ]
+
+        def reference(*given: Tensor) -> Sequence[Tensor]:
+            seen = observe(scope["unrolled"], *given)
+            return [seen[index] for index in chosen]
+
+        fixed = Tolerances.parse(request["tolerance"]) if request["tolerance"] else None
+        judge = Judge(reference, fixed, max_bytes=request["max_bytes"])
+        verdict = judge(blocks, [actual[index] for index in chosen]) if chosen else Verdict(True)
+        if verdict.undecided:
+            raise RuntimeError(verdict.undecided)
+        small = all(tensor.numel() <= _MAX_WHOLE for tensor in (*blocks, *expected))
+        suspect = verdict.mismatches and small and not fixed
+        precise = _in_float64(reference, blocks) if suspect else ()
+        for at, (mismatch, mask) in enumerate(zip(verdict.mismatches, verdict.masks, strict=True)):
+            index = chosen[mismatch.output]
+            if not (precise and _equal_within(mask, actual[index], precise[mismatch.output])):
+                summary = describe_mismatch(verdict, at, actual[index])
+                wrong.append(
+                    _assessed(index, summary, mismatch, mask, actual[index], expected[index])
+                )
+        return sorted(filter(None, wrong), key=lambda found: found.index)
+
+    def _defined(self, source: str, device: str) -> dict[str, Any]:
+        """Other values for the same function need no new compilation."""
+        if source != self._source:
+            torch.compiler.reset()
+            if needs_inductor(source):
+                register_prims()
+            self._source, self._scope = "", namespace(device)
+            exec(compile(source, "<candidate>", "exec"), self._scope)
+            self._source, self._scope["unrolled"] = source, _unrolled(source, device)
+        return self._scope
+
+
+def _unrolled(source: str, device: str) -> Any:
+    """`fn` with its control flow in plain Python, where the verdict sees every op and write."""
+    scope = namespace(device) | {"CONTROL": CONTROL}
+    pattern = rf"torch\.ops\.higher_order\.({'|'.join(CONTROL)})\b"
+    exec(compile(re.sub(pattern, r"CONTROL['\1']", source), "<reference>", "exec"), scope)
+    return scope["fn"]
+
+
+def _is_equal(actual: Tensor, expected: Tensor) -> bool:
+    return actual.dtype == expected.dtype and torch.equal(actual, expected)
+
+
+def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> WrongOutput | None:
+    if aspect is Aspect.ALIASING:
+        shares = "shares" if actual else "does not share"
+        summary = f"an output {shares} memory with another tensor, unlike in eager"
+        return WrongOutput(index, summary) if actual != expected else None
+    if actual.shape != expected.shape or not expected.is_floating_point():
+        return None
+    flipped = any(
+        ((got == 0) & (wanted == 0) & (got.signbit() != wanted.signbit())).any()
+        for got, wanted in _pieces(actual, expected)
+    )
+    return WrongOutput(index, "zeros have another sign than in eager") if flipped else None
+
+
+def _in_float64(reference: Reference, blocks: Sequence[Tensor]) -> Sequence[Tensor]:
+    try:
+        return reference(*(b.double() if b.is_floating_point() else b for b in blocks))
+    except (RuntimeError, TypeError):
+        return ()
+
+
+def _equal_within(mask: Tensor | None, actual: Tensor, precise: Tensor) -> bool:
+    """Whether the compiled function is merely more precise than eager, which is no bug.
+
+    A backward kernel is wrong to miss the maximum that its forward saved. Cut off from that
+    forward, it is one comparison of numbers that round differently, which no fix would change.
+    """
+    if mask is None or not (mask.shape == actual.shape == precise.shape):
+        return False
+    got, wanted = _wide(actual)[mask], _wide(precise.to(actual.dtype))[mask]
+    return bool(torch.isclose(got, wanted, 0, 0, equal_nan=True).all())
+
+
+def _assessed(
+    index: int,
+    summary: str,
+    mismatch: Mismatch,
+    mask: Tensor | None,
+    actual: Tensor,
+    expected: Tensor,
+) -> WrongOutput | None:
+    """None if `assert_close` cannot see it."""
+    rtol, atol, clean, message = 0.0, 0.0, True, ""
+    if mismatch.samples:  # or else the shape or the dtype is wrong
+        if expected.is_floating_point() or expected.is_complex():
+            rtol, atol = _tolerance(actual, expected)
+        # Without a mask, as for a very large output, only the count tells of excused elements.
+        masks = [] if mask is None else [mask.any(-1) if mask.dim() > actual.dim() else mask]
+        beyond = excused = 0
+        for got, wanted, *wrong in _pieces(actual, expected, *masks):
+            far = ~torch.isclose(_wide(got), _wide(wanted), rtol, atol, equal_nan=True)
+            beyond += int(far.count_nonzero())
+            excused += (
+                int((far & ~wrong[0] & _wide(got).isfinite()).count_nonzero()) if wrong else 0
+            )
+        if rtol and not beyond:
+            return None
+        limit = atol + rtol * abs(mismatch.samples[0].expected)
+        rounds_too = excused if masks else beyond > mismatch.mismatched
+        clean = not (rounds_too or (rtol and limit < mismatch.atol < math.inf))
+    # On a large output `assert_close` takes many times its memory, and is left to the script.
+    if actual.numel() <= _MAX_WHOLE and not (message := _complaint(actual, expected, rtol, atol)):
+        return None
+    position = mismatch.samples[0].position if mismatch.samples else ()
+    return WrongOutput(index, summary, rtol, atol, tuple(actual.shape), position, message, clean)
+
+
+def _complaint(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> str:
+    limits = {"rtol": rtol, "atol": atol, "equal_nan": True} if rtol else {}
+    try:
+        torch.testing.assert_close(actual, expected, **limits)  # type: ignore[arg-type]
+    except AssertionError as error:
+        return str(error)
+    return ""
+
+
+def _tolerance(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+    loosest = _LOOSEST if expected.element_size() >= 4 else _LOOSEST_NARROW
+
+    def errors() -> Iterator[tuple[Tensor, Tensor]]:
+        for got, wanted in (map(_wide, pair) for pair in _pieces(actual, expected)):
+            gaps = (got - wanted).abs().nan_to_num(math.inf, math.inf)
+            yield gaps.masked_fill((got == wanted) | (got.isnan() & wanted.isnan()), 0), wanted
+
+    total = count = 0.0
+    for (piece,) in _pieces(expected):
+        sizes = _wide(piece).abs()
+        total += float(sizes.nan_to_num(0, 0).sum())
+        count += int(sizes.isfinite().count_nonzero())
+    scale = total / count if total else min(1.0, max(float(gaps.max()) for gaps, _ in errors()))
+    excess = max(
+        float((gaps / (wanted.abs().nan_to_num(0, 0) + scale)).max()) for gaps, wanted in errors()
+    )
+    rtol = _rounded_down(min(loosest, excess / 2))
+    return rtol, _rounded_down(rtol * scale)
+
+
+def _pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Tensors of one shape, in matching views that are small enough to stay in the cache."""
+    if tensors[0].numel() <= _MAX_WHOLE // 16:
+        yield tensors
+        return
+    dim = next(dim for dim, size in enumerate(tensors[0].shape) if size > 1)
+    for half in zip(*(tensor.chunk(2, dim) for tensor in tensors), strict=True):
+        yield from _pieces(*half)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def _rounded_down(number: float) -> float:
+    digits, _, exponent = f"{number:.6e}".partition("e")
+    return float(f"{digits[0]}e{exponent}") if exponent else 0.0
+
+
+def answer(bench: Bench, request: str) -> str:
+    try:
+        return json.dumps(
+            {"wrong": list(map(dataclasses.asdict, bench.try_out(json.loads(request))))}
+        )
+    except Exception as error:
+        return json.dumps({"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]})
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    bench = Bench()
+    for line in sys.stdin:
+        print(answer(bench, line), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,74 @@
+"""Goes through the cells, with a new worker after each that ends one."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+
+from ...base.errors import InputError
+from ...dumps.loaded_dump import LoadedDump
+from .cells import StressCell, cells_of
+from .inputs import Unsuitable, snapshot_for
+from .roles import has_twins
+from .worker import CRASHED, PASSED, SKIPPED, Result, save
+
+# Seconds for one cell, a compilation included. A wrong loop may never end.
+_PATIENCE = 600
+# Each crash costs a new process. By then the table has made its point.
+_MAX_CRASHES = 5
+
+
+def stress(dumped: LoadedDump, seed: int) -> Iterator[tuple[StressCell, Result]]:
+    if has_twins(dumped):
+        raise InputError(
+            f"{dumped.dump.kernel} cannot be given other values: its reference starts further back "
+            "in the graph than the kernel does. Try acccheck minimize"
+        )
+    cells, done = cells_of(dumped), 0
+    for _ in range(_MAX_CRASHES):
+        for cell, result in zip(cells[done:], _results(dumped, seed, done), strict=False):
+            done += 1
+            yield cell, _saved(dumped, cell, seed, result) if result.status == CRASHED else result
+        if done == len(cells):
+            return
+    for cell in cells[done:]:
+        yield cell, Result(SKIPPED, f"not tried, after {_MAX_CRASHES} crashes")
+
+
+def _results(dumped: LoadedDump, seed: int, first: int) -> Iterator[Result]:
+    """Up to the first crash."""
+    arguments = [dumped.path.absolute(), seed, first]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("ACCCHECK")}
+    command = [sys.executable, "-m", f"{__package__}.worker", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, text=True) as worker:
+        try:
+            if (ready := _next(worker)).status != PASSED:
+                raise InputError(f"the folder's replay.py cannot run: {ready.detail}")
+            while (result := _next(worker)).status != CRASHED:
+                yield result
+            yield result
+        finally:
+            worker.kill()
+
+
+def _next(worker: subprocess.Popen[str]) -> Result:
+    assert worker.stdout
+    timer = threading.Timer(_PATIENCE, worker.kill)
+    timer.start()
+    try:
+        line = worker.stdout.readline()
+        return Result(**json.loads(line)) if line else Result(CRASHED, f"status {worker.wait()}")
+    finally:
+        timer.cancel()
+
+
+def _saved(dumped: LoadedDump, cell: StressCell, seed: int, crash: Result) -> Result:
+    trouble = " (NOT SAVED: the reference needs the device)"
+    with contextlib.suppress(Unsuitable):
+        trouble = save(dumped, cell, snapshot_for(dumped, cell, seed, "cpu"))
+    return Result(CRASHED, crash.detail + trouble)

@@ -1,0 +1,85 @@
+"""Hands batches to worker processes and records each as it is done."""
+
+from __future__ import annotations
+
+import dataclasses
+import queue
+import shutil
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from ...base.errors import InputError
+from .batches import resolve
+from .cells import BatchResult, Cell, CellResult, Status
+from .worker import Target, Worker
+
+Record = Callable[[Mapping[Cell, CellResult]], None]
+
+# If this gets no verdict, the installation is at fault and not an op.
+_SIMPLEST = Cell("neg", "float32", "contiguous")
+
+
+def sweep(
+    batches: Sequence[Sequence[Cell]], target: Target, folder: Path, jobs: int, record: Record
+) -> None:
+    """Calls `record` with the outcomes of each batch, one call at a time."""
+    pending: queue.SimpleQueue[Sequence[Cell] | None] = queue.SimpleQueue()
+    workers = [Worker(target, folder / f"worker{n}.log") for n in range(min(jobs, len(batches)))]
+    for batch in (*batches, *[None] * len(workers)):
+        pending.put(batch)
+    lock = threading.Lock()
+
+    def work(worker: Worker) -> None:
+        try:
+            _check_installation(worker, folder)
+            while (batch := pending.get()) is not None:
+                outcomes = _resolve_with_evidence(batch, worker, folder)
+                with lock:
+                    record(outcomes)
+        finally:
+            worker.close()
+
+    with ThreadPoolExecutor(jobs) as threads:
+        try:
+            for done in as_completed([threads.submit(work, worker) for worker in workers]):
+                done.result()
+        finally:
+            for worker in workers:
+                worker.stop()
+
+
+def _check_installation(worker: Worker, folder: Path) -> None:
+    outcome = _resolve_with_evidence([_SIMPLEST], worker, folder)[_SIMPLEST]
+    if outcome.status not in (Status.PASS, Status.FAIL):
+        raise InputError(
+            f"even `-x` cannot be compiled and checked here ({outcome.status.value}): "
+            f"{outcome.detail}. The workers' logs are in {folder}"
+        )
+
+
+def _resolve_with_evidence(
+    batch: Sequence[Cell], worker: Worker, folder: Path
+) -> dict[Cell, CellResult]:
+    """Gives each attempt a folder, and keeps those that a mismatch refers to."""
+    root = folder / "evidence"
+    root.mkdir(exist_ok=True)
+    made, outcomes = [], {}
+
+    def attempt(cells: Sequence[Cell]) -> BatchResult:
+        evidence = Path(tempfile.mkdtemp(prefix=f"{'-'.join(cells[0])}-", dir=root))
+        made.append(f"{root.name}/{evidence.name}")
+        trial = worker.attempt(cells, evidence)
+        if trial.outcome.status is not Status.FAIL:
+            return trial
+        outcome = dataclasses.replace(trial.outcome, evidence=made[-1])
+        return dataclasses.replace(trial, outcome=outcome)
+
+    try:
+        outcomes = resolve(batch, attempt)
+    finally:
+        for name in set(made) - {outcome.evidence for outcome in outcomes.values()}:
+            shutil.rmtree(folder / name, ignore_errors=True)
+    return outcomes

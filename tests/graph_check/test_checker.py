@@ -1,0 +1,329 @@
+"""The check around real calls: what it covers, and what it leaves as it was."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+import torch._inductor.compile_fx as inductor
+import torch.nn.functional as F
+from torch import nn
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
+
+import acccheck
+from acccheck.graph_check import checker, schedule
+from acccheck.graphs import call
+from tests.graph_check.programs import checking, replacing, tally, without_codegen
+from tests.harness import uncached
+
+aten = torch.ops.aten
+
+
+def doubled_gradients(outputs, _, is_backward):
+    return [None if value is None else value * 2 for value in outputs] if is_backward else outputs
+
+
+def compiled(fn, tamper=None, **options):
+    return torch.compile(fn, backend=without_codegen(tamper), **options)
+
+
+def training_run(backend):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    counters.clear()
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh(), nn.Dropout(0.25))
+    heard = []
+    model[0].weight.register_hook(lambda gradient: heard.append(gradient.clone()))
+    step = torch.compile(lambda x: (model(x), model[0](x).sin()), backend=backend, dynamic=True)
+    inputs = [torch.randn(rows, 4, requires_grad=True) for rows in (6, 7)]
+    with torch.autograd.graph.save_on_cpu():
+        outputs = [output for x in inputs for output in step(x)]
+    sum(output.sum() for output in outputs).backward()
+    tensors = [*inputs, *model.parameters(), *model.buffers()]
+    versions = [tensor._version for tensor in tensors]
+    counts = [counters["stats"]["unique_graphs"], counters["aot_autograd"]["total"]]
+    gradients = [tensor.grad for tensor in tensors]
+    return outputs, tensors, gradients, heard, versions, counts, torch.get_rng_state()
+
+
+def test_a_run_is_the_same_with_checking_even_when_it_is_blamed():
+    backend = without_codegen(
+        post_grad_custom_post_pass=replacing(aten.sin.default, aten.cos.default)
+    )
+    with uncached():
+        plain = training_run(backend)
+    with checking() as report:
+        checked = training_run(backend)
+    assert [failure.name for failure in report.failures] == ["post_grad"]
+    torch.testing.assert_close(checked, plain, rtol=0, atol=0)
+
+
+def updates_its_input(x, y):
+    y.add_(x.sin())
+    return y * 2
+
+
+def views_of_an_intermediate(x, y):
+    product = x * y
+    return product[0], product[1:].t()
+
+
+def recomputes(x, y):
+    return checkpoint(lambda a: (a * y).sin(), x, use_reentrant=False)
+
+
+def branches(x, y):
+    return torch.cond(x.sum() > 0, lambda a, b: a * b, lambda a, b: a - b.sin(), (x, y))
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 3 * gradient * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        updates_its_input,
+        views_of_an_intermediate,
+        recomputes,
+        branches,
+        lambda x, y: (Square.apply(x), x * y, x[0]),
+    ],
+)
+@pytest.mark.parametrize("tamper", [None, doubled_gradients])
+def test_gradients_are_compared_when_the_program_asks_for_them(fn, tamper):
+    x, y = (torch.randn(3, 3, requires_grad=True) for _ in range(2))
+    with checking() as report:
+        step = compiled(fn, tamper)
+        step(x, y * 1)
+        assert tally(report) == (1, 0, [])
+        outputs = step(x, y * 1)
+        (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()
+    assert tally(report) == ((1, 1, []) if tamper else (2, 0, []))
+    assert all(failure.details["backward"] for failure in report.failures)
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [contextlib.nullcontext, torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")],
+)
+def test_a_wrong_pass_is_found_in_every_mode(mode):
+    layer = nn.Linear(4, 4)
+    wrong = replacing(aten.sin.default, aten.cos.default)
+    with checking() as report, mode():
+        backend = without_codegen(post_grad_custom_post_pass=wrong)
+        torch.compile(lambda x: layer(x).tanh(), backend=backend)(torch.randn(2, 4))
+        assert tally(report) == (1, 0, [])
+        torch.compile(lambda x: layer(x).sin(), backend=backend)(torch.randn(2, 4))
+    assert [failure.name for failure in report.failures] == ["post_grad"]
+
+
+def test_overlapping_inputs_with_history_are_blamed_but_their_gradients_skipped():
+    wrong = replacing(aten.sin.default, aten.cos.default)
+    pool = torch.randn(9, requires_grad=True) * 1
+    with checking() as report:
+        backend = without_codegen(post_grad_custom_post_pass=wrong)
+        step = torch.compile(lambda a, b: (a.mul_(2) + b).sin(), backend=backend)
+        step(pool[:4], pool[2:6]).sum().backward()
+    assert [failure.name for failure in report.failures] == ["post_grad"]
+    assert tally(report)[0] == 0 and "gradients cannot be compared" in tally(report)[2][0]
+
+
+def test_a_gradient_that_the_compiler_cuts_off_is_a_failure():
+    def detach_second(graph):
+        (add,) = (node for node in graph.nodes if node.target is torch.add)
+        with graph.inserting_before(add):
+            add.update_arg(1, graph.call_method("detach", (add.args[1],)))
+
+    x, y, unused = (torch.ones(3, requires_grad=True) for _ in range(3))
+    for wrong, failures in ((None, 0), (detach_second, 1)):
+        with checking() as report:
+            step = torch.compile(
+                lambda x, y, z: torch.add(x.sin(), y) * (z > 0),
+                backend=without_codegen(pre_grad_custom_pass=wrong),
+            )
+            step(x, y, unused).sum().backward()
+        assert tally(report) == (2 - failures, failures, [])
+    assert report.failures[0].details["differences"][0].startswith("gradient of l_y_")
+
+
+def test_a_cell_called_many_times_has_its_gradients_checked_twice():
+    state = torch.randn(3, requires_grad=True) * 1
+    with checking() as report:
+        cell = compiled(lambda x: x.sin())
+        for _ in range(2 * schedule.BACKWARD_ATTEMPTS):
+            state = cell(state)
+        state.sum().backward()
+    assert tally(report) == (3, 0, [])
+
+
+def test_new_sizes_are_checked_up_to_a_bound():
+    with checking() as report:
+        fn = compiled(lambda x: x * x.shape[0], dynamic=True)
+        for size in [3, 3, 4, 3]:
+            fn(torch.ones(size))
+        assert tally(report) == (2, 0, [])
+        for size in range(5, 30):
+            fn(torch.ones(size))
+    assert tally(report) == (schedule.PATTERNS, 0, [])
+
+
+def test_a_new_offset_is_checked_where_the_graph_can_see_it():
+    pool = torch.arange(9.0)
+    for fn, checks in [(lambda x: x[::2] + 1, 1), (lambda x: x.as_strided((2,), (2,), 1) + 1, 2)]:
+        with checking() as report:
+            step = compiled(fn)
+            step(pool[:4]), step(pool[1:5]), step(pool[1:5])
+        assert tally(report) == (checks, 0, [])
+
+
+def test_large_parameters_are_not_copied_unless_written(monkeypatch):
+    monkeypatch.setattr(call, "_COPY_ALL_BYTES", 0)
+    weight = nn.Parameter(torch.ones(1000))
+    with checking(max_memory=3000) as report, torch.no_grad():
+        compiled(lambda x: weight[:10] * x)(torch.ones(10))
+        assert tally(report) == (1, 0, [])
+        compiled(lambda x: weight.add_(x).sum())(torch.ones(1))
+    assert "ACCCHECK_MAX_MEMORY" in tally(report)[2][0]
+    with checking() as report, torch.no_grad():
+        compiled(lambda x: weight.add_(x).sum())(torch.ones(1))
+    assert tally(report) == (1, 0, [])
+    assert weight[0] == 3
+
+
+@torch.library.custom_op("acccheck_test::opaque", mutates_args=())
+def opaque(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+opaque.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [(lambda x: opaque(x) * 2, "a custom op"), (lambda x: F.dropout(x), "depends on random")],
+)
+def test_what_cannot_be_checked_is_skipped_once_with_a_reason(fn, reason):
+    with checking() as report:
+        step = compiled(fn)
+        step(torch.ones(4)), step(torch.ones(4))
+    (graph,) = report.graphs
+    assert graph.launches == graph.skipped == 1
+    assert reason in next(iter(graph.skip_reasons))
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "acccheck.hooks.whole_graph.checker_for",
+        "acccheck.graphs.call.GraphCall.capture",
+        "acccheck.graph_check.checker.compare",
+    ],
+)
+@pytest.mark.plants_fault("planted")
+def test_a_fault_of_ours_is_a_skip(target):
+    with checking() as report, mock.patch(target, side_effect=KeyError("planted")):
+        assert compiled(lambda x: x + 1)(torch.ones(2)).tolist() == [2, 2]
+    passed, failed, (reason,) = tally(report)
+    assert (passed, failed) == (0, 0) and "acccheck itself failed" in reason
+
+
+@pytest.mark.plants_fault("planted")
+def test_a_mismatch_stands_when_the_stages_cannot_be_rebuilt():
+    broken = mock.patch(
+        "acccheck.inductor.recompile.stage_compiler.StageCompiler.build",
+        side_effect=KeyError("planted"),
+    )
+    with checking() as report, broken:
+        compiled(lambda x: x + 1, lambda outputs, *_: [outputs[0] + 1])(torch.ones(2))
+    assert [failure.name for failure in report.failures] == ["unknown_stage"]
+
+
+def test_a_mismatch_that_a_kernel_explains_is_not_reported_again():
+    def failing_kernel(outputs, *_):
+        acccheck.session.activation.current().failed_launches += 1
+        return [outputs[0] + 1]
+
+    with checking() as report:
+        compiled(lambda x: x + 1, failing_kernel)(torch.ones(2))
+    assert tally(report) == (0, 0, [checker.Reason.GRAPH_EXPLAINED.text()])
+
+
+def test_on_fail_raise_raises_from_the_backward():
+    with checking(on_fail="raise"):
+        output = compiled(lambda x: x.sin(), doubled_gradients)(torch.ones(2, requires_grad=True))
+        with pytest.raises(acccheck.AccuracyError, match="gradient of l_x_"):
+            output.sum().backward()
+
+
+def test_a_direct_caller_keeps_its_attributes_and_its_module():
+    model = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3))
+    x = torch.randn(4, 3)
+    with checking() as report:
+        function = without_codegen()(torch.fx.symbolic_trace(model), [x])
+        function(x).square().mul(x).sum().backward()
+    assert tally(report) == (2, 0, [])
+    assert model[1].num_batches_tracked == 1
+
+
+def test_the_wrapper_can_be_serialized_and_checks_on_a_warm_cache():
+    def backend(module, examples):
+        made.append(inductor.compile_fx(module, examples))
+        return made[-1]
+
+    made = []
+    for _ in range(2):
+        counters.clear()
+        with acccheck.checking() as report:
+            torch.compile(lambda x: x + 1, backend=backend)(torch.ones(8))
+        assert tally(report) == (1, 0, [])
+    assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+    assert all(hasattr(function, "serialize") for function in made)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_training_on_a_gpu(mode):
+    model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()).cuda()
+    with acccheck.checking() as report:
+        step = torch.compile(model, mode=mode)
+        for _ in range(4):
+            model.zero_grad()
+            with torch.autocast("cuda"):
+                loss = step(torch.randn(4, 8, device="cuda")).square().sum()
+            loss.backward()
+    assert tally(report) == (2, 0, [])
+
+
+@pytest.mark.cuda
+def test_a_wrong_gradient_on_a_gpu_is_blamed():
+    wrong = replacing(aten.cos.default, aten.sin.default)
+    with checking() as report:
+        step = torch.compile(
+            lambda x: x.sin(), backend=without_codegen(post_grad_custom_post_pass=wrong)
+        )
+        step(torch.randn(8, device="cuda", requires_grad=True)).sum().backward()
+    assert [failure.name for failure in report.failures] == ["post_grad"]
+
+
+def test_an_output_that_has_lost_its_gradient_is_noted():
+    def function(x, y):
+        return x * 2, x.detach(), x.t(), x > 0, y.detach().copy_(x)
+
+    x, y = (torch.randn(3, 3, requires_grad=True) * 1 for _ in range(2))
+    with checking() as report:
+        outputs = torch.compile(function, backend=without_codegen())(x, y)
+    if outputs[-1].requires_grad:
+        pytest.skip("this torch keeps the gradient")
+    (graph,) = report.graphs
+    assert graph.notes == [
+        "LOSES A GRADIENT: output 4 requires grad in eager, but not when compiled"
+    ]

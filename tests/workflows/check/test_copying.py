@@ -1,0 +1,22 @@
+import threading
+import types
+
+import torch
+
+from acccheck.workflows.check.copying import copied
+
+
+def test_copies_keep_overlap_ties_and_history():
+    base, weight = torch.arange(8.0), torch.nn.Parameter(torch.ones(2))
+    roots = {"a": base[1:5], "b": [base[3:]], "tied": {"x": weight, "y": weight}, "h": weight * 2}
+    copies, leaves = copied(roots)
+    copies["a"].zero_()
+    assert copies["b"][0].tolist() == [0, 0, 5, 6, 7] and base[3] == 3
+    assert copies["tied"]["x"] is copies["tied"]["y"] is leaves["tied['x']"] is not weight
+    assert not copies["h"].is_leaf and leaves["h"].is_leaf
+
+
+def test_what_has_no_copy_is_shared():
+    holder = types.SimpleNamespace(lock=threading.Lock(), library=torch, items=[])
+    copy = copied({"holder": holder})[0]["holder"]
+    assert copy.lock is holder.lock and copy.items is not holder.items

@@ -1,0 +1,42 @@
+"""Subjects traced from plain functions, and a compiler that is wrong on purpose."""
+
+import inspect
+import json
+from unittest import mock
+
+import torch
+
+from acccheck.graphs.printer import spell_graph
+from acccheck.plan.subject import GraphSpec, Subject
+from acccheck.workflows.minimize.trials import Trials
+from acccheck.workflows.minimize.worker import Bench, answer
+
+
+def subject(fn, *values, **recipe):
+    names = inspect.signature(fn).parameters
+    traced = spell_graph(torch.fx.symbolic_trace(fn))
+    return Subject(GraphSpec(*traced, **recipe), dict(zip(names, values, strict=True)))
+
+
+def miscompiling(function, wrong):
+    """`torch.compile` gives eager, but for `wrong` in place of one function of torch."""
+
+    class Mode(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            return (wrong if func is function else func)(*args, **(kwargs or {}))
+
+    def compile(fn, **_):
+        def compiled(*args):
+            with Mode():
+                return fn(*args)
+
+        return compiled
+
+    return mock.patch("torch.compile", compile)
+
+
+class LocalTrials(Trials):
+    """With the worker in this process."""
+
+    def _ask(self, request, interpreted):
+        return json.loads(answer(Bench(), json.dumps(request)))

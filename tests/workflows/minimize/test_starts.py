@@ -1,0 +1,71 @@
+"""A large failure is looked for on windows first, and at its full size if it needs that."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from acccheck import plan
+from acccheck.dumps import kernel_dump
+from acccheck.plan import Op, Slice, Unit, Variable
+from acccheck.snapshot import Snapshot
+from acccheck.workflows.minimize import job, starts, worker
+from acccheck.workflows.minimize.search import Search
+from tests.workflows.minimize.subjects import LocalTrials, miscompiling, subject
+
+ABS, WORST = torch.ops.aten.abs.default, (151, 30)
+PART = Slice(
+    ("x",),
+    ops=(
+        Op("y", "aten.mul.Tensor(x, 2)", "aten.mul.Tensor", ("x",)),
+        Op("z", "aten.abs.default(y)", "aten.abs.default", ("y",)),
+    ),
+    outputs=("z",),
+)
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The dump of a failure that was too large to keep eager's results."""
+    monkeypatch.setattr(starts, "_MAX_WHOLE", 1000)
+    monkeypatch.setattr(starts, "_WINDOWS", (128, 2048, 2**20))
+    monkeypatch.setattr(worker, "_MAX_WHOLE", 4096)
+    x = torch.randn(200, 64)
+    x[WORST] = 500.0
+    unit = Unit((0,), slice=PART, variables=(Variable("x", 0, 0),), inputs=("x",))
+    kernel_dump.describe(tmp_path, kernel_dump.KernelDump("k", "k", "g", unit, ()))
+    Snapshot("k", 1, {"x": x}, worst={0: WORST}).save(tmp_path / "data_fail_1.pth")
+    return tmp_path
+
+
+def reproduced(folder: Path):
+    """The sizes that were tried until one failed, and that one."""
+    case, said = starts.read_case(folder, None), []
+    assert case.failed
+    with LocalTrials() as trials:
+        search = Search(trials, case.aspects, "", math.inf)
+        failing = next(job._shrunk(case, search, trials, said.append))
+    return [line.split()[-2] for line in said if line.startswith("trying")], failing
+
+
+def test_a_fault_of_one_value_shows_on_the_smallest_window(folder):
+    with miscompiling(ABS, lambda y: y.masked_fill(y == 1000, 0).abs()):
+        assert reproduced(folder)[0] == ["128"]
+
+
+def test_a_fault_that_needs_the_full_size_gets_it(folder):
+    with miscompiling(ABS, lambda y: y.abs() + (torch.arange(len(y)) > 150)[:, None]):
+        sizes, failing = reproduced(folder)
+    assert sizes == ["128", "2,048", "12,800"]
+    assert failing.wrong.clean and failing.wrong.rtol == 0.01
+
+
+def test_the_users_own_ops_are_cut_around_the_same_element(folder):
+    x = Snapshot.load(folder / "data_fail_1.pth").arguments["x"]
+    recipe = subject(lambda x: torch.abs(x * 2), x).recipe
+    stored = starts.dynamo_graph._Stored(recipe, "data_fail_1.pth", ("x",))
+    (folder / "surroundings.json").write_text(plan.to_json(stored))
+    with miscompiling(torch.abs, lambda y: y.masked_fill(y == 1000, 0).abs()):
+        sizes, failing = reproduced(folder)
+    assert sizes == ["128"] and failing.candidate.subject.recipe.ops[-1].call == "torch.abs(mul)"
