@@ -10,7 +10,7 @@ from typing import Any
 from . import autoload
 from .report.results import Report
 from .session import activation
-from .session.settings import Settings
+from .settings import Settings
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ from acccheck.cli import main
 from acccheck.graph_check.failure import UNKNOWN_STAGE
 from acccheck.graphs.stage import Stage
 from acccheck.plan.code import namespace
-from acccheck.session.settings import Settings, unknown_variables
+from acccheck.settings import Settings, unknown_variables
 from acccheck.workflows.check.outputs import TRACING
 from tests.harness import python
 

@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING
 from ..base.errors import InputError
 from ..base.log import printable
 from ..dumps.run_folder import new_folder
-from ..session.settings import Globs
+from ..settings import Globs
 
 if TYPE_CHECKING:
     from ..workflows.compare.dumps import ComparedDump, Side

@@ -20,7 +20,7 @@ from ..base.log import logger, printable
 from ..base.switches import interpreting
 from ..report.conclusion import Conclusion
 from ..session import process_tree
-from ..session.settings import Settings
+from ..settings import Settings
 from .program import first_on_path
 
 # The program's process imports this very acccheck, wherever it is installed.

@@ -17,7 +17,7 @@ from ..graph_check.backward import BackwardTap, Observed
 from ..graph_check.checker import GraphChecker
 from ..graphs.call import GraphCall
 from ..graphs.stage import Stage
-from ..session.settings import Settings
+from ..settings import Settings
 from ..trace.graph_outputs import labelled
 from .recording import Recording
 

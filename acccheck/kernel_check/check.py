@@ -16,7 +16,7 @@ from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
 from ..reference import registry
 from ..replay import launcher
 from ..report.records import KernelRecord
-from ..session.settings import Settings
+from ..settings import Settings
 from ..verdict import Judge, Verdict
 from ..verdict.literals import reloaded
 

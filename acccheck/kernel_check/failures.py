@@ -19,8 +19,8 @@ from ..dumps import kernel_dump
 from ..plan import Op
 from ..replay import launcher
 from ..report.records import Failure
-from ..session.settings import Settings
 from ..session.state import MANY_FAILURES
+from ..settings import Settings
 from ..verdict import Verdict
 from .check import LaunchSite
 from .checked_launch import CheckedLaunch

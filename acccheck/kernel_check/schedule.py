@@ -8,8 +8,8 @@ from ..base.skips import STAGES_OFF, UNSEEN, Reason
 from ..base.sources import shorten
 from ..plan import Kernel, LaunchStep, Plan
 from ..report.records import KernelRecord
-from ..session.settings import Settings
 from ..session.state import Session
+from ..settings import Settings
 from .check import KernelCheck, LaunchSite
 
 

@@ -9,7 +9,7 @@ from .. import autoload
 from ..report.records import Failure, GraphRecord, KernelRecord, undecided_entry
 from ..report.results import Report
 from ..session import activation
-from ..session.settings import Settings
+from ..settings import Settings
 
 
 class Watch:

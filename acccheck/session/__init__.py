@@ -1,1 +1,1 @@
-"""The settings in force, and the state of the run that they govern."""
+"""The state of a run: which settings are in force, what was found, and how the job ends."""

@@ -15,9 +15,9 @@ from ..base.switches import interpreting
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
 from ..report.jobs import placement
 from ..report.summary import NOTHING_CHECKED
+from ..settings import Settings, unknown_variables
 from . import process_tree
 from .exit_status import at_end, is_error
-from .settings import Settings, unknown_variables
 from .state import Session, sets_status
 
 # `os._exit` is how a watchdog ends a job that hangs, so we must not wait for ever ourselves.

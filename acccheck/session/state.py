@@ -31,8 +31,8 @@ from ..report.records import (
 )
 from ..report.results import Report
 from ..report.summary import findings, summary
+from ..settings import Globs, Settings
 from . import process_tree
-from .settings import Globs, Settings
 
 # Past this many failures a run is plainly broken, and each further one gets less log and disk.
 MANY_FAILURES = 50

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from acccheck.base import memory_cap
-from acccheck.session.settings import Settings
+from acccheck.settings import Settings
 
 GB = 2**30
 V2, V1 = "sys/fs/cgroup", "sys/fs/cgroup/memory"

@@ -188,7 +188,7 @@ def test_real_kernels_and_graphs(run):
 
 
 UNVERIFIED = """
-from acccheck.skips import Reason
+from acccheck.base.skips import Reason
 
 def undecided(name):
     session = activation.current()

@@ -15,7 +15,7 @@ from ...plan import Slice, Unit
 from ...plan.slicing import all_values, function_of
 from ...plan.window import SLACK, slice_window
 from ...report.records import Failure
-from ...session.settings import Settings
+from ...settings import Settings
 from ...trace.record import record
 from ...verdict import Judge
 from .culprit import Basis, OpBisector, OpFinding

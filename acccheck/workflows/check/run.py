@@ -24,8 +24,8 @@ from ...inductor import frontend
 from ...report.records import Failure
 from ...report.results import Report
 from ...session import activation
-from ...session.settings import Settings
 from ...session.state import Session
+from ...settings import Settings
 from ...verdict.decide import Criteria
 from .keywords import Options, split
 from .nodes import REJECTED, Table

@@ -21,7 +21,7 @@ from ...intermediates.recording import stage_values
 from ...intermediates.store import Store
 from ...replay import graph_dump as failure_dumps
 from ...replay.graph_dump import GraphDump
-from ...session.settings import Globs
+from ...settings import Globs
 from ...trace.graph_recorder import record
 from ...trace.graph_trace import Trace
 

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Mapping, Sequence
 
 from ...base.errors import InputError
-from ...session.settings import Globs
+from ...settings import Globs
 from .catalogue import FAMILIES
 from .cells import DTYPES, LAYOUTS, Cell
 

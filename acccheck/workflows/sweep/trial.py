@@ -16,7 +16,7 @@ from ...inductor.frontend import wrapper_sources
 from ...report.records import Failure
 from ...report.results import Report
 from ...session import activation
-from ...session.settings import Fallback, Globs, Settings
+from ...settings import Fallback, Globs, Settings
 from . import contract, fusion
 from .catalogue import OPS
 from .cells import BatchResult, Cell, CellResult, Status

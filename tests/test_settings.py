@@ -4,12 +4,12 @@ from unittest import mock
 
 import pytest
 
+from acccheck import settings
 from acccheck.base.errors import SettingError
 from acccheck.base.skips import Reason
-from acccheck.session import settings
-from acccheck.session.settings import Globs, Settings, unknown_variables
+from acccheck.settings import Globs, Settings, unknown_variables
 
-REFERENCE = (Path(__file__).parents[2] / "docs" / "reference.md").read_text()
+REFERENCE = (Path(__file__).parent.parent / "docs" / "reference.md").read_text()
 
 
 def read(**environment):

@@ -12,10 +12,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..base.byte_sizes import parse_size
-from ..base.errors import SettingError
-from ..base.switches import SWITCH_WORDS, squeeze, switch
-from ..tolerance import Tolerances
+from .base.byte_sizes import parse_size
+from .base.errors import SettingError
+from .base.switches import SWITCH_WORDS, squeeze, switch
+from .tolerance import Tolerances
 
 if TYPE_CHECKING:
     import torch
@@ -89,7 +89,7 @@ class Settings:
 
     def memory_cap(self, device: torch.device | str) -> int:
         """The bytes that one check may allocate on this device, as things stand now."""
-        from ..base.memory_cap import default_cap
+        from .base.memory_cap import default_cap
 
         return default_cap(device) if self.max_memory is None else self.max_memory
 
