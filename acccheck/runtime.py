@@ -18,7 +18,7 @@ from .base.errors import SettingError
 from .base.guard import swallowed
 from .base.log import logger, printable
 from .base.plain_modes import is_capturing
-from .base.skips import Reason, Skip
+from .base.skips import Reason, Skip, SkipReason
 from .base.switches import interpreting
 from .kernel_check.call import LaunchHooks, WrapperCall
 from .kernel_check.sampling import Sampler
@@ -95,7 +95,7 @@ class _FunctionChecks:
         if is_capturing():
             self.session.note(schedule.graph, _CAPTURED)
             return WrapperCall(
-                SelectedChecks(schedule, dict.fromkeys(schedule.checks, Reason.CAPTURE.text()))
+                SelectedChecks(schedule, dict.fromkeys(schedule.checks, SkipReason(Reason.CAPTURE)))
             )
         if not self.settings.trace_crash:
             return self._checked(sizes)

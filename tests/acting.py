@@ -1,10 +1,13 @@
 """Launches acted out in the session that is in force, for tests that need no compiler."""
 
-from acccheck.base.skips import Reason
+from acccheck.base.skips import Reason, SkipReason
 from acccheck.report.records import Failure, KernelRecord
 from acccheck.session import activation
 
-_SKIPS = {"undecided": Reason.UNDECIDED.text("by up to 0.25"), "skipped": Reason.MEMORY.text()}
+_SKIPS = {
+    "undecided": SkipReason(Reason.UNDECIDED, "by up to 0.25"),
+    "skipped": SkipReason(Reason.MEMORY),
+}
 
 
 def launch(outcome, name="add"):
@@ -13,7 +16,7 @@ def launch(outcome, name="add"):
     record = session.kernel(KernelRecord(name=name, backend="triton", id=name, graph="g"))
     session.graph("g")
     if outcome in _SKIPS:
-        session.skip(record, f"kernel={name}", _SKIPS[outcome])
+        session.skip(record, _SKIPS[outcome])
     else:
         setattr(record, outcome, getattr(record, outcome) + 1)
     if outcome == "failed":

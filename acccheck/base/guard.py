@@ -15,14 +15,14 @@ import traceback
 from collections.abc import Iterator
 
 from .log import logger
-from .skips import Reason, Skip, reason_for
+from .skips import Reason, Skip, SkipReason, reason_for
 
 # Names a file that gets one line of JSON for each fault. Only the tests set it. The name avoids
 # "ACCCHECK", since our worker processes start without the variables that contain that word.
 FAULT_FILE = "_ACC_FAULT_FILE"
 
 
-def swallowed(doing: str, error: Exception) -> str:
+def swallowed(doing: str, error: Exception) -> SkipReason:
     """Notes that `error` was caught and goes no further, and returns the skip that it amounts to.
 
     `doing` says what was under way, as in "planning a graph". Any exception may be passed: a
@@ -32,7 +32,7 @@ def swallowed(doing: str, error: Exception) -> str:
     if isinstance(error, Skip):
         return reason
     logger.debug("%s", doing, exc_info=error)
-    if reason.startswith(Reason.INTERNAL.value) and (path := os.environ.get(FAULT_FILE)):
+    if reason.kind is Reason.INTERNAL and (path := os.environ.get(FAULT_FILE)):
         text = f"while {doing}:\n{''.join(traceback.format_exception(error))}"
         # One unbuffered write, so that the lines of several processes do not mix.
         with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:

@@ -1,22 +1,19 @@
-"""Every reason for which something goes unchecked. docs/reference.md has the same list."""
+"""Every reason for which something goes unchecked. docs/reference.md has the same list.
+
+Code passes a `SkipReason` around. It becomes text only where it is logged or stored, and
+`SkipReason.parse` is the one place that reads such text back.
+"""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import Enum
-
-# In a graph's note when its launches are not even counted.
-UNCOUNTED = "NONE OF ITS KERNELS IS CHECKED"
-
-# Why a graph was never compared with eager in full, where no skip says why.
-STAGES_OFF = "ACCCHECK_STAGES=0 turns the whole-graph check off"
-PARTLY_RANDOM = "the whole-graph check leaves out the values that depend on random numbers"
-UNSEEN = (
-    "no whole-graph check saw it run. That check needs a graph that this process compiled, and "
-    "a backward pass within the graph's first calls"
-)
+from functools import cached_property
 
 
 class Reason(Enum):
+    """The kinds of skip. People and scripts match these texts, so they do not change."""
+
     # By the user's choice.
     FILTERED = "excluded by ACCCHECK_KERNELS"
     LIBRARY = "library call; ACCCHECK_LIBRARY=1 checks it"
@@ -50,76 +47,114 @@ class Reason(Enum):
     INTERNAL = "acccheck itself failed, which says nothing about the kernel; please report this bug"
 
     def text(self, detail: object = "") -> str:
+        """The stored form of a skip of this kind, as a plan or a report holds it."""
         return f"{self.value}: {detail}" if detail else self.value
 
 
+@dataclass(frozen=True)
+class SkipReason:
+    """Why one launch or graph was not checked: a kind, and perhaps a detail such as an op's name.
+
+    `kind` is None for a reason outside the list, such as one that a newer acccheck stored. The
+    detail is then the whole text.
+    """
+
+    kind: Reason | None
+    detail: str = ""
+
+    @classmethod
+    def parse(cls, text: str) -> SkipReason:
+        """Reads back what a plan or a report has stored."""
+        head, _, detail = text.partition(": ")
+        return cls(_BY_TEXT[head], detail) if head in _BY_TEXT else cls(None, text)
+
+    @cached_property
+    def text(self) -> str:
+        return self.kind.text(self.detail) if self.kind else self.detail
+
+    def __str__(self) -> str:
+        return self.text
+
+    @property
+    def is_chosen(self) -> bool:
+        """Whether the settings asked for this skip, so that it deserves no warning."""
+        return self.kind in _CHOSEN or self == STAGES_OFF
+
+    @cached_property
+    def is_undecided(self) -> bool:
+        """Whether it is no ordinary skip: the result differs from eager, and was not judged."""
+        # Release 0.1.0 stored an undecided launch as a lack of memory.
+        is_old = self.kind is Reason.MEMORY and self.detail.startswith("it differs from eager")
+        return self.kind is Reason.UNDECIDED or is_old
+
+    @property
+    def remedy(self) -> str:
+        """How to get a check of what was left out, unless the reason itself says how."""
+        return _REMEDIES.get(self.kind, _OWN_COMPARISON) if self.kind else _REMEDIES.get(self, "")
+
+
+# Why a graph was never compared with eager in full, although no check of it was skipped.
+STAGES_OFF = SkipReason(None, "ACCCHECK_STAGES=0 turns the whole-graph check off")
+PARTLY_RANDOM = SkipReason(
+    None, "the whole-graph check leaves out the values that depend on random numbers"
+)
+UNSEEN = SkipReason(
+    None,
+    "no whole-graph check saw it run. That check needs a graph that this process compiled, and "
+    "a backward pass within the graph's first calls",
+)
+
+_BY_TEXT = {reason.value: reason for reason in Reason}
 _CHOSEN = (Reason.FILTERED, Reason.LIBRARY, Reason.DUMP_ONLY, Reason.BUDGET, Reason.CHECKING_OFF)
-# Release 0.1.0 stored an undecided launch as a lack of memory.
-_UNDECIDED = (Reason.UNDECIDED.value, Reason.MEMORY.text("it differs from eager"))
 
 _MORE_MEMORY = "Raise ACCCHECK_MAX_MEMORY, or run a smaller input once"
 _NO_DROPOUT = "Run one step with dropout and other random draws off"
-# By how a reason starts. Some reasons need none, since they say what to do themselves.
-_REMEDIES = {
-    Reason.FILTERED.value: "Unset it",
-    Reason.DUMP_ONLY.value: "Run with ACCCHECK=1",
-    Reason.BUDGET.value: "Raise it, or run longer",
-    Reason.CHECKING_OFF.value: "Run with ACCCHECK=1, on every rank",
-    Reason.USER_KERNEL.value: "",
-    Reason.CAPTURE.value: "Run one step without CUDA graphs",
-    Reason.UNKNOWN_RNG.value: _NO_DROPOUT,
-    Reason.BAD_INDEX.value: "Run it with indices that eager accepts",
-    Reason.MEMORY.value: _MORE_MEMORY,
-    Reason.UPSTREAM.value: "Fix that failure first",
-    Reason.WRAPPER.value: "Compile it once without cpp_wrapper, fx_wrapper or AOTInductor",
-    Reason.NO_PLAN.value: "Compile it again with checking on",
-    Reason.GRAPH_EFFECTS.value: "Compile the code on each side of that op separately, once",
-    Reason.GRAPH_INPUT.value: "Run the model once on plain tensors",
-    Reason.GRAPH_MEMORY.value: _MORE_MEMORY,
-    Reason.GRAPH_RANDOM.value: _NO_DROPOUT,
-    Reason.GRAPH_EXPLAINED.value: "Fix that failure first",
-    Reason.GRAPH_RAISED.value: "Call it with inputs that it accepts",
-    Reason.GRADIENTS.value: "Run one plain forward and backward pass, as acccheck.check does",
-    Reason.INTERNAL.value: "ACCCHECK_LOG=debug shows the traceback",
+# Some reasons need none, since they say what to do themselves.
+_REMEDIES: dict[Reason | SkipReason, str] = {
+    Reason.FILTERED: "Unset it",
+    Reason.DUMP_ONLY: "Run with ACCCHECK=1",
+    Reason.BUDGET: "Raise it, or run longer",
+    Reason.CHECKING_OFF: "Run with ACCCHECK=1, on every rank",
+    Reason.USER_KERNEL: "",
+    Reason.CAPTURE: "Run one step without CUDA graphs",
+    Reason.UNKNOWN_RNG: _NO_DROPOUT,
+    Reason.BAD_INDEX: "Run it with indices that eager accepts",
+    Reason.MEMORY: _MORE_MEMORY,
+    Reason.UPSTREAM: "Fix that failure first",
+    Reason.WRAPPER: "Compile it once without cpp_wrapper, fx_wrapper or AOTInductor",
+    Reason.NO_PLAN: "Compile it again with checking on",
+    Reason.GRAPH_EFFECTS: "Compile the code on each side of that op separately, once",
+    Reason.GRAPH_INPUT: "Run the model once on plain tensors",
+    Reason.GRAPH_MEMORY: _MORE_MEMORY,
+    Reason.GRAPH_RANDOM: _NO_DROPOUT,
+    Reason.GRAPH_EXPLAINED: "Fix that failure first",
+    Reason.GRAPH_RAISED: "Call it with inputs that it accepts",
+    Reason.GRADIENTS: "Run one plain forward and backward pass, as acccheck.check does",
+    Reason.INTERNAL: "ACCCHECK_LOG=debug shows the traceback",
     STAGES_OFF: "Unset it",
     PARTLY_RANDOM: _NO_DROPOUT,
-    UNSEEN: "",
 }
 _OWN_COMPARISON = "acccheck.check(model, *args) compares the results with those of your own code"
 
 
 class Skip(Exception):
-    """Raised by whatever finds that it cannot check; its text is the reason."""
+    """Raised by whatever finds that it cannot check. `reason` says why."""
 
-    def __init__(self, reason: Reason | str, detail: object = "") -> None:
-        super().__init__(reason.text(detail) if isinstance(reason, Reason) else reason)
-
-
-def is_chosen(text: str) -> bool:
-    """Whether the settings asked for this skip, so that it deserves no warning."""
-    return text == STAGES_OFF or any(text == reason.value for reason in _CHOSEN)
+    def __init__(self, reason: Reason | SkipReason, detail: object = "") -> None:
+        self.reason = (
+            SkipReason(reason, str(detail or "")) if isinstance(reason, Reason) else reason
+        )
+        super().__init__(self.reason)
 
 
-def is_undecided(text: str) -> bool:
-    """Whether this is no ordinary skip: the result differs from eager, and could not be judged."""
-    return text.startswith(_UNDECIDED)
-
-
-def remedy(text: str) -> str:
-    """How to get a check of what was left out for this reason, if the reason does not say."""
-    for start, advice in _REMEDIES.items():
-        if text.startswith(start):
-            return advice
-    return _OWN_COMPARISON if text.startswith(tuple(reason.value for reason in Reason)) else ""
-
-
-def reason_for(error: BaseException) -> str:
+def reason_for(error: BaseException) -> SkipReason:
     """The skip that an exception in planning or checking amounts to."""
     if isinstance(error, Skip):
-        return str(error)
+        return error.reason
     message = (str(error).splitlines() or [""])[0][:200]
+    # Torch's CPU allocator raises a plain RuntimeError, which only its text tells apart.
     if isinstance(error, MemoryError) or any(
         sign in message.lower() for sign in ("out of memory", "can't allocate memory")
     ):
-        return Reason.MEMORY.text()
-    return Reason.INTERNAL.text(f"{type(error).__name__}: {message}")
+        return SkipReason(Reason.MEMORY)
+    return SkipReason(Reason.INTERNAL, f"{type(error).__name__}: {message}")

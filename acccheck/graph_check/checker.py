@@ -15,7 +15,7 @@ from torch import Tensor
 from ..base.guard import swallowed
 from ..base.isolation import isolated
 from ..base.memory_cap import main_device
-from ..base.skips import PARTLY_RANDOM, Reason, Skip
+from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
 from ..graphs.stage import Recompiler, Stage
@@ -62,7 +62,7 @@ class GraphChecker:
         inputs = None
         with check.guarded():
             inputs = check.before(args)
-        if inputs is None and check.gap is None:
+        if inputs is None and not check.is_settled:
             return compiled(*args)
         session.entered.wrapper = None
         try:
@@ -95,8 +95,9 @@ class _GraphCallCheck:
         self._has_wrong_values = False
         self._changed: Sequence[str] = ()  # since the forward
         self._is_unchanged: Callable[[], bool] = lambda: True
-        # Why the pass in hand was not compared in full: "" if it was, None until that is known.
-        self.gap: str | None = None
+        # Whether the pass in hand has been compared or skipped, and why not in full if it was not.
+        self.is_settled = False
+        self._gap: SkipReason | None = None
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -104,13 +105,13 @@ class _GraphCallCheck:
             yield
         except Exception as error:
             reason = swallowed("checking a whole graph", error)
-            self._schedule.closed |= reason.startswith(tuple(r.value for r in _LASTING))
+            self._schedule.closed |= reason.kind in _LASTING
             self._schedule.backward_attempts = 0
             self._skip(reason)
 
     def interrupted(self) -> None:
         if self._eager is not None:
-            self._skip(Reason.GRAPH_RAISED.text())
+            self._skip(SkipReason(Reason.GRAPH_RAISED))
 
     def find_wrapper(self, way: str) -> None:
         """Which of Inductor's wrappers has just run. None has if the pass launches nothing."""
@@ -121,9 +122,9 @@ class _GraphCallCheck:
 
     def record_coverage(self, way: str) -> None:
         """Tells the report whether this pass now counts as compared with eager."""
-        gap, self.gap, name = self.gap, None, self._checker.name
-        wrappers = self._schedule.wrappers
-        if gap is None or not (gap or way in wrappers):
+        is_settled, self.is_settled = self.is_settled, False
+        gap, name, wrappers = self._gap, self._checker.name, self._schedule.wrappers
+        if not (is_settled and (gap or way in wrappers)):
             return
         if way not in wrappers:
             # With no wrapper to stand for it, the pass needs a record of its own.
@@ -174,9 +175,12 @@ class _GraphCallCheck:
                 earlier.abandon()
             schedule.waiting = weakref.ref(self)
 
-    def _skip(self, reason: str) -> None:
-        name, self.gap = self._checker.name, reason
-        self._session.skip(self._session.graph(name), f"graph={name}", reason)
+    def _settle(self, gap: SkipReason | None) -> None:
+        self.is_settled, self._gap = True, gap
+
+    def _skip(self, reason: SkipReason) -> None:
+        self._settle(reason)
+        self._session.skip(self._session.graph(self._checker.name), reason)
 
     def _on_backward(self, observed: Observed) -> None:
         if not self._waits:
@@ -215,7 +219,8 @@ class _GraphCallCheck:
             self._session.note(self._checker.name, _CUT_OFF.format(label))
         self._judge(self._call, eager, GraphOutputs.of(values), labels)
         if cut_off:
-            self.gap = f"{cut_off[0]} requires grad only in eager. Compute it outside the graph"
+            gap = f"{cut_off[0]} requires grad only in eager. Compute it outside the graph"
+            self._settle(SkipReason(None, gap))
 
     def _judge_backward(
         self, call: GraphCall, eager: Run, found: Mapping[str, Tensor | None]
@@ -233,10 +238,10 @@ class _GraphCallCheck:
             record = self._session.graph(self._checker.name)
             try:
                 # Finding the stage takes several compilations, which other ranks may not wait for.
-                with self._session.suspecting(record, Reason.UNDECIDED.text(difference)):
+                with self._session.suspecting(record, SkipReason(Reason.UNDECIDED, difference)):
                     is_wrong = self._report(call, eager, actual, found, criteria)
                 if is_wrong:
-                    self.gap = ""
+                    self._settle(None)
                     return
             except _Explained:
                 raise
@@ -254,9 +259,9 @@ class _GraphCallCheck:
             raise Skip(Reason.GRAPH_RANDOM)
         with self._session.lock:
             self._session.graph(self._checker.name).count_pass(found.ill_conditioned)
-        self.gap = "" if eager.random.isdisjoint(labels) else PARTLY_RANDOM
-        if self.gap:
-            self._session.note(self._checker.name, self.gap)
+        self._settle(None if eager.random.isdisjoint(labels) else PARTLY_RANDOM)
+        if self._gap:
+            self._session.note(self._checker.name, self._gap.text)
 
     def _report(
         self,

@@ -82,6 +82,7 @@ def _failure(finding: GraphFinding) -> Failure:
         mismatches=[dataclasses.asdict(d.mismatch) | {"label": d.label} for d in differences],
         details={
             "differences": [difference.describe() for difference in differences],
+            "kinds": sorted({difference.kind.name for difference in differences}),
             "node": step.node if step else None,
             "dynamo_node": step.origin.node if step else None,
             "backward": bool(finding.call.tangents),

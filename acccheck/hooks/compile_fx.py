@@ -19,7 +19,7 @@ from ..base.errors import SettingError
 from ..base.guard import swallowed
 from ..base.log import logger, printable
 from ..base.patching import MissingTarget, Patch, PatchSet
-from ..base.skips import Reason
+from ..base.skips import Reason, SkipReason
 from ..inductor.cache_mark import is_marked, marked
 from ..inductor.options import has_python_wrapper
 from ..inductor.recompile.sandbox import is_unhooked, unhooked
@@ -116,7 +116,7 @@ def _prepare(
     if session is None:
         return lambda compiled: compiled
     if not has_python_wrapper(patches):
-        session.skip_kernels("without a Python wrapper", Reason.WRAPPER.text())
+        session.skip_kernels("without a Python wrapper", SkipReason(Reason.WRAPPER))
     if session.settings.mode == "off" or not session.settings.stages:
         return lambda compiled: compiled
     from . import whole_graph
@@ -167,11 +167,11 @@ def _skip_unplanned(session: Session, graph: Any) -> None:
 
     last_line = graph.source_code[-1000:].rstrip().rpartition("\n")[2]
     if last_line.startswith(UNPLANNED):
-        reason = ast.literal_eval(last_line.removeprefix(UNPLANNED))
+        reason = SkipReason.parse(ast.literal_eval(last_line.removeprefix(UNPLANNED)))
     elif graph.fx_kwargs.get("cpp_wrapper") or graph.fx_kwargs.get("fx_wrapper"):
         return
     else:
-        reason = Reason.NO_PLAN.text()
+        reason = SkipReason(Reason.NO_PLAN)
     session.skip_kernels(str(graph.cache_key)[:8], reason)
 
 

@@ -107,4 +107,4 @@ def _name() -> str:
 def _skip(name: str, error: Exception) -> None:
     reason = swallowed("preparing a whole-graph check", error)
     if session := activation.current():
-        session.skip(session.graph(name), f"graph={name}", reason)
+        session.skip(session.graph(name), reason)

@@ -89,7 +89,7 @@ class Recording:
         except Exception as error:
             reason = swallowed("recording values", error)
             for stage in stages:
-                self._missing.setdefault(stage, reason)
+                self._missing.setdefault(stage, reason.text)
 
     def _run(self, call: GraphCall, stage: Stage) -> Run:
         run = call.run(self._build(call, stage))

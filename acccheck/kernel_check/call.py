@@ -8,7 +8,7 @@ from typing import Any, Protocol
 from ..base.guard import guard, swallowed
 from ..base.plain_modes import is_isolated, isolated, like_a_kernel
 from ..base.poison import poison
-from ..base.skips import Reason, Skip
+from ..base.skips import Reason, Skip, SkipReason
 from ..verdict import Verdict
 from . import failures, statistics
 from .check import KernelCheck, LaunchSite
@@ -111,11 +111,11 @@ class WrapperCall:
         running = len(self._running.intersection(site.checks))
         self._outcomes.open(site, running, self._skip_at(site))
 
-    def _skip_at(self, site: LaunchSite) -> str:
+    def _skip_at(self, site: LaunchSite) -> SkipReason | None:
         for check in site.checks:
             if check in self._skips:
                 return self._skips[check]
-        return ""
+        return None
 
     def _prepare(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
         if self._checksums:
@@ -152,7 +152,7 @@ class WrapperCall:
         except Exception as error:
             self._give_up(check, swallowed(f"checking {check.blamed_site.name}", error))
         for site, outcome in zip(check.sites, outcomes, strict=True):
-            outcome.skip = outcome.skip or self._skips.get(check, "")
+            outcome.add_skip(self._skips.get(check))
             self._outcomes.answer(site)
 
     def _run(self, check: KernelCheck, results: Sequence[Any], verdict: Verdict | None) -> None:
@@ -168,7 +168,7 @@ class WrapperCall:
             check.sites[-1].poisonings % 2,
         )
         if self._settings.mode == "dump":
-            self._skips[check] = Reason.DUMP_ONLY.text()
+            self._skips[check] = SkipReason(Reason.DUMP_ONLY)
             dump_first_launch(self._schedule, evidence)
             if observer := self._session.observer:
                 observer.launched(self._schedule, evidence, None)
@@ -202,7 +202,7 @@ class WrapperCall:
         if verdict.passed:
             outcomes[-1].ill_conditioned = verdict.ill_conditioned
         elif self._outcomes.any_wrong((*check.unit.steps, *check.unit.trusts)):
-            self._skips[check] = Reason.UPSTREAM.text()
+            self._skips[check] = SkipReason(Reason.UPSTREAM)
         else:
             for site in check.sites:
                 if not site.disabled_reason:
@@ -226,13 +226,13 @@ class WrapperCall:
             launches = [site for site in sites if site.kernel]
             # Of several, a generated kernel is likelier than a library.
             launches.sort(key=lambda s: s.kernel is not None and s.kernel.backend != "extern")
-            if launches and launches[-1].disabled_reason != Reason.FILTERED.text():
+            if launches and launches[-1].disabled_reason != SkipReason(Reason.FILTERED):
                 outcome = self._outcomes[launches[-1]]
                 if not outcome.failed:
                     self._outcomes.fail(launches[-1])
                     failures.clobbering(self._schedule, launches, outcome.invocation, clobbered)
 
-    def _give_up(self, check: KernelCheck, reason: str) -> None:
+    def _give_up(self, check: KernelCheck, reason: SkipReason) -> None:
         self._saved.release(check)
         self._skips[check] = reason
 

@@ -12,6 +12,7 @@ import torch
 
 from ..base.boxes import narrowed
 from ..base.plain_modes import like_a_kernel
+from ..base.skips import SkipReason
 from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
 from ..reference import registry
 from ..replay import launcher
@@ -30,7 +31,7 @@ class LaunchSite:
     index: int
     step: LaunchStep
     kernel: Kernel | None
-    disabled_reason: str  # why the settings leave its launches unchecked, if they do
+    disabled_reason: SkipReason | None  # why the settings leave its launches unchecked, if they do
     replaced: bool  # named by ACCCHECK_FALLBACK
     checks: list[KernelCheck] = field(default_factory=list)
     before: list[tuple[KernelCheck, Variable]] = field(default_factory=list)
@@ -43,11 +44,16 @@ class LaunchSite:
     def written(self) -> tuple[int, ...]:
         return (*self.step.updated, *self.step.fresh)
 
+    @cached_property
+    def uncovered(self) -> SkipReason | None:
+        """Why its checks leave out one of its outputs, if the planner found that they do."""
+        return _planned_skip(self.step.skip)
+
     @property
-    def standing_skip(self) -> str:
+    def standing_skip(self) -> SkipReason | None:
         """Why no launch of it can pass, if that is known in advance."""
         return self.disabled_reason or next(
-            (c.skip_reason for c in self.checks if c.skip_reason), self.step.skip
+            (c.skip_reason for c in self.checks if c.skip_reason), self.uncovered
         )
 
     @property
@@ -64,7 +70,9 @@ class KernelCheck:
         self.judges = any(not site.disabled_reason for site in sites)
         # Why it never runs, if so.
         self.skip_reason = (
-            unit.skip if self.judges or self.replaces else self.blamed_site.disabled_reason
+            _planned_skip(unit.skip)
+            if self.judges or self.replaces
+            else self.blamed_site.disabled_reason
         )
         # From the first step that it takes something at.
         self.span = range(min([*unit.steps, *(v.step for v in unit.variables)]), unit.steps[-1] + 1)
@@ -169,6 +177,10 @@ class KernelCheck:
             + code.operands_source(self.unit, self._results)
         )
         return code.define(source, code.namespace(self.unit.device))
+
+
+def _planned_skip(text: str) -> SkipReason | None:
+    return SkipReason.parse(text) if text else None
 
 
 class _OnCurrentStream:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..base.log import logger
-from ..base.skips import Reason, is_undecided
+from ..base.skips import Reason, SkipReason
 from ..session.state import Session
 from .check import LaunchSite
 
@@ -19,13 +19,13 @@ class LaunchResult:
 
     invocation: int
     waiting: int  # checks that have yet to speak
-    skip: str = ""
+    skip: SkipReason | None = None
     failed: bool = False
     ill_conditioned: str | None = None
 
-    def add_skip(self, reason: str) -> None:
+    def add_skip(self, reason: SkipReason | None) -> None:
         """The first reason stays, but another check's ordinary skip must not hide an undecided."""
-        if not self.skip or (is_undecided(reason) and not is_undecided(self.skip)):
+        if not self.skip or (reason and reason.is_undecided and not self.skip.is_undecided):
             self.skip = reason
 
 
@@ -43,11 +43,11 @@ class LaunchResults:
     def any_wrong(self, steps: Collection[int]) -> bool:
         """Whether one of these launches failed, or went wrong because an earlier one did."""
         return any(
-            site.index in steps and (outcome.failed or outcome.skip == Reason.UPSTREAM.text())
+            site.index in steps and (outcome.failed or outcome.skip == SkipReason(Reason.UPSTREAM))
             for site, outcome in self._all.items()
         )
 
-    def open(self, site: LaunchSite, checks: int, skip: str) -> None:
+    def open(self, site: LaunchSite, checks: int, skip: SkipReason | None) -> None:
         """Waits for this many checks, and for the launch itself."""
         self._all[site] = LaunchResult(self.next_invocation(site), checks + 1, skip)
         self._open[id(site.record)] += 1
@@ -64,11 +64,11 @@ class LaunchResults:
         if logger.level <= (level := logging.INFO if record.passed == 1 else logging.DEBUG):
             logger.log(level, "kernel=%s invocation=#%d PASS", record.name, invocation)
 
-    def pass_over(self, site: LaunchSite, skip: str) -> None:
+    def pass_over(self, site: LaunchSite, skip: SkipReason | None) -> None:
         """Counts a launch that no check has anything to say of."""
-        if (record := site.record) is not None:
-            reason = site.disabled_reason or skip or site.step.skip
-            self._session.skip(record, f"kernel={record.name}", reason)
+        reason = site.disabled_reason or skip or site.uncovered
+        if site.record and reason:
+            self._session.skip(site.record, reason)
 
     def answer(self, site: LaunchSite) -> None:
         outcome = self._all[site]
@@ -94,10 +94,10 @@ class LaunchResults:
         if outcome.failed:
             record.failed += 1
         elif reason := _skip(site, outcome):
-            self._session.skip(record, f"kernel={record.name}", reason)
+            self._session.skip(record, reason)
         else:
             self.count_pass(site, outcome.invocation, outcome.ill_conditioned)
 
 
-def _skip(site: LaunchSite, outcome: LaunchResult) -> str:
-    return site.disabled_reason or outcome.skip or site.step.skip
+def _skip(site: LaunchSite, outcome: LaunchResult) -> SkipReason | None:
+    return site.disabled_reason or outcome.skip or site.uncovered

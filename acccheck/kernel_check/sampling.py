@@ -10,7 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from ..base.plain_modes import wait_for
-from ..base.skips import Reason
+from ..base.skips import Reason, SkipReason
 from .budget import Budget
 from .call import LaunchHooks, WrapperCall
 from .check import KernelCheck, LaunchSite
@@ -18,7 +18,7 @@ from .schedule import LaunchSchedule
 from .selection import SelectedChecks
 from .whole_calls import WholeCalls
 
-_UNSAMPLED = Reason.BUDGET.text()
+_UNSAMPLED = SkipReason(Reason.BUDGET)
 
 
 @dataclass(frozen=True)
@@ -74,9 +74,9 @@ class Sampler:
     def _pass_over(self) -> None:
         with self._schedule.session.lock:
             for record, reason, times in self._unsampled:
-                if reason in record.skip_reasons:  # as count_skip, at a third of the cost
+                if (text := reason.text) in record.skip_reasons:  # as count_skip, but cheaper
                     record.skipped += times
-                    record.skip_reasons[reason] += times
+                    record.skip_reasons[text] += times
                 else:
                     record.count_skip(reason, times)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..base.skips import STAGES_OFF, UNSEEN, Reason
+from ..base.skips import STAGES_OFF, UNSEEN, Reason, SkipReason
 from ..base.sources import shorten
 from ..plan import Kernel, LaunchStep, Plan
 from ..report.records import KernelRecord
@@ -42,7 +42,7 @@ class LaunchSchedule:
 
     def _site(self, index: int, step: LaunchStep, kernel: Kernel | None) -> LaunchSite:
         if kernel is None:
-            return LaunchSite(index, step, None, Reason.FILTERED.text(), replaced=False)
+            return LaunchSite(index, step, None, SkipReason(Reason.FILTERED), replaced=False)
         generated = kernel.backend != "extern" or self.settings.library
         replaced = generated and self.settings.fallback.names(kernel.name, kernel.id)
         return LaunchSite(index, step, kernel, _disabled_reason(self.settings, kernel), replaced)
@@ -68,19 +68,19 @@ class LaunchSchedule:
         )
 
 
-def _why_not_compared(settings: Settings) -> str:
+def _why_not_compared(settings: Settings) -> SkipReason:
     """The reason that stands until a whole-graph check sees the graph run."""
     if settings.mode != "check":
-        return (Reason.DUMP_ONLY if settings.mode == "dump" else Reason.CHECKING_OFF).text()
+        return SkipReason(Reason.DUMP_ONLY if settings.mode == "dump" else Reason.CHECKING_OFF)
     return UNSEEN if settings.stages else STAGES_OFF
 
 
-def _disabled_reason(settings: Settings, kernel: Kernel) -> str:
+def _disabled_reason(settings: Settings, kernel: Kernel) -> SkipReason | None:
     # A dump holds the values of library calls, though not their folders.
     if kernel.backend == "extern" and not (settings.library or settings.mode == "dump"):
-        return Reason.LIBRARY.text()
+        return SkipReason(Reason.LIBRARY)
     if not settings.kernels.matches(kernel.name, kernel.id):
-        return Reason.FILTERED.text()
+        return SkipReason(Reason.FILTERED)
     if settings.mode == "off" and not settings.fallback.failed:
-        return Reason.CHECKING_OFF.text()
-    return ""
+        return SkipReason(Reason.CHECKING_OFF)
+    return None

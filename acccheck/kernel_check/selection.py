@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ..base.skips import Reason, Skip
+from ..base.skips import Reason, Skip, SkipReason
 from .check import KernelCheck
 from .quick_launch import QuickLaunch
 from .schedule import LaunchSchedule
@@ -12,7 +12,7 @@ from .schedule import LaunchSchedule
 
 class SelectedChecks:
     def __init__(
-        self, schedule: LaunchSchedule, left_out: Mapping[KernelCheck, str] | None = None
+        self, schedule: LaunchSchedule, left_out: Mapping[KernelCheck, SkipReason] | None = None
     ) -> None:
         """`left_out` has the reason for each check to go without."""
         self.schedule = schedule
@@ -35,15 +35,15 @@ class SelectedChecks:
         if self.schedule.settings.mode == "check" and (shortcut := QuickLaunch.of(check)):
             self.shortcuts[shortcut.site.index] = shortcut
 
-    def _disabled_reason(self, check: KernelCheck) -> str:
+    def _disabled_reason(self, check: KernelCheck) -> SkipReason | None:
         if self.schedule.settings.mode == "dump" and not check.replaces:
             record, observer = check.blamed_site.record, self.schedule.session.observer
             is_first = record is not None and not (record.folder or record.launches)
             if not (is_first or (observer and observer.wants(self.schedule))):
-                return Reason.DUMP_ONLY.text()
+                return SkipReason(Reason.DUMP_ONLY)
         try:
             check.require_references()
         except Skip as skip:
             self.lasts = False
-            return str(skip)
-        return ""
+            return skip.reason
+        return None

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..base.skips import UNCOUNTED, UNSEEN, is_chosen, is_undecided, remedy
+from ..base.skips import UNSEEN, SkipReason
 from .records import GraphRecord, RunRecords, Tally
 
 FAILED, UNDECIDED, UNCHECKED = "failed", "undecided", "unchecked"
@@ -14,8 +14,12 @@ PARTIAL, VERIFIED = "partial", "verified"
 
 # Names in one line of text; the report has the rest.
 _MAX_NAMES = 3
-_CUT_OFF = "its graph raised, or the process ended, before it had run. Let one call finish"
-_NOT_LAUNCHED = "no call reached it. Use inputs that take every branch of the graph"
+_CUT_OFF = SkipReason(
+    None, "its graph raised, or the process ended, before it had run. Let one call finish"
+)
+_NOT_LAUNCHED = SkipReason(
+    None, "no call reached it. Use inputs that take every branch of the graph"
+)
 _UNFINISHED = (
     "a process did not finish: it was killed, ended with an error, or is still running, so its "
     "last launches may be missing. Let it end normally (for a pool: close() and join())"
@@ -99,7 +103,7 @@ def _unfinished(report: RunRecords) -> Iterator[Gap]:
 
 def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
     """Library calls are not generated code. The whole-graph check covers how they are called."""
-    by_reason: defaultdict[str, list[str]] = defaultdict(list)
+    by_reason: defaultdict[SkipReason, list[str]] = defaultdict(list)
     for kernel in report.kernels:
         if kernel.backend != "extern" and not (kernel.checked or kernel.undecided):
             by_reason[_main_reason(kernel) or _CUT_OFF].append(kernel.name)
@@ -111,17 +115,15 @@ def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
     for reason, names in by_reason.items():
         yield _gap(f"{_listed('kernel', names)} never checked", reason)
     for graph in report.graphs:
-        for note in graph.notes:
-            if UNCOUNTED in note:
-                reason = note.partition(f"{UNCOUNTED}: ")[2]
-                yield _gap(f"the kernels of graph {graph.name} were never checked", reason)
+        for reason in graph.uncounted():
+            yield _gap(f"the kernels of graph {graph.name} were never checked", reason)
 
 
 def graph_gaps(report: RunRecords) -> Iterator[Gap]:
-    by_reason: defaultdict[str, list[str]] = defaultdict(list)
-    for name, reason in compared_graphs(report):
-        if reason and not is_undecided(reason):
-            by_reason[reason].append(name)
+    by_reason: defaultdict[SkipReason, list[str]] = defaultdict(list)
+    for name, gap in compared_graphs(report):
+        if gap and not gap.is_undecided:
+            by_reason[gap].append(name)
     # The backward of a skipped graph is unseen too, and the graph's own reason says more.
     # So does the end of a process that was killed before it could save that graph's check.
     if len(by_reason) > 1 or report.finished is False:
@@ -130,10 +132,10 @@ def graph_gaps(report: RunRecords) -> Iterator[Gap]:
         yield _gap(f"{_listed('graph', names)} never compared with eager in full", reason)
 
 
-def compared_graphs(report: RunRecords) -> list[tuple[str, str]]:
+def compared_graphs(report: RunRecords) -> list[tuple[str, SkipReason | None]]:
     """Each forward and backward graph that ran, with why it was never compared in full, if so."""
     parts = [graph for graph in report.graphs if graph.compared is not None]
-    found = [(_title(part), "" if part.compared else part.gap or UNSEEN) for part in parts]
+    found = [(_title(p), None if p.compared else p.gap_reason() or UNSEEN) for p in parts]
     # A graph may be skipped before any of its code runs, and an older report has no parts.
     explained = {part.part_of for part in parts if not part.compared}
     linked = {part.part_of for part in parts}
@@ -141,7 +143,7 @@ def compared_graphs(report: RunRecords) -> list[tuple[str, str]]:
         if graph.skipped and not graph.checked and graph.name not in explained:
             found.append((graph.name, _main_reason(graph)))
         elif graph.checked and graph.name not in linked:
-            found.append((graph.name, ""))
+            found.append((graph.name, None))
     return found
 
 
@@ -151,15 +153,15 @@ def _title(part: GraphRecord) -> str:
     return f"the backward of {part.part_of}" if part.name.startswith("backward") else part.part_of
 
 
-def _main_reason(record: Tally) -> str:
+def _main_reason(record: Tally) -> SkipReason | None:
     """A reason that no setting asked for comes before one that a setting did."""
-    reasons = record.skip_reasons
-    return max(reasons, key=lambda reason: (not is_chosen(reason), reasons[reason]), default="")
+    reasons = record.skips()
+    return max(reasons, key=lambda reason: (not reason.is_chosen, reasons[reason]), default=None)
 
 
-def _gap(what: str, reason: str) -> Gap:
-    text = ". ".join(filter(None, [f"{what}: {reason}", remedy(reason)]))
-    return Gap(text, unasked=not (is_chosen(reason) or reason == _NOT_LAUNCHED))
+def _gap(what: str, reason: SkipReason) -> Gap:
+    text = ". ".join(filter(None, [f"{what}: {reason}", reason.remedy]))
+    return Gap(text, unasked=not (reason.is_chosen or reason == _NOT_LAUNCHED))
 
 
 def _listed(noun: str, names: Sequence[str]) -> str:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ..base.skips import STAGES_OFF, UNCOUNTED, Reason
+from ..base.skips import STAGES_OFF, Reason, SkipReason
 from .conclusion import compared_graphs
 from .results import Report
 
@@ -25,14 +25,14 @@ class Coverage:
 
     @classmethod
     def of(cls, report: Report) -> Coverage:
-        unasked = sum(k.skip_reasons.get(Reason.LIBRARY.value, 0) for k in report.kernels)
+        unasked = sum(k.skips().get(SkipReason(Reason.LIBRARY), 0) for k in report.kernels)
         gaps = [gap for _, gap in compared_graphs(report)]
         return cls(
             sum(kernel.checked for kernel in report.kernels),
             sum(kernel.launches for kernel in report.kernels) - unasked,
-            sum(any(UNCOUNTED in note for note in graph.notes) for graph in report.graphs),
+            sum(bool(graph.uncounted()) for graph in report.graphs),
             unasked,
-            gaps.count(""),
+            gaps.count(None),
             len(gaps) - gaps.count(STAGES_OFF),
             gaps.count(STAGES_OFF),
         )

@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ..base.log import printable
-from ..base.skips import Reason, is_undecided
+from ..base.skips import Reason, SkipReason
 
 # Reasons may quote an exception, whose text can differ at every launch.
 _MAX_REASONS = 20
 _OTHER_REASONS = "other reasons"
+# Starts the note of a graph whose launches are not even counted. The reason follows.
+_UNCOUNTED = "skipped: NONE OF ITS KERNELS IS CHECKED: "
 # An undecided launch gives the size of its difference. Later ones are counted without it.
 _MAX_DIFFERENCES = 3
 PASS, FAIL, SKIP = "PASS", "FAIL", "SKIP"
@@ -83,12 +85,16 @@ class Tally:
     @property
     def undecided(self) -> int:
         """How many differ from eager, and could not be judged."""
-        return sum(count for reason, count in self.skip_reasons.items() if is_undecided(reason))
+        return sum(count for reason, count in self.skips().items() if reason.is_undecided)
 
     @property
     def differences(self) -> list[str]:
         """What was said of the first few that are undecided."""
-        return [reason for reason in self.skip_reasons if is_undecided(reason)]
+        return [reason.text for reason in self.skips() if reason.is_undecided]
+
+    def skips(self) -> dict[SkipReason, int]:
+        """`skip_reasons`, which is the stored text, as values."""
+        return {SkipReason.parse(text): count for text, count in list(self.skip_reasons.items())}
 
     def add(self, other: Tally) -> None:
         self.passed += other.passed
@@ -108,35 +114,36 @@ class Tally:
             if ill_conditioned_op not in self.ill_conditioned_ops:
                 self.ill_conditioned_ops.append(ill_conditioned_op)
 
-    def count_skip(self, reason: str, times: int = 1) -> bool:
+    def count_skip(self, reason: SkipReason, times: int = 1) -> bool:
         """Returns whether the reason is new."""
-        if reason not in self.skip_reasons and self._is_full(reason):
-            reason = _overflow(reason)
-        new = reason not in self.skip_reasons
+        text, counts = reason.text, self.skip_reasons
+        if text not in counts and self._is_full(reason):
+            text = _overflow(reason)
+        before = counts.get(text, 0)
         self.skipped += times
-        self.skip_reasons[reason] = self.skip_reasons.get(reason, 0) + times
-        return new
+        counts[text] = before + times
+        return not before
 
-    def take_back(self, skip: str, ill_conditioned_op: str | None) -> None:
+    def take_back(self, skip: SkipReason | None, ill_conditioned_op: str | None) -> None:
         """Undoes the counting of a skip or, if there is no reason, of a pass."""
-        if not skip:
+        if skip is None:
             self.passed -= 1
             self.ill_conditioned -= bool(ill_conditioned_op)
             return
-        reason = skip if skip in self.skip_reasons else _overflow(skip)
+        text = skip.text if skip.text in self.skip_reasons else _overflow(skip)
         self.skipped -= 1
-        self.skip_reasons[reason] -= 1
-        if not self.skip_reasons[reason]:
-            del self.skip_reasons[reason]
+        self.skip_reasons[text] -= 1
+        if not self.skip_reasons[text]:
+            del self.skip_reasons[text]
 
-    def _is_full(self, reason: str) -> bool:
-        if is_undecided(reason):
+    def _is_full(self, reason: SkipReason) -> bool:
+        if reason.is_undecided:
             return len(self.differences) >= _MAX_DIFFERENCES
         return len(self.skip_reasons) >= _MAX_REASONS
 
 
-def _overflow(reason: str) -> str:
-    return Reason.UNDECIDED.value if is_undecided(reason) else _OTHER_REASONS
+def _overflow(reason: SkipReason) -> str:
+    return Reason.UNDECIDED.value if reason.is_undecided else _OTHER_REASONS
 
 
 @dataclass(kw_only=True)
@@ -186,10 +193,23 @@ class GraphRecord(Tally):
     part_of: str = ""  # Dynamo's graph, once a whole-graph check has seen the wrapper run
     branch_kernels: list[str] = field(default_factory=list)  # ids of those that a call may not run
 
-    def cover(self, gap: str) -> None:
-        """Takes note of one whole-graph check: why it left values out, or "" if it left none."""
-        self.compared = self.compared or not gap
-        self.gap = "" if self.compared else gap
+    def cover(self, gap: SkipReason | None) -> None:
+        """Takes note of one whole-graph check: why it left values out, or None if it left none."""
+        self.compared = self.compared or gap is None
+        self.gap = "" if self.compared else str(gap)
+
+    def gap_reason(self) -> SkipReason | None:
+        return SkipReason.parse(self.gap) if self.gap else None
+
+    def uncounted(self) -> list[SkipReason]:
+        """Why its launches were neither checked nor counted, if they were not."""
+        notes = [note for note in self.notes if note.startswith(_UNCOUNTED)]
+        return [SkipReason.parse(note.removeprefix(_UNCOUNTED)) for note in notes]
+
+
+def uncounted_note(reason: SkipReason) -> str:
+    """The note that `GraphRecord.uncounted` reads back."""
+    return f"{_UNCOUNTED}{reason}"
 
 
 def undecided_entry(record: KernelRecord | GraphRecord, reason: str) -> Failure:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from ..base.log import printable
-from ..base.skips import is_undecided
 from .conclusion import FAILED, PARTIAL, UNCHECKED, UNDECIDED, Conclusion
 from .records import Failure, GraphRecord, KernelRecord, RunRecords, Tally
 
@@ -101,7 +100,7 @@ def _replaced(report: RunRecords) -> Iterator[str]:
 
 def skip_reasons(record: Tally) -> dict[str, int]:
     """Without the undecided, which have lines of their own."""
-    return {why: count for why, count in record.skip_reasons.items() if not is_undecided(why)}
+    return {why.text: count for why, count in record.skips().items() if not why.is_undecided}
 
 
 def _skips(report: RunRecords) -> Iterator[str]:

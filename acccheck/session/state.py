@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from ..base.guard import guard
 from ..base.log import logger, printable, rank
-from ..base.skips import UNCOUNTED, is_chosen, is_undecided
+from ..base.skips import SkipReason
 from ..base.version import __version__
 from ..dumps.run_folder import RunFolder
 from ..report import store
@@ -27,6 +27,7 @@ from ..report.records import (
     GraphRecord,
     KernelRecord,
     Tally,
+    uncounted_note,
     undecided_entry,
 )
 from ..report.results import Report
@@ -98,25 +99,26 @@ class Session:
                     self._post()  # a worker that is killed in its first call has not finished
             return self._graphs[name]
 
-    def skip(self, record: KernelRecord | GraphRecord, subject: str, reason: str) -> None:
-        """Counts a skip, and logs it the first time. `subject` is kernel=<name> or graph=<name>."""
-        if is_undecided(reason):
+    def skip(self, record: KernelRecord | GraphRecord, reason: SkipReason) -> None:
+        """Counts a skip, and logs it the first time."""
+        if reason.is_undecided:
             self._undecided(record, reason)
             return
         with self.lock:
             new = record.count_skip(reason)
         if new:
-            say = logger.debug if is_chosen(reason) else logger.warning
-            say(printable(f"{subject} skipped: {reason}"))
+            say = logger.debug if reason.is_chosen else logger.warning
+            level = "kernel" if isinstance(record, KernelRecord) else "graph"
+            say(printable(f"{level}={record.name} skipped: {reason}"))
 
-    def _undecided(self, record: KernelRecord | GraphRecord, reason: str) -> None:
+    def _undecided(self, record: KernelRecord | GraphRecord, reason: SkipReason) -> None:
         """It may be a bug, so it is logged, saved and raised as a failure is."""
         with self.lock:
             new = record.count_skip(reason)
             self.undecided_checks += 1
             self.fail_again(undecided_entry(record, record.differences[0]))
-            if new and reason in record.skip_reasons:  # else it is one of many
-                logger.error(undecided_entry(record, reason).message)
+            if new and reason.text in record.skip_reasons:  # else it is one of many
+                logger.error(undecided_entry(record, reason.text).message)
                 if self.undecided_checks <= MANY_FAILURES:
                     self._try_to_save()
                 self._next_save = 0.0  # in any case, when its graph returns
@@ -129,7 +131,7 @@ class Session:
                 notes.append(text)
                 logger.warning(printable(f"graph={graph} {text}"))
 
-    def cover(self, wrapper: GraphRecord, graph: str, gap: str) -> None:
+    def cover(self, wrapper: GraphRecord, graph: str, gap: SkipReason | None) -> None:
         """Notes that a whole-graph check of `graph` saw this wrapper run, and what it left out."""
         with self.lock:
             if not wrapper.compared:
@@ -140,7 +142,7 @@ class Session:
                     self._try_to_save()
 
     @contextlib.contextmanager
-    def suspecting(self, record: GraphRecord, reason: str) -> Iterator[None]:
+    def suspecting(self, record: GraphRecord, reason: SkipReason) -> Iterator[None]:
         """A difference is undecided until the body has looked into it, should a kill come first."""
         with self.lock:
             record.count_skip(reason)
@@ -152,14 +154,14 @@ class Session:
             raise
         self._withdraw(record, reason)
 
-    def _withdraw(self, record: GraphRecord, reason: str) -> None:
+    def _withdraw(self, record: GraphRecord, reason: SkipReason) -> None:
         with self.lock:
             record.take_back(reason, None)
             self._try_to_save()
 
-    def skip_kernels(self, graph: str, reason: str) -> None:
+    def skip_kernels(self, graph: str, reason: SkipReason) -> None:
         """For a graph whose launches are neither checked nor counted."""
-        self.note(graph, f"skipped: {UNCOUNTED}: {reason}")
+        self.note(graph, uncounted_note(reason))
 
     def fail(self, failure: Failure) -> None:
         """Adds a failure that the caller has logged and counted."""

@@ -86,7 +86,7 @@ def record(
     except WritesBorrowed:
         return record(function, arguments, max_bytes=max_bytes, custom_ops=custom_ops)
     except Exception as error:
-        if isinstance(error, Skip) or reason_for(error) == Reason.MEMORY.text():
+        if isinstance(error, Skip) or reason_for(error).kind is Reason.MEMORY:
             raise
         first_line = (str(error).splitlines() or [""])[0][:300]
         return recorder.finish(GraphOutputs({}), f"{type(error).__name__}: {first_line}")

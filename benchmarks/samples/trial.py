@@ -15,7 +15,7 @@ import torch
 
 import acccheck
 from acccheck.base.guard import FAULT_FILE
-from acccheck.base.skips import Reason, is_undecided
+from acccheck.base.skips import Reason
 
 from . import draw, evidence
 
@@ -116,10 +116,10 @@ def _skips(records, trial: Trial) -> dict[str, int]:
     """Counts the skips by reason, and files those that are errors or undecided as such too."""
     counts = collections.Counter()
     for record in records:
-        counts.update(record.skip_reasons)
-    trial.errors += [text for text in counts if text.startswith(Reason.INTERNAL.value)]
-    trial.undecided += [text for text in counts if is_undecided(text)]
-    return dict(counts)
+        counts.update(record.skips())
+    trial.errors += [skip.text for skip in counts if skip.kind is Reason.INTERNAL]
+    trial.undecided += [skip.text for skip in counts if skip.is_undecided]
+    return {skip.text: count for skip, count in counts.items()}
 
 
 @contextlib.contextmanager

@@ -70,8 +70,8 @@ def test_a_fault_is_logged_and_recorded_with_its_traceback(marks, monkeypatch, c
 
 
 def test_a_skip_or_a_lack_of_memory_is_no_fault(marks):
-    assert swallowed("testing", Skip(Reason.CAPTURE)) == Reason.CAPTURE.value
-    assert swallowed("testing", MemoryError()) == Reason.MEMORY.value
+    assert swallowed("testing", Skip(Reason.CAPTURE)).text == Reason.CAPTURE.value
+    assert swallowed("testing", MemoryError()).text == Reason.MEMORY.value
     assert marks() == []
 
 
@@ -82,7 +82,7 @@ def test_ctrl_c_is_not_swallowed():
 
 def test_a_file_that_cannot_be_written_raises_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv(FAULT_FILE, str(tmp_path))
-    assert swallowed("testing", KeyError()).startswith(Reason.INTERNAL.value)
+    assert swallowed("testing", KeyError()).kind is Reason.INTERNAL
 
 
 def test_a_fault_fails_its_own_test_and_no_other(tmp_path):
@@ -104,4 +104,4 @@ def test_a_fault_in_a_forked_program_is_seen(tmp_path):
 @on(INTERPRETER)
 @pytest.mark.plants_fault("planted")
 def test_a_fault_in_the_interpreters_worker_is_seen(backend):
-    assert swallowed("testing", KeyError("planted")).endswith("KeyError: 'planted'")
+    assert swallowed("testing", KeyError("planted")).text.endswith("KeyError: 'planted'")

@@ -188,16 +188,16 @@ def test_real_kernels_and_graphs(run):
 
 
 UNVERIFIED = """
-from acccheck.base.skips import Reason
+from acccheck.base.skips import Reason, SkipReason
 
 def undecided(name):
     session = activation.current()
     record = session.kernel(KernelRecord(name=name, backend="triton", id=name, graph="g"))
-    session.skip(record, name, Reason.UNDECIDED.text("by up to 0.25"))
+    session.skip(record, SkipReason(Reason.UNDECIDED, "by up to 0.25"))
 
 def skip_graph():
     session = activation.current()
-    session.skip(session.graph("f#0/0"), "f", Reason.GRAPH_EFFECTS.text("user.attention"))
+    session.skip(session.graph("f#0/0"), SkipReason(Reason.GRAPH_EFFECTS, "user.attention"))
 """
 
 

@@ -5,7 +5,7 @@ import pytest
 
 import acccheck
 from acccheck.api import block_settings
-from acccheck.base.skips import PARTLY_RANDOM, STAGES_OFF, UNCOUNTED, Reason
+from acccheck.base.skips import PARTLY_RANDOM, STAGES_OFF, Reason, SkipReason
 from acccheck.kernel_check.launch_results import LaunchResult
 from acccheck.report import merge, store
 from acccheck.report.conclusion import Conclusion
@@ -18,7 +18,9 @@ from tests.report.reports import UNDECIDED, failure, finished, kernel, saved, sk
 
 PASSED = kernel("mul", passed=1)
 MEMORY, BUDGET = Reason.MEMORY.text(), Reason.BUDGET.text()
-CPP_WRAPPER = GraphRecord(name="g", notes=[f"skipped: {UNCOUNTED}: {Reason.WRAPPER.text()}"])
+CPP_WRAPPER = GraphRecord(
+    name="g", notes=[f"skipped: NONE OF ITS KERNELS IS CHECKED: {Reason.WRAPPER.text()}"]
+)
 
 
 def wrapper(gap, name="forward-1"):
@@ -34,8 +36,13 @@ RUNS = {
         *("verified", 0, ""),
     ),
     "a kernel skipped": (finished(PASSED, skipped(MEMORY)), "partial", 0, "Raise ACCCHECK_MAX_MEM"),
-    "stages off": (finished(PASSED, graphs=[wrapper(STAGES_OFF)]), "partial", 0, "STAGES=0"),
-    "dropout": (finished(PASSED, graphs=[wrapper(PARTLY_RANDOM)]), "partial", 0, "with dropout"),
+    "stages off": (finished(PASSED, graphs=[wrapper(STAGES_OFF.text)]), "partial", 0, "STAGES=0"),
+    "dropout": (
+        finished(PASSED, graphs=[wrapper(PARTLY_RANDOM.text)]),
+        "partial",
+        0,
+        "with dropout",
+    ),
     "backward": (
         finished(PASSED, graphs=[wrapper(""), wrapper(Reason.GRADIENTS.text(), "backward-1")]),
         *("partial", 0, "the backward of f#0/0 was never compared"),
@@ -44,7 +51,7 @@ RUNS = {
     "killed": (finished(PASSED, finished=False), "partial", 0, "did not finish"),
     "nothing compiled": (finished(graphs=[]), "unchecked", 0, "ran no graph"),
     "excluded": (
-        finished(skipped(Reason.FILTERED.text()), graphs=[wrapper(STAGES_OFF)]),
+        finished(skipped(Reason.FILTERED.text()), graphs=[wrapper(STAGES_OFF.text)]),
         *("unchecked", 0, "excluded by ACCCHECK_KERNELS"),
     ),
     "only skips": (finished(skipped(MEMORY)), "unchecked", 2, "NOTHING WAS CHECKED"),
@@ -74,7 +81,7 @@ def test_a_run_has_one_conclusion_everywhere(tmp_path, report, name, status, sai
 
 
 def test_a_graph_that_any_process_compared_is_compared():
-    gap, whole = (finished(PASSED, graphs=[wrapper(gap)]) for gap in (PARTLY_RANDOM, ""))
+    gap, whole = (finished(PASSED, graphs=[wrapper(gap)]) for gap in (PARTLY_RANDOM.text, ""))
     assert merge.combine([gap, gap]).conclusion == "partial"
     assert merge.combine([gap, whole, gap]).conclusion == "verified"
     assert merge.combine([whole, Report(finished=False)]).conclusion == "partial"
@@ -88,12 +95,12 @@ def test_undecided_launches_are_loud_bounded_saved_at_once_and_never_other_reaso
     with block() as session:
         record = session.kernel(kernel())
         for number in range(30):
-            record.count_skip(Reason.INTERNAL.text(number))
-        session.skip(record, "kernel=add", Reason.UNDECIDED.text("by 0.5"))
+            record.count_skip(SkipReason(Reason.INTERNAL, str(number)))
+        session.skip(record, SkipReason(Reason.UNDECIDED, "by 0.5"))
         stored = json.loads((session.report.folder / store.FILE_NAME).read_text())
         assert (stored["conclusion"], stored["finished"]) == ("undecided", False)
         for number in range(999):
-            session.skip(record, "kernel=add", Reason.UNDECIDED.text(f"by {number}"))
+            session.skip(record, SkipReason(Reason.UNDECIDED, f"by {number}"))
     log = capsys.readouterr().err
     assert (record.undecided, record.skip_reasons["other reasons"]) == (1000, 10)
     assert (log.count("CHECK ACCURACY UNDECIDED! Kernel: add"), len(record.differences)) == (3, 4)
@@ -106,8 +113,8 @@ def test_undecided_launches_are_loud_bounded_saved_at_once_and_never_other_reaso
 def test_an_ordinary_skip_of_the_same_launch_does_not_hide_an_undecided():
     outcome = LaunchResult(invocation=1, waiting=3)
     for reason in (MEMORY, UNDECIDED, BUDGET, ""):
-        outcome.add_skip(reason)
-    assert outcome.skip == UNDECIDED
+        outcome.add_skip(SkipReason.parse(reason))
+    assert outcome.skip.text == UNDECIDED
 
 
 def test_every_undecided_launch_raises_when_asked():

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from ...base.skips import Reason, Skip
+from ...base.skips import Reason, Skip, SkipReason
 from ...reference import eager, registry
 from .binding import Binder
 from .printer import FxPrinter, Refer, Verbatim, target_name
@@ -45,7 +45,7 @@ class Formulas:
     def __init__(self, binder: Binder, speller: FxPrinter) -> None:
         self._history, self._opaque, self._speller = binder.history, binder.opaque, speller
         self._graph = binder.graph
-        self._known: dict[FxValue, Formula | str] = {}
+        self._known: dict[FxValue, Formula | SkipReason] = {}
 
     def of(self, value: FxValue) -> Formula:
         """Raises Skip for a value that cannot be computed again."""
@@ -53,8 +53,8 @@ class Formulas:
             try:
                 self._known[value] = self._derive(value)
             except Skip as skip:
-                self._known[value] = str(skip)
-        if isinstance(known := self._known[value], str):
+                self._known[value] = skip.reason
+        if isinstance(known := self._known[value], SkipReason):
             raise Skip(known)
         return known
 

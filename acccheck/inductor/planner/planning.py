@@ -120,7 +120,7 @@ def _unit(context: Context, event: Event) -> Unit | None:
             return Unit(steps, skip=Reason.SIDE_EFFECTS.text("a loop or branch"))
         return UnitBuilder(context, events).build(outputs)
     except Exception as error:
-        return Unit(steps, skip=swallowed(f"planning step {event.index}", error))
+        return Unit(steps, skip=swallowed(f"planning step {event.index}", error).text)
 
 
 def _results(timeline: Timeline, event: Event) -> list[str]:

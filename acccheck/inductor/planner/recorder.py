@@ -168,7 +168,7 @@ def _planned(graph: Any, source: str, recording: _Compilation) -> str:
         planned = instrument(source, kind, recording.launches, recording.binder)
         compile(planned, "<wrapper>", "exec")
     except Exception as error:
-        return abandon(source, swallowed("planning a graph", error))
+        return abandon(source, swallowed("planning a graph", error).text)
     return planned
 
 

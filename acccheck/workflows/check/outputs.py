@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ...base.comparing import plain
 from ...base.guard import swallowed
-from ...base.skips import Reason
+from ...base.skips import Reason, SkipReason
 from ...graph_check.failure import UNKNOWN_STAGE
 from ...intermediates.catalogue import RANDOM
 from ...report.records import FAIL, PASS, SKIP, NodeRecord
@@ -34,7 +34,9 @@ from .figures import measured
 from .subject import Seen, UserModel
 
 TRACING = "dynamo"
-_STATEFUL = "your code gives another result each time it runs eagerly: it keeps state outside"
+_STATEFUL = SkipReason(
+    None, "your code gives another result each time it runs eagerly: it keeps state outside"
+)
 _EXPLAINED = "differs from your eager code, which the failure above explains"
 # Eager ops in the same order differ only by the order of atomic adds, a few units of their dtype.
 _RERUN_UNITS = 16
@@ -46,7 +48,7 @@ _FLOAT_TOLERANCE = _RERUN_UNITS * torch.finfo(torch.float32).eps
 class OutputFindings:
     wrong: dict[str, str] = field(default_factory=dict)  # how each label differs
     mismatches: dict[str, Mismatch] = field(default_factory=dict)
-    skipped: dict[str, str] = field(default_factory=dict)
+    skipped: dict[str, SkipReason] = field(default_factory=dict)
     stage: str | None = None  # to blame, unless a failure of the report is
 
 
@@ -79,7 +81,7 @@ class EagerComparison:
             if label in found.wrong:
                 status, reason = FAIL, found.wrong[label]
             elif label in found.skipped:
-                status, reason = SKIP, found.skipped[label]
+                status, reason = SKIP, found.skipped[label].text
             row = NodeRecord(name=label, status=status, reason=reason)
             if label not in self._labels:
                 yield row
@@ -90,13 +92,13 @@ class EagerComparison:
         return _is_same(self._actual.outcome.values[label], self._eager.outcome.values[label])
 
     @cached_property
-    def _reference(self) -> Run | str:
+    def _reference(self) -> Run | SkipReason:
         """The user's code with its ops written down, or why that cannot be had."""
         try:
             run = self._subject.recorded(self._criteria.max_bytes)
         except Exception as error:
             return swallowed("recording the eager run", error)
-        return Reason.NO_REFERENCE.text(run.error) if run.error else run
+        return SkipReason(Reason.NO_REFERENCE, run.error) if run.error else run
 
     def _judged(self, seen: Seen) -> OutputFindings:
         expected, values = self._eager.outcome, seen.outcome.values
@@ -105,7 +107,7 @@ class EagerComparison:
         ]
         if not (unequal or self._criteria.comparator or seen.outcome.aliases != expected.aliases):
             return OutputFindings()
-        if isinstance(reference := self._reference, str):
+        if isinstance(reference := self._reference, SkipReason):
             return OutputFindings(skipped=dict.fromkeys(unequal, reference))
         try:
             found = compare(reference, {}, seen.outcome, self._criteria, self._labels)
@@ -118,11 +120,12 @@ class EagerComparison:
             for d in found.differences
             if d.kind is not DifferenceKind.ZERO_SIGN or seen is not self._actual
         ]
-        skipped = dict.fromkeys(unequal, Reason.UNDECIDED.text(found.undecided))
+        skipped = dict.fromkeys(unequal, SkipReason(Reason.UNDECIDED, found.undecided or ""))
         return OutputFindings(
             {d.label: d.detail or d.kind.value for d in reversed(differences)},
             {d.label: d.mismatch for d in reversed(differences)},
-            (skipped if found.undecided else {}) | dict.fromkeys(reference.random, RANDOM),
+            (skipped if found.undecided else {})
+            | dict.fromkeys(reference.random, SkipReason(None, RANDOM)),
         )
 
     def _wrongly_traced(

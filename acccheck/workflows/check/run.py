@@ -16,7 +16,7 @@ from ...api import block_settings
 from ...base.errors import InputError
 from ...base.log import logger, printable
 from ...base.memory_cap import main_device
-from ...base.skips import is_undecided
+from ...base.skips import SkipReason
 from ...base.sources import shorten
 from ...graphs.stage import Stage
 from ...hooks import compile_fx
@@ -113,11 +113,12 @@ def _compare_with_eager(
     report.nodes += inquest.rows(found)
     name = _name(model)
     for reason in dict.fromkeys(found.skipped.values()):
-        if is_undecided(reason):
-            session.skip(session.graph(name), f"graph={name}", reason)
+        if reason.is_undecided:
+            session.skip(session.graph(name), reason)
         else:
             session.note(name, f"has results that were not compared with your code: {reason}")
-            session.graph(name).cover(f"some results were not compared with your code: {reason}")
+            gap = SkipReason(None, f"some results were not compared with your code: {reason}")
+            session.graph(name).cover(gap)
     if found.stage:
         _fail(session, _failure(found, inquest, model))
     elif rejected and not report.failures:

@@ -108,15 +108,15 @@ def _describe(failure: Failure) -> str:
 
 def _skips(report: Report) -> list[str]:
     """Unchecked launches, other than library calls such as the seeds'; and faults of ours."""
-    internal = Reason.INTERNAL.value
+    internal = Reason.INTERNAL
     kernels = (
         reason
         for kernel in report.kernels
-        for reason in kernel.skip_reasons
-        if kernel.backend != "extern" or reason.startswith(internal)
+        for reason in kernel.skips()
+        if kernel.backend != "extern" or reason.kind is internal
     )
-    graphs = (r for graph in report.graphs for r in graph.skip_reasons if r.startswith(internal))
-    return sorted({*kernels, *graphs})
+    graphs = (r for graph in report.graphs for r in graph.skips() if r.kind is internal)
+    return sorted({reason.text for reason in (*kernels, *graphs)})
 
 
 def _message(error: Exception) -> str:
