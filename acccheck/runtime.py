@@ -16,8 +16,8 @@ import torch
 from . import plan
 from .base.errors import SettingError
 from .base.guard import swallowed
+from .base.isolation import is_capturing
 from .base.log import logger, printable
-from .base.plain_modes import is_capturing
 from .base.skips import Reason, Skip, SkipReason
 from .base.switches import interpreting
 from .kernel_check.call import LaunchHooks, WrapperCall

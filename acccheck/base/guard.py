@@ -3,7 +3,7 @@
 Such a fault must never stop the user's job, so it is caught, and at most becomes a skip. That
 would hide it from the tests too. So every handler that may catch one calls `swallowed`, which
 leaves a mark that the tests look for. A handler for errors that are expected, such as eager
-raising or a file being damaged, does not.
+raising or a file being damaged, calls only `reraise_interrupt`.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ import os
 import traceback
 from collections.abc import Iterator
 
+from .interrupts import ignoring, reraise_interrupt
 from .log import logger
 from .skips import Reason, Skip, SkipReason, reason_for
 
@@ -26,8 +27,10 @@ def swallowed(doing: str, error: Exception) -> SkipReason:
     """Notes that `error` was caught and goes no further, and returns the skip that it amounts to.
 
     `doing` says what was under way, as in "planning a graph". Any exception may be passed: a
-    `Skip` or a lack of memory is no fault of ours, and is not recorded as one.
+    `Skip` or a lack of memory is no fault of ours, and is not recorded as one. What one of the
+    user's signal handlers raised is not swallowed, but raised again.
     """
+    reraise_interrupt(error)
     reason = reason_for(error)
     if isinstance(error, Skip):
         return reason
@@ -35,7 +38,7 @@ def swallowed(doing: str, error: Exception) -> SkipReason:
     if reason.kind is Reason.INTERNAL and (path := os.environ.get(FAULT_FILE)):
         text = f"while {doing}:\n{''.join(traceback.format_exception(error))}"
         # One unbuffered write, so that the lines of several processes do not mix.
-        with contextlib.suppress(OSError), open(path, "ab", buffering=0) as file:
+        with ignoring(OSError), open(path, "ab", buffering=0) as file:
             file.write(f"{json.dumps(text)}\n".encode())
     return reason
 

@@ -1,25 +1,103 @@
-"""Work on a thread of its own, which neither sees nor disturbs the caller's modes.
+"""Keeps our own tensor work apart from the state that the user's program runs under.
 
 Grad mode, autocast, inference mode, saved-tensor hooks, dispatch and function modes, the profiler,
-Dynamo's frame hook and a running backward pass are all thread-local in torch.
+Dynamo's frame hook and a running backward pass are all thread-local in torch. There are two ways
+to get clear of them:
+
+- `plain_modes` turns the modes off on the caller's thread. It is cheap enough for every launch.
+- `isolated` does the work on a new thread, which has none of that state. It is for work that
+  needs autograd or the compiler.
+
+Neither touches what threads share, such as the default random generator.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 T = TypeVar("T")
 
 
+def no_grad_or_autocast() -> contextlib.ExitStack:
+    """For recorded ATen ops, which have been through autograd and autocast already."""
+    stack = contextlib.ExitStack()
+    if torch.is_grad_enabled():
+        stack.enter_context(torch.no_grad())
+    if torch._C._is_any_autocast_enabled():
+        stack.enter_context(torch._C._DisableAutocast())
+    return stack
+
+
+def plain_modes() -> contextlib.ExitStack:
+    """No grad, no autocast, and no function or dispatch mode. CUDA graph warm-up sets both modes.
+
+    They go off at the call, so use it only in a `with` statement.
+    """
+    stack = no_grad_or_autocast()
+    if torch._C._len_torch_function_stack():
+        stack.enter_context(torch._C.DisableTorchFunction())
+    if torch._C._len_torch_dispatch_stack():
+        stack.enter_context(_disable_current_modes())
+    return stack
+
+
+def modes_are_plain() -> bool:
+    """Whether `plain_modes` has nothing to turn off, as in nearly every call of a wrapper."""
+    return not (
+        torch.is_grad_enabled()
+        or torch._C._is_any_autocast_enabled()
+        or torch._C._len_torch_function_stack()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """`plain_modes` for copying the user's tensors.
+
+    A subclass hears nothing of it, and the copies are no inference tensors, so autograd takes them.
+    """
+    with torch._C.DisableTorchFunction(), torch.inference_mode(False), plain_modes():
+        yield
+
+
+def like_a_kernel() -> contextlib.AbstractContextManager[object]:
+    """For writing to the wrapper's buffers without autograd's version counters noticing."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured, which would record any op of ours."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def wait_for(device: str) -> None:
+    """Returns when the kernels launched so far have ended, and raises if one of them crashed."""
+    if device.startswith("cuda"):
+        torch.cuda.current_stream(device).synchronize()
+
+
+class _Abandoned(BaseException):
+    """Ends the work of `isolated`. It is no Exception, so that it never becomes a skip."""
+
+
+class _IsolatedThread(threading.Thread):
+    abandoned: threading.Event
+
+
 def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
-    """Waits for `work`, which runs without grad, on the caller's streams of these devices."""
+    """Waits for `work`, which runs without grad, on the caller's streams of these devices.
+
+    Ctrl-C and other signals reach only the thread that waits. It then asks the work to stop at its
+    next `stop_if_abandoned`, and waits for that: left running, the work would keep torch patched.
+    """
     streams = _current_streams(devices)
     results: list[T] = []
     errors: list[BaseException] = []
@@ -33,6 +111,7 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
                 # The thread that would run a device's backward may be the one that waits for us.
                 stack.enter_context(torch.autograd.set_multithreading_enabled(False))
                 stack.enter_context(torch.no_grad())
+                stop_if_abandoned()
                 results.append(work())
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
@@ -40,14 +119,17 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
         finally:
             done.set()
 
-    thread = threading.Thread(target=main, name="acccheck", daemon=True)
+    thread = _IsolatedThread(target=main, name="acccheck", daemon=True)
+    caller = threading.current_thread()
+    # Isolated work may isolate a part of itself, and both are abandoned together.
+    thread.abandoned = (
+        caller.abandoned if isinstance(caller, _IsolatedThread) else threading.Event()
+    )
     try:
         thread.start()
         done.wait()  # before Python 3.13, an interrupted join() takes the thread for ended
     except BaseException:
-        # Ctrl-C reaches only the main thread. Left running, ours would keep torch patched.
-        stop = ctypes.py_object(KeyboardInterrupt)
-        ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), stop)
+        thread.abandoned.set()
         raise
     finally:
         if thread.is_alive():
@@ -55,6 +137,13 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
     if errors:
         raise errors.pop()
     return results.pop()
+
+
+def stop_if_abandoned() -> None:
+    """Ends isolated work whose caller was interrupted. Long loops call it at each step."""
+    thread = threading.current_thread()
+    if isinstance(thread, _IsolatedThread) and thread.abandoned.is_set():
+        raise _Abandoned
 
 
 def _current_streams(devices: Iterable[torch.device]) -> list[Any]:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
 import sys
+
+from .interrupts import ignoring
 
 PREFIX = "[ACC-DEBUG]"
 
@@ -43,11 +44,12 @@ class _Logger(logging.Logger):
         where = "" if (number := rank()) is None else f" [rank {number}]"
         record.msg, record.args = f"{PREFIX}{where} {record.getMessage()}", None
         # The stream is looked up each time, as test runners and notebooks replace it.
-        with contextlib.suppress(Exception):
+        with ignoring(Exception):
             sys.stderr.write(_FORMATTER.format(record) + "\n")
             sys.stderr.flush()
-        if _public.hasHandlers() and _public.filter(record):
-            _public.callHandlers(record)
+        with ignoring(Exception):  # a handler's stream may be closed, or its folder gone
+            if _public.hasHandlers() and _public.filter(record):
+                _public.callHandlers(record)
 
 
 _FORMATTER = logging.Formatter()

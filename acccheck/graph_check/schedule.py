@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..graphs.call import unobserved
+from ..base.isolation import unobserved
 from ..report.records import GraphRecord
 from ..trace.graph_outputs import sharing_storage
 

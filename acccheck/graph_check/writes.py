@@ -17,7 +17,7 @@ from torch.utils.weak import TensorWeakRef
 
 from ..base.comparing import pieces
 from ..base.copies import has_memory, span
-from ..graphs.call import unobserved
+from ..base.isolation import unobserved
 
 
 class WriteWatch:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..base.copies import copy_values, description, has_memory, span, storage_key, tensor_on
+from ..base.isolation import unobserved
 from ..base.skips import Reason, Skip
 from ..trace.graph_outputs import GRADIENT, INPUT, labelled, sharing_storage
 from ..trace.graph_recorder import Run, bytes_of, record
@@ -276,14 +277,3 @@ def _borrowable(tensors: Mapping[str, Tensor]) -> frozenset[str]:
 def _alias(tensor: Tensor) -> Tensor:
     """The same memory, with no hooks, history or version counter in common."""
     return tensor_on(tensor, offset=int(tensor.storage_offset()), **description(tensor))
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    with (
-        torch._C.DisableTorchFunction(),
-        torch.utils._python_dispatch._disable_current_modes(),
-        torch.inference_mode(False),
-        torch.no_grad(),
-    ):
-        yield

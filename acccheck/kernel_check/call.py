@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from ..base.guard import guard, swallowed
-from ..base.plain_modes import is_isolated, isolated, like_a_kernel
+from ..base.isolation import like_a_kernel, modes_are_plain, plain_modes
 from ..base.poison import poison
 from ..base.skips import Reason, Skip, SkipReason
 from ..verdict import Verdict
@@ -38,7 +38,7 @@ class WrapperCall:
         self._running, self._skips = selection.running, dict(selection.skips)
         self._checksums = BufferChecksums() if watched else None
         self._busy = range(len(schedule.sites)) if watched else selection.busy
-        long_way = watched or self._session.observer or not is_isolated()
+        long_way = watched or self._session.observer or not modes_are_plain()
         self._shortcuts = {} if long_way else selection.shortcuts
         self._held: Sequence[Any] | None = None  # during a launch that has taken its shortcut
 
@@ -52,7 +52,7 @@ class WrapperCall:
         elif not (index in self._shortcuts and self._cut_short(self._shortcuts[index], arguments)):
             self._open(site)
             try:
-                with isolated():
+                with plain_modes():
                     self._prepare(site, arguments)
             except Exception as error:
                 reason = swallowed(f"preparing {site.name}", error)
@@ -131,7 +131,7 @@ class WrapperCall:
         self, site: LaunchSite, results: Sequence[Any], verdict: Verdict | None = None
     ) -> None:
         """`verdict` is that of the check that ends here, if it has been judged already."""
-        with isolated():
+        with plain_modes():
             for check, variable in site.after:
                 if check not in self._skips:
                     self._saved.keep(check, variable, results[variable.position])

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..base.boxes import narrowed
-from ..base.plain_modes import like_a_kernel
+from ..base.isolation import like_a_kernel
 from ..base.skips import SkipReason
 from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
 from ..reference import registry

@@ -21,8 +21,8 @@ import torch
 from .. import plan
 from ..base.files import write_text
 from ..base.guard import guard, swallowed
+from ..base.isolation import plain_modes, wait_for
 from ..base.log import logger, printable, rank
-from ..base.plain_modes import isolated, wait_for
 from ..dumps import kernel_dump
 from ..dumps.kernel_script import replay_script
 from ..dumps.support import copy_support
@@ -56,7 +56,7 @@ class TracedCall:
     def before(self, index: int, *arguments: Any) -> None:
         site, settings = self._schedule.sites[index], self._schedule.settings
         try:
-            with isolated():
+            with plain_modes():
                 for check, variable in site.before:
                     self._saved.keep(check, variable, arguments[variable.position])
                 self._saved.protect([arguments[i] for i in site.written], site.name)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from ..base.plain_modes import wait_for
+from ..base.isolation import wait_for
 from ..base.skips import Reason, SkipReason
 from .budget import Budget
 from .call import LaunchHooks, WrapperCall

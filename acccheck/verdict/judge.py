@@ -12,6 +12,7 @@ from torch import Tensor
 from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Fit
+from ..base.isolation import no_grad_or_autocast
 from ..base.memory_cap import default_cap, main_device
 from ..tolerance import Tolerances
 from ..trace.record import Reference, SizeLimits, TooLarge, record, record_shapes
@@ -20,7 +21,7 @@ from .cutting.partition import Partition
 from .decide import Comparator, Criteria, decide, repaired
 from .envelope import bytes_needed
 from .fast.generated import SIGNATURES, signature
-from .fast.path import FastPath, plain_dispatch
+from .fast.path import FastPath
 from .findings import MismatchCollector, blank, undecided, well_formed
 from .large import LargeLaunch
 from .literals import drop_impossible_roundings
@@ -79,7 +80,7 @@ class Judge:
         if len(launch.tape.outputs) != len(actual):
             count = len(launch.tape.outputs)
             raise ValueError(f"the reference gives {count} outputs for {len(actual)}")
-        with plain_dispatch():
+        with no_grad_or_autocast():
             actual = [output.detach() for output in actual]
             if isinstance(launch, LargeLaunch) and self.comparator is None:
                 verdict = launch.judge(inputs, actual, criteria)
@@ -101,7 +102,7 @@ class Judge:
             if (fit := self._fast.fits_after_failure(inputs, actual)) is not None:
                 return self._accepted(fit) if fit else self._failure
         elif len(well_formed(large.tape, actual)) == len(actual):
-            with plain_dispatch():
+            with no_grad_or_autocast():
                 fails = large.fails_again(inputs, actual, self._criteria(inputs, actual))
             if fails is not None:
                 return self._failure if fails else self._accepted(Fit.INSIDE_MAYBE_NAN)
@@ -165,7 +166,7 @@ class Judge:
 
     def _record(self, inputs: Sequence[Any], limits: SizeLimits | None) -> _Recorded:
         eager, tape = record(self.reference, inputs, limits)
-        with plain_dispatch():
+        with no_grad_or_autocast():
             return _Recorded(tape, repaired(self._restricted(tape), inputs, eager))
 
     def _restricted(self, tape: Tape) -> Tape:

@@ -16,13 +16,14 @@ from torch import Tensor
 from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Fit
+from ..base.isolation import no_grad_or_autocast
 from ..base.progress import Progress
 from ..trace.tape import Tape
 from .cutting.cutter import Piece
 from .cutting.operands import Bound, Operands, eager_outputs
 from .cutting.partition import Partition
 from .decide import Criteria, Decision, Hints, decide
-from .fast.path import FastPath, plain_dispatch
+from .fast.path import FastPath
 from .findings import MismatchCollector, undecided, well_formed
 from .result import Verdict
 
@@ -88,7 +89,7 @@ class LargeLaunch:
         """Eager's outputs, a box at a time, each with its output's position."""
         operands = Operands(self._partition, inputs)
         for tile in self._tiles:
-            with plain_dispatch():
+            with no_grad_or_autocast():
                 values = _eager(tile, operands)
             yield from zip(tile.outputs, tile.boxes, values, strict=True)
 

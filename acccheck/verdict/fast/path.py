@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...base.comparing import Band, Fit, plain
+from ...base.isolation import no_grad_or_autocast
 from ...trace.indices import INDEXING
 from ...trace.record import Reference
 from ...trace.tape import RoundingPoint, Tape
@@ -47,7 +48,7 @@ class FastPath:
         if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():
             if self._direct:
                 return self._direct.passes_eagerly(inputs, actual)
-            with plain_dispatch():
+            with no_grad_or_autocast():
                 return way.passes(inputs, actual)
         return way.passes(inputs, actual)
 
@@ -58,7 +59,7 @@ class FastPath:
         """
         if self._failing is None or self._failing[0] != signature(inputs, True):
             return None
-        with plain_dispatch(), contextlib.suppress(*FAILURES):
+        with no_grad_or_autocast(), contextlib.suppress(*FAILURES):
             return self._failing[1].passes(inputs, actual)
         return None
 
@@ -131,13 +132,6 @@ class FastPath:
 
         with contextlib.suppress(*FAILURES):
             self._failing = sizes, GeneratedCheck(tape, inputs, bands)
-
-
-@contextlib.contextmanager
-def plain_dispatch() -> Iterator[None]:
-    """A tape has been through autograd and autocast already."""
-    with torch.no_grad(), torch._C._DisableAutocast():
-        yield
 
 
 def _band(criteria: Criteria, near: Sequence[float], at: int, eager: Tensor) -> Band:

@@ -12,7 +12,8 @@ from torch.nn import Parameter
 
 from ...base.copies import copy_values
 from ...base.errors import InputError
-from ...graphs.call import GraphCall, unobserved
+from ...base.isolation import unobserved
+from ...graphs.call import GraphCall
 from .contents import contents
 
 

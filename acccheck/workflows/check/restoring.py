@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...base.copies import has_memory, raw_bytes
-from ...graphs.call import unobserved
+from ...base.isolation import unobserved
 from ...trace.graph_recorder import written_by
 from ...trace.graph_trace import leaves
 
