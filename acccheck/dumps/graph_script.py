@@ -11,6 +11,7 @@ import torch
 from ..base.files import write_text
 from ..base.log import printable
 from ..replay.graph_dump import OP_MODULES, GraphDump
+from ..trace import printer
 from ..trace.graph_trace import NameRef, Trace, TraceStep
 from .kernel_script import PREAMBLE
 from .support import copy_support
@@ -52,8 +53,8 @@ def trace_source(trace: Trace, title: str) -> str:
     lines += ["from math import inf, nan", "", "import torch"]
     lines += [f"import {OP_MODULES[name]}" for name in namespaces if name in OP_MODULES]
     lines += ["", *(f"{name} = torch.ops.{name}" for name in namespaces), "", ""]
-    lines.append(f"def graph({', '.join([*trace.inputs, *trace.constants, 'device'])}):")
-    lines += [f"    {line}" for line in _body(trace)]
+    parameters = [*trace.inputs, *trace.constants, "device"]
+    lines.append(printer.definition("graph", parameters, _body(trace)))
     return "\n".join(lines) + "\n"
 
 
@@ -70,8 +71,7 @@ def _body(trace: Trace) -> Iterator[str]:
 
 
 def _statement(step: TraceStep) -> str:
-    keywords = [f"{key}={_literal(value)}" for key, value in step.kwargs.items()]
-    call = f"{step.op}({', '.join([*map(_literal, step.args), *keywords])})"
+    call = printer.call(str(step.op), step.args, step.kwargs, _special)
     if not any(step.results):
         return call
     returns = step.op._schema.returns
@@ -82,13 +82,7 @@ def _statement(step: TraceStep) -> str:
     return f"[{names}] = {call}" if any(lists) else f"{names} = {call}"
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, NameRef):
-        return value.name
-    if isinstance(value, (list, tuple)):
-        return f"[{', '.join(map(_literal, value))}]"
+def _special(value: Any) -> str | None:
     if isinstance(value, torch.device):
         return "'cpu'" if value.type == "cpu" else "device"
-    if isinstance(value, complex):
-        return f"complex({value.real!r}, {value.imag!r})"
-    return repr(value)
+    return value.name if isinstance(value, NameRef) else None

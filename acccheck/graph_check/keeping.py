@@ -10,14 +10,15 @@ from typing import Any
 from ..base.guard import guard
 from ..base.switches import interpreting
 from ..dumps.dynamo_graph import FILE, INPUTS, save
+from ..graphs.as_ops import graph_as_ops
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
-from ..graphs.printer import UnsupportedNode, spell_graph
 from ..inductor.options import essential
 from ..plan.subject import NO_BACKWARD, ONES, GraphSpec
 from ..report.records import Failure
 from ..session.state import Session
 from ..snapshot import Snapshot
+from ..trace.printer import Unprintable
 
 # A kernel's folder gets the model's weights only if they are small beside the default disk cap.
 _MAX_BYTES = 256 << 20
@@ -27,7 +28,7 @@ def keep(
     session: Session, failures: Sequence[Failure], graph: GraphCopy, call: GraphCall, compiler: Any
 ) -> None:
     """For the failures of one checked call of a graph. Never raises: the dump is good without."""
-    with guard("keeping the graph around a failure"), contextlib.suppress(UnsupportedNode):
+    with guard("keeping the graph around a failure"), contextlib.suppress(Unprintable):
         for failure in failures:
             if failure.snapshot:
                 with session.lock, session.folder.writing():
@@ -51,7 +52,7 @@ def _recipe(graph: GraphCopy, call: GraphCall, compiler: Any) -> GraphSpec:
     device = next((device.type for device in call.devices if device.type != "cpu"), "cpu")
     with_grad = call.leaves | call.interior if call.grad_enabled else ()
     return GraphSpec(
-        *spell_graph(graph.module),
+        *graph_as_ops(graph.module),
         device=device,
         interpreted=device == "cpu" and interpreting(os.environ),
         options=essential(compiler.changed_options()),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from acccheck.graphs.printer import spell_graph
+from acccheck.graphs.as_ops import graph_as_ops
 from acccheck.plan import Op, Slice
 from acccheck.plan.slicing import all_values
 from acccheck.plan.window import SLACK, slice_window
@@ -15,7 +15,7 @@ ELEMENTS = 256
 
 
 def sliced(fn):
-    ops, outputs, _ = spell_graph(torch.fx.symbolic_trace(fn))
+    ops, outputs, _ = graph_as_ops(torch.fx.symbolic_trace(fn))
     return Slice(tuple(inspect.signature(fn).parameters), (), ops, outputs)
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...plan.definitions import Definition
 from .buffer_views import Binding, Strided
+from .calls import FxPrinter
 from .formulas import Formulas
-from .printer import FxPrinter
 from .timeline import Event, Timeline
 
 
@@ -18,7 +18,7 @@ class Context:
     """What the units of one function share."""
 
     timeline: Timeline
-    speller: FxPrinter
+    printer: FxPrinter
     formulas: Formulas
     definitions: dict[str, Definition]
     device: str
@@ -63,7 +63,7 @@ def _assertions(context: Context, event: Event) -> Iterator[Binding]:
         for node in (b.value.node for b in binder.by_content.get(output.get_name(), ())):
             if str(node.target).startswith("aten._assert_async"):
                 condition = binder.history.seen_by(node, node.args[0])  # type: ignore[arg-type]
-                device = context.speller.literal(output.node.get_device())
+                device = context.printer.literal(output.node.get_device())
                 holds = f"torch.tensor(True, device={device})"
                 yield Binding(condition, (), suffix=".bool().all()", decode=holds, encode=())
 

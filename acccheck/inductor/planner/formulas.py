@@ -14,7 +14,7 @@ from torch.fx import Node
 from ...base.skips import Reason, Skip, SkipReason
 from ...reference import eager, registry
 from .binding import Binder
-from .printer import FxPrinter, Refer, Verbatim, target_name
+from .calls import FxPrinter, Refer, Verbatim, target_name
 from .values import FxValue, Mutation, argument
 
 aten = torch.ops.aten
@@ -42,8 +42,8 @@ class Formula:
 
 
 class Formulas:
-    def __init__(self, binder: Binder, speller: FxPrinter) -> None:
-        self._history, self._opaque, self._speller = binder.history, binder.opaque, speller
+    def __init__(self, binder: Binder, printer: FxPrinter) -> None:
+        self._history, self._opaque, self._printer = binder.history, binder.opaque, printer
         self._graph = binder.graph
         self._known: dict[FxValue, Formula | SkipReason] = {}
 
@@ -90,7 +90,7 @@ class Formulas:
 
     def _call(self, formula: Formula, args: Any = None) -> str:
         self._require_replayable(formula.node)
-        return self._speller.call(formula.node, self._refer(formula), args)
+        return self._printer.call(formula.node, self._refer(formula), args)
 
     def _refer(self, formula: Formula) -> Refer:
         return lambda node: formula.slot(self._history.seen_by(formula.node, node))
@@ -99,7 +99,7 @@ class Formulas:
         base = FxValue(self._history.base(value.node), value.epoch)  # type: ignore[arg-type]
         by_address = _packet(value.node) in _BY_ADDRESS
         source = self._by_address(formula, base) if by_address else formula.slot(base)
-        return self._speller.call(value.node, lambda _: source)
+        return self._printer.call(value.node, lambda _: source)
 
     def _by_address(self, formula: Formula, value: FxValue) -> str:
         """Never cuts inside the chain of views: it starts from the root, in eager's layout."""
@@ -116,7 +116,7 @@ class Formulas:
         if base is None:
             return root
         source = self._views_over(root, base)
-        return self._speller.call(node, lambda _: source)
+        return self._printer.call(node, lambda _: source)
 
     def _mutated(self, formula: Formula, value: FxValue, mutation: Mutation) -> str:
         node, root = mutation.node, value.node
@@ -147,7 +147,7 @@ class Formulas:
     def _overwritten(self, formula: Formula, root: Node) -> str:
         """After a full copy the old value plays no part, and the kernel does not read it."""
         node, fake = formula.node, root.meta["val"]
-        spell = self._speller.literal
+        spell = self._printer.literal
         source = spell(node.args[1], self._refer(formula))
         return f"{source}.to({spell(fake.device)}, {fake.dtype}).expand({spell(list(fake.shape))})"
 
@@ -173,7 +173,7 @@ class Formulas:
         name = registry.kernel_name(table.get_kernel(node.kwargs["kernel_idx"]))
         constants = table.get_constant_args(node.kwargs["constant_args_idx"])
         plain = {k: v for k, v in constants.items() if isinstance(v, (int, float, str, type(None)))}
-        arguments = self._speller.literal({**plain, **node.kwargs["kwargs"]}, self._refer(formula))
+        arguments = self._printer.literal({**plain, **node.kwargs["kwargs"]}, self._refer(formula))
         return f"registry.user_kernel({name!r}, {self._history.places(node)}, **{arguments})"
 
     def _require_replayable(self, node: Node) -> None:
@@ -197,7 +197,7 @@ class Formulas:
         pass rewrites it as a write to a dense `clone`.
         """
         noted = self._graph.user_visible_output_strides.get(node)
-        return self._speller.literal(list(noted or node.meta["val"].stride()))
+        return self._printer.literal(list(noted or node.meta["val"].stride()))
 
 
 def _packet(node: Node) -> Any:

@@ -14,11 +14,11 @@ from ...base.skips import Reason
 from ...plan import Function, Kernel, LaunchStep, Unit
 from ...plan.definitions import Definition
 from .binding import Binder
+from .calls import FxPrinter
 from .codegen_log import Launch
 from .context import Context, checked_outputs, members
 from .formulas import Formulas
 from .listing import Body
-from .printer import FxPrinter
 from .timeline import Event, Timeline, callee
 from .units import UnitBuilder
 
@@ -45,9 +45,9 @@ class Planner:
 
     def _context(self, body: Body, binder: Binder) -> Context:
         timeline, device = Timeline(body, self._launches, binder), _main_device(binder.graph)
-        speller = FxPrinter(binder.graph.module, device, binder.graph.sizevars)
-        formulas = Formulas(binder, speller)
-        context = Context(timeline, speller, formulas, self._definitions, str(device))
+        printer = FxPrinter(binder.graph.module, device, binder.graph.sizevars)
+        formulas = Formulas(binder, printer)
+        context = Context(timeline, printer, formulas, self._definitions, str(device))
         for event in timeline.events:
             context.arguments.append({name: i for i, name in enumerate(event.tensors)})
             context.results.append({name: i for i, name in enumerate(_results(timeline, event))})

@@ -13,8 +13,8 @@ from ...graphs.user_code import origin
 from ...plan import Op
 from .binding import Binder
 from .buffer_views import Binding
+from .calls import target_name
 from .formulas import Formula, Formulas
-from .printer import target_name
 from .values import FxValue, is_half
 
 # Gives a binding through which the unit can have a value, or None.

@@ -10,8 +10,8 @@ from ...base.skips import Reason, Skip
 from ...plan import BLOCK, Output, Slice, Unit
 from ...reference import rng
 from .buffer_views import Binding
+from .calls import GENERATOR
 from .context import Context
-from .printer import GENERATOR
 from .reloads import reloaded_values
 from .slicer import PendingSlice, Slicer
 from .timeline import Event, callee
@@ -42,7 +42,7 @@ class UnitBuilder:
         results = tuple(map(self._output, outputs))
         part = self._slice(cut, outputs)
         texts = [*inputs, *(line for o in results for line in (o.value, *o.store))]
-        symbols = self._context.speller.symbols_in(" ".join(texts))
+        symbols = self._context.printer.symbols_in(" ".join(texts))
         recipes = self._variables.recipes([*part.symbols, *symbols])
         unit = Unit(
             steps=tuple(event.index for event in self._events),
@@ -155,10 +155,10 @@ class UnitBuilder:
         return Output(self._format(binding.decode, binding, parts), tuple(store))
 
     def _format(self, template: str, binding: Binding, parts: Sequence[str]) -> str:
-        return template.format(*parts, n=list(map(self._context.speller.literal, binding.numbers)))
+        return template.format(*parts, n=list(map(self._context.printer.literal, binding.numbers)))
 
     def _viewed(self, name: str, variable: str, binding: Binding, content: str) -> str:
-        spell = self._context.speller.literal
+        spell = self._context.printer.literal
         view, layout = self._context.view(binding, content), self._timeline.layout(variable)
         assert view is not None
         size, stride, offset = (
@@ -192,8 +192,8 @@ class UnitBuilder:
             keywords = self._generator()
             ops = [dataclasses.replace(op, call=op.call.replace(GENERATOR, keywords)) for op in ops]
         text = " ".join(op.call for op in ops)
-        subgraphs = _subgraphs_in(text, self._context.speller.subgraphs)
-        symbols = self._context.speller.symbols_in(" ".join([text, *subgraphs]))
+        subgraphs = _subgraphs_in(text, self._context.printer.subgraphs)
+        symbols = self._context.printer.symbols_in(" ".join([text, *subgraphs]))
         return Slice(
             inputs=tuple(inputs),
             symbols=(*symbols, BLOCK) if f"block={BLOCK}" in text else tuple(symbols),

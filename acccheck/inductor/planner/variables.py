@@ -42,16 +42,16 @@ class Variables:
         return self._captured[variable, state]
 
     def _form(self, name: str, variable: str) -> dict[str, Any]:
-        layout, speller = self._timeline.layout(variable), self._context.speller
+        layout, printer = self._timeline.layout(variable), self._context.printer
         if layout is None:
             return {} if self._timeline.is_number(variable) else {"dtype": "workspace"}
         for method, numbers in (("size", layout.size), ("stride", layout.stride)):
             for dim, number in enumerate(numbers):
-                self._measures.append((f"{name}.{method}({dim})", speller.expression(number)))
+                self._measures.append((f"{name}.{method}({dim})", printer.expression(number)))
         return {
             "dtype": str(layout.dtype),
-            "size": tuple(map(speller.literal, layout.size)),
-            "stride": tuple(map(speller.literal, layout.stride)),
+            "size": tuple(map(printer.literal, layout.size)),
+            "stride": tuple(map(printer.literal, layout.stride)),
         }
 
     def launch(self) -> Iterator[str]:
@@ -74,7 +74,7 @@ class Variables:
     ) -> Iterator[str]:
         if content in made:
             if made[content] != variable:
-                layout, spell = self._timeline.layout(variable), self._context.speller.literal
+                layout, spell = self._timeline.layout(variable), self._context.printer.literal
                 form = f"{spell(list(layout.size))}, {spell(list(layout.stride))}"
                 yield f"{variable} = memory.view({made[content]}, {form})"
             return
@@ -106,7 +106,7 @@ class Variables:
     def recipes(self, needed: Sequence[str]) -> tuple[tuple[str, str], ...]:
         """Every symbol gets the wrapper's own number if there is one, and a recipe if it can."""
         layouts = [n for v in self._variables.values() for n in (*v.size, *v.stride)]
-        for symbol in (*needed, *self._context.speller.symbols_in(" ".join(layouts))):
+        for symbol in (*needed, *self._context.printer.symbols_in(" ".join(layouts))):
             if self._timeline.body.alive(symbol, self._last.before):
                 self.take(symbol, self._last.before, None)
         given = [name for name, variable in self._variables.items() if not variable.dtype]

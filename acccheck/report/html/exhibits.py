@@ -133,13 +133,13 @@ def _index(folder: Path) -> dict[str, Any]:
 
 
 def _statement(step: dict[str, Any]) -> str:
-    keywords = (f"{name}={_operand(value)}" for name, value in step["kwargs"].items())
-    call = f"{step['op']}({', '.join([*map(_operand, step['args']), *keywords])})"
+    from ...trace import printer
+
+    call = printer.call(step["op"], step["args"], step["kwargs"], _tagged)
     results = ", ".join(name or "_" for name in step["results"])
     return f"{results} = {call}" if results else call
 
 
-def _operand(value: Any) -> str:
-    if isinstance(value, list):
-        return f"[{', '.join(map(_operand, value))}]"
-    return " ".join(map(str, value.values())) if isinstance(value, dict) else repr(value)
+def _tagged(value: Any) -> str | None:
+    """A dump stores a name, a dtype or a float as a one-entry dict, such as `{"ref": "add_1"}`."""
+    return " ".join(map(str, value.values())) if isinstance(value, dict) else None

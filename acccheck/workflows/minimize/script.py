@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...plan.slicing import statement
 from ...plan.subject import NO_BACKWARD, ONES, Subject
+from ...trace.printer import definition
 from .evaluation import Facts, needs_inductor
 from .memory import InputBlock
 from .tidying import inlined, renamed
@@ -101,7 +102,7 @@ class Script:
     def for_trial(self) -> str:
         """Defines `fn`, `compiled` and `run(f, *blocks)`, which gives its variables."""
         texts = [f"blocks[{index}].clone()" for index in range(len(self._blocks))]
-        run = _function("run", "f, *blocks", [*self._run_body(texts), "return locals()"])
+        run = definition("run", ["f", "*blocks"], [*self._run_body(texts), "return locals()"])
         return "\n".join([*self._functions(), run, f"compiled = {self._compile(Runner.NATIVE)}"])
 
     def repro(self, seen: Observation, rtol: float, atol: float, seed: int, runner: Runner) -> str:
@@ -118,7 +119,7 @@ class Script:
         limits = f", rtol={rtol:g}, atol={atol:g}, equal_nan=True" if rtol else ""
         sections = [
             *self._functions(),
-            _function("run", "f", [*body, f"return {result}"]),
+            definition("run", ["f"], [*body, f"return {result}"]),
             f"compiled = {self._compile(runner)}\n"
             f"torch.testing.assert_close(run(compiled), run(fn){limits})",
         ]
@@ -147,7 +148,7 @@ class Script:
             *ast.parse(ending).body,
         ]
         body = inlined(renamed(statements, self._names), self._facts.effects)
-        main = _function("fn", ", ".join(self._names.values()), body)
+        main = definition("fn", self._names.values(), body)
         return [*map(_tidied, recipe.subgraphs), main]
 
     def _run_body(self, texts: Sequence[str]) -> Iterator[str]:
@@ -223,9 +224,4 @@ def _tidied(source: str) -> str:
         zip(old, (n for n in _short_names() if not re.search(rf"\b{n}\b", source)), strict=False)
     )
     body = inlined(renamed(function.body, new), changes)
-    return _function(function.name, ", ".join(new.values()), body)
-
-
-def _function(name: str, parameters: str, body: Sequence[str]) -> str:
-    header = f"def {name}({parameters}):"
-    return "\n    ".join([header, *(body or ["pass"])])
+    return definition(function.name, new.values(), body)

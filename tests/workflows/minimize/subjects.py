@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from acccheck.graphs.printer import spell_graph
+from acccheck.graphs.as_ops import graph_as_ops
 from acccheck.plan.subject import GraphSpec, Subject
 from acccheck.workflows.minimize.trials import Trials
 from acccheck.workflows.minimize.worker import Bench, answer
@@ -14,7 +14,7 @@ from acccheck.workflows.minimize.worker import Bench, answer
 
 def subject(fn, *values, **recipe):
     names = inspect.signature(fn).parameters
-    traced = spell_graph(torch.fx.symbolic_trace(fn))
+    traced = graph_as_ops(torch.fx.symbolic_trace(fn))
     return Subject(GraphSpec(*traced, **recipe), dict(zip(names, values, strict=True)))
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from acccheck.graphs.printer import UnsupportedNode
+from acccheck.trace.printer import Unprintable
 from acccheck.workflows.minimize import issue, values
 from acccheck.workflows.minimize.cutting import only
 from acccheck.workflows.minimize.evaluation import evaluate, namespace
@@ -73,7 +73,7 @@ def users_own(x):
 
 
 def test_a_function_that_is_not_torchs_is_refused():
-    with pytest.raises(UnsupportedNode, match="users_own"):
+    with pytest.raises(Unprintable, match="users_own"):
         subject(lambda x: users_own(x), torch.ones(1))
 
 

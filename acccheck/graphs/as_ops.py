@@ -1,4 +1,4 @@
-"""Dynamo's graph as ops: Python text that needs nothing but torch."""
+"""Converts Dynamo's graph to `Op`s, whose Python text needs nothing but torch."""
 
 from __future__ import annotations
 
@@ -13,20 +13,20 @@ from torch.fx.graph import magic_methods
 from torch.fx.node import _get_qualified_name
 
 from ..plan import Op
+from ..trace import printer
+from ..trace.printer import Unprintable
 from .user_code import origin
 
-_PLAIN = (bool, int, float, complex, str, torch.dtype, torch.layout, torch.memory_format)
 # Keywords that Dynamo adds to control flow by itself, and refuses to be given.
 _DERIVED = ("mutated_arg_indices",)
 _MODULES = ("torch", "math", "operator")
 
 
-class UnsupportedNode(ValueError):
-    """The graph holds something that a script could not get from torch."""
+def graph_as_ops(module: fx.GraphModule) -> tuple[tuple[Op, ...], tuple[str, ...], tuple[str, ...]]:
+    """Returns the ops, the names of the outputs, and a `def` for each subgraph.
 
-
-def spell_graph(module: fx.GraphModule) -> tuple[tuple[Op, ...], tuple[str, ...], tuple[str, ...]]:
-    """The ops, the names of the outputs, and a `def` for each subgraph."""
+    Raises `Unprintable` if the graph holds something that a script could not get from torch.
+    """
     outputs = tuple(node.name for node in module.graph.output_node().all_input_nodes)
     return tuple(_ops(module)), outputs, tuple(dict.fromkeys(_subgraphs(module)))
 
@@ -43,14 +43,14 @@ def _subgraphs(module: fx.GraphModule) -> Iterator[str]:
     for node in module.graph.find_nodes(op="get_attr"):
         inner = operator.attrgetter(node.target)(module)
         if not isinstance(inner, fx.GraphModule):
-            raise UnsupportedNode(f"an attribute of type {type(inner).__name__}")
+            raise Unprintable(f"an attribute of type {type(inner).__name__}")
         yield from _subgraphs(inner)
-        parameters = ", ".join(given.name for given in inner.graph.find_nodes(op="placeholder"))
+        parameters = [given.name for given in inner.graph.find_nodes(op="placeholder")]
         body = [
             op.call if op.target == "setitem" else f"{op.name} = {op.call}" for op in _ops(inner)
         ]
         result = _literal(inner.graph.output_node().args[0])
-        yield "\n    ".join([f"def {_literal(node)}({parameters}):", *body, f"return {result}"])
+        yield printer.definition(_literal(node), parameters, [*body, f"return {result}"])
 
 
 def _call(node: fx.Node) -> str:
@@ -64,16 +64,15 @@ def _call(node: fx.Node) -> str:
     name = getattr(target, "__name__", "")
     if getattr(target, "__module__", "") == "_operator" and name in magic_methods:
         return magic_methods[name].format(*(f"({text})" for text in arguments))
-    arguments += [
-        f"{key}={_literal(value)}" for key, value in node.kwargs.items() if key not in _DERIVED
-    ]
-    function = f"{arguments.pop(0)}.{target}" if node.op == "call_method" else _function(target)
-    return f"{function}({', '.join(arguments)})"
+    kwargs = {key: value for key, value in node.kwargs.items() if key not in _DERIVED}
+    if node.op == "call_method":
+        return printer.call(f"{arguments[0]}.{target}", node.args[1:], kwargs, _special)
+    return printer.call(_function(target), node.args, kwargs, _special)
 
 
 def _function(target: Any) -> str:
     if not (own_name := getattr(target, "__name__", None)):
-        raise UnsupportedNode(f"a call of {type(target).__name__}")
+        raise Unprintable(f"a call of {type(target).__name__}")
     for prefix, module in (("torch", torch), ("torch.nn.functional", torch.nn.functional)):
         if vars(module).get(own_name) is target:
             return f"{prefix}.{own_name}"
@@ -82,7 +81,7 @@ def _function(target: Any) -> str:
     if root == "builtins" or not path:
         return name.removeprefix("builtins.")
     if root not in _MODULES or functools.reduce(_attribute, path, __import__(root)) is None:
-        raise UnsupportedNode(f"a call of {name}")
+        raise Unprintable(f"a call of {name}")
     return name
 
 
@@ -100,21 +99,18 @@ def _subscript(index: Any) -> str:
 
 
 def _literal(value: Any) -> str:
+    return printer.literal(value, _special)
+
+
+def _special(value: Any) -> str | None:
+    """Unlike an ATen op, a Python function may tell a tuple from a list, and may take a slice."""
     if isinstance(value, fx.Node):
         # Dynamo fails on a global that has the very name that it would give to a subgraph.
         return value.name.replace("_", "") if value.op == "get_attr" else value.name
     if isinstance(value, tuple):
         return f"({''.join(f'{_literal(item)}, ' for item in value)})"
-    if isinstance(value, list):
-        return f"[{', '.join(map(_literal, value))}]"
-    if isinstance(value, dict):
-        return f"{{{', '.join(f'{_literal(k)}: {_literal(v)}' for k, v in value.items())}}}"
     if isinstance(value, slice):
         return f"slice{_literal((value.start, value.stop, value.step))}"
     if isinstance(value, torch.device):
         return repr("cpu") if value.type == "cpu" else "DEVICE"
-    if value is None or isinstance(value, _PLAIN):
-        return repr(value)
-    if value is Ellipsis:
-        return "..."
-    raise UnsupportedNode(f"an argument of type {type(value).__name__}")
+    return "..." if value is Ellipsis else None

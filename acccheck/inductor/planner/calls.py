@@ -1,10 +1,12 @@
-"""FX nodes as Python text."""
+"""Writes the nodes of a post-grad FX graph as the calls that a plan stores."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -14,13 +16,12 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from ...base.skips import Reason, Skip
 from ...plan import recipe
 from ...reference import eager
-from ...trace import default_dtype
+from ...trace import default_dtype, printer
 from . import fragments
 
 # Stands for the keywords that say which generator the launch draws its random numbers from.
 GENERATOR = "\1"
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_PLAIN = (bool, int, float, str, torch.dtype, torch.layout, torch.memory_format)
 # Inductor writes constants up to this size into the kernel, so no buffer holds them.
 _MAX_LITERAL = 8
 
@@ -32,7 +33,12 @@ class Verbatim(str):
 
 
 class FxPrinter:
-    """Spells one graph, and remembers the symbols and subgraphs that came up."""
+    """Prints the nodes of one graph, and remembers the symbols and subgraphs that they use.
+
+    The text must run without Inductor, at any launch. So symbolic sizes are written in the
+    wrapper's own symbols, the graph's device is `DEVICE`, and Inductor's private ops are replaced
+    by the functions of `reference/eager.py`. A node that cannot be written raises `Skip`.
+    """
 
     def __init__(self, module: GraphModule, device: torch.device, sizevars: Any) -> None:
         self.subgraphs: dict[str, str] = {}
@@ -52,25 +58,9 @@ class FxPrinter:
         return number
 
     def literal(self, value: Any, refer: Refer | None = None) -> str:
-        if isinstance(value, Verbatim):
-            return value
-        if isinstance(value, Node) and refer:
-            return self._node(value, refer)
-        if isinstance(value, (*_SYMBOLIC, sympy.Basic)):
-            text = recipe.python(self.expression(value))
-            return text if text.isalnum() else f"({text})"
-        if isinstance(value, (list, tuple)):
-            return f"[{', '.join(self.literal(item, refer) for item in value)}]"
-        if isinstance(value, dict):
-            items = (f"{key!r}: {self.literal(item, refer)}" for key, item in value.items())
-            return f"{{{', '.join(items)}}}"
-        if isinstance(value, torch.device):
-            return "DEVICE" if self._is_main(value) else f"torch.device({str(value)!r})"
-        if isinstance(value, complex):
-            return f"complex({value.real!r}, {value.imag!r})"
-        if value is None or isinstance(value, _PLAIN):
-            return repr(value)
-        raise Skip(Reason.NO_REFERENCE, f"an argument of type {type(value).__name__}")
+        """`refer` gives the variable that holds a node's tensor."""
+        with _skipping_unprintable():
+            return printer.literal(value, functools.partial(self._special, refer))
 
     def call(self, node: Node, refer: Refer, args: Any = None) -> str:
         """`args` stands in for the node's positional arguments."""
@@ -83,16 +73,27 @@ class FxPrinter:
             given = (self.literal(n, refer) for n in fragments.arguments(args, node.kwargs))
             return f"{self._subgraph(f'{node.name}_ops', fragment)}({', '.join(given)})"
         function = _function(node.target)
-        parts = [self.literal(argument, refer) for argument in args]
+        parts = [Verbatim(self.literal(argument, refer)) for argument in args]
         fakes = map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
         traced = (node.target, *fakes, node.meta.get("val"))
         for position, dtype in default_dtype.implied_casts(*traced).items():
-            parts[position] += f".to({dtype})"
+            parts[position] = Verbatim(f"{parts[position]}.to({dtype})")
         keywords = node.kwargs | default_dtype.implied_keywords(*traced)
-        parts += [f"{name}={self.literal(value, refer)}" for name, value in keywords.items()]
+        with _skipping_unprintable():
+            text = printer.call(function, parts, keywords, functools.partial(self._special, refer))
         if function.removeprefix("eager.") in eager.NEEDS_GENERATOR:
-            parts.append(GENERATOR)
-        return f"{function}({', '.join(parts)})"
+            return f"{text.removesuffix(')')}, {GENERATOR})"
+        return text
+
+    def _special(self, refer: Refer | None, value: Any) -> str | None:
+        if isinstance(value, Verbatim):
+            return value
+        if isinstance(value, Node) and refer:
+            return self._node(value, refer)
+        if isinstance(value, (*_SYMBOLIC, sympy.Basic)):
+            text = recipe.python(self.expression(value))
+            return text if text.isalnum() else f"({text})"
+        return "DEVICE" if isinstance(value, torch.device) and self._is_main(value) else None
 
     def _node(self, node: Node, refer: Refer) -> str:
         value = node.meta.get("val")
@@ -112,8 +113,8 @@ class FxPrinter:
                 for node in graph.nodes
                 if node.op != "placeholder" and not isinstance(node.meta.get("val"), _SYMBOLIC)
             ]
-            parameters = ", ".join(node.name for node in graph.find_nodes(op="placeholder"))
-            self.subgraphs[name] = "\n    ".join([f"def {name}({parameters}):", *body])
+            parameters = [node.name for node in graph.find_nodes(op="placeholder")]
+            self.subgraphs[name] = printer.definition(name, parameters, body)
         return name
 
     def _attribute(self, node: Node) -> Any:
@@ -138,6 +139,14 @@ class FxPrinter:
 def target_name(node: Node) -> str:
     named = isinstance(node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket))
     return str(node.target) if named else getattr(node.target, "__name__", "")
+
+
+@contextlib.contextmanager
+def _skipping_unprintable() -> Iterator[None]:
+    try:
+        yield
+    except printer.Unprintable as error:
+        raise Skip(Reason.NO_REFERENCE, str(error)) from None
 
 
 def _function(target: Any) -> str:
