@@ -13,6 +13,7 @@ import torch
 
 from ..base.files import write_text
 from ..plan import code
+from ..plan.slicing import user_kernels
 from ..reference import registry
 from .kernel_dump import SCRIPT, KernelDump, KernelSource, describe
 from .support import PACKAGE, copy_support
@@ -140,8 +141,7 @@ def _long_string(text: str) -> str:
 
 
 def _user_references(dump: KernelDump) -> Iterator[str]:
-    calls = " ".join(op.call for op in dump.unit.slice.ops)
-    for name in registry.named_in(calls):
+    for name in user_kernels(dump.unit.slice.ops):
         try:
             tree = ast.parse(textwrap.dedent(inspect.getsource(registry.lookup(name))))
         except (OSError, TypeError, SyntaxError):

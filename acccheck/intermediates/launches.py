@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ..base.sources import shorten
 from ..plan import Op
+from ..plan.slicing import ancestors, copied_value, tuple_item
 from ..trace.graph_trace import Trace, TraceStep, leaves
 from .catalogue import RESULT, ValueEntry
 from .provenance import is_view, named_results
@@ -31,8 +32,6 @@ aten = torch.ops.aten
 
 _NUMBERED = re.compile(r"(.*?)(?:_(\d+))?")
 _MUTATED = re.compile(r"(.*)_v(\d+)")
-_ITEM = re.compile(r"(\w+)\[(\d+)\]")
-_OVERWRITING = re.compile(r"(\w+)\.to\(")  # how a slice writes a new value to a whole input
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
 _Place = tuple[str, str]  # a node's name, and the user's line
 
@@ -64,7 +63,7 @@ class Launches:
         ops = {op.name: op for op in part.ops}
         for index, (name, tensor) in enumerate(zip(part.outputs, evidence.actual, strict=True)):
             # What `empty` leaves in an output may be our own poison.
-            if name in ops and not any("empty" in op.target for op in part.ancestors(name)):
+            if name in ops and not any("empty" in op.target for op in ancestors(part.ops, name)):
                 op = ops[name]
                 value = ValueEntry(
                     name, RESULT, name, op.target, shorten(op.source), self._backward
@@ -102,13 +101,13 @@ class Launches:
                     self._kernels.setdefault((op.name, shorten(op.source)), check.blamed_site.name)
 
     def _output(self, op: Op, ops: Mapping[str, Op], value: ValueEntry) -> _StoredValue:
-        if op.target == str(aten.copy_.default) and (source := _OVERWRITING.match(op.call)):
-            op = ops.get(source[1], op)
+        if source := copied_value(op):
+            op = ops.get(source, op)
         if mutated := _MUTATED.fullmatch(op.name):
             place = mutated[1], self._sources.get(mutated[1], "")
             return _StoredValue(value, place, writes=int(mutated[2]))
-        if item := _ITEM.fullmatch(op.call):
-            return _StoredValue(value, (item[1], self._sources.get(item[1], "")), int(item[2]))
+        if item := tuple_item(op):
+            return _StoredValue(value, (item[0], self._sources.get(item[0], "")), item[1])
         return _StoredValue(value, (op.name, shorten(op.source)))
 
     def _named(

@@ -14,6 +14,7 @@ from ..base.boxes import narrowed
 from ..base.isolation import like_a_kernel
 from ..base.skips import SkipReason
 from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
+from ..plan.slicing import user_kernels
 from ..reference import registry
 from ..replay import launcher
 from ..report.records import KernelRecord
@@ -80,7 +81,7 @@ class KernelCheck:
         self.has_had_both_fillers = False
         self.failures = 0  # that were reported
         self._settings = settings
-        self._user_kernels = registry.named_in(" ".join(op.call for op in unit.slice.ops))
+        self._user_kernels = user_kernels(unit.slice.ops)
         given = {variable.name for variable in unit.variables}
         self._by_recipe = [symbol for symbol, _ in unit.recipes if symbol not in given]
         self._results = [name for name, _ in sites[-1].step.results]

@@ -17,6 +17,7 @@ from ..base.log import logger, printable
 from ..base.sources import shorten
 from ..dumps import kernel_dump
 from ..plan import Op
+from ..plan.slicing import ancestors, earliest_output
 from ..replay import launcher
 from ..report.records import Failure
 from ..session.state import MANY_FAILURES
@@ -70,8 +71,8 @@ def _describe(
     ]
     # Ahead of the diagnosis, which runs more code from a compiler that has just been wrong.
     _log(opening[-1:] if earlier else opening[:1] if brief else opening)
-    ops = check.unit.slice.ancestors(
-        *(check.unit.slice.outputs[m.output] for m in verdict.mismatches)
+    ops = ancestors(
+        check.unit.slice.ops, *(check.unit.slice.outputs[m.output] for m in verdict.mismatches)
     )
     finding = _diagnose(schedule, evidence, verdict, earlier)
     guilty = (finding and format_finding.place(finding)) or _last_with_source(ops)
@@ -198,7 +199,7 @@ def _pattern(evidence: CheckedLaunch, verdict: Verdict) -> str:
     """Of the wrong output that is nearest to the fault."""
     check, part = evidence.check, evidence.check.unit.slice
     outputs = [wrong.output for wrong in verdict.mismatches]
-    at = min(outputs, key=lambda output: len(part.ancestors(part.outputs[output])))
+    at = earliest_output(part, outputs)
     blocks = []
     if (kernel := check.blamed_site.kernel) and kernel.backend == "triton":
         config = launcher.launch_config(check.names[kernel.name])

@@ -6,12 +6,12 @@ several launches need. A launch that is anything else goes the long way.
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from ..base.copies import copy_of, storage_key
 from ..plan import BLOCK
+from ..plan.slicing import names_in
 from .check import KernelCheck
 
 
@@ -23,7 +23,7 @@ class QuickLaunch:
         read = {variable.position for variable in taken if not variable.fresh}
         self._overwritten = sorted(read.intersection(written))
         # What the reference does not read may share a storage, as a concat and its parts do.
-        named = set(re.findall(r"\w+", " ".join(check.unit.inputs)))
+        named = names_in(*check.unit.inputs)
         self._only_read = [
             v.position for v in taken if v.name in named and v.position not in written
         ]

@@ -20,7 +20,8 @@ from ..base.boxes import Box, narrowed
 from ..base.comparing import has_nan, pieces, plain
 from ..base.guard import swallowed
 from ..base.sources import shorten
-from ..plan import Op, code
+from ..plan import Op
+from ..plan.slicing import ancestors, function_of
 from ..report.records import KernelRecord
 from ..session.state import Session
 from ..verdict import Verdict
@@ -163,15 +164,14 @@ def _origin(
 def _op_that_made_nan(evidence: CheckedLaunch, output: int) -> Op | None:
     """Follows NaNs back from the output, so that one which was masked on the way is not blamed."""
     unit, name = evidence.check.unit, evidence.check.unit.slice.outputs[output]
-    ops = {op.name: op for op in unit.slice.ancestors(name)}
+    ops = {op.name: op for op in ancestors(unit.slice.ops, name)}
     while name in ops:
         needed = [use for use in ops[name].uses if use in ops or use in unit.slice.inputs]
         # One op's operands at a time: all the values of a slice may not fit in memory.
         part = dataclasses.replace(
-            unit.slice, ops=unit.slice.ancestors(*needed), outputs=tuple(needed)
+            unit.slice, ops=ancestors(unit.slice.ops, *needed), outputs=tuple(needed)
         )
-        scope = code.define(code.reference_source(part), code.namespace(unit.device))
-        operands = zip(needed, scope["reference"](*evidence.inputs), strict=True)
+        operands = zip(needed, function_of(part, unit.device)(*evidence.inputs), strict=True)
         tainted = next((use for use, value in operands if has_nan(_tensors(value))), None)
         if tainted is None:
             return ops[name]

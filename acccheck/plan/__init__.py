@@ -47,15 +47,6 @@ class Slice:
     outputs: tuple[str, ...] = ()
     subgraphs: tuple[str, ...] = ()  # `def` statements that the ops refer to
 
-    def ancestors(self, *names: str) -> tuple[Op, ...]:
-        """The ops that these values need, in order."""
-        needed, kept = set(names), []
-        for op in reversed(self.ops):
-            if op.name in needed:
-                needed.update(op.uses)
-                kept.append(op)
-        return tuple(reversed(kept))
-
 
 @dataclass(frozen=True)
 class Variable:

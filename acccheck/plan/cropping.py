@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -11,7 +10,6 @@ from torch import Tensor
 
 # A view with gaps stays one, unless it would keep more memory than this alive.
 _MAX_SHARED_BYTES = 1 << 20
-_TAKE_A_SHAPE = ("view", "reshape", "expand")
 
 
 @dataclass(frozen=True)
@@ -49,35 +47,6 @@ def cropped(tensor: Tensor, dims: Mapping[int, int], cut: Crop, *, is_index: boo
     return plain_copy(part.permute(order)).permute(inverse(order))
 
 
-def renumbered(call: str, cut: Crop, *, multiples: bool, anywhere: bool = False) -> str:
-    """The call with the new size for the old one, and with `multiples` for those of it too.
-
-    Unless `anywhere`, only in lists and as the first argument: elsewhere a number is rarely a size.
-    """
-    tree = ast.parse(call)
-    for node in ast.walk(tree):
-        items = node.elts if isinstance(node, (ast.List, ast.Tuple)) else []
-        if isinstance(node, ast.Call):
-            items = node.args if anywhere or _takes_a_shape(node) else node.args[:1]
-        for item in items:
-            match item:
-                case ast.Constant(value=int(n)) if n == cut.old or (multiples and not n % cut.old):
-                    item.value = n // cut.old * cut.new if n else n
-    return ast.unparse(tree)
-
-
-def reshaped(call: str, old: Sequence[int], new: Sequence[int]) -> str:
-    """The call with the new shape of its result where it spells out the old one."""
-    tree = ast.parse(call)
-    for node in ast.walk(tree):
-        items = node.elts if isinstance(node, (ast.List, ast.Tuple)) else []
-        items = node.args if isinstance(node, ast.Call) and _takes_a_shape(node) else items
-        if len(items) == len(old) and all(map(_may_be, items, old)):
-            items[:] = map(ast.Constant, new)
-            break
-    return ast.unparse(tree)
-
-
 def plain_copy(tensor: Tensor) -> Tensor:
     return tensor.resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format)
 
@@ -96,14 +65,3 @@ def inverse(order: list[int]) -> list[int]:
 
 def _by_stride(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
-
-
-def _takes_a_shape(call: ast.Call) -> bool:
-    return getattr(call.func, "attr", "") in _TAKE_A_SHAPE
-
-
-def _may_be(item: ast.expr, size: int) -> bool:
-    """Any expression may be: -1, a symbol, or a product of symbols."""
-    if isinstance(item, ast.Constant):
-        return item.value == size
-    return not isinstance(item, (ast.List, ast.Tuple))

@@ -8,12 +8,11 @@ whole, only meet the same fault. Nothing is computed here, since shapes come fro
 
 from __future__ import annotations
 
-import ast
 import contextlib
 import dataclasses
 import logging
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -27,8 +26,16 @@ from ..base.copies import has_memory
 from ..base.log import logger
 from . import Op, Slice
 from .axes import Axis, AxisGroups, Slot, TensorLayout
-from .cropping import Crop, cropped, renumbered, reshaped
-from .slicing import scope_of, statement
+from .cropping import Crop, cropped
+from .slicing import (
+    ancestors,
+    earliest_output,
+    execute,
+    reads_storage,
+    renumbered,
+    reshaped,
+    scope_of,
+)
 
 # The innermost axis is cut in multiples of this, the widest vector of 8-bit lanes, so that the
 # kernel is vectorized as before, has the same tail, and meets each element in the same lane.
@@ -54,7 +61,7 @@ class CroppedSlice:
         """The tensors of each input and op; of the inputs alone, if the shapes depend on data."""
         forms = {name: _forms_of(value) for name, value in self.values.items()}
         try:
-            return _traced(self, lambda op: [op.call], {})[1]
+            return _traced(self, lambda op: [op], {})[1]
         except Exception:
             logger.debug("finding the shapes of a slice", exc_info=True)
             return forms
@@ -66,7 +73,7 @@ class CroppedSlice:
 
     def narrowed(self, elements: int) -> CroppedSlice:
         """With tensors of about this many elements, or as near to that as the ops allow."""
-        if any("as_strided" in op.call or op.name not in self.forms for op in self.ops):
+        if reads_storage(self.ops) or any(op.name not in self.forms for op in self.ops):
             return self
         window: CroppedSlice | None = self
         while window is not None:
@@ -126,15 +133,15 @@ class CroppedSlice:
             for op in self.ops
         }
 
-        def spellings(op: Op) -> Iterator[str]:
-            yield op.call
+        def variants(op: Op) -> Iterator[Op]:
+            yield op
             if len(shapes[op.name]) == 1:
-                yield reshaped(op.call, self.forms[op.name][0].shape, shapes[op.name][0])
-            yield renumbered(op.call, cut, multiples=True)
-            yield renumbered(op.call, cut, multiples=True, anywhere=True)
+                yield reshaped(op, self.forms[op.name][0].shape, shapes[op.name][0])
+            yield renumbered(op, cut.old, cut.new, multiples=True)
+            yield renumbered(op, cut.old, cut.new, multiples=True, anywhere=True)
 
         values = {name: self._input(name, axis, cut) for name in self.values}
-        ops, _ = _traced(dataclasses.replace(self, values=values), spellings, shapes)
+        ops, _ = _traced(dataclasses.replace(self, values=values), variants, shapes)
         return dataclasses.replace(self, ops=ops, values=values, position=self._moved(axis, cut))
 
     def _input(self, name: str, axis: Axis, cut: Crop) -> Any:
@@ -152,11 +159,8 @@ class CroppedSlice:
     @cached_property
     def _indices(self) -> set[str]:
         """All that an op which takes indices is computed from."""
-        names: set[str] = set()
-        for op in reversed(self.ops):
-            if op.name in names or _INDEXING.search(op.target):
-                names.update(op.uses)
-        return names
+        indexing = (op.name for op in self.ops if _INDEXING.search(op.target))
+        return {name for op in ancestors(self.ops, *indexing) for name in op.uses}
 
     def _moved(self, axis: Axis, cut: Crop) -> tuple[int, ...]:
         position = list(self.position)
@@ -173,8 +177,7 @@ def slice_window(
 ) -> CroppedSlice:
     """All of a slice. Of the `wrong` elements, by output, that nearest to the fault is in focus."""
     values = dict(zip((*part.inputs, *part.symbols), inputs, strict=True))
-    outputs = wrong or range(len(part.outputs))
-    at = min(outputs, key=lambda output: len(part.ancestors(part.outputs[output])))
+    at = earliest_output(part, wrong or range(len(part.outputs)))
     return CroppedSlice(
         part.ops, values, scope_of(part, device), part.outputs[at], wrong.get(at, ())
     )
@@ -182,35 +185,30 @@ def slice_window(
 
 def _traced(
     window: CroppedSlice,
-    spellings: Callable[[Op], Iterator[str] | list[str]],
+    variants: Callable[[Op], Iterable[Op]],
     shapes: Mapping[str, Sequence[tuple[int, ...]]],
 ) -> tuple[tuple[Op, ...], dict[str, list[TensorLayout]]]:
     """Runs the ops on fake tensors, and gives them with the forms of all values.
 
-    Each op gets the first of its spellings that gives the expected `shapes`, or else that runs.
+    Each op gets the first of its variants that gives the expected `shapes`, or else that runs.
     """
     with _faking():
         scope = {**window.scope, **{name: _fake(value) for name, value in window.values.items()}}
         forms, ops = {name: _forms_of(scope[name]) for name in window.values}, []
         for op in window.ops:
             running = []
-            for call in spellings(op):
+            for variant in variants(op):
                 with contextlib.suppress(Exception):
-                    result = _run(spelled := dataclasses.replace(op, call=call), scope)
-                    running.append((spelled, result))
+                    result = execute(variant, scope)
+                    running.append((variant, result))
                     found = [form.shape for form in _forms_of(result)]
                     if found == shapes.get(op.name, found):
                         running.reverse()
                         break
-            spelled, scope[op.name] = running[0] if running else (op, _run(op, scope))
+            variant, scope[op.name] = running[0] if running else (op, execute(op, scope))
             forms[op.name] = _forms_of(scope[op.name])
-            ops.append(spelled)
+            ops.append(variant)
     return tuple(ops), forms
-
-
-def _run(op: Op, scope: dict[str, Any]) -> Any:
-    exec(compile(ast.Module([statement(op)], []), "<op>", "exec"), scope)
-    return scope.get(op.name)
 
 
 def _fake(value: Any) -> Any:

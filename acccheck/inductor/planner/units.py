@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 
 from ...base.skips import Reason, Skip
 from ...plan import BLOCK, Output, Slice, Unit
+from ...plan.slicing import called_subgraphs
 from ...reference import rng
 from .buffer_views import Binding
 from .calls import GENERATOR
@@ -192,7 +192,7 @@ class UnitBuilder:
             keywords = self._generator()
             ops = [dataclasses.replace(op, call=op.call.replace(GENERATOR, keywords)) for op in ops]
         text = " ".join(op.call for op in ops)
-        subgraphs = _subgraphs_in(text, self._context.printer.subgraphs)
+        subgraphs = called_subgraphs(ops, self._context.printer.subgraphs.values())
         symbols = self._context.printer.symbols_in(" ".join([text, *subgraphs]))
         return Slice(
             inputs=tuple(inputs),
@@ -216,12 +216,3 @@ class UnitBuilder:
         if len(self._events) > 1:
             raise Skip(Reason.UNKNOWN_RNG, "it depends on the block sizes of several launches")
         return f"generator={generator!r}, block={BLOCK}"
-
-
-def _subgraphs_in(text: str, known: dict[str, str]) -> tuple[str, ...]:
-    names = set(re.findall(r"\w+", text))
-    # A subgraph is known after those that it calls.
-    for name in reversed(known):
-        if name in names:
-            names.update(re.findall(r"\w+", known[name]))
-    return tuple(source for name, source in known.items() if name in names)

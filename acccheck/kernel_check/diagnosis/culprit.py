@@ -16,7 +16,7 @@ import torch
 
 from ...base.copies import has_memory, storage_key
 from ...plan import Op, Slice
-from ...plan.slicing import can_compile, piece
+from ...plan.slicing import ancestors, can_compile, subslice
 
 # Compiles the probes and tells, for each, whether it is wrong.
 Prober = Callable[[Sequence[Slice]], Sequence[bool]]
@@ -61,9 +61,9 @@ class OpBisector:
     def __init__(self, part: Slice, values: Mapping[str, Any], wrong: Collection[str]) -> None:
         self._part, self._values = part, values
         self._ops = {op.name: op for op in part.ops}
-        self._first = min(wrong, key=lambda name: len(part.ancestors(name)))
+        self._first = min(wrong, key=lambda name: len(ancestors(part.ops, name)))
         right = set(part.outputs).difference(wrong)
-        between = piece(part, [self._first], right.__contains__).ops
+        between = subslice(part, [self._first], right.__contains__).ops
         self._steps = [op for op in between if self._computes(op)] or list(between[-1:])
 
     def by_outputs(
@@ -75,7 +75,9 @@ class OpBisector:
         another launch overwrote too early.
         """
         for step in self._steps if stale else ():
-            if any(name in stale for op in self._part.ancestors(step.name) for name in op.uses):
+            if any(
+                name in stale for op in ancestors(self._part.ops, step.name) for name in op.uses
+            ):
                 return self._finding(Basis.STALE, [step])
         if len(self._steps) == 1:
             return self._finding(Basis.ONLY_OP, self._steps)
@@ -88,20 +90,20 @@ class OpBisector:
         steps = [step for step in self._steps if can_compile(self._worker(step))]
         tried = _varied(steps, lambda step: self._worker(step).target)[:_MAX_ALONE]
         tried = [step for step in steps if step in tried]
-        alone = are_wrong([piece(self._part, [step.name], self._is_tensor) for step in tried])
+        alone = are_wrong([subslice(self._part, [step.name], self._is_tensor) for step in tried])
         if guilty := [step for step, wrong in zip(tried, alone, strict=True) if wrong]:
             return self._finding(Basis.ALONE, guilty[:1])
-        if len(self._part.ancestors(self._first)) > _MAX_FUSED or not steps:
+        if len(ancestors(self._part.ops, self._first)) > _MAX_FUSED or not steps:
             return OpFinding(Basis.NOT_PROBED, self._workers(self._steps), "the slice is too long")
         return self._by_runs(steps, are_wrong)
 
     def _by_runs(self, steps: list[Op], are_wrong: Prober) -> OpFinding:
         """Finds the first step that is wrong when it is fused with all that it needs."""
-        whole = piece(self._part, self._outputs_to_compile(), self._is_opaque)
+        whole = subslice(self._part, self._outputs_to_compile(), self._is_opaque)
         failing: list[Op] = []
         for attempt in range(_ROUNDS):
             marks = _spread(steps, _RUNS_PER_ROUND)
-            probes = [piece(self._part, [steps[at].name], self._is_opaque) for at in marks]
+            probes = [subslice(self._part, [steps[at].name], self._is_opaque) for at in marks]
             found = list(are_wrong(probes if attempt else [*probes, whole]))
             if True not in found[: len(marks)]:
                 if attempt:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ import torch
 from ...base.guard import swallowed
 from ...base.isolation import isolated
 from ...plan import Slice, Unit
-from ...plan.slicing import all_values, function_of
+from ...plan.slicing import all_values, ancestors, function_of, names_in
 from ...plan.window import SLACK, slice_window
 from ...report.records import Failure
 from ...settings import Settings
@@ -49,7 +48,7 @@ def diagnose(
     `announce` is told before the probes are compiled, which takes seconds.
     """
     names = [unit.slice.outputs[at] for at in wrong]
-    suspects = tuple(op for op in unit.slice.ancestors(*names) if op.target)
+    suspects = tuple(op for op in ancestors(unit.slice.ops, *names) if op.target)
     devices = [torch.device(unit.device)]
     affordable = settings.memory_cap(unit.device) // (_BYTES_PER_ELEMENT * len(unit.slice.ops) or 1)
     whole = window = slice_window(unit.slice, inputs, unit.device, wrong)
@@ -69,8 +68,8 @@ def diagnose(
     inquiry = OpBisector(part, values, names)
     probed = [f for f in earlier if f.details.get("basis") in _PROBED]
     known_bad_ops = {f.culprit for f in probed if f.culprit and f.details["basis"] == Basis.ALONE}
-    words = (re.findall(r"\w+", text) for text in unit.inputs)
-    stale = [n for n, w in zip(part.inputs, words, strict=True) if set(w).intersection(overwritten)]
+    words = map(names_in, unit.inputs)
+    stale = [n for n, w in zip(part.inputs, words, strict=True) if w.intersection(overwritten)]
     finding = inquiry.by_outputs(known_bad_ops, stale)
     if finding.basis is not Basis.NOT_PROBED:
         return finding

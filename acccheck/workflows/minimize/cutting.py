@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections.abc import Collection, Iterable
 
 from ...plan import Op
+from ...plan.slicing import ancestors, called_subgraphs
 from ...plan.subject import NO_BACKWARD, Subject
 from .evaluation import Facts, evaluate
 
@@ -19,14 +19,14 @@ def only(subject: Subject, facts: Facts, names: Collection[str]) -> Subject:
     read_outside = {used for op in recipe.ops if op.name not in kept for used in op.uses}
     ends = (read_outside - read_inside - facts.effects) | set(recipe.outputs)
     outputs = tuple(op.name for op in recipe.ops if op.name in kept & ends & facts.tensors)
-    ops = _live([op for op in recipe.ops if op.name in kept], [*outputs, *facts.effects])
+    ops = ancestors([op for op in recipe.ops if op.name in kept], *outputs, *facts.effects)
     values = evaluate(subject, {op.name for op in ops}).taken
     with_grad = tuple(name for name in values if name in facts.with_grad & facts.tensors)
     smaller = dataclasses.replace(
         recipe,
         ops=ops,
         outputs=outputs,
-        subgraphs=_called(recipe.subgraphs, ops),
+        subgraphs=called_subgraphs(ops, recipe.subgraphs),
         requires_grad=with_grad,
         backward=recipe.backward if facts.with_grad.intersection(outputs) else NO_BACKWARD,
     )
@@ -36,7 +36,7 @@ def only(subject: Subject, facts: Facts, names: Collection[str]) -> Subject:
 def returning(subject: Subject, facts: Facts, outputs: Iterable[str]) -> Subject:
     """With these outputs alone, and without what only the others needed."""
     narrowed = subject.but(outputs=tuple(outputs))
-    needed = _live(subject.recipe.ops, [*narrowed.recipe.outputs, *facts.effects])
+    needed = ancestors(subject.recipe.ops, *narrowed.recipe.outputs, *facts.effects)
     return only(narrowed.but(ops=needed), facts, {op.name for op in needed})
 
 
@@ -50,23 +50,3 @@ def _with_containers(ops: Iterable[Op], facts: Facts, kept: set[str]) -> set[str
         if op.name in kept:
             kept.update(name for name in op.uses if name not in plain)
     return kept
-
-
-def _live(ops: Iterable[Op], roots: Iterable[str]) -> tuple[Op, ...]:
-    needed, live = set(roots), []
-    for op in reversed(list(ops)):
-        if op.name in needed:
-            needed.update(op.uses)
-            live.append(op)
-    return tuple(reversed(live))
-
-
-def _called(subgraphs: tuple[str, ...], ops: Iterable[Op]) -> tuple[str, ...]:
-    """A subgraph stands after those that it calls."""
-    words, kept = set(re.findall(r"\w+", " ".join(op.call for op in ops))), []
-    for source in reversed(subgraphs):
-        _, name, *rest = re.findall(r"\w+", source)
-        if name in words:
-            words.update(rest)
-            kept.append(source)
-    return tuple(reversed(kept))

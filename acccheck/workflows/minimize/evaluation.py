@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import math
 import operator
 from collections.abc import Callable, Collection
@@ -17,7 +16,7 @@ from ...base.copies import copy_values, has_memory, storage_key
 from ...base.isolation import isolated
 from ...inductor.frontend import register_prims
 from ...plan import Op
-from ...plan.slicing import statement
+from ...plan.slicing import execute, needs_inductor
 from ...plan.subject import GraphSpec, Subject
 from ...plan.window import CroppedSlice
 from ...trace.record import record
@@ -112,22 +111,16 @@ def _scope(recipe: GraphSpec) -> dict[str, Any]:
     return scope
 
 
-def needs_inductor(text: str) -> bool:
-    """Whether it names one of the prims that Inductor defines."""
-    return any(f"prims.{start}" in text for start in ("inductor_", "_", "fma", "prepare_"))
-
-
 def _step(facts: Facts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:
     """Gives the inputs that the op wrote to."""
     device = subject.recipe.device
     used = [leaf for leaf in tree_leaves([scope[name] for name in op.uses]) if has_memory(leaf)]
     versions, state = [tensor._version for tensor in used], torch.get_rng_state()
-    code = compile(ast.Module([statement(op)], []), "<op>", "exec")
-    quiet = _guarded(lambda: exec(code, scope), device)
+    quiet = _guarded(lambda: execute(op, scope), device)
     if not (quiet and torch.equal(state, torch.get_rng_state())):
         facts.random.add(op.name)
     changed = {storage_key(t) for t, v in zip(used, versions, strict=True) if t._version != v}
-    result = scope.setdefault(op.name, None)
+    result = scope[op.name]
     _classify(facts, op.name, result)
     if changed or result is None or isinstance(result, torch.autocast):
         facts.effects.add(op.name)
@@ -142,7 +135,12 @@ def _guarded(action: Callable[[], Any], device: str) -> bool:
     if device == "cpu":
         action()
         return True
-    return not record(lambda: action() or (), [])[1].random
+
+    def run() -> tuple[()]:
+        action()
+        return ()
+
+    return not record(run, [])[1].random
 
 
 def _classify(facts: Facts, name: str, value: Any) -> None:

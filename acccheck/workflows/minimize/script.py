@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ...plan.slicing import statement
+from ...plan.slicing import needs_inductor, statement
 from ...plan.subject import NO_BACKWARD, ONES, Subject
 from ...trace.printer import definition
-from .evaluation import Facts, needs_inductor
+from .evaluation import Facts
 from .memory import InputBlock
 from .tidying import inlined, renamed
 

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...plan.cropping import Crop, cropped, plain_copy, renumbered
+from ...plan.cropping import Crop, cropped, plain_copy
+from ...plan.slicing import renumbered
 from ...plan.subject import Subject
 
 
@@ -27,10 +28,7 @@ def resized(subject: Subject, old: int, new: int, start: int = 0) -> Iterator[Su
     cut = Crop(old, new, start)
     values = {name: _cropped(value, cut) for name, value in subject.values.items()}
     guesses = (
-        tuple(
-            dataclasses.replace(op, call=renumbered(op.call, cut, multiples=multiples))
-            for op in subject.recipe.ops
-        )
+        tuple(renumbered(op, old, new, multiples=multiples) for op in subject.recipe.ops)
         for multiples in (False, True)
     )
     for ops in dict.fromkeys([*guesses, subject.recipe.ops]):

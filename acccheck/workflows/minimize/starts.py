@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ast
 import dataclasses
 import functools
 import itertools
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +13,7 @@ from typing import Any
 from ...base.errors import InputError
 from ...dumps import dynamo_graph
 from ...dumps.loaded_dump import LoadedDump
-from ...plan import Op
-from ...plan.slicing import as_lowered, can_compile, function_of, piece
+from ...plan.slicing import ancestors, function_of, standalone, subslice
 from ...plan.subject import ONES, RAMP, GraphSpec, Subject
 from ...plan.window import CroppedSlice, slice_window
 from ...replay.graph_dump import is_graph_dump, read_index
@@ -183,10 +180,11 @@ def _from_slice(
     if (window := sized()) is None:
         return None
     dump, part = dumped.dump, dataclasses.replace(dumped.dump.unit.slice, ops=window.ops)
-    plain = {op.name: ops for op in part.ops if (ops := _plain_ops(op))}
-    kept = piece(part, [name for name in part.outputs if name in plain], lambda n: n not in plain)
+    plain = {op.name: ops for op in part.ops if (ops := standalone(op, part.symbols))}
+    kept = subslice(
+        part, [name for name in part.outputs if name in plain], lambda n: n not in plain
+    )
     ops = [op for own in kept.ops for op in plain[own.name]]
-    ops = [dataclasses.replace(op, uses=(*op.uses, *_named(op.call, part.symbols))) for op in ops]
     recipe = GraphSpec(
         tuple(ops),
         kept.outputs,
@@ -197,7 +195,7 @@ def _from_slice(
         dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
     )
     names = (*kept.inputs, *part.symbols)
-    given = dataclasses.replace(part, ops=part.ancestors(*names), outputs=names)
+    given = dataclasses.replace(part, ops=ancestors(part.ops, *names), outputs=names)
     values = function_of(given, device)(*window.values.values())
     subject = Subject(recipe, dict(zip(names, values, strict=True)))
     return cutting.only(subject, evaluate(subject), [op.name for op in ops])
@@ -206,36 +204,3 @@ def _from_slice(
 def _chosen_options(options: dict[str, Any], device: str) -> dict[str, Any]:
     """Inductor itself turns padding off while it compiles for a CPU."""
     return {k: v for k, v in options.items() if (k, device) != ("comprehensive_padding", "cpu")}
-
-
-def _named(text: str, names: Sequence[str]) -> list[str]:
-    return [name for name in names if re.search(rf"\b{name}\b", text)]
-
-
-def _plain_ops(op: Op) -> list[Op]:
-    """The op without the reference's helpers; nothing if it cannot do without them."""
-    if not can_compile(op):
-        return []
-    tree = _WithoutLayouts().visit(ast.parse(as_lowered(op).call, mode="eval").body)
-    ops = [dataclasses.replace(op, call=ast.unparse(tree))]
-    match tree:
-        case ast.Call(
-            func=ast.Attribute(attr="mutated"), args=[before, ast.Lambda() as change, *_]
-        ):
-            write = re.sub(r"\bit\b", op.name, ast.unparse(change.body))
-            ops = [
-                dataclasses.replace(op, call=f"{ast.unparse(before)}.clone()"),
-                dataclasses.replace(
-                    op, name=f"{op.name}_write", call=write, uses=(op.name, *op.uses)
-                ),
-            ]
-    helpers = ("eager", "memory", "registry")
-    return [] if any(f"{name}." in own.call for own in ops for name in helpers) else ops
-
-
-class _WithoutLayouts(ast.NodeTransformer):
-    """In a whole function, a tensor has eager's layout by itself."""
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        return node.args[0] if ast.unparse(node.func) == "memory.with_strides" else node

@@ -17,6 +17,7 @@ import torch
 
 from ... import plan
 from ...base.memory_cap import cap_from_environment
+from ...plan.slicing import reads_storage
 from ...plan.subject import Subject
 from .evaluation import Facts, evaluate
 from .memory import InputBlock, blocks_of
@@ -39,7 +40,7 @@ class Candidate:
     @classmethod
     def of(cls, subject: Subject) -> Candidate:
         """Raises Invalid."""
-        whole = any("as_strided" in op.call for op in subject.recipe.ops)
+        whole = reads_storage(subject.recipe.ops)
         return cls(subject, evaluate(subject), tuple(blocks_of(subject.values, whole=whole)))
 
     @property

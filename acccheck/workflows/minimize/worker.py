@@ -20,11 +20,12 @@ from torch import Tensor
 
 from ...inductor.frontend import register_prims
 from ...kernel_check.diagnosis.patterns import describe_mismatch
+from ...plan.slicing import needs_inductor
 from ...tolerance import Tolerances
 from ...trace.control import CONTROL
 from ...trace.record import Reference
 from ...verdict import Judge, Mismatch, Verdict
-from .evaluation import namespace, needs_inductor
+from .evaluation import namespace
 from .script import Aspect
 
 # A script's tolerance is as loose as its bug allows, so that no rounding trips it once the bug is

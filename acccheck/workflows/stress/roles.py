@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ...base.copies import has_memory
 from ...dumps.loaded_dump import LoadedDump
+from ...plan.slicing import ancestors, names_in
 
 # An integer that reaches an op with one of these in its name is an index, a divisor, a shift or
 # the place in a pooling window.
@@ -21,13 +22,13 @@ def constrained(dumped: LoadedDump) -> set[str]:
     """The arguments that keep their recorded values, as far as the shape allows."""
     unit = dumped.dump.unit
     picky = [op.name for op in unit.slice.ops if _PICKY.search(op.target or op.call)]
-    reached = {name for op in unit.slice.ancestors(*picky) for name in op.uses}
+    reached = {name for op in ancestors(unit.slice.ops, *picky) for name in op.uses}
     texts = [
         text for name, text in zip(unit.slice.inputs, unit.inputs, strict=True) if name in reached
     ]
     integers = {
         name
-        for name in _words(*texts)
+        for name in names_in(*texts)
         if isinstance(value := dumped.snapshot.arguments.get(name), Tensor)
         and not (value.is_floating_point() or value.is_complex())
     }
@@ -52,10 +53,6 @@ def has_twins(dumped: LoadedDump) -> bool:
     New values for the two would not belong together.
     """
     unit = dumped.dump.unit
-    read = _words(*unit.inputs)
+    read = names_in(*unit.inputs)
     unread = (v for v in unit.variables if v.dtype and not v.fresh and v.name not in read)
     return any(v.early for v in unit.variables) and any(v.dtype != "workspace" for v in unread)
-
-
-def _words(*texts: str) -> set[str]:
-    return set(re.findall(r"\w+", " ".join(texts)))
