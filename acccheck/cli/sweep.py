@@ -17,7 +17,7 @@ from ..base.switches import interpreting
 from ..workflows.sweep import driver, state, tables
 from ..workflows.sweep.batches import batched
 from ..workflows.sweep.cells import DEFAULT_DTYPES, DTYPES, LAYOUTS, Cell, CellResult, Status
-from ..workflows.sweep.worker import Target
+from ..workflows.sweep.driver import Target
 
 _STATE, _TABLE, _CSV = "state.jsonl", "table.txt", "results.csv"
 

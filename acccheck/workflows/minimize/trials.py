@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
 import subprocess
 import sys
 import tempfile
-import threading
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +16,7 @@ from ... import plan
 from ...base.memory_cap import cap_from_environment
 from ...plan.slicing import reads_storage
 from ...plan.subject import Subject
+from ..worker import Worker, WorkerDied
 from .evaluation import Facts, evaluate
 from .memory import InputBlock, blocks_of
 from .script import Observation, Script
@@ -55,14 +53,17 @@ class Trials:
         self.count, self.last_error = 0, ""
         self._tolerance = tolerance
         self._folder = tempfile.TemporaryDirectory(prefix="acccheck_minimize_")
-        self._worker: subprocess.Popen[str] | None = None
-        self._interpreted = False
+        command, log = [sys.executable, "-m", f"{__package__}.worker"], Path(os.devnull)
+        # By whether Triton is interpreted, which a process cannot switch once it has started.
+        self._workers = {way: Worker(command, _environment(way), log) for way in (False, True)}
 
     def __enter__(self) -> Trials:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        for worker in self._workers.values():
+            worker.stop()
+            worker.close()
         self._folder.cleanup()
 
     def run(self, candidate: Candidate) -> list[tuple[Observation, WrongOutput]]:
@@ -84,44 +85,17 @@ class Trials:
         answer = self._ask(request, recipe.interpreted)
         self.last_error = answer.get("error", "")
         if self.last_error and recipe.device != "cpu" and "CUDA" in self.last_error:
-            self._stop()  # a failed assert on the device spoils every later launch
+            # A failed assert on the device spoils every later launch.
+            self._workers[recipe.interpreted].close()
         found = [plan.from_data(WrongOutput, data) for data in answer.get("wrong", ())]
         return [(observations[wrong.index], wrong) for wrong in found]
 
     def _ask(self, request: dict[str, Any], interpreted: bool) -> Any:
-        if self._worker is None or interpreted != self._interpreted:
-            self._start(interpreted)
-        worker = self._worker
-        assert worker and worker.stdin and worker.stdout
-        timer = threading.Timer(_PATIENCE, worker.kill)
-        timer.start()
+        self._workers[not interpreted].close()
         try:
-            print(json.dumps(request), file=worker.stdin, flush=True)
-            return json.loads(worker.stdout.readline())
-        except (OSError, ValueError):
-            self._stop()
-            return {"error": f"the process that ran it ended with status {worker.returncode}"}
-        finally:
-            timer.cancel()
-
-    def _start(self, interpreted: bool) -> None:
-        self._stop()
-        self._interpreted = interpreted
-        self._worker = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.worker"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=_environment(interpreted),
-            text=True,
-        )
-
-    def _stop(self) -> None:
-        worker, self._worker = self._worker, None
-        if worker is not None:
-            worker.kill()
-            with contextlib.suppress(OSError, ValueError), worker:
-                pass
+            return self._workers[interpreted].ask(request, _PATIENCE)
+        except WorkerDied as how:
+            return {"error": str(how)}
 
 
 def assertion_of(script: Path, *, interpreted: bool) -> str | None:

@@ -6,11 +6,8 @@ It reads one request a line, as JSON, and answers with one line.
 from __future__ import annotations
 
 import dataclasses
-import json
 import math
-import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -25,6 +22,7 @@ from ...tolerance import Tolerances
 from ...trace.control import CONTROL
 from ...trace.record import Reference
 from ...verdict import Judge, Mismatch, Verdict
+from ..worker import serve
 from .evaluation import namespace
 from .script import Aspect
 
@@ -53,6 +51,13 @@ class WrongOutput:
 class Bench:
     def __init__(self) -> None:
         self._source, self._scope = "", dict[str, Any]()
+
+    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
+        """Any error is the candidate's: a function that does not compile or run is of no use."""
+        try:
+            return {"wrong": list(map(dataclasses.asdict, self.try_out(request)))}
+        except Exception as error:
+            return {"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
 
     def try_out(self, request: dict[str, Any]) -> list[WrongOutput]:
         blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
@@ -238,22 +243,5 @@ def _rounded_down(number: float) -> float:
     return float(f"{digits[0]}e{exponent}") if exponent else 0.0
 
 
-def answer(bench: Bench, request: str) -> str:
-    try:
-        return json.dumps(
-            {"wrong": list(map(dataclasses.asdict, bench.try_out(json.loads(request))))}
-        )
-    except Exception as error:
-        return json.dumps({"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]})
-
-
-def main() -> None:
-    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    bench = Bench()
-    for line in sys.stdin:
-        print(answer(bench, line), file=answers, flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    serve(Bench().answer)

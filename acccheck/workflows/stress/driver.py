@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
-import subprocess
 import sys
-import threading
 from collections.abc import Iterator
 
 from ...base.errors import InputError
 from ...dumps.loaded_dump import LoadedDump
+from ..worker import Worker, WorkerDied
 from .cells import StressCell, cells_of
 from .inputs import Unsuitable, snapshot_for
 from .roles import has_twins
@@ -45,26 +43,19 @@ def _results(dumped: LoadedDump, seed: int, first: int) -> Iterator[Result]:
     arguments = [dumped.path.absolute(), seed, first]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("ACCCHECK")}
     command = [sys.executable, "-m", f"{__package__}.worker", *map(str, arguments)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment, text=True) as worker:
-        try:
-            if (ready := _next(worker)).status != PASSED:
-                raise InputError(f"the folder's replay.py cannot run: {ready.detail}")
-            while (result := _next(worker)).status != CRASHED:
-                yield result
+    with Worker(command, environment) as worker:
+        if (ready := _next(worker)).status != PASSED:
+            raise InputError(f"the folder's replay.py cannot run: {ready.detail}")
+        while (result := _next(worker)).status != CRASHED:
             yield result
-        finally:
-            worker.kill()
+        yield result
 
 
-def _next(worker: subprocess.Popen[str]) -> Result:
-    assert worker.stdout
-    timer = threading.Timer(_PATIENCE, worker.kill)
-    timer.start()
+def _next(worker: Worker) -> Result:
     try:
-        line = worker.stdout.readline()
-        return Result(**json.loads(line)) if line else Result(CRASHED, f"status {worker.wait()}")
-    finally:
-        timer.cancel()
+        return Result(**worker.ask("next", _PATIENCE))
+    except WorkerDied as how:
+        return Result(CRASHED, str(how))
 
 
 def _saved(dumped: LoadedDump, cell: StressCell, seed: int, crash: Result) -> Result:

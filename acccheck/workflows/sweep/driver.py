@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import queue
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -12,9 +13,9 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from ...base.errors import InputError
+from ..worker import Worker, WorkerDied
 from .batches import resolve
 from .cells import BatchResult, Cell, CellResult, Status
-from .worker import Target, Worker
 
 Record = Callable[[Mapping[Cell, CellResult]], None]
 
@@ -22,21 +23,35 @@ Record = Callable[[Mapping[Cell, CellResult]], None]
 _SIMPLEST = Cell("neg", "float32", "contiguous")
 
 
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The device, seed and environment with which every batch is compiled and run."""
+
+    device: str
+    seed: int
+    timeout: float  # seconds for one graph
+    environment: Mapping[str, str] | None = None
+    command: Sequence[str] = (sys.executable, "-m", f"{__package__}.worker")
+
+
 def sweep(
     batches: Sequence[Sequence[Cell]], target: Target, folder: Path, jobs: int, record: Record
 ) -> None:
     """Calls `record` with the outcomes of each batch, one call at a time."""
     pending: queue.SimpleQueue[Sequence[Cell] | None] = queue.SimpleQueue()
-    workers = [Worker(target, folder / f"worker{n}.log") for n in range(min(jobs, len(batches)))]
+    workers = [
+        Worker(target.command, target.environment, folder / f"worker{n}.log", detached=True)
+        for n in range(min(jobs, len(batches)))
+    ]
     for batch in (*batches, *[None] * len(workers)):
         pending.put(batch)
     lock = threading.Lock()
 
     def work(worker: Worker) -> None:
         try:
-            _check_installation(worker, folder)
+            _check_installation(worker, target, folder)
             while (batch := pending.get()) is not None:
-                outcomes = _resolve_with_evidence(batch, worker, folder)
+                outcomes = _resolve_with_evidence(batch, worker, target, folder)
                 with lock:
                     record(outcomes)
         finally:
@@ -51,8 +66,8 @@ def sweep(
                 worker.stop()
 
 
-def _check_installation(worker: Worker, folder: Path) -> None:
-    outcome = _resolve_with_evidence([_SIMPLEST], worker, folder)[_SIMPLEST]
+def _check_installation(worker: Worker, target: Target, folder: Path) -> None:
+    outcome = _resolve_with_evidence([_SIMPLEST], worker, target, folder)[_SIMPLEST]
     if outcome.status not in (Status.PASS, Status.FAIL):
         raise InputError(
             f"even `-x` cannot be compiled and checked here ({outcome.status.value}): "
@@ -61,7 +76,7 @@ def _check_installation(worker: Worker, folder: Path) -> None:
 
 
 def _resolve_with_evidence(
-    batch: Sequence[Cell], worker: Worker, folder: Path
+    batch: Sequence[Cell], worker: Worker, target: Target, folder: Path
 ) -> dict[Cell, CellResult]:
     """Gives each attempt a folder, and keeps those that a mismatch refers to."""
     root = folder / "evidence"
@@ -71,7 +86,7 @@ def _resolve_with_evidence(
     def attempt(cells: Sequence[Cell]) -> BatchResult:
         evidence = Path(tempfile.mkdtemp(prefix=f"{'-'.join(cells[0])}-", dir=root))
         made.append(f"{root.name}/{evidence.name}")
-        trial = worker.attempt(cells, evidence)
+        trial = _attempt(cells, worker, target, evidence)
         if trial.outcome.status is not Status.FAIL:
             return trial
         outcome = dataclasses.replace(trial.outcome, evidence=made[-1])
@@ -83,3 +98,14 @@ def _resolve_with_evidence(
         for name in set(made) - {outcome.evidence for outcome in outcomes.values()}:
             shutil.rmtree(folder / name, ignore_errors=True)
     return outcomes
+
+
+def _attempt(batch: Sequence[Cell], worker: Worker, target: Target, folder: Path) -> BatchResult:
+    request = {"batch": batch, "device": target.device, "seed": target.seed, "folder": str(folder)}
+    try:
+        reply = worker.ask(request, target.timeout)
+    except WorkerDied as how:
+        assert worker.log is not None
+        return BatchResult(CellResult(Status.CRASH, f"{how}; see {worker.log.name}"))
+    outcome = CellResult(Status(reply["outcome"]["status"]), reply["outcome"]["detail"])
+    return BatchResult(outcome, tuple(map(tuple, reply["unsupported"])))

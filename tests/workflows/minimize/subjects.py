@@ -9,7 +9,7 @@ import torch
 from acccheck.graphs.as_ops import graph_as_ops
 from acccheck.plan.subject import GraphSpec, Subject
 from acccheck.workflows.minimize.trials import Trials
-from acccheck.workflows.minimize.worker import Bench, answer
+from acccheck.workflows.minimize.worker import Bench
 
 
 def subject(fn, *values, **recipe):
@@ -39,4 +39,4 @@ class LocalTrials(Trials):
     """With the worker in this process."""
 
     def _ask(self, request, interpreted):
-        return json.loads(answer(Bench(), json.dumps(request)))
+        return json.loads(json.dumps(Bench().answer(json.loads(json.dumps(request)))))

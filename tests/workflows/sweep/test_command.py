@@ -13,7 +13,7 @@ import pytest
 
 from acccheck.base.errors import InputError
 from acccheck.cli import sweep as command
-from acccheck.workflows.sweep.worker import Target
+from acccheck.workflows.sweep.driver import Target
 
 OPS = ["abs", "ceil", "floor", "exp", "sin", "cos"]  # in the catalogue's order
 
