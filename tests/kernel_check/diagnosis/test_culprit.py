@@ -89,7 +89,7 @@ def test_what_does_not_show_on_a_window_may_need_the_full_size():
 def test_precedents_and_stale_inputs_need_no_compilation():
     asked = inquiry(chain("t", "sin", "relu", "exp"))
     assert asked.by_outputs().basis is Basis.NOT_PROBED
-    assert asked.by_outputs(convicted=["aten.relu.default"]).op.name == "v2"
+    assert asked.by_outputs(known_bad_ops=["aten.relu.default"]).op.name == "v2"
     assert asked.by_outputs(stale=["x"]).op.name == "v1"
 
 
