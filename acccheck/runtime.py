@@ -91,7 +91,7 @@ class _FunctionChecks:
         schedule = self._schedule
         # The autograd node tells the whole-graph check whose backward this is.
         node = torch._C._current_autograd_node() if self._is_backward else None
-        self.session.entered.wrapper = schedule.record, node and node._sequence_nr()
+        self.session.entered.wrapper = schedule.record, node._sequence_nr() if node else None
         if is_capturing():
             self.session.note(schedule.graph, _CAPTURED)
             return WrapperCall(

@@ -20,6 +20,6 @@ def launch(outcome, name="add"):
     else:
         setattr(record, outcome, getattr(record, outcome) + 1)
     if outcome == "failed":
-        session.fail(Failure("kernel", name, 1, f"{name} is wrong", name, "g"))
+        session.publish(Failure("kernel", name, 1, f"{name} is wrong", name, "g"), log=())
     session.checkpoint()
     session.raise_pending()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
+from ..base.interrupts import reraise_interrupt
 from ..base.skips import Reason, Skip
 from ..graphs.call import BASE, copy_of
 from ..trace.graph_outputs import GRADIENT, INPUT
@@ -108,6 +109,7 @@ class _NodeHooks:
             self._tangents = {i: copy_of(t) for i, t in enumerate(tangents) if t is not None}
             self._changed = self._watch.changed()
         except RuntimeError as error:
+            reraise_interrupt(error)
             self.problem = f"the backward's inputs cannot be read ({type(error).__name__})"
 
     def after(self, gradients: Sequence[Tensor | None], _: object) -> None:

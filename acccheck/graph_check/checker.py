@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,13 +48,11 @@ class GraphChecker:
 
     def is_done(self, session: Session) -> bool:
         """Whether no further call is to be checked."""
-        schedule = session.state.get(self)
-        return schedule is not None and schedule.closed
+        return session.state_for(self, CallSchedule).closed
 
     def call(self, session: Session, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         """`compiled(*args)`, checked if it is due. Only AccuracyError is ever added."""
-        schedule = session.state.get(self) or session.state.setdefault(self, CallSchedule())
-        schedule.calls += 1
+        schedule = session.state_for(self, CallSchedule)
         if schedule.closed:
             return compiled(*args)
         check = _GraphCallCheck(self, session, schedule)
@@ -86,7 +83,7 @@ class _GraphCallCheck:
 
     def __init__(self, checker: GraphChecker, session: Session, schedule: CallSchedule) -> None:
         self._checker, self._session, self._schedule = checker, session, schedule
-        self._invocation = schedule.calls
+        self._invocation = schedule.count_call()
         self._failed_launches = session.failed_launches
         self._known_failures = len(session.report.failures)
         self._eager: Run | None = None
@@ -105,8 +102,7 @@ class _GraphCallCheck:
             yield
         except Exception as error:
             reason = swallowed("checking a whole graph", error)
-            self._schedule.closed |= reason.kind in _LASTING
-            self._schedule.backward_attempts = 0
+            self._schedule.stop_waiting(for_good=reason.kind in _LASTING)
             self._skip(reason)
 
     def interrupted(self) -> None:
@@ -115,7 +111,7 @@ class _GraphCallCheck:
 
     def find_wrapper(self, way: str) -> None:
         """Which of Inductor's wrappers has just run. None has if the pass launches nothing."""
-        wrapper, node = getattr(self._session.entered, "wrapper", None) or (None, None)
+        wrapper, node = self._session.entered.wrapper or (None, None)
         running = torch._C._current_autograd_node() if way == _BACKWARD else None
         if wrapper is not None and node == (running and running._sequence_nr()):
             self._schedule.wrappers[way] = wrapper
@@ -142,15 +138,14 @@ class _GraphCallCheck:
             return None
         graph, schedule = self._checker.graph, self._schedule
         inputs = graph.bind(args)
-        with self._session.lock:
-            is_new = schedule.is_new(inputs, by_offset=graph.reads_beyond_views)
-            if not (is_new or schedule.backward_attempts):
-                return None
+        is_new = schedule.is_new(inputs, by_offset=graph.reads_beyond_views)
+        if not (is_new or schedule.backward_attempts):
+            return None
         cap = self._session.settings.memory_cap(main_device(inputs.values()))
         self._call = GraphCall.capture(inputs, cap, whole=graph.reads_beyond_views)
         if is_new:
             self._eager = self._run_eagerly(self._call)
-            schedule.written = schedule.written | self._eager.trace.written
+            schedule.add_written(self._eager.trace.written)
         self._call = self._call.writing(schedule.written)
         if self._call.grad_enabled and (self._call.leaves or self._call.interior):
             self._tap = BackwardTap(inputs)
@@ -159,21 +154,15 @@ class _GraphCallCheck:
     def after(self, values: dict[str, Any]) -> None:
         tap, eager, self._tap, self._eager = self._tap, self._eager, None, None
         if tap and tap.attach(values, self._on_backward):
-            self._wait(is_spare=eager is None)
+            self._waits = True
+            # Of the calls that are kept only in the hope of a backward pass, the latest will do.
+            if earlier := self._schedule.start_waiting(self if eager is None else None):
+                earlier.abandon()
             self._is_unchanged = _watch([values[INPUT + name] for name in self._call.borrowed])
         else:
-            self._schedule.backward_attempts = 0
+            self._schedule.stop_waiting()
         if eager is not None:
             isolated(lambda: self._judge_forward(eager, values), self._call.devices)
-
-    def _wait(self, *, is_spare: bool) -> None:
-        """Of the calls that are kept only in the hope of a backward pass, the latest will do."""
-        schedule, self._waits = self._schedule, True
-        schedule.backward_attempts = max(0, schedule.backward_attempts - 1)
-        if is_spare:
-            if (earlier := schedule.waiting()) is not None:
-                earlier.abandon()
-            schedule.waiting = weakref.ref(self)
 
     def _settle(self, gap: SkipReason | None) -> None:
         self.is_settled, self._gap = True, gap
@@ -185,7 +174,7 @@ class _GraphCallCheck:
     def _on_backward(self, observed: Observed) -> None:
         if not self._waits:
             return
-        self._schedule.backward_attempts = 0
+        self._schedule.stop_waiting()
         self.find_wrapper(_BACKWARD)
         with self.guarded():
             (tangents, gradients), self._changed = observed.read(), observed.changed
@@ -257,8 +246,7 @@ class _GraphCallCheck:
         computed = [label for label in labels if eager.trace.outputs[label] not in untouched]
         if computed and eager.random.issuperset(computed):
             raise Skip(Reason.GRAPH_RANDOM)
-        with self._session.lock:
-            self._session.graph(self._checker.name).count_pass(found.ill_conditioned)
+        self._session.count_pass(self._session.graph(self._checker.name), found.ill_conditioned)
         self._settle(None if eager.random.isdisjoint(labels) else PARTLY_RANDOM)
         if self._gap:
             self._session.note(self._checker.name, self._gap.text)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import shlex
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -49,32 +49,40 @@ class GraphFinding:
 def report(
     session: Session, finding: GraphFinding, known: dict[Hashable, Failure], options: dict[str, Any]
 ) -> None:
-    """Counts it; and unless it repeats one that is `known`, dumps, logs and stores it."""
-    with session.lock:
-        session.graph(finding.graph).failed += 1
-    if (key := (finding.stage, finding.culprit)) in known:
-        session.fail_again(known[key])
-        return
-    failure = _failure(finding)
-    folder = _dump(session, finding, failure, options)
-    if folder is not None:
-        snapshot = folder / f"data_fail_{finding.invocation}.pth"
-        paths = session.folder.relative(snapshot), session.folder.relative(folder / "replay.py")
-        failure = dataclasses.replace(failure, snapshot=paths[0], script=paths[1])
-    lines = [printable(line) for line in _lines(finding, folder)]
-    known[key] = dataclasses.replace(failure, message="\n".join(lines))
-    for line in lines:
-        logger.error(line)
-    session.fail(known[key])
+    """Dumps and publishes a finding, unless it repeats a `known` one of that stage and culprit."""
+    with session.investigating():
+        if (key := (finding.stage, finding.culprit)) in known:
+            session.repeat(known[key])
+            return
+        failure = _failure(finding, None)
+        with session.describing(failure):
+            if (folder := _dump(session, finding, failure, options)) is not None:
+                failure = dataclasses.replace(
+                    _failure(finding, folder),
+                    snapshot=session.folder.relative(
+                        folder / f"data_fail_{finding.invocation}.pth"
+                    ),
+                    script=session.folder.relative(folder / "replay.py"),
+                )
+            known[key] = failure
+            session.publish(failure)
 
 
-def _failure(finding: GraphFinding) -> Failure:
+def listed(differences: Sequence[str]) -> Iterator[str]:
+    """The lines of a failure's message that name its first few differences."""
+    yield from (f"  {difference}" for difference in differences[:_LISTED])
+    if len(differences) > _LISTED:
+        yield f"  and {len(differences) - _LISTED} more"
+
+
+def _failure(finding: GraphFinding, folder: Path | None) -> Failure:
     blame, step = finding.blame, finding.blame.step
     differences = finding.comparison.differences
     return Failure(
         level="graph",
         name=finding.stage,
         invocation=finding.invocation,
+        message="\n".join(map(printable, _lines(finding, folder))),
         graph=finding.graph,
         ops=[str(step.op)] if step else [],
         source=step.origin.source if step else None,
@@ -98,10 +106,7 @@ def _lines(finding: GraphFinding, folder: Path | None) -> Iterator[str]:
         f"CHECK ACCURACY FAILED! Graph: {finding.graph}, Stage: {finding.stage}, "
         f"{differences[0].mismatch.describe()}, dump_path: {folder}"
     )
-    for difference in differences[:_LISTED]:
-        yield f"  {difference.describe()}"
-    if len(differences) > _LISTED:
-        yield f"  and {len(differences) - _LISTED} more"
+    yield from listed([difference.describe() for difference in differences])
     if blame.stage is None:
         yield f"  The stage is unknown, as the stages could not be rebuilt ({blame.error})"
     elif blame.stage is Stage.CODE:
@@ -130,7 +135,7 @@ def _dump(
         dump = _contents(finding, failure, options, session)
         if session.settings.max_snapshots:
             name, size = f"graph_{finding.graph}_{finding.stage}", dump.stored().size
-            with session.folder.writing(), session.folder.new_dump(name, size) as folder:
+            with session.writing(), session.folder.new_dump(name, size) as folder:
                 write_dump(dump, folder)
                 return folder
     except Exception as error:

@@ -31,7 +31,7 @@ def keep(
     with guard("keeping the graph around a failure"), contextlib.suppress(Unprintable):
         for failure in failures:
             if failure.snapshot:
-                with session.lock, session.folder.writing():
+                with session.writing():
                     _write(session, failure, _recipe(graph, call, compiler), call)
 
 

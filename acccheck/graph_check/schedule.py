@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..base.isolation import unobserved
-from ..report.records import GraphRecord
+from ..base.locks import fork_safe_lock
+from ..report.records import Failure, GraphRecord
 from ..trace.graph_outputs import sharing_storage
 
 # Of each kind. A decoding loop has a new size at every call, and must not be checked for ever.
@@ -19,36 +20,75 @@ PATTERNS = 8
 BACKWARD_ATTEMPTS = 16
 
 
-@dataclass
 class CallSchedule:
-    calls: int = 0
-    closed: bool = False  # no later call is to be checked
-    written: frozenset[str] = frozenset()  # by the graph; overlap matters only if some input is
-    backward_attempts: int = 0  # left
-    failures: dict[Hashable, Any] = field(default_factory=dict)  # by what they repeat
-    # A weak reference to the latest check that waits only for a backward pass.
-    waiting: Callable[[], Any] = lambda: None
-    wrappers: dict[str, GraphRecord] = field(default_factory=dict)  # forward and backward
-    _scalars: set[Hashable] = field(default_factory=set)
-    _overlaps: set[Hashable] = field(default_factory=set)
-    _scalar_names: list[str] | None = None
+    """Chooses which calls of one graph get the whole-graph check, which costs an eager run.
+
+    The first call does. So does one with new values of the scalar inputs, or with inputs that
+    overlap in a new way, since a compiled graph may be right for one and wrong for another. Until a
+    backward pass has been seen, the inputs of a few more calls are kept in case one has it.
+
+    All the threads that call the graph share it.
+    """
+
+    def __init__(self) -> None:
+        self.closed = False  # no later call is to be checked
+        self.written: frozenset[str] = frozenset()  # overlap matters only if some input is written
+        self.backward_attempts = 0  # left
+        self.failures: dict[Hashable, Failure] = {}  # under `Session.investigating`
+        self.wrappers: dict[str, GraphRecord] = {}  # forward and backward
+        self._lock = fork_safe_lock()
+        self._calls = 0
+        self._spare: Callable[[], Any] = lambda: None
+        self._scalars: set[Hashable] = set()
+        self._overlaps: set[Hashable] = set()
+        self._scalar_names: list[str] | None = None
+
+    def count_call(self) -> int:
+        with self._lock:
+            self._calls += 1
+            return self._calls
 
     def is_new(self, inputs: Mapping[str, Any], *, by_offset: bool) -> bool:
         """Whether these inputs have a pattern that is to be checked. It then counts as seen.
 
         `by_offset` is for a graph that can tell where in its storage an input starts.
         """
-        first = self._scalar_names is None
-        if self._scalar_names is None:
-            self._scalar_names = [name for name, value in inputs.items() if _is_scalar(value)]
-        scalars = first or (bool(self._scalar_names) and len(self._scalars) < PATTERNS)
-        overlaps = first or ((by_offset or bool(self.written)) and len(self._overlaps) < PATTERNS)
-        self.closed = not (scalars or overlaps or self.backward_attempts)
-        new = scalars and _add(self._scalars, tuple(_number(inputs[n]) for n in self._scalar_names))
-        new |= overlaps and _add(self._overlaps, _overlap_pattern(inputs, by_offset))
-        if new:
-            self.backward_attempts = BACKWARD_ATTEMPTS
-        return new
+        with self._lock:
+            first = self._scalar_names is None
+            if self._scalar_names is None:
+                self._scalar_names = [name for name, value in inputs.items() if _is_scalar(value)]
+            names, may_overlap = self._scalar_names, by_offset or bool(self.written)
+            scalars = first or (bool(names) and len(self._scalars) < PATTERNS)
+            overlaps = first or (may_overlap and len(self._overlaps) < PATTERNS)
+            self.closed |= not (scalars or overlaps or self.backward_attempts)
+            new = scalars and _add(self._scalars, tuple(_scalar_text(inputs[n]) for n in names))
+            new |= overlaps and _add(self._overlaps, _overlap_pattern(inputs, by_offset))
+            if new:
+                self.backward_attempts = BACKWARD_ATTEMPTS
+            return new
+
+    def add_written(self, names: Set[str]) -> None:
+        with self._lock:
+            self.written = self.written.union(names)
+
+    def start_waiting(self, spare: object | None) -> Any:
+        """Counts a check that waits for a backward pass.
+
+        One that was kept for nothing else is given as `spare`, and is held weakly. The earlier
+        spare that it displaces is returned, if that is still alive.
+        """
+        with self._lock:
+            self.backward_attempts = max(0, self.backward_attempts - 1)
+            if spare is None:
+                return None
+            earlier, self._spare = self._spare(), weakref.ref(spare)
+            return earlier
+
+    def stop_waiting(self, *, for_good: bool = False) -> None:
+        """Keeps no more inputs for a backward pass and, `for_good`, checks no later call."""
+        with self._lock:
+            self.backward_attempts = 0
+            self.closed |= for_good
 
 
 def _add(seen: set[Hashable], pattern: Hashable) -> bool:
@@ -64,7 +104,7 @@ def _is_scalar(value: Any) -> bool:
     return value.is_cpu and not value.dim() and value.dtype == torch.float64
 
 
-def _number(value: Any) -> str:
+def _scalar_text(value: Any) -> str:
     if not isinstance(value, Tensor):
         return repr(value)
     with unobserved():

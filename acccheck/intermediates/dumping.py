@@ -30,7 +30,7 @@ class Dumper(Observer):
         session = self._session
         if session.settings.mode != "dump" or checker in self._met:
             return None
-        with session.lock, session.folder.writing():
+        with session.writing():
             self._met.add(checker)
             folder = session.folder.subfolder(f"values_{checker.name}")
             store = Store(folder, self._allowance)

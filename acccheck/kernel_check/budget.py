@@ -11,6 +11,8 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from ..base.locks import fork_safe_lock
+
 # Checked whatever they cost. They also compile the references, which is no cost of a later check.
 FREE_CALLS = 2
 # Calls with new sizes are checked whole, and may run up a debt of this many whole calls.
@@ -30,32 +32,42 @@ class Budget:
         self._own = self._overhead = self._credit = self._earned = self._last_call = 0.0
         self._calls = self._next = 0
         self._shapes: dict[Hashable, None] = {}
+        self._lock = fork_safe_lock()
 
     def choose(self, sizes: Hashable, now: float) -> Sequence[int]:
         """The checks for the call that starts now. `pay` or `pay_for_none` must follow."""
-        self._calls += 1
-        # The graph may have been timed at larger sizes, but it cannot outlast the clock.
-        self._earned = self._share * min(self._own, now - self._last_call)
-        self._credit += self._earned
-        self._last_call = now
-        if self._calls <= FREE_CALLS or (sizes not in self._shapes and self._may_borrow()):
-            self._remember(sizes)
-            return range(len(self._costs))
-        return self._next_in_turn() if self._credit > 0 else ()
+        with self._lock:
+            self._calls += 1
+            # The graph may have been timed at larger sizes, but it cannot outlast the clock. Nor
+            # does it earn twice for time in which another thread's call overlaps it.
+            elapsed = now - self._last_call
+            if elapsed > 0:
+                self._earned = self._share * (self._own if self._own < elapsed else elapsed)
+                self._credit += self._earned
+                self._last_call = now
+            else:
+                self._earned = 0.0
+            if self._calls <= FREE_CALLS or (sizes not in self._shapes and self._may_borrow()):
+                self._remember(sizes)
+                return range(len(self._costs))
+            return self._next_in_turn() if self._credit > 0 else ()
 
     def pay(self, costs: Mapping[int, float], overhead: float, own: float) -> None:
         """For a call: what each check took, what else we took, and what the graph itself took."""
-        self._own, self._overhead = own, overhead
-        for check, cost in costs.items():
-            self._costs[check] = cost
-        spent = overhead + sum(costs.values())
-        self._last_call += spent
-        # Credit that cheap checks leave over is not saved up for a burst.
-        self._credit = min(self._credit - spent, spent) if self._calls > FREE_CALLS else 0.0
+        with self._lock:
+            self._own, self._overhead = own, overhead
+            for check, cost in costs.items():
+                self._costs[check] = cost
+            spent = overhead + sum(costs.values())
+            self._last_call += spent
+            # Credit that cheap checks leave over is not saved up for a burst.
+            self._credit = min(self._credit - spent, spent) if self._calls > FREE_CALLS else 0.0
 
     def pay_for_none(self, overhead: float) -> None:
         """Half of what a call earns is kept for checks, or a tiny graph would never have one."""
-        self._credit -= min(overhead, self._earned / 2)
+        with self._lock:
+            half = self._earned / 2
+            self._credit -= overhead if overhead < half else half  # `min` costs as much as the lock
 
     def _may_borrow(self) -> bool:
         return self._share > 0 and self._credit > -_OVERDRAFT * sum(self._costs)

@@ -41,6 +41,7 @@ class WrapperCall:
         long_way = watched or self._session.observer or not modes_are_plain()
         self._shortcuts = {} if long_way else selection.shortcuts
         self._held: Sequence[Any] | None = None  # during a launch that has taken its shortcut
+        self._filler = 0  # of the latest launch
 
     def runs(self, check: KernelCheck) -> bool:
         return check not in self._skips
@@ -80,7 +81,7 @@ class WrapperCall:
                 return False
             if self._saved:
                 self._saved.protect([arguments[i] for i in site.written], site.name)
-            _poison(site, arguments)
+            self._filler = _poison(site, arguments)
         except Exception as error:
             swallowed(f"preparing the fast path of {site.name}", error)
             return False
@@ -125,7 +126,7 @@ class WrapperCall:
                 self._saved.keep(check, variable, arguments[variable.position])
         self._saved.protect([arguments[i] for i in site.written], site.name)
         if any(check not in self._skips for check in site.checks):
-            _poison(site, arguments)
+            self._filler = _poison(site, arguments)
 
     def _finish(
         self, site: LaunchSite, results: Sequence[Any], verdict: Verdict | None = None
@@ -165,7 +166,7 @@ class WrapperCall:
             arguments,
             check.inputs(arguments),
             check.outputs(arguments, results),
-            check.sites[-1].poisonings % 2,
+            self._filler,
         )
         if self._settings.mode == "dump":
             self._skips[check] = SkipReason(Reason.DUMP_ONLY)
@@ -175,10 +176,9 @@ class WrapperCall:
         wrong = check.judges and check not in self._skips and self._is_wrong(evidence, verdict)
         if check.replaces or (wrong and self._settings.fallback.failed):
             check.replace(evidence.inputs, arguments, results)
-            with self._session.lock:
-                for site in check.sites:
-                    if site.record:
-                        site.record.replaced += 1
+            for site in check.sites:
+                if site.record:
+                    self._session.count_replaced(site.record)
 
     def _is_wrong(self, evidence: CheckedLaunch, verdict: Verdict | None) -> bool:
         check = evidence.check
@@ -207,7 +207,6 @@ class WrapperCall:
             for site in check.sites:
                 if not site.disabled_reason:
                     self._outcomes.fail(site)
-            check.failures += 1
             failures.mismatch(self._schedule, evidence, verdict)
         return not verdict.passed
 
@@ -237,13 +236,15 @@ class WrapperCall:
         self._skips[check] = reason
 
 
-def _poison(site: LaunchSite, arguments: Sequence[Any]) -> None:
-    if site.step.fresh:
-        # An integer has no NaN, so the value alternates: no store can be missing unseen twice.
-        site.poisonings += 1
-        with like_a_kernel():
-            for position in site.step.fresh:
-                poison(arguments[position], site.poisonings % 2)
+def _poison(site: LaunchSite, arguments: Sequence[Any]) -> int:
+    """Fills a launch's fresh outputs, so that a missing store shows. Returns the filler."""
+    if not site.step.fresh:
+        return 0
+    filler = next(site.fillers)
+    with like_a_kernel():
+        for position in site.step.fresh:
+            poison(arguments[position], filler)
+    return filler
 
 
 def _with_other_filler(evidence: CheckedLaunch) -> CheckedLaunch | None:

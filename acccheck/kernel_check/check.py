@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -39,7 +40,8 @@ class LaunchSite:
     after: list[tuple[KernelCheck, Variable]] = field(default_factory=list)
     ending: KernelCheck | None = None
     record: KernelRecord | None = None
-    poisonings: int = 0
+    # An integer has no NaN, so its poison alternates: no store can be missing unseen twice.
+    fillers: Iterator[int] = field(default_factory=lambda: itertools.cycle((1, 0)))
 
     @cached_property
     def written(self) -> tuple[int, ...]:

@@ -125,13 +125,12 @@ class _Flights:
 
     @classmethod
     def of(cls, session: Session) -> _Flights:
-        with session.lock:
-            return session.state.get(cls) or session.state.setdefault(cls, cls(session))
+        return session.state_for(cls, lambda: cls(session))
 
     def mine(self) -> _Flight:
         if (thread := threading.get_ident()) not in self._by_thread:
             self._by_thread[thread] = _Flight(self._session)
-            self._session.closing.callback(self._by_thread[thread].close)
+            self._session.on_close(self._by_thread[thread].close)
         return self._by_thread[thread]
 
 
@@ -155,8 +154,10 @@ class _Flight:
         if self._device_failed:
             return
         if self._folder is None:
-            with self._session.lock:
+            with self._session.writing():
                 self._folder = self._session.folder.subfolder(FOLDER)
+            if self._folder is None:
+                return
             copy_support(self._folder)
         folder, self._devices = self._folder, devices
         fits = snapshot.size <= self._session.settings.max_disk

@@ -61,7 +61,7 @@ def _save(
         "eager's results": dataclasses.replace(whole, expected=()),
         "the results": dataclasses.replace(whole, actual=(), expected=()),
     }
-    with session.lock, session.folder.writing():
+    with session.writing():
         path = _folder(schedule, evidence.check) / name
         fitting = (k for k, v in versions.items() if session.folder.has_room(v.size + _OVERHEAD))
         left_out = next(fitting, "the results")

@@ -20,7 +20,6 @@ from ..plan import Op
 from ..plan.slicing import ancestors, earliest_output
 from ..replay import launcher
 from ..report.records import Failure
-from ..session.state import MANY_FAILURES
 from ..settings import Settings
 from ..verdict import Verdict
 from .check import LaunchSite
@@ -41,10 +40,11 @@ Found = TypeVar("Found")
 
 def mismatch(schedule: LaunchSchedule, evidence: CheckedLaunch, verdict: Verdict) -> None:
     blamed_site, invocation = evidence.check.blamed_site, evidence.invocation
-    with schedule.session.inquiry:
-        if (earlier := _earlier(schedule, blamed_site)) and _is_repeat(
-            schedule, earlier, invocation
-        ):
+    with schedule.session.investigating():
+        evidence.check.failures += 1
+        earlier = _earlier(schedule, blamed_site)
+        if earlier and _is_repeat(schedule, earlier, invocation):
+            schedule.session.repeat(earlier[0])
             return
         lines = [f"{_HEADLINE} {blamed_site.name}, {verdict.mismatches[0].describe()}"]
         ops = evidence.check.unit.slice.ops
@@ -57,7 +57,7 @@ def _describe(
     schedule: LaunchSchedule, evidence: CheckedLaunch, verdict: Verdict, earlier: list[Failure]
 ) -> None:
     check, session = evidence.check, schedule.session
-    brief = len(session.report.failures) >= MANY_FAILURES
+    brief = session.has_many_failures
     snapshot = None
     if schedule.settings.max_snapshots:
         snapshot = _attempt("the dump", lambda: dump_failure(schedule, evidence, verdict))
@@ -70,7 +70,8 @@ def _describe(
         f"kernel={check.blamed_site.name} invocation=#{evidence.invocation} FAIL: {saved}",
     ]
     # Ahead of the diagnosis, which runs more code from a compiler that has just been wrong.
-    _log(opening[-1:] if earlier else opening[:1] if brief else opening)
+    for line in opening[-1:] if earlier else opening[:1] if brief else opening:
+        logger.error(printable(line))
     ops = ancestors(
         check.unit.slice.ops, *(check.unit.slice.outputs[m.output] for m in verdict.mismatches)
     )
@@ -94,17 +95,24 @@ def _describe(
         mismatches=[dataclasses.asdict(wrong) for wrong in verdict.mismatches],
         details=details,
     )
-    _publish(schedule, failure, [] if earlier or brief else advice)
+    session.publish(failure, log=() if earlier or brief else advice)
 
 
 def clobbering(
     schedule: LaunchSchedule, suspects: Sequence[LaunchSite], invocation: int, clobbered: Clobbered
 ) -> None:
     """The last of `suspects` is named."""
+    with schedule.session.investigating():
+        if earlier := _earlier(schedule, suspects[-1]):
+            schedule.session.repeat(earlier[0])
+        else:
+            schedule.session.publish(_clobber_failure(schedule, suspects, invocation, clobbered))
+
+
+def _clobber_failure(
+    schedule: LaunchSchedule, suspects: Sequence[LaunchSite], invocation: int, clobbered: Clobbered
+) -> Failure:
     *others, blamed_site = suspects
-    if earlier := _earlier(schedule, blamed_site):
-        schedule.session.fail_again(earlier[0])
-        return
     maker = None if clobbered.maker is None else schedule.sites[clobbered.maker].name
     victim = f"{clobbered.content}, made by {maker}" if maker else clobbered.content
     ops = blamed_site.checks[0].unit.slice.ops if blamed_site.checks else ()
@@ -119,7 +127,7 @@ def clobbering(
         lines.append(f"  These ran in the same interval, and may be at fault instead: {names}")
     details = {"clobbered": clobbered.content, "made_by": maker}
     failure = _failure(schedule, blamed_site, invocation, lines, ops, _last_with_source(ops))
-    _publish(schedule, dataclasses.replace(failure, details=details), lines)
+    return dataclasses.replace(failure, details=details)
 
 
 def _earlier(schedule: LaunchSchedule, blamed_site: LaunchSite) -> list[Failure]:
@@ -129,12 +137,9 @@ def _earlier(schedule: LaunchSchedule, blamed_site: LaunchSite) -> list[Failure]
 
 def _is_repeat(schedule: LaunchSchedule, earlier: list[Failure], invocation: int) -> bool:
     """Past the caps, failures are only counted. Launches in two threads may share a number."""
-    many = len(schedule.session.report.failures) >= MANY_FAILURES
     known = any(failure.invocation == invocation for failure in earlier)
-    if len(earlier) < schedule.settings.max_snapshots and not (many or known):
-        return False
-    schedule.session.fail_again(earlier[0])
-    return True
+    is_full = len(earlier) >= schedule.settings.max_snapshots
+    return known or is_full or schedule.session.has_many_failures
 
 
 def _failure(
@@ -155,16 +160,6 @@ def _failure(
         ops=_targets(ops),
         source=shorten(guilty.source) if guilty else None,
     )
-
-
-def _publish(schedule: LaunchSchedule, failure: Failure, lines: Sequence[str]) -> None:
-    _log(lines)
-    schedule.session.fail(failure)
-
-
-def _log(lines: Sequence[str]) -> None:
-    for line in lines:
-        logger.error(printable(line))
 
 
 def _diagnose(
@@ -190,7 +185,7 @@ def _diagnose(
 
     finding = _attempt("the guilty op", look)
     if finding and check.folder:
-        with session.lock, session.folder.writing(), contextlib.suppress(InputError):
+        with session.writing(), contextlib.suppress(InputError):
             kernel_dump.name_suspects(check.folder, tuple(op.name for op in finding.suspects))
     return finding
 

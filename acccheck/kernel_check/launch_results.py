@@ -59,9 +59,8 @@ class LaunchResults:
     def count_pass(self, site: LaunchSite, invocation: int, ill_conditioned: str | None) -> None:
         record = site.record
         assert record is not None
-        with self._session.lock:
-            record.count_pass(ill_conditioned)
-        if logger.level <= (level := logging.INFO if record.passed == 1 else logging.DEBUG):
+        passed = self._session.count_pass(record, ill_conditioned)
+        if logger.level <= (level := logging.INFO if passed == 1 else logging.DEBUG):
             logger.log(level, "kernel=%s invocation=#%d PASS", record.name, invocation)
 
     def pass_over(self, site: LaunchSite, skip: SkipReason | None) -> None:
@@ -75,24 +74,20 @@ class LaunchResults:
         outcome.waiting -= 1
         if outcome.waiting == 0 and site.record is not None:
             self._open[id(site.record)] -= 1
-            with self._session.lock:
-                self._count(site, outcome)
+            self._count(site, outcome)
 
     def fail(self, site: LaunchSite) -> None:
         """Even after it was counted: that it clobbered a value may come out later."""
         outcome, record = self._all[site], site.record
         if outcome.waiting == 0 and record is not None and not outcome.failed:
-            with self._session.lock:
-                record.take_back(_skip(site, outcome), outcome.ill_conditioned)
-                record.failed += 1
+            self._session.recount_as_failed(record, _skip(site, outcome), outcome.ill_conditioned)
         outcome.failed = True
-        self._session.failed_launches += 1
 
     def _count(self, site: LaunchSite, outcome: LaunchResult) -> None:
         record = site.record
         assert record is not None
         if outcome.failed:
-            record.failed += 1
+            self._session.count_failed(record)
         elif reason := _skip(site, outcome):
             self._session.skip(record, reason)
         else:

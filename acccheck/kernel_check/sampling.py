@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
+from ..base.interrupts import ignoring
 from ..base.isolation import wait_for
 from ..base.skips import Reason, SkipReason
 from .budget import Budget
@@ -53,7 +53,7 @@ class Sampler:
         if replacing and not chosen:
             return self._call(replacing, sizes)
         if not chosen:
-            self._pass_over()
+            self._schedule.session.skip_call(self._unsampled)
             self._budget.pay_for_none(perf_counter() - entered)
             return None
         _wait(self._groups[0].checks[0])  # earlier graphs' work is not this one's
@@ -70,15 +70,6 @@ class Sampler:
             c: c.skip_reason or _UNSAMPLED for c in self._schedule.checks if c not in wanted
         }
         return WrapperCall(SelectedChecks(self._schedule, left_out))
-
-    def _pass_over(self) -> None:
-        with self._schedule.session.lock:
-            for record, reason, times in self._unsampled:
-                if (text := reason.text) in record.skip_reasons:  # as count_skip, but cheaper
-                    record.skipped += times
-                    record.skip_reasons[text] += times
-                else:
-                    record.count_skip(reason, times)
 
     def _replacing(self) -> set[int]:
         """A fallback that applied only now and then would let wrong values through."""
@@ -141,7 +132,7 @@ class _Timed:
 
 def _wait(check: KernelCheck) -> None:
     # A device that has failed will tell the job so itself.
-    with contextlib.suppress(RuntimeError):
+    with ignoring(RuntimeError):
         wait_for(check.unit.device)
 
 

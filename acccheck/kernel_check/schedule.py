@@ -29,16 +29,9 @@ class LaunchSchedule:
         for site in self.sites:
             if site.kernel:
                 site.record = session.kernel(self._record(site, site.kernel))
-        self.record = session.graph(self.graph)
-        self._list_graph(plan)
-
-    def _list_graph(self, plan: Plan) -> None:
-        """What the run must still check before it is verified."""
-        with self.session.lock:
-            if self.record.compared is None:
-                self.record.cover(_why_not_compared(self.settings))
-            if len(plan.functions) > 1:
-                self.record.branch_kernels = [k.id for k in plan.kernels if k.backend != "extern"]
+        generated = [kernel.id for kernel in plan.kernels if kernel.backend != "extern"]
+        in_branches = generated if len(plan.functions) > 1 else ()
+        self.record = session.expect(self.graph, _why_not_compared(self.settings), in_branches)
 
     def _site(self, index: int, step: LaunchStep, kernel: Kernel | None) -> LaunchSite:
         if kernel is None:

@@ -40,9 +40,9 @@ def observe(session: Session, evidence: CheckedLaunch, verdict: Verdict) -> None
     """Never raises. Call it before the launch is counted, and before a fallback stores."""
     if (record := evidence.check.blamed_site.record) is None:
         return
-    record.judged += 1
+    judged = session.count_judged(record)
     try:
-        due = record.judged in _MEASURED or not (verdict.passed or record.failed)
+        due = judged in _MEASURED or not (verdict.passed or record.failed)
         watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
         if not (due or watched) or _has_undefined(evidence):
             return
@@ -78,8 +78,7 @@ def _measure(
     session: Session, record: KernelRecord, evidence: CheckedLaunch, verdict: Verdict
 ) -> None:
     outputs = describe(evidence.actual, _expected(evidence, verdict))
-    with session.lock:
-        record.add_outputs(outputs)
+    session.add_outputs(record, outputs)
 
 
 def _note_first_nan(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable
 
+from ..base.locks import fork_safe_lock
 from .call import WrapperCall
 from .schedule import LaunchSchedule
 from .selection import SelectedChecks
@@ -20,13 +21,15 @@ class WholeCalls:
         self._selection: SelectedChecks | None = None
         self._calls = 0
         self._sizes: set[Hashable] = set()
+        self._lock = fork_safe_lock()
 
     def begin(self, sizes: Hashable) -> WrapperCall:
-        if self._selection is None or not self._selection.lasts:
-            self._selection = SelectedChecks(self._schedule)
-        self._calls += 1
-        due = self._calls <= _FIRST_CALLS or self._calls % _PERIOD == 0
-        if len(self._sizes) < _FIRST_SIZES and sizes not in self._sizes:
-            self._sizes.add(sizes)
-            due = True
-        return WrapperCall(self._selection, watched=due and self._schedule.settings.mode == "check")
+        with self._lock:
+            if (selection := self._selection) is None or not selection.lasts:
+                selection = self._selection = SelectedChecks(self._schedule)
+            self._calls += 1
+            due = self._calls <= _FIRST_CALLS or self._calls % _PERIOD == 0
+            if len(self._sizes) < _FIRST_SIZES and sizes not in self._sizes:
+                self._sizes.add(sizes)
+                due = True
+        return WrapperCall(selection, watched=due and self._schedule.settings.mode == "check")

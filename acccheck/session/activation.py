@@ -187,13 +187,11 @@ def _close_sessions(*, finished: bool) -> None:
     _process.blocks, _process.ambient = [], None
     for session in filter(None, sessions):
         is_used = bool(session.report.kernels or session.report.graphs)
-        if (is_used or _process.had_session) and session.lock.acquire(timeout=_SECONDS_FOR_LOCK):
+        if is_used or _process.had_session:
             try:
-                session.close(finished=finished)
+                session.close_within(_SECONDS_FOR_LOCK, finished=finished)
             except Exception as error:  # what it posted before still sets the status
                 swallowed("closing a session", error)
-            finally:
-                session.lock.release()
 
 
 def _conclude(

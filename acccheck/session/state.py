@@ -11,9 +11,11 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from ..base.guard import guard
+from ..base.interrupts import reraise_interrupt
+from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from ..base.skips import SkipReason
 from ..base.version import __version__
@@ -44,9 +46,11 @@ _FIRST_GRAPHS = 8
 # Of a session's failures and gaps, those that it passes on to the process that started it.
 _POSTED = 3
 
+Kept = TypeVar("Kept")
+
 
 class CallListener(Protocol):
-    """Hears of each call of a graph, and of its launches. `intermediates.Observer` is one."""
+    """Is told of each call of a graph, and of its launches. `intermediates.Observer` is one."""
 
     def call(self, checker: Any, run: Callable[[], Any], args: Sequence[Any]) -> Any: ...
 
@@ -55,43 +59,81 @@ class CallListener(Protocol):
     def launched(self, schedule: Any, launch: Any, wrong: Iterable[int] | None, /) -> None: ...
 
 
+class _Entered(threading.local):
+    """Tells the whole-graph check which of Inductor's wrappers this thread entered last."""
+
+    # Its record and, for a backward graph, the sequence number of the running autograd node.
+    wrapper: tuple[GraphRecord, int | None] | None = None
+
+
 class Session:
+    """Collects the results of one `checking()` block, or of a process run under ACCCHECK=1.
+
+    The checks tell it what they found. It counts that in the report, logs it, saves report.json
+    and, under ACCCHECK_ON_FAIL=raise, raises once the graph has returned.
+
+    Any thread may call it: a server runs one model from many, and autograd runs a GPU's backward
+    pass on its own. So anyone may read `report`, but counts change only through these methods,
+    which take the lock.
+    """
+
     def __init__(self, settings: Settings, *, is_block: bool = True) -> None:
         """A session that is no block lasts until the process ends."""
         self.settings, self._is_block = settings, is_block
         self.report = Report(rank=rank(), finished=False, strict=settings.strict)
         self.folder = RunFolder(settings.dir, settings.max_disk)
-        # Held to change the report: a backward pass runs on a thread of its own.
-        self.lock = threading.RLock()
-        # What the checkers keep from call to call, by the graph that they keep it for.
-        self.state: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-        self.closing = contextlib.ExitStack()  # what they clean up when the session ends
-        # Failed launches so far, repeats included: a change tells that a call went wrong.
-        self.failed_launches = 0
-        self.undecided_checks = 0  # likewise, of launches and graphs that could not be judged
-        # `.wrapper` is the one that this thread entered last; the whole-graph check asks.
-        self.entered = threading.local()
+        self.entered = _Entered()
         self.observer: CallListener | None = None
+        # A thread that needs both takes `_investigation` first.
+        self._lock, self._investigation = fork_safe_lock(), fork_safe_lock()
+        self._state: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+        self._closing = contextlib.ExitStack()
         self._kernels: dict[tuple[str, str], KernelRecord] = {}
         self._graphs: dict[str, GraphRecord] = {}
+        self._failed_launches = self._undecided_checks = self._covered = self._taken = 0
         self._unraised: list[tuple[threading.Thread, Failure]] = []
-        # Held while a failed launch is looked into, so that two threads do not both do it.
-        self.inquiry = threading.RLock()
-        self._provisional: list[Failure] = []
+        self._untaken: dict[tuple[bool, str], Failure] = {}  # see `take_findings`
+        self._provisional: dict[int, Failure] = {}  # by thread; see `describing`
         self._next_save, self._pause = 0.0, 1.0
-        self._covered = 0
         self._token = process_tree.token()
 
+    # What the checks keep for the length of a session.
+
+    def state_for(self, key: object, make: Callable[[], Kept]) -> Kept:
+        """What a check keeps from call to call. It is made once, and lives no longer than `key`."""
+        kept: Kept | None = self._state.get(key)
+        if kept is None:
+            with self._lock:
+                kept = self._state.setdefault(key, make())
+        return kept
+
+    def forget_state(self) -> None:
+        """The next call of each graph is then checked as if it were its first."""
+        with self._lock:
+            self._state.clear()
+
+    def on_close(self, action: Callable[[], object]) -> None:
+        self._closing.callback(action)
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[None]:
+        """For writing to the run's folder, one thread at a time. A full disk is only logged."""
+        with self._lock, self.folder.writing():
+            yield
+
+    # The report's records, and their counts.
+
     def kernel(self, new: KernelRecord) -> KernelRecord:
-        """The report's entry for a kernel; `new` becomes it if there is none."""
-        with self.lock:
+        """The report's record of a kernel; `new` becomes it if there is none."""
+        with self._lock:
             record = self._kernels.setdefault((new.graph, new.id), new)
             if record is new:
                 self.report.kernels.append(new)
             return record
 
     def graph(self, name: str) -> GraphRecord:
-        with self.lock:
+        """The report's record of a graph, which is added if there is none."""
+        with self._lock:
             if name not in self._graphs:
                 self._graphs[name] = GraphRecord(name=name)
                 self.report.graphs.append(self._graphs[name])
@@ -99,41 +141,22 @@ class Session:
                     self._post()  # a worker that is killed in its first call has not finished
             return self._graphs[name]
 
-    def skip(self, record: KernelRecord | GraphRecord, reason: SkipReason) -> None:
-        """Counts a skip, and logs it the first time."""
-        if reason.is_undecided:
-            self._undecided(record, reason)
-            return
-        with self.lock:
-            new = record.count_skip(reason)
-        if new:
-            say = logger.debug if reason.is_chosen else logger.warning
-            level = "kernel" if isinstance(record, KernelRecord) else "graph"
-            say(printable(f"{level}={record.name} skipped: {reason}"))
+    def expect(self, name: str, gap: SkipReason, branch_kernels: Sequence[str] = ()) -> GraphRecord:
+        """Lists a graph that must be compared with eager before the run counts as verified.
 
-    def _undecided(self, record: KernelRecord | GraphRecord, reason: SkipReason) -> None:
-        """It may be a bug, so it is logged, saved and raised as a failure is."""
-        with self.lock:
-            new = record.count_skip(reason)
-            self.undecided_checks += 1
-            self.fail_again(undecided_entry(record, record.differences[0]))
-            if new and reason.text in record.skip_reasons:  # else it is one of many
-                logger.error(undecided_entry(record, reason.text).message)
-                if self.undecided_checks <= MANY_FAILURES:
-                    self._try_to_save()
-                self._next_save = 0.0  # in any case, when its graph returns
-
-    def note(self, graph: str, text: str) -> None:
-        """Says, once, what limits the coverage of a graph."""
-        with self.lock:
-            notes = self.graph(graph).notes
-            if text not in notes:
-                notes.append(text)
-                logger.warning(printable(f"graph={graph} {text}"))
+        `gap` is the reason that the report gives until then. `branch_kernels` must be checked too,
+        although a call may not reach them.
+        """
+        with self._lock:
+            record = self.graph(name)
+            if record.compared is None:
+                record.cover(gap)
+            record.branch_kernels = list(branch_kernels) or record.branch_kernels
+            return record
 
     def cover(self, wrapper: GraphRecord, graph: str, gap: SkipReason | None) -> None:
         """Notes that a whole-graph check of `graph` saw this wrapper run, and what it left out."""
-        with self.lock:
+        with self._lock:
             if not wrapper.compared:
                 wrapper.part_of = graph
                 wrapper.cover(gap)
@@ -141,71 +164,198 @@ class Session:
                 if self._covered <= _FIRST_GRAPHS:
                     self._try_to_save()
 
-    @contextlib.contextmanager
-    def suspecting(self, record: GraphRecord, reason: SkipReason) -> Iterator[None]:
-        """A difference is undecided until the body has looked into it, should a kill come first."""
-        with self.lock:
-            record.count_skip(reason)
-            self._try_to_save()
-        try:
-            yield
-        except Exception:
-            self._withdraw(record, reason)
-            raise
-        self._withdraw(record, reason)
+    def count_pass(self, record: Tally, ill_conditioned_op: str | None = None) -> int:
+        """Returns how many have passed now."""
+        with self._lock:
+            record.count_pass(ill_conditioned_op)
+            return record.passed
 
-    def _withdraw(self, record: GraphRecord, reason: SkipReason) -> None:
-        with self.lock:
-            record.take_back(reason, None)
-            self._try_to_save()
+    def count_failed(self, record: KernelRecord) -> None:
+        with self._lock:
+            record.failed += 1
+
+    def recount_as_failed(
+        self, record: KernelRecord, skip: SkipReason | None, ill_conditioned_op: str | None
+    ) -> None:
+        """For a launch that was counted as this skip or, if there is none, as a pass."""
+        with self._lock:
+            record.take_back(skip, ill_conditioned_op)
+            record.failed += 1
+
+    def count_replaced(self, record: KernelRecord) -> None:
+        with self._lock:
+            record.replaced += 1
+
+    def count_judged(self, record: KernelRecord) -> int:
+        """Returns how many of the kernel's launches have reached a verdict now."""
+        with self._lock:
+            record.judged += 1
+            return record.judged
+
+    def add_outputs(self, record: KernelRecord, outputs: list[dict[str, Any]]) -> None:
+        with self._lock:
+            record.add_outputs(outputs)
+
+    def skip(self, record: KernelRecord | GraphRecord, reason: SkipReason) -> None:
+        """Counts a skip, and logs it the first time."""
+        if reason.is_undecided:
+            self._undecided(record, reason)
+            return
+        with self._lock:
+            new = record.count_skip(reason)
+        if new:
+            say = logger.debug if reason.is_chosen else logger.warning
+            level = "kernel" if isinstance(record, KernelRecord) else "graph"
+            say(printable(f"{level}={record.name} skipped: {reason}"))
+
+    def skip_call(self, launches: Iterable[tuple[KernelRecord, SkipReason, int]]) -> None:
+        """Counts all the launches of a call that the budget leaves unchecked, and logs nothing."""
+        with self._lock:
+            for record, reason, times in launches:
+                # Nearly every call under a budget ends here, and `count_skip` costs thrice this.
+                if (text := reason.text) in record.skip_reasons:
+                    record.skipped += times
+                    record.skip_reasons[text] += times
+                else:
+                    record.count_skip(reason, times)
 
     def skip_kernels(self, graph: str, reason: SkipReason) -> None:
         """For a graph whose launches are neither checked nor counted."""
         self.note(graph, uncounted_note(reason))
 
-    def fail(self, failure: Failure) -> None:
-        """Adds a failure that the caller has logged and counted."""
-        with self.lock:
+    def note(self, graph: str, text: str) -> None:
+        """Says, once, what limits the coverage of a graph."""
+        with self._lock:
+            notes = self.graph(graph).notes
+            if text not in notes:
+                notes.append(text)
+                logger.warning(printable(f"graph={graph} {text}"))
+
+    # Failures, and differences that could not be judged.
+
+    @property
+    def failed_launches(self) -> int:
+        """How often a launch has failed, repeats included. A rise shows that a call went wrong."""
+        return self._failed_launches
+
+    @property
+    def has_many_failures(self) -> bool:
+        return len(self.report.failures) >= MANY_FAILURES
+
+    def investigating(self) -> contextlib.AbstractContextManager[object]:
+        """Held from asking whether a failure is new until it is published, so that it is once."""
+        return self._investigation
+
+    def publish(self, failure: Failure, *, log: Sequence[str] | None = None) -> None:
+        """Logs a new failure, stores it in report.json, and has it raised if the settings say so.
+
+        `log` is for a caller who has logged a part of the message already, and gives the rest.
+        """
+        for line in failure.message.split("\n") if log is None else log:
+            logger.error(printable(line))
+        with self._lock:
             self.report.failures.append(failure)
-            self._provisional.clear()
-            self.fail_again(failure)
+            self._provisional.pop(threading.get_ident(), None)
+            self.repeat(failure)
             if len(self.report.failures) <= MANY_FAILURES:
                 self.save()
             self._next_save = 0.0  # its launch is counted by the time that the graph returns
 
+    def repeat(self, failure: Failure) -> None:
+        """A published failure has happened again. It counts and raises, but is not stored twice.
+
+        A kernel's record is left to `count_failed`, since one check may span several launches.
+        """
+        with self._lock:
+            if failure.level == "graph":
+                self.graph(failure.graph).failed += 1
+            else:
+                self._failed_launches += 1
+            self._queue(failure, is_undecided=False)
+
     @contextlib.contextmanager
-    def describing(self, failure: Failure, record: Tally | None) -> Iterator[None]:
-        """Stands in for the failure that the body adds, should a kill or Ctrl-C come first."""
-        self._provisional = [failure]
-        if len(self.report.failures) < MANY_FAILURES:
-            self.save()
+    def describing(self, failure: Failure, record: KernelRecord | None = None) -> Iterator[None]:
+        """Saves a short form of the failure that the body will publish, in case it never does.
+
+        A dump and a diagnosis can take minutes, and a kill or Ctrl-C may come first.
+        """
+        with self._lock:
+            self._provisional[threading.get_ident()] = failure
+            if not self.has_many_failures:
+                self._try_to_save()
         try:
             yield
         except BaseException as error:
-            if record and not isinstance(error, Exception):
-                record.failed += 1  # the launch will not get as far as being counted
-            if self._provisional:
-                self.fail(failure)
+            if record and _is_interrupt(error):
+                self.count_failed(record)  # the launch will not get as far as being counted
+            if threading.get_ident() in self._provisional:
+                self.publish(failure, log=())
             raise
 
-    def fail_again(self, failure: Failure) -> None:
-        """A repeat is not stored, but it still raises."""
-        with self.lock:
-            entry = threading.current_thread(), failure
-            if self.settings.on_fail == "raise" and entry not in self._unraised:
-                self._unraised.append(entry)
+    @contextlib.contextmanager
+    def suspecting(self, record: GraphRecord, reason: SkipReason) -> Iterator[None]:
+        """Saves a difference as undecided while the body looks into it, in case a kill comes."""
+        with self._lock:
+            record.count_skip(reason)
+            self._try_to_save()
+        try:
+            yield
+        except Exception as error:
+            reraise_interrupt(error)
+            self._withdraw(record, reason)
+            raise
+        self._withdraw(record, reason)
+
+    def _withdraw(self, record: GraphRecord, reason: SkipReason) -> None:
+        with self._lock:
+            record.take_back(reason, None)
+            self._try_to_save()
+
+    def _undecided(self, record: KernelRecord | GraphRecord, reason: SkipReason) -> None:
+        """It may be a bug, so it is logged, saved and raised as a failure is."""
+        with self._lock:
+            new = record.count_skip(reason)
+            self._undecided_checks += 1
+            self._queue(undecided_entry(record, record.differences[0]), is_undecided=True)
+            if new and reason.text in record.skip_reasons:  # else it is one of many
+                logger.error(undecided_entry(record, reason.text).message)
+                if self._undecided_checks <= MANY_FAILURES:
+                    self._try_to_save()
+                self._next_save = 0.0  # in any case, when its graph returns
+
+    def _queue(self, finding: Failure, *, is_undecided: bool) -> None:
+        self._untaken.setdefault((is_undecided, finding.stable_id), finding)
+        entry = threading.current_thread(), finding
+        if self.settings.on_fail == "raise" and entry not in self._unraised:
+            self._unraised.append(entry)
+
+    def take_findings(self, test: str | None) -> tuple[list[Failure], list[Failure]]:
+        """The failures since the last call, repeats included, and the undecided checks.
+
+        Those that are new get `test` in their details, as the test in which they happened.
+        """
+        with self._lock:
+            new, self._taken = self.report.failures[self._taken :], len(self.report.failures)
+            untaken, self._untaken = self._untaken.items(), {}
+            repeats = [entry for (is_undecided, _), entry in untaken if not is_undecided]
+            undecided = [entry for (is_undecided, _), entry in untaken if is_undecided]
+            for entry in (*new, *undecided):
+                entry.details["test"] = test
+            return new + repeats, undecided
 
     def raise_pending(self) -> None:
         """Called when a graph has returned: raising inside it would strand other ranks."""
         if not self._unraised:
             return
-        with self.lock:
+        with self._lock:
             # Another thread that is still in its graph will raise its own.
             me = threading.current_thread()
             mine = [entry for entry in self._unraised if entry[0] is me or not entry[0].is_alive()]
             self._unraised = [entry for entry in self._unraised if entry not in mine]
         if mine:
             raise AccuracyError([failure for _, failure in mine])
+
+    # Saving and closing.
 
     def checkpoint(self) -> None:
         """Saves at growing intervals: long jobs end by a signal, which runs no exit handler."""
@@ -218,7 +368,7 @@ class Session:
             self.save()
 
     def save(self) -> None:
-        with self.lock:
+        with self._lock:
             with self.folder.writing():
                 known = self.report.environment  # the process group may be gone by now
                 self.report.environment = {k: v or known.get(k) for k, v in environment().items()}
@@ -229,11 +379,11 @@ class Session:
             self._post()
 
     def _as_it_stands(self) -> Report:
-        failures = [*self.report.failures, *self._provisional]
+        failures = [*self.report.failures, *self._provisional.values()]
         return dataclasses.replace(self.report, failures=failures)
 
     def _post(self) -> None:
-        """Tells the processes that answer for this one, even if the report cannot be written."""
+        """Passes the conclusion up to the parent processes, even if no report can be written."""
         if relatives := process_tree.joined():
             report = self._as_it_stands()
             whole = Conclusion.of(report)
@@ -248,21 +398,31 @@ class Session:
             relatives.post(self._token, standing)
 
     def close(self, *, quiet: bool = False, finished: bool = True) -> None:
-        self.closing.close()
-        self.report.finished = finished
-        if self.report.kernels or self.report.graphs:
-            self.save()
-        else:
-            self._post()
-        self.state.clear()
+        """Saves the report for the last time and, unless `quiet`, logs the summary."""
+        self._closing.close()
+        with self._lock:
+            self.report.finished = finished
+            if self.report.kernels or self.report.graphs:
+                self.save()
+            else:
+                self._post()
+        self.forget_state()
         if not quiet:
             for line in summary(self.report):
                 logger.warning(line)
             for line in self._idle_fallbacks():
                 logger.warning(printable(line))
 
+    def close_within(self, seconds: float, *, finished: bool) -> None:
+        """Closes it as the process ends, unless another thread keeps it locked for that long."""
+        if self._lock.acquire(timeout=seconds):
+            try:
+                self.close(finished=finished)
+            finally:
+                self._lock.release()
+
     def _idle_fallbacks(self) -> Iterator[str]:
-        """The user counts on these for right results, and an id changes with its kernel's code."""
+        """Warns of names in ACCCHECK_FALLBACK that replaced nothing: the user relies on them."""
         named = self.settings.fallback.named
         for glob in named.include if named and self.report.kernels else ():
             kernels = [k for k in self.report.kernels if Globs((glob,)).matches(k.name, k.id)]
@@ -275,13 +435,27 @@ class Session:
                 yield f"ACCCHECK_FALLBACK: no launch of {glob} could be replaced; see the skips."
 
 
+def _is_interrupt(error: BaseException) -> bool:
+    """Whether it passes through the guard, as Ctrl-C does and what a signal handler raises."""
+    try:
+        reraise_interrupt(error)
+    except BaseException:
+        return True
+    return not isinstance(error, Exception)
+
+
 def sets_status(settings: Settings, *, is_block: bool) -> bool:
-    """A run is known to be partial only at its end, when a process can no longer raise."""
+    """Whether the session's conclusion becomes the exit status of the process.
+
+    That is so under on_fail="raise" too if it is strict: a run is known to be partial only at its
+    end, when a process can no longer raise.
+    """
     too_late = settings.on_fail == "raise" and settings.strict and not is_block
     return settings.on_fail == "exit" or too_late
 
 
 def environment() -> dict[str, Any]:
+    """The versions, hardware and place in a job that a report records of its process."""
     import torch
 
     return {

@@ -16,9 +16,10 @@ def launch(name, outcome):
     session = activation.current()
     record = session.kernel(KernelRecord(name=name, backend="triton", id=name, graph="g"))
     setattr(record, outcome, getattr(record, outcome) + 1)
-    session.failed_launches += outcome == "failed"
     if outcome == "failed" and record.failed == 1:
-        session.fail(Failure("kernel", name, 1, f"{name} is wrong", name, "g"))
+        session.publish(Failure("kernel", name, 1, f"{name} is wrong", name, "g"), log=())
+    elif outcome == "failed":
+        session.repeat(next(f for f in session.report.failures if f.id == name))
 """
 
 

@@ -14,10 +14,11 @@ import torch
 from ... import autoload
 from ...api import block_settings
 from ...base.errors import InputError
-from ...base.log import logger, printable
+from ...base.log import printable
 from ...base.memory_cap import main_device
 from ...base.skips import SkipReason
 from ...base.sources import shorten
+from ...graph_check.failure import listed
 from ...graphs.stage import Stage
 from ...hooks import compile_fx
 from ...inductor import frontend
@@ -31,8 +32,6 @@ from .keywords import Options, split
 from .nodes import REJECTED, Table
 from .outputs import TRACING, EagerComparison, OutputFindings
 from .subject import Seen, UserModel, callable_of
-
-_LISTED = 5  # differences named in the log
 
 
 def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -118,23 +117,16 @@ def _compare_with_eager(
         else:
             session.note(name, f"has results that were not compared with your code: {reason}")
             gap = SkipReason(None, f"some results were not compared with your code: {reason}")
-            session.graph(name).cover(gap)
+            session.expect(name, gap)
     if found.stage:
-        _fail(session, _failure(found, inquest, model))
+        session.publish(_failure(found, inquest, model))
     elif rejected and not report.failures:
         lines = (
             f"CHECK ACCURACY FAILED! Graph: {rejected.graph}, Node: {rejected.name}: {REJECTED}, "
             f"with the errors of the nodes before it. PSNR: {rejected.psnr_db:.1f} dB"
         )
         place: dict[str, Any] = {"graph": rejected.graph, "source": rejected.source}
-        _fail(session, Failure("graph", Stage.CODE.value, 1, printable(lines), **place))
-
-
-def _fail(session: Session, failure: Failure) -> None:
-    for line in failure.message.splitlines():
-        logger.error(line)
-    session.graph(failure.graph).failed += 1
-    session.fail(failure)
+        session.publish(Failure("graph", Stage.CODE.value, 1, printable(lines), **place))
 
 
 def _failure(found: OutputFindings, inquest: EagerComparison, model: Any) -> Failure:
@@ -157,9 +149,7 @@ def _failure(found: OutputFindings, inquest: EagerComparison, model: Any) -> Fai
 
 
 def _explanation(found: OutputFindings, differences: list[str]) -> Iterator[str]:
-    yield from (f"  {difference}" for difference in differences[:_LISTED])
-    if len(differences) > _LISTED:
-        yield f"  and {len(differences) - _LISTED} more"
+    yield from listed(differences)
     if found.stage == TRACING:
         yield "  Dynamo's graphs differ from your code before any backend sees them"
         yield '  To see it without acccheck: torch.compile(model, backend="eager")'
