@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 
+from .isolation import stop_if_abandoned
 from .log import logger
 
 # Seconds before the first line. The wait then doubles, so a long check prints only a few.
@@ -17,6 +18,7 @@ class Progress:
 
     def step(self) -> None:
         """Call it before each step."""
+        stop_if_abandoned()
         if (elapsed := time.monotonic() - self._started) >= self._wait:
             self._wait = 2 * elapsed
             logger.warning(

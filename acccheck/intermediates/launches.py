@@ -19,7 +19,8 @@ from torch import Tensor
 from ..base.sources import shorten
 from ..plan import Op
 from ..plan.slicing import ancestors, copied_value, tuple_item
-from ..trace.graph_trace import Trace, TraceStep, leaves
+from ..trace.graph_trace import Trace, TraceStep
+from ..trace.ops import leaves
 from .catalogue import RESULT, ValueEntry
 from .provenance import is_view, named_results
 from .store import Store

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..trace import graph_outputs
-from ..trace.graph_trace import Origin, Trace, TraceStep, is_uninitialized
+from ..trace.graph_trace import Origin, Trace, TraceStep
+from ..trace.ops import is_uninitialized
 from .catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, ValueEntry
 from .store import Store
 

@@ -16,7 +16,8 @@ from ..base.files import write_text
 from ..base.integrity import with_checksum
 from ..snapshot import Snapshot
 from ..trace.graph_outputs import GraphOutputs
-from ..trace.graph_trace import NameRef, Origin, Trace, TraceStep, mapped
+from ..trace.graph_trace import NameRef, Origin, Trace, TraceStep
+from ..trace.ops import map_leaves
 
 FORMAT = 1
 FILE = "graphs.json"
@@ -101,8 +102,8 @@ def _encode_trace(trace: Trace) -> dict[str, Any]:
     steps = [
         {
             "op": str(step.op),
-            "args": mapped(_encode, step.args),
-            "kwargs": mapped(_encode, step.kwargs),
+            "args": map_leaves(step.args, _encode),
+            "kwargs": map_leaves(step.kwargs, _encode),
             "results": step.results,
             "writes": step.writes,
             "node": step.node,

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .graph_trace import leaves
+from .ops import leaves
 
 Body = Callable[..., Any]
 

@@ -14,30 +14,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..base.comparing import any_set
 from ..base.copies import copy_values, description, has_memory
+from ..base.interrupts import reraise_interrupt
 from ..base.skips import Reason, Skip, reason_for
-from . import default_dtype, indices
+from . import default_dtype, ops
 from .control import CONTROL
 from .graph_outputs import GraphOutputs
-from .graph_trace import NameRef, Origin, Trace, TraceStep, is_uninitialized, leaves, mapped
+from .graph_trace import NameRef, Origin, Trace, TraceStep
+from .ops import leaves, map_leaves
+from .recorder import OpCall, Recorder
 
 aten = torch.ops.aten
 
-# Namespaces whose ops only compute. Any other may hold a collective, or a user's side effect.
-_PURE = frozenset(("aten", "prims", "mkldnn", "mkl", "onednn", "quantized", "quantized_decomposed"))
 _COLLECTIVE = re.compile("c10d|symm_mem|dtensor|fsdp")
 _EFFECTS = ("aten::_print", "aten::record_stream")
 _IMPURE_HIGHER_ORDER = re.compile("triton|effects|print|torchbind|leaf_function")
-# These update their running statistics, by position, though their schemas do not say so.
-_UNDECLARED_WRITES = {
-    "aten::native_batch_norm": (3, 4),
-    "aten::cudnn_batch_norm": (3, 4),
-    "aten::miopen_batch_norm": (3, 4),
-    "aten::batch_norm_update_stats": (1, 2),
-}
 # These bump version counters in their kernels, which has no effect under a dispatch mode. Autograd
 # would then miss that a view's history has changed, and give other gradients than eager's.
 _COUNT_OWN_WRITES = ("aten::_foreach_", "aten::_fused_")
@@ -78,31 +72,23 @@ def record(
     working = {**arguments, **dict(zip(names, copies, strict=True))}
     recorder = TraceRecorder(working, borrowed, max_bytes - bytes_of(copies))
     recorder.custom_ops = custom_ops
-    devices = {value.device for value in working.values() if isinstance(value, Tensor)}
-    states = [(generator, generator.get_state()) for generator in _generators(devices)]
     try:
         with recorder:
             values = function(working)
     except WritesBorrowed:
         return record(function, arguments, max_bytes=max_bytes, custom_ops=custom_ops)
     except Exception as error:
+        reraise_interrupt(error)
         if isinstance(error, Skip) or reason_for(error).kind is Reason.MEMORY:
             raise
         first_line = (str(error).splitlines() or [""])[0][:300]
         return recorder.finish(GraphOutputs({}), f"{type(error).__name__}: {first_line}")
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
     return recorder.finish(GraphOutputs.of(values))
 
 
 def active_recorder() -> TraceRecorder | None:
     modes = _get_current_dispatch_mode_stack()
     return next((mode for mode in reversed(modes) if isinstance(mode, TraceRecorder)), None)
-
-
-def is_custom(op: Any) -> bool:
-    return op.namespace not in _PURE
 
 
 def bytes_of(values: Collection[Any]) -> int:
@@ -120,13 +106,14 @@ class _Storage:
     watch: Any = None  # forgets the storage when it is freed
 
 
-class TraceRecorder(TorchDispatchMode):
-    supports_higher_order_operators = True
-    custom_ops = False  # whether they may run
+class TraceRecorder(Recorder):
+    """Makes a `Trace`, in which each step also names the FX node that it came from.
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # a replay would import Dynamo for nothing
+    Unlike a kernel's reference, a whole graph can do more than compute. Control flow is unrolled,
+    and an op that may have a side effect raises `Skip`, since it must not run a second time.
+    """
+
+    custom_ops = False  # whether they may run
 
     def __init__(self, inputs: Mapping[str, Any], borrowed: Collection[str], max_bytes: int):
         super().__init__()
@@ -159,13 +146,53 @@ class TraceRecorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if name == "aten::_assert_async":  # fatal on a GPU, and the real call makes it too
             return None
-        allowed = not is_custom(op) or (self.custom_ops and not _COLLECTIVE.search(op.namespace))
-        if not allowed or name in _EFFECTS:
+        is_allowed = self.custom_ops and not _COLLECTIVE.search(op.namespace)
+        if (ops.is_custom(op) and not is_allowed) or name in _EFFECTS:
             raise Skip(Reason.GRAPH_EFFECTS, op)
-        if _is_composite(op):  # these arrive whole under inference mode
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def record(self, call: OpCall) -> Any:
+        op, args, kwargs = call.op, call.args, call.kwargs
+        referred = map_leaves(tuple(args), self._refer), map_leaves(kwargs, self._refer)
+        given = leaves((args, kwargs))
+        # An in-place view is recorded as a view. That leaves `resize_`, which counts as a write.
+        written = call.written or ops.written_tensors(_out_of_place(op), args, kwargs, layouts=True)
+        if any(self._storages[_identity(tensor)].borrowed for tensor in written):
+            raise WritesBorrowed
+        if call.draws and any(isinstance(value, torch.Generator) for value in given):
+            raise Skip(Reason.GRAPH_EFFECTS, f"{op} with a generator of its own")
+        writes = tuple(map(self._name_of, written))
+        step = functools.partial(TraceStep, _out_of_place(op), *referred)
+        try:
+            result = self.execute(call)
+        except Exception:
+            self._steps.append(step((), writes, *self._place()))
+            raise
+        if casts := default_dtype.implied_casts(op, args, kwargs, result):
             with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        return self._step(op, args, kwargs)
+                args = [a.to(casts[at]) if at in casts else a for at, a in enumerate(args)]
+            return self.record(call._replace(args=args))
+        referred[1].update(default_dtype.implied_keywords(op, args, kwargs, result))
+        if op._schema.name.startswith(_COUNT_OWN_WRITES):
+            torch.autograd.graph.increment_version(written)
+        random = call.draws or self._all_random or any(map(self._is_random, given))
+        results = tuple(self._result(_out_of_place(op), value, random) for value in leaves(result))
+        for tensor in written if random else ():
+            self._storages[_identity(tensor)].random = True
+        # Control flow and sizes may depend on these from here on.
+        self._all_random |= random and ops.depends_on_data(op, args)
+        self._steps.append(step(results, writes, *self._place(), random))
+        if self._bytes_left < 0:
+            raise Skip(Reason.GRAPH_MEMORY)
+        return result
+
+    def execute(self, call: OpCall) -> Any:
+        """A bad index raises at once, as it does on a CPU, so that the trace ends with its op."""
+        result = super().execute(call)
+        alarms, self.alarms = self.alarms, []
+        if any_set(alarms):
+            raise IndexError(f"an index of {call.op} is out of range")
+        return result.zero_() if ops.is_uninitialized(call.op) else result
 
     def derived(self, result: Any, arguments: Any) -> None:
         """Python arithmetic on a float from `item()` hides its rounding from the verdict."""
@@ -195,40 +222,6 @@ class TraceRecorder(TorchDispatchMode):
             raise Skip(Reason.NO_REFERENCE, op.name())
         with self:
             return dense(*args, **kwargs)
-
-    def _step(self, op: Any, args: Any, kwargs: Any) -> Any:
-        referred = mapped(self._refer, args), mapped(self._refer, kwargs)
-        given = leaves((args, kwargs))
-        written = written_by(op, args, kwargs)
-        if any(self._storages[_identity(tensor)].borrowed for tensor in written):
-            raise WritesBorrowed
-        writes = tuple(map(self._name_of, written))
-        step = functools.partial(TraceStep, _out_of_place(op), tuple(referred[0]), referred[1])
-        try:
-            result, drew = _perform(op, args, kwargs, given)
-        except Exception:
-            self._steps.append(step((), writes, *self._place()))
-            raise
-        if casts := default_dtype.implied_casts(op, args, kwargs, result):
-            with self:
-                args = [a.to(casts[at]) if at in casts else a for at, a in enumerate(args)]
-            return self._step(op, args, kwargs)
-        referred[1].update(default_dtype.implied_keywords(op, args, kwargs, result))
-        if op._schema.name.startswith(_COUNT_OWN_WRITES):
-            torch.autograd.graph.increment_version(written)
-        random = drew or self._all_random or any(map(self._is_random, given))
-        op = _out_of_place(op)
-        results = tuple(self._result(op, value, random) for value in leaves(result))
-        for tensor in written if random else ():
-            self._storages[_identity(tensor)].random = True
-        # Control flow and sizes may depend on these from here on.
-        self._all_random |= random and (
-            torch.Tag.data_dependent_output in op.tags or _sizes_depend_on_values(op, given)
-        )
-        self._steps.append(step(results, writes, *self._place(), random))
-        if self._bytes_left < 0:
-            raise Skip(Reason.GRAPH_MEMORY)
-        return result
 
     def _place(self) -> tuple[str, Origin]:
         if not self.node and (function := torch._C._current_autograd_node()) is not None:
@@ -328,62 +321,6 @@ def _layout(tensor: Tensor) -> object:
     return *description(tensor).values(), tensor.storage_offset()
 
 
-def _perform(op: Any, args: Any, kwargs: Any, given: list[Any]) -> tuple[Any, bool]:
-    """The result, and whether it drew random numbers: attention without dropout draws none."""
-    generators = []
-    if torch.Tag.nondeterministic_seeded in op.tags:
-        if any(isinstance(value, torch.Generator) for value in given):
-            raise Skip(Reason.GRAPH_EFFECTS, f"{op} with a generator of its own")
-        places = {value.device if isinstance(value, Tensor) else value for value in given}
-        generators = _generators({place for place in places if isinstance(place, torch.device)})
-    # On a GPU a bad index is a device assert, which would end the user's job.
-    alarms: list[Tensor] = []
-    indices.guard(op, args, alarms)
-    if any_set(alarms):
-        raise IndexError(f"an index of {op} is out of range")
-    before = [generator.get_state() for generator in generators]
-    try:
-        result = op(*args, **kwargs)
-    finally:
-        drew = False
-        for generator, state in zip(generators, before, strict=True):
-            drew |= not torch.equal(generator.get_state(), state)
-            generator.set_state(state)
-    return result.zero_() if is_uninitialized(op) else result, drew
-
-
-def _generators(devices: Collection[torch.device]) -> list[torch.Generator]:
-    generators = [torch.default_generator]
-    for device in devices:
-        if device.type not in ("cpu", "meta"):
-            module = torch.get_device_module(device)
-            current = module.current_device()  # also initializes the generators
-            generators.append(
-                module.default_generators[current if device.index is None else device.index]
-            )
-    return list(dict.fromkeys(generators))
-
-
-def written_by(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    places = _write_places(op)
-    if op._schema.name.endswith("_batch_norm") and op._schema.name in _UNDECLARED_WRITES:
-        places = places if args[5] else ()  # training
-    values = [args[index] if index < len(args) else kwargs.get(name) for index, name in places]
-    return [value for value in leaves(values) if isinstance(value, Tensor)]
-
-
-@functools.cache
-def _write_places(op: Any) -> tuple[tuple[int, str], ...]:
-    if _out_of_place(op) is not op:
-        return ()
-    undeclared = _UNDECLARED_WRITES.get(op._schema.name, ())
-    return tuple(
-        (index, argument.name)
-        for index, argument in enumerate(op._schema.arguments)
-        if index in undeclared or (argument.alias_info and argument.alias_info.is_write)
-    )
-
-
 @functools.cache
 def _out_of_place(op: Any) -> Any:
     """The view that an op such as `t_` amounts to: a trace's tensors keep their layouts."""
@@ -391,15 +328,3 @@ def _out_of_place(op: Any) -> Any:
         return op
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"))
     return packet.int if packet is aten.transpose else getattr(packet, op._overloadname)
-
-
-@functools.cache
-def _is_composite(op: Any) -> bool:
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
-
-
-def _sizes_depend_on_values(op: Any, given: list[Any]) -> bool:
-    if op is aten.index.Tensor:
-        return any(isinstance(v, Tensor) and v.dtype == torch.bool for v in given[1:])
-    return torch.Tag.dynamic_output_shape in op.tags

@@ -16,14 +16,7 @@ from typing import Any
 from torch import Tensor
 
 from ..base.copies import has_memory, storage_key
-
-_UNINITIALIZED = frozenset(
-    f"aten::{name}"
-    for name in (
-        *("empty", "empty_like", "empty_strided", "empty_permuted"),
-        *("new_empty", "new_empty_strided"),
-    )
-)
+from .ops import is_uninitialized, leaves, map_leaves
 
 
 @dataclass(frozen=True)
@@ -131,7 +124,7 @@ class Trace:
             return values[value.name] if isinstance(value, NameRef) else value
 
         for step, dead in zip(self.steps, self._dead_after, strict=True):
-            result = step.op(*mapped(look_up, step.args), **mapped(look_up, step.kwargs))
+            result = step.op(*map_leaves(step.args, look_up), **map_leaves(step.kwargs, look_up))
             for name, value in zip(step.results, leaves(result), strict=False):
                 if name:
                     values[name] = value
@@ -151,27 +144,6 @@ class Trace:
         for name in last.keys() - self.outputs.values():
             dead[last[name]].append(name)
         return dead
-
-
-def is_uninitialized(op: Any) -> bool:
-    return op._schema.name in _UNINITIALIZED
-
-
-def leaves(value: Any) -> list[Any]:
-    """An op's arguments or results, flattened. Pytrees do the same, several times slower."""
-    if isinstance(value, dict):
-        value = list(value.values())
-    if not isinstance(value, (list, tuple)):
-        return [value]
-    return [leaf for item in value for leaf in leaves(item)]
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: mapped(function, item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [mapped(function, item) for item in value]
-    return function(value)
 
 
 def _writable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

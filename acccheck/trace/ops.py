@@ -1,25 +1,36 @@
-"""The kinds and families of ops, and how to read a call. `rules.py` gives each op its kind."""
+"""Facts about ATen ops: what a call writes, whether it draws random numbers, and so on.
+
+Both recorders and the planner ask here, so that they cannot disagree. Most answers come from the
+op's schema and tags; the tables below list the ops whose schema or tags mislead. How accurate each
+op has to be is another matter, which `rules.py` settles.
+
+The functions take a call as `(op, args, kwargs)`. `op` may be any callable, and those that only
+read the schema also take FX nodes in place of tensors.
+"""
 
 from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
 
 class OpKind(enum.Enum):
+    """How far the result of a correct kernel may be from the exact result of an op."""
+
     VIEW = "shares its operand's memory"
     MOVE = "copies or picks values, exactly; rounding before or after it gives the same"
     CAST = "changes the dtype or the device"
     EMPTY = "has no defined value"
     DISCRETE = "is exact, but may jump when an operand moves by a hair"
     ROUNDED = "is correctly rounded on all hardware"
-    FUNCTION = "is accurate to a few units of its result"
+    FUNCTION = "is accurate to a few eps of its result"
     FORMULA = "is pointwise, and made of several roundings"
     SUM = "adds many terms, in any order"
     MOMENTS = "is a variance, by any sound algorithm"
@@ -34,12 +45,26 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
+# Families of ops, by `base_name`.
 SCATTERS = names(
     """index_put _unsafe_index_put _index_put_impl index_add scatter_add scatter scatter_reduce
     index_reduce put _unsafe_masked_index_put_accumulate embedding_dense_backward"""
 )
 MATMULS = names("mm bmm addmm baddbmm mv addmv dot")
 REDUCTIONS = names("sum mean")
+UNINITIALIZED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+
+# These update their running statistics, though their schemas do not say so.
+_UPDATE_STATISTICS = names(
+    """native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats
+    batch_norm_gather_stats batch_norm_gather_stats_with_counts"""
+)
+# Run eagerly, these ignore their seed and draw from the global generator. They lack the tag.
+_UNTAGGED_DRAWS = names("inductor_random inductor_randint")
+# A tagged op draws nothing if one of these arguments is zero or False.
+_DRAW_SWITCHES = ("dropout_p", "dropout", "train", "training")
+# Namespaces whose ops only compute. Any other may hold a collective, or a user's side effect.
+_PURE_NAMESPACES = names("aten prims mkldnn mkl onednn quantized quantized_decomposed")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -47,6 +72,81 @@ def base_name(op: Any) -> str:
     """``add`` for ``aten.add.Tensor``, ``aten.add_.Scalar`` and ``aten._foreach_add.List``."""
     name = op.__name__.partition(".")[0]
     return name.removeprefix("_foreach_").removesuffix("_")
+
+
+def has_tag(op: Any, tag: torch.Tag) -> bool:
+    return tag in getattr(op, "tags", ())
+
+
+def is_custom(op: Any) -> bool:
+    """Whether the op comes from outside torch's own libraries, and so may have side effects."""
+    return op.namespace not in _PURE_NAMESPACES
+
+
+def is_uninitialized(op: Any) -> bool:
+    return op.namespace == "aten" and base_name(op) in UNINITIALIZED
+
+
+@functools.lru_cache(maxsize=4096)
+def is_composite(op: Any) -> bool:
+    """Whether the op has no kernel of its own, and only calls other ops, as `linear` does.
+
+    Autograd normally decomposes such an op before a dispatch mode sees it, but not in inference
+    mode.
+    """
+    if not isinstance(op, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
+    own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has("CompositeImplicitAutograd") and not any(map(has, own))
+
+
+def draws(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether the call draws random numbers. Attention, for one, does so only with dropout."""
+    if not _may_draw(op):
+        return False
+    return all(argument(op, args, kwargs, name) != 0 for name in _DRAW_SWITCHES)
+
+
+def depends_on_data(op: Any, args: Sequence[Any]) -> bool:
+    """Whether the values in a tensor decide the size of the result, or become a Python number."""
+    if base_name(op) == "index":
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
+    return any(has_tag(op, tag) for tag in tags)
+
+
+def written_names(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, layouts: bool = False
+) -> tuple[str, ...]:
+    """The names of the arguments whose elements the call overwrites.
+
+    With `layouts`, an argument also counts if only its sizes, strides or storage change, as in
+    `t_`, `resize_` and `set_`.
+    """
+    if not isinstance(op, torch._ops.OpOverload):
+        return ()
+    if base_name(op) in _UPDATE_STATISTICS and argument(op, args, kwargs, "training") is not False:
+        return ("running_mean", "running_var", *_declared_writes(op))
+    return _declared_writes(op) if layouts or not has_tag(op, torch.Tag.inplace_view) else ()
+
+
+def written_tensors(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, layouts: bool = False
+) -> list[Tensor]:
+    """The tensors that are passed as the arguments of `written_names`."""
+    written = written_names(op, args, kwargs, layouts=layouts)
+    return list(tensors_in([argument(op, args, kwargs, name) for name in written]))
+
+
+def results_of(result: Any, written: Sequence[Tensor]) -> list[Tensor]:
+    """What a call gave: the new tensors that it returned, then those that it overwrote."""
+    fresh = [t for t in tensors_in(result) if not any(t is target for target in written)]
+    return [*fresh, *written]
+
+
+def takes(op: Any, name: str) -> bool:
+    return name in _parameters(op)
 
 
 def argument(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str) -> Any:
@@ -57,16 +157,42 @@ def argument(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str)
     return kwargs.get(name, default)
 
 
-def written_names(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, ...]:
-    """The names of the arguments whose elements the call overwrites."""
-    if base_name(op) in ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"):
-        # Their schemas do not admit to it.
-        return ("running_mean", "running_var") if argument(op, args, kwargs, "training") else ()
-    return _declared_writes(op)
+def with_argument(
+    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], name: str, value: Any
+) -> tuple[Sequence[Any], Mapping[str, Any]]:
+    """The call's arguments, with `value` for the one that has this name in the op's schema."""
+    position, _ = _parameters(op)[name]
+    if position is not None and position < len(args):
+        return (*args[:position], value, *args[position + 1 :]), kwargs
+    return args, {**kwargs, name: value}
 
 
-def has_tag(op: Any, tag: torch.Tag) -> bool:
-    return tag in getattr(op, "tags", ())
+def leaves(tree: Any) -> list[Any]:
+    """An op's arguments or results, flattened. Pytrees do the same, several times slower."""
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if not isinstance(tree, (list, tuple)):
+        return [tree]
+    return [leaf for branch in tree for leaf in leaves(branch)]
+
+
+def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
+    """`tree_map` for an op's arguments, at a tenth of its cost."""
+    if isinstance(tree, list):
+        return [map_leaves(branch, function) for branch in tree]
+    if isinstance(tree, tuple):
+        return tuple([map_leaves(branch, function) for branch in tree])
+    if isinstance(tree, dict):
+        return {key: map_leaves(branch, function) for key, branch in tree.items()}
+    return function(tree)
+
+
+def tensors_in(tree: Any) -> Iterator[Tensor]:
+    if isinstance(tree, Tensor):
+        yield tree
+    elif isinstance(tree, (list, tuple)):
+        for branch in tree:
+            yield from tensors_in(branch)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -81,6 +207,11 @@ def _parameters(op: Any) -> dict[str, tuple[int | None, Any]]:
 
 @functools.lru_cache(maxsize=4096)
 def _declared_writes(op: Any) -> tuple[str, ...]:
-    if not isinstance(op, torch._ops.OpOverload) or has_tag(op, torch.Tag.inplace_view):
-        return ()
     return tuple(p.name for p in op._schema.arguments if p.alias_info and p.alias_info.is_write)
+
+
+@functools.lru_cache(maxsize=4096)
+def _may_draw(op: Any) -> bool:
+    if base_name(op) == "_fused_sdp_choice":  # it is tagged, but only picks an attention kernel
+        return False
+    return has_tag(op, torch.Tag.nondeterministic_seeded) or base_name(op) in _UNTAGGED_DRAWS

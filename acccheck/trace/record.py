@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import math
@@ -11,20 +10,21 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import (
-    TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode,
     _pop_mode_temporarily,
 )
 
 from ..base.comparing import any_set
-from . import foreach, indices, losses, ops, rules
-from .ops import OpKind
+from ..base.interrupts import ignoring
+from . import foreach, losses, ops, rules
+from .modes import ThreadLocalFakeMode
+from .ops import OpKind, map_leaves, results_of
 from .positions import ByPosition
-from .tape import DRAW, SlotRef, Tape, TapeStep, TensorMeta, map_leaves, tensors_in
+from .recorder import OpCall, Recorder
+from .tape import DRAW, SlotRef, Tape, TapeStep, TensorMeta
 
 Reference = Callable[..., Sequence[Tensor]]
 
@@ -48,12 +48,8 @@ def record(
 ) -> tuple[tuple[Tensor, ...], Tape]:
     """The reference's outputs and its tape. Raises IndexError if it used an index out of range."""
     recorder = _TapeRecorder(inputs, limits)
-    try:
-        with recorder:
-            outputs = tuple(reference(*inputs))
-    finally:
-        for device, state in recorder.random_states.items():
-            _generator(device).set_state(state)
+    with recorder:
+        outputs = tuple(reference(*inputs))
     if any_set(recorder.alarms):
         raise IndexError("the reference uses an index that is out of range")
     recorder.tape.finish(tuple(recorder.slot_of(output) for output in outputs))
@@ -66,7 +62,7 @@ def record_shapes(reference: Reference, inputs: Sequence[Any]) -> Tape:
     Writes to tensors are taped as ops that return changed copies, so that the tape can be cut. It
     raises for a reference that needs its data: to branch on it, or for the shape of a result.
     """
-    mode = FakeTensorMode(allow_non_fake_inputs=True)
+    mode = ThreadLocalFakeMode(allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(x.detach()) if isinstance(x, Tensor) else x for x in inputs]
 
     def taped(function: Reference) -> Tape:
@@ -80,7 +76,7 @@ def record_shapes(reference: Reference, inputs: Sequence[Any]) -> Tape:
 
     tape = taped(reference)
     if any(step.writes or ops.has_tag(step.op, torch.Tag.inplace_view) for step in tape.steps):
-        with contextlib.suppress(RuntimeError):
+        with ignoring(RuntimeError):
             return taped(torch.func.functionalize(reference))
     return tape
 
@@ -105,14 +101,12 @@ def draw(function: Callable[..., Tensor], *args: Any) -> Tensor:
     return result
 
 
-class _TapeRecorder(TorchDispatchMode):
-    """Knows a tensor by its memory and layout, so that it keeps none alive."""
+class _TapeRecorder(Recorder):
+    """Makes a `Tape`. It knows a tensor by its memory and layout, so that it keeps none alive.
 
-    supports_higher_order_operators = True
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # or the first op imports Dynamo, which takes seconds
+    Foreach ops are taped as one op for each tensor, so that the usual rules apply to them. With
+    `is_fake` the tensors are fake, and the tape is meant to be cut into tiles.
+    """
 
     def __init__(
         self, inputs: Sequence[Any], limits: SizeLimits | None = None, *, is_fake: bool = False
@@ -120,8 +114,6 @@ class _TapeRecorder(TorchDispatchMode):
         super().__init__()
         self.tape, self.is_fake = Tape(), is_fake
         self._limits, self._made = limits, 0
-        self.alarms: list[Tensor] = []
-        self.random_states: dict[torch.device, Tensor] = {}
         self._slots: dict[tuple[Any, ...], int] = {}
         self._storages: dict[int, tuple[int, object]] = {}
         for position, given in enumerate(inputs):
@@ -132,9 +124,6 @@ class _TapeRecorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:  # how a fake tensor tells its device
             return op(*args)
-        if _is_composite(op):  # as in inference mode, where nothing has decomposed it
-            with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if foreach.plain_op(op):
             with self:
                 return foreach.unrolled(op, args, kwargs)
@@ -144,18 +133,21 @@ class _TapeRecorder(TorchDispatchMode):
         if op is torch.ops.aten.lift_fresh.default:
             self._append_literal(args[0])
             return args[0]
-        step = self._describe(op, args, kwargs)
+        return super().__torch_dispatch__(op, types, args, kwargs)
+
+    def record(self, call: OpCall) -> Any:
+        step = self._describe(call)
         if self._limits and _size_ahead(step, self.tape) > self._limits.tensor:
             raise TooLarge
-        if ops.has_tag(op, torch.Tag.nondeterministic_seeded):
-            if not self.is_fake:
-                return self._run_seeded(step, args, kwargs)
-            if step.option("dropout_p") != 0:  # attention has the tag even without dropout
-                raise ValueError(f"{step.op} draws numbers that a replay would not repeat")
-        result = op(*(args if self.is_fake else indices.guard(op, args, self.alarms)), **kwargs)
+        if self.is_fake and call.draws:
+            raise ValueError(f"{call.op} draws numbers that a replay would not repeat")
+        result = call.op(*call.args, **call.kwargs) if self.is_fake else self.execute(call)
+        if call.draws:
+            self._append_drawn(result, call)
+            return result
         if step.kind is OpKind.EMPTY and not result.is_floating_point():
             result.zero_()  # it may serve as an index
-        self._append(step, result, args, kwargs)
+        self._append(step, result, call)
         return result
 
     def slot_of(self, tensor: Tensor) -> int:
@@ -177,9 +169,10 @@ class _TapeRecorder(TorchDispatchMode):
             TapeStep(index, function, DRAW, OpKind.MOVE, arguments, {}, reads, (), slots)
         )
 
-    def _describe(self, op: Any, args: Any, kwargs: Any) -> TapeStep:
+    def _describe(self, call: OpCall) -> TapeStep:
+        op, args, kwargs = call.op, call.args, call.kwargs
         arguments = self._refer(args, kwargs)
-        writes = tuple(self.slot_of(tensor) for tensor in _written(op, args, kwargs))
+        writes = tuple(map(self.slot_of, call.written))
         name, kind = ops.base_name(op), rules.classify(op, args, kwargs)
         return TapeStep(len(self.tape.steps), op, name, kind, *arguments, writes, ())
 
@@ -196,10 +189,10 @@ class _TapeRecorder(TorchDispatchMode):
 
         return map_leaves(args, refer), map_leaves(kwargs, refer), tuple(reads)
 
-    def _append(self, step: TapeStep, result: Any, args: Any, kwargs: Any) -> None:
-        written = _written(step.op, args, kwargs) if step.writes else []
-        step.results = tuple(self._add(tensor) for tensor in results_of(result, written))
-        if _depends_on_data(step, self.tape):
+    def _append(self, step: TapeStep, result: Any, call: OpCall) -> None:
+        step.results = tuple(self._add(tensor) for tensor in results_of(result, call.written))
+        is_opaque = not isinstance(call.op, torch._ops.OpOverload)
+        if is_opaque or ops.depends_on_data(call.op, call.args):
             self.tape.reusable = False
         if step.results:
             self.tape.append(step)
@@ -223,26 +216,16 @@ class _TapeRecorder(TorchDispatchMode):
             TapeStep(len(self.tape.steps), make, "", OpKind.MOVE, (), {}, (), (), slots)
         )
 
-    def _run_seeded(self, step: TapeStep, args: Any, kwargs: Any) -> Any:
-        """Run an op that may draw random numbers. If it does, replays get the same as literals."""
-        device = kwargs.get("device") or next(tensors_in(args), torch.empty(0, device="cpu")).device
-        generator = _generator(device)
-        before = generator.get_state()
-        self.random_states.setdefault(device, before)
-        result = step.op(*args, **kwargs)
-        if kwargs.get("generator") is None and torch.equal(before, generator.get_state()):
-            self._append(step, result, args, kwargs)
-            return result
+    def _append_drawn(self, result: Any, call: OpCall) -> None:
+        """Tapes random results as literals, so that every replay gets the same numbers."""
         self.tape.random, self.tape.reusable = True, False
-        for tensor in tensors_in(result):
-            if step.writes:
-                copy = (tensor, tensor.clone())
-                self._append(
-                    self._describe(torch.ops.aten.copy_.default, copy, {}), tensor, copy, {}
-                )
+        for tensor in results_of(result, call.written):
+            if any(tensor is target for target in call.written):
+                fill = (tensor, tensor.clone())
+                copy = OpCall(torch.ops.aten.copy_.default, fill, {}, [tensor], draws=False)
+                self._append(self._describe(copy), tensor, copy)
             else:
                 self._append_literal(tensor)
-        return result
 
     def _add(self, tensor: Tensor) -> int:
         key, storage = self._identify(tensor)
@@ -269,12 +252,6 @@ class _TapeRecorder(TorchDispatchMode):
         return (storage, tensor.dtype, layout, tensor.is_conj(), tensor.is_neg()), storage
 
 
-def results_of(result: Any, written: Sequence[Tensor]) -> list[Tensor]:
-    """What a call gave: the new tensors that it returned, then those that it overwrote."""
-    fresh = [t for t in tensors_in(result) if not any(t is target for target in written)]
-    return [*fresh, *written]
-
-
 def _size_ahead(step: TapeStep, tape: Tape) -> int:
     """The elements of the largest tensor that a step works on, as far as is known before it runs.
 
@@ -294,36 +271,3 @@ def _size_ahead(step: TapeStep, tape: Tape) -> int:
         left, right = (tape.values[ref.slot].shape for ref in step.args[-2:])
         shapes.append((*left[:-1], right[-1]))
     return max(map(math.prod, shapes), default=0)
-
-
-def _written(op: Any, args: Any, kwargs: Any) -> list[Tensor]:
-    names = ops.written_names(op, args, kwargs)
-    return list(tensors_in([ops.argument(op, args, kwargs, name) for name in names]))
-
-
-def _depends_on_data(step: TapeStep, tape: Tape) -> bool:
-    if step.name == "index":
-        return any(tape.values[slot].dtype in (torch.bool, torch.uint8) for slot in step.reads[1:])
-    return (
-        not isinstance(step.op, torch._ops.OpOverload)
-        or ops.has_tag(step.op, torch.Tag.data_dependent_output)
-        or ops.has_tag(step.op, torch.Tag.dynamic_output_shape)
-    )
-
-
-@functools.lru_cache(maxsize=4096)
-def _is_composite(op: Any) -> bool:
-    if not isinstance(op, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(op.name()):
-        return False
-    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, op.name())
-    own = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-    return has("CompositeImplicitAutograd") and not any(map(has, own))
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    module = torch.get_device_module(device)
-    return module.default_generators[
-        module.current_device() if device.index is None else device.index
-    ]

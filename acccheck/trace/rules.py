@@ -19,7 +19,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .ops import MATMULS, REDUCTIONS, SCATTERS, OpKind, argument, base_name, has_tag
+from .ops import MATMULS, REDUCTIONS, SCATTERS, UNINITIALIZED, OpKind, argument, base_name, has_tag
 
 # An amount, from the dividend and the divisor (tensors or numbers), the result and the unit.
 Slack = Callable[[Any, Any, Tensor, float], Tensor]
@@ -131,10 +131,7 @@ _TABLE: list[tuple[str | frozenset[str], OpRule]] = [
         OpRule(OpKind.VIEW, Carry.VIEWS),
     ),
     ("_to_copy convert_element_type device_put", OpRule(OpKind.CAST, Carry.SAME)),
-    (
-        "empty empty_like empty_strided empty_permuted new_empty new_empty_strided",
-        OpRule(OpKind.EMPTY),
-    ),
+    (UNINITIALIZED, OpRule(OpKind.EMPTY)),
     (
         """full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones scalar_tensor
         zero eye complex conj_physical _conj_physical""",

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .ops import EXACT_KINDS, HALF_TYPES, OpKind, argument
+from .ops import EXACT_KINDS, HALF_TYPES, OpKind, argument, leaves, map_leaves
 from .rules import Carry, rule_named, rule_of
 
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
@@ -86,9 +86,7 @@ class TapeStep:
     @property
     def arguments(self) -> list[int]:
         """The slot of each tensor argument, in order. Unlike `reads`, it repeats a slot."""
-        leaves: list[Any] = []
-        map_leaves((self.args, self.kwargs), leaves.append)
-        return [leaf.slot for leaf in leaves if type(leaf) is SlotRef]
+        return [leaf.slot for leaf in leaves((self.args, self.kwargs)) if type(leaf) is SlotRef]
 
     def with_arguments(self, slots: Iterable[int]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments, with these slots in place of its own."""
@@ -343,22 +341,3 @@ def round_scalar(number: float, dtype: torch.dtype) -> float:
         return struct.unpack("<f", struct.pack("<I", bits))[0]
     except OverflowError:
         return number
-
-
-def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
-    """`tree_map` for an op's arguments, at a tenth of its cost."""
-    if isinstance(tree, list):
-        return [map_leaves(branch, function) for branch in tree]
-    if isinstance(tree, tuple):
-        return tuple([map_leaves(branch, function) for branch in tree])
-    if isinstance(tree, dict):
-        return {key: map_leaves(branch, function) for key, branch in tree.items()}
-    return function(tree)
-
-
-def tensors_in(tree: Any) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, (list, tuple)):
-        for branch in tree:
-            yield from tensors_in(branch)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import plain, same
+from ..base.interrupts import reraise_interrupt
 from ..trace import eps
 from ..trace.ops import EXACT_KINDS, OpKind
 from ..trace.rules import Carry, rule_of
@@ -74,7 +75,8 @@ def magnifying_op(tape: Tape, inputs: Sequence[Any], outputs: Sequence[int]) -> 
     for pair in range(3):
         try:
             found = _parting(Jitter(tape, inputs, torch.float32, signs, pair, 1), inputs, ancestors)
-        except FAILURES:
+        except FAILURES as error:
+            reraise_interrupt(error)
             continue
         if found is not None:
             return str(found.op)

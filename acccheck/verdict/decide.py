@@ -8,7 +8,6 @@ of the launch that a suspect depends on. What no rule clears is wrong.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import Band, any_set, has_nan, outside, plain, same
+from ..base.interrupts import ignoring
 from ..base.memory_cap import HOST_CAP
 from ..tolerance import Tolerances
 from ..trace import eps
@@ -254,7 +254,7 @@ def _estimated(decision: Decision, chosen: frozenset[RoundingPoint]) -> _Estimat
     """Every output counts, not only the suspect ones, as it does on the fast path."""
     estimate = Estimate(decision.tape, decision.inputs, torch.float32, chosen)
     bands: Sequence[Band] = ()
-    with contextlib.suppress(*FAILURES):
+    with ignoring(*FAILURES):
         bands = estimate.bands()
     if not bands or any_set(estimate.alarms):
         bands, masks = (), dict(decision.suspects)
@@ -282,7 +282,7 @@ def _better_roundings(decision: Decision, best: _Estimated) -> Iterator[frozense
     for window in _windows(decision).worst_of_each(best.masks) if formed else ():
         known = window.own_roundings(chosen)
         others = chosen.difference(window.origins.values())
-        with contextlib.suppress(*FAILURES):
+        with ignoring(*FAILURES):
             for found in roundings.candidates(window.tape, window.inputs, window.actual, known):
                 chosen = others.union(window.origins[point] for point in found)
                 yield chosen

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import any_set, plain, same
+from ..base.interrupts import reraise_interrupt
 from ..trace import eps
 from ..trace.ops import HALF_TYPES
 from ..trace.tape import Tape
@@ -238,6 +239,7 @@ class EnvelopeSampler:
                 raise IndexError("an index is out of range")
             return replay.outputs()
         except FAILURES as error:
+            reraise_interrupt(error)
             if isinstance(error, torch.OutOfMemoryError) or "allocate memory" in str(error):
                 raise  # with no samples, a right kernel would fail
             self._error = f"{type(error).__name__}: {error}".splitlines()[0]

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import threading
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,6 +14,7 @@ from torch import Tensor
 from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Fit
+from ..base.interrupts import reraise_interrupt
 from ..base.isolation import no_grad_or_autocast
 from ..base.memory_cap import default_cap, main_device
 from ..tolerance import Tolerances
@@ -43,12 +46,15 @@ class _Recorded(NamedTuple):
 
 
 class Judge:
-    """Judges the launches of one site against ``reference(*inputs) -> tuple of tensors``.
+    """Decides whether a kernel's outputs agree with ``reference(*inputs) -> tuple of tensors``.
 
-    A launch first meets the fast path, which can only accept it. Otherwise the reference is
-    recorded, and `decide` has the word: on the whole launch, or tile by tile if it is large. What
-    the judge learns from earlier launches only saves work. It keeps no tensor of a launch, and
-    draws no number from torch's generators.
+    There is one judge for each place that launches a kernel. A launch first meets the fast path,
+    which can only accept it. Otherwise the reference is recorded, and `decide` gives the verdict:
+    on the whole launch, or tile by tile if it is large. What the judge learns from earlier launches
+    only saves work. It keeps no tensor of a launch, and draws no number from torch's generators.
+
+    Threads may share a judge. Its caches serve one call at a time, and a call that finds them busy
+    goes to a spare judge with caches of its own. So no launch ever waits for another's verdict.
 
     ``max_bytes`` bounds the memory of one verdict; by default it follows what the device has free.
     ``literals`` is for a kernel that is known to compute in float32 throughout: the floats in its
@@ -70,9 +76,60 @@ class Judge:
         self._large: dict[Hashable, LargeLaunch] = {}
         self._tile_paths: dict[Hashable, FastPath] = {}
         self._failure: Verdict | None = None  # the last one, without its tensors
+        self._busy = threading.Lock()  # held while a call uses any of the caches above
 
     def __call__(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
         """Raises MemoryError if not even a part of the reference fits in the memory cap."""
+        if not self._busy.acquire(False):
+            return self._spare(inputs, actual)
+        try:
+            return self._judge(inputs, actual)
+        finally:
+            self._busy.release()
+
+    def again(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
+        """For a kernel whose failures have been described, and are now only counted.
+
+        Where the running estimate has told the kernel's wrong elements from its right ones, a
+        launch outside it fails at once. Its verdict then has the mismatches of the last failure.
+        """
+        with self._idle() as judge:
+            return judge._judge_again(inputs, actual)
+
+    def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        """Eager's outputs, to use in place of a wrong kernel's."""
+        with self._idle() as judge:
+            return _outputs(judge._prepare(inputs, self._criteria(inputs)), inputs)
+
+    def expected_boxes(self, inputs: Sequence[Any]) -> Iterator[tuple[int, Box, Tensor]]:
+        """The same in bounded memory: an output's position, a box of it, and eager's values there.
+
+        The box of a whole output is empty.
+        """
+        with self._idle() as judge:
+            launch = judge._prepare(inputs, self._criteria(inputs))
+        if isinstance(launch, LargeLaunch):
+            return launch.expected(inputs)
+        return ((at, (), value) for at, value in enumerate(launch.eager))
+
+    @functools.cached_property
+    def _spare(self) -> Judge:
+        return Judge(
+            self.reference, self.tolerances, self.comparator, self.max_bytes, self.literals
+        )
+
+    @contextlib.contextmanager
+    def _idle(self) -> Iterator[Judge]:
+        """Reserves this judge or a spare one. `__call__` does the same inline, to save time."""
+        judge = self
+        while not judge._busy.acquire(False):
+            judge = judge._spare
+        try:
+            yield judge
+        finally:
+            judge._busy.release()
+
+    def _judge(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
         if self._known_large(inputs) is None and (fit := self._fast.accepts(inputs, actual)):
             return self._accepted(fit)
         criteria = self._criteria(inputs, actual)
@@ -90,14 +147,9 @@ class Judge:
             self._failure = Verdict(False, verdict.mismatches, masks=(None,) * len(verdict.masks))
         return verdict
 
-    def again(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
-        """For a kernel whose failures have been described, and are now only counted.
-
-        Where the running estimate has told the kernel's wrong elements from its right ones, a
-        launch outside it fails at once. Its verdict then has the mismatches of the last failure.
-        """
+    def _judge_again(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
         if self._failure is None or self.comparator is not None:
-            return self(inputs, actual)
+            return self._judge(inputs, actual)
         if (large := self._known_large(inputs)) is None:
             if (fit := self._fast.fits_after_failure(inputs, actual)) is not None:
                 return self._accepted(fit) if fit else self._failure
@@ -106,21 +158,7 @@ class Judge:
                 fails = large.fails_again(inputs, actual, self._criteria(inputs, actual))
             if fails is not None:
                 return self._failure if fails else self._accepted(Fit.INSIDE_MAYBE_NAN)
-        return self(inputs, actual)
-
-    def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-        """Eager's outputs, to use in place of a wrong kernel's."""
-        return _outputs(self._prepare(inputs, self._criteria(inputs)), inputs)
-
-    def expected_boxes(self, inputs: Sequence[Any]) -> Iterator[tuple[int, Box, Tensor]]:
-        """The same in bounded memory: an output's position, a box of it, and eager's values there.
-
-        The box of a whole output is empty.
-        """
-        launch = self._prepare(inputs, self._criteria(inputs))
-        if isinstance(launch, LargeLaunch):
-            return launch.expected(inputs)
-        return ((at, (), value) for at, value in enumerate(launch.eager))
+        return self._judge(inputs, actual)
 
     def _accepted(self, fit: Fit) -> Verdict:
         return self._pass if fit is Fit.INSIDE else replace(self._pass, maybe_nan=True)
@@ -144,7 +182,8 @@ class Judge:
             return self._record(inputs, SizeLimits(limit, criteria.max_bytes / _WIDEST))
         try:
             tape = self._restricted(record_shapes(self.reference, inputs))
-        except Exception:  # It needs its data, or torch has no fake version of an op.
+        except Exception as error:  # It needs its data, or torch has no fake version of an op.
+            reraise_interrupt(error)
             return self._record_within(inputs, criteria.max_bytes)
         partition = Partition.of(tape, limit, share=True)
         if partition is None or not _is_worth_tiling(partition, criteria):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import any_set, plain
+from ..base.interrupts import reraise_interrupt
 from ..trace import eps
 from ..trace.tape import Tape
 from .jitter import Jitter, Signs
@@ -41,7 +42,8 @@ def still_suspect(
         replay = Jitter(tape, inputs, torch.float32, signs, pair, 1)
         try:
             sample = replay.run()
-        except FAILURES:
+        except FAILURES as error:
+            reraise_interrupt(error)
             continue
         if any_set(replay.alarms):
             continue

@@ -8,18 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.interrupts import reraise_interrupt
+from ..base.isolation import stop_if_abandoned
 from ..trace import indices
-from ..trace.ops import HALF_TYPES, OpKind, has_tag
-from ..trace.record import results_of
-from ..trace.tape import (
-    SCALARS,
-    RoundingPoint,
-    Tape,
-    TapeStep,
-    TensorMeta,
-    map_leaves,
-    round_scalar,
-)
+from ..trace.ops import HALF_TYPES, OpKind, has_tag, map_leaves, results_of
+from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, TensorMeta, round_scalar
 from .ties import match_saved_extremum
 
 _WIDER = {
@@ -65,6 +58,7 @@ class Replay:
     def steps(self) -> Iterator[tuple[TapeStep, dict[int, Tensor], list[Tensor]]]:
         """Run step by step, giving each with its operands and results."""
         for step in self.tape.steps:
+            stop_if_abandoned()
             operands = self._operands(step)
             results = self._store(step, operands, self.compute(step, operands))
             yield step, operands, results
@@ -93,7 +87,8 @@ class Replay:
             results = self.call(step, operands, widen=self._runs_wide(step))
             if step.kind is OpKind.OPAQUE:
                 self._check_shapes(step, results)
-        except (RuntimeError, ValueError):
+        except (RuntimeError, ValueError) as error:
+            reraise_interrupt(error)
             if self.wide is None:
                 raise
             # The op has no kernel for the wide type (flash attention, most of oneDNN), or one that

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import Band, inside, same
+from ..base.interrupts import reraise_interrupt
 from ..trace import eps
 from ..trace.ops import HALF_TYPES, MATMULS, SCATTERS, OpKind
 from ..trace.tape import SCALARS, RoundingPoint, Tape
@@ -92,7 +93,8 @@ def scaled_outputs(
                 masks = {
                     at: m for at, m in masks.items() if not _explains(actual[at], bands[at], m)
                 }
-    except FAILURES:
+    except FAILURES as error:
+        reraise_interrupt(error)
         return {}
     return masks
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import plain, same
+from ..base.interrupts import reraise_interrupt
 from ..trace.ops import OpKind
 from ..trace.tape import Tape, TapeStep
 from .replay import FAILURES, Replay
@@ -33,7 +34,8 @@ def undefined_elements(tape: Tape, inputs: Sequence[Any]) -> list[Tensor | None]
         for fill in _FILLS:
             try:
                 filled = _Filled(tape, inputs, fill).run()
-            except FAILURES:
+            except FAILURES as error:
+                reraise_interrupt(error)
                 continue
             for at in tainted:
                 changed = ~same(plain(filled[at]), plain(zeroed[at]))

@@ -3,6 +3,7 @@
 import gc
 import subprocess
 import sys
+import threading
 import weakref
 
 import pytest
@@ -335,3 +336,28 @@ class TestOnAGpu:
         with pytest.raises(IndexError):
             judge([table, index + torch.tensor([0, 1]).cuda()], [table[index] * 2])
         assert table.sum().isfinite()
+
+
+def test_a_thread_neither_waits_for_the_verdict_of_another_nor_shares_its_caches():
+    entered, resume, verdicts = threading.Event(), threading.Event(), []
+
+    def reference(x):
+        if threading.current_thread() is slow:
+            entered.set()
+            assert resume.wait(30)
+        return (x + 1,)
+
+    judge, x = Judge(reference), torch.arange(4.0)
+    slow = threading.Thread(target=lambda: verdicts.append(judge([x], [x + 1])))
+    slow.start()
+    try:
+        assert entered.wait(30)
+        assert judge([x], [x + 1]).passed
+        assert not judge([x], [x + 2]).passed
+        assert not judge.again([x], [x + 2]).passed
+        assert torch.equal(judge.expected([x])[0], x + 1)
+        assert judge._failure is None
+    finally:
+        resume.set()
+        slow.join()
+    assert verdicts[0].passed

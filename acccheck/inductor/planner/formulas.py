@@ -13,16 +13,15 @@ from torch.fx import Node
 
 from ...base.skips import Reason, Skip, SkipReason
 from ...reference import eager, registry
+from ...trace import ops
 from .binding import Binder
 from .calls import FxPrinter, Refer, Verbatim, target_name
-from .values import FxValue, Mutation, argument
+from .values import FxValue, Mutation
 
 aten = torch.ops.aten
 
 # Their result depends on how the argument lies in memory, and on the memory around it.
 _BY_ADDRESS = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.resize}
-# Calls into these libraries have no effect but their result, so they may run twice.
-_PURE_LIBRARIES = {"aten", "prims", "mkldnn", "mkl", "onednn", "quantized", "quantized_decomposed"}
 _SLOT = re.compile("\0(\\d+)\0")
 
 
@@ -154,9 +153,9 @@ class Formulas:
     def _written_call(self, formula: Formula, args: Any, mutation: Mutation, target: str) -> str:
         """The op, writing to `target`. It reads the old value even where that is the same node."""
         node = mutation.node
-        schema = getattr(node.target, "_schema", None)
-        written = [a.name for a in schema.arguments if a.is_write] if schema else []
-        if len(written) != 1 or schema.arguments[0].name != written[0]:  # type: ignore[union-attr]
+        op: Any = node.target
+        written = ops.written_names(op, node.args, node.kwargs, layouts=True)
+        if len(written) != 1 or op._schema.arguments[0].name != written[0]:
             raise Skip(Reason.SIDE_EFFECTS, target_name(node))
         if "index_put" in str(node.target) and self._is_same(args[0], args[2]):
             raise Skip(Reason.NO_REFERENCE, f"{node.target} reads the tensor that it writes")
@@ -182,11 +181,9 @@ class Formulas:
             target = getattr(target, target.overloads()[0])
         if not isinstance(target, torch._ops.OpOverload) or str(target) in eager.REPLACEMENTS:
             return
-        seeded = torch.Tag.nondeterministic_seeded in target.tags
-        attention = any(formal.name == "dropout_p" for formal in target._schema.arguments)
-        if seeded and not (attention and argument(node, "dropout_p", 0) == 0):
+        if ops.draws(target, node.args, node.kwargs):
             raise Skip(Reason.SIDE_EFFECTS, f"{target} draws random numbers")
-        if node in self._opaque and target.namespace not in _PURE_LIBRARIES:
+        if node in self._opaque and ops.is_custom(target):
             raise Skip(Reason.SIDE_EFFECTS, target)
 
     def _strides(self, node: Node) -> str:

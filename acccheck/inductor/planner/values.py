@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.fx import Node
 
+from ...trace import ops
+
 
 class FxValue(NamedTuple):
     node: Node
@@ -104,16 +106,17 @@ class ValueHistory:
 
 def is_half(value: FxValue) -> bool:
     dtype = getattr(value.node.meta.get("val"), "dtype", None)
-    return dtype in (torch.float16, torch.bfloat16)
+    return dtype in ops.HALF_TYPES
 
 
 def declared_mutations(node: Node) -> Iterator[Mutation]:
-    for argument, given in _arguments(node):
-        if argument.alias_info and argument.alias_info.is_write:
-            if isinstance(given, Node):
-                yield Mutation(node, given)
-            elif isinstance(given, (list, tuple)):
-                yield from (Mutation(node, t, i) for i, t in enumerate(given) if t is not None)
+    """The writes that are known from the op alone, without a look at how Inductor lowers it."""
+    for name in ops.written_names(node.target, node.args, node.kwargs, layouts=True):
+        given = argument(node, name)
+        if isinstance(given, Node):
+            yield Mutation(node, given)
+        elif isinstance(given, (list, tuple)):
+            yield from (Mutation(node, t, i) for i, t in enumerate(given) if t is not None)
 
 
 def argument(node: Node, name: str, default: Any = None) -> Any:

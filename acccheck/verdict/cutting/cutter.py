@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ...base import boxes
 from ...base.boxes import Box
-from ...trace.ops import OpKind, has_tag, names
+from ...trace.ops import OpKind, has_tag, map_leaves, names
 from ...trace.positions import position_function
 from ...trace.tape import (
     DRAW,
@@ -32,7 +32,6 @@ from ...trace.tape import (
     Tape,
     TapeStep,
     TensorMeta,
-    map_leaves,
 )
 from .axes import OpAxes, axes_of, scattered_dims
 

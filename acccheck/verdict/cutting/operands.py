@@ -16,10 +16,10 @@ from torch import Tensor
 
 from ...base import boxes
 from ...base.comparing import any_set
+from ...base.interrupts import reraise_interrupt
 from ...trace import eps
-from ...trace.ops import OpKind
+from ...trace.ops import OpKind, results_of
 from ...trace.positions import position_function
-from ...trace.record import results_of
 from ...trace.tape import Tape, TapeStep
 from ..estimate import Estimate
 from ..jitter import Jitter, Signs
@@ -132,6 +132,7 @@ def eager_outputs(tape: Tape, inputs: Sequence[Any]) -> list[Tensor]:
     try:
         outputs = replay.run()
     except RuntimeError as error:
+        reraise_interrupt(error)
         if "out of bounds" not in str(error) and "out of range" not in str(error):
             raise
         raise IndexError("the reference uses an index that is out of range") from None
@@ -166,7 +167,8 @@ def _bounded_outputs(tape: Tape, inputs: Sequence[Any], sampled: bool) -> list[_
         pair, side = divmod(number, 2)
         try:
             sample = Jitter(tape, inputs, torch.float32, signs, pair, 1 - 2 * side).run()
-        except FAILURES:
+        except FAILURES as error:
+            reraise_interrupt(error)
             continue  # noise moved an index out of range
         for at, center in enumerate(centers):
             radii[at] = torch.maximum(radii[at], eps.finite((sample[at] - center).abs()))

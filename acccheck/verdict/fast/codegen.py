@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...trace.ops import names
-from ...trace.record import results_of
+from ...trace.ops import names, results_of
 from ...trace.tape import SlotRef, Tape, TapeStep, TensorMeta
 
 # Ops whose public function takes the same arguments, and parses them in a third of the time.

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from ...base.comparing import Band, Fit, all_inside
+from ...base.interrupts import ignoring
 from ...trace.record import Reference, record
 from ...trace.tape import Tape
 from ..replay import FAILURES
@@ -44,13 +44,13 @@ class EagerPath:
         sizes = signature(inputs, self._offsets_matter) if self._reusable else None
         if program := self._programs.get(sizes):
             # The plain replay will tell whether an error is the reference's.
-            with contextlib.suppress(*FAILURES):
+            with ignoring(*FAILURES):
                 return program.passes(inputs, actual)
             return Fit.OUTSIDE
         if _elements(inputs) + _elements(actual) > self._most_elements:
             return Fit.OUTSIDE
         if self._reusable and self._count(sizes) == _SIGHTINGS:
-            with contextlib.suppress(*FAILURES):
+            with ignoring(*FAILURES):
                 self._prepare(sizes, inputs)
         return self.passes_eagerly(inputs, actual)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...base.comparing import Band, Fit, all_inside, has_nan
+from ...base.interrupts import ignoring, reraise_interrupt
 from ...trace.tape import RoundingPoint, Tape
 from ..estimate import Estimate, Source
 from ..replay import FAILURES
@@ -52,7 +52,8 @@ class EstimatePath:
         )
         try:
             fit = Fit.OUTSIDE if program is None else program.passes(inputs, actual)
-        except FAILURES:
+        except FAILURES as error:
+            reraise_interrupt(error)
             return Fit.OUTSIDE  # the plain replay will tell whether the error is the reference's
         # Only eager can tell whether a NaN comes of this kernel's own choice of roundings.
         if fit is Fit.INSIDE_MAYBE_NAN and self._roundings and has_nan(actual):
@@ -69,7 +70,7 @@ class EstimatePath:
                 del self._programs[next(iter(self._programs))]
             return
         if self._prune(tape, inputs, actual) or self._programs[sizes] is None:
-            with contextlib.suppress(*FAILURES):
+            with ignoring(*FAILURES):
                 self._programs[sizes] = GeneratedCheck(
                     tape, inputs, functools.partial(self._bands, tape)
                 )
@@ -115,6 +116,7 @@ def _holds(estimate: Estimate, actual: Sequence[Tensor], share: float = 1) -> bo
     """Whether every output is within this share of the estimate."""
     try:
         bands = estimate.bands()
-    except FAILURES:
+    except FAILURES as error:
+        reraise_interrupt(error)
         return False
     return bool(all_inside(actual, [band.times(share) for band in bands], estimate.alarms))

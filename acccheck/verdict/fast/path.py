@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ...base.comparing import Band, Fit, plain
+from ...base.interrupts import ignoring
 from ...base.isolation import no_grad_or_autocast
 from ...trace.indices import INDEXING
 from ...trace.record import Reference
@@ -59,7 +59,7 @@ class FastPath:
         """
         if self._failing is None or self._failing[0] != signature(inputs, True):
             return None
-        with no_grad_or_autocast(), contextlib.suppress(*FAILURES):
+        with no_grad_or_autocast(), ignoring(*FAILURES):
             return self._failing[1].passes(inputs, actual)
         return None
 
@@ -130,7 +130,7 @@ class FastPath:
             estimate = Estimate(tape, given, torch.float32, chosen)
             return estimate.bands(), estimate.alarms
 
-        with contextlib.suppress(*FAILURES):
+        with ignoring(*FAILURES):
             self._failing = sizes, GeneratedCheck(tape, inputs, bands)
 
 

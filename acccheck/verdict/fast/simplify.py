@@ -8,9 +8,8 @@ from collections.abc import Collection, Iterable
 
 import torch
 
-from ...trace.ops import OpKind, names
-from ...trace.record import results_of
-from ...trace.tape import SlotRef, Tape, TapeStep, map_leaves
+from ...trace.ops import OpKind, map_leaves, names, results_of
+from ...trace.tape import SlotRef, Tape, TapeStep
 
 # A mask or a range of positions up to this size is computed once: at most 128 KB for each.
 _FOLDED_ELEMENTS = 1 << 14

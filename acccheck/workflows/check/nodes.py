@@ -24,8 +24,8 @@ from ...intermediates.recording import Recording
 from ...intermediates.store import Allowance, Store
 from ...report.records import FAIL, PASS, SKIP, NodeRecord
 from ...session.state import Session
-from ...trace.graph_recorder import is_custom
 from ...trace.graph_trace import NameRef, Trace, TraceStep
+from ...trace.ops import is_custom
 from ...verdict.graph.screen import wider
 from ...verdict.metrics import relative_error
 from .figures import measured

@@ -14,8 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...base.copies import has_memory, raw_bytes
 from ...base.isolation import unobserved
-from ...trace.graph_recorder import written_by
-from ...trace.graph_trace import leaves
+from ...trace.ops import leaves, written_tensors
 
 
 @contextlib.contextmanager
@@ -63,7 +62,7 @@ class ExternalTensors(TorchDispatchMode):
                 gradient = tensor.grad if tensor.is_leaf else None
                 self._met.setdefault(id(tensor), (tensor, gradient, tensor._version))
         if isinstance(op, torch._ops.OpOverload):
-            for tensor in filter(_is_plain, written_by(op, args, kwargs)):
+            for tensor in filter(_is_plain, written_tensors(op, args, kwargs)):
                 self._save(tensor)
         result = op(*args, **kwargs)
         made = {_storage(value) for value in leaves(result) if _is_plain(value)}
