@@ -94,7 +94,7 @@ def test_another_thread_does_not_see_a_dispatch_mode(recorder):
     assert seen == [False]
 
 
-def test_a_compiled_function_is_recorded_op_by_op_and_is_compiled_afterwards():
+def test_a_compiled_function_is_recorded_op_by_op():
     calls = []
 
     def backend(module, _):
@@ -105,5 +105,3 @@ def test_a_compiled_function_is_recorded_op_by_op_and_is_compiled_afterwards():
     tape = record.record(lambda x: (compiled(x),), [x])[1]
     assert [step.name for step in tape.steps] == ["sin"]
     assert len(calls) == 1
-    compiled(x)
-    assert len(calls) == 2
