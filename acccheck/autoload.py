@@ -12,18 +12,20 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .base.switches import SWITCH_WORDS, normalized
+
 _COMPILER = "torch._inductor.compile_fx"
-_ON = ("1", "true", "on", "yes")
 # Inherited by child processes, so that compile workers and data loaders end in silence.
 _ANNOUNCED = "_ACCCHECK_ANNOUNCED"
 _OUR_COMMAND = "command"
 
 
 def install() -> None:
-    if _is_set("ACCCHECK_INTERPRET", _ON):
+    """Patches `compile_fx` now if Inductor has been imported, and else as soon as it is."""
+    if _is_on("ACCCHECK_INTERPRET"):
         # Triton reads it as it is imported.
         os.environ["TRITON_INTERPRET"] = "1"
-    if _is_set("ACCCHECK", (*_ON, "dump")) and os.environ.get(_ANNOUNCED) != _OUR_COMMAND:
+    if _is_on("ACCCHECK", "check", "dump") and os.environ.get(_ANNOUNCED) != _OUR_COMMAND:
         _watch_job()
     if _COMPILER in sys.modules:
         _hook_inductor()
@@ -69,6 +71,8 @@ class _Watcher:
 
 
 class _Loader:
+    """The module's own loader, followed by our patches."""
+
     def __init__(self, loader: Any) -> None:
         self._loader = loader
 
@@ -87,7 +91,7 @@ def _hook_inductor() -> None:
     try:
         from .hooks import compile_fx
 
-        compile_fx.install(interpret=_is_set("ACCCHECK_INTERPRET", _ON))
+        compile_fx.install(interpret=_is_on("ACCCHECK_INTERPRET"))
     except Exception as error:
         from .base.guard import swallowed
         from .base.log import logger
@@ -97,13 +101,17 @@ def _hook_inductor() -> None:
             logger.error(f"cannot hook into this torch, so nothing is checked: {error!r}")
 
 
-def _is_set(variable: str, values: tuple[str, ...]) -> bool:
-    return "".join(os.environ.get(variable, "").split()).lower() in values
+def _is_on(variable: str, *modes: str) -> bool:
+    """A value that cannot be understood counts as off here. The first compilation reports it."""
+    word = normalized(os.environ.get(variable, ""))
+    return word in modes or SWITCH_WORDS.get(word, False)
 
 
 def _watch_job() -> None:
+    from .base.guard import guard
     from .session import activation
 
     is_first = _ANNOUNCED not in os.environ
     os.environ[_ANNOUNCED] = "1"
-    activation.watch_job(announced=is_first)
+    with guard("watching the job"):
+        activation.watch_job(announced=is_first)

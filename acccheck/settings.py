@@ -6,31 +6,39 @@ import dataclasses
 import difflib
 import importlib.util
 import math
+import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .base.byte_sizes import parse_size
+from .base.byte_sizes import Ambiguous, parse_cap, parse_number, parse_size
 from .base.errors import SettingError
-from .base.switches import SWITCH_WORDS, squeeze, switch
+from .base.interrupts import reraise_interrupt
+from .base.switches import QUOTES, SWITCH_WORDS, normalized, switch
 from .tolerance import Tolerances
 
 if TYPE_CHECKING:
     import torch
 
+_NONE = ("none", *(word for word, is_on in SWITCH_WORDS.items() if not is_on))
+
 
 @dataclass(frozen=True)
 class Globs:
-    """Comma-separated name patterns; one that starts with `!` excludes."""
+    """Name patterns, such as `triton_*,!*softmax*`, matched without regard to case.
+
+    One that starts with `!` excludes. With none that includes, every other name matches.
+    """
 
     include: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
 
     @classmethod
     def parse(cls, text: str) -> Globs:
-        patterns = [pattern for pattern in squeeze(text).split(",") if pattern]
+        patterns = _items(text)
         if "!" in patterns:
             raise ValueError("'!' needs a pattern after it")
         return cls(
@@ -47,15 +55,17 @@ class Globs:
 
 @dataclass(frozen=True)
 class Fallback:
-    """Whose outputs the reference replaces: kernels by name, and those that fail."""
+    """The kernels whose outputs the eager reference overwrites: by name, and those that fail."""
 
     named: Globs | None = None
     failed: bool = False
 
     @classmethod
     def parse(cls, text: str) -> Fallback:
-        words = squeeze(text).split(",")
-        names = ",".join(word for word in words if word not in ("", "failed"))
+        words = _items(text)
+        if SWITCH_WORDS.get(normalized(text)):
+            raise Ambiguous("say which kernels: all, or those that failed")
+        names = ",".join(_glob(word) for word in words if word not in ("failed", *_NONE))
         return cls(Globs.parse(names) if names else None, "failed" in words)
 
     def names(self, *names: str) -> bool:
@@ -64,6 +74,12 @@ class Fallback:
 
 @dataclass(frozen=True)
 class Settings:
+    """Everything that a user can choose, parsed. docs/reference.md describes each field.
+
+    A field is set by the variable ACCCHECK_<FIELD> (`mode` by ACCCHECK itself), or by the keyword
+    of `checking()` that has its name. Both go through the same parsers, as text.
+    """
+
     mode: str = "off"  # off, check or dump
     dir: Path = Path("acccheck_debug")
     on_fail: str = "log"
@@ -95,6 +111,7 @@ class Settings:
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:
+        """Raises SettingError, whose message names the variable and says what it takes."""
         given = _given(environment)
         # Off changes nothing, so a stale value of another variable must not stop a program.
         switches = {field: item for field, item in given.items() if field in ("mode", "fallback")}
@@ -107,9 +124,7 @@ class Settings:
             raise SettingError("comparator takes a function of (actual, expected)")
         for name in keywords.keys() - _VARIABLES.keys():
             raise SettingError(f"unknown setting {name!r}{_suggestion(name, list(_VARIABLES))}")
-        given = {
-            name: (name, _as_text(value)) for name, value in keywords.items() if value is not None
-        }
+        given = {k: (k, _as_text(k, value)) for k, value in keywords.items() if value is not None}
         return dataclasses.replace(self._parsed(given), comparator=comparator)
 
     def _parsed(self, given: Mapping[str, tuple[str, str]]) -> Settings:
@@ -119,7 +134,9 @@ class Settings:
             try:
                 values[field] = parse(text)
             except (KeyError, ValueError) as error:
-                why = f" ({error})" if field in ("tolerance", "kernels", "fallback") else ""
+                reraise_interrupt(error)
+                explains = field in ("tolerance", "kernels", "fallback")
+                why = f" ({error})" if explains or isinstance(error, Ambiguous) else ""
                 raise SettingError(
                     f"{name}={text!r} is not understood{why}: it takes {takes}"
                 ) from None
@@ -127,20 +144,25 @@ class Settings:
 
 
 def unknown_variables(environment: Mapping[str, str]) -> list[str]:
-    """A warning for each ACCCHECK_* name that means nothing."""
+    """A warning for each name that looks like one of ours, such as ACCHECK, and means nothing."""
     known = [*map(_variable, _VARIABLES), "ACCCHECK_INTERPRET"]
     return [
-        f"{name} is not a setting and is ignored{_suggestion(name, known)}"
+        f"{name} is not a setting and is ignored{_suggestion(name.upper(), known)}"
         for name in sorted(environment)
-        if name.startswith("ACCCHECK_") and name not in known
+        if name not in known and _looks_like_ours(name.upper())
     ]
+
+
+def _looks_like_ours(name: str) -> bool:
+    start = name.replace("_", "")[: len("ACCCHECK")]
+    return name.startswith("A") and bool(_suggestion(start, ["ACCCHECK"]))
 
 
 def _given(environment: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     """For each field that is set: the variable that set it, and its text."""
     given = _npu_aliases(environment)
     for field in _VARIABLES:
-        if (text := environment.get(_variable(field), "")).strip():
+        if normalized(text := environment.get(_variable(field), "")):
             given[field] = (_variable(field), text)
     return given
 
@@ -149,9 +171,11 @@ def _npu_aliases(environment: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     given = {}
     for name, field in _NPU_ALIASES.items():
         text = environment.get(name, "")
-        if not text.strip() or (field == "mode" and SWITCH_WORDS.get(squeeze(text)) is False):
+        if not normalized(text) or (
+            field == "mode" and SWITCH_WORDS.get(normalized(text)) is False
+        ):
             continue
-        dumps = name.endswith("DUMP_FX_GRAPH") and SWITCH_WORDS.get(squeeze(text))
+        dumps = name.endswith("DUMP_FX_GRAPH") and SWITCH_WORDS.get(normalized(text))
         given[field] = (name, "dump" if dumps else text)
     # With torch_npu installed the names are its own.
     return {} if given and importlib.util.find_spec("torch_npu") else given
@@ -166,7 +190,9 @@ def _suggestion(name: str, known: list[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def _as_text(value: Any) -> str:
+def _as_text(field: str, value: Any) -> str:
+    if field in ("max_disk", "max_memory") and type(value) is int:
+        return f"{value}B"
     if isinstance(value, Mapping):
         return ",".join(f"{key}={item}" for key, item in value.items())
     if isinstance(value, (list, tuple, set, frozenset, range)):
@@ -175,18 +201,50 @@ def _as_text(value: Any) -> str:
 
 
 def _mode(text: str) -> str:
-    if squeeze(text) in ("dump", "check"):
-        return squeeze(text)
+    if normalized(text) in ("dump", "check"):
+        return normalized(text)
     return "check" if switch(text) else "off"
 
 
 def _one_of(*words: str) -> Callable[[str], str]:
-    return lambda text: words[words.index(squeeze(text))]
+    return lambda text: words[words.index(normalized(text))]
+
+
+def _or_default(parse: Callable[[str], Any], *words: str) -> Callable[[str], Any]:
+    """For a setting whose default is None, which these words ask for too."""
+    return lambda text: None if normalized(text) in ("default", *words) else parse(text)
+
+
+def _items(text: str) -> list[str]:
+    """The items of a list, whether commas, semicolons or spaces separate them."""
+    return re.findall(r"[^,; ]+", normalized(text).replace("! ", "!"))
+
+
+def _glob(word: str) -> str:
+    return "*" if word == "all" else word
+
+
+def _kernels(text: str) -> Globs:
+    if SWITCH_WORDS.get(normalized(text)) or normalized(text) == "all":
+        return Globs()
+    return Globs.parse(",".join(map(_glob, _items(text))))
+
+
+def _folder(text: str) -> Path:
+    """Does what a shell would have done, for a value from an env file or a job's YAML."""
+    text = text.strip()
+    if len(text) > 1 and text[0] in QUOTES and text[-1] in QUOTES:
+        text = text[1:-1]
+    return Path(os.path.expanduser(os.path.expandvars(text)))
+
+
+def _tolerances(text: str) -> Tolerances:
+    return Tolerances.parse(normalized(text))
 
 
 def _budget(text: str) -> float:
-    text = squeeze(text)
-    share = float(text.removesuffix("%")) / 100 if text.endswith("%") else float(text)
+    text = normalized(text)
+    share = parse_number(text.removesuffix("%").strip()) / (100 if text.endswith("%") else 1)
     # A bare 2 could mean 2% or 200%.
     if not math.isfinite(share) or share < 0 or (share >= 1 and not text.endswith("%")):
         raise ValueError(text)
@@ -194,16 +252,14 @@ def _budget(text: str) -> float:
 
 
 def _count(text: str) -> int:
-    if not squeeze(text).isdigit():
+    if not normalized(text).isdigit():
         raise ValueError(text)
-    return int(squeeze(text))
+    return int(normalized(text))
 
 
-def _ranks(text: str) -> frozenset[int] | None:
-    if squeeze(text) == "all":
-        return None
+def _ranks(text: str) -> frozenset[int]:
     ranks: set[int] = set()
-    for part in squeeze(text).split(","):
+    for part in _items(re.sub(r" ?[-\u2013] ?", "-", normalized(text).strip("[]()"))) or [""]:
         first, dash, last = part.partition("-")
         span = range(_count(first), _count(last if dash else first) + 1)
         # No job has a million ranks; a typo must not fill the memory.
@@ -213,22 +269,29 @@ def _ranks(text: str) -> frozenset[int] | None:
     return frozenset(ranks)
 
 
+# For each field: its parser, which raises KeyError or ValueError, and what to say that it takes.
 _VARIABLES: dict[str, tuple[Callable[[str], Any], str]] = {
     "mode": (_mode, "1 (check), dump or 0 (off)"),
-    "dir": (lambda text: Path(text.strip()), "a folder"),
+    "dir": (_folder, "a folder"),
     "on_fail": (_one_of("log", "raise", "exit"), "log, raise or exit"),
     "strict": (switch, "1 or 0"),
-    "tolerance": (Tolerances.parse, "rtol=1e-3,atol=1e-5 or bf16:rtol=2e-2;fp32:atol=1e-6"),
-    "kernels": (Globs.parse, "comma-separated name globs, such as triton_red_*,!*softmax*"),
+    "tolerance": (
+        _or_default(_tolerances, "auto", "automatic", "none"),
+        "rtol=1e-3,atol=1e-5 or bf16:rtol=2e-2;fp32:atol=1e-6",
+    ),
+    "kernels": (_kernels, "comma-separated name globs, such as triton_red_*,!*softmax*"),
     "library": (switch, "1 or 0"),
     "stages": (switch, "1 or 0"),
-    "budget": (_budget, "a share of the run time, such as 2%"),
+    "budget": (
+        _or_default(_budget, "none", "off", "every launch"),
+        "a share of the run time, such as 2%",
+    ),
     "fallback": (Fallback.parse, "comma-separated name globs, or failed"),
     "log": (_one_of("warning", "info", "debug"), "warning, info or debug"),
-    "ranks": (_ranks, "all, or ranks such as 0,4-7"),
+    "ranks": (_or_default(_ranks, "all", "*"), "all, or ranks such as 0,4-7"),
     "max_snapshots": (_count, "a whole number"),
     "max_disk": (parse_size, "a size, such as 500MB"),
-    "max_memory": (parse_size, "a size, such as 8GB"),
+    "max_memory": (parse_cap, "a size, such as 8GB"),
     "trace_crash": (switch, "1 or 0"),
 }
 

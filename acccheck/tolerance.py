@@ -49,14 +49,19 @@ class ToleranceRule:
 
 @dataclass(frozen=True)
 class Tolerances:
-    """An element passes when ``|actual - expected| <= atol + rtol * |expected|``."""
+    """The value of ACCCHECK_TOLERANCE: a rule for some dtypes, and at most one for the rest.
+
+    An element passes when ``|actual - expected| <= atol + rtol * |expected|``.
+    """
 
     rules: tuple[ToleranceRule, ...]
 
     @classmethod
     def parse(cls, text: str) -> Tolerances:
         """Read ``rtol=1e-3,atol=1e-5`` or ``bf16:rtol=2e-2;fp32:atol=1e-6``."""
-        clauses = re.sub(r"\s", "", text).lower().split(";")
+        # Spaces alone may separate rtol from atol.
+        text = re.sub(r"(?<=[\d.])\s+(?=[a-z])", ",", text.lower())
+        clauses = re.sub(r"\s", "", text).split(";")
         rules = tuple(_parse_rule(clause) for clause in clauses if clause)
         if not rules:
             raise ValueError(f"no tolerance is given; {_FORMAT}")
@@ -92,6 +97,8 @@ def _parse_rule(clause: str) -> ToleranceRule:
     values: dict[str, float] = {}
     for pair in filter(None, pairs.split(",")):
         key, _, value = pair.partition("=")
+        if key[:1].isdigit() and values:
+            raise ValueError(f"cannot read {pair!r}; name each value, and write 0.5 for 0,5")
         if key not in ("rtol", "atol"):
             raise ValueError(f"cannot read {pair!r}; {_FORMAT}")
         if key in values:

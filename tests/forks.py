@@ -66,11 +66,11 @@ def _warm_up():
     from acccheck import autoload
 
     autoload.install_now()
-    from acccheck.inductor.recompile.sandbox import suspended
+    from acccheck.inductor.recompile.sandbox import unhooked
     from tests.harness import uncached
 
     # No gradients: once autograd has started its threads, a forked child cannot use it.
-    with suspended(), uncached():
+    with unhooked(), uncached():
         torch.compile(lambda x: (x @ x).sin())(torch.ones(2, 2))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()

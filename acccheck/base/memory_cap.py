@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from .byte_sizes import parse_size
+from .byte_sizes import parse_cap
 from .errors import SettingError
+from .interrupts import ignoring
 
 # The ranks and data loaders of a job share the host, and each would see the same free memory.
 HOST_CAP = 4 * 2**30
@@ -30,10 +31,11 @@ def cap_from_environment(device: torch.device | str) -> int:
     """For the commands that work on a dump, which have no other settings."""
     text = os.environ.get("ACCCHECK_MAX_MEMORY", "")
     try:
-        return parse_size(text) if text.strip() else default_cap(device)
+        cap = parse_cap(text)
     except ValueError:
-        takes = "it takes a size, such as 8GB"
+        takes = "it takes a size with its unit, such as 8GB"
         raise SettingError(f"ACCCHECK_MAX_MEMORY={text!r} is not understood: {takes}") from None
+    return default_cap(device) if cap is None else cap
 
 
 def default_cap(device: torch.device | str) -> int:
@@ -43,12 +45,11 @@ def default_cap(device: torch.device | str) -> int:
     # Apple's GPU has no memory but the host's.
     if accelerator is None or device.type != accelerator.type or device.type == "mps":
         return host_cap()
-    try:
+    with ignoring(RuntimeError):  # a backend outside PyTorch need not implement it
         free, _ = torch.accelerator.get_memory_info(device)
-    except RuntimeError:  # a backend outside PyTorch need not implement it
-        return HOST_CAP
-    reserved = torch.accelerator.memory_reserved(device)
-    return (free + reserved - torch.accelerator.memory_allocated(device)) // 2
+        reserved = torch.accelerator.memory_reserved(device)
+        return (free + reserved - torch.accelerator.memory_allocated(device)) // 2
+    return HOST_CAP
 
 
 def host_cap(root: Path = Path("/")) -> int:
@@ -81,7 +82,6 @@ def _left_in_cgroups(root: Path) -> Iterator[int]:
 
 def _text(path: Path) -> str:
     """Empty where the system has no such file."""
-    try:
+    with ignoring(OSError):
         return path.read_text()
-    except OSError:
-        return ""
+    return ""

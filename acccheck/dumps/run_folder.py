@@ -8,9 +8,12 @@ import os
 import re
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+from ..base.interrupts import ignoring, reraise_interrupt
+from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from .support import support_bytes
 
@@ -19,18 +22,38 @@ class _OverCap(Exception):
     """What was being written does not fit within ACCCHECK_MAX_DISK."""
 
 
+# The bytes that this process has written below each root. Every `checking()` block has a folder of
+# its own, and a test suite has thousands of blocks, so they share one cap.
+_written: Counter[Path] = Counter()
+_written_lock = fork_safe_lock()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_written.clear)
+
+
 class RunFolder:
+    """The `run_<time>_pid<pid>` folder of one session, within ACCCHECK_MAX_DISK.
+
+    All writing happens inside `with folder.writing():`, which turns a full disk, a missing
+    permission or an exceeded cap into one warning. What was cut short is removed.
+    """
+
     def __init__(self, root: Path, max_bytes: int) -> None:
+        self._root, self._max_bytes = Path(root), max_bytes
         # Resolved now, as the program may change its directory before anything is written.
-        self._root = Path(os.path.abspath(os.path.expanduser(root)))
-        self._bytes_left = max_bytes
+        with ignoring(OSError):  # the working directory may have been deleted
+            self._root = Path(os.path.abspath(root))
         self._path: Path | None = None
         self._said: set[object] = set()
+
+    @property
+    def _bytes_left(self) -> int:
+        return max(0, self._max_bytes - _written[self._root])
 
     def path(self) -> Path:
         """Creates the folder on first use. Call it within `writing`."""
         if self._path is None:
-            number = rank()
+            self._root, number = self._root.absolute(), rank()
             name = f"run_{time.strftime('%Y%m%d_%H%M%S')}_pid{os.getpid()}"
             self._path = new_folder(self._root, name if number is None else f"{name}_rank{number}")
         return self._path
@@ -48,8 +71,7 @@ class RunFolder:
     def reserve(self, size: int) -> bool:
         """Whether tensors of this many bytes may still be saved."""
         with self.writing():
-            self._require(size)
-            self._bytes_left -= size
+            self._spend(size)
             return True
         return False
 
@@ -67,24 +89,30 @@ class RunFolder:
         self._require(at_least)
         try:
             yield
-            self._require(size := _size(path))
+            self._spend(_size(path))
         except BaseException:
             _remove(path)
             raise
-        self._bytes_left -= size
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
+        """Ends the block, with a warning the first time, if the disk or the cap refuses a write."""
         try:
             yield
         except _OverCap as error:
             self._say_once(_OverCap, str(error))
         except OSError as error:
+            reraise_interrupt(error)
             self._say_once(
                 error.errno,
                 f"cannot write below {self._root} (ACCCHECK_DIR): {error.strerror or error}. "
                 "Checking goes on, with its results in this log alone.",
             )
+
+    def _spend(self, size: int) -> None:
+        with _written_lock:
+            self._require(size)
+            _written[self._root] += size
 
     def _require(self, size: int) -> None:
         if size > self._bytes_left:
@@ -111,6 +139,7 @@ def _remove(path: Path) -> None:
 
 
 def new_folder(parent: Path, name: str) -> Path:
+    """Creates a folder of this name, with a number after it if the name is taken."""
     parent.mkdir(parents=True, exist_ok=True)
     for attempt in itertools.count(1):
         path = parent / (name if attempt == 1 else f"{name}_{attempt}")

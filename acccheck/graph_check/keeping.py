@@ -13,7 +13,6 @@ from ..dumps.dynamo_graph import FILE, INPUTS, save
 from ..graphs.as_ops import graph_as_ops
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
-from ..inductor.options import essential
 from ..plan.subject import NO_BACKWARD, ONES, GraphSpec
 from ..report.records import Failure
 from ..session.state import Session
@@ -55,7 +54,7 @@ def _recipe(graph: GraphCopy, call: GraphCall, compiler: Any) -> GraphSpec:
         *graph_as_ops(graph.module),
         device=device,
         interpreted=device == "cpu" and interpreting(os.environ),
-        options=essential(compiler.changed_options()),
+        options=compiler.changed_options(),
         dynamic=any(compiler.symbolic_dims.values()),
         no_grad=not call.grad_enabled,
         autocast=str(call.autocast.get(device, "")),

@@ -13,7 +13,13 @@ from ..base.copies import description, has_memory, span, tensor_on
 from .call import GraphCall
 
 
-class Placement:
+class InputPlacement:
+    """Which inputs shared a storage at the real compilation, and at what offsets.
+
+    AOTAutograd compiles differently for inputs that overlap. To repeat its compilation we must
+    place the inputs as they were then, and a call that places them otherwise may itself be the bug.
+    """
+
     def __init__(self, examples: Mapping[str, Any], *, static: bool, by_offset: bool) -> None:
         """`static` says that no size is symbolic; `by_offset`, that the graph can see offsets."""
         self._storages = _storages(examples)
@@ -27,6 +33,7 @@ class Placement:
         }
 
     def differs(self, call: GraphCall) -> bool:
+        """Whether this call has inputs that newly share a storage, or lie at another offset."""
         now = _storages(call.arguments)
         pairs = {(now[name], self._storages.get(name, name)) for name in now}
         return len(pairs) > len(set(now.values())) or any(

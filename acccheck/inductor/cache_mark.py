@@ -12,8 +12,6 @@ from torch._inductor import config
 
 _MARKS = "unsafe_marked_cacheable_functions"
 _KEY = "acccheck"
-# The planner, and every layer that it imports.
-_PLANNER = ("inductor", "graphs", "plan", "reference", "trace", "base")
 
 
 def is_marked() -> bool:
@@ -34,7 +32,9 @@ def marked(patches: dict[str, Any], graph: Any) -> dict[str, Any]:
 
 @functools.cache
 def _planner_version() -> str:
-    """A cached plan is good only for the code that made it."""
-    package = Path(__file__).parent.parent
-    files = [file for folder in _PLANNER for file in (package / folder).rglob("*.py")]
+    """A cached plan is good only for the code that made it.
+
+    The whole package is hashed, since any list of what the planner depends on would go stale.
+    """
+    files = Path(__file__).parent.parent.rglob("*.py")
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()

@@ -12,23 +12,26 @@ from torch._inductor import config
 _INCIDENTAL = ("cache", "compile_threads", "worker_", "trace.")
 
 
-def changed_options() -> dict[str, Any]:
-    """Those that are plain data. A custom pass cannot be written down."""
-    changed = {key: value for key, value in settings_of(config).items() if value != default(key)}
-    return essential({key: value for key, value in changed.items() if _is_plain(value)})
+def changed_options(settings: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """Those of `settings`, or else of the ones in force, that differ from their defaults.
+
+    Only plain data is kept, since a custom pass cannot be written into a script.
+    """
+    return {
+        key: value
+        for key, value in (settings_of(config) if settings is None else settings).items()
+        if key in config._config and _is_plain(value) and value != default(key)
+        if not any(word in key for word in _INCIDENTAL)
+    }
 
 
 def settings_of(module: Any) -> dict[str, Any]:
-    """Without the deprecated ones, which warn when they are read or set."""
+    """The values in a config module, but for the deprecated ones, which warn when read."""
     return {
         key: getattr(module, key)
         for key, entry in module._config.items()
         if not (entry.alias or getattr(entry, "deprecated", False))
     }
-
-
-def essential(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {k: v for k, v in options.items() if not any(word in k for word in _INCIDENTAL)}
 
 
 def default(key: str) -> Any:

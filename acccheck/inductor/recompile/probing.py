@@ -1,42 +1,29 @@
-"""Compiles parts of a slice inside the user's process, and leaves no trace there.
+"""Compiles small parts of a failed kernel's slice, to find the op that Inductor gets wrong.
 
-Dynamo takes no part, the graph caches are off, and the fake mode and the counters are our own.
+Such a part is a probe. Dynamo takes no part: the probes go to `compile_fx` as an FX graph, with a
+fake mode of their own, inside the sandbox.
 """
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import dataclasses
-import itertools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._inductor.compile_fx as inductor
 from torch import Tensor, fx
-from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
-from torch._dynamo.utils import counters
-from torch._functorch import config as functorch_config
-from torch._inductor import config, metrics
-from torch._inductor.codecache import PyCodeCache
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from ...base.patching import Patch, PatchSet
 from ...plan import Slice, Unit, code
 from ...plan.slicing import all_values, as_lowered, can_compile, function_of
 from .. import options
-from .sandbox import suspended
+from .sandbox import boxed, sandbox
 
 _OVERRIDES = {
-    "fx_graph_cache": False,
-    "fx_graph_remote_cache": False,
-    "triton.cudagraphs": False,
-    "trace.enabled": False,
-    "freezing": False,
     # A slice has been through the passes already.
     "pattern_matcher": False,
     "joint_graph_constant_folding": False,
@@ -50,17 +37,14 @@ _OVERRIDES = {
     "aggressive_fusion": False,
     "combo_kernels": False,
 }
-_FUNCTORCH_OVERRIDES = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
-# They number the user's next graphs.
-_COUNTERS = (
-    "torch._functorch.aot_autograd:AOT_COUNTER",
-    "torch._inductor.compile_fx:_graph_counter",
-    "torch._inductor.graph:_post_grad_graph_counter",
-)
 
 
 class ProbeCompiler:
-    """`arguments` are the launch's, with every symbol; `values` are the reference's, by name."""
+    """Compiles and runs probes of one launch, at its sizes and strides.
+
+    `arguments` are the launch's, with every symbolic size. `values` are the results of the eager
+    reference by name, and feed the probes. `settings` are the options that Inductor had.
+    """
 
     def __init__(
         self,
@@ -75,7 +59,9 @@ class ProbeCompiler:
     def run(self, probes: Sequence[Slice]) -> list[Sequence[Tensor]]:
         """The outputs of each probe. They share one graph, but no input, so none is fused."""
         names = [name for probe in probes for name in probe.inputs]
-        with _traceless(self._unit.device), self._as_compiled():
+        # The settings go back to those of the kernel's own compilation.
+        defaults = {key: options.default(key) for key in options.changed_options()}
+        with sandbox({**defaults, **self._settings, **_OVERRIDES}, {}):
             mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
             symbols = self._symbols(mode.shape_env)
             with mode:
@@ -86,16 +72,6 @@ class ProbeCompiler:
             given = [self._arguments[name] for name in symbols] + [self._values[n] for n in names]
             flat = iter(compiled(*given))
         return [[next(flat) for _ in probe.outputs] for probe in probes]
-
-    @contextlib.contextmanager
-    def _as_compiled(self) -> Iterator[None]:
-        since = {key: options.default(key) for key in options.changed_options()}
-        with (
-            config.patch(_known(config, {**since, **self._settings, **_OVERRIDES})),
-            functorch_config.patch(_known(functorch_config, _FUNCTORCH_OVERRIDES)),
-            suspended(),
-        ):
-            yield
 
     def _symbols(self, shapes: Any) -> dict[str, Any]:
         """Sizes that were dynamic stay so, unless they are 0 or 1, which torch specializes on."""
@@ -153,33 +129,4 @@ def _empty(size: Sequence[Any], stride: Sequence[Any], like: Tensor) -> Tensor:
 def _unwatched(*args: Any, **kwargs: Any) -> Callable[..., Any]:
     """Goes round the compiled graph's `__call__`, where the report would hear of it."""
     function = inductor.compile_fx_inner(*args, **kwargs)
-    function = getattr(function, "current_callable", function)
-
-    def call(inputs: list[Any]) -> Any:
-        return function(inputs)
-
-    call._boxed_call = True  # type: ignore[attr-defined]
-    return call
-
-
-def _known(module: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in settings.items() if key in module._config}
-
-
-@contextlib.contextmanager
-def _traceless(device: str) -> Iterator[None]:
-    if not compile_lock.acquire(blocking=False):
-        raise TimeoutError("another compilation is in progress")
-    counted, modules = copy.deepcopy(counters), len(PyCodeCache.modules)
-    measured = {k: copy.copy(v) for k, v in vars(metrics).items() if isinstance(v, (int, list))}
-    own_counters = (Patch(name, lambda _: itertools.count(), optional=True) for name in _COUNTERS)
-    place = torch.device(device)
-    try:
-        with PatchSet(own_counters), torch.random.fork_rng([place] if place.type == "cuda" else []):
-            yield
-    finally:
-        counters.clear()
-        counters.update(counted)
-        vars(metrics).update(measured)
-        del PyCodeCache.modules[modules:]  # they hold their constants
-        compile_lock.release()
+    return boxed(getattr(function, "current_callable", function))

@@ -6,18 +6,14 @@ and artifacts never notice.
 
 from __future__ import annotations
 
-import contextlib
-import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch._inductor.compile_fx as inductor
 from torch import Tensor, fx
-from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import LocalSource
-from torch._dynamo.utils import counters
 from torch._functorch import config as functorch_config
 from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
@@ -25,41 +21,37 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
+from ...base.interrupts import ignoring
 from ...graphs.call import GraphCall
 from ...graphs.graph import GraphCopy, copy_graph, graphs_of
 from ...graphs.interpreter import ORIGIN, run_graph
-from ...graphs.placement import Placement
+from ...graphs.placement import InputPlacement
 from ...graphs.stage import Build, Stage
-from ..options import settings_of
-from .sandbox import suspended
-from .stage_passes import Gate
+from ..options import changed_options, settings_of
+from .sandbox import boxed, sandbox
+from .stage_passes import RewriteGate
 
 # AOTAutograd and the passes hand a node's stack trace on to whatever they make of it.
 _MARK = "\n# node of Dynamo's graph: "
 _INDUCTOR_OVERRIDES = {
-    "fx_graph_cache": False,
-    "fx_graph_remote_cache": False,
     "cpp_wrapper": False,
     "fx_wrapper": False,
-    "freezing": False,  # it makes constants of the parameters, and may discard them
-    "triton.cudagraphs": False,
-    "trace.enabled": False,
     "trace.log_url_for_graph_xform": None,
 }
 _FUNCTORCH_OVERRIDES = {
-    "enable_autograd_cache": False,
-    "enable_remote_autograd_cache": False,
-    "force_autograd_cache": False,
-    "bundled_autograd_cache": False,
     "donated_buffer": False,
     "force_non_lazy_backward_lowering": True,  # while the gate's patches are in
 }
-# The caller's thread waits for ours, and may itself be the one that holds the lock.
+# How long to wait for a compilation on another thread.
 _LOCK_SECONDS = 120
 
 
 class StageCompiler:
-    """Made before the real compilation, from the arguments of `compile_fx`."""
+    """Repeats one graph's compilation up to a stage, so that a difference can be traced to a pass.
+
+    It is made before the real compilation, from the arguments of `compile_fx`, and notes the
+    settings then in force. It compiles nothing until `build` is called, after a failure.
+    """
 
     def __init__(
         self,
@@ -78,7 +70,7 @@ class StageCompiler:
             name: _symbolic_dims(node.meta.get("example_value", example))
             for (name, example), node in zip(examples.items(), nodes, strict=False)
         }
-        self._placement = Placement(
+        self._placement = InputPlacement(
             examples,
             static=not any(self.symbolic_dims.values()),
             by_offset=graph.reads_beyond_views,
@@ -86,14 +78,7 @@ class StageCompiler:
 
     def changed_options(self) -> dict[str, Any]:
         """The plain settings of Inductor that are not at their defaults, for `torch.compile`."""
-        return {
-            key: value
-            for key, value in self._inductor.items()
-            if key in config._config
-            and _is_plain(value)
-            and value != config._config[key].default
-            and key != "unsafe_marked_cacheable_functions"
-        }
+        return changed_options(self._inductor)
 
     def overlap_is_new(self, call: GraphCall) -> bool:
         return self._placement.differs(call)
@@ -108,10 +93,13 @@ class StageCompiler:
         values = call.arguments
         if not as_called and self.overlap_is_new(call):
             values = self._placement.stand_ins(call)
-        with self._as_compiled(call), call.modes():
-            return self._build(call, values, Gate(stage, limit), stage)
+        settings = self._inductor | _INDUCTOR_OVERRIDES, self._functorch | _FUNCTORCH_OVERRIDES
+        with sandbox(*settings, wait_seconds=_LOCK_SECONDS), call.modes():
+            return self._build(call, values, RewriteGate(stage, limit), stage)
 
-    def _build(self, call: GraphCall, values: dict[str, Any], gate: Gate, stage: Stage) -> Build:
+    def _build(
+        self, call: GraphCall, values: dict[str, Any], gate: RewriteGate, stage: Stage
+    ) -> Build:
         module = self._marked_copy()
         origins = {
             node.meta[ORIGIN].node: node.meta[ORIGIN]
@@ -129,9 +117,10 @@ class StageCompiler:
 
         def inner_compile(made: fx.GraphModule, examples: Any, **kwargs: Any) -> Any:
             _post_grad(made, examples, stage, kwargs.get("is_inference", False))
-            return _boxed(runnable(made, kwargs.get("is_backward", False)))
+            run = runnable(made, kwargs.get("is_backward", False))
+            return boxed(lambda args: list(run(*args)))
 
-        with gate.patches(), config.patch(gate.partitioner_settings()), suspended():
+        with gate.patches(), config.patch(gate.partitioner_settings()):
             if stage is Stage.PRE_GRAD:
                 with V.set_fake_mode(mode):
                     function = runnable(inductor._recursive_pre_grad_passes(module, inputs))
@@ -146,24 +135,6 @@ class StageCompiler:
             left.append("freezing")
         return Build(function, tuple(gate.rewrites), tuple(dict.fromkeys(left)))
 
-    @contextlib.contextmanager
-    def _as_compiled(self, call: GraphCall) -> Iterator[None]:
-        if not compile_lock.acquire(timeout=_LOCK_SECONDS):
-            raise TimeoutError("another compilation is in progress")
-        counted = copy.deepcopy(counters)
-        gpus = [device.index for device in call.devices if device.type == "cuda"]
-        try:
-            with (
-                _patched(config, self._inductor | _INDUCTOR_OVERRIDES),
-                _patched(functorch_config, self._functorch | _FUNCTORCH_OVERRIDES),
-                torch.random.fork_rng(gpus),
-            ):
-                yield
-        finally:
-            counters.clear()
-            counters.update(counted)
-            compile_lock.release()
-
     def _marked_copy(self) -> fx.GraphModule:
         module = copy_graph(self._graph.module)
         for graph in graphs_of(module).values():
@@ -176,19 +147,6 @@ class StageCompiler:
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         _, inputs = call.with_history(values)
         return mode, [_fake(mode, k, v, self.symbolic_dims.get(k, ())) for k, v in inputs.items()]
-
-
-def _patched(module: Any, wanted: Mapping[str, Any]) -> Any:
-    known = {key: value for key, value in wanted.items() if key in module._config}
-    return module.patch({k: v for k, v in known.items() if getattr(module, k) is not v})
-
-
-def _is_plain(value: Any) -> bool:
-    if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
-    if isinstance(value, list):
-        return all(map(_is_plain, value))
-    return value is None or isinstance(value, (int, float, str))
 
 
 def _symbolic_dims(example: Any) -> tuple[int, ...]:
@@ -218,7 +176,7 @@ def _give_example_values(module: fx.GraphModule, mode: Any, inputs: Sequence[Any
             node.meta["example_value"] = super().run_node(node)
             return node.meta["example_value"]
 
-    with contextlib.suppress(Exception), mode, torch.set_grad_enabled(torch.is_grad_enabled()):
+    with ignoring(Exception), mode, torch.set_grad_enabled(torch.is_grad_enabled()):
         Annotator(module).run(*inputs)
 
 
@@ -250,11 +208,3 @@ def _control_flow(modules: Sequence[fx.GraphModule]) -> list[str]:
         for node in module.graph.nodes
         if isinstance(node.target, torch._ops.HigherOrderOperator)
     ]
-
-
-def _boxed(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(args: list[Any]) -> list[Any]:
-        return list(function(*args))
-
-    call._boxed_call = True  # type: ignore[attr-defined]
-    return call

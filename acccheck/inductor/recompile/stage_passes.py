@@ -13,6 +13,7 @@ from torch._functorch import config as functorch_config
 from torch._functorch.partitioners import default_partition
 from torch._inductor import config
 
+from ...base.isolation import stop_if_abandoned
 from ...base.patching import Patch, PatchSet
 from ...graphs.stage import Rewrite, Stage
 
@@ -44,8 +45,13 @@ _SWITCHES = {
 }
 
 
-class Gate:
-    """Lets through all of the stages before `stage`, and the first `limit` rewrites of it."""
+class RewriteGate:
+    """Lets a compilation run the stages before `stage`, and only the first `limit` rewrites of it.
+
+    A rewrite is a pass, one match of a pattern, or one decomposition. Bisecting over `limit` finds
+    the first that changes the result. With no limit, `rewrites` lists them all. The patches are
+    the whole process's, so they act only on the thread that made the gate.
+    """
 
     def __init__(self, stage: Stage, limit: int | None) -> None:
         self.rewrites: list[Rewrite] = []
@@ -99,6 +105,7 @@ class Gate:
             def patched(*args: Any, **kwargs: Any) -> Any:
                 if threading.get_ident() != self._thread:
                     return original(*args, **kwargs)
+                stop_if_abandoned()
                 return replacement(original, *args, **kwargs)
 
             return patched
