@@ -14,10 +14,8 @@ from typing import Any
 import torch
 
 from . import plan
-from .base.errors import SettingError
-from .base.guard import swallowed
+from .base.guard import guard, swallowed
 from .base.isolation import is_capturing
-from .base.log import logger, printable
 from .base.skips import Reason, Skip, SkipReason
 from .base.switches import interpreting
 from .kernel_check.call import LaunchHooks, WrapperCall
@@ -37,18 +35,28 @@ _CAPTURED = (
 
 
 def attach(names: dict[str, Any], literal: str) -> Callable[..., LaunchHooks | None]:
-    """`names` are the wrapper's globals, and `literal` is its plan."""
+    """Called once, as a wrapper is loaded, with its globals and its plan as JSON.
+
+    The wrapper calls the result at the start of each of its functions. What that returns has
+    `before` and `after`, which the wrapper calls round each launch.
+    """
     return Wrapper(names, literal).enter
 
 
 class Wrapper:
+    """One module that Inductor generated, with the checks of each function in it.
+
+    The plan is parsed at the first checked call, so a wrapper costs little while checking is off.
+    Its checks are built again whenever the session or its settings change.
+    """
+
     def __init__(self, names: dict[str, Any], literal: str) -> None:
         self._names, self._literal = names, literal
         self._functions: dict[int, _FunctionChecks] = {}
         self._entered = False
 
     def enter(self, function: int, *sizes: int) -> LaunchHooks | None:
-        """None leaves the call unchecked."""
+        """Begins a call, given the values of its symbolic sizes. None leaves it unchecked."""
         if not self._entered:
             self._entered = True
             _activate()
@@ -110,11 +118,9 @@ class _FunctionChecks:
 
 def _activate() -> None:
     """A saved artifact runs without a compilation, which is what reads the environment."""
-    try:
-        if activation.refresh() is not None:
+    if activation.refresh_or_log() is not None:
+        with guard("hooking into torch"):
             from .hooks import compile_fx
 
             compile_fx.install(interpret=interpreting(os.environ))
             compile_fx.ready()
-    except SettingError as error:
-        logger.error(printable(f"{error}. The program runs unchecked."))

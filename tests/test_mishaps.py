@@ -19,6 +19,7 @@ import torch
 
 from acccheck import cli
 from acccheck.base.errors import InputError
+from acccheck.base.isolation import stop_if_abandoned
 from acccheck.dumps.run_folder import RunFolder
 from acccheck.dumps.support import support_bytes
 from acccheck.report import store
@@ -149,6 +150,7 @@ def ctrl_c(*_, **__):
     """From any thread: goes on working until it is stopped."""
     os.kill(os.getpid(), signal.SIGINT)
     while True:
+        stop_if_abandoned()
         time.sleep(0.01)
 
 

@@ -17,7 +17,10 @@ class MissingTarget(LookupError):
 
 @dataclass(frozen=True)
 class Patch:
-    """`target` is "module:attribute.path"; `wrap` maps the original to its replacement."""
+    """One attribute to replace.
+
+    `target` is "module:attribute.path", and `wrap` maps the original to its replacement.
+    """
 
     target: str
     wrap: Callable[[Any], Any]
@@ -40,7 +43,10 @@ class Patch:
 
 
 class PatchSet:
-    """Patches that go in together or not at all. Also a context manager."""
+    """Patches that go in together or not at all, and can be undone. Also a context manager.
+
+    Every target is looked up before any is replaced, so a torch that lacks one is left untouched.
+    """
 
     def __init__(self, patches: Iterable[Patch]) -> None:
         self._patches = tuple(patches)

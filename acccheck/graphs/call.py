@@ -27,6 +27,14 @@ _PLAIN = (Tensor, torch.nn.Parameter)
 
 @dataclass(frozen=True)
 class GraphCall:
+    """The inputs and modes of one call of a compiled graph, captured before the call ran.
+
+    The whole-graph check runs several functions on the same call: Dynamo's graph, then the graph
+    after each compiler stage. Each run gets fresh copies of the inputs, with the aliasing and the
+    autograd history that the caller's had. Large parameters are shared with the caller ("borrowed")
+    for as long as nothing writes to them.
+    """
+
     arguments: dict[str, Any]  # as they were before the call; never written to
     borrowed: frozenset[str] = frozenset()  # those that share the caller's memory
     leaves: frozenset[str] = frozenset()  # require grad, and have no history
@@ -145,7 +153,10 @@ class GraphCall:
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
-        """They cover the backward pass too, as AOTAutograd assumes."""
+        """The caller's grad mode, autocast and default dtype, on this thread.
+
+        They cover the backward pass too, as AOTAutograd assumes.
+        """
         with contextlib.ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
             stack.enter_context(_default_dtype(self.default_dtype))

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from ..base.skips import Reason, Skip
+from ..trace.graph_recorder import active_recorder
 from ..trace.graph_trace import Origin
 from .interpreter import ORIGIN, run_graph
 
@@ -20,14 +21,23 @@ from .interpreter import ORIGIN, run_graph
 # fake tensors, and through them its guards.
 _KEPT_META = ("stack_trace", "source_fn_stack", "nn_module_stack", "custom", ORIGIN)
 _BEYOND_A_VIEW = ("as_strided", "storage", "set_", "resize")
+# Functions of these packages have no state. Torch itself puts those of einops in its graphs.
+_STATELESS = ("torch", "einops", "numpy", "builtins", "_operator", "operator", "math", "acccheck")
 
 
 @dataclass(frozen=True)
 class GraphCopy:
+    """Dynamo's graph as it was given to Inductor, which is what eager is to the whole-graph check.
+
+    Tensors that the graph held as attributes become inputs, so that a run can be given copies of
+    everything that it may write to. Each node is labelled with its name and the user's line.
+    """
+
     module: fx.GraphModule  # takes the graph's arguments, then `held`
     names: tuple[str, ...]  # of all these
     held: tuple[Tensor, ...]  # the tensors that were attributes of the graph
-    reads_beyond_views: bool
+    reads_beyond_views: bool  # as `as_strided` does, so that copies must be of whole storages
+    user_function: str | None = None  # the first that Dynamo did not look into
 
     @classmethod
     def of(cls, module: fx.GraphModule, source_of: Callable[[fx.Node], str]) -> GraphCopy:
@@ -40,14 +50,11 @@ class GraphCopy:
             for node in graph.nodes:
                 name = f"{prefix}.{node.name}" if prefix else node.name
                 node.meta[ORIGIN] = Origin(name, source_of(node) or None)
-        calls = {
-            getattr(node.target, "__name__", str(node.target))
-            for graph in graphs.values()
-            for node in graph.nodes
-            if node.op.startswith("call")
-        }
+        nodes = [n for graph in graphs.values() for n in graph.nodes if n.op.startswith("call")]
+        calls = {getattr(node.target, "__name__", str(node.target)) for node in nodes}
         names = tuple(node.name for node in own.graph.find_nodes(op="placeholder"))
-        return cls(own, names, held, any(w in call for call in calls for w in _BEYOND_A_VIEW))
+        beyond = any(word in call for call in calls for word in _BEYOND_A_VIEW)
+        return cls(own, names, held, beyond, next(filter(None, map(_user_function, nodes)), None))
 
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
         if len(args) + len(self.held) != len(self.names):
@@ -55,6 +62,10 @@ class GraphCopy:
         return dict(zip(self.names, (*args, *self.held), strict=True))
 
     def __call__(self, *values: Any) -> Any:
+        """Runs the graph eagerly. The user's own Python runs again only where custom ops may."""
+        recorder = active_recorder()
+        if self.user_function and recorder and not recorder.custom_ops:
+            raise Skip(Reason.GRAPH_EFFECTS, f"{self.user_function}, under allow_in_graph")
         return run_graph(self.module, *values)
 
 
@@ -75,6 +86,18 @@ def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
 def graphs_of(module: fx.GraphModule) -> dict[str, fx.Graph]:
     """The graph and its subgraphs, by the attribute that holds each."""
     return {k: v.graph for k, v in module.named_modules() if isinstance(v, fx.GraphModule)}
+
+
+def _user_function(node: fx.Node) -> str | None:
+    """Dynamo calls an `allow_in_graph` function unread. It may count its calls, or use `random`."""
+    if node.op != "call_function":
+        return None
+    function = node.target
+    name = getattr(function, "__name__", type(function).__name__)
+    package = (getattr(function, "__module__", None) or "torch").partition(".")[0]
+    if name.startswith("trampoline_autograd"):  # Dynamo's way to call such an autograd.Function
+        return "an autograd.Function"
+    return name if package not in _STATELESS else None
 
 
 def _lift_tensors(module: fx.GraphModule) -> tuple[Tensor, ...]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from ..base.isolation import stop_if_abandoned
 from ..reference import eager
 from ..trace.control import CONTROL
 from ..trace.graph_recorder import active_recorder
@@ -17,7 +18,12 @@ from ..trace.graph_trace import Origin
 ORIGIN = "acccheck_origin"  # the key in a node's meta
 
 
-class Interpreter(fx.Interpreter):
+class GraphInterpreter(fx.Interpreter):
+    """Runs a graph node by node, with control flow and Inductor's own ops in plain eager.
+
+    Under a recorder, each ATen op is labelled with its node and with the user's line behind it.
+    """
+
     def __init__(self, module: fx.GraphModule, *, backward: bool = False) -> None:
         super().__init__(module)
         self.extra_traceback = False
@@ -25,6 +31,7 @@ class Interpreter(fx.Interpreter):
         self._recorder = active_recorder()
 
     def run_node(self, node: fx.Node) -> Any:
+        stop_if_abandoned()
         recorder = self._recorder
         if recorder is None or not node.op.startswith("call"):
             return super().run_node(node)
@@ -55,7 +62,7 @@ class Interpreter(fx.Interpreter):
 
 
 def run_graph(module: fx.GraphModule, *args: Any, backward: bool = False) -> Any:
-    return Interpreter(module, backward=backward).run(*args, enable_io_processing=False)
+    return GraphInterpreter(module, backward=backward).run(*args, enable_io_processing=False)
 
 
 def _executable(target: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The compiler's stages, and what blame needs from something that can rebuild them."""
+"""The compiler's stages, and the interface through which a difference is traced to one of them."""
 
 from __future__ import annotations
 
@@ -39,6 +39,8 @@ class Rewrite:
 
 @dataclass(frozen=True)
 class Build:
+    """The graph compiled up to one stage, as a function that runs eagerly."""
+
     function: Callable[..., Any]  # takes and returns what Dynamo's graph does
     rewrites: tuple[Rewrite, ...] = ()  # of its own stage, in order
     # What only the code generator can carry out: control flow, and patterns that lower.
@@ -46,6 +48,8 @@ class Build:
 
 
 class Recompiler(Protocol):
+    """Compiles a graph again, up to a stage. `StageCompiler` does so with Inductor."""
+
     symbolic_dims: dict[str, tuple[int, ...]]  # by input; a symbolic int has dimension 0
 
     def build(

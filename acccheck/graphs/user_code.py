@@ -15,9 +15,11 @@ _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
 class UserCode(NamedTuple):
+    """Where a node came from. A field is empty if Dynamo did not record it."""
+
     source: str = ""  # file:line
-    code: str = ""
-    module: str = ""
+    code: str = ""  # the text of that line
+    module: str = ""  # such as "self.layers.0 (Linear)"
 
 
 def origin(node: Node) -> UserCode:

@@ -10,13 +10,14 @@ import ast
 import contextlib
 import functools
 import inspect
+import multiprocessing
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from ..base.errors import SettingError
-from ..base.guard import swallowed
+from ..base.guard import guard, swallowed
 from ..base.log import logger, printable
 from ..base.patching import MissingTarget, Patch, PatchSet
 from ..base.skips import Reason, SkipReason
@@ -24,12 +25,14 @@ from ..inductor.cache_mark import is_marked, marked
 from ..inductor.options import has_python_wrapper
 from ..inductor.recompile.sandbox import is_unhooked, unhooked
 from ..session import activation
+from ..session.exit_status import end_program
 from ..session.state import Session
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
 
 def install(*, interpret: bool) -> None:
+    """Patches `compile_fx`. With `interpret`, CPU tensors get Triton kernels from here on."""
     _ENTRY.install()
     if interpret:
         from ..inductor import triton_on_cpu
@@ -48,7 +51,7 @@ def uninstall() -> None:
 
 
 def ready() -> bool:
-    """Installs what checking needs, if this torch has it."""
+    """Installs the patches that checking needs, and says whether this torch has their targets."""
     if patches := _checking_patches():
         patches.install()
     return patches is not None
@@ -80,6 +83,7 @@ def _checking_patches() -> PatchSet | None:
 
 
 def _compile_fx(original: Any) -> Any:
+    """Reads the settings, marks the graph so that it gets a plan, and wraps what comes back."""
     signature = inspect.signature(original)
 
     @functools.wraps(original)
@@ -136,16 +140,25 @@ def _generate_code(original: Any) -> Any:
 
 
 def _session_or_exit() -> Session | None:
+    """The session that the settings ask for. A wrong one ends the program, which has just begun."""
     try:
         return activation.refresh()
     except SettingError as error:
         logger.error(printable(str(error)))
         activation.withdraw_announcement()
+        if multiprocessing.current_process().daemon:
+            raise  # a pool passes an exception on, but waits for ever for a worker that has exited
+    except Exception as error:
+        logger.error(
+            printable(f"{swallowed('starting a session', error)}. The graph runs unchecked.")
+        )
+        return None
     # Dynamo would bury an exception in a traceback, or swallow it and run the program unchecked.
-    raise SystemExit(2)
+    end_program(2)
 
 
 def _call_graph(original: Any) -> Any:
+    """After each call of a compiled graph, saves the report if it is due, and raises failures."""
     from ..inductor.planner.instrument import PLANNED
 
     @functools.wraps(original)
@@ -153,7 +166,8 @@ def _call_graph(original: Any) -> Any:
         if (session := activation.for_call()) is None:
             return original(graph, inputs)
         if not graph.source_code.endswith(PLANNED):
-            _skip_unplanned(session, graph)
+            with guard("noting a graph without a plan"):
+                _skip_unplanned(session, graph)
         outputs = original(graph, inputs)
         session.checkpoint()
         session.raise_pending()

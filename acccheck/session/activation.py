@@ -1,15 +1,22 @@
-"""Which session is in force: the innermost `checking()` block's, or else the environment's."""
+"""Decides which session is in force, and closes the sessions as the process ends.
+
+It is that of the innermost `checking()` block, or else the ambient one, which the environment
+variables ask for. A forked child gets a session of its own, with its parent's settings.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import dataclasses
 import os
 import shlex
+import sys
 from collections.abc import Iterator
 
 from ..base.errors import SettingError
-from ..base.guard import swallowed
+from ..base.guard import guard, swallowed
+from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from ..base.switches import interpreting
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
@@ -22,11 +29,15 @@ from .state import Session, sets_status
 
 # `os._exit` is how a watchdog ends a job that hangs, so we must not wait for ever ourselves.
 _SECONDS_FOR_LOCK = 5
+_OMP_PAUSE_SOFT = 1  # from omp.h
 
 
 @dataclasses.dataclass
 class _Process:
-    """Not per thread: a backward pass belongs to the block that started it."""
+    """What is in force in this process, and what decides its exit status.
+
+    It is not per thread, since a backward pass belongs to the block that started it.
+    """
 
     # None is a block that ACCCHECK_RANKS leaves this rank out of.
     blocks: list[Session | None] = dataclasses.field(default_factory=list)
@@ -37,18 +48,20 @@ class _Process:
     warned: set[str] = dataclasses.field(default_factory=set)
     had_session: bool = False
     # How the process ends.
-    announced: bool = False  # it is the one to say so if the job compiles nothing
-    answers: Settings | None = None  # those that asked for an exit status
+    announced: bool = False  # it is the job's first, and so says if the job compiles nothing
+    status_settings: Settings | None = None  # those that ask for an exit status
     supervised: bool = False  # `acccheck run` has the last word on the job
     cut_short: bool = False
     status: int | None = None  # once it has ended
 
 
 _process = _Process()
+# Held to change which session is in force. Two threads may load their first graphs at once.
+_lock = fork_safe_lock()
 
 
 def current() -> Session | None:
-    """Cheap enough for every call of every graph."""
+    """The session in force, or None if checking is off. Cheap enough for every call of a graph."""
     if _process.blocks:
         return _process.blocks[-1]
     return _process.ambient if _process.ambient_on else None
@@ -57,15 +70,23 @@ def current() -> Session | None:
 def for_call() -> Session | None:
     """`current`, for a graph that may have been loaded with no compilation to read the settings."""
     if not (_process.has_read or _process.blocks):
-        _process.has_read = True
-        try:
-            refresh()
-        except SettingError as error:
-            logger.error(printable(f"{error}. The program runs unchecked."))
+        refresh_or_log()
     return current()
 
 
+def refresh_or_log() -> Session | None:
+    """`refresh` for a program that is under way, which a wrong setting must not stop."""
+    with guard("starting a session"):
+        try:
+            return refresh()
+        except SettingError as error:
+            logger.error(printable(f"{error}. The program runs unchecked."))
+    _process.has_read = True
+    return None
+
+
 def rank_is_excluded() -> bool:
+    """Whether other ranks check, and ACCCHECK_RANKS leaves this one out."""
     return _process.blocks[-1] is None if _process.blocks else _process.rank_is_excluded
 
 
@@ -80,16 +101,16 @@ def refresh() -> Session | None:
         return current()
     interpreting(os.environ)
     settings = Settings.from_environment(os.environ)
-    _process.has_read = True
-    _process.rank_is_excluded = _is_left_out(settings)
-    if _process.rank_is_excluded:
-        settings = dataclasses.replace(settings, mode="off")
-        _process.had_session = True
-        _post_left_out(settings, is_block=False)
-    _warn_of_unknown_variables()
-    _process.ambient_on = settings.active
-    if settings.active:
-        _use_for_ambient(settings)
+    with _lock:
+        _process.rank_is_excluded = _is_left_out(settings)
+        if _process.rank_is_excluded:
+            settings = dataclasses.replace(settings, mode="off")
+            _process.had_session = True
+            _post_left_out(settings, is_block=False)
+        _warn_of_unknown_variables()
+        if settings.active:
+            _use_for_ambient(settings)
+        _process.ambient_on, _process.has_read = settings.active, True
     return current()
 
 
@@ -114,9 +135,12 @@ def block(settings: Settings, *, quiet: bool = False) -> Iterator[Session]:
         raise
     finally:
         # A forked child has left its parent's blocks, and the parent closes them.
-        if places := [i for i, other in enumerate(_process.blocks) if other is entry]:
-            _process.blocks.pop(places[-1])
-            session.close(quiet=quiet or entry is None, finished=finished)
+        with _lock:
+            if places := [i for i, other in enumerate(_process.blocks) if other is entry]:
+                _process.blocks.pop(places[-1])
+        if places:
+            with guard("closing a session"):
+                session.close(quiet=quiet or entry is None, finished=finished)
         logger.setLevel(level)
 
 
@@ -130,11 +154,12 @@ def watch_job(*, announced: bool) -> None:
 
 
 def withdraw_announcement() -> None:
-    """The user has been told why nothing is checked."""
+    """Drops the closing "nothing was checked", since the user has just been told why."""
     _process.announced = False
 
 
 def supervised() -> None:
+    """Notes that `acccheck run` started this process, and will sum up the job itself."""
     _process.supervised = True
 
 
@@ -147,7 +172,7 @@ def _watch_end(settings: Settings) -> None:
     process_tree.join()
     at_end(_end_process)
     if sets_status(settings, is_block=False):
-        _process.answers = settings
+        _process.status_settings = settings
 
 
 def _end_process(normally: bool) -> int:
@@ -155,14 +180,14 @@ def _end_process(normally: bool) -> int:
     if _process.status is None:
         _process.status = 0
         finished = normally and not _process.cut_short
-        relatives = process_tree.joined()
-        others = relatives.descendants() if relatives else []
+        tree = process_tree.joined()
+        others = tree.descendants() if tree else []
         if _process.announced and not _process.had_session:
             _explain_idleness(others)
         _close_sessions(finished=finished)
-        if relatives:
-            _process.status = _conclude(relatives.own(), others)
-            relatives.close()
+        if tree:
+            _process.status = _conclude(tree.own(), others)
+            tree.close()
     return _process.status
 
 
@@ -197,17 +222,17 @@ def _close_sessions(*, finished: bool) -> None:
 def _conclude(
     own: list[process_tree.ProcessResult], others: list[process_tree.ProcessResult]
 ) -> int:
-    answers, is_idle = _process.answers, not (own or others)
-    if answers:
-        own, others = ([s for s in standings if s.binding] for standings in (own, others))
+    status_settings, is_idle = _process.status_settings, not (own or others)
+    if status_settings:
+        own, others = ([s for s in results if s.binding] for results in (own, others))
     if others and not _process.supervised:
         for line in process_tree.closing_lines([*own, *others]):
             logger.warning(printable(line))
     # A data loader or a compile worker has nothing to answer for, even under ACCCHECK_STRICT.
-    if not (answers and (own or others or (is_idle and _process.announced))):
+    if not (status_settings and (own or others or (is_idle and _process.announced))):
         return 0
-    whole = Conclusion.together([standing.conclusion for standing in (*own, *others)])
-    status = whole.status(strict=answers.strict)
+    whole = Conclusion.together([result.conclusion for result in (*own, *others)])
+    status = whole.status(strict=status_settings.strict)
     if status != whole.status() and not _process.supervised:
         logger.warning(whole.refusal()[0])
     return status
@@ -215,12 +240,10 @@ def _conclude(
 
 def _post_left_out(settings: Settings, *, is_block: bool) -> None:
     """Such a rank writes no report, but a job that lacks it is not verified."""
-    if relatives := process_tree.joined():
+    if tree := process_tree.joined():
         gap = Gap("some ranks were left out by ACCCHECK_RANKS. Unset it")
         binding = sets_status(settings, is_block=is_block)
-        relatives.post(
-            "left out", process_tree.ProcessResult(Conclusion(UNCHECKED, (gap,)), binding)
-        )
+        tree.post("left out", process_tree.ProcessResult(Conclusion(UNCHECKED, (gap,)), binding))
 
 
 def _use_for_ambient(settings: Settings) -> None:
@@ -234,6 +257,19 @@ def _use_for_ambient(settings: Settings) -> None:
         _process.ambient.settings = settings
     _process.had_session = True
     logger.setLevel(settings.log.upper())
+
+
+def _before_fork() -> None:
+    """Ends the OpenMP threads that our eager ops may have started. They come back when needed.
+
+    GNU OpenMP hangs in a forked child whose parent has run a parallel op. A program that gets away
+    with forking because it has run none must not hang because we have.
+    """
+    if _process.had_session and (core := sys.modules.get("torch._C")):
+        with guard("preparing a fork"):
+            # Absent if torch was built without OpenMP, or with a version before 5.0.
+            if pause := getattr(ctypes.CDLL(core.__file__), "omp_pause_resource_all", None):
+                pause(_OMP_PAUSE_SOFT)
 
 
 def _after_fork() -> None:
@@ -269,4 +305,4 @@ def _warn_once(warning: str) -> None:
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

@@ -7,7 +7,6 @@ if the process is then killed, and no other job can add one, whatever ACCCHECK_D
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import os
@@ -16,6 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..base.interrupts import ignoring, reraise_interrupt
 from ..base.log import logger, printable
 from ..report.conclusion import FAILED, UNCHECKED, UNDECIDED, VERIFIED, Conclusion, Gap
 from ..report.summary import MISMATCH, NOTHING_CHECKED, capped
@@ -27,7 +27,7 @@ _SEPARATOR = "|"
 
 @dataclass(frozen=True)
 class ProcessResult:
-    """Where one session stands."""
+    """What one session of one process has found so far."""
 
     conclusion: Conclusion
     binding: bool  # whether its settings ask for an exit status
@@ -38,7 +38,10 @@ class ProcessResult:
 
 
 class ProcessTree:
-    """This process's place among its relatives. Making one passes it on to future children."""
+    """This process's place in the tree, and its way to the file that the tree shares.
+
+    Making one sets an environment variable, so that future children join the tree below it.
+    """
 
     def __init__(self) -> None:
         path, _, above = os.environ.get(_VARIABLE, "").rpartition(_SEPARATOR)
@@ -48,19 +51,21 @@ class ProcessTree:
         self._own: dict[str, ProcessResult] = {}
         os.environ[_VARIABLE] = f"{self._path}{_SEPARATOR}{self._lineage}"
 
-    def post(self, session: str, standing: ProcessResult) -> None:
-        if self._own.get(session) == standing:
+    def post(self, session: str, result: ProcessResult) -> None:
+        """Records a session's result, for this process's own end and for the processes above."""
+        if self._own.get(session) == result:
             return
-        self._own[session] = standing
+        self._own[session] = result
         if not self._is_first:
-            line = json.dumps([self._lineage, session, dataclasses.asdict(standing)])
+            line = json.dumps([self._lineage, session, dataclasses.asdict(result)])
             # One write, so that the lines of two processes do not mix. The newline comes first, so
             # that a line cut short by a full disk does not spoil the next.
             try:
                 with open(self._path, "ab", buffering=0, opener=_private) as file:
                     file.write(f"\n{line}".encode())
             except OSError as error:
-                if standing.conclusion.status():
+                reraise_interrupt(error)
+                if result.conclusion.status():
                     text = f"the job's exit status will not show what this process found: {error}"
                     logger.error(printable(text))
 
@@ -68,12 +73,12 @@ class ProcessTree:
         return list(self._own.values())
 
     def descendants(self) -> list[ProcessResult]:
-        """The latest word of each of their sessions."""
+        """The latest result of each session in the processes below this one."""
         latest, lines = {}, []
-        with contextlib.suppress(OSError):
+        with ignoring(OSError):
             lines = self._path.read_bytes().splitlines()
         for line in lines:
-            with contextlib.suppress(ValueError, TypeError, KeyError):
+            with ignoring(ValueError, TypeError, KeyError):
                 lineage, session, data = json.loads(line)
                 if lineage.startswith(self._lineage) and lineage != self._lineage:
                     name, gaps = data["conclusion"]["name"], data["conclusion"]["gaps"]
@@ -83,26 +88,26 @@ class ProcessTree:
 
     def close(self) -> None:
         if self._is_first:
-            with contextlib.suppress(OSError):
+            with ignoring(OSError):
                 self._path.unlink()
 
 
-_family: ProcessTree | None = None
+_tree: ProcessTree | None = None
 
 
 def join() -> ProcessTree:
-    global _family
-    _family = _family or ProcessTree()
-    return _family
+    global _tree
+    _tree = _tree or ProcessTree()
+    return _tree
 
 
 def joined() -> ProcessTree | None:
-    """None in a process that has no relative to tell, and none to answer for."""
-    return join() if _family or _VARIABLE in os.environ else None
+    """None unless this process, or one above it, has started a tree."""
+    return join() if _tree or _VARIABLE in os.environ else None
 
 
 def name() -> str | None:
-    """The same in every process of a family."""
+    """An id that is the same in every process of the tree."""
     return Path(os.environ.get(_VARIABLE, "").rpartition(_SEPARATOR)[0]).name or None
 
 
@@ -111,10 +116,10 @@ def token() -> str:
     return os.urandom(6).hex()
 
 
-def closing_lines(standings: Sequence[ProcessResult]) -> list[str]:
+def closing_lines(results: Sequence[ProcessResult]) -> list[str]:
     """What all the processes found, for after their own summaries: a killed one printed none."""
-    whole = Conclusion.together([standing.conclusion for standing in standings])
-    counts = Counter(standing.conclusion.name for standing in standings)
+    whole = Conclusion.together([result.conclusion for result in results])
+    counts = Counter(result.conclusion.name for result in results)
     verdict = {
         FAILED: f"{MISMATCH} in this job. ",
         UNDECIDED: "Something in this job differs from eager, and could not be judged. ",
@@ -123,23 +128,26 @@ def closing_lines(standings: Sequence[ProcessResult]) -> list[str]:
     missing = () if whole.name in (FAILED, VERIFIED) else whole.missing
     return [
         f"The whole job, by process: {', '.join(f'{n} {name}' for name, n in counts.items())}",
-        *capped(_findings(standings)),
+        *capped(_findings(results)),
         *capped(f"missing: {text}" for text in missing),
         f"  {verdict}Conclusion: {whole.name}.",
     ]
 
 
-def _findings(standings: Sequence[ProcessResult]) -> Iterator[str]:
-    for standing in standings:
-        yield from (f"pid {standing.pid}: {line}" for line in standing.findings)
-        if standing.findings and standing.report:
-            yield f"pid {standing.pid}: see {standing.report}"
+def _findings(results: Sequence[ProcessResult]) -> Iterator[str]:
+    for result in results:
+        yield from (f"pid {result.pid}: {line}" for line in result.findings)
+        if result.findings and result.report:
+            yield f"pid {result.pid}: see {result.report}"
 
 
 def _temporary_folder() -> Path:
     """`tempfile` would raise if there is none, and would fix its answer for the user's program."""
     folders = [os.environ.get("TMPDIR"), os.environ.get("TEMP"), "/tmp", "/dev/shm"]
-    return Path(next((f for f in folders if f and os.access(f, os.W_OK)), ".")).absolute()
+    usable = (f for f in folders if f and os.path.isabs(f) and os.access(f, os.W_OK))
+    with ignoring(OSError):  # the working directory may have been deleted
+        return Path(next(usable, ".")).absolute()
+    return Path()
 
 
 def _private(path: str, flags: int) -> int:
@@ -147,8 +155,8 @@ def _private(path: str, flags: int) -> int:
 
 
 def _after_fork() -> None:
-    global _family
-    _family = ProcessTree() if _family else None
+    global _tree
+    _tree = ProcessTree() if _tree else None
 
 
 if hasattr(os, "register_at_fork"):

@@ -43,3 +43,16 @@ def test_a_root_that_cannot_be_written_is_said_once_and_stops_nothing(tmp_path, 
         with folder.writing():
             folder.path()
     assert capsys.readouterr().err.count("cannot write below") == 1
+
+
+def test_the_blocks_of_one_process_share_the_disk_cap(tmp_path):
+    assert [RunFolder(tmp_path, 10).reserve(size) for size in (6, 6, 4)] == [True, False, True]
+
+
+def test_a_deleted_working_directory_is_said_and_stops_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    folder = RunFolder("debug", 0)
+    with folder.writing():
+        folder.path()
+    assert "cannot write below debug" in capsys.readouterr().err

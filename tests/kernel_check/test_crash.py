@@ -92,7 +92,7 @@ def test_the_first_launch_of_several_that_are_checked_together_replays(backend, 
 @anywhere
 def test_inputs_past_the_cap_on_disk_leave_the_name(backend, tmp_path):
     with copies_in_flight(tmp_path) as folders:
-        checked(torch.sin, torch.ones(99, device=backend.device), trace_crash=True, max_disk="10")
+        checked(torch.sin, torch.ones(99, device=backend.device), trace_crash=True, max_disk=10)
     (failure,) = store.load(folders[0] / "report.json").failures
     assert "sin" in failure.name
     assert failure.snapshot is None
