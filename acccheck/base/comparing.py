@@ -56,7 +56,7 @@ def plain(tensor: Tensor) -> Tensor:
 def same(actual: Tensor, expected: Tensor) -> Tensor:
     """Equality, where a NaN equals a NaN and the sign of a zero is ignored."""
     equal = actual == expected
-    if actual.is_floating_point():
+    if actual.is_floating_point() or actual.is_complex():
         equal |= actual.isnan() & expected.isnan()
     return equal
 
@@ -124,17 +124,29 @@ def has_nan(values: Sequence[Any]) -> bool:
     )
 
 
-def pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
-    """Matching views of tensors of one shape, small enough that their temporaries do not count."""
+def pieces(*tensors: Tensor, limit: int | None = None) -> Iterator[Sequence[Tensor]]:
+    """Splits tensors of one shape into matching views of at most `limit` elements.
+
+    Working on one piece at a time bounds the size of temporaries. Nothing is copied, whatever the
+    strides. The default limit suits the device.
+    """
+    return (parts for _, parts in located_pieces(*tensors, limit=limit))
+
+
+def located_pieces(
+    *tensors: Tensor, limit: int | None = None
+) -> Iterator[tuple[tuple[int, ...], Sequence[Tensor]]]:
+    """As `pieces`, each after the index that its first element has in the whole."""
     first = tensors[0]
-    limit = _CPU_CHUNK if first.is_cpu else _GPU_CHUNK
+    limit = limit or (_CPU_CHUNK if first.is_cpu else _GPU_CHUNK)
     if first.numel() <= limit:
-        yield tensors
+        yield (0,) * first.dim(), tensors
         return
     dim = max(range(first.dim()), key=lambda d: (first.shape[d] > 1, first.stride()[d]))
     step = max(1, limit * first.size(dim) // first.numel())
-    for parts in zip(*(tensor.split(step, dim) for tensor in tensors), strict=True):
-        yield from pieces(*parts)
+    for number, parts in enumerate(zip(*(t.split(step, dim) for t in tensors), strict=True)):
+        for corner, inner in located_pieces(*parts, limit=limit):
+            yield (*corner[:dim], corner[dim] + number * step, *corner[dim + 1 :]), inner
 
 
 def _open_parts(actual: Tensor, band: Band) -> Iterable[tuple[Tensor, Band]]:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..base.boxes import Box
-from ..base.comparing import plain, same
-from ..trace.eps import finite
+from ..base.comparing import located_pieces, plain, same
 from .result import Mismatch, Sample
 
 _SAMPLES = 5  # as many as fit a log line
 _CHUNK = 1 << 18  # elements widened to float64 at a time
+
+Locate = Callable[[int], tuple[int, ...]]
 
 
 def psnr_db(actual: Tensor, expected: Tensor) -> float:
@@ -24,13 +27,13 @@ def psnr_db(actual: Tensor, expected: Tensor) -> float:
     It is ``inf`` for equal tensors, and ``-inf`` where a NaN or an infinity is in only one.
     """
     wanted = plain(expected)
-    return _psnr(*_noise_and_peak(plain(actual), wanted), wanted.numel())
+    return psnr_of(*_noise_and_peak(plain(actual), wanted), wanted.numel())
 
 
 def relative_error(actual: Tensor, truth: Tensor) -> float:
     """The root-mean-square error, relative to the root mean square of the truth."""
     noise, _ = _noise_and_peak(plain(actual), plain(truth))
-    signal = math.hypot(*(float(finite(t.double()).norm()) for (t,) in _flat_chunks(plain(truth))))
+    signal = finite_norm(plain(truth))
     if signal == 0:
         return math.inf if noise else 0.0
     return noise / signal
@@ -38,8 +41,78 @@ def relative_error(actual: Tensor, truth: Tensor) -> float:
 
 def greatest_error(actual: Tensor, expected: Tensor) -> float:
     """The greatest ``|actual - expected|``, infinite where only one is a NaN."""
-    chunks = _flat_chunks(plain(actual), plain(expected))
-    return max((float(_gap(got, wanted).max()) for got, wanted in chunks), default=0.0)
+    pairs = chunks(plain(actual), plain(expected))
+    return max((float(abs_difference(got, wanted).max()) for got, wanted in pairs), default=0.0)
+
+
+def finite_norm(tensor: Tensor) -> float:
+    """The 2-norm of the finite elements, in float64."""
+    return math.hypot(*(float(finite_abs(part).norm()) for (part,) in chunks(tensor)))
+
+
+def psnr_of(noise: float, peak: float, elements: int) -> float:
+    """The PSNR in decibels, from the 2-norm of the difference and the greatest magnitude."""
+    if noise == 0:
+        return math.inf
+    if peak == 0 or noise == math.inf:
+        return -math.inf
+    return 20 * (math.log10(peak) - math.log10(noise)) + 10 * math.log10(elements)
+
+
+def abs_difference(actual: Tensor, expected: Tensor) -> Tensor:
+    """``|actual - expected|`` in float64: zero for two NaNs, and infinite for a single one."""
+    got, wanted = widest(actual), widest(expected)
+    gap = (got - wanted).abs().nan_to_num_(math.inf, math.inf)
+    if is_inexact(actual) or is_inexact(expected):
+        return gap.masked_fill_(same(got, wanted), 0)
+    # float64 cannot tell neighbouring large integers apart.
+    return gap.clamp_(min=1).masked_fill_(actual.long() == expected.long(), 0)
+
+
+def finite_abs(tensor: Tensor) -> Tensor:
+    """The magnitudes in float64, with zero for NaNs and infinities."""
+    return widest(tensor).abs().nan_to_num_(0, 0, 0)
+
+
+def widest(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def flipped_zeros(actual: Tensor, expected: Tensor) -> Tensor | None:
+    """Which `plain` elements are 0.0 in one tensor and -0.0 in the other; None if none is."""
+    got, wanted = plain(actual), plain(expected)
+    if not (got.is_floating_point() and wanted.is_floating_point()):
+        return None
+    mask = got.signbit() != wanted.signbit()
+    if not mask.any():
+        return None
+    mask &= (got == 0) & (wanted == 0)
+    return mask if mask.any() else None
+
+
+def chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Matching flat parts of tensors of one size, each small enough to be widened to float64."""
+    return (parts for _, parts in located_chunks(*tensors))
+
+
+def located_chunks(*tensors: Tensor) -> Iterator[tuple[Locate, Sequence[Tensor]]]:
+    """As `chunks`, each after a function from an index in it to the position in the whole."""
+    if tensors[0].numel():
+        alike = (tensor.detach().reshape(tensors[0].shape) for tensor in tensors)
+        for corner, parts in located_pieces(*alike, limit=_CHUNK):
+            yield partial(_position, corner, parts[0].shape), [part.reshape(-1) for part in parts]
+
+
+def _position(corner: Sequence[int], shape: Sequence[int], flat: int) -> tuple[int, ...]:
+    position = []
+    for start, size in zip(reversed(corner), reversed(shape), strict=True):
+        flat, index = divmod(flat, size)
+        position.append(start + index)
+    return tuple(reversed(position))
 
 
 def wrong_form(output: int, actual: Tensor, expected: Tensor) -> Mismatch:
@@ -76,9 +149,8 @@ class MismatchTally:
         self._count = self._elements = 0
         self._noise = self._peak = self._greatest_rel = 0.0
         self._worst: list[tuple[float, Sample]] = []
-        self._leader: tuple[float, WrongElements] | None = (
-            None  # the worst of those with a tolerance
-        )
+        # The box whose tolerance is reported: the worst of those that have one.
+        self._leader: tuple[float, WrongElements] | None = None
 
     def add(
         self, actual: Tensor, expected: Tensor, wrong: WrongElements | None, box: Box = ()
@@ -92,10 +164,9 @@ class MismatchTally:
         self._count += int((wrong.mask.any(-1) if actual.is_complex() else wrong.mask).sum())
         origin = [*(start for start, _ in box), *[0] * (got.dim() - len(box))]
         greatest = 0.0
-        for number, (own, right, mask) in enumerate(_flat_chunks(got, wanted, wrong.mask)):
+        for locate, (own, right, mask) in located_chunks(got, wanted, wrong.mask):
             if mask.any():
-                found = self._rank(own, right, mask, number * _CHUNK, got.shape, origin)
-                greatest = max(greatest, found)
+                greatest = max(greatest, self._rank(own, right, mask, locate, origin))
         if self._leader is None or (
             wrong.tolerance and (self._leader[1].tolerance is None or greatest > self._leader[0])
         ):
@@ -114,29 +185,23 @@ class MismatchTally:
             rtol=rtol,
             atol=atol,
             samples=tuple(sample for _, sample in self._worst),
-            psnr_db=_psnr(self._noise, self._peak, self._elements),
+            psnr_db=psnr_of(self._noise, self._peak, self._elements),
             kernel_error=kernel_error,
             eager_error=eager_error,
         )
 
     def _rank(
-        self,
-        got: Tensor,
-        wanted: Tensor,
-        mask: Tensor,
-        first: int,
-        shape: Sequence[int],
-        origin: Sequence[int],
+        self, got: Tensor, wanted: Tensor, mask: Tensor, locate: Locate, origin: Sequence[int]
     ) -> float:
         """Takes in the worst elements of a flat chunk, and returns its greatest difference."""
-        gap = _gap(got, wanted).masked_fill_(~mask, -1)
+        gap = abs_difference(got, wanted).masked_fill_(~mask, -1)
         ratio = (gap / wanted.double().abs()).nan_to_num_(math.inf, math.inf)
         self._greatest_rel = max(self._greatest_rel, float(ratio.masked_fill_(gap <= 0, 0).max()))
         greatest = float(gap.max())
         if len(self._worst) < _SAMPLES or greatest > self._worst[-1][0]:
             gaps, order = gap.topk(min(_SAMPLES, int(mask.sum())))
             for size, at in zip(gaps.tolist(), order.tolist(), strict=True):
-                place = tuple(map(operator.add, _unravel(first + at, shape), origin))
+                place = tuple(map(operator.add, locate(at), origin))
                 self._worst.append((size, Sample(place, got[at].item(), wanted[at].item())))
             self._worst.sort(key=lambda entry: (-entry[0], entry[1].position))
             del self._worst[_SAMPLES:]
@@ -182,42 +247,13 @@ def _forms(output: int, actual: Tensor, expected: Tensor) -> dict[str, Any]:
     }
 
 
-def _gap(actual: Tensor, expected: Tensor) -> Tensor:
-    """``|actual - expected|`` in float64, infinite where only one is a NaN."""
-    gap = (actual.double() - expected.double()).abs().nan_to_num(math.inf, math.inf)
-    if not actual.is_floating_point() and not expected.is_floating_point():
-        gap = gap.clamp(min=1)  # float64 cannot tell neighbouring large integers apart
-    return gap.masked_fill(same(actual, expected), 0)
-
-
 def _noise_and_peak(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     """The 2-norm of the difference, and the greatest finite magnitude in `expected`."""
     noise = peak = 0.0
-    for got, wanted in _flat_chunks(actual, expected):
+    for got, wanted in chunks(actual, expected):
         wide = wanted.double()
         own, greatest = float((got.double() - wide).norm()), float(wide.abs().max())
         if not (math.isfinite(own) and wanted.is_floating_point()):
-            own, greatest = float(_gap(got, wanted).norm()), float(finite(wide).abs().max())
+            own, greatest = float(abs_difference(got, wanted).norm()), float(finite_abs(wide).max())
         noise, peak = math.hypot(noise, own), max(peak, greatest)
     return noise, peak
-
-
-def _psnr(noise: float, peak: float, elements: int) -> float:
-    if noise == 0:
-        return math.inf
-    if peak == 0 or noise == math.inf:
-        return -math.inf
-    return 20 * (math.log10(peak) - math.log10(noise)) + 10 * math.log10(elements)
-
-
-def _flat_chunks(*tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
-    if tensors[0].numel():
-        yield from zip(*(t.detach().reshape(-1).split(_CHUNK) for t in tensors), strict=True)
-
-
-def _unravel(flat: int, shape: Sequence[int]) -> tuple[int, ...]:
-    position = []
-    for size in reversed(shape):
-        flat, index = divmod(flat, size)
-        position.append(index)
-    return tuple(reversed(position))

@@ -17,7 +17,7 @@ from ...trace.graph_recorder import Run
 from ...trace.graph_trace import Trace
 from .. import Judge, Mismatch, Verdict
 from ..decide import Criteria
-from ..metrics import WrongElements, describe_difference, wrong_form, wrong_values
+from ..metrics import WrongElements, describe_difference, flipped_zeros, wrong_form, wrong_values
 from .screen import is_equal, is_large, screened
 from .sparse import compacted
 
@@ -33,9 +33,8 @@ class DifferenceKind(Enum):
 class Difference:
     label: str
     kind: DifferenceKind
-    mismatch: (
-        Mismatch  # its `output` counts the reference's labels; no element is wrong in ALIASING
-    )
+    # Its `output` counts the reference's labels. With ALIASING, no element is wrong.
+    mismatch: Mismatch
     detail: str = ""
 
     def describe(self) -> str:
@@ -156,36 +155,23 @@ def _zero_signs(
     A gradient's does not count: every masked derivative is a zero of either sign.
     """
     expected = reference.outcome.values
-    flipped = {
-        label: value
+    masks = {
+        label: mask
         for label, value in values.items()
-        if not label.startswith(GRADIENT) and _flipped_zeros(value, expected[label]) is not None
+        if not label.startswith(GRADIENT) and value.is_floating_point() and value.element_size() > 1
+        if (mask := flipped_zeros(value, expected[label])) is not None
     }
-    if not flipped:
+    if not masks:
         return []
-    trace = reference.trace.only(flipped)
-    masks = [_flipped_zeros(value, expected[label]) for label, value in flipped.items()]
-    signs = [_sign(expected[label]) for label in flipped]
-    signs = [s if m is None else torch.where(m, -s, s) for s, m in zip(signs, masks, strict=True)]
+    trace = reference.trace.only(masks)
+    signs = [_sign(expected[label]) for label in masks]
+    signs = [torch.where(m, -s, s) for s, m in zip(signs, masks.values(), strict=True)]
     found = []
     for mismatch in _judge(trace, arguments, signs, criteria, _sign).mismatches:
-        label, mask = list(flipped)[mismatch.output], masks[mismatch.output]
-        if mask is not None:
-            got, wanted = flipped[label], expected[label]
-            mismatch = wrong_values(0, got, wanted, WrongElements(mask))
-            found.append(Difference(label, DifferenceKind.ZERO_SIGN, mismatch))
+        label = list(masks)[mismatch.output]
+        mismatch = wrong_values(0, values[label], expected[label], WrongElements(masks[label]))
+        found.append(Difference(label, DifferenceKind.ZERO_SIGN, mismatch))
     return found
-
-
-def _flipped_zeros(actual: Tensor, expected: Tensor) -> Tensor | None:
-    if not (actual.is_floating_point() and actual.element_size() > 1):
-        return None
-    got, wanted = plain(actual), plain(expected)
-    mask = got.signbit() != wanted.signbit()
-    if not mask.any():
-        return None
-    mask &= (got == 0) & (wanted == 0)
-    return mask if mask.any() else None
 
 
 def _sign(value: Tensor) -> Tensor:

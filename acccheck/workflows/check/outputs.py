@@ -29,7 +29,7 @@ from ...verdict import Mismatch
 from ...verdict.decide import Criteria
 from ...verdict.graph.comparison import DifferenceKind, compare
 from ...verdict.graph.screen import is_equal
-from ...verdict.metrics import relative_error, wrong_form
+from ...verdict.metrics import flipped_zeros, relative_error, wrong_form
 from .figures import measured
 from .subject import Seen, UserModel
 
@@ -38,10 +38,10 @@ _STATEFUL = SkipReason(
     None, "your code gives another result each time it runs eagerly: it keeps state outside"
 )
 _EXPLAINED = "differs from your eager code, which the failure above explains"
-# Eager ops in the same order differ only by the order of atomic adds, a few units of their dtype.
-_RERUN_UNITS = 16
+# Eager ops in the same order differ only by the order of atomic adds, a few eps of their dtype.
+_RERUN_EPS = 16
 # A Python float may have come from a float32 tensor.
-_FLOAT_TOLERANCE = _RERUN_UNITS * torch.finfo(torch.float32).eps
+_FLOAT_TOLERANCE = _RERUN_EPS * torch.finfo(torch.float32).eps
 
 
 @dataclass
@@ -168,7 +168,7 @@ def _differing(eager: Seen, other: Seen) -> dict[str, str]:
         value = other.outcome.values.get(label, expected)
         if not _has_form(value, expected):
             found[label] = DifferenceKind.FORM.value
-        elif not (_is_near(value, expected) and _same_zeros(value, expected)):
+        elif not _is_near(value, expected) or flipped_zeros(value, expected) is not None:
             found[label] = DifferenceKind.VALUES.value
     for label, _ in eager.outcome.aliases ^ other.outcome.aliases:
         found.setdefault(label, DifferenceKind.ALIASING.value)
@@ -200,13 +200,4 @@ def _is_same(actual: Tensor, expected: Tensor) -> bool:
 def _is_near(actual: Tensor, expected: Tensor) -> bool:
     if is_equal(actual, expected) or expected.is_cpu or not plain(expected).is_floating_point():
         return is_equal(actual, expected)
-    return relative_error(actual, expected) <= _RERUN_UNITS * torch.finfo(expected.dtype).eps
-
-
-def _same_zeros(actual: Tensor, expected: Tensor) -> bool:
-    got, wanted = plain(actual), plain(expected)
-    return (
-        not ((got.signbit() != wanted.signbit()) & (wanted == 0) & (got == 0)).any()
-        if got.is_floating_point()
-        else True
-    )
+    return relative_error(actual, expected) <= _RERUN_EPS * torch.finfo(expected.dtype).eps

@@ -22,12 +22,13 @@ from ...tolerance import Tolerances
 from ...trace.control import CONTROL
 from ...trace.record import Reference
 from ...verdict import Judge, Mismatch, Verdict
+from ...verdict.metrics import abs_difference, chunks, finite_abs, flipped_zeros, is_inexact, widest
 from ..worker import serve
 from .evaluation import namespace
 from .script import Aspect
 
 # A script's tolerance is as loose as its bug allows, so that no rounding trips it once the bug is
-# fixed; but no looser than these, some 100,000 units of float32 and 6 of bfloat16.
+# fixed; but no looser than these, some 100,000 eps of float32 and 6 of bfloat16.
 _LOOSEST, _LOOSEST_NARROW = 1e-2, 5e-2
 # Nothing larger is widened to float64 in one piece.
 _MAX_WHOLE = 2**22
@@ -134,10 +135,7 @@ def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> Wr
         return WrongOutput(index, summary) if actual != expected else None
     if actual.shape != expected.shape or not expected.is_floating_point():
         return None
-    flipped = any(
-        ((got == 0) & (wanted == 0) & (got.signbit() != wanted.signbit())).any()
-        for got, wanted in _pieces(actual, expected)
-    )
+    flipped = any(flipped_zeros(*pair) is not None for pair in chunks(actual, expected))
     return WrongOutput(index, "zeros have another sign than in eager") if flipped else None
 
 
@@ -156,7 +154,7 @@ def _equal_within(mask: Tensor | None, actual: Tensor, precise: Tensor) -> bool:
     """
     if mask is None or not (mask.shape == actual.shape == precise.shape):
         return False
-    got, wanted = _wide(actual)[mask], _wide(precise.to(actual.dtype))[mask]
+    got, wanted = widest(actual)[mask], widest(precise.to(actual.dtype))[mask]
     return bool(torch.isclose(got, wanted, 0, 0, equal_nan=True).all())
 
 
@@ -171,16 +169,16 @@ def _assessed(
     """None if `assert_close` cannot see it."""
     rtol, atol, clean, message = 0.0, 0.0, True, ""
     if mismatch.samples:  # or else the shape or the dtype is wrong
-        if expected.is_floating_point() or expected.is_complex():
+        if is_inexact(expected):
             rtol, atol = _tolerance(actual, expected)
         # Without a mask, as for a very large output, only the count tells of excused elements.
         masks = [] if mask is None else [mask.any(-1) if mask.dim() > actual.dim() else mask]
         beyond = excused = 0
-        for got, wanted, *wrong in _pieces(actual, expected, *masks):
-            far = ~torch.isclose(_wide(got), _wide(wanted), rtol, atol, equal_nan=True)
+        for got, wanted, *wrong in chunks(actual, expected, *masks):
+            far = ~torch.isclose(widest(got), widest(wanted), rtol, atol, equal_nan=True)
             beyond += int(far.count_nonzero())
             excused += (
-                int((far & ~wrong[0] & _wide(got).isfinite()).count_nonzero()) if wrong else 0
+                int((far & ~wrong[0] & widest(got).isfinite()).count_nonzero()) if wrong else 0
             )
         if rtol and not beyond:
             return None
@@ -207,35 +205,18 @@ def _tolerance(actual: Tensor, expected: Tensor) -> tuple[float, float]:
     loosest = _LOOSEST if expected.element_size() >= 4 else _LOOSEST_NARROW
 
     def errors() -> Iterator[tuple[Tensor, Tensor]]:
-        for got, wanted in (map(_wide, pair) for pair in _pieces(actual, expected)):
-            gaps = (got - wanted).abs().nan_to_num(math.inf, math.inf)
-            yield gaps.masked_fill((got == wanted) | (got.isnan() & wanted.isnan()), 0), wanted
+        for got, wanted in chunks(actual, expected):
+            yield abs_difference(got, wanted), finite_abs(wanted)
 
     total = count = 0.0
-    for (piece,) in _pieces(expected):
-        sizes = _wide(piece).abs()
+    for (piece,) in chunks(expected):
+        sizes = widest(piece).abs()
         total += float(sizes.nan_to_num(0, 0).sum())
         count += int(sizes.isfinite().count_nonzero())
     scale = total / count if total else min(1.0, max(float(gaps.max()) for gaps, _ in errors()))
-    excess = max(
-        float((gaps / (wanted.abs().nan_to_num(0, 0) + scale)).max()) for gaps, wanted in errors()
-    )
+    excess = max(float((gaps / (sizes + scale)).max()) for gaps, sizes in errors())
     rtol = _rounded_down(min(loosest, excess / 2))
     return rtol, _rounded_down(rtol * scale)
-
-
-def _pieces(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
-    """Tensors of one shape, in matching views that are small enough to stay in the cache."""
-    if tensors[0].numel() <= _MAX_WHOLE // 16:
-        yield tensors
-        return
-    dim = next(dim for dim, size in enumerate(tensors[0].shape) if size > 1)
-    for half in zip(*(tensor.chunk(2, dim) for tensor in tensors), strict=True):
-        yield from _pieces(*half)
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.complex128 if tensor.is_complex() else torch.float64)
 
 
 def _rounded_down(number: float) -> float:

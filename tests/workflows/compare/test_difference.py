@@ -4,13 +4,12 @@ import pytest
 import torch
 
 from acccheck.verdict import psnr_db
-from acccheck.workflows.compare import difference as module
 from acccheck.workflows.compare.difference import best_window, difference
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 50, 1 << 20])
 def test_the_size_of_the_pieces_does_not_matter(monkeypatch, chunk):
-    monkeypatch.setattr(module, "_CHUNK", chunk)
+    monkeypatch.setattr("acccheck.verdict.metrics._CHUNK", chunk)
     torch.manual_seed(0)
     first = torch.randn(3, 1, 9, 8)[..., ::2]
     second = first + 0.01 * torch.randn_like(first)
