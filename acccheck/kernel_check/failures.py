@@ -168,7 +168,7 @@ def _diagnose(
     """Once for each kernel: its later failures repeat what the first one found."""
     check, session = evidence.check, schedule.session
     if earlier:
-        return format_finding.recalled(earlier[0].details, check.unit.slice)
+        return format_finding.from_details(earlier[0].details, check.unit.slice)
 
     def look() -> OpFinding:
         return diagnose(

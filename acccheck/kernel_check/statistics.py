@@ -36,20 +36,20 @@ _TRACING_BYTES = 16
 Expected = tuple[int, Box, Tensor]
 
 
-def observe(session: Session, evidence: CheckedLaunch, verdict: Verdict) -> None:
+def observe(session: Session, launch: CheckedLaunch, verdict: Verdict) -> None:
     """Never raises. Call it before the launch is counted, and before a fallback stores."""
-    if (record := evidence.check.blamed_site.record) is None:
+    if (record := launch.check.blamed_site.record) is None:
         return
     judged = session.count_judged(record)
     try:
         due = judged in _MEASURED or not (verdict.passed or record.failed)
         watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
-        if not (due or watched) or _has_undefined(evidence):
+        if not (due or watched) or _has_undefined(launch):
             return
-        if watched and has_nan(evidence.actual):
-            _note_first_nan(session, record, evidence, verdict)
+        if watched and has_nan(launch.actual):
+            _note_first_nan(session, record, launch, verdict)
         elif due:
-            _measure(session, record, evidence, verdict)
+            _measure(session, record, launch, verdict)
     except Exception as error:
         swallowed(f"measuring {record.name}", error)
 
@@ -68,36 +68,36 @@ def describe(actual: Sequence[Tensor], expected: Iterable[Expected]) -> list[dic
     return [_entry(output, *row) for output, row in zip(actual, table, strict=True)]
 
 
-def _expected(evidence: CheckedLaunch, verdict: Verdict) -> Iterable[Expected]:
+def _expected(launch: CheckedLaunch, verdict: Verdict) -> Iterable[Expected]:
     if verdict.expected:
         return [(at, (), value) for at, value in enumerate(verdict.expected)]
-    return evidence.check.judge.expected_boxes(evidence.inputs)
+    return launch.check.judge.expected_boxes(launch.inputs)
 
 
 def _measure(
-    session: Session, record: KernelRecord, evidence: CheckedLaunch, verdict: Verdict
+    session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict
 ) -> None:
-    outputs = describe(evidence.actual, _expected(evidence, verdict))
+    outputs = describe(launch.actual, _expected(launch, verdict))
     session.add_outputs(record, outputs)
 
 
 def _note_first_nan(
-    session: Session, record: KernelRecord, evidence: CheckedLaunch, verdict: Verdict
+    session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict
 ) -> None:
     """The launch is noted first: if looking into it fails, that is not tried at every launch."""
     is_runs_first = session.report.first_nan() is None
-    output = next(at for at, value in enumerate(evidence.actual) if has_nan([value]))
-    place = {"time_ns": time.time_ns(), "invocation": evidence.invocation, "output": output}
+    output = next(at for at, value in enumerate(launch.actual) if has_nan([value]))
+    place = {"time_ns": time.time_ns(), "invocation": launch.invocation, "output": output}
     record.first_nan = place
-    _measure(session, record, evidence, verdict)
-    record.first_nan = place | _origin(session, evidence, verdict, output)
+    _measure(session, record, launch, verdict)
+    record.first_nan = place | _origin(session, launch, verdict, output)
     if is_runs_first:
         session.save()  # a job seldom outlives its first NaN by long
 
 
-def _has_undefined(evidence: CheckedLaunch) -> bool:
+def _has_undefined(launch: CheckedLaunch) -> bool:
     """What `empty` leaves in an output is not the model's, and may be our own poison."""
-    return any("empty" in op.target for op in evidence.check.unit.slice.ops)
+    return any("empty" in op.target for op in launch.check.unit.slice.ops)
 
 
 class _Figures:
@@ -147,22 +147,22 @@ def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
 
 
 def _origin(
-    session: Session, evidence: CheckedLaunch, verdict: Verdict, output: int
+    session: Session, launch: CheckedLaunch, verdict: Verdict, output: int
 ) -> dict[str, Any]:
     """`kernel` if eager has no NaN there, `op` if an op of the slice made it, and else `input`."""
-    if not any(at == output and has_nan([v]) for at, _, v in _expected(evidence, verdict)):
+    if not any(at == output and has_nan([v]) for at, _, v in _expected(launch, verdict)):
         return {"origin": "kernel"}
-    largest = max(t.numel() for t in (*evidence.inputs, *evidence.actual) if torch.is_tensor(t))
-    if largest * _TRACING_BYTES > session.settings.memory_cap(evidence.check.unit.device):
-        return {"origin": "input"} if has_nan(evidence.inputs) else {}
-    if (op := _op_that_made_nan(evidence, output)) is None:
+    largest = max(t.numel() for t in (*launch.inputs, *launch.actual) if torch.is_tensor(t))
+    if largest * _TRACING_BYTES > session.settings.memory_cap(launch.check.unit.device):
+        return {"origin": "input"} if has_nan(launch.inputs) else {}
+    if (op := _op_that_made_nan(launch, output)) is None:
         return {"origin": "input"}
     return {"origin": "op", "op": op.target, "source": shorten(op.source) or None}
 
 
-def _op_that_made_nan(evidence: CheckedLaunch, output: int) -> Op | None:
+def _op_that_made_nan(launch: CheckedLaunch, output: int) -> Op | None:
     """Follows NaNs back from the output, so that one which was masked on the way is not blamed."""
-    unit, name = evidence.check.unit, evidence.check.unit.slice.outputs[output]
+    unit, name = launch.check.unit, launch.check.unit.slice.outputs[output]
     ops = {op.name: op for op in ancestors(unit.slice.ops, name)}
     while name in ops:
         needed = [use for use in ops[name].uses if use in ops or use in unit.slice.inputs]
@@ -170,7 +170,7 @@ def _op_that_made_nan(evidence: CheckedLaunch, output: int) -> Op | None:
         part = dataclasses.replace(
             unit.slice, ops=ancestors(unit.slice.ops, *needed), outputs=tuple(needed)
         )
-        operands = zip(needed, function_of(part, unit.device)(*evidence.inputs), strict=True)
+        operands = zip(needed, function_of(part, unit.device)(*launch.inputs), strict=True)
         tainted = next((use for use, value in operands if has_nan(_tensors(value))), None)
         if tainted is None:
             return ops[name]

@@ -54,13 +54,13 @@ class _Span(NamedTuple):
 
 
 class AxisGroups:
-    def __init__(self, ops: Iterable[Op], forms: Mapping[str, Sequence[TensorLayout]]) -> None:
-        """`forms` has the tensors that each input and each op stands for."""
-        self.forms = {(name, at): f for name, own in forms.items() for at, f in enumerate(own)}
+    def __init__(self, ops: Iterable[Op], layouts: Mapping[str, Sequence[TensorLayout]]) -> None:
+        """`layouts` has the tensors that each input and each op stands for."""
+        self.layouts = {(name, at): f for name, own in layouts.items() for at, f in enumerate(own)}
         self._links: defaultdict[Dim, list[tuple[_Span, _Span]]] = defaultdict(list)
         for op in ops:
-            operands = [(name, at) for name in op.uses for at in range(len(forms[name]))]
-            self._link_op(op, operands, [(op.name, at) for at in range(len(forms[op.name]))])
+            operands = [(name, at) for name in op.uses for at in range(len(layouts[name]))]
+            self._link_op(op, operands, [(op.name, at) for at in range(len(layouts[op.name]))])
 
     def __iter__(self) -> Iterator[Axis]:
         """Every axis that is a whole dimension somewhere, and is nowhere split or sliced."""
@@ -75,11 +75,11 @@ class AxisGroups:
         return self._follow([dim for dim, own in self._lengths() if own == length], length)
 
     def _lengths(self) -> Iterator[tuple[Dim, int]]:
-        for slot, form in self.forms.items():
-            yield from (((slot, dim), n) for dim, n in enumerate(form.shape) if n > 1)
+        for slot, layout in self.layouts.items():
+            yield from (((slot, dim), n) for dim, n in enumerate(layout.shape) if n > 1)
 
     def _length(self, dim: Dim) -> int:
-        return self.forms[dim[0]].shape[dim[1]]
+        return self.layouts[dim[0]].shape[dim[1]]
 
     def _follow(self, seeds: list[Dim], length: int) -> Axis | None:
         dims, pending = dict.fromkeys(seeds, 1), list(seeds)
@@ -101,7 +101,7 @@ class AxisGroups:
     def _link_op(self, op: Op, operands: list[Slot], results: list[Slot]) -> None:
         loose = {slot: self._spans(slot) for slot in operands}
         for operand, result in itertools.product(operands, results):
-            before, after = self.forms[operand], self.forms[result]
+            before, after = self.layouts[operand], self.layouts[result]
             if before.storage == after.storage:
                 self._link_view(
                     self._spans(operand, before.stride), self._spans(result, after.stride)
@@ -143,13 +143,13 @@ class AxisGroups:
         self._links[other.dim].append((other, one))
 
     def _spans(self, slot: Slot, steps: Sequence[int] | None = None) -> list[_Span]:
-        sizes = enumerate(self.forms[slot].shape)
+        sizes = enumerate(self.layouts[slot].shape)
         return [_Span((slot, dim), steps[dim] if steps else 1, n) for dim, n in sizes if n > 1]
 
     def _row_major(self, slot: Slot) -> list[int]:
-        shape = self.forms[slot].shape
+        shape = self.layouts[slot].shape
         return [math.prod(shape[dim + 1 :]) for dim in range(len(shape))]
 
     def _from_last(self, span: _Span) -> int:
         slot, dim = span.dim
-        return len(self.forms[slot].shape) - dim
+        return len(self.layouts[slot].shape) - dim

@@ -32,8 +32,8 @@ class GraphSpec:
 
 @dataclass(frozen=True)
 class Subject:
-    recipe: GraphSpec
+    spec: GraphSpec
     values: dict[str, Any]  # the inputs, which nothing writes to
 
-    def but(self, **changes: Any) -> Subject:
-        return Subject(dataclasses.replace(self.recipe, **changes), self.values)
+    def with_spec(self, **changes: Any) -> Subject:
+        return Subject(dataclasses.replace(self.spec, **changes), self.values)

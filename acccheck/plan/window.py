@@ -12,6 +12,7 @@ import contextlib
 import dataclasses
 import logging
 import re
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,6 +24,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from ..base.copies import has_memory
+from ..base.interrupts import ignoring, reraise_interrupt
 from ..base.log import logger
 from . import Op, Slice
 from .axes import Axis, AxisGroups, Slot, TensorLayout
@@ -57,23 +59,24 @@ class CroppedSlice:
     position: tuple[int, ...] = ()
 
     @cached_property
-    def forms(self) -> dict[str, list[TensorLayout]]:
+    def layouts(self) -> dict[str, list[TensorLayout]]:
         """The tensors of each input and op; of the inputs alone, if the shapes depend on data."""
-        forms = {name: _forms_of(value) for name, value in self.values.items()}
+        layouts = {name: _layouts_of(value) for name, value in self.values.items()}
         try:
             return _traced(self, lambda op: [op], {})[1]
-        except Exception:
+        except Exception as error:
+            reraise_interrupt(error)
             logger.debug("finding the shapes of a slice", exc_info=True)
-            return forms
+            return layouts
 
     @property
     def largest(self) -> int:
         """The elements of the largest tensor."""
-        return max((form.numel for own in self.forms.values() for form in own), default=0)
+        return max((layout.numel for own in self.layouts.values() for layout in own), default=0)
 
     def narrowed(self, elements: int) -> CroppedSlice:
         """With tensors of about this many elements, or as near to that as the ops allow."""
-        if reads_storage(self.ops) or any(op.name not in self.forms for op in self.ops):
+        if reads_storage(self.ops) or any(op.name not in self.layouts for op in self.ops):
             return self
         window: CroppedSlice | None = self
         while window is not None:
@@ -81,29 +84,29 @@ class CroppedSlice:
         return smallest
 
     def _with_one_cut(self, elements: int) -> CroppedSlice | None:
-        axes = AxisGroups(self.ops, self.forms)
+        axes = AxisGroups(self.ops, self.layouts)
         plans = [(plan, axis) for axis in axes if (plan := self._plan(axes, axis, elements))]
         for (_, cut), axis in sorted(plans, key=lambda entry: entry[0][0]):
             merged = axes.of_length(axis.length)
             for guess in [axis, merged] if merged and merged != axis else [axis]:
-                with contextlib.suppress(Exception):
+                with ignoring(Exception):
                     if (smaller := self._cut(axes, guess, cut))._volume < self._volume:
                         return smaller
         return None
 
     @property
     def _volume(self) -> int:
-        return sum(form.numel for own in self.forms.values() for form in own)
+        return sum(layout.numel for own in self.layouts.values() for layout in own)
 
     def _plan(
         self, axes: AxisGroups, axis: Axis, elements: int
     ) -> tuple[tuple[int, int], Crop] | None:
         """How to cut an axis, after a key by which the cuts that lose least come first."""
-        holders = [(axes.forms[slot], dim, inner) for (slot, dim), inner in axis.dims.items()]
-        largest = max(form.numel for form, _, _ in holders)
+        holders = [(axes.layouts[slot], dim, inner) for (slot, dim), inner in axis.dims.items()]
+        largest = max(layout.numel for layout, _, _ in holders)
         is_innermost = any(
-            form.stride[dim] * inner == 1 and form.numel * 2 > largest and all(form.stride)
-            for form, dim, inner in holders
+            layout.stride[dim] * inner == 1 and layout.numel * 2 > largest and all(layout.stride)
+            for layout, dim, inner in holders
         )
         place = self._place_on(axis)
         slack = SLACK if place is None else _SLACK_INNERMOST if is_innermost else 1
@@ -125,18 +128,18 @@ class CroppedSlice:
         """Raises whatever the ops raise, if they cannot do without the rest of the axis."""
 
         def shape_of(slot: Slot) -> tuple[int, ...]:
-            dims, sizes = axis.within(slot), enumerate(axes.forms[slot].shape)
+            dims, sizes = axis.within(slot), enumerate(axes.layouts[slot].shape)
             return tuple(n // cut.old * cut.new if dim in dims else n for dim, n in sizes)
 
         shapes = {
-            op.name: [shape_of((op.name, at)) for at in range(len(self.forms[op.name]))]
+            op.name: [shape_of((op.name, at)) for at in range(len(self.layouts[op.name]))]
             for op in self.ops
         }
 
         def variants(op: Op) -> Iterator[Op]:
             yield op
             if len(shapes[op.name]) == 1:
-                yield reshaped(op, self.forms[op.name][0].shape, shapes[op.name][0])
+                yield reshaped(op, self.layouts[op.name][0].shape, shapes[op.name][0])
             yield renumbered(op, cut.old, cut.new, multiples=True)
             yield renumbered(op, cut.old, cut.new, multiples=True, anywhere=True)
 
@@ -188,27 +191,27 @@ def _traced(
     variants: Callable[[Op], Iterable[Op]],
     shapes: Mapping[str, Sequence[tuple[int, ...]]],
 ) -> tuple[tuple[Op, ...], dict[str, list[TensorLayout]]]:
-    """Runs the ops on fake tensors, and gives them with the forms of all values.
+    """Runs the ops on fake tensors, and gives them with the layouts of all values.
 
     Each op gets the first of its variants that gives the expected `shapes`, or else that runs.
     """
     with _faking():
         scope = {**window.scope, **{name: _fake(value) for name, value in window.values.items()}}
-        forms, ops = {name: _forms_of(scope[name]) for name in window.values}, []
+        layouts, ops = {name: _layouts_of(scope[name]) for name in window.values}, []
         for op in window.ops:
             running = []
             for variant in variants(op):
-                with contextlib.suppress(Exception):
+                with ignoring(Exception):
                     result = execute(variant, scope)
                     running.append((variant, result))
-                    found = [form.shape for form in _forms_of(result)]
+                    found = [layout.shape for layout in _layouts_of(result)]
                     if found == shapes.get(op.name, found):
                         running.reverse()
                         break
             variant, scope[op.name] = running[0] if running else (op, execute(op, scope))
-            forms[op.name] = _forms_of(scope[op.name])
+            layouts[op.name] = _layouts_of(scope[op.name])
             ops.append(variant)
-    return tuple(ops), forms
+    return tuple(ops), layouts
 
 
 def _fake(value: Any) -> Any:
@@ -217,7 +220,7 @@ def _fake(value: Any) -> Any:
     return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
 
 
-def _forms_of(value: Any) -> list[TensorLayout]:
+def _layouts_of(value: Any) -> list[TensorLayout]:
     tensors: list[Tensor] = list(filter(has_memory, tree_leaves(value)))
     return [TensorLayout(tuple(t.shape), t.stride(), t.untyped_storage()._cdata) for t in tensors]
 
@@ -225,10 +228,14 @@ def _forms_of(value: Any) -> list[TensorLayout]:
 @contextlib.contextmanager
 def _faking() -> Iterator[None]:
     """A fake tensor logs each error that it raises, and a wrong guess is no news to the user."""
-    log = logging.getLogger(FakeTensorMode.__module__)
-    was_disabled, log.disabled = log.disabled, True
+    log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
+
+    def is_from_another_thread(_: logging.LogRecord) -> bool:
+        return threading.get_ident() != thread
+
+    log.addFilter(is_from_another_thread)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             yield
     finally:
-        log.disabled = was_disabled
+        log.removeFilter(is_from_another_thread)

@@ -67,7 +67,7 @@ def test_a_kernels_folder_opens_whole(backend):
         json.loads(plan.to_json(kernel_dump.read(folder))),
         content(folder / kernel_dump.DESCRIPTION),
     )
-    assert len(dynamo_graph.load(folder).recipe.ops) == 3
+    assert len(dynamo_graph.load(folder).spec.ops) == 3
     assert starts.read_case(folder, None).starts
 
 

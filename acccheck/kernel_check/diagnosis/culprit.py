@@ -81,20 +81,22 @@ class OpBisector:
                 return self._finding(Basis.STALE, [step])
         if len(self._steps) == 1:
             return self._finding(Basis.ONLY_OP, self._steps)
-        known = [step for step in self._steps if self._worker(step).target in known_bad_ops]
+        known = [step for step in self._steps if self._producer(step).target in known_bad_ops]
         if len(known) == 1:
             return self._finding(Basis.PRECEDENT, known)
         return self._finding(Basis.NOT_PROBED, self._steps)
 
     def by_probes(self, are_wrong: Prober) -> OpFinding:
-        steps = [step for step in self._steps if can_compile(self._worker(step))]
-        tried = _varied(steps, lambda step: self._worker(step).target)[:_MAX_ALONE]
+        steps = [step for step in self._steps if can_compile(self._producer(step))]
+        tried = _varied(steps, lambda step: self._producer(step).target)[:_MAX_ALONE]
         tried = [step for step in steps if step in tried]
         alone = are_wrong([subslice(self._part, [step.name], self._is_tensor) for step in tried])
         if guilty := [step for step, wrong in zip(tried, alone, strict=True) if wrong]:
             return self._finding(Basis.ALONE, guilty[:1])
         if len(ancestors(self._part.ops, self._first)) > _MAX_FUSED or not steps:
-            return OpFinding(Basis.NOT_PROBED, self._workers(self._steps), "the slice is too long")
+            return OpFinding(
+                Basis.NOT_PROBED, self._producers(self._steps), "the slice is too long"
+            )
         return self._by_runs(steps, are_wrong)
 
     def _by_runs(self, steps: list[Op], are_wrong: Prober) -> OpFinding:
@@ -123,12 +125,12 @@ class OpBisector:
         return [name for name in dict.fromkeys(names) if not self._is_opaque(name)]
 
     def _finding(self, basis: Basis, steps: Sequence[Op]) -> OpFinding:
-        return OpFinding(basis, self._workers(steps))
+        return OpFinding(basis, self._producers(steps))
 
-    def _workers(self, steps: Sequence[Op]) -> tuple[Op, ...]:
-        return tuple(dict.fromkeys(map(self._worker, steps)))
+    def _producers(self, steps: Sequence[Op]) -> tuple[Op, ...]:
+        return tuple(dict.fromkeys(map(self._producer, steps)))
 
-    def _worker(self, step: Op) -> Op:
+    def _producer(self, step: Op) -> Op:
         """The op of which a step picks one result, or else the step itself."""
         while not step.target and step.uses and step.uses[0] in self._ops:
             step = self._ops[step.uses[0]]
@@ -138,13 +140,13 @@ class OpBisector:
         return isinstance(self._values[name], torch.Tensor)
 
     def _is_opaque(self, name: str) -> bool:
-        return self._is_tensor(name) and not can_compile(self._worker(self._ops[name]))
+        return self._is_tensor(name) and not can_compile(self._producer(self._ops[name]))
 
     def _computes(self, op: Op) -> bool:
         """A view has no code of its own to be wrong."""
         if not has_memory(value := self._values[op.name]):
             return False
-        sources = [self._values[name] for name in self._worker(op).uses]
+        sources = [self._values[name] for name in self._producer(op).uses]
         return not any(has_memory(s) and storage_key(s) == storage_key(value) for s in sources)
 
 

@@ -63,7 +63,7 @@ def details(finding: OpFinding) -> dict[str, Any]:
     }
 
 
-def recalled(stored: Mapping[str, Any], part: Slice) -> OpFinding | None:
+def from_details(stored: Mapping[str, Any], part: Slice) -> OpFinding | None:
     """The inverse of `details`. None if those are of another launch of the kernel."""
     suspects = tuple(op for op in part.ops if op.name in stored.get("suspects", ()))
     if not suspects or len(suspects) != len(stored["suspects"]):

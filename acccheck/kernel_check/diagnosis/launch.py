@@ -65,12 +65,12 @@ def diagnose(
         # This raises for an index that is now out of range, which would be fatal on a GPU.
         record(function_of(part, unit.device), list(window.values.values()))
     values = all_values(part, list(window.values.values()), unit.device)
-    inquiry = OpBisector(part, values, names)
+    bisector = OpBisector(part, values, names)
     probed = [f for f in earlier if f.details.get("basis") in _PROBED]
     known_bad_ops = {f.culprit for f in probed if f.culprit and f.details["basis"] == Basis.ALONE}
     words = map(names_in, unit.inputs)
     stale = [n for n, w in zip(part.inputs, words, strict=True) if w.intersection(overwritten)]
-    finding = inquiry.by_outputs(known_bad_ops, stale)
+    finding = bisector.by_outputs(known_bad_ops, stale)
     if finding.basis is not Basis.NOT_PROBED:
         return finding
     if len({(f.graph, f.id) for f in probed}) >= _MAX_PROBED:
@@ -88,7 +88,7 @@ def diagnose(
 
     announce("compiling its ops one by one, to find the guilty one")
     try:
-        finding = isolated(lambda: inquiry.by_probes(are_wrong), devices)
+        finding = isolated(lambda: bisector.by_probes(are_wrong), devices)
     except Exception as error:
         reason = swallowed("compiling probes", error)
         return dataclasses.replace(finding, note=f"its ops did not compile ({reason})")

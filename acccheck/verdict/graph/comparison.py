@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...base.comparing import plain
+from ...base.interrupts import reraise_interrupt
 from ...trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import Trace
@@ -142,6 +143,7 @@ def _judge_values(
     try:
         return _judge(trace, arguments, list(suspects.values()), criteria, lambda value: value)
     except MemoryError as error:
+        reraise_interrupt(error)
         expected = reference.outcome.values
         _, text = max(describe_difference(v, expected[k], k) for k, v in suspects.items())
         return Verdict(False, undecided=f"{text}, and {error}")

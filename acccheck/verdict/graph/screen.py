@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ...base.comparing import Band, all_inside, pieces, plain
+from ...base.interrupts import reraise_interrupt
 from ...trace.graph_recorder import Run
 from ...trace.record import SizeLimits, TooLarge, record
 from ..replay import FAILURES, Replay
@@ -76,7 +77,8 @@ def wider(
         return {}
     try:
         return dict(zip(labels, Replay(tape, inputs, wide).run(), strict=True))
-    except FAILURES:
+    except FAILURES as error:
+        reraise_interrupt(error)
         return {}
 
 

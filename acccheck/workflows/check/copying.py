@@ -12,6 +12,7 @@ from torch.nn import Parameter
 
 from ...base.copies import copy_values
 from ...base.errors import InputError
+from ...base.interrupts import reraise_interrupt
 from ...base.isolation import unobserved
 from ...graphs.call import GraphCall
 from .contents import contents
@@ -28,11 +29,13 @@ def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]
     memo = {id(tensors[path]): tensor for path, tensor in copies.items()}
     try:
         return copy.deepcopy(dict(roots), dict(memo)), leaves
-    except Exception:
+    except Exception as error:
+        reraise_interrupt(error)
         memo |= {key: value for key, (_, value) in objects.items() if _has_no_copy(value)}
     try:
         return copy.deepcopy(dict(roots), memo), leaves
     except Exception as error:
+        reraise_interrupt(error)
         raise InputError(
             f"check runs on copies of the model and its arguments, and copying them raised "
             f"{type(error).__name__}: {error}. Pass a function that calls the model"
@@ -63,6 +66,7 @@ def _has_no_copy(value: Any) -> bool:
         return False
     try:
         value.__reduce_ex__(4)
-    except Exception:
+    except Exception as error:
+        reraise_interrupt(error)
         return True
     return False

@@ -36,7 +36,7 @@ _REWRITTEN = "the compiler rewrote or removed it"
 _RANK = {SKIP: 0, PASS: 1, FAIL: 2}
 
 
-class Table(Observer):
+class NodeTable(Observer):
     """Records every call of every graph in a folder of its own, and makes the rows from that."""
 
     runs_custom_ops = True
@@ -61,7 +61,7 @@ class Table(Observer):
         if backward in recording.eager:
             devices = recording.eager[backward][0].devices
             with guard("replaying in a wider type"):
-                truths.update(isolated(lambda: self._widely(recording, backward), devices))
+                truths.update(isolated(lambda: self._wide_results(recording, backward), devices))
 
     def rows(self) -> Iterator[NodeRecord]:
         calls: Counter[str] = Counter()
@@ -70,10 +70,10 @@ class Table(Observer):
             calls[name := recording.checker.name] += 1
             names[id(recording)] = name if calls[name] == 1 else f"{name}, call {calls[name]}"
         for (key, backward), (recording, truths) in self._passes.items():
-            for row in _Pass(self._session, recording, truths, backward).rows():
+            for row in _PassRows(self._session, recording, truths, backward).rows():
                 yield dataclasses.replace(row, graph=names[key], backward=backward)
 
-    def _widely(self, recording: Recording, backward: bool) -> dict[int, ValueEntry]:
+    def _wide_results(self, recording: Recording, backward: bool) -> dict[int, ValueEntry]:
         """Eager's results in the next wider type, by their positions among the pass's results."""
         call, run = recording.eager[backward]
         if any(is_custom(step.op) for step in run.trace.steps):
@@ -89,7 +89,7 @@ class Table(Observer):
         }
 
 
-class _Pass:
+class _PassRows:
     def __init__(
         self,
         session: Session,

@@ -31,7 +31,7 @@ from ...verdict.graph.comparison import DifferenceKind, compare
 from ...verdict.graph.screen import is_equal
 from ...verdict.metrics import flipped_zeros, relative_error, wrong_form
 from .figures import measured
-from .subject import Seen, UserModel
+from .subject import RunResult, UserModel
 
 TRACING = "dynamo"
 _STATEFUL = SkipReason(
@@ -53,7 +53,9 @@ class OutputFindings:
 
 
 class EagerComparison:
-    def __init__(self, subject: UserModel, eager: Seen, actual: Seen, criteria: Criteria) -> None:
+    def __init__(
+        self, subject: UserModel, eager: RunResult, actual: RunResult, criteria: Criteria
+    ) -> None:
         self._subject, self._eager, self._actual, self._criteria = subject, eager, actual, criteria
         self._labels = [label for label in eager.outcome.values if label in actual.outcome.values]
 
@@ -100,7 +102,7 @@ class EagerComparison:
             return swallowed("recording the eager run", error)
         return SkipReason(Reason.NO_REFERENCE, run.error) if run.error else run
 
-    def _judged(self, seen: Seen) -> OutputFindings:
+    def _judged(self, seen: RunResult) -> OutputFindings:
         expected, values = self._eager.outcome, seen.outcome.values
         unequal = [
             k for k in self._labels if k in values and not _is_same(values[k], expected.values[k])
@@ -129,7 +131,7 @@ class EagerComparison:
         )
 
     def _wrongly_traced(
-        self, traced: Seen, differing: Mapping[str, str], found: OutputFindings
+        self, traced: RunResult, differing: Mapping[str, str], found: OutputFindings
     ) -> dict[str, str]:
         """Dynamo rewrites some ops, so the verdict has the last word where it has one."""
         judged, facts = self._judged(traced), _other_facts(self._eager, traced)
@@ -161,7 +163,7 @@ class EagerComparison:
         return None if _has_form(got, wanted) else wrong_form(0, got, wanted)
 
 
-def _differing(eager: Seen, other: Seen) -> dict[str, str]:
+def _differing(eager: RunResult, other: RunResult) -> dict[str, str]:
     """Between two runs of the same eager ops, from the same random state."""
     found = _other_facts(eager, other)
     for label, expected in eager.outcome.values.items():
@@ -175,7 +177,7 @@ def _differing(eager: Seen, other: Seen) -> dict[str, str]:
     return found
 
 
-def _other_facts(eager: Seen, other: Seen) -> dict[str, str]:
+def _other_facts(eager: RunResult, other: RunResult) -> dict[str, str]:
     return {
         label: f"is {other.facts[label]!r:.100}, and {expected!r:.100} in eager"
         for label, expected in eager.facts.items()

@@ -29,9 +29,9 @@ from ...session.state import Session
 from ...settings import Settings
 from ...verdict.decide import Criteria
 from .keywords import Options, split
-from .nodes import REJECTED, Table
+from .nodes import REJECTED, NodeTable
 from .outputs import TRACING, EagerComparison, OutputFindings
-from .subject import Seen, UserModel, callable_of
+from .subject import RunResult, UserModel, callable_of
 
 
 def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -84,9 +84,9 @@ def _settings(options: Options) -> Settings:
     return dataclasses.replace(block_settings(**given), budget=None)
 
 
-def _run_compiled(session: Session, subject: UserModel, name: str) -> Seen:
+def _run_compiled(session: Session, subject: UserModel, name: str) -> RunResult:
     with tempfile.TemporaryDirectory(prefix="acccheck_") as folder:
-        table = Table(session, Path(folder))
+        table = NodeTable(session, Path(folder))
         try:
             with frontend.watching_fallbacks() as reasons:
                 actual = subject.compiled(ready=lambda: setattr(session, "observer", table))
@@ -101,7 +101,7 @@ def _run_compiled(session: Session, subject: UserModel, name: str) -> Seen:
 
 
 def _compare_with_eager(
-    session: Session, subject: UserModel, eager: Seen, actual: Seen, model: Any
+    session: Session, subject: UserModel, eager: RunResult, actual: RunResult, model: Any
 ) -> None:
     settings, report = session.settings, session.report
     cap = settings.memory_cap(main_device(eager.outcome.values.values()))

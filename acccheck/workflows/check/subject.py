@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...base.errors import InputError
+from ...base.interrupts import reraise_interrupt
 from ...graphs.call import copy_of
 from ...inductor import frontend
 from ...trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
@@ -26,7 +27,7 @@ _MODEL = "model"
 
 
 @dataclass(frozen=True)
-class Seen:
+class RunResult:
     """What the caller sees of one run: the results, the arguments after it, and the gradients."""
 
     outcome: GraphOutputs
@@ -40,7 +41,7 @@ class UserModel:
         self._model, self._options = model, options
         self._names, self._keywords = _names(callable_of(model), len(args)), list(kwargs)
         self._arguments = dict(zip(self._names, args, strict=True)) | dict(kwargs)
-        self._outsiders = ExternalTensors()
+        self._externals = ExternalTensors()
         self._other_leaves: dict[int, Tensor] = {}
         self._backward = options.backward and torch.is_grad_enabled()
         self.no_gradients = ""  # why, if eager's backward pass raised
@@ -50,41 +51,42 @@ class UserModel:
                 "Leave them out, or pass the model that you gave to torch.compile"
             )
 
-    def eager(self) -> Seen:
+    def eager(self) -> RunResult:
         """The first run: it tells what the others must put back."""
-        with self._trial() as trial, frontend.uncompiled():
-            with self._outsiders.besides(value for _, value in contents(trial.roots)):
-                values = trial.forward(trial.model)
+        with self._fresh_copy() as copy, frontend.uncompiled():
+            with self._externals.besides(value for _, value in contents(copy.roots)):
+                values = copy.forward(copy.model)
                 try:
-                    values |= self._gradients(trial, values)
+                    values |= self._gradients(copy, values)
                 except (RuntimeError, NotImplementedError) as error:
+                    reraise_interrupt(error)
                     self._backward, self.no_gradients = False, str(error).partition("\n")[0]
-            return trial.seen(values)
+            return copy.result(values)
 
-    def compiled(self, ready: Callable[[], object] = lambda: None) -> Seen:
+    def compiled(self, ready: Callable[[], object] = lambda: None) -> RunResult:
         """`ready` is called after the earlier calls."""
-        with self._trial() as trial:
-            values = trial.forward(self._compile(trial.model), ready)
-            return trial.seen(values | self._gradients(trial, values))
+        with self._fresh_copy() as copy:
+            values = copy.forward(self._compile(copy.model), ready)
+            return copy.result(values | self._gradients(copy, values))
 
-    def traced(self) -> Seen:
+    def traced(self) -> RunResult:
         """With Dynamo's graphs run as they are."""
         with frontend.graphs_only():
             return self.compiled()
 
     def recorded(self, max_bytes: int) -> Run:
         """Eagerly, with its ops written down for the verdict. Raises Skip."""
-        with self._trial() as trial, frontend.uncompiled():
+        with self._fresh_copy() as copy, frontend.uncompiled():
 
             def observe(_: object) -> dict[str, Any]:
-                values = trial.forward(trial.model)
-                values |= self._gradients(trial, values)
+                values = copy.forward(copy.model)
+                values |= self._gradients(copy, values)
                 return {k: v for k, v in values.items() if isinstance(v, Tensor)}
 
             run = record(observe, {}, max_bytes=max_bytes)
             return Run(
                 run.trace,
-                trial.seen(run.outcome.values).outcome,
+                copy.result(run.outcome.values).outcome,
                 run.random,
                 run.elements,
                 run.error,
@@ -95,14 +97,14 @@ class UserModel:
             model if frontend.is_compiled(model) else torch.compile(model, **self._options.compile)
         )
 
-    def _gradients(self, trial: _ModelCopy, values: Mapping[str, Any]) -> dict[str, Tensor]:
+    def _gradients(self, copy: _ModelCopy, values: Mapping[str, Any]) -> dict[str, Tensor]:
         if not self._backward:
             return {}
         outputs = [v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)]
-        return gradients(outputs, trial.leaves, self._other_leaves, trial.first)
+        return gradients(outputs, copy.leaves, self._other_leaves, copy.first)
 
     @contextlib.contextmanager
-    def _trial(self) -> Iterator[_ModelCopy]:
+    def _fresh_copy(self) -> Iterator[_ModelCopy]:
         first = torch.autograd._get_sequence_nr()
         # An exported program is not copied: each of its modules is new, on the program's tensors.
         exported = isinstance(self._model, torch.export.ExportedProgram)
@@ -118,7 +120,7 @@ class UserModel:
             with same_random_numbers():
                 yield _ModelCopy(model, args, kwargs, earlier, roots, state, leaves, first)
         finally:
-            self._outsiders.restore()
+            self._externals.restore()
 
 
 @dataclass(frozen=True)
@@ -150,7 +152,7 @@ class _ModelCopy:
             found[label] = value
         return found
 
-    def seen(self, values: Mapping[str, Any]) -> Seen:
+    def result(self, values: Mapping[str, Any]) -> RunResult:
         """Tensors that are not the run's own are copied, since they are about to be put back."""
         arrays = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, numpy.ndarray)}
         tensors = {k: v for k, v in (dict(values) | arrays).items() if _is_real(v)}
@@ -160,7 +162,7 @@ class _ModelCopy:
             for k, v in outcome.values.items()
         }
         facts = {k: _tensor_fact(v) if k in tensors else fact(v) for k, v in values.items()}
-        return Seen(GraphOutputs(kept, outcome.aliases), facts)
+        return RunResult(GraphOutputs(kept, outcome.aliases), facts)
 
 
 def callable_of(model: Any) -> Any:

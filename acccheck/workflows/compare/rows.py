@@ -18,8 +18,8 @@ from .correspondence import renaming
 from .difference import DifferenceStats, Window, best_window, difference, root_mean_square
 from .dumps import Side
 
-# A sum that cancels is left with the rounding of its terms, a few units of their size.
-_NOISE_UNITS = 4
+# A sum that cancels is left with the rounding of its terms, a few eps of their size.
+_NOISE_EPS = 4
 _NOISE = "only rounding noise on both sides, beside the node's other gradients"
 _Pair = tuple[ValueEntry | None, ValueEntry | None]
 
@@ -56,8 +56,8 @@ class GraphComparison:
         ours, theirs = first.stage.values, second.stage.values
         self._renamed = renaming(first, second)
         self.pairs = list(_in_order(ours, theirs, match(ours, theirs, self._renamed)))
-        self._unit = _coarsest_unit([*ours, *theirs])
-        self._rtol = math.sqrt(self._unit) if limits.rtol is None else limits.rtol
+        self._eps = _coarsest_eps([*ours, *theirs])
+        self._rtol = math.sqrt(self._eps) if limits.rtol is None else limits.rtol
         inputs = [(a, b) for a, b in self.pairs if a and b and a.role == INPUT]
         self._same_forms = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in inputs)
 
@@ -88,7 +88,7 @@ class GraphComparison:
         beside = (v for v in gradients if v.role == RESULT and v.node in nodes)
         scale = max((root_mean_square(store.get(v)) for v in beside), default=0.0)
         size = max(root_mean_square(store.get(a)), root_mean_square(self._second.store.get(b)))
-        return size < _NOISE_UNITS * self._unit * scale and row.difference.max_abs < math.inf
+        return size < _NOISE_EPS * self._eps * scale and row.difference.max_abs < math.inf
 
     def _is_generated(self) -> bool:
         return self._first.stage.stage == self._second.stage.stage == Stage.CODE.value
@@ -148,18 +148,18 @@ def _aligned(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor, str] | None
         return first, second.view(first.shape), "; the second is reshaped"
     if is_slice(first.shape, second.shape):
         window = best_window(first, second)
-        return first, second[window], f"; the first is {_spelled(window)} of the second"
+        return first, second[window], f"; the first is {_slice_text(window)} of the second"
     if is_slice(second.shape, first.shape):
         window = best_window(second, first)
-        return first[window], second, f"; the second is {_spelled(window)} of the first"
+        return first[window], second, f"; the second is {_slice_text(window)} of the first"
     return None
 
 
-def _spelled(window: Window) -> str:
+def _slice_text(window: Window) -> str:
     return f"the slice [{', '.join(f'{part.start}:{part.stop}' for part in window)}]"
 
 
-def _coarsest_unit(values: Sequence[ValueEntry]) -> float:
+def _coarsest_eps(values: Sequence[ValueEntry]) -> float:
     """The epsilon of the graph's narrowest type, whose rounding reaches the wider ones too.
 
     The rounding of float8 is made alike at every stage, and so does not count.

@@ -8,39 +8,39 @@ from collections.abc import Collection, Iterable
 from ...plan import Op
 from ...plan.slicing import ancestors, called_subgraphs
 from ...plan.subject import NO_BACKWARD, Subject
-from .evaluation import Facts, evaluate
+from .evaluation import EagerFacts, evaluate
 
 
-def only(subject: Subject, facts: Facts, names: Collection[str]) -> Subject:
+def only(subject: Subject, facts: EagerFacts, names: Collection[str]) -> Subject:
     """`facts` are the subject's. Random ops always go: compiled code draws other numbers."""
-    recipe = subject.recipe
-    kept = _with_containers(recipe.ops, facts, set(names) - facts.random)
-    read_inside = {used for op in recipe.ops if op.name in kept for used in op.uses}
-    read_outside = {used for op in recipe.ops if op.name not in kept for used in op.uses}
-    ends = (read_outside - read_inside - facts.effects) | set(recipe.outputs)
-    outputs = tuple(op.name for op in recipe.ops if op.name in kept & ends & facts.tensors)
-    ops = ancestors([op for op in recipe.ops if op.name in kept], *outputs, *facts.effects)
+    spec = subject.spec
+    kept = _with_containers(spec.ops, facts, set(names) - facts.random)
+    read_inside = {used for op in spec.ops if op.name in kept for used in op.uses}
+    read_outside = {used for op in spec.ops if op.name not in kept for used in op.uses}
+    ends = (read_outside - read_inside - facts.effects) | set(spec.outputs)
+    outputs = tuple(op.name for op in spec.ops if op.name in kept & ends & facts.tensors)
+    ops = ancestors([op for op in spec.ops if op.name in kept], *outputs, *facts.effects)
     values = evaluate(subject, {op.name for op in ops}).taken
     with_grad = tuple(name for name in values if name in facts.with_grad & facts.tensors)
     smaller = dataclasses.replace(
-        recipe,
+        spec,
         ops=ops,
         outputs=outputs,
-        subgraphs=called_subgraphs(ops, recipe.subgraphs),
+        subgraphs=called_subgraphs(ops, spec.subgraphs),
         requires_grad=with_grad,
-        backward=recipe.backward if facts.with_grad.intersection(outputs) else NO_BACKWARD,
+        backward=spec.backward if facts.with_grad.intersection(outputs) else NO_BACKWARD,
     )
     return Subject(smaller, values)
 
 
-def returning(subject: Subject, facts: Facts, outputs: Iterable[str]) -> Subject:
+def returning(subject: Subject, facts: EagerFacts, outputs: Iterable[str]) -> Subject:
     """With these outputs alone, and without what only the others needed."""
-    narrowed = subject.but(outputs=tuple(outputs))
-    needed = ancestors(subject.recipe.ops, *narrowed.recipe.outputs, *facts.effects)
-    return only(narrowed.but(ops=needed), facts, {op.name for op in needed})
+    narrowed = subject.with_spec(outputs=tuple(outputs))
+    needed = ancestors(subject.spec.ops, *narrowed.spec.outputs, *facts.effects)
+    return only(narrowed.with_spec(ops=needed), facts, {op.name for op in needed})
 
 
-def _with_containers(ops: Iterable[Op], facts: Facts, kept: set[str]) -> set[str]:
+def _with_containers(ops: Iterable[Op], facts: EagerFacts, kept: set[str]) -> set[str]:
     """A tuple or a size cannot be an input: its op stays, or its readers go too if it is random."""
     plain, ops = facts.tensors | facts.numbers, list(ops)
     for op in ops:

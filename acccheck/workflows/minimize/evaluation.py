@@ -24,12 +24,12 @@ from ...trace.record import record
 Found = TypeVar("Found")
 
 
-class Invalid(Exception):
+class InvalidCandidate(Exception):
     """Eager cannot run it, so it is no candidate."""
 
 
 @dataclass
-class Facts:
+class EagerFacts:
     tensors: set[str] = field(default_factory=set)  # inputs and ops that are one tensor
     numbers: set[str] = field(default_factory=set)
     with_grad: set[str] = field(default_factory=set)
@@ -53,27 +53,27 @@ def namespace(device: str) -> dict[str, Any]:
     }
 
 
-def evaluate(subject: Subject, kept: Collection[str] = ()) -> Facts:
+def evaluate(subject: Subject, kept: Collection[str] = ()) -> EagerFacts:
     """`taken` gets what the ops in `kept` need from the rest, as it is at its first use."""
     try:
         # On a thread of its own, since an op may switch grad mode or autocast.
         return isolated(lambda: _evaluate(subject, kept))
     except Exception as error:
-        raise Invalid(f"{type(error).__name__}: {error}") from None
+        raise InvalidCandidate(f"{type(error).__name__}: {error}") from None
 
 
-def _evaluate(subject: Subject, kept: Collection[str]) -> Facts:
-    recipe, facts = subject.recipe, Facts(with_grad=set(subject.recipe.requires_grad))
-    scope = _scope(recipe)
+def _evaluate(subject: Subject, kept: Collection[str]) -> EagerFacts:
+    spec, facts = subject.spec, EagerFacts(with_grad=set(subject.spec.requires_grad))
+    scope = _scope(spec)
     copies = copy_values(list(subject.values.values()), margin=None)
     scope.update(zip(subject.values, copies, strict=True))
     # The inputs that no dropped op has changed: these keep their memory, and so their overlaps.
     original = dict(subject.values)
     for name in subject.values:
         _classify(facts, name, scope[name])
-    last_use = {name: op.name for op in recipe.ops for name in (op.name, *op.uses)}
-    with _autocast(recipe):
-        for op in recipe.ops:
+    last_use = {name: op.name for op in spec.ops for name in (op.name, *op.uses)}
+    with _autocast(spec):
+        for op in spec.ops:
             for name in op.uses if op.name in kept else ():
                 if name not in kept and name not in facts.taken:
                     now = original[name] if name in original else copy_values([scope[name]])[0]
@@ -88,32 +88,32 @@ def _evaluate(subject: Subject, kept: Collection[str]) -> Facts:
     return facts
 
 
-def inspected(subject: Subject, action: Callable[[CroppedSlice], Found]) -> Found:
+def with_window(subject: Subject, action: Callable[[CroppedSlice], Found]) -> Found:
     """Gives `action` all of the subject as a window, under the modes in which its ops run."""
 
     def run() -> Found:
-        with _autocast(subject.recipe):
-            return action(CroppedSlice(subject.recipe.ops, subject.values, _scope(subject.recipe)))
+        with _autocast(subject.spec):
+            return action(CroppedSlice(subject.spec.ops, subject.values, _scope(subject.spec)))
 
     return isolated(run)
 
 
-def _autocast(recipe: GraphSpec) -> torch.autocast:
-    dtype = getattr(torch, recipe.autocast.removeprefix("torch."), None)
-    return torch.autocast(recipe.device, dtype, enabled=bool(dtype))
+def _autocast(spec: GraphSpec) -> torch.autocast:
+    dtype = getattr(torch, spec.autocast.removeprefix("torch."), None)
+    return torch.autocast(spec.device, dtype, enabled=bool(dtype))
 
 
-def _scope(recipe: GraphSpec) -> dict[str, Any]:
-    if any(needs_inductor(op.call) for op in recipe.ops):
+def _scope(spec: GraphSpec) -> dict[str, Any]:
+    if any(needs_inductor(op.call) for op in spec.ops):
         register_prims()
-    scope = namespace(recipe.device)
-    exec("\n".join(recipe.subgraphs), scope)
+    scope = namespace(spec.device)
+    exec("\n".join(spec.subgraphs), scope)
     return scope
 
 
-def _step(facts: Facts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:
+def _step(facts: EagerFacts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:
     """Gives the inputs that the op wrote to."""
-    device = subject.recipe.device
+    device = subject.spec.device
     used = [leaf for leaf in tree_leaves([scope[name] for name in op.uses]) if has_memory(leaf)]
     versions, state = [tensor._version for tensor in used], torch.get_rng_state()
     quiet = _guarded(lambda: execute(op, scope), device)
@@ -143,7 +143,7 @@ def _guarded(action: Callable[[], Any], device: str) -> bool:
     return not record(run, [])[1].random
 
 
-def _classify(facts: Facts, name: str, value: Any) -> None:
+def _classify(facts: EagerFacts, name: str, value: Any) -> None:
     if isinstance(value, Tensor):
         facts.tensors.add(name)
     elif isinstance(value, (int, float)):

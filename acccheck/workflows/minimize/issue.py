@@ -12,14 +12,16 @@ import torch
 
 from ...base.log import printable
 from ...base.version import __version__
-from .starts import Case
+from .starts import FailureCase
 
 # Variables with these prefixes steer the compiler; those that hold paths stay private.
 _STEERING = ("TORCHINDUCTOR_", "TORCHDYNAMO_", "ATEN_CPU_CAPABILITY")
 _INCIDENTAL = ("CACHE", "THREADS", "DIR", "PATH")
 
 
-def with_repro(case: Case, summary: str, script: str, message: str, notes: Sequence[str]) -> str:
+def with_repro(
+    case: FailureCase, summary: str, script: str, message: str, notes: Sequence[str]
+) -> str:
     return _page(
         case,
         [
@@ -32,7 +34,7 @@ def with_repro(case: Case, summary: str, script: str, message: str, notes: Seque
     )
 
 
-def with_replay(case: Case) -> str:
+def with_replay(case: FailureCase) -> str:
     """For a bug that no small function shows."""
     said = (
         "`torch.compile` and eager disagree by more than rounding, but only with the program "
@@ -43,7 +45,7 @@ def with_replay(case: Case) -> str:
     return _page(case, [said, command], "")
 
 
-def _page(case: Case, description: Sequence[str], message: str) -> str:
+def _page(case: FailureCase, description: Sequence[str], message: str) -> str:
     options = [f"{key} = {value!r}" for key, value in case.options.items()] + list(_variables())
     sections = [
         f"# [inductor] Wrong result under torch.compile, from {printable(case.title)}",

@@ -12,19 +12,20 @@ import torch
 
 from ...base.files import atomic, write_text
 from . import issue
-from .evaluation import Invalid
-from .script import INPUTS, Runner
-from .search import LARGE_SECONDS, Failing, Search
-from .starts import Case
+from .evaluation import InvalidCandidate
+from .script import INPUTS, TritonSetup
+from .search import LARGE_SECONDS, FailingCandidate, Shrinker
+from .starts import FailureCase
 from .trials import Trials, assertion_of
 
 REPRO, ISSUE = "repro.py", "issue.md"
 # For a failure that was recorded in the interpreter.
-_RUNNER_NOTES = {
-    Runner.NATIVE: "It was found with Inductor's Triton code. The script shows the same with C++.",
-    Runner.STOCK: "It was found with Inductor's Triton code. The script runs that on a CPU, in "
-    "Triton's interpreter; for a GPU, drop those lines and `cpu_backend`, and move the inputs.",
-    Runner.CORRECTED: "It was found with Inductor's Triton code, on a CPU, in Triton's "
+_SETUP_NOTES = {
+    TritonSetup.NATIVE: "It was found with Inductor's Triton code. "
+    "The script shows the same with C++.",
+    TritonSetup.STOCK: "It was found with Inductor's Triton code. The script runs that on a CPU, "
+    "in Triton's interpreter; for a GPU, drop those lines and `cpu_backend`, and move the inputs.",
+    TritonSetup.CORRECTED: "It was found with Inductor's Triton code, on a CPU, in Triton's "
     "interpreter as corrected by acccheck. The script's first lines say how to run it.",
 }
 
@@ -37,13 +38,13 @@ class Repro:
 
 
 def minimize(
-    case: Case, trials: Trials, seconds: float, say: Callable[[str], None]
+    case: FailureCase, trials: Trials, seconds: float, say: Callable[[str], None]
 ) -> Repro | None:
     """Writes beside the snapshot. None if no function that was tried fails in a fresh process."""
     folder = case.snapshot.parent
-    search = Search(trials, case.aspects, case.anchor, time.monotonic() + seconds)
+    shrinker = Shrinker(trials, case.aspects, case.anchor, time.monotonic() + seconds)
     # Should the smallest one fail by luck alone, as a stray read may, an earlier one will do.
-    steps = list(_shrunk(case, search, trials, say))
+    steps = list(_shrunk(case, shrinker, trials, say))
     for failing in _last_and_first(steps):
         if repro := _confirmed(failing, say):
             _save_inputs(failing, folder)
@@ -55,65 +56,67 @@ def minimize(
     return None
 
 
-def _last_and_first(steps: list[Failing]) -> list[Failing]:
+def _last_and_first(steps: list[FailingCandidate]) -> list[FailingCandidate]:
     return steps[-1:] if not steps or steps[0] is steps[-1] else [steps[-1], steps[0]]
 
 
 def _shrunk(
-    case: Case, search: Search, trials: Trials, say: Callable[[str], None]
-) -> Iterator[Failing]:
+    case: FailureCase, shrinker: Shrinker, trials: Trials, say: Callable[[str], None]
+) -> Iterator[FailingCandidate]:
     for start in case.starts:
         try:
-            if (subject := start()) is None or not subject.recipe.ops:
+            if (subject := start()) is None or not subject.spec.ops:
                 continue
             numbers = sum(v.numel() for v in subject.values.values() if torch.is_tensor(v))
-            say(f"trying {len(subject.recipe.ops)} ops on {numbers:,} numbers")
-            if search.start(subject):
+            say(f"trying {len(subject.spec.ops)} ops on {numbers:,} numbers")
+            if shrinker.start(subject):
                 break
             outcome = f"cannot be run ({trials.last_error})" if trials.last_error else "are right"
-            say(f"compiled by themselves, {len(subject.recipe.ops)} ops {outcome}")
-        except Invalid as error:
+            say(f"compiled by themselves, {len(subject.spec.ops)} ops {outcome}")
+        except InvalidCandidate as error:
             say(f"a part of the graph does not run by itself ({error})")
     else:
         return
-    say(f"reproduced: {_size(search.best)}")
-    yield search.best
-    if search.is_large:
+    say(f"reproduced: {_size(shrinker.best)}")
+    yield shrinker.best
+    if shrinker.is_large:
         say(f"each try takes long at this size, so shrinking stops after {LARGE_SECONDS} s at most")
     for name, step in (
-        ("ops", search.shrink_ops),
-        ("settings", search.shrink_settings),
-        ("shapes", search.shrink_shapes),
-        ("values", search.shrink_values),
+        ("ops", shrinker.shrink_ops),
+        ("settings", shrinker.shrink_settings),
+        ("shapes", shrinker.shrink_shapes),
+        ("values", shrinker.shrink_values),
     ):
         step()
-        say(f"shrank the {name}: {_size(search.best)}, after {trials.count} tries")
-    yield search.best
+        say(f"shrank the {name}: {_size(shrinker.best)}, after {trials.count} tries")
+    yield shrinker.best
 
 
-def _size(failing: Failing) -> str:
+def _size(failing: FailingCandidate) -> str:
     candidate = failing.candidate
     numbers = sum(block.data.numel() for block in candidate.blocks)
-    return f"{len(candidate.subject.recipe.ops)} ops on {numbers:,} numbers"
+    return f"{len(candidate.subject.spec.ops)} ops on {numbers:,} numbers"
 
 
-def _confirmed(failing: Failing, say: Callable[[str], None]) -> Repro | None:
+def _confirmed(failing: FailingCandidate, say: Callable[[str], None]) -> Repro | None:
     candidate, wrong = failing.candidate, failing.wrong
-    interpreted = candidate.subject.recipe.interpreted
+    interpreted = candidate.subject.spec.interpreted
     say(f"confirming {_size(failing)} in a fresh process")
-    for runner in (
-        (Runner.STOCK, Runner.NATIVE, Runner.CORRECTED) if interpreted else [Runner.NATIVE]
+    for setup in (
+        (TritonSetup.STOCK, TritonSetup.NATIVE, TritonSetup.CORRECTED)
+        if interpreted
+        else [TritonSetup.NATIVE]
     ):
-        text = candidate.script.repro(failing.seen, wrong.rtol, wrong.atol, candidate.seed, runner)
+        text = candidate.script.repro(failing.seen, wrong.rtol, wrong.atol, candidate.seed, setup)
         with tempfile.TemporaryDirectory(prefix="acccheck_repro_") as name:
             _save_inputs(failing, Path(name))
             write_text(Path(name, REPRO), text)
-            message = assertion_of(Path(name, REPRO), interpreted=runner is Runner.CORRECTED)
+            message = assertion_of(Path(name, REPRO), interpreted=setup is TritonSetup.CORRECTED)
         # Triton's own interpreter and the C++ backend have faults of their own, so a bug that was
         # found elsewhere must show in the very same way.
-        same_backend = not interpreted or runner is Runner.CORRECTED
+        same_backend = not interpreted or setup is TritonSetup.CORRECTED
         if message and (same_backend or _agree(message, wrong.message)):
-            return Repro(text, message, tuple(_notes(failing, runner)))
+            return Repro(text, message, tuple(_notes(failing, setup)))
     say(f"a fresh process does not show the bug in {_size(failing)}")
     return None
 
@@ -123,10 +126,10 @@ def _agree(message: str, known: str) -> bool:
     return not known or message.splitlines()[:3] == known.strip().splitlines()[:3]
 
 
-def _notes(failing: Failing, runner: Runner) -> Iterator[str]:
+def _notes(failing: FailingCandidate, setup: TritonSetup) -> Iterator[str]:
     blocks = failing.candidate.blocks
-    if failing.candidate.subject.recipe.interpreted:
-        yield _RUNNER_NOTES[runner]
+    if failing.candidate.subject.spec.interpreted:
+        yield _SETUP_NOTES[setup]
     if not failing.wrong.clean:
         yield "Some elements differ by rounding alone, so the script may fail even after a fix."
     if not all(block.text for block in blocks):
@@ -135,7 +138,7 @@ def _notes(failing: Failing, runner: Runner) -> Iterator[str]:
         yield "Random inputs do not show it, so the script has some numbers from the real run."
 
 
-def _save_inputs(failing: Failing, folder: Path) -> None:
+def _save_inputs(failing: FailingCandidate, folder: Path) -> None:
     if saved := [block.data for block in failing.candidate.blocks if not block.text]:
         with atomic(folder / INPUTS) as file:
             torch.save(saved, file)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...plan.slicing import needs_inductor, statement
 from ...plan.subject import NO_BACKWARD, ONES, Subject
 from ...trace.printer import definition
-from .evaluation import Facts
+from .evaluation import EagerFacts
 from .memory import InputBlock
 from .tidying import inlined, renamed
 
@@ -42,7 +42,7 @@ class Aspect(str, enum.Enum):
     ZERO_SIGN = "sign of zero"
 
 
-class Runner(enum.Enum):
+class TritonSetup(enum.Enum):
     """How the script gets Triton kernels for CPU tensors, if it needs them."""
 
     NATIVE = ()
@@ -70,25 +70,21 @@ class Observation:
 
 
 class Script:
-    def __init__(self, subject: Subject, facts: Facts, blocks: Sequence[InputBlock]) -> None:
-        self._recipe, self._values = subject.recipe, subject.values
+    def __init__(self, subject: Subject, facts: EagerFacts, blocks: Sequence[InputBlock]) -> None:
+        self._spec, self._values = subject.spec, subject.values
         self._facts, self._blocks = facts, blocks
-        taken = {op.name for op in self._recipe.ops} | set(
-            re.findall(r"def (\w+)", self._subgraphs)
-        )
+        taken = {op.name for op in self._spec.ops} | set(re.findall(r"def (\w+)", self._subgraphs))
         free = (name for name in _short_names() if name not in taken)
         self._sizes = self._find_sizes()
         self._names = {name: next(free) for name in self._values if name not in self._sizes}
 
     def observations(self) -> list[Observation]:
-        recipe, single = self._recipe, len(self._recipe.outputs) == 1
-        outputs = {"out" if single else f"out[{i}]": op for i, op in enumerate(recipe.outputs)}
+        spec, single = self._spec, len(self._spec.outputs) == 1
+        outputs = {"out" if single else f"out[{i}]": op for i, op in enumerate(spec.outputs)}
         inputs = {new: old for old, new in self._names.items() if old in self._facts.tensors}
         seen = {**outputs, **dict.fromkeys(inputs, "")}
-        if recipe.backward:
-            seen |= {
-                f"{new}.grad": "" for new, old in inputs.items() if old in recipe.requires_grad
-            }
+        if spec.backward:
+            seen |= {f"{new}.grad": "" for new, old in inputs.items() if old in spec.requires_grad}
         pairs = (
             pair for pair in itertools.combinations([*outputs, *inputs], 2) if pair[0] in outputs
         )
@@ -103,9 +99,13 @@ class Script:
         """Defines `fn`, `compiled` and `run(f, *blocks)`, which gives its variables."""
         texts = [f"blocks[{index}].clone()" for index in range(len(self._blocks))]
         run = definition("run", ["f", "*blocks"], [*self._run_body(texts), "return locals()"])
-        return "\n".join([*self._functions(), run, f"compiled = {self._compile(Runner.NATIVE)}"])
+        return "\n".join(
+            [*self._functions(), run, f"compiled = {self._compile(TritonSetup.NATIVE)}"]
+        )
 
-    def repro(self, seen: Observation, rtol: float, atol: float, seed: int, runner: Runner) -> str:
+    def repro(
+        self, seen: Observation, rtol: float, atol: float, seed: int, setup: TritonSetup
+    ) -> str:
         saved = itertools.count()
         load = f"torch.load(os.path.join(os.path.dirname(__file__), {INPUTS!r}))[{{}}]"
         texts = [block.text or load.format(next(saved)) for block in self._blocks]
@@ -120,54 +120,54 @@ class Script:
         sections = [
             *self._functions(),
             definition("run", ["f"], [*body, f"return {result}"]),
-            f"compiled = {self._compile(runner)}\n"
+            f"compiled = {self._compile(setup)}\n"
             f"torch.testing.assert_close(run(compiled), run(fn){limits})",
         ]
-        sections.insert(0, "\n".join([_HEADER, *self._imports("\n".join(sections), runner)]))
+        sections.insert(0, "\n".join([_HEADER, *self._imports("\n".join(sections), setup)]))
         texts = [gap.join(sections) + "\n" for gap in ("\n\n\n", "\n\n", "\n")]
         return next((text for text in texts if text.count("\n") <= MAX_LINES), texts[-1])
 
     @property
     def _subgraphs(self) -> str:
-        return "\n".join(self._recipe.subgraphs)
+        return "\n".join(self._spec.subgraphs)
 
     def _find_sizes(self) -> dict[str, tuple[str, int]]:
         """Under dynamic shapes, a number that is some tensor's size is read off that tensor."""
         tensors = {k: v for k, v in self._values.items() if isinstance(v, Tensor)}
         places = {n: (k, d) for k, v in reversed(tensors.items()) for d, n in enumerate(v.shape)}
         sizes = {k: places[v] for k, v in self._values.items() if type(v) is int and v in places}
-        return sizes if self._recipe.dynamic else {}
+        return sizes if self._spec.dynamic else {}
 
     def _functions(self) -> list[str]:
-        recipe = self._recipe
+        spec = self._spec
         sizes = [f"{name} = {tensor}.size({dim})" for name, (tensor, dim) in self._sizes.items()]
-        ending = f"return {', '.join(recipe.outputs)}" if recipe.outputs else ""
+        ending = f"return {', '.join(spec.outputs)}" if spec.outputs else ""
         statements = [
             *ast.parse("\n".join(sizes)).body,
-            *map(statement, recipe.ops),
+            *map(statement, spec.ops),
             *ast.parse(ending).body,
         ]
         body = inlined(renamed(statements, self._names), self._facts.effects)
         main = definition("fn", self._names.values(), body)
-        return [*map(_tidied, recipe.subgraphs), main]
+        return [*map(_tidied, spec.subgraphs), main]
 
     def _run_body(self, texts: Sequence[str]) -> Iterator[str]:
-        recipe, names = self._recipe, self._names
+        spec, names = self._spec, self._names
         for index, (block, text) in enumerate(zip(self._blocks, texts, strict=True)):
             if len(block.views) > 1:
                 yield f"pool{index} = {text}"
                 text = f"pool{index}"
             for name, view in block.views.items():
-                grad = ".requires_grad_()" if name in recipe.requires_grad else ""
+                grad = ".requires_grad_()" if name in spec.requires_grad else ""
                 yield f"{names[name]} = {view.format(text)}{grad}"
-        if recipe.warm:
+        if spec.warm:
             yield f"{self._call(self._facts.tensors)}  # compiles for inputs that do not overlap"
         # Autograd lets nothing write to a leaf.
-        yield f"out = {self._call(self._facts.written.intersection(recipe.requires_grad))}"
-        if recipe.backward != NO_BACKWARD:
-            loss = "{0}.sum()" if recipe.backward == ONES else _RAMP
+        yield f"out = {self._call(self._facts.written.intersection(spec.requires_grad))}"
+        if spec.backward != NO_BACKWARD:
+            loss = "{0}.sum()" if spec.backward == ONES else _RAMP
             total = f"sum({loss.format('o')} for o in out if o.requires_grad)"
-            yield f"{loss.format('out') if len(recipe.outputs) == 1 else total}.backward()"
+            yield f"{loss.format('out') if len(spec.outputs) == 1 else total}.backward()"
 
     def _call(self, copied: set[str]) -> str:
         arguments = (
@@ -178,31 +178,31 @@ class Script:
             else repr(self._values[old])
             for old, new in self._names.items()
         )
-        recipe = self._recipe
-        function = (
-            f"torch.autocast({recipe.device!r}, {recipe.autocast})(f)" if recipe.autocast else "f"
-        )
-        function = f"torch.no_grad()({function})" if recipe.no_grad else function
+        spec = self._spec
+        function = f"torch.autocast({spec.device!r}, {spec.autocast})(f)" if spec.autocast else "f"
+        function = f"torch.no_grad()({function})" if spec.no_grad else function
         return f"{function}({', '.join(arguments)})"
 
-    def _compile(self, runner: Runner) -> str:
-        options = dict(self._recipe.options)
-        if runner is Runner.STOCK:
+    def _compile(self, setup: TritonSetup) -> str:
+        options = dict(self._spec.options)
+        if setup is TritonSetup.STOCK:
             options["cpu_backend"] = "triton"
-        dynamic = ", dynamic=True" if self._recipe.dynamic else ""
+        dynamic = ", dynamic=True" if self._spec.dynamic else ""
         return f"torch.compile(fn{dynamic}{f', options={options!r}' if options else ''})"
 
-    def _imports(self, text: str, runner: Runner) -> Iterator[str]:
+    def _imports(self, text: str, setup: TritonSetup) -> Iterator[str]:
         used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
-        yield from runner.value
-        used -= {Runner.STOCK: {"os", "torch"}, Runner.CORRECTED: {"os"}}.get(runner, set())
+        yield from setup.value
+        used -= {TritonSetup.STOCK: {"os", "torch"}, TritonSetup.CORRECTED: {"os"}}.get(
+            setup, set()
+        )
         if "os" in used:
             yield "import os"
         yield from (line for name, line in _DEFINITIONS.items() if name in used)
         if needs_inductor(text):
             yield "import torch._inductor.inductor_prims"
         if "DEVICE" in used:
-            yield f"DEVICE = {self._recipe.device!r}"
+            yield f"DEVICE = {self._spec.device!r}"
 
 
 _RAMP = "({0}.flatten() * torch.linspace(1, 2, {0}.numel(), device={0}.device)).sum()"

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...plan.subject import NO_BACKWARD, Subject
 from . import cutting, shapes, values
-from .evaluation import Invalid
+from .evaluation import InvalidCandidate
 from .memory import InputBlock
 from .script import Aspect, Observation
 from .trials import Candidate, Trials
@@ -33,16 +33,16 @@ _LARGE, LARGE_SECONDS = 2**24, 90
 
 
 @dataclass(frozen=True)
-class Failing:
+class FailingCandidate:
     candidate: Candidate
     seen: Observation
     wrong: WrongOutput
 
 
-class Search:
+class Shrinker:
     """`anchor` is the guilty file:line, if one is known. Shrinking stops at `deadline`."""
 
-    best: Failing
+    best: FailingCandidate
 
     def __init__(
         self, trials: Trials, aspects: Collection[Aspect], anchor: str, deadline: float
@@ -67,24 +67,24 @@ class Search:
 
     def shrink_ops(self) -> None:
         self._drop_outputs()
-        chunk = max(1, len(self._subject.recipe.ops) // 2)
+        chunk = max(1, len(self._subject.spec.ops) // 2)
         while True:
             progress = self._drop_chunks(chunk)
             if chunk == 1 and not progress:
                 break
-            chunk = max(1, min(chunk // 2, len(self._subject.recipe.ops) // 2))
+            chunk = max(1, min(chunk // 2, len(self._subject.spec.ops) // 2))
         self._drop_outputs()
 
     def shrink_settings(self) -> None:
         plain = {"dynamic": False, "warm": False, "no_grad": False, "autocast": "", "options": {}}
         for name, value in plain.items():
-            if getattr(self._subject.recipe, name) != value:
-                self._offer(partial(self._subject.but, **{name: value}))
-        for key in list(self._subject.recipe.options):
-            rest = {k: v for k, v in self._subject.recipe.options.items() if k != key}
-            self._offer(partial(self._subject.but, options=rest))
-        if self._subject.recipe.requires_grad:
-            self._offer(lambda: self._subject.but(requires_grad=(), backward=NO_BACKWARD))
+            if getattr(self._subject.spec, name) != value:
+                self._offer(partial(self._subject.with_spec, **{name: value}))
+        for key in list(self._subject.spec.options):
+            rest = {k: v for k, v in self._subject.spec.options.items() if k != key}
+            self._offer(partial(self._subject.with_spec, options=rest))
+        if self._subject.spec.requires_grad:
+            self._offer(lambda: self._subject.with_spec(requires_grad=(), backward=NO_BACKWARD))
         for block in self.best.candidate.blocks:
             if list(block.views.values()) != ["{}"]:
                 self._offer(partial(shapes.contiguous, self._subject, list(block.views)))
@@ -120,15 +120,15 @@ class Search:
             facts = self.best.candidate.facts
             return self._offer(lambda: cutting.returning(self._subject, facts, outputs))
 
-        outputs = self._subject.recipe.outputs
+        outputs = self._subject.spec.outputs
         if len(outputs) > 1 and not (self.best.seen.output and keep([self.best.seen.output])):
             for name in outputs:
-                keep([other for other in self._subject.recipe.outputs if other != name])
+                keep([other for other in self._subject.spec.outputs if other != name])
 
     def _drop_chunks(self, size: int) -> bool:
-        names, progress = [op.name for op in self._subject.recipe.ops], False
+        names, progress = [op.name for op in self._subject.spec.ops], False
         for start in reversed(range(0, len(names), size)):
-            present = {op.name for op in self._subject.recipe.ops}
+            present = {op.name for op in self._subject.spec.ops}
             if (rest := present.difference(names[start : start + size])) != present:
                 cut = partial(cutting.only, self._subject, self.best.candidate.facts, rest)
                 progress |= self._offer(cut, smaller=True)
@@ -144,7 +144,7 @@ class Search:
         for guess in shapes.resized(self._subject, old, new, start):
             try:
                 candidate = Candidate.of(guess)
-            except Invalid:
+            except InvalidCandidate:
                 continue
             return self._fails(candidate)
         return False
@@ -154,7 +154,7 @@ class Search:
         # Other seeds would take away the luck of the blocks that are seeded already.
         free = any(b.seeded for b in blocks) and not any(b.seeded for b in now.blocks)
         for seed in range(_SEEDS) if free and not self.is_large else [now.seed]:
-            made = values.filled(blocks, seed, now.subject.recipe.device)
+            made = values.filled(blocks, seed, now.subject.spec.device)
             if self._fails(dataclasses.replace(now, blocks=made, seed=seed)):
                 return True
         return False
@@ -164,13 +164,13 @@ class Search:
             return False
         try:
             subject = make()
-            ops = subject.recipe.ops
+            ops = subject.spec.ops
             if not (ops and self._is_anchored(subject)):
                 return False
-            if smaller and len(ops) >= len(self._subject.recipe.ops):
+            if smaller and len(ops) >= len(self._subject.spec.ops):
                 return False
             candidate = Candidate.of(subject)
-        except Invalid:
+        except InvalidCandidate:
             return False
         key = candidate.script.for_trial(), repr([block.data.shape for block in candidate.blocks])
         if key in self._tried:
@@ -183,12 +183,12 @@ class Search:
         return now < self._deadline and not (self.is_large and now > self._started + LARGE_SECONDS)
 
     def _is_anchored(self, subject: Subject) -> bool:
-        return not self._anchor or any(op.source == self._anchor for op in subject.recipe.ops)
+        return not self._anchor or any(op.source == self._anchor for op in subject.spec.ops)
 
     def _fails(self, candidate: Candidate) -> bool:
         for seen, wrong in self._trials.run(candidate):
             if seen.aspect in self._aspects and (wrong.clean or not self._clean):
-                self.best, self._clean = Failing(candidate, seen, wrong), wrong.clean
+                self.best, self._clean = FailingCandidate(candidate, seen, wrong), wrong.clean
                 return True
         return False
 

@@ -28,17 +28,17 @@ def resized(subject: Subject, old: int, new: int, start: int = 0) -> Iterator[Su
     cut = Crop(old, new, start)
     values = {name: _cropped(value, cut) for name, value in subject.values.items()}
     guesses = (
-        tuple(renumbered(op, old, new, multiples=multiples) for op in subject.recipe.ops)
+        tuple(renumbered(op, old, new, multiples=multiples) for op in subject.spec.ops)
         for multiples in (False, True)
     )
-    for ops in dict.fromkeys([*guesses, subject.recipe.ops]):
-        yield Subject(dataclasses.replace(subject.recipe, ops=ops), values)
+    for ops in dict.fromkeys([*guesses, subject.spec.ops]):
+        yield Subject(dataclasses.replace(subject.spec, ops=ops), values)
 
 
 def contiguous(subject: Subject, names: list[str]) -> Subject:
     """These inputs get plain memory of their own."""
     plain = {name: plain_copy(subject.values[name]) for name in names}
-    return Subject(subject.recipe, subject.values | plain)
+    return Subject(subject.spec, subject.values | plain)
 
 
 def _cropped(value: Any, cut: Crop) -> Any:

@@ -17,8 +17,9 @@ from ...plan.slicing import ancestors, function_of, standalone, subslice
 from ...plan.subject import ONES, RAMP, GraphSpec, Subject
 from ...plan.window import CroppedSlice, slice_window
 from ...replay.graph_dump import is_graph_dump, read_index
+from ...verdict.graph.comparison import DifferenceKind
 from . import cutting
-from .evaluation import evaluate, inspected
+from .evaluation import evaluate, with_window
 from .script import Aspect
 
 # None where it would only repeat another start.
@@ -29,10 +30,12 @@ _MAX_WHOLE = 2**20
 _WINDOWS = (2**12, 2**20, 2**25)
 # Lines this near the guilty one are taken for its function.
 _NEARBY = 10
+# Wrong values are always looked for, and these only if the graph's failure had them.
+_ASPECTS = {DifferenceKind.ALIASING: Aspect.ALIASING, DifferenceKind.ZERO_SIGN: Aspect.ZERO_SIGN}
 
 
 @dataclass(frozen=True)
-class Case:
+class FailureCase:
     """A failure, as much as minimizing and reporting it takes."""
 
     title: str  # where it went wrong, for people
@@ -47,15 +50,15 @@ class Case:
     findings: tuple[str, ...] = ()  # sentences for the issue
 
 
-def read_case(folder: Path, given: Path | None) -> Case:
+def read_case(folder: Path, given: Path | None) -> FailureCase:
     return _graph_case(folder, given) if is_graph_dump(folder) else _kernel_case(folder, given)
 
 
-def _graph_case(folder: Path, given: Path | None) -> Case:
+def _graph_case(folder: Path, given: Path | None) -> FailureCase:
     index = read_index(folder)
     try:
         facts, snapshot = index["facts"], folder / Path(index["snapshot"]).name
-        said = " ".join(facts["differences"])
+        kinds = facts["kinds"] if "kinds" in facts else _kinds_of_old_dump(facts["differences"])
         stage, culprit, source = facts["stage"], facts["culprit"], facts["source"] or ""
     except (LookupError, TypeError):
         raise InputError(f"{folder} is damaged") from None
@@ -63,21 +66,23 @@ def _graph_case(folder: Path, given: Path | None) -> Case:
         raise InputError(f"{given} is not the snapshot of this graph, which is {snapshot.name}")
     whole = dynamo_graph.load(folder)
     anchor = (
-        next((o.source for o in whole.recipe.ops if source and o.source.endswith(source)), "")
+        next((o.source for o in whole.spec.ops if source and o.source.endswith(source)), "")
         if whole
         else ""
     )
     graphs = _of_graph(whole, (), ()) if whole else []
-    words = {Aspect.VALUES: "", Aspect.ALIASING: "memory", Aspect.ZERO_SIGN: "sign"}
-    return Case(
+    return FailureCase(
         title=f"the {stage} stage" + (f" ({culprit})" if culprit else ""),
         snapshot=snapshot,
         starts=[s for graph in graphs if whole for s in _in_graph(whole, graph, [anchor], [])],
-        device=whole.recipe.device if whole else ", ".join(facts.get("devices", ())),
-        aspects=tuple(aspect for aspect, word in words.items() if word in said),
+        device=whole.spec.device if whole else ", ".join(facts.get("devices", ())),
+        aspects=(
+            Aspect.VALUES,
+            *(aspect for kind, aspect in _ASPECTS.items() if kind.name in kinds),
+        ),
         anchor=anchor,
         tolerance=facts.get("tolerance") or "",
-        options=whole.recipe.options if whole else {},
+        options=whole.spec.options if whole else {},
         findings=(
             f"The first stage of the compiler whose result differs from eager's is `{stage}`.",
             *([f"Within that stage it was narrowed down to `{culprit}`."] if culprit else []),
@@ -85,7 +90,16 @@ def _graph_case(folder: Path, given: Path | None) -> Case:
     )
 
 
-def _kernel_case(folder: Path, given: Path | None) -> Case:
+def _kinds_of_old_dump(differences: Sequence[str]) -> list[str]:
+    """A dump from before `kinds` was stored has only sentences: a label, then a fixed ending."""
+    endings = {
+        DifferenceKind.ALIASING: (", which it does in eager", ", which it does not in eager"),
+        DifferenceKind.ZERO_SIGN: ("has zeros of another sign than in eager",),
+    }
+    return [k.name for k, ends in endings.items() if any(d.endswith(ends) for d in differences)]
+
+
+def _kernel_case(folder: Path, given: Path | None) -> FailureCase:
     dumped = LoadedDump.read(folder, given)
     dump, part = dumped.dump, dumped.dump.unit.slice
     suspects = [op for op in part.ops if op.name in dump.suspects]
@@ -96,7 +110,7 @@ def _kernel_case(folder: Path, given: Path | None) -> Case:
     lines = [op.source for op in suspects], [op.source for op in part.ops]
     inputs = dumped.inputs(dumped.arguments(device, copy=False))
     window = slice_window(part, inputs, device, dumped.snapshot.worst)
-    shape = next((form.shape for form in window.forms.get(window.focus, ())), ())
+    shape = next((form.shape for form in window.layouts.get(window.focus, ())), ())
     graphs = _of_graph(whole, shape, window.position) if whole else []
     starts: list[Start] = []
     for size, graph in itertools.zip_longest(_by_size(window), graphs):
@@ -107,7 +121,7 @@ def _kernel_case(folder: Path, given: Path | None) -> Case:
     findings = [f"A generated kernel, `{dump.kernel}`, disagrees with its part of the FX graph."]
     if len(suspects) == 1:
         findings.append(f"It first goes wrong at `{suspects[0].target}`.")
-    return Case(
+    return FailureCase(
         title=suspects[0].target if len(suspects) == 1 else f"the kernel {dump.kernel}",
         snapshot=dumped.path,
         starts=starts,
@@ -136,16 +150,16 @@ def _of_graph(whole: Subject, shape: tuple[int, ...], position: tuple[int, ...])
     """The graph at each size. The wrong element is taken to be in its last value of that shape."""
 
     def at(index: int, window: CroppedSlice) -> Subject | None:
-        alike = [name for name, own in window.forms.items() if [f.shape for f in own] == [shape]]
+        alike = [name for name, own in window.layouts.items() if [f.shape for f in own] == [shape]]
         if alike and position:
             window = dataclasses.replace(window, focus=alike[-1], position=position)
         if (found := _by_size(window)[index]()) is None:
             return None
-        return Subject(dataclasses.replace(whole.recipe, ops=found.ops), {**found.values})
+        return Subject(dataclasses.replace(whole.spec, ops=found.ops), {**found.values})
 
     sized = (functools.partial(at, index) for index in range(len(_WINDOWS)))
     return [
-        *(functools.cache(functools.partial(inspected, whole, f)) for f in sized),
+        *(functools.cache(functools.partial(with_window, whole, f)) for f in sized),
         lambda: whole,
     ]
 
@@ -155,17 +169,17 @@ def _in_graph(
 ) -> Iterator[Start]:
     """Ever larger parts of the graph around the suspected lines. `sized` gives it at one size."""
 
-    def part(names: Sequence[str], backward: str = whole.recipe.backward) -> Subject | None:
+    def part(names: Sequence[str], backward: str = whole.spec.backward) -> Subject | None:
         graph = sized()
-        return graph and cutting.only(graph.but(backward=backward), evaluate(graph), names)
+        return graph and cutting.only(graph.with_spec(backward=backward), evaluate(graph), names)
 
-    ops = whole.recipe.ops
+    ops = whole.spec.ops
     near = [op.name for op in ops if any(_distance(op.source, s) <= _NEARBY for s in suspected)]
     fused = [op.name for op in ops if op.source in lines or op.name in near]
     every = [op.name for op in ops]
     for names in filter(None, dict.fromkeys(map(tuple, (near, fused, every)))):
         yield functools.partial(part, names)
-    if whole.recipe.backward == ONES:
+    if whole.spec.backward == ONES:
         yield functools.partial(part, every, RAMP)
 
 
@@ -185,7 +199,7 @@ def _from_slice(
         part, [name for name in part.outputs if name in plain], lambda n: n not in plain
     )
     ops = [op for own in kept.ops for op in plain[own.name]]
-    recipe = GraphSpec(
+    spec = GraphSpec(
         tuple(ops),
         kept.outputs,
         part.subgraphs,
@@ -197,7 +211,7 @@ def _from_slice(
     names = (*kept.inputs, *part.symbols)
     given = dataclasses.replace(part, ops=ancestors(part.ops, *names), outputs=names)
     values = function_of(given, device)(*window.values.values())
-    subject = Subject(recipe, dict(zip(names, values, strict=True)))
+    subject = Subject(spec, dict(zip(names, values, strict=True)))
     return cutting.only(subject, evaluate(subject), [op.name for op in ops])
 
 

@@ -17,7 +17,7 @@ from ...base.memory_cap import cap_from_environment
 from ...plan.slicing import reads_storage
 from ...plan.subject import Subject
 from ..worker import Worker, WorkerDied
-from .evaluation import Facts, evaluate
+from .evaluation import EagerFacts, evaluate
 from .memory import InputBlock, blocks_of
 from .script import Observation, Script
 from .worker import WrongOutput
@@ -31,14 +31,14 @@ _NO_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE
 @dataclass(frozen=True)
 class Candidate:
     subject: Subject
-    facts: Facts
+    facts: EagerFacts
     blocks: tuple[InputBlock, ...]
     seed: int = 0
 
     @classmethod
     def of(cls, subject: Subject) -> Candidate:
-        """Raises Invalid."""
-        whole = reads_storage(subject.recipe.ops)
+        """Raises InvalidCandidate."""
+        whole = reads_storage(subject.spec.ops)
         return cls(subject, evaluate(subject), tuple(blocks_of(subject.values, whole=whole)))
 
     @property
@@ -68,7 +68,7 @@ class Trials:
 
     def run(self, candidate: Candidate) -> list[tuple[Observation, WrongOutput]]:
         """What is wrong with it, if it compiles and runs at all."""
-        script, recipe = candidate.script, candidate.subject.recipe
+        script, spec = candidate.script, candidate.subject.spec
         observations, path = script.observations(), Path(self._folder.name, "blocks.pth")
         torch.save([block.data for block in candidate.blocks], path)
         forms = [(block.data.shape, block.data.dtype) for block in candidate.blocks]
@@ -76,17 +76,17 @@ class Trials:
             # Other shapes must not be a recompilation, which Dynamo would make dynamic.
             "source": f"{script.for_trial()}\n# {forms}",
             "blocks": str(path),
-            "device": recipe.device,
+            "device": spec.device,
             "tolerance": self._tolerance,
-            "max_bytes": cap_from_environment(recipe.device),
+            "max_bytes": cap_from_environment(spec.device),
             "observations": [(seen.aspect.value, seen.expression) for seen in observations],
         }
         self.count += 1
-        answer = self._ask(request, recipe.interpreted)
+        answer = self._ask(request, spec.interpreted)
         self.last_error = answer.get("error", "")
-        if self.last_error and recipe.device != "cpu" and "CUDA" in self.last_error:
+        if self.last_error and spec.device != "cpu" and "CUDA" in self.last_error:
             # A failed assert on the device spoils every later launch.
-            self._workers[recipe.interpreted].close()
+            self._workers[spec.interpreted].close()
         found = [plan.from_data(WrongOutput, data) for data in answer.get("wrong", ())]
         return [(observations[wrong.index], wrong) for wrong in found]
 

@@ -49,7 +49,7 @@ class WrongOutput:
     clean: bool = True
 
 
-class Bench:
+class CandidateRunner:
     def __init__(self) -> None:
         self._source, self._scope = "", dict[str, Any]()
 
@@ -225,4 +225,4 @@ def _rounded_down(number: float) -> float:
 
 
 if __name__ == "__main__":
-    serve(Bench().answer)
+    serve(CandidateRunner().answer)

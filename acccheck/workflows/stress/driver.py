@@ -12,7 +12,7 @@ from ...dumps.loaded_dump import LoadedDump
 from ..worker import Worker, WorkerDied
 from .cells import StressCell, cells_of
 from .inputs import Unsuitable, snapshot_for
-from .roles import has_twins
+from .roles import reference_starts_earlier
 from .worker import CRASHED, PASSED, SKIPPED, Result, save
 
 # Seconds for one cell, a compilation included. A wrong loop may never end.
@@ -22,7 +22,7 @@ _MAX_CRASHES = 5
 
 
 def stress(dumped: LoadedDump, seed: int) -> Iterator[tuple[StressCell, Result]]:
-    if has_twins(dumped):
+    if reference_starts_earlier(dumped):
         raise InputError(
             f"{dumped.dump.kernel} cannot be given other values: its reference starts further back "
             "in the graph than the kernel does. Try acccheck minimize"

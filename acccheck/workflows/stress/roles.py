@@ -12,7 +12,7 @@ from ...plan.slicing import ancestors, names_in
 
 # An integer that reaches an op with one of these in its name is an index, a divisor, a shift or
 # the place in a pooling window.
-_PICKY = re.compile(
+_RESTRICTS_INTEGERS = re.compile(
     "index|gather|scatter|embedding|nll_loss|take|put|offsets|bucketize|searchsorted"
     "|div|remainder|fmod|shift|pow|triton"
 )
@@ -21,8 +21,10 @@ _PICKY = re.compile(
 def constrained(dumped: LoadedDump) -> set[str]:
     """The arguments that keep their recorded values, as far as the shape allows."""
     unit = dumped.dump.unit
-    picky = [op.name for op in unit.slice.ops if _PICKY.search(op.target or op.call)]
-    reached = {name for op in ancestors(unit.slice.ops, *picky) for name in op.uses}
+    restricting = [
+        op.name for op in unit.slice.ops if _RESTRICTS_INTEGERS.search(op.target or op.call)
+    ]
+    reached = {name for op in ancestors(unit.slice.ops, *restricting) for name in op.uses}
     texts = [
         text for name, text in zip(unit.slice.inputs, unit.inputs, strict=True) if name in reached
     ]
@@ -47,7 +49,7 @@ def tied_to_shape(dumped: LoadedDump) -> set[str]:
     }
 
 
-def has_twins(dumped: LoadedDump) -> bool:
+def reference_starts_earlier(dumped: LoadedDump) -> bool:
     """Whether the kernel reads a buffer and the reference what that was made from.
 
     New values for the two would not belong together.

@@ -13,7 +13,7 @@ from ...report.results import Report
 from .launches import count_launches
 
 
-def breaches(wrapper_sources: Sequence[str], report: Report) -> list[str]:
+def violations(wrapper_sources: Sequence[str], report: Report) -> list[str]:
     """Where the wrappers, their plans and the report of one call of each disagree.
 
     The wrappers must have no branch or loop, so that each statement ran once.

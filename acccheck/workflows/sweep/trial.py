@@ -56,34 +56,34 @@ def _eager_refusal(cell: Cell, device: str, seed: int) -> str:
 
 
 def _check(cells: Sequence[Cell], device: str, seed: int, folder: Path) -> CellResult:
-    breaches, raised = [], ""
+    violations, raised = [], ""
     with activation.block(settings(folder), quiet=True) as session:
         try:
-            breaches = _compile_and_call(cells, device, seed, session.report)
+            violations = _compile_and_call(cells, device, seed, session.report)
         except Exception as error:
             raised = _message(error)
-    return _outcome(session.report, breaches, raised)
+    return _outcome(session.report, violations, raised)
 
 
 def _compile_and_call(cells: Sequence[Cell], device: str, seed: int, report: Report) -> list[str]:
-    """Returns the breaches of the contract between wrappers and plans."""
+    """Returns the violations of the contract between wrappers and plans."""
     dynamic = cells[0].layout == "dynamic"
     compiled = torch.compile(fusion.program(cells), dynamic=dynamic, fullgraph=True)
     torch.manual_seed(seed)
     sources = wrapper_sources(compiled, [fusion.arguments(c, device, seed) for c in cells])
-    breaches = contract.breaches(sources, report)
+    violations = contract.violations(sources, report)
     if dynamic and report.ok:
         compiled([fusion.arguments(cell, device, seed, second_call=True) for cell in cells])
-    return breaches
+    return violations
 
 
-def _outcome(report: Report, breaches: Sequence[str], raised: str) -> CellResult:
+def _outcome(report: Report, violations: Sequence[str], raised: str) -> CellResult:
     if report.failures:
         return CellResult(Status.FAIL, _describe(report.failures[0]))
     if raised:
         return CellResult(Status.ERROR, raised)
-    if breaches:
-        return CellResult(Status.UNPLANNED, "; ".join(breaches))
+    if violations:
+        return CellResult(Status.UNPLANNED, "; ".join(violations))
     if skips := _skips(report):
         return CellResult(Status.SKIP, "; ".join(skips))
     if not any(record.passed for record in (*report.kernels, *report.graphs)):

@@ -20,7 +20,7 @@ def chain(*functions, outputs=(-1,)):
     return Slice(("x",), (), tuple(ops), tuple(ops[at].name for at in outputs))
 
 
-def inquiry(part, wrong=None):
+def bisector(part, wrong=None):
     return OpBisector(part, all_values(part, [torch.rand(3, 3)], "cpu"), wrong or part.outputs)
 
 
@@ -35,13 +35,13 @@ def needing(*names, rounds=None):
 
 def test_a_right_output_clears_what_is_before_it():
     part = chain("sin", "cos", "t", "relu", "exp", outputs=(1, 3, 4))
-    finding = inquiry(part, ["v4", "v3"]).by_outputs()
+    finding = bisector(part, ["v4", "v3"]).by_outputs()
     assert (finding.basis, finding.culprit) == (Basis.ONLY_OP, "aten.relu.default")
 
 
 def test_an_op_that_is_wrong_alone_takes_one_compilation():
     rounds = []
-    finding = inquiry(chain("sin", "relu", "exp")).by_probes(needing("v1", rounds=rounds))
+    finding = bisector(chain("sin", "relu", "exp")).by_probes(needing("v1", rounds=rounds))
     assert (finding.basis, format_finding.place(finding).source, rounds) == (
         Basis.ALONE,
         "m.py:1",
@@ -52,7 +52,7 @@ def test_an_op_that_is_wrong_alone_takes_one_compilation():
 @pytest.mark.parametrize("at", [1, 7, 20, 39])
 def test_a_wrong_fusion_is_placed_within_three_compilations(at):
     rounds = []
-    finding = inquiry(chain(*["sin"] * 40)).by_probes(needing("v0", f"v{at}", rounds=rounds))
+    finding = bisector(chain(*["sin"] * 40)).by_probes(needing("v0", f"v{at}", rounds=rounds))
     assert (finding.basis, finding.op.name) == (Basis.FUSION, f"v{at}")
     assert len(rounds) <= 3
     assert "Only the fusion is wrong" in next(format_finding.lines(finding))
@@ -60,34 +60,35 @@ def test_a_wrong_fusion_is_placed_within_three_compilations(at):
 
 def test_a_fusion_that_needs_another_output():
     part = chain("sin", "cos", "exp", outputs=(1, 2))
-    finding = inquiry(part, ["v1"]).by_probes(needing("v1", "v2"))
+    finding = bisector(part, ["v1"]).by_probes(needing("v1", "v2"))
     assert (finding.basis, finding.culprit) == (Basis.FUSION, "fusion")
 
 
 def test_what_does_not_happen_again_is_not_guessed():
     part = chain("sin", "cos")
-    finding = inquiry(part).by_probes(needing("nothing"))
+    finding = bisector(part).by_probes(needing("nothing"))
     assert (finding.basis, finding.culprit) == (Basis.NOT_REPRODUCED, None)
     assert (
         "aten.sin.default (m.py:0), aten.cos.default (m.py:1)"
         in list(format_finding.lines(finding))[1]
     )
     assert (
-        format_finding.recalled(format_finding.details(finding), part).suspects == finding.suspects
+        format_finding.from_details(format_finding.details(finding), part).suspects
+        == finding.suspects
     )
 
 
 def test_what_does_not_show_on_a_window_may_need_the_full_size():
     part = chain("sin", "cos")
-    finding = dataclasses.replace(inquiry(part).by_probes(needing("nothing")), window="64 of 999")
+    finding = dataclasses.replace(bisector(part).by_probes(needing("nothing")), window="64 of 999")
     said = " ".join(
-        format_finding.lines(format_finding.recalled(format_finding.details(finding), part))
+        format_finding.lines(format_finding.from_details(format_finding.details(finding), part))
     )
     assert "may need the full size" in said and "64 of 999" in said
 
 
 def test_precedents_and_stale_inputs_need_no_compilation():
-    asked = inquiry(chain("t", "sin", "relu", "exp"))
+    asked = bisector(chain("t", "sin", "relu", "exp"))
     assert asked.by_outputs().basis is Basis.NOT_PROBED
     assert asked.by_outputs(known_bad_ops=["aten.relu.default"]).op.name == "v2"
     assert asked.by_outputs(stale=["x"]).op.name == "v1"

@@ -9,13 +9,13 @@ import torch
 from acccheck.graphs.as_ops import graph_as_ops
 from acccheck.plan.subject import GraphSpec, Subject
 from acccheck.workflows.minimize.trials import Trials
-from acccheck.workflows.minimize.worker import Bench
+from acccheck.workflows.minimize.worker import CandidateRunner
 
 
-def subject(fn, *values, **recipe):
+def subject(fn, *values, **spec):
     names = inspect.signature(fn).parameters
     traced = graph_as_ops(torch.fx.symbolic_trace(fn))
-    return Subject(GraphSpec(*traced, **recipe), dict(zip(names, values, strict=True)))
+    return Subject(GraphSpec(*traced, **spec), dict(zip(names, values, strict=True)))
 
 
 def miscompiling(function, wrong):
@@ -39,4 +39,4 @@ class LocalTrials(Trials):
     """With the worker in this process."""
 
     def _ask(self, request, interpreted):
-        return json.loads(json.dumps(Bench().answer(json.loads(json.dumps(request)))))
+        return json.loads(json.dumps(CandidateRunner().answer(json.loads(json.dumps(request)))))

@@ -6,7 +6,7 @@ from acccheck.workflows.minimize import issue, values
 from acccheck.workflows.minimize.cutting import only
 from acccheck.workflows.minimize.evaluation import evaluate, namespace
 from acccheck.workflows.minimize.memory import blocks_of
-from acccheck.workflows.minimize.starts import Case
+from acccheck.workflows.minimize.starts import FailureCase
 from acccheck.workflows.minimize.trials import Candidate
 from tests.workflows.minimize.subjects import subject
 
@@ -63,7 +63,7 @@ def test_a_cut_takes_values_as_they_are_when_read_and_drops_random_ops():
 
     whole = subject(fn, torch.zeros(3))
     part = only(whole, evaluate(whole), ["rand_like", "mul"])
-    assert [op.name for op in part.recipe.ops] == ["mul"]
+    assert [op.name for op in part.spec.ops] == ["mul"]
     assert torch.equal(part.values["x"], torch.ones(3)) and not whole.values["x"].any()
 
 
@@ -78,7 +78,7 @@ def test_a_function_that_is_not_torchs_is_refused():
 
 
 def test_the_issue_has_versions_and_settings_and_keeps_text_inside_its_fence(tmp_path):
-    case = Case("op\n# forged", tmp_path / "data_fail_1.pth", [], "cpu", options={"a.b": 2})
+    case = FailureCase("op\n# forged", tmp_path / "data_fail_1.pth", [], "cpu", options={"a.b": 2})
     page = issue.with_repro(case, "one row", "x = '```'\n", "not close", [])
     assert f"torch: {torch.__version__}" in page and "Device: cpu" in page and "a.b = 2" in page
     assert "````python\nx = '```'\n````" in page and "\n# forged" not in page

@@ -6,25 +6,27 @@ import torch
 from acccheck.plan.subject import ONES
 from acccheck.workflows.minimize.cutting import only
 from acccheck.workflows.minimize.evaluation import evaluate
-from acccheck.workflows.minimize.script import Aspect, Runner
-from acccheck.workflows.minimize.search import Search
+from acccheck.workflows.minimize.script import Aspect, TritonSetup
+from acccheck.workflows.minimize.search import Shrinker
 from tests.workflows.minimize.subjects import LocalTrials, miscompiling, subject
 
 
 def shrunk(whole, aspects=(Aspect.VALUES,), deadline=math.inf):
     """The failing candidate and its script, which must fail; None if the start does not."""
     with LocalTrials() as trials:
-        search = Search(trials, aspects, "", deadline)
-        if not search.start(only(whole, evaluate(whole), [op.name for op in whole.recipe.ops])):
+        shrinker = Shrinker(trials, aspects, "", deadline)
+        if not shrinker.start(only(whole, evaluate(whole), [op.name for op in whole.spec.ops])):
             assert not trials.last_error
             return None
-        search.shrink_ops()
-        search.shrink_settings()
-        search.shrink_shapes()
-        search.shrink_values()
-    best = search.best
+        shrinker.shrink_ops()
+        shrinker.shrink_settings()
+        shrinker.shrink_shapes()
+        shrinker.shrink_values()
+    best = shrinker.best
     candidate, wrong = best.candidate, best.wrong
-    text = candidate.script.repro(best.seen, wrong.rtol, wrong.atol, candidate.seed, Runner.NATIVE)
+    text = candidate.script.repro(
+        best.seen, wrong.rtol, wrong.atol, candidate.seed, TritonSetup.NATIVE
+    )
     if all(block.text for block in candidate.blocks):
         with pytest.raises(AssertionError):
             exec(text, {})
@@ -50,7 +52,7 @@ def test_ops_then_shapes_then_values():
 def test_out_of_time_the_values_are_still_replaced():
     with miscompiling(torch.relu, lambda x: x + 1):
         candidate, _ = shrunk(subject(model, torch.randn(12, 7), torch.randn(7, 20)), deadline=0)
-    assert len(candidate.subject.recipe.ops) == 8
+    assert len(candidate.subject.spec.ops) == 8
     assert all(block.seeded for block in candidate.blocks)
 
 

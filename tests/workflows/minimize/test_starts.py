@@ -11,7 +11,8 @@ from acccheck.dumps import kernel_dump
 from acccheck.plan import Op, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
 from acccheck.workflows.minimize import job, starts, worker
-from acccheck.workflows.minimize.search import Search
+from acccheck.workflows.minimize.script import Aspect
+from acccheck.workflows.minimize.search import Shrinker
 from tests.workflows.minimize.subjects import LocalTrials, miscompiling, subject
 
 ABS, WORST = torch.ops.aten.abs.default, (151, 30)
@@ -44,8 +45,8 @@ def reproduced(folder: Path):
     case, said = starts.read_case(folder, None), []
     assert case.failed
     with LocalTrials() as trials:
-        search = Search(trials, case.aspects, "", math.inf)
-        failing = next(job._shrunk(case, search, trials, said.append))
+        shrinker = Shrinker(trials, case.aspects, "", math.inf)
+        failing = next(job._shrunk(case, shrinker, trials, said.append))
     return [line.split()[-2] for line in said if line.startswith("trying")], failing
 
 
@@ -63,9 +64,31 @@ def test_a_fault_that_needs_the_full_size_gets_it(folder):
 
 def test_the_users_own_ops_are_cut_around_the_same_element(folder):
     x = Snapshot.load(folder / "data_fail_1.pth").arguments["x"]
-    recipe = subject(lambda x: torch.abs(x * 2), x).recipe
-    stored = starts.dynamo_graph._Stored(recipe, "data_fail_1.pth", ("x",))
+    spec = subject(lambda x: torch.abs(x * 2), x).spec
+    stored = starts.dynamo_graph._Stored(spec, "data_fail_1.pth", ("x",))
     (folder / "surroundings.json").write_text(plan.to_json(stored))
     with miscompiling(torch.abs, lambda y: y.masked_fill(y == 1000, 0).abs()):
         sizes, failing = reproduced(folder)
-    assert sizes == ["128"] and failing.candidate.subject.recipe.ops[-1].call == "torch.abs(mul)"
+    assert sizes == ["128"] and failing.candidate.subject.spec.ops[-1].call == "torch.abs(mul)"
+
+
+SHARED = "output 0 shares memory with input x, which it does not in eager"
+APART = "output 0 does not share memory with input x, which it does in eager"
+
+
+@pytest.mark.parametrize(
+    ("stored", "others"),
+    [
+        ({"kinds": ["ALIASING", "ZERO_SIGN"]}, [Aspect.ALIASING, Aspect.ZERO_SIGN]),
+        ({"kinds": ["VALUES"], "differences": [SHARED]}, []),
+        # As dumps were before they stored the kinds.
+        ({"differences": [SHARED]}, [Aspect.ALIASING]),
+        ({"differences": [APART]}, [Aspect.ALIASING]),
+        ({"differences": ["output 0 has zeros of another sign than in eager"]}, [Aspect.ZERO_SIGN]),
+        ({"differences": ["input signal_memory differs from eager by more than rounding"]}, []),
+    ],
+)
+def test_a_graphs_failure_says_what_to_look_for(tmp_path, monkeypatch, stored, others):
+    facts = {"stage": "post_grad", "culprit": None, "source": None, **stored}
+    monkeypatch.setattr(starts, "read_index", lambda _: {"facts": facts, "snapshot": "data.pth"})
+    assert starts._graph_case(tmp_path, None).aspects == (Aspect.VALUES, *others)

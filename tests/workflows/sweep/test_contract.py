@@ -3,7 +3,7 @@ import pytest
 from acccheck import plan
 from acccheck.report.records import KernelRecord
 from acccheck.report.results import Report
-from acccheck.workflows.sweep.contract import breaches
+from acccheck.workflows.sweep.contract import violations
 
 
 def disagreements(written, planned, reported):
@@ -15,7 +15,7 @@ def disagreements(written, planned, reported):
         KernelRecord(name="k", backend="cpp", passed=reported),
         KernelRecord(name="mm", backend="extern", skipped=1),
     ]
-    return breaches([source + "k()\n" * written], Report(kernels=records))
+    return violations([source + "k()\n" * written], Report(kernels=records))
 
 
 def test_agreement_is_no_breach():
