@@ -1,4 +1,8 @@
-"""Element-by-element comparisons, in few passes and with temporaries of bounded size."""
+"""Compares tensors element by element, in few passes and with temporaries of bounded size.
+
+Every checked launch comes through here, so the common case, an output that is right, is made cheap.
+`verdict/metrics.py` measures the difference once something is wrong.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +37,7 @@ class Band(NamedTuple):
 
 
 class Fit(enum.IntEnum):
-    """False only if an element is outside its band."""
+    """The answer of `all_inside`. It is false only if an element is outside its band."""
 
     OUTSIDE = 0
     INSIDE = 1
@@ -62,7 +66,7 @@ def same(actual: Tensor, expected: Tensor) -> Tensor:
 
 
 def inside(actual: Tensor, band: Band) -> Tensor:
-    """Which elements are in the band. Both are `plain`."""
+    """A mask of the elements that lie in the band. Both sides must be `plain`."""
     actual = _comparable(actual, band)
     equal = same(actual, band.value.to(actual.dtype))
     if not band.relative and band.absolute is None:
@@ -116,7 +120,7 @@ def any_set(flags: Sequence[Tensor]) -> bool:
 
 
 def has_nan(values: Sequence[Any]) -> bool:
-    """A maximum is NaN if any element is, and takes one pass with no temporary."""
+    """Whether any tensor holds a NaN. `max` propagates one, in one pass with no temporary."""
     tensors = [plain(value) for value in values if isinstance(value, Tensor)]
     peaks = [t.max() for t in tensors if t.is_floating_point() and t.numel()]
     return any(math.isnan(peak) for peak in peaks if peak.is_cpu) or any_set(
@@ -169,7 +173,7 @@ def _comparable(actual: Tensor, band: Band) -> Tensor:
 
 
 def _is_surely_inside(actual: Tensor, band: Band) -> bool:
-    """For the CPU, where a look at the answer is free: the absolute part alone mostly does."""
+    """A quick test for the CPU, which needs no sync: the absolute part alone mostly decides."""
     actual, (value, relative, absolute) = _comparable(actual, band), band
     if absolute is None or value.dtype != actual.dtype:
         return _excess(actual, band).item() <= 0

@@ -37,7 +37,11 @@ Expected = tuple[int, Box, Tensor]
 
 
 def observe(session: Session, launch: CheckedLaunch, verdict: Verdict) -> None:
-    """Never raises. Call it before the launch is counted, and before a fallback stores."""
+    """Adds a launch's output statistics to its kernel's record when due, and notes a first NaN.
+
+    Call it before the launch is counted, and before a fallback overwrites the outputs. A fault in
+    it is logged, not raised.
+    """
     if (record := launch.check.blamed_site.record) is None:
         return
     judged = session.count_judged(record)
@@ -101,7 +105,11 @@ def _has_undefined(launch: CheckedLaunch) -> bool:
 
 
 class _Figures:
-    """Three counts, then four maxima: of -actual, actual, the difference and eager's magnitude."""
+    """Accumulates one output's statistics on its device, so that a GPU needs only one sync.
+
+    It keeps the counts of NaNs, infinities and zeros, and the maxima of -actual, actual, the
+    difference from eager, and eager's magnitude.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._counts = torch.zeros(3, dtype=torch.float64, device=device)
@@ -149,7 +157,7 @@ def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
 def _origin(
     session: Session, launch: CheckedLaunch, verdict: Verdict, output: int
 ) -> dict[str, Any]:
-    """`kernel` if eager has no NaN there, `op` if an op of the slice made it, and else `input`."""
+    """Where a NaN arose: in the `kernel` if eager has none, else in an `op` or an `input`."""
     if not any(at == output and has_nan([v]) for at, _, v in _expected(launch, verdict)):
         return {"origin": "kernel"}
     largest = max(t.numel() for t in (*launch.inputs, *launch.actual) if torch.is_tensor(t))

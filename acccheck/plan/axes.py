@@ -26,6 +26,8 @@ _RESHAPES = re.compile(r"reshape|flatten|view")
 
 
 class TensorLayout(NamedTuple):
+    """A tensor's shape, strides and storage, as a fake run gives them."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     storage: int  # the same number for all views of one tensor
@@ -37,6 +39,8 @@ class TensorLayout(NamedTuple):
 
 @dataclass(frozen=True)
 class Axis:
+    """One logical axis, such as the batch, and every tensor dimension that contains it."""
+
     length: int
     # The dimensions that hold it, each with the length of what is folded in inside it.
     dims: Mapping[Dim, int]
@@ -54,6 +58,12 @@ class _Span(NamedTuple):
 
 
 class AxisGroups:
+    """Links the dimensions of each op's operands to those of its results, and yields the axes.
+
+    An axis is a group of linked dimensions. One that an op splits or slices cannot be cut in a
+    consistent way, and is left out.
+    """
+
     def __init__(self, ops: Iterable[Op], layouts: Mapping[str, Sequence[TensorLayout]]) -> None:
         """`layouts` has the tensors that each input and each op stands for."""
         self.layouts = {(name, at): f for name, own in layouts.items() for at, f in enumerate(own)}

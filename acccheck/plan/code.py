@@ -1,4 +1,8 @@
-"""A unit as Python functions. The checker runs this text, and `replay.py` holds it."""
+"""Prints the Python functions that make up one check, from its `Unit` in the plan.
+
+The checker runs this text and a dump's `replay.py` contains it, so that a replay does exactly what
+the check did.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,11 @@ from . import Op, Slice, Unit
 
 
 def reference_source(part: Slice, *, comments: bool = False) -> str:
-    """`reference(*inputs, *symbols)` gives the slice's outputs."""
+    """Prints `reference(*inputs, *symbols)`, which runs the slice and returns its outputs.
+
+    With `comments` the text is for people, and quotes the user's source lines. Without them it
+    deletes each intermediate after its last use, to keep the check's memory low.
+    """
     body = list(part.subgraphs)
     last_use = {name: op.name for op in part.ops for name in op.uses}
     kept = {*part.inputs, *part.outputs}
@@ -93,7 +101,7 @@ def parameters(unit: Unit) -> list[str]:
 
 
 def namespace(device: str | torch.device) -> dict[str, Any]:
-    """The names that the functions may use, the wrapper's kernels and helpers aside."""
+    """The globals that the printed functions need, other than the wrapper's own kernels."""
     return {
         "torch": torch,
         "aten": torch.ops.aten,

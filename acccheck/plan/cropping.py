@@ -1,4 +1,4 @@
-"""Making one size smaller: in the tensors that have it, and in the text of the ops that name it."""
+"""Cuts a tensor down along one axis, and keeps its memory layout and its indices valid."""
 
 from __future__ import annotations
 

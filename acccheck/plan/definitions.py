@@ -1,4 +1,4 @@
-"""The kernels that a wrapper defines, read from its text."""
+"""Reads the source of each kernel from the text of the wrapper that Inductor generated."""
 
 from __future__ import annotations
 
@@ -11,6 +11,8 @@ _HEURISTIC, _JIT = "@triton_heuristics.", "@triton.jit"
 
 @dataclass(frozen=True)
 class Definition:
+    """The source of one kernel, and what it takes to compile it again outside its wrapper."""
+
     backend: str  # triton or cpp
     source: str
     function: str = ""  # a Triton kernel's name inside its source
@@ -24,7 +26,7 @@ class Definition:
 
 
 def definitions(source: str, module: ast.Module | None = None) -> dict[str, Definition]:
-    """`module` is the source, if the caller has parsed it already."""
+    """The wrapper's kernels by name. Pass `module` if the source is parsed already."""
     statements = (module or ast.parse(source)).body
     found = _defined_as_code(statements, source.split("\n"))
     for statement in statements:

@@ -1,4 +1,8 @@
-"""Recipes: each symbolic size, worked out from the sizes and strides of tensors."""
+"""Works out how to recover each symbolic size from the sizes and strides of tensors.
+
+Such a formula, say `s1 = x.size(0) // 4`, is called a recipe. It cross-checks the number that the
+wrapper passes, and lets a dump run at other shapes.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The thing that is shrunk: a function of tensors, the way it is compiled, and one call of it."""
+"""A small program as data, which dumps store and `acccheck minimize` shrinks."""
 
 from __future__ import annotations
 
@@ -14,7 +14,11 @@ NO_BACKWARD, ONES, RAMP = "", "ones", "ramp"
 
 @dataclass(frozen=True)
 class GraphSpec:
-    """All but the values. An op's call may change a tensor, and may be a statement."""
+    """A function as a list of ops, with the way in which it is compiled and called.
+
+    Unlike those of a `Slice`, these ops need not be pure: a call may write to a tensor, or be a
+    statement such as `x[0] = y`. The fields are stored in `surroundings.json`.
+    """
 
     ops: tuple[Op, ...]
     outputs: tuple[str, ...]
@@ -32,8 +36,11 @@ class GraphSpec:
 
 @dataclass(frozen=True)
 class Subject:
+    """A `GraphSpec` with the inputs of one call: all that it takes to compile and run it."""
+
     spec: GraphSpec
     values: dict[str, Any]  # the inputs, which nothing writes to
 
     def with_spec(self, **changes: Any) -> Subject:
+        """A copy with these fields of the spec changed, and the same inputs."""
         return Subject(dataclasses.replace(self.spec, **changes), self.values)

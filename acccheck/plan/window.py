@@ -1,9 +1,9 @@
-"""The same ops on a small part of their inputs, around one wrong element.
+"""Runs the same ops on a small part of their inputs, a window around one wrong element.
 
-Most faults of a compiler do not depend on size, and on a window they show in milliseconds. Both the
+Most compiler faults do not depend on size, and on a window they show in milliseconds. Both the
 search for the guilty op and `acccheck minimize` begin with one. A window is a program of its own,
-which is compiled afresh and compared with its own eager run: it need not give the numbers of the
-whole, only meet the same fault. Nothing is computed here, since shapes come from fake tensors.
+which is compiled afresh and compared with its own eager run. It need not give the numbers of the
+whole, only meet the same fault. The ops are not run to find one: shapes come from fake tensors.
 """
 
 from __future__ import annotations
@@ -50,7 +50,12 @@ _INDEXING = re.compile(r"gather|scatter|index|embedding|take|getitem|setitem|nll
 
 @dataclass(frozen=True)
 class CroppedSlice:
-    """Ops with their inputs, and the element that must stay in view as they shrink."""
+    """Ops with their inputs, and the wrong element that must stay inside as they are cropped.
+
+    `narrowed` cuts one axis at a time. It crops the inputs, rewrites the sizes that the ops name,
+    and keeps the cut if the ops still run on fake tensors. Cuts that leave the wrong element all
+    that it depends on come first.
+    """
 
     ops: tuple[Op, ...]
     values: Mapping[str, Any]
@@ -60,7 +65,7 @@ class CroppedSlice:
 
     @cached_property
     def layouts(self) -> dict[str, list[TensorLayout]]:
-        """The tensors of each input and op; of the inputs alone, if the shapes depend on data."""
+        """The layouts of each value's tensors; only the inputs', if shapes depend on data."""
         layouts = {name: _layouts_of(value) for name, value in self.values.items()}
         try:
             return _traced(self, lambda op: [op], {})[1]
@@ -71,11 +76,11 @@ class CroppedSlice:
 
     @property
     def largest(self) -> int:
-        """The elements of the largest tensor."""
+        """The number of elements in the largest tensor."""
         return max((layout.numel for own in self.layouts.values() for layout in own), default=0)
 
     def narrowed(self, elements: int) -> CroppedSlice:
-        """With tensors of about this many elements, or as near to that as the ops allow."""
+        """A window whose tensors have about this many elements, or as few as the ops allow."""
         if reads_storage(self.ops) or any(op.name not in self.layouts for op in self.ops):
             return self
         window: CroppedSlice | None = self
@@ -101,7 +106,7 @@ class CroppedSlice:
     def _plan(
         self, axes: AxisGroups, axis: Axis, elements: int
     ) -> tuple[tuple[int, int], Crop] | None:
-        """How to cut an axis, after a key by which the cuts that lose least come first."""
+        """How to cut an axis, if at all, with a key that sorts the safest cuts first."""
         holders = [(axes.layouts[slot], dim, inner) for (slot, dim), inner in axis.dims.items()]
         largest = max(layout.numel for layout, _, _ in holders)
         is_innermost = any(
@@ -125,7 +130,7 @@ class CroppedSlice:
         return None
 
     def _cut(self, axes: AxisGroups, axis: Axis, cut: Crop) -> CroppedSlice:
-        """Raises whatever the ops raise, if they cannot do without the rest of the axis."""
+        """Applies one cut. Raises whatever the ops raise if they need the rest of the axis."""
 
         def shape_of(slot: Slot) -> tuple[int, ...]:
             dims, sizes = axis.within(slot), enumerate(axes.layouts[slot].shape)
@@ -161,7 +166,7 @@ class CroppedSlice:
 
     @cached_property
     def _indices(self) -> set[str]:
-        """All that an op which takes indices is computed from."""
+        """The values that may serve as indices: all that an indexing op depends on."""
         indexing = (op.name for op in self.ops if _INDEXING.search(op.target))
         return {name for op in ancestors(self.ops, *indexing) for name in op.uses}
 
@@ -178,7 +183,10 @@ class CroppedSlice:
 def slice_window(
     part: Slice, inputs: Sequence[Any], device: str, wrong: Mapping[int, tuple[int, ...]]
 ) -> CroppedSlice:
-    """All of a slice. Of the `wrong` elements, by output, that nearest to the fault is in focus."""
+    """The whole slice as a window, ready to be narrowed.
+
+    `wrong` maps each wrong output to its worst element. The window keeps that of the earliest one.
+    """
     values = dict(zip((*part.inputs, *part.symbols), inputs, strict=True))
     at = earliest_output(part, wrong or range(len(part.outputs)))
     return CroppedSlice(
@@ -227,7 +235,7 @@ def _layouts_of(value: Any) -> list[TensorLayout]:
 
 @contextlib.contextmanager
 def _faking() -> Iterator[None]:
-    """A fake tensor logs each error that it raises, and a wrong guess is no news to the user."""
+    """Fake mode without its log of each error: most of ours are only wrong guesses at a size."""
     log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
 
     def is_from_another_thread(_: logging.LogRecord) -> bool:

@@ -1,4 +1,8 @@
-"""The figures that describe a wrong output."""
+"""Measures how two tensors differ: the figures in failures, tables and comparisons.
+
+The figures are worked out in float64, a chunk at a time, so that a large output needs little extra
+memory. Two NaNs count as equal, and a NaN is infinitely far from any number.
+"""
 
 from __future__ import annotations
 
@@ -142,7 +146,11 @@ class WrongElements(NamedTuple):
 
 
 class MismatchTally:
-    """Adds up the mismatch of one output, from its boxes in any order."""
+    """Builds the `Mismatch` of one output from its parts, which may come in any order.
+
+    A large output is judged one box at a time. The tally keeps the counts, the norms and the few
+    worst elements of what it has been given, but not the values.
+    """
 
     def __init__(self, output: int, actual: Tensor) -> None:
         self._forms = _forms(output, actual, actual)
@@ -193,7 +201,7 @@ class MismatchTally:
     def _rank(
         self, got: Tensor, wanted: Tensor, mask: Tensor, locate: Locate, origin: Sequence[int]
     ) -> float:
-        """Takes in the worst elements of a flat chunk, and returns its greatest difference."""
+        """Keeps the worst elements of one chunk, and returns its greatest difference."""
         gap = abs_difference(got, wanted).masked_fill_(~mask, -1)
         ratio = (gap / wanted.double().abs()).nan_to_num_(math.inf, math.inf)
         self._greatest_rel = max(self._greatest_rel, float(ratio.masked_fill_(gap <= 0, 0).max()))
@@ -209,7 +217,7 @@ class MismatchTally:
 
 
 def wrong_values(output: int, actual: Tensor, expected: Tensor, wrong: WrongElements) -> Mismatch:
-    """The mismatch of an output that is at hand whole."""
+    """The mismatch of an output that was compared in one piece."""
     tally = MismatchTally(output, actual)
     tally.add(actual, expected, wrong)
     mismatch = tally.mismatch()

@@ -1,1 +1,1 @@
-"""Inside a failed kernel: which op is guilty, and what the wrong elements have in common."""
+"""Looks into a failed kernel: which op is wrong, and what the wrong elements have in common."""

@@ -1,8 +1,8 @@
-"""Singles out the guilty op of a failed kernel.
+"""Finds which of the ops fused into a failed kernel is wrong.
 
-The exact kernel speaks first: the fault lies between its right outputs and its earliest wrong one.
-If that leaves several ops, they are compiled afresh, many small probes to one compilation: each op
-alone, and if all of those are right, ever longer runs of them.
+The kernel's own outputs narrow it down for free: the fault lies between its right outputs and its
+earliest wrong one. If that leaves several ops, parts of the slice are compiled again as *probes*,
+many to one compilation: first each op alone and, if all of those are right, ever longer fused runs.
 """
 
 from __future__ import annotations
@@ -27,6 +27,8 @@ _MAX_ALONE, _RUNS_PER_ROUND, _ROUNDS, _MAX_FUSED = 16, 6, 2, 64
 
 
 class Basis(str, enum.Enum):
+    """The grounds for a finding. Reports store the values, and docs/minimize.md lists them."""
+
     ONLY_OP = "only_op"
     STALE = "stale_input"
     ALONE = "alone"
@@ -38,6 +40,8 @@ class Basis(str, enum.Enum):
 
 @dataclass(frozen=True)
 class OpFinding:
+    """The result of the search: the guilty op or the remaining suspects, and on what grounds."""
+
     basis: Basis
     suspects: tuple[Op, ...]  # in order; just one, once it is singled out
     note: str = ""  # why there were no probes
@@ -56,7 +60,13 @@ class OpFinding:
 
 
 class OpBisector:
-    """`values` are the reference's, and `wrong` names the outputs on which the kernel differs."""
+    """Narrows a kernel's wrong outputs down to one op of its slice.
+
+    `values` has the eager result of every op, and `wrong` names the outputs on which the kernel
+    differs. The candidates, called steps, are the ops that compute something between the right
+    outputs and the earliest wrong one. The class compiles nothing itself: `by_probes` is given a
+    function that does.
+    """
 
     def __init__(self, part: Slice, values: Mapping[str, Any], wrong: Collection[str]) -> None:
         self._part, self._values = part, values
@@ -69,10 +79,10 @@ class OpBisector:
     def by_outputs(
         self, known_bad_ops: Collection[str] = (), stale: Collection[str] = ()
     ) -> OpFinding:
-        """Without compiling.
+        """What can be told without compiling anything.
 
-        `convicted` are ops that were wrong alone in other kernels, and `stale` are the inputs that
-        another launch overwrote too early.
+        `known_bad_ops` were wrong when compiled alone for other kernels. `stale` names the inputs
+        that another launch overwrote before this one read them.
         """
         for step in self._steps if stale else ():
             if any(
@@ -87,6 +97,7 @@ class OpBisector:
         return self._finding(Basis.NOT_PROBED, self._steps)
 
     def by_probes(self, are_wrong: Prober) -> OpFinding:
+        """Tries each step alone on eager's values, and then fused with the steps before it."""
         steps = [step for step in self._steps if can_compile(self._producer(step))]
         tried = _varied(steps, lambda step: self._producer(step).target)[:_MAX_ALONE]
         tried = [step for step in steps if step in tried]
@@ -131,7 +142,7 @@ class OpBisector:
         return tuple(dict.fromkeys(map(self._producer, steps)))
 
     def _producer(self, step: Op) -> Op:
-        """The op of which a step picks one result, or else the step itself."""
+        """The op itself or, for an item of a tuple, the op that returned the tuple."""
         while not step.target and step.uses and step.uses[0] in self._ops:
             step = self._ops[step.uses[0]]
         return step
@@ -140,6 +151,7 @@ class OpBisector:
         return isinstance(self._values[name], torch.Tensor)
 
     def _is_opaque(self, name: str) -> bool:
+        """Whether a probe must take this value as an input, since its op cannot be compiled."""
         return self._is_tensor(name) and not can_compile(self._producer(self._ops[name]))
 
     def _computes(self, op: Op) -> bool:

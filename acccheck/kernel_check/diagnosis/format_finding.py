@@ -1,4 +1,4 @@
-"""A finding, as the log words it and the report stores it."""
+"""Turns an `OpFinding` into lines for the log and details for the report, and back."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ def place(finding: OpFinding) -> Op | None:
 
 
 def lines(finding: OpFinding) -> Iterator[str]:
+    """The sentences that the log prints about the guilty op or the suspects."""
     op = finding.op
     if op and finding.basis in _GUILTY:
         yield f"Guilty op: {op.target} ({_GUILTY[finding.basis]})."
@@ -54,6 +55,7 @@ def lines(finding: OpFinding) -> Iterator[str]:
 
 
 def details(finding: OpFinding) -> dict[str, Any]:
+    """The entries that the finding adds to a failure's `details`."""
     op = place(finding)
     return {
         "basis": finding.basis.value,
@@ -64,7 +66,7 @@ def details(finding: OpFinding) -> dict[str, Any]:
 
 
 def from_details(stored: Mapping[str, Any], part: Slice) -> OpFinding | None:
-    """The inverse of `details`. None if those are of another launch of the kernel."""
+    """The inverse of `details`; None if they name ops that this slice does not have."""
     suspects = tuple(op for op in part.ops if op.name in stored.get("suspects", ()))
     if not suspects or len(suspects) != len(stored["suspects"]):
         return None

@@ -1,4 +1,4 @@
-"""The diagnosis of a launch that has just failed in the user's process."""
+"""Searches for the guilty op of a launch that has just failed, within the user's process."""
 
 from __future__ import annotations
 
@@ -42,10 +42,14 @@ def diagnose(
     earlier: Sequence[Failure],
     announce: Callable[[str], None],
 ) -> OpFinding:
-    """`wrong` has the worst element of each wrong output, and `earlier` the run's other failures.
+    """Finds the guilty op, within limits on time and memory that a running job can bear.
 
-    `overwritten` are the arguments that another launch changed before this one read them.
-    `announce` is told before the probes are compiled, which takes seconds.
+    Large tensors are cropped to a window first, and only a run's first few failed kernels get
+    probes. Where a limit ends the search, the finding lists the suspects and says why.
+
+    `wrong` maps each wrong output to its worst element. `overwritten` names the arguments that
+    another launch changed before this one read them. `earlier` has the run's other failures.
+    `announce` is called before the probes are compiled, which takes seconds.
     """
     names = [unit.slice.outputs[at] for at in wrong]
     suspects = tuple(op for op in ancestors(unit.slice.ops, *names) if op.target)

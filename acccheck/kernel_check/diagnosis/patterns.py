@@ -1,4 +1,7 @@
-"""What the wrong elements of an output have in common: where they are, and what they hold."""
+"""Describes what the wrong elements of an output have in common: their places and their values.
+
+"The last partial block; zeros only" points at a missing tail far sooner than a list of numbers.
+"""
 
 from __future__ import annotations
 
@@ -49,7 +52,10 @@ def describe_mismatch(
 def describe(
     wrong: Tensor | None, actual: Tensor, expected: Tensor, blocks: Collection[int] = ()
 ) -> str:
-    """`wrong` is the verdict's mask, and `blocks` are the launch's block sizes, if it has any."""
+    """One phrase for where the wrong elements are and, if they share a trait, what they hold.
+
+    `wrong` is the verdict's mask, and `blocks` has the launch's block sizes, if they are known.
+    """
     if form := _wrong_form((actual.shape, expected.shape), (actual.dtype, expected.dtype)):
         return form
     assert wrong is not None
@@ -105,7 +111,7 @@ def _some_of(wrong: Tensor, count: int) -> tuple[Tensor, ...]:
 
 
 def _where(axes: Sequence[Tensor], count: int, shape: torch.Size, blocks: Collection[int]) -> str:
-    """`axes` has the indices of some or all of the `count` wrong elements."""
+    """Names the smallest region with all `count` wrong elements; `axes` indexes some or all."""
     total, blocks = shape.numel(), [size for size in blocks if size > 1]
     if count == total:
         return "every element"
@@ -199,6 +205,7 @@ def _are_misplaced(got: Tensor, expected: Tensor) -> bool:
 
 
 def _common(numbers: Tensor) -> float | None:
+    """The value on which all the numbers agree, if there is one and it is not zero."""
     middle = float(numbers.median())
     agree = math.isfinite(middle) and ((numbers - middle).abs() <= _AGREEMENT * abs(middle)).all()
     return middle if agree and middle else None

@@ -1,4 +1,4 @@
-"""How the outcome of a call differs from that of a reference run, beyond rounding."""
+"""Compares what a call of a graph returned or changed with an eager run of the graph."""
 
 from __future__ import annotations
 
@@ -24,6 +24,11 @@ from .sparse import compacted
 
 
 class DifferenceKind(Enum):
+    """The ways in which a value can differ, the gravest first.
+
+    Reports and dumps store the names. Each value completes a sentence that begins with a label.
+    """
+
     FORM = "has another shape or dtype than in eager"
     VALUES = "differs from eager by more than rounding"
     ALIASING = "shares memory differently than in eager"
@@ -32,6 +37,8 @@ class DifferenceKind(Enum):
 
 @dataclass(frozen=True)
 class Difference:
+    """One wrong value. Its `label` says which output, mutated input or gradient it is."""
+
     label: str
     kind: DifferenceKind
     # Its `output` counts the reference's labels. With ALIASING, no element is wrong.
@@ -44,6 +51,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The differences that rounding does not explain, or why the verdict could not tell."""
+
     differences: tuple[Difference, ...] = ()
     ill_conditioned: str | None = None
     undecided: str | None = None
@@ -64,7 +73,12 @@ def compare(
     criteria: Criteria,
     labels: Collection[str] | None = None,
 ) -> Comparison:
-    """Compares these labels, or all that both have. Of a random value, only the form counts."""
+    """Finds where `actual` differs from the reference run by more than rounding.
+
+    It compares the given `labels`, or all that both sides have: shape, dtype and device first, then
+    aliasing and values, and the signs of zeros if all else agrees. Of a value that depends on
+    random numbers, neither the sizes nor the elements are compared.
+    """
     expected = reference.outcome.values
     shared = [k for k in expected if k in actual.values and (labels is None or k in labels)]
     forms = [label for label in shared if _form_differs(reference, actual, label)]
@@ -152,9 +166,10 @@ def _judge_values(
 def _zero_signs(
     reference: Run, arguments: Mapping[str, Any], values: dict[str, Tensor], criteria: Criteria
 ) -> list[Difference]:
-    """The sign goes to the verdict as a value, since rounding can decide it: round(±1e-9).
+    """Finds the zeros whose sign differs from eager's.
 
-    A gradient's does not count: every masked derivative is a zero of either sign.
+    Rounding can decide a sign, as in round(±1e-9), so the signs are judged like any other value.
+    Gradients are left out: every masked derivative is a zero of either sign.
     """
     expected = reference.outcome.values
     masks = {

@@ -1,4 +1,4 @@
-"""What is inside a model, its arguments or its results, by the path that leads there."""
+"""Walks a model, its arguments or its results, and names each object by its path."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ _MODULES_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
 def contents(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Every object, containers included. A container is entered only where it is first met."""
+    """Yields every object under the roots with its path, such as `model.layers[0].weight`.
+
+    Containers are yielded too, and each is entered only where it is first met.
+    """
     entered: dict[int, Any] = {}
     stack = list(reversed(list(roots.items())))
     while stack:
@@ -33,7 +36,7 @@ def contents(roots: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def fact(value: Any) -> Any:
-    """What two runs must agree on, of a value that is no tensor; None if there is nothing."""
+    """What two runs must agree on about a value that is no tensor; None if nothing."""
     if isinstance(value, (bool, int, float, complex, str, bytes, torch.dtype, torch.Size)):
         return value
     if isinstance(value, (*_SEQUENCES, dict, set, frozenset)):

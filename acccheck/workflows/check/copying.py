@@ -1,4 +1,4 @@
-"""A copy of a model and its arguments, for one run to change as it likes."""
+"""Copies a model and its arguments, so that a run cannot change the user's own."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from .contents import contents
 
 
 def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
-    """The copy, and by path the leaves that its gradients reach.
+    """Returns a deep copy of the roots, and the copy's autograd leaves by path.
 
-    Unlike `deepcopy` alone, it takes tensors that have a history, and shares what has no copy.
+    Unlike `deepcopy` alone, it accepts tensors that have an autograd history, and it shares the
+    objects that cannot be copied.
     """
     objects = {id(value): (path, value) for path, value in reversed(list(contents(roots)))}
     tensors = {p: v for p, v in reversed(objects.values()) if type(v) in (Tensor, Parameter)}
@@ -61,7 +62,7 @@ def _copied_tensors(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict
 
 
 def _has_no_copy(value: Any) -> bool:
-    """A lock, an open file, a process group, a Python module."""
+    """Whether `deepcopy` would refuse it, as it does a lock, a file or a process group."""
     if isinstance(value, (Tensor, torch.nn.Module)) or hasattr(type(value), "__deepcopy__"):
         return False
     try:

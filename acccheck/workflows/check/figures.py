@@ -1,4 +1,4 @@
-"""The figures of a row of the table."""
+"""Fills in the numeric columns of a row of the table."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ...verdict.metrics import greatest_error, psnr_db
 def measured(
     row: NodeRecord, actual: Tensor, eager: Tensor, wider: Tensor | None = None
 ) -> NodeRecord:
-    """With no figures if the tensors have different forms."""
+    """The row with its shape, dtype and errors. Tensors of different shapes give no errors."""
     row = dataclasses.replace(
         row, shape=list(actual.shape), dtype=str(actual.dtype).removeprefix("torch.")
     )

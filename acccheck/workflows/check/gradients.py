@@ -15,10 +15,11 @@ from ...trace.graph_outputs import GRADIENT
 def gradients(
     outputs: Sequence[Tensor], leaves: Mapping[str, Tensor], others: dict[int, Tensor], first: int
 ) -> dict[str, Tensor]:
-    """By label. `first` is the sequence number of the run's first autograd node.
+    """Backpropagates fixed random tangents from the outputs, and returns the gradients by label.
 
-    `others` collects the leaves that the code reaches by itself, so that every run numbers them
-    alike.
+    `first` is the sequence number of the run's first autograd node; older nodes are the caller's.
+    `others` collects the leaves that are no argument or parameter, such as globals, so that every
+    run numbers them alike.
     """
     ends = [tensor for tensor in outputs if tensor.requires_grad and tensor.layout == torch.strided]
     own = set(map(id, leaves.values()))
@@ -40,7 +41,7 @@ def gradients(
 
 
 def _tangents(ends: Sequence[Tensor]) -> list[Tensor]:
-    """The same in every run. With ones, the gradient of a softmax or a norm is only noise."""
+    """Random, but the same in every run. With ones, a softmax's gradient would be only noise."""
     with _disable_current_modes():
         generator = torch.Generator().manual_seed(0)
         drawn = (torch.randn(end.shape, generator=generator, device="cpu") for end in ends)
@@ -48,7 +49,7 @@ def _tangents(ends: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _leaves_of(ends: Sequence[Tensor], first: int) -> list[Tensor]:
-    """Not those behind the caller's own history, which a backward pass would use up."""
+    """The leaves of `ends`, except those behind the caller's graph, which backward would free."""
     new = _reachable((end.grad_fn for end in ends), first)
     older = [node for node in new if not _is_leaf(node) and node._sequence_nr() < first]
     behind = set(_reachable(older, 0))

@@ -1,4 +1,4 @@
-"""Which of the keywords given to `check` are its own, `torch.compile`'s and the model's."""
+"""Sorts the keywords given to `check` into its own, `torch.compile`'s and the model's."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _Parameter = inspect.Parameter
 
 @dataclass(frozen=True)
 class Options:
+    """The keywords of `acccheck.check` itself, which docs/check.md describes."""
+
     comparator: Callable[[Any, Any], bool] | None = None
     compile: Mapping[str, Any] = field(default_factory=dict)
     settings: Mapping[str, Any] = field(default_factory=dict)
@@ -25,7 +27,7 @@ class Options:
 
 
 def split(function: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """`check`'s options, and the model's keywords. One that could be either's is an error."""
+    """Returns `check`'s options and the model's keywords. An ambiguous keyword is an error."""
     named, takes_any = _parameters(function)
     own = {f.name: keywords[f.name] for f in fields(Options) if f.name in keywords}
     for name in own.keys() & named:

@@ -1,4 +1,4 @@
-"""A row for each node of the graphs that ran: what generated code held for it, beside eager."""
+"""Makes the table of `check`: each node's value in generated code, compared with eager's."""
 
 from __future__ import annotations
 
@@ -37,7 +37,11 @@ _RANK = {SKIP: 0, PASS: 1, FAIL: 2}
 
 
 class NodeTable(Observer):
-    """Records every call of every graph in a folder of its own, and makes the rows from that."""
+    """Records the values of every call of every graph, and makes a row for each node.
+
+    The values wait on disk in `folder`, since a model's intermediates may not fit in memory. A
+    node's status comes from the checks that ran; its figures only describe how accurate it is.
+    """
 
     runs_custom_ops = True
 
@@ -90,6 +94,8 @@ class NodeTable(Observer):
 
 
 class _PassRows:
+    """The rows of one forward or backward pass of one call of a graph."""
+
     def __init__(
         self,
         session: Session,
@@ -126,7 +132,7 @@ class _PassRows:
             yield row
 
     def _row(self, node: Node) -> NodeRecord:
-        """Of a node with several results, the worst."""
+        """The row of a node. If it has several results, the worst one is shown."""
         row = NodeRecord(name=node.name, op=node.op, source=node.source or None, status=SKIP)
         rows = [self._result(row, at) for at in self._results.get(node.name, ())]
         why = next((s.missing for s in self._catalogue.stages if s.missing), "")

@@ -1,7 +1,7 @@
-"""The compiled model's results beside those of the user's own code, which shows a wrong trace.
+"""Compares the compiled model's results with those of the user's own code, run eagerly.
 
-The whole-graph check takes Dynamo's graph for the truth. So a difference here is put down to
-tracing if Dynamo's graphs, run as they are, show it too.
+The whole-graph check takes Dynamo's graph for the truth, so only this comparison can see a fault in
+tracing. A difference is put down to tracing if Dynamo's graphs, run with no backend, show it too.
 """
 
 from __future__ import annotations
@@ -46,6 +46,8 @@ _FLOAT_TOLERANCE = _RERUN_EPS * torch.finfo(torch.float32).eps
 
 @dataclass
 class OutputFindings:
+    """The results that differ from the user's code or could not be judged, by label."""
+
     wrong: dict[str, str] = field(default_factory=dict)  # how each label differs
     mismatches: dict[str, Mismatch] = field(default_factory=dict)
     skipped: dict[str, SkipReason] = field(default_factory=dict)
@@ -53,6 +55,13 @@ class OutputFindings:
 
 
 class EagerComparison:
+    """Decides whether a compiled run differs from the eager run, and what is to blame.
+
+    Equal results cost no further run. Otherwise the model is run again as far as needed: with its
+    ops recorded, to tell rounding from a bug; with Dynamo alone, to blame tracing; and eagerly once
+    more, to excuse code that gives another result each time.
+    """
+
     def __init__(
         self, subject: UserModel, eager: RunResult, actual: RunResult, criteria: Criteria
     ) -> None:
@@ -95,7 +104,7 @@ class EagerComparison:
 
     @cached_property
     def _reference(self) -> Run | SkipReason:
-        """The user's code with its ops written down, or why that cannot be had."""
+        """An eager run with its ops recorded, or the reason why there is none."""
         try:
             run = self._subject.recorded(self._criteria.max_bytes)
         except Exception as error:
@@ -133,7 +142,7 @@ class EagerComparison:
     def _wrongly_traced(
         self, traced: RunResult, differing: Mapping[str, str], found: OutputFindings
     ) -> dict[str, str]:
-        """Dynamo rewrites some ops, so the verdict has the last word where it has one."""
+        """What Dynamo alone gets wrong. It rewrites some ops, so rounding is excused."""
         judged, facts = self._judged(traced), _other_facts(self._eager, traced)
         return {
             label: judged.wrong.get(label, how)
@@ -164,7 +173,7 @@ class EagerComparison:
 
 
 def _differing(eager: RunResult, other: RunResult) -> dict[str, str]:
-    """Between two runs of the same eager ops, from the same random state."""
+    """How two runs of the same eager ops, from the same random state, differ."""
     found = _other_facts(eager, other)
     for label, expected in eager.outcome.values.items():
         value = other.outcome.values.get(label, expected)

@@ -1,4 +1,4 @@
-"""Putting back what a run changes outside its copies: random state, and tensors such as globals."""
+"""Undoes what a run changes outside its copies: random state, and tensors such as globals."""
 
 from __future__ import annotations
 
@@ -30,7 +30,12 @@ def same_random_numbers() -> Iterator[None]:
 
 
 class ExternalTensors(TorchDispatchMode):
-    """Learns from an eager run which tensors the code reaches by itself, and how they were."""
+    """Watches an eager run for tensors that are not among its copies, and can restore them.
+
+    A model may write to a global or to a tensor in a closure, which copying the model does not
+    protect. The mode saves such a storage before the first write to it, along with each tensor's
+    `.grad` and version counter, so that every later run starts from the same state.
+    """
 
     supports_higher_order_operators = True
 
@@ -41,6 +46,7 @@ class ExternalTensors(TorchDispatchMode):
         self._bytes: dict[int, tuple[Tensor, Tensor]] = {}
 
     def besides(self, tensors: Iterable[Any]) -> ExternalTensors:
+        """Marks these tensors as the run's own, which need no restoring."""
         self._inside = set(map(_storage, filter(has_memory, tensors)))
         return self
 

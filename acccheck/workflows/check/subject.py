@@ -1,4 +1,4 @@
-"""The user's model with its arguments, which can be run any number of times from the same state."""
+"""Runs the user's model any number of times from the same state."""
 
 from __future__ import annotations
 
@@ -28,13 +28,19 @@ _MODEL = "model"
 
 @dataclass(frozen=True)
 class RunResult:
-    """What the caller sees of one run: the results, the arguments after it, and the gradients."""
+    """What the caller sees of one run: its results, its arguments afterwards, and gradients."""
 
     outcome: GraphOutputs
     facts: dict[str, Any] = field(default_factory=dict)  # the values that are no tensors
 
 
 class UserModel:
+    """The model and arguments given to `check`, with a method for each way of running them.
+
+    Every run gets fresh copies and the same random state, and what it changes outside those is put
+    back afterwards. So the runs can be compared, and the user's objects stay as they were.
+    """
+
     def __init__(
         self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
     ) -> None:
@@ -52,7 +58,7 @@ class UserModel:
             )
 
     def eager(self) -> RunResult:
-        """The first run: it tells what the others must put back."""
+        """Runs without compiling. Call it first: it finds what the other runs must restore."""
         with self._fresh_copy() as copy, frontend.uncompiled():
             with self._externals.besides(value for _, value in contents(copy.roots)):
                 values = copy.forward(copy.model)
@@ -64,18 +70,18 @@ class UserModel:
             return copy.result(values)
 
     def compiled(self, ready: Callable[[], object] = lambda: None) -> RunResult:
-        """`ready` is called after the earlier calls."""
+        """Runs under `torch.compile`. `ready` is called after the `earlier` calls."""
         with self._fresh_copy() as copy:
             values = copy.forward(self._compile(copy.model), ready)
             return copy.result(values | self._gradients(copy, values))
 
     def traced(self) -> RunResult:
-        """With Dynamo's graphs run as they are."""
+        """Runs Dynamo's graphs with no backend, which shows a fault in tracing alone."""
         with frontend.graphs_only():
             return self.compiled()
 
     def recorded(self, max_bytes: int) -> Run:
-        """Eagerly, with its ops written down for the verdict. Raises Skip."""
+        """Runs eagerly and records the ATen ops, which the verdict needs. May raise `Skip`."""
         with self._fresh_copy() as copy, frontend.uncompiled():
 
             def observe(_: object) -> dict[str, Any]:
@@ -125,6 +131,8 @@ class UserModel:
 
 @dataclass(frozen=True)
 class _ModelCopy:
+    """The copies of the model and its arguments that one run works on."""
+
     model: Any
     args: list[Any]
     kwargs: dict[str, Any]
@@ -153,7 +161,7 @@ class _ModelCopy:
         return found
 
     def result(self, values: Mapping[str, Any]) -> RunResult:
-        """Tensors that are not the run's own are copied, since they are about to be put back."""
+        """Collects the run's values, and copies those that are about to be restored."""
         arrays = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, numpy.ndarray)}
         tensors = {k: v for k, v in (dict(values) | arrays).items() if _is_real(v)}
         outcome = GraphOutputs.of(tensors)

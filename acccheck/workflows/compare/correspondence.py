@@ -1,4 +1,4 @@
-"""Whether two dumps are of the same program, and what the first's names are in the second."""
+"""Pairs the graphs, nodes and inputs of two dumps, or tells that they are of different code."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ from .dumps import Side
 
 
 class Unrelated(Exception):
-    """Why two graphs cannot be compared."""
+    """Two graphs cannot be compared. The message says why."""
 
 
 def paired(first: Sequence[Side], second: Sequence[Side]) -> list[tuple[Side | None, Side | None]]:
-    """By name. Graphs that are left, as many on each side, go by their order."""
+    """Pairs graphs by name. If both sides have equally many left over, those pair up in order."""
     ours, theirs = _by_name(first), _by_name(second)
     left = [key for key in ours if key not in theirs], [key for key in theirs if key not in ours]
     if len(left[0]) == len(left[1]):
@@ -26,7 +26,7 @@ def paired(first: Sequence[Side], second: Sequence[Side]) -> list[tuple[Side | N
 
 
 def renaming(first: Side, second: Side) -> dict[str, str]:
-    """For nodes, inputs and labels. Raises Unrelated."""
+    """Maps the first's names of nodes, inputs and labels to the second's. Raises `Unrelated`."""
     for side in (first, second):
         if all(value.role == INPUT for value in side.stage.values):
             why = side.stage.missing or "the graph computes nothing"
@@ -41,7 +41,7 @@ def renaming(first: Side, second: Side) -> dict[str, str]:
 
 
 def _by_name(sides: Sequence[Side]) -> dict[tuple[str, int], Side]:
-    """A name comes again after Dynamo is reset."""
+    """Keys each graph by name and occurrence, since names repeat after Dynamo is reset."""
     turns: Counter[str] = Counter()
     found = {}
     for side in sides:

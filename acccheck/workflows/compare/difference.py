@@ -1,4 +1,4 @@
-"""How two tensors differ, worked out in float64 a piece at a time."""
+"""Applies `compare`'s fixed tolerance to two tensors, and aligns tensors of different sizes."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ Window = tuple[slice, ...]
 
 
 class Element(NamedTuple):
+    """One element that is beyond the tolerance, with both values and their difference."""
+
     position: tuple[int, ...]
     first: complex
     second: complex
@@ -36,6 +38,8 @@ class Element(NamedTuple):
 
 @dataclass(frozen=True)
 class DifferenceStats:
+    """The figures of one row of the comparison."""
+
     mismatched: int
     max_abs: float
     max_rel: float
@@ -45,7 +49,7 @@ class DifferenceStats:
 
 
 def root_mean_square(tensor: Tensor) -> float:
-    """Of its finite elements; zero for integers, which have no rounding to allow for."""
+    """The RMS, with NaN and infinity as zero. Integers give zero: they do not round."""
     if not is_inexact(tensor) or not tensor.numel():
         return 0.0
     return finite_norm(tensor) / math.sqrt(tensor.numel())

@@ -1,4 +1,4 @@
-"""From the folder that the user names to the graphs in it, each with one stage's values."""
+"""Finds the dumped graphs in the folder that the user names, and loads one stage of each."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _RANK = re.compile(r"_rank(\d+)")
 
 @dataclass(frozen=True)
 class Side:
-    """One graph of one dump, at one stage."""
+    """One side of a comparison: the values of one graph, from one dump, at one compiler stage."""
 
     graph: str
     nodes: tuple[Node, ...]
@@ -43,13 +43,15 @@ class Side:
 
 @dataclass(frozen=True)
 class ComparedDump:
+    """The graph folders of the run that a path on the command line stands for."""
+
     folder: Path  # a run's, or one graph's
     graphs: tuple[Path, ...]
     others: int = 0  # runs beside it that were passed over
 
     @classmethod
     def find(cls, path: Path) -> ComparedDump:
-        """Of several runs, the newest; of several ranks, the lowest."""
+        """Searches in and below `path`, and takes the newest run of the lowest rank."""
         if not path.exists():
             raise InputError(f"{path} does not exist")
         path = path if path.is_dir() else path.parent
@@ -63,7 +65,7 @@ class ComparedDump:
         return cls(run, tuple(index.parent for index in runs[run]), len(runs) - 1)
 
     def sides(self, stage: str, wanted: Globs, scratch: Path) -> list[Side]:
-        """In the order in which the graphs first ran."""
+        """Loads the wanted graphs at one stage, in the order in which they first ran."""
         found, names = [], []
         for folder in self.graphs:
             if (folder / catalogue.FILE).is_file():

@@ -13,6 +13,12 @@ from .rows import GraphComparison, Row, Thresholds
 
 
 class OrderedRows:
+    """Yields the rows of all graphs: forward passes in order, then backward passes in reverse.
+
+    That is the order of computation, so the first row that fails is the first divergence. Each row
+    is worked out only when it is asked for.
+    """
+
     def __init__(self, first: Sequence[Side], second: Sequence[Side], limits: Thresholds) -> None:
         """Raises InputError if no graph of the one corresponds to a graph of the other."""
         self.left_out: list[str] = []
@@ -40,7 +46,10 @@ class OrderedRows:
         yield from self._skipped
 
     def require_same_inputs(self) -> None:
-        """Of the first graph. A later one's may differ by what the graphs before it did."""
+        """Raises `InputError` if the first graph had different inputs in the two dumps.
+
+        A later graph's inputs may rightly differ, by what the graphs before it did.
+        """
         graph = self._graphs[0]
         for a, b in graph.pairs:
             if a and b and a.role == INPUT and not a.backward and a.file != b.file:

@@ -26,6 +26,8 @@ _Pair = tuple[ValueEntry | None, ValueEntry | None]
 
 @dataclass(frozen=True)
 class Thresholds:
+    """The user's tolerances, or None for the defaults, and how many wrong elements to list."""
+
     rtol: float | None = None
     atol: float | None = None
     topk: int = 10
@@ -33,6 +35,8 @@ class Thresholds:
 
 @dataclass(frozen=True)
 class Row:
+    """The outcome for one pair of values. A side is None if only the other has the value."""
+
     graph: str
     first: ValueEntry | None
     second: ValueEntry | None
@@ -50,8 +54,14 @@ class Row:
 
 
 class GraphComparison:
+    """Pairs the values of one graph across two sides, and compares a pair on request.
+
+    The default `rtol` is the square root of the epsilon of the graph's narrowest type. This is a
+    fixed tolerance and not the verdict, and errors add up from node to node. Raises `Unrelated` if
+    the two sides are of different graphs.
+    """
+
     def __init__(self, first: Side, second: Side, limits: Thresholds) -> None:
-        """Raises Unrelated."""
         self._first, self._second, self._limits = first, second, limits
         ours, theirs = first.stage.values, second.stage.values
         self._renamed = renaming(first, second)

@@ -1,4 +1,4 @@
-"""The two CSV files, written row by row, and what is printed of them."""
+"""Writes `results.csv` and `topk.csv` row by row, and words the conclusion that is printed."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _SHOWN = 3  # elements of the first divergence
 
 @dataclass
 class Totals:
+    """What the conclusion needs to know of the rows, which are not kept."""
+
     counts: Counter[str] = field(default_factory=Counter)
     computed: int = 0  # tensors that were compared, inputs aside
     first_failure: Row | None = None

@@ -1,4 +1,4 @@
-"""A subject with fewer ops. What the dropped ones made becomes input, with eager's values."""
+"""Removes ops from a subject. Their results become inputs, with the values that eager gave."""
 
 from __future__ import annotations
 
@@ -12,7 +12,10 @@ from .evaluation import EagerFacts, evaluate
 
 
 def only(subject: Subject, facts: EagerFacts, names: Collection[str]) -> Subject:
-    """`facts` are the subject's. Random ops always go: compiled code draws other numbers."""
+    """The subject with only the named ops, and those that they cannot do without.
+
+    `facts` must be this subject's. Random ops always go, since compiled code draws other numbers.
+    """
     spec = subject.spec
     kept = _with_containers(spec.ops, facts, set(names) - facts.random)
     read_inside = {used for op in spec.ops if op.name in kept for used in op.uses}
@@ -34,7 +37,7 @@ def only(subject: Subject, facts: EagerFacts, names: Collection[str]) -> Subject
 
 
 def returning(subject: Subject, facts: EagerFacts, outputs: Iterable[str]) -> Subject:
-    """With these outputs alone, and without what only the others needed."""
+    """The subject with only these outputs, and without the ops that only the others needed."""
     narrowed = subject.with_spec(outputs=tuple(outputs))
     needed = ancestors(subject.spec.ops, *narrowed.spec.outputs, *facts.effects)
     return only(narrowed.with_spec(ops=needed), facts, {op.name for op in needed})

@@ -25,11 +25,13 @@ Found = TypeVar("Found")
 
 
 class InvalidCandidate(Exception):
-    """Eager cannot run it, so it is no candidate."""
+    """Eager cannot run the subject, so it can show nothing about the compiler."""
 
 
 @dataclass
 class EagerFacts:
+    """The names of a subject's inputs and ops, sorted by what an eager run showed them to be."""
+
     tensors: set[str] = field(default_factory=set)  # inputs and ops that are one tensor
     numbers: set[str] = field(default_factory=set)
     with_grad: set[str] = field(default_factory=set)
@@ -40,7 +42,7 @@ class EagerFacts:
 
 
 def namespace(device: str) -> dict[str, Any]:
-    """What the text of ops may name."""
+    """The globals that a subject's ops may use. A script defines the same names."""
     return {
         "torch": torch,
         "aten": torch.ops.aten,
@@ -54,7 +56,11 @@ def namespace(device: str) -> dict[str, Any]:
 
 
 def evaluate(subject: Subject, kept: Collection[str] = ()) -> EagerFacts:
-    """`taken` gets what the ops in `kept` need from the rest, as it is at its first use."""
+    """Runs the subject eagerly on copies of its inputs. Raises `InvalidCandidate` if that fails.
+
+    The result's `taken` has the values that the ops in `kept` read from outside that set, each as
+    it was at its first use.
+    """
     try:
         # On a thread of its own, since an op may switch grad mode or autocast.
         return isolated(lambda: _evaluate(subject, kept))
@@ -89,7 +95,7 @@ def _evaluate(subject: Subject, kept: Collection[str]) -> EagerFacts:
 
 
 def with_window(subject: Subject, action: Callable[[CroppedSlice], Found]) -> Found:
-    """Gives `action` all of the subject as a window, under the modes in which its ops run."""
+    """Calls `action` with the whole subject as a window, under the subject's autocast."""
 
     def run() -> Found:
         with _autocast(subject.spec):
@@ -112,7 +118,7 @@ def _scope(spec: GraphSpec) -> dict[str, Any]:
 
 
 def _step(facts: EagerFacts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:
-    """Gives the inputs that the op wrote to."""
+    """Runs one op and notes its facts. Returns the inputs that it wrote to."""
     device = subject.spec.device
     used = [leaf for leaf in tree_leaves([scope[name] for name in op.uses]) if has_memory(leaf)]
     versions, state = [tensor._version for tensor in used], torch.get_rng_state()
@@ -131,7 +137,10 @@ def _step(facts: EagerFacts, op: Op, scope: dict[str, Any], subject: Subject) ->
 
 
 def _guarded(action: Callable[[], Any], device: str) -> bool:
-    """On a GPU a bad index would end the process, so it raises here. False if it drew numbers."""
+    """Runs an op, and returns False if it drew random numbers on a GPU.
+
+    There it is recorded, so that a bad index raises instead of tripping a fatal device assert.
+    """
     if device == "cpu":
         action()
         return True

@@ -22,6 +22,7 @@ _INCIDENTAL = ("CACHE", "THREADS", "DIR", "PATH")
 def with_repro(
     case: FailureCase, summary: str, script: str, message: str, notes: Sequence[str]
 ) -> str:
+    """The report for a bug that a small script shows."""
     return _page(
         case,
         [
@@ -35,7 +36,7 @@ def with_repro(
 
 
 def with_replay(case: FailureCase) -> str:
-    """For a bug that no small function shows."""
+    """The report for a bug that no small script shows, which refers to the dump's `replay.py`."""
     said = (
         "`torch.compile` and eager disagree by more than rounding, but only with the program "
         "around it: compiled by themselves, the same ops are right. The attached folder replays "

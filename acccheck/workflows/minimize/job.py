@@ -32,6 +32,8 @@ _SETUP_NOTES = {
 
 @dataclass(frozen=True)
 class Repro:
+    """A script that has failed in a fresh process, with notes for whoever reads it."""
+
     text: str
     message: str  # of the assertion, in a fresh process
     notes: tuple[str, ...]
@@ -40,7 +42,11 @@ class Repro:
 def minimize(
     case: FailureCase, trials: Trials, seconds: float, say: Callable[[str], None]
 ) -> Repro | None:
-    """Writes beside the snapshot. None if no function that was tried fails in a fresh process."""
+    """Shrinks a failure, and writes `repro.py` and `issue.md` beside its snapshot.
+
+    Shrinking stops after `seconds`, and progress goes to `say`. Returns None, and writes nothing,
+    if no function that was tried fails in a fresh process.
+    """
     folder = case.snapshot.parent
     shrinker = Shrinker(trials, case.aspects, case.anchor, time.monotonic() + seconds)
     # Should the smallest one fail by luck alone, as a stray read may, an earlier one will do.
@@ -63,6 +69,7 @@ def _last_and_first(steps: list[FailingCandidate]) -> list[FailingCandidate]:
 def _shrunk(
     case: FailureCase, shrinker: Shrinker, trials: Trials, say: Callable[[str], None]
 ) -> Iterator[FailingCandidate]:
+    """Yields the first start that shows the failure, and then what it shrinks to."""
     for start in case.starts:
         try:
             if (subject := start()) is None or not subject.spec.ops:
@@ -99,6 +106,7 @@ def _size(failing: FailingCandidate) -> str:
 
 
 def _confirmed(failing: FailingCandidate, say: Callable[[str], None]) -> Repro | None:
+    """Runs the candidate's script as a user would, and returns it if it fails there too."""
     candidate, wrong = failing.candidate, failing.wrong
     interpreted = candidate.subject.spec.interpreted
     say(f"confirming {_size(failing)} in a fresh process")

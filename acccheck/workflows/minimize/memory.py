@@ -1,4 +1,4 @@
-"""Input tensors as a script makes them: blocks of numbers, and views of those."""
+"""Describes input tensors as a script can make them: blocks of data, and views of those."""
 
 from __future__ import annotations
 
@@ -16,6 +16,12 @@ from ...plan.cropping import dense_order, inverse
 
 @dataclass(frozen=True)
 class InputBlock:
+    """One allocation in a script, and the inputs that are views of it.
+
+    Inputs that share a storage share a block, so their strides and overlaps survive when the data
+    is replaced by random numbers.
+    """
+
     data: Tensor  # contiguous, and with a storage of its own
     views: dict[str, str]  # for each input, an expression with {} for the block
     text: str = ""  # makes the data; without it, the data comes from a file
@@ -23,7 +29,7 @@ class InputBlock:
 
 
 def blocks_of(values: Mapping[str, Any], *, whole: bool) -> list[InputBlock]:
-    """`whole` keeps the memory around the tensors, for ops that reach into it."""
+    """A block for each storage. `whole` keeps the memory around the tensors, for `as_strided`."""
     groups: defaultdict[object, dict[str, Tensor]] = defaultdict(dict)
     for name, value in values.items():
         if isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""A subject as Python: the text that a trial runs, and `repro.py`, which share `fn` and `run`."""
+"""Prints a subject as Python: the text that a trial runs, and the final `repro.py`."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ _DEFINITIONS = {
 
 
 class Aspect(str, enum.Enum):
-    """What is wrong. Shrinking keeps to one."""
+    """The kind of thing that is wrong. Shrinking keeps to one, lest it drift to another bug."""
 
     VALUES = "values"
     ALIASING = "aliasing"
@@ -62,7 +62,7 @@ class TritonSetup(enum.Enum):
 
 @dataclass(frozen=True)
 class Observation:
-    """One thing that the caller sees: an expression over the inputs and `out`."""
+    """One thing to compare with eager: an expression over the inputs and `out`."""
 
     aspect: Aspect
     expression: str
@@ -70,6 +70,12 @@ class Observation:
 
 
 class Script:
+    """Prints one candidate, for a trial or for people.
+
+    Both texts have the same `fn`, the function to compile, and nearly the same `run`, which makes
+    the inputs and calls it. So what failed in a trial is what `repro.py` runs.
+    """
+
     def __init__(self, subject: Subject, facts: EagerFacts, blocks: Sequence[InputBlock]) -> None:
         self._spec, self._values = subject.spec, subject.values
         self._facts, self._blocks = facts, blocks
@@ -79,6 +85,7 @@ class Script:
         self._names = {name: next(free) for name in self._values if name not in self._sizes}
 
     def observations(self) -> list[Observation]:
+        """All that a caller could see go wrong: outputs, inputs, gradients and their aliasing."""
         spec, single = self._spec, len(self._spec.outputs) == 1
         outputs = {"out" if single else f"out[{i}]": op for i, op in enumerate(spec.outputs)}
         inputs = {new: old for old, new in self._names.items() if old in self._facts.tensors}
@@ -96,7 +103,7 @@ class Script:
         ]
 
     def for_trial(self) -> str:
-        """Defines `fn`, `compiled` and `run(f, *blocks)`, which gives its variables."""
+        """Text that defines `fn`, `compiled` and `run(f, *blocks)`, which returns its locals."""
         texts = [f"blocks[{index}].clone()" for index in range(len(self._blocks))]
         run = definition("run", ["f", "*blocks"], [*self._run_body(texts), "return locals()"])
         return "\n".join(
@@ -106,6 +113,7 @@ class Script:
     def repro(
         self, seen: Observation, rtol: float, atol: float, seed: int, setup: TritonSetup
     ) -> str:
+        """The text of `repro.py`, which asserts that `seen` is the same as in eager."""
         saved = itertools.count()
         load = f"torch.load(os.path.join(os.path.dirname(__file__), {INPUTS!r}))[{{}}]"
         texts = [block.text or load.format(next(saved)) for block in self._blocks]
@@ -209,7 +217,7 @@ _RAMP = "({0}.flatten() * torch.linspace(1, 2, {0}.numel(), device={0}.device)).
 
 
 def _short_names() -> Iterator[str]:
-    """`f` and `o` are taken, in `run`."""
+    """Names for inputs. `run` uses `f` and `o` itself, and `l` looks like 1."""
     yield from (letter for letter in string.ascii_lowercase if letter not in "fol")
     yield from (f"x{number}" for number in itertools.count())
 

@@ -34,13 +34,22 @@ _LARGE, LARGE_SECONDS = 2**24, 90
 
 @dataclass(frozen=True)
 class FailingCandidate:
+    """A candidate that shows the bug, with the observation that is wrong and how."""
+
     candidate: Candidate
     seen: Observation
     wrong: WrongOutput
 
 
 class Shrinker:
-    """`anchor` is the guilty file:line, if one is known. Shrinking stops at `deadline`."""
+    """A greedy search for a smaller candidate that still fails.
+
+    Call `start` until a subject fails, and then the `shrink_` methods. Each proposes simpler
+    candidates, and `best` is always the last one that failed in the same way. Once a candidate
+    fails clear of any rounding, only such candidates are accepted.
+
+    `anchor` is the guilty file:line, if known. `deadline` is a time of `time.monotonic`.
+    """
 
     best: FailingCandidate
 
@@ -53,7 +62,7 @@ class Shrinker:
         self._tried: set[object] = set()
 
     def start(self, subject: Subject) -> bool:
-        """Whether this shows the failure. It then is what gets shrunk."""
+        """Returns whether the subject shows the failure, and if so makes it `best`."""
         if not self._fails(Candidate.of(subject)):
             return False
         self._aspects, self._started = [self.best.seen.aspect], time.monotonic()
@@ -66,6 +75,7 @@ class Shrinker:
         return max(self._largest_input(), math.prod(self.best.wrong.shape)) > _LARGE
 
     def shrink_ops(self) -> None:
+        """Drops outputs, and then runs of ops that halve in length, as delta debugging does."""
         self._drop_outputs()
         chunk = max(1, len(self._subject.spec.ops) // 2)
         while True:
@@ -76,6 +86,7 @@ class Shrinker:
         self._drop_outputs()
 
     def shrink_settings(self) -> None:
+        """Drops each compile option, mode and unusual layout that the bug does not need."""
         plain = {"dynamic": False, "warm": False, "no_grad": False, "autocast": "", "options": {}}
         for name, value in plain.items():
             if getattr(self._subject.spec, name) != value:
@@ -90,13 +101,17 @@ class Shrinker:
                 self._offer(partial(shapes.contiguous, self._subject, list(block.views)))
 
     def shrink_shapes(self) -> None:
+        """Cuts each size to 2 or else to half, for as long as the bug stays."""
         for size in shapes.sizes_of(self._subject):
             while size > 2 and self._largest_input() > _SMALL_ENOUGH:
                 smaller = dict.fromkeys((2, max(2, size // 2)))
                 size = next(filter(partial(self._resize, size), smaller), 0)
 
     def shrink_values(self) -> None:
-        """No deadline holds here: it needs no compilation, and it keeps the user's data out."""
+        """Replaces the recorded data with seeded random numbers or short literals.
+
+        This ignores the deadline: it needs no compilation, and it keeps the user's data private.
+        """
         blocks = self.best.candidate.blocks
         ordinary = [_seeded(block, next(values.seeded_texts(block.data))) for block in blocks]
         if not blocks or self._refill(ordinary):
@@ -135,7 +150,7 @@ class Shrinker:
         return progress
 
     def _resize(self, old: int, new: int) -> bool:
-        """The part that is kept lies around the worst element."""
+        """Tries a smaller size, keeping the part around the worst element."""
         if not self._has_time():
             return False
         wrong = self.best.wrong

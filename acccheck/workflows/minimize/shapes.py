@@ -1,4 +1,4 @@
-"""A subject with one of its sizes made smaller, wherever that size stands."""
+"""Makes one size of a subject smaller, in its inputs and in the calls of its ops."""
 
 from __future__ import annotations
 
@@ -15,15 +15,16 @@ from ...plan.subject import Subject
 
 
 def sizes_of(subject: Subject) -> list[int]:
-    """The largest first."""
+    """The distinct sizes of the inputs' dimensions, the largest first."""
     tensors = [value for value in subject.values.values() if isinstance(value, Tensor)]
     return sorted({size for tensor in tensors for size in tensor.shape if size > 1}, reverse=True)
 
 
 def resized(subject: Subject, old: int, new: int, start: int = 0) -> Iterator[Subject]:
-    """Keeps `new` elements from `start` on. Numbers in the ops may or may not be that size.
+    """Yields guesses at the subject with size `old` cut to `new` elements, from `start` on.
 
-    So there are several guesses, of which eager will run few.
+    A number in an op's call may or may not mean that size. The caller takes the first guess that
+    eager can run.
     """
     cut = Crop(old, new, start)
     values = {name: _cropped(value, cut) for name, value in subject.values.items()}
@@ -36,7 +37,7 @@ def resized(subject: Subject, old: int, new: int, start: int = 0) -> Iterator[Su
 
 
 def contiguous(subject: Subject, names: list[str]) -> Subject:
-    """These inputs get plain memory of their own."""
+    """The subject with a contiguous copy in place of each of these inputs."""
     plain = {name: plain_copy(subject.values[name]) for name in names}
     return Subject(subject.spec, subject.values | plain)
 

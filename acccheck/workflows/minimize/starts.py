@@ -1,4 +1,4 @@
-"""From a dump to the subjects that may show its failure, the smallest first."""
+"""Reads a dump, and lists the subjects that may show its failure, the smallest first."""
 
 from __future__ import annotations
 
@@ -36,7 +36,10 @@ _ASPECTS = {DifferenceKind.ALIASING: Aspect.ALIASING, DifferenceKind.ZERO_SIGN: 
 
 @dataclass(frozen=True)
 class FailureCase:
-    """A failure, as much as minimizing and reporting it takes."""
+    """What minimizing and reporting need to know of a failure, whether of a kernel or a graph.
+
+    Each of its `starts` builds a subject on demand, since the later ones may be very large.
+    """
 
     title: str  # where it went wrong, for people
     snapshot: Path
@@ -51,6 +54,7 @@ class FailureCase:
 
 
 def read_case(folder: Path, given: Path | None) -> FailureCase:
+    """Reads the dump in `folder`. `given` is the snapshot that the user named, if any."""
     return _graph_case(folder, given) if is_graph_dump(folder) else _kernel_case(folder, given)
 
 
@@ -135,7 +139,7 @@ def _kernel_case(folder: Path, given: Path | None) -> FailureCase:
 
 
 def _by_size(whole: CroppedSlice) -> list[Callable[[], CroppedSlice | None]]:
-    """Ever larger windows, and then the whole. One that saves little is None."""
+    """Functions that give ever larger windows, then the whole; None if one saves little."""
 
     def narrowed(elements: int) -> CroppedSlice | None:
         if whole.largest <= max(_MAX_WHOLE, 2 * elements):

@@ -1,4 +1,4 @@
-"""Makes a function's text short without changing the order of its effects."""
+"""Shortens a function's text without changing the order of its side effects."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ def renamed(statements: Sequence[ast.stmt], names: Mapping[str, str]) -> list[as
 
 
 def inlined(statements: Sequence[ast.stmt], effects: Collection[str]) -> list[str]:
-    """A value that is read once moves to its reader while the line has room, but past no effect.
+    """Inlines each value that is read only once, as far as the line has room.
 
-    `effects` names the assignments that change something.
+    `effects` names the assignments that have a side effect. No value moves past one of those.
     """
     reads = Counter(node.id for statement in statements for node in _loads(statement))
     done: list[ast.stmt] = []

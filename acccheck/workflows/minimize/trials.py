@@ -1,4 +1,4 @@
-"""Puts candidates to the worker, and a finished script to a fresh process."""
+"""Runs candidates in the worker process, and a finished script in a fresh process."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ _NO_CACHES = {"TORCHINDUCTOR_FX_GRAPH_CACHE": "0", "TORCHINDUCTOR_AUTOGRAD_CACHE
 
 @dataclass(frozen=True)
 class Candidate:
+    """A subject that eager can run, with its inputs in the form that a script makes them."""
+
     subject: Subject
     facts: EagerFacts
     blocks: tuple[InputBlock, ...]
@@ -37,7 +39,7 @@ class Candidate:
 
     @classmethod
     def of(cls, subject: Subject) -> Candidate:
-        """Raises InvalidCandidate."""
+        """Runs the subject eagerly, and raises `InvalidCandidate` if that fails."""
         whole = reads_storage(subject.spec.ops)
         return cls(subject, evaluate(subject), tuple(blocks_of(subject.values, whole=whole)))
 
@@ -47,7 +49,10 @@ class Candidate:
 
 
 class Trials:
-    """A context manager. `tolerance` is the user's, if the run had a fixed one."""
+    """Compiles and judges candidates in a child process, which a wrong kernel may crash.
+
+    Use it as a context manager. `tolerance` is the user's, if the failing run had a fixed one.
+    """
 
     def __init__(self, tolerance: str = "") -> None:
         self.count, self.last_error = 0, ""
@@ -67,7 +72,7 @@ class Trials:
         self._folder.cleanup()
 
     def run(self, candidate: Candidate) -> list[tuple[Observation, WrongOutput]]:
-        """What is wrong with it, if it compiles and runs at all."""
+        """Returns what is wrong with the candidate. If it cannot run, `last_error` says why."""
         script, spec = candidate.script, candidate.subject.spec
         observations, path = script.observations(), Path(self._folder.name, "blocks.pth")
         torch.save([block.data for block in candidate.blocks], path)

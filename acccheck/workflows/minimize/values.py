@@ -1,4 +1,4 @@
-"""Text for the numbers of a block: seeded where possible, so that no weights or data leak."""
+"""Prints the data of an input block: seeded where possible, so that no weights or data leak."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _DIGITS = {1: 5, 2: 5, 4: 9}
 
 
 def seeded_texts(data: Tensor) -> Iterator[str]:
-    """Random numbers like these, the most ordinary first."""
+    """Expressions for random data of this shape and dtype, the most ordinary first."""
     shape, tail = list(data.shape), _keywords(data)
     if data.dtype == torch.bool:
         yield f"torch.randint(2, {shape}{tail})"
@@ -41,7 +41,7 @@ def seeded_texts(data: Tensor) -> Iterator[str]:
 
 
 def literal_texts(data: Tensor) -> Iterator[str]:
-    """These very numbers, rounded first and then in full, if they are few or all the same."""
+    """Expressions for this very data, rounded first, if it is small or all one value."""
     flat, tail = data.flatten(), _keywords(data, inferred=True)
     bits = flat.view(torch.uint8).view(len(flat), data.element_size())
     if len(flat) > 1 and not data.is_complex() and (bits == bits[0]).all():
@@ -52,7 +52,7 @@ def literal_texts(data: Tensor) -> Iterator[str]:
 
 
 def filled(blocks: Sequence[InputBlock], seed: int, device: str) -> tuple[InputBlock, ...]:
-    """With the data that the script's own statements make, in the script's order."""
+    """The blocks with the data that their expressions give under this seed, as in the script."""
     torch.manual_seed(seed)
     names = namespace(device)
     return tuple(

@@ -1,7 +1,4 @@
-"""The process in which candidates are compiled, as a wrong kernel may take its process down.
-
-It reads one request a line, as JSON, and answers with one line.
-"""
+"""The child process of `acccheck minimize`, which compiles and judges each candidate."""
 
 from __future__ import annotations
 
@@ -36,7 +33,7 @@ _MAX_WHOLE = 2**22
 
 @dataclass(frozen=True)
 class WrongOutput:
-    """An observation that differs by more than rounding, and a tolerance that tells so."""
+    """An observation that differs by more than rounding, and a tolerance at which that shows."""
 
     index: int
     summary: str
@@ -50,6 +47,12 @@ class WrongOutput:
 
 
 class CandidateRunner:
+    """Runs a candidate compiled and eagerly, and finds the observations that differ.
+
+    Values are judged by the checker's own verdict. A difference counts only if
+    `torch.testing.assert_close` can see it too, since that is all that `repro.py` has.
+    """
+
     def __init__(self) -> None:
         self._source, self._scope = "", dict[str, Any]()
 
@@ -105,7 +108,7 @@ class CandidateRunner:
         return sorted(filter(None, wrong), key=lambda found: found.index)
 
     def _defined(self, source: str, device: str) -> dict[str, Any]:
-        """Other values for the same function need no new compilation."""
+        """Executes the source, unless it is the last one again, which is compiled already."""
         if source != self._source:
             torch.compiler.reset()
             if needs_inductor(source):
@@ -166,7 +169,7 @@ def _assessed(
     actual: Tensor,
     expected: Tensor,
 ) -> WrongOutput | None:
-    """None if `assert_close` cannot see it."""
+    """Finds the tolerance for the script's `assert_close`; None if that cannot see the fault."""
     rtol, atol, clean, message = 0.0, 0.0, True, ""
     if mismatch.samples:  # or else the shape or the dtype is wrong
         if is_inexact(expected):
@@ -202,6 +205,7 @@ def _complaint(actual: Tensor, expected: Tensor, rtol: float, atol: float) -> st
 
 
 def _tolerance(actual: Tensor, expected: Tensor) -> tuple[float, float]:
+    """The loosest `rtol` and `atol` that the worst element still exceeds twofold, up to a cap."""
     loosest = _LOOSEST if expected.element_size() >= 4 else _LOOSEST_NARROW
 
     def errors() -> Iterator[tuple[Tensor, Tensor]]:

@@ -1,4 +1,4 @@
-"""What to try: every distribution, at the recorded shape and at others."""
+"""Lists what `acccheck stress` tries: every distribution, at the recorded shape and at others."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ _MAX_BLOCK = 1024
 
 @dataclass(frozen=True)
 class StressCell:
+    """One launch to try, and one cell of the table: a distribution of values at one shape."""
+
     distribution: str
     symbol: str = ""  # the size that differs from the recorded one
     size: int = 0
@@ -32,7 +34,7 @@ class StressCell:
 
 
 def cells_of(dumped: LoadedDump) -> list[StressCell]:
-    """Row by row. One size changes at a time."""
+    """The cells of the table, row by row. Only one symbolic size changes at a time."""
     shapes = [("", 0)]
     if not why_one_shape(dumped):
         recorded = dumped.sizes
@@ -41,7 +43,7 @@ def cells_of(dumped: LoadedDump) -> list[StressCell]:
 
 
 def why_one_shape(dumped: LoadedDump) -> str:
-    """Empty if the kernel can be run at other shapes."""
+    """Why the kernel can run only at its recorded shape; empty if it can run at others."""
     variables = dumped.dump.unit.variables
     if not dumped.sizes:
         return "it was compiled for fixed shapes; with dynamic=True it would take others"
@@ -57,6 +59,7 @@ def why_one_shape(dumped: LoadedDump) -> str:
 
 
 def _sizes(dumped: LoadedDump) -> list[int]:
+    """Sizes at and beside the edges of the kernel's blocks, where masks and tails go wrong."""
     configs = (source.config for source in dumped.dump.sources)
     blocks = {n for config in configs for name, n in config.items() if "BLOCK" in name}
     usable = [n for n in blocks if 2 < n <= _MAX_BLOCK] or _VECTORS

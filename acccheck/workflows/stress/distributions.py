@@ -16,7 +16,7 @@ _Draw = Callable[[int, torch.dtype, Generator], Tensor]
 
 
 def draw(name: str, count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
-    """A flat tensor on the CPU."""
+    """Draws `count` values from the named distribution, as a flat tensor on the CPU."""
     if dtype.is_complex:
         parts = draw(name, 2 * count, dtype.to_real(), generator)
         return torch.view_as_complex(parts.view(count, 2))
@@ -58,7 +58,7 @@ def _constant(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
 
 
 def _ties(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
-    """Halves too, which rounding must break one way."""
+    """A few values that repeat, among them halves, which rounding must break one way."""
     return torch.randint(-3, 4, (count,), generator=generator).double() / 2
 
 
@@ -73,7 +73,7 @@ def _with(*specials: float) -> _Draw:
 
 
 def _rare(count: int, generator: Generator) -> Tensor:
-    """At least one, if there are any."""
+    """A mask of one element in `_RARITY`, and of at least one."""
     return torch.randperm(count, generator=generator) < max(1, count // _RARITY)
 
 

@@ -1,4 +1,4 @@
-"""Goes through the cells, with a new worker after each that ends one."""
+"""Runs the cells of `acccheck stress` in a child process, and replaces it after a crash."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _MAX_CRASHES = 5
 
 
 def stress(dumped: LoadedDump, seed: int) -> Iterator[tuple[StressCell, Result]]:
+    """Yields each cell with its result, and saves the inputs of those that crash."""
     if reference_starts_earlier(dumped):
         raise InputError(
             f"{dumped.dump.kernel} cannot be given other values: its reference starts further back "
@@ -39,7 +40,7 @@ def stress(dumped: LoadedDump, seed: int) -> Iterator[tuple[StressCell, Result]]
 
 
 def _results(dumped: LoadedDump, seed: int, first: int) -> Iterator[Result]:
-    """Up to the first crash."""
+    """The results of one process, from cell `first` up to and including its crash."""
     arguments = [dumped.path.absolute(), seed, first]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("ACCCHECK")}
     command = [sys.executable, "-m", f"{__package__}.worker", *map(str, arguments)]
@@ -59,6 +60,7 @@ def _next(worker: Worker) -> Result:
 
 
 def _saved(dumped: LoadedDump, cell: StressCell, seed: int, crash: Result) -> Result:
+    """Saves the inputs of a crash, by drawing them again from the same seed."""
     trouble = " (NOT SAVED: the reference needs the device)"
     with contextlib.suppress(Unsuitable):
         trouble = save(dumped, cell, snapshot_for(dumped, cell, seed, "cpu"))

@@ -1,4 +1,4 @@
-"""The arguments of a launch for one cell. The same seed always gives the same ones."""
+"""Makes the arguments of a launch for one cell. The same seed always gives the same ones."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ class Unsuitable(Exception):
 
 
 def snapshot_for(dumped: LoadedDump, cell: StressCell, seed: int, device: str) -> Snapshot:
-    """The reference has run on it, so no index is out of range."""
+    """Returns arguments for the cell, or raises `Unsuitable` if eager accepts none.
+
+    The reference has run on them, so that no index out of range reaches the kernel.
+    """
     reference, reason = function_of(dumped.dump.unit.slice, device), ""
     for arguments in _attempts(dumped, cell, seed):
         old = dumped.snapshot
@@ -43,7 +46,7 @@ def snapshot_for(dumped: LoadedDump, cell: StressCell, seed: int, device: str) -
 
 
 def _attempts(dumped: LoadedDump, cell: StressCell, seed: int) -> Iterator[dict[str, Any]]:
-    """The first has indices most like the recorded ones; the later ones have ever smaller."""
+    """Yields arguments to try: with indices like the recorded ones, then with smaller ones."""
     generator, recorded = Generator().manual_seed(seed), dumped.arguments("cpu")
     arguments = _resized(dumped, cell, recorded) if cell.symbol else recorded
     fixed = constrained(dumped)
@@ -77,7 +80,7 @@ def _resized(dumped: LoadedDump, cell: StressCell, recorded: dict[str, Any]) -> 
 
 
 def _allocated(variable: Variable, old: Tensor, numbers: dict[str, Any], limit: int) -> Tensor:
-    """With room on both sides, so that a kernel that strays is wrong rather than fatal."""
+    """A tensor with a margin on both sides, so that a stray access is wrong but not fatal."""
     names = code.namespace("cpu") | numbers
     size, stride = (
         [int(eval(n, names)) for n in texts] for texts in (variable.size, variable.stride)
@@ -104,5 +107,5 @@ def _repeat_into(tensor: Tensor, recorded: Tensor, generator: Generator, *, uniq
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """All the memory that it spans, which can be written to whatever its strides are."""
+    """A flat view of the memory that the tensor spans, which is writable whatever its strides."""
     return raw_bytes(tensor, *span(tensor)).view(tensor.dtype)

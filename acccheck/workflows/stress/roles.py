@@ -1,4 +1,4 @@
-"""Which arguments of a launch are plain data, and which hold only certain values."""
+"""Tells the arguments that may take any values from those that must keep theirs, as indices do."""
 
 from __future__ import annotations
 

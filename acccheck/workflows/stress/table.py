@@ -1,4 +1,4 @@
-"""The results, for people."""
+"""Prints the results of `acccheck stress`: a row for each shape, a column for each distribution."""
 
 from __future__ import annotations
 

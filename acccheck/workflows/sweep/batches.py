@@ -22,7 +22,10 @@ def batched(cells: Iterable[Cell], size: int) -> list[list[Cell]]:
 
 
 def resolve(batch: Sequence[Cell], attempt: Attempt) -> dict[Cell, CellResult]:
-    """An outcome for each cell of the batch."""
+    """Finds each cell's outcome, by splitting the batch for as long as it is not clean.
+
+    If no part shows the trouble of the whole, every op of the batch gets the finding.
+    """
     trial = attempt(batch)
     refusals = dict(trial.unsupported)
     outcomes = {

@@ -1,4 +1,4 @@
-"""The matrix's cells and what can become of one, as plain data."""
+"""The cells of the sweep's matrix and their outcomes, as plain data."""
 
 from __future__ import annotations
 
@@ -12,12 +12,16 @@ DTYPES = (*DEFAULT_DTYPES, "float64", "int32", "int16", "int8", "uint8", "comple
 
 
 class Cell(NamedTuple):
+    """One op, in one dtype, on inputs of one layout."""
+
     op: str
     dtype: str
     layout: str
 
 
 class Status(str, Enum):
+    """The outcome of a cell. The values are stored in `state.jsonl` and `results.csv`."""
+
     PASS = "pass"
     FAIL = "fail"  # compiled code gave wrong numbers
     SKIP = "skip"  # a launch went unchecked
@@ -33,6 +37,8 @@ class Status(str, Enum):
 
 @dataclass(frozen=True)
 class CellResult:
+    """A cell's status, with a line that explains it and the folder that has its dump."""
+
     status: Status
     detail: str = ""
     evidence: str = ""  # a folder with a report.json, relative to the sweep's

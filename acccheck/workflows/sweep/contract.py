@@ -1,4 +1,4 @@
-"""Every launch in a generated wrapper has a plan, and every plan a launch."""
+"""Checks acccheck itself: each launch in a wrapper must be in its plan and in the report."""
 
 from __future__ import annotations
 
@@ -14,9 +14,10 @@ from .launches import count_launches
 
 
 def violations(wrapper_sources: Sequence[str], report: Report) -> list[str]:
-    """Where the wrappers, their plans and the report of one call of each disagree.
+    """Describes each kernel whose launches the wrappers, plans and report count differently.
 
-    The wrappers must have no branch or loop, so that each statement ran once.
+    The report must be of one call of each wrapper. The wrappers must have no branch or loop, so
+    that each statement ran once.
     """
     written: Counter[str] = Counter()
     planned: Counter[str] = Counter()

@@ -37,7 +37,11 @@ class Target:
 def sweep(
     batches: Sequence[Sequence[Cell]], target: Target, folder: Path, jobs: int, record: Record
 ) -> None:
-    """Calls `record` with the outcomes of each batch, one call at a time."""
+    """Runs the batches on up to `jobs` worker processes, each driven by a thread.
+
+    `record` is called with the outcomes of each batch, one call at a time. An error or Ctrl-C stops
+    all the workers, and loses only the batches under way.
+    """
     pending: queue.SimpleQueue[Sequence[Cell] | None] = queue.SimpleQueue()
     workers = [
         Worker(target.command, target.environment, folder / f"worker{n}.log", detached=True)

@@ -1,4 +1,4 @@
-"""An op between a producer and a consumer, for Inductor to fuse with both."""
+"""Puts an op between a producer and a consumer, for Inductor to fuse as it would in a model."""
 
 from __future__ import annotations
 
@@ -31,8 +31,10 @@ def arguments(cell: Cell, device: str, seed: int, *, second_call: bool = False) 
 
 
 def fused(op: Callable[..., Any], tensors: Sequence[Tensor]) -> list[Tensor]:
-    """The producer is exact for any dtype and stays in the op's domain. The consumer hides no
-    error of the op: it keeps relative sizes, signs of zero and NaNs.
+    """Applies the op to the result of a `where`, and scales or inverts its outputs.
+
+    The producer is exact for any dtype and stays in the op's domain. The consumer hides no error of
+    the op: it keeps relative sizes, signs of zero and NaNs.
     """
     first, *rest, alternative, keep = tensors
     result = op(torch.where(keep, first, alternative), *rest)

@@ -1,4 +1,4 @@
-"""Counts the launches in a wrapper's source, by Inductor's conventions and none of ours."""
+"""Counts the launches in a wrapper's source, independently of the planner that it checks."""
 
 from __future__ import annotations
 

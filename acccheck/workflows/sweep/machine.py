@@ -35,6 +35,7 @@ def backend(device: torch.device, interpret: bool) -> str:
 
 
 def describe(device: torch.device, interpret: bool) -> dict[str, Any]:
+    """What the outcomes depend on. A sweep resumes only if all of it is unchanged."""
     on_cpu = device.type == "cpu"
     return {
         "backend": backend(device, interpret),

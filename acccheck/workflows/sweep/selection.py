@@ -1,4 +1,4 @@
-"""From the filters on the command line to cells."""
+"""Turns the filters on the command line into the cells to run."""
 
 from __future__ import annotations
 

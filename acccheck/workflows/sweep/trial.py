@@ -28,13 +28,16 @@ _SAMPLES = 3
 
 
 def settings(folder: Path) -> Settings:
-    """The user's, except those that would leave a launch unchecked or change its outputs."""
+    """The user's settings, less those that would skip a launch or change its outputs."""
     chosen = block_settings(dir=folder, on_fail="log", library=True)
     return dataclasses.replace(chosen, kernels=Globs(), budget=None, fallback=Fallback())
 
 
 def run(batch: Sequence[Cell], device: str, seed: int, folder: Path) -> BatchResult:
-    """`folder` gets the report and the dumps."""
+    """Checks the ops of the batch that eager supports, and lists the others with eager's error.
+
+    The report and any dumps are written to `folder`.
+    """
     autoload.install_now()
     refusals = {cell: text for cell in batch if (text := _eager_refusal(cell, device, seed))}
     cells = [cell for cell in batch if cell not in refusals]
