@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from . import plan
+from .base import formats
 from .base.guard import guard, swallowed
 from .base.isolation import is_capturing
 from .base.skips import Reason, Skip, SkipReason
@@ -82,7 +83,7 @@ class Wrapper:
         data = json.loads(self._literal)
         if data["format"] > plan.FORMAT:
             raise Skip(Reason.NO_PLAN, "its plan is from a newer acccheck")
-        return plan.from_data(plan.Plan, data)
+        return formats.from_data(plan.Plan, data)
 
 
 class _FunctionChecks:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import zipfile
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -22,14 +23,15 @@ from .base.copies import (
     tensor_on,
 )
 from .base.errors import InputError
-from .base.files import atomic
+from .base.files import atomic, reading
+from .base.formats import FileFormat, decoding
 from .base.integrity import require_archive
 from .base.poison import poison
 
 if TYPE_CHECKING:
     from .verdict import Verdict
 
-FORMAT = 1
+FORMAT = FileFormat("a snapshot", 1)
 _KIND = "acccheck snapshot"
 # Well above any one kernel's arguments on today's largest GPUs.
 MAX_BYTES = 256 * 2**30
@@ -78,11 +80,11 @@ class Snapshot:
         expected = verdict.expected if verdict else ()
         return replace(self, actual=tuple(actual), expected=expected, worst=worst)
 
-    def save(self, path: Path) -> None:
+    def save(self, path: str | os.PathLike[str]) -> None:
         memory = self._memory()
         data = {
             "kind": _KIND,
-            "format": FORMAT,
+            "format": FORMAT.version,
             "name": self.name,
             "invocation": self.invocation,
             "whole_storage": self.whole_storage,
@@ -96,7 +98,7 @@ class Snapshot:
             "actual": [memory.result(value) for value in self.actual],
             "expected": [memory.result(value) for value in self.expected],
         }
-        with atomic(path) as file:
+        with atomic(Path(path)) as file:
             try:
                 torch.save(data, file)
             except RuntimeError as error:
@@ -104,10 +106,11 @@ class Snapshot:
                 raise (error.__context__ or error) from None
 
     @classmethod
-    def load(cls, path: Path) -> Snapshot:
+    def load(cls, path: str | os.PathLike[str]) -> Snapshot:
         """All tensors are on the CPU; see `arguments_on`."""
+        path = Path(path)
         data = _read(path)
-        try:
+        with decoding(path):
             return cls(
                 name=str(data["name"]),
                 invocation=int(data["invocation"]),
@@ -122,8 +125,6 @@ class Snapshot:
                 fresh=frozenset(data.get("fresh", ())),
                 worst={int(at): tuple(place) for at, place in data.get("worst", {}).items()},
             )
-        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-            raise InputError(f"{path} is damaged ({type(error).__name__}: {error})") from None
 
     def arguments_on(self, device: torch.device | str, *, copy: bool = True) -> dict[str, Any]:
         """A copy of the arguments for one launch to overwrite, with its outputs poisoned.
@@ -240,13 +241,12 @@ def _compact(value: Any) -> Any:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            size = sum(entry.file_size for entry in archive.infolist())
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        raise InputError(f"{path} is truncated, or is not a snapshot of acccheck") from None
+    with reading(path):
+        try:
+            with zipfile.ZipFile(path) as archive:
+                size = sum(entry.file_size for entry in archive.infolist())
+        except (zipfile.BadZipFile, NotImplementedError, ValueError):
+            raise InputError(f"{path} is truncated, or is not a snapshot of acccheck") from None
     if size > MAX_BYTES:
         raise InputError(f"{path} is larger than a snapshot may be ({MAX_BYTES >> 30} GB)")
     if size > path.stat().st_size:  # torch.save never compresses, and this could fill the memory
@@ -258,6 +258,4 @@ def _read(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} is damaged, or is not a snapshot of acccheck") from None
     if not isinstance(data, dict) or data.get("kind") != _KIND:
         raise InputError(f"{path} is not a snapshot of acccheck")
-    if not isinstance(data.get("format"), int) or data["format"] > FORMAT:
-        raise InputError(f"{path} has format {data.get('format')}; upgrade acccheck to read it")
-    return data
+    return FORMAT.require(data, path)

@@ -11,17 +11,17 @@ This file travels with a dump, and needs only the standard library.
 from __future__ import annotations
 
 import ast
-import json
 import re
 import zipfile
 import zlib
 from pathlib import Path
 
+from .dump_files import CHECKSUMS, DYNAMO_GRAPH, GRAPHS, SCRIPT, SUPPORT, UNIT
 from .errors import InputError
+from .files import reading
+from .formats import decoding, parse_json
 
-SUPPORT, CHECKSUMS = "replay_support", "checksums.json"
-_GRAPHS = ("eager.py", "before.py", "after.py")
-_DESCRIPTIONS = ("unit.json", "graphs.json", "surroundings.json")
+_GRAPH_SCRIPTS = ("eager.py", "before.py", "after.py")
 _CHECKSUM_AT_END = re.compile(rb'(.*),"checksum":"(\w*)"}\n', re.DOTALL)
 
 
@@ -37,11 +37,11 @@ def with_checksum(text: str) -> str:
 
 def require_whole(folder: Path) -> None:
     """Raises InputError for the first damaged file. Snapshots are checked as they are loaded."""
-    for path in (folder / name for name in _DESCRIPTIONS):
+    for path in (folder / name for name in (UNIT, GRAPHS, DYNAMO_GRAPH)):
         if path.exists():
             _require_description(path)
-    if (folder / "replay.py").exists():
-        require_runnable(folder / "replay.py")
+    if (folder / SCRIPT).exists():
+        require_runnable(folder / SCRIPT)
 
 
 def require_runnable(script: Path) -> None:
@@ -50,9 +50,9 @@ def require_runnable(script: Path) -> None:
     calls = (node.func for node in ast.walk(_parsed(script)) if isinstance(node, ast.Call))
     if not {getattr(f, "attr", getattr(f, "id", "")) for f in calls} & {"main", "judge"}:
         raise InputError(f"{script} is cut short: it ends before the call of `main`")
-    if (folder / "graphs.json").exists():
-        _require_description(folder / "graphs.json")
-    for path in (folder / name for name in _GRAPHS):
+    if (folder / GRAPHS).exists():
+        _require_description(folder / GRAPHS)
+    for path in (folder / name for name in _GRAPH_SCRIPTS):
         if path.exists() and not any(isinstance(n, ast.Return) for n in ast.walk(_parsed(path))):
             raise InputError(f"{path} is cut short: it ends before its graph returns")
     _require_support(folder / SUPPORT)
@@ -60,8 +60,10 @@ def require_runnable(script: Path) -> None:
 
 def require_archive(path: Path) -> None:
     """Checks the CRC of each record in a file of `torch.save`, which `torch.load` does not."""
+    with reading(path):
+        file = path.open("rb")
     try:
-        with zipfile.ZipFile(path) as archive:
+        with file, zipfile.ZipFile(file) as archive:
             # The CRC is zero after torch.serialization.set_crc32_options(False).
             for entry in (entry for entry in archive.infolist() if entry.CRC):
                 with archive.open(entry) as record:
@@ -78,7 +80,7 @@ def _require_description(path: Path) -> None:
             f"{path} is damaged: its checksum does not match. If you changed it on purpose, "
             'delete its "checksum" key'
         )
-    _json_object(path)
+    parse_json(data, path)
 
 
 def _require_support(package: Path) -> None:
@@ -87,23 +89,14 @@ def _require_support(package: Path) -> None:
             if not _parsed(path).body:
                 raise InputError(f"{path} is damaged: it is empty")
         return
-    for name, recorded in _json_object(package / CHECKSUMS).items():
+    with decoding(listing := package / CHECKSUMS):
+        checksums = parse_json(_bytes(listing), listing).items()
+    for name, recorded in checksums:
         if checksum(_bytes(package / name)) != recorded:
             raise InputError(
                 f"{package / name} is damaged: its checksum does not match. If you changed it on "
-                f"purpose, delete {package / CHECKSUMS}"
+                f"purpose, delete {listing}"
             )
-
-
-def _json_object(path: Path) -> dict[str, object]:
-    text = _bytes(path)
-    try:
-        data = json.loads(text)
-    except ValueError:
-        data = None
-    if not isinstance(data, dict):
-        raise InputError(f"{path} is damaged, or is not from acccheck")
-    return data
 
 
 def _parsed(path: Path) -> ast.Module:
@@ -115,7 +108,5 @@ def _parsed(path: Path) -> ast.Module:
 
 
 def _bytes(path: Path) -> bytes:
-    try:
+    with reading(path):
         return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None

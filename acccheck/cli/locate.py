@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ..base.dump_files import SCRIPT, SUPPORT
 from ..base.errors import InputError
 from ..base.integrity import require_whole
-from ..dumps.support import PACKAGE
-
-SCRIPT = "replay.py"
 
 
 def locate(path: Path) -> tuple[Path, Path | None]:
@@ -27,7 +25,7 @@ def _find(path: Path) -> tuple[Path, Path | None]:
         return path.parent, None if path.name == SCRIPT else path
     if (path / SCRIPT).is_file():
         return path, None
-    folders = sorted(s.parent for s in path.rglob(SCRIPT) if PACKAGE not in s.parts)
+    folders = sorted(s.parent for s in path.rglob(SCRIPT) if SUPPORT not in s.parts)
     if len(folders) == 1:
         return folders[0], None
     if not folders:

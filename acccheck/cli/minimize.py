@@ -11,9 +11,10 @@ import argparse
 import shlex
 from pathlib import Path
 
+from ..base.dump_files import SCRIPT
 from ..base.errors import InputError
 from ..base.log import printable
-from .locate import SCRIPT, locate
+from .locate import locate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

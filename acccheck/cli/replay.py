@@ -10,8 +10,9 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..base.integrity import CHECKSUMS, SUPPORT, require_archive
-from .locate import SCRIPT, locate
+from ..base.dump_files import CHECKSUMS, SCRIPT, SUPPORT, find_snapshot
+from ..base.integrity import require_archive
+from .locate import locate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +23,6 @@ def run(args: argparse.Namespace) -> int:
     folder, snapshot = locate(args.path)
     if not (folder / SUPPORT / CHECKSUMS).exists():
         # An earlier release wrote it, and its own reader would judge damaged bytes.
-        from ..replay.kernel_replay import find_snapshot
-
         require_archive(snapshot or find_snapshot(folder))
     paths = [path.absolute() for path in (folder / SCRIPT, snapshot) if path]
     status = subprocess.run([sys.executable, *paths], check=False).returncode

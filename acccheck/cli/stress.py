@@ -10,9 +10,10 @@ import argparse
 import shlex
 from pathlib import Path
 
+from ..base.dump_files import SCRIPT, is_graph_dump
 from ..base.errors import InputError
 from ..base.log import printable
-from .locate import SCRIPT, locate
+from .locate import locate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +28,6 @@ def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from ..dumps.loaded_dump import LoadedDump
-    from ..replay.graph_dump import is_graph_dump
     from ..workflows.stress import cells, driver, table
     from ..workflows.stress.worker import SKIPPED
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
-from .. import plan
+from ..base.dump_files import DYNAMO_GRAPH
 from ..base.errors import InputError
 from ..base.files import write_text
+from ..base.formats import FileFormat, decoding, from_data, to_json
 from ..base.integrity import with_checksum
 from ..plan.subject import GraphSpec, Subject
 from ..snapshot import Snapshot
 
-FORMAT = 1
-FILE, INPUTS = "surroundings.json", "surroundings.pth"
+FORMAT = FileFormat("a Dynamo graph", 1)
 
 
 @dataclass(frozen=True)
@@ -22,32 +21,25 @@ class _Stored:
     recipe: GraphSpec
     snapshot: str  # the file with the inputs
     names: tuple[str, ...]
-    format: int = FORMAT
+    format: int = FORMAT.version
 
 
 def save(recipe: GraphSpec, snapshot: Path, names: tuple[str, ...]) -> None:
     """`snapshot` holds the graph's inputs, which have these `names`."""
     stored = _Stored(recipe, snapshot.name, names)
-    write_text(snapshot.with_name(FILE), with_checksum(plan.to_json(stored, indent=1)))
+    write_text(snapshot.with_name(DYNAMO_GRAPH), with_checksum(to_json(stored, indent=1)))
 
 
 def load(folder: Path) -> Subject | None:
-    path = folder / FILE
+    path = folder / DYNAMO_GRAPH
     if not path.exists():
         return None
-    try:
-        data = json.loads(path.read_bytes())
-        if data["format"] > FORMAT:
-            raise InputError(f"{path} has format {data['format']}; upgrade acccheck to read it")
-        data.pop("checksum", None)
-        stored = plan.from_data(_Stored, data)
-        snapshot = Snapshot.load(folder / Path(stored.snapshot).name)
-        values = snapshot.arguments_on(require_device(stored.recipe.device), copy=False)
+    with FORMAT.open(path) as data:
+        stored = from_data(_Stored, data)
+        device = require_device(stored.recipe.device)
+    values = Snapshot.load(folder / Path(stored.snapshot).name).arguments_on(device, copy=False)
+    with decoding(path):
         return Subject(stored.recipe, {name: values[name] for name in stored.names})
-    except InputError:
-        raise
-    except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        raise InputError(f"{path} is damaged, or is not from acccheck") from None
 
 
 def require_device(recorded: str) -> str:

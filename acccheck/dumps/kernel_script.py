@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 
+from ..base.dump_files import SCRIPT
 from ..base.files import write_text
 from ..plan import code
 from ..plan.slicing import user_kernels
 from ..reference import registry
-from .kernel_dump import SCRIPT, KernelDump, KernelSource, describe
+from .kernel_dump import KernelDump, KernelSource, describe
 from .support import PACKAGE, copy_support
 
 # Any script that a dump carries starts so: a crash must not end with a mismatch's status.

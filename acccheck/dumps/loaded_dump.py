@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ..base.dump_files import find_snapshot
 from ..base.errors import InputError
 from ..plan import code
-from ..replay.kernel_replay import find_snapshot
 from ..snapshot import Snapshot
 from . import kernel_dump as dumps
 

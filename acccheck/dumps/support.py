@@ -7,7 +7,8 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..base.integrity import CHECKSUMS, SUPPORT, checksum
+from ..base.dump_files import CHECKSUMS, SUPPORT
+from ..base.integrity import checksum
 
 PACKAGE = SUPPORT
 # `replay` and the layers below it. They import each other relatively, and torch, numpy or Triton.

@@ -7,9 +7,10 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from ..base.dump_files import DYNAMO_GRAPH, DYNAMO_INPUTS
 from ..base.guard import guard
 from ..base.switches import interpreting
-from ..dumps.dynamo_graph import FILE, INPUTS, save
+from ..dumps.dynamo_graph import save
 from ..graphs.as_ops import graph_as_ops
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
@@ -36,10 +37,10 @@ def keep(
 
 def _write(session: Session, failure: Failure, recipe: GraphSpec, call: GraphCall) -> None:
     path = session.folder.path() / str(failure.snapshot)
-    if path.with_name(FILE).exists():
+    if path.with_name(DYNAMO_GRAPH).exists():
         return
     if failure.level == "kernel":  # a graph's own snapshot has the inputs already
-        path = path.with_name(INPUTS)
+        path = path.with_name(DYNAMO_INPUTS)
         snapshot = Snapshot(failure.graph, failure.invocation, call.arguments, whole_storage=True)
         if snapshot.size > _MAX_BYTES or not session.folder.reserve(snapshot.size):
             return

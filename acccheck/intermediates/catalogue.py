@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .. import plan
-from ..base.errors import InputError
 from ..base.files import write_text
+from ..base.formats import FileFormat, from_data, to_json
 
-FORMAT = 1
+FORMAT = FileFormat("a list of values", 1)
 FILE = "values.json"
 # What a value is to the graph: given to it, on the way to a node's result, such a result, or seen
 # by the caller.
@@ -64,26 +62,16 @@ class Catalogue:
     nodes: tuple[Node, ...]
     stages: tuple[StageValues, ...]
     environment: dict[str, Any] = field(default_factory=dict)
-    format: int = FORMAT
+    format: int = FORMAT.version
 
     def stage(self, name: str) -> StageValues:
         absent = StageValues(name, missing="the dump does not hold this stage")
         return next((found for found in self.stages if found.stage == name), absent)
 
     def save(self, folder: Path) -> None:
-        write_text(folder / FILE, plan.to_json(self) + "\n")
+        write_text(folder / FILE, to_json(self) + "\n")
 
     @classmethod
     def load(cls, folder: Path) -> Catalogue:
-        path = folder / FILE
-        try:
-            data = json.loads(path.read_bytes())
-            if data["format"] > FORMAT:
-                raise InputError(f"{path} has format {data['format']}; upgrade acccheck to read it")
-            return plan.from_data(cls, data)
-        except InputError:
-            raise
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise InputError(f"{path} is damaged, or is not from acccheck") from None
+        with FORMAT.open(folder / FILE) as data:
+            return from_data(cls, data)

@@ -57,15 +57,13 @@ class Store:
     def get(self, value: ValueEntry) -> Tensor:
         """Mapped, so that only the pages in use take memory."""
         path = self._folder / Path(value.file).name
-        try:
-            tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-        except Exception:
-            raise InputError(f"{path} is damaged") from None
         if path not in self._checked:
             require_archive(path)
             self._checked.add(path)
+        try:
+            tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception:  # torch.load raises many kinds for a bad file
+            raise InputError(f"{path} is damaged") from None
         if not isinstance(tensor, Tensor) or tuple(tensor.shape) != value.shape:
             raise InputError(f"{path} is not the tensor that the dump lists")
         return tensor

@@ -19,6 +19,7 @@ from typing import Any
 import torch
 
 from .. import plan
+from ..base import dump_files
 from ..base.files import write_text
 from ..base.guard import guard, swallowed
 from ..base.isolation import plain_modes, wait_for
@@ -165,9 +166,9 @@ class _Flight:
         with self._session.folder.writing():
             if script:
                 kernel_dump.describe(folder, script)
-                write_text(folder / kernel_dump.SCRIPT, replay_script(script))
+                write_text(folder / dump_files.SCRIPT, replay_script(script))
             if fits:
-                snapshot.save(folder / kernel_dump.FIRST)
+                snapshot.save(folder / dump_files.FIRST_LAUNCH)
         assert site.record is not None
         store.save(_report(site.record, snapshot.invocation, folder), folder)
 
@@ -186,9 +187,9 @@ class _Flight:
         with self._session.folder.writing():
             for name in (
                 store.FILE_NAME,
-                kernel_dump.FIRST,
-                kernel_dump.SCRIPT,
-                kernel_dump.DESCRIPTION,
+                dump_files.FIRST_LAUNCH,
+                dump_files.SCRIPT,
+                dump_files.UNIT,
             ):
                 (self._folder / name).unlink(missing_ok=True)
 
@@ -204,7 +205,7 @@ class _Flight:
 
 def _report(record: KernelRecord, invocation: int, folder: Path) -> Report:
     snapshot, script = (
-        n if (folder / n).exists() else None for n in (kernel_dump.FIRST, kernel_dump.SCRIPT)
+        n if (folder / n).exists() else None for n in (dump_files.FIRST_LAUNCH, dump_files.SCRIPT)
     )
     lines = [
         f"kernel={record.name} invocation=#{invocation} CRASHED: the process ended during this "

@@ -8,6 +8,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
+from ..base import dump_files
 from ..base.log import logger, printable
 from ..dumps import kernel_dump
 from ..dumps.kernel_script import write_dump
@@ -32,7 +33,7 @@ def dump_first_launch(schedule: LaunchSchedule, evidence: CheckedLaunch) -> None
     if (
         record
         and not record.folder
-        and (path := _save(schedule, evidence, kernel_dump.FIRST, None))
+        and (path := _save(schedule, evidence, dump_files.FIRST_LAUNCH, None))
     ):
         logger.info(printable(f"kernel={record.name} dumped to {path.parent}"))
 
@@ -40,7 +41,7 @@ def dump_first_launch(schedule: LaunchSchedule, evidence: CheckedLaunch) -> None
 def dump_failure(
     schedule: LaunchSchedule, evidence: CheckedLaunch, verdict: Verdict
 ) -> Path | None:
-    return _save(schedule, evidence, kernel_dump.failure_name(evidence.invocation), verdict)
+    return _save(schedule, evidence, dump_files.failure_name(evidence.invocation), verdict)
 
 
 def announce(kernel: str, text: str) -> None:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from ..base import dump_files
 from ..base.copies import bytes_to_copy
 from ..base.errors import InputError
 from ..base.guard import swallowed
@@ -91,7 +92,7 @@ def _describe(
         _failure(schedule, check.blamed_site, evidence.invocation, opening + advice, ops, guilty),
         culprit=finding.culprit if finding else None,
         snapshot=session.folder.relative(snapshot) if snapshot else None,
-        script=session.folder.relative(check.folder / kernel_dump.SCRIPT) if check.folder else None,
+        script=session.folder.relative(check.folder / dump_files.SCRIPT) if check.folder else None,
         mismatches=[dataclasses.asdict(wrong) for wrong in verdict.mismatches],
         details=details,
     )
@@ -256,7 +257,7 @@ def _for_people(
     elif details["repeatable"] is not None:
         yield "A second launch on the same inputs gave OTHER bits: a race, or faulty hardware."
     if snapshot:
-        script = str(snapshot.with_name(kernel_dump.SCRIPT))
+        script = str(snapshot.with_name(dump_files.SCRIPT))
         yield f"Replay: {shlex.join(['python', script, snapshot.name])}"
         yield f"Shrink it to a bug report: {shlex.join(['acccheck', 'minimize', str(snapshot)])}"
     if kernel := evidence.check.blamed_site.kernel:

@@ -21,8 +21,6 @@ FORMAT = 1
 # The block size of a launch, which a slice needs when the random numbers depend on it.
 BLOCK = "XBLOCK"
 
-Data = TypeVar("Data")
-
 
 @dataclass(frozen=True)
 class Op:
@@ -134,31 +132,3 @@ class Plan:
     kernels: tuple[Kernel, ...]
     functions: tuple[Function, ...]
     format: int = FORMAT
-
-
-def to_json(data: Any, indent: int | None = None) -> str:
-    def fields(value: Any) -> dict[str, Any]:
-        return {
-            field.name: getattr(value, field.name)
-            for field in dataclasses.fields(value)
-            if field.name == "format" or getattr(value, field.name) != field.default
-        }
-
-    return json.dumps(data, default=fields, indent=indent, separators=(",", ":"))
-
-
-def from_data(kind: type[Data], data: Any) -> Data:
-    """The inverse of `json.loads(to_json(...))`."""
-    return typing.cast(Data, _reader(kind)(data))  # type: ignore[arg-type]
-
-
-@cache
-def _reader(kind: Any) -> Callable[[Any], Any]:
-    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
-        readers = {name: _reader(hint) for name, hint in typing.get_type_hints(kind).items()}
-        return lambda data: kind(**{name: readers[name](item) for name, item in data.items()})
-    if typing.get_origin(kind) is tuple and not isinstance(kind, UnionType):
-        first, *rest = typing.get_args(kind)
-        read = _reader(first)
-        return (lambda data: tuple(map(read, data))) if rest == [...] else tuple
-    return lambda data: data

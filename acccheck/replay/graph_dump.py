@@ -11,16 +11,17 @@ from typing import Any
 
 import torch
 
+from ..base.dump_files import GRAPHS, failure_name
 from ..base.errors import InputError
 from ..base.files import write_text
+from ..base.formats import FileFormat
 from ..base.integrity import with_checksum
 from ..snapshot import Snapshot
 from ..trace.graph_outputs import GraphOutputs
 from ..trace.graph_trace import NameRef, Origin, Trace, TraceStep
 from ..trace.ops import map_leaves
 
-FORMAT = 1
-FILE = "graphs.json"
+FORMAT = FileFormat("a graph dump", 1)
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
 # Modules that register ops when they are imported, by namespace.
 OP_MODULES = {
@@ -53,19 +54,18 @@ class GraphDump:
         return dataclasses.replace(self.snapshot, arguments=self.snapshot.arguments | constants)
 
     def save(self, folder: Path) -> None:
-        name = f"data_fail_{self.snapshot.invocation}.pth"
+        name = failure_name(self.snapshot.invocation)
         self.stored().save(folder / name)
         traces = {stage: _encode_trace(trace) for stage, trace in self.traces.items()}
-        data = {"format": FORMAT, "torch": str(torch.__version__), "snapshot": name}
+        data = {"format": FORMAT.version, "torch": str(torch.__version__), "snapshot": name}
         text = json.dumps(data | {"facts": self.facts, "traces": traces})
-        write_text(folder / FILE, with_checksum(text))
+        write_text(folder / GRAPHS, with_checksum(text))
 
     @classmethod
     def load(cls, path: Path, device: torch.device | str = "cpu") -> GraphDump:
         """`path` is the folder or its snapshot. What was on an accelerator goes to `device`."""
         folder = path if path.is_dir() else path.parent
-        data = read_index(folder)
-        try:
+        with FORMAT.open(folder / GRAPHS) as data:
             snapshot = Snapshot.load(
                 folder / Path(data["snapshot"]).name if path.is_dir() else path
             )
@@ -76,26 +76,12 @@ class GraphDump:
             }
             arguments = {name: value for name, value in values.items() if "." not in name}
             return cls(dataclasses.replace(snapshot, arguments=arguments), traces, data["facts"])
-        except InputError:
-            raise
-        except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-            raise InputError(f"{folder} is damaged ({type(error).__name__}: {error})") from None
-
-
-def is_graph_dump(path: Path) -> bool:
-    return ((path if path.is_dir() else path.parent) / FILE).is_file()
 
 
 def read_index(folder: Path) -> dict[str, Any]:
-    try:
-        data = json.loads((folder / FILE).read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot read {folder / FILE}: {error.strerror}") from None
-    except ValueError:
-        raise InputError(f"{folder / FILE} is damaged") from None
-    if not isinstance(data, dict) or data.get("format") != FORMAT:
-        raise InputError(f"{folder / FILE} has a format that this acccheck cannot read")
-    return data
+    """Returns `graphs.json` as it is stored, without loading a tensor or looking up an op."""
+    with FORMAT.open(folder / GRAPHS) as data:
+        return data
 
 
 def _encode_trace(trace: Trace) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..base.dump_files import find_snapshot
 from ..base.errors import InputError
 from ..base.memory_cap import cap_from_environment
 from ..base.poison import takes_nan
@@ -44,24 +44,6 @@ def require_cpu(recorded: str) -> None:
             f"the kernel was generated for {recorded}, and torch uses {present} here; "
             f"on a processor that has it, set ATEN_CPU_CAPABILITY={recorded.lower()}"
         )
-
-
-def find_snapshot(folder: Path, given: str | None = None) -> Path:
-    """The named file, here or in the folder; without a name, the folder's first failure."""
-    if given is not None:
-        # Every kernel's folder has files of the same names, so the folder's own comes first.
-        bare = Path(given).name == given and (folder / given).exists()
-        return folder / given if bare else Path(given)
-    failures = {
-        int(match[1]): path
-        for path in folder.iterdir()
-        if (match := re.fullmatch(r"data_fail_(\d+)\.pth", path.name))
-    }
-    if failures:
-        return failures[min(failures)]
-    if not (folder / "data.pth").exists():
-        raise InputError(f"there is no data_fail_N.pth or data.pth in {folder}")
-    return folder / "data.pth"
 
 
 @dataclass(frozen=True)

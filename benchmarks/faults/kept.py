@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from acccheck import plan
+from acccheck.base import formats
 from acccheck.base.copies import copy_values
 from acccheck.plan import code
 from acccheck.verdict import Judge
@@ -20,11 +21,11 @@ from acccheck.verdict.literals import reloaded
 
 def as_data(unit, inputs, actual):
     inputs, actual = (copy_values(list(values), margin=None) for values in (inputs, actual))
-    return {"unit": plan.to_json(unit), "inputs": inputs, "actual": actual}
+    return {"unit": formats.to_json(unit), "inputs": inputs, "actual": actual}
 
 
 def judge_of(launch):
-    unit = plan.from_data(plan.Unit, json.loads(launch["unit"]))
+    unit = formats.from_data(plan.Unit, json.loads(launch["unit"]))
     names = {**code.namespace(unit.device), "reloaded": reloaded}
     reference = code.define(code.reference_source(unit.marked_slice), names)["reference"]
     return Judge(reference, literals=unit.literals if unit.in_float32 else None)

@@ -14,7 +14,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from acccheck import cli, plan
+from acccheck import cli
+from acccheck.base import dump_files, formats
 from acccheck.dumps import dynamo_graph, kernel_dump
 from acccheck.dumps.kernel_script import write_dump
 from acccheck.intermediates.catalogue import Catalogue
@@ -64,8 +65,8 @@ def test_a_kernels_folder_opens_whole(backend):
     assert torch.equal(snapshot.actual[0], X.t() * 2 + 1)
     assert torch.equal(snapshot.expected[0], (X.t() * 2).relu())
     assert holds(
-        json.loads(plan.to_json(kernel_dump.read(folder))),
-        content(folder / kernel_dump.DESCRIPTION),
+        json.loads(formats.to_json(kernel_dump.read(folder))),
+        content(folder / dump_files.UNIT),
     )
     assert len(dynamo_graph.load(folder).spec.ops) == 3
     assert starts.read_case(folder, None).starts
@@ -75,7 +76,7 @@ def test_a_kernels_folder_opens_whole(backend):
 def test_a_stored_kernel_still_shows_its_bug(tmp_path):
     folder = shutil.copytree(SAMPLES / "triton" / KERNELS["triton"], tmp_path / "kernel")
     write_dump(folder, kernel_dump.read(folder))
-    replay = python(folder / kernel_dump.SCRIPT)
+    replay = python(folder / dump_files.SCRIPT)
     assert (replay.returncode, "Mismatched: 6/6" in replay.stdout) == (1, True), replay.stderr
 
 
@@ -91,8 +92,10 @@ def test_a_graphs_folder_opens_whole():
 
 def test_dumped_values_open_whole(tmp_path, capsys):
     values = SAMPLES / "dump" / "values_kernel_bug_0_0"
-    assert holds(json.loads(plan.to_json(Catalogue.load(values))), content(values / "values.json"))
-    first = Snapshot.load(SAMPLES / "dump" / KERNELS["triton"] / kernel_dump.FIRST)
+    assert holds(
+        json.loads(formats.to_json(Catalogue.load(values))), content(values / "values.json")
+    )
+    first = Snapshot.load(SAMPLES / "dump" / KERNELS["triton"] / dump_files.FIRST_LAUNCH)
     assert torch.equal(first.arguments["arg2_1"], X)
     copy = str(shutil.copytree(SAMPLES / "dump", tmp_path / "dump"))
     assert cli.main(["compare", copy, "--stages", "eager", "post_grad"]) == 0

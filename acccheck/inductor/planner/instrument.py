@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ... import plan
+from ...base import formats
 from ...plan.definitions import definitions
 from ..options import changed_options
 from .binding import Binder
@@ -46,7 +47,7 @@ def instrument(
         _insert_calls(inserted, number, body, functions[-1], lines)
     launched = [unit.launch for function in functions for unit in function.units]
     name = f"{kind}-{digest(repr([*planner.kernels, *launched]))}"
-    literal = plan.to_json(plan.Plan(name, tuple(planner.kernels), tuple(functions)))
+    literal = formats.to_json(plan.Plan(name, tuple(planner.kernels), tuple(functions)))
     first = next(n for n in module.body if isinstance(n, (ast.FunctionDef, ast.ClassDef)))
     inserted[first.lineno - 2].append(_HEADER.format(literal=literal, options=changed_options()))
     result = []

@@ -11,15 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...base import dump_files
 from ...base.errors import InputError
 from ...base.integrity import require_whole
-from ...dumps import kernel_dump as kernel_dumps
 from ...graphs.stage import Stage
 from ...intermediates import catalogue, provenance
 from ...intermediates.catalogue import Catalogue, Node, StageValues, ValueEntry
 from ...intermediates.recording import stage_values
 from ...intermediates.store import Store
-from ...replay import graph_dump as failure_dumps
 from ...replay.graph_dump import GraphDump
 from ...settings import Globs
 from ...trace.graph_recorder import record
@@ -56,7 +55,7 @@ class ComparedDump:
             raise InputError(f"{path} does not exist")
         path = path if path.is_dir() else path.parent
         runs = defaultdict(list)
-        for name in (catalogue.FILE, failure_dumps.FILE):
+        for name in (catalogue.FILE, dump_files.GRAPHS):
             for index in sorted(path.rglob(name)):
                 runs[index.parent if index.parent == path else index.parent.parent].append(index)
         if not runs:
@@ -106,7 +105,7 @@ def _rank(run: Path) -> int:
 
 def _why_none(path: Path) -> str:
     advice = "Run the program with ACCCHECK=dump, and leave ACCCHECK_STAGES on"
-    if (path / kernel_dumps.DESCRIPTION).is_file():
+    if (path / dump_files.UNIT).is_file():
         return f"{path} holds one kernel, and compare works on graphs. Name the folder above it"
     return f"there are no values of a graph in or below {path}. {advice}"
 

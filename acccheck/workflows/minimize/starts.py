@@ -10,13 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...base.dump_files import is_graph_dump
 from ...base.errors import InputError
 from ...dumps import dynamo_graph
 from ...dumps.loaded_dump import LoadedDump
 from ...plan.slicing import ancestors, function_of, standalone, subslice
 from ...plan.subject import ONES, RAMP, GraphSpec, Subject
 from ...plan.window import CroppedSlice, slice_window
-from ...replay.graph_dump import is_graph_dump, read_index
+from ...replay.graph_dump import read_index
 from ...verdict.graph.comparison import DifferenceKind
 from . import cutting
 from .evaluation import evaluate, with_window

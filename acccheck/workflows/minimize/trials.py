@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ... import plan
+from ...base import formats
 from ...base.memory_cap import cap_from_environment
 from ...plan.slicing import reads_storage
 from ...plan.subject import Subject
@@ -92,7 +92,7 @@ class Trials:
         if self.last_error and spec.device != "cpu" and "CUDA" in self.last_error:
             # A failed assert on the device spoils every later launch.
             self._workers[spec.interpreted].close()
-        found = [plan.from_data(WrongOutput, data) for data in answer.get("wrong", ())]
+        found = [formats.from_data(WrongOutput, data) for data in answer.get("wrong", ())]
         return [(observations[wrong.index], wrong) for wrong in found]
 
     def _ask(self, request: dict[str, Any], interpreted: bool) -> Any:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from ...dumps.kernel_dump import SCRIPT
+from ...base.dump_files import SCRIPT
 from ...dumps.loaded_dump import LoadedDump
 from ...kernel_check.diagnosis.patterns import describe_mismatch
 from ...snapshot import Snapshot

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ... import plan
+from ...base import formats
 from ...report.results import Report
 from .launches import count_launches
 
@@ -48,4 +49,4 @@ def _plans(source: str) -> Iterator[plan.Plan]:
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value[:1] == "{":
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                yield plan.from_data(plan.Plan, json.loads(node.value))
+                yield formats.from_data(plan.Plan, json.loads(node.value))

@@ -13,9 +13,10 @@ from typing import Any
 
 from ...base import files
 from ...base.errors import InputError
+from ...base.formats import FileFormat, decoding, parse_json
 from .cells import Cell, CellResult, Status
 
-FORMAT = 1
+FORMAT = FileFormat("a sweep", 1)
 _ADVICE = "use --restart to set it aside, or --out for another folder"
 
 
@@ -25,9 +26,12 @@ class State:
         self._path = path
         self.outcomes: dict[Cell, CellResult] = {}
         if path.exists():
-            self._resume(setup)
+            try:
+                self._resume(setup)
+            except InputError as error:
+                raise InputError(f"{error}; {_ADVICE}") from None
         else:
-            files.write_text(path, json.dumps({"format": FORMAT, "setup": setup}) + "\n")
+            files.write_text(path, json.dumps({"format": FORMAT.version, "setup": setup}) + "\n")
 
     def record(self, outcomes: Mapping[Cell, CellResult]) -> None:
         rows = [[*cell, o.status.value, o.detail, o.evidence] for cell, o in outcomes.items()]
@@ -36,35 +40,29 @@ class State:
         self.outcomes.update(outcomes)
 
     def _resume(self, setup: Mapping[str, Any]) -> None:
-        content = self._path.read_bytes()
+        with files.reading(self._path):
+            content = self._path.read_bytes()
         *lines, torn = content.split(b"\n")
         self._check_header(lines[0] if lines else b"", setup)
         for number, line in enumerate(lines[1:], 2):
             try:
                 self.outcomes.update(_row(*row) for row in json.loads(line))
             except (ValueError, TypeError):
-                raise InputError(f"line {number} of {self._path} is damaged; {_ADVICE}") from None
+                raise InputError(f"line {number} of {self._path} is damaged") from None
         if torn:
             os.truncate(self._path, len(content) - len(torn))
 
     def _check_header(self, line: bytes, setup: Mapping[str, Any]) -> None:
-        try:
-            header = json.loads(line)
-            version = header["format"]
-            earlier = dict(header["setup"]) if version == FORMAT else {}
-        except (ValueError, TypeError, KeyError):
-            raise InputError(f"{self._path} is not the state of a sweep; {_ADVICE}") from None
-        if version != FORMAT:
-            raise InputError(
-                f"{self._path} has format {version!r}, and this acccheck reads {FORMAT}; {_ADVICE}"
-            )
+        header = FORMAT.require(parse_json(line, self._path), self._path)
+        with decoding(self._path):
+            earlier = dict(header["setup"])
         changes = [
             f"{key} was {earlier.get(key)!r} and is now {setup.get(key)!r}"
             for key in sorted({*earlier, *setup})
             if earlier.get(key) != setup.get(key)
         ]
         if changes:
-            raise InputError(f"{self._path} is of another sweep ({'; '.join(changes)}); {_ADVICE}")
+            raise InputError(f"{self._path} is of another sweep ({'; '.join(changes)})")
 
 
 def set_aside(path: Path) -> None:

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from acccheck import plan
+from acccheck.base import formats
 from acccheck.base.skips import Reason
 from acccheck.cli import main
 from acccheck.dumps import kernel_dump
@@ -73,7 +74,7 @@ def failing_run(folder, name="relu_0", code="y = x.relu()"):
     (folder / "k").mkdir(parents=True)
     (folder / "k/replay.py").touch()
     (folder / "k/unit.json").write_text(
-        plan.to_json(kernel_dump.KernelDump(name, name, "g", unit, (source,)))
+        formats.to_json(kernel_dump.KernelDump(name, name, "g", unit, (source,)))
     )
     expected = torch.zeros(4, 8)
     actual = expected.index_fill(1, torch.tensor(7), 5)
@@ -156,7 +157,7 @@ def test_the_page_says_what_it_could_not_show(visit, tmp_path, spoil, message):
     (tmp_path / "run/k/unit.json").write_text("[]")
     page = visit()
     code, heat_map = page.locator(".missing").all_inner_texts()
-    assert "unit.json is damaged" in code
+    assert "unit.json is not a kernel dump" in code
     assert message in heat_map
     assert "4 of 32 elements wrong" in page.inner_text(".failure")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from acccheck import plan
+from acccheck.base import formats
 from acccheck.dumps import kernel_dump
 from acccheck.plan import Op, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
@@ -66,7 +66,7 @@ def test_the_users_own_ops_are_cut_around_the_same_element(folder):
     x = Snapshot.load(folder / "data_fail_1.pth").arguments["x"]
     spec = subject(lambda x: torch.abs(x * 2), x).spec
     stored = starts.dynamo_graph._Stored(spec, "data_fail_1.pth", ("x",))
-    (folder / "surroundings.json").write_text(plan.to_json(stored))
+    (folder / "surroundings.json").write_text(formats.to_json(stored))
     with miscompiling(torch.abs, lambda y: y.masked_fill(y == 1000, 0).abs()):
         sizes, failing = reproduced(folder)
     assert sizes == ["128"] and failing.candidate.subject.spec.ops[-1].call == "torch.abs(mul)"

@@ -1,6 +1,7 @@
 import pytest
 
 from acccheck import plan
+from acccheck.base import formats
 from acccheck.report.records import KernelRecord
 from acccheck.report.results import Report
 from acccheck.workflows.sweep.contract import violations
@@ -9,7 +10,7 @@ from acccheck.workflows.sweep.contract import violations
 def disagreements(written, planned, reported):
     kernels = (plan.Kernel("k", "id", "cpp"), plan.Kernel("mm", "id", "extern"))
     steps = (plan.LaunchStep(1), plan.LaunchStep(None), *[plan.LaunchStep(0)] * planned)
-    literal = plan.to_json(plan.Plan("graph", kernels, (plan.Function(steps, ()),)))
+    literal = formats.to_json(plan.Plan("graph", kernels, (plan.Function(steps, ()),)))
     source = f"k = async_compile.cpp_pybinding([], '{{}}')\nplan = load({literal!r})\n"
     records = [
         KernelRecord(name="k", backend="cpp", passed=reported),

@@ -27,9 +27,11 @@ def test_a_file_cut_off_in_its_last_batch_loses_that_batch_alone(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "not the state of a sweep"),
-        (b"\xff\xfe\n", "not the state of a sweep"),
-        (b'{"format": 2}\n', "has format 2, and this acccheck reads 1"),
+        (b"", "not valid JSON"),
+        (b"\xff\xfe\n", "not valid JSON"),
+        (b"[]\n", "is not a sweep of acccheck"),
+        (b'{"format": 1}\n', "damaged.*setup"),
+        (b'{"format": 2}\n', "has format 2; upgrade acccheck"),
         (b'{"format": 1, "setup": {"torch": "2.11"}}\n', "torch was '2.11' and is now '2.13'"),
         (b'{"format": 1, "setup": {"torch": "2.13"}}\n[["abs"]]\n', "line 2 of .* is damaged"),
     ],
@@ -37,7 +39,7 @@ def test_a_file_cut_off_in_its_last_batch_loses_that_batch_alone(tmp_path):
 def test_a_file_that_cannot_be_resumed_is_explained_and_kept(tmp_path, content, message):
     path = tmp_path / "state.jsonl"
     path.write_bytes(content)
-    with pytest.raises(InputError, match=message):
+    with pytest.raises(InputError, match=f"{message}.*--restart"):
         State(path, SETUP)
     assert path.read_bytes() == content
 
