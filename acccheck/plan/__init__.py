@@ -9,13 +9,7 @@ the very same lines.
 from __future__ import annotations
 
 import dataclasses
-import json
-import typing
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
-from types import UnionType
-from typing import Any, TypeVar
 
 FORMAT = 1
 # The block size of a launch, which a slice needs when the random numbers depend on it.
