@@ -5,7 +5,7 @@ list of ops of their own, so a new op needs one entry here. The jitter applies a
 estimate leaves out the parts that are costly to compute, and so grants less, never more.
 
 An op with no entry is a view, a copy, a pointwise formula or a library op, going by its schema and
-tags. Amounts are in units, which `units.py` defines.
+tags. Amounts are in units, which `eps.py` defines.
 """
 
 from __future__ import annotations
