@@ -7,13 +7,18 @@ TORCH ?= torch==2.13.0
 TRITON ?= $(if $(filter torch==2.13.0,$(TORCH)),"triton==3.7.1; sys_platform == 'linux'")
 PIP = $(VENV)/bin/python -m pip install --quiet
 
-.PHONY: demo test lint clean
+.PHONY: demo test quick lint clean
 
 demo: $(VENV)/.product
 	$(VENV)/bin/acccheck demo
 
 test: $(VENV)/.tools
 	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+
+# The tests that compile nothing.
+quick: $(VENV)/.tools
+	$(MAKE) test PYTEST_ARGS="tests/base tests/plan tests/verdict tests/test_settings.py \
+		tests/test_snapshot.py tests/test_tolerance.py tests/test_imports.py $(PYTEST_ARGS)"
 
 lint: $(VENV)/.tools
 	$(VENV)/bin/ruff check .

@@ -151,6 +151,16 @@ def can_compile(op: Op) -> bool:
     return "registry." not in op.call
 
 
+def can_probe(op: Op) -> bool:
+    """Whether the op can also be compiled just as the reference calls it, on graph inputs.
+
+    Inductor lowers an op on packed weights only if they are constants, and AOTAutograd refuses a
+    write through `as_strided` of a whole storage.
+    """
+    is_packed = op.target.startswith(("mkl.", "mkldnn.", "onednn."))
+    return can_compile(op) and not is_packed and "whole_storage=True" not in op.call
+
+
 # Rewriting their calls
 
 

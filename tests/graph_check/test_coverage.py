@@ -94,7 +94,7 @@ def test_a_difference_is_undecided_while_it_is_looked_into_and_if_that_fails():
     wrong = without_codegen(
         post_grad_custom_post_pass=replacing(aten.sin.default, aten.cos.default)
     )
-    with checking() as report, mock.patch.object(checker.Inquiry, "blame", no_memory):
+    with checking() as report, mock.patch.object(checker.PassBisector, "blame", no_memory):
         torch.compile(network, backend=wrong)(torch.ones(4))
     assert stored["conclusion"] == report.conclusion == "undecided"
     assert sum(graph.undecided for graph in report.graphs) == 1

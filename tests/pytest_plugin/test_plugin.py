@@ -9,8 +9,8 @@ from tests.harness import python, reports_below
 
 ACTING = """
 import pytest
-from acccheck import activation
-from acccheck.report.results import Failure, KernelRecord
+from acccheck.session import activation
+from acccheck.report.records import Failure, KernelRecord
 
 def launch(name, outcome):
     session = activation.current()
@@ -45,7 +45,9 @@ def test_without_the_flag_nothing_is_loaded(run):
     tests = """
         def test_it():
             ours = {name for name in sys.modules if name.startswith(("acccheck", "torch"))}
-            assert ours == {"acccheck", "acccheck.pytest_plugin"}
+            assert ours - {"acccheck.base", "acccheck.base.version"} == {
+                "acccheck", "acccheck.pytest_plugin"
+            }
     """
     process, results = run(tests, preamble="import sys\n")
     assert results == {"test_it": "passed"}

@@ -16,7 +16,7 @@ import torch
 
 from ...base.copies import has_memory, storage_key
 from ...plan import Op, Slice
-from ...plan.slicing import ancestors, can_compile, subslice
+from ...plan.slicing import ancestors, can_probe, subslice
 
 # Compiles the probes and tells, for each, whether it is wrong.
 Prober = Callable[[Sequence[Slice]], Sequence[bool]]
@@ -98,7 +98,7 @@ class OpBisector:
 
     def by_probes(self, are_wrong: Prober) -> OpFinding:
         """Tries each step alone on eager's values, and then fused with the steps before it."""
-        steps = [step for step in self._steps if can_compile(self._producer(step))]
+        steps = [step for step in self._steps if can_probe(self._producer(step))]
         tried = _varied(steps, lambda step: self._producer(step).target)[:_MAX_ALONE]
         tried = [step for step in steps if step in tried]
         alone = are_wrong([subslice(self._part, [step.name], self._is_tensor) for step in tried])
@@ -152,7 +152,7 @@ class OpBisector:
 
     def _is_opaque(self, name: str) -> bool:
         """Whether a probe must take this value as an input, since its op cannot be compiled."""
-        return self._is_tensor(name) and not can_compile(self._producer(self._ops[name]))
+        return self._is_tensor(name) and not can_probe(self._producer(self._ops[name]))
 
     def _computes(self, op: Op) -> bool:
         """A view has no code of its own to be wrong."""

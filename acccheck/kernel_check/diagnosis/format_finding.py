@@ -75,4 +75,5 @@ def from_details(stored: Mapping[str, Any], part: Slice) -> OpFinding | None:
 
 
 def _named(op: Op) -> str:
-    return f"{op.target} ({shorten(op.source)})" if op.source else op.target
+    name = op.target or op.name  # a constant has no op
+    return f"{name} ({shorten(op.source)})" if op.source else name
