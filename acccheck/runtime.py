@@ -100,16 +100,25 @@ class _FunctionChecks:
         schedule = self._schedule
         # The autograd node tells the whole-graph check whose backward this is.
         node = torch._C._current_autograd_node() if self._is_backward else None
-        self.session.entered.wrapper = schedule.record, node._sequence_nr() if node else None
+        number, entered = node._sequence_nr() if node else None, self.session.entered
+        entered.wrapper = schedule.record, number
         if is_capturing():
             self.session.note(schedule.graph, _CAPTURED)
             return WrapperCall(
                 SelectedChecks(schedule, dict.fromkeys(schedule.checks, SkipReason(Reason.CAPTURE)))
             )
-        if not self.settings.trace_crash:
-            return self._checked(sizes)
+        hooks = self._traced(sizes) if self.settings.trace_crash else self._checked(sizes)
+        for log, whose in entered.logs.values():
+            if whose == number and not log.is_paused:
+                from .kernel_check.value_logging import ValueLogging
+
+                hooks = ValueLogging(schedule, log, hooks)
+        return hooks
+
+    def _traced(self, sizes: tuple[int, ...]) -> LaunchHooks:
         from .kernel_check.crash import TracedCall
 
+        schedule = self._schedule
         launched = {id(s.record): s.record.launches for s in schedule.sites if s.record}
         return TracedCall(schedule, launched, self._checked(sizes))
 

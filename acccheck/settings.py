@@ -97,6 +97,7 @@ class Settings:
     trace_crash: bool = False
     comparator: Callable[[Any, Any], bool] | None = None
     strict: bool = False
+    pure_ops: tuple[str, ...] = ()
 
     @property
     def active(self) -> bool:
@@ -230,6 +231,15 @@ def _kernels(text: str) -> Globs:
     return Globs.parse(",".join(map(_glob, _items(text))))
 
 
+def _op_names(text: str) -> tuple[str, ...]:
+    """Takes `mylib::op`, `mylib.op` and `torch.ops.mylib.op.default` alike."""
+    words = (word.removeprefix("torch.ops.") for word in _items(text) if word not in _NONE)
+    parts = [_glob(word).replace("::", ".").split(".") for word in words]
+    if any(len(part) < 2 and part != ["*"] for part in parts):
+        raise Ambiguous("give each op with its namespace")
+    return tuple("::".join(part[:2]) for part in parts)
+
+
 def _folder(text: str) -> Path:
     """Does what a shell would have done, for a value from an env file or a job's YAML."""
     text = text.strip()
@@ -282,6 +292,7 @@ _VARIABLES: dict[str, tuple[Callable[[str], Any], str]] = {
     "kernels": (_kernels, "comma-separated name globs, such as triton_red_*,!*softmax*"),
     "library": (switch, "1 or 0"),
     "stages": (switch, "1 or 0"),
+    "pure_ops": (_op_names, "comma-separated globs of custom ops, such as mylib::rms_*"),
     "budget": (
         _or_default(_budget, "none", "off", "every launch"),
         "a share of the run time, such as 2%",

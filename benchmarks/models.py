@@ -1,5 +1,8 @@
 """Small models of real architectures, with random weights, and one step of work for each."""
 
+import contextlib
+from unittest import mock
+
 import torch
 import transformers as hf
 
@@ -11,6 +14,18 @@ ENCODER = {
     "num_attention_heads": 4,
 }
 DECODER = {**TEXT, **ENCODER, "num_key_value_heads": 2, "use_cache": False}
+
+
+@contextlib.contextmanager
+def depth(layers):
+    """Inside, the models have this many layers."""
+    count = {"num_hidden_layers": layers}
+    with mock.patch.dict(ENCODER, count), mock.patch.dict(DECODER, count):
+        yield
+
+
+def layer_count():
+    return ENCODER["num_hidden_layers"]
 
 
 def tokens(length=12):
@@ -30,7 +45,8 @@ def vision(config, size=32):
     return hf.AutoModelForImageClassification.from_config(config), inputs
 
 
-def gpt2(layers=1, width=64):
+def gpt2(layers=None, width=64):
+    layers = layers or layer_count()
     config = hf.GPT2Config(**TEXT, n_embd=width, n_layer=layers, n_head=4, use_cache=False)
     return language(config, attn_implementation="eager")
 
@@ -54,13 +70,13 @@ def bert():
 
 
 def t5():
-    sizes = {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 1, "num_heads": 4}
+    sizes = {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": layer_count(), "num_heads": 4}
     config = hf.T5Config(**TEXT, **sizes, decoder_start_token_id=0, use_cache=False)
     return language(config, hf.AutoModelForSeq2SeqLM)
 
 
 def whisper():
-    halves = {"layers": 1, "attention_heads": 4, "ffn_dim": 96}
+    halves = {"layers": layer_count(), "attention_heads": 4, "ffn_dim": 96}
     config = hf.WhisperConfig(
         **TEXT,
         **{f"{half}_{key}": n for half in ("encoder", "decoder") for key, n in halves.items()},
@@ -80,11 +96,11 @@ def vit():
 
 
 def resnet():
-    return vision(hf.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[1]))
+    return vision(hf.ResNetConfig(embedding_size=16, hidden_sizes=[32], depths=[layer_count()]))
 
 
 def convnext():
-    return vision(hf.ConvNextConfig(num_stages=2, hidden_sizes=[16, 32], depths=[1, 1]))
+    return vision(hf.ConvNextConfig(num_stages=2, hidden_sizes=[16, 32], depths=[1, layer_count()]))
 
 
 MODELS = {

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 # Kernels are compiled for aligned pointers; this covers AVX-512 and Triton's 16 bytes.
 _ALIGNMENT = 64
@@ -18,7 +19,9 @@ def has_memory(value: Any) -> bool:
 
 
 def storage_key(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()  # type: ignore[no-any-return]
+    storage = tensor.untyped_storage()
+    # A fake tensor's storage has no address.
+    return storage._cdata if type(tensor) is FakeTensor else storage.data_ptr()  # type: ignore[no-any-return]
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:

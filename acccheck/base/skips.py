@@ -108,7 +108,7 @@ _BY_TEXT = {reason.value: reason for reason in Reason}
 _CHOSEN = (Reason.FILTERED, Reason.LIBRARY, Reason.DUMP_ONLY, Reason.BUDGET, Reason.CHECKING_OFF)
 
 _MORE_MEMORY = "Raise ACCCHECK_MAX_MEMORY, or run a smaller input once"
-_NO_DROPOUT = "Run one step with dropout and other random draws off"
+_NO_DROPOUT = "Run one step without that random draw"
 # Some reasons need none, since they say what to do themselves.
 _REMEDIES: dict[Reason | SkipReason, str] = {
     Reason.FILTERED: "Unset it",
@@ -123,7 +123,10 @@ _REMEDIES: dict[Reason | SkipReason, str] = {
     Reason.UPSTREAM: "Fix that failure first",
     Reason.WRAPPER: "Compile it once without cpp_wrapper, fx_wrapper or AOTInductor",
     Reason.NO_PLAN: "Compile it again with checking on",
-    Reason.GRAPH_EFFECTS: "Compile the code on each side of that op separately, once",
+    Reason.GRAPH_EFFECTS: (
+        "If it only computes, name it in ACCCHECK_PURE_OPS; or compile the code on each side of it "
+        "separately, once"
+    ),
     Reason.GRAPH_INPUT: "Run the model once on plain tensors",
     Reason.GRAPH_MEMORY: _MORE_MEMORY,
     Reason.GRAPH_RANDOM: _NO_DROPOUT,

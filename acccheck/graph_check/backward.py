@@ -18,6 +18,7 @@ from ..base.interrupts import reraise_interrupt
 from ..base.skips import Reason, Skip
 from ..graphs.call import BASE, copy_of
 from ..trace.graph_outputs import GRADIENT, INPUT
+from ..trace.subclasses import flattened, is_wrapper
 from .writes import WriteWatch
 
 
@@ -41,8 +42,17 @@ class BackwardTap:
         }
         self._lossy = _lossy_saved_tensor_hooks()
 
-    def attach(self, values: Mapping[str, Any], listener: Callable[[Observed], None]) -> bool:
-        """Whether the call, whose labelled `values` these are, has a backward pass to hear."""
+    def attach(
+        self,
+        values: Mapping[str, Any],
+        listener: Callable[[Observed], None],
+        on_start: Callable[[Callable[[], dict[str, Tensor]]], None] | None = None,
+    ) -> bool:
+        """Whether the call, whose labelled `values` these are, has a backward pass to hear.
+
+        `listener` is called after that pass. `on_start` is called before it, with a function that
+        gives the tangents or raises Skip.
+        """
         ends = list(self._ends(values))
         if not ends:
             return False
@@ -54,6 +64,7 @@ class BackwardTap:
         all_named = all(edge in names for edge in node.next_functions if edge[0] is not None)
         cut_off = [name for name in self._edges if name not in departures] if all_named else []
         hooks = _NodeHooks(arrivals, departures, cut_off, WriteWatch(values), listener)
+        hooks.on_start = on_start
         if self._lossy:
             hooks.problem = "saved-tensor hooks may change what the backward reads"
         elif len(names) < len(self._edges) or not any(departures):
@@ -76,7 +87,7 @@ class BackwardTap:
             for node, slot, name, tensor in options:
                 if self._is_new(node) and type(node).__name__ == "CompiledFunctionBackward":
                     form = {"size": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
-                    yield node, slot, name, form
+                    yield node, slot, name, {} if is_wrapper(tensor) else form
                     break
 
     def _is_new(self, node: Any) -> bool:
@@ -95,6 +106,7 @@ class _NodeHooks:
         listener: Callable[[Observed], None],
     ) -> None:
         self.problem: str | None = None
+        self.on_start: Callable[[Callable[[], dict[str, Tensor]]], None] | None = None
         self._arrivals, self._departures, self._cut_off = arrivals, departures, cut_off
         self._listener: Callable[[Observed], None] | None = listener
         self._tangents: dict[int, Tensor] = {}
@@ -111,6 +123,9 @@ class _NodeHooks:
         except RuntimeError as error:
             reraise_interrupt(error)
             self.problem = f"the backward's inputs cannot be read ({type(error).__name__})"
+        on_start, self.on_start = self.on_start, None
+        if on_start:
+            on_start(lambda: self._labelled(self._tangents))
 
     def after(self, gradients: Sequence[Tensor | None], _: object) -> None:
         if torch.compiler.is_dynamo_compiling() or self._listener is None:
@@ -126,16 +141,18 @@ class _NodeHooks:
             raise Skip(Reason.GRADIENTS, self.problem)
         if tangents.keys() - self._arrivals.keys():
             raise Skip(Reason.GRADIENTS, "a gradient arrives through a view of a mutated input")
-        if any(type(tangent) is not Tensor for tangent in tangents.values()) or any(
-            torch._C._functorch.is_functorch_wrapped_tensor(tangent)
+        if any(
+            type(tangent) is not Tensor
+            or torch._C._functorch.is_functorch_wrapped_tensor(tangent)
             or torch._C._functorch.is_legacy_batchedtensor(tangent)
-            for tangent in tangents.values()
+            for tangent in flattened({str(slot): t for slot, t in tangents.items()}).values()
         ):
             raise Skip(Reason.GRADIENTS, "a tangent is not a plain tensor")
         # The compiled backward is given zeros for an output that nothing used.
         return {
             label: tangents[slot] if slot in tangents else torch.zeros(**form)
             for slot, (label, form) in sorted(self._arrivals.items())
+            if slot in tangents or form
         }
 
     def _by_input(self, gradients: Sequence[Tensor | None]) -> dict[str, Tensor | None]:

@@ -4,20 +4,29 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from ..base.guard import swallowed
-from ..graphs.call import GraphCall
+from ..base.skips import Reason, Skip
 from ..graphs.stage import REBUILT, Build, Recompiler, Rewrite, Stage
+from ..inductor.stale_cache import difference
 from ..trace.graph_outputs import GraphOutputs
 from ..trace.graph_recorder import Run
 from ..trace.graph_trace import Trace, TraceStep
-from ..verdict.decide import Criteria
-from ..verdict.graph.comparison import Comparison, Difference, DifferenceKind, compare
-from .divergence import first_divergence, replaced_ops
+from ..verdict.graph.comparison import Comparison, Difference, DifferenceKind, Finding, compare
+from ..verdict.graph.following import StageRun
+from .comparing import PassComparison
+from .divergence import first_divergence, last_step_with_source, replaced_ops
+from .excerpts import excerpt
 
 # A rewrite may be this many times farther from float64 than eager is, and still only round.
 _WORSE_THAN_EAGER = 4
+_AUTOCAST = Rewrite(
+    "AOTAutograd (it traces the backward under the forward's autocast)",
+    'torch._functorch.config.backward_pass_autocast = "off"',
+)
 
 
 @dataclass(frozen=True)
@@ -29,33 +38,47 @@ class Blame:
     before: Trace | None = None
     after: Trace | None = None  # None for generated code, which has no trace
     traces: dict[Stage, Trace] = field(default_factory=dict)  # of every stage that was rebuilt
+    # Of an anchored comparison: the stretch of eager that `before` and `after` stand beside.
+    finding: Finding | None = None
+    stale: str | None = None  # how the cached graph that ran differs from a fresh one
 
 
 @dataclass(frozen=True)
 class _Probe:
+    """One stage, with some of its rewrites, run on the call and compared with eager."""
+
     build: Build
     run: Run
-    differences: tuple[Difference, ...]
-
-    @property
-    def wrong(self) -> bool:
-        return bool(self.differences or self.run.error)
+    differences: tuple[Difference, ...] = ()
+    wrong: bool = False
+    is_whole: bool = True  # whether all of it could be compared
+    # Of an anchored comparison.
+    finding: Finding | None = None
+    followed: StageRun | None = None
+    pairs: dict[str, Any] = field(default_factory=dict)
 
 
 class PassBisector:
-    """Into one mismatch: `found` tells how `actual` differs from `eager`, a run of `call`."""
+    """Looks into one mismatch: `found` tells how `actual` differs from eager.
+
+    It goes back from the post-grad graph to the last stage that is right, and then bisects the
+    rewrites of the stage after that one. The post-grad passes take one compilation in all, since
+    the graph is copied between them.
+    """
 
     def __init__(
         self,
         compiler: Recompiler,
-        call: GraphCall,
-        eager: Run,
+        comparison: PassComparison,
         actual: GraphOutputs,
         found: Comparison,
-        criteria: Criteria,
+        compiled: Any = None,
     ) -> None:
-        self._compiler, self._call, self._criteria = compiler, call, criteria
-        self._eager, self._actual, self._found = eager, actual, found
+        """`compiled` is Inductor's object for the wrapper that ran, if there was one."""
+        self._compiled = compiled
+        self._compiler, self._comparison = compiler, comparison
+        self._call, self._eager = comparison.call, comparison.eager
+        self._actual, self._found = actual, found
         self._trouble: str | None = None
 
     def blame(self, *, kernel_failed: bool = False) -> Blame | None:
@@ -64,91 +87,203 @@ class PassBisector:
         If a kernel has failed, all that is left to ask is whether the graph was wrong as well.
         """
         last = self._probe(Stage.POST_GRAD)
+        if self._comparison.is_wide and not (last and last.differences):
+            return None
         if kernel_failed and not (last and last.wrong):
             return Blame(Stage.CODE)
-        if last and not last.wrong and self._is_rounding(last.run):
+        if last and not last.wrong and last.is_whole and self._is_rounding(last.run):
             return None
-        probes = {stage: self._probe(stage) for stage in REBUILT[:-1]} | {Stage.POST_GRAD: last}
-        built = {stage: probe for stage, probe in probes.items() if probe}
-        traces = {Stage.EAGER: self._eager.trace} | {s: p.run.trace for s, p in built.items()}
-        if last and not last.wrong:
+        probes = self._stages(last)
+        traces = {Stage.EAGER: self._eager.trace} | {s: p.run.trace for s, p in probes.items()}
+        if last and not (last.wrong or last.is_whole):
+            blame = Blame(None, error="some of their values cannot be compared")
+        elif last and not last.wrong:
             blame = self._generated_code(last)
-        elif (stage := _first_wrong(built)) is not None:
-            earlier = [s for s in traces if s.position < stage.position]
-            blame = self._narrow(stage, built[stage], traces[earlier[-1]])
+        elif (stage := _first_wrong(probes)) is not None:
+            earlier = [probe for own, probe in probes.items() if own.position < stage.position]
+            blame = self._narrow(stage, probes[stage], earlier[-1] if earlier else None)
         else:
             blame = Blame(None, error=self._trouble, before=self._eager.trace)
-        return dataclasses.replace(blame, traces=traces)
+        if self._comparison.is_wide and not _is_beyond_rounding(blame):
+            return None
+        if blame.after is None and self._found.findings:
+            return dataclasses.replace(blame, finding=self._found.findings[0], before=None)
+        return blame if blame.finding else dataclasses.replace(blame, traces=traces)
+
+    def _stages(self, last: _Probe | None) -> dict[Stage, _Probe]:
+        """All stages of a small graph, for its dump. Of a large one, as few as will do."""
+        probes = {Stage.POST_GRAD: last}
+        for stage in reversed(REBUILT[:-1]):
+            if self._comparison.is_anchored and any(p and not p.wrong for p in probes.values()):
+                break
+            if stage is Stage.PARTITIONER and last and last.build.up_to:
+                probes[stage] = self._probe(Stage.POST_GRAD, 0, last.build)
+            else:
+                probes[stage] = self._probe(stage)
+        return {stage: probe for stage in REBUILT if (probe := probes.get(stage))}
 
     def _probe(
-        self, stage: Stage, limit: int | None = None, *, as_called: bool = False
+        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: bool
     ) -> _Probe | None:
+        """`whole` is a build of the same stage, which may have a copy of the graph at `limit`."""
         try:
-            build = self._compiler.build(self._call, stage, limit, as_called=as_called)
-            run = self._call.run(build.function)
-            return _Probe(build, run, () if run.error else self._differences(run))
+            if whole and whole.up_to and limit is not None and limit in whole.copied_at:
+                return self._tried(whole, whole.up_to(limit))
+            build = self._compiler.build(self._call, stage, limit, **options)
+            return self._tried(build, build.function)
         except Exception as error:
             reason = swallowed(f"rebuilding {stage.value}", error)
             self._trouble = f"{stage.value}: {reason}"
             return None
 
-    def _differences(self, run: Run) -> tuple[Difference, ...]:
-        labels = [k for k in self._found.labels if k not in run.random - self._eager.random]
-        found = self._compare(self._eager, run.outcome, labels).differences
+    def _tried(self, build: Build, function: Callable[..., Any]) -> _Probe:
+        is_light = self._comparison.is_anchored and not self._found.rejection
+        run = self._call.trace(function) if is_light else self._call.run(function)
+        if run.error and not (run.op_raised or self._found.rejection):
+            raise Skip(Reason.NO_REFERENCE, run.error)
+        if self._found.rejection:
+            return _Probe(build, run, wrong=not run.error)
+        if run.error:
+            return _Probe(build, run, wrong=True)
+        probe = _Probe(build, run)
+        if self._comparison.is_anchored:
+            found, followed, pairs = self._comparison.of_stage(self._eager, run, self._found.labels)
+            finding = next(iter(found.findings), None)
+            probe = dataclasses.replace(probe, finding=finding, followed=followed, pairs=pairs)
+            probe = dataclasses.replace(probe, is_whole=not (found.gap or found.undecided))
+        else:
+            found = self._compare(self._eager, run.outcome, self._found.labels)
+        differences = found.differences
         if not self._found.only_zero_signs:  # they are not what went wrong in the real call
-            found = _without_zero_signs(found)
-        return () if self._rounds_otherwise(run, found) else found
+            differences = _without_zero_signs(differences)
+        if not differences or self._rounds_otherwise(run, differences):
+            return probe
+        return dataclasses.replace(probe, differences=differences, wrong=True)
 
     def _rounds_otherwise(self, run: Run, found: tuple[Difference, ...]) -> bool:
         """Eager's library ops hide their own roundings; a decomposition shows them."""
-        if not (found and self._criteria.automatic and all(map(_is_as_accurate, found))):
+        if not (self._comparison.scope.criteria.automatic and all(map(_is_as_accurate, found))):
             return False
-        labels = [difference.label for difference in found]
-        return not self._compare(run, self._eager.outcome, labels).differences
+        if self._comparison.is_anchored:
+            return not self._comparison.of_stage(run, self._eager)[0].differences
+        return not self._compare(run, self._eager.outcome, [d.label for d in found]).differences
 
     def _is_rounding(self, last: Run) -> bool:
         """Whether the real call agrees with the last graph, which agrees with eager."""
-        left = self._compare(last, self._actual, self._found.labels).differences
+        if self._found.rejection or not self._comparison.scope.criteria.automatic:
+            return False
+        left: Comparison | None
+        if self._comparison.is_anchored:
+            left = self._comparison.with_real_call(last, self._actual)
+        else:
+            left = self._compare(last, self._actual, self._found.labels)
+        if left is None:
+            return all(map(_is_as_accurate, _without_zero_signs(self._found.differences)))
         # Kernels choose between zeros as they like, in max, min and relu.
-        return not _without_zero_signs(left) and self._criteria.automatic
+        return not (_without_zero_signs(left.differences) or left.gap or left.rejection)
 
     def _compare(self, reference: Run, actual: GraphOutputs, labels: list[str]) -> Comparison:
-        return compare(reference, self._call.values, actual, self._criteria, labels)
+        criteria = self._comparison.scope.criteria
+        return compare(reference, self._call.values, actual, criteria, labels)
 
     def _generated_code(self, last: _Probe) -> Blame:
         suspects = last.build.left_to_codegen
         culprit = Rewrite(" or ".join(suspects)) if suspects else None
-        needed = last.run.trace.only(self._found.labels[:1]).steps
-        step = next((step for step in reversed(needed) if step.origin.source), None)
-        return Blame(Stage.CODE, culprit, step, before=last.run.trace)
+        step = self._known_step()
+        if step is None and self._found.findings:
+            step = last_step_with_source(self._found.findings[0].eager.trace)
+        elif step is None:
+            step = last_step_with_source(last.run.trace.only(self._found.labels[:1]))
+        blame, cache = (
+            Blame(Stage.CODE, culprit, step, before=last.run.trace),
+            self._compiler.caches.hit,
+        )
+        if cache and self._compiled and not suspects and (texts := last.build.texts()):
+            ran = self._compiled.inductor_post_grad_graph_str
+            if stale := difference(ran, texts[-1 if self._call.tangents else 0]):
+                return dataclasses.replace(blame, culprit=stale_cache_of(cache), stale=stale)
+        return blame
 
-    def _narrow(self, stage: Stage, whole: _Probe, previous: Trace) -> Blame:
-        if stage is Stage.AOT and self._compiler.overlap_is_new(self._call):
-            fresh = self._probe(stage, as_called=True)
-            if fresh and not fresh.wrong:
-                culprit = Rewrite("AOTAutograd (no guard on input aliasing or offsets)")
-                return self._between(stage, culprit, fresh.run.trace, whole.run)
-        rewrites = whole.build.rewrites
-        probes: dict[int, _Probe | None] = {len(rewrites): whole}
+    def _known_step(self) -> TraceStep | None:
+        return self._found.rejection[1] if self._found.rejection else self._found.step
 
-        def is_wrong(limit: int) -> bool:
-            probe = probes[limit] = self._probe(stage, limit)
-            return probe is not None and probe.wrong
+    def _narrow(self, stage: Stage, whole: _Probe, previous: _Probe | None) -> Blame:
+        if stage is Stage.AOT and (blame := self._assumption(whole)):
+            return blame
+        if stage is Stage.PARTITIONER and whole.build.up_to:
+            whole = self._probe(stage) or whole
+        build = whole.build
+        probes: dict[int, _Probe | None] = {len(build.rewrites): whole}
 
-        count = bisect.bisect_left(range(len(rewrites)), True, key=is_wrong)
-        after, before = probes[count] or whole, probes.get(count - 1)
-        trace = before.run.trace if before else previous
-        blame = self._between(stage, rewrites[count - 1] if count else None, trace, after.run)
+        def first_wrong(limits: Sequence[int]) -> int:
+            def is_wrong(limit: int) -> bool:
+                if limit not in probes:
+                    probes[limit] = self._probe(stage, limit, build)
+                return (probe := probes[limit]) is not None and probe.wrong
+
+            return bisect.bisect_left(limits, True, hi=len(limits) - 1, key=is_wrong)
+
+        # First the passes that changed the graph, then the patterns of the guilty one.
+        starts = {end: start for start, end in build.changes}
+        ends = sorted({0, *starts, len(build.rewrites)})
+        at = first_wrong(ends)
+        right = ends[at - 1] if at else -1
+        limits = range(max(right, starts.get(ends[at], right)) + 1, ends[at] + 1) or [ends[at]]
+        count = limits[first_wrong(limits)]
+        after = probes.get(count) or whole
+        before = probes.get(count - 1) or probes.get(right) or previous
+        culprit = build.rewrites[count - 1] if count else None
+        blame = self._between(stage, culprit, before, after)
         if count == 0 and stage is Stage.AOT:
             return dataclasses.replace(blame, culprit=_tracing_culprit(blame))
         return blame
 
-    def _between(self, stage: Stage, culprit: Rewrite | None, before: Trace, after: Run) -> Blame:
-        if after.error:
-            step = next(reversed(after.trace.steps), None)
+    def _assumption(self, wrong: _Probe) -> Blame | None:
+        """AOTAutograd compiles for what it assumes of later calls, and guards on none of it."""
+        trials = []
+        if self._compiler.overlap_is_new(self._call):
+            trials.append(
+                ("as_called", Rewrite("AOTAutograd (no guard on input aliasing or offsets)"))
+            )
+        if self._call.tangents and self._call.autocast != self._call.backward_autocast:
+            trials.append(("backward_as_called", _AUTOCAST))
+        for option, culprit in trials:
+            fresh = self._probe(Stage.AOT, None, None, **{option: True})
+            if fresh and not fresh.wrong:
+                return self._between(Stage.AOT, culprit, fresh, wrong)
+        return None
+
+    def _between(
+        self, stage: Stage, culprit: Rewrite | None, before: _Probe | None, after: _Probe
+    ) -> Blame:
+        old, new = before.run.trace if before else self._eager.trace, after.run.trace
+        arguments, finding = self._call.values, after.finding
+        if finding and after.followed and (cut := excerpt(finding, after.followed, after.pairs)):
+            own = (
+                excerpt(finding, before.followed, before.pairs)
+                if before and before.followed
+                else None
+            )
+            old, new, arguments = own or finding.eager.trace, cut, finding.arguments
         else:
-            step = first_divergence(before, after.trace, self._call.values, self._found.labels[0])
-        return Blame(stage, culprit, step, after.error, before, after.trace)
+            finding = None
+        step = self._known_step()
+        if after.run.error:
+            step = next(reversed(new.steps), None)
+        elif step is None:
+            label = next(iter(new.outputs)) if finding else after.differences[0].label
+            step = first_divergence(old, new, arguments, label)
+        return Blame(stage, culprit, step, after.run.error, old, new, finding=finding)
+
+
+def _is_beyond_rounding(blame: Blame) -> bool:
+    """For a difference that shows only in float32. These rewrites may round a constant."""
+    name = blame.culprit.name if blame.culprit else ""
+    return blame.stage not in (None, Stage.AOT) and "constant_fold" not in name and not blame.error
+
+
+def stale_cache_of(cache: str) -> Rewrite:
+    return Rewrite(f"a stale entry in {cache}", "TORCHINDUCTOR_FORCE_DISABLE_CACHES=1")
 
 
 def _first_wrong(probes: dict[Stage, _Probe]) -> Stage | None:
@@ -164,13 +299,11 @@ def _first_wrong(probes: dict[Stage, _Probe]) -> Stage | None:
 
 
 def _without_zero_signs(differences: tuple[Difference, ...]) -> tuple[Difference, ...]:
-    return tuple(
-        difference for difference in differences if difference.kind is not DifferenceKind.ZERO_SIGN
-    )
+    return tuple(own for own in differences if own.kind is not DifferenceKind.ZERO_SIGN)
 
 
-def _is_as_accurate(difference: Difference) -> bool:
-    own, eager = difference.mismatch.kernel_error, difference.mismatch.eager_error
+def _is_as_accurate(found: Difference) -> bool:
+    own, eager = found.mismatch.kernel_error, found.mismatch.eager_error
     return own is not None and eager is not None and own <= _WORSE_THAN_EAGER * eager
 
 

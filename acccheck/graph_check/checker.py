@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,28 +14,46 @@ import torch
 from torch import Tensor
 
 from ..base.guard import swallowed
-from ..base.isolation import isolated
+from ..base.interrupts import ignoring
+from ..base.isolation import is_capturing, isolated, unobserved
 from ..base.memory_cap import main_device
 from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
-from ..graphs.call import GraphCall
+from ..graphs.call import GraphCall, autocast_now
 from ..graphs.graph import GraphCopy
 from ..graphs.stage import Recompiler, Stage
+from ..inductor import post_grad
+from ..inductor.stale_cache import AOT_CACHE
 from ..session.state import Session
-from ..trace.graph_outputs import INPUT, GraphOutputs, labelled
+from ..trace.dataflow import Dataflow
+from ..trace.graph_outputs import GRADIENT, INPUT, GraphOutputs, labelled
 from ..trace.graph_recorder import Run
+from ..trace.subclasses import flattened
 from ..verdict.decide import Criteria
-from ..verdict.graph.comparison import Comparison, DifferenceKind, compare
+from ..verdict.graph.anchors import Scope
+from ..verdict.graph.comparison import Comparison, DifferenceKind
 from .backward import BackwardTap, Observed
 from .blame import PassBisector
-from .failure import GraphFinding, report
+from .comparing import PassComparison, needs_anchors
+from .failure import GraphFinding, report, stale_entry
 from .keeping import keep
+from .notes import notes_on
 from .schedule import CallSchedule
 
 # Skips that the next call would meet again.
 _LASTING = (Reason.GRAPH_EFFECTS, Reason.GRAPH_INPUT, Reason.NO_REFERENCE, Reason.INTERNAL)
 _FORWARD, _BACKWARD = "forward", "backward"
 _WRITTEN = "{} was written to between forward and backward"
-_CUT_OFF = "LOSES A GRADIENT: {} requires grad in eager, but not when compiled"
+_INLINED = SkipReason(
+    None,
+    "compiled autograd took it over from AOTAutograd, and only what was done to it after that was "
+    "compared. Run one step without compiled autograd",
+)
+# Eager raises these where it merely lacks a kernel for a floating-point type or a device.
+_NO_KERNEL = re.compile(
+    r"implemented for '(Half|BFloat16|Float|Double|Complex)|Could not run|not (\w+ )?(implemented"
+    r"|supported) (\w+ )?(on|for) (the )?\W?(CPU|CUDA|MPS|XPU)|Unsupported dtype (Half|BFloat16)",
+    re.IGNORECASE,
+)
 
 
 class _Explained(Skip):
@@ -55,23 +75,30 @@ class GraphChecker:
         schedule = session.state_for(self, CallSchedule)
         if schedule.closed:
             return compiled(*args)
-        check = _GraphCallCheck(self, session, schedule)
+        started, invocation = time.perf_counter(), schedule.count_call()
+        check = _GraphCallCheck(self, session, schedule, invocation, compiled)
         inputs = None
         with check.guarded():
             inputs = check.before(args)
         if inputs is None and not check.is_settled:
-            return compiled(*args)
-        session.entered.wrapper = None
-        try:
             result = compiled(*args)
+            schedule.earn(time.perf_counter() - started)
+            return result
+        session.entered.wrapper, session.entered.rejection = None, check.rejection
+        try:
+            with session.entered.logging(__name__, check.log):
+                result = compiled(*args)
         except Exception:
             check.interrupted()
             raise
+        finally:
+            session.entered.rejection = None
         check.find_wrapper(_FORWARD)
         if inputs is not None:
             with check.guarded():
                 check.after(labelled(result, inputs))
         check.record_coverage(_FORWARD)
+        schedule.pay(invocation, time.perf_counter() - started)
         session.raise_pending()
         return result
 
@@ -81,13 +108,23 @@ class _GraphCallCheck:
 
     _call: GraphCall
 
-    def __init__(self, checker: GraphChecker, session: Session, schedule: CallSchedule) -> None:
+    def __init__(
+        self,
+        checker: GraphChecker,
+        session: Session,
+        schedule: CallSchedule,
+        invocation: int,
+        function: Callable[..., Any],
+    ) -> None:
         self._checker, self._session, self._schedule = checker, session, schedule
-        self._invocation = schedule.count_call()
+        self._invocation, self._function = invocation, function
         self._failed_launches = session.failed_launches
         self._known_failures = len(session.report.failures)
-        self._eager: Run | None = None
+        self._forward: PassComparison | None = None
+        self._backward: PassComparison | None = None
+        self._backward_started = 0.0
         self._tap: BackwardTap | None = None
+        self._compiled: Any = None  # Inductor's object for the wrapper that has just run
         self._waits = False  # for a backward pass
         self._has_wrong_values = False
         self._changed: Sequence[str] = ()  # since the forward
@@ -95,6 +132,16 @@ class _GraphCallCheck:
         # Whether the pass in hand has been compared or skipped, and why not in full if it was not.
         self.is_settled = False
         self._gap: SkipReason | None = None
+        self._share = 0.0
+
+    @property
+    def log(self) -> Any:
+        """What the wrappers of the forward pass are to write to, if anything."""
+        return self._forward.log if self._forward and self._checker.compiler.allows_log else None
+
+    @property
+    def rejection(self) -> str | None:
+        return self._forward.eager.error if self._forward else None
 
     @contextlib.contextmanager
     def guarded(self) -> Iterator[None]:
@@ -106,7 +153,7 @@ class _GraphCallCheck:
             self._skip(reason)
 
     def interrupted(self) -> None:
-        if self._eager is not None:
+        if self._forward is not None:
             self._skip(SkipReason(Reason.GRAPH_RAISED))
 
     def find_wrapper(self, way: str) -> None:
@@ -115,6 +162,7 @@ class _GraphCallCheck:
         running = torch._C._current_autograd_node() if way == _BACKWARD else None
         if wrapper is not None and node == (running and running._sequence_nr()):
             self._schedule.wrappers[way] = wrapper
+            self._compiled = self._session.entered.compiled and self._session.entered.compiled()
 
     def record_coverage(self, way: str) -> None:
         """Tells the report whether this pass now counts as compared with eager."""
@@ -125,145 +173,239 @@ class _GraphCallCheck:
         if way not in wrappers:
             # With no wrapper to stand for it, the pass needs a record of its own.
             wrappers[way] = self._session.graph(name if way == _FORWARD else f"{way} of {name}")
-        self._session.cover(wrappers[way], name, gap)
+        self._session.cover(wrappers[way], name, gap, self._share)
 
     def abandon(self) -> None:
         """Frees the copies; a backward pass then goes unchecked."""
-        self._waits = False
+        self._waits, self._forward, self._backward = False, None, None
         self._call = GraphCall({})
 
     def before(self, args: Sequence[Any]) -> dict[str, Any] | None:
         """The live inputs by name, if this call is to be checked."""
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if is_capturing():
             return None
         graph, schedule = self._checker.graph, self._schedule
         inputs = graph.bind(args)
-        is_new = schedule.is_new(inputs, by_offset=graph.reads_beyond_views)
-        if not (is_new or schedule.backward_attempts):
+        is_due = schedule.is_due(self._invocation, inputs, self._checker, self._session.settings)
+        if not (is_due or schedule.backward_attempts):
             return None
         cap = self._session.settings.memory_cap(main_device(inputs.values()))
-        self._call = GraphCall.capture(inputs, cap, whole=graph.reads_beyond_views)
-        if is_new:
-            self._eager = self._run_eagerly(self._call)
-            schedule.add_written(self._eager.trace.written)
-        self._call = self._call.writing(schedule.written)
-        if self._call.grad_enabled and (self._call.leaves or self._call.interior):
-            self._tap = BackwardTap(inputs)
+        self._call = call = GraphCall.capture(inputs, cap, whole=graph.reads_beyond_views)
+        has_backward = call.grad_enabled and bool(call.leaves or call.interior)
+        if is_due:
+            isolated(lambda: self._prepare_forward(has_backward), call.devices)
+        else:
+            self._call = call.writing(schedule.written)
+        self._tap = BackwardTap(inputs) if has_backward else None
         return inputs
 
     def after(self, values: dict[str, Any]) -> None:
-        tap, eager, self._tap, self._eager = self._tap, self._eager, None, None
-        if tap and tap.attach(values, self._on_backward):
+        tap, forward, self._tap = self._tap, self._forward, None
+        if (
+            tap
+            and not self.rejection
+            and tap.attach(values, self._end_backward, self._begin_backward)
+        ):
             self._waits = True
             # Of the calls that are kept only in the hope of a backward pass, the latest will do.
-            if earlier := self._schedule.start_waiting(self if eager is None else None):
+            if earlier := self._schedule.start_waiting(self if forward is None else None):
                 earlier.abandon()
-            self._is_unchanged = _watch([values[INPUT + name] for name in self._call.borrowed])
+            with unobserved():
+                live = flattened(values)
+            self._is_unchanged = _watch([live[INPUT + name] for name in self._call.borrowed])
         else:
             self._schedule.stop_waiting()
-        if eager is not None:
-            isolated(lambda: self._judge_forward(eager, values), self._call.devices)
+        if forward is not None:
+            isolated(lambda: self._judge_forward(forward, values), self._call.devices)
+            if not forward.is_anchored:
+                self._forward = None
 
-    def _settle(self, gap: SkipReason | None) -> None:
-        self.is_settled, self._gap = True, gap
+    def _prepare_forward(self, has_backward: bool) -> None:
+        eager, schedule = self._run_eagerly(self._call), self._schedule
+        schedule.add_written(eager.trace.written & self._call.arguments.keys())
+        self._call = call = self._call.writing(schedule.written, self._uncovered(eager))
+        if call.lost and not needs_anchors(eager):
+            raise Skip(Reason.GRAPH_MEMORY)
+        if needs_anchors(eager):
+            schedule.stop_waiting()  # its backward needs the anchors of a checked forward
+        unseen = {INPUT + name for name in call.borrowed - call.lost}
+        labels = [label for label in eager.outcome.values if label not in unseen]
+        self._forward = PassComparison(call, eager, self._scope(labels), has_backward=has_backward)
+
+    def _uncovered(self, eager: Run) -> Iterator[set[str]]:
+        """For each result that no call has compared yet, the inputs that it is computed from."""
+        flow, lacking = Dataflow(eager.trace, self._call.values), self._schedule.lacking(_FORWARD)
+        for view in flow.outputs.values():
+            nodes = flow.needed([view.value])
+            if lacking is None or any(node.index in lacking for node in nodes):
+                yield {name.removesuffix("_storage") for node in nodes for name in node.reads}
+
+    def _scope(self, labels: Sequence[str]) -> Scope:
+        settings = self._session.settings
+        criteria = Criteria(settings.tolerance, settings.comparator, self._call.max_bytes)
+        return Scope(labels, criteria, settings.pure_ops, self._call.lost)
+
+    def _settle(self, gap: SkipReason | None, share: float = 0.0) -> None:
+        self.is_settled, self._gap, self._share = True, gap, share
 
     def _skip(self, reason: SkipReason) -> None:
         self._settle(reason)
         self._session.skip(self._session.graph(self._checker.name), reason)
 
-    def _on_backward(self, observed: Observed) -> None:
+    def _begin_backward(self, read_tangents: Callable[[], dict[str, Tensor]]) -> None:
         if not self._waits:
             return
-        self._schedule.stop_waiting()
-        self.find_wrapper(_BACKWARD)
+        self._backward_started = time.perf_counter()
         with self.guarded():
-            (tangents, gradients), self._changed = observed.read(), observed.changed
+            autocast = autocast_now(self._call.devices)
+            call = dataclasses.replace(
+                self._call, tangents=read_tangents(), backward_autocast=autocast
+            )
             if not self._is_unchanged():
                 raise Skip(Reason.GRADIENTS, "a parameter changed between forward and backward")
-            call = dataclasses.replace(self._call, tangents=tangents)
             if any(not call.interior.isdisjoint(names) for names in call.merged(call.arguments)):
                 raise Skip(Reason.GRADIENTS, "the graph writes to inputs that share a storage")
             if self._has_wrong_values:
                 raise Skip(Reason.GRADIENTS, "the forward is wrong already")
-            eager = self._run_eagerly(call)
-            isolated(lambda: self._judge_backward(call, eager, gradients), call.devices)
+            self._backward = isolated(lambda: self._prepare_backward(call), call.devices)
+            if self._checker.compiler.allows_log:
+                self._session.entered.log_backward(__name__, self._backward.log)
+
+    def _prepare_backward(self, call: GraphCall) -> PassComparison:
+        eager = self._run_eagerly(call)
+        labels = [label for label in eager.outcome.values if label.startswith(GRADIENT)]
+        return PassComparison(call, eager, self._scope(labels), self._forward)
+
+    def _end_backward(self, observed: Observed) -> None:
+        if not self._waits:
+            return
+        backward = self._backward
+        self._session.entered.log_backward(__name__, None)
+        self._schedule.stop_waiting()
+        self.find_wrapper(_BACKWARD)
+        if backward is not None:
+            with self.guarded():
+                gradients, self._changed = observed.read()[1], observed.changed
+                isolated(lambda: self._judge_backward(backward, gradients), backward.call.devices)
         self.record_coverage(_BACKWARD)
+        self.abandon()
+        self._schedule.pay(self._invocation, time.perf_counter() - self._backward_started)
         self._session.raise_pending()
 
     def _run_eagerly(self, call: GraphCall) -> Run:
-        run = isolated(lambda: call.run(self._checker.graph), call.devices)
-        if run.error:
-            raise Skip(Reason.GRADIENTS if call.tangents else Reason.NO_REFERENCE, run.error)
+        graph = self._checker.graph
+        if graph.user_function and self._checker.compiler.caches.hit == AOT_CACHE:
+            # The cache has spared the function the calls that compiling makes, and may be stale.
+            graph = dataclasses.replace(graph, user_function=None)
+        run = call.trace(graph)
+        if run.error and call.tangents:
+            raise Skip(Reason.GRADIENTS, run.error)
+        if run.error and not run.is_rejected:
+            raise Skip(Reason.NO_REFERENCE, run.error)
         return run
 
-    def _judge_forward(self, eager: Run, values: Mapping[str, Any]) -> None:
-        borrowed = {INPUT + name for name in self._call.borrowed}
-        labels = [label for label in eager.outcome.values if label not in borrowed]
-        cut_off = [
-            label
-            for label in sorted(eager.outcome.with_history & values.keys())
-            if not getattr(values[label], "requires_grad", True)
-        ]
-        for label in cut_off:
-            self._session.note(self._checker.name, _CUT_OFF.format(label))
-        self._judge(self._call, eager, GraphOutputs.of(values), labels)
-        if cut_off:
-            gap = f"{cut_off[0]} requires grad only in eager. Compute it outside the graph"
-            self._settle(SkipReason(None, gap))
+    def _judge_forward(self, forward: PassComparison, values: Mapping[str, Any]) -> None:
+        actual = GraphOutputs.of(values)
+        for note in notes_on(forward.eager, actual):
+            self._session.note(self._checker.name, note)
+        # A dropout that is switched off returns its very input in eager, which torch does not
+        # promise, and a copy by design when it is traced.
+        if loose := self._checker.graph.returned_dropouts:
+            lost = {pair for pair in forward.eager.outcome.aliases if not loose.isdisjoint(pair)}
+            actual = dataclasses.replace(actual, aliases=actual.aliases | lost)
+        self._judge(forward, actual, _FORWARD)
 
-    def _judge_backward(
-        self, call: GraphCall, eager: Run, found: Mapping[str, Tensor | None]
-    ) -> None:
-        expected = eager.outcome.values
-        values = {k: torch.zeros_like(expected[k]) if v is None else v for k, v in found.items()}
-        self._judge(call, eager, GraphOutputs.of(values), list(values))
+    def _judge_backward(self, backward: PassComparison, found: Mapping[str, Tensor | None]) -> None:
+        values = GraphOutputs.of(found).values
+        absent = tuple(label for label, gradient in found.items() if gradient is None)
+        for label, expected in backward.eager.outcome.values.items():
+            if label in absent or label.startswith(tuple(f"{own}__" for own in absent)):
+                values[label] = torch.zeros(
+                    expected.shape, dtype=expected.dtype, device=expected.device
+                )
+        self._judge(backward, GraphOutputs(values), _BACKWARD)
 
-    def _judge(self, call: GraphCall, eager: Run, actual: GraphOutputs, labels: list[str]) -> None:
-        settings = self._session.settings
-        criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
-        found = compare(eager, call.values, actual, criteria, labels)
-        if found.differences:
-            difference = found.differences[0].mismatch.describe()
-            record = self._session.graph(self._checker.name)
+    def _judge(self, comparison: PassComparison, actual: GraphOutputs, way: str) -> None:
+        found, session = comparison.finish(actual), self._session
+        record = session.graph(self._checker.name)
+        if found.rejection and _NO_KERNEL.search(found.rejection[0]):
+            raise Skip(Reason.NO_REFERENCE, found.rejection[0])
+        real = found
+        if not found.is_wrong and (in_float32 := self._in_float32(comparison, way)):
+            comparison, found = in_float32
+        if found.is_wrong:
+            difference = found.headline
             try:
                 # Finding the stage takes several compilations, which other ranks may not wait for.
-                with self._session.suspecting(record, SkipReason(Reason.UNDECIDED, difference)):
-                    is_wrong = self._report(call, eager, actual, found, criteria)
+                with session.suspecting(record, SkipReason(Reason.UNDECIDED, difference)):
+                    is_wrong = self._report(comparison, actual, found)
                 if is_wrong:
+                    self._schedule.has_failed = True
                     self._settle(None)
                     return
             except _Explained:
+                self._schedule.has_failed = True
                 raise
             except Exception as error:
                 reason = swallowed("looking into a difference", error)
                 raise Skip(Reason.UNDECIDED, f"{difference}; then: {reason}") from None
             finally:
-                failures = self._session.report.failures[self._known_failures :]
-                keep(self._session, failures, self._checker.graph, call, self._checker.compiler)
+                failures = session.report.failures[self._known_failures :]
+                keep(
+                    session, failures, self._checker.graph, comparison.call, self._checker.compiler
+                )
+        found = real
         if found.undecided:
             raise Skip(Reason.UNDECIDED, found.undecided)
-        untouched = set(eager.trace.inputs) - eager.trace.written
-        computed = [label for label in labels if eager.trace.outputs[label] not in untouched]
-        if computed and eager.random.issuperset(computed):
-            raise Skip(Reason.GRAPH_RANDOM)
-        self._session.count_pass(self._session.graph(self._checker.name), found.ill_conditioned)
-        self._settle(None if eager.random.isdisjoint(labels) else PARTLY_RANDOM)
-        if self._gap:
-            self._session.note(self._checker.name, self._gap.text)
+        share = self._schedule.add_coverage(way, found.lacking, found.total)
+        if found.gap and len(found.lacking) == found.total:
+            raise Skip(Reason.GRAPH_RANDOM if found.gap == PARTLY_RANDOM else found.gap)
+        if way == _FORWARD and self._has_stale_plain_entry():
+            self._settle(None)
+            return
+        if self._checker.graph.inlines_backward:
+            session.expect(f"backward inlined in {self._checker.name}", _INLINED)
+        session.count_pass(record, found.ill_conditioned)
+        self._settle(found.gap if share < 1 else None, share)
 
-    def _report(
-        self,
-        call: GraphCall,
-        eager: Run,
-        actual: GraphOutputs,
-        found: Comparison,
-        criteria: Criteria,
-    ) -> bool:
+    def _in_float32(
+        self, comparison: PassComparison, way: str
+    ) -> tuple[PassComparison, Comparison] | None:
+        """Once for each pass: how its post-grad graph differs from eager, with both in float32."""
+        checker, call = self._checker, comparison.call
+        if way in self._schedule.widened or self._compiled is None or checker.compiler.freezes:
+            return None
+        self._schedule.widened.add(way)
+        if (
+            call.lost
+            or checker.graph.held
+            or checker.graph.lists
+            or not (wide := comparison.in_float32())
+        ):
+            return None
+        # The real values have been compared, so a graph that cannot run in this way loses little.
+        with ignoring(Skip, RuntimeError, IndexError), post_grad.eagerly():
+            run = call.trace(self._function)
+            found = Comparison() if run.error else wide.of_stage(comparison.eager, run)[0]
+            if any(difference.kind is DifferenceKind.VALUES for difference in found.differences):
+                return wide, found
+        return None
+
+    def _has_stale_plain_entry(self) -> bool:
+        """Reports it, once, if a run without acccheck would be served another graph than this."""
+        caches = self._checker.compiler.caches
+        difference = self._compiled and caches.plain_difference(self._compiled)
+        caches.plain_entries = []
+        if difference:
+            self._session.publish(stale_entry(self._checker.name, self._invocation, difference))
+        return bool(difference)
+
+    def _report(self, comparison: PassComparison, actual: GraphOutputs, found: Comparison) -> bool:
         """Whether the differences are a failure."""
         checker, session = self._checker, self._session
         kernel_failed = session.failed_launches > self._failed_launches
-        inquiry = PassBisector(checker.compiler, call, eager, actual, found, criteria)
-        if (blame := inquiry.blame(kernel_failed=kernel_failed)) is None:
+        bisector = PassBisector(checker.compiler, comparison, actual, found, self._compiled)
+        if (blame := bisector.blame(kernel_failed=kernel_failed)) is None:
             return False
         if blame.stage in (None, Stage.CODE) and kernel_failed:
             raise _Explained(Reason.GRAPH_EXPLAINED)
@@ -277,7 +419,10 @@ class _GraphCallCheck:
         if found.only_zero_signs and not by_a_pass:
             return False
         self._has_wrong_values = any(d.kind is DifferenceKind.VALUES for d in found.differences)
-        finding = GraphFinding(checker.name, self._invocation, call, eager, actual, found, blame)
+        call, eager = comparison.call, comparison.eager
+        finding = GraphFinding(
+            checker.name, self._invocation, call, eager, actual, found, blame, comparison.is_wide
+        )
         report(session, finding, self._schedule.failures, checker.compiler.changed_options())
         return True
 

@@ -38,16 +38,21 @@ def first_divergence(
     Where all values agree, as when only aliasing changed, it is the step that made `label`.
     """
     old, new = last_values(before, arguments), last_values(after, arguments)
-    errors = {}
+    errors, slight = {}, []
     for origin, (step, value) in new.items():
         # A backward graph may compute a forward value again.
         forward = old.get(dataclasses.replace(origin, backward=False))
         was = old.get(origin) or (forward if forward and forward[0].op == step.op else None)
         errors[origin] = _error(value, was[1]) if was else 0.0
+        if was and value.shape == was[1].shape and relative_error(value, was[1]):
+            slight.append(origin)
     largest = max(errors.values(), default=0.0)
     for origin, error in errors.items():
         if error and error >= _SHARE * largest:
             return _cause(before, after, origin) or new[origin][0]
+    # In 16 bits, a fault of a few percent is within what counts as noise.
+    for origin in slight[:1]:
+        return _cause(before, after, origin) or new[origin][0]
     return maker_of(before, label) or maker_of(after, label)
 
 
@@ -59,6 +64,10 @@ def maker_of(trace: Trace, label: str) -> TraceStep | None:
         if any(name and trace.memory[name] == storage for name in names):
             return step
     return None
+
+
+def last_step_with_source(trace: Trace) -> TraceStep | None:
+    return next((step for step in reversed(trace.steps) if step.origin.source), None)
 
 
 def replaced_ops(before: Trace, after: Trace, origin: Origin) -> list[str]:

@@ -14,6 +14,7 @@ from ..base.log import logger, printable
 from ..dumps.graph_script import write_dump
 from ..graphs.call import GraphCall
 from ..graphs.stage import Stage
+from ..inductor.stale_cache import AOT_CACHE
 from ..replay.graph_dump import GraphDump
 from ..report.records import Failure
 from ..session.state import Session
@@ -21,9 +22,9 @@ from ..snapshot import Snapshot
 from ..trace.graph_outputs import GraphOutputs
 from ..trace.graph_recorder import Run
 from ..verdict.graph.comparison import Comparison
-from .blame import Blame
+from .blame import Blame, stale_cache_of
 
-UNKNOWN_STAGE = "unknown_stage"
+UNKNOWN_STAGE, CACHE = "unknown_stage", "cache"
 _LISTED = 5  # differences named in the log; a wrong backward can have one for every parameter
 
 
@@ -36,9 +37,12 @@ class GraphFinding:
     actual: GraphOutputs
     comparison: Comparison
     blame: Blame
+    is_wide: bool = False
 
     @property
     def stage(self) -> str:
+        if self.blame.stale:
+            return CACHE
         return self.blame.stage.value if self.blame.stage else UNKNOWN_STAGE
 
     @property
@@ -68,6 +72,23 @@ def report(
             session.publish(failure)
 
 
+def stale_entry(graph: str, invocation: int, difference: str) -> Failure:
+    """For a graph that is right in this run, and that a run without acccheck would not get."""
+    culprit = stale_cache_of(AOT_CACHE)
+    what = f"a run without acccheck is served a cached graph that {difference}"
+    lines = (
+        f"CHECK ACCURACY FAILED! Graph: {graph}, Stage: {CACHE}, {what}",
+        "  This run has cache keys of its own, and its graph is right",
+        f"  Culprit: {culprit.name}",
+        f"  To turn it off: {culprit.setting}",
+    )
+    details = {"differences": [what], "setting": culprit.setting}
+    message = "\n".join(map(printable, lines))
+    return Failure(
+        "graph", CACHE, invocation, message, graph=graph, culprit=culprit.name, details=details
+    )
+
+
 def listed(differences: Sequence[str]) -> Iterator[str]:
     """The lines of a failure's message that name its first few differences."""
     yield from (f"  {difference}" for difference in differences[:_LISTED])
@@ -89,34 +110,51 @@ def _failure(finding: GraphFinding, folder: Path | None) -> Failure:
         culprit=finding.culprit,
         mismatches=[dataclasses.asdict(d.mismatch) | {"label": d.label} for d in differences],
         details={
-            "differences": [difference.describe() for difference in differences],
+            "differences": _descriptions(finding.comparison),
             "kinds": sorted({difference.kind.name for difference in differences}),
             "node": step.node if step else None,
             "dynamo_node": step.origin.node if step else None,
+            "excerpt": blame.finding is not None,
             "backward": bool(finding.call.tangents),
             "setting": blame.culprit.setting if blame.culprit else None,
             "error": blame.error,
+            "eager_error": rejection[0] if (rejection := finding.comparison.rejection) else None,
         },
     )
 
 
+def _descriptions(comparison: Comparison) -> list[str]:
+    found = [difference.describe() for difference in comparison.differences]
+    if comparison.rejection:
+        found.append(
+            f"the compiled graph returns numbers, and eager raises {comparison.rejection[0]}"
+        )
+    return found
+
+
 def _lines(finding: GraphFinding, folder: Path | None) -> Iterator[str]:
-    blame, differences = finding.blame, finding.comparison.differences
+    blame = finding.blame
+    what = finding.comparison.headline
     yield (
         f"CHECK ACCURACY FAILED! Graph: {finding.graph}, Stage: {finding.stage}, "
-        f"{differences[0].mismatch.describe()}, dump_path: {folder}"
+        f"{what}, dump_path: {folder}"
     )
-    yield from listed([difference.describe() for difference in differences])
+    yield from listed(_descriptions(finding.comparison))
     if blame.stage is None:
         yield f"  The stage is unknown, as the stages could not be rebuilt ({blame.error})"
+    elif blame.stale:
+        yield f"  A fresh compilation is right. Beside it, the cached graph {blame.stale}"
     elif blame.stage is Stage.CODE:
         yield "  Every graph down to the post-grad one is right; the code generated from it is not"
     elif blame.error:
         yield f"  Run eagerly, the graph of this stage raises {blame.error}"
+    if finding.is_wide:
+        yield "  These values are from both graphs run in float32; 16-bit rounding hides the fault"
     if blame.culprit:
         yield f"  Culprit: {blame.culprit.name}"
     if step := blame.step:
         what = "Last node of that value" if blame.stage is Stage.CODE else "First node that differs"
+        what = "Eager raises at" if finding.comparison.rejection else what
         phase = ", in the backward" if step.origin.backward else ""
         yield f"  {what}: {step.node or 'a wrapper of AOTAutograd'} ({step.op}){phase}"
         if step.origin.source:
@@ -148,15 +186,27 @@ def _contents(
     finding: GraphFinding, failure: Failure, options: dict[str, Any], session: Session
 ) -> GraphDump:
     blame, labels = finding.blame, finding.comparison.labels
+    arguments, actual, expected = finding.call.values, finding.actual, finding.eager.outcome
     traces = {stage.value: trace for stage, trace in blame.traces.items()}
+    if part := blame.finding:
+        arguments, expected, labels = (
+            part.arguments,
+            part.eager.outcome,
+            [*part.eager.trace.outputs],
+        )
+        actual = GraphOutputs({labels[0]: part.actual})
+        traces = {Stage.EAGER.value: part.eager.trace}
+    else:
+        labels = [] if finding.eager.is_fake else [k for k in labels if k in expected.values]
     traces |= {k: v for k, v in (("before", blame.before), ("after", blame.after)) if v}
+    traces = {name: trace.with_stand_ins() for name, trace in traces.items()}
     tolerance = session.settings.tolerance
     snapshot = Snapshot(
         finding.graph,
         finding.invocation,
-        finding.call.values,
-        actual=tuple(finding.actual.values[label] for label in labels),
-        expected=tuple(finding.eager.outcome.values[label] for label in labels),
+        arguments,
+        actual=tuple(actual.values[label] for label in labels),
+        expected=tuple(expected.values[label] for label in labels),
         whole_storage=True,
     )
     facts = {
@@ -165,7 +215,7 @@ def _contents(
         "source": failure.source,
         **failure.details,
         "labels": labels,
-        "aliases": sorted(finding.actual.aliases),
+        "aliases": sorted(actual.aliases),
         "devices": sorted(map(str, finding.call.devices)),
         "tolerance": None if tolerance is None else str(tolerance),
         "comparator": session.settings.comparator is not None,

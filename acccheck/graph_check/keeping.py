@@ -30,7 +30,7 @@ def keep(
     """For the failures of one checked call of a graph. Never raises: the dump is good without."""
     with guard("keeping the graph around a failure"), contextlib.suppress(Unprintable):
         for failure in failures:
-            if failure.snapshot:
+            if failure.snapshot and not call.shells and not call.lost:
                 with session.writing():
                     _write(session, failure, _recipe(graph, call, compiler), call)
 
@@ -39,7 +39,8 @@ def _write(session: Session, failure: Failure, recipe: GraphSpec, call: GraphCal
     path = session.folder.path() / str(failure.snapshot)
     if path.with_name(DYNAMO_GRAPH).exists():
         return
-    if failure.level == "kernel":  # a graph's own snapshot has the inputs already
+    # The snapshot of a whole graph has the inputs already.
+    if failure.level == "kernel" or failure.details.get("excerpt"):
         path = path.with_name(DYNAMO_INPUTS)
         snapshot = Snapshot(failure.graph, failure.invocation, call.arguments, whole_storage=True)
         if snapshot.size > _MAX_BYTES or not session.folder.reserve(snapshot.size):

@@ -1,4 +1,4 @@
-"""Which calls of a graph are checked: the first, and a few that differ from all before them."""
+"""Which calls of a graph are checked, and how much of the graph they have covered."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from ..base.isolation import unobserved
 from ..base.locks import fork_safe_lock
 from ..report.records import Failure, GraphRecord
+from ..settings import Settings
 from ..trace.graph_outputs import sharing_storage
 
 # Of each kind. A decoding loop has a new size at every call, and must not be checked for ever.
@@ -23,15 +24,22 @@ BACKWARD_ATTEMPTS = 16
 class CallSchedule:
     """Chooses which calls of one graph get the whole-graph check, which costs an eager run.
 
-    The first call does. So does one with new values of the scalar inputs, or with inputs that
-    overlap in a new way, since a compiled graph may be right for one and wrong for another. Until a
-    backward pass has been seen, the inputs of a few more calls are kept in case one has it.
+    The first call does. So does one with new values of the scalar inputs, with inputs that overlap
+    in a new way, or with frozen weights that have changed, since a compiled graph may be right for
+    one and wrong for another. A warm-up on zeros proves little, and a fault may need a late
+    position, so calls 2, 4, 8 and so on are checked too, as far as ACCCHECK_BUDGET allows. So is
+    the next call while the share of the graph that has been compared still grows.
+
+    Until a backward pass has been seen, the inputs of a few more calls of a small graph are kept in
+    case one has it.
 
     All the threads that call the graph share it.
     """
 
     def __init__(self) -> None:
         self.closed = False  # no later call is to be checked
+        self.has_failed = False
+        self.widened: set[str] = set()  # the passes that have been compared in float32
         self.written: frozenset[str] = frozenset()  # overlap matters only if some input is written
         self.backward_attempts = 0  # left
         self.failures: dict[Hashable, Failure] = {}  # under `Session.investigating`
@@ -42,13 +50,62 @@ class CallSchedule:
         self._scalars: set[Hashable] = set()
         self._overlaps: set[Hashable] = set()
         self._scalar_names: list[str] | None = None
+        self._frozen: Hashable = None
+        self._next_periodic = 2
+        self._is_growing = False
+        self._lacking: dict[str, tuple[frozenset[int], int]] = {}  # by way: nodes, out of how many
+        # In seconds: the unchecked calls, the checks after the first, and the latest check.
+        self._earned = self._spent = self._cost = 0.0
+        self._paying = 0
 
     def count_call(self) -> int:
         with self._lock:
             self._calls += 1
             return self._calls
 
-    def is_new(self, inputs: Mapping[str, Any], *, by_offset: bool) -> bool:
+    def is_due(
+        self, invocation: int, inputs: Mapping[str, Any], checker: Any, settings: Settings
+    ) -> bool:
+        is_new = self._is_new(inputs, by_offset=checker.graph.reads_beyond_views)
+        with self._lock:
+            if checker.compiler.freezes:
+                known, self._frozen = self._frozen, _versions(inputs)
+                is_new |= known != self._frozen and not self.has_failed
+            is_later = self._is_growing or invocation >= self._next_periodic
+            if is_later and not is_new and settings.budget is not None:
+                is_later = settings.budget * self._earned >= self._spent + self._cost
+            if not (is_new or (is_later and not self.has_failed)):
+                return False
+            self._is_growing = False
+            if invocation >= self._next_periodic:
+                self._next_periodic = 1 << invocation.bit_length()
+            return True
+
+    def earn(self, seconds: float) -> None:
+        self._earned += seconds  # a race loses a little credit, and costs no lock at every call
+
+    def pay(self, invocation: int, seconds: float) -> None:
+        """For the forward or the backward pass of a checked call."""
+        with self._lock:
+            self._cost = seconds + (self._cost if invocation == self._paying else 0)
+            self._paying = invocation
+            self._spent += seconds if invocation > 1 else 0
+
+    def lacking(self, way: str) -> frozenset[int] | None:
+        """The nodes that no call has compared; None before the first."""
+        return self._lacking[way][0] if way in self._lacking else None
+
+    def add_coverage(self, way: str, lacking: frozenset[int], total: int) -> float:
+        """Takes the nodes that one call left out, and gives the share that calls have covered."""
+        with self._lock:
+            before, count = self._lacking.get(way, (None, total))
+            if before is not None and count == total:
+                lacking &= before
+            self._is_growing |= 0 < len(lacking) < (total if before is None else len(before))
+            self._lacking[way] = lacking, total
+            return 1 - len(lacking) / max(total, 1)
+
+    def _is_new(self, inputs: Mapping[str, Any], *, by_offset: bool) -> bool:
         """Whether these inputs have a pattern that is to be checked. It then counts as seen.
 
         `by_offset` is for a graph that can tell where in its storage an input starts.
@@ -60,7 +117,6 @@ class CallSchedule:
             names, may_overlap = self._scalar_names, by_offset or bool(self.written)
             scalars = first or (bool(names) and len(self._scalars) < PATTERNS)
             overlaps = first or (may_overlap and len(self._overlaps) < PATTERNS)
-            self.closed |= not (scalars or overlaps or self.backward_attempts)
             new = scalars and _add(self._scalars, tuple(_scalar_text(inputs[n]) for n in names))
             new |= overlaps and _add(self._overlaps, _overlap_pattern(inputs, by_offset))
             if new:
@@ -95,6 +151,11 @@ def _add(seen: set[Hashable], pattern: Hashable) -> bool:
     count = len(seen)
     seen.add(pattern)
     return len(seen) > count
+
+
+def _versions(inputs: Mapping[str, Any]) -> Hashable:
+    parameters = (value for value in inputs.values() if isinstance(value, torch.nn.Parameter))
+    return tuple(0 if value.is_inference() else value._version for value in parameters)
 
 
 def _is_scalar(value: Any) -> bool:

@@ -18,6 +18,7 @@ from torch.utils.weak import TensorWeakRef
 from ..base.comparing import pieces
 from ..base.copies import has_memory, span
 from ..base.isolation import unobserved
+from ..trace.subclasses import flattened
 
 
 class WriteWatch:
@@ -25,7 +26,7 @@ class WriteWatch:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         with unobserved():
-            self._watched = {k: _Watched(v) for k, v in values.items() if has_memory(v)}
+            self._watched = {k: _Watched(v) for k, v in flattened(values).items() if has_memory(v)}
 
     def changed(self) -> list[str]:
         with unobserved():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +16,16 @@ from ..base.isolation import unobserved
 from ..base.skips import Reason, Skip
 from ..trace.graph_outputs import GRADIENT, INPUT, labelled, sharing_storage
 from ..trace.graph_recorder import Run, bytes_of, record
+from ..trace.stand_ins import StandInRecorder
+from ..trace.subclasses import Shell, flattened
 from ..verdict.graph.screen import is_equal
 
 BASE = "base of "  # before a label: the tensor of which that value is a view
 
 # Up to here all storages are copied whole, which keeps offsets and shows a write to a parameter.
 _COPY_ALL_BYTES = 32 << 20
-_PLAIN = (Tensor, torch.nn.Parameter)
+# A run that needs more is recorded on fake tensors, and then computed a few ops at a time.
+_REAL_RUN_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,8 @@ class GraphCall:
     for as long as nothing writes to them.
     """
 
-    arguments: dict[str, Any]  # as they were before the call; never written to
+    # As they were before the call, with subclasses taken apart. They are never written to.
+    arguments: dict[str, Any]
     borrowed: frozenset[str] = frozenset()  # those that share the caller's memory
     leaves: frozenset[str] = frozenset()  # require grad, and have no history
     interior: frozenset[str] = frozenset()  # require grad, and have one
@@ -48,6 +52,11 @@ class GraphCall:
     tangents: dict[str, Tensor] = field(default_factory=dict)
     max_bytes: int = 4 << 30  # for each run
     custom_ops: bool = False  # whether runs may perform them
+    # The graph's own inputs, if any is a subclass. `leaves` and `interior` go by these names.
+    shells: dict[str, Shell | None] = field(default_factory=dict)
+    backward_autocast: dict[str, torch.dtype] = field(default_factory=dict)
+    # Borrowed inputs that the graph overwrites, since there was no room to copy them.
+    lost: frozenset[str] = frozenset()
 
     @classmethod
     def capture(cls, live: Mapping[str, Any], max_bytes: int, *, whole: bool = False) -> GraphCall:
@@ -55,24 +64,25 @@ class GraphCall:
 
         `whole` is for a graph that reads beyond its arguments' own elements.
         """
-        _require_plain(live)
-        tensors = {name: value for name, value in live.items() if isinstance(value, Tensor)}
-        grads = {name for name, value in tensors.items() if value.requires_grad}
-        leaves = frozenset(name for name in grads if tensors[name].is_leaf)
-        places = {"cpu", *(value.device.type for value in tensors.values())} - {"meta"}
+        grads = {k for k, v in live.items() if isinstance(v, Tensor) and v.requires_grad}
+        leaves = frozenset(name for name in grads if live[name].is_leaf)
+        with unobserved():
+            shells, flat = {name: Shell.of(value) for name, value in live.items()}, flattened(live)
+            _require_plain(flat)
+            tensors = {k: _plain(v) for k, v in flat.items() if isinstance(v, Tensor)}
+        parameters = flattened({k: v for k, v in live.items() if isinstance(v, torch.nn.Parameter)})
         call = cls(
-            dict(live),
+            flat | tensors,
+            shells=shells if any(shells.values()) else {},
             leaves=leaves,
             interior=frozenset(grads - leaves),
             keeps_offsets=whole
             or bytes_of(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4),
             grad_enabled=torch.is_grad_enabled(),
-            autocast={
-                p: torch.get_autocast_dtype(p) for p in places if torch.is_autocast_enabled(p)
-            },
+            autocast=autocast_now(value.device for value in tensors.values()),
             max_bytes=max_bytes,
         )
-        borrowed = _borrowable(tensors)
+        borrowed = _borrowable(tensors, parameters.keys(), max_bytes)
         with unobserved():
             aliases = {name: _alias(tensors[name]) for name in borrowed}
             call = call._with_copies(tensors.keys() - borrowed)
@@ -83,41 +93,71 @@ class GraphCall:
         return {value.device for value in self.arguments.values() if isinstance(value, Tensor)}
 
     @property
+    def names(self) -> Collection[str]:
+        """Of the graph's inputs, in order."""
+        return self.shells or self.arguments
+
+    @property
     def values(self) -> dict[str, Any]:
         """The arguments of the traces of this call."""
-        return self.arguments | {_tangent_name(k): v for k, v in self.tangents.items()}
+        return self.arguments | flattened({_tangent_name(k): v for k, v in self.tangents.items()})
 
-    def writing(self, written: frozenset[str]) -> GraphCall:
-        """For a graph that writes to these inputs, which must then be copies."""
-        if written.isdisjoint(self.borrowed):
+    def writing(self, written: frozenset[str], wanted: Iterable[Set[str]] = ()) -> GraphCall:
+        """For a graph that writes to these inputs, which must then be copies.
+
+        If they do not all fit, those are copied that the first of the `wanted` groups need.
+        """
+        needed = written & self.borrowed
+        if not needed:
             return dataclasses.replace(self, written=written)
+        lost: frozenset[str] = frozenset()
+        if 2 * self._size_of(needed) > self.max_bytes:
+            chosen: set[str] = set()
+            for group in wanted:
+                if 2 * self._size_of(more := chosen | (group & needed)) <= self.max_bytes:
+                    chosen = more
+            needed, lost = frozenset(chosen or needed), needed - (chosen or needed)
         with unobserved():
-            call = self._with_copies(self.borrowed)
-        return dataclasses.replace(call, written=written, borrowed=frozenset())
+            call = self._with_copies(needed)
+        return dataclasses.replace(
+            call, written=written, borrowed=self.borrowed - needed, lost=lost
+        )
 
     def merged(self, values: Mapping[str, Any]) -> list[list[str]]:
         """The groups of inputs that AOTAutograd takes as views of one base."""
         return [
             names
-            for names in sharing_storage({name: values[name] for name in self.arguments})
+            for names in sharing_storage({k: values[k] for k in self.arguments if k in self.names})
             if not self.written.isdisjoint(names)
             and self.leaves.isdisjoint(names)
             and len({values[name].dtype for name in names}) == 1
         ]
 
-    def run(self, function: Callable[..., Any]) -> Run:
+    def trace(self, function: Callable[..., Any]) -> Run:
+        """As `run`, but on fake tensors if those will do and a real run would take much memory."""
+        try:
+            return dataclasses.replace(self, max_bytes=min(self.max_bytes, _REAL_RUN_BYTES)).run(
+                function
+            )
+        except Skip as skip:
+            if skip.reason.kind is not Reason.GRAPH_MEMORY:
+                raise
+        fake = self.run(function, fake=True)
+        return self.run(function) if fake.error else fake
+
+    def run(self, function: Callable[..., Any], *, fake: bool = False) -> Run:
         """Calls `function` as the graph was called, and its backward if there are tangents."""
+        shells = {label: Shell.of(tangent) for label, tangent in self.tangents.items()}
 
         def observe(values: dict[str, Any]) -> dict[str, Any]:
-            backwards_default = torch.get_default_dtype()
             with self.modes():
                 roots, inputs = self.with_history(values)
                 seen = labelled(function(*inputs.values()), inputs)
-                if not self.tangents:
-                    return seen
-                tangents = {label: values[_tangent_name(label)] for label in self.tangents}
-                with _default_dtype(backwards_default):
-                    return seen | _gradients(seen, tangents, roots)
+            if not self.tangents:
+                return seen
+            tangents = {k: _whole(_tangent_name(k), shell, values) for k, shell in shells.items()}
+            with _autocast(self.backward_autocast):
+                return seen | _gradients(seen, tangents, roots)
 
         run = record(
             observe,
@@ -125,7 +165,11 @@ class GraphCall:
             borrowed=self.borrowed,
             max_bytes=self.max_bytes,
             custom_ops=self.custom_ops,
+            kind=StandInRecorder,
+            fake=fake,
         )
+        if fake:
+            return run
         # The run's own copy of an input that it left alone would only double ours. The values
         # are compared too, since an op may write without declaring it.
         kept = {
@@ -139,10 +183,11 @@ class GraphCall:
 
     def with_history(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves that gradients reach, and inputs that autograd sees as it saw the caller's."""
-        inputs = {
+        fresh = {
             name: values[name].detach() if isinstance(value, Tensor) else value
             for name, value in self.arguments.items()
         }
+        inputs = {name: _whole(name, self.shells.get(name), fresh) for name in self.names}
         wanted = self.leaves | self.interior
         roots = {name: inputs[name].requires_grad_() for name in inputs if name in wanted}
         with torch.enable_grad():
@@ -153,28 +198,20 @@ class GraphCall:
 
     @contextlib.contextmanager
     def modes(self) -> Iterator[None]:
-        """The caller's grad mode, autocast and default dtype, on this thread.
-
-        They cover the backward pass too, as AOTAutograd assumes.
-        """
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
-            stack.enter_context(_default_dtype(self.default_dtype))
-            for place, dtype in self.autocast.items():
-                # A thread that leaves its outermost block clears the caller's cache of casts.
-                torch.autocast_increment_nesting()
-                stack.callback(torch.autocast_decrement_nesting)
-                stack.callback(torch.set_autocast_enabled, place, torch.is_autocast_enabled(place))
-                torch.set_autocast_enabled(place, True)
-                stack.callback(torch.set_autocast_dtype, place, torch.get_autocast_dtype(place))
-                torch.set_autocast_dtype(place, dtype)
-            stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-            torch.set_autocast_cache_enabled(False)
+        """The grad mode, autocast and default dtype of the caller's forward, on this thread."""
+        with (
+            torch.set_grad_enabled(self.grad_enabled),
+            _default_dtype(self.default_dtype),
+            _autocast(self.autocast),
+        ):
             yield
 
-    def _with_copies(self, names: Collection[str]) -> GraphCall:
+    def _size_of(self, names: Collection[str]) -> int:
         tensors = [self.arguments[name] for name in names]
-        size = bytes_of(tensors) if self.keeps_offsets else _spanned(tensors)
+        return bytes_of(tensors) if self.keeps_offsets else _spanned(tensors)
+
+    def _with_copies(self, names: Collection[str]) -> GraphCall:
+        tensors, size = [self.arguments[name] for name in names], self._size_of(names)
         # Each run takes a second copy, to write to.
         if 2 * size > self.max_bytes:
             raise Skip(Reason.GRAPH_MEMORY)
@@ -184,6 +221,32 @@ class GraphCall:
             arguments=self.arguments | dict(zip(names, copies, strict=True)),
             max_bytes=self.max_bytes - size,
         )
+
+
+def autocast_now(devices: Iterable[torch.device]) -> dict[str, torch.dtype]:
+    """The dtype of this thread's autocast, for each type of device on which it is enabled."""
+    places = {"cpu", *(device.type for device in devices)} - {"meta"}
+    return {p: torch.get_autocast_dtype(p) for p in places if torch.is_autocast_enabled(p)}
+
+
+@contextlib.contextmanager
+def _autocast(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for place, dtype in dtypes.items():
+            stack.callback(torch.set_autocast_enabled, place, torch.is_autocast_enabled(place))
+            torch.set_autocast_enabled(place, True)
+            stack.callback(torch.set_autocast_dtype, place, torch.get_autocast_dtype(place))
+            torch.set_autocast_dtype(place, dtype)
+        # A thread that leaves its outermost block clears the caller's cache of casts.
+        torch.autocast_increment_nesting()
+        stack.callback(torch.autocast_decrement_nesting)
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
+
+
+def _whole(name: str, shell: Shell | None, values: Mapping[str, Any]) -> Any:
+    return shell.around(name, values) if shell else values[name]
 
 
 @contextlib.contextmanager
@@ -258,13 +321,24 @@ def _tangent_name(label: str) -> str:
 def _require_plain(live: Mapping[str, Any]) -> None:
     for value in live.values():
         if isinstance(value, Tensor):
-            plain = type(value) in _PLAIN and not (value.is_nested or value.is_quantized)
+            plain = type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+            plain = plain and not (value.is_nested or value.is_quantized)
             plain = plain and not (value.is_meta or value.is_mkldnn)
             plain = plain and not torch._C._functorch.is_functorch_wrapped_tensor(value)
         else:
-            plain = value is None or isinstance(value, (int, float))
+            plain = value is None or isinstance(value, (int, float)) or _is_distributed(value)
         if not plain:
             raise Skip(Reason.GRAPH_INPUT, type(value).__name__)
+
+
+def _is_distributed(value: Any) -> bool:
+    """A device mesh, a placement or a process group. A graph only reads those."""
+    return type(value).__module__.startswith(("torch.distributed.", "torch._C._distributed"))
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    """Dynamo has traced through a subclass's `__torch_function__`, so its graph needs none."""
+    return tensor if type(tensor) is Tensor else tensor.detach().as_subclass(Tensor)
 
 
 def _spanned(tensors: Collection[Tensor]) -> int:
@@ -277,10 +351,14 @@ def _spanned(tensors: Collection[Tensor]) -> int:
     return sum(end - start for start, end in extents.values())
 
 
-def _borrowable(tensors: Mapping[str, Tensor]) -> frozenset[str]:
-    if _spanned(tensors.values()) <= _COPY_ALL_BYTES:
+def _borrowable(
+    tensors: Mapping[str, Tensor], parameters: Set[str], max_bytes: int
+) -> frozenset[str]:
+    """None of a small call; the parameters of a large one; and all, if the rest are large too."""
+    if _spanned(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4):
         return frozenset()
-    names = {k for k, v in tensors.items() if isinstance(v, torch.nn.Parameter) and has_memory(v)}
+    is_large = _spanned([v for k, v in tensors.items() if k not in parameters]) > max_bytes / 4
+    names = {k for k, v in tensors.items() if (is_large or k in parameters) and has_memory(v)}
     mixed = [group for group in sharing_storage(tensors) if not names.issuperset(group)]
     return frozenset(names.difference(*mixed))
 

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import copy
 import operator
+import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils._pytree import tree_leaves
 
 from ..base.skips import Reason, Skip
+from ..trace.graph_outputs import OUTPUT
 from ..trace.graph_recorder import active_recorder
 from ..trace.graph_trace import Origin
-from .interpreter import ORIGIN, run_graph
+from ..trace.ops import names as words
+from .interpreter import CLONED, ORIGIN, run_graph
 
 # What says where a node came from, or steers a pass. The rest holds the real compilation's
 # fake tensors, and through them its guards.
-_KEPT_META = ("stack_trace", "source_fn_stack", "nn_module_stack", "custom", ORIGIN)
+_KEPT_META = ("stack_trace", "source_fn_stack", "nn_module_stack", "custom", ORIGIN, CLONED)
 _BEYOND_A_VIEW = ("as_strided", "storage", "set_", "resize")
 # Functions of these packages have no state. Torch itself puts those of einops in its graphs.
-_STATELESS = ("torch", "einops", "numpy", "builtins", "_operator", "operator", "math", "acccheck")
+_STATELESS = words("torch torchao einops numpy builtins _operator operator math acccheck")
 
 
 @dataclass(frozen=True)
@@ -38,12 +42,17 @@ class GraphCopy:
     held: tuple[Tensor, ...]  # the tensors that were attributes of the graph
     reads_beyond_views: bool  # as `as_strided` does, so that copies must be of whole storages
     user_function: str | None = None  # the first that Dynamo did not look into
+    # Compiled autograd passes a list. By the position of such an argument: the items that are used.
+    lists: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    # Whether it is compiled autograd's, with the backward of an earlier compiled graph inside.
+    inlines_backward: bool = False
 
     @classmethod
     def of(cls, module: fx.GraphModule, source_of: Callable[[fx.Node], str]) -> GraphCopy:
         if not isinstance(module, fx.GraphModule):
             raise Skip(Reason.GRAPH_INPUT, "a list of inputs")
         own = copy_graph(module)
+        lists = _unpack_lists(own, module)
         held = _lift_tensors(own)
         graphs = graphs_of(own)
         for prefix, graph in graphs.items():
@@ -54,9 +63,33 @@ class GraphCopy:
         calls = {getattr(node.target, "__name__", str(node.target)) for node in nodes}
         names = tuple(node.name for node in own.graph.find_nodes(op="placeholder"))
         beyond = any(word in call for call in calls for word in _BEYOND_A_VIEW)
-        return cls(own, names, held, beyond, next(filter(None, map(_user_function, nodes)), None))
+        user_function = next(filter(None, map(_user_function, nodes)), None)
+        inlines = bool(lists) and any(re.match(r"aot\d+_", node.name) for node in nodes)
+        return cls(own, names, held, beyond, user_function, lists, inlines)
+
+    @property
+    def returned_dropouts(self) -> set[str]:
+        """The labels of the outputs that are a dropout's result, or a method's view of one."""
+        labels = set()
+        for at, node in enumerate(tree_leaves(self.module.graph.output_node().args)):
+            while isinstance(node, fx.Node) and node.op == "call_method":
+                node = node.args[0]
+            if "dropout" in getattr(getattr(node, "target", None), "__name__", ""):
+                labels.add(f"{OUTPUT}{at}")
+        return labels
+
+    def unpacked(self, args: Sequence[Any]) -> Sequence[Any]:
+        """The caller's arguments, with each list replaced by the items that the graph uses."""
+        if not self.lists:
+            return args
+        return [
+            item
+            for at, arg in enumerate(args)
+            for item in ([arg[index] for index in self.lists[at]] if at in self.lists else [arg])
+        ]
 
     def bind(self, args: Sequence[Any]) -> dict[str, Any]:
+        args = self.unpacked(args)
         if len(args) + len(self.held) != len(self.names):
             raise Skip(Reason.GRAPH_INPUT, "nested arguments")
         return dict(zip(self.names, (*args, *self.held), strict=True))
@@ -73,7 +106,14 @@ def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
     """With its subgraphs, and without copying a tensor or generating code."""
     graph, attributes = fx.Graph(), {}
     copies: dict[fx.Node, fx.Node] = {}
-    for node in module.graph.nodes:
+    todo = list(reversed(module.graph.nodes))
+    while todo:
+        # Between two passes, a node may come before those that it reads.
+        if (node := todo.pop()) in copies:
+            continue
+        if later := [read for read in node.all_input_nodes if read not in copies]:
+            todo += [node, *later]
+            continue
         copies[node] = graph.node_copy(node, copies.__getitem__)
         copies[node].meta = {key: node.meta[key] for key in _KEPT_META if key in node.meta}
         if node.op in ("get_attr", "call_module"):
@@ -98,6 +138,27 @@ def _user_function(node: fx.Node) -> str | None:
     if name.startswith("trampoline_autograd"):  # Dynamo's way to call such an autograd.Function
         return "an autograd.Function"
     return name if package not in _STATELESS else None
+
+
+def _unpack_lists(own: fx.GraphModule, original: fx.GraphModule) -> dict[int, tuple[int, ...]]:
+    """Gives the copy an input for each item that the graph takes out of a list."""
+    lists, graph = {}, own.graph
+    pairs = zip(*(m.graph.find_nodes(op="placeholder") for m in (own, original)), strict=True)
+    for at, (node, given) in enumerate(pairs):
+        if not isinstance(given.meta.get("example_value"), list):
+            continue
+        users = list(node.users)
+        if any(user.target is not operator.getitem for user in users):
+            raise Skip(Reason.GRAPH_INPUT, "a list of inputs")
+        lists[at] = tuple(user.args[1] for user in users)
+        for user in users:
+            with graph.inserting_before(node):
+                item = graph.placeholder(f"{node.name}{user.args[1]}")
+            item.target = item.name
+            user.replace_all_uses_with(item)
+            graph.erase_node(user)
+        graph.erase_node(node)
+    return lists  # type: ignore[return-value]
 
 
 def _lift_tensors(module: fx.GraphModule) -> tuple[Tensor, ...]:
@@ -132,7 +193,10 @@ def _lift_tensors(module: fx.GraphModule) -> tuple[Tensor, ...]:
             graph.erase_node(node)
     for name in [*module._parameters, *module._buffers]:
         delattr(module, name)
-    module.delete_all_unused_submodules()
+    # fx's own `delete_all_unused_submodules` would also delete the subgraphs of a subgraph.
+    used = {node.target.partition(".")[0] for node in graph.find_nodes(op="get_attr")}
+    for name in module._modules.keys() - used:
+        delattr(module, name)
     return tuple(tensor for _, tensor in lifted.values())
 
 

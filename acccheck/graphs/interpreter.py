@@ -16,6 +16,8 @@ from ..trace.graph_recorder import active_recorder
 from ..trace.graph_trace import Origin
 
 ORIGIN = "acccheck_origin"  # the key in a node's meta
+# Inductor's key for what a functionalized custom op still has to copy before it writes.
+CLONED = "only_clone_these_tensors"
 
 
 class GraphInterpreter(fx.Interpreter):
@@ -41,14 +43,21 @@ class GraphInterpreter(fx.Interpreter):
         recorder.origin = dataclasses.replace(origin, backward=True) if self._backward else origin
         first = torch.autograd._get_sequence_nr()
         try:
-            result = super().run_node(node)
+            result = self._run_in_place(node) if CLONED in node.meta else super().run_node(node)
         finally:
             recorder.node, recorder.origin = outer
         for number in range(first, torch.autograd._get_sequence_nr()):
             recorder.made_by.setdefault(number, origin)
-        if isinstance(result, float):
-            recorder.derived(result, self.fetch_args_kwargs_from_env(node))
         return result
+
+    def _run_in_place(self, node: fx.Node) -> Any:
+        """The pass that makes such an op in-place only leaves a note, which eager would ignore."""
+        target: Any = node.target
+        args, kwargs = self.fetch_args_kwargs_from_env(node)
+        if not target.name().startswith("auto_functionalized"):
+            return target(*args, **kwargs)
+        dense = target.py_kernels[torch._C.DispatchKey.CompositeExplicitAutograd]
+        return dense(args[0], tuple(node.meta[CLONED]), **kwargs)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in CONTROL:
@@ -66,7 +75,7 @@ def run_graph(module: fx.GraphModule, *args: Any, backward: bool = False) -> Any
 
 
 def _executable(target: Any) -> Any:
-    """Inductor's own ops in plain ATen. The random ones run as they are: nothing compares them."""
+    """Inductor's own ops in plain ATen. The random ones are left to the recorder."""
     if getattr(target, "namespace", None) not in ("prims", "higher_order", "flex_lib"):
         return target
     name = eager.REPLACEMENTS.get(str(target))

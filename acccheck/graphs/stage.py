@@ -45,6 +45,12 @@ class Build:
     rewrites: tuple[Rewrite, ...] = ()  # of its own stage, in order
     # What only the code generator can carry out: control flow, and patterns that lower.
     left_to_codegen: tuple[str, ...] = ()
+    texts: Callable[[], list[str]] = list  # prints its forward graph, and its backward
+    # For each pass that changed the graph: the number of rewrites before it, and after it.
+    changes: tuple[tuple[int, int], ...] = ()
+    # Gives the function as it was after so many rewrites, for the numbers in `copied_at`.
+    up_to: Callable[[int], Callable[..., Any]] | None = None
+    copied_at: frozenset[int] = frozenset()
 
 
 class Recompiler(Protocol):
@@ -52,12 +58,23 @@ class Recompiler(Protocol):
 
     symbolic_dims: dict[str, tuple[int, ...]]  # by input; a symbolic int has dimension 0
 
+    caches: Any  # a `stale_cache.CacheUse`
+    freezes: bool  # whether the real compilation made constants of the parameters
+    allows_log: bool  # whether copies made inside its wrappers may outlive them
+
     def build(
-        self, call: GraphCall, stage: Stage, limit: int | None = None, *, as_called: bool = False
+        self,
+        call: GraphCall,
+        stage: Stage,
+        limit: int | None = None,
+        *,
+        as_called: bool = False,
+        backward_as_called: bool = False,
     ) -> Build:
         """Compiles up to `stage`, making only the first `limit` of that stage's rewrites.
 
         Inputs share memory as at the real compilation, or, with `as_called`, as in this call.
+        With `backward_as_called`, the backward is traced under the autocast of the real one.
         """
 
     def changed_options(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import inspect
 import multiprocessing
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,7 @@ from ..base.guard import guard, swallowed
 from ..base.log import logger, printable
 from ..base.patching import MissingTarget, Patch, PatchSet
 from ..base.skips import Reason, SkipReason
+from ..inductor import post_grad
 from ..inductor.cache_mark import is_marked, marked
 from ..inductor.options import has_python_wrapper
 from ..inductor.recompile.sandbox import is_unhooked, unhooked
@@ -64,10 +66,11 @@ def _checking_patches() -> PatchSet | None:
     try:
         if version < OLDEST_TORCH:
             raise MissingTarget("it is too old")
+        from ..inductor import stale_cache
         from ..inductor.planner import recorder
 
         call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
-        patches = PatchSet([*recorder.PATCHES, call])
+        patches = PatchSet([*recorder.PATCHES, stale_cache.PATCH, call])
         patches.install()
     except Exception as error:
         if not isinstance(error, MissingTarget):
@@ -99,30 +102,33 @@ def _compile_fx(original: Any) -> Any:
             (_, graph), (_, inputs), *rest = signature.bind(*args, **kwargs).arguments.items()
             options = dict(rest)
             patches = marked(options.get("config_patches") or {}, graph)
-            finish = _prepare(session, graph, inputs, options, patches)
+            around = _prepare(session, graph, inputs, options, patches)
         except Exception as error:
             reason = swallowed("preparing a compilation", error)
             if session:
                 session.skip_kernels("that could not be prepared", reason)
             with unhooked():
                 return original(*args, **kwargs)
-        with unhooked():
-            compiled = original(graph, inputs, **{**options, "config_patches": patches})
-        return finish(compiled)
+
+        def compile_marked() -> Any:
+            with unhooked():
+                return original(graph, inputs, **{**options, "config_patches": patches})
+
+        return around(compile_marked)
 
     return compile_fx
 
 
 def _prepare(
     session: Session | None, graph: Any, inputs: Any, options: Any, patches: dict[str, Any]
-) -> Callable[[Any], Any]:
-    """Gives what turns the compiled graph into the one that is returned."""
+) -> Callable[[Callable[[], Any]], Any]:
+    """Gives a function that runs the compilation, and returns what the caller is to get."""
     if session is None:
-        return lambda compiled: compiled
+        return lambda compile_graph: compile_graph()
     if not has_python_wrapper(patches):
         session.skip_kernels("without a Python wrapper", SkipReason(Reason.WRAPPER))
     if session.settings.mode == "off" or not session.settings.stages:
-        return lambda compiled: compiled
+        return lambda compile_graph: compile_graph()
     from . import whole_graph
 
     return whole_graph.prepare(graph, inputs, options)
@@ -163,12 +169,15 @@ def _call_graph(original: Any) -> Any:
 
     @functools.wraps(original)
     def call(graph: Any, inputs: Any) -> Any:
+        if post_grad.is_eager():
+            return post_grad.run(graph, inputs)
         if (session := activation.for_call()) is None:
             return original(graph, inputs)
         if not graph.source_code.endswith(PLANNED):
             with guard("noting a graph without a plan"):
                 _skip_unplanned(session, graph)
         outputs = original(graph, inputs)
+        session.entered.compiled = weakref.ref(graph)
         session.checkpoint()
         session.raise_pending()
         return outputs

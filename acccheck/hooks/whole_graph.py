@@ -18,6 +18,7 @@ from ..base.sources import shorten
 from ..graph_check.checker import GraphChecker
 from ..graphs.graph import GraphCopy
 from ..graphs.user_code import origin
+from ..inductor import stale_cache
 from ..inductor.recompile.stage_compiler import StageCompiler
 from ..intermediates.dumping import Dumper
 from ..session import activation
@@ -27,11 +28,13 @@ _direct_calls = itertools.count()
 
 def prepare(
     gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
-) -> Callable[[Any], Any]:
-    """Before `gm` is compiled: gives what makes the result check itself when a session asks."""
+) -> Callable[[Callable[[], Any]], Any]:
+    """Gives a function that runs the compilation of `gm`, and makes the result check itself."""
     name = _name()
 
-    def finish(compiled: Any) -> Any:
+    def finish(compile_graph: Callable[[], Any]) -> Any:
+        with stale_cache.watching(checker.compiler.caches):
+            compiled = compile_graph()
         try:
             if not inspect.isfunction(compiled):  # the files of AOTInductor, or the graph itself
                 raise Skip(Reason.WRAPPER)
@@ -44,7 +47,7 @@ def prepare(
         checker = checker_for(name, gm, example_inputs, options)
     except Exception as error:
         _skip(name, error)
-        return lambda compiled: compiled
+        return lambda compile_graph: compile_graph()
     return finish
 
 

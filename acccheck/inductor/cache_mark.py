@@ -30,6 +30,11 @@ def marked(patches: dict[str, Any], graph: Any) -> dict[str, Any]:
     return {**patches, _MARKS: {**patches.get(_MARKS, getattr(config, _MARKS)), _KEY: mark}}
 
 
+def unmarked() -> Any:
+    """Inside, Inductor's settings are those of a run without acccheck."""
+    return config.patch({_MARKS: {k: v for k, v in getattr(config, _MARKS).items() if k != _KEY}})
+
+
 @functools.cache
 def _planner_version() -> str:
     """A cached plan is good only for the code that made it.

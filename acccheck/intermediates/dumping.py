@@ -18,8 +18,7 @@ from .store import FULL, Allowance, Store
 
 class Dumper(Observer):
     def __init__(self, session: Session) -> None:
-        super().__init__(session.settings)
-        self._session = session
+        super().__init__(session)
         # The other half is for the folders of the kernels, some of which come later.
         self._allowance = Allowance(session.settings.max_disk // 2, session.folder.reserve)
         self._met: weakref.WeakSet[GraphChecker] = weakref.WeakSet()

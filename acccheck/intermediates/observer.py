@@ -17,7 +17,7 @@ from ..graph_check.backward import BackwardTap, Observed
 from ..graph_check.checker import GraphChecker
 from ..graphs.call import GraphCall
 from ..graphs.stage import Stage
-from ..settings import Settings
+from ..session.state import Session
 from ..trace.graph_outputs import labelled
 from .recording import Recording
 
@@ -31,8 +31,8 @@ class Observer(abc.ABC):
 
     runs_custom_ops = False  # again, which a program that is only watched must not see
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, session: Session) -> None:
+        self._session, self._settings = session, session.settings
         self._thread = threading.local()
         # By the sequence numbers of the autograd nodes that the call made. Their hooks own it.
         self._waiting: weakref.WeakValueDictionary[range, Recording] = weakref.WeakValueDictionary()
@@ -58,13 +58,17 @@ class Observer(abc.ABC):
             tap = BackwardTap(inputs) if torch.is_grad_enabled() else None
         outer, self._thread.recording = getattr(self._thread, "recording", None), recording
         try:
-            result = run()
+            with self._session.entered.logging(__name__, recording.new_log()):
+                result = run()
         finally:
             self._thread.recording = outer
         with recording.guarded(Stage.CODE):
             values = labelled(result, inputs)
             numbers = range(first, torch.autograd._get_sequence_nr())
-            if tap and tap.attach(values, functools.partial(self._on_backward, recording, numbers)):
+            listener = functools.partial(self._on_backward, recording, numbers)
+            if tap and tap.attach(
+                values, listener, functools.partial(self._log_backward, recording)
+            ):
                 self._waiting[numbers] = recording
             recording.after(values)
             self.ended(recording)
@@ -95,8 +99,12 @@ class Observer(abc.ABC):
         number = -1 if node is None else node._sequence_nr()
         return next((found for made, found in self._waiting.items() if number in made), None)
 
+    def _log_backward(self, recording: Recording, _: object) -> None:
+        self._session.entered.log_backward(__name__, recording.new_log())
+
     def _on_backward(self, recording: Recording, numbers: range, observed: Observed) -> None:
         self._waiting.pop(numbers, None)
+        self._session.entered.log_backward(__name__, None)
         with recording.guarded(*Stage):
             recording.after_backward(*observed.read())
         with recording.guarded(Stage.CODE):

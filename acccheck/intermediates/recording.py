@@ -20,6 +20,8 @@ from ..graphs.interpreter import ORIGIN
 from ..graphs.stage import REBUILT, Stage
 from ..trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
 from ..trace.graph_recorder import Run
+from ..verdict.graph.following import with_real_effects
+from ..verdict.graph.log import ValueLog
 from . import provenance
 from .catalogue import Catalogue, Node, StageValues, ValueEntry
 from .launches import Launches
@@ -43,6 +45,17 @@ class Recording:
             s: [] for s in (Stage.EAGER, *stages, Stage.CODE)
         }
         self._missing: dict[Stage, str] = {}
+        self._logs: list[ValueLog] = []
+
+    def new_log(self) -> ValueLog | None:
+        """For the effects and draws of the pass that is about to run, if the graph has any."""
+        call, run = self.eager.get(False, (None, None))
+        if not (call and run and (run.trace.effects or self._logs)):
+            return None
+        if not self.checker.compiler.allows_log:
+            return None
+        self._logs.append(ValueLog(call.max_bytes, only_effects=True))
+        return self._logs[-1]
 
     def before(self, inputs: Mapping[str, Any], max_bytes: int, *, custom_ops: bool) -> None:
         with self.guarded(*self._values):
@@ -61,7 +74,7 @@ class Recording:
             )
 
     def after_backward(self, tangents: dict[str, Tensor], found: Mapping[str, Any]) -> None:
-        gradients = {label: value for label, value in found.items() if value is not None}
+        gradients = GraphOutputs.of(found).values
         if False in self.eager:
             call = dataclasses.replace(self.eager[False][0], tangents=tangents)
             with self.guarded(*self._values):
@@ -97,6 +110,11 @@ class Recording:
             raise Skip(Reason.NO_REFERENCE, run.error)
         return run
 
+    def _served(self, call: GraphCall, run: Run) -> Run:
+        return (
+            with_real_effects(run, call.values, ValueLog.joined(self._logs)) if self._logs else run
+        )
+
     def _keep_inputs(self, call: GraphCall, *, backward: bool) -> None:
         inputs = isolated(
             lambda: provenance.inputs_of(call.values, self.store, backward=backward), call.devices
@@ -120,13 +138,15 @@ class Recording:
 
     def _keep_stages(self, backward: bool) -> dict[Stage, Run]:
         call, eager = self.eager[backward]
+        eager = self._served(call, eager)
+        self.eager[backward] = call, eager
         labels = provenance.seen_labels(eager.trace, backward=backward)
         runs = {Stage.EAGER: eager}
         for stage in (
             s for s in (Stage.EAGER, *REBUILT) if s in self._values or s is Stage.POST_GRAD
         ):
             with self.guarded(stage, *([Stage.CODE] if stage is Stage.POST_GRAD else [])):
-                run = eager if stage is Stage.EAGER else self._run(call, stage)
+                run = eager if stage is Stage.EAGER else self._served(call, self._run(call, stage))
                 if stage in self._values:
                     self._values[stage] += stage_values(run, call.values, labels, self.store)
                 if stage is Stage.POST_GRAD:

@@ -9,6 +9,7 @@ from ..base.guard import guard, swallowed
 from ..base.isolation import like_a_kernel, modes_are_plain, plain_modes
 from ..base.poison import poison
 from ..base.skips import Reason, Skip, SkipReason
+from ..trace.graph_recorder import error_text
 from ..verdict import Verdict
 from . import failures, statistics
 from .check import KernelCheck, LaunchSite
@@ -193,6 +194,11 @@ class WrapperCall:
             raise Skip(Reason.BAD_INDEX, error) from None
         except MemoryError as error:
             raise Skip(Reason.MEMORY, error) from None
+        except RuntimeError as error:
+            # The whole-graph check reports a call that eager rejects.
+            if error_text(error) != self._session.entered.rejection:
+                raise
+            raise Skip(Reason.NO_REFERENCE, error_text(error)) from None
         if verdict.undecided:
             raise Skip(Reason.UNDECIDED, verdict.undecided)
         statistics.observe(self._session, evidence, verdict)

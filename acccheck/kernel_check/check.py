@@ -15,7 +15,7 @@ from ..base.boxes import narrowed
 from ..base.isolation import like_a_kernel
 from ..base.skips import SkipReason
 from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
-from ..plan.slicing import user_kernels
+from ..plan.slicing import drawn_values, user_kernels
 from ..reference import registry
 from ..replay import launcher
 from ..report.records import KernelRecord
@@ -94,6 +94,10 @@ class KernelCheck:
         wanted = [site for site in self.sites if not site.disabled_reason] or self.sites
         generated = [s for s in wanted if s.kernel and s.kernel.backend != "extern"]
         return (generated or wanted)[-1]
+
+    @cached_property
+    def draws(self) -> tuple[str, ...]:
+        return drawn_values(self.unit.slice.ops)
 
     def require_references(self) -> None:
         """Raises Skip for a user's kernel that has none, before anything is copied for it."""

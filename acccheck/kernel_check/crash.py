@@ -84,6 +84,8 @@ class TracedCall:
         self._launched[id(site.record)] += 1
         invocation = self._launched[id(site.record)]
         named = dict(zip(site.step.arguments, arguments, strict=True))
+        if site.step.call is not None:
+            del named[site.step.arguments[site.step.call]]
         snapshot, description = Snapshot(site.name, invocation, named), None
         if check := next((check for check in site.checks if not check.unit.skip), None):
             with guard(f"describing {site.name} for a replay"):

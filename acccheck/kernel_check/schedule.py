@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cached_property
 from typing import Any
 
 from ..base.skips import STAGES_OFF, UNSEEN, Reason, SkipReason
@@ -10,12 +11,17 @@ from ..plan import Kernel, LaunchStep, Plan
 from ..report.records import KernelRecord
 from ..session.state import Session
 from ..settings import Settings
+from ..trace.effects import WAIT
 from .check import KernelCheck, LaunchSite
+
+# How a wrapper spells the library calls that only compute.
+_PURE = ("aten.", "prims.", "extern_kernels.", "mkl", "onednn.", "quantized", "buf", "library call")
 
 
 class LaunchSchedule:
     def __init__(self, session: Session, plan: Plan, function: int, names: dict[str, Any]) -> None:
         self.session, self.settings, self.graph = session, session.settings, plan.graph
+        self._plan = plan
         self.sites = [
             self._site(index, step, None if step.kernel is None else plan.kernels[step.kernel])
             for index, step in enumerate(plan.functions[function].steps)
@@ -32,6 +38,16 @@ class LaunchSchedule:
         generated = [kernel.id for kernel in plan.kernels if kernel.backend != "extern"]
         in_branches = generated if len(plan.functions) > 1 else ()
         self.record = session.expect(self.graph, _why_not_compared(self.settings), in_branches)
+
+    @cached_property
+    def effects(self) -> set[str]:
+        """What the wrapper may call besides torch's own computing ops, in any of its functions."""
+        steps = [step for function in self._plan.functions for step in function.steps]
+        others = (
+            self._plan.kernels[s.kernel] for s in steps if s.kernel is not None and not s.effect
+        )
+        unknown = {k.name for k in others if k.backend == "extern" and not k.name.startswith(_PURE)}
+        return {step.effect for step in steps if step.effect not in ("", WAIT)} | unknown
 
     def _site(self, index: int, step: LaunchStep, kernel: Kernel | None) -> LaunchSite:
         if kernel is None:

@@ -76,7 +76,8 @@ class Unit:
     # Steps whose outputs its launches read where the slice computes them afresh.
     trusts: tuple[int, ...] = ()
     # Whether it rounds to 16 bits only as it stores. If so, the floats in its source, and the ops
-    # of the slice whose results it stores in 16 bits and loads again.
+    # of the slice whose results it stores in 16 bits and loads again. A kernel that draws random
+    # numbers has its floats in any case.
     in_float32: bool = False
     literals: tuple[float, ...] = ()
     reloaded: tuple[str, ...] = ()
@@ -102,6 +103,11 @@ class LaunchStep:
     reads: tuple[tuple[int, str, int], ...] = ()
     makes: tuple[tuple[int, str, int], ...] = ()
     skip: str = ""  # why its units, if it has any, do not cover it
+    # For a call that may have an effect: its name, the argument that holds the callee with its
+    # arguments and keywords, and the result that holds what it returns.
+    effect: str = ""
+    call: int | None = None
+    returns: int | None = None
 
 
 @dataclass(frozen=True)

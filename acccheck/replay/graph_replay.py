@@ -6,6 +6,7 @@ import runpy
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -40,6 +41,8 @@ def _replay(folder: Path, arguments: Sequence[str]) -> int:
     if facts["comparator"]:
         print("The run had a comparator of its own, which this replay lacks.")
     eager = _run(folder, "eager", dump, device)
+    if facts.get("eager_error"):
+        return _rejected(folder, eager, dump, device)
     if eager.error:
         raise InputError(f"eager.py raises {eager.error}")
     status = _AGREES
@@ -59,7 +62,28 @@ def _replay(folder: Path, arguments: Sequence[str]) -> int:
         values = {k: v.to(eager.outcome.values[k].device) for k, v in saved.values.items()}
         outcome = GraphOutputs(eager.outcome.values | values, saved.aliases)
         status = _judge("generated code", eager, outcome, dump)
+    # These traces have neither autograd nor the effects in them, so the finding stands as it was.
+    for text in facts["differences"] if status == _AGREES and _is_beyond_traces(facts) else ():
+        print(f"the compiled call: MISMATCH: {text}")
+        status = _MISMATCH
     return status
+
+
+def _is_beyond_traces(facts: dict[str, Any]) -> bool:
+    return "HISTORY" in facts.get("kinds", ()) or not facts["labels"]
+
+
+def _rejected(folder: Path, eager: Run, dump: GraphDump, device: str) -> int:
+    """For a call that eager refused, and the compiled graph did not."""
+    if not eager.error:
+        print("eager.py does not raise here.")
+        return _AGREES
+    print(f"eager.py raises {eager.error}")
+    if "after" in dump.traces and (error := _run(folder, "after", dump, device).error):
+        print(f"after.py: agrees with eager.py: it raises {error}")
+        return _AGREES
+    print(f"{'after.py' if 'after' in dump.traces else 'generated code'}: MISMATCH: it returns")
+    return _MISMATCH
 
 
 def _device(recorded: Sequence[str]) -> str:

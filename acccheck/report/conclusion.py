@@ -128,7 +128,9 @@ def graph_gaps(report: RunRecords) -> Iterator[Gap]:
     # So does the end of a process that was killed before it could save that graph's check.
     if len(by_reason) > 1 or report.finished is False:
         by_reason.pop(UNSEEN, None)
+    shares = {_title(graph): graph.share for graph in report.graphs if graph.share}
     for reason, names in by_reason.items():
+        names = [f"{n} ({int(100 * shares[n])}% compared)" if n in shares else n for n in names]
         yield _gap(f"{_listed('graph', names)} never compared with eager in full", reason)
 
 

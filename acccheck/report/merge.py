@@ -53,7 +53,8 @@ def _add_graph(total: GraphRecord, graph: GraphRecord) -> None:
     total.part_of = total.part_of or graph.part_of
     total.branch_kernels = total.branch_kernels or graph.branch_kernels
     if graph.compared is not None:
-        total.cover(None if graph.compared else graph.gap_reason() or total.gap_reason() or UNSEEN)
+        gap = None if graph.compared else graph.gap_reason() or total.gap_reason() or UNSEEN
+        total.cover(gap, graph.share)
 
 
 def _add_kernel(

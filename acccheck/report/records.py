@@ -159,7 +159,7 @@ class KernelRecord(Tally):
     folder: str | None = None  # relative to report.json, once dumped
     replaced: int = 0  # launches whose outputs ACCCHECK_FALLBACK overwrote
     judged: int = 0  # launches that reached a verdict under this kernel's name
-    measured: int = 0  # those of them that `outputs` describes; see runtime/statistics.py
+    measured: int = 0  # those of them that `outputs` describes; see kernel_check/statistics.py
     outputs: list[dict[str, Any]] = field(default_factory=list)
     first_nan: dict[str, Any] | None = None
 
@@ -190,13 +190,15 @@ class GraphRecord(Tally):
     notes: list[str] = field(default_factory=list)
     compared: bool | None = None  # of a wrapper: whether all its results were compared with eager
     gap: str = ""  # why they were not
+    share: float = 0.0  # of its ops, as eager has them, that have been compared
     part_of: str = ""  # Dynamo's graph, once a whole-graph check has seen the wrapper run
     branch_kernels: list[str] = field(default_factory=list)  # ids of those that a call may not run
 
-    def cover(self, gap: SkipReason | None) -> None:
+    def cover(self, gap: SkipReason | None, share: float = 0.0) -> None:
         """Takes note of one whole-graph check: why it left values out, or None if it left none."""
         self.compared = self.compared or gap is None
         self.gap = "" if self.compared else str(gap)
+        self.share = 1.0 if self.compared else max(self.share, share)
 
     def gap_reason(self) -> SkipReason | None:
         return SkipReason.parse(self.gap) if self.gap else None

@@ -60,10 +60,36 @@ class CallListener(Protocol):
 
 
 class _Entered(threading.local):
-    """Tells the whole-graph check which of Inductor's wrappers this thread entered last."""
+    """What the whole-graph check and the wrappers that run on this thread tell each other."""
 
-    # Its record and, for a backward graph, the sequence number of the running autograd node.
+    # The one entered last: its record and, in a backward pass, the autograd node's number.
     wrapper: tuple[GraphRecord, int | None] | None = None
+    compiled: Callable[[], Any] | None = None  # gives the `CompiledFxGraph` that returned last
+    rejection: str | None = None  # what eager has raised for the call that is running
+
+    def __init__(self) -> None:
+        # By owner: a `ValueLog` for wrappers to write to and, in a backward pass, whose it is.
+        self.logs: dict[str, tuple[Any, int | None]] = {}
+
+    @contextlib.contextmanager
+    def logging(self, owner: str, log: Any) -> Iterator[None]:
+        """Goes round a forward pass. `log` may be None."""
+        outer = dict(self.logs)
+        self.logs.pop(owner, None)
+        if log is not None:
+            self.logs[owner] = log, None
+        try:
+            yield
+        finally:
+            self.logs = outer
+
+    def log_backward(self, owner: str, log: Any) -> None:
+        """For the autograd node that is about to run; None ends that."""
+        self.logs.pop(owner, None)
+        if log is not None:
+            import torch
+
+            self.logs[owner] = log, torch._C._current_autograd_node()._sequence_nr()
 
 
 class Session:
@@ -154,12 +180,14 @@ class Session:
             record.branch_kernels = list(branch_kernels) or record.branch_kernels
             return record
 
-    def cover(self, wrapper: GraphRecord, graph: str, gap: SkipReason | None) -> None:
+    def cover(
+        self, wrapper: GraphRecord, graph: str, gap: SkipReason | None, share: float = 0.0
+    ) -> None:
         """Notes that a whole-graph check of `graph` saw this wrapper run, and what it left out."""
         with self._lock:
             if not wrapper.compared:
                 wrapper.part_of = graph
-                wrapper.cover(gap)
+                wrapper.cover(gap, share)
                 self._covered += 1
                 if self._covered <= _FIRST_GRAPHS:
                     self._try_to_save()

@@ -62,6 +62,8 @@ CONTROL: dict[str, Body] = {
     "scan": _scan,
     "map_impl": lambda body, xs, fixed: _scan(body, (), xs, fixed),
     "invoke_subgraph": lambda body, _, *operands: body(*operands),
+    "invoke_quant": _call,
+    "invoke_quant_packed": _call,
     "tag_activation_checkpoint": _call,
     "wrap_activation_checkpoint": _call,
 }

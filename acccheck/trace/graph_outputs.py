@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from ..base.copies import has_memory, overlap, span, storage_key
+from .subclasses import flattened
 
 # A label is one of these, followed by the output's position or the input's name.
 OUTPUT, INPUT, GRADIENT = "output ", "input ", "gradient of "
@@ -23,11 +24,13 @@ class GraphOutputs:
     values: dict[str, Tensor]  # by label
     aliases: frozenset[tuple[str, str]] = frozenset()  # an output, and what shares its memory
     with_history: frozenset[str] = frozenset()  # the outputs through which a gradient can flow
+    detached: frozenset[str] = frozenset()  # the outputs that do not require grad
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> GraphOutputs:
         """Whole numbers count as tensors. A float, whose rounding is unknown, is left out."""
-        tensors = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, (Tensor, int))}
+        flat = flattened(values)
+        tensors = {k: _as_tensor(v) for k, v in flat.items() if isinstance(v, (Tensor, int))}
         pairs = overlaps({k: v for k, v in tensors.items() if not k.startswith(GRADIENT)})
         return cls(
             tensors,
@@ -37,6 +40,7 @@ class GraphOutputs:
                 for label, value in values.items()
                 if label.startswith(OUTPUT) and getattr(value, "grad_fn", None) is not None
             ),
+            frozenset(k for k, v in values.items() if not getattr(v, "requires_grad", True)),
         )
 
 

@@ -14,24 +14,28 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..base.comparing import any_set
 from ..base.copies import copy_values, description, has_memory
 from ..base.interrupts import reraise_interrupt
 from ..base.skips import Reason, Skip, reason_for
-from . import default_dtype, ops
+from . import default_dtype, effects, ops
 from .control import CONTROL
 from .graph_outputs import GraphOutputs
-from .graph_trace import NameRef, Origin, Trace, TraceStep
+from .graph_trace import Effect, Form, NameRef, Origin, Trace, TraceStep
+from .modes import ThreadLocalFakeMode
 from .ops import leaves, map_leaves
 from .recorder import OpCall, Recorder
 
 aten = torch.ops.aten
 
-_COLLECTIVE = re.compile("c10d|symm_mem|dtensor|fsdp")
-_EFFECTS = ("aten::_print", "aten::record_stream")
-_IMPURE_HIGHER_ORDER = re.compile("triton|effects|print|torchbind|leaf_function")
+# These change no value, and the real call makes them too. An assert would be fatal on a GPU.
+_LEFT_OUT = ("aten::_assert_async", "aten::_print", "aten::record_stream", "print")
+_IMPURE_HIGHER_ORDER = re.compile(
+    "triton_kernel_wrapper_mutation|rng_state|torchbind|leaf_function"
+)
 # These bump version counters in their kernels, which has no effect under a dispatch mode. Autograd
 # would then miss that a view's history has changed, and give other gradients than eager's.
 _COUNT_OWN_WRITES = ("aten::_foreach_", "aten::_fused_")
@@ -48,6 +52,13 @@ class Run:
     random: frozenset[str]  # the labels of values that depend on random numbers
     elements: int  # computed by all steps together
     error: str | None = None  # what it raised; the trace then ends with the op that did
+    op_raised: bool = False  # whether that came from an op's own kernel
+    is_fake: bool = False  # whether the tensors of the outcome have no data
+
+    @property
+    def is_rejected(self) -> bool:
+        """Whether eager refuses these very inputs, and no stand-in had a part in that."""
+        return self.op_raised and not (self.is_fake or self.trace.steps[-1].random)
 
 
 class WritesBorrowed(Exception):
@@ -61,29 +72,46 @@ def record(
     borrowed: Collection[str] = (),
     max_bytes: int = 4 << 30,
     custom_ops: bool = False,
+    kind: type[TraceRecorder] | None = None,
+    fake: bool = False,
 ) -> Run:
     """`function` maps arguments by name to values by label. No random generator advances.
 
     The `borrowed` arguments are copied only if the function turns out to write to one.
-    `custom_ops` is for a user who has asked for the model to be run more than once.
+    `custom_ops` is for a user who has asked for the model to be run more than once. `kind` is a
+    subclass of the recorder. A `fake` run computes nothing and takes no memory, and has an error if
+    the function needs its data.
     """
-    names = [name for name in arguments if name not in borrowed]
-    copies = copy_values([arguments[name] for name in names], margin=None)
-    working = {**arguments, **dict(zip(names, copies, strict=True))}
-    recorder = TraceRecorder(working, borrowed, max_bytes - bytes_of(copies))
+    make = kind or TraceRecorder
+    if fake:
+        mode = ThreadLocalFakeMode(allow_non_fake_inputs=True)
+        tensors = {k: v.detach() for k, v in arguments.items() if isinstance(v, Tensor)}
+        working = {**arguments, **{k: mode.from_tensor(v) for k, v in tensors.items()}}
+        recorder = make(working, borrowed, 0, mode)
+        recorder.scalars = {k: v for k, v in tensors.items() if not v.dim()}
+    else:
+        names = [name for name in arguments if name not in borrowed]
+        if bytes_of([arguments[name] for name in names]) > max_bytes:
+            raise Skip(Reason.GRAPH_MEMORY)
+        copies = copy_values([arguments[name] for name in names], margin=None)
+        working = {**arguments, **dict(zip(names, copies, strict=True))}
+        recorder = make(working, borrowed, max_bytes - bytes_of(copies))
     recorder.custom_ops = custom_ops
     try:
         with recorder:
             values = function(working)
     except WritesBorrowed:
-        return record(function, arguments, max_bytes=max_bytes, custom_ops=custom_ops)
+        return record(function, arguments, max_bytes=max_bytes, custom_ops=custom_ops, kind=kind)
     except Exception as error:
         reraise_interrupt(error)
         if isinstance(error, Skip) or reason_for(error).kind is Reason.MEMORY:
             raise
-        first_line = (str(error).splitlines() or [""])[0][:300]
-        return recorder.finish(GraphOutputs({}), f"{type(error).__name__}: {first_line}")
+        return recorder.finish(GraphOutputs({}), error_text(error))
     return recorder.finish(GraphOutputs.of(values))
+
+
+def error_text(error: Exception) -> str:
+    return f"{type(error).__name__}: {(str(error).splitlines() or [''])[0][:300]}"
 
 
 def active_recorder() -> TraceRecorder | None:
@@ -110,13 +138,26 @@ class TraceRecorder(Recorder):
     """Makes a `Trace`, in which each step also names the FX node that it came from.
 
     Unlike a kernel's reference, a whole graph can do more than compute. Control flow is unrolled,
-    and an op that may have a side effect raises `Skip`, since it must not run a second time.
+    and a tensor subclass is left to turn its ops into plain ones. An op that may have a side effect
+    must not run a second time, and raises `Skip`; `StandInRecorder` goes on without it.
     """
 
     custom_ops = False  # whether they may run
 
-    def __init__(self, inputs: Mapping[str, Any], borrowed: Collection[str], max_bytes: int):
+    def __init__(
+        self,
+        inputs: Mapping[str, Any],
+        borrowed: Collection[str],
+        max_bytes: int,
+        fake_mode: ThreadLocalFakeMode | None = None,
+    ) -> None:
         super().__init__()
+        self.scalars: dict[str, Tensor] = {}  # the real 0-d inputs of a fake run, for `item()`
+        self._fake_mode = fake_mode
+        self._effects: list[Effect] = []
+        self._forms: dict[str, Form] = {}
+        self._guessed_from: int | None = None
+        self._op_raised = False
         self.node, self.origin = "", Origin()
         # From the sequence number of an autograd node to what made it.
         self.made_by: dict[int, Origin] = {}
@@ -124,30 +165,39 @@ class TraceRecorder(Recorder):
         self._constants: dict[str, Tensor] = {}
         self._memory: dict[str, int] = {}
         self._storages: dict[int, _Storage] = {}
-        self._floats: dict[float, str | None] = {}  # read by item(); None if it cannot be followed
+        self._floats: dict[float, str] = {}  # read by item()
         self._numbers = itertools.count()
         self._stems: Counter[str] = Counter()
-        self._all_random = False
         self._elements = 0
         self._bytes_left = max_bytes
         self._inputs = tuple(name for name, value in inputs.items() if isinstance(value, Tensor))
         self._taken = {*inputs, *_RESERVED, *keyword.kwlist}
         for name in self._inputs:
             storage = self._bind(inputs[name], name, counted=False)
-            storage.borrowed |= name in borrowed
+            storage.borrowed |= name in borrowed and fake_mode is None
+        self._borrowed = {self._memory[name] for name in borrowed if name in self._inputs}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(op, torch._ops.HigherOrderOperator):
             return self._enter_higher_order(op, args, kwargs)
+        if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE):
+            return op(*args, **kwargs)  # DTensor works out the shape of a result
+        if any(kind is not FakeTensor and _has_own_dispatch(kind) for kind in types):
+            tensors = ops.tensors_in(args)
+            if ops.draws(op, args, kwargs) and not all(tensor.is_cpu for tensor in tensors):
+                # DTensor would move the device's real generator.
+                raise Skip(Reason.GRAPH_EFFECTS, f"{op} on a tensor subclass")
+            return NotImplemented
         name = op._schema.name
         # A sparse tensor has no one memory to be known by, so its `detach` is a step.
         if op.namespace in ("profiler", "prim") or (name in _NO_STEP and _is_dense(args[0])):
             return op(*args, **kwargs)
-        if name == "aten::_assert_async":  # fatal on a GPU, and the real call makes it too
+        if name in _LEFT_OUT:
             return None
-        is_allowed = self.custom_ops and not _COLLECTIVE.search(op.namespace)
-        if (ops.is_custom(op) and not is_allowed) or name in _EFFECTS:
+        if (result := self._without_effect(op, args, kwargs)) is not None:
+            return result[0]
+        if ops.is_custom(op) and not (ops.is_composite(op) or self._may_run(op)):
             raise Skip(Reason.GRAPH_EFFECTS, op)
         return super().__torch_dispatch__(op, types, args, kwargs)
 
@@ -163,10 +213,12 @@ class TraceRecorder(Recorder):
             raise Skip(Reason.GRAPH_EFFECTS, f"{op} with a generator of its own")
         writes = tuple(map(self._name_of, written))
         step = functools.partial(TraceStep, _out_of_place(op), *referred)
+        random = call.draws or self._guessed_from is not None or any(map(self._is_random, given))
         try:
             result = self.execute(call)
         except Exception:
-            self._steps.append(step((), writes, *self._place()))
+            self._steps.append(step((), writes, *self._place(), random))
+            self._op_raised = True
             raise
         if casts := default_dtype.implied_casts(op, args, kwargs, result):
             with self:
@@ -175,12 +227,11 @@ class TraceRecorder(Recorder):
         referred[1].update(default_dtype.implied_keywords(op, args, kwargs, result))
         if op._schema.name.startswith(_COUNT_OWN_WRITES):
             torch.autograd.graph.increment_version(written)
-        random = call.draws or self._all_random or any(map(self._is_random, given))
         results = tuple(self._result(_out_of_place(op), value, random) for value in leaves(result))
         for tensor in written if random else ():
             self._storages[_identity(tensor)].random = True
-        # Control flow and sizes may depend on these from here on.
-        self._all_random |= random and ops.depends_on_data(op, args)
+        if random and self._guessed_from is None and ops.depends_on_data(op, args):
+            self._guessed_from = len(self._steps)
         self._steps.append(step(results, writes, *self._place(), random))
         if self._bytes_left < 0:
             raise Skip(Reason.GRAPH_MEMORY)
@@ -188,18 +239,16 @@ class TraceRecorder(Recorder):
 
     def execute(self, call: OpCall) -> Any:
         """A bad index raises at once, as it does on a CPU, so that the trace ends with its op."""
+        if self._fake_mode and not _is_on_constants(call):
+            if call.op is aten._local_scalar_dense.default and not self._was_written(call.args[0]):
+                return self.scalars.get(self._name_of(call.args[0]), call.args[0]).item()
+            with self._fake_mode:
+                return call.op(*call.args, **call.kwargs)
         result = super().execute(call)
         alarms, self.alarms = self.alarms, []
         if any_set(alarms):
             raise IndexError(f"an index of {call.op} is out of range")
         return result.zero_() if ops.is_uninitialized(call.op) else result
-
-    def derived(self, result: Any, arguments: Any) -> None:
-        """Python arithmetic on a float from `item()` hides its rounding from the verdict."""
-        if isinstance(result, float) and any(
-            isinstance(value, float) and value in self._floats for value in leaves(arguments)
-        ):
-            self._floats.setdefault(result, None)
 
     def finish(self, outcome: GraphOutputs, error: str | None = None) -> Run:
         outputs = {label: self._name_of(value) for label, value in outcome.values.items()}
@@ -207,13 +256,30 @@ class TraceRecorder(Recorder):
             label
             for label, value in outcome.values.items()
             if self._storages[_identity(value)].random
-            or (self._all_random and outputs[label] not in self._inputs)
+            or (self._guessed_from is not None and outputs[label] not in self._inputs)
         )
-        trace = Trace(self._inputs, tuple(self._steps), outputs, self._memory, self._constants)
+        trace = Trace(
+            *(self._inputs, tuple(self._steps), outputs, self._memory, self._constants),
+            *(tuple(self._effects), self._forms, self._guessed_from),
+        )
         self._storages.clear()
-        return Run(trace, outcome, random, self._elements, error)
+        is_fake = self._fake_mode is not None
+        return Run(trace, outcome, random, self._elements, error, self._op_raised, is_fake)
+
+    def _without_effect(self, op: Any, args: Any, kwargs: Any) -> tuple[Any] | None:
+        """A subclass may give a result here, in a tuple, in place of running the op."""
+        return None
+
+    def _may_run(self, op: Any) -> bool:
+        return self.custom_ops and not effects.is_collective(effects.name_of(op))
+
+    def _was_written(self, tensor: Tensor) -> bool:
+        number = self._memory[self._name_of(tensor)]
+        return any(self._memory[name] == number for step in self._steps for name in step.writes)
 
     def _enter_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if op.name() in _LEFT_OUT:
+            return None
         if _IMPURE_HIGHER_ORDER.search(op.name()):
             raise Skip(Reason.GRAPH_EFFECTS, op.name())
         own = op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
@@ -251,9 +317,7 @@ class TraceRecorder(Recorder):
         return value
 
     def _is_random(self, value: Any) -> bool:
-        if isinstance(value, Tensor):
-            return self._storages[_identity(value)].random
-        return isinstance(value, float) and self._floats.get(value, "") is None
+        return isinstance(value, Tensor) and self._storages[_identity(value)].random
 
     def _name_of(self, tensor: Tensor) -> str:
         storage = self._storages.get(_identity(tensor))
@@ -285,12 +349,14 @@ class TraceRecorder(Recorder):
         identity = _identity(tensor)
         if identity not in self._storages:
             owner = tensor.untyped_storage() if has_memory(tensor) else tensor
-            size = owner.nbytes() if counted and not isinstance(owner, Tensor) else 0
+            counted = counted and not (self._fake_mode or isinstance(owner, Tensor))
+            size = owner.nbytes() if counted else 0  # type: ignore[operator]
             watch = weakref.ref(owner, lambda _: self._forget(identity))
             self._storages[identity] = _Storage(next(self._numbers), size, watch=watch)
             self._bytes_left -= size
         storage = self._storages[identity]
         storage.views[_layout(tensor)] = name
+        self._forms[name] = Form.of(tensor)
         self._memory[name] = storage.number
         return storage
 
@@ -305,6 +371,17 @@ class TraceRecorder(Recorder):
             name = f"{stem}_{self._stems[stem]}"
         self._taken.add(name)
         return name
+
+
+def _is_on_constants(call: OpCall) -> bool:
+    """A fake run still computes these, such as the lookup of a seed, since their values matter."""
+    tensors = list(ops.tensors_in(leaves((call.args, dict(call.kwargs)))))
+    is_real = bool(tensors) and not any(isinstance(tensor, FakeTensor) for tensor in tensors)
+    return is_real and (call.op.is_view or call.op is aten.clone.default) and not call.written
+
+
+def _has_own_dispatch(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def _is_dense(tensor: Tensor) -> bool:

@@ -7,12 +7,14 @@ of different stages of the compiler take the same arguments and give the same la
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..base.copies import has_memory, storage_key
@@ -35,6 +37,67 @@ class Origin:
     backward: bool = False
 
 
+@dataclass(frozen=True, slots=True)
+class Form:
+    """What a tensor is apart from its elements."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Form:
+        stride = tensor.stride() if tensor.layout == torch.strided else ()
+        return cls(tuple(tensor.shape), stride, tensor.dtype, tensor.device)
+
+    @classmethod
+    def dense(cls, tensor: Tensor) -> Form:
+        """That of a contiguous copy."""
+        stride = torch.empty(tensor.shape, device="meta").stride()
+        return cls(tuple(tensor.shape), stride, tensor.dtype, tensor.device)
+
+    @property
+    def kind(self) -> tuple[int, torch.dtype, torch.device]:
+        """The same for two tensors of which one could be a reshape of the other."""
+        return math.prod(self.shape), self.dtype, self.device
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def empty(self) -> Tensor:
+        return torch.empty_strided(self.shape, self.stride, dtype=self.dtype, device=self.device)
+
+    def holding(self, tensor: Tensor) -> Tensor:
+        """The same elements in this shape and layout. It copies them only if it must."""
+        if Form.of(tensor) == self:
+            return tensor
+        return self.empty().copy_(tensor.reshape(self.shape))
+
+
+@dataclass(frozen=True, eq=False)
+class Effect:
+    """A call that the run left out, since it draws random numbers or may not run twice.
+
+    Its results are inputs of the trace, for which the run had only stand-ins. The whole-graph check
+    gives them the values that they had in the compiled call.
+    """
+
+    name: str  # an op, as `effects.name_of` gives it, or one of `draws.KINDS`
+    operands: tuple[str, ...]
+    scalars: dict[str, Any]
+    results: tuple[str, ...]  # what it returned, then the new contents of what it wrote
+    position: int  # the number of steps before it
+    origin: Origin
+    node: str = ""
+    seed: int | None = None  # of a draw that Inductor has numbered
+    written: tuple[int, ...] = ()  # positions among the operands
+    overlaps: frozenset[tuple[int, int]] = frozenset()  # between operands
+    # Makes the call after all, from operands that it may write to, and gives the results.
+    run: Callable[[list[Tensor]], list[Tensor]] | None = None
+
+
 @dataclass(frozen=True)
 class TraceStep:
     op: Any  # an OpOverload
@@ -44,7 +107,7 @@ class TraceStep:
     writes: tuple[str, ...] = ()
     node: str = ""  # the FX node of the stage's own graph
     origin: Origin = Origin()
-    random: bool = False  # whether its results depend on random numbers
+    random: bool = False  # whether its results depend on random numbers, or on an `Effect`
 
     @cached_property
     def uses(self) -> list[str]:
@@ -58,6 +121,11 @@ class Trace:
     outputs: dict[str, str]  # from label to name
     memory: dict[str, int]  # names with one number share a storage
     constants: dict[str, Tensor] = field(default_factory=dict)
+    # A dump stores none of the fields below.
+    effects: tuple[Effect, ...] = ()
+    forms: dict[str, Form] = field(default_factory=dict)
+    # From this step on, a size or a branch went by a stand-in, so a real run may do other ops.
+    guessed_from: int | None = None
 
     @cached_property
     def written(self) -> set[str]:
@@ -88,6 +156,13 @@ class Trace:
             constants={name: value for name, value in self.constants.items() if name in names},
         )
 
+    def with_stand_ins(self) -> Trace:
+        """The trace with zeros for the results of its effects, as constants."""
+        used = {name for step in self.steps for name in step.uses}.union(self.outputs.values())
+        served = (name for effect in self.effects for name in effect.results if name in used)
+        zeros = {name: self.forms[name].empty().zero_() for name in served}
+        return dataclasses.replace(self, constants=zeros | self.constants, effects=())
+
     def run(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by label. The arguments stay as they are."""
         values = self._start(arguments)
@@ -116,7 +191,8 @@ class Trace:
             yield step, name, value.zero_() if is_uninitialized(step.op) else value
 
     def _start(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        values = {**self.constants, **{name: arguments[name] for name in self.inputs}}
+        constants = self.with_stand_ins().constants if self.effects else self.constants
+        values = {**constants, **{name: arguments[name] for name in self.inputs}}
         return values | _writable({name: values[name] for name in self.written})
 
     def _perform(self, values: dict[str, Any]) -> Iterator[tuple[TraceStep, str, Any]]:

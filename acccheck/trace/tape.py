@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .ops import EXACT_KINDS, HALF_TYPES, OpKind, argument, leaves, map_leaves
+from .ops import EXACT_KINDS, HALF_TYPES, OpKind, argument, has_tag, leaves, map_leaves
 from .rules import Carry, rule_named, rule_of
 
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
@@ -305,7 +305,17 @@ class Tape:
             scalars = [leaf for leaf in step.args if type(leaf) in (int, float)]
             if any(round_scalar(scalar, reads[0].dtype) != scalar for scalar in scalars):
                 self.rounding_points[step.index, SCALARS] = reads[0].dtype
+        self._note_promoted_scalars(step)
         return carried
+
+    def _note_promoted_scalars(self, step: TapeStep) -> None:
+        """A wider 0-d operand of a 16-bit op, such as a symbolic float, may be rounded first."""
+        halves = [value.dtype for value in self._continuous(step.reads) if value.shape]
+        if halves and halves[0] in HALF_TYPES and has_tag(step.op, torch.Tag.pointwise):
+            for slot in step.reads:
+                value = self.values[slot]
+                if not value.shape and value.dtype in (torch.float32, torch.float64):
+                    self.rounding_points.setdefault((step.index, slot), halves[0])
 
     def _saved_extremum(self, step: TapeStep) -> tuple[int, int] | None:
         if step.name != "eq" or step.writes or len(self._continuous(step.reads)) != 2:

@@ -4,9 +4,12 @@ KIND is model-labelled, by replaying the post-grad graph eagerly:
 
 - kernel: a launch disagrees with its slice of the graph;
 - graph: no single kernel is wrong, yet the result is;
+- cache: a cached graph is stale;
 - trace: Dynamo's graph is already wrong;
 - benign: assert_close against eager fails, and nothing is wrong;
 - borderline: either verdict can be defended.
+
+Those in `scripts/` run by themselves, and print `differs` or `same`.
 
 They were made on torch 2.13 with AVX2. Other versions and vector widths fix or hide some.
 """

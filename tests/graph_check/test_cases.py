@@ -1,12 +1,18 @@
 """Real miscompiles above the kernels fail at the level of the graph, with the right blame."""
 
+import contextlib
+import io
+import runpy
+import uuid
+from pathlib import Path
+
 import pytest
 import torch
 
 import acccheck
 from acccheck.replay import graph_replay
 from tests import cases
-from tests.backends import CPP
+from tests.backends import CPP, INTERPRETER, on
 from tests.test_cases import agree, loaded, run
 
 # The stage, and a part of the culprit's name.
@@ -14,11 +20,13 @@ BLAME = {
     "addmm_decompose_drops_beta": ("post_grad", "decompose_mm_pass (decompose_addmm)"),
     "aliased_inputs_no_recompile": ("aot_and_decompositions", "no guard on input aliasing"),
     "attention_key_permute": ("joint_graph", "fuse_attention"),
+    "custom_op_clone_removed": ("post_grad", "reinplace_inplaceable_ops"),
     "index_put_self_source": ("post_grad", "reinplace_inplaceable_ops"),
     "mutated_input_recomputed": ("partitioner", "min-cut"),
     "nearest_unchanged_size": ("aot_and_decompositions", "upsample_nearest2d"),
     "negative_zero_plus_zeros": ("joint_graph", "constant_fold_uniform_value (remove_no_ops)"),
     "noop_output_aliases_input": ("joint_graph", "constant_fold_uniform_value (remove_no_ops)"),
+    "region_called_twice": ("generated_code", "invoke_subgraph"),
     "scatter_result_overwritten": ("post_grad", "reinplace_inplaceable_ops"),
     "while_loop_cond_mutation": ("generated_code", "while_loop"),
 }
@@ -40,3 +48,77 @@ def test_graph_case_is_blamed_and_replays(name):
     assert failure.name == stage and culprit in failure.culprit, failure.message
     assert f"{name}.py:" in failure.source
     assert graph_replay.main((report.folder / failure.script).parent, []) == 1
+
+
+# The stage, and a part of the message.
+SCRIPTS = {
+    "autocast_leaks_into_backward": ("aot_and_decompositions", "backward_pass_autocast"),
+    "bce_target_above_one": ("aot_and_decompositions", "should be between 0 and 1"),
+    "budget_redraws_dropout": ("partitioner", "min-cut"),
+    "cached_custom_op_schema": ("cache", "lacks cases.square_into"),
+    "cached_opaque_in_checkpoint": ("cache", "has aten.div.Tensor(0.5)"),
+    "clamp_bound_wraps": ("generated_code", "without overflow"),
+    "copysign_output_strides": (None, "HAS OTHER STRIDES"),
+    "frozen_weights_after_load": ("generated_code", "freezing"),
+    "index_add_negative_index": ("aot_and_decompositions", "out of range"),
+}
+
+
+@contextlib.contextmanager
+def settings_restored():
+    with (
+        torch._inductor.config.patch(freezing=False),
+        torch._functorch.config.patch(activation_memory_budget=1.0),
+        torch.compiler.config.patch(cache_key_tag=uuid.uuid4().hex),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_script_that_differs_fails(name):
+    path, printed = Path(cases.__file__).parent / "scripts" / f"{name}.py", io.StringIO()
+    with settings_restored(), acccheck.checking() as report, contextlib.redirect_stdout(printed):
+        runpy.run_path(str(path), run_name="__main__")
+    if printed.getvalue().strip() == "same":
+        pytest.skip("this torch does not have the bug")
+    stage, text = SCRIPTS[name]
+    assert [failure.name for failure in report.failures] == [stage] * bool(stage), str(report)
+    assert text in str(report) + "".join(failure.message for failure in report.failures)
+
+
+def test_a_float_that_is_baked_into_a_cached_graph_fails():
+    with settings_restored(), loaded("stale_step_size", CPP) as case, acccheck.checking() as report:
+        actual = run(case, torch.compile(case.fn))
+    if agree(actual, run(case, case.fn)):
+        pytest.skip("this torch does not have the bug")
+    assert "cache" in {failure.name for failure in report.failures}, str(report)
+
+
+class EditedPass(torch._inductor.custom_graph_pass.CustomGraphPass):
+    """Its author has fixed it, and left its `uuid` as it was."""
+
+    is_fixed = False
+
+    def uuid(self):
+        return "one version"
+
+    def __call__(self, graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.sin.default):
+            node.target = node.target if EditedPass.is_fixed else torch.ops.aten.cos.default
+
+
+@on(INTERPRETER)
+@pytest.mark.parametrize("was_wrong", [False, True])
+def test_the_entry_that_a_plain_run_would_hit_is_looked_at(backend, was_wrong):
+    step = torch.compile(
+        lambda x: x.sin() + 2, options={"post_grad_custom_post_pass": EditedPass()}
+    )
+    with settings_restored():
+        torch.compiler.reset()
+        EditedPass.is_fixed = not was_wrong
+        step(torch.ones(3))
+        EditedPass.is_fixed = True
+        with acccheck.checking() as report:
+            step(torch.ones(3))
+    assert [failure.name for failure in report.failures] == ["cache"] * was_wrong
+    assert all("has aten.cos.default" in failure.message for failure in report.failures)

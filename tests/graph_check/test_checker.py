@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import acccheck
 from acccheck.graph_check import checker, schedule
 from acccheck.graphs import call
+from acccheck.replay import graph_replay
 from tests.graph_check.programs import checking, replacing, tally, without_codegen
 from tests.harness import uncached
 
@@ -107,7 +108,7 @@ def test_gradients_are_compared_when_the_program_asks_for_them(fn, tamper):
         assert tally(report) == (1, 0, [])
         outputs = step(x, y * 1)
         (outputs[0] if isinstance(outputs, tuple) else outputs).sum().backward()
-    assert tally(report) == ((1, 1, []) if tamper else (2, 0, []))
+    assert tally(report) == ((2, 1, []) if tamper else (3, 0, []))
     assert all(failure.details["backward"] for failure in report.failures)
 
 
@@ -155,33 +156,54 @@ def test_a_gradient_that_the_compiler_cuts_off_is_a_failure():
     assert report.failures[0].details["differences"][0].startswith("gradient of l_y_")
 
 
-def test_a_cell_called_many_times_has_its_gradients_checked_twice():
+def test_a_cell_called_many_times_has_few_of_its_calls_checked():
     state = torch.randn(3, requires_grad=True) * 1
     with checking() as report:
         cell = compiled(lambda x: x.sin())
         for _ in range(2 * schedule.BACKWARD_ATTEMPTS):
             state = cell(state)
         state.sum().backward()
-    assert tally(report) == (3, 0, [])
+    # Calls 1, 2, 4 ... 32 with their backward, and the backward of one that was kept in case.
+    assert tally(report) == (13, 0, [])
 
 
 def test_new_sizes_are_checked_up_to_a_bound():
     with checking() as report:
         fn = compiled(lambda x: x * x.shape[0], dynamic=True)
-        for size in [3, 3, 4, 3]:
+        for size in [3, 4, 5]:
             fn(torch.ones(size))
-        assert tally(report) == (2, 0, [])
-        for size in range(5, 30):
+        assert tally(report) == (3, 0, [])
+        for size in range(6, 18):
             fn(torch.ones(size))
     assert tally(report) == (schedule.PATTERNS, 0, [])
 
 
+def test_later_calls_are_checked_at_powers_of_two():
+    def late(outputs, args, _):
+        return [outputs[0] + (args[0] >= 20)]
+
+    with checking() as report:
+        step = compiled(lambda x: x * 2, late)
+        for position in range(1, 100):
+            step(torch.tensor([float(position)]))
+    assert [failure.invocation for failure in report.failures] == [32]
+    assert tally(report) == (5, 1, [])
+
+
+def test_later_calls_wait_for_the_budget():
+    with checking(budget="0%") as report:
+        step = compiled(lambda x: x * 2)
+        for _ in range(20):
+            step(torch.ones(2))
+    assert tally(report) == (1, 0, [])
+
+
 def test_a_new_offset_is_checked_where_the_graph_can_see_it():
     pool = torch.arange(9.0)
-    for fn, checks in [(lambda x: x[::2] + 1, 1), (lambda x: x.as_strided((2,), (2,), 1) + 1, 2)]:
+    for fn, checks in [(lambda x: x[::2] + 1, 2), (lambda x: x.as_strided((2,), (2,), 1) + 1, 3)]:
         with checking() as report:
             step = compiled(fn)
-            step(pool[:4]), step(pool[1:5]), step(pool[1:5])
+            step(pool[:4]), step(pool[:4]), step(pool[1:5])
         assert tally(report) == (checks, 0, [])
 
 
@@ -211,10 +233,9 @@ opaque.register_fake(torch.empty_like)
     ("fn", "reason"),
     [(lambda x: opaque(x) * 2, "a custom op"), (lambda x: F.dropout(x), "depends on random")],
 )
-def test_what_cannot_be_checked_is_skipped_once_with_a_reason(fn, reason):
+def test_an_effect_that_no_wrapper_has_shown_is_a_skip(fn, reason):
     with checking() as report:
-        step = compiled(fn)
-        step(torch.ones(4)), step(torch.ones(4))
+        compiled(fn)(torch.ones(4))
     (graph,) = report.graphs
     assert graph.launches == graph.skipped == 1
     assert reason in next(iter(graph.skip_reasons))
@@ -225,7 +246,7 @@ def test_what_cannot_be_checked_is_skipped_once_with_a_reason(fn, reason):
     [
         "acccheck.hooks.whole_graph.checker_for",
         "acccheck.graphs.call.GraphCall.capture",
-        "acccheck.graph_check.checker.compare",
+        "acccheck.graph_check.comparing.compare",
     ],
 )
 @pytest.mark.plants_fault("planted")
@@ -314,7 +335,7 @@ def test_a_wrong_gradient_on_a_gpu_is_blamed():
     assert [failure.name for failure in report.failures] == ["post_grad"]
 
 
-def test_an_output_that_has_lost_its_gradient_is_noted():
+def test_an_output_that_has_lost_its_gradient_fails():
     def function(x, y):
         return x * 2, x.detach(), x.t(), x > 0, y.detach().copy_(x)
 
@@ -327,3 +348,34 @@ def test_an_output_that_has_lost_its_gradient_is_noted():
     assert graph.notes == [
         "LOSES A GRADIENT: output 4 requires grad in eager, but not when compiled"
     ]
+    (failure,) = report.failures
+    assert (failure.name, failure.details["kinds"]) == ("aot_and_decompositions", ["HISTORY"])
+    assert graph_replay.main((report.folder / failure.script).parent, []) == 1
+
+
+def test_other_strides_are_noted_with_their_line():
+    def transposed(outputs, *_):
+        return [outputs[0].t().contiguous().t()]
+
+    with checking() as report:
+        compiled(lambda x: x.sin(), transposed)(torch.ones(2, 3))
+    (note,) = report.graphs[0].notes
+    assert note.startswith("HAS OTHER STRIDES: output 0, from") and "test_checker.py:" in note
+    assert tally(report) == (1, 0, [])
+
+
+def test_a_call_that_eager_rejects_fails_and_quotes_eager():
+    with checking() as report:
+        compiled(F.binary_cross_entropy)(torch.rand(4), torch.full((4,), 2.0))
+    (failure,) = report.failures
+    assert "should be between 0 and 1" in failure.message
+    assert failure.culprit == "aten.binary_cross_entropy.default decomposition"
+    assert graph_replay.main((report.folder / failure.script).parent, []) == 1
+
+
+def test_a_kernel_that_eager_lacks_for_a_float_type_is_a_skip():
+    with checking() as report:
+        backend = without_codegen(decompositions={aten._pdist_forward.default: lambda x, p: x[0]})
+        torch.compile(lambda x: F.pdist(x), backend=backend)(torch.rand(3, 3).bfloat16())
+    passed, failed, (reason,) = tally(report)
+    assert (passed, failed) == (0, 0) and "not implemented for 'BFloat16'" in reason

@@ -43,7 +43,7 @@ def branches(*predicates):
 
 
 def two_graphs_of_one_name():
-    for function in (lambda x: x.sin(), lambda x: F.dropout(x) + 1):
+    for function in (lambda x: x.sin(), lambda x: x.clone().exponential_() + 1):
         torch.compiler.reset()
         torch.compile(function)(torch.ones(4))
 
@@ -54,14 +54,14 @@ PROGRAMS = {
     "only a view": (lambda: torch.compile(lambda x: x.t())(torch.ones(2, 3)), None),
     "both branches": (lambda: branches(True, False), None),
     "one branch": (lambda: branches(True), "no call reached it"),
-    "dropout": (lambda: training(lambda x: F.dropout(x) + 1), "random numbers"),
+    "dropout": (lambda: training(lambda x: F.dropout(x) + 1), None),
     "partly random": (
-        lambda: torch.compile(lambda x: (F.dropout(x), x.sin()))(torch.ones(4)),
+        lambda: torch.compile(lambda x: (x.clone().exponential_(), x.sin()))(torch.ones(4)),
         "leaves out the values that depend on random numbers",
     ),
     "late backward": (backward_of_a_later_call, "no whole-graph check saw it run"),
     "skipped backward": (lossy_hooks, "the backward of network#0/0 was never compared"),
-    "compiled autograd": (compiled_autograd, "never compared with eager"),
+    "compiled autograd": (compiled_autograd, "compiled autograd took it over"),
     "one name": (two_graphs_of_one_name, "random numbers"),
 }
 

@@ -124,7 +124,7 @@ def test_dumping_changes_no_result_and_random_kernels_can_be_compared(backend):
         actual = step(backend, torch.compile(noisy), True)
     assert all(map(torch.equal, [*actual, torch.get_rng_state()], [*expected, state]))
     status, rows = compare(root, "--stages", "eager", "code")
-    assert status == 0 and "output 0" in with_status(rows, "SKIP", "node")
+    assert status == 0 and "output 0" in with_status(rows, "PASS", "node")
     status, rows = compare(root, dumped(backend, noisy, train=True))
     assert status == 0 and "output 0" in with_status(rows, "PASS", "node")
 

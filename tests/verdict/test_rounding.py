@@ -354,3 +354,13 @@ def test_a_nan_that_only_the_kernels_roundings_make_fails():
         margin = torch.full_like(x, margin)
         actual = (x.exp().float() - x.float().exp() + margin).sqrt().bfloat16()
         assert judge([x, margin], [actual]).passed == passes
+
+
+def test_a_kernel_may_round_a_wider_scalar_tensor_to_its_16_bit_operand():
+    x, factor = torch.linspace(0.5, 4, 4096).bfloat16(), torch.tensor(0.8497)
+
+    def verdict(used):
+        return Judge(lambda x, factor: (x * factor,))([x, factor], [(x.float() * used).bfloat16()])
+
+    assert verdict(factor).passed and verdict(factor.bfloat16()).passed
+    assert not verdict(factor * 1.02).passed

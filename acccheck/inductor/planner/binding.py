@@ -102,7 +102,18 @@ class Binder:
             self._claim(value, locate(self._boxes[root]))
         copies = [c for c in copies if not (c in late and self._bind_copy_of_argument(node, c))]
         for output, box in self._outputs(node, result):
-            self._bind_result(self.history.latest(output), box, copies)
+            self._bind_result(value := self.history.latest(output), box, copies)
+            # A loop that writes to what it carries returns that very buffer.
+            loop = node.args[0] if node.target is operator.getitem else None
+            is_carried = (
+                str(getattr(loop, "target", "")) == "while_loop" and not self.by_value[value]
+            )
+            if (
+                is_carried
+                and (held := locate(box))
+                and isinstance(name := self._content(held), str)
+            ):
+                self._bind(Binding.of(value, name, held))
         self._bind_parts(node, result, new)
         self._bind_casts(node)
         if node.op == "get_attr" and (held := locate(result)) and held.name in self.graph.constants:

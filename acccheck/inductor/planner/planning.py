@@ -17,6 +17,7 @@ from .binding import Binder
 from .calls import FxPrinter
 from .codegen_log import Launch
 from .context import Context, checked_outputs, members
+from .effect_calls import hand_over
 from .formulas import Formulas
 from .listing import Body
 from .timeline import Event, Timeline, callee
@@ -69,6 +70,11 @@ class Planner:
                 name in event.touched or timeline.layout(name) is None or event.site.is_control_flow
             )
         ]
+        effect: dict[str, Any] = {}
+        if handed := hand_over(timeline, event, self._function_name(event)):
+            effect = {"effect": handed.name, "call": context.position(event.before, handed.call)}
+            if handed.result:
+                effect["returns"] = context.position(event.after, handed.result)
         return LaunchStep(
             kernel=self._kernel(event),
             arguments=tuple(arguments),
@@ -89,7 +95,12 @@ class Planner:
                 if content in timeline.last_read and not timeline.in_concat(content)
             ),
             skip=skip,
+            **effect,
         )
+
+    def _function_name(self, event: Event) -> str:
+        """Of a user's Triton kernel, as the user wrote it. The wrapper adds a number."""
+        return callee(event).rpartition("_")[0] if event.kind == "user" else ""
 
     def _kernel(self, event: Event) -> int | None:
         if event.kind == "nested":

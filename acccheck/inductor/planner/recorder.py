@@ -31,6 +31,8 @@ class _Compilation:
     traces: dict[int, tuple[Any, CodegenLog]] = field(default_factory=dict)
     launches: list[Launch] = field(default_factory=list)
     error: Exception | None = None
+    # `invoke_quant` lowers its subgraph's nodes in its own place. It is checked as one node.
+    is_inlining: bool = False
 
     def binder(self, graph: Any) -> Binder:
         if id(graph) not in self.binders:
@@ -70,9 +72,14 @@ def _recording(graph: Any) -> _Compilation | None:
 def _run_node(original: Any) -> Any:
     @functools.wraps(original)
     def run_node(graph: Any, node: Any) -> Any:
-        result = original(graph, node)
-        if recording := _recording(graph):
-            recording.note(recording.binder(graph).lowered, node, result)
+        if (recording := _recording(graph)) is None or recording.is_inlining:
+            return original(graph, node)
+        recording.is_inlining = str(node.target) == "invoke_quant"
+        try:
+            result = original(graph, node)
+        finally:
+            recording.is_inlining = False
+        recording.note(recording.binder(graph).lowered, node, result)
         return result
 
     return run_node

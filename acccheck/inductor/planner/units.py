@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from ...base.skips import Reason, Skip
 from ...plan import BLOCK, Output, Slice, Unit
-from ...plan.slicing import called_subgraphs
+from ...plan.slicing import called_subgraphs, drawn_values
 from ...reference import rng
 from .buffer_views import Binding
 from .calls import GENERATOR
@@ -17,7 +17,7 @@ from .slicer import PendingSlice, Slicer
 from .timeline import Event, callee
 from .values import FxValue, is_half
 from .variables import Variables
-from .widths import read_widths
+from .widths import literals_of, read_widths
 
 
 class UnitBuilder:
@@ -62,6 +62,8 @@ class UnitBuilder:
         definition = self._context.definitions.get(callee(self._last))
         if len(self._events) > 1 or self._last.kind != "generated" or definition is None:
             return unit
+        if drawn_values(unit.slice.ops):
+            unit = dataclasses.replace(unit, literals=literals_of(definition))
         if not any(is_half(value) for value in (*cut.inputs, *cut.formulas)):
             return unit  # there is nothing to gain
         if (widths := read_widths(definition)) is None or self._slicer.may_recompute(cut):

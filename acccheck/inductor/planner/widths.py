@@ -54,8 +54,11 @@ def read_widths(definition: Definition) -> Widths | None:
     if found is None:
         return None
     parameters, accesses = found
-    literals = sorted({float(text) for text in _FLOAT.findall(definition.body)})
-    return Widths(tuple(parameters), tuple(accesses), tuple(literals))
+    return Widths(tuple(parameters), tuple(accesses), literals_of(definition))
+
+
+def literals_of(definition: Definition) -> tuple[float, ...]:
+    return tuple(sorted({float(text) for text in _FLOAT.findall(definition.body)}))
 
 
 def _cpp(definition: Definition) -> tuple[list[str], list[Access]] | None:

@@ -6,6 +6,7 @@ and artifacts never notice.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -27,7 +28,9 @@ from ...graphs.graph import GraphCopy, copy_graph, graphs_of
 from ...graphs.interpreter import ORIGIN, run_graph
 from ...graphs.placement import InputPlacement
 from ...graphs.stage import Build, Stage
+from ...trace.subclasses import is_wrapper
 from ..options import changed_options, settings_of
+from ..stale_cache import CacheUse
 from .sandbox import boxed, sandbox
 from .stage_passes import RewriteGate
 
@@ -64,14 +67,21 @@ class StageCompiler:
         self._decompositions = options.get("decompositions")
         self._inductor = settings_of(config) | dict(options.get("config_patches") or {})
         self._functorch = settings_of(functorch_config)
+        self.caches = CacheUse()
+        self.freezes = bool(self._inductor["freezing"])
+        # Warm-up for a CUDA graph raises if a tensor that was made inside it stays alive.
+        on_gpu = any(isinstance(x, Tensor) and not x.is_cpu for x in example_inputs)
+        self.allows_log = not (on_gpu and self._inductor["triton.cudagraphs"])
         nodes = original.graph.find_nodes(op="placeholder")
-        examples = dict(zip(graph.names, example_inputs, strict=False))
-        self.symbolic_dims = {
-            name: _symbolic_dims(node.meta.get("example_value", example))
-            for (name, example), node in zip(examples.items(), nodes, strict=False)
-        }
+        traced = [
+            n.meta.get("example_value", x) for n, x in zip(nodes, example_inputs, strict=False)
+        ]
+        examples = dict(zip(graph.names, graph.unpacked(example_inputs), strict=False))
+        self.symbolic_dims = dict(
+            zip(graph.names, map(_symbolic_dims, graph.unpacked(traced)), strict=False)
+        )
         self._placement = InputPlacement(
-            examples,
+            {name: value for name, value in examples.items() if not is_wrapper(value)},
             static=not any(self.symbolic_dims.values()),
             by_offset=graph.reads_beyond_views,
         )
@@ -84,7 +94,13 @@ class StageCompiler:
         return self._placement.differs(call)
 
     def build(
-        self, call: GraphCall, stage: Stage, limit: int | None = None, *, as_called: bool = False
+        self,
+        call: GraphCall,
+        stage: Stage,
+        limit: int | None = None,
+        *,
+        as_called: bool = False,
+        backward_as_called: bool = False,
     ) -> Build:
         if stage is Stage.EAGER:
             return Build(self._graph)
@@ -94,8 +110,13 @@ class StageCompiler:
         if not as_called and self.overlap_is_new(call):
             values = self._placement.stand_ins(call)
         settings = self._inductor | _INDUCTOR_OVERRIDES, self._functorch | _FUNCTORCH_OVERRIDES
+        if backward_as_called:
+            kinds = [{"device_type": k, "dtype": v} for k, v in call.backward_autocast.items()]
+            settings[1]["backward_pass_autocast"] = kinds or "off"
         with sandbox(*settings, wait_seconds=_LOCK_SECONDS), call.modes():
-            return self._build(call, values, RewriteGate(stage, limit), stage)
+            # The default partitioner would save a DTensor's mesh as if that were a tensor.
+            gate = RewriteGate(stage, limit, needs_min_cut=bool(call.shells))
+            return self._build(call, values, gate, stage)
 
     def _build(
         self, call: GraphCall, values: dict[str, Any], gate: RewriteGate, stage: Stage
@@ -109,16 +130,34 @@ class StageCompiler:
         _give_example_values(module, *self._fakes(call, values))
         mode, inputs = self._fakes(call, values)
         graphs: list[fx.GraphModule] = []
+        chosen: list[int | None] = [None]
 
         def runnable(made: fx.GraphModule, backward: bool = False) -> Callable[..., Any]:
             _restore_origins(made, origins)
-            graphs.append(made)
             return functools.partial(run_graph, made, backward=backward)
 
         def inner_compile(made: fx.GraphModule, examples: Any, **kwargs: Any) -> Any:
-            _post_grad(made, examples, stage, kwargs.get("is_inference", False))
-            run = runnable(made, kwargs.get("is_backward", False))
-            return boxed(lambda args: list(run(*args)))
+            with gate.copying(made) as copies:
+                _post_grad(made, examples, stage, kwargs.get("is_inference", False))
+            graphs.append(made)
+            backward = kwargs.get("is_backward", False)
+
+            @functools.cache
+            def version(count: int | None) -> Callable[..., Any]:
+                earlier = (
+                    copy for at, copy in reversed(copies) if count is not None and at <= count
+                )
+                first = made if count is None or not copies else copies[0][1]
+                return runnable(next(earlier, first), backward)
+
+            return boxed(lambda args: list(version(chosen[0])(*args)))
+
+        def up_to(count: int | None) -> Callable[..., Any]:
+            def run(*args: Any) -> Any:
+                chosen[0] = count  # also for the backward pass that follows
+                return function(*args)
+
+            return run
 
         with gate.patches(), config.patch(gate.partitioner_settings()):
             if stage is Stage.PRE_GRAD:
@@ -130,10 +169,20 @@ class StageCompiler:
                 function = inductor.compile_fx(
                     module, inputs, inner_compile=inner_compile, decompositions=table
                 )
+
+        def texts() -> list[str]:
+            return [] if gate.lowering_patterns else [m.print_readable(False) for m in graphs]
+
         left = [*_control_flow(graphs), *gate.lowering_patterns]
         if self._inductor["freezing"] and not call.grad_enabled:
             left.append("freezing")
-        return Build(function, tuple(gate.rewrites), tuple(dict.fromkeys(left)))
+        build = Build(
+            up_to(None), tuple(gate.rewrites), tuple(dict.fromkeys(left)), texts, (*gate.changes,)
+        )
+        if stage is not Stage.POST_GRAD:
+            return build
+        copied_at = frozenset(count for change in gate.changes for count in change) | {0}
+        return dataclasses.replace(build, up_to=up_to, copied_at=copied_at)
 
     def _marked_copy(self) -> fx.GraphModule:
         module = copy_graph(self._graph.module)
@@ -158,6 +207,8 @@ def _symbolic_dims(example: Any) -> tuple[int, ...]:
 def _fake(mode: Any, name: str, value: Any, dims: Sequence[int]) -> Any:
     """Equal sizes get one symbol, which ties a size argument to its tensor."""
     source = LocalSource(name)
+    if is_wrapper(value):
+        return mode.from_tensor(value, source=source, static_shapes=True)
     if isinstance(value, Tensor):
         kinds = [DimDynamic.DUCK if d in dims else DimDynamic.STATIC for d in range(value.dim())]
         context: Any = StatelessSymbolicContext(dynamic_sizes=kinds)

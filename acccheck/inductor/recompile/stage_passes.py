@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import operator
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch._functorch import config as functorch_config
@@ -15,6 +16,8 @@ from torch._inductor import config
 
 from ...base.isolation import stop_if_abandoned
 from ...base.patching import Patch, PatchSet
+from ...graphs.graph import copy_graph
+from ...graphs.interpreter import CLONED
 from ...graphs.stage import Rewrite, Stage
 
 _COMPILE_FX = "torch._inductor.compile_fx"
@@ -53,9 +56,16 @@ class RewriteGate:
     the whole process's, so they act only on the thread that made the gate.
     """
 
-    def __init__(self, stage: Stage, limit: int | None) -> None:
+    def __init__(self, stage: Stage, limit: int | None, *, needs_min_cut: bool = False) -> None:
+        """`needs_min_cut` is for a graph that the default partitioner cannot split."""
+        self._needs_min_cut = needs_min_cut
         self.rewrites: list[Rewrite] = []
         self.lowering_patterns: list[str] = []
+        # For each outermost pass that changed its graph: the rewrites before it, and after it.
+        self.changes: list[tuple[int, int]] = []
+        self._noted = 0  # rewrites at the latest look at the graph
+        self._contents: list[Any] = []
+        self._copied: tuple[Any, list[tuple[int, Any]]] | None = None
         self._stage, self._limit = stage, limit
         self._thread = threading.get_ident()
         self._graph: Any = None  # the one that the stage is working on; patterns trace others
@@ -77,6 +87,17 @@ class RewriteGate:
                 *map(self._unobserved_patch, _UNOBSERVED),
             ]
         )
+
+    @contextlib.contextmanager
+    def copying(self, module: Any) -> Iterator[list[tuple[int, Any]]]:
+        """Lists copies of the graph, each with the number of rewrites made by then."""
+        copies: list[tuple[int, Any]] = []
+        if self._stage is Stage.POST_GRAD and self._limit is None:
+            self._copied = module, copies
+        try:
+            yield copies
+        finally:
+            self._copied = None
 
     def decompositions(self, table: dict[Any, Callable[..., Any]]) -> dict[Any, Any]:
         """Each entry is a rewrite from when it is first used."""
@@ -135,6 +156,8 @@ class RewriteGate:
             return original(*args, **kwargs)
         min_cut = Rewrite("min-cut partitioner (min_cut_rematerialization_partition)")
         if self._stage is not Stage.PARTITIONER or not self._admit(min_cut):
+            if self._needs_min_cut:
+                return original(*args, **kwargs)
             known = inspect.signature(default_partition).parameters
             return default_partition(*args, **{k: v for k, v in kwargs.items() if k in known})
         cse = Rewrite("min-cut partitioner (fx_graph_cse)", "torch._functorch.config.cse = False")
@@ -168,11 +191,26 @@ class RewriteGate:
 
     @contextlib.contextmanager
     def _running(self, rewrite: Rewrite) -> Iterator[bool]:
+        is_watched = not self._passes and self._limit is None
+        if is_watched:
+            self._note_changes()
         self._passes.append(rewrite)
         try:
             yield self._admit(rewrite)
         finally:
             self._passes.pop()
+        if is_watched:
+            self._note_changes()
+
+    def _note_changes(self) -> None:
+        """Called before and after each outermost pass."""
+        count, contents = len(self.rewrites), _contents(self._graph)
+        if not _is_same(contents, self._contents):
+            if self._contents and self._contents[0].graph is self._graph:
+                self.changes.append((self._noted, count))
+            if self._copied:
+                self._copied[1].append((count, copy_graph(self._copied[0])))
+        self._noted, self._contents = count, contents
 
     def _inside(self, part: Rewrite) -> Rewrite:
         if not self._passes:
@@ -184,6 +222,16 @@ class RewriteGate:
         if self._passes and not self._passes[0].name.startswith("pass_pattern"):
             return self._inside(Rewrite(name))
         return Rewrite(f"{module} ({name})", f"{_CONFIG}pattern_matcher = False")
+
+
+def _contents(graph: Any) -> list[Any]:
+    """Objects of which at least one is replaced by any change to the graph."""
+    parts = ((n, n.target, n.args, n.kwargs, n.meta.get(CLONED)) for n in graph.nodes)
+    return [part for own in parts for part in own]
+
+
+def _is_same(before: Sequence[Any], after: Sequence[Any]) -> bool:
+    return len(before) == len(after) and all(map(operator.is_, before, after))
 
 
 def _observed_rewrite(name: str, function: Any) -> Rewrite:

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ...base.comparing import plain
 from ...base.interrupts import reraise_interrupt
+from ...base.skips import SkipReason
 from ...trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
 from ...trace.graph_recorder import Run
-from ...trace.graph_trace import Trace
+from ...trace.graph_trace import Trace, TraceStep
 from .. import Judge, Mismatch, Verdict
 from ..decide import Criteria
 from ..metrics import WrongElements, describe_difference, flipped_zeros, wrong_form, wrong_values
@@ -31,7 +32,9 @@ class DifferenceKind(Enum):
 
     FORM = "has another shape or dtype than in eager"
     VALUES = "differs from eager by more than rounding"
+    CALL = "is passed otherwise than in eager"  # to a custom op
     ALIASING = "shares memory differently than in eager"
+    HISTORY = "requires grad in eager, but not when compiled"
     ZERO_SIGN = "has zeros of another sign than in eager"
 
 
@@ -41,12 +44,23 @@ class Difference:
 
     label: str
     kind: DifferenceKind
-    # Its `output` counts the reference's labels. With ALIASING, no element is wrong.
+    # Its `output` counts the reference's labels. With ALIASING and HISTORY, no element is wrong.
     mismatch: Mismatch
     detail: str = ""
 
     def describe(self) -> str:
         return f"{self.label} {self.detail or self.kind.value}"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A wrong value of an anchored comparison, with the few ops of eager that lead to it."""
+
+    eager: Run  # its one output has the label of the difference
+    arguments: dict[str, Any]  # the anchors that it starts from
+    actual: Tensor
+    key: Any  # of the wrong value in the log; None for an output
+    value: str  # its name in eager's dataflow
 
 
 @dataclass(frozen=True)
@@ -56,14 +70,58 @@ class Comparison:
     differences: tuple[Difference, ...] = ()
     ill_conditioned: str | None = None
     undecided: str | None = None
+    # The rest is of an anchored comparison.
+    findings: tuple[Finding, ...] = ()
+    step: TraceStep | None = None  # the call whose scalar argument differs
+    rejection: tuple[str, TraceStep] | None = None  # what eager raised, and where
+    gap: SkipReason | None = None  # why some nodes were not compared
+    lacking: frozenset[int] = frozenset()  # their numbers
+    total: int = 0  # of all the nodes that were to be compared
 
     @property
     def only_zero_signs(self) -> bool:
-        return all(difference.kind is DifferenceKind.ZERO_SIGN for difference in self.differences)
+        return not self.rejection and all(
+            difference.kind is DifferenceKind.ZERO_SIGN for difference in self.differences
+        )
+
+    @property
+    def is_wrong(self) -> bool:
+        return bool(self.differences or self.rejection)
+
+    @property
+    def headline(self) -> str:
+        """What is wrong, for the first line of a failure."""
+        if not self.differences:
+            return "eager rejects the call"
+        first = self.differences[0]
+        return first.describe() if first.kind is DifferenceKind.CALL else first.mismatch.describe()
 
     @property
     def labels(self) -> list[str]:
         return list(dict.fromkeys(difference.label for difference in self.differences))
+
+
+def merged(parts: Sequence[Comparison], **fields: Any) -> Comparison:
+    """All the differences and findings of the parts, and the first of whatever else they say."""
+    for name in ("ill_conditioned", "undecided", "step", "rejection", "gap", "lacking", "total"):
+        if first := next(filter(None, (getattr(part, name) for part in parts)), None):
+            fields.setdefault(name, first)
+    differences = tuple(difference for part in parts for difference in part.differences)
+    return Comparison(differences, findings=tuple(f for p in parts for f in p.findings), **fields)
+
+
+def compare_forms(reference: Run, actual: GraphOutputs, labels: Collection[str]) -> Comparison:
+    """Compares shape, dtype, device and aliasing, which takes no data of the reference."""
+    expected = reference.outcome.values
+    shared = [label for label in expected if label in actual.values and label in labels]
+    found = [
+        Difference(k, DifferenceKind.FORM, wrong_form(0, actual.values[k], expected[k]))
+        for k in shared
+        if _form_differs(reference, actual, k)
+    ] + _aliasing(reference.outcome, actual, shared)
+    for label in sorted(reference.outcome.with_history & actual.detached & {*shared}):
+        found.append(_not_of_values(label, DifferenceKind.HISTORY, actual, reference.outcome))
+    return Comparison(_in_order(found, list(expected)))
 
 
 def compare(
@@ -72,20 +130,20 @@ def compare(
     actual: GraphOutputs,
     criteria: Criteria,
     labels: Collection[str] | None = None,
+    *,
+    screen: bool | None = None,
 ) -> Comparison:
     """Finds where `actual` differs from the reference run by more than rounding.
 
     It compares the given `labels`, or all that both sides have: shape, dtype and device first, then
     aliasing and values, and the signs of zeros if all else agrees. Of a value that depends on
-    random numbers, neither the sizes nor the elements are compared.
+    random numbers, neither the sizes nor the elements are compared. `screen` says whether the cheap
+    tests of a large graph may pass a value; by default the size of the reference decides.
     """
     expected = reference.outcome.values
     shared = [k for k in expected if k in actual.values and (labels is None or k in labels)]
-    forms = [label for label in shared if _form_differs(reference, actual, label)]
-    found = [
-        Difference(k, DifferenceKind.FORM, wrong_form(0, actual.values[k], expected[k]))
-        for k in forms
-    ] + _aliasing(reference.outcome, actual, shared)
+    found = list(compare_forms(reference, actual, shared).differences)
+    forms = {d.label for d in found if d.kind is DifferenceKind.FORM}
     judged = [label for label in shared if label not in forms and label not in reference.random]
     reference, actual, rows = compacted(reference, actual, judged if criteria.automatic else ())
     expected, values = reference.outcome.values, {label: actual.values[label] for label in judged}
@@ -96,7 +154,7 @@ def compare(
         if (criteria.comparator and not label.startswith(INPUT))
         or not is_equal(value, expected[label])
     }
-    if criteria.automatic and is_large(reference):
+    if criteria.automatic and (is_large(reference) if screen is None else screen):
         suspects = screened(reference, arguments, suspects, criteria.max_bytes)
     verdict = _judge_values(reference, arguments, suspects, criteria)
     found += [
@@ -128,7 +186,8 @@ def _form_differs(reference: Run, actual: GraphOutputs, label: str) -> bool:
     if got.dtype != wanted.dtype or got.device != wanted.device:
         return True
     # A random value's size may be random too.
-    return got.dim() != wanted.dim() if label in reference.random else got.shape != wanted.shape
+    is_guess = label in reference.random and reference.trace.guessed_from is not None
+    return got.dim() != wanted.dim() if is_guess else got.shape != wanted.shape
 
 
 def _aliasing(
@@ -140,12 +199,16 @@ def _aliasing(
             detail = f"shares memory with {other}, which it does not in eager"
             if (label, other) in expected.aliases:
                 detail = f"does not share memory with {other}, which it does in eager"
-            form = wrong_form(0, actual.values[label], expected.values[label])
-            mismatch = dataclasses.replace(
-                form, mismatched=0, greatest_abs_diff=0.0, greatest_rel_diff=0.0
-            )
-            found.append(Difference(label, DifferenceKind.ALIASING, mismatch, detail))
+            found.append(_not_of_values(label, DifferenceKind.ALIASING, actual, expected, detail))
     return found
+
+
+def _not_of_values(
+    label: str, kind: DifferenceKind, actual: GraphOutputs, expected: GraphOutputs, detail: str = ""
+) -> Difference:
+    form = wrong_form(0, actual.values[label], expected.values[label])
+    mismatch = dataclasses.replace(form, mismatched=0, greatest_abs_diff=0.0, greatest_rel_diff=0.0)
+    return Difference(label, kind, mismatch, detail)
 
 
 def _judge_values(

@@ -1,4 +1,4 @@
-"""Cheap ways to pass the values of a large graph, whose jittered replays would cost too much.
+"""Cheap ways to pass the values of a large graph, which has too many for a verdict on each.
 
 They never fail a value: what they cannot pass goes to the verdict.
 """
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.comparing import Band, all_inside, pieces, plain
+from ...base.comparing import Band, all_inside, pieces, plain, same
 from ...base.interrupts import reraise_interrupt
 from ...trace.graph_recorder import Run
 from ...trace.record import SizeLimits, TooLarge, record
@@ -20,8 +20,11 @@ from ..replay import FAILURES, Replay
 
 # The verdict's replays of a graph below both sizes take a small part of the time to compile it.
 _SMALL_STEPS, _SMALL_ELEMENTS = 64, 1 << 22
-# Units of float32 or float64 for each square root of the steps: errors add up as a random walk.
-_UNITS = 2
+# In units, for 16-bit types and for wider ones: how far an element may be off after the few ops
+# between two anchors, and how far all may be on average. A flipped last bit is 0.5 to 1 unit.
+_EACH, _MEAN = {True: 4, False: 32}, {True: 1.25, False: 8}
+# A common factor, in units of a 16-bit type. Roundings go up as often as down.
+_BIAS = 0.25
 # Two roundings of one computation have errors of like size, though not the same ones. The largest
 # of a tensor's errors varies more from run to run than their norm does.
 _TIMES_EAGERS_NORM, _TIMES_EAGERS_PEAK = 2, 4
@@ -38,27 +41,44 @@ def is_equal(actual: Tensor, expected: Tensor) -> bool:
 def screened(
     reference: Run, arguments: Mapping[str, Any], values: dict[str, Tensor], max_bytes: int
 ) -> dict[str, Tensor]:
-    """The values that are neither very near eager's, nor as accurate as eager's."""
+    """The values that are not as accurate as eager's, going by one replay in a wider type."""
     expected = reference.outcome.values
-    units = _UNITS * math.sqrt(len(reference.trace.steps))
-    left = {k: v for k, v in values.items() if not _is_near(v, expected[k], units)}
-    floats = [label for label, value in left.items() if plain(value).is_floating_point()]
+    floats = [label for label, value in values.items() if plain(value).is_floating_point()]
     truths = wider(reference, arguments, floats, max_bytes) if floats else {}
     return {
         label: value
-        for label, value in left.items()
+        for label, value in values.items()
         if label not in truths or not _is_as_accurate(value, expected[label], truths[label])
     }
 
 
-def _is_near(actual: Tensor, expected: Tensor, units: float) -> bool:
-    """Whether each element is within `units` of its own size plus the tensor's mean size."""
-    got, wanted = plain(actual), plain(expected)
-    if not wanted.is_floating_point() or wanted.element_size() < 4:
+def is_within_rounding(actual: Tensor, expected: Tensor, unit: float) -> bool:
+    """Whether two tensors differ as they would after a few roundings of this size, with no replay.
+
+    Each element is within a few units of its own size plus the mean size, and the mean error is
+    smaller still. The means are over the elements that differ, so a mask's huge ones do not count.
+    """
+    if is_equal(actual, expected):
+        return True
+    if not (unit and expected.is_floating_point()) or expected.element_size() < 2:
         return False
-    relative = units * torch.finfo(wanted.dtype).eps
-    floor = (relative * wanted.abs().mean()).nan_to_num(0, 0, 0)
-    return bool(all_inside([got], [Band(wanted, relative, floor)]))
+    wide, is_half = torch.promote_types(expected.dtype, torch.float32), unit > 1e-4
+    sums = []
+    for got, wanted in pieces(actual, expected):
+        differs = ~same(got, wanted)
+        error = (got.to(wide) - wanted).masked_fill_(~differs, 0)
+        size = wanted.to(wide).abs().masked_fill_(~differs, 0)
+        excess = (error.abs() - _EACH[is_half] * unit * size).max()
+        signed = (error * wanted.sign().nan_to_num(0)).sum()
+        sums.append(torch.stack([differs.sum(), size.sum(), error.abs().sum(), signed, excess]))
+    parts = torch.stack(sums).double()
+    count, total, errors, bias = parts[:, :4].sum(0).tolist()
+    return bool(
+        math.isfinite(total)
+        and float(parts[:, 4].max()) <= _EACH[is_half] * unit * total / count
+        and errors <= _MEAN[is_half] * unit * total
+        and (not is_half or abs(bias) <= (_BIAS + 2 / math.sqrt(count)) * unit * total)
+    )
 
 
 def wider(

@@ -46,8 +46,7 @@ class NodeTable(Observer):
     runs_custom_ops = True
 
     def __init__(self, session: Session, folder: Path) -> None:
-        super().__init__(session.settings)
-        self._session = session
+        super().__init__(session)
         self._store = Store(folder, Allowance(session.settings.max_disk))
         self._recordings: list[Recording] = []
         # By the identity of a recording and the way of its pass, in the order in which they ran.

@@ -21,6 +21,7 @@ from ...base.guard import swallowed
 from ...base.skips import Reason, SkipReason
 from ...graph_check.failure import UNKNOWN_STAGE
 from ...intermediates.catalogue import RANDOM
+from ...report.conclusion import graph_gaps
 from ...report.records import FAIL, PASS, SKIP, NodeRecord
 from ...report.results import Report
 from ...trace.graph_outputs import INPUT
@@ -37,6 +38,8 @@ TRACING = "dynamo"
 _STATEFUL = SkipReason(
     None, "your code gives another result each time it runs eagerly: it keeps state outside"
 )
+_RANDOM = SkipReason(None, RANDOM)
+_INDIRECT = "agrees with Dynamo's graphs, which give the results of your eager code"
 _EXPLAINED = "differs from your eager code, which the failure above explains"
 # Eager ops in the same order differ only by the order of atomic adds, a few eps of their dtype.
 _RERUN_EPS = 16
@@ -52,6 +55,7 @@ class OutputFindings:
     mismatches: dict[str, Mismatch] = field(default_factory=dict)
     skipped: dict[str, SkipReason] = field(default_factory=dict)
     stage: str | None = None  # to blame, unless a failure of the report is
+    indirect: frozenset[str] = frozenset()  # see `_by_way_of_graphs`
 
 
 class EagerComparison:
@@ -82,7 +86,25 @@ class EagerComparison:
             if wrong := self._wrongly_traced(traced, differing, found):
                 mismatches = {k: v for k, v in found.mismatches.items() if k in wrong}
                 return OutputFindings(found.wrong | wrong, mismatches, found.skipped, TRACING)
-        return self._after_right_tracing(found, report)
+        return self._by_way_of_graphs(self._after_right_tracing(found, report), differing, report)
+
+    def _by_way_of_graphs(
+        self, found: OutputFindings, differing: Mapping[str, str], report: Report
+    ) -> OutputFindings:
+        """Passes what depends on draws or effects, which no direct comparison can judge.
+
+        Dynamo's graphs have given the very results of the user's code, and the whole-graph check
+        has compared the compiled call with those graphs in full.
+        """
+        if report.failures or any(graph_gaps(report)):
+            return found
+        indirect = frozenset(
+            label
+            for label, reason in found.skipped.items()
+            if label not in differing and (reason == _RANDOM or reason.kind is Reason.GRAPH_EFFECTS)
+        )
+        skipped = {k: v for k, v in found.skipped.items() if k not in indirect}
+        return dataclasses.replace(found, skipped=skipped, indirect=indirect)
 
     def rows(self, found: OutputFindings) -> Iterator[NodeRecord]:
         """One for each result and gradient, and each input that ends otherwise than in eager."""
@@ -93,8 +115,10 @@ class EagerComparison:
                 status, reason = FAIL, found.wrong[label]
             elif label in found.skipped:
                 status, reason = SKIP, found.skipped[label].text
+            elif label in found.indirect:
+                reason = _INDIRECT
             row = NodeRecord(name=label, status=status, reason=reason)
-            if label not in self._labels:
+            if label not in self._labels or label in found.indirect:
                 yield row
             elif status == FAIL or not (label.startswith(INPUT) and self._is_same(label)):
                 yield row if reason == RANDOM else measured(row, actual[label], expected[label])
@@ -135,8 +159,7 @@ class EagerComparison:
         return OutputFindings(
             {d.label: d.detail or d.kind.value for d in reversed(differences)},
             {d.label: d.mismatch for d in reversed(differences)},
-            (skipped if found.undecided else {})
-            | dict.fromkeys(reference.random, SkipReason(None, RANDOM)),
+            (skipped if found.undecided else {}) | dict.fromkeys(reference.random, _RANDOM),
         )
 
     def _wrongly_traced(

@@ -230,6 +230,17 @@ def test_rows_reach_past_custom_ops_into_branches_and_written_inputs(backend):
 
 
 @once
+def test_a_model_with_a_custom_op_and_dropout_is_verified(backend):
+    def noisy(x):
+        return torch.nn.functional.dropout(opaque(x.sin())).exp()
+
+    report = acccheck.check(noisy, operands(backend)[0].detach())
+    assert report.conclusion == "verified", str(report)
+    (row,) = (row for row in report.nodes if row.op == "exp")
+    assert row.status == "PASS" and row.psnr_db > 100
+
+
+@once
 def test_state_that_cannot_be_copied_is_not_taken_for_a_bug(backend):
     calls = []
 

@@ -1,0 +1,157 @@
+"""The comparison of one pass of a call with eager: whole if the graph is small, else anchored."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Collection
+from typing import Any
+
+from ..base.isolation import isolated
+from ..graphs.call import GraphCall
+from ..trace.dataflow import is_library
+from ..trace.graph_outputs import GraphOutputs
+from ..trace.graph_recorder import Run
+from ..trace.widening import has_halves, widened, widened_values
+from ..verdict.graph.anchoring import Anchoring
+from ..verdict.graph.anchors import Scope
+from ..verdict.graph.carry_over import CarryOver
+from ..verdict.graph.comparison import Comparison, compare, compare_forms, merged
+from ..verdict.graph.following import StageRun
+from ..verdict.graph.log import Logged, LoggedCall, ValueLog
+from ..verdict.graph.screen import is_large
+
+# For each element that eager computes: the stage's graph has about three values for one of eager's.
+_BYTES_IN_FLOAT32 = 16
+# In float32, a graph for 16 bits may be off by 8 of these, which is a thirtieth of a bfloat16 unit.
+_LEAST_UNIT = 2.0**-15
+
+
+def needs_anchors(eager: Run) -> bool:
+    return eager.is_fake or bool(eager.trace.effects) or is_large(eager)
+
+
+def _widened_call(call: LoggedCall) -> LoggedCall:
+    def wide(values: list[Logged]) -> list[Logged]:
+        tensors = {str(at): v.tensor for at, v in enumerate(values) if v.tensor is not None}
+        return [Logged(tensor, is_own=True) for tensor in widened_values(tensors).values()]
+
+    return dataclasses.replace(call, operands=wide(call.operands), results=wide(call.results))
+
+
+class PassComparison:
+    """Made before the compiled pass runs, since that has to write to `log`, if there is one.
+
+    `forward` is the comparison of the forward pass that a backward pass belongs to.
+    """
+
+    def __init__(
+        self,
+        call: GraphCall,
+        eager: Run,
+        scope: Scope,
+        forward: PassComparison | None = None,
+        *,
+        has_backward: bool = False,
+    ) -> None:
+        self.call, self.eager, self.scope = call, eager, scope
+        self.logs: list[ValueLog] = [*forward.logs] if forward else []  # of both passes
+        self.carry: CarryOver | None = None
+        self.is_wide = False  # see `in_float32`
+        self._anchoring: Anchoring | None = None
+        if (self.logs or needs_anchors(eager)) and not eager.error:
+            self.logs.append(log := ValueLog(call.max_bytes))
+            self.carry = CarryOver(call.max_bytes / 3) if has_backward else None
+            anchors = forward.carry if forward else None
+            self._anchoring = Anchoring(
+                eager, call.values, log, scope, forward=anchors, carry=self.carry
+            )
+            advance = self._anchoring.advance
+            log.on_full = lambda: isolated(advance, call.devices)
+
+    @property
+    def is_anchored(self) -> bool:
+        return bool(self.logs) or self.is_wide
+
+    @property
+    def log(self) -> ValueLog | None:
+        return self.logs[-1] if self._anchoring else None
+
+    def finish(self, actual: GraphOutputs) -> Comparison:
+        eager, scope = self.eager, self.scope
+        if eager.error:
+            return Comparison(rejection=(eager.error, eager.trace.steps[-1]))
+        if (anchoring := self._anchoring) is None:
+            return compare(eager, self.call.values, actual, scope.criteria, scope.labels)
+        log, self._anchoring = anchoring.log, None
+        log.on_full = log.on_write = None
+        if log.error:
+            raise log.error
+        found = merged(
+            [compare_forms(eager, actual, scope.labels), anchoring.finish(actual.values)]
+        )
+        if self.carry:
+            self.carry.end_forward(anchoring.flow, list(actual.values.values()))
+        if not log.is_whole:
+            log.forget(log.library_calls + 1)
+        return found
+
+    def of_stage(
+        self, reference: Run, stage: Run, known_wrong: Collection[str] = ()
+    ) -> tuple[Comparison, StageRun, dict[str, Any]]:
+        """Compares the run of a compiler stage with a reference. Also gives the pairs it found."""
+        call, labels, values = self.call, self.scope.labels, self.values
+        forms = compare_forms(reference, stage.outcome, labels)
+        reference, stage, eager = (self._as_compared(run) for run in (reference, stage, self.eager))
+        calls = [own for log in self.logs for own in log.calls]
+        calls = list(map(_widened_call, calls)) if self.is_wide else calls
+        followed = StageRun(stage.trace, values, eager.trace, calls, call.max_bytes)
+        scope = dataclasses.replace(self._later_scope, known_wrong=known_wrong, enough=1)
+        anchoring = Anchoring(reference, values, followed.log, scope)
+        followed.log.on_full = anchoring.advance
+        found = anchoring.finish(followed.run(labels, lambda: anchoring.is_over))
+        # The log and the anchoring refer to each other, and hold many tensors.
+        followed.log.on_full, followed.log = None, ValueLog(0)
+        return found if self.is_wide else merged([forms, found]), followed, anchoring.pairs
+
+    def in_float32(self) -> PassComparison | None:
+        """A comparison of graphs alone, for a pass in 16 bits that has library calls.
+
+        A fault in a small term, such as the cube in GELU, is lost in the rounding of real values.
+        Two graphs that both run in float32 show it. None if that would take too much memory.
+        """
+        trace, wide = self.eager.trace, copy.copy(self)
+        computed = [step for step in trace.steps if not step.op.is_view]
+        names = (*trace.inputs, *(name for step in computed for name in step.results))
+        elements = sum(trace.forms[name].kind[0] for name in names if name in trace.forms)
+        if not (has_halves(trace) and any(is_library(step.op) for step in computed)):
+            return None
+        if elements * _BYTES_IN_FLOAT32 > self.call.max_bytes or not self.scope.criteria.automatic:
+            return None
+        wide.is_wide = True
+        vars(wide).pop("values", None)
+        wide.scope = dataclasses.replace(self.scope, least_unit=_LEAST_UNIT)
+        return wide
+
+    @functools.cached_property
+    def values(self) -> dict[str, Any]:
+        return widened_values(self.call.values) if self.is_wide else self.call.values
+
+    @property
+    def _later_scope(self) -> Scope:
+        called = {name for log in self.logs for name in log.planned}
+        return dataclasses.replace(self.scope, really_called=called)
+
+    def _as_compared(self, run: Run) -> Run:
+        return dataclasses.replace(run, trace=widened(run.trace)) if self.is_wide else run
+
+    def with_real_call(self, stage: Run, actual: GraphOutputs) -> Comparison | None:
+        """Compares the real call with a stage in eager's place. None unless the log is whole."""
+        if not all(log.is_whole for log in self.logs):
+            return None
+        anchoring = Anchoring(
+            stage, self.call.values, ValueLog.joined(self.logs), self._later_scope
+        )
+        forms = compare_forms(stage, actual, self.scope.labels)
+        return merged([forms, anchoring.finish(actual.values)])

@@ -1,0 +1,216 @@
+"""Writes what a wrapper's launches compute to the log of a whole-graph check."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.copies import has_memory, storage_key
+from ..base.interrupts import reraise_interrupt
+from ..base.isolation import plain_modes
+from ..plan import code, slicing
+from ..reference import eager
+from ..trace import draws, effects, ops
+from ..trace.effects import EffectCall
+from ..verdict.graph.log import Logged, LoggedCall, LoggedDraw, ValueLog, digest
+from .call import LaunchHooks
+from .check import KernelCheck, LaunchSite
+from .schedule import LaunchSchedule
+
+_MATMULS = tuple(f"aten.{name}." for name in ops.MATMULS)
+
+
+class ValueLogging:
+    """Goes round the kernel checks of one call, if it has any. It so sees a fallback's values.
+
+    A fault in here stops the logging, and the whole-graph check then reports it as a skip.
+    """
+
+    def __init__(self, schedule: LaunchSchedule, log: ValueLog, inner: LaunchHooks | None) -> None:
+        self._schedule, self._log, self._inner = schedule, log, inner
+        self._arguments: Sequence[Any] = ()
+        self._call: tuple[LoggedCall, Any, EffectCall] | None = None  # that is running
+        self._variables: defaultdict[KernelCheck, dict[str, Any]] = defaultdict(dict)
+        self._latest: weakref.WeakValueDictionary[int, Logged] = weakref.WeakValueDictionary()
+        # Collectives whose results are not there before they have been waited for.
+        self._in_flight: list[tuple[LoggedCall, list[Tensor]]] = []
+        log.is_entered = True
+        log.expected_calls.update(s.step.effect for s in schedule.sites if s.step.effect)
+        log.planned |= schedule.effects
+
+    def before(self, index: int, *arguments: Any) -> None:
+        self._guarded(self._before, index, arguments)
+        if self._inner:
+            self._inner.before(index, *arguments)
+
+    def after(self, index: int, *results: Any) -> None:
+        if self._inner:
+            self._inner.after(index, *results)
+        self._guarded(self._after, index, results)
+
+    def _guarded(self, method: Any, index: int, values: Sequence[Any]) -> None:
+        if self._log.error is None:
+            try:
+                with plain_modes(), torch.inference_mode(False):
+                    method(self._schedule.sites[index], values)
+            except Exception as error:
+                reraise_interrupt(error)
+                self._log.error = error
+
+    def _before(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
+        self._arguments = arguments
+        if self._log.on_write:
+            self._log.on_write([arguments[at] for at in site.written])
+        self._keep_for_draws(site.before, arguments)
+        if site.step.call is not None:
+            self._begin_effect(site, *arguments[site.step.call])
+
+    def _after(self, site: LaunchSite, results: Sequence[Any]) -> None:
+        arguments, self._arguments = self._arguments, ()
+        self._keep_for_draws(site.after, results)
+        if site.ending in self._variables:
+            self._log_draws(site.ending, self._variables.pop(site.ending))  # type: ignore[arg-type]
+        is_library = False
+        if self._call:
+            self._end_effect(None if site.step.returns is None else results[site.step.returns])
+        elif site.kernel and site.step.effect != effects.WAIT:
+            is_library = site.kernel.backend == "extern" or _is_template(site)
+            self._log_results(results, arguments if is_library else None)
+        else:
+            self._land(arguments)
+        self._log.end_launch(is_library=is_library)
+
+    def _log_results(self, results: Sequence[Any], operands: Sequence[Any] | None) -> None:
+        sources, digests = None, Counter[Any]()
+        if operands is not None:
+            written = {storage_key(result) for result in results if has_memory(result)}
+            read = [t for t in operands if has_memory(t) and storage_key(t) not in written]
+            sources = [v for tensor in read if (v := self._latest.get(storage_key(tensor)))]
+            digests.update(map(digest, read) if self._log.wants_digests else ())
+        for result in filter(self._log.accepts, results):
+            logged = self._latest[storage_key(result)] = Logged(result)
+            logged.sources, logged.operand_digests = sources, digests
+            self._log.add(logged)
+
+    # Custom ops, collectives, users' Triton kernels and library draws.
+
+    def _begin_effect(self, site: LaunchSite, op: Any, args: Any, kwargs: Any) -> None:
+        written: tuple[int, ...] = ()
+        if site.step.effect.startswith(effects.TRITON):
+            call = EffectCall.of_triton(op, args)
+            changed = {storage_key(self._arguments[at]) for at in site.written}
+            written = tuple(at for at, t in enumerate(call.operands) if storage_key(t) in changed)
+        elif site.step.effect == effects.WAIT or not (
+            ops.is_custom(op) or ops.draws(op, args, kwargs)
+        ):
+            return
+        else:
+            call = EffectCall.of(op, args, kwargs)
+        operands = [self._logged(tensor) for tensor in call.operands]
+        self._call = (
+            LoggedCall(call.name, operands, call.scalars, [], written, call.overlaps),
+            op,
+            call,
+        )
+        self._log.is_paused = True  # the op may call compiled code of its own
+
+    def _end_effect(self, returned: Any) -> None:
+        assert self._call is not None
+        (logged, op, call), self._call, self._log.is_paused = self._call, None, False
+        results = ops.results_of(returned, call.written)
+        if effects.is_collective(call.name):
+            self._in_flight.append((logged, results))
+        elif not self._is_draw(op, call, results):
+            self._finish(logged, results)
+
+    def _land(self, waited: Sequence[Any]) -> None:
+        storages = {storage_key(tensor) for tensor in waited if has_memory(tensor)}
+        for logged, results in list(self._in_flight):
+            if not storages.isdisjoint(map(storage_key, results)):
+                self._in_flight = [entry for entry in self._in_flight if entry[0] is not logged]
+                self._finish(logged, results)
+
+    def _finish(self, logged: LoggedCall, results: Sequence[Tensor]) -> None:
+        logged.results = [self._logged(tensor) for tensor in results]
+        self._log.add_call(logged)
+
+    def _logged(self, tensor: Tensor) -> Logged:
+        return Logged(tensor, keep=tensor.nbytes <= self._log.max_bytes / 4)
+
+    def _is_draw(self, op: Any, call: EffectCall, results: Sequence[Tensor]) -> bool:
+        """Logs a library's numbers, or its mask as the numbers that would have given it."""
+        name = call.name.removeprefix("aten::").removesuffix("_like")
+        if name not in (*draws.KINDS, "bernoulli", "native_dropout"):
+            return False
+        drawn = results[-1].clone()
+        if name == draws.INTEGER and call.scalars.get("low") == torch.iinfo(torch.int64).min:
+            self._log.add_seeds(drawn.flatten().tolist())
+            return True
+        draw = LoggedDraw(name, tuple(drawn.shape), lambda: drawn, self._is_backward)
+        if name not in draws.KINDS:
+            p = call.scalars.get("p")
+            scalars = {} if p is None else {"threshold": 1 - p if name == "bernoulli" else p}
+            draw = dataclasses.replace(
+                draw,
+                kind=draws.UNIFORM,
+                compute=lambda: (drawn == 0).float(),
+                scalars=scalars,
+                keeps_high=False,
+            )
+        self._log.draws.append(draw)
+        return True
+
+    # The draws of generated kernels.
+
+    @property
+    def _is_backward(self) -> bool:
+        return self._schedule.graph.startswith("backward")
+
+    def _keep_for_draws(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
+        for check, variable in variables:
+            if check.draws:
+                self._variables[check][variable.name] = values[variable.position]
+
+    def _log_draws(self, check: KernelCheck, variables: dict[str, Any]) -> None:
+        """Only seeds and sizes are read, so it does not matter what the launch has overwritten."""
+        part = check.unit.slice
+        ops = slicing.ancestors(part.ops, *check.draws)
+        source = code.reference_source(dataclasses.replace(part, ops=ops, outputs=check.draws))
+        names = code.namespace(check.unit.device) | {"eager": _Deferring()}
+        deferred = code.define(source, names)["reference"](*check.inputs(check.complete(variables)))
+        for name, (kind, size, seed, compute, scalars) in zip(check.draws, deferred, strict=True):
+            index = self._log.claim_seed(seed.flatten().tolist(), is_backward=self._is_backward)
+            if index is not None:
+                draw = LoggedDraw(kind, tuple(size), compute, self._is_backward, index, scalars)
+                draw.keeps_high = slicing.is_compared_by_gt(part.ops, name)
+                draw.literals = check.unit.literals
+                self._log.draws.append(draw)
+
+
+class _Deferring:
+    """Stands in for `reference/eager.py`, and describes each draw instead of computing it."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(eager, name)
+
+    def inductor_random(self, size: Any, seed: Tensor, mode: str, **options: Any) -> Any:
+        compute = functools.partial(eager.inductor_random, size, seed.clone(), mode, **options)
+        return mode, size, seed, compute, {}
+
+    def inductor_randint(self, low: int, high: int, size: Any, seed: Tensor, **options: Any) -> Any:
+        compute = functools.partial(
+            eager.inductor_randint, low, high, size, seed.clone(), **options
+        )
+        return draws.INTEGER, size, seed, compute, {"low": low, "high": high}
+
+
+def _is_template(site: LaunchSite) -> bool:
+    own = site.ending.unit.slice.ops if site.ending else ()
+    return any(op.target.startswith(_MATMULS) for op in own)
