@@ -88,17 +88,17 @@ class ReplayAlone:
     """Runs each slice eagerly, and copies and compares nothing."""
 
     def __init__(self, schedule):
-        self.stations, self.values = schedule.stations, collections.defaultdict(dict)
+        self.sites, self.values = schedule.sites, collections.defaultdict(dict)
 
     def before(self, index, *arguments):
-        for check, variable in self.stations[index].before:
-            if not check.excuse:
+        for check, variable in self.sites[index].before:
+            if not check.skip_reason:
                 self.values[check][variable.name] = self.take(index, arguments, variable.position)
 
     def after(self, index, *results):
-        for check, variable in self.stations[index].after:
+        for check, variable in self.sites[index].after:
             self.values[check][variable.name] = results[variable.position]
-        if (check := self.stations[index].ending) and not check.excuse:
+        if (check := self.sites[index].ending) and not check.skip_reason:
             arguments = check.complete(self.values.pop(check))
             expected = check.judge.reference(*check.inputs(arguments))
             self.compare(check, arguments, results, expected)
@@ -114,7 +114,7 @@ class CloneAndIsclose(ReplayAlone):
     """Clones what a launch writes, and compares at fixed tolerances."""
 
     def take(self, index, arguments, position):
-        written = position in self.stations[index].written
+        written = position in self.sites[index].written
         return arguments[position].clone() if written else arguments[position]
 
     def compare(self, check, arguments, results, expected):
