@@ -16,7 +16,7 @@ import torch
 from . import plan
 from .base import formats
 from .base.guard import guard, swallowed
-from .base.isolation import is_capturing
+from .base.devices import is_capturing
 from .base.skips import Reason, Skip, SkipReason
 from .base.switches import interpreting
 from .kernel_check.call import LaunchHooks, WrapperCall

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     import torch
 
 _NONE = ("none", *(word for word, is_on in SWITCH_WORDS.items() if not is_on))
+_TIME_UNITS = {"": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600}
 
 
 @dataclass(frozen=True)
@@ -98,6 +99,7 @@ class Settings:
     comparator: Callable[[Any, Any], bool] | None = None
     strict: bool = False
     pure_ops: tuple[str, ...] = ()
+    max_pause: float | None = None  # None follows the job: see `Session.diagnosing`
 
     @property
     def active(self) -> bool:
@@ -261,6 +263,15 @@ def _budget(text: str) -> float:
     return share
 
 
+def _seconds(text: str) -> float:
+    if normalized(text) in ("none", "inf", "unlimited"):
+        return math.inf
+    number, unit = re.split(r"(?=[a-z]|$)", normalized(text), maxsplit=1)
+    if (seconds := parse_number(number.strip()) * _TIME_UNITS[unit.removesuffix("s")]) < 0:
+        raise ValueError(text)
+    return seconds
+
+
 def _count(text: str) -> int:
     if not normalized(text).isdigit():
         raise ValueError(text)
@@ -303,6 +314,7 @@ _VARIABLES: dict[str, tuple[Callable[[str], Any], str]] = {
     "max_snapshots": (_count, "a whole number"),
     "max_disk": (parse_size, "a size, such as 500MB"),
     "max_memory": (parse_cap, "a size, such as 8GB"),
+    "max_pause": (_or_default(_seconds), "seconds, such as 30, or none for no limit"),
     "trace_crash": (switch, "1 or 0"),
 }
 

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .poison import unpacked
+
 # Elements compared at a time. On a CPU the temporaries then stay in the cache; on a GPU the
 # launches stay few.
 _CPU_CHUNK = 1 << 17
@@ -48,6 +50,7 @@ def plain(tensor: Tensor) -> Tensor:
     """The same numbers in a form that all ops take: dense, real, and not float8."""
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
+    tensor = unpacked(tensor)
     if tensor.is_complex():
         return torch.view_as_real(tensor.resolve_conj())
     if tensor.dtype.itemsize == 1 and tensor.is_floating_point():

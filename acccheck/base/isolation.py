@@ -22,6 +22,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from .devices import placement
+
 T = TypeVar("T")
 
 
@@ -73,17 +75,6 @@ def like_a_kernel() -> contextlib.AbstractContextManager[object]:
     return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]
 
 
-def is_capturing() -> bool:
-    """Whether a CUDA graph is being captured, which would record any op of ours."""
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-
-
-def wait_for(device: str) -> None:
-    """Returns when the kernels launched so far have ended, and raises if one of them crashed."""
-    if device.startswith("cuda"):
-        torch.cuda.current_stream(device).synchronize()
-
-
 class _Abandoned(BaseException):
     """Ends the work of `isolated`. It is no Exception, so that it never becomes a skip."""
 
@@ -98,19 +89,16 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
     Ctrl-C and other signals reach only the thread that waits. It then asks the work to stop at its
     next `stop_if_abandoned`, and waits for that: left running, the work would keep torch patched.
     """
-    streams = _current_streams(devices)
+    adopt_devices = placement(devices)
     results: list[T] = []
     errors: list[BaseException] = []
     done = threading.Event()
 
     def main() -> None:
         try:
-            with contextlib.ExitStack() as stack:
-                for stream in streams:
-                    stack.enter_context(stream)
-                # The thread that would run a device's backward may be the one that waits for us.
-                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-                stack.enter_context(torch.no_grad())
+            adopt_devices()
+            # The thread that would run a device's backward may be the one that waits for us.
+            with torch.autograd.set_multithreading_enabled(False), torch.no_grad():
                 stop_if_abandoned()
                 results.append(work())
         except BaseException as error:
@@ -144,13 +132,3 @@ def stop_if_abandoned() -> None:
     thread = threading.current_thread()
     if isinstance(thread, _IsolatedThread) and thread.abandoned.is_set():
         raise _Abandoned
-
-
-def _current_streams(devices: Iterable[torch.device]) -> list[Any]:
-    """The current device's comes last, which leaves that device current."""
-    indices = {device.index for device in devices if device.type == "cuda"}
-    if not indices:
-        return []
-    current = torch.cuda.current_device()
-    ordered = sorted(indices, key=lambda index: index == current)
-    return [torch.cuda.stream(torch.cuda.current_stream(index)) for index in ordered]

@@ -10,6 +10,14 @@ from .interrupts import ignoring
 
 PREFIX = "[ACC-DEBUG]"
 
+# A launcher that may be started by another comes before it: torchrun, Open MPI, MPICH, and srun.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_NTASKS"),
+)
+
 # The summary and the last report come after a program has destroyed its process group.
 _rank_in_group: int | None = None
 
@@ -21,8 +29,20 @@ def rank() -> int | None:
     if distributed and distributed.is_available() and distributed.is_initialized():
         _rank_in_group = int(distributed.get_rank())
         return _rank_in_group
-    text = os.environ.get("RANK", "")
-    return int(text) if text.isdecimal() else _rank_in_group
+    number = from_launcher()[0]
+    return _rank_in_group if number is None else number
+
+
+def from_launcher() -> tuple[int | None, int | None]:
+    """The rank and the size of the job, as far as a launcher's variables tell them."""
+    for index, names in enumerate(_LAUNCHERS):
+        texts = (os.environ.get(name, "") for name in names)
+        number, size = (int(text) if text.isdecimal() else None for text in texts)
+        is_lone = index > 0 and size == 1  # these launchers give a rank to any program
+        if number is not None and not is_lone:
+            return number, size
+    size_text = os.environ.get("WORLD_SIZE", "")
+    return None, int(size_text) if size_text.isdecimal() else None
 
 
 def printable(text: str) -> str:

@@ -104,6 +104,11 @@ UNSEEN = SkipReason(
     "a backward pass within the graph's first calls",
 )
 
+OUT_OF_TIME = (
+    "ACCCHECK_MAX_PAUSE is used up, and other ranks may be waiting; acccheck minimize can go on "
+    "from the dump"
+)
+
 _BY_TEXT = {reason.value: reason for reason in Reason}
 _CHOSEN = (Reason.FILTERED, Reason.LIBRARY, Reason.DUMP_ONLY, Reason.BUDGET, Reason.CHECKING_OFF)
 

@@ -35,6 +35,7 @@ class KernelDump:
     # Inductor's settings that were not at their defaults when the graph was compiled.
     options: dict[str, Any] = field(default_factory=dict)
     suspects: tuple[str, ...] = ()  # the ops of the slice that the first failure points to
+    precision: dict[str, str] = field(default_factory=dict)  # see `base/precision.py`
     format: int = FORMAT.version
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import torch
 
+from ..base import precision
 from ..base.dump_files import SCRIPT
 from ..base.files import write_text
 from ..plan import code
@@ -111,9 +112,7 @@ def _settings(dump: KernelDump) -> Iterator[str]:
     yield f"DEVICE = kernel_replay.choose_device({dump.unit.device!r}, triton={triton})"
     if "cpp" in backends:
         yield f"kernel_replay.require_cpu({torch.backends.cpu.get_cpu_capability()!r})"
-    with contextlib.suppress(RuntimeError):  # torch raises once its old and new flags were mixed
-        if (precision := torch.get_float32_matmul_precision()) != "highest":
-            yield f"torch.set_float32_matmul_precision({precision!r})"
+    yield from precision.statements(dump.precision)
 
 
 def _wrapper_names(dump: KernelDump) -> list[str]:

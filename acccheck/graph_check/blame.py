@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..base.guard import swallowed
-from ..base.skips import Reason, Skip
+from ..base.skips import OUT_OF_TIME, Reason, Skip
 from ..graphs.stage import REBUILT, Build, Recompiler, Rewrite, Stage
 from ..inductor.stale_cache import difference
 from ..trace.graph_outputs import GraphOutputs
@@ -43,6 +43,10 @@ class Blame:
     stale: str | None = None  # how the cached graph that ran differs from a fresh one
 
 
+class _OutOfTime(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class _Probe:
     """One stage, with some of its rewrites, run on the call and compared with eager."""
@@ -73,9 +77,10 @@ class PassBisector:
         actual: GraphOutputs,
         found: Comparison,
         compiled: Any = None,
+        has_time: Callable[[], bool] = lambda: True,
     ) -> None:
         """`compiled` is Inductor's object for the wrapper that ran, if there was one."""
-        self._compiled = compiled
+        self._compiled, self._has_time = compiled, has_time
         self._compiler, self._comparison = compiler, comparison
         self._call, self._eager = comparison.call, comparison.eager
         self._actual, self._found = actual, found
@@ -86,13 +91,27 @@ class PassBisector:
 
         If a kernel has failed, all that is left to ask is whether the graph was wrong as well.
         """
-        last = self._probe(Stage.POST_GRAD)
+        # This one tells a bug from rounding, so it is made however late it is.
+        last = self._build_and_try(Stage.POST_GRAD)
         if self._comparison.is_wide and not (last and last.differences):
             return None
         if kernel_failed and not (last and last.wrong):
             return Blame(Stage.CODE)
         if last and not last.wrong and last.is_whole and self._is_rounding(last.run):
             return None
+        try:
+            return self._search(last)
+        except _OutOfTime:
+            if self._comparison.is_wide:  # only its culprit could tell it from rounding
+                raise Skip(Reason.UNDECIDED, OUT_OF_TIME) from None
+            finding = next(iter(self._found.findings), None)
+            before = None if finding else self._eager.trace
+            traces = {} if finding else {Stage.EAGER: self._eager.trace}
+            stage = Stage.CODE if last and last.is_whole and not last.wrong else None
+            error = None if stage else OUT_OF_TIME
+            return Blame(stage, error=error, before=before, traces=traces, finding=finding)
+
+    def _search(self, last: _Probe | None) -> Blame | None:
         probes = self._stages(last)
         traces = {Stage.EAGER: self._eager.trace} | {s: p.run.trace for s, p in probes.items()}
         if last and not (last.wrong or last.is_whole):
@@ -123,6 +142,13 @@ class PassBisector:
         return {stage: probe for stage in REBUILT if (probe := probes.get(stage))}
 
     def _probe(
+        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: bool
+    ) -> _Probe | None:
+        if not self._has_time():
+            raise _OutOfTime
+        return self._build_and_try(stage, limit, whole, **options)
+
+    def _build_and_try(
         self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: bool
     ) -> _Probe | None:
         """`whole` is a build of the same stage, which may have a copy of the graph at `limit`."""

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from ..base.guard import swallowed
 from ..base.interrupts import ignoring
-from ..base.isolation import is_capturing, isolated, unobserved
+from ..base.devices import is_capturing
+from ..base.isolation import isolated, unobserved
 from ..base.memory_cap import main_device
 from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
@@ -404,8 +405,12 @@ class _GraphCallCheck:
         """Whether the differences are a failure."""
         checker, session = self._checker, self._session
         kernel_failed = session.failed_launches > self._failed_launches
-        bisector = PassBisector(checker.compiler, comparison, actual, found, self._compiled)
-        if (blame := bisector.blame(kernel_failed=kernel_failed)) is None:
+        with session.diagnosing() as has_time:
+            bisector = PassBisector(
+                checker.compiler, comparison, actual, found, self._compiled, has_time
+            )
+            blame = bisector.blame(kernel_failed=kernel_failed)
+        if blame is None:
             return False
         if blame.stage in (None, Stage.CODE) and kernel_failed:
             raise _Explained(Reason.GRAPH_EXPLAINED)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..base import precision
 from ..base.guard import swallowed
 from ..base.log import logger, printable
 from ..dumps.graph_script import write_dump
@@ -221,5 +222,6 @@ def _contents(
         "comparator": session.settings.comparator is not None,
         "requires_grad": sorted(finding.call.leaves | finding.call.interior),
         "options": options,
+        "precision": precision.changed_flags(),
     }
     return GraphDump(snapshot, traces, facts)

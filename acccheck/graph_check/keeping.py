@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from ..base import precision
 from ..base.dump_files import DYNAMO_GRAPH, DYNAMO_INPUTS
 from ..base.guard import guard
 from ..base.switches import interpreting
@@ -62,5 +63,6 @@ def _recipe(graph: GraphCopy, call: GraphCall, compiler: Any) -> GraphSpec:
         autocast=str(call.autocast.get(device, "")),
         requires_grad=tuple(sorted(with_grad)),
         backward=ONES if call.tangents else NO_BACKWARD,
+        precision=precision.changed_flags(),
         warm=compiler.overlap_is_new(call),
     )

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..base.devices import is_capturing
 from ..base.memory_cap import main_device
 from ..graph_check.backward import BackwardTap, Observed
 from ..graph_check.checker import GraphChecker
@@ -47,8 +48,7 @@ class Observer(abc.ABC):
         """After its forward pass, and again after its backward."""
 
     def call(self, checker: GraphChecker, run: Callable[[], Any], args: Sequence[Any]) -> Any:
-        capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-        if capturing or (recording := self.begin(checker)) is None:
+        if is_capturing() or (recording := self.begin(checker)) is None:
             return run()
         inputs, tap, first = {}, None, torch.autograd._get_sequence_nr()
         with recording.guarded(*Stage):

@@ -78,7 +78,7 @@ class WrapperCall:
         """False leaves the launch to the long way, which will also tell of an error."""
         site = shortcut.site
         try:
-            if (held := shortcut.hold(arguments)) is None:
+            if not shortcut.check.is_placed or (held := shortcut.hold(arguments)) is None:
                 return False
             if self._saved:
                 self._saved.protect([arguments[i] for i in site.written], site.name)
@@ -120,6 +120,9 @@ class WrapperCall:
         return None
 
     def _prepare(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
+        for check in site.checks:
+            if not check.is_placed:
+                check.place(arguments)
         if self._checksums:
             self._blame(self._checksums.before(site.index, site.step, arguments))
         for check, variable in site.before:

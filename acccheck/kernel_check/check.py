@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 import torch
 
 from ..base.boxes import narrowed
+from ..base.copies import copy_values
+from ..base.devices import has_float64
 from ..base.isolation import like_a_kernel
 from ..base.skips import SkipReason
 from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
@@ -87,6 +90,16 @@ class KernelCheck:
         given = {variable.name for variable in unit.variables}
         self._by_recipe = [symbol for symbol, _ in unit.recipes if symbol not in given]
         self._results = [name for name, _ in sites[-1].step.results]
+        self.is_placed = unit.device == "cpu"
+        self._judged_on_cpu = not has_float64(unit.device)
+
+    def place(self, arguments: Iterable[Any]) -> None:
+        """Takes the device from the first launch: one wrapper may serve every rank of a job."""
+        kind = torch.device(self.unit.device).type
+        devices = {a.device for a in arguments if torch.is_tensor(a) and a.device.type == kind}
+        if len(devices) == 1:
+            self.unit = dataclasses.replace(self.unit, device=str(devices.pop()))
+        self.is_placed = True
 
     @cached_property
     def blamed_site(self) -> LaunchSite:
@@ -99,6 +112,15 @@ class KernelCheck:
     def draws(self) -> tuple[str, ...]:
         return drawn_values(self.unit.slice.ops)
 
+    @property
+    def was_autotuned(self) -> bool:
+        """Whether this process has timed several versions of one of its kernels."""
+        kernels = (self.names.get(site.name) for site in self.sites)
+        return any(
+            getattr(kernel, "autotune_time_taken_ns", 0) or hasattr(kernel, "picked_kernel")
+            for kernel in kernels
+        )
+
     def require_references(self) -> None:
         """Raises Skip for a user's kernel that has none, before anything is copied for it."""
         for name in self._user_kernels:
@@ -107,7 +129,8 @@ class KernelCheck:
     @cached_property
     def judge(self) -> Judge:
         source, settings = code.reference_source(self.unit.marked_slice), self._settings
-        names = {**code.namespace(self.unit.device), "reloaded": reloaded}
+        device = "cpu" if self._judged_on_cpu else self.unit.device
+        names = {**code.namespace(device), "reloaded": reloaded}
         reference = code.define(source, names)["reference"]
         literals = self.unit.literals if self.unit.in_float32 else None
         return Judge(
@@ -136,10 +159,10 @@ class KernelCheck:
         return self._functions["sizes"](**arguments)  # type: ignore[no-any-return]
 
     def inputs(self, arguments: Arguments) -> Sequence[Any]:
-        return self._functions["inputs"](**arguments)  # type: ignore[no-any-return]
+        return self._for_judge(self._functions["inputs"](**arguments))
 
     def outputs(self, arguments: Arguments, results: Sequence[Any]) -> Sequence[torch.Tensor]:
-        return self._functions["outputs"](**self._with(arguments, results))  # type: ignore[no-any-return]
+        return self._for_judge(self._functions["outputs"](**self._with(arguments, results)))
 
     @property
     def operands(self) -> Callable[..., tuple[Sequence[Any], Sequence[torch.Tensor]]]:
@@ -151,7 +174,7 @@ class KernelCheck:
 
         Those of a large launch are written in place, a box at a time.
         """
-        values = list(self.outputs(arguments, results))
+        values = list(self._functions["outputs"](**self._with(arguments, results)))
         for at, box, value in self.judge.expected_boxes(inputs):
             if box:
                 with like_a_kernel():
@@ -170,7 +193,11 @@ class KernelCheck:
         }
         names = {**self.names, **code.namespace(self.unit.device), **launchers}
         launch = code.define(code.launch_source(self.unit), names)["launch"]
-        return launch(**arguments, filler=filler)  # type: ignore[no-any-return]
+        return self._for_judge(launch(**arguments, filler=filler))
+
+    def _for_judge(self, values: Sequence[Any]) -> Sequence[Any]:
+        """A verdict may need float64, so the values of a device that lacks it go to the CPU."""
+        return copy_values(values, device="cpu") if self._judged_on_cpu else values
 
     def _with(self, arguments: Arguments, results: Sequence[Any]) -> Arguments:
         return {**arguments, **dict(zip(self._results, results, strict=True))}
@@ -195,6 +222,4 @@ class _OnCurrentStream:
         self._kernel, self._device = kernel, torch.device(device)
 
     def run(self, *args: Any) -> None:
-        on_gpu = self._device.type == "cuda"
-        stream = torch.cuda.current_stream(self._device).cuda_stream if on_gpu else 0
-        self._kernel.run(*args, stream=stream)
+        self._kernel.run(*args, stream=launcher.raw_stream(self._device))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from ..base.comparing import has_nan, plain
 from ..base.copies import by_storage, bytes_to_copy, copy_values
 from ..base.poison import takes_nan
 from ..snapshot import MARGIN, Snapshot
@@ -67,11 +68,14 @@ class CheckedLaunch:
         return all(map(_same_bits, self.actual, again))
 
     def with_other_filler(self) -> CheckedLaunch | None:
-        """A second launch, if it differs in an output whose poison may have been right.
+        """A second launch, if it shows a missing store that the first one's poison may have hidden.
 
-        Where the memory cap has no room for it, the next real launch has the other filler.
+        An integer's poison may be the right value. Any poison is lost if the launch began with
+        autotuning, whose trials write to the real outputs. Where the memory cap has no room for a
+        second launch, the next real one has a sound poison.
         """
-        if all(takes_nan(item.value) for item in self.kept if item.variable.fresh):
+        fresh = [item.value for item in self.kept if item.variable.fresh]
+        if all(map(takes_nan, fresh)) and not (fresh and self.check.was_autotuned):
             return None
         # The other half is for the verdict on that launch.
         room = self.check.memory_cap // 2
@@ -79,7 +83,7 @@ class CheckedLaunch:
         if bytes_to_copy([self.arguments[name] for name in names], self._margin) > room:
             return None
         again = self.check.launch(self._copied(names), 1 - self.filler)
-        if all(takes_nan(a) or torch.equal(a, b) for a, b in zip(self.actual, again, strict=True)):
+        if all(map(_is_stored_alike, self.actual, again)):
             return None
         return replace(self, actual=again, filler=1 - self.filler)
 
@@ -105,6 +109,13 @@ class CheckedLaunch:
         """The arguments, with copies in place of these."""
         copies = copy_values([self.arguments[name] for name in names], margin=self._margin)
         return self.arguments | dict(zip(names, copies, strict=True))
+
+
+def _is_stored_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Atomic additions need not repeat, so of floats only the places of the NaNs are compared."""
+    if takes_nan(first):
+        return not has_nan([second]) or torch.equal(plain(first).isnan(), plain(second).isnan())
+    return _same_bits(first, second)
 
 
 def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:

@@ -22,7 +22,8 @@ from .. import plan
 from ..base import dump_files
 from ..base.files import write_text
 from ..base.guard import guard, swallowed
-from ..base.isolation import plain_modes, wait_for
+from ..base.devices import wait_for
+from ..base.isolation import plain_modes
 from ..base.log import logger, printable, rank
 from ..dumps import kernel_dump
 from ..dumps.kernel_script import replay_script

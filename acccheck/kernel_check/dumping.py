@@ -10,6 +10,7 @@ from typing import Any
 
 from ..base import dump_files
 from ..base.log import logger, printable
+from ..base import precision
 from ..dumps import kernel_dump
 from ..dumps.kernel_script import write_dump
 from ..plan import Unit
@@ -111,6 +112,7 @@ def describe(schedule: LaunchSchedule, check: KernelCheck) -> kernel_dump.Kernel
         sources=tuple(sources),
         tolerance=str(tolerance) if tolerance else "",
         options=compile_options(check),
+        precision=precision.changed_flags(),
     )
 
 

@@ -15,6 +15,7 @@ from ..base.copies import bytes_to_copy
 from ..base.errors import InputError
 from ..base.guard import swallowed
 from ..base.log import logger, printable
+from ..base.skips import OUT_OF_TIME
 from ..base.sources import shorten
 from ..dumps import kernel_dump
 from ..plan import Op
@@ -184,7 +185,11 @@ def _diagnose(
             functools.partial(announce, check.blamed_site.name),
         )
 
-    finding = _attempt("the guilty op", look)
+    with session.diagnosing() as has_time:
+        if not has_time():
+            logger.warning(f"going without the guilty op: {OUT_OF_TIME}")
+            return None
+        finding = _attempt("the guilty op", look)
     if finding and check.folder:
         with session.writing(), contextlib.suppress(InputError):
             kernel_dump.name_suspects(check.folder, tuple(op.name for op in finding.suspects))

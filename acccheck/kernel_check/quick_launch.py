@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..base.copies import copy_of, storage_key
+from ..base.devices import has_float64
 from ..plan import BLOCK
 from ..plan.slicing import names_in
 from .check import KernelCheck
@@ -37,6 +38,7 @@ class QuickLaunch:
             for owner, variable in (*site.before, *site.after)
         )
         plain = not (check.replaces or site.step.skip or BLOCK in check.unit.slice.symbols)
+        plain = plain and has_float64(check.unit.device)
         return cls(check) if alone and plain and len(check.span) == 1 else None
 
     def hold(self, arguments: Sequence[Any]) -> Sequence[Any] | None:

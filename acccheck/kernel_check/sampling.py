@@ -9,7 +9,7 @@ from time import perf_counter
 from typing import Any
 
 from ..base.interrupts import ignoring
-from ..base.isolation import wait_for
+from ..base.devices import wait_for
 from ..base.skips import Reason, SkipReason
 from .budget import Budget
 from .call import LaunchHooks, WrapperCall

@@ -32,6 +32,7 @@ class GraphSpec:
     requires_grad: tuple[str, ...] = ()
     backward: str = NO_BACKWARD
     warm: bool = False  # compiled by an earlier call, whose inputs shared no memory
+    precision: dict[str, str] = field(default_factory=dict)  # see `base/precision.py`
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..base import precision
 from ..base.errors import InputError
 from ..tolerance import Tolerances
 from ..trace.graph_outputs import GraphOutputs
@@ -37,6 +38,7 @@ def _replay(folder: Path, arguments: Sequence[str]) -> int:
     device = _device(read_index(folder)["facts"]["devices"])
     dump = GraphDump.load(folder / Path(arguments[0]).name if arguments else folder, device)
     facts = dump.facts
+    precision.set_flags(facts.get("precision", {}))
     print(f"Stage: {facts['stage']}, culprit: {facts['culprit']}, source: {facts['source']}")
     if facts["comparator"]:
         print("The run had a comparator of its own, which this replay lacks.")

@@ -27,8 +27,9 @@ _SLOW_BYTES = 64 << 20
 def choose_device(recorded: str, *, triton: bool) -> torch.device:
     """The kind of device that the launch was on, or else the CPU."""
     wanted = torch.device(recorded)
-    if wanted.type == "cuda" and torch.cuda.is_available():
-        return wanted if (wanted.index or 0) < torch.cuda.device_count() else torch.device("cuda")
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if present is not None and present.type == wanted.type:
+        return wanted if (wanted.index or 0) < torch.accelerator.device_count() else present
     if triton:
         launcher.use_interpreter()
         print("The Triton kernel runs on the CPU, in Triton's interpreter.")

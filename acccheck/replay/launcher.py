@@ -32,6 +32,16 @@ def use_interpreter() -> None:
     interpreter.install()
 
 
+def raw_stream(device: torch.device) -> int:
+    """The handle of the device's current stream, as a Triton launch takes it."""
+    if device.type == "cpu":
+        return 0
+    from torch._dynamo.device_interface import get_interface_for_device
+
+    index = torch.accelerator.current_device_index() if device.index is None else device.index
+    return get_interface_for_device(device.type).get_raw_stream(index)
+
+
 def launch_config(kernel: Any) -> dict[str, Any]:
     """The config of the last launch of what a wrapper calls `.run` on, as JSON data.
 
@@ -130,11 +140,10 @@ class TritonKernel:
             self._interpreted = self._interpreted or self._load_for_interpreter()
             self._interpreted.interpret(args, self.config)
             return
-        with torch.cuda.device(device):
+        with torch.accelerator.device_index(device.index):
             if device not in self._compiled:
                 self._compiled[device] = self._compile(device)
-            if stream is None:
-                stream = torch.cuda.current_stream(device).cuda_stream
+            stream = raw_stream(device) if stream is None else stream
             self._compiled[device].run(*args, stream=stream)
 
     def _load(self, *patches: Patch) -> Any:

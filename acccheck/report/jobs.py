@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..base.log import from_launcher
 from .results import Report
 
 # What launchers give every process of a job alike: torchrun, Slurm and Open MPI.
@@ -31,7 +32,7 @@ def placement() -> dict[str, Any]:
     return {
         "job": " ".join(job) or None,
         "test_run": os.environ.get(_TEST_RUN),
-        "world_size": _world_size(),
+        "world_size": world_size(),
         "host": platform.node(),
         "pid": os.getpid(),
         "parent_pid": os.getppid(),
@@ -39,12 +40,11 @@ def placement() -> dict[str, Any]:
     }
 
 
-def _world_size() -> int | None:
+def world_size() -> int | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_world_size())
-    text = os.environ.get("WORLD_SIZE", "")
-    return int(text) if text.isdecimal() else None
+        return int(distributed.getworld_size())
+    return from_launcher()[1]
 
 
 @dataclass(frozen=True)

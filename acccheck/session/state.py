@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import math
 import platform
 import sys
 import threading
@@ -22,7 +23,7 @@ from ..base.version import __version__
 from ..dumps.run_folder import RunFolder
 from ..report import store
 from ..report.conclusion import Conclusion
-from ..report.jobs import placement
+from ..report.jobs import placement, world_size
 from ..report.records import (
     AccuracyError,
     Failure,
@@ -45,6 +46,8 @@ _LONGEST_PAUSE = 60.0
 _FIRST_GRAPHS = 8
 # Of a session's failures and gaps, those that it passes on to the process that started it.
 _POSTED = 3
+# Seconds. A collective times out after 100 in torchtitan, and a compilation may overrun this.
+_PAUSE_IN_A_JOB = 45.0
 
 Kept = TypeVar("Kept")
 
@@ -121,6 +124,7 @@ class Session:
         self._untaken: dict[tuple[bool, str], Failure] = {}  # see `take_findings`
         self._provisional: dict[int, Failure] = {}  # by thread; see `describing`
         self._next_save, self._pause = 0.0, 1.0
+        self._paused = 0.0
         self._token = process_tree.token()
 
     # What the checks keep for the length of a session.
@@ -273,6 +277,22 @@ class Session:
     def investigating(self) -> contextlib.AbstractContextManager[object]:
         """Held from asking whether a failure is new until it is published, so that it is once."""
         return self._investigation
+
+    @contextlib.contextmanager
+    def diagnosing(self) -> Iterator[Callable[[], bool]]:
+        """Times a search for a culprit. It gives a function that tells whether time is left.
+
+        The other ranks of a job wait meanwhile, and their collectives time out in the end. So the
+        searches of one session share ACCCHECK_MAX_PAUSE.
+        """
+        limit, started = self.settings.max_pause, time.monotonic()
+        if limit is None:
+            limit = _PAUSE_IN_A_JOB if (world_size() or 1) > 1 else math.inf
+        try:
+            yield lambda: self._paused + time.monotonic() - started < limit
+        finally:
+            with self._lock:
+                self._paused += time.monotonic() - started
 
     def publish(self, failure: Failure, *, log: Sequence[str] | None = None) -> None:
         """Logs a new failure, stores it in report.json, and has it raised if the settings say so.
@@ -486,6 +506,8 @@ def environment() -> dict[str, Any]:
     """The versions, hardware and place in a job that a report records of its process."""
     import torch
 
+    from ..base.devices import accelerator_name
+
     return {
         "acccheck": __version__,
         "torch": str(torch.__version__),
@@ -493,7 +515,7 @@ def environment() -> dict[str, Any]:
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cpu": torch.backends.cpu.get_cpu_capability(),
-        "gpu": torch.cuda.get_device_name() if torch.cuda.is_initialized() else None,
+        "gpu": accelerator_name(),
         "family": process_tree.name(),
         **placement(),
     }

@@ -28,6 +28,7 @@ LONGEST_RUN = 1 << 16
 OPAQUE_TERMS = 4096
 # TF32 keeps 10 bits of each operand, and `tl.dot` drops the rest without rounding.
 _TF32_UNIT = 2.0**-10
+_SHORT_UNIT = 2.0**-14
 
 
 def unit(dtype: torch.dtype) -> float:
@@ -100,6 +101,20 @@ def reduced_precision(step: TapeStep, device: torch.device) -> float:
     else:
         return 0.0
     return {"tf32": _TF32_UNIT, "bf16": 2.0**-8}.get(flags.fp32_precision, 0.0)
+
+
+def short_accumulator(step: TapeStep, tape: Tape) -> float:
+    """The error of a float8 matmul's accumulator, relative to its partial sums; 0 for other ops.
+
+    Hopper's tensor cores cut the accumulator to 14 bits after every 32 terms. Unless
+    `use_fast_accum` is set, the library moves it to float32 after every 128.
+    """
+    if not step.name.lstrip("_").startswith(("scaled_mm", "scaled_grouped_mm")):
+        return 0.0
+    left = tape.values[step.args[0].slot]
+    if step.option("use_fast_accum"):
+        return math.ceil(left.shape[-1] / 32) * _SHORT_UNIT
+    return 0.0 if left.device.type == "cpu" else 4 * _SHORT_UNIT
 
 
 def finite(tensor: Tensor) -> Tensor:

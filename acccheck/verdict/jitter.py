@@ -261,6 +261,8 @@ class Jitter(Replay):
             coarse = torch.finfo(dtype).eps / 2
         error = size * max(own + drift, coarse)
         error += size.clamp(max=terms * eps.tiny(dtype))  # products may be flushed
+        if short := eps.short_accumulator(step, self.tape):
+            error += (size + eps.finite(size).mean()) * short
         rule = rule_of(step)
         if rule.log_of_sum:
             return error + own

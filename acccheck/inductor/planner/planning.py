@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any
@@ -35,7 +37,8 @@ class Planner:
         with V.set_graph_handler(binder.graph):
             context = self._context(body, binder)
             events = context.timeline.events
-            units = [unit for event in events if (unit := _unit(context, event))]
+            on = functools.cache(functools.partial(_on_device, context))
+            units = [unit for e in events if (unit := _unit(on(_device_of(e)), e))]
             covered = _covered(context, units)
             ends = {unit.steps[-1] for unit in units}
             steps = [
@@ -167,6 +170,23 @@ def _skip(context: Context, event: Event, covered: set[str], ends_unit: bool) ->
     if (covered or ends_unit) and not loose:
         return ""
     return Reason.UNBOUND.text() if event.writes else Reason.SIDE_EFFECTS.text("it has no output")
+
+
+def _device_of(event: Event) -> torch.device | None:
+    """None for a library call, which may be a copy from one device to another."""
+    nodes = event.launch.nodes if event.kind == "generated" else ()
+    return next((node.get_device() for node in nodes), None)
+
+
+def _on_device(context: Context, device: torch.device | None) -> Context:
+    """The context for the kernels of one device, which their slices then call `DEVICE`."""
+    if device is None or str(device) == context.device:
+        return context
+    binder = context.timeline.binder
+    printer = FxPrinter(binder.graph.module, device, binder.graph.sizevars)
+    return dataclasses.replace(
+        context, printer=printer, formulas=Formulas(binder, printer), device=str(device)
+    )
 
 
 def _main_device(graph: Any) -> torch.device:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...base.copies import has_memory, raw_bytes
+from ...base.devices import is_in_use
 from ...base.isolation import unobserved
 from ...trace.ops import leaves, written_tensors
 
@@ -20,9 +21,10 @@ from ...trace.ops import leaves, written_tensors
 @contextlib.contextmanager
 def same_random_numbers() -> Iterator[None]:
     states = random.getstate(), numpy.random.get_state()
-    gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    gpus = range(torch.accelerator.device_count()) if is_in_use() else ()
+    kind = torch.accelerator.current_accelerator() or torch.device("cuda")
     try:
-        with torch.random.fork_rng(list(gpus)):
+        with torch.random.fork_rng(list(gpus), device_type=kind.type):
             yield
     finally:
         random.setstate(states[0])

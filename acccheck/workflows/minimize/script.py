@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ...base import precision
 from ...plan.slicing import needs_inductor, statement
 from ...plan.subject import NO_BACKWARD, ONES, Subject
 from ...trace.printer import definition
@@ -157,7 +158,8 @@ class Script:
         ]
         body = inlined(renamed(statements, self._names), self._facts.effects)
         main = definition("fn", self._names.values(), body)
-        return [*map(_tidied, spec.subgraphs), main]
+        flags = "\n".join(precision.statements(spec.precision))
+        return [*filter(None, [flags]), *map(_tidied, spec.subgraphs), main]
 
     def _run_body(self, texts: Sequence[str]) -> Iterator[str]:
         spec, names = self._spec, self._names

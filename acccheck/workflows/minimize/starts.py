@@ -211,6 +211,7 @@ def _from_slice(
         device,
         interpreted=device == "cpu" and dumped.is_triton,
         options=_chosen_options(dump.options, device),
+        precision=dump.precision,
         dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
     )
     names = (*kept.inputs, *part.symbols)
