@@ -14,7 +14,14 @@ from typing import Any
 
 from .base.switches import SWITCH_WORDS, normalized
 
-_COMPILER = "torch._inductor.compile_fx"
+_COMPILER, _CONFIG = "torch._inductor.compile_fx", "torch._inductor.config"
+# Ways to compiled code that do not import the compiler first: a function for each module.
+_SIDE_DOORS = {
+    "torch._inductor.output_code": "CompiledFxGraph.__call__",
+    "torch._inductor.debug": "aot_inductor_minifier_wrapper",
+    "torch._inductor.package": "load_package",
+}
+_watched_doors: list[Any] = []  # each a `PatchSet`
 # Inherited by child processes, so that compile workers and data loaders end in silence.
 _ANNOUNCED = "_ACCCHECK_ANNOUNCED"
 _OUR_COMMAND = "command"
@@ -27,9 +34,11 @@ def install() -> None:
         os.environ["TRITON_INTERPRET"] = "1"
     if _is_on("ACCCHECK", "check", "dump") and os.environ.get(_ANNOUNCED) != _OUR_COMMAND:
         _watch_job()
+    if _CONFIG in sys.modules and not _has_watcher():
+        _imported(_CONFIG)
     if _COMPILER in sys.modules:
         _hook_inductor()
-    elif not any(isinstance(finder, _Watcher) for finder in sys.meta_path):
+    elif not _has_watcher():
         sys.meta_path.insert(0, _Watcher())
 
 
@@ -52,11 +61,15 @@ def unannounced() -> Iterator[None]:
             os.environ[_ANNOUNCED] = before
 
 
+def _has_watcher() -> bool:
+    return any(isinstance(finder, _Watcher) for finder in sys.meta_path)
+
+
 class _Watcher:
-    """An import finder that calls us when Inductor's compiler has been loaded."""
+    """An import finder that calls us when certain modules of Inductor have been loaded."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != _COMPILER:
+        if name not in (_COMPILER, _CONFIG) and name not in _SIDE_DOORS:
             return None
         place = sys.meta_path.index(self)
         del sys.meta_path[place]
@@ -83,11 +96,48 @@ class _Loader:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
         # The import system does this too, but only after we return.
-        sys.modules["torch._inductor"].compile_fx = module  # type: ignore[attr-defined]
+        parent, _, name = module.__name__.rpartition(".")
+        setattr(sys.modules[parent], name, module)
+        _imported(module.__name__)
+
+
+def _imported(name: str) -> None:
+    if name == _COMPILER:
         _hook_inductor()
+    elif os.environ.get("ACCCHECK") or os.environ.get("ACCCHECK_FALLBACK"):
+        from .base.errors import SettingError
+        from .base.guard import guard
+        from .settings import Settings
+
+        # The first compilation reports a wrong setting.
+        with guard("hooking into torch"), contextlib.suppress(SettingError):
+            if not (settings := Settings.from_environment(os.environ)).active:
+                return
+            if name == _CONFIG:
+                from .inductor.cache_mark import mark_process
+
+                mark_process(compiles_afresh=settings.mode != "off" and settings.stages)
+            elif _COMPILER not in sys.modules:
+                _watch_door(f"{name}:{_SIDE_DOORS[name]}")
+
+
+def _watch_door(target: str) -> None:
+    """Its first call imports the compiler, which cannot be done in the middle of this import."""
+    from .base.patching import Patch, PatchSet
+
+    def enter(*args: Any, **kwargs: Any) -> Any:
+        install_now()  # replaces this function with the real hook
+        owner, name = patch.locate()  # type: ignore[misc]
+        return getattr(owner, name)(*args, **kwargs)
+
+    patch = Patch(target, lambda _: enter, optional=True)
+    _watched_doors.append(PatchSet([patch]))
+    _watched_doors[-1].install()
 
 
 def _hook_inductor() -> None:
+    while _watched_doors:
+        _watched_doors.pop().undo()
     try:
         from .hooks import compile_fx
 

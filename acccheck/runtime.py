@@ -15,11 +15,12 @@ import torch
 
 from . import plan
 from .base import formats
-from .base.guard import guard, swallowed
 from .base.devices import is_capturing
+from .base.guard import guard, swallowed
 from .base.skips import Reason, Skip, SkipReason
 from .base.switches import interpreting
 from .kernel_check.call import LaunchHooks, WrapperCall
+from .kernel_check.replays import note_capture
 from .kernel_check.sampling import Sampler
 from .kernel_check.schedule import LaunchSchedule
 from .kernel_check.selection import SelectedChecks
@@ -28,11 +29,6 @@ from .session import activation
 from .session.state import Session
 
 __all__ = ["attach"]
-
-_CAPTURED = (
-    "was captured as a CUDA graph. Its replays run no Python, so they are neither checked nor "
-    "counted, and ACCCHECK_FALLBACK does not apply to them."
-)
 
 
 def attach(names: dict[str, Any], literal: str) -> Callable[..., LaunchHooks | None]:
@@ -103,7 +99,8 @@ class _FunctionChecks:
         number, entered = node._sequence_nr() if node else None, self.session.entered
         entered.wrapper = schedule.record, number
         if is_capturing():
-            self.session.note(schedule.graph, _CAPTURED)
+            has_fallback = self.settings.fallback.failed or any(s.replaced for s in schedule.sites)
+            note_capture(self.session, schedule.graph, has_fallback=has_fallback)
             return WrapperCall(
                 SelectedChecks(schedule, dict.fromkeys(schedule.checks, SkipReason(Reason.CAPTURE)))
             )
@@ -123,7 +120,9 @@ class _FunctionChecks:
         return TracedCall(schedule, launched, self._checked(sizes))
 
     def _checked(self, sizes: tuple[int, ...]) -> LaunchHooks | None:
-        return (self._sampler or self._whole).begin(sizes)
+        if self._sampler is None or self.session.entered.is_sampled:
+            return self._whole.begin(sizes)
+        return self._sampler.begin(sizes)
 
 
 def _activate() -> None:

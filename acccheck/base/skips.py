@@ -121,7 +121,7 @@ _REMEDIES: dict[Reason | SkipReason, str] = {
     Reason.BUDGET: "Raise it, or run longer",
     Reason.CHECKING_OFF: "Run with ACCCHECK=1, on every rank",
     Reason.USER_KERNEL: "",
-    Reason.CAPTURE: "Run one step without CUDA graphs",
+    Reason.CAPTURE: "",
     Reason.UNKNOWN_RNG: _NO_DROPOUT,
     Reason.BAD_INDEX: "Run it with indices that eager accepts",
     Reason.MEMORY: _MORE_MEMORY,

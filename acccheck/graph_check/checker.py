@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.devices import is_capturing
 from ..base.guard import swallowed
 from ..base.interrupts import ignoring
-from ..base.devices import is_capturing
 from ..base.isolation import isolated, unobserved
 from ..base.memory_cap import main_device
 from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason

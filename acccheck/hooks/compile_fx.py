@@ -68,9 +68,11 @@ def _checking_patches() -> PatchSet | None:
             raise MissingTarget("it is too old")
         from ..inductor import stale_cache
         from ..inductor.planner import recorder
+        from . import cuda_graphs
 
         call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
-        patches = PatchSet([*recorder.PATCHES, stale_cache.PATCH, call])
+        own = [cuda_graphs.PATCH, call]
+        patches = PatchSet([*recorder.PATCHES, stale_cache.PATCH, *own])
         patches.install()
     except Exception as error:
         if not isinstance(error, MissingTarget):

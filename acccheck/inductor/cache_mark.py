@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import uuid
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch._inductor import config
+import torch._inductor.config as config
 
 _MARKS = "unsafe_marked_cacheable_functions"
-_KEY = "acccheck"
+_KEY, _PROCESS_KEY = "acccheck", "acccheck.process"
 
 
 def is_marked() -> bool:
@@ -27,12 +28,31 @@ def marked(patches: dict[str, Any], graph: Any) -> dict[str, Any]:
     modules = [module for module in graph.modules() if isinstance(module, torch.fx.GraphModule)]
     lines = [node.meta.get("stack_trace") for module in modules for node in module.graph.nodes]
     mark = hashlib.sha256(ascii([_planner_version(), lines]).encode()).hexdigest()[:16]
-    return {**patches, _MARKS: {**patches.get(_MARKS, getattr(config, _MARKS)), _KEY: mark}}
+    return {
+        **patches,
+        _MARKS: {**_others(patches.get(_MARKS, getattr(config, _MARKS))), _KEY: mark},
+    }
 
 
 def unmarked() -> Any:
     """Inside, Inductor's settings are those of a run without acccheck."""
-    return config.patch({_MARKS: {k: v for k, v in getattr(config, _MARKS).items() if k != _KEY}})
+    return config.patch({_MARKS: _others(getattr(config, _MARKS))})
+
+
+def mark_process(*, compiles_afresh: bool) -> None:
+    """Changes the key of a framework's own cache, which is made from Inductor's global settings.
+
+    On a hit, vLLM loads its graphs without calling `compile_fx`. Those of an unchecked run have no
+    plan. Those of a checked run have, but the whole-graph check needs to see the compilation, so
+    with `compiles_afresh` no two processes share a key. Torch's own caches never see this mark.
+    """
+    mark = uuid.uuid4().hex if compiles_afresh else _planner_version()
+    # The default, since a value that is set holds for the setting thread alone.
+    config._config[_MARKS].default[_PROCESS_KEY] = mark
+
+
+def _others(marks: dict[str, str]) -> dict[str, str]:
+    return {name: mark for name, mark in marks.items() if name not in (_KEY, _PROCESS_KEY)}
 
 
 @functools.cache

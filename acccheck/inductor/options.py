@@ -52,3 +52,8 @@ def has_python_wrapper(patches: dict[str, Any]) -> bool:
     """Whether a graph that is compiled with these settings gets the wrapper that we can check."""
     with config.patch(patches):
         return not (config.cpp_wrapper or config.fx_wrapper)
+
+
+def without_replay() -> Any:
+    """Inside, a CUDA graph tree runs its functions launch by launch, as it does to warm them up."""
+    return config.patch({"triton.force_cudagraphs_warmup": True})

@@ -20,9 +20,9 @@ import torch
 
 from .. import plan
 from ..base import dump_files
+from ..base.devices import wait_for
 from ..base.files import write_text
 from ..base.guard import guard, swallowed
-from ..base.devices import wait_for
 from ..base.isolation import plain_modes
 from ..base.log import logger, printable, rank
 from ..dumps import kernel_dump

@@ -8,9 +8,8 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from ..base import dump_files
+from ..base import dump_files, precision
 from ..base.log import logger, printable
-from ..base import precision
 from ..dumps import kernel_dump
 from ..dumps.kernel_script import write_dump
 from ..plan import Unit

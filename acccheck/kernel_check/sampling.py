@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-from ..base.interrupts import ignoring
 from ..base.devices import wait_for
+from ..base.interrupts import ignoring
 from ..base.skips import Reason, SkipReason
 from .budget import Budget
 from .call import LaunchHooks, WrapperCall

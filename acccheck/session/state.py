@@ -69,6 +69,8 @@ class _Entered(threading.local):
     wrapper: tuple[GraphRecord, int | None] | None = None
     compiled: Callable[[], Any] | None = None  # gives the `CompiledFxGraph` that returned last
     rejection: str | None = None  # what eager has raised for the call that is running
+    in_graph_tree: bool = False  # Inductor's CUDA graph trees are making the call
+    is_sampled: bool = False  # the budget has been asked already, and pays for every check
 
     def __init__(self) -> None:
         # By owner: a `ValueLog` for wrappers to write to and, in a backward pass, whose it is.
