@@ -41,6 +41,7 @@ class Blame:
     # Of an anchored comparison: the stretch of eager that `before` and `after` stand beside.
     finding: Finding | None = None
     stale: str | None = None  # how the cached graph that ran differs from a fresh one
+    shipped: str | None = None  # of an AOTInductor package: the call at which it went wrong
 
 
 class _OutOfTime(Exception):

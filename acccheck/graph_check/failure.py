@@ -25,7 +25,7 @@ from ..trace.graph_recorder import Run
 from ..verdict.graph.comparison import Comparison
 from .blame import Blame, stale_cache_of
 
-UNKNOWN_STAGE, CACHE = "unknown_stage", "cache"
+UNKNOWN_STAGE, CACHE, PACKAGE = "unknown_stage", "cache", "package"
 _LISTED = 5  # differences named in the log; a wrong backward can have one for every parameter
 
 
@@ -42,8 +42,8 @@ class GraphFinding:
 
     @property
     def stage(self) -> str:
-        if self.blame.stale:
-            return CACHE
+        if self.blame.stale or self.blame.shipped:
+            return CACHE if self.blame.stale else PACKAGE
         return self.blame.stage.value if self.blame.stage else UNKNOWN_STAGE
 
     @property
@@ -143,6 +143,8 @@ def _lines(finding: GraphFinding, folder: Path | None) -> Iterator[str]:
     yield from listed(_descriptions(finding.comparison))
     if blame.stage is None:
         yield f"  The stage is unknown, as the stages could not be rebuilt ({blame.error})"
+    elif blame.shipped:
+        yield f"  The package differs from its ExportedProgram {blame.shipped}"
     elif blame.stale:
         yield f"  A fresh compilation is right. Beside it, the cached graph {blame.stale}"
     elif blame.stage is Stage.CODE:

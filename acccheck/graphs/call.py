@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ..base.copies import copy_values, description, has_memory, span, storage_key, tensor_on
 from ..base.isolation import unobserved
@@ -290,6 +291,14 @@ def copy_of(tensor: Tensor) -> Tensor:
     """A copy that the caller's modes do not see being made."""
     with unobserved():
         return tensor.detach().clone()
+
+
+def random_tangents(ends: Sequence[Tensor]) -> list[Tensor]:
+    """Random, but the same in every run. With ones, a softmax's gradient would be only noise."""
+    with _disable_current_modes():
+        generator = torch.Generator().manual_seed(0)
+        drawn = (torch.randn(end.shape, generator=generator, device="cpu") for end in ends)
+        return [noise.to(end.device, end.dtype) for noise, end in zip(drawn, ends, strict=True)]
 
 
 def _gradients(

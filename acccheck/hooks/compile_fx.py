@@ -22,13 +22,15 @@ from ..base.guard import guard, swallowed
 from ..base.log import logger, printable
 from ..base.patching import MissingTarget, Patch, PatchSet
 from ..base.skips import Reason, SkipReason
-from ..inductor import post_grad
+from ..inductor import aoti, post_grad
 from ..inductor.cache_mark import is_marked, marked
 from ..inductor.options import has_python_wrapper
 from ..inductor.recompile.sandbox import is_unhooked, unhooked
 from ..session import activation
 from ..session.exit_status import end_program
 from ..session.state import Session
+from ..settings import Fallback
+from ..shipped.kernels import CheckedKernels
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
@@ -68,10 +70,10 @@ def _checking_patches() -> PatchSet | None:
             raise MissingTarget("it is too old")
         from ..inductor import stale_cache
         from ..inductor.planner import recorder
-        from . import cuda_graphs
+        from . import cuda_graphs, packages
 
         call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
-        own = [cuda_graphs.PATCH, call]
+        own = [cuda_graphs.PATCH, *packages.PATCHES, call]
         patches = PatchSet([*recorder.PATCHES, stale_cache.PATCH, *own])
         patches.install()
     except Exception as error:
@@ -103,8 +105,8 @@ def _compile_fx(original: Any) -> Any:
         try:
             (_, graph), (_, inputs), *rest = signature.bind(*args, **kwargs).arguments.items()
             options = dict(rest)
-            patches = marked(options.get("config_patches") or {}, graph)
-            around = _prepare(session, graph, inputs, options, patches)
+            patches, needs_twin = _patches(session, graph, options.get("config_patches") or {})
+            around = _prepare(session, graph, inputs, options)
         except Exception as error:
             reason = swallowed("preparing a compilation", error)
             if session:
@@ -116,20 +118,36 @@ def _compile_fx(original: Any) -> Any:
             with unhooked():
                 return original(graph, inputs, **{**options, "config_patches": patches})
 
-        return around(compile_marked)
+        if not (session and needs_twin):
+            return around(compile_marked)
+        from .cpp_wrapper import with_twin
+
+        return around(
+            lambda: with_twin(session, compile_marked, compile_fx, graph, inputs, options)
+        )
 
     return compile_fx
 
 
+def _patches(session: Session | None, graph: Any, given: Any) -> tuple[dict[str, Any], bool]:
+    """Inductor's settings for the graph, and whether only a twin of it can be checked."""
+    if has_python_wrapper(given):
+        return marked(given, graph), False
+    if session and aoti.is_compiling_package():
+        why = SkipReason(Reason.WRAPPER, "use aoti_compile_and_package, which is checked")
+        session.skip_kernels("without a Python wrapper", why)
+        return given, False
+    if session and session.settings.fallback != Fallback():
+        session.note("with a C++ wrapper", "gets the Python wrapper, which ACCCHECK_FALLBACK needs")
+        return marked(aoti.with_python_wrapper(given), graph), False
+    return given, True
+
+
 def _prepare(
-    session: Session | None, graph: Any, inputs: Any, options: Any, patches: dict[str, Any]
+    session: Session | None, graph: Any, inputs: Any, options: Any
 ) -> Callable[[Callable[[], Any]], Any]:
     """Gives a function that runs the compilation, and returns what the caller is to get."""
-    if session is None:
-        return lambda compile_graph: compile_graph()
-    if not has_python_wrapper(patches):
-        session.skip_kernels("without a Python wrapper", SkipReason(Reason.WRAPPER))
-    if session.settings.mode == "off" or not session.settings.stages:
+    if session is None or session.settings.mode == "off" or not session.settings.stages:
         return lambda compile_graph: compile_graph()
     from . import whole_graph
 
@@ -178,6 +196,9 @@ def _call_graph(original: Any) -> Any:
         if not graph.source_code.endswith(PLANNED):
             with guard("noting a graph without a plan"):
                 _skip_unplanned(session, graph)
+        elif session.entered.is_twin:
+            with guard("noting the kernels of a twin"):
+                CheckedKernels.of(session).add(graph.source_code)
         outputs = original(graph, inputs)
         session.entered.compiled = weakref.ref(graph)
         session.checkpoint()
@@ -190,14 +211,20 @@ def _call_graph(original: Any) -> Any:
 def _skip_unplanned(session: Session, graph: Any) -> None:
     from ..inductor.planner.instrument import UNPLANNED
 
+    seen: set[int] = session.state_for(_skip_unplanned, set)
+    if hash(graph.source_code) in seen:
+        return
+    seen.add(hash(graph.source_code))
+    reason: SkipReason | None
     last_line = graph.source_code[-1000:].rstrip().rpartition("\n")[2]
     if last_line.startswith(UNPLANNED):
         reason = SkipReason.parse(ast.literal_eval(last_line.removeprefix(UNPLANNED)))
     elif graph.fx_kwargs.get("cpp_wrapper") or graph.fx_kwargs.get("fx_wrapper"):
-        return
+        reason = CheckedKernels.of(session).gap(graph.source_code)
     else:
         reason = SkipReason(Reason.NO_PLAN)
-    session.skip_kernels(str(graph.cache_key)[:8], reason)
+    if reason:
+        session.skip_kernels(str(graph.cache_key)[:8], reason)
 
 
 _ENTRY = PatchSet(

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,13 +26,14 @@ from ..intermediates.dumping import Dumper
 from ..session import activation
 
 _direct_calls = itertools.count()
+_given_name = contextvars.ContextVar("acccheck_graph_name", default="")
 
 
 def prepare(
     gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
 ) -> Callable[[Callable[[], Any]], Any]:
     """Gives a function that runs the compilation of `gm`, and makes the result check itself."""
-    name = _name()
+    name = name_of_graph()
 
     def finish(compile_graph: Callable[[], Any]) -> Any:
         with stale_cache.watching(checker.compiler.caches):
@@ -69,6 +72,11 @@ def _checking(checker: GraphChecker, compiled: Callable[..., Any]) -> Callable[.
             run = None
         return run() if run else compiled(*args, **kwargs)
 
+    return hidden_from_dynamo(call)
+
+
+def hidden_from_dynamo(call: Callable[..., Any]) -> Callable[..., Any]:
+    """For our wrapper of what `compile_fx` has returned."""
     # With these, Dynamo would unwrap the function down to the one inside `compiled`.
     for name in [name for name in vars(call) if name.startswith("_torchdynamo")]:
         delattr(call, name)
@@ -82,7 +90,7 @@ def _checked_call(
     session = activation.current()
     if not (session and session.settings.stages) or session.settings.mode == "off":
         return None
-    if (checker.is_done(session) and not session.observer) or _is_being_traced():
+    if (checker.is_done(session) and not session.observer) or is_being_traced():
         return None
     run = functools.partial(checker.call, session, compiled, args)
     if session.settings.mode == "dump":
@@ -91,15 +99,27 @@ def _checked_call(
     return functools.partial(session.observer.call, checker, run, args) if session.observer else run
 
 
-def _is_being_traced() -> bool:
+def is_being_traced() -> bool:
     """DDP and serving engines run each part of a split graph on fake tensors as they compile."""
     return TracingContext.try_get() is not None or any(
         mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()
     )
 
 
-def _name() -> str:
+@contextlib.contextmanager
+def naming(name: str) -> Iterator[None]:
+    """Inside, a graph that is compiled gets this name."""
+    token = _given_name.set(name)
+    try:
+        yield
+    finally:
+        _given_name.reset(token)
+
+
+def name_of_graph() -> str:
     """The function's name, and Dynamo's number for this compilation of it."""
+    if name := _given_name.get():
+        return name
     number = CompileContext.current_compile_id()
     context = TracingContext.try_get()
     if number is None or context is None or not context.traced_code:

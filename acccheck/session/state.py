@@ -69,6 +69,7 @@ class _Entered(threading.local):
     wrapper: tuple[GraphRecord, int | None] | None = None
     compiled: Callable[[], Any] | None = None  # gives the `CompiledFxGraph` that returned last
     rejection: str | None = None  # what eager has raised for the call that is running
+    is_twin: bool = False  # of a graph with a C++ wrapper; see `shipped`
     in_graph_tree: bool = False  # Inductor's CUDA graph trees are making the call
     is_sampled: bool = False  # the budget has been asked already, and pays for every check
 
@@ -395,7 +396,7 @@ class Session:
 
     def raise_pending(self) -> None:
         """Called when a graph has returned: raising inside it would strand other ranks."""
-        if not self._unraised:
+        if not self._unraised or self.entered.is_twin:
             return
         with self._lock:
             # Another thread that is still in its graph will raise its own.

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...graphs.call import random_tangents
 from ...trace.graph_outputs import GRADIENT
 
 
@@ -33,19 +33,12 @@ def gradients(
     if not (ends and roots):
         return {}
     with torch.autograd.set_multithreading_enabled(False):
-        found = torch.autograd.grad(ends, list(roots.values()), _tangents(ends), allow_unused=True)
+        tangents = random_tangents(ends)
+        found = torch.autograd.grad(ends, list(roots.values()), tangents, allow_unused=True)
     return {
         GRADIENT + name: torch.zeros_like(root) if gradient is None else gradient
         for (name, root), gradient in zip(roots.items(), found, strict=True)
     }
-
-
-def _tangents(ends: Sequence[Tensor]) -> list[Tensor]:
-    """Random, but the same in every run. With ones, a softmax's gradient would be only noise."""
-    with _disable_current_modes():
-        generator = torch.Generator().manual_seed(0)
-        drawn = (torch.randn(end.shape, generator=generator, device="cpu") for end in ends)
-        return [noise.to(end.device, end.dtype) for noise, end in zip(drawn, ends, strict=True)]
 
 
 def _leaves_of(ends: Sequence[Tensor], first: int) -> list[Tensor]:

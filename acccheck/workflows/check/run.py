@@ -31,6 +31,7 @@ from ...verdict.decide import Criteria
 from .keywords import Options, split
 from .nodes import REJECTED, NodeTable
 from .outputs import TRACING, EagerComparison, OutputFindings
+from .package import check_package, is_package, program_of
 from .subject import RunResult, UserModel, callable_of
 
 
@@ -49,17 +50,31 @@ def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     - `settings`: a dict of the keywords of `checking`;
     - `backward=False` leaves out gradients;
     - `earlier`: a tuple of arguments for each call to make first, to the same compiled model.
+
+    `model` may also be an AOTInductor package, as a path or loaded, with its ExportedProgram as
+    `program`. It is then called several times, and at other sizes that the program allows.
     """
-    options, kwargs = split(callable_of(model), kwargs)
+    program = program_of(kwargs) if is_package(model) else None
+    options, kwargs = split(callable_of(program or model), kwargs)
     wanted = _settings(options)
-    subject = UserModel(model, args, kwargs, options)
     autoload.install_now()
     compile_fx.ready()
-    eager = subject.eager()
-    torch.compiler.reset()
     # Raising waits until the report is whole.
     on_fail = "log" if wanted.on_fail == "raise" else wanted.on_fail
-    with activation.block(dataclasses.replace(wanted, on_fail=on_fail), quiet=True) as session:
+    settings = dataclasses.replace(wanted, on_fail=on_fail)
+    if program:
+        report = check_package(model, program, args, kwargs, options, settings)
+    else:
+        report = _check_model(UserModel(model, args, kwargs, options), model, settings)
+    if wanted.on_fail == "raise":
+        report.raise_on_failure()
+    return report
+
+
+def _check_model(subject: UserModel, model: Any, settings: Settings) -> Report:
+    eager = subject.eager()
+    torch.compiler.reset()
+    with activation.block(settings, quiet=True) as session:
         actual = _run_compiled(session, subject, _name(model))
         _compare_with_eager(session, subject, eager, actual, model)
         ran = any(r.launches for r in (*session.report.kernels, *session.report.graphs))
@@ -70,8 +85,6 @@ def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:
             "Dynamo is disabled or skips it, or the backend is another"
             + "".join(f"; {printable(note)}" for note in notes)
         )
-    if wanted.on_fail == "raise":
-        session.report.raise_on_failure()
     return session.report
 
 

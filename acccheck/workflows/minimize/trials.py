@@ -14,9 +14,9 @@ import torch
 
 from ...base import formats
 from ...base.memory_cap import cap_from_environment
+from ...base.worker import Worker, WorkerDied
 from ...plan.slicing import reads_storage
 from ...plan.subject import Subject
-from ..worker import Worker, WorkerDied
 from .evaluation import EagerFacts, evaluate
 from .memory import InputBlock, blocks_of
 from .script import Observation, Script

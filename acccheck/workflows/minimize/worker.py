@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.worker import serve
 from ...inductor.frontend import register_prims
 from ...kernel_check.diagnosis.patterns import describe_mismatch
 from ...plan.slicing import needs_inductor
@@ -20,7 +21,6 @@ from ...trace.control import CONTROL
 from ...trace.record import Reference
 from ...verdict import Judge, Mismatch, Verdict
 from ...verdict.metrics import abs_difference, chunks, finite_abs, flipped_zeros, is_inexact, widest
-from ..worker import serve
 from .evaluation import namespace
 from .script import Aspect
 

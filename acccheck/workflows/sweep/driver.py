@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from ...base.errors import InputError
-from ..worker import Worker, WorkerDied
+from ...base.worker import Worker, WorkerDied
 from .batches import resolve
 from .cells import BatchResult, Cell, CellResult, Status
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..worker import serve
+from ...base.worker import serve
 from . import trial
 from .cells import Cell
 

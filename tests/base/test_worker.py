@@ -6,9 +6,9 @@ import threading
 
 import pytest
 
-from acccheck.workflows.worker import Worker, WorkerDied, WorkerStopped
+from acccheck.base.worker import Worker, WorkerDied, WorkerStopped
 
-CHILD = "import os, signal; from acccheck.workflows.worker import serve; serve(lambda r: eval(r))"
+CHILD = "import os, signal; from acccheck.base.worker import serve; serve(lambda r: eval(r))"
 
 
 @pytest.fixture
