@@ -24,7 +24,7 @@ def with_twin(
     inputs: Any,
     options: Mapping[str, Any],
 ) -> Any:
-    """Compiles both. Each call of the result runs the twin on copies, and then the shipped graph."""
+    """Compiles both. The result runs the twin on copies, and then the shipped graph."""
     name, duplicate = whole_graph.name_of_graph(), None
     try:
         require_no_effects(graph, inputs, session.settings.pure_ops)

@@ -7,7 +7,6 @@ twin's kernels checked, we call the package itself: several times, and at other 
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 from ..base.copies import copy_values
 from ..base.guard import swallowed
@@ -99,10 +98,9 @@ class PackageCheck:
     def _allowed_sizes(self) -> Iterator[list[Any]]:
         """A program may refuse sizes within its ranges, through a guard or by raising."""
         for inputs in sizes.other_sizes(self.program, self.inputs):
-            args, kwargs = tree_unflatten(copy_values(inputs), self.program.call_spec.in_spec)
             try:
                 with PrivateDraws():
-                    _with_own_buffers(self.program.module())(*args, **kwargs)
+                    aoti.flat_copy(self.program.module())(*copy_values(inputs))
             except Exception as error:
                 reraise_interrupt(error)
             else:
@@ -113,10 +111,11 @@ class PackageCheck:
         dims = list(map(sizes.symbolic_dims, sizes.examples(self.program)))
         found: dict[int, running.Outcome] = {}
         try:
-            twin = aoti.twin_of(_with_own_buffers(self._module), self.options, dims)
+            twin = aoti.twin_of(self._module, self.options, self.inputs, dims)
             for number, inputs in enumerate(calls, 1):
                 # At size 1 Dynamo would compile other kernels than the package has.
-                if number > 1 and any(x.shape[d] < 2 for x, own in zip(inputs, dims) for d in own):
+                pairs = zip(inputs, dims, strict=True)
+                if number > _REPEATS and any(x.shape[d] < 2 for x, own in pairs for d in own):
                     break
                 with as_twin(self.session):
                     outputs = twin(own := copy_values(inputs))
@@ -210,11 +209,6 @@ def _is_free_of_effects(module: Any, inputs: Sequence[Any]) -> bool:
     except Skip:
         return False
     return True
-
-
-def _with_own_buffers(module: Any) -> Any:
-    """A copy that shares the parameters, which an exported graph cannot write to."""
-    return copy.deepcopy(module, {id(parameter): parameter for parameter in module.parameters()})
 
 
 def _is_same(outcome: running.Outcome, other: running.Outcome | None) -> bool:

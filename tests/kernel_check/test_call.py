@@ -222,18 +222,6 @@ def test_no_tensor_outlives_a_failing_call(backend):
             gc.enable()
 
 
-@on(CPP)
-def test_a_cpp_wrapper_is_skipped_loudly(backend):
-    compile_fx = "torch._inductor.compile_fx._maybe_wrap_and_compile_fx_main"
-    if not hasattr(torch._inductor.compile_fx, compile_fx.rpartition(".")[2]):
-        pytest.skip("this torch has no such seam")
-    # Building a C++ wrapper takes a minute, and nothing of ours depends on it.
-    with mock.patch(compile_fx, lambda graph, *args, **kwargs: graph.forward):
-        report, _ = checked(torch.sin, torch.ones(3), compile={"options": {"cpp_wrapper": True}})
-    assert "only Inductor's Python wrapper can be checked" in str(report)
-    assert "NOTHING WAS CHECKED" in str(report)
-
-
 @anywhere
 def test_a_graph_without_a_plan_is_reported(backend):
     x = torch.randn(4, device=backend.device)

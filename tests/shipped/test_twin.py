@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+import acccheck
+from acccheck.base.skips import Skip
+from acccheck.shipped.kernels import CheckedKernels
+from acccheck.shipped.twin import require_no_effects
+from tests.harness import generated, relu_bug
+
+CPP_WRAPPER = {"cpp_wrapper": True}
+KERNEL = 'extern "C" void {}(float* out)\n{{ out[0] = {}; }}'
+TWIN = f"cpp_fused_a_0 = async_compile.cpp_pybinding(['float*'], {KERNEL.format('kernel', 1)!r})"
+
+
+def test_a_kernel_counts_as_checked_only_if_its_twin_has_the_same_text():
+    kernels = CheckedKernels()
+    kernels.add(TWIN)
+    assert kernels.gap(KERNEL.format("cpp_fused_b_0", 1)) is None
+    both = KERNEL.format("cpp_fused_b_0", 1) + KERNEL.format("cpp_fused_b_1", 2)
+    assert "1 of its 2 kernels" in kernels.gap(both).text
+
+
+@torch.library.custom_op("twin_test::count", mutates_args=())
+def count(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
+
+
+def test_a_graph_with_a_custom_op_gets_no_twin_unless_the_op_is_named_pure():
+    graph = torch.fx.symbolic_trace(lambda x: torch.ops.twin_test.count(x))
+    with pytest.raises(Skip, match="twin_test::count"):
+        require_no_effects(graph, [], ())
+    require_no_effects(graph, [], ("twin_test::*",))
+
+
+def test_a_wrong_kernel_under_a_cpp_wrapper_is_named_and_the_call_is_unchanged():
+    def step():
+        torch.manual_seed(0)
+        x, calls = torch.randn(40, requires_grad=True), torch.zeros(1)
+
+        def fn(x, calls):
+            calls += 1
+            return (x.relu() * x).sum()
+
+        (loss := torch.compile(fn, options=CPP_WRAPPER)(x, calls)).backward()
+        return loss, x.grad, calls, torch.rand(1)
+
+    with relu_bug():
+        plain = step()
+        with acccheck.checking() as report:
+            torch.testing.assert_close(step(), plain, rtol=0, atol=0)
+    assert report.failures[0].level == "kernel"
+    assert "relu" in report.failures[0].name
+    assert {kernel.graph.partition("#")[0] for kernel in generated(report)} == {
+        "forward",
+        "backward",
+    }
+    assert "NONE OF ITS KERNELS" not in str(report)
