@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import fnmatch
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -50,7 +51,9 @@ class Twin:
             call = call.writing(call.trace(self._graph).trace.written & call.borrowed)
             if call.lost:
                 raise Skip(Reason.GRAPH_MEMORY)
-            isolated(lambda: self._run(session, call), call.devices)
+            # The backward is compiled at its first call, under the caller's settings of Inductor.
+            context = contextvars.copy_context()
+            isolated(lambda: context.run(self._run, session, call), call.devices)
         except Exception as error:
             session.skip_kernels(self._name, swallowed("running a twin", error))
 

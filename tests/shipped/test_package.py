@@ -85,7 +85,7 @@ def test_a_right_package_is_verified_and_nothing_else_changes(tmp_path):
     assert report.conclusion == "unchecked"
     assert "program=exported" in str(report)
 
-    program.state_dict["linear.bias"].data[0] += 1
+    program.state_dict["norm.bias"].data[0] += 1
     report = acccheck.check(path, program=program)
     assert [failure.name for failure in report.failures] == ["package"]
     assert python(report.folder / report.failures[0].script).returncode == 1

@@ -50,7 +50,7 @@ def test_a_wrong_kernel_under_a_cpp_wrapper_is_named_and_the_call_is_unchanged()
             torch.testing.assert_close(step(), plain, rtol=0, atol=0)
     assert report.failures[0].level == "kernel"
     assert "relu" in report.failures[0].name
-    assert {kernel.graph.partition("#")[0] for kernel in generated(report)} == {
+    assert {kernel.graph.partition("-")[0] for kernel in generated(report)} == {
         "forward",
         "backward",
     }
