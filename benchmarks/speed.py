@@ -1,6 +1,6 @@
 """What checking adds to a call, beside the replay alone and a plain clone-and-isclose checker.
 
-    python -m benchmarks.speed [gpt2] [llama] [distilgpt2] [--device cuda] [--seconds 20]
+    python -m benchmarks.speed [gpt2] [llama] [distilgpt2] [decode] [llama_1b] [--device cuda] [--seconds 20]
 
 One process compiles the model once for each variant, and the variants take turns in short rounds.
 A ratio is of total times; the range after it is the quartiles of the rounds' own ratios. On a CPU
@@ -26,6 +26,7 @@ from acccheck.session import activation
 from acccheck.session.state import Session
 
 BATCHES = 16
+LONGEST = 2048  # tokens in the cache, after which decoding starts again
 WARM_UP_CALLS = 12  # past the first calls, which compile references and keep checksums
 ROUND_SECONDS = 0.02  # of the unchecked model: long enough to refill the caches
 
@@ -57,15 +58,14 @@ def distilgpt2(device):
     return inference(model, (2, 128), device)
 
 
-def llama(device):
+def llama(device, shape=(2, 32), heads=4, key_heads=2, **sizes):
     """Forward, backward and SGD in bfloat16, on other tokens and weights at each step."""
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
-    config = hf.LlamaConfig(
-        vocab_size=1000, hidden_size=128, intermediate_size=344, num_hidden_layers=2, **heads
-    )
+    small = {"vocab_size": 1000, "hidden_size": 128, "intermediate_size": 344}
+    sizes = {**small, "num_hidden_layers": 2, **sizes}
+    config = hf.LlamaConfig(num_attention_heads=heads, num_key_value_heads=key_heads, **sizes)
     model = hf.LlamaForCausalLM(config).to(device, torch.bfloat16)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=True)
-    batches = torch.randint(config.vocab_size, (BATCHES, 2, 32), device=device).unbind()
+    batches = torch.randint(config.vocab_size, (BATCHES, *shape), device=device).unbind()
 
     def stepper(compile):
         compiled, batch = compile(model), itertools.cycle(batches)
@@ -81,7 +81,38 @@ def llama(device):
     return stepper
 
 
-WORKLOADS = {build.__name__: build for build in (gpt2, llama, distilgpt2)}
+def decode(device):
+    """One token at a time in bfloat16, with a cache that is longer at every call."""
+    config = hf.LlamaConfig(
+        vocab_size=1000, hidden_size=256, intermediate_size=688, num_hidden_layers=2
+    )
+    config.num_attention_heads = config.num_key_value_heads = 4
+    config.head_dim = 64
+    model = hf.LlamaForCausalLM(config).to(device, torch.bfloat16).eval()
+    tokens = torch.randint(config.vocab_size, (LONGEST, 1, 1), device=device).unbind()
+
+    def stepper(compile):
+        compiled, cache = compile(model), None
+
+        @torch.no_grad()
+        def step():
+            nonlocal cache
+            if cache is None or cache.get_seq_length() >= LONGEST:
+                cache = model(torch.cat(tokens[:8], 1)).past_key_values
+            compiled(input_ids=tokens[cache.get_seq_length()], past_key_values=cache)
+
+        return step
+
+    return stepper
+
+
+def llama_1b(device):
+    """A training step at a real size, for a GPU."""
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+    return llama(device, (2, 2048), 32, 8, vocab_size=128256, **sizes)
+
+
+WORKLOADS = {build.__name__: build for build in (gpt2, llama, distilgpt2, decode, llama_1b)}
 
 
 class ReplayAlone:
@@ -210,7 +241,7 @@ def show(workload, variants):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; by default all")
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--seconds", type=float, default=20, help="of timed calls for each model")
     others = list(VARIANTS)[1:]
@@ -224,7 +255,7 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict("os.environ", ACCCHECK_DIR=folder),
     ):
-        for workload in args.workloads or WORKLOADS:
+        for workload in args.workloads or list(WORKLOADS)[:-1]:
             torch.compiler.reset()
             torch.manual_seed(0)
             stepper = WORKLOADS[workload](args.device)

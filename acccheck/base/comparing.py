@@ -78,22 +78,21 @@ def inside(actual: Tensor, band: Band) -> Tensor:
 
 
 def outside(actual: Tensor, band: Band) -> Tensor | None:
-    """Which `plain` elements are not in the band. None if all are, which is quicker to tell."""
-    if all_inside([actual], [band]):
+    """Which `plain` elements are not in the band. None if all are."""
+    if actual.is_cpu and all_inside([actual], [band]):
         return None
     actual, value = plain(actual), plain(band.value)
     mask = torch.empty_like(actual, dtype=torch.bool)
     absolute = () if band.absolute is None else (band.absolute.expand(actual.shape),)
     for flags, part, centre, *rest in pieces(mask, actual, value, *absolute):
         torch.logical_not(inside(part, Band(centre, band.relative, *rest)), out=flags)
-    return mask
+    return mask if actual.is_cpu or mask.any() else None
 
 
 def all_inside(
     outputs: Sequence[Tensor], bands: Sequence[Band], alarms: Sequence[Tensor] = ()
 ) -> Fit:
     """Whether every output is in its band and no alarm is set; one host sync if all are finite."""
-    pending = list(alarms)
     doubtful = []
     fit = Fit.INSIDE
     for output, band in zip(outputs, bands, strict=True):
@@ -101,13 +100,15 @@ def all_inside(
             return Fit.OUTSIDE
         for actual, part in _open_parts(output, band):
             if not actual.is_cpu:
-                pending.append(~(_excess(actual, part) <= 0))
                 doubtful.append((actual, part))
             elif not _is_surely_inside(actual, part):
                 if not inside(actual, part).all():
                     return Fit.OUTSIDE
                 fit = Fit.INSIDE_MAYBE_NAN
-    if not pending or not any_set(pending):
+    if len(doubtful) == 1 and not alarms:
+        if torch.equal(*_with_nearest(*doubtful[0])):
+            return fit
+    elif not any_set([*alarms, *(torch.ne(*_with_nearest(*pair)).any() for pair in doubtful)]):
         return fit
     # NaNs and infinities fail the short comparison even where they are right.
     wrong = any_set([*alarms, *(~inside(actual, part).all() for actual, part in doubtful)])
@@ -116,8 +117,10 @@ def all_inside(
 
 def any_set(flags: Sequence[Tensor]) -> bool:
     """Whether any of these 0-d flags is true, with one sync for each device."""
+    if len(flags) == 1:
+        return bool(flags[0])
     return any(
-        bool(torch.stack([flag for flag in flags if flag.device == device]).any())
+        any(torch.stack([flag for flag in flags if flag.device == device]).tolist())
         for device in {flag.device for flag in flags}
     )
 
@@ -195,20 +198,28 @@ def _excess(actual: Tensor, band: Band) -> Tensor:
     return (excess if absolute is None else excess.sub_(absolute)).amax()
 
 
+def _with_nearest(actual: Tensor, band: Band) -> tuple[Tensor, Tensor]:
+    """Two tensors that are equal only if all elements are in the band, and none is NaN."""
+    actual = _comparable(actual, band)
+    return actual, _nearest(actual, band)
+
+
 def _nearest(actual: Tensor, band: Band) -> Tensor:
     """The point of the band that is nearest to each element."""
     value, relative, absolute = band
-    if absolute is not None:
-        radius = torch.add(absolute, value.abs(), alpha=relative)
-        low, high = value - radius, radius.add_(value)
-    elif relative:
-        size = value.abs()
-        low, high = torch.sub(value, size, alpha=relative), torch.add(value, size, alpha=relative)
-    else:
+    if absolute is None and not relative:
         return value if value.dtype == actual.dtype else value.to(actual.dtype)
-    if value.dtype != actual.dtype:
-        low, high = low.to(actual.dtype), high.to(actual.dtype)
-    return torch.clamp(actual, low, high)
+    if absolute is None:
+        radius, scale = value.abs(), relative
+    else:
+        radius, scale = (
+            torch.add(absolute, value.abs(), alpha=relative) if relative else absolute,
+            1,
+        )
+    # On a GPU, `out` rounds the ends without a launch of its own.
+    low = torch.sub(value, radius, alpha=scale, out=torch.empty_like(value, dtype=actual.dtype))
+    high = torch.add(value, radius, alpha=scale, out=torch.empty_like(low))
+    return torch.clamp(actual, low, high, out=low)
 
 
 def _chunks(actual: Tensor, band: Band) -> Iterator[tuple[Tensor, Band]]:

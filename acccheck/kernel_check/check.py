@@ -18,7 +18,7 @@ from ..base.devices import has_float64
 from ..base.isolation import like_a_kernel
 from ..base.skips import SkipReason
 from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
-from ..plan.slicing import drawn_values, user_kernels
+from ..plan.slicing import drawn_values, sizes_to_pin, user_kernels
 from ..reference import registry
 from ..replay import launcher
 from ..report.records import KernelRecord
@@ -134,7 +134,12 @@ class KernelCheck:
         reference = code.define(source, names)["reference"]
         literals = self.unit.literals if self.unit.in_float32 else None
         return Judge(
-            reference, settings.tolerance, settings.comparator, settings.max_memory, literals
+            reference,
+            settings.tolerance,
+            settings.comparator,
+            settings.max_memory,
+            literals,
+            pinned=sizes_to_pin(self.unit.slice),
         )
 
     @property

@@ -98,12 +98,12 @@ class BufferChecksums:
         """`step` is the next to run."""
         if not entries:
             return []
-        changes = [_checksum(entry.memory) != entry.checksum for entry in entries]
-        device = next((change.device for change in changes if not change.is_cpu), "cpu")
-        changed = torch.stack([change.to(device) for change in changes]).tolist()
+        sums = [own for entry in entries for own in (entry.checksum, _checksum(entry.memory))]
+        device = next((own.device for own in sums if not own.is_cpu), "cpu")
+        numbers = torch.stack([own.to(device) for own in sums]).tolist()
         found = []
-        for entry, is_changed in zip(entries, changed, strict=True):
-            if is_changed:
+        for entry, then, now in zip(entries, numbers[::2], numbers[1::2], strict=True):
+            if now != then:
                 suspects = range(entry.intact_before, step)
                 found.append(Clobbered(entry.content, entry.maker, suspects))
                 entry.checksum = _checksum(entry.memory)

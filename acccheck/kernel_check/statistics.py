@@ -50,26 +50,27 @@ def observe(session: Session, launch: CheckedLaunch, verdict: Verdict) -> None:
         watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
         if not (due or watched) or _has_undefined(launch):
             return
-        if watched and has_nan(launch.actual):
-            _note_first_nan(session, record, launch, verdict)
-        elif due:
-            _measure(session, record, launch, verdict)
+        if not due and not has_nan(launch.actual):
+            return
+        outputs = _measure(session, record, launch, verdict)
+        if watched and (with_nan := [at for at, entry in enumerate(outputs) if entry["nan"]]):
+            _note_first_nan(session, record, launch, verdict, with_nan[0])
     except Exception as error:
         swallowed(f"measuring {record.name}", error)
 
 
 def describe(actual: Sequence[Tensor], expected: Iterable[Expected]) -> list[dict[str, Any]]:
-    """An entry of `KernelRecord.outputs` for each output, with one host sync on a GPU.
+    """An entry of `KernelRecord.outputs` for each output.
 
     `error` is the greatest difference from eager over eager's greatest magnitude. It and the
     range are of finite elements, and None where there are none.
     """
-    rows = [_Figures(output.device) for output in actual]
+    rows = [_Figures() for _ in actual]
     for at, box, value in expected:
         rows[at].add(narrowed(actual[at], box), value)
-    figures = [row.all().to(actual[0].device) for row in rows]
-    table = torch.stack(figures).tolist() if rows else []
-    return [_entry(output, *row) for output, row in zip(actual, table, strict=True)]
+    return [
+        _entry(output, *row.counts, *row.peaks) for output, row in zip(actual, rows, strict=True)
+    ]
 
 
 def _expected(launch: CheckedLaunch, verdict: Verdict) -> Iterable[Expected]:
@@ -80,20 +81,19 @@ def _expected(launch: CheckedLaunch, verdict: Verdict) -> Iterable[Expected]:
 
 def _measure(
     session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict
-) -> None:
+) -> list[dict[str, Any]]:
     outputs = describe(launch.actual, _expected(launch, verdict))
     session.add_outputs(record, outputs)
+    return outputs
 
 
 def _note_first_nan(
-    session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict
+    session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict, output: int
 ) -> None:
     """The launch is noted first: if looking into it fails, that is not tried at every launch."""
     is_runs_first = session.report.first_nan() is None
-    output = next(at for at, value in enumerate(launch.actual) if has_nan([value]))
     place = {"time_ns": time.time_ns(), "invocation": launch.invocation, "output": output}
     record.first_nan = place
-    _measure(session, record, launch, verdict)
     record.first_nan = place | _origin(session, launch, verdict, output)
     if is_runs_first:
         session.save()  # a job seldom outlives its first NaN by long
@@ -105,15 +105,14 @@ def _has_undefined(launch: CheckedLaunch) -> bool:
 
 
 class _Figures:
-    """Accumulates one output's statistics on its device, so that a GPU needs only one sync.
+    """Accumulates one output's statistics, with few ops and one host sync for each finite piece.
 
     It keeps the counts of NaNs, infinities and zeros, and the maxima of -actual, actual, the
     difference from eager, and eager's magnitude.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._counts = torch.zeros(3, dtype=torch.float64, device=device)
-        self._peaks = torch.full((4,), -math.inf, dtype=torch.float64, device=device)
+    def __init__(self) -> None:
+        self.counts, self.peaks = [0, 0, 0], [-math.inf] * 4
 
     def add(self, actual: Tensor, expected: Tensor) -> None:
         comparable = actual.shape == expected.shape and actual.is_complex() == expected.is_complex()
@@ -121,19 +120,19 @@ class _Figures:
         is_narrow = all(t.is_floating_point() and t.element_size() < 4 for t in both)
         for pair in pieces(*both) if actual.numel() else ():
             got, wanted = (t.to(torch.float32 if is_narrow else torch.float64) for t in pair)
-            difference = (got - wanted).abs_()
-            peaks = torch.stack([-got.amin(), got.amax(), difference.amax(), wanted.abs().amax()])
-            self._counts[2] += got.numel() - got.count_nonzero()
-            if not (peaks.is_cpu and peaks.isfinite().all()):
-                self._counts[:2] += torch.stack([got.isnan().sum(), got.isinf().sum()])
-                measures = (-got, got, difference, wanted.abs())
-                peaks = torch.stack([m.nan_to_num(*[-math.inf] * 3).max() for m in measures])
+            difference = got - wanted
+            ranges = [end for own in (got, difference, wanted) for end in own.aminmax()]
+            nonzero, low, high, *ends = torch.stack([got.count_nonzero(), *ranges]).tolist()
+            peaks = [-low, high, max(-ends[0], ends[1]), max(-ends[2], ends[3])]
+            self.counts[2] += got.numel() - int(nonzero)
+            if not all(map(math.isfinite, (low, high, *ends))):
+                self.counts[0] += int(got.isnan().sum())
+                self.counts[1] += int(got.isinf().sum())
+                measures = (-got, got, difference.abs(), wanted.abs())
+                peaks = [float(m.nan_to_num(*[-math.inf] * 3).max()) for m in measures]
             if not comparable:
                 peaks[2] = -math.inf
-            self._peaks = torch.maximum(self._peaks, peaks)
-
-    def all(self) -> Tensor:
-        return torch.cat([self._counts, self._peaks])
+            self.peaks = list(map(max, self.peaks, peaks))
 
 
 def _entry(output: Tensor, *figures: float) -> dict[str, Any]:

@@ -19,6 +19,9 @@ from . import Op, Slice, code
 # A call of one of `reference/eager.py`'s replacements for an op that eager cannot run.
 _REPLACEMENT = re.compile(r"eager\.(\w+)\(")
 _HELPERS = ("eager.", "memory.", "registry.")
+_SAME_AT_ALL_SIZES = re.compile(
+    r"(aten|prims)\.(?!sym_)|(torch\.(device|tensor)|eager\.(convert_element_type|iota|fma))$"
+)
 _TAKE_A_SHAPE = ("view", "reshape", "expand")
 
 
@@ -261,3 +264,23 @@ def _may_be(item: ast.expr, size: int) -> bool:
     if isinstance(item, ast.Constant):
         return item.value == size
     return not isinstance(item, (ast.List, ast.Tuple))
+
+
+def sizes_to_pin(part: Slice) -> frozenset[int] | None:
+    """The positions of the reference's symbols that it does more with than add and multiply.
+
+    While those keep their values, it runs the same ops at all sizes. None if that is not known.
+    """
+    pinned: set[str] = set()
+    for node in (node for op in part.ops for node in ast.walk(ast.parse(op.call))):
+        if isinstance(node, ast.Call):
+            is_plain = bool(_SAME_AT_ALL_SIZES.match(ast.unparse(node.func)))
+        elif isinstance(node, ast.BinOp):
+            is_plain = isinstance(node.op, (ast.Add, ast.Sub, ast.Mult))
+        else:
+            is_plain = not isinstance(node, (ast.IfExp, ast.Compare, ast.BoolOp))
+        if not is_plain:
+            pinned |= names_in(ast.unparse(node)) - {"math", "min", "max"}
+    if not pinned.issubset(part.symbols):
+        return None
+    return frozenset(len(part.inputs) + part.symbols.index(name) for name in pinned)

@@ -59,6 +59,8 @@ class Judge:
     ``max_bytes`` bounds the memory of one verdict; by default it follows what the device has free.
     ``literals`` is for a kernel that is known to compute in float32 throughout: the floats in its
     source. It is then not allowed eager's 16-bit roundings of intermediate values.
+    ``pinned`` is for a reference that runs the same ops at all sizes, while the inputs at these
+    positions keep their values. The fast path then serves sizes that it has never seen.
     """
 
     def __init__(
@@ -68,10 +70,12 @@ class Judge:
         comparator: Comparator | None = None,
         max_bytes: int | None = None,
         literals: Collection[float] | None = None,
+        *,
+        pinned: Collection[int] | None = None,
     ) -> None:
         self.reference, self.tolerances, self.comparator = reference, tolerances, comparator
         self.max_bytes, self.literals = max_bytes, literals
-        self._fast = FastPath(reference, Criteria(tolerances, comparator, 0))
+        self._fast = FastPath(reference, Criteria(tolerances, comparator, 0), pinned)
         self._pass = _PASSED
         self._large: dict[Hashable, LargeLaunch] = {}
         self._tile_paths: dict[Hashable, FastPath] = {}

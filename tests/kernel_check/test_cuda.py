@@ -17,10 +17,10 @@ def mlp():
     return nn.Sequential(*layers).cuda()
 
 
-def train(mode):
+def train(mode, steps=4):
     model = mlp()
     fn = torch.compile(lambda x: model(x).square().mean(), mode=mode)
-    for _ in range(4):
+    for _ in range(steps):
         torch.compiler.cudagraph_mark_step_begin()
         model.zero_grad()
         (loss := fn(torch.randn(16, 32, device="cuda"))).backward()
@@ -29,17 +29,48 @@ def train(mode):
 
 # Otherwise each compilation times its reductions, and may pick another order of addition.
 @torch._inductor.config.patch(deterministic=True)
-def test_cuda_graphs_are_checked_in_warm_up_and_say_that_replays_are_not():
+def test_every_step_under_cuda_graphs_is_checked():
     torch.compiler.reset()
     plain = train("reduce-overhead")
     with acccheck.checking() as report:
         results = train("reduce-overhead")
     torch.testing.assert_close(results, plain, rtol=0, atol=0)
+    assert_all_checked(report)
+    assert {kernel.passed for kernel in generated(report)} == {4}
+
+
+def test_under_a_budget_cuda_graphs_are_replayed_and_sampled():
+    with acccheck.checking(budget="20%") as report:
+        train("reduce-overhead", steps=3000)
     assert not report.failures
-    for kernel in generated(report):
-        assert kernel.passed >= 1
-        assert list(kernel.skip_reasons) == ["launched during CUDA graph capture"]
-    assert "Its replays run no Python" in str(report)
+    assert all(2 < kernel.passed < 1500 for kernel in generated(report))
+
+
+def test_the_fallback_applies_under_cuda_graphs():
+    x = torch.randn(64, device="cuda")
+    with relu_bug(), acccheck.checking(fallback="failed", budget="1%"):
+        compiled = torch.compile(torch.relu, mode="reduce-overhead")
+        assert all(torch.equal(compiled(x), x.relu()) for _ in range(6))
+
+
+def test_a_capture_by_the_program_leaves_the_run_partial():
+    x = torch.randn(64, device="cuda")
+    with acccheck.checking() as report:
+        compiled = torch.compile(torch.sin)
+        compiled(x)
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            compiled(x)
+    assert report.conclusion == "partial"
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_rank_on_another_gpu_makes_no_context_on_the_first():
+    program = (
+        "import torch; torch.cuda.set_device(1); x = torch.randn(8, device='cuda');"
+        "torch.compile(lambda x: x + torch.ones(8, device='cuda'))(x);"
+        "print(torch._C._cuda_hasPrimaryContext(0))"
+    )
+    assert python("-c", program, ACCCHECK="1", ACCCHECK_ON_FAIL="exit").stdout.split() == ["False"]
 
 
 def test_a_failure_in_warm_up_leaves_nothing_in_the_private_pool():

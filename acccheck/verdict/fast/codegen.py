@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,9 +26,28 @@ _CASTS = {torch.float32: Tensor.float, torch.bfloat16: Tensor.bfloat16, torch.fl
 _Call = tuple[Any, Sequence[Any], dict[str, Any]]
 
 
+class Program(NamedTuple):
+    """Arguments of ops enter as objects in the namespace, never as text."""
+
+    parameters: tuple[str, ...]
+    lines: tuple[str, ...]
+    namespace: dict[str, Any]
+    steps: dict[str, int]  # for each argument in the namespace, the step that takes it
+
+    def function(self) -> Callable[..., Sequence[Tensor]]:
+        header, namespace = f"def estimate({', '.join(self.parameters)}):", dict(self.namespace)
+        source = "\n    ".join([header, *self.lines])
+        exec(compile(source, "<acccheck estimate>", "exec"), namespace)
+        return namespace.pop("estimate")
+
+
 def generate(tape: Tape, arity: int) -> Callable[..., Sequence[Tensor]]:
-    """Arguments enter as objects, never as text."""
+    return program(tape, arity).function()
+
+
+def program(tape: Tape, arity: int) -> Program:
     namespace: dict[str, Any] = {}
+    taken_by: dict[str, int] = {}
 
     def spell(leaf: Any) -> str:
         if type(leaf) is SlotRef:
@@ -36,7 +55,7 @@ def generate(tape: Tape, arity: int) -> Callable[..., Sequence[Tensor]]:
         if isinstance(leaf, (list, tuple)) and any(type(item) is SlotRef for item in leaf):
             return f"[{', '.join(map(spell, leaf))}]"
         name = f"k{len(namespace)}"
-        namespace[name] = leaf
+        namespace[name], taken_by[name] = leaf, step.index
         return name
 
     steps, kept = tape.steps, {*tape.inputs, *tape.constants, *tape.outputs}
@@ -54,10 +73,9 @@ def generate(tape: Tape, arity: int) -> Callable[..., Sequence[Tensor]]:
         lines += [f"del v{slot}" for slot in sorted(done)]
     lines.append(f"return [{', '.join(f'v{slot}' for slot in tape.outputs)}]")
     given = {position: f"v{slot}" for slot, position in tape.inputs.items()}
-    header = f"def estimate({', '.join(given.get(at, f'a{at}') for at in range(arity))}):"
     namespace |= {f"v{slot}": tensor for slot, tensor in tape.constants.items()}
-    exec(compile("\n    ".join([header, *lines]), "<acccheck estimate>", "exec"), namespace)
-    return namespace.pop("estimate")
+    parameters = tuple(given.get(at, f"a{at}") for at in range(arity))
+    return Program(parameters, tuple(lines), namespace, taken_by)
 
 
 def _assignments(step: TapeStep, call: str, spell: Callable[[Any], str]) -> list[str]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +15,14 @@ from ...base.interrupts import ignoring, reraise_interrupt
 from ...trace.tape import RoundingPoint, Tape
 from ..estimate import Estimate, Source
 from ..replay import FAILURES
+from .any_size import SAMPLES, AnySizeCheck, Sample
 from .generated import SIGNATURES, GeneratedCheck, signature
 
 # Estimates spent on finding the error terms that a site can do without, and how often it may
 # turn out to need more before it gets them all.
 _PRUNING_TRIALS, _PRUNINGS = 48, 4
+# Most sites only ever see one or two sets of sizes, and need no program for any others.
+_FIRST_WAIT = 2
 
 
 class EstimatePath:
@@ -28,7 +32,13 @@ class EstimatePath:
     in `decide` does. Nothing here can fail a launch.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pinned: Collection[int] | None = None) -> None:
+        """`pinned` is as for `Judge`."""
+        self._pinned = pinned or ()
+        self._any_size: AnySizeCheck | None = None
+        self._samples: list[Sample] = []
+        # New sizes to let pass before the next samples are taken, and the wait after that.
+        self._waiting, self._wait = (math.inf if pinned is None else _FIRST_WAIT), _FIRST_WAIT
         self._wide: torch.dtype | None = None
         self._roundings: frozenset[RoundingPoint] = frozenset()
         self._muted: frozenset[Source] | None = None
@@ -44,12 +54,12 @@ class EstimatePath:
         """From now on, compare with a float32 replay that makes these 16-bit roundings."""
         if self._wide is None or roundings != self._roundings:
             self._wide, self._roundings, self._programs = torch.float32, roundings, {}
+            self._any_size, self._samples = None, []
 
     def passes(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         """Whether a program for these sizes is ready, and passes the launch."""
-        program = (
-            self._programs.get(signature(inputs, self._offsets_matter)) if self._programs else None
-        )
+        sizes = signature(inputs, self._offsets_matter) if self._programs else None
+        program = self._programs.get(sizes) or self._any_size
         try:
             fit = Fit.OUTSIDE if program is None else program.passes(inputs, actual)
         except FAILURES as error:
@@ -68,12 +78,29 @@ class EstimatePath:
             self._programs[sizes] = None
             if len(self._programs) > SIGNATURES:
                 del self._programs[next(iter(self._programs))]
+            self._waiting -= 1
+            if self._waiting < 0:
+                self._sample(tape, inputs, actual)
             return
         if self._prune(tape, inputs, actual) or self._programs[sizes] is None:
             with ignoring(*FAILURES):
                 self._programs[sizes] = GeneratedCheck(
                     tape, inputs, functools.partial(self._bands, tape)
                 )
+
+    def _sample(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> None:
+        """Works towards a program for sizes that have not come yet."""
+        self._prune(tape, inputs, actual)
+        if self._any_size and self._any_size.covers(inputs):
+            return
+        try:
+            bands = functools.partial(self._bands, tape)
+            self._samples.append(Sample.of(tape, inputs, bands, self._pinned))
+            if len(self._samples) == SAMPLES:
+                self._any_size, self._samples = AnySizeCheck(self._samples, self._pinned), []
+        except FAILURES as error:
+            reraise_interrupt(error)
+            self._samples, self._waiting, self._wait = [], self._wait, 4 * self._wait
 
     def _prune(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> bool:
         """Mute the error terms that this launch, and those before it, pass without."""
@@ -100,6 +127,7 @@ class EstimatePath:
             elif len(group) > 1:
                 groups += [group[len(group) // 2 :], group[: len(group) // 2]]
         self._muted, self._programs = muted, dict.fromkeys(self._programs)
+        self._any_size, self._samples = None, []
         return True
 
     def _bands(self, tape: Tape, inputs: Sequence[Any]) -> tuple[list[Band], list[Tensor]]:

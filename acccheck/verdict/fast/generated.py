@@ -23,7 +23,7 @@ _TILE_ELEMENTS = 1 << 16
 Bands = Callable[[Sequence[Any]], tuple[Sequence[Band], Sequence[Tensor]]]
 
 
-class _BandSlots(NamedTuple):
+class BandSlots(NamedTuple):
     """An output's band, by the slots of its tensors."""
 
     output: int
@@ -37,7 +37,7 @@ class GeneratedCheck:
     def __init__(self, reference: Tape, inputs: Sequence[Any], bands: Bands) -> None:
         outputs = [reference.values[slot] for slot in reference.outputs]
         self._expects = [(output.dtype, output.shape) for output in outputs]
-        tape, forms, alarms = _traced(bands, inputs)
+        tape, forms, alarms = traced(bands, inputs)
         on_cpu = all(value.device.type == "cpu" for value in tape.values)
         tiling = best_tiling(tape, _TILE_ELEMENTS) if on_cpu else None
         self._tiled = [f for f in forms if tiling and tiling.spans(outputs[f.output].shape)]
@@ -55,13 +55,13 @@ class GeneratedCheck:
             return Fit.OUTSIDE
         made = self._start(*inputs)
         if self._tiling is None:
-            return _compare(self._whole, actual, made)
+            return compare(self._whole, actual, made)
         whole = [actual[form.output] for form in self._whole]
-        fit = _compare(self._whole, whole, made[: self._handed_over])
+        fit = compare(self._whole, whole, made[: self._handed_over])
         count, tiled = len(self._tiled), [actual[form.output] for form in self._tiled]
         for tile in self._tiling.tiles([*tiled, *made[self._handed_over :]]):
             if not (
-                fit and (found := _compare(self._tiled, tile[:count], self._end(*tile[count:])))
+                fit and (found := compare(self._tiled, tile[:count], self._end(*tile[count:])))
             ):
                 return Fit.OUTSIDE
             fit = max(fit, found)
@@ -82,7 +82,9 @@ def signature(inputs: Sequence[Any], with_offsets: bool) -> Hashable:
     return len(addresses), *parts
 
 
-def _traced(bands: Bands, inputs: Sequence[Any]) -> tuple[Tape, list[_BandSlots], tuple[int, ...]]:
+def traced(
+    bands: Bands, inputs: Sequence[Any], *, fold: bool = True
+) -> tuple[Tape, list[BandSlots], tuple[int, ...]]:
     """The tape of `bands`, where its bands are, and the slots of its alarms."""
     places: list[tuple[float, int, int]] = []
 
@@ -99,18 +101,18 @@ def _traced(bands: Bands, inputs: Sequence[Any]) -> tuple[Tape, list[_BandSlots]
     if not tape.reusable:
         raise ValueError("other inputs may run other ops")
     errors = {start + 1 for _, start, end in places if end - start == 2}
-    tape = simplified(tape, set(range(len(tape.outputs))) - errors)
+    tape = simplified(tape, set(range(len(tape.outputs))) - errors, fold=fold)
     forms = [
-        _BandSlots(at, rel, tape.outputs[start:end]) for at, (rel, start, end) in enumerate(places)
+        BandSlots(at, rel, tape.outputs[start:end]) for at, (rel, start, end) in enumerate(places)
     ]
     return tape, forms, tape.outputs[len(_slots(forms)) :]
 
 
-def _slots(forms: Sequence[_BandSlots]) -> tuple[int, ...]:
+def _slots(forms: Sequence[BandSlots]) -> tuple[int, ...]:
     return tuple(slot for form in forms for slot in form.slots)
 
 
-def _compare(forms: Sequence[_BandSlots], actual: Sequence[Tensor], made: Sequence[Tensor]) -> Fit:
+def compare(forms: Sequence[BandSlots], actual: Sequence[Tensor], made: Sequence[Tensor]) -> Fit:
     """`made` has the tensors of each form in turn, and then alarms."""
     bands, at = [], 0
     for _, relative, slots in forms:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,10 +31,12 @@ class FastPath:
     of `decide` with no hints. It keeps no tensor of a launch.
     """
 
-    def __init__(self, reference: Reference, criteria: Criteria) -> None:
+    def __init__(
+        self, reference: Reference, criteria: Criteria, pinned: Collection[int] | None = None
+    ) -> None:
         self._reference, self._criteria = reference, criteria
         self._direct: EagerPath | None = None  # while eager matches and may be called unwatched
-        self._site = EstimatePath()
+        self._site = EstimatePath(pinned)
         self._roundings: frozenset[RoundingPoint] = frozenset()
         self._searches = 0  # launches that would have gained from better roundings
         # The op that made the last decided pass prove little.

@@ -16,10 +16,13 @@ _FOLDED_ELEMENTS = 1 << 14
 _NEVER_NEGATIVE = names("abs sqrt rsqrt exp sigmoid")
 
 
-def simplified(tape: Tape, values: Collection[int]) -> Tape:
-    """`values` are the positions of the outputs that are no error terms."""
+def simplified(tape: Tape, values: Collection[int], *, fold: bool = True) -> Tape:
+    """`values` are the positions of the outputs that are no error terms.
+
+    Without `fold`, what is computed from sizes alone stays a step.
+    """
     if not tape.reads_past_views:
-        tape = _without_repeats(_folded(live(tape)), values)
+        tape = _without_repeats(_folded(live(tape)) if fold else live(tape), values)
         tape = _with_scaled_adds(live(tape), values)
     return live(tape)
 
@@ -50,7 +53,7 @@ def _needed_for(tape: Tape, slots: Iterable[int]) -> list[TapeStep]:
     return steps[::-1]
 
 
-def _value_steps(tape: Tape, values: Collection[int]) -> set[int]:
+def value_steps(tape: Tape, values: Collection[int]) -> set[int]:
     return {step.index for step in _needed_for(tape, (tape.outputs[at] for at in values))}
 
 
@@ -71,7 +74,7 @@ def _folded(tape: Tape) -> Tape:
 
 def _without_repeats(tape: Tape, values: Collection[int]) -> Tape:
     """Drops a step that an earlier one has done, and the magnitude of what is never negative."""
-    exact = _value_steps(tape, values)
+    exact = value_steps(tape, values)
     same: dict[int, int] = {}
     done: dict[str, tuple[int, ...]] = {}
     unsigned: set[int] = set()
@@ -118,7 +121,7 @@ def _renamed(step: TapeStep, same: dict[int, int]) -> TapeStep:
 
 def _with_scaled_adds(tape: Tape, values: Collection[int]) -> Tape:
     """In error terms, `a + b * number` becomes one op."""
-    exact = _value_steps(tape, values)
+    exact = value_steps(tape, values)
     readers = Counter([*tape.outputs, *(slot for step in tape.steps for slot in step.reads)])
     scaled: dict[int, TapeStep] = {}
     steps = list(tape.steps)
