@@ -57,16 +57,22 @@ def test_a_device_without_float64_is_judged_and_replaced_from_the_cpu():
     assert torch.equal(result, x.relu())
 
 
+# The first launch finds the right values in its output, as it would after another config's trial.
+AUTOTUNING = """
+def tuned(x, out, *args, kernel=triton_poi_fused_sin_0, run=triton_poi_fused_sin_0.run, **kwargs):
+    if not getattr(kernel, "autotune_time_taken_ns", 0):
+        kernel.autotune_time_taken_ns = 1
+        out.copy_(x.sin())
+    run(x, out, *args, **kwargs)
+triton_poi_fused_sin_0.run = tuned
+"""
+
+
 @on(INTERPRETER)
 def test_a_missing_store_shows_although_autotuning_has_filled_the_output(backend):
     def edit(text):
-        """The first launch finds the right values in its output, as it would after the trials."""
         text = text.replace("tmp1, xmask)", "tmp1, xmask & (xindex != 3))")
-        lines = text.split("\n")
-        at = next(i for i, line in enumerate(lines) if ".run(" in line)
-        kernel = lines[at].partition(".run(")[0]
-        lines[at] += f"; buf0[3] = arg0_1[3].sin(); {kernel.strip()}.autotune_time_taken_ns = 1"
-        return "\n".join(lines)
+        return text.replace("del async_compile", AUTOTUNING)
 
     with edited_wrappers(edit):
         report, _ = checked(torch.sin, torch.randn(10))

@@ -1,4 +1,4 @@
-"""A serving engine compiles without Dynamo's backend, and keeps its graphs in a cache of its own."""
+"""A serving engine calls Inductor itself, and keeps its graphs in a cache of its own."""
 
 from tests.harness import python
 
@@ -20,14 +20,14 @@ if path.exists():
     print("loaded")
     AOTCompiledArtifact.deserialize(path.read_bytes())(x)
 else:
-    graph = torch.fx.symbolic_trace(lambda x: (x.sin() * 3,))
-    options = {"config_patches": {"post_grad_custom_post_pass": Wrong()}}
-    compiled = torch._inductor.standalone_compile(
-        graph, [x], dynamic_shapes="from_example_inputs", aot=True, options=options
-    )
-    compiled(x)
-    with torch._functorch.config.patch(bundled_autograd_cache=True):
-        path.write_bytes(compiled.serialize())
+    def backend(graph, inputs):
+        options = {"config_patches": {"post_grad_custom_post_pass": Wrong()}}
+        compiled = torch._inductor.standalone_compile(graph, inputs, aot=True, options=options)
+        with torch._functorch.config.patch(bundled_autograd_cache=True):
+            path.write_bytes(compiled.serialize())
+        return compiled
+
+    torch.compile(lambda x: x.sin() * 3, backend=backend)(x)
 """
 
 

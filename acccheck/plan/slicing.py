@@ -280,7 +280,8 @@ def sizes_to_pin(part: Slice) -> frozenset[int] | None:
         else:
             is_plain = not isinstance(node, (ast.IfExp, ast.Compare, ast.BoolOp))
         if not is_plain:
-            pinned |= names_in(ast.unparse(node)) - {"math", "min", "max"}
+            names = {part.id for part in ast.walk(node) if isinstance(part, ast.Name)}
+            pinned |= names - {"math", "min", "max"}
     if not pinned.issubset(part.symbols):
         return None
     return frozenset(len(part.inputs) + part.symbols.index(name) for name in pinned)

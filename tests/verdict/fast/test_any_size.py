@@ -12,6 +12,10 @@ from acccheck.verdict import Judge, judge
 aten = torch.ops.aten
 
 
+def slice_of(call):
+    return Slice(inputs=("x",), symbols=("s0", "s1"), ops=(Op("y", call),), outputs=("y",))
+
+
 def reference(x, length):
     rows = aten.view(x, [4, length])
     return (aten.div(aten.mul(aten.sin(rows), rows), aten.sum(aten.exp(rows), [1], True)),)
@@ -52,7 +56,7 @@ def test_a_kernel_that_misses_a_limit_on_a_size_fails_past_that_limit():
         x = torch.rand(length).bfloat16()
         return [x, length], [((x.float() * x.float()).sin() * length).bfloat16()]
 
-    part = Slice(("x",), ("y",), (Op("y", "aten.mul(x, min(s0, 55))"),), symbols=("s0",))
+    part = slice_of("aten.mul(x, min(s0, 55))")
     pinned = Judge(limited, pinned=sizes_to_pin(part))
     assert [n for n in range(40, 65) if not pinned(*unlimited(n)).passed] == list(range(56, 65))
 
@@ -66,4 +70,4 @@ def test_a_kernel_that_misses_a_limit_on_a_size_fails_past_that_limit():
     ],
 )
 def test_only_sizes_that_are_added_and_multiplied_may_vary(call, pinned):
-    assert sizes_to_pin(Slice(("x",), ("y",), (Op("y", call),), symbols=("s0", "s1"))) == pinned
+    assert sizes_to_pin(slice_of(call)) == pinned
