@@ -1,6 +1,6 @@
 """What checking adds to a call, beside the replay alone and a plain clone-and-isclose checker.
 
-    python -m benchmarks.speed [gpt2 llama distilgpt2 decode llama_1b] [--device cuda] [--seconds 20]
+    python -m benchmarks.speed [WORKLOAD ...] [--device cuda] [--seconds 20]
 
 One process compiles the model once for each variant, and the variants take turns in short rounds.
 A ratio is of total times; the range after it is the quartiles of the rounds' own ratios. On a CPU

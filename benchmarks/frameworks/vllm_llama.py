@@ -26,9 +26,15 @@ from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
 
+# A pass of vLLM's looks these up. They are in its CUDA library, and this model calls none of them.
+CUDA_OPS = """rotary_embedding rms_norm fused_add_rms_norm silu_and_mul silu_and_mul_quant
+rms_norm_static_fp8_quant fused_add_rms_norm_static_fp8_quant rms_norm_dynamic_per_token_quant"""
+for name in CUDA_OPS.split():
+    torch.library.define(f"_C::{name}", "(Tensor(a!) x) -> ()")
+
 
 class WrongSilu(InductorPass):
-    """Makes the activation 3% too large."""
+    """Divides by `0.95 + exp(-x)`."""
 
     def __call__(self, graph):
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.add.Tensor):
@@ -72,11 +78,8 @@ def build(config):
     for parameter in model.parameters():
         parameter.data.normal_(*((1, 0.1) if parameter.dim() == 1 else (0, 0.06)))
     for module in model.modules():
-        if hasattr(
-            method := getattr(module, "quant_method", None), "process_weights_after_loading"
-        ):
-            module.cpu_linear = F.linear if hasattr(module, "weight") else None
-            del method
+        if hasattr(module, "quant_method") and hasattr(module, "weight"):
+            module.cpu_linear = F.linear  # in place of the kernel that loading would choose
     return model
 
 
