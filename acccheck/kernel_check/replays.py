@@ -21,6 +21,7 @@ from .budget import Budget
 _SWITCHES = {
     "vllm": "Run vLLM with -cc.cudagraph_mode=NONE (not --enforce-eager, which stops compiling)",
     "sglang": "Run SGLang with --disable-cuda-graph",
+    "torchtitan": "Set torchtitan's training.disable_cuda_graphs",
 }
 _SAMPLED = "runs as a CUDA graph. The replays that ACCCHECK_BUDGET leaves out are not counted."
 

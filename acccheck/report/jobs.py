@@ -43,7 +43,7 @@ def placement() -> dict[str, Any]:
 def world_size() -> int | None:
     distributed = sys.modules.get("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.getworld_size())
+        return int(distributed.get_world_size())
     return from_launcher()[1]
 
 

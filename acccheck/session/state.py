@@ -454,7 +454,7 @@ class Session:
         with self._lock:
             self.report.finished = finished
             if self.report.kernels or self.report.graphs:
-                self.save()
+                self._try_to_save()  # the summary must appear even so
             else:
                 self._post()
         self.forget_state()

@@ -62,6 +62,7 @@ def configuration(wrong_pass):
             mode=3,
             backend="inductor",
             cudagraph_mode="NONE",
+            compile_sizes=[],
             ir_enable_torch_wrap=True,
             inductor_compile_config=passes,
         ),
