@@ -20,7 +20,7 @@ from .budget import Budget
 # For a capture that is not Inductor's: the framework's module, and its switch.
 _SWITCHES = {
     "vllm": "Run vLLM with -cc.cudagraph_mode=NONE (not --enforce-eager, which stops compiling)",
-    "sglang": "Run SGLang with --disable-cuda-graph",
+    "sglang": "Run SGLang with --debug-cuda-graph (turning its graphs off stops compiling)",
     "torchtitan": "Set torchtitan's training.disable_cuda_graphs",
 }
 _SAMPLED = "runs as a CUDA graph. The replays that ACCCHECK_BUDGET leaves out are not counted."
