@@ -134,6 +134,28 @@ def has_nan(values: Sequence[Any]) -> bool:
     )
 
 
+def oddities(tensors: Sequence[Tensor]) -> list[str]:
+    """For each float tensor: "nan" if it has one, else "inf" if it has one, else "".
+
+    It takes one pass over each, and one sync for all on a device.
+    """
+    ranges = [plain(tensor).aminmax() if tensor.numel() else None for tensor in tensors]
+    ends = [end for pair in ranges if pair for end in pair]
+    device = next((end.device for end in ends if not end.is_cpu), None)
+    numbers = iter(
+        torch.stack([e.to(device) for e in ends]).tolist() if device else map(float, ends)
+    )
+    pairs = [(next(numbers), next(numbers)) if pair else () for pair in ranges]
+    return [
+        "nan" if any(map(math.isnan, pair)) else "inf" if any(map(math.isinf, pair)) else ""
+        for pair in pairs
+    ]
+
+
+def is_finite(tensor: Tensor) -> bool:
+    return not (tensor.is_floating_point() and oddities([tensor])[0])
+
+
 def pieces(*tensors: Tensor, limit: int | None = None) -> Iterator[Sequence[Tensor]]:
     """Splits tensors of one shape into matching views of at most `limit` elements.
 

@@ -17,7 +17,7 @@ FIRST_LAUNCH = "data.pth"
 DYNAMO_GRAPH, DYNAMO_INPUTS = "surroundings.json", "surroundings.pth"
 
 
-def failure_name(invocation: int) -> str:
+def failure_name(invocation: int | str) -> str:
     return f"data_fail_{invocation}.pth"
 
 

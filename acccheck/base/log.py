@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import sys
+from typing import TextIO
 
 from .interrupts import ignoring
 
 PREFIX = "[ACC-DEBUG]"
+# In red, green and yellow.
+_OUTCOMES = re.compile(
+    r"(CHECK ACCURACY FAILED!|MISMATCH FOUND|\bFAIL(?:ED)?\b|NOT REPAIRED|Conclusion: failed)"
+    r"|(Conclusion: verified)"
+    r"|(UNDECIDED|NOTHING WAS CHECKED|NOT VERIFIED|Conclusion: (?:partial|undecided|unchecked))"
+)
 
 # A launcher that may be started by another comes before it: torchrun, Open MPI, MPICH, and srun.
 _LAUNCHERS = (
@@ -50,6 +58,16 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def coloured(text: str, stream: TextIO) -> str:
+    """Marks the words that tell the outcome, if the stream is a terminal that wants colour."""
+    is_terminal = hasattr(stream, "isatty") and stream.isatty()  # a program's own may lack it
+    if not is_terminal or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb":
+        return text
+    return _OUTCOMES.sub(
+        lambda found: f"\x1b[1;{30 + (found.lastindex or 0)}m{found[0]}\x1b[0m", text
+    )
+
+
 class _Logger(logging.Logger):
     """Writes to stderr whatever the program does to `logging`, then serves the public logger.
 
@@ -65,7 +83,7 @@ class _Logger(logging.Logger):
         record.msg, record.args = f"{PREFIX}{where} {record.getMessage()}", None
         # The stream is looked up each time, as test runners and notebooks replace it.
         with ignoring(Exception):
-            sys.stderr.write(_FORMATTER.format(record) + "\n")
+            sys.stderr.write(coloured(_FORMATTER.format(record), sys.stderr) + "\n")
             sys.stderr.flush()
         with ignoring(Exception):  # a handler's stream may be closed, or its folder gone
             if _public.hasHandlers() and _public.filter(record):

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from pathlib import Path
 
-from ..base.dump_files import SCRIPT, SUPPORT
+from ..base.dump_files import SCRIPT, SUPPORT, failure_name
 from ..base.errors import InputError
 from ..base.integrity import require_whole
+from ..base.log import printable
+from ..report.summary import capped
 
 
 def locate(path: Path) -> tuple[Path, Path | None]:
@@ -26,8 +29,18 @@ def _find(path: Path) -> tuple[Path, Path | None]:
     if (path / SCRIPT).is_file():
         return path, None
     folders = sorted(s.parent for s in path.rglob(SCRIPT) if SUPPORT not in s.parts)
-    if len(folders) == 1:
-        return folders[0], None
     if not folders:
         raise InputError(f"there is no dump in or below {path}")
-    raise InputError(f"{path} holds {len(folders)} dumps; name one, such as {folders[-1]}")
+    if len(folders) > 1:
+        folders.sort(key=_priority)
+        print(printable(f"{path} holds {len(folders)} dumps. Taking the first:"), file=sys.stderr)
+        for line in capped(map(str, folders)):
+            print(printable(line), file=sys.stderr)
+    return folders[0], None
+
+
+def _priority(folder: Path) -> tuple[bool, float, float]:
+    """Failures come first: those of the latest run, in the order in which they happened."""
+    failures = [file.stat().st_mtime for file in folder.glob(failure_name("*"))]
+    ended = max(file.stat().st_mtime for file in folder.parent.glob(f"*/{SCRIPT}"))
+    return not failures, -ended, min(failures, default=0.0)

@@ -15,7 +15,7 @@ from typing import Any
 
 from ..base.errors import InputError
 from ..base.files import write_text
-from ..base.log import printable
+from ..base.log import coloured, printable
 from ..base.switches import is_strict
 from ..report import merge, store
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
         texts = [
             _as_text(*each, args.kernels) for each in zip(jobs, combined, conclusions, strict=True)
         ]
-        print("\n\n".join(texts))
+        print(coloured("\n\n".join(texts), sys.stdout))
         if len(jobs) > 1 or unread:
             print(f"Conclusion of the whole folder: {whole.name}.")
     for problem in unread:
@@ -130,7 +130,7 @@ def _as_text(job: Job, report: Report, conclusion: Conclusion, kernels: bool) ->
     if kernels:
         lines.append(f"{'passed':>8} {'failed':>8} {'skipped':>8}  kernel (graph)")
         lines += (
-            f"{k.passed:8} {k.failed:8} {k.skipped:8}  {k.id or k.name} ({k.graph})"
+            f"{k.passed:8} {k.failed:8} {k.skipped:8}  {k.id or k.name} ({report.title_of(k.graph)})"
             for k in report.kernels
         )
     lines += as_text(report.nodes, whole=False) if report.nodes else ()

@@ -42,6 +42,7 @@ class Blame:
     finding: Finding | None = None
     stale: str | None = None  # how the cached graph that ran differs from a fresh one
     shipped: str | None = None  # of an AOTInductor package: the call at which it went wrong
+    not_finite: str | None = None  # for a NaN that eager lacks: its cause and its cure
 
 
 class _OutOfTime(Exception):
@@ -143,14 +144,14 @@ class PassBisector:
         return {stage: probe for stage in REBUILT if (probe := probes.get(stage))}
 
     def _probe(
-        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: bool
+        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: Any
     ) -> _Probe | None:
         if not self._has_time():
             raise _OutOfTime
         return self._build_and_try(stage, limit, whole, **options)
 
     def _build_and_try(
-        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: bool
+        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: Any
     ) -> _Probe | None:
         """`whole` is a build of the same stage, which may have a copy of the graph at `limit`."""
         try:
@@ -260,10 +261,21 @@ class PassBisector:
         after = probes.get(count) or whole
         before = probes.get(count - 1) or probes.get(right) or previous
         culprit = build.rewrites[count - 1] if count else None
-        blame = self._between(stage, culprit, before, after)
+        blame = self._between(stage, culprit and self._with_advice(culprit), before, after)
         if count == 0 and stage is Stage.AOT:
             return dataclasses.replace(blame, culprit=_tracing_culprit(blame))
         return blame
+
+    def _with_advice(self, culprit: Rewrite) -> Rewrite:
+        """Keeps the narrowest of its settings under which the last graph is right, if any."""
+        for setting in filter(None, (culprit.setting, culprit.wider)):
+            # Other advice is a sentence. Nor is a name worth losing for lack of time to try it.
+            if " = " not in setting or not self._has_time():
+                return culprit
+            probe = self._build_and_try(Stage.POST_GRAD, setting=setting)
+            if probe is None or not probe.wrong:
+                return Rewrite(culprit.name, setting)
+        return Rewrite(culprit.name)
 
     def _assumption(self, wrong: _Probe) -> Blame | None:
         """AOTAutograd compiles for what it assumes of later calls, and guards on none of it."""

@@ -37,6 +37,7 @@ from .blame import PassBisector
 from .comparing import PassComparison, needs_anchors
 from .failure import GraphFinding, report, stale_entry
 from .keeping import keep
+from .not_finite import FiniteWatch
 from .notes import notes_on
 from .schedule import CallSchedule
 
@@ -74,8 +75,21 @@ class GraphChecker:
     def call(self, session: Session, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         """`compiled(*args)`, checked if it is due. Only AccuracyError is ever added."""
         schedule = session.state_for(self, CallSchedule)
-        if schedule.closed:
+        if schedule.closed or session.entered.tracing_back:
             return compiled(*args)
+        watch = FiniteWatch(session, self, compiled, args)
+        result = self._compared(session, schedule, compiled, args)
+        watch.after(result)
+        session.raise_pending()
+        return result
+
+    def _compared(
+        self,
+        session: Session,
+        schedule: CallSchedule,
+        compiled: Callable[..., Any],
+        args: Sequence[Any],
+    ) -> Any:
         started, invocation = time.perf_counter(), schedule.count_call()
         check = _GraphCallCheck(self, session, schedule, invocation, compiled)
         inputs = None
@@ -100,7 +114,6 @@ class GraphChecker:
                 check.after(labelled(result, inputs))
         check.record_coverage(_FORWARD)
         schedule.pay(invocation, time.perf_counter() - started)
-        session.raise_pending()
         return result
 
 
@@ -224,6 +237,7 @@ class _GraphCallCheck:
     def _prepare_forward(self, has_backward: bool) -> None:
         eager, schedule = self._run_eagerly(self._call), self._schedule
         schedule.add_written(eager.trace.written & self._call.arguments.keys())
+        schedule.drawing_devices = self._call.devices if eager.trace.effects else set()
         self._call = call = self._call.writing(schedule.written, self._uncovered(eager))
         if call.lost and not needs_anchors(eager):
             raise Skip(Reason.GRAPH_MEMORY)

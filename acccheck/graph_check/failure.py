@@ -26,6 +26,7 @@ from ..verdict.graph.comparison import Comparison
 from .blame import Blame, stale_cache_of
 
 UNKNOWN_STAGE, CACHE, PACKAGE = "unknown_stage", "cache", "package"
+NOT_FINITE = "not_finite"
 _LISTED = 5  # differences named in the log; a wrong backward can have one for every parameter
 
 
@@ -42,12 +43,16 @@ class GraphFinding:
 
     @property
     def stage(self) -> str:
+        if self.blame.not_finite:
+            return NOT_FINITE
         if self.blame.stale or self.blame.shipped:
             return CACHE if self.blame.stale else PACKAGE
         return self.blame.stage.value if self.blame.stage else UNKNOWN_STAGE
 
     @property
     def culprit(self) -> str | None:
+        if self.blame.not_finite and self.blame.step:
+            return str(self.blame.step.op)
         return self.blame.culprit.name if self.blame.culprit else None
 
 
@@ -118,6 +123,7 @@ def _failure(finding: GraphFinding, folder: Path | None) -> Failure:
             "excerpt": blame.finding is not None,
             "backward": bool(finding.call.tangents),
             "setting": blame.culprit.setting if blame.culprit else None,
+            "cause": blame.not_finite,
             "error": blame.error,
             "eager_error": rejection[0] if (rejection := finding.comparison.rejection) else None,
         },
@@ -143,6 +149,8 @@ def _lines(finding: GraphFinding, folder: Path | None) -> Iterator[str]:
     yield from listed(_descriptions(finding.comparison))
     if blame.stage is None:
         yield f"  The stage is unknown, as the stages could not be rebuilt ({blame.error})"
+    elif blame.not_finite:
+        yield f"  {blame.not_finite}"
     elif blame.shipped:
         yield f"  The package differs from its ExportedProgram {blame.shipped}"
     elif blame.stale:
@@ -158,6 +166,7 @@ def _lines(finding: GraphFinding, folder: Path | None) -> Iterator[str]:
     if step := blame.step:
         what = "Last node of that value" if blame.stage is Stage.CODE else "First node that differs"
         what = "Eager raises at" if finding.comparison.rejection else what
+        what = "Made by" if blame.not_finite else what
         phase = ", in the backward" if step.origin.backward else ""
         yield f"  {what}: {step.node or 'a wrapper of AOTAutograd'} ({step.op}){phase}"
         if step.origin.source:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Set
 from typing import Any
 
@@ -44,8 +45,10 @@ class CallSchedule:
         self.backward_attempts = 0  # left
         self.failures: dict[Hashable, Failure] = {}  # under `Session.investigating`
         self.wrappers: dict[str, GraphRecord] = {}  # forward and backward
+        self.drawing_devices: set[torch.device] | None = None  # where the graph draws numbers
+        self._oddities: Counter[Hashable] = Counter()
         self._lock = fork_safe_lock()
-        self._calls = 0
+        self.calls = 0
         self._spare: Callable[[], Any] = lambda: None
         self._scalars: set[Hashable] = set()
         self._overlaps: set[Hashable] = set()
@@ -60,8 +63,14 @@ class CallSchedule:
 
     def count_call(self) -> int:
         with self._lock:
-            self._calls += 1
-            return self._calls
+            self.calls += 1
+            return self.calls
+
+    def count_oddity(self, pattern: Hashable) -> int:
+        """How often the results have had this pattern of NaNs and infinities, now included."""
+        with self._lock:
+            self._oddities[pattern] += 1
+            return self._oddities[pattern]
 
     def is_due(
         self, invocation: int, inputs: Mapping[str, Any], checker: Any, settings: Settings

@@ -17,6 +17,7 @@ from ..base.isolation import unobserved
 from ..base.skips import Reason, Skip
 from ..trace.graph_outputs import GRADIENT, INPUT, labelled, sharing_storage
 from ..trace.graph_recorder import Run, bytes_of, record
+from ..trace.modes import PrivateDraws
 from ..trace.stand_ins import StandInRecorder
 from ..trace.subclasses import Shell, flattened
 from ..verdict.graph.screen import is_equal
@@ -181,6 +182,22 @@ class GraphCall:
         }
         outcome = dataclasses.replace(run.outcome, values=run.outcome.values | kept)
         return dataclasses.replace(run, outcome=outcome)
+
+    def perform(
+        self, compiled: Callable[..., Any], draws: PrivateDraws, *, held: int, backward: bool
+    ) -> tuple[GraphCall, dict[str, Any]]:
+        """Calls compiled code for real, on copies, and its backward on random tangents.
+
+        Gives this call with those tangents, and the outputs and gradients by label. The last `held`
+        inputs are the graph's own attributes, which it is not given.
+        """
+        roots, inputs = self.with_history(self._with_copies(self.written).arguments)
+        with self.modes(), draws:
+            seen = labelled(compiled(*list(inputs.values())[: len(inputs) - held]), {})
+        ends = {k: v for k, v in seen.items() if backward and getattr(v, "requires_grad", False)}
+        tangents = dict(zip(ends, random_tangents(list(ends.values())), strict=True))
+        gradients = _gradients(seen, tangents, roots) if tangents else {}
+        return dataclasses.replace(self, tangents=tangents), seen | gradients
 
     def with_history(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves that gradients reach, and inputs that autograd sees as it saw the caller's."""

@@ -35,6 +35,7 @@ class Rewrite:
 
     name: str
     setting: str | None = None  # what turns it off
+    wider: str | None = None  # what turns off more, in case that is not enough
 
 
 @dataclass(frozen=True)
@@ -70,11 +71,13 @@ class Recompiler(Protocol):
         *,
         as_called: bool = False,
         backward_as_called: bool = False,
+        setting: str | None = None,
     ) -> Build:
         """Compiles up to `stage`, making only the first `limit` of that stage's rewrites.
 
         Inputs share memory as at the real compilation, or, with `as_called`, as in this call.
         With `backward_as_called`, the backward is traced under the autocast of the real one.
+        `setting` is a statement of the kind that a `Rewrite` has, and applies to this build.
         """
 
     def changed_options(self) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -57,3 +58,10 @@ def has_python_wrapper(patches: dict[str, Any]) -> bool:
 def without_replay() -> Any:
     """Inside, a CUDA graph tree runs its functions launch by launch, as it does to warm them up."""
     return config.patch({"triton.force_cudagraphs_warmup": True})
+
+
+def assigned(statement: str | None, module: Any = config) -> dict[str, Any]:
+    """What a statement such as `torch._inductor.config.freezing = False` sets in that module."""
+    name, is_assignment, value = (statement or "").partition(" = ")
+    key = name.removeprefix(f"{module.__name__}.")
+    return {key: ast.literal_eval(value)} if is_assignment and key in module._config else {}

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..base.skips import UNSEEN, SkipReason
-from .records import GraphRecord, RunRecords, Tally
+from .records import RunRecords, Tally
 
 FAILED, UNDECIDED, UNCHECKED = "failed", "undecided", "unchecked"
 PARTIAL, VERIFIED = "partial", "verified"
@@ -116,7 +116,7 @@ def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
         yield _gap(f"{_listed('kernel', names)} never checked", reason)
     for graph in report.graphs:
         for reason in graph.uncounted():
-            yield _gap(f"the kernels of graph {graph.name} were never checked", reason)
+            yield _gap(f"the kernels of graph {graph.title} were never checked", reason)
 
 
 def graph_gaps(report: RunRecords) -> Iterator[Gap]:
@@ -128,7 +128,7 @@ def graph_gaps(report: RunRecords) -> Iterator[Gap]:
     # So does the end of a process that was killed before it could save that graph's check.
     if len(by_reason) > 1 or report.finished is False:
         by_reason.pop(UNSEEN, None)
-    shares = {_title(graph): graph.share for graph in report.graphs if graph.share}
+    shares = {graph.title: graph.share for graph in report.graphs if graph.share}
     for reason, names in by_reason.items():
         names = [f"{n} ({int(100 * shares[n])}% compared)" if n in shares else n for n in names]
         yield _gap(f"{_listed('graph', names)} never compared with eager in full", reason)
@@ -137,7 +137,7 @@ def graph_gaps(report: RunRecords) -> Iterator[Gap]:
 def compared_graphs(report: RunRecords) -> list[tuple[str, SkipReason | None]]:
     """Each forward and backward graph that ran, with why it was never compared in full, if so."""
     parts = [graph for graph in report.graphs if graph.compared is not None]
-    found = [(_title(p), None if p.compared else p.gap_reason() or UNSEEN) for p in parts]
+    found = [(p.title, None if p.compared else p.gap_reason() or UNSEEN) for p in parts]
     # A graph may be skipped before any of its code runs, and an older report has no parts.
     explained = {part.part_of for part in parts if not part.compared}
     linked = {part.part_of for part in parts}
@@ -147,12 +147,6 @@ def compared_graphs(report: RunRecords) -> list[tuple[str, SkipReason | None]]:
         elif graph.checked and graph.name not in linked:
             found.append((graph.name, None))
     return found
-
-
-def _title(part: GraphRecord) -> str:
-    if not part.part_of:
-        return part.name
-    return f"the backward of {part.part_of}" if part.name.startswith("backward") else part.part_of
 
 
 def _main_reason(record: Tally) -> SkipReason | None:

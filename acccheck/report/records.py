@@ -200,6 +200,13 @@ class GraphRecord(Tally):
         self.gap = "" if self.compared else str(gap)
         self.share = 1.0 if self.compared else max(self.share, share)
 
+    @property
+    def title(self) -> str:
+        if not self.part_of:
+            return self.name
+        is_backward = self.name.startswith("backward")
+        return f"the backward of {self.part_of}" if is_backward else self.part_of
+
     def gap_reason(self) -> SkipReason | None:
         return SkipReason.parse(self.gap) if self.gap else None
 
@@ -277,6 +284,10 @@ class RunRecords:
         for failure in self.failures:
             first.setdefault(failure.stable_id, failure)
         return list(first.values())
+
+    def title_of(self, graph: str) -> str:
+        """The one name by which people know a graph, given its own or that of a wrapper of it."""
+        return next((record.title for record in self.graphs if record.name == graph), graph)
 
     def first_nan(self) -> KernelRecord | None:
         """The kernel whose output held a NaN before any other's did."""

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from ..base.log import printable
-from .conclusion import FAILED, PARTIAL, UNCHECKED, UNDECIDED, Conclusion
+from .conclusion import FAILED, PARTIAL, UNCHECKED, UNDECIDED, VERIFIED, Conclusion
 from .records import Failure, GraphRecord, KernelRecord, RunRecords, Tally
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
@@ -32,6 +33,7 @@ def summary(report: RunRecords, conclusion: Conclusion | None = None) -> list[st
         lines += capped(details(report))
     if conclusion.name != FAILED:
         lines += capped(f"missing: {text}" for text in conclusion.missing)
+    lines += (f"  {line}" for line in _advice(report, conclusion))
     lines.append(f"  {in_words(report, conclusion)} Conclusion: {conclusion.name}.")
     if report.folder:
         lines.append(f"  report: {report.folder / 'report.json'}")
@@ -50,6 +52,32 @@ def capped(details: Iterable[str]) -> list[str]:
     lines = [f"  {line}" for line in islice(details, _MAX_LINES)]
     rest = sum(1 for _ in details)
     return [*lines, f"  ... and {rest} more"] if rest else lines
+
+
+def workaround(report: RunRecords) -> str:
+    """One line for all failures, since one bug can fail several kernels. Empty if there is none."""
+    failures = report.distinct_failures()
+    ids = [f.id for f in failures if f.level == "kernel" and f.id]
+    settings = dict.fromkeys(filter(None, (f.details.get("setting") for f in failures)))
+    fallback = [f"ACCCHECK_FALLBACK={shlex.quote(','.join(ids))}"] if ids else []
+    return " and ".join([*fallback, *map(str, settings)])
+
+
+def _advice(report: RunRecords, conclusion: Conclusion) -> Iterator[str]:
+    generated = [kernel for kernel in report.kernels if kernel.backend != "extern"]
+    if any(kernel.replaced for kernel in generated):
+        if wrong := [kernel.name for kernel in generated if kernel.failed > kernel.replaced]:
+            yield f"NOT REPAIRED: the fallback leaves out {', '.join(wrong)}, which failed too"
+        elif unseen := sum(not (kernel.replaced or kernel.checked) for kernel in generated):
+            yield (
+                f"NOT KNOWN TO BE REPAIRED: {unseen} other kernels were neither replaced nor "
+                "checked, and one bug can fail several. ACCCHECK=1 checks them"
+            )
+    if line := workaround(report):
+        yield f"Work round all of it: {line}"
+    in_16_bits = (o.get("dtype") in ("bfloat16", "float16") for k in generated for o in k.outputs)
+    if conclusion.name in (VERIFIED, PARTIAL) and any(in_16_bits):
+        yield "16-bit kernels round otherwise than eager; acccheck.explain(model, *args) shows how"
 
 
 def _counts(tallies: Sequence[Tally]) -> str:
@@ -133,7 +161,7 @@ def describe_nan(kernel: KernelRecord) -> str:
     rank = "" if nan.get("rank") is None else f" on rank {nan['rank']}"
     place = f" at {nan['source']}" if nan.get("source") else ""
     cause = {
-        "op": f"made by {nan.get('op')}{place}, as in eager",
+        "op": f"made by {nan.get('op')}{place}" + (", as in eager" if nan.get("in_eager") else ""),
         "input": "already in its inputs, from the caller or an unchecked launch",
         "kernel": "made by the kernel, where eager has none",
     }.get(str(nan.get("origin")), "of unknown origin")
@@ -144,7 +172,7 @@ def describe_nan(kernel: KernelRecord) -> str:
 def _notes(report: RunRecords) -> Iterator[str]:
     for graph in report.graphs:
         for note in graph.notes:
-            yield f"graph {graph.name}: {note}"
+            yield f"graph {report.title_of(graph.name)}: {note}"
 
 
 def in_words(report: RunRecords, conclusion: Conclusion) -> str:

@@ -69,7 +69,9 @@ class _Entered(threading.local):
     wrapper: tuple[GraphRecord, int | None] | None = None
     compiled: Callable[[], Any] | None = None  # gives the `CompiledFxGraph` that returned last
     rejection: str | None = None  # what eager has raised for the call that is running
-    is_twin: bool = False  # of a graph with a C++ wrapper; see `shipped`
+    is_twin: bool = False  # the call is ours: of a twin, or a repeat of the program's
+    # Asks for the ops that make a "nan" or an "inf": each one's target and source line.
+    tracing_back: tuple[str, list[tuple[str, str]]] | None = None
     in_graph_tree: bool = False  # Inductor's CUDA graph trees are making the call
     is_sampled: bool = False  # the budget has been asked already, and pays for every check
 

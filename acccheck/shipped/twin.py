@@ -10,15 +10,14 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
+from torch import fx
 
 from ..base.devices import is_capturing
 from ..base.guard import swallowed
 from ..base.isolation import isolated
 from ..base.memory_cap import main_device
 from ..base.skips import Reason, Skip
-from ..graphs.call import GraphCall, random_tangents
+from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy, graphs_of
 from ..session.state import Session
 from ..trace import effects, ops
@@ -48,7 +47,7 @@ class Twin:
                 whole=self._graph.reads_beyond_views,
             )
             # Only a write that the compiler knows of can be kept from the caller's parameters.
-            call = call.writing(call.trace(self._graph).trace.written & call.borrowed)
+            call = call.writing(call.trace(self._graph).trace.written & call.arguments.keys())
             if call.lost:
                 raise Skip(Reason.GRAPH_MEMORY)
             # The backward is compiled at its first call, under the caller's settings of Inductor.
@@ -58,15 +57,8 @@ class Twin:
             session.skip_kernels(self._name, swallowed("running a twin", error))
 
     def _run(self, session: Session, call: GraphCall) -> None:
-        roots, inputs = call.with_history(call.arguments)
-        own = list(inputs.values())[: len(inputs) - len(self._graph.held)]
         with as_twin(session):
-            with call.modes(), PrivateDraws():
-                result = self._compiled(*own)
-            ends = [t for t in tree_leaves(result) if isinstance(t, Tensor) and t.requires_grad]
-            if ends and roots:
-                tangents = random_tangents(ends)
-                torch.autograd.grad(ends, list(roots.values()), tangents, allow_unused=True)
+            call.perform(self._compiled, PrivateDraws(), held=len(self._graph.held), backward=True)
 
 
 @contextlib.contextmanager

@@ -45,8 +45,7 @@ def test_details_are_capped_and_stay_on_their_lines():
 def test_the_first_nan_is_the_earliest_in_time_not_in_launch_order():
     kernels = [kernel("embed", first_nan=first_nan(9)), kernel("loss", first_nan=first_nan(2))]
     assert (
-        "  first NaN: output 0 of launch 40000 of loss, "
-        "made by aten.log.default at loss.py:7, as in eager"
+        "  first NaN: output 0 of launch 40000 of loss, made by aten.log.default at loss.py:7"
     ) in summary(Report(kernels))
 
 

@@ -29,7 +29,7 @@ from ...graphs.interpreter import ORIGIN, run_graph
 from ...graphs.placement import InputPlacement
 from ...graphs.stage import Build, Stage
 from ...trace.subclasses import is_wrapper
-from ..options import changed_options, settings_of
+from ..options import assigned, changed_options, settings_of
 from ..stale_cache import CacheUse
 from .sandbox import boxed, sandbox
 from .stage_passes import RewriteGate
@@ -101,6 +101,7 @@ class StageCompiler:
         *,
         as_called: bool = False,
         backward_as_called: bool = False,
+        setting: str | None = None,
     ) -> Build:
         if stage is Stage.EAGER:
             return Build(self._graph)
@@ -110,6 +111,8 @@ class StageCompiler:
         if not as_called and self.overlap_is_new(call):
             values = self._placement.stand_ins(call)
         settings = self._inductor | _INDUCTOR_OVERRIDES, self._functorch | _FUNCTORCH_OVERRIDES
+        for own, module in zip(settings, (config, functorch_config), strict=True):
+            own.update(assigned(setting, module))
         if backward_as_called:
             kinds = [{"device_type": k, "dtype": v} for k, v in call.backward_autocast.items()]
             settings[1]["backward_pass_autocast"] = kinds or "off"

@@ -221,7 +221,8 @@ class RewriteGate:
         module, name = _pattern_names(entry)
         if self._passes and not self._passes[0].name.startswith("pass_pattern"):
             return self._inside(Rewrite(name))
-        return Rewrite(f"{module} ({name})", f"{_CONFIG}pattern_matcher = False")
+        settings = [rewrite.setting for rewrite in self._passes[:1]]
+        return Rewrite(f"{module} ({name})", *settings, f"{_CONFIG}pattern_matcher = False")
 
 
 def _contents(graph: Any) -> list[Any]:

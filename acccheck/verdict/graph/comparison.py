@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.comparing import plain
+from ...base.comparing import is_finite, plain
 from ...base.interrupts import reraise_interrupt
 from ...base.skips import SkipReason
 from ...trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
@@ -19,9 +19,18 @@ from ...trace.graph_recorder import Run
 from ...trace.graph_trace import Trace, TraceStep
 from .. import Judge, Mismatch, Verdict
 from ..decide import Criteria
-from ..metrics import WrongElements, describe_difference, flipped_zeros, wrong_form, wrong_values
+from ..metrics import (
+    WrongElements,
+    describe_difference,
+    finite_abs,
+    flipped_zeros,
+    wrong_form,
+    wrong_values,
+)
 from .screen import is_equal, is_large, screened
 from .sparse import compacted
+
+_NEAR_OVERFLOW = 2.0**120
 
 
 class DifferenceKind(Enum):
@@ -32,6 +41,7 @@ class DifferenceKind(Enum):
 
     FORM = "has another shape or dtype than in eager"
     VALUES = "differs from eager by more than rounding"
+    NOT_FINITE = "has a NaN or an infinity where eager is finite"
     CALL = "is passed otherwise than in eager"  # to a custom op
     ALIASING = "shares memory differently than in eager"
     HISTORY = "requires grad in eager, but not when compiled"
@@ -108,6 +118,24 @@ def merged(parts: Sequence[Comparison], **fields: Any) -> Comparison:
             fields.setdefault(name, first)
     differences = tuple(difference for part in parts for difference in part.differences)
     return Comparison(differences, findings=tuple(f for p in parts for f in p.findings), **fields)
+
+
+def not_finite(expected: GraphOutputs, actual: GraphOutputs, labels: Iterable[str]) -> Comparison:
+    """Finds the values that have a NaN or an infinity where eager has a number.
+
+    That ruins a job even where a legal rounding is the cause. The exception is a result near the
+    end of float32's range, where the order of a sum decides which elements overflow.
+    """
+    found = []
+    for label in labels:
+        got, wanted = plain(actual.values[label]), plain(expected.values[label])
+        if got.shape != wanted.shape or not got.is_floating_point() or is_finite(got):
+            continue
+        mask = ~got.isfinite() & wanted.isfinite()
+        if mask.any() and not finite_abs(wanted).max() > _NEAR_OVERFLOW:
+            mismatch = wrong_values(0, got, wanted, WrongElements(mask))
+            found.append(Difference(label, DifferenceKind.NOT_FINITE, mismatch))
+    return Comparison(_in_order(found, list(expected.values)))
 
 
 def compare_forms(reference: Run, actual: GraphOutputs, labels: Collection[str]) -> Comparison:

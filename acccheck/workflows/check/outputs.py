@@ -28,7 +28,7 @@ from ...trace.graph_outputs import INPUT
 from ...trace.graph_recorder import Run
 from ...verdict import Mismatch
 from ...verdict.decide import Criteria
-from ...verdict.graph.comparison import DifferenceKind, compare
+from ...verdict.graph.comparison import DifferenceKind, compare, merged, not_finite
 from ...verdict.graph.screen import is_equal
 from ...verdict.metrics import flipped_zeros, relative_error, wrong_form
 from .figures import measured
@@ -146,6 +146,8 @@ class EagerComparison:
             return OutputFindings(skipped=dict.fromkeys(unequal, reference))
         try:
             found = compare(reference, {}, seen.outcome, self._criteria, self._labels)
+            steady = [label for label in unequal if label not in reference.random]
+            found = merged([found, not_finite(expected, seen.outcome, steady)])
         except Exception as error:
             reason = swallowed("comparing with the eager run", error)
             return OutputFindings(skipped=dict.fromkeys(unequal, reason))
@@ -184,7 +186,8 @@ class EagerComparison:
         if report.failures:
             return dataclasses.replace(found, wrong=dict.fromkeys(found.wrong, _EXPLAINED))
         # The whole-graph check knows how the compiler's decompositions round, and passed them.
-        if self._criteria.automatic and not any(graph.skipped for graph in report.graphs):
+        is_finite = DifferenceKind.NOT_FINITE.value not in found.wrong.values()
+        if is_finite and self._criteria.automatic and not any(g.skipped for g in report.graphs):
             return OutputFindings(skipped=found.skipped)
         return dataclasses.replace(found, stage=UNKNOWN_STAGE)
 
