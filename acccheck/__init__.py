@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from .reference.registry import register_reference
     from .report.records import AccuracyError, Failure
     from .report.results import Report
-    from .workflows.check import check
+    from .workflows.check import check, explain
 
 __all__ = [
     "AccuracyError",
@@ -26,6 +26,7 @@ __all__ = [
     "SettingError",
     "check",
     "checking",
+    "explain",
     "register_reference",
 ]
 
@@ -36,6 +37,7 @@ _HOMES = {
     "SettingError": "base.errors",
     "check": "workflows.check",
     "checking": "api",
+    "explain": "workflows.check",
     "register_reference": "reference.registry",
 }
 

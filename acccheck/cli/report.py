@@ -130,7 +130,8 @@ def _as_text(job: Job, report: Report, conclusion: Conclusion, kernels: bool) ->
     if kernels:
         lines.append(f"{'passed':>8} {'failed':>8} {'skipped':>8}  kernel (graph)")
         lines += (
-            f"{k.passed:8} {k.failed:8} {k.skipped:8}  {k.id or k.name} ({report.title_of(k.graph)})"
+            f"{k.passed:8} {k.failed:8} {k.skipped:8}  "
+            f"{k.id or k.name} ({report.title_of(k.graph)})"
             for k in report.kernels
         )
     lines += as_text(report.nodes, whole=False) if report.nodes else ()
@@ -145,7 +146,7 @@ def _as_text(job: Job, report: Report, conclusion: Conclusion, kernels: bool) ->
 def _write_page(jobs: list[Job], unread: list[str], path: Path) -> None:
     from ..report.html import render
 
-    text = render(jobs, unread)
+    text = render(jobs, unread, path.parent)
     try:
         write_text(path, text)
     except OSError as error:

@@ -27,6 +27,7 @@ from .blame import Blame, stale_cache_of
 
 UNKNOWN_STAGE, CACHE, PACKAGE = "unknown_stage", "cache", "package"
 NOT_FINITE = "not_finite"
+NOT_ROUNDING = "Rounding does not explain it: suspect a pass of the compiler."
 _LISTED = 5  # differences named in the log; a wrong backward can have one for every parameter
 
 
@@ -124,6 +125,7 @@ def _failure(finding: GraphFinding, folder: Path | None) -> Failure:
             "backward": bool(finding.call.tangents),
             "setting": blame.culprit.setting if blame.culprit else None,
             "cause": blame.not_finite,
+            "is_legal": blame.not_finite not in (None, NOT_ROUNDING),
             "error": blame.error,
             "eager_error": rejection[0] if (rejection := finding.comparison.rejection) else None,
         },

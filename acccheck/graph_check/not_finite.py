@@ -38,7 +38,7 @@ from ..verdict.graph.following import with_real_effects
 from ..verdict.graph.log import ValueLog
 from .blame import Blame
 from .divergence import maker_of
-from .failure import GraphFinding, report
+from .failure import NOT_ROUNDING, GraphFinding, report
 from .keeping import keep
 from .schedule import CallSchedule
 
@@ -159,7 +159,7 @@ class FiniteWatch:
         settings, known = session.settings, len(session.report.failures)
         criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
         is_legal = not compare(eager, call.values, actual, criteria, found.labels).differences
-        cause = "Rounding does not explain it: suspect a pass of the compiler."
+        cause = NOT_ROUNDING
         if is_legal:
             cure = f"{_CURE}; or clamp" if has_halves(trace) else "clamp"
             cause = (

@@ -39,6 +39,11 @@ def _innermost(trace: str) -> tuple[str, str]:
     return f"{file}:{line}", code.strip()
 
 
+def module_path(text: str) -> str:
+    """From `UserCode.module`, the name that `named_modules` gives; empty for the model itself."""
+    return re.sub(r"^self\b\.?(_orig_mod\.?)?", "", text.rpartition(" (")[0])
+
+
 def _module(path: str, kind: type | str) -> str:
     path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
     path = re.sub(r"^[LG]\['(.*?)'\]", r"\1", path)

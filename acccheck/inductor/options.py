@@ -65,3 +65,23 @@ def assigned(statement: str | None, module: Any = config) -> dict[str, Any]:
     name, is_assignment, value = (statement or "").partition(" = ")
     key = name.removeprefix(f"{module.__name__}.")
     return {key: ast.literal_eval(value)} if is_assignment and key in module._config else {}
+
+
+def numerics_options(*, draws: bool, has_halves: bool, on_gpu: bool) -> list[dict[str, Any]]:
+    """This torch's options that may bring such a model nearer to eager, the likeliest first."""
+    groups: list[dict[str, Any]] = [
+        {"fallback_random": True} if draws else {},
+        {"emulate_precision_casts": True} if has_halves else {},
+        *({key: True} for key in config._config if on_gpu and key.startswith("eager_numerics.")),
+        {"numerics": "strict"},  # TORCHINDUCTOR_NUMERICS
+    ]
+    return [own for own in groups if own and all(_would_change(*item) for item in own.items())]
+
+
+def _would_change(key: str, value: Any) -> bool:
+    return key in config._config and getattr(config, key) != value
+
+
+def applied(options: Mapping[str, Any]) -> Any:
+    """Inside, whatever is compiled gets these options too."""
+    return config.patch(dict(options))

@@ -46,6 +46,7 @@ class Node:
     name: str
     op: str
     source: str = ""
+    module: str = ""
 
 
 @dataclass(frozen=True)

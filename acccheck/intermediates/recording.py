@@ -18,6 +18,8 @@ from ..graph_check.checker import GraphChecker
 from ..graphs.call import GraphCall
 from ..graphs.interpreter import ORIGIN
 from ..graphs.stage import REBUILT, Stage
+from ..graphs.user_code import module_path
+from ..graphs.user_code import origin as user_code
 from ..trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
 from ..trace.graph_recorder import Run
 from ..verdict.graph.following import with_real_effects
@@ -162,7 +164,7 @@ def _nodes(module: fx.GraphModule) -> Iterator[Node]:
                 yield from _nodes(body)
         elif node.op.startswith("call"):
             origin, op = node.meta[ORIGIN], getattr(node.target, "__name__", str(node.target))
-            yield Node(origin.node, op, origin.source or "")
+            yield Node(origin.node, op, origin.source or "", module_path(user_code(node).module))
 
 
 def stage_values(

@@ -5,6 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import shutil
+import textwrap
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
@@ -12,24 +14,35 @@ from html import escape
 from ..base.log import printable
 from .records import FAIL, PASS, SKIP, NodeRecord
 
-_HEADINGS = ("node", "op", "status", "PSNR dB", "max error", "PSNR wide", "source", "reason")
+_HEADINGS = (
+    *("node", "op", "status", "PSNR dB", "max error", "wide error"),
+    *("module", "source", "reason"),
+)
 _FIGURES = range(3, 6)  # the columns that are aligned to the right
 _LEGEND = (
-    "PSNR dB and max error are against eager; PSNR wide is against eager in the next wider type."
+    "PSNR dB and max error are against eager.",
+    "wide error is the relative RMS error against eager in the next wider type.",
 )
 # A screenful. A longer table prints its failures and its least accurate rows.
 _SCREEN_ROWS = 40
-# One bit is 6 dB, and PSNR varies by about two bits with the peak of a tensor alone.
-_NOTABLE_DB = 12
-# The least that one rounding leaves: 6 dB for each bit of the significand, and one more.
-_ROUNDED_DB = {"bfloat16": 54.0, "float16": 72.0, "float32": 150.0}
+# On a narrow screen these columns go, in this order, and these are then cut to no less than this.
+_OPTIONAL = tuple(map(_HEADINGS.index, ("reason", "op", "PSNR dB")))
+_CUT = tuple(map(_HEADINGS.index, ("node", "module", "source")))
+_NARROWEST = 8
+# A relative error that grows by less than two bits is no news.
+_NOTABLE = 4
+# What one rounding may leave.
+_ROUNDED = {"bfloat16": 2.0**-9, "float16": 2.0**-12, "float32": 2.0**-25}
 _COLOURS = {PASS: "#2e8b57", FAIL: "#d9342b", SKIP: "#888"}
 
 
 def as_text(rows: Sequence[NodeRecord], *, whole: bool = True) -> list[str]:
+    """Unless it is `whole`, the table is a screenful that fits the terminal's width."""
     shown = rows if whole else _most_telling(rows)
+    width = math.inf if whole else shutil.get_terminal_size((100, 0)).columns
     # The model's results have long names and few columns, so they get a table of their own.
-    lines = [*_table([r for r in shown if r.graph]), *_table([r for r in shown if not r.graph])]
+    parts = [r for r in shown if r.graph], [r for r in shown if not r.graph]
+    lines = [line for part in parts for line in _table(part, width)]
     if len(shown) < len(rows):
         lines.append(f"  ... and {len(rows) - len(shown)} more: print(report.table())")
     return [*lines, *_remarks(rows)]
@@ -48,45 +61,71 @@ def as_html(rows: Sequence[NodeRecord], summary: Sequence[str]) -> str:
 
 
 def greatest_loss(rows: Sequence[NodeRecord]) -> tuple[NodeRecord, float] | None:
-    """The node that falls farthest below the nodes before it and its own type, and from where."""
-    found, lowest, drop = None, math.inf, float(_NOTABLE_DB)
+    """The node whose relative error rises most above those before it and its type's, and from what.
+
+    PSNR would not do: it falls wherever a tensor merely has fewer outliers.
+    """
+    found, worst, growth = None, 0.0, float(_NOTABLE)
     for row in rows:
-        if row.wide_psnr_db is not None and not row.backward:
-            before = min(lowest, _ROUNDED_DB.get(row.dtype or "", math.inf))
-            if before < math.inf and before - row.wide_psnr_db > drop:
-                found, drop = (row, before), before - row.wide_psnr_db
-            lowest = min(lowest, row.wide_psnr_db)
+        if row.wide_error is not None and not row.backward:
+            before = max(worst, _ROUNDED.get(row.dtype or "", 0.0))
+            if before and row.wide_error / before > growth:
+                found, growth = (row, before), row.wide_error / before
+            worst = max(worst, row.wide_error)
     return found
 
 
-def _table(rows: Sequence[NodeRecord]) -> Iterator[str]:
-    columns = list(zip(*map(_cells, rows), strict=True))
-    widths = {
-        at: max(map(len, (_HEADINGS[at], *column)))
-        for at, column in enumerate(columns)
-        if any(column)
-    }
+def _table(rows: Sequence[NodeRecord], width: float) -> Iterator[str]:
+    widths = _fitted(list(zip(*map(_cells, rows), strict=True)), width)
 
     def line(texts: Sequence[str]) -> str:
-        padded = (
-            (str.rjust if at in _FIGURES else str.ljust)(texts[at], widths[at]) for at in widths
-        )
+        cut = {at: _shortened(texts[at], own) for at, own in widths.items()}
+        padded = ((str.rjust if at in _FIGURES else str.ljust)(cut[at], widths[at]) for at in cut)
         return f"  {'  '.join(padded)}".rstrip()
 
     for title, section in itertools.groupby(rows, _title):
-        yield from (title, line(_HEADINGS), *(line(_cells(row)) for row in section))
+        yield from (title, line(_HEADINGS))
+        for row in section:
+            yield line(cells := _cells(row))
+            if row.status == FAIL and _OPTIONAL[0] not in widths:
+                yield from textwrap.wrap(cells[-1], int(width), initial_indent=" " * 4)
+
+
+def _fitted(columns: Sequence[Sequence[str]], width: float) -> dict[int, int]:
+    """The width of each column that is shown."""
+    widths = {
+        at: max(map(len, (_HEADINGS[at], *own))) for at, own in enumerate(columns) if any(own)
+    }
+
+    def excess() -> float:
+        return sum(widths.values()) + 2 * len(widths) - width
+
+    for at in _OPTIONAL:
+        if excess() > 0:
+            widths.pop(at, None)
+    while widths and excess() > 0:
+        widest = max((at for at in _CUT if at in widths), key=widths.__getitem__)
+        if widths[widest] <= _NARROWEST:
+            break
+        widths[widest] -= 1
+    return widths
+
+
+def _shortened(text: str, width: int) -> str:
+    """The end of a name or a path tells most."""
+    return text if len(text) <= width else f"..{text[2 - width :]}"
 
 
 def _remarks(rows: Sequence[NodeRecord]) -> Iterator[str]:
     counts = Counter(row.status for row in rows)
-    yield _LEGEND
+    yield from _LEGEND
     yield f"Rows: {counts[PASS]} passed, {counts[FAIL]} failed, {counts[SKIP]} skipped"
     if loss := greatest_loss(rows):
         row, before = loss
+        place = ", ".join(filter(None, (row.module, row.source)))
         yield printable(
-            f"Most accuracy is lost at or just before {row.name}"
-            f"{f' ({row.source})' if row.source else ''}: "
-            f"from {before:.1f} to {row.wide_psnr_db:.1f} dB"
+            f"Most accuracy is lost at or just before {row.name}{f' ({place})' if place else ''}: "
+            f"the relative error rises from {before:.1e} to {row.wide_error:.1e}"
         )
 
 
@@ -109,7 +148,7 @@ def _title(row: NodeRecord) -> str:
 
 
 def _cells(row: NodeRecord) -> list[str]:
-    figures = ((row.psnr_db, ".1f"), (row.max_error, ".2e"), (row.wide_psnr_db, ".1f"))
+    figures = ((row.psnr_db, ".1f"), (row.max_error, ".2e"), (row.wide_error, ".1e"))
     numbers = ["" if number is None else format(number, spec) for number, spec in figures]
     return list(
         map(
@@ -119,6 +158,7 @@ def _cells(row: NodeRecord) -> list[str]:
                 row.op,
                 row.status,
                 *numbers,
+                row.module,
                 os.path.basename(row.source or ""),
                 row.reason,
             ),

@@ -251,6 +251,8 @@ class NodeRecord:
     psnr_db: float | None = None  # against eager
     max_error: float | None = None  # likewise
     wide_psnr_db: float | None = None  # against eager in the next wider type
+    wide_error: float | None = None  # likewise: the RMS error over the RMS of the values
+    module: str = ""  # as `named_modules` calls it
 
 
 @dataclass

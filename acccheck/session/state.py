@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import os
 import platform
 import sys
 import threading
@@ -521,6 +522,7 @@ def environment() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "gpu": accelerator_name(),
+        "script": os.path.basename(sys.argv[0]) if sys.argv else None,
         "family": process_tree.name(),
         **placement(),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -117,13 +118,39 @@ def _graphs(failure: Failure, folder: Path) -> Iterator[Listing]:
     """The last right graph and the first wrong one, from the dump's text: no op is looked up."""
     traces = _index(folder)["traces"]
     names = ["before", "after"] if {"before", "after"} <= traces.keys() else list(traces)[-2:]
-    for name in names:
-        steps = traces[name]["steps"]
-        marked = [
-            at for at, step in enumerate(steps) if step["origin"][1] == (failure.source or "")
-        ]
+    changed = _changed_steps(*(traces[name]["steps"] for name in names)) if len(names) > 1 else ()
+    for side, name in enumerate(names):
+        steps, line = traces[name]["steps"], failure.source or ""
+        on_line = [at for at, step in enumerate(steps) if step["origin"][1] == line]
+        marked = changed[side] if any(changed) else on_line
         title = f"Graph {name} the culprit" if name in ("before", "after") else f"Graph at {name}"
         yield listing(title, "python", [_statement(step) for step in steps], marked)
+
+
+def _changed_steps(before: list[Any], after: list[Any]) -> tuple[list[int], list[int]]:
+    """The positions of the steps that each graph has and the other lacks."""
+    old, new = _comparable(before), _comparable(after)
+    blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
+    changed = [block for block in blocks if block[0] != "equal"]
+    return (
+        [at for _, start, end, _, _ in changed for at in range(start, end)],
+        [at for _, _, _, start, end in changed for at in range(start, end)],
+    )
+
+
+def _comparable(steps: list[Any]) -> list[str]:
+    """Two graphs number their values differently, so a value goes by the op that makes it."""
+    makers = {
+        name: f"{step['op']} of {step['origin'][0]}" for step in steps for name in step["results"]
+    }
+
+    def spell(value: Any) -> str | None:
+        name = value.get("ref") if isinstance(value, dict) else None
+        return makers[name] if name and name in makers else _tagged(value)
+
+    from ...trace import printer
+
+    return [printer.call(step["op"], step["args"], step["kwargs"], spell) for step in steps]
 
 
 def _index(folder: Path) -> dict[str, Any]:

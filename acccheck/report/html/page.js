@@ -14,6 +14,18 @@ const FILTERS = {
   ill: (kernel) => kernel.ill_conditioned_ops.length,
 };
 
+const total = (key) => (kernel) => kernel.outputs.reduce((sum, output) => sum + output[key], 0);
+// What a column sorts by, where that is no field of the kernel.
+const SORT_KEYS = {
+  error: (kernel) => kernel.error ?? -1,
+  dtype: (kernel) => kernel.outputs[0]?.dtype ?? "",
+  range: (kernel) => kernel.outputs.reduce((most, output) => Math.max(most, -output.min, output.max), 0),
+  nan: total("nan"),
+  inf: total("inf"),
+  zeros: total("zeros"),
+};
+const ASCENDING_FIRST = ["number", "name", "dtype"];
+
 const count = (value) => value.toLocaleString("en-US");
 const stateOf = (kernel) => (kernel.failed ? "failed" : kernel.undecided ? "undecided" : kernel.passed ? "passed" : "skipped");
 
@@ -38,17 +50,19 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-function nameCell(kernel) {
+function nameCell(kernel, run) {
   const name = element(kernel.fault === null ? "span" : "a", `name ${stateOf(kernel)}`, element("code", "", kernel.name));
   name.title = `${kernel.id} in ${kernel.graph}`;
-  if (kernel.fault !== null) Object.assign(name, { href: "#" }).dataset.fault = kernel.fault;
+  if (kernel.fault !== null) name.href = `#${run}-failure-${kernel.fault + 1}`;
   const ops = kernel.ops.slice(-MAX_OPS).map((op) => op.replace(/^aten\.|\.default$/g, ""));
-  const about = [kernel.source, (kernel.ops.length > MAX_OPS ? "… " : "") + ops.join(", ")];
+  const about = [kernel.short_source, (kernel.ops.length > MAX_OPS ? "… " : "") + ops.join(", ")];
   const notes = Object.entries(kernel.skip_reasons).map(([why, times]) => `Skipped ${count(times)}: ${why}`);
   if (kernel.ill_conditioned_ops.length) notes.push(`Ill-conditioned: ${kernel.ill_conditioned_ops.join(", ")}`);
   if (kernel.first_nan) notes.push(`First NaN: ${kernel.first_nan}`);
   const lines = notes.map((note) => element("div", "warning", note));
-  return element("td", "", name, element("div", "muted", about.filter(Boolean).join(" · ")), ...lines);
+  const details = element("div", "muted", about.filter(Boolean).join(" · "));
+  details.title = kernel.source ?? "";
+  return element("td", "", name, details, ...lines);
 }
 
 function outputCells(kernel) {
@@ -71,21 +85,22 @@ function outputCells(kernel) {
   return cells;
 }
 
-function row(kernel) {
+function row(kernel, run) {
   const counts = ["passed", "failed", "skipped"].map((key) => element("td", `n ${kernel[key] ? key : ""}`, count(kernel[key])));
   const error = element("td", "n", figure(kernel.error));
-  return element("tr", "", element("td", "n", kernel.number), nameCell(kernel), ...counts, error, ...outputCells(kernel));
+  return element("tr", "", element("td", "n", kernel.number), nameCell(kernel, run), ...counts, error, ...outputCells(kernel));
 }
 
 // Returns a function that brings one kernel's row into view.
 function buildTable(section, kernels) {
-  const [search, show, order, body, position, previous, next] =
-    ["input", ".show", ".order", "tbody", ".pager output", ".previous", ".next"].map((s) => section.querySelector(s));
-  let listed = kernels;
+  const [search, show, body, position, previous, next] =
+    ["input", ".show", "tbody", ".pager output", ".previous", ".next"].map((s) => section.querySelector(s));
+  const headers = section.querySelectorAll("th");
+  let [listed, sortedBy, sign] = [kernels, "number", 1];
 
   function turnTo(start) {
     const page = listed.slice(start, start + PAGE_ROWS);
-    body.replaceChildren(...page.map(row));
+    body.replaceChildren(...page.map((kernel) => row(kernel, section.closest("article").id)));
     position.value = page.length ? `${count(start + 1)} to ${count(start + page.length)} of ${count(listed.length)}` : "No kernels";
     previous.disabled = start === 0;
     next.disabled = start + PAGE_ROWS >= listed.length;
@@ -96,16 +111,28 @@ function buildTable(section, kernels) {
 
   function select() {
     const words = search.value.toLowerCase().split(/\s+/);
-    const text = (k) => [k.name, k.id, k.graph, k.source, ...k.ops].join(" ").toLowerCase();
+    const text = (k) => [k.name, k.id, k.graph, k.source, ...k.ops, ...k.outputs.map((o) => o.dtype)].join(" ").toLowerCase();
     listed = kernels.filter((k) => FILTERS[show.value](k) && words.every((word) => text(k).includes(word)));
-    if (order.value === "error") listed.sort((a, b) => (b.error ?? -1) - (a.error ?? -1));
+    const key = SORT_KEYS[sortedBy] ?? ((kernel) => kernel[sortedBy]);
+    listed.sort((a, b) => sign * ((key(a) > key(b)) - (key(a) < key(b))));
+    for (const header of headers) {
+      header.ariaSort = header.dataset.key !== sortedBy ? "none" : sign > 0 ? "ascending" : "descending";
+    }
     turnTo(0);
   }
 
-  for (const control of [search, show, order]) control.addEventListener("input", select);
+  for (const control of [search, show]) control.addEventListener("input", select);
+  for (const header of headers) {
+    header.onclick = () => {
+      const key = header.dataset.key;
+      [sortedBy, sign] = [key, key === sortedBy ? -sign : ASCENDING_FIRST.includes(key) ? 1 : -1];
+      select();
+    };
+  }
   select();
   return (kernel) => {
-    [search.value, show.value, order.value, listed] = ["", "all", "launch", kernels];
+    [search.value, show.value, sortedBy, sign] = ["", "all", "number", 1];
+    select();
     const place = (kernel.number - 1) % PAGE_ROWS;
     turnTo(kernel.number - 1 - place);
     body.rows[place].className = "chosen";
@@ -137,16 +164,30 @@ function drawPlot(svg, kernels, reveal) {
   }
   // Failures and NaNs go on top, at full size however many kernels there are.
   const weight = (kernel) => (kernel.failed ? 2 : kernel.first_nan ? 1 : 0);
+  const describe = (kernel) => `${kernel.name}: ${figure(kernel.error)}${kernel.first_nan ? ", with NaN" : ""}`;
+  const dots = [];
   for (const kernel of [...kernels].sort((a, b) => weight(a) - weight(b))) {
     const dot = shape("circle", {
       class: stateOf(kernel) + (kernel.first_nan ? " nan" : ""),
       cx: x(kernel.number),
       cy: kernel.error === null ? blankLane : kernel.error > 0 ? y(Math.log10(kernel.error)) : exactLane,
       r: weight(kernel) ? 5.5 : kernels.length > 300 ? 1.6 : 4,
-    }, shape("title", {}, `${kernel.name}: ${figure(kernel.error)}${kernel.first_nan ? ", with NaN" : ""}`));
+    }, shape("title", {}, describe(kernel)));
     dot.onclick = () => reveal(kernel);
-    svg.append(dot);
+    svg.append((dots[kernel.number - 1] = dot));
   }
+
+  let chosen = -1;
+  svg.onkeydown = (event) => {
+    const target = { ArrowLeft: chosen - 1, ArrowRight: chosen + 1, Home: 0, End: kernels.length - 1 }[event.key];
+    if (event.key === "Enter" && chosen >= 0) reveal(kernels[chosen]);
+    if (target === undefined) return;
+    event.preventDefault();
+    dots[chosen]?.classList.remove("pointed");
+    chosen = Math.max(0, Math.min(target, kernels.length - 1));
+    dots[chosen].classList.add("pointed");
+    svg.parentElement.querySelector("output").value = describe(kernels[chosen]);
+  };
 }
 
 function position(flat, sizes) {
@@ -178,10 +219,10 @@ function drawHeatMap(holder) {
   canvas.onmousemove = (event) => {
     const across = Math.floor((event.offsetX / canvas.clientWidth) * canvas.width);
     const down = Math.floor((event.offsetY / canvas.clientHeight) * canvas.height);
-    const level = Number(map.cells[down]?.[across] ?? 0);
-    const error = level === 9 ? "NaN or infinity" : level > 1 ? `off by 1e${level - 8} or more` : level ? "off by under 1e-6" : "right";
-    const at = first(across, down);
-    caption.value = at < elements ? `${pooled ? "From " : ""}${position(at, map.shape)}: ${error}` : about;
+    const [at, got, eager, gap] = map.worst[`${down},${across}`] ?? [first(across, down)];
+    const place = position(at, map.shape);
+    const right = `${pooled ? "From " : ""}${place}: right`;
+    caption.value = got !== undefined ? `${place}: got ${got}, eager ${eager}, off by ${gap}` : at < elements ? right : about;
   };
   canvas.onmouseleave = () => (caption.value = about);
   caption.value = about;
@@ -199,15 +240,16 @@ function build(article) {
   const kernels = JSON.parse(section.querySelector("script").textContent);
   kernels.forEach((kernel, at) => (kernel.number = at + 1));
   const reveal = buildTable(section, kernels);
-  const failures = article.querySelectorAll(".failure");
-  for (const failure of failures) failure.ontoggle = () => showMarkedLines(failure);
-  article.addEventListener("click", (event) => {
-    const failure = failures[event.target.closest("[data-fault]")?.dataset.fault];
-    if (!failure) return;
-    event.preventDefault();
-    failure.open = true;
-    failure.scrollIntoView();
-  });
+  for (const failure of article.querySelectorAll(".failure")) {
+    failure.ontoggle = () => showMarkedLines(failure);
+  }
+  for (const button of article.querySelectorAll(".copy")) {
+    button.onclick = () => {
+      getSelection().selectAllChildren(button.previousElementSibling);
+      if (document.execCommand("copy")) button.textContent = "Copied";
+    };
+    button.onblur = () => (button.textContent = "Copy");
+  }
   return () => {
     if (kernels.length) drawPlot(article.querySelector(".plot"), kernels, reveal);
     article.querySelectorAll(".heat").forEach(drawHeatMap);
@@ -216,15 +258,29 @@ function build(article) {
 
 const articles = [...document.querySelectorAll("article")];
 const chooser = document.getElementById("runs");
-const painters = [];
+const painters = new Map();
 
+// The address alone says what is shown, so that Back, Forward and a reload all agree with the menu.
 function showRun() {
-  const chosen = chooser?.selectedIndex ?? 0;
-  articles.forEach((article, at) => (article.hidden = at !== chosen));
-  (painters[chosen] ??= build(articles[chosen]))();
+  const target = document.getElementById(location.hash.slice(1));
+  const chosen = target?.closest("article") ?? articles[0];
+  for (const article of articles) article.hidden = article !== chosen;
+  if (chooser) chooser.value = chosen.id;
+  document.title = chosen.dataset.title;
+  if (!painters.has(chosen)) painters.set(chosen, build(chosen));
+  painters.get(chosen)();
+  return target;
 }
 
-chooser?.addEventListener("input", showRun);
+function follow() {
+  const target = showRun();
+  if (target?.matches(".failure")) Object.assign(target, { open: true }).scrollIntoView();
+  else if (target) scrollTo(0, 0);
+}
+
+chooser?.addEventListener("change", () => (location.hash = chooser.value));
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", showRun);
 addEventListener("resize", showRun);
-showRun();
+addEventListener("hashchange", follow);
+addEventListener("pageshow", showRun);
+follow();

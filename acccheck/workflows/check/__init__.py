@@ -1,5 +1,6 @@
-"""`acccheck.check`: one call of one model, checked at every level, with a row for each node."""
+"""`acccheck.check` and `acccheck.explain`: one call of one model, against the user's own code."""
 
+from .explaining import explain
 from .run import check
 
-__all__ = ["check"]
+__all__ = ["check", "explain"]

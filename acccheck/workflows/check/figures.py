@@ -7,7 +7,7 @@ import dataclasses
 from torch import Tensor
 
 from ...report.records import NodeRecord
-from ...verdict.metrics import greatest_error, psnr_db
+from ...verdict.metrics import greatest_error, psnr_db, relative_error
 
 
 def measured(
@@ -25,4 +25,5 @@ def measured(
         psnr_db=psnr_db(actual, eager),
         max_error=greatest_error(actual, eager),
         wide_psnr_db=None if wider is None else psnr_db(actual, wider.to(actual.device)),
+        wide_error=None if wider is None else relative_error(actual, wider.to(actual.device)),
     )

@@ -133,6 +133,7 @@ class _PassRows:
     def _row(self, node: Node) -> NodeRecord:
         """The row of a node. If it has several results, the worst one is shown."""
         row = NodeRecord(name=node.name, op=node.op, source=node.source or None, status=SKIP)
+        row.module = node.module
         rows = [self._result(row, at) for at in self._results.get(node.name, ())]
         why = next((s.missing for s in self._catalogue.stages if s.missing), "")
         row.reason = why or ("an item of a tuple" if node.op == "getitem" else _NO_TENSOR)

@@ -124,10 +124,10 @@ class EagerComparison:
                 yield row if reason == RANDOM else measured(row, actual[label], expected[label])
 
     def _is_same(self, label: str) -> bool:
-        return _is_same(self._actual.outcome.values[label], self._eager.outcome.values[label])
+        return is_same(self._actual.outcome.values[label], self._eager.outcome.values[label])
 
     @cached_property
-    def _reference(self) -> Run | SkipReason:
+    def reference(self) -> Run | SkipReason:
         """An eager run with its ops recorded, or the reason why there is none."""
         try:
             run = self._subject.recorded(self._criteria.max_bytes)
@@ -138,11 +138,11 @@ class EagerComparison:
     def _judged(self, seen: RunResult) -> OutputFindings:
         expected, values = self._eager.outcome, seen.outcome.values
         unequal = [
-            k for k in self._labels if k in values and not _is_same(values[k], expected.values[k])
+            k for k in self._labels if k in values and not is_same(values[k], expected.values[k])
         ]
         if not (unequal or self._criteria.comparator or seen.outcome.aliases != expected.aliases):
             return OutputFindings()
-        if isinstance(reference := self._reference, SkipReason):
+        if isinstance(reference := self.reference, SkipReason):
             return OutputFindings(skipped=dict.fromkeys(unequal, reference))
         try:
             found = compare(reference, {}, seen.outcome, self._criteria, self._labels)
@@ -230,7 +230,7 @@ def _has_form(actual: Tensor, expected: Tensor) -> bool:
     return all(getattr(actual, a) == getattr(expected, a) for a in ("shape", "dtype", "device"))
 
 
-def _is_same(actual: Tensor, expected: Tensor) -> bool:
+def is_same(actual: Tensor, expected: Tensor) -> bool:
     return _has_form(actual, expected) and is_equal(actual, expected)
 
 

@@ -56,7 +56,7 @@ def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:
     """
     program = program_of(kwargs) if is_package(model) else None
     options, kwargs = split(callable_of(program or model), kwargs)
-    wanted = _settings(options)
+    wanted = settings_for(options)
     autoload.install_now()
     compile_fx.ready()
     # Raising waits until the report is whole.
@@ -76,19 +76,22 @@ def _check_model(subject: UserModel, model: Any, settings: Settings) -> Report:
     torch.compiler.reset()
     with activation.block(settings, quiet=True) as session:
         actual = _run_compiled(session, subject, _name(model))
-        _compare_with_eager(session, subject, eager, actual, model)
-        ran = any(r.launches for r in (*session.report.kernels, *session.report.graphs))
-    if not (ran or session.report.failures):
-        notes = [note for graph in session.report.graphs for note in graph.notes]
+        compare_with_eager(session, subject, eager, actual, model)
+    require_compiled(session.report)
+    return session.report
+
+
+def require_compiled(report: Report) -> None:
+    if not (any(r.launches for r in (*report.kernels, *report.graphs)) or report.failures):
+        notes = [note for graph in report.graphs for note in graph.notes]
         raise InputError(
             "NOTHING WAS CHECKED: Inductor compiled no part of the model. It has no tensor op, "
             "Dynamo is disabled or skips it, or the backend is another"
             + "".join(f"; {printable(note)}" for note in notes)
         )
-    return session.report
 
 
-def _settings(options: Options) -> Settings:
+def settings_for(options: Options) -> Settings:
     """The table needs every launch and every graph, whatever the environment says."""
     fixed = {"mode": "check", "stages": True}
     for name in fixed.keys() & options.settings.keys() | {"budget"} & options.settings.keys():
@@ -113,9 +116,9 @@ def _run_compiled(session: Session, subject: UserModel, name: str) -> RunResult:
     return actual
 
 
-def _compare_with_eager(
+def compare_with_eager(
     session: Session, subject: UserModel, eager: RunResult, actual: RunResult, model: Any
-) -> None:
+) -> EagerComparison:
     settings, report = session.settings, session.report
     cap = settings.memory_cap(main_device(eager.outcome.values.values()))
     criteria = Criteria(settings.tolerance, settings.comparator, cap)
@@ -140,6 +143,7 @@ def _compare_with_eager(
         )
         place: dict[str, Any] = {"graph": rejected.graph, "source": rejected.source}
         session.publish(Failure("graph", Stage.CODE.value, 1, printable(lines), **place))
+    return inquest
 
 
 def _failure(found: OutputFindings, inquest: EagerComparison, model: Any) -> Failure:

@@ -69,9 +69,15 @@ class UserModel:
                     self._backward, self.no_gradients = False, str(error).partition("\n")[0]
             return copy.result(values)
 
-    def compiled(self, ready: Callable[[], object] = lambda: None) -> RunResult:
-        """Runs under `torch.compile`. `ready` is called after the `earlier` calls."""
+    def compiled(self, ready: Callable[[], object] = lambda: None, leaving: str = "") -> RunResult:
+        """Runs under `torch.compile`. `ready` is called after the `earlier` calls.
+
+        `leaving` names a submodule to leave uncompiled.
+        """
         with self._fresh_copy() as copy:
+            if leaving:
+                module = getattr(copy.model, "_orig_mod", copy.model).get_submodule(leaving)
+                module.forward = torch.compiler.disable(module.forward)
             values = copy.forward(self._compile(copy.model), ready)
             return copy.result(values | self._gradients(copy, values))
 

@@ -1,5 +1,6 @@
 """The page in a real browser."""
 
+import dataclasses
 import json
 import shutil
 
@@ -49,7 +50,9 @@ def visit(browser, tmp_path):
     page, problems, path = browser.new_page(), [], tmp_path / "report.html"
     page.on("pageerror", lambda error: problems.append(error))
     page.on("console", lambda message: problems.append(message.text))
-    page.on("request", lambda asked: asked.url == path.as_uri() or problems.append(asked.url))
+    page.on(
+        "request", lambda asked: asked.url.startswith(path.as_uri()) or problems.append(asked.url)
+    )
 
     def open_page():
         assert main(["report", str(tmp_path), "--html"]) in (0, 1, 2)
@@ -106,7 +109,7 @@ def test_a_failure_with_its_heat_map_and_code(visit, tmp_path):
     ) * 4
     box = page.locator("canvas").bounding_box()
     page.hover("canvas", position={"x": box["width"] - 3, "y": box["height"] - 3})
-    assert page.inner_text("figcaption output") == "[3, 7]: off by 1e0 or more"
+    assert page.inner_text("figcaption output") == "[3, 7]: got 5, eager 0, off by 5"
 
 
 def test_a_graphs_failure_shows_the_graph_before_and_after_the_pass(visit, tmp_path):
@@ -177,7 +180,7 @@ def test_five_thousand_kernels(visit, tmp_path):
     assert page.inner_text(".chosen .name") == "fused_4321"
     page.click(".next")
     assert page.inner_text(".pager output") == "4,401 to 4,500 of 5,000"
-    page.select_option(".order", "error")
+    page.click("th[data-key=error]")
     assert names.all_inner_texts()[:2] == ["fused_4321", "fused_5000"]
     page.select_option(".show", "nan")
     assert names.all_inner_texts() == ["fused_77"]
@@ -218,3 +221,69 @@ def test_the_page_opens_with_the_conclusion(visit, tmp_path, other, conclusion, 
     assert page.locator("#injected").count() == 0
     page.select_option(".show", "undecided")
     assert page.locator(".kernels .name").count() == (conclusion == "undecided")
+
+
+def test_the_address_keeps_menu_title_and_content_together(visit, tmp_path):
+    clean = finished(kernel(passed=1))
+    clean.environment = {"started": 1000, "script": "eval.py"}
+    saved(clean, tmp_path / "old")
+    failing = failing_run(tmp_path / "new")
+    failing.environment = {"started": 2000, "script": "train.py"}
+    saved(failing, tmp_path / "new")
+    page = visit()
+
+    def shows(script, headline):
+        page.get_by_role("heading", name=headline, exact=True).wait_for()
+        chosen = page.inner_text("#runs option:checked")
+        return all(script in text and headline in text for text in (chosen, page.title()))
+
+    page.select_option("#runs", index=1)
+    assert shows("eval.py", "No mismatch found")
+    page.go_back()
+    assert shows("train.py", "Mismatch found")
+    page.go_forward()
+    assert shows("eval.py", "No mismatch found")
+    page.reload()
+    assert shows("eval.py", "No mismatch found")
+    page.goto(page.url.partition("#")[0] + "#run-2-failure-1")
+    assert shows("train.py", "Mismatch found")
+
+
+def test_a_failure_starts_with_commands_to_copy_and_lists_its_later_launches(visit, tmp_path):
+    report = failing_run(tmp_path / "run")
+    report.failures.append(dataclasses.replace(report.failures[0], invocation=7))
+    saved(report, tmp_path / "run")
+    page = visit()
+    replay, fallback = page.locator(".failure .command code").all_inner_texts()
+    assert replay == "python run/k/replay.py data_fail_1.pth"
+    assert fallback.startswith("ACCCHECK_FALLBACK=relu_0")
+    page.click(".failure .copy")
+    page.press("input", "Control+V")
+    assert page.input_value("input") == replay
+    assert "launch 7" in page.inner_text(".facts")
+
+
+def test_tiles_show_a_graphs_failure_and_do_not_count_skips_as_checks(visit, tmp_path):
+    graph = GraphRecord(name="g", failed=1, skipped=2, skip_reasons={"why": 2})
+    saved(Report(graphs=[graph], failures=[failure("post_grad", level="graph")]), tmp_path)
+    page = visit()
+    assert page.locator(".tile").all_inner_texts() == [
+        "None\nlaunches of generated kernels",
+        "1\nwhole-graph checks failed",
+        "2\nwhole-graph checks skipped",
+    ]
+    assert page.locator(".tile .failed").count() == 1
+
+
+def test_the_plot_works_from_the_keyboard_and_search_finds_dtypes(visit, tmp_path):
+    half = kernel(
+        "half", passed=1, outputs=[output(dtype="bfloat16")], source="/deep" * 20 + "/m.py:3"
+    )
+    saved(finished(kernel("full", passed=1, outputs=[output()]), half), tmp_path)
+    page = visit()
+    for key in ("ArrowRight", "ArrowRight", "Enter"):
+        page.press(".plot", key)
+    assert page.inner_text(".chosen .name") == "half"
+    assert page.inner_text(".chosen .muted").startswith("…/deep/m.py:3")
+    page.fill("input", "bfloat16")
+    assert page.locator("tbody .name").all_inner_texts() == ["half"]

@@ -1,0 +1,63 @@
+"""How much of the difference from eager each module of a model adds."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ...base.boxes import narrowed
+from ...base.guard import guard
+from ...graphs.user_code import module_path
+from ...kernel_check.checked_launch import CheckedLaunch
+from ...kernel_check.schedule import LaunchSchedule
+from ...plan import Op
+from ...plan.slicing import ancestors
+from ...verdict.metrics import relative_error
+
+# Their results are their operands' elements, so they cannot differ from eager.
+_MOVES = ("view", "reshape", "permute", "expand", "slice", "squeeze", "clone", "cat", "embedding")
+
+
+class ModuleShares:
+    """Listens to the launches of a session.
+
+    Each is compared with eager from its own inputs, so what it shows is added there, and not
+    carried in from earlier layers.
+    """
+
+    def __init__(self) -> None:
+        self._squares: defaultdict[str, float] = defaultdict(float)
+
+    def added(self) -> dict[str, float]:
+        """Relative RMS differences by module, the greatest first. They add up as squares."""
+        ranked = sorted(self._squares.items(), key=lambda item: -item[1])
+        return {name: math.sqrt(square) for name, square in ranked if name and square}
+
+    def call(self, checker: Any, run: Callable[[], Any], args: Sequence[Any]) -> Any:
+        return run()
+
+    def wants(self, schedule: LaunchSchedule) -> bool:
+        return True
+
+    def launched(
+        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
+    ) -> None:
+        if schedule.graph.startswith("backward") and not wrong:
+            return
+        part, errors = launch.check.unit.slice, defaultdict[int, float](float)
+        with guard("measuring a module's share"):
+            for at, box, value in launch.check.judge.expected_boxes(launch.inputs):
+                if (got := narrowed(launch.actual[at], box)).shape == value.shape:
+                    errors[at] = max(errors[at], min(1.0, relative_error(got, value)))
+        for at, error in errors.items():
+            weights = _weights(ancestors(part.ops, part.outputs[at]))
+            for name, weight in weights.items():
+                self._squares[name] += error**2 * weight / weights.total()
+
+
+def _weights(ops: Sequence[Op]) -> Counter[str]:
+    """A fused kernel's difference is shared out among the ops that compute."""
+    computing = (op for op in ops if not any(word in op.target for word in _MOVES))
+    return Counter(module_path(op.module) for op in computing if op.target)
