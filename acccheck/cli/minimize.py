@@ -25,6 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=600,
         help="stop shrinking after this long, and keep the smallest so far (default: 600)",
     )
+    parser.add_argument(
+        "--emit-test",
+        action="store_true",
+        help="also write test_repro.py, a regression test in the style of Inductor's own",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -33,6 +38,7 @@ def run(args: argparse.Namespace) -> int:
     folder, given = locate(args.path)
     from ..base.files import write_text
     from ..workflows.minimize import issue, job
+    from ..workflows.minimize.regression_test import as_test
     from ..workflows.minimize.starts import read_case
     from ..workflows.minimize.trials import Trials
 
@@ -45,6 +51,8 @@ def run(args: argparse.Namespace) -> int:
             return 0
         if repro is None:
             write_text(folder / job.ISSUE, issue.with_replay(case))
+        elif args.emit_test:
+            write_text(folder / job.TEST, as_test(repro.text, issue.op_name(repro.ops[-1])))
     except OSError as error:
         raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
     if repro is None:
@@ -58,7 +66,10 @@ def run(args: argparse.Namespace) -> int:
     for note in repro.notes:
         _say(note)
     _say(f"Confirmed in a fresh process: {folder / job.REPRO}")
+    if args.emit_test:
+        _say(f"As a test for test/inductor: {folder / job.TEST}")
     _say(f"For PyTorch's tracker: {folder / job.ISSUE}")
+    _say(issue.REMINDER)
     return 1
 
 

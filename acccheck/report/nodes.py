@@ -87,7 +87,7 @@ def _table(rows: Sequence[NodeRecord], width: float) -> Iterator[str]:
         yield from (title, line(_HEADINGS))
         for row in section:
             yield line(cells := _cells(row))
-            if row.status == FAIL and _OPTIONAL[0] not in widths:
+            if row.status == FAIL and row.reason and _OPTIONAL[0] not in widths:
                 yield from textwrap.wrap(cells[-1], int(width), initial_indent=" " * 4)
 
 

@@ -41,7 +41,7 @@ RUNS = {
         finished(PASSED, graphs=[wrapper(PARTLY_RANDOM.text)]),
         "partial",
         0,
-        "with dropout",
+        "without that random draw",
     ),
     "backward": (
         finished(PASSED, graphs=[wrapper(""), wrapper(Reason.GRADIENTS.text(), "backward-1")]),

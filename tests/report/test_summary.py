@@ -53,3 +53,12 @@ def test_coverage_leaves_out_library_calls_and_rounds_down():
     coverage = Coverage.of(Report([kernel(passed=99_998, failed=1, skipped=1), LIBRARY]))
     assert str(coverage) == "99.9% of kernel launches checked (99,999 of 100,000)"
     assert Coverage.of(Report()).percent == 0
+
+
+def test_one_line_works_round_all_failures_and_a_part_of_it_is_no_repair():
+    kernels = [kernel("a", failed=2, replaced=2), kernel("b", failed=2)]
+    lines = summary(Report(kernels, failures=[failure("a"), failure("b")]))
+    assert f"  Work round all of it: ACCCHECK_FALLBACK={kernels[0].id},{kernels[1].id}" in lines
+    assert "  NOT REPAIRED: the fallback leaves out b, which failed too" in lines
+    unchecked = Report([kernel("a", skipped=2, replaced=2), kernel("b", skipped=2)])
+    assert "NOT KNOWN TO BE REPAIRED" in str(unchecked)

@@ -23,6 +23,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from ...base.interrupts import ignoring
+from ...base.patching import PatchSet
 from ...graphs.call import GraphCall
 from ...graphs.graph import GraphCopy, copy_graph, graphs_of
 from ...graphs.interpreter import ORIGIN, run_graph
@@ -31,6 +32,7 @@ from ...graphs.stage import Build, Stage
 from ...trace.subclasses import is_wrapper
 from ..options import assigned, changed_options, settings_of
 from ..stale_cache import CacheUse
+from . import engines
 from .sandbox import boxed, sandbox
 from .stage_passes import RewriteGate
 
@@ -67,6 +69,7 @@ class StageCompiler:
         self._decompositions = options.get("decompositions")
         self._inductor = settings_of(config) | dict(options.get("config_patches") or {})
         self._functorch = settings_of(functorch_config)
+        self._engine = engines.as_now()
         self.caches = CacheUse()
         self.freezes = bool(self._inductor["freezing"])
         # Warm-up for a CUDA graph raises if a tensor that was made inside it stays alive.
@@ -116,7 +119,7 @@ class StageCompiler:
         if backward_as_called:
             kinds = [{"device_type": k, "dtype": v} for k, v in call.backward_autocast.items()]
             settings[1]["backward_pass_autocast"] = kinds or "off"
-        with sandbox(*settings, wait_seconds=_LOCK_SECONDS), call.modes():
+        with sandbox(*settings, wait_seconds=_LOCK_SECONDS), PatchSet(self._engine), call.modes():
             # The default partitioner would save a DTensor's mesh as if that were a tensor.
             gate = RewriteGate(stage, limit, needs_min_cut=bool(call.shells))
             return self._build(call, values, gate, stage)

@@ -11,14 +11,14 @@ from pathlib import Path
 import torch
 
 from ...base.files import atomic, write_text
-from . import issue
+from . import issue, rejected
 from .evaluation import InvalidCandidate
-from .script import INPUTS, TritonSetup
+from .script import INPUTS, Aspect, TritonSetup
 from .search import LARGE_SECONDS, FailingCandidate, Shrinker
 from .starts import FailureCase
 from .trials import Trials, assertion_of
 
-REPRO, ISSUE = "repro.py", "issue.md"
+REPRO, ISSUE, TEST = "repro.py", "issue.md", "test_repro.py"
 # For a failure that was recorded in the interpreter.
 _SETUP_NOTES = {
     TritonSetup.NATIVE: "It was found with Inductor's Triton code. "
@@ -37,6 +37,7 @@ class Repro:
     text: str
     message: str  # of the assertion, in a fresh process
     notes: tuple[str, ...]
+    ops: tuple[str, ...] = ()
 
 
 def minimize(
@@ -50,13 +51,23 @@ def minimize(
     folder = case.snapshot.parent
     shrinker = Shrinker(trials, case.aspects, case.anchor, time.monotonic() + seconds)
     # Should the smallest one fail by luck alone, as a stray read may, an earlier one will do.
-    steps = list(_shrunk(case, shrinker, trials, say))
-    for failing in _last_and_first(steps):
+    steps = [] if case.rejected else list(_shrunk(case, shrinker, trials, say))
+    for failing in rejected.candidates(case.rejected) if case.rejected else _last_and_first(steps):
         if repro := _confirmed(failing, say):
             _save_inputs(failing, folder)
             write_text(folder / REPRO, repro.text)
-            summary = failing.wrong.summary
-            page = issue.with_repro(case, summary, repro.text, repro.message, repro.notes)
+            seen = failing.seen
+            has_values = seen.aspect not in (Aspect.RAISES, Aspect.ALIASING)
+            evidence = issue.Evidence(
+                seen.aspect,
+                failing.wrong.summary,
+                repro.ops,
+                is_gradient=seen.expression.endswith(".grad"),
+                is_minimized=len(repro.ops) == 1
+                or (any(failing is last for last in steps[-1:]) and shrinker.has_shrunk_ops),
+                ablation=trials.ablation(failing.candidate, seen) if has_values else (),
+            )
+            page = issue.with_repro(case, evidence, repro.text, repro.message, repro.notes)
             write_text(folder / ISSUE, page)
             return repro
     return None
@@ -124,7 +135,8 @@ def _confirmed(failing: FailingCandidate, say: Callable[[str], None]) -> Repro |
         # found elsewhere must show in the very same way.
         same_backend = not interpreted or setup is TritonSetup.CORRECTED
         if message and (same_backend or _agree(message, wrong.message)):
-            return Repro(text, message, tuple(_notes(failing, setup)))
+            ops = tuple(op.target for op in candidate.subject.spec.ops)
+            return Repro(text, message, tuple(_notes(failing, setup)), ops)
     say(f"a fresh process does not show the bug in {_size(failing)}")
     return None
 

@@ -41,6 +41,8 @@ class Aspect(str, enum.Enum):
     VALUES = "values"
     ALIASING = "aliasing"
     ZERO_SIGN = "sign of zero"
+    FINITE = "NaNs and infinities"
+    RAISES = "whether it raises"
 
 
 class TritonSetup(enum.Enum):
@@ -101,6 +103,7 @@ class Script:
             *(Observation(Aspect.VALUES, text, op) for text, op in seen.items()),
             *(Observation(Aspect.ALIASING, same.format(*p), outputs[p[0]]) for p in pairs),
             *(Observation(Aspect.ZERO_SIGN, text, op) for text, op in seen.items()),
+            *(Observation(Aspect.FINITE, text, op) for text, op in seen.items()),
         ]
 
     def for_trial(self) -> str:
@@ -122,13 +125,19 @@ class Script:
         result = seen.expression
         if seen.aspect is Aspect.ZERO_SIGN:
             result = f"{result}.where({result} == 0, 0).signbit()"
+        if seen.aspect is Aspect.FINITE:
+            result = f"{result}.isfinite()"
         body += self._run_body(texts)
         if result == "out" and body[-1].startswith("out = "):
             result = body.pop().removeprefix("out = ")
         limits = f", rtol={rtol:g}, atol={atol:g}, equal_nan=True" if rtol else ""
+        body.append(f"return {result}")
+        if seen.aspect is Aspect.RAISES:
+            body[-1:] = ["try:", f"    {result}", "except Exception:", "    return True"]
+            body.append("return False")
         sections = [
             *self._functions(),
-            definition("run", ["f"], [*body, f"return {result}"]),
+            definition("run", ["f"], body),
             f"compiled = {self._compile(setup)}\n"
             f"torch.testing.assert_close(run(compiled), run(fn){limits})",
         ]

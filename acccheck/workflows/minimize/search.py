@@ -52,6 +52,7 @@ class Shrinker:
     """
 
     best: FailingCandidate
+    has_shrunk_ops = False  # whether it was tried without each op that is left
 
     def __init__(
         self, trials: Trials, aspects: Collection[Aspect], anchor: str, deadline: float
@@ -84,6 +85,7 @@ class Shrinker:
                 break
             chunk = max(1, min(chunk // 2, len(self._subject.spec.ops) // 2))
         self._drop_outputs()
+        self.has_shrunk_ops = self._has_time()
 
     def shrink_settings(self) -> None:
         """Drops each compile option, mode and unusual layout that the bug does not need."""

@@ -32,7 +32,11 @@ _WINDOWS = (2**12, 2**20, 2**25)
 # Lines this near the guilty one are taken for its function.
 _NEARBY = 10
 # Wrong values are always looked for, and these only if the graph's failure had them.
-_ASPECTS = {DifferenceKind.ALIASING: Aspect.ALIASING, DifferenceKind.ZERO_SIGN: Aspect.ZERO_SIGN}
+_ASPECTS = {
+    DifferenceKind.ALIASING: Aspect.ALIASING,
+    DifferenceKind.ZERO_SIGN: Aspect.ZERO_SIGN,
+    DifferenceKind.NOT_FINITE: Aspect.FINITE,
+}
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class FailureCase:
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     failed: bool = True  # False for the snapshot of a launch that was only dumped
     findings: tuple[str, ...] = ()  # sentences for the issue
+    is_backward: bool = False
+    rejected: Subject | None = None  # the whole graph, if eager raises on it
 
 
 def read_case(folder: Path, given: Path | None) -> FailureCase:
@@ -88,11 +94,23 @@ def _graph_case(folder: Path, given: Path | None) -> FailureCase:
         anchor=anchor,
         tolerance=facts.get("tolerance") or "",
         options=whole.spec.options if whole else {},
-        findings=(
-            f"The first stage of the compiler whose result differs from eager's is `{stage}`.",
-            *([f"Within that stage it was narrowed down to `{culprit}`."] if culprit else []),
-        ),
+        findings=tuple(_graph_findings(facts)),
+        is_backward=bool(facts.get("backward")),
+        rejected=whole if facts.get("eager_error") else None,
     )
+
+
+def _graph_findings(facts: dict[str, Any]) -> Iterator[str]:
+    if facts.get("cause"):
+        yield facts["cause"]
+        return
+    yield f"The first stage of the compiler whose result differs from eager's is `{facts['stage']}`."
+    if facts["culprit"]:
+        yield f"Within that stage it was narrowed down to `{facts['culprit']}`."
+    if facts.get("setting"):
+        yield f"`{facts['setting']}` works round it."
+    if facts.get("eager_error"):
+        yield f"Eager raises `{facts['eager_error']}`."
 
 
 def _kinds_of_old_dump(differences: Sequence[str]) -> list[str]:
@@ -136,6 +154,7 @@ def _kernel_case(folder: Path, given: Path | None) -> FailureCase:
         options=_chosen_options(dump.options, device),
         failed=bool(dumped.snapshot.expected or dumped.snapshot.worst),
         findings=tuple(findings),
+        is_backward=dump.graph.startswith("backward"),
     )
 
 

@@ -73,8 +73,19 @@ class Trials:
 
     def run(self, candidate: Candidate) -> list[tuple[Observation, WrongOutput]]:
         """Returns what is wrong with the candidate. If it cannot run, `last_error` says why."""
+        observations = candidate.script.observations()
+        self.count += 1
+        found = self._try(candidate, observations).get("wrong", ())
+        wrong = [formats.from_data(WrongOutput, data) for data in found]
+        return [(observations[own.index], own) for own in wrong]
+
+    def ablation(self, candidate: Candidate, seen: Observation) -> list[list[str]]:
+        """A row for plain eager and for each backend: its name, and its two greatest errors."""
+        return self._try(candidate, [seen], ablate=True).get("rows", [])  # type: ignore[no-any-return]
+
+    def _try(self, candidate: Candidate, observations: list[Observation], **more: bool) -> Any:
         script, spec = candidate.script, candidate.subject.spec
-        observations, path = script.observations(), Path(self._folder.name, "blocks.pth")
+        path = Path(self._folder.name, "blocks.pth")
         torch.save([block.data for block in candidate.blocks], path)
         forms = [(block.data.shape, block.data.dtype) for block in candidate.blocks]
         request = {
@@ -86,14 +97,12 @@ class Trials:
             "max_bytes": cap_from_environment(spec.device),
             "observations": [(seen.aspect.value, seen.expression) for seen in observations],
         }
-        self.count += 1
-        answer = self._ask(request, spec.interpreted)
+        answer = self._ask(request | more, spec.interpreted)
         self.last_error = answer.get("error", "")
         if self.last_error and spec.device != "cpu" and "CUDA" in self.last_error:
             # A failed assert on the device spoils every later launch.
             self._workers[spec.interpreted].close()
-        found = [formats.from_data(WrongOutput, data) for data in answer.get("wrong", ())]
-        return [(observations[wrong.index], wrong) for wrong in found]
+        return answer
 
     def _ask(self, request: dict[str, Any], interpreted: bool) -> Any:
         self._workers[not interpreted].close()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,15 @@ from ...tolerance import Tolerances
 from ...trace.control import CONTROL
 from ...trace.record import Reference
 from ...verdict import Judge, Mismatch, Verdict
-from ...verdict.metrics import abs_difference, chunks, finite_abs, flipped_zeros, is_inexact, widest
+from ...verdict.metrics import (
+    abs_difference,
+    chunks,
+    finite_abs,
+    flipped_zeros,
+    greatest_error,
+    is_inexact,
+    widest,
+)
 from .evaluation import namespace
 from .script import Aspect
 
@@ -29,6 +38,7 @@ from .script import Aspect
 _LOOSEST, _LOOSEST_NARROW = 1e-2, 5e-2
 # Nothing larger is widened to float64 in one piece.
 _MAX_WHOLE = 2**22
+_BACKENDS = ("eager", "aot_eager")
 
 
 @dataclass(frozen=True)
@@ -59,6 +69,8 @@ class CandidateRunner:
     def answer(self, request: dict[str, Any]) -> dict[str, Any]:
         """Any error is the candidate's: a function that does not compile or run is of no use."""
         try:
+            if request.get("ablate"):
+                return {"rows": list(self._ablation(request))}
             return {"wrong": list(map(dataclasses.asdict, self.try_out(request)))}
         except Exception as error:
             return {"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
@@ -68,12 +80,7 @@ class CandidateRunner:
         scope = self._defined(request["source"], request["device"])
         aspects = [Aspect(aspect) for aspect, _ in request["observations"]]
 
-        def observe(function: Any, *given: Tensor) -> list[Tensor]:
-            with torch.enable_grad():
-                variables = scope["run"](function, *given)
-            seen = (eval(text, {}, variables) for _, text in request["observations"])
-            return [torch.as_tensor(0 if value is None else value).detach() for value in seen]
-
+        observe = functools.partial(_observe, scope, request)
         actual, expected = observe(scope["compiled"], *blocks), observe(scope["fn"], *blocks)
         wrong = [
             _exactly(index, aspect, actual[index], expected[index])
@@ -107,6 +114,18 @@ class CandidateRunner:
                 )
         return sorted(filter(None, wrong), key=lambda found: found.index)
 
+    def _ablation(self, request: dict[str, Any]) -> Iterator[list[str]]:
+        """For the one observation under each backend: how far it is from eager and from float64."""
+        blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
+        scope = self._defined(request["source"], request["device"])
+        observe = functools.partial(_observe, scope, request)
+        (eager,) = observe(scope["fn"], *blocks)
+        precise = _in_float64(functools.partial(observe, scope["unrolled"]), blocks)
+        functions = {name: torch.compile(scope["fn"], backend=name) for name in _BACKENDS}
+        for name, function in {"": scope["fn"], **functions, "inductor": scope["compiled"]}.items():
+            (value,) = observe(function, *blocks)
+            yield [name, _distance(value, eager), _distance(value, *precise) if precise else ""]
+
     def _defined(self, source: str, device: str) -> dict[str, Any]:
         """Executes the source, unless it is the last one again, which is compiled already."""
         if source != self._source:
@@ -117,6 +136,28 @@ class CandidateRunner:
             exec(compile(source, "<candidate>", "exec"), self._scope)
             self._source, self._scope["unrolled"] = source, _unrolled(source, device)
         return self._scope
+
+
+def _observe(
+    scope: dict[str, Any], request: dict[str, Any], function: Any, *given: Tensor
+) -> list[Tensor]:
+    with torch.enable_grad():
+        variables = scope["run"](function, *given)
+    seen = (eval(text, {}, variables) for _, text in request["observations"])
+    return [torch.as_tensor(0 if value is None else value).detach() for value in seen]
+
+
+def _distance(value: Tensor, other: Tensor) -> str:
+    if value.shape != other.shape:
+        return f"has the shape {list(value.shape)}"
+    signs = value.is_floating_point() and value.dtype == other.dtype
+    if (
+        not (gap := greatest_error(value, other))
+        and signs
+        and flipped_zeros(value, other) is not None
+    ):
+        return "0, but zeros have other signs"
+    return f"{gap:.3g}"
 
 
 def _unrolled(source: str, device: str) -> Any:
@@ -138,6 +179,9 @@ def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> Wr
         return WrongOutput(index, summary) if actual != expected else None
     if actual.shape != expected.shape or not expected.is_floating_point():
         return None
+    if aspect is Aspect.FINITE:
+        is_new = bool((expected.isfinite() & ~actual.isfinite()).any())
+        return WrongOutput(index, "a NaN or an infinity where eager is finite") if is_new else None
     flipped = any(flipped_zeros(*pair) is not None for pair in chunks(actual, expected))
     return WrongOutput(index, "zeros have another sign than in eager") if flipped else None
 

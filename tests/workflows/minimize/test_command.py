@@ -23,12 +23,16 @@ def test_from_a_failed_run_to_a_repro(backend, tmp_path, capsys):
     python(tmp_path / "model.py", backend.device, **variables).check_returncode()
     (snapshot,) = tmp_path.glob("*/*/data_fail_1.pth")
 
-    assert main(["minimize", str(snapshot)]) == 1
+    assert main(["minimize", "--emit-test", str(snapshot)]) == 1
     assert "Confirmed in a fresh process" in capsys.readouterr().out
     text = snapshot.with_name("repro.py").read_text()
     assert "return torch.relu(a)" in text and "torch.randn(" in text
     assert "acccheck" not in text.lower() and len(text.splitlines()) <= 30
-    assert text in snapshot.with_name("issue.md").read_text()
+    page = snapshot.with_name("issue.md").read_text()
+    assert text in page and "minimized" in page
+    assert '`backend="aot_eager"` | 0 |' in page and '`backend="inductor"` | 0 |' not in page
+    test = python(snapshot.with_name("test_repro.py"))
+    assert test.returncode == 1 and "FAIL: test_relu_matches_eager" in test.stderr, test.stderr
     (tmp_path / "fixed.py").write_text(text.replace("'accuracy'", "None"))
     python(tmp_path / "fixed.py").check_returncode()
 

@@ -6,6 +6,7 @@ from acccheck.workflows.minimize import issue, values
 from acccheck.workflows.minimize.cutting import only
 from acccheck.workflows.minimize.evaluation import evaluate, namespace
 from acccheck.workflows.minimize.memory import blocks_of
+from acccheck.workflows.minimize.script import Aspect
 from acccheck.workflows.minimize.starts import FailureCase
 from acccheck.workflows.minimize.trials import Candidate
 from tests.workflows.minimize.subjects import subject
@@ -79,6 +80,9 @@ def test_a_function_that_is_not_torchs_is_refused():
 
 def test_the_issue_has_versions_and_settings_and_keeps_text_inside_its_fence(tmp_path):
     case = FailureCase("op\n# forged", tmp_path / "data_fail_1.pth", [], "cpu", options={"a.b": 2})
-    page = issue.with_repro(case, "one row", "x = '```'\n", "not close", [])
-    assert f"torch: {torch.__version__}" in page and "Device: cpu" in page and "a.b = 2" in page
+    evidence = issue.Evidence(Aspect.VALUES, "one row", ["aten.amax.default"], is_gradient=True)
+    page = issue.with_repro(case, evidence, "x = '```'\n", "not close", [])
+    assert page.startswith("# [inductor] torch.compile gives a wrong gradient for `amax` on cpu")
+    assert f"PyTorch version: {torch.__version__}" in page and "a.b = 2" in page
+    assert "minimized" not in page + issue.with_replay(case) and "a person" in page
     assert "````python\nx = '```'\n````" in page and "\n# forged" not in page

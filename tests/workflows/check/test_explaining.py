@@ -1,0 +1,60 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import acccheck
+from tests.harness import relu_bug
+
+
+class Floors(nn.Module):
+    def forward(self, x):
+        return (x.cos() * 8).floor()
+
+
+def net():
+    torch.manual_seed(0)
+    layers = nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16), Floors()
+    return nn.Sequential(*layers).bfloat16(), torch.randn(64, 16).bfloat16()
+
+
+@pytest.fixture(autouse=True)
+def no_grad():
+    with torch.no_grad():
+        yield
+
+
+def test_rounding_is_placed_in_its_module_and_the_options_hold():
+    model, x = net()
+    found = acccheck.explain(model, x)
+    assert (found.verdict, found.closer, found.modules[0]) == ("rounding", "compiled", "3")
+    assert found.options == {"emulate_precision_casts": True} and found.compilations == 2
+    assert torch.equal(torch.compile(model, options=found.options)(x), model(x))
+    assert len(str(found).splitlines()) == 4
+
+
+def test_equal_bits_need_no_more_compilations():
+    found = acccheck.explain(torch.relu, torch.randn(8))
+    assert (found.verdict, found.options, found.compilations) == ("same", None, 1)
+
+
+def test_a_wrong_kernel_is_a_bug():
+    with relu_bug():
+        found = acccheck.explain(torch.relu, torch.linspace(-1, 1, 8))
+    assert (found.verdict, found.closer, found.options) == ("bug", "eager", None)
+    assert "ACCCHECK_FALLBACK=" in str(found)
+
+
+def test_another_random_stream_is_no_bug():
+    found = acccheck.explain(lambda x: x + torch.randn_like(x), torch.zeros(6, 10))
+    assert (found.verdict, found.options) == ("rounding", {"fallback_random": True})
+
+
+def test_a_module_is_left_uncompiled_where_no_option_helps():
+    class Sums(nn.Module):
+        def forward(self, x):
+            return F.softmax(x, -1).cumsum(-1).sum(0)
+
+    found = acccheck.explain(nn.Sequential(nn.ReLU(), Sums()), torch.randn(300, 70))
+    assert found.verdict == "rounding"
+    assert found.options or found.uncompiled == "1"
