@@ -17,7 +17,10 @@ from ...plan.slicing import ancestors
 from ...verdict.metrics import relative_error
 
 # Their results are their operands' elements, so they cannot differ from eager.
-_MOVES = ("view", "reshape", "permute", "expand", "slice", "squeeze", "clone", "cat", "embedding")
+_MOVES = (
+    *("view", "reshape", "permute", "expand", "slice", "squeeze", "clone", "cat", "embedding"),
+    *("relu", "where", "amax"),
+)
 
 
 class ModuleShares:

@@ -104,7 +104,7 @@ def _graph_findings(facts: dict[str, Any]) -> Iterator[str]:
     if facts.get("cause"):
         yield facts["cause"]
         return
-    yield f"The first stage of the compiler whose result differs from eager's is `{facts['stage']}`."
+    yield f"The first stage of the compiler that differs from eager is `{facts['stage']}`."
     if facts["culprit"]:
         yield f"Within that stage it was narrowed down to `{facts['culprit']}`."
     if facts.get("setting"):

@@ -109,7 +109,7 @@ def test_a_failure_with_its_heat_map_and_code(visit, tmp_path):
     ) * 4
     box = page.locator("canvas").bounding_box()
     page.hover("canvas", position={"x": box["width"] - 3, "y": box["height"] - 3})
-    assert page.inner_text("figcaption output") == "[3, 7]: got 5, eager 0, off by 5"
+    assert page.inner_text(".heat output") == "[3, 7]: got 5, eager 0, off by 5"
 
 
 def test_a_graphs_failure_shows_the_graph_before_and_after_the_pass(visit, tmp_path):
