@@ -93,7 +93,7 @@ def _kernel(entry: dict[str, Any]) -> KernelRecord:
 
 def _node(entry: dict[str, Any]) -> NodeRecord:
     """An infinite figure was stored as text."""
-    names = ("psnr_db", "max_error", "wide_psnr_db")
+    names = ("psnr_db", "max_error", "wide_psnr_db", "wide_error")
     figures = {name: float(entry[name]) for name in names if entry.get(name) is not None}
     return formats.from_data(NodeRecord, entry | figures)
 
