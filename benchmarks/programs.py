@@ -113,12 +113,12 @@ def program_text(rng):
     return HEADER + "".join(f"    {line}\n" for line in lines)
 
 
-def results(function, seed, backward):
+def results(function, seed, backward, dtype):
     """The outputs, the inputs as they are left, and the gradients."""
     import torch
 
     torch.manual_seed(seed)
-    leaves = [torch.randint(-3, 4, (SIZE, SIZE)).float().requires_grad_(backward) for _ in "xy"]
+    leaves = [torch.randint(-3, 4, (SIZE, SIZE)).to(dtype).requires_grad_(backward) for _ in "xy"]
     inputs = [leaf * 1 for leaf in leaves]
     outputs = function(*inputs, torch.tensor([4, 0, 2]), torch.randint(SIZE, (SIZE, SIZE)))
     found = [*outputs, *inputs]
@@ -130,13 +130,17 @@ def results(function, seed, backward):
 
 
 def agree(actual, expected):
-    return all(
-        a.shape == e.shape and (a - e).abs().max() <= 1e-5 * e.abs().max()
-        for a, e in zip(actual, expected, strict=True)
-    )
+    """In bfloat16, whole numbers above 256 round."""
+
+    def is_near(a, e):
+        limit = 0.02 if e.is_floating_point() and e.itemsize == 2 else 1e-5
+        return (a.double() - e.double()).abs().max() <= limit * e.double().abs().max()
+
+    pairs = zip(actual, expected, strict=True)
+    return all(a.shape == e.shape and a.dtype == e.dtype and is_near(a, e) for a, e in pairs)
 
 
-def trial(seed, folder):
+def trial(seed, folder, dtype="float32"):
     """The outcome, and the report if there is one."""
     import torch
 
@@ -146,13 +150,15 @@ def trial(seed, folder):
     path.write_text(program_text(rng))
     function = runpy.run_path(str(path), run_name=__name__)["fn"]
     backward, dynamic = rng.random() < 0.4, rng.random() < 0.2
+    dtype = getattr(torch, dtype)
+    backward &= dtype.is_floating_point
 
     def compiled():
         torch.compiler.reset()
-        return results(torch.compile(function, dynamic=dynamic), seed, backward)
+        return results(torch.compile(function, dynamic=dynamic), seed, backward, dtype)
 
     try:
-        expected = results(function, seed, backward)
+        expected = results(function, seed, backward, dtype)
     except Exception:
         return "eager refuses it", None
     try:
@@ -171,6 +177,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--backend", choices=["cpp", "interpreter"], default="interpreter")
     parser.add_argument("--seeds", type=int, nargs=2, default=[0, 1000], metavar=("FIRST", "END"))
+    parser.add_argument("--dtypes", nargs="+", default=["float32"], help="taken in turn")
     parser.add_argument("--keep", type=Path, help="where the programs and their dumps stay")
     args = parser.parse_args()
     os.environ["ACCCHECK_INTERPRET"] = str(int(args.backend == "interpreter"))
@@ -184,7 +191,7 @@ def main():
         folder = args.keep or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
         for seed in range(*args.seeds):
-            outcome, report = trial(seed, folder)
+            outcome, report = trial(seed, folder, args.dtypes[seed % len(args.dtypes)])
             records = [*report.kernels, *report.graphs] if report else []
             reasons = {why for record in records for why in record.skip_reasons}
             skips = sorted(why for why in reasons if not why.startswith(EXPECTED_SKIPS))
