@@ -6,6 +6,7 @@ It must be tiny and never raise: it only waits for Inductor to be imported.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
 import sys
@@ -25,6 +26,7 @@ _watched_doors: list[Any] = []  # each a `PatchSet`
 # Inherited by child processes, so that compile workers and data loaders end in silence.
 _ANNOUNCED = "_ACCCHECK_ANNOUNCED"
 _OUR_COMMAND = "command"
+_AGAINST_EAGER = "_ACCCHECK_AGAINST_EAGER"  # as in `program/runs.py`, which is not worth importing
 
 
 def install() -> None:
@@ -34,6 +36,8 @@ def install() -> None:
         os.environ["TRITON_INTERPRET"] = "1"
     if _is_on("ACCCHECK", "check", "dump") and os.environ.get(_ANNOUNCED) != _OUR_COMMAND:
         _watch_job()
+    if _AGAINST_EAGER in os.environ and hasattr(sys.modules.get("torch"), "compile"):
+        _record_calls()
     if _CONFIG in sys.modules and not _has_watcher():
         _imported(_CONFIG)
     if _COMPILER in sys.modules:
@@ -155,6 +159,16 @@ def _is_on(variable: str, *modes: str) -> bool:
     """A value that cannot be understood counts as off here. The first compilation reports it."""
     word = normalized(os.environ.get(variable, ""))
     return word in modes or SWITCH_WORDS.get(word, False)
+
+
+@functools.cache
+def _record_calls() -> None:
+    from .base.guard import guard
+    from .program.recording import Recorder
+    from .program.runs import Request
+
+    with guard("preparing to record the program's calls"):
+        Recorder(Request.parse(os.environ[_AGAINST_EAGER])).install()
 
 
 def _watch_job() -> None:

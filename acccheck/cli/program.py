@@ -10,6 +10,7 @@ import signal
 import sys
 
 from .. import autoload
+from ..program.runs import VARIABLE
 from ..session import activation
 from ..session.exit_status import is_error
 
@@ -22,6 +23,10 @@ def main() -> None:
         # SIGKILL cannot be passed on, and must not leave the program running.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     autoload.install()
+    if VARIABLE in os.environ and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
+        import torch  # noqa: F401
+
+        autoload.install()  # `torch.compile` can be wrapped only now
     activation.supervised()
     sys.argv = words
     with contextlib.suppress(ValueError):

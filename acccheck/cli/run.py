@@ -8,18 +8,23 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import importlib.util
 import os
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from .. import autoload
 from ..base.errors import InputError
 from ..base.log import logger, printable
 from ..base.switches import interpreting
+from ..program.runs import CHECKED, VARIABLE, Request
 from ..report.conclusion import Conclusion
-from ..session import process_tree
+from ..session import activation, process_tree
 from ..settings import Settings
 from .program import first_on_path
 
@@ -30,10 +35,26 @@ _BOOTSTRAP = (
 )
 # Schedulers send these to stop a job, or to make it save a checkpoint.
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
+# How a program ends that someone wants to stop. No further run follows.
+_STOPPED = (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGTERM)
+_OURS = ("ACCCHECK", "INDUCTOR_ASCEND")
+_WARNING = (
+    "--against-eager runs the program four times: checked, and then three times without Inductor. "
+    "Whatever it writes or sends, it does so each time. The later runs are seeded, get no input, "
+    "and print nothing."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "acccheck run [-h] (script.py | -m module) [args ...]"
+    parser.usage = "acccheck run [-h] [--against-eager] [--calls N] (script.py | -m module) ..."
+    parser.add_argument(
+        "--against-eager",
+        action="store_true",
+        help="also compare the program with its own eager run; it then runs four times",
+    )
+    parser.add_argument(
+        "--calls", type=int, metavar="N", help="stop after N calls of compiled functions"
+    )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
     parser.add_argument("program", nargs=argparse.REMAINDER, help="the script and its arguments")
 
@@ -43,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
         raise InputError("give a script, or -m and a module")
+    if args.calls is not None and args.calls < 1:
+        raise InputError("--calls takes a number above 0")
     if Settings.from_environment(os.environ).mode == "off":
         os.environ["ACCCHECK"] = "1"
     strict = Settings.from_environment(os.environ).strict
@@ -53,8 +76,13 @@ def run(args: argparse.Namespace) -> int:
     del sys.path[0]
     relatives = process_tree.join()
     try:
-        program = _execute(words, is_module)
-        standings = relatives.descendants()
+        if args.against_eager:
+            logger.warning(_WARNING)
+        request = {VARIABLE: Request(CHECKED, calls=args.calls).as_text()} if args.calls else {}
+        program = _execute(words, is_module, {**os.environ, **request})
+        if args.against_eager and program.returncode not in _STOPPED:
+            _against_eager(words, is_module, args.calls)
+        standings = [*relatives.descendants(), *relatives.own()]
     finally:
         relatives.close()
     whole = Conclusion.together([standing.conclusion for standing in standings])
@@ -79,14 +107,40 @@ def _require(name: str, is_module: bool) -> None:
         raise InputError(f"there is no module named {name}")
 
 
-def _execute(words: list[str], is_module: bool) -> subprocess.Popen[bytes]:
+def _against_eager(words: list[str], is_module: bool, calls: int | None) -> None:
+    """What it finds goes into a report of this process's own, beside those of the program."""
+    settings = dataclasses.replace(Settings.from_environment(os.environ), on_fail="log", ranks=None)
+    environment = {k: v for k, v in os.environ.items() if not any(w in k for w in _OURS)}
+    environment.setdefault("PYTHONHASHSEED", "0")
+
+    def execute(request: Request, log: Path) -> int:
+        with log.open("wb") as file:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+            own = {**environment, VARIABLE: request.as_text()}
+            status = _execute(words, is_module, own, **streams).returncode
+        if status in _STOPPED:
+            raise KeyboardInterrupt
+        return status
+
+    with autoload.unannounced(), activation.block(settings, quiet=True) as session:
+        from ..program.inquiry import Inquiry
+
+        Inquiry(session, execute, calls).run()
+    compared = sum(graph.passed for graph in session.report.graphs)
+    if session.report.ok:
+        logger.warning(f"Against eager: {compared} calls of compiled functions agree.")
+
+
+def _execute(
+    words: list[str], is_module: bool, environment: Mapping[str, str], **streams: Any
+) -> subprocess.Popen[bytes]:
     """In a process of its own, so that this one has the last word however the program ends."""
     home, kind = Path(__file__).parents[2], "module" if is_module else "script"
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     if getattr(sys.__stdout__, "write_through", False):
         flags.append("-u")
     command = [sys.executable, *flags, "-c", _BOOTSTRAP, str(home), kind, *words]
-    program = subprocess.Popen(command, close_fds=False)
+    program = subprocess.Popen(command, close_fds=False, env=environment, **streams)
 
     def pass_on(number: int, _: object) -> None:
         # The terminal sends Ctrl-C to the program itself.

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import linecache
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,6 +34,10 @@ class DeviceAssertError(RuntimeError):
     """A `tl.device_assert` failed, as for an index out of bounds. On a GPU this is fatal."""
 
 
+class OutOfBoundsError(RuntimeError):
+    """A load or a store lies outside every tensor of the launch."""
+
+
 class Abandoned(Exception):
     """Ends a program that may be waiting for another that has failed."""
 
@@ -50,6 +56,9 @@ class _ProgramState(threading.local):
     grid = (1, 1, 1)
     # Shared by programs that run side by side, and set when one of them fails.
     failure: threading.Event | None = None
+    # The memory of each tensor argument: its name, its first address, and the one after its last.
+    # None if the kernel may have addresses from elsewhere.
+    memory: Sequence[tuple[str, int, int]] | None = None
 
 
 program = _ProgramState()
@@ -150,13 +159,23 @@ class Builder(stock.InterpreterBuilder):
         if not condition.data.all():
             raise DeviceAssertError(f"device-side assert in program {program.index}: {message}")
 
+    def create_masked_load(self, pointer: Any, mask: Any, *rest: Any) -> Any:
+        _require_inside("load", pointer, mask.data)
+        return super().create_masked_load(pointer, mask, *rest)
+
+    def create_masked_store(self, pointer: Any, value: Any, mask: Any, *rest: Any) -> Any:
+        _require_inside("store", pointer, mask.data)
+        return super().create_masked_store(pointer, value, mask, *rest)
+
     def create_atomic_cas(self, pointer: Any, expected: Any, value: Any, *order: Any) -> Any:
+        _require_inside("store", pointer, True)
         _let_others_run()
         return super().create_atomic_cas(*map(_dense, (pointer, expected, value)), *order)
 
     def create_atomic_rmw(self, op: Any, pointer: Any, value: Any, mask: Any, *order: Any) -> Any:
         _let_others_run()
         pointer, value, mask = map(_dense, (pointer, value, mask))
+        _require_inside("store", pointer, mask.data)
         if op == ir.ATOMIC_OP.FADD and value.dtype.scalar.name in ("bf16", "fp16"):
             return self._atomic_add_halves(pointer, value, mask)
         return super().create_atomic_rmw(op, pointer, value, mask, *order)
@@ -179,6 +198,41 @@ class Builder(stock.InterpreterBuilder):
 
 
 _HALVES_LOCK = threading.Lock()
+
+
+def _require_inside(access: str, pointer: Any, mask: Any) -> None:
+    """The interpreter works on raw addresses, so a stray one would corrupt the process."""
+    if program.memory is None:
+        return
+    addresses = pointer.data[np.broadcast_to(np.asarray(mask, bool), pointer.data.shape)]
+    if not addresses.size:
+        return
+    low, high = int(addresses.min()), int(addresses.max())
+    if any(start <= low and high < end for _, start, end in program.memory):
+        return
+    for _, start, end in program.memory:  # a pointer may have been chosen lane by lane
+        addresses = addresses[(addresses < start) | (addresses >= end)]
+    if addresses.size:
+        raise OutOfBoundsError(_stray(access, int(addresses.max()), int(np.median(pointer.data))))
+
+
+def _stray(access: str, address: int, typical: int) -> str:
+    name, start, end = min(
+        program.memory or (), key=lambda own: max(own[1] - typical, typical - own[2])
+    )
+    where = (
+        f"{address - end:,} bytes past the end"
+        if address >= end
+        else f"{start - address:,} bytes before the start"
+    )
+    frame: Any = sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith((__package__, "triton.")):
+        frame = frame.f_back
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    return (
+        f"a {access} in program {program.index} of {frame.f_code.co_name} lies {where} of {name}, "
+        f"at {file}:{line}: {linecache.getline(file, line).strip()}"
+    )
 
 
 def _dense(handle: Any) -> Handle:

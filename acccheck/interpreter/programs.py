@@ -40,9 +40,11 @@ def launch(
     with _host_addresses() as address:
         with np.errstate(all="ignore"):
             values = {name: _value(x, types.get(name), address) for name, x in arguments.items()}
+        memory = _memory_of(arguments, address)
 
         def run(index: _Index, failure: threading.Event | None = None) -> None:
             program.grid, program.index, program.failure = (x, y, z), index, failure
+            program.memory = memory
             with np.errstate(all="ignore"):
                 body(**values)
 
@@ -52,6 +54,21 @@ def launch(
             else:
                 for i in range(x):
                     run((i, j, k))
+
+
+def _memory_of(
+    arguments: Mapping[str, Any], address: Callable[[Any], int]
+) -> list[tuple[str, int, int]] | None:
+    """A tensor counts with its whole storage, which `as_strided` may read."""
+    found = []
+    for name, argument in arguments.items():
+        if isinstance(argument, tuple) or hasattr(argument, "block_shape"):
+            return None
+        if hasattr(argument, "data_ptr"):
+            storage = stock._unwrap_tensor(argument).untyped_storage()
+            start = address(argument) - argument.data_ptr() + storage.data_ptr()
+            found.append((name, start, start + storage.nbytes()))
+    return found or None
 
 
 def _side_by_side(run: Callable[[_Index, threading.Event], None], indices: list[_Index]) -> None:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol
 
 from ..base.guard import guard, swallowed
+from ..base.interrupts import ignoring
 from ..base.isolation import like_a_kernel, modes_are_plain, plain_modes
 from ..base.poison import poison
 from ..base.skips import Reason, Skip, SkipReason
+from ..replay.overruns import find_overruns
 from ..trace.graph_recorder import error_text
 from ..verdict import Verdict
 from . import failures, statistics
@@ -31,8 +34,11 @@ class LaunchHooks(Protocol):
 
 
 class WrapperCall:
-    def __init__(self, selection: SelectedChecks, *, watched: bool = False) -> None:
-        """A `watched` call keeps checksums too."""
+    def __init__(
+        self, selection: SelectedChecks, *, watched: bool = False, sizes: Hashable = ()
+    ) -> None:
+        """A `watched` call keeps checksums too, and looks for overruns if its `sizes` are new."""
+        self._sizes = sizes
         self._schedule = schedule = selection.schedule
         self._session, self._settings = schedule.session, schedule.settings
         self._saved, self._outcomes = SavedInputs(), LaunchResults(schedule.session)
@@ -131,6 +137,26 @@ class WrapperCall:
         self._saved.protect([arguments[i] for i in site.written], site.name)
         if any(check not in self._skips for check in site.checks):
             self._filler = _poison(site, arguments)
+        if self._checksums and (check := site.ending) and check not in self._skips:
+            self._guard_buffers(check)
+
+    def _guard_buffers(self, check: KernelCheck) -> None:
+        """A unit of several launches is left out: its last one needs what the others have made."""
+        site, sizes = check.sites[0], self._sizes
+        is_generated = site.kernel and site.kernel.backend != "extern" and not site.kernel.user
+        if len(check.sites) > 1 or not (is_generated and check.judges) or sizes in check.guarded_at:
+            return
+        check.guarded_at.add(sizes)
+        # A kernel that raises will do so in the real launch too, where the program sees it.
+        with guard(f"launching {site.name} between guard bands"), ignoring(RuntimeError):
+            launch = CheckedLaunch.ahead(
+                check, self._outcomes[site].invocation, self._saved.peek(check)
+            )
+            arguments = {**check.sizes(launch.arguments), **launch.arguments}
+            run = functools.partial(check.launch, filler=1)
+            if found := find_overruns(run, arguments, launch.written(), check.memory_cap):
+                self._outcomes.fail(site)
+                failures.overrun(self._schedule, launch, found)
 
     def _finish(
         self, site: LaunchSite, results: Sequence[Any], verdict: Verdict | None = None

@@ -84,6 +84,7 @@ class KernelCheck:
         self.span = range(min([*unit.steps, *(v.step for v in unit.variables)]), unit.steps[-1] + 1)
         self.folder: Path | None = None  # its dump, once it has one
         self.has_had_both_fillers = False
+        self.guarded_at: set[object] = set()  # the sizes at which it has run between guard bands
         self.failures = 0  # that were reported
         self._settings = settings
         self._user_kernels = user_kernels(unit.slice.ops)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from ..base.comparing import has_nan, plain
 from ..base.copies import by_storage, bytes_to_copy, copy_values
 from ..base.poison import takes_nan
+from ..plan import Variable, code
 from ..snapshot import MARGIN, Snapshot
 from ..verdict import Verdict
 from .check import Arguments, KernelCheck
@@ -28,6 +30,21 @@ class CheckedLaunch:
     inputs: Sequence[Any]  # of the reference
     actual: Sequence[torch.Tensor]
     filler: int = 1  # what its integer outputs were poisoned with
+
+    @classmethod
+    def ahead(
+        cls, check: KernelCheck, invocation: int, kept: Sequence[SavedInput]
+    ) -> CheckedLaunch:
+        """For a launch that has yet to run. Zeros stand for what only later launches take."""
+        arguments = {item.variable.name: item.value for item in kept}
+        names = {**code.namespace(check.unit.device), **arguments}
+        for symbol, recipe in check.unit.recipes:
+            with contextlib.suppress(NameError):
+                names.setdefault(symbol, eval(recipe, names))
+        for variable in check.unit.variables:
+            if variable.name not in arguments:
+                arguments[variable.name] = _stand_in(variable, names)
+        return cls(check, invocation, kept, arguments, (), ())
 
     def snapshot(self, verdict: Verdict | None = None) -> Snapshot:
         """It refers to the launch's own tensors, so save it before the next launch."""
@@ -79,7 +96,7 @@ class CheckedLaunch:
             return None
         # The other half is for the verdict on that launch.
         room = self.check.memory_cap // 2
-        names = list(self.arguments) if self.bytes_to_repeat <= room else self._written()
+        names = list(self.arguments) if self.bytes_to_repeat <= room else self.written()
         if bytes_to_copy([self.arguments[name] for name in names], self._margin) > room:
             return None
         again = self.check.launch(self._copied(names), 1 - self.filler)
@@ -91,7 +108,7 @@ class CheckedLaunch:
     def _margin(self) -> int | None:
         return None if any(item.variable.whole_storage for item in self.kept) else MARGIN
 
-    def _written(self) -> list[str]:
+    def written(self) -> list[str]:
         """The arguments that the launch may write, with those that share their storages."""
         site, *others = self.check.sites
         read_only = {
@@ -109,6 +126,14 @@ class CheckedLaunch:
         """The arguments, with copies in place of these."""
         copies = copy_values([self.arguments[name] for name in names], margin=self._margin)
         return self.arguments | dict(zip(names, copies, strict=True))
+
+
+def _stand_in(variable: Variable, names: dict[str, Any]) -> Any:
+    if not variable.dtype:
+        return names[variable.name]
+    size, stride = ([eval(n, names) for n in shape] for shape in (variable.size, variable.stride))
+    dtype = getattr(torch, variable.dtype.removeprefix("torch."))
+    return torch.empty_strided(size, stride, dtype=dtype, device=names["DEVICE"]).zero_()
 
 
 def _is_stored_alike(first: torch.Tensor, second: torch.Tensor) -> bool:

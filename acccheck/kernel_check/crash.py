@@ -6,7 +6,6 @@ written last and removed first, so it exists only beside the whole dump of a run
 
 from __future__ import annotations
 
-import contextlib
 import shlex
 import shutil
 import sys
@@ -18,7 +17,6 @@ from typing import Any
 
 import torch
 
-from .. import plan
 from ..base import dump_files
 from ..base.devices import wait_for
 from ..base.files import write_text
@@ -28,14 +26,13 @@ from ..base.log import logger, printable, rank
 from ..dumps import kernel_dump
 from ..dumps.kernel_script import replay_script
 from ..dumps.support import copy_support
-from ..plan import code
 from ..report import store
 from ..report.records import Failure, KernelRecord
 from ..report.results import Report
 from ..session.state import Session, environment
 from ..snapshot import Snapshot
 from .call import LaunchHooks
-from .check import KernelCheck, LaunchSite
+from .check import LaunchSite
 from .checked_launch import CheckedLaunch
 from .dumping import describe
 from .saved_inputs import SavedInputs
@@ -92,32 +89,11 @@ class TracedCall:
             with guard(f"describing {site.name} for a replay"):
                 description, snapshot = (
                     describe(self._schedule, check),
-                    self._snapshot(check, invocation),
+                    CheckedLaunch.ahead(check, invocation, self._saved.peek(check)).snapshot(),
                 )
         devices = {str(value.device) for value in arguments if torch.is_tensor(value)}
         with self._schedule.session.folder.writing():
             self._flight.take_off(site, snapshot, description, devices)
-
-    def _snapshot(self, check: KernelCheck, invocation: int) -> Snapshot:
-        """Zeros stand for what only later launches of the unit take: a crash comes before them."""
-        kept = self._saved.peek(check)
-        arguments = {item.variable.name: item.value for item in kept}
-        names = {**code.namespace(check.unit.device), **arguments}
-        for symbol, recipe in check.unit.recipes:
-            with contextlib.suppress(NameError):
-                names.setdefault(symbol, eval(recipe, names))
-        for variable in check.unit.variables:
-            if variable.name not in arguments:
-                arguments[variable.name] = _stand_in(variable, names)
-        return CheckedLaunch(check, invocation, kept, arguments, (), ()).snapshot()
-
-
-def _stand_in(variable: plan.Variable, names: dict[str, Any]) -> Any:
-    if not variable.dtype:
-        return names[variable.name]
-    size, stride = ([eval(n, names) for n in shape] for shape in (variable.size, variable.stride))
-    dtype = getattr(torch, variable.dtype.removeprefix("torch."))
-    return torch.empty_strided(size, stride, dtype=dtype, device=names["DEVICE"]).zero_()
 
 
 class _Flights:

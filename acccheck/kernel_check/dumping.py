@@ -39,7 +39,7 @@ def dump_first_launch(schedule: LaunchSchedule, evidence: CheckedLaunch) -> None
 
 
 def dump_failure(
-    schedule: LaunchSchedule, evidence: CheckedLaunch, verdict: Verdict
+    schedule: LaunchSchedule, evidence: CheckedLaunch, verdict: Verdict | None
 ) -> Path | None:
     return _save(schedule, evidence, dump_files.failure_name(evidence.invocation), verdict)
 

@@ -21,6 +21,7 @@ from ..dumps import kernel_dump
 from ..plan import Op
 from ..plan.slicing import ancestors, earliest_output
 from ..replay import launcher
+from ..replay.overruns import Overrun
 from ..report.records import Failure
 from ..settings import Settings
 from ..verdict import Verdict
@@ -98,6 +99,36 @@ def _describe(
         details=details,
     )
     session.publish(failure, log=() if earlier or brief else advice)
+
+
+def overrun(schedule: LaunchSchedule, launch: CheckedLaunch, found: Sequence[Overrun]) -> None:
+    """It is published before the real launch, which may end the process."""
+    check, session, site = launch.check, schedule.session, launch.check.blamed_site
+    with session.investigating():
+        if earlier := _earlier(schedule, site):
+            session.repeat(earlier[0])
+            return
+        snapshot = None
+        if schedule.settings.max_snapshots:
+            snapshot = _attempt("the dump", lambda: dump_failure(schedule, launch, None))
+        ops, saved = check.unit.slice.ops, f"saved input snapshot to {snapshot and snapshot.name}"
+        lines = [
+            f"{_HEADLINE} {site.name}, {found[0]}, dump_path: {check.folder}",
+            f"kernel={site.name} invocation=#{launch.invocation} FAIL: "
+            + (saved if snapshot else "no snapshot saved"),
+            *(f"  It also {other}" for other in found[1:_MAX_OUTPUTS]),
+            *(f"  {line}" for line in _place(_last_with_source(ops), ops)),
+            "  That was on copies. The real launch comes next, and may corrupt memory or crash.",
+        ]
+        script = snapshot and snapshot.with_name(dump_files.SCRIPT)
+        lines += [f"  Replay: {shlex.join(['python', str(script)])}"] if script else []
+        failure = dataclasses.replace(
+            _failure(schedule, site, launch.invocation, lines, ops, _last_with_source(ops)),
+            snapshot=snapshot and session.folder.relative(snapshot),
+            script=script and session.folder.relative(script),
+            details={"overruns": list(map(dataclasses.asdict, found))},
+        )
+        session.publish(failure)
 
 
 def clobbering(

@@ -32,4 +32,5 @@ class WholeCalls:
             if len(self._sizes) < _FIRST_SIZES and sizes not in self._sizes:
                 self._sizes.add(sizes)
                 due = True
-        return WrapperCall(selection, watched=due and self._schedule.settings.mode == "check")
+        watched = due and self._schedule.settings.mode == "check"
+        return WrapperCall(selection, watched=watched, sizes=sizes)

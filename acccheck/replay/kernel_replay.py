@@ -18,6 +18,7 @@ from ..snapshot import Snapshot
 from ..tolerance import Tolerances
 from ..verdict import Judge, Verdict
 from . import launcher
+from .overruns import Overrun, find_overruns
 
 Arguments = Mapping[str, Any]
 # A larger snapshot takes some seconds to replay.
@@ -77,7 +78,12 @@ class KernelReplay:
             if len(argv) > 1 or any(argument.startswith("-") for argument in argv):
                 raise InputError("usage: python replay.py [data_fail_N.pth]")
             path = find_snapshot(Path(script).resolve().parent, *argv)
-            verdict = self.judge(self._load(path))
+            snapshot = self._load(path)
+            # A snapshot without results is from before its launch, which may corrupt memory.
+            for overrun in () if snapshot.actual else self._overruns(snapshot)[:1]:
+                print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {overrun}")
+                return 1
+            verdict = self.judge(snapshot)
             if verdict.undecided:
                 raise InputError(verdict.undecided)
         except InputError as error:
@@ -89,6 +95,14 @@ class KernelReplay:
         if verdict.passed:
             print(f"PASS: {self.kernel} agrees with its reference on {path.name}")
         return 0 if verdict.passed else 1
+
+    def _overruns(self, snapshot: Snapshot) -> list[Overrun]:
+        arguments, cap = (
+            dict(self._arguments(snapshot, copy=False)),
+            cap_from_environment(self.device),
+        )
+        with torch.no_grad():
+            return find_overruns(lambda own: self.launch(**own), arguments, arguments.keys(), cap)
 
     def _load(self, path: Path) -> Snapshot:
         if path.is_file() and (size := path.stat().st_size) > _SLOW_BYTES:

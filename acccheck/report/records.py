@@ -26,7 +26,7 @@ OUTPUT_EXTREMES = {"min": min, "max": max, "error": max}
 
 @dataclass(frozen=True)
 class Failure:
-    level: str  # kernel or graph
+    level: str  # kernel, graph or program
     name: str  # the kernel, or the stage
     invocation: int
     message: str = ""  # as logged

@@ -57,7 +57,7 @@ def capped(details: Iterable[str]) -> list[str]:
 def workaround(report: RunRecords) -> str:
     """One line for all failures, since one bug can fail several kernels. Empty if there is none."""
     failures = report.distinct_failures()
-    ids = [f.id for f in failures if f.level == "kernel" and f.id]
+    ids = [f.id for f in failures if f.level == "kernel" and f.id and "overruns" not in f.details]
     settings = dict.fromkeys(filter(None, (f.details.get("setting") for f in failures)))
     fallback = [f"ACCCHECK_FALLBACK={shlex.quote(','.join(ids))}"] if ids else []
     return " and ".join([*fallback, *map(str, settings)])

@@ -41,6 +41,8 @@ def gather(failure: Failure, folder: Path | None) -> Exhibits:
         except (OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             exhibits.missing.append(f"No {what}: the dump is damaged ({error!r}).")
 
+    if failure.level == "program":
+        return exhibits
     code = _graphs if failure.level == "graph" else _kernel
     attempt("code", failure.script, lambda at: exhibits.listings.extend(code(failure, at.parent)))
     attempt("heat map", failure.snapshot, lambda at: exhibits.maps.update(_maps(failure, at)))

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from ...base.contents import contents
 from ...base.copies import copy_values
 from ...base.errors import InputError
 from ...base.interrupts import reraise_interrupt
 from ...base.isolation import unobserved
 from ...graphs.call import GraphCall
-from .contents import contents
 
 
 def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -1,10 +1,12 @@
-"""Undoes what a run changes outside its copies: random state, and tensors such as globals."""
+"""Undoes what a run changes outside its copies: random state, closures and globals."""
 
 from __future__ import annotations
 
 import contextlib
 import random
-from collections.abc import Iterable, Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy
@@ -12,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...base.contents import contents, global_names, is_users_class
 from ...base.copies import has_memory, raw_bytes
 from ...base.devices import is_in_use
 from ...base.isolation import unobserved
@@ -29,6 +32,39 @@ def same_random_numbers() -> Iterator[None]:
     finally:
         random.setstate(states[0])
         numpy.random.set_state(states[1])
+
+
+@contextlib.contextmanager
+def same_python_state(roots: Mapping[str, Any]) -> Iterator[None]:
+    """Puts back the closures, globals and containers that the user's code reaches from `roots`.
+
+    Copying a function copies none of those.
+    """
+    own = {id(value) for _, value in contents(roots) if not isinstance(value, FunctionType)}
+    reached = {id(v): v for _, v in contents(roots, into_code=True) if id(v) not in own}
+    with contextlib.ExitStack() as stack:
+        for value in reached.values():
+            _save(value, stack.callback)
+        yield
+
+
+def _save(value: Any, later: Callable[..., object]) -> None:
+    if isinstance(value, CellType):
+        with contextlib.suppress(ValueError):  # it is empty
+            later(setattr, value, "cell_contents", value.cell_contents)
+    elif isinstance(value, FunctionType):
+        later(value.__globals__.update, {n: value.__globals__[n] for n in global_names(value)})
+    elif type(value) in (dict, OrderedDict, defaultdict, Counter, set):
+        later(_refill, value, value.update, value.copy())
+    elif type(value) in (list, deque):
+        later(_refill, value, value.extend, value.copy())
+    elif is_users_class(type(value)) and not isinstance(value, Tensor):
+        _save(getattr(value, "__dict__", {}), later)
+
+
+def _refill(container: Any, fill: Callable[[Any], None], saved: Any) -> None:
+    container.clear()
+    fill(saved)
 
 
 class ExternalTensors(TorchDispatchMode):

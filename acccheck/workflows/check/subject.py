@@ -11,17 +11,17 @@ import numpy
 import torch
 from torch import Tensor
 
+from ...base.contents import contents, fact
 from ...base.errors import InputError
 from ...base.interrupts import reraise_interrupt
 from ...graphs.call import copy_of
 from ...inductor import frontend
 from ...trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
 from ...trace.graph_recorder import Run, record
-from .contents import contents, fact
 from .copying import copied
 from .gradients import gradients
 from .keywords import Options, signature
-from .restoring import ExternalTensors, same_random_numbers
+from .restoring import ExternalTensors, same_python_state, same_random_numbers
 
 _MODEL = "model"
 
@@ -129,7 +129,7 @@ class UserModel:
         args, kwargs = [roots[k] for k in self._names], {k: roots[k] for k in self._keywords}
         state = {name: model} if exported else {}
         try:
-            with same_random_numbers():
+            with same_random_numbers(), same_python_state(roots):
                 yield _ModelCopy(model, args, kwargs, earlier, roots, state, leaves, first)
         finally:
             self._externals.restore()
@@ -158,7 +158,7 @@ class _ModelCopy:
         inputs = {INPUT + name: value for name, value in (self.roots | self.borrowed).items()}
         found: dict[str, Any] = {f"{OUTPUT}count": len(results)}
         met: set[int] = set()  # an optimizer leads to the model's parameters a second time
-        for label, value in contents(outputs | inputs):
+        for label, value in contents(outputs | inputs, into_code=True):
             if label.startswith(INPUT) and isinstance(value, Tensor):
                 if id(value) in met:
                     continue
@@ -171,8 +171,9 @@ class _ModelCopy:
         arrays = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, numpy.ndarray)}
         tensors = {k: v for k, v in (dict(values) | arrays).items() if _is_real(v)}
         outcome = GraphOutputs.of(tensors)
+        own = {id(value) for _, value in contents(self.roots)}
         kept = {
-            k: v if k.startswith(INPUT) and not self.borrowed else copy_of(v)
+            k: v if id(values.get(k)) in own and not self.borrowed else copy_of(v)
             for k, v in outcome.values.items()
         }
         facts = {k: _tensor_fact(v) if k in tensors else fact(v) for k, v in values.items()}
