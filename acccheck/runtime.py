@@ -24,6 +24,7 @@ from .kernel_check.replays import note_capture
 from .kernel_check.sampling import Sampler
 from .kernel_check.schedule import LaunchSchedule
 from .kernel_check.selection import SelectedChecks
+from .kernel_check.tracing_back import TracingBack
 from .kernel_check.whole_calls import WholeCalls
 from .session import activation
 from .session.state import Session
@@ -104,7 +105,11 @@ class _FunctionChecks:
             return WrapperCall(
                 SelectedChecks(schedule, dict.fromkeys(schedule.checks, SkipReason(Reason.CAPTURE)))
             )
-        hooks = self._traced(sizes) if self.settings.trace_crash else self._checked(sizes)
+        hooks: LaunchHooks | None
+        if entered.tracing_back:
+            hooks = TracingBack(schedule, *entered.tracing_back)
+        else:
+            hooks = self._traced(sizes) if self.settings.trace_crash else self._checked(sizes)
         for log, whose in entered.logs.values():
             if whose == number and not log.is_paused:
                 from .kernel_check.value_logging import ValueLogging

@@ -37,7 +37,7 @@ from .blame import PassBisector
 from .comparing import PassComparison, needs_anchors
 from .failure import GraphFinding, report, stale_entry
 from .keeping import keep
-from .not_finite import FiniteWatch
+from .not_finite import FiniteWatch, undefined_outputs
 from .notes import notes_on
 from .schedule import CallSchedule
 
@@ -238,6 +238,7 @@ class _GraphCallCheck:
         eager, schedule = self._run_eagerly(self._call), self._schedule
         schedule.add_written(eager.trace.written & self._call.arguments.keys())
         schedule.drawing_devices = self._call.devices if eager.trace.effects else set()
+        schedule.undefined = undefined_outputs(eager.trace)
         self._call = call = self._call.writing(schedule.written, self._uncovered(eager))
         if call.lost and not needs_anchors(eager):
             raise Skip(Reason.GRAPH_MEMORY)

@@ -26,7 +26,7 @@ from ..base.sources import shorten
 from ..graphs.call import GraphCall, autocast_now
 from ..graphs.stage import Stage
 from ..session.state import Session
-from ..trace import draws
+from ..trace import draws, ops
 from ..trace.graph_outputs import GRADIENT, OUTPUT, GraphOutputs, labelled
 from ..trace.graph_recorder import Run
 from ..trace.graph_trace import Trace, TraceStep
@@ -68,7 +68,8 @@ class FiniteWatch:
     def after(self, result: Any) -> None:
         outputs = result if isinstance(result, (tuple, list)) else [result]
         self._invocation = self._schedule.calls
-        self._scan(outputs, result)
+        undefined = self._schedule.undefined
+        self._scan([v for at, v in enumerate(outputs) if f"{OUTPUT}{at}" not in undefined], result)
         if self._session.settings.budget is None and torch.is_grad_enabled():
             nodes = (value.grad_fn for value in outputs if isinstance(value, Tensor))
             if node := next((n for n in nodes if n and "CompiledFunction" in n.name()), None):
@@ -139,6 +140,7 @@ class FiniteWatch:
             return  # the whole-graph check reports a call that eager rejects
         actual, wanted = GraphOutputs.of(seen), GRADIENT if result is None else OUTPUT
         labels = [k for k in actual.values if k.startswith(wanted) and k in eager.outcome.values]
+        labels = [label for label in labels if label not in self._schedule.undefined]
         if eager.random.intersection(labels):
             raise Skip(Reason.GRAPH_RANDOM)
         found = not_finite(eager.outcome, actual, labels)
@@ -175,15 +177,21 @@ class FiniteWatch:
         keep(session, session.report.failures[known:], checker.graph, call, checker.compiler)
 
 
+def undefined_outputs(trace: Trace) -> frozenset[str]:
+    """The labels of those that lie in memory from `empty`, which a later op may never fill."""
+    empties = (step for step in trace.steps if ops.is_uninitialized(step.op))
+    storages = {trace.memory[name] for step in empties for name in step.results if name}
+    return frozenset(k for k, name in trace.outputs.items() if trace.memory.get(name) in storages)
+
+
 @contextlib.contextmanager
 def _tracing_back(session: Session, kind: str, makers: list[tuple[str, str]]) -> Iterator[None]:
-    """Inside, every launch is checked, and `makers` gets the ops that make values of this kind."""
-    entered = session.entered
-    entered.is_sampled, entered.is_twin, entered.tracing_back = True, True, (kind, makers)
+    """Inside, no launch is checked, and `makers` gets the ops that make values of this kind."""
+    session.entered.tracing_back = kind, makers
     try:
         yield
     finally:
-        entered.is_sampled, entered.is_twin, entered.tracing_back = False, False, None
+        session.entered.tracing_back = None
 
 
 def _step_of(trace: Trace, makers: Sequence[tuple[str, str]]) -> TraceStep | None:

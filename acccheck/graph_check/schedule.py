@@ -46,6 +46,7 @@ class CallSchedule:
         self.failures: dict[Hashable, Failure] = {}  # under `Session.investigating`
         self.wrappers: dict[str, GraphRecord] = {}  # forward and backward
         self.drawing_devices: set[torch.device] | None = None  # where the graph draws numbers
+        self.undefined: frozenset[str] = frozenset()  # outputs that may hold anything
         self._oddities: Counter[Hashable] = Counter()
         self._lock = fork_safe_lock()
         self.calls = 0

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -18,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..base.boxes import Box, narrowed
-from ..base.comparing import has_nan, oddities, pieces, plain
+from ..base.comparing import has_nan, pieces, plain
 from ..base.guard import swallowed
 from ..base.sources import shorten
 from ..plan import Op
@@ -32,9 +31,6 @@ from .checked_launch import CheckedLaunch
 _MEASURED = frozenset(10**power for power in range(19))
 # For each element of a launch's largest tensor: following a NaN holds a few float32 values whole.
 _TRACING_BYTES = 16
-_HAS_A_DOMAIN = re.compile(
-    r"\.(a(cos|sin|tanh|cosh)|r?sqrt|log\w*|div|reciprocal|pow|exp|erfinv)\."
-)
 
 # An output's position, a box of it (empty for all of it), and eager's values there.
 Expected = tuple[int, Box, Tensor]
@@ -50,11 +46,9 @@ def observe(session: Session, launch: CheckedLaunch, verdict: Verdict) -> None:
         return
     judged = session.count_judged(record)
     try:
-        if session.entered.tracing_back:
-            _trace_back(launch, *session.entered.tracing_back)
         due = judged in _MEASURED or not (verdict.passed or record.failed)
         watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
-        if not (due or watched) or _has_undefined(launch):
+        if not (due or watched) or has_undefined(launch):
             return
         if not due and not has_nan(launch.actual):
             return
@@ -105,7 +99,7 @@ def _note_first_nan(
         session.save()  # a job seldom outlives its first NaN by long
 
 
-def _has_undefined(launch: CheckedLaunch) -> bool:
+def has_undefined(launch: CheckedLaunch) -> bool:
     """What `empty` leaves in an output is not the model's, and may be our own poison."""
     return any("empty" in op.target for op in launch.check.unit.slice.ops)
 
@@ -168,30 +162,12 @@ def _origin(
     largest = max(t.numel() for t in (*launch.inputs, *launch.actual) if torch.is_tensor(t))
     if largest * _TRACING_BYTES > session.settings.memory_cap(launch.check.unit.device):
         return {"origin": "input"} if has_nan(launch.inputs) else {}
-    if (op := _op_that_made_nan(launch, output)) is None:
+    if (op := op_that_made_nan(launch, output)) is None:
         return {"origin": "input"}
     return {"origin": "op", "op": op.target, "source": shorten(op.source) or None}
 
 
-def _trace_back(launch: CheckedLaunch, kind: str, makers: list[tuple[str, str]]) -> None:
-    """Adds the op that made a "nan" or an "inf" in this launch, unless one came in."""
-
-    def has_one(values: Sequence[Any]) -> bool:
-        floats = [v for v in values if isinstance(v, Tensor) and v.is_floating_point()]
-        return kind in oddities(floats)
-
-    output = next((at for at, value in enumerate(launch.actual) if has_one([value])), None)
-    if output is None or has_one(launch.inputs) or _has_undefined(launch):
-        return
-    part, op = launch.check.unit.slice, None
-    if has_one([launch.check.judge.expected(launch.inputs)[output]]):
-        op = _op_that_made_nan(launch, output, has_one)
-    ops = ancestors(part.ops, part.outputs[output])
-    op = op or next((own for own in reversed(ops) if _HAS_A_DOMAIN.search(own.target)), ops[-1])
-    makers.insert(0, (op.target, op.source))
-
-
-def _op_that_made_nan(
+def op_that_made_nan(
     launch: CheckedLaunch, output: int, has_nan: Callable[[Sequence[Any]], bool] = has_nan
 ) -> Op | None:
     """Follows NaNs back from the output, so that one which was masked on the way is not blamed."""

@@ -70,7 +70,7 @@ class _Entered(threading.local):
     wrapper: tuple[GraphRecord, int | None] | None = None
     compiled: Callable[[], Any] | None = None  # gives the `CompiledFxGraph` that returned last
     rejection: str | None = None  # what eager has raised for the call that is running
-    is_twin: bool = False  # the call is ours: of a twin, or a repeat of the program's
+    is_twin: bool = False  # of a graph with a C++ wrapper; see `shipped`
     # Asks for the ops that make a "nan" or an "inf": each one's target and source line.
     tracing_back: tuple[str, list[tuple[str, str]]] | None = None
     in_graph_tree: bool = False  # Inductor's CUDA graph trees are making the call
@@ -399,7 +399,7 @@ class Session:
 
     def raise_pending(self) -> None:
         """Called when a graph has returned: raising inside it would strand other ranks."""
-        if not self._unraised or self.entered.is_twin:
+        if not self._unraised or self.entered.is_twin or self.entered.tracing_back:
             return
         with self._lock:
             # Another thread that is still in its graph will raise its own.
