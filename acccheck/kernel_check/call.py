@@ -137,8 +137,8 @@ class WrapperCall:
         self._saved.protect([arguments[i] for i in site.written], site.name)
         if any(check not in self._skips for check in site.checks):
             self._filler = _poison(site, arguments)
-        if self._checksums and (check := site.ending) and check not in self._skips:
-            self._guard_buffers(check)
+        if self._checksums and site.ending and site.ending not in self._skips:
+            self._guard_buffers(site.ending)
 
     def _guard_buffers(self, check: KernelCheck) -> None:
         """A unit of several launches is left out: its last one needs what the others have made."""

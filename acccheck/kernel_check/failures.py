@@ -124,8 +124,8 @@ def overrun(schedule: LaunchSchedule, launch: CheckedLaunch, found: Sequence[Ove
         lines += [f"  Replay: {shlex.join(['python', str(script)])}"] if script else []
         failure = dataclasses.replace(
             _failure(schedule, site, launch.invocation, lines, ops, _last_with_source(ops)),
-            snapshot=snapshot and session.folder.relative(snapshot),
-            script=script and session.folder.relative(script),
+            snapshot=session.folder.relative(snapshot) if snapshot else None,
+            script=session.folder.relative(script) if script else None,
             details={"overruns": list(map(dataclasses.asdict, found))},
         )
         session.publish(failure)

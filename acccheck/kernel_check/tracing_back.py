@@ -43,8 +43,8 @@ class TracingBack:
     def after(self, index: int, *results: Any) -> None:
         site = self._sites[index]
         with guard("tracing a NaN back"), plain_modes():
-            for check, variable in site.after:
-                self._saved.keep(check, variable, results[variable.position])
+            for owner, variable in site.after:
+                self._saved.keep(owner, variable, results[variable.position])
             kept = self._saved.release(site.ending)
             if (check := site.ending) and not check.skip_reason:
                 arguments = check.complete({item.variable.name: item.value for item in kept})

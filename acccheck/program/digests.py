@@ -26,7 +26,9 @@ _LONGEST_TEXT = 2000
 
 def digests(roots: Mapping[str, Any]) -> tuple[dict[str, Digest], dict[str, Tensor]]:
     """Of all that the roots reach, by path. Also gives the tensors that require grad."""
-    found, tracked, seen = {}, {}, set()
+    found: dict[str, Digest] = {}
+    tracked: dict[str, Tensor] = {}
+    seen = set()
     for path, value in contents(roots, into_code=True):
         if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
             value = torch.from_numpy(value.copy())

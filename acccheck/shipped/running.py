@@ -65,7 +65,7 @@ def in_a_child(path: Path, calls: Sequence[Sequence[Any]]) -> Iterator[Outcome]:
 
 
 def _child(path: str) -> Callable[[dict[str, Any]], str | None]:
-    loaded = []
+    loaded: list[Any] = []
 
     def answer(request: dict[str, Any]) -> str | None:
         if file := request.get("file"):

@@ -47,7 +47,8 @@ class Twin:
                 whole=self._graph.reads_beyond_views,
             )
             # Only a write that the compiler knows of can be kept from the caller's parameters.
-            call = call.writing(call.trace(self._graph).trace.written & call.arguments.keys())
+            written = call.trace(self._graph).trace.written & call.arguments.keys()
+            call = call.writing(frozenset(written))
             if call.lost:
                 raise Skip(Reason.GRAPH_MEMORY)
             # The backward is compiled at its first call, under the caller's settings of Inductor.

@@ -221,8 +221,9 @@ class RewriteGate:
         module, name = _pattern_names(entry)
         if self._passes and not self._passes[0].name.startswith("pass_pattern"):
             return self._inside(Rewrite(name))
-        settings = [rewrite.setting for rewrite in self._passes[:1]]
-        return Rewrite(f"{module} ({name})", *settings, f"{_CONFIG}pattern_matcher = False")
+        widest = f"{_CONFIG}pattern_matcher = False"
+        narrowest = self._passes[0].setting if self._passes else widest
+        return Rewrite(f"{module} ({name})", narrowest, widest)
 
 
 def _contents(graph: Any) -> list[Any]:

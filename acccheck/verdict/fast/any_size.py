@@ -32,7 +32,7 @@ class Sample(NamedTuple):
 
     fixed: Hashable  # what must be the same at every size
     numbers: list[int]  # sizes, strides and integer inputs
-    outputs: list[tuple[torch.dtype, torch.Size]]
+    outputs: list[tuple[torch.dtype, tuple[int, ...]]]
     forms: list[BandSlots]
     program: Program
     exact: set[int]  # the steps that compute values, and not their errors

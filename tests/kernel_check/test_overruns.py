@@ -1,0 +1,62 @@
+"""A write past a buffer is found on copies, before the real launch."""
+
+import pytest
+import torch
+
+import acccheck
+from acccheck.replay.overruns import find_overruns
+from tests.backends import INTERPRETER, on
+from tests.harness import edited_wrappers, python, reports_below
+
+PROGRAM = """
+import torch
+from tests.harness import edited_wrappers
+store = "out_ptr0 + static_cast<int64_t>(x0"
+with edited_wrappers(lambda text: text.replace(store, store + " + x0")):
+    print(torch.compile(torch.sin)(torch.ones(64, 64))[0, 0])
+"""
+
+
+def writes_at(offset):
+    def launch(arguments):
+        out = arguments["out"]
+        out.copy_(arguments["x"]).as_strided((), (), out.storage_offset() + offset).fill_(0)
+
+    return launch
+
+
+@pytest.mark.parametrize(
+    ("offset", "said"),
+    [
+        (9, []),
+        (10, ["wrote up to 4 bytes (1 elements) past the end of out, which has 40 bytes"]),
+        (-3, ["wrote up to 12 bytes (3 elements) before the start of out, which has 40 bytes"]),
+    ],
+)
+def test_the_buffer_and_the_distance_are_named_and_nothing_real_changes(offset, said):
+    arguments = {"x": torch.ones(10), "out": torch.full((10,), 7.0)}
+    assert list(map(str, find_overruns(writes_at(offset), arguments, ["out"], 1 << 20))) == said
+    assert arguments["out"].eq(7).all()
+
+
+def test_the_report_and_the_dump_are_saved_before_the_real_launch(tmp_path):
+    python("-c", PROGRAM, ACCCHECK="1", ACCCHECK_DIR=str(tmp_path))
+    ((folder, report),) = reports_below(tmp_path)
+    failure = report["failures"][0]
+    assert (
+        failure["name"].startswith("cpp_fused_sin") and "past the end of buf0" in failure["message"]
+    )
+    replay = python(folder / failure["script"])
+    assert replay.returncode == 1 and "past the end" in replay.stdout
+
+
+@on(INTERPRETER)
+@pytest.mark.parametrize(("access", "pointer"), [("load", "in_ptr0"), ("store", "out_ptr0")])
+def test_the_interpreter_names_the_line_of_a_stray_access(backend, access, pointer):
+    said = rf"a {access} .* 4 bytes past the end of {pointer}, at .*tl\.{access}\({pointer} \+ 2"
+    with (
+        edited_wrappers(lambda text: text.replace(f"({pointer} + ", f"({pointer} + 2 + ")),
+        acccheck.checking(stages=False),
+        pytest.raises(RuntimeError, match=said),
+    ):
+        torch.compile(torch.sin)(torch.ones(10))
