@@ -132,7 +132,7 @@ def _is_users(file: str) -> bool:
 def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     file = getattr(module, "__file__", None)
-    return _is_users(file) if file else module is None or kind.__module__ == "__main__"
+    return _is_users(str(file)) if file else module is None or kind.__module__ == "__main__"
 
 
 def _key(key: Any, position: int) -> str:

@@ -9,8 +9,13 @@ from tests.backends import INTERPRETER, on
 from tests.harness import edited_wrappers, python, reports_below
 
 PROGRAM = """
-import torch
+import os, torch
+from acccheck.kernel_check import failures
 from tests.harness import edited_wrappers
+
+# The real launch would corrupt the heap, and might then hang. So the process dies just before it.
+overrun = failures.overrun
+failures.overrun = lambda *arguments: (overrun(*arguments), os.abort())
 store = "out_ptr0 + static_cast<int64_t>(x0"
 with edited_wrappers(lambda text: text.replace(store, store + " + x0")):
     print(torch.compile(torch.sin)(torch.ones(64, 64))[0, 0])
