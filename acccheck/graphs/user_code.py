@@ -41,7 +41,7 @@ def _innermost(trace: str) -> tuple[str, str]:
 
 def module_path(text: str) -> str:
     """From `UserCode.module`, the name that `named_modules` gives; empty for the model itself."""
-    return re.sub(r"^(self|fn)\b\.?(_orig_mod\.?)?", "", text.rpartition(" (")[0])
+    return re.sub(r"^(self\b|fn\b|args\[0])\.?(_orig_mod\.?)?", "", text.rpartition(" (")[0])
 
 
 def _module(path: str, kind: type | str) -> str:

@@ -50,7 +50,7 @@ def explain(model: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     It takes the keywords of `acccheck.check`, and like it leaves the model as it was.
     """
     options, kwargs = split(callable_of(model), kwargs)
-    settings = dataclasses.replace(settings_for(options), on_fail="log")
+    settings = dataclasses.replace(settings_for(options), on_fail="log", log="error")
     autoload.install_now()
     compile_fx.ready()
     return _Inquiry(UserModel(model, args, kwargs, options), model, settings).answer()
