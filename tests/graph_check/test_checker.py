@@ -375,7 +375,7 @@ def test_a_call_that_eager_rejects_fails_and_quotes_eager():
 
 def test_a_kernel_that_eager_lacks_for_a_float_type_is_a_skip():
     with checking() as report:
-        backend = without_codegen(decompositions={aten._pdist_forward.default: lambda x, p: x[0]})
+        backend = without_codegen(decompositions={aten._pdist_forward.default: lambda x, p=2: x[0]})
         torch.compile(lambda x: F.pdist(x), backend=backend)(torch.rand(3, 3).bfloat16())
     passed, failed, (reason,) = tally(report)
     assert (passed, failed) == (0, 0) and "not implemented for 'BFloat16'" in reason

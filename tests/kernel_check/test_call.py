@@ -148,9 +148,9 @@ def test_a_fault_of_ours_is_a_skip_that_asks_for_a_report(backend, target):
     "target",
     [
         "compile_fx.marked",
-        "whole_graph._name",
+        "whole_graph.name_of_graph",
         "whole_graph._checking",
-        "whole_graph._is_being_traced",
+        "whole_graph.is_being_traced",
     ],
 )
 @pytest.mark.plants_fault("planted")

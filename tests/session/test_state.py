@@ -150,7 +150,7 @@ def test_each_pattern_of_inputs_is_checked_by_one_thread():
 
     def work():
         calls = [({"x": x, "n": n}, schedule.count_call()) for n in range(50)]
-        return [(i["n"], at, schedule.is_new(i, by_offset=False)) for i, at in calls]
+        return [(i["n"], at, schedule._is_new(i, by_offset=False)) for i, at in calls]
 
     calls = [call for calls in in_threads(work) for call in calls]
     assert sorted(n for n, _, is_new in calls if is_new) == list(range(PATTERNS))

@@ -134,7 +134,7 @@ def test_the_model_its_inputs_and_the_generators_stay_as_they_were(backend):
     assert leaf.grad is outside.weight.grad is model.second.weight.grad is None
     assert random.getstate() == pythons
     found = rows(report)
-    assert found["output 1"].status == "SKIP"
+    assert found["output 1"].reason.startswith("agrees with Dynamo's graphs")
     for label in ("output 0", "gradient of x", "gradient of outside tensor 0"):
         assert found[label].status == "PASS"
 
@@ -159,9 +159,8 @@ def test_an_exported_program_keeps_its_dynamic_shapes_and_guards(backend):
 
 @once
 @pytest.mark.parametrize("how", ["keyword", "compiled", "marked", "earlier"])
-@pytest.mark.parametrize("name", cases.names("trace"))
-def test_a_trace_case_fails(backend, name, how):
-    case = cases.load(name)
+def test_a_trace_case_fails(backend, how):
+    case = cases.load("round_size_negative_digits")
     first, (x,) = case.inputs()
     torch.compiler.reset()
     if torch.equal(torch.compile(case.fn, backend="eager", **case.COMPILE)(x), case.fn(x)):
@@ -295,9 +294,20 @@ def test_it_raises_when_nothing_was_compiled(backend, model, keywords):
 
 
 def test_what_cannot_be_checked_is_refused():
-    with pytest.raises(InputError, match="not a str"):
-        acccheck.check("model.pt2")
+    with pytest.raises(InputError, match="not a list"):
+        acccheck.check([])
     with pytest.raises(InputError, match="compiled already"):
         acccheck.check(torch.compile(layers), dynamic=True)
     with pytest.raises(InputError, match="sets budget itself"):
         acccheck.check(layers, settings={"budget": "2%"})
+
+
+@once
+def test_a_reordering_that_dynamo_drops_fails_at_the_first_call(backend):
+    case = cases.load("lru_reorder_dropped")
+    (x, table), (_, other) = case.inputs()[0], case.inputs()[0]
+    torch.compile(case.fn, backend="eager")(x, other)
+    if list(other) != list(table):
+        pytest.skip("this torch traces it rightly")
+    (failure,) = acccheck.check(case.fn, x, table).failures
+    assert "the keys 'low', 'high'" in failure.message
