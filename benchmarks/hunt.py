@@ -12,6 +12,7 @@ import argparse
 import collections
 import os
 import random
+import re
 import runpy
 import tempfile
 import warnings
@@ -125,6 +126,9 @@ def trial(seed, folder):
     x, y, index = inputs(rng, dtype)
     backward = dtype.is_floating_point and rng.random() < 0.5
     choices = forms(COMMON, *[FLOATS if dtype.is_floating_point else INTEGERS] * 2)
+    if os.environ["ACCCHECK_INTERPRET"] == "1" and not dtype.is_floating_point:
+        # Triton has no atomics for narrow integers.
+        choices = [form for form in choices if not re.search(r"scatter_|index_(add|put)", form)]
     names = {
         "torch": torch,
         "F": torch.nn.functional,
