@@ -51,7 +51,7 @@ torch.isin({a}, {b}[0]); {a}.diagonal_scatter({b}.diagonal())
 INTEGERS = """
 {a} & {b}; {a} | {b}; {a} ^ {b}; ~{a}; {a} << 3; {a} >> 2; {a} >> ({b} & 7); {a} << ({b} & 7)
 {a}.to(torch.int8); {a}.to(torch.uint8); {a}.short(); {a}.int(); {a}.long()
-{a} // ({b} | 1).clamp(min=-99, max=-3); {a} % ({b} & 63 | 2); {a}.pow({b} & 3); 2 ** ({a} & 7)
+{a} // ({b} | 1).clamp(min=-99, max=-3); {a} % ({b} & 63 | 2); {a}.pow({b} & 3)
 {a}.gcd({b}); {a}.view(torch.uint8)[:, :{a}.size(1)]; F.avg_pool2d({a}.long()[None], 3, 1, 1)[0]
 {a}.round(); {a}.copysign({b}); {a}.sqrt(); {a}.ldexp({b} & 3)
 """
@@ -129,6 +129,8 @@ def trial(seed, folder):
     if os.environ["ACCCHECK_INTERPRET"] == "1" and not dtype.is_floating_point:
         # Triton has no atomics for narrow integers.
         choices = [form for form in choices if not re.search(r"scatter_|index_(add|put)", form)]
+    if backward:
+        choices = [form for form in choices if not re.search("//|heaviside", form)]  # no derivative
     names = {
         "torch": torch,
         "F": torch.nn.functional,
@@ -151,7 +153,7 @@ def trial(seed, folder):
     compiled = torch.compile(
         runpy.run_path(str(path), run_name=__name__)["fn"], dynamic=rng.random() < 0.3
     )
-    with acccheck.checking(dir=folder / str(seed), max_pause=4) as report:
+    with acccheck.checking(dir=folder / str(seed), max_pause=0) as report:
         results = compiled(x.requires_grad_(backward), y.requires_grad_(backward), index)
         if ends := [result for result in results if result.requires_grad]:
             torch.autograd.backward(ends, [torch.randn_like(end) for end in ends])
