@@ -1,9 +1,11 @@
 """`acccheck.explain` on the zoo in bfloat16, with its options applied afterwards.
 
     python -m benchmarks.explain [MODEL ...]
+    python -m benchmarks.explain --cases
 
 The answer is right if it is not "bug", if it is "same" just where the bits are, and if the options
-that it gives hold in a compilation of our own.
+that it gives hold for the largest result in a compilation of our own. Of `tests/cases`, no benign
+one may be called a bug, and no miscompile rounding.
 """
 
 import sys
@@ -15,10 +17,24 @@ from torch.utils._pytree import tree_leaves
 import acccheck
 from benchmarks import models
 from benchmarks.zoo import NAMES
+from tests import cases
 
 
-def results(model, inputs):
-    return [leaf for leaf in tree_leaves(model(**inputs)) if torch.is_tensor(leaf)]
+def largest_result(model, inputs):
+    return max(filter(torch.is_tensor, tree_leaves(model(**inputs))), key=torch.numel)
+
+
+def explain_cases():
+    saved = torch._inductor.config.save_config()
+    for kind, wrong in ("benign", "bug"), ("kernel", "rounding"), ("graph", "rounding"):
+        for name in cases.names(kind):
+            case = cases.load(name)
+            torch.set_flush_denormal(getattr(case, "FLUSH_DENORMAL", False))
+            *earlier, args = case.inputs()
+            found = acccheck.explain(case.fn, *args, compile=case.COMPILE, earlier=earlier)
+            judged = "WRONG" if found.verdict == wrong else "right"
+            print(kind, name, judged, found.verdict, found.options, found.compilations, flush=True)
+            torch._inductor.config.load_config(saved)
 
 
 def main():
@@ -32,8 +48,8 @@ def main():
             found = acccheck.explain(model.eval(), **inputs)
             seconds = time.perf_counter() - started
             torch.compiler.reset()
-            compiled = results(torch.compile(model, options=found.options), inputs)
-            is_same = all(map(torch.equal, compiled, results(model, inputs)))
+            compiled = largest_result(torch.compile(model, options=found.options), inputs)
+            is_same = torch.equal(compiled, largest_result(model, inputs))
         is_right = found.verdict != "bug" and is_same == (
             found.verdict == "same" or bool(found.options)
         )
@@ -43,4 +59,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    explain_cases() if "--cases" in sys.argv else main()

@@ -199,6 +199,7 @@ def install() -> None:
     interpreter.install()
     # Inductor reads this, and then loads kernels without compiling them.
     os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9's default, less its warning
     for name, value in _SETTINGS.items():
         config._config[name].default = value  # An assignment may hold for this thread alone.
         setattr(config, name, value)

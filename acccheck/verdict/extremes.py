@@ -23,6 +23,7 @@ from .replay import Replay
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Terms are scaled by this while their sums are bounded, so that float64 does not overflow either.
 _SCALE = 2.0**-32
+_PRODUCTS = ("prod", "cumprod")
 
 
 class Overflow(enum.Enum):
@@ -70,11 +71,9 @@ def with_other_nans(tensor: Tensor, negative: Tensor, all_ones: bool) -> Tensor:
 
 
 def can_overflow(step: TapeStep) -> bool:
-    """Whether the order of the step's additions can decide that it overflows."""
-    is_sum = step.name in REDUCTIONS | SCATTERS or step.name == "cumsum"
-    return (
-        step.kind is OpKind.MOMENTS or step.name in MATMULS or (step.kind is OpKind.SUM and is_sum)
-    )
+    """Whether the order of the step's terms or factors can decide that it overflows."""
+    is_sum = step.kind is OpKind.SUM and step.name in {*REDUCTIONS, *SCATTERS, "cumsum"}
+    return is_sum or step.kind is OpKind.MOMENTS or step.name in {*MATMULS, *_PRODUCTS}
 
 
 def overflowed(
@@ -93,6 +92,8 @@ def overflowed(
         return results
     in_own_type = dtype == torch.float64 or (dtype in HALF_TYPES and step.name in SCATTERS)
     limit = torch.finfo(dtype if in_own_type else torch.float32).max  # the accumulator's
+    if step.name in _PRODUCTS:
+        return [_of_product(replay, step, operands, results[0], limit, how)]
     peak = max(float(eps.finite(t).abs().max()) for t in floats.values())
     terms = max(t.numel() for t in operands.values())
     if 4 * peak * max(peak, 1) * (terms + 1) < limit:
@@ -151,6 +152,37 @@ def _choose(result: Tensor, up: Tensor, down: Tensor, how: Overflow) -> Tensor:
         return chosen
     both = (up | (result == math.inf)) & (down | (result == -math.inf))
     return chosen.masked_fill(both, math.nan)
+
+
+def _of_product(
+    replay: Replay,
+    step: TapeStep,
+    operands: dict[int, Tensor],
+    result: Tensor,
+    limit: float,
+    how: Overflow,
+) -> Tensor:
+    """The large factors overflow, and that infinity may then meet a zero.
+
+    A reduction may group any factors, and a scan only neighbours.
+    """
+    slot = step.reads[0]
+    sizes = operands[slot].abs().double()
+    if how is Overflow.NONE or not sizes.dim():
+        return result
+    if step.name == "prod":
+        large, small = (
+            replay.call(step, {slot: part})[0] for part in (sizes.clamp(min=1), sizes.clamp(max=1))
+        )
+    else:
+        dim = step.args[1]
+        # No run of finite factors makes up for a zero, which has this for its logarithm.
+        logs = sizes.log().clamp(min=-1e6).cumsum(dim)
+        large = (logs - logs.cummin(dim).values.clamp(max=0)).cummax(dim).values.exp()
+        small = (logs - logs.cummax(dim).values.clamp(min=0)).cummin(dim).values.exp()
+    if how is Overflow.NAN:
+        return result.masked_fill((large > limit) & (small < 1 / limit), math.nan)
+    return torch.where((large > limit) & (result != 0), result * math.inf, result)
 
 
 def _of_moments(

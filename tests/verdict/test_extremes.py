@@ -107,6 +107,25 @@ class TestOverflow:
         x = torch.tensor([[0.6, -0.6, 0.6, -0.5]]) * TOP
         assert verdict(reference, [x], torch.full_like(x, 1.1)).passed
 
+    @pytest.mark.parametrize("reference", [lambda x: x.prod(1), lambda x: x.cumprod(1)[:, -1]])
+    @pytest.mark.parametrize(
+        ("factors", "right", "wrong"),
+        [
+            ([0, 2, 1e30, 1e30], [0, NAN], [1, INF]),
+            ([1e-30, -2, 1e30, 1e30], [-2e30, -INF], [-3e30, INF]),
+            ([0, 2, 1e10, 1e10], [0], [NAN, INF]),
+        ],
+    )
+    def test_a_product(self, reference, factors, right, wrong):
+        x = torch.tensor([factors])
+        for value in right + wrong:
+            actual = torch.tensor([value], dtype=x.dtype)
+            assert verdict(reference, [x], actual).passed == (value in right), value
+
+    def test_a_scan_groups_only_neighbours(self):
+        x = torch.tensor([1e20, 1e-20] * 4)
+        assert not verdict(lambda x: x.cumprod(0)[-1], [x], torch.tensor(NAN)).passed
+
     @pytest.mark.parametrize("value", [INF, NAN])
     def test_a_variance(self, value):
         x, actual = randn(16, 300), torch.full((16,), value)

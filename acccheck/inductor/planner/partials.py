@@ -103,6 +103,8 @@ def _stage(output: Node, buffer: Any, last: Any, method: str, divisor: Any) -> B
     decode, encode = f"{{0}}.{method}({dims})" if dims else "{0}", _spread(dims)
     if divisor != 1:
         decode, encode = f"({decode} / {{n[2]}})", f"{encode} * {{n[2]}}"
+    if dims and method == "sum" and not buffer.get_dtype().is_floating_point:
+        decode += f".to({buffer.get_dtype()})"  # `sum` widens integers
     if dims and method == "sum":
         # The whole sum goes in the first split, which is exact for integers too.
         first = "(torch.arange({n[3]}, device=value.device) == 0)"

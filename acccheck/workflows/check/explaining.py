@@ -147,10 +147,13 @@ class _Inquiry:
             has_halves=reference is None or has_halves(reference.trace),
             on_gpu=is_triton or devices != {"cpu"},
         )
-        self._nearest: tuple[float, Mapping[str, Any]] = (found.difference, {})
+        self._nearest: tuple[float, dict[str, Any], list[str]] = (found.difference, {}, [])
         found.options = self._smallest_of(groups)
+        least, options, differing = self._nearest
+        if found.options is None and options and found.label not in differing:
+            found.options = options
+            found.remarks.append(f"With that, rounding is left only in {', '.join(differing)}.")
         if found.options is None and not self._try_leaving_a_module():
-            least, options = self._nearest
             best = f"; with {options!r} it is {least:.1e}" if least < found.difference / 2 else ""
             found.remarks.append(f"No option of this torch gives eager's very bits{best}.")
 
@@ -170,8 +173,9 @@ class _Inquiry:
         if (run := self._trial(options := _joined(groups))) is None:
             return False
         left = self._difference(run, self._found.label)
-        self._nearest = min(self._nearest, (left, options), key=lambda pair: pair[0])
-        if not (differing := self._differing(run, self._labels)):
+        differing = self._differing(run, self._labels)
+        self._nearest = min(self._nearest, (left, options, differing), key=lambda near: near[0])
+        if not differing:
             return True
         return self._found.draws and all(
             self._difference(run, label) <= _LEFT_BY_ROUNDING for label in differing

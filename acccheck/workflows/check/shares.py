@@ -7,6 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from torch import Tensor
+
 from ...base.boxes import narrowed
 from ...base.guard import guard
 from ...graphs.user_code import module_path
@@ -14,7 +16,7 @@ from ...kernel_check.checked_launch import CheckedLaunch
 from ...kernel_check.schedule import LaunchSchedule
 from ...plan import Op
 from ...plan.slicing import ancestors
-from ...verdict.metrics import relative_error
+from ...verdict.metrics import finite_norm, relative_error
 
 # Their results are their operands' elements, so they cannot differ from eager.
 _MOVES = (
@@ -53,11 +55,22 @@ class ModuleShares:
         with guard("measuring a module's share"):
             for at, box, value in launch.check.judge.expected_boxes(launch.inputs):
                 if (got := narrowed(launch.actual[at], box)).shape == value.shape:
-                    errors[at] = max(errors[at], min(1.0, relative_error(got, value)))
+                    error = relative_error(got, value) * _left_by_cancelling(value, launch.inputs)
+                    errors[at] = max(errors[at], min(1.0, error))
         for at, error in errors.items():
             weights = _weights(ancestors(part.ops, part.outputs[at]))
             for name, weight in weights.items():
                 self._squares[name] += error**2 * weight / weights.total()
+
+
+def _left_by_cancelling(value: Tensor, inputs: Sequence[Any]) -> float:
+    """A mean whose terms cancel, as in a layer norm, matters only at the size of those terms."""
+    floats = (x for x in inputs if isinstance(x, Tensor) and x.is_floating_point())
+    terms = [x for x in floats if x.numel() > value.numel()]
+    if not (terms and value.is_floating_point() and (value < 0).any()):
+        return 1.0
+    own, *others = (finite_norm(x) / math.sqrt(x.numel()) for x in (value, *terms))
+    return own / max(others) if own < max(others) else 1.0
 
 
 def _weights(ops: Sequence[Op]) -> Counter[str]:

@@ -96,6 +96,8 @@ def split_reductions():
 
     torch.compile(fn)(torch.randn(2, 20001))
     torch.compile(fn)(torch.randn(2, 20001).bfloat16())
+    narrow = torch.randint(100, (2, 20001), dtype=torch.int8)
+    torch.compile(lambda x: x.sum(1, dtype=x.dtype))(narrow)
 
 
 @program()

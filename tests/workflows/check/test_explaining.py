@@ -58,3 +58,21 @@ def test_a_module_is_left_uncompiled_where_no_option_helps():
     found = acccheck.explain(nn.Sequential(nn.ReLU(), Sums()), torch.randn(300, 70))
     assert found.verdict == "rounding"
     assert found.options or found.uncompiled == "1"
+
+
+def test_options_are_given_though_a_loss_keeps_its_order_of_summation():
+    model, x = net()
+    terms = torch.randn(300, 70)
+    found = acccheck.explain(lambda x, terms: (model(x), terms.exp().sum(0)), x, terms)
+    assert found.options == {"emulate_precision_casts": True}
+    assert "rounding is left only in output 1" in str(found)
+
+
+def test_a_mean_near_zero_does_not_lead():
+    class Doubled(nn.Module):
+        def forward(self, x):
+            return x + x.sin() / 64
+
+    model = nn.Sequential(Doubled(), nn.LayerNorm(64)).bfloat16()
+    found = acccheck.explain(model, F.layer_norm(torch.randn(32, 64), (64,)).bfloat16())
+    assert 0 < max(found.added.values()) < 0.01
