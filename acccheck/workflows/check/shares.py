@@ -67,7 +67,7 @@ def _left_by_cancelling(value: Tensor, inputs: Sequence[Any]) -> float:
     """A mean whose terms cancel, as in a layer norm, matters only at the size of those terms."""
     floats = (x for x in inputs if isinstance(x, Tensor) and x.is_floating_point())
     terms = [x for x in floats if x.numel() > value.numel()]
-    if not (terms and value.is_floating_point() and (value < 0).any()):
+    if not (terms and value.is_floating_point()):
         return 1.0
     own, *others = (finite_norm(x) / math.sqrt(x.numel()) for x in (value, *terms))
     return own / max(others) if own < max(others) else 1.0
