@@ -1,4 +1,4 @@
-"""Small programs that reproduce public reports against torch.compile; SOURCE names each report.
+"""Small programs on which torch.compile differs from eager; SOURCE says where each is from.
 
 KIND is model-labelled, by replaying the post-grad graph eagerly:
 

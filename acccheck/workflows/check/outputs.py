@@ -18,6 +18,7 @@ from torch import Tensor
 
 from ...base.comparing import plain
 from ...base.guard import swallowed
+from ...base.interrupts import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graph_check.failure import UNKNOWN_STAGE
 from ...intermediates.catalogue import RANDOM
@@ -77,7 +78,11 @@ class EagerComparison:
         unsure = found.skipped or _other_facts(self._eager, self._actual)
         if not (found.wrong or unsure):
             return found
-        traced = self._subject.traced()
+        traced = None
+        with ignoring(Exception):  # a nested compile region has no backward without a backend
+            traced = self._subject.traced()
+        if traced is None:
+            return self._explained(found, report)
         differing = _differing(self._eager, traced)
         if differing:
             unsteady = _differing(self._eager, self._subject.eager())
@@ -181,14 +186,16 @@ class EagerComparison:
         }
 
     def _after_right_tracing(self, found: OutputFindings, report: Report) -> OutputFindings:
-        if not found.wrong:
-            return found
-        if report.failures:
-            return dataclasses.replace(found, wrong=dict.fromkeys(found.wrong, _EXPLAINED))
         # The whole-graph check knows how the compiler's decompositions round, and passed them.
         is_finite = DifferenceKind.NOT_FINITE.value not in found.wrong.values()
-        if is_finite and self._criteria.automatic and not any(g.skipped for g in report.graphs):
+        is_passed = not (report.failures or any(graph.skipped for graph in report.graphs))
+        if is_finite and is_passed and self._criteria.automatic:
             return OutputFindings(skipped=found.skipped)
+        return self._explained(found, report)
+
+    def _explained(self, found: OutputFindings, report: Report) -> OutputFindings:
+        if report.failures or not found.wrong:
+            return dataclasses.replace(found, wrong=dict.fromkeys(found.wrong, _EXPLAINED))
         return dataclasses.replace(found, stage=UNKNOWN_STAGE)
 
     def mismatch(self, found: OutputFindings, label: str) -> Mismatch | None:

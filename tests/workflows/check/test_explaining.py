@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import acccheck
+from tests import cases
 from tests.harness import relu_bug
 
 
@@ -76,3 +77,11 @@ def test_a_mean_near_zero_does_not_lead():
     model = nn.Sequential(Doubled(), nn.LayerNorm(64)).bfloat16()
     found = acccheck.explain(model, F.layer_norm(torch.randn(32, 64), (64,)).bfloat16())
     assert 0 < max(found.added.values()) < 0.01
+
+
+def test_a_graph_that_cannot_run_without_a_backend_still_gets_its_answer():
+    case = cases.load("region_called_twice")
+    with torch.enable_grad():
+        found = acccheck.explain(case.fn, *case.inputs()[0])
+    assert (found.verdict == "bug") == any(f.level == "graph" for f in found.report.failures)
+    assert found.verdict == "bug" or found.difference < 1e-5
