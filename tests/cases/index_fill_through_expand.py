@@ -1,4 +1,4 @@
-"""A write to one row of an expanded tensor reaches all rows in eager, and none when compiled."""
+"""A write to some rows of an expanded tensor gives its one real row a wrong value."""
 
 import torch
 
