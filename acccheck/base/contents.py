@@ -8,6 +8,7 @@ import dis
 import functools
 import logging
 import os
+import re
 import sys
 import sysconfig
 import types
@@ -19,6 +20,7 @@ import torch
 _SEQUENCES = (list, tuple, collections.deque)
 _CLOSED = (
     *(torch.Tensor, torch.fx.Graph, torch.fx.Node, logging.Logger),
+    *(torch._ops.OperatorBase, torch._ops.OpOverloadPacket, torch.library.CustomOpDef),
     *(type, types.ModuleType, types.FunctionType),
 )
 # Where code that is not the user's own lies: Python's, the installed packages', and fx's.
@@ -27,6 +29,7 @@ _LIBRARIES = (
     os.path.dirname(torch.__file__),
     *("<frozen", "<eval_with_key"),
 )
+_BY_CODE, _PRIVATE = ".<", re.compile(r"\._(?!_)")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _MODULES_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
 
@@ -45,6 +48,9 @@ def contents(roots: Mapping[str, Any], *, into_code: bool = False) -> Iterator[t
         if id(value) not in entered:
             entered[id(value)] = value
             children = [*_children(value), *(_reached_by_code(value) if into_code else ())]
+            if _BY_CODE in path and not is_users_class(type(value)):
+                # What a library keeps to itself, such as a cache, is not the program's state.
+                children = [pair for pair in children if not _PRIVATE.match(pair[0])]
             stack += reversed([(path + step, child) for step, child in children])
 
 

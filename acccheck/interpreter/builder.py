@@ -17,6 +17,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.runtime import interpreter as stock
 
+from ..base.errors import OutOfBoundsError
 from . import floats
 
 # Any real sleep hands the GIL to the program that is being waited for.
@@ -32,10 +33,6 @@ def numpy_dtype(dtype: Any) -> np.dtype:
 
 class DeviceAssertError(RuntimeError):
     """A `tl.device_assert` failed, as for an index out of bounds. On a GPU this is fatal."""
-
-
-class OutOfBoundsError(RuntimeError):
-    """A load or a store lies outside every tensor of the launch."""
 
 
 class Abandoned(Exception):
@@ -160,7 +157,12 @@ class Builder(stock.InterpreterBuilder):
             raise DeviceAssertError(f"device-side assert in program {program.index}: {message}")
 
     def create_masked_load(self, pointer: Any, mask: Any, *rest: Any) -> Any:
-        _require_inside("load", pointer, mask.data)
+        try:
+            _require_inside("load", pointer, mask.data)
+        except OutOfBoundsError as error:
+            if error.file not in error.reported:
+                raise
+            mask = Handle(mask.data & _is_inside(pointer.data), mask.dtype)
         return super().create_masked_load(pointer, mask, *rest)
 
     def create_masked_store(self, pointer: Any, value: Any, mask: Any, *rest: Any) -> Any:
@@ -210,13 +212,17 @@ def _require_inside(access: str, pointer: Any, mask: Any) -> None:
     low, high = int(addresses.min()), int(addresses.max())
     if any(start <= low and high < end for _, start, end in program.memory):
         return
-    for _, start, end in program.memory:  # a pointer may have been chosen lane by lane
-        addresses = addresses[(addresses < start) | (addresses >= end)]
+    addresses = addresses[~_is_inside(addresses)]  # a pointer may have been chosen lane by lane
     if addresses.size:
-        raise OutOfBoundsError(_stray(access, int(addresses.max()), int(np.median(pointer.data))))
+        raise _stray(access, int(addresses.max()), int(np.median(pointer.data)))
 
 
-def _stray(access: str, address: int, typical: int) -> str:
+def _is_inside(addresses: Any) -> Any:
+    spans = program.memory or ()
+    return np.any([(start <= addresses) & (addresses < end) for _, start, end in spans], axis=0)
+
+
+def _stray(access: str, address: int, typical: int) -> OutOfBoundsError:
     name, start, end = min(
         program.memory or (), key=lambda own: max(own[1] - typical, typical - own[2])
     )
@@ -229,10 +235,12 @@ def _stray(access: str, address: int, typical: int) -> str:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith((__package__, "triton.")):
         frame = frame.f_back
     file, line = frame.f_code.co_filename, frame.f_lineno
-    return (
+    error = OutOfBoundsError(
         f"a {access} in program {program.index} of {frame.f_code.co_name} lies {where} of {name}, "
         f"at {file}:{line}: {linecache.getline(file, line).strip()}"
     )
+    error.file = file
+    return error
 
 
 def _dense(handle: Any) -> Handle:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from ..base import dump_files
 from ..base.copies import bytes_to_copy
-from ..base.errors import InputError
+from ..base.errors import InputError, OutOfBoundsError
 from ..base.guard import swallowed
 from ..base.log import logger, printable
 from ..base.skips import OUT_OF_TIME
@@ -101,7 +101,9 @@ def _describe(
     session.publish(failure, log=() if earlier or brief else advice)
 
 
-def overrun(schedule: LaunchSchedule, launch: CheckedLaunch, found: Sequence[Overrun]) -> None:
+def overrun(
+    schedule: LaunchSchedule, launch: CheckedLaunch, found: Sequence[Overrun | OutOfBoundsError]
+) -> None:
     """It is published before the real launch, which may end the process."""
     check, session, site = launch.check, schedule.session, launch.check.blamed_site
     with session.investigating():
@@ -126,7 +128,12 @@ def overrun(schedule: LaunchSchedule, launch: CheckedLaunch, found: Sequence[Ove
             _failure(schedule, site, launch.invocation, lines, ops, _last_with_source(ops)),
             snapshot=session.folder.relative(snapshot) if snapshot else None,
             script=session.folder.relative(script) if script else None,
-            details={"overruns": list(map(dataclasses.asdict, found))},
+            details={
+                "overruns": [
+                    dataclasses.asdict(x) if isinstance(x, Overrun) else {"error": str(x)}
+                    for x in found
+                ]
+            },
         )
         session.publish(failure)
 

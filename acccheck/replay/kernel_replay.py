@@ -18,7 +18,7 @@ from ..snapshot import Snapshot
 from ..tolerance import Tolerances
 from ..verdict import Judge, Verdict
 from . import launcher
-from .overruns import Overrun, find_overruns
+from .overruns import find_overruns
 
 Arguments = Mapping[str, Any]
 # A larger snapshot takes some seconds to replay.
@@ -96,7 +96,7 @@ class KernelReplay:
             print(f"PASS: {self.kernel} agrees with its reference on {path.name}")
         return 0 if verdict.passed else 1
 
-    def _overruns(self, snapshot: Snapshot) -> list[Overrun]:
+    def _overruns(self, snapshot: Snapshot) -> Sequence[object]:
         arguments, cap = (
             dict(self._arguments(snapshot, copy=False)),
             cap_from_environment(self.device),

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..base.copies import by_storage, description, extent, raw_bytes, span, tensor_on
+from ..base.errors import OutOfBoundsError
 
 # A band is as long as its buffer, since a doubled offset goes that far, but within these bytes.
 _SHORTEST, _LONGEST = 1 << 16, 1 << 26
@@ -69,7 +70,7 @@ def find_overruns(
     arguments: dict[str, Any],
     written: Collection[str],
     max_bytes: int,
-) -> list[Overrun]:
+) -> Sequence[Overrun | OutOfBoundsError]:
     """`written` names the arguments that the launch may write. None of them changes."""
     names, values = list(arguments), list(arguments.values())
     groups = [g for g in by_storage(values) if any(names[at] in written for at in g)]
@@ -82,7 +83,11 @@ def find_overruns(
         _Guarded([names[at] for at in group], [values[at] for at in group], band)
         for group, band in zip(groups, bands, strict=True)
     ]
-    launch(arguments | {k: v for own in guarded for k, v in own.copies.items()})
+    try:
+        launch(arguments | {k: v for own in guarded for k, v in own.copies.items()})
+    except OutOfBoundsError as error:
+        error.reported.add(error.file)
+        return [error.with_traceback(None)]
     ends = [end for own in guarded for end in own.bands.aminmax()]
     if set(torch.stack([end.to(ends[0].device) for end in ends]).tolist()) == {_FILLER}:
         return []

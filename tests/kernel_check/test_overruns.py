@@ -59,9 +59,19 @@ def test_the_report_and_the_dump_are_saved_before_the_real_launch(tmp_path):
 @pytest.mark.parametrize(("access", "pointer"), [("load", "in_ptr0"), ("store", "out_ptr0")])
 def test_the_interpreter_names_the_line_of_a_stray_access(backend, access, pointer):
     said = rf"a {access} .* 4 bytes past the end of {pointer}, at .*tl\.{access}\({pointer} \+ 2"
-    with (
-        edited_wrappers(lambda text: text.replace(f"({pointer} + ", f"({pointer} + 2 + ")),
-        acccheck.checking(stages=False),
-        pytest.raises(RuntimeError, match=said),
-    ):
+    stray = edited_wrappers(lambda text: text.replace(f"({pointer} + ", f"({pointer} + 2 + "))
+    with stray, pytest.raises(RuntimeError, match=said):
+        torch.compiler.reset()
         torch.compile(torch.sin)(torch.ones(10))
+
+
+@on(INTERPRETER)
+def test_under_checking_a_stray_load_is_a_failure_and_the_program_goes_on(backend):
+    with (
+        edited_wrappers(lambda text: text.replace("(in_ptr0 + ", "(in_ptr0 + 3 + ")),
+        acccheck.checking(stages=False) as report,
+    ):
+        result = torch.compile(torch.cos)(torch.ones(10))
+    assert "bytes past the end of in_ptr0" in report.failures[0].message
+    assert result[-3:].eq(1).all()
+    assert python(report.folder / report.failures[0].script).returncode == 1

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import random
 import threading
 
@@ -241,11 +242,10 @@ def test_a_model_with_a_custom_op_and_dropout_is_verified(backend):
 
 @once
 def test_state_that_cannot_be_copied_is_not_taken_for_a_bug(backend):
-    calls = []
+    calls = itertools.count(1)
 
     def counting(x):
-        calls.append(None)
-        return x * len(calls)
+        return x * torch.compiler.disable(next)(calls)
 
     report = acccheck.check(counting, operands(backend)[0])
     assert not report.failures
