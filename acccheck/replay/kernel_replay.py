@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..base.dump_files import find_snapshot
-from ..base.errors import InputError
+from ..base.errors import InputError, OutOfBoundsError
 from ..base.memory_cap import cap_from_environment
 from ..base.poison import takes_nan
 from ..snapshot import Snapshot
@@ -86,6 +86,9 @@ class KernelReplay:
             verdict = self.judge(snapshot)
             if verdict.undecided:
                 raise InputError(verdict.undecided)
+        except OutOfBoundsError as error:
+            print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {error}")
+            return 1
         except InputError as error:
             print(f"cannot run: {error}", file=sys.stderr)
             return 2
