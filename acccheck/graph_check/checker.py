@@ -77,9 +77,11 @@ class GraphChecker:
         schedule = session.state_for(self, CallSchedule)
         if schedule.closed or session.entered.tracing_back:
             return compiled(*args)
-        watch = FiniteWatch(session, self, compiled, args)
+        is_scanned = schedule.takes_a_scan(session.settings)
+        watch = FiniteWatch(session, self, compiled, args) if is_scanned else None
         result = self._compared(session, schedule, compiled, args)
-        watch.after(result)
+        if watch:
+            watch.after(result)
         session.raise_pending()
         return result
 
@@ -91,11 +93,12 @@ class GraphChecker:
         args: Sequence[Any],
     ) -> Any:
         started, invocation = time.perf_counter(), schedule.count_call()
-        check = _GraphCallCheck(self, session, schedule, invocation, compiled)
-        inputs = None
-        with check.guarded():
-            inputs = check.before(args)
-        if inputs is None and not check.is_settled:
+        check = inputs = None
+        if schedule.may_be_due(invocation, self, session.settings):
+            check = _GraphCallCheck(self, session, schedule, invocation, compiled)
+            with check.guarded():
+                inputs = check.before(args)
+        if check is None or (inputs is None and not check.is_settled):
             result = compiled(*args)
             schedule.earn(time.perf_counter() - started)
             return result

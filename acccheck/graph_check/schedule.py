@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Set
@@ -20,6 +21,9 @@ from ..trace.graph_outputs import sharing_storage
 PATTERNS = 8
 # Calls whose inputs are kept for a backward pass, until one of them has one.
 BACKWARD_ATTEMPTS = 16
+# A scan for NaNs takes some 100 microseconds. Under a budget, it comes at each of the first calls,
+# and then at most once in so many seconds.
+_SCANNED_CALLS, _SCAN_PERIOD = 200, 0.02
 
 
 class CallSchedule:
@@ -61,6 +65,7 @@ class CallSchedule:
         # In seconds: the unchecked calls, the checks after the first, and the latest check.
         self._earned = self._spent = self._cost = 0.0
         self._paying = 0
+        self._next_scan = 0.0
 
     def count_call(self) -> int:
         with self._lock:
@@ -73,6 +78,36 @@ class CallSchedule:
             self._oddities[pattern] += 1
             return self._oddities[pattern]
 
+    def takes_a_scan(self, settings: Settings) -> bool:
+        if settings.budget is None or self.calls < _SCANNED_CALLS:
+            return True
+        if is_due := (now := time.perf_counter()) >= self._next_scan:
+            self._next_scan = now + _SCAN_PERIOD
+        return is_due
+
+    def may_be_due(self, invocation: int, checker: Any, settings: Settings) -> bool:
+        """False for most calls, without a look at their inputs."""
+        return (
+            self.backward_attempts > 0
+            or self._is_later(invocation, settings)
+            or checker.compiler.freezes
+            or any(self._open_patterns(checker.graph.reads_beyond_views))
+        )
+
+    def _is_later(self, invocation: int, settings: Settings) -> bool:
+        if self.has_failed or not (self._is_growing or invocation >= self._next_periodic):
+            return False
+        return settings.budget is None or settings.budget * self._earned >= self._spent + self._cost
+
+    def _open_patterns(self, by_offset: bool) -> tuple[bool, bool]:
+        """Whether a call may yet be new by its scalars, and by how its inputs overlap."""
+        if self._scalar_names is None:
+            return True, True
+        return (
+            bool(self._scalar_names) and len(self._scalars) < PATTERNS,
+            (by_offset or bool(self.written)) and len(self._overlaps) < PATTERNS,
+        )
+
     def is_due(
         self, invocation: int, inputs: Mapping[str, Any], checker: Any, settings: Settings
     ) -> bool:
@@ -81,10 +116,7 @@ class CallSchedule:
             if checker.compiler.freezes:
                 known, self._frozen = self._frozen, _versions(inputs)
                 is_new |= known != self._frozen and not self.has_failed
-            is_later = self._is_growing or invocation >= self._next_periodic
-            if is_later and not is_new and settings.budget is not None:
-                is_later = settings.budget * self._earned >= self._spent + self._cost
-            if not (is_new or (is_later and not self.has_failed)):
+            if not (is_new or self._is_later(invocation, settings)):
                 return False
             self._is_growing = False
             if invocation >= self._next_periodic:
@@ -121,12 +153,10 @@ class CallSchedule:
         `by_offset` is for a graph that can tell where in its storage an input starts.
         """
         with self._lock:
-            first = self._scalar_names is None
+            scalars, overlaps = self._open_patterns(by_offset)
             if self._scalar_names is None:
                 self._scalar_names = [name for name, value in inputs.items() if _is_scalar(value)]
-            names, may_overlap = self._scalar_names, by_offset or bool(self.written)
-            scalars = first or (bool(names) and len(self._scalars) < PATTERNS)
-            overlaps = first or (may_overlap and len(self._overlaps) < PATTERNS)
+            names = self._scalar_names
             new = scalars and _add(self._scalars, tuple(_scalar_text(inputs[n]) for n in names))
             new |= overlaps and _add(self._overlaps, _overlap_pattern(inputs, by_offset))
             if new:

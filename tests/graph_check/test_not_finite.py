@@ -1,10 +1,13 @@
 """A NaN that only the compiled graph has is a failure, at whichever call it comes."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import acccheck
+from acccheck.graph_check import schedule
 from tests.harness import python
 
 
@@ -65,3 +68,13 @@ def test_check_does_not_pass_it_and_explain_calls_it_rounding():
     assert [row.status for row in report.nodes if row.name == "output 0"] == ["FAIL"]
     found = acccheck.explain(angle, x)
     assert (found.verdict, found.options) == ("rounding", {"emulate_precision_casts": True})
+
+
+@pytest.mark.parametrize(("budget", "late"), [(None, 3), (0.02, 2)])
+def test_under_a_budget_late_calls_in_quick_succession_share_a_scan(budget, late, monkeypatch):
+    clock = iter([1.0, 1.001, 1.1])
+    monkeypatch.setattr(schedule, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    calls, settings = schedule.CallSchedule(), SimpleNamespace(budget=budget)
+    assert calls.takes_a_scan(settings)
+    calls.calls = 10_000
+    assert sum(calls.takes_a_scan(settings) for _ in range(3)) == late
