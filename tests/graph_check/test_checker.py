@@ -366,7 +366,11 @@ def test_other_strides_are_noted_with_their_line():
 
 def test_a_call_that_eager_rejects_fails_and_quotes_eager():
     with checking() as report:
-        compiled(F.binary_cross_entropy)(torch.rand(4), torch.full((4,), 2.0))
+        lenient = {aten.binary_cross_entropy.default: lambda x, y, *rest: (x - y).sum()}
+        step = torch.compile(
+            F.binary_cross_entropy, backend=without_codegen(decompositions=lenient)
+        )
+        step(torch.rand(4), torch.full((4,), 2.0))
     (failure,) = report.failures
     assert "should be between 0 and 1" in failure.message
     assert failure.culprit == "aten.binary_cross_entropy.default decomposition"

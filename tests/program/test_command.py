@@ -9,7 +9,7 @@ with open(f"runs{os.environ.get('RANK', '')}", "a") as runs: runs.write("x")
 @torch.compile
 def step(x, number):
     is_wrong = number == 3 and os.environ.get("RANK") == "1" and torch.compiler.is_compiling()
-    return x + is_wrong
+    return x * 2 + is_wrong
 
 noise = float(len(pathlib.Path("runs").read_text())) if sys.argv[1:] else 0
 for number in range(1, 10**9):

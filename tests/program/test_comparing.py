@@ -132,14 +132,22 @@ def test_the_first_wrong_call_is_named(against, fault, said):
     assert parting.call["call"] == 3 and said in parting.differences[0]
 
 
-def test_a_lost_tangent_or_exception_counts(against):
+def test_a_lost_tangent_counts(against):
+    tangents = []
+
     def loses_tangent():
         fn = torch.compile(lambda x: x.detach() * 1 if torch.compiler.is_compiling() else x * 1)
         with forward_ad.dual_level():
-            fn(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+            result = fn(forward_ad.make_dual(torch.ones(3), torch.ones(3)))
+            tangents.append(forward_ad.unpack_dual(result).tangent)
 
-    assert "the tangent of the result" in against(loses_tangent).parting.differences[0]
+    found = against(loses_tangent)
+    if all(tangent is not None for tangent in tangents):
+        pytest.skip("this torch does not trace a call on dual tensors")
+    assert "the tangent of the result" in found.parting.differences[0]
 
+
+def test_a_lost_exception_counts(against):
     def swallows():
         fn = torch.compile(lambda x: x if torch.compiler.is_compiling() else x[9])
         with contextlib.suppress(IndexError):
