@@ -14,7 +14,9 @@ from typing import Any
 import torch
 import torch._inductor.compile_fx as inductor
 from torch import Tensor, fx
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.source import LocalSource
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch._functorch import config as functorch_config
 from torch._inductor import config
 from torch._inductor.decomposition import select_decomp_table
@@ -120,9 +122,18 @@ class StageCompiler:
             kinds = [{"device_type": k, "dtype": v} for k, v in call.backward_autocast.items()]
             settings[1]["backward_pass_autocast"] = kinds or "off"
         with sandbox(*settings, wait_seconds=_LOCK_SECONDS), PatchSet(self._engine), call.modes():
-            # The default partitioner would save a DTensor's mesh as if that were a tensor.
-            gate = RewriteGate(stage, limit, needs_min_cut=bool(call.shells))
-            return self._build(call, values, gate, stage)
+
+            def attempt() -> Build:
+                # The default partitioner would save a DTensor's mesh as if that were a tensor.
+                gate = RewriteGate(stage, limit, needs_min_cut=bool(call.shells))
+                return self._build(call, values, gate, stage)
+
+            try:
+                return attempt()
+            except TensorifyScalarRestartAnalysis:
+                return attempt()  # torch has noted which floats to take as constants
+            finally:
+                TensorifyState.clear()  # or it would do so in the program's next compilation too
 
     def _build(
         self, call: GraphCall, values: dict[str, Any], gate: RewriteGate, stage: Stage
