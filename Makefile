@@ -13,7 +13,7 @@ demo: $(VENV)/.product
 	$(VENV)/bin/acccheck demo
 
 test: $(VENV)/.tools
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n 2 --dist loadfile $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 # The tests that compile nothing.
 quick: $(VENV)/.tools

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -14,6 +15,13 @@ def pytest_configure(config):
         del os.environ[name]
     # The tests' graphs are small: a pool of compile workers takes longer to start than it saves.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # This spares the trial C++ builds with which Inductor begins in each process.
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+
+def pytest_collection_finish():
+    """Keeps the collector from walking all of torch's modules again and again."""
+    gc.freeze()
 
 
 def pytest_unconfigure(config):

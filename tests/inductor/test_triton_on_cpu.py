@@ -47,8 +47,6 @@ def test_a_users_script_on_a_cold_and_a_warm_cache(tmp_path):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)
     env = {**os.environ, "ACCCHECK_INTERPRET": "1", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    # Spares the trial C++ builds with which Inductor begins on a cold cache.
-    env["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
     for cache_hits in ("0", "1"):
         done = subprocess.run([sys.executable, script], env=env, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

@@ -31,7 +31,8 @@ def test_from_a_failed_run_to_a_repro(backend, tmp_path, capsys):
     page = snapshot.with_name("issue.md").read_text()
     assert text in page and "minimized" in page
     assert '`backend="aot_eager"` | 0 |' in page and '`backend="inductor"` | 0 |' not in page
-    test = python(snapshot.with_name("test_repro.py"))
+    # With CI set, torch's test runner needs the packages of PyTorch's own CI.
+    test = python(snapshot.with_name("test_repro.py"), CI="")
     assert test.returncode == 1 and "FAIL: test_relu_matches_eager" in test.stderr, test.stderr
     (tmp_path / "fixed.py").write_text(text.replace("'accuracy'", "None"))
     python(tmp_path / "fixed.py").check_returncode()

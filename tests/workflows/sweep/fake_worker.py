@@ -4,9 +4,10 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
-faults = json.loads(os.environ["FAKE_FAULTS"])
+faults, parent = json.loads(os.environ["FAKE_FAULTS"]), os.getppid()
 for line in sys.stdin:
     request = json.loads(line)
     ops = [op for op, _, _ in request["batch"]]
@@ -14,9 +15,10 @@ for line in sys.stdin:
     fault = next((faults[op] for op in ops if op in faults), "pass")
     if fault == "crash":
         os.kill(os.getpid(), signal.SIGKILL)
-    if fault == "interrupt":
-        os.kill(os.getppid(), signal.SIGINT)
-    if fault in ("hang", "interrupt"):
+    while fault == "interrupt":  # Python drops a Ctrl-C that arrives in a weakref's callback.
+        os.kill(parent, signal.SIGINT)
+        time.sleep(10)
+    if fault == "hang":
         signal.pause()
     Path(request["folder"], "report.json").write_text("{}")
     print(
