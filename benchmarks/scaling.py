@@ -1,6 +1,7 @@
 """How the cost of checking grows: with the graph, with the tensors, and with the length of a run.
 
     python -m benchmarks.scaling compile [--layers 2 20] [--caches empty kernels all]
+    python -m benchmarks.scaling blame [--layers 8 32]
     python -m benchmarks.scaling memory [--megabytes 64] [--models block]
     python -m benchmarks.scaling launches [--count 1000000] [--failing]
     python -m benchmarks.scaling import
@@ -101,6 +102,34 @@ def compile_time(args):
 def first_call_uncached(device, layers):
     torch._inductor.config.fx_graph_cache = torch._functorch.config.enable_autograd_cache = False
     return first_call(device, layers)
+
+
+def first_call_with_fault(device, layers, stage):
+    from acccheck.session import activation
+    from benchmarks.passes.planting import Fault
+
+    with torch._inductor.config.patch(Fault("scale", stage, False, 0.002, 0).options()):
+        seconds, _ = first_call(device, layers)
+    session = activation.current()
+    return seconds, session and [(f.name, f.culprit) for f in session.report.failures]
+
+
+def blame_time(args):
+    """Until a faulty pass is named, over one plain compile-and-run, both on empty caches."""
+
+    def timed(variant, layers, stage):
+        with tempfile.TemporaryDirectory() as empty:
+            environment = VARIANTS[variant] | {"TORCHINDUCTOR_CACHE_DIR": empty}
+            return apart(args.device, environment, first_call_with_fault, layers, stage)
+
+    import benchmarks.speed
+
+    benchmarks.speed.hf.GPT2LMHeadModel  # noqa: B018  (imported on first use)
+    for layers in args.layers:
+        plain, _ = timed("unchecked", layers, "post_grad")
+        for stage in ("post_grad", "joint_graph"):
+            seconds, named = timed("checked", layers, stage)
+            print(f"{layers} layers, {stage}: {seconds / plain:.2f}x of {plain:.0f} s; {named}")
 
 
 def block(x, w):
@@ -222,7 +251,7 @@ def spread(values, form):
 
 def main():
     commands = {"compile": compile_time, "memory": memory, "launches": launches}
-    commands["import"] = import_time
+    commands |= {"blame": blame_time, "import": import_time}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=commands)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
