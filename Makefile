@@ -12,8 +12,10 @@ PIP = $(VENV)/bin/python -m pip install --quiet
 demo: $(VENV)/.product
 	$(VENV)/bin/acccheck demo
 
+# The tests start many processes, and each would compile acccheck again if no bytecode were kept.
 test: $(VENV)/.tools
-	OMP_NUM_THREADS=1 $(VENV)/bin/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(VENV)/bin/python -m pytest \
+		-n 2 --dist loadfile --no-loadscope-reorder $(PYTEST_ARGS)
 
 # The tests that compile nothing.
 quick: $(VENV)/.tools

@@ -22,6 +22,7 @@ def pytest_configure(config):
 def pytest_collection_finish():
     """Keeps the collector from walking all of torch's modules again and again."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def pytest_unconfigure(config):

@@ -1,6 +1,8 @@
 """As a user meets it: a program that knows nothing of acccheck, and the environment."""
 
+import os
 import re
+import runpy
 import shutil
 import sys
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 
 from tests.backends import everywhere
+from tests.forks import needs_fork, program
 from tests.harness import cold_cache, python, reports_below
 
 pytestmark = pytest.mark.spawns
@@ -140,25 +143,30 @@ def test_a_wrong_setting_stops_the_first_compilation_with_one_message():
     )
 
 
-def test_an_unsupported_torch_is_said_once_and_the_program_runs():
-    code = """if True:
-        import os, torch, torch._inductor.compile_fx
-        torch.__version__ = "2.9.1"
-        os.environ["ACCCHECK"] = "1"
-        print(torch.compile(lambda x: x @ x)(torch.ones(20, 20))[0, 0].item())
-        print(torch.compile(lambda x: x.T @ x)(torch.ones(30, 30))[0, 0].item())
-    """
-    run = python("-c", code)
+def on_an_old_torch():
+    torch.__version__ = "2.9.1"
+    os.environ["ACCCHECK"] = "1"
+    print(torch.compile(lambda x: x @ x)(torch.ones(20, 20))[0, 0].item())
+    print(torch.compile(lambda x: x.T @ x)(torch.ones(30, 30))[0, 0].item())
+
+
+@needs_fork
+def test_an_unsupported_torch_is_said_once_and_the_program_runs(tmp_path):
+    run = program(on_an_old_torch, cwd=tmp_path, ACCCHECK="0")
     assert (run.returncode, run.stdout) == (0, "20.0\n30.0\n"), run.stderr
     assert run.stderr.count("torch 2.9.1 cannot be checked") == 1
     assert "NOTHING WAS CHECKED" in run.stderr
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
+def run_model():
+    sys.argv = ["model.py", "cpu"]
+    runpy.run_path("model.py")
+
+
+@needs_fork
 def test_an_unwritable_folder_is_said_once_and_the_failure_still_logged(tmp_path):
     (tmp_path / "model.py").write_text(PLANTED)
-    settings = {"ACCCHECK": "1", "ACCCHECK_INTERPRET": "1", "ACCCHECK_DIR": "model.py/out"}
-    run = python("model.py", "cpu", cwd=tmp_path, **settings)
+    run = program(run_model, cwd=tmp_path, ACCCHECK_DIR="model.py/out")
     assert run.returncode == 0
     assert run.stderr.count("cannot write below") == 1
     assert "CHECK ACCURACY FAILED" in run.stderr

@@ -14,7 +14,6 @@ A fault's effect is the greatest relative change, as a norm, of the logits or of
 import argparse
 import itertools
 import json
-import logging
 import random
 import tempfile
 import time
@@ -116,12 +115,9 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", nargs="+", metavar="MODEL:DTYPE:SETUP")
     parser.add_argument("--journal", type=Path, help="keeps the results; a later run resumes it")
-    parser.add_argument("--verbose", action="store_true", help="shows acccheck's log")
     arguments = parser.parse_args()
     journal = arguments.journal
     rows = list(map(json.loads, journal.open())) if journal and journal.exists() else []
-    if not arguments.verbose:
-        logging.getLogger("acccheck").addFilter(lambda _: False)
     for job in arguments.only or jobs(arguments.jobs, arguments.seed):
         if any(row["job"] == job for row in rows):
             continue
