@@ -14,6 +14,7 @@ import multiprocessing
 import os
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 from acccheck.base.patching import Patch, PatchSet
 from acccheck.workflows.sweep.launches import count_launches
@@ -29,8 +30,15 @@ def counting_launches():
 
     def watch(original):
         def call(graph, inputs):
-            launches.update(count_launches(graph.source_code))
-            return original(graph, inputs)
+            wrapper = graph.current_callable
+
+            # The whole-graph check also calls a graph to run its ops eagerly, without the wrapper.
+            def counted(inputs):
+                launches.update(count_launches(graph.source_code))
+                return wrapper(inputs)
+
+            with mock.patch.object(graph, "current_callable", counted):
+                return original(graph, inputs)
 
         return call
 
