@@ -26,6 +26,7 @@ from .cache_mark import unmarked
 AOT_CACHE, FX_CACHE = "the AOTAutograd cache", "Inductor's FX graph cache"
 
 _CALL = re.compile(r"= (torch\.ops\.[\w.]+)\((.*?)\)(?:;|$)", re.MULTILINE)
+_TYPED_CALL = re.compile(r': "(\w+)\[[^"]*" = torch\.ops\.([\w.]+)\(')
 _LIST = re.compile(r"\[.*?]")
 _NUMBER = re.compile(r"(?<![\w.])-?\d[\w.+-]*")
 # Whether Inductor pads a matmul is decided by timing it, and so differs between fresh compilations.
@@ -68,10 +69,12 @@ def watching(use: CacheUse) -> Iterator[None]:
 
 
 def difference(cached: str, fresh: str) -> str | None:
-    """Names an op, with its constants, that two printed graphs do not have equally often."""
-    old, new = _calls(cached), _calls(fresh)
-    if not (cached and fresh) or old == new:
+    """Names an op that two printed graphs do not have equally often, by constants or by dtype."""
+    if not (cached and fresh):
         return None
+    old, new = _calls(cached), _calls(fresh)
+    if old == new:
+        return _other_dtype(cached, fresh)
     parts = [f"has {call}" for call in old - new][:1] + [f"lacks {call}" for call in new - old][:1]
     return " and ".join(parts)
 
@@ -82,6 +85,14 @@ def _calls(text: str) -> Counter[str]:
         for op, args in _CALL.findall(text)
         if not _LAYOUT.search(op)
     )
+
+
+def _other_dtype(cached: str, fresh: str) -> str | None:
+    """A node that a pass has added may be printed with no dtype, so both sides must show one."""
+    old, new = (Counter(_TYPED_CALL.findall(text)) for text in (cached, fresh))
+    wanted = {op: dtype for dtype, op in new - old if not _LAYOUT.search(op)}
+    found = (f"has {op} in {dtype}, not {wanted[op]}" for dtype, op in old - new if op in wanted)
+    return next(found, None)
 
 
 def _hits() -> dict[str, int]:

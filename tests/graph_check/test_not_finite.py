@@ -67,7 +67,9 @@ def test_check_does_not_pass_it_and_explain_calls_it_rounding():
     report = acccheck.check(angle, x)
     assert [row.status for row in report.nodes if row.name == "output 0"] == ["FAIL"]
     found = acccheck.explain(angle, x)
-    assert (found.verdict, found.options) == ("rounding", {"emulate_precision_casts": True})
+    assert found.verdict == "rounding"
+    if torch.__version__ >= (2, 13):  # before, the option leaves this C++ kernel as it is
+        assert found.options == {"emulate_precision_casts": True}
 
 
 @pytest.mark.parametrize(("budget", "late"), [(None, 3), (0.02, 2)])

@@ -83,8 +83,11 @@ def test_right_kernels_pass(backend):
     pixels, ids = PIXELS.to(backend.device), torch.arange(2900, 3156, device=backend.device)
     for dtype in (torch.float16, torch.bfloat16)[: 2 if backend.kernels == "triton" else 1]:
         with default(dtype), acccheck.checking() as report:
-            torch.compile(fn)(pixels, ids)
-        assert_all_checked(report)
+            result = torch.compile(fn)(pixels, ids)
+        if result[0].dtype == dtype:
+            assert_all_checked(report)
+        else:  # before torch 2.13, the default dtype is not part of the cache key
+            assert [failure.name for failure in report.failures] == ["cache"]
 
 
 @on(INTERPRETER)

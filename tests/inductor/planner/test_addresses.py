@@ -42,7 +42,10 @@ def test_right_kernels_pass_and_their_fallback_is_right_too(backend):
     for fallback in ("failed", "*"):
         with acccheck.checking(fallback=fallback) as report:
             result = torch.compile(fn)(*arguments())
-        assert_all_checked(report)
+        if torch.__version__ >= (2, 13):
+            assert_all_checked(report)
+        elif fallback == "failed":  # Inductor adds the input's own offset to that of as_strided
+            assert {failure.level for failure in report.failures} == {"kernel"}
         torch.testing.assert_close(result, fn(*arguments()), rtol=0, atol=0)
 
 
