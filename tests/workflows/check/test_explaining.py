@@ -7,6 +7,10 @@ import acccheck
 from tests import cases
 from tests.harness import relu_bug
 
+emulates_casts = pytest.mark.skipif(
+    torch.__version__ < (2, 13), reason="emulate_precision_casts does not reach these kernels"
+)
+
 
 class Floors(nn.Module):
     def forward(self, x):
@@ -25,6 +29,7 @@ def no_grad():
         yield
 
 
+@emulates_casts
 def test_rounding_is_placed_in_its_module_and_the_options_hold():
     model, x = net()
     found = acccheck.explain(model, x)
@@ -61,6 +66,7 @@ def test_a_module_is_left_uncompiled_where_no_option_helps():
     assert found.options or found.uncompiled == "1"
 
 
+@emulates_casts
 def test_options_are_given_though_a_loss_keeps_its_order_of_summation():
     model, x = net()
     terms = torch.randn(300, 70)
