@@ -84,7 +84,7 @@ def test_right_kernels_pass(backend):
     for dtype in (torch.float16, torch.bfloat16)[: 2 if backend.kernels == "triton" else 1]:
         with default(dtype), acccheck.checking() as report:
             result = torch.compile(fn)(pixels, ids)
-        if result[0].dtype == dtype:
+        if torch.__version__ >= (2, 13) or result[0].dtype == dtype:
             assert_all_checked(report)
         else:  # before torch 2.13, the default dtype is not part of the cache key
             assert [failure.name for failure in report.failures] == ["cache"]
