@@ -15,14 +15,12 @@ from torch import Tensor
 
 from ..base.devices import is_capturing
 from ..base.guard import swallowed
-from ..base.interrupts import ignoring
 from ..base.isolation import isolated, unobserved
 from ..base.memory_cap import main_device
 from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
 from ..graphs.graph import GraphCopy
 from ..graphs.stage import Recompiler, Stage
-from ..inductor import post_grad
 from ..inductor.stale_cache import AOT_CACHE
 from ..session.state import Session
 from ..trace.dataflow import Dataflow
@@ -34,7 +32,7 @@ from ..verdict.graph.anchors import Scope
 from ..verdict.graph.comparison import Comparison, DifferenceKind
 from .backward import BackwardTap, Observed
 from .blame import PassBisector
-from .comparing import PassComparison, needs_anchors
+from .comparing import PassComparison, check_passes, needs_anchors
 from .failure import GraphFinding, report, stale_entry
 from .keeping import keep
 from .not_finite import FiniteWatch, undefined_outputs
@@ -350,8 +348,12 @@ class _GraphCallCheck:
         if found.rejection and _NO_KERNEL.search(found.rejection[0]):
             raise Skip(Reason.NO_REFERENCE, found.rejection[0])
         real = found
-        if not found.is_wrong and (in_float32 := self._in_float32(comparison, way)):
-            comparison, found = in_float32
+        checker, widened = self._checker, self._schedule.widened
+        can_run_post_grad = self._compiled is not None and not checker.compiler.freezes
+        if not found.is_wrong and can_run_post_grad and way not in widened:
+            widened.add(way)
+            if wrong_pass := check_passes(comparison, checker.graph, self._function):
+                comparison, found = wrong_pass
         if found.is_wrong:
             difference = found.headline
             try:
@@ -386,29 +388,6 @@ class _GraphCallCheck:
             session.expect(f"backward inlined in {self._checker.name}", _INLINED)
         session.count_pass(record, found.ill_conditioned)
         self._settle(found.gap if share < 1 else None, share)
-
-    def _in_float32(
-        self, comparison: PassComparison, way: str
-    ) -> tuple[PassComparison, Comparison] | None:
-        """Once for each pass: how its post-grad graph differs from eager, with both in float32."""
-        checker, call = self._checker, comparison.call
-        if way in self._schedule.widened or self._compiled is None or checker.compiler.freezes:
-            return None
-        self._schedule.widened.add(way)
-        if (
-            call.lost
-            or checker.graph.held
-            or checker.graph.lists
-            or not (wide := comparison.in_float32())
-        ):
-            return None
-        # The real values have been compared, so a graph that cannot run in this way loses little.
-        with ignoring(Skip, RuntimeError, IndexError), post_grad.eagerly():
-            run = call.trace(self._function)
-            found = Comparison() if run.error else wide.of_stage(comparison.eager, run)[0]
-            if any(difference.kind is DifferenceKind.VALUES for difference in found.differences):
-                return wide, found
-        return None
 
     def _has_stale_plain_entry(self) -> bool:
         """Reports it, once, if a run without acccheck would be served another graph than this."""

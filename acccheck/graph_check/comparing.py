@@ -5,11 +5,15 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
+from ..base.interrupts import ignoring
 from ..base.isolation import isolated
+from ..base.skips import Skip
 from ..graphs.call import GraphCall
+from ..graphs.graph import GraphCopy
+from ..inductor import post_grad
 from ..trace.dataflow import is_library
 from ..trace.graph_outputs import GraphOutputs
 from ..trace.graph_recorder import Run
@@ -17,7 +21,7 @@ from ..trace.widening import has_halves, widened, widened_values
 from ..verdict.graph.anchoring import Anchoring
 from ..verdict.graph.anchors import Scope
 from ..verdict.graph.carry_over import CarryOver
-from ..verdict.graph.comparison import Comparison, compare, compare_forms, merged
+from ..verdict.graph.comparison import Comparison, DifferenceKind, compare, compare_forms, merged
 from ..verdict.graph.following import StageRun
 from ..verdict.graph.log import Logged, LoggedCall, ValueLog
 from ..verdict.graph.screen import is_large
@@ -155,3 +159,22 @@ class PassComparison:
         )
         forms = compare_forms(stage, actual, self.scope.labels)
         return merged([forms, anchoring.finish(actual.values)])
+
+
+def check_passes(
+    comparison: PassComparison, graph: GraphCopy, compiled: Callable[..., Any]
+) -> tuple[PassComparison, Comparison] | None:
+    """How the post-grad graph behind `compiled` differs from Dynamo's, with both in float32.
+
+    No kernel is launched. It gives None if the two agree, or cannot be run in this way.
+    """
+    call = comparison.call
+    if call.lost or graph.held or graph.lists or not (wide := comparison.in_float32()):
+        return None
+    # The real values have been compared, so a graph that cannot run in this way loses little.
+    with ignoring(Skip, RuntimeError, IndexError), post_grad.eagerly():
+        run = call.trace(compiled)
+        found = Comparison() if run.error else wide.of_stage(comparison.eager, run)[0]
+        if any(difference.kind is DifferenceKind.VALUES for difference in found.differences):
+            return wide, found
+    return None
