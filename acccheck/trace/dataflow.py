@@ -15,11 +15,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from ..base.comparing import any_set
 from ..base.skips import Reason, Skip
-from . import indices, ops
+from . import asserts, ops
 from .graph_trace import Effect, Form, NameRef, Origin, Trace, TraceStep
 
 aten = torch.ops.aten
@@ -218,11 +216,7 @@ def perform(steps: Iterable[TraceStep], values: dict[str, Any]) -> dict[str, Any
         return values[value.name] if type(value) is NameRef else value
 
     for step in steps:
-        alarms: list[Tensor] = []
-        args = indices.guard(step.op, ops.map_leaves(step.args, look_up), alarms)
-        if any_set(alarms):
-            raise IndexError(f"an index of {step.op} is out of range")
-        result = step.op(*args, **ops.map_leaves(step.kwargs, look_up))
+        result = asserts.call(step.op, *ops.map_leaves((step.args, step.kwargs), look_up))
         if ops.is_uninitialized(step.op):
             result.zero_()
         values.update((k, v) for k, v in zip(step.results, ops.leaves(result), strict=False) if k)

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ..base.copies import has_memory, storage_key
+from . import asserts
 from .ops import is_uninitialized, leaves, map_leaves
 
 
@@ -133,6 +134,11 @@ class Trace:
         storages = {self.memory[name] for step in self.steps for name in step.writes}
         return {name for name in (*self.inputs, *self.constants) if self.memory[name] in storages}
 
+    @cached_property
+    def derived(self) -> dict[Any, Any]:
+        """A cache for what others work out from the trace alone. It must hold no tensor."""
+        return {}
+
     def only(self, labels: Iterable[str]) -> Trace:
         """The part of the trace that these outputs need."""
         outputs = {label: self.outputs[label] for label in labels}
@@ -200,7 +206,7 @@ class Trace:
             return values[value.name] if isinstance(value, NameRef) else value
 
         for step, dead in zip(self.steps, self._dead_after, strict=True):
-            result = step.op(*map_leaves(step.args, look_up), **map_leaves(step.kwargs, look_up))
+            result = asserts.call(step.op, *map_leaves((step.args, step.kwargs), look_up))
             for name, value in zip(step.results, leaves(result), strict=False):
                 if name:
                     values[name] = value

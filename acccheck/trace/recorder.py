@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import (
     set_is_in_mode_without_ignore_compile_internals,
 )
 
-from . import indices, ops
+from . import asserts, ops
 from .modes import PrivateDraws, ThreadLocalMode
 
 
@@ -39,7 +39,7 @@ class Recorder(ThreadLocalMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.alarms: list[Tensor] = []  # 0-d flags, true where an index was out of range
+        self.alarms: list[Tensor] = []  # 0-d flags, true where an operand was out of range
         self._draws = PrivateDraws()
         self._depth = 0
 
@@ -71,12 +71,12 @@ class Recorder(ThreadLocalMode):
         raise NotImplementedError
 
     def execute(self, call: OpCall) -> Any:
-        """Runs the call, with private random numbers and with its indices forced into range.
+        """Runs the call, with private random numbers and with its operands forced into range.
 
-        On a GPU a bad index is a device assert, which would end the user's job. The subclass reads
+        On a GPU a bad value is a device assert, which would end the user's job. The subclass reads
         `alarms` to learn of one, at a time when it can afford to wait for the device.
         """
-        args = indices.guard(call.op, call.args, self.alarms)
+        args, kwargs = asserts.guard(call.op, call.args, call.kwargs, self.alarms)
         if call.draws:
-            return self._draws.run(call.op, args, call.kwargs)
-        return call.op(*args, **call.kwargs)
+            return self._draws.run(call.op, args, kwargs)
+        return call.op(*args, **kwargs)

@@ -22,7 +22,7 @@ from torch import Tensor
 
 from ..base.comparing import Band, plain
 from ..trace import eps
-from ..trace.indices import INDEXING
+from ..trace.asserts import may_assert
 from ..trace.ops import EXACT_KINDS, SCATTERS, OpKind
 from ..trace.rules import Carry, rule_of
 from ..trace.tape import RoundingPoint, SlotRef, Tape, TapeStep
@@ -188,7 +188,7 @@ class Estimate(Replay):
             return []
         if step.kind in (OpKind.OPAQUE, OpKind.EMPTY) or rule_of(step).carry is Carry.EQUATES:
             return []
-        if step.name in INDEXING and not all(flip.is_floating_point() for flip in flips.values()):
+        if may_assert(step.op) and not all(flip.is_floating_point() for flip in flips.values()):
             return []  # a flipped index may be out of range
         flips = {slot: flip.to(operands[slot].dtype) for slot, flip in flips.items()}
         flipped = self.evaluate(step, operands | flips)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..base.interrupts import reraise_interrupt
 from ..base.isolation import stop_if_abandoned
-from ..trace import indices
+from ..trace import asserts
 from ..trace.ops import HALF_TYPES, OpKind, has_tag, map_leaves, results_of
 from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, TensorMeta, round_scalar
 from .ties import match_saved_extremum
@@ -43,7 +43,7 @@ class Replay:
         roundings: Collection[RoundingPoint] = (),
     ) -> None:
         self.tape, self.wide, self.roundings = tape, wide, roundings
-        self.alarms: list[Tensor] = []  # true where an index was out of range
+        self.alarms: list[Tensor] = []  # true where an operand was out of range
         self._wider: dict[torch.dtype, torch.dtype] = _WIDER[wide]  # type: ignore[assignment]
         self.tensors = {slot: inputs[at] for slot, at in tape.inputs.items()} | tape.constants
         for slot, tensor in self.tensors.items():
@@ -107,14 +107,17 @@ class Replay:
         """The step's op on these operands. Only a plain copy may write to the replay's tensors."""
         if step.kind is not OpKind.MOVE:
             operands = operands | {slot: operands[slot].clone() for slot in step.writes}
+        args: Sequence[Any]
+        kwargs: Mapping[str, Any]
         args, kwargs = step.bind(operands)
         if widen and self.wide is not None:
             if "cudnn_attention" in step.name:
                 # It does not refuse a wider type: it reads the bits as float16.
                 raise ValueError(f"{step.op} has no wide kernel")
             args, kwargs = self._widen_options(step, args, kwargs)
-        if step.name in indices.INDEXING and self.tape.values[step.results[0]].device.type != "cpu":
-            args = tuple(indices.guard(step.op, args, self.alarms))
+        if self._needs_guard(step):
+            is_noisy = self.wide is not None
+            args, kwargs = asserts.guard(step.op, args, kwargs, self.alarms, is_noisy=is_noisy)
         results = results_of(step.op(*args, **kwargs), [operands[slot] for slot in step.writes])
         if len(results) != len(step.results):
             raise ValueError(f"{step.op} gave another number of results")
@@ -123,6 +126,13 @@ class Replay:
     def widen(self, tensor: Tensor) -> Tensor:
         dtype = self._wider.get(tensor.dtype)
         return tensor if dtype is None or tensor.layout != torch.strided else tensor.to(dtype)
+
+    def _needs_guard(self, step: TapeStep) -> bool:
+        """A CPU raises for a bad index by itself, which saves the guard's passes."""
+        if not asserts.may_assert(step.op):
+            return False
+        on_cpu = self.tape.values[step.results[0]].device.type == "cpu"
+        return not on_cpu or all(self.tape.values[slot].continuous for slot in step.reads)
 
     def _operands(self, step: TapeStep) -> dict[int, Tensor]:
         operands = {slot: self._read(step.index, slot) for slot in step.reads}

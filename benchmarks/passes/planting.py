@@ -22,8 +22,6 @@ OTHER_OPS = {
     aten.relu.default: aten.abs.default,
 }
 ARITHMETIC = (*OTHER_OPS, aten.mul.Tensor, aten.div.Tensor, aten.mul.Scalar, aten.div.Scalar)
-# The graph of a model has more nodes than this. That of its loss alone has fewer.
-_NODES = 90
 
 
 @dataclasses.dataclass
@@ -33,6 +31,7 @@ class Fault:
     backward: bool
     size: float
     seed: int
+    min_nodes: int = 90  # the graph of a model has more, and that of its loss alone has fewer
     node: str = ""
     planted: str = ""  # its op
 
@@ -44,9 +43,9 @@ class Fault:
 
     def _plant(self, graph):
         dice, nodes = random.Random(self.seed), self._of_this_pass(graph)
-        middle = nodes[len(nodes) // 4 : -len(nodes) // 4] if len(graph.nodes) > _NODES else []
+        middle = nodes[len(nodes) // 4 : -len(nodes) // 4]
         fitting = [node for node in middle if self._fits(node)]
-        if not fitting:
+        if not fitting or len(graph.nodes) <= self.min_nodes:
             return
         # The search for the guilty pass compiles again, and must meet the same fault.
         node = {own.name: own for own in nodes}.get(self.node) or dice.choice(fitting)

@@ -12,7 +12,7 @@ from torch import Tensor
 from ...base.comparing import Band, Fit, plain
 from ...base.interrupts import ignoring
 from ...base.isolation import no_grad_or_autocast
-from ...trace.indices import INDEXING
+from ...trace.asserts import may_assert
 from ...trace.record import Reference
 from ...trace.tape import RoundingPoint, Tape
 from ..conditioning import differs_visibly, magnifying_op
@@ -147,6 +147,6 @@ def _band(criteria: Criteria, near: Sequence[float], at: int, eager: Tensor) -> 
 def _may_run_unwatched(tape: Tape) -> bool:
     return not tape.random and not any(
         step.saved_extremum
-        or (step.name in INDEXING and tape.values[step.results[0]].device.type != "cpu")
+        or (may_assert(step.op) and tape.values[step.results[0]].device.type != "cpu")
         for step in tape.steps
     )
