@@ -19,13 +19,11 @@ from .base.devices import is_capturing
 from .base.guard import guard, swallowed
 from .base.skips import Reason, Skip, SkipReason
 from .base.switches import interpreting
-from .kernel_check.call import LaunchHooks, WrapperCall
+from .kernel_check.launch_loop import LaunchHooks, LaunchLoop, Listener
 from .kernel_check.replays import note_capture
-from .kernel_check.sampling import Sampler
+from .kernel_check.sampling import BudgetedCalls, WholeCalls
 from .kernel_check.schedule import LaunchSchedule
-from .kernel_check.selection import SelectedChecks
 from .kernel_check.tracing_back import TracingBack
-from .kernel_check.whole_calls import WholeCalls
 from .session import activation
 from .session.state import Session
 
@@ -91,7 +89,7 @@ class _FunctionChecks:
         self._is_backward = schedule.graph.startswith("backward")
         self._whole = WholeCalls(schedule)
         share = None if self.settings.mode == "dump" else self.settings.budget
-        self._sampler = None if share is None else Sampler(schedule, share, self._whole)
+        self._budget = None if share is None else BudgetedCalls(schedule, share, self._whole)
 
     def begin(self, sizes: tuple[int, ...]) -> LaunchHooks | None:
         schedule = self._schedule
@@ -102,32 +100,29 @@ class _FunctionChecks:
         if is_capturing():
             has_fallback = self.settings.fallback.failed or any(s.replaced for s in schedule.sites)
             note_capture(self.session, schedule.graph, has_fallback=has_fallback)
-            return WrapperCall(
-                SelectedChecks(schedule, dict.fromkeys(schedule.checks, SkipReason(Reason.CAPTURE)))
-            )
-        hooks: LaunchHooks | None
-        if entered.tracing_back:
-            hooks = TracingBack(schedule, *entered.tracing_back)
-        else:
-            hooks = self._traced(sizes) if self.settings.trace_crash else self._checked(sizes)
+            for site in schedule.sites:
+                if site.record:
+                    self.session.skip(
+                        site.record, site.disabled_reason or SkipReason(Reason.CAPTURE)
+                    )
+            return None
+        listeners: list[Listener] = []
         for log, whose in entered.logs.values():
             if whose == number and not log.is_paused:
                 from .kernel_check.value_logging import ValueLogging
 
-                hooks = ValueLogging(schedule, log, hooks)
-        return hooks
+                listeners.append(ValueLogging(schedule, log))
+        if entered.tracing_back:
+            return LaunchLoop(
+                schedule.sites, [TracingBack(schedule, *entered.tracing_back), *listeners]
+            )
+        if self.settings.trace_crash:
+            from .kernel_check.crash import CrashTracing
 
-    def _traced(self, sizes: tuple[int, ...]) -> LaunchHooks:
-        from .kernel_check.crash import TracedCall
-
-        schedule = self._schedule
-        launched = {id(s.record): s.record.launches for s in schedule.sites if s.record}
-        return TracedCall(schedule, launched, self._checked(sizes))
-
-    def _checked(self, sizes: tuple[int, ...]) -> LaunchHooks | None:
-        if self._sampler is None or self.session.entered.is_sampled:
-            return self._whole.begin(sizes)
-        return self._sampler.begin(sizes)
+            listeners.append(CrashTracing(schedule))
+        if self._budget is None or entered.is_sampled:
+            return LaunchLoop(schedule.sites, [self._whole.checking(sizes), *listeners])
+        return self._budget.begin(sizes, listeners)
 
 
 def _activate() -> None:

@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch.profiler import ProfilerActivity, profile, record_function
 
 import acccheck
-from acccheck.kernel_check import call, checksums, statistics
+from acccheck.kernel_check import checksums, launch_loop, statistics
 from acccheck.verdict.fast import estimate_path
 
 WIDTH = 64
@@ -31,7 +31,7 @@ FREE = {
     *("flatten", "narrow", "unbind"),
 }
 PARTS = {
-    "check": (call.WrapperCall, ("before", "after")),
+    "check": (launch_loop.LaunchLoop, ("before", "after")),
     "checksums": (checksums.BufferChecksums, ("before", "after", "record")),
     "statistics": (statistics, ("observe",)),
     "preparing the fast path": (estimate_path.EstimatePath, ("prepare",)),

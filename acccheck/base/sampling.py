@@ -88,6 +88,6 @@ class TimeSampler:
             self._credit = min(self._credit - seconds, seconds)
             self._cost = seconds
 
-    def affords(self) -> bool:
+    def affords(self, overdraft: float = 0.0) -> bool:
         """Whether there is credit for another check. With a share of zero there never is."""
-        return self._share > 0 and self._credit >= self._cost
+        return self._share > 0 and self._credit + overdraft >= self._cost

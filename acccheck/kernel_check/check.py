@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -63,6 +63,11 @@ class LaunchSite:
         )
 
     @property
+    def is_generated(self) -> bool:
+        """Whether it launches a Triton or C++ kernel, and not a library."""
+        return self.kernel is not None and self.kernel.backend != "extern"
+
+    @property
     def name(self) -> str:
         return self.kernel.name if self.kernel else "a loop or branch"
 
@@ -73,6 +78,7 @@ class KernelCheck:
     ) -> None:
         self.unit, self.sites, self.names = unit, sites, names
         self.replaces = any(site.replaced for site in sites)
+        self.is_generated = all(site.is_generated for site in sites)
         self.judges = any(not site.disabled_reason for site in sites)
         # Why it never runs, if so.
         self.skip_reason = (
@@ -106,7 +112,7 @@ class KernelCheck:
     def blamed_site(self) -> LaunchSite:
         """The launch that a failure is named after: the last that Inductor generated."""
         wanted = [site for site in self.sites if not site.disabled_reason] or self.sites
-        generated = [s for s in wanted if s.kernel and s.kernel.backend != "extern"]
+        generated = [site for site in wanted if site.is_generated]
         return (generated or wanted)[-1]
 
     @cached_property
@@ -170,11 +176,6 @@ class KernelCheck:
     def outputs(self, arguments: Arguments, results: Sequence[Any]) -> Sequence[torch.Tensor]:
         return self._for_judge(self._functions["outputs"](**self._with(arguments, results)))
 
-    @property
-    def operands(self) -> Callable[..., tuple[Sequence[Any], Sequence[torch.Tensor]]]:
-        """For a unit of one step: gives `inputs` and `outputs` from its arguments and results."""
-        return self._functions["operands"]  # type: ignore[no-any-return]
-
     def replace(self, inputs: Sequence[Any], arguments: Arguments, results: Sequence[Any]) -> None:
         """Puts the reference's values where the launch left its outputs.
 
@@ -214,7 +215,6 @@ class KernelCheck:
             code.sizes_source(self.unit)
             + code.inputs_source(self.unit)
             + code.outputs_source(self.unit, self._results)
-            + code.operands_source(self.unit, self._results)
         )
         return code.define(source, code.namespace(self.unit.device))
 

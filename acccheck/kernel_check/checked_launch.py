@@ -16,7 +16,7 @@ from ..plan import Variable, code
 from ..snapshot import MARGIN, Snapshot
 from ..verdict import Verdict
 from .check import Arguments, KernelCheck
-from .saved_inputs import SavedInput
+from .launch_loop import SavedInput
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,6 +30,20 @@ class CheckedLaunch:
     inputs: Sequence[Any]  # of the reference
     actual: Sequence[torch.Tensor]
     filler: int = 1  # what its integer outputs were poisoned with
+
+    @classmethod
+    def ended(
+        cls,
+        check: KernelCheck,
+        invocation: int,
+        kept: Sequence[SavedInput],
+        results: Sequence[Any],
+        filler: int = 1,
+    ) -> CheckedLaunch:
+        """For a check whose last launch has just given these results."""
+        arguments = check.complete({item.variable.name: item.value for item in kept})
+        inputs, actual = check.inputs(arguments), check.outputs(arguments, results)
+        return cls(check, invocation, kept, arguments, inputs, actual, filler)
 
     @classmethod
     def ahead(

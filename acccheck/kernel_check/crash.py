@@ -10,8 +10,7 @@ import shlex
 import shutil
 import sys
 import threading
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,9 @@ import torch
 from ..base import dump_files
 from ..base.devices import wait_for
 from ..base.files import write_text
-from ..base.guard import guard, swallowed
-from ..base.isolation import plain_modes
+from ..base.guard import guard
 from ..base.log import logger, printable, rank
+from ..base.skips import SkipReason
 from ..dumps import kernel_dump
 from ..dumps.kernel_script import replay_script
 from ..dumps.support import copy_support
@@ -31,54 +30,30 @@ from ..report.records import Failure, KernelRecord
 from ..report.results import Report
 from ..session.state import Session, environment
 from ..snapshot import Snapshot
-from .call import LaunchHooks
 from .check import LaunchSite
 from .checked_launch import CheckedLaunch
 from .dumping import describe
-from .saved_inputs import SavedInputs
+from .launch_loop import Listener, SavedInputs
 from .schedule import LaunchSchedule
 
 FOLDER = "in_flight"
 
 
-class TracedCall:
-    """Goes round the call's own hooks, which are None if the budget leaves it unchecked."""
+class CrashTracing(Listener):
+    """Keeps each launch of one call on disk while it runs, whether or not it is checked."""
 
-    def __init__(
-        self, schedule: LaunchSchedule, launched: Mapping[int, int], call: LaunchHooks | None
-    ) -> None:
-        """`launched` has each kernel's launches before this call, by the `id` of its record."""
-        self._schedule, self._call = schedule, call
-        self._launched, self._saved = Counter(launched), SavedInputs()
-        self._flight = _Flights.of(schedule.session).mine()
+    turn = -1  # the kernel check may itself launch the kernel, and runs other code afterwards
 
-    def before(self, index: int, *arguments: Any) -> None:
-        site, settings = self._schedule.sites[index], self._schedule.settings
-        try:
-            with plain_modes():
-                for check, variable in site.before:
-                    self._saved.keep(check, variable, arguments[variable.position])
-                self._saved.protect([arguments[i] for i in site.written], site.name)
-                if (kernel := site.kernel) and settings.kernels.matches(kernel.name, kernel.id):
-                    self._write(site, arguments)
-        except Exception as error:
-            reason = swallowed(f"tracing {site.name}", error)
-            why = f"has launches that a crash would not be traced to: {reason}"
-            self._schedule.session.note(self._schedule.graph, why)
-        if self._call:
-            self._call.before(index, *arguments)
+    def __init__(self, schedule: LaunchSchedule) -> None:
+        """Make it before the call's launches are counted."""
+        self._schedule, self.needs = schedule, set(schedule.checks)
+        self._launched = {id(s.record): s.record.launches for s in schedule.sites if s.record}
+        self._record = _Records.of(schedule.session).mine()
 
-    def after(self, index: int, *results: Any) -> None:
-        site = self._schedule.sites[index]
-        self._flight.land()
-        with guard("keeping results"):  # the launch that needs them will go without a script
-            for check, variable in site.after:
-                self._saved.keep(check, variable, results[variable.position])
-        self._saved.release(site.ending)
-        if self._call:
-            self._call.after(index, *results)
-
-    def _write(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
+    def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
+        kernel = site.kernel
+        if not (kernel and self._schedule.settings.kernels.matches(kernel.name, kernel.id)):
+            return
         self._launched[id(site.record)] += 1
         invocation = self._launched[id(site.record)]
         named = dict(zip(site.step.arguments, arguments, strict=True))
@@ -89,33 +64,40 @@ class TracedCall:
             with guard(f"describing {site.name} for a replay"):
                 description, snapshot = (
                     describe(self._schedule, check),
-                    CheckedLaunch.ahead(check, invocation, self._saved.peek(check)).snapshot(),
+                    CheckedLaunch.ahead(check, invocation, saved[check]).snapshot(),
                 )
         devices = {str(value.device) for value in arguments if torch.is_tensor(value)}
         with self._schedule.session.folder.writing():
-            self._flight.take_off(site, snapshot, description, devices)
+            self._record.write(site, snapshot, description, devices)
+
+    def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
+        self._record.clear()
+
+    def give_up(self, site: LaunchSite, reason: SkipReason) -> None:
+        why = f"has launches that a crash would not be traced to: {reason}"
+        self._schedule.session.note(self._schedule.graph, why)
 
 
-class _Flights:
-    """A session's, one for each thread."""
+class _Records:
+    """Holds a session's launch records, one for each thread."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._by_thread: dict[int, _Flight] = {}
+        self._by_thread: dict[int, _LaunchRecord] = {}
 
     @classmethod
-    def of(cls, session: Session) -> _Flights:
+    def of(cls, session: Session) -> _Records:
         return session.state_for(cls, lambda: cls(session))
 
-    def mine(self) -> _Flight:
+    def mine(self) -> _LaunchRecord:
         if (thread := threading.get_ident()) not in self._by_thread:
-            self._by_thread[thread] = _Flight(self._session)
+            self._by_thread[thread] = _LaunchRecord(self._session)
             self._session.on_close(self._by_thread[thread].close)
         return self._by_thread[thread]
 
 
-class _Flight:
-    """The launch that one thread is in."""
+class _LaunchRecord:
+    """The folder that holds the launch which one thread is in."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -123,14 +105,14 @@ class _Flight:
         self._devices: set[str] | None = None  # while a launch is on disk
         self._device_failed = False
 
-    def take_off(
+    def write(
         self,
         site: LaunchSite,
         snapshot: Snapshot,
         script: kernel_dump.KernelDump | None,
         devices: set[str],
     ) -> None:
-        self.land()  # an earlier launch may have raised
+        self.clear()  # an earlier launch may have raised
         if self._device_failed:
             return
         if self._folder is None:
@@ -151,7 +133,7 @@ class _Flight:
         assert site.record is not None
         store.save(_report(site.record, snapshot.invocation, folder), folder)
 
-    def land(self) -> None:
+    def clear(self) -> None:
         """A GPU reports a bad address only when it is waited for, and the launch then stays."""
         if self._devices is None or self._folder is None or self._device_failed:
             return

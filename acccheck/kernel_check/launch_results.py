@@ -23,14 +23,14 @@ class LaunchResult:
     failed: bool = False
     ill_conditioned: str | None = None
 
-    def add_skip(self, reason: SkipReason | None) -> None:
+    def add_skip(self, reason: SkipReason) -> None:
         """The first reason stays, but another check's ordinary skip must not hide an undecided."""
-        if not self.skip or (reason and reason.is_undecided and not self.skip.is_undecided):
+        if not self.skip or (reason.is_undecided and not self.skip.is_undecided):
             self.skip = reason
 
 
 class LaunchResults:
-    """Of the launches of one call."""
+    """Collects each launch's result during one wrapper call."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
@@ -49,19 +49,9 @@ class LaunchResults:
 
     def open(self, site: LaunchSite, checks: int, skip: SkipReason | None) -> None:
         """Waits for this many checks, and for the launch itself."""
-        self._all[site] = LaunchResult(self.next_invocation(site), checks + 1, skip)
         self._open[id(site.record)] += 1
-
-    def next_invocation(self, site: LaunchSite) -> int:
         launches = site.record.launches if site.record else 0
-        return launches + self._open[id(site.record)] + 1
-
-    def count_pass(self, site: LaunchSite, invocation: int, ill_conditioned: str | None) -> None:
-        record = site.record
-        assert record is not None
-        passed = self._session.count_pass(record, ill_conditioned)
-        if logger.level <= (level := logging.INFO if passed == 1 else logging.DEBUG):
-            logger.log(level, "kernel=%s invocation=#%d PASS", record.name, invocation)
+        self._all[site] = LaunchResult(launches + self._open[id(site.record)], checks + 1, skip)
 
     def pass_over(self, site: LaunchSite, skip: SkipReason | None) -> None:
         """Counts a launch that no check has anything to say of."""
@@ -69,8 +59,11 @@ class LaunchResults:
         if site.record and reason:
             self._session.skip(site.record, reason)
 
-    def answer(self, site: LaunchSite) -> None:
+    def answer(self, site: LaunchSite, skip: SkipReason | None = None) -> None:
+        """One of those that the launch waits for has spoken."""
         outcome = self._all[site]
+        if skip:
+            outcome.add_skip(skip)
         outcome.waiting -= 1
         if outcome.waiting == 0 and site.record is not None:
             self._open[id(site.record)] -= 1
@@ -91,7 +84,9 @@ class LaunchResults:
         elif reason := _skip(site, outcome):
             self._session.skip(record, reason)
         else:
-            self.count_pass(site, outcome.invocation, outcome.ill_conditioned)
+            passed = self._session.count_pass(record, outcome.ill_conditioned)
+            if logger.level <= (level := logging.INFO if passed == 1 else logging.DEBUG):
+                logger.log(level, "kernel=%s invocation=#%d PASS", record.name, outcome.invocation)
 
 
 def _skip(site: LaunchSite, outcome: LaunchResult) -> SkipReason | None:

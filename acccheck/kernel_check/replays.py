@@ -12,10 +12,10 @@ from time import perf_counter
 from typing import Any
 
 from ..base.log import logger, printable
+from ..base.sampling import TimeSampler
 from ..base.skips import Reason, SkipReason
 from ..session.state import Session
 from ..settings import Fallback, Settings
-from .budget import Budget
 
 # For a capture that is not Inductor's: the framework's module, and its switch.
 _SWITCHES = {
@@ -36,7 +36,7 @@ class ReplaySampler:
     """Spends the budget of one function of a graph tree on calls that run as Python."""
 
     def __init__(self, share: float) -> None:
-        self._budget = Budget(share, 1)
+        self._time, self._calls = TimeSampler(share), 0
         self._replay_time = 0.0
         self._replays = 0  # since the last call that ran as Python
 
@@ -47,7 +47,9 @@ class ReplaySampler:
 
         A tree runs the rest of a step as Python once one function has, chosen or not.
         """
-        is_chosen = bool(self._budget.choose(None, perf_counter()))
+        self._calls += 1
+        self._time.earn(self._replay_time)
+        is_chosen = self._calls <= 2 or (self._replay_time > 0 and self._time.affords())
         # The first call after one in Python may be a recording, so the second is the one timed.
         if not (is_chosen or is_python() or self._replays == 1):
             self._replays += 1
@@ -59,12 +61,12 @@ class ReplaySampler:
         spent = perf_counter() - started
         if is_chosen or is_python():
             self._replays = 0
-            self._budget.pay({0: max(0.0, spent - self._replay_time)}, 0.0, self._replay_time)
+            if self._calls > 2:
+                self._time.pay(max(0.0, spent - self._replay_time))
         else:
             self._replays += 1
             if self._replays == 2:
                 self._replay_time = spent
-                self._budget.pay({}, 0.0, spent)
         return result
 
 

@@ -1,39 +1,71 @@
-"""Calls under ACCCHECK_BUDGET: the budget chooses their checks, and they are timed to pay it."""
+"""Chooses the checks of each call: all of them, or as many as ACCCHECK_BUDGET affords."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from time import perf_counter
 from typing import Any
 
 from ..base.devices import wait_for
 from ..base.interrupts import ignoring
+from ..base.locks import fork_safe_lock
+from ..base.sampling import CountSampler, Novelty, TimeSampler
 from ..base.skips import Reason, SkipReason
-from .budget import Budget
-from .call import LaunchHooks, WrapperCall
 from .check import KernelCheck, LaunchSite
+from .checking import KernelChecking
+from .launch_loop import LaunchHooks, LaunchLoop, Listener
 from .schedule import LaunchSchedule
 from .selection import SelectedChecks
-from .whole_calls import WholeCalls
 
+# A launch that overwrites another's value nearly always does so at every call of those sizes, and
+# checksums cost several passes over every argument. So they are kept in the first calls, at the
+# first few sizes, and then so seldom that they add about 1% to the cost of checking.
+_FIRST_CALLS, _WATCHED_SIZES, _WATCH_PERIOD = 2, 8, 256
+# Under a budget, calls at this many sizes are checked whole, up to a debt of this many such calls.
+_SIZES, _OVERDRAFT = 1024, 8
+# Each launch of a sampled call costs something, checked or not. With at least this part of the
+# checks in a sample, that stays below about a fifth of its cost.
+_LEAST_SAMPLE = 1 / 8
 _UNSAMPLED = SkipReason(Reason.BUDGET)
 
 
-@dataclass(frozen=True)
-class _Group:
-    """Checks that share a launch. They run together, or one would take another's blame."""
+class WholeCalls:
+    """Begins the calls that run every check, and has some of them watched for stray writes."""
 
-    checks: tuple[KernelCheck, ...]
-    steps: frozenset[int]
+    def __init__(self, schedule: LaunchSchedule) -> None:
+        self._schedule = schedule
+        self._selection: SelectedChecks | None = None
+        self._watched = CountSampler(_FIRST_CALLS, _WATCH_PERIOD)
+        self._sizes = Novelty(_WATCHED_SIZES)
+
+    def checking(self, sizes: Hashable) -> KernelChecking:
+        if (selection := self._selection) is None or not selection.lasts:
+            selection = self._selection = SelectedChecks(self._schedule)
+        is_due = self._watched.takes(self._sizes.is_new(sizes))
+        is_watched = is_due and self._schedule.settings.mode == "check"
+        return KernelChecking(selection, sizes if is_watched else None)
 
 
-class Sampler:
+class BudgetedCalls:
+    """Chooses which checks a call can afford, so that checking adds about `share` to its time.
+
+    The first calls are checked whole and cost nothing, since they also compile the references. A
+    call with new sizes is checked whole on credit. Any other call that the budget affords runs the
+    next few checks in turn: only a few, because the ranks of a job wait for the slowest, and each
+    samples at its own time. The sample doubles whenever two calls in a row can afford one.
+
+    Each graph keeps its own account. A shared one would go to whichever graph is called most.
+    """
+
     def __init__(self, schedule: LaunchSchedule, share: float, whole: WholeCalls) -> None:
         self._schedule, self._whole = schedule, whole
-        self._groups = _groups([check for check in schedule.checks if not check.skip_reason])
-        self._budget = Budget(share, len(self._groups))
+        self._time, self._sizes, self._lock = TimeSampler(share), Novelty(_SIZES), fork_safe_lock()
+        self._groups = _groups(check for check in schedule.checks if not check.skip_reason)
+        self._least = self._sample = math.ceil(_LEAST_SAMPLE * len(self._groups))
+        self._calls = self._last_sampled = self._next = 0
+        self._own = self._whole_cost = self._last_call = 0.0  # in seconds
         self._has_fallback = schedule.settings.fallback.failed or any(
             check.replaces for check in schedule.checks
         )
@@ -46,88 +78,106 @@ class Sampler:
             if (record := records[key])
         ]
 
-    def begin(self, sizes: Hashable) -> LaunchHooks | None:
-        """None for a call with nothing to check, whose launches are then counted already."""
-        chosen = self._budget.choose(sizes, entered := perf_counter())
-        replacing = self._replacing() if self._has_fallback else set()
-        if replacing and not chosen:
-            return self._call(replacing, sizes)
-        if not chosen:
+    def begin(self, sizes: Hashable, others: Sequence[Listener]) -> LaunchHooks | None:
+        """None for a call with no listener, whose launches are then counted already."""
+        sites, paid = self._schedule.sites, self._choose(sizes)
+        replacing = self._replacing() if self._has_fallback else []
+        if not (paid or replacing):
             self._schedule.session.skip_call(self._unsampled)
-            self._budget.pay_for_none(perf_counter() - entered)
-            return None
-        _wait(self._groups[0].checks[0])  # earlier graphs' work is not this one's
+            return LaunchLoop(sites, others) if others else None
+        if paid:
+            _wait(paid[0])  # the work of earlier graphs is not this one's
         started = perf_counter()
-        paid = [number for number in chosen if number not in replacing]
-        call = self._call({*chosen, *replacing}, sizes)
-        return _Timed(call, self._schedule.sites, started, lambda *t: self._pay(paid, *t))
+        checking = self._checking({*paid, *replacing}, sizes)
+        loop = LaunchLoop(sites, [checking, *others])
+        if not paid:
+            return loop
+        free = {step for check in replacing for step in check.unit.steps}
+        is_free, is_whole = self._calls <= _FIRST_CALLS, len(paid) == sum(map(len, self._groups))
 
-    def _call(self, numbers: set[int], sizes: Hashable) -> WrapperCall:
-        if len(numbers) == len(self._groups):
-            return self._whole.begin(sizes)
-        wanted = {check for number in numbers for check in self._groups[number].checks}
-        left_out = {
-            c: c.skip_reason or _UNSAMPLED for c in self._schedule.checks if c not in wanted
-        }
-        return WrapperCall(SelectedChecks(self._schedule, left_out))
+        def pay(cost: float, own: float) -> None:
+            self._own, self._last_call = own, self._last_call + cost
+            self._whole_cost = cost if is_whole else self._whole_cost
+            self._time.pay(0.0 if is_free else cost)
 
-    def _replacing(self) -> set[int]:
+        return _Timed(loop, sites, checking, free, perf_counter() - started, pay)
+
+    def _choose(self, sizes: Hashable) -> list[KernelCheck]:
+        with self._lock:
+            self._calls += 1
+            # The graph may have been timed at larger sizes, but it cannot outlast the clock.
+            now, time = perf_counter(), self._time
+            time.earn(max(0.0, min(self._own, now - self._last_call)))
+            self._last_call = now
+            may_borrow = self._calls <= _FIRST_CALLS or time.affords(_OVERDRAFT * self._whole_cost)
+            if (may_borrow and self._sizes.is_new(sizes)) or self._calls <= _FIRST_CALLS:
+                return [check for group in self._groups for check in group]
+            if not (time.affords() and self._groups):
+                return []
+            count = len(self._groups)
+            sample = (
+                2 * self._sample if self._calls == self._last_sampled + 1 else self._sample // 2
+            )
+            self._sample, self._last_sampled = min(max(sample, self._least), count), self._calls
+            first, self._next = self._next, (self._next + self._sample) % count
+            return [c for at in range(self._sample) for c in self._groups[(first + at) % count]]
+
+    def _checking(self, wanted: set[KernelCheck], sizes: Hashable) -> KernelChecking:
+        checks = self._schedule.checks
+        if all(check in wanted or check.skip_reason for check in checks):
+            return self._whole.checking(sizes)
+        left_out = {c: c.skip_reason or _UNSAMPLED for c in checks if c not in wanted}
+        return KernelChecking(SelectedChecks(self._schedule, left_out))
+
+    def _replacing(self) -> list[KernelCheck]:
         """A fallback that applied only now and then would let wrong values through."""
         on_failure = self._schedule.settings.fallback.failed
-        return {
-            number
-            for number, group in enumerate(self._groups)
-            for check in group.checks
-            if check.replaces
-            or (on_failure and any(s.record and s.record.failed for s in check.sites))
-        }
 
-    def _pay(self, numbers: Sequence[int], spent: Sequence[float], own: float) -> None:
-        """`spent` has our time at each step, and then that before the first."""
+        def replaces(check: KernelCheck) -> bool:
+            has_failed = any(site.record and site.record.failed for site in check.sites)
+            return check.replaces or (on_failure and has_failed)
 
-        def cost(number: int) -> float:
-            return sum(spent[step] for step in self._groups[number].steps)
-
-        costs = {number: cost(number) for number in numbers}
-        replacing = sum(map(cost, self._replacing())) if self._has_fallback else 0.0
-        self._budget.pay(costs, max(0.0, sum(spent) - sum(costs.values()) - replacing), own)
+        return [check for group in self._groups if any(map(replaces, group)) for check in group]
 
 
 class _Timed:
-    """Tells our time from the graph's own."""
+    """Goes round a call's loop, and tells our time from the graph's own.
+
+    Our time at the `free` steps is left out. `pay` gets the two times when the last launch ends.
+    """
 
     def __init__(
         self,
-        call: WrapperCall,
+        loop: LaunchLoop,
         sites: Sequence[LaunchSite],
-        started: float,
-        report: Callable[[Sequence[float], float], None],
+        checking: KernelChecking,
+        free: set[int],
+        spent: float,
+        pay: Callable[[float, float], None],
     ) -> None:
-        self._call, self._sites, self._report = call, sites, report
+        self._loop, self._sites, self._running = loop, sites, checking.needs
+        self._free, self._pay = free, pay
         self._last = next(site.index for site in reversed(sites) if site.kernel)
-        self._spent = [0.0] * len(sites)
-        self._own, self._resumed = 0.0, perf_counter()
-        self._spent.append(self._resumed - started)
+        self._spent, self._own, self._resumed = spent, 0.0, perf_counter()
 
     def before(self, index: int, *arguments: Any) -> None:
-        paused = perf_counter()
-        self._own += paused - self._resumed
-        self._call.before(index, *arguments)
-        self._resumed = perf_counter()
-        self._spent[index] += self._resumed - paused
+        self._time(self._loop.before, index, arguments, earns=True)
 
     def after(self, index: int, *results: Any) -> None:
         site = self._sites[index]
-        if site.ending and self._call.runs(site.ending):
+        if site.ending and site.ending in self._running:
             _wait(site.ending)  # the check would, and be charged for the job's own kernels
-        paused = perf_counter()
-        if site.kernel:  # the body of a loop or branch earns for itself
-            self._own += paused - self._resumed
-        self._call.after(index, *results)
-        self._resumed = perf_counter()
-        self._spent[index] += self._resumed - paused
+        # The body of a loop or branch earns for itself.
+        self._time(self._loop.after, index, results, earns=site.kernel is not None)
         if index == self._last:
-            self._report(self._spent, self._own)
+            self._pay(self._spent, self._own)
+
+    def _time(self, hook: Any, index: int, values: Sequence[Any], *, earns: bool) -> None:
+        paused = perf_counter()
+        self._own += paused - self._resumed if earns else 0.0
+        hook(index, *values)
+        self._resumed = perf_counter()
+        self._spent += 0.0 if index in self._free else self._resumed - paused
 
 
 def _wait(check: KernelCheck) -> None:
@@ -136,14 +186,15 @@ def _wait(check: KernelCheck) -> None:
         wait_for(check.unit.device)
 
 
-def _groups(checks: Sequence[KernelCheck]) -> list[_Group]:
-    """In the order of their last launches."""
-    at_step: dict[int, _Group] = {}
+def _groups(checks: Iterable[KernelCheck]) -> list[list[KernelCheck]]:
+    """Checks that share a launch run together, or one would take another's blame."""
+    groups: list[list[KernelCheck]] = []
+    at_step: dict[int, list[KernelCheck]] = {}
     for check in checks:
         met = {id(at_step[step]): at_step[step] for step in check.unit.steps if step in at_step}
-        group = _Group(
-            (*(member for other in met.values() for member in other.checks), check),
-            frozenset(check.unit.steps).union(*(other.steps for other in met.values())),
-        )
-        at_step.update(dict.fromkeys(group.steps, group))
-    return [group for step, group in sorted(at_step.items()) if step == max(group.steps)]
+        group = [*(member for other in met.values() for member in other), check]
+        for other in met.values():
+            other.clear()
+        groups.append(group)
+        at_step.update({step: group for member in group for step in member.unit.steps})
+    return [group for group in groups if group]

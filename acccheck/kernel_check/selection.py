@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 from ..base.skips import Reason, Skip, SkipReason
 from .check import KernelCheck
-from .quick_launch import QuickLaunch
 from .schedule import LaunchSchedule
 
 
@@ -19,7 +18,6 @@ class SelectedChecks:
         self.skips = dict(left_out or ())
         self.running: set[KernelCheck] = set()
         self.busy: set[int] = set()  # at the other steps a launch is only counted
-        self.shortcuts: dict[int, QuickLaunch] = {}
         # Whether it serves for later calls too: a dump is made once, and a reference may come late.
         self.lasts = schedule.settings.mode != "dump"
         for check in schedule.checks:
@@ -32,8 +30,6 @@ class SelectedChecks:
             return
         self.running.add(check)
         self.busy.update(check.span)
-        if self.schedule.settings.mode == "check" and (shortcut := QuickLaunch.of(check)):
-            self.shortcuts[shortcut.site.index] = shortcut
 
     def _disabled_reason(self, check: KernelCheck) -> SkipReason | None:
         if self.schedule.settings.mode == "dump" and not check.replaces:

@@ -9,11 +9,10 @@ from typing import Any
 from torch import Tensor
 
 from ..base.comparing import oddities
-from ..base.guard import guard
-from ..base.isolation import plain_modes
 from ..plan.slicing import ancestors
+from .check import LaunchSite
 from .checked_launch import CheckedLaunch
-from .saved_inputs import SavedInputs
+from .launch_loop import Listener, SavedInputs
 from .schedule import LaunchSchedule
 from .statistics import has_undefined, op_that_made_nan
 
@@ -22,7 +21,7 @@ _HAS_A_DOMAIN = re.compile(
 )
 
 
-class TracingBack:
+class TracingBack(Listener):
     """The hooks of one call. `kind` is "nan" or "inf".
 
     For each launch that makes such a value from inputs without one, `makers` gets the op's target
@@ -30,26 +29,11 @@ class TracingBack:
     """
 
     def __init__(self, schedule: LaunchSchedule, kind: str, makers: list[tuple[str, str]]) -> None:
-        self._sites, self._kind, self._makers = schedule.sites, kind, makers
-        self._saved = SavedInputs()
+        self._kind, self._makers, self.needs = kind, makers, set(schedule.checks)
 
-    def before(self, index: int, *arguments: Any) -> None:
-        site = self._sites[index]
-        with guard("keeping a launch's inputs"), plain_modes():
-            for check, variable in site.before:
-                self._saved.keep(check, variable, arguments[variable.position])
-            self._saved.protect([arguments[at] for at in site.written], site.name)
-
-    def after(self, index: int, *results: Any) -> None:
-        site = self._sites[index]
-        with guard("tracing a NaN back"), plain_modes():
-            for owner, variable in site.after:
-                self._saved.keep(owner, variable, results[variable.position])
-            kept = self._saved.release(site.ending)
-            if (check := site.ending) and not check.skip_reason:
-                arguments = check.complete({item.variable.name: item.value for item in kept})
-                values = check.inputs(arguments), check.outputs(arguments, results)
-                self._look_at(CheckedLaunch(check, 0, kept, arguments, *values))
+    def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
+        if (check := site.ending) and not check.skip_reason:
+            self._look_at(CheckedLaunch.ended(check, 0, saved[check], results))
 
     def _has_one(self, values: Sequence[Any]) -> bool:
         floats = [v for v in values if isinstance(v, Tensor) and v.is_floating_point()]

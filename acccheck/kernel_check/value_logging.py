@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,31 +13,30 @@ import torch
 from torch import Tensor
 
 from ..base.copies import has_memory, storage_key
-from ..base.interrupts import reraise_interrupt
-from ..base.isolation import plain_modes
+from ..base.skips import Skip, SkipReason
 from ..plan import code, slicing
 from ..reference import eager
 from ..trace import draws, effects, ops
 from ..trace.effects import EffectCall
 from ..verdict.graph.log import Logged, LoggedCall, LoggedDraw, ValueLog, digest
-from .call import LaunchHooks
 from .check import KernelCheck, LaunchSite
+from .launch_loop import Listener, SavedInput, SavedInputs
 from .schedule import LaunchSchedule
 
 _MATMULS = tuple(f"aten.{name}." for name in ops.MATMULS)
 
 
-class ValueLogging:
-    """Goes round the kernel checks of one call, if it has any. It so sees a fallback's values.
+class ValueLogging(Listener):
+    """Logs the launches of one call. It is told after the kernel check, so it sees a fallback.
 
     A fault in here stops the logging, and the whole-graph check then reports it as a skip.
     """
 
-    def __init__(self, schedule: LaunchSchedule, log: ValueLog, inner: LaunchHooks | None) -> None:
-        self._schedule, self._log, self._inner = schedule, log, inner
+    def __init__(self, schedule: LaunchSchedule, log: ValueLog) -> None:
+        self._schedule, self._log = schedule, log
+        self.needs = {check for check in schedule.checks if check.draws}
         self._arguments: Sequence[Any] = ()
         self._call: tuple[LoggedCall, Any, EffectCall] | None = None  # that is running
-        self._variables: defaultdict[KernelCheck, dict[str, Any]] = defaultdict(dict)
         self._latest: weakref.WeakValueDictionary[int, Logged] = weakref.WeakValueDictionary()
         # Collectives whose results are not there before they have been waited for.
         self._in_flight: list[tuple[LoggedCall, list[Tensor]]] = []
@@ -45,38 +44,30 @@ class ValueLogging:
         log.expected_calls.update(s.step.effect for s in schedule.sites if s.step.effect)
         log.planned |= schedule.effects
 
-    def before(self, index: int, *arguments: Any) -> None:
-        self._guarded(self._before, index, arguments)
-        if self._inner:
-            self._inner.before(index, *arguments)
-
-    def after(self, index: int, *results: Any) -> None:
-        if self._inner:
-            self._inner.after(index, *results)
-        self._guarded(self._after, index, results)
-
-    def _guarded(self, method: Any, index: int, values: Sequence[Any]) -> None:
+    def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
         if self._log.error is None:
-            try:
-                with plain_modes(), torch.inference_mode(False):
-                    method(self._schedule.sites[index], values)
-            except Exception as error:
-                reraise_interrupt(error)
-                self._log.error = error
+            with torch.inference_mode(False):
+                self._before(site, arguments)
+
+    def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
+        if self._log.error is None:
+            with torch.inference_mode(False):
+                if site.ending and site.ending in self.needs:
+                    self._log_draws(site.ending, saved[site.ending])
+                self._after(site, results)
+
+    def give_up(self, site: LaunchSite, reason: SkipReason) -> None:
+        self._log.error = self._log.error or Skip(reason)
 
     def _before(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
         self._arguments = arguments
         if self._log.on_write:
             self._log.on_write([arguments[at] for at in site.written])
-        self._keep_for_draws(site.before, arguments)
         if site.step.call is not None:
             self._begin_effect(site, *arguments[site.step.call])
 
     def _after(self, site: LaunchSite, results: Sequence[Any]) -> None:
         arguments, self._arguments = self._arguments, ()
-        self._keep_for_draws(site.after, results)
-        if site.ending in self._variables:
-            self._log_draws(site.ending, self._variables.pop(site.ending))  # type: ignore[arg-type]
         is_library = False
         if self._call:
             self._end_effect(None if site.step.returns is None else results[site.step.returns])
@@ -173,13 +164,8 @@ class ValueLogging:
     def _is_backward(self) -> bool:
         return self._schedule.graph.startswith("backward")
 
-    def _keep_for_draws(self, variables: Sequence[Any], values: Sequence[Any]) -> None:
-        for check, variable in variables:
-            if check.draws:
-                self._variables[check][variable.name] = values[variable.position]
-
-    def _log_draws(self, check: KernelCheck, variables: dict[str, Any]) -> None:
-        """Only seeds and sizes are read, so it does not matter what the launch has overwritten."""
+    def _log_draws(self, check: KernelCheck, kept: Sequence[SavedInput]) -> None:
+        variables = {item.variable.name: item.value for item in kept}
         part = check.unit.slice
         ops = slicing.ancestors(part.ops, *check.draws)
         source = code.reference_source(dataclasses.replace(part, ops=ops, outputs=check.draws))

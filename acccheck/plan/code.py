@@ -78,22 +78,6 @@ def outputs_source(unit: Unit, results: Sequence[str]) -> str:
     )
 
 
-def operands_source(unit: Unit, results: Sequence[str]) -> str:
-    """`operands(arguments, results)` gives `inputs` and `outputs` of a unit of one step at once."""
-    given = {variable.name for variable in unit.variables}
-    body = [
-        *(
-            f"{v.name} = _{'results' if v.after else 'arguments'}[{v.position}]"
-            for v in unit.variables
-        ),
-        *(f"{symbol} = {recipe}" for symbol, recipe in unit.recipes if symbol not in given),
-        f"_inputs = {_tuple([*unit.inputs, *unit.slice.symbols])}",
-        f"{_tuple(results)} = _results",
-        f"return _inputs, {_tuple([output.value for output in unit.outputs])}",
-    ]
-    return _function("operands", ["_arguments", "_results"], body)
-
-
 def parameters(unit: Unit) -> list[str]:
     names = [variable.name for variable in unit.variables]
     names += [symbol for symbol, _ in unit.recipes]

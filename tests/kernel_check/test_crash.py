@@ -13,6 +13,7 @@ import torch
 import acccheck
 from acccheck import cli
 from acccheck.kernel_check import crash
+from acccheck.kernel_check.checking import KernelChecking
 from acccheck.report import store
 from acccheck.snapshot import Snapshot
 from tests.backends import CUDA, INTERPRETER, on
@@ -53,14 +54,14 @@ def test_a_segmentation_fault_leaves_its_launch_to_report_and_replay(tmp_path, c
 @contextlib.contextmanager
 def copies_in_flight(target):
     """What a crash would have left, for each launch in turn."""
-    folders, take_off = [], crash._Flight.take_off
+    folders, write = [], crash._LaunchRecord.write
 
-    def spy(flight, *args):
-        take_off(flight, *args)
-        (folder,) = flight._session.folder.path().glob(crash.FOLDER)
+    def spy(record, *args):
+        write(record, *args)
+        (folder,) = record._session.folder.path().glob(crash.FOLDER)
         folders.append(Path(shutil.copytree(folder, f"{target}/{len(folders)}")))
 
-    with mock.patch.object(crash._Flight, "take_off", spy):
+    with mock.patch.object(crash._LaunchRecord, "write", spy):
         yield folders
 
 
@@ -112,7 +113,7 @@ def test_a_device_that_fails_keeps_the_launch_that_broke_it(backend):
 def test_ctrl_c_in_a_launch_is_no_crash(backend):
     with (
         contextlib.suppress(KeyboardInterrupt),
-        mock.patch("acccheck.kernel_check.call.WrapperCall.before", side_effect=KeyboardInterrupt),
+        mock.patch.object(KernelChecking, "before", side_effect=KeyboardInterrupt),
         acccheck.checking(trace_crash=True, stages=False) as report,
     ):
         torch.compile(torch.sin)(torch.ones(99, device=backend.device))

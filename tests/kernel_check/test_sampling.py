@@ -30,16 +30,16 @@ def arguments(backend, rows=5):
 @anywhere
 def test_every_launch_is_counted_and_every_kernel_sampled_again(backend):
     x, w = arguments(backend)
-    with ticking(), acccheck.checking(budget="40%", stages=False) as report:
+    with ticking(), acccheck.checking(budget="100%", stages=False) as report:
         fn = torch.compile(network)
-        for _ in range(40):
+        for _ in range(80):
             fn(x, w)
-        assert {kernel.launches for kernel in generated(report)} == {40}
+        assert {kernel.launches for kernel in generated(report)} == {80}
     for kernel in generated(report):
         assert 4 <= kernel.passed < 30
-        assert kernel.skip_reasons == {Reason.BUDGET.text(): 40 - kernel.passed}
+        assert kernel.skip_reasons == {Reason.BUDGET.text(): 80 - kernel.passed}
     (library,) = (kernel for kernel in report.kernels if kernel.backend == "extern")
-    assert library.skip_reasons == {Reason.LIBRARY.text(): 80}
+    assert library.skip_reasons == {Reason.LIBRARY.text(): 160}
 
 
 @anywhere
@@ -50,7 +50,7 @@ def test_a_late_failure_has_the_number_of_its_launch(backend):
     def comparator(actual, expected):
         return calls < 30
 
-    with ticking(), acccheck.checking(budget="20%", stages=False, comparator=comparator) as report:
+    with ticking(), acccheck.checking(budget="100%", stages=False, comparator=comparator) as report:
         fn = torch.compile(network)
         while not report.failures and calls < 100:
             calls += 1
@@ -82,13 +82,12 @@ def test_a_fallback_applies_to_launches_that_are_not_sampled(backend):
         assert [kernel.checked for kernel in generated(report)] == [2, 5, 2]
 
 
-@anywhere
-def test_the_launches_of_a_split_reduction_are_sampled_together(backend):
-    x = torch.randn(20000, device=backend.device)
-    with ticking(), acccheck.checking(budget="20%", stages=False) as report:
-        fn = torch.compile(lambda x: x.sum())
-        for _ in range(20):
-            fn(x)
-    first, second = generated(report)
-    assert 2 < first.passed == second.passed < 20
-    assert first.launches == second.launches == 20
+def test_checks_that_share_a_launch_are_sampled_together():
+    steps = [(0,), (1, 3), (2,), (4,), (2, 5), (3, 5), (6,)]
+    groups = sampling._groups(mock.Mock(unit=mock.Mock(steps=own)) for own in steps)
+    assert [sorted(check.unit.steps for check in group) for group in groups] == [
+        [(0,)],
+        [(4,)],
+        [(1, 3), (2,), (2, 5), (3, 5)],
+        [(6,)],
+    ]
