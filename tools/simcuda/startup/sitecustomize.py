@@ -1,0 +1,16 @@
+"""Python imports this as it starts, if `simcuda.environment()` has put this folder on its path."""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent.parent
+
+# An empty list of devices hides the simulated one, as it hides a GPU.
+if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
+    # It is loaded by its path, since the program may have a package named `tools` of its own.
+    _spec = importlib.util.spec_from_file_location("tools.simcuda", _PACKAGE / "__init__.py")
+    _module = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(_module)
+    _module.install()
