@@ -120,7 +120,7 @@ def _imported(name: str) -> None:
             if name == _CONFIG:
                 from .inductor.cache_mark import mark_process
 
-                mark_process(compiles_afresh=settings.mode != "off" and settings.stages)
+                mark_process(compiles_afresh=settings.mode != "off" and bool(settings.stages))
             elif _COMPILER not in sys.modules:
                 _watch_door(f"{name}:{_SIDE_DOORS[name]}")
 

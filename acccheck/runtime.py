@@ -11,8 +11,6 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from . import plan
 from .base import formats
 from .base.devices import is_capturing
@@ -20,11 +18,11 @@ from .base.guard import guard, swallowed
 from .base.skips import Reason, Skip, SkipReason
 from .base.switches import interpreting
 from .kernel_check.launch_loop import LaunchHooks, LaunchLoop, Listener
-from .kernel_check.replays import note_capture
+from .kernel_check.replays import note_capture, note_replays
 from .kernel_check.sampling import BudgetedCalls, WholeCalls
 from .kernel_check.schedule import LaunchSchedule
-from .kernel_check.tracing_back import TracingBack
 from .session import activation
+from .session.context import Launches
 from .session.state import Session
 
 __all__ = ["attach"]
@@ -93,10 +91,14 @@ class _FunctionChecks:
 
     def begin(self, sizes: tuple[int, ...]) -> LaunchHooks | None:
         schedule = self._schedule
-        # The autograd node tells the whole-graph check whose backward this is.
-        node = torch._C._current_autograd_node() if self._is_backward else None
-        number, entered = node._sequence_nr() if node else None, self.session.entered
-        entered.wrapper = schedule.record, number
+        context = self.session.context()
+        # Checkpointing runs a forward in the middle of a backward pass.
+        is_own = context.is_backward == self._is_backward
+        if is_own:
+            context.wrapper = schedule.record
+        if context.launches is Launches.NONE:
+            note_replays(self.session, schedule.graph)
+            return None
         if is_capturing():
             has_fallback = self.settings.fallback.failed or any(s.replaced for s in schedule.sites)
             note_capture(self.session, schedule.graph, has_fallback=has_fallback)
@@ -107,20 +109,16 @@ class _FunctionChecks:
                     )
             return None
         listeners: list[Listener] = []
-        for log, whose in entered.logs.values():
-            if whose == number and not log.is_paused:
+        for log in context.logs if is_own else ():
+            if not log.is_paused:
                 from .kernel_check.value_logging import ValueLogging
 
                 listeners.append(ValueLogging(schedule, log))
-        if entered.tracing_back:
-            return LaunchLoop(
-                schedule.sites, [TracingBack(schedule, *entered.tracing_back), *listeners]
-            )
         if self.settings.trace_crash:
             from .kernel_check.crash import CrashTracing
 
             listeners.append(CrashTracing(schedule))
-        if self._budget is None or entered.is_sampled:
+        if self._budget is None or context.launches is Launches.ALL:
             return LaunchLoop(schedule.sites, [self._whole.checking(sizes), *listeners])
         return self._budget.begin(sizes, listeners)
 

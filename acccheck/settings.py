@@ -23,6 +23,8 @@ from .tolerance import Tolerances
 if TYPE_CHECKING:
     import torch
 
+# The value of ACCCHECK_STAGES that has every call of every graph compared with eager.
+EVERY_CALL = "all"
 _NONE = ("none", *(word for word, is_on in SWITCH_WORDS.items() if not is_on))
 _TIME_UNITS = {"": 1, "sec": 1, "second": 1, "min": 60, "minute": 60, "h": 3600}
 
@@ -87,7 +89,7 @@ class Settings:
     tolerance: Tolerances | None = None
     kernels: Globs = Globs()
     library: bool = False
-    stages: bool = True
+    stages: bool | str = True  # or EVERY_CALL
     budget: float | None = None
     fallback: Fallback = Fallback()
     log: str = "warning"
@@ -209,6 +211,10 @@ def _mode(text: str) -> str:
     return "check" if switch(text) else "off"
 
 
+def _stages(text: str) -> bool | str:
+    return EVERY_CALL if normalized(text) == EVERY_CALL else switch(text)
+
+
 def _one_of(*words: str) -> Callable[[str], str]:
     return lambda text: words[words.index(normalized(text))]
 
@@ -302,7 +308,7 @@ _VARIABLES: dict[str, tuple[Callable[[str], Any], str]] = {
     ),
     "kernels": (_kernels, "comma-separated name globs, such as triton_red_*,!*softmax*"),
     "library": (switch, "1 or 0"),
-    "stages": (switch, "1 or 0"),
+    "stages": (_stages, "1, all or 0"),
     "pure_ops": (_op_names, "comma-separated globs of custom ops, such as mylib::rms_*"),
     "budget": (
         _or_default(_budget, "none", "off", "every launch"),

@@ -134,8 +134,8 @@ def has_nan(values: Sequence[Any]) -> bool:
     )
 
 
-def oddities(tensors: Sequence[Tensor]) -> list[str]:
-    """For each float tensor: "nan" if it has one, else "inf" if it has one, else "".
+def extremes(tensors: Sequence[Tensor]) -> list[tuple[float, ...]]:
+    """The least and the greatest element of each float tensor, or nothing if it is empty.
 
     It takes one pass over each, and one sync for all on a device.
     """
@@ -145,15 +145,16 @@ def oddities(tensors: Sequence[Tensor]) -> list[str]:
     numbers = iter(
         torch.stack([e.to(device) for e in ends]).tolist() if device else map(float, ends)
     )
-    pairs = [(next(numbers), next(numbers)) if pair else () for pair in ranges]
-    return [
-        "nan" if any(map(math.isnan, pair)) else "inf" if any(map(math.isinf, pair)) else ""
-        for pair in pairs
-    ]
+    return [(next(numbers), next(numbers)) if pair else () for pair in ranges]
+
+
+def nonfinite_kind(ends: Sequence[float]) -> str:
+    """For a tensor's `extremes`: "nan" if it has one, else "inf" if it has one, else ""."""
+    return "nan" if any(map(math.isnan, ends)) else "inf" if any(map(math.isinf, ends)) else ""
 
 
 def is_finite(tensor: Tensor) -> bool:
-    return not (tensor.is_floating_point() and oddities([tensor])[0])
+    return not (tensor.is_floating_point() and nonfinite_kind(extremes([tensor])[0]))
 
 
 def pieces(*tensors: Tensor, limit: int | None = None) -> Iterator[Sequence[Tensor]]:

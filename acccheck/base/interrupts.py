@@ -38,6 +38,12 @@ def reraise_interrupt(error: BaseException) -> None:
         link = link.__context__
 
 
+def calling_thread() -> threading.Thread:
+    """The program's thread that this code runs for: itself, or the one that `isolated` holds up."""
+    thread = threading.current_thread()
+    return getattr(thread, "caller", None) or thread
+
+
 class ignoring(contextlib.suppress):
     """`contextlib.suppress`, except that it lets through what a signal handler raised."""
 

@@ -5,7 +5,7 @@ Dynamo's frame hook and a running backward pass are all thread-local in torch. T
 to get clear of them:
 
 - `plain_modes` turns the modes off on the caller's thread. It is cheap enough for every launch.
-- `isolated` does the work on a new thread, which has none of that state. It is for work that
+- `isolated` does the work on a thread of our own, which has none of that state. It is for work that
   needs autograd or the compiler.
 
 Neither touches what threads share, such as the default random generator.
@@ -14,6 +14,9 @@ Neither touches what threads share, such as the default random generator.
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import os
+import queue
 import threading
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +26,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .devices import placement
+from .interrupts import calling_thread
 
 T = TypeVar("T")
 
@@ -80,7 +84,28 @@ class _Abandoned(BaseException):
 
 
 class _IsolatedThread(threading.Thread):
+    """Does one piece of work after another. It lasts, since cuDNN keeps its plans by thread."""
+
     abandoned: threading.Event
+
+    def __init__(self) -> None:
+        super().__init__(name="acccheck", daemon=True)
+        self.caller: threading.Thread | None = None  # the program's thread that waits for it
+        self.jobs: queue.SimpleQueue[tuple[Callable[[], None], threading.Event]]
+        self.jobs = queue.SimpleQueue()
+        self.start()
+
+    def run(self) -> None:
+        while True:
+            job, done = self.jobs.get()
+            contextvars.Context().run(job)
+            del job  # with the tensors that it holds, before the caller goes on
+            done.set()
+
+
+_idle: list[_IsolatedThread] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle.clear)
 
 
 def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
@@ -92,11 +117,11 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
     adopt_devices = placement(devices)
     results: list[T] = []
     errors: list[BaseException] = []
-    done = threading.Event()
 
-    def main() -> None:
+    def job() -> None:
         try:
             adopt_devices()
+            torch.init_num_threads()  # the program may have changed their number
             # The thread that would run a device's backward may be the one that waits for us.
             with torch.autograd.set_multithreading_enabled(False), torch.no_grad():
                 stop_if_abandoned()
@@ -104,24 +129,25 @@ def isolated(work: Callable[[], T], devices: Iterable[torch.device] = ()) -> T:
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)
             errors.append(error)
-        finally:
-            done.set()
 
-    thread = _IsolatedThread(target=main, name="acccheck", daemon=True)
-    caller = threading.current_thread()
-    # Isolated work may isolate a part of itself, and both are abandoned together.
-    thread.abandoned = (
-        caller.abandoned if isinstance(caller, _IsolatedThread) else threading.Event()
-    )
     try:
-        thread.start()
-        done.wait()  # before Python 3.13, an interrupted join() takes the thread for ended
+        thread = _idle.pop()
+    except IndexError:
+        thread = _IsolatedThread()
+    # Isolated work may isolate a part of itself, and both are abandoned together.
+    thread.abandoned = getattr(threading.current_thread(), "abandoned", threading.Event())
+    thread.caller, done = calling_thread(), threading.Event()
+    try:
+        thread.jobs.put((job, done))
+        done.wait()
     except BaseException:
         thread.abandoned.set()
+        thread.jobs.put((lambda: None, done))  # the signal may have come before the first `put`
+        done.wait()
         raise
     finally:
-        if thread.is_alive():
-            thread.join()
+        if done.is_set():
+            _idle.append(thread)
     if errors:
         raise errors.pop()
     return results.pop()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,11 @@ from .interrupts import ignoring
 
 # The ranks and data loaders of a job share the host, and each would see the same free memory.
 HOST_CAP = 4 * 2**30
+# What is free at a job's first call says nothing of its peak, and a comparison holds its copies
+# while the job grows. With this share, a job that comes to fill 90% of the device still fits.
+_OF_A_DEVICE = 1 / 12
+# vLLM gives its KV cache what the peak of its first call leaves over, our memory included.
+_IN_VLLM = 1 / 64
 # For cgroups v2 and v1: where they are mounted, the files of the limit and of the usage, and the
 # entry of memory.stat for the page cache that the kernel gives back before it kills a process.
 _CGROUP_V2 = ("sys/fs/cgroup", "memory.max", "memory.current", "inactive_file")
@@ -39,16 +45,17 @@ def cap_from_environment(device: torch.device | str) -> int:
 
 
 def default_cap(device: torch.device | str) -> int:
-    """Half of what the device has free now. The other half is left for the program to grow."""
+    """Half of what the device has free now, and at most a small share of all its memory."""
     device = torch.device(device)
     accelerator = torch.accelerator.current_accelerator()
     # Apple's GPU has no memory but the host's.
     if accelerator is None or device.type != accelerator.type or device.type == "mps":
         return host_cap()
     with ignoring(RuntimeError):  # a backend outside PyTorch need not implement it
-        free, _ = torch.accelerator.get_memory_info(device)
-        reserved = torch.accelerator.memory_reserved(device)
-        return (free + reserved - torch.accelerator.memory_allocated(device)) // 2
+        free, total = torch.accelerator.get_memory_info(device)
+        free += torch.accelerator.memory_reserved(device)
+        free -= torch.accelerator.memory_allocated(device)
+        return min(free // 2, int(total * (_IN_VLLM if "vllm" in sys.modules else _OF_A_DEVICE)))
     return HOST_CAP
 
 

@@ -16,7 +16,7 @@ from ..graphs.graph import GraphCopy
 from ..inductor import post_grad
 from ..trace.dataflow import is_library
 from ..trace.graph_outputs import GraphOutputs
-from ..trace.graph_recorder import Run
+from ..trace.graph_recorder import Run, bytes_of
 from ..trace.widening import has_halves, widened, widened_values
 from ..verdict.graph.anchoring import Anchoring
 from ..verdict.graph.anchors import Scope
@@ -81,6 +81,21 @@ class PassComparison:
     @property
     def log(self) -> ValueLog | None:
         return self.logs[-1] if self._anchoring else None
+
+    @property
+    def nbytes(self) -> int:
+        """What a finished forward pass still holds for its backward."""
+        logged = [v.tensor for log in self.logs for v in log.values()]
+        logged += [v.tensor for g in self.logs for c in g.calls for v in (*c.operands, *c.results)]
+        carried = self.carry.copies() if self.carry else []
+        outcome = [] if self.eager.is_fake else self.eager.outcome.values.values()
+        return bytes_of([*logged, *carried, *outcome])
+
+    def again(self) -> PassComparison:
+        """A finished forward pass for one backward to use up, which leaves this one as it is."""
+        other = copy.copy(self)
+        other.carry = self.carry and self.carry.copy()
+        return other
 
     def finish(self, actual: GraphOutputs) -> Comparison:
         eager, scope = self.eager, self.scope

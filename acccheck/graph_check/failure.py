@@ -18,16 +18,18 @@ from ..graphs.stage import Stage
 from ..inductor.stale_cache import AOT_CACHE
 from ..replay.graph_dump import GraphDump
 from ..report.records import Failure
+from ..session.context import KernelNaN
 from ..session.state import Session
 from ..snapshot import Snapshot
 from ..trace.graph_outputs import GraphOutputs
 from ..trace.graph_recorder import Run
-from ..verdict.graph.comparison import Comparison
+from ..verdict.graph.comparison import Comparison, DifferenceKind
 from .blame import Blame, stale_cache_of
 
 UNKNOWN_STAGE, CACHE, PACKAGE = "unknown_stage", "cache", "package"
 NOT_FINITE = "not_finite"
 NOT_ROUNDING = "Rounding does not explain it: suspect a pass of the compiler."
+_CURE = "TORCHINDUCTOR_EMULATE_PRECISION_CASTS=1 makes kernels round to 16 bits as eager does"
 _LISTED = 5  # differences named in the log; a wrong backward can have one for every parameter
 
 
@@ -93,6 +95,40 @@ def stale_entry(graph: str, invocation: int, difference: str) -> Failure:
     message = "\n".join(map(printable, lines))
     return Failure(
         "graph", CACHE, invocation, message, graph=graph, culprit=culprit.name, details=details
+    )
+
+
+def legal_rounding(has_halves: bool) -> str:
+    """The cause and the cure of a NaN that rounding explains."""
+    cure = f"{_CURE}; or clamp" if has_halves else "clamp"
+    return f"The cause is a legal rounding, not a miscompile. Cure: {cure} that op's input."
+
+
+def kernel_nan_failure(
+    graph: str, invocation: int, labels: Sequence[str], made: KernelNaN, is_backward: bool
+) -> Failure:
+    """For a NaN in a call that eager cannot repeat. The kernel has passed, so there is no dump."""
+    kind, cause = DifferenceKind.NOT_FINITE, legal_rounding(made.has_halves)
+    what = f"{made.kernel} made a NaN where eager's ops give a number from the same inputs"
+    differences = [f"{label} has a NaN" for label in labels]
+    lines = [
+        f"CHECK ACCURACY FAILED! Graph: {graph}, Stage: {NOT_FINITE}, {what}",
+        *listed(differences),
+        f"  {cause}",
+        *([f"  Made by: {made.op}"] if made.op else []),
+        *([f"  Source: {made.source}"] if made.source else []),
+    ]
+    details = {"differences": [what, *differences], "kinds": [kind.name], "backward": is_backward}
+    return Failure(
+        level="graph",
+        name=NOT_FINITE,
+        invocation=invocation,
+        message="\n".join(map(printable, lines)),
+        graph=graph,
+        ops=[made.op] if made.op else [],
+        source=made.source,
+        culprit=made.op,
+        details=details | {"cause": cause, "is_legal": True},
     )
 
 

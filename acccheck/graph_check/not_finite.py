@@ -1,203 +1,232 @@
-"""Watches every call of a graph for a NaN or an infinity that eager would not have.
+"""Scans every call of a graph for a NaN or an infinity that eager would not have.
 
-One bad batch can bring it, so it cannot wait for a call that is compared with eager. The outputs
-of each call are scanned, and only a call with such a value is run again, compiled and eagerly.
+One bad batch can bring it, so it cannot wait for a call that is compared with eager. The compiled
+code is never run again to find out.
 """
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import time
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..base.comparing import oddities
+from ..base.comparing import extremes, is_finite, nonfinite_kind
 from ..base.copies import has_memory
-from ..base.devices import is_capturing
-from ..base.guard import swallowed
-from ..base.isolation import isolated, plain_modes
+from ..base.interrupts import ignoring
+from ..base.isolation import isolated, unobserved
 from ..base.memory_cap import main_device
-from ..base.skips import Reason, Skip
-from ..base.sources import shorten
+from ..base.skips import Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
 from ..graphs.stage import Stage
+from ..session.context import PassContext
 from ..session.state import Session
-from ..trace import draws, ops
-from ..trace.graph_outputs import GRADIENT, OUTPUT, GraphOutputs, labelled
-from ..trace.graph_recorder import Run
-from ..trace.graph_trace import Trace, TraceStep
-from ..trace.modes import PrivateDraws
-from ..trace.widening import has_halves
+from ..trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
+from ..trace.graph_recorder import Run, bytes_of
+from ..trace.graph_trace import TraceStep
+from ..trace.subclasses import flattened
+from ..trace.widening import has_halves, widened, widened_values
 from ..verdict.decide import Criteria
 from ..verdict.graph.comparison import Comparison, compare, not_finite
 from ..verdict.graph.following import with_real_effects
 from ..verdict.graph.log import ValueLog
+from .backward import BackwardPass
+from .beside import CallListener
 from .blame import Blame
+from .call_comparison import CallComparison
 from .divergence import maker_of
-from .failure import NOT_ROUNDING, GraphFinding, report
+from .failure import NOT_ROUNDING, GraphFinding, kernel_nan_failure, legal_rounding, report
 from .keeping import keep
-from .schedule import CallSchedule
+from .schedule import BACKWARD, FORWARD, CallSchedule
+from .waiting import WaitingCalls
+from .writes import WeakTensors
 
-# Under a budget only a few small outputs are scanned, such as a loss.
+if TYPE_CHECKING:
+    from .checker import GraphChecker
+
+# Under a budget only a few small results are scanned, such as a loss.
 _SMALL, _FEW = 4096, 4
-_UNCOMPARED = "gave a NaN or an infinity, and whether eager would is not known"
-_CURE = "TORCHINDUCTOR_EMULATE_PRECISION_CASTS=1 makes kernels round to 16 bits as eager does"
+# The compiled backward frees each tangent after its last use. Small ones are held until it ends.
+_HELD_BYTES = 1 << 20
+_UNKNOWN = "gave a NaN or an infinity, and whether eager would is not known"
+_NOT_KEPT = SkipReason(
+    None, "its inputs, draws or effects were not kept. The next call is compared"
+)
 
 
-class FiniteWatch:
-    """Goes round one call of a graph, and listens for its backward pass. It never raises.
+class ResultScan(CallListener):
+    """Looks at the results of each pass of one call, and at the tangents of its backward.
 
-    `checker` is the graph's `GraphChecker`.
+    If other results are not finite than in the pass before, or a launch has made a NaN that its
+    slice lacks, eager is asked. It runs on the copies of a compared call, or else on the caller's
+    inputs if those are still alive and unchanged; they are held only weakly. Where eager cannot be
+    asked, such a launch is the evidence. Without one the answer is unknown, and the log says so.
+
+    The schedule hears from here which outputs have a gradient in each backward pass.
     """
 
+    needs_inputs = False
+
     def __init__(
-        self, session: Session, checker: Any, compiled: Callable[..., Any], args: Sequence[Any]
+        self,
+        checker: GraphChecker,
+        session: Session,
+        schedule: CallSchedule,
+        number: int,
+        comparison: CallComparison | None,
     ) -> None:
-        self._session, self._checker, self._compiled, self._args = session, checker, compiled, args
-        self._schedule = schedule = session.state_for(checker, CallSchedule)
+        self._checker, self._session, self._schedule = checker, session, schedule
+        self._number, self._comparison = number, comparison
         self._failed_launches = session.failed_launches
-        devices = schedule.drawing_devices
-        if devices is None:  # no call has been recorded yet
-            devices = {value.device for value in args if isinstance(value, Tensor)}
-        self._draws = PrivateDraws().from_now(devices) if devices else None
+        self._inputs = WeakTensors({})
+        self._modes: dict[str, Any] = {}
+        # During a backward pass. They are None if one is not finite, and empty if they are large.
+        self._tangents: dict[str, Tensor] | None = None
+        self._used: frozenset[str] = frozenset()
+        self._backward_passes = 0
 
-    def after(self, result: Any) -> None:
-        outputs = result if isinstance(result, (tuple, list)) else [result]
-        self._invocation = self._schedule.calls
-        undefined = self._schedule.undefined
-        self._scan([v for at, v in enumerate(outputs) if f"{OUTPUT}{at}" not in undefined], result)
-        if self._session.settings.budget is None and torch.is_grad_enabled():
-            nodes = (value.grad_fn for value in outputs if isinstance(value, Tensor))
-            if node := next((n for n in nodes if n and "CompiledFunction" in n.name()), None):
-                self._autocast = autocast_now(v.device for v in outputs if isinstance(v, Tensor))
-                node.register_hook(self._after_backward)
+    def skipped(self, reason: SkipReason) -> None:
+        self._session.note(self._checker.name, f"{_UNKNOWN}: {reason}")
 
-    def _after_backward(self, gradients: Sequence[Any], tangents: Sequence[Any]) -> None:
-        self._scan(gradients, None, tangents)
-        self._args = ()  # the node may outlive its backward pass by a whole step
-        self._session.raise_pending()
+    def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
+        self._inputs = WeakTensors(inputs)
+        devices = [main_device(inputs.values())]
+        self._modes = {"grad_enabled": torch.is_grad_enabled(), "autocast": autocast_now(devices)}
 
-    def _scan(self, values: Sequence[Any], result: Any, tangents: Sequence[Any] = ()) -> None:
-        """`result` is None for a backward pass."""
+    def after(self, values: Mapping[str, Any], context: PassContext, has_backward: bool) -> None:
+        eager = self._schedule.eager
+        written = {INPUT + name for name in eager.written}
+        with unobserved():
+            flat = flattened({k: v for k, v in values.items() if k not in eager.undefined})
+        results = {k: v for k, v in flat.items() if k.startswith(OUTPUT) or k in written}
+        self._scan(results, context, {})
+
+    def before_backward(self, backward: BackwardPass, context: PassContext) -> None:
+        self._tangents, self._used = None, frozenset()
+        with ignoring(Skip):  # a comparison of this pass says why it has no tangents
+            tangents = backward.tangents()
+            ranges = self._extremes(tangents)
+            odd = {label for label, pair in ranges.items() if nonfinite_kind(pair)}
+            self._used = frozenset(k for k in tangents if k not in odd and any(ranges.get(k, [1])))
+            is_small = bytes_of(flattened(tangents).values()) <= _HELD_BYTES
+            self._tangents = None if odd else tangents if is_small else {}
+
+    def after_backward(self, backward: BackwardPass, context: PassContext) -> None:
+        is_compared = self._comparison is not None and self._comparison.is_settled
+        self._schedule.count_backward(self._used, self._backward_passes > 0, is_compared)
+        self._backward_passes += 1
+        if self._tangents is not None:
+            with unobserved():
+                gradients = flattened(backward.gradients())
+            self._scan(gradients, context, self._tangents)
+
+    def end(self, context: PassContext, has_raised: bool) -> None:
+        self._tangents = None
+
+    def _extremes(self, values: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+        started = time.perf_counter()
+        floats = [
+            (label, value)
+            for label, value in values.items()
+            if type(value) in (Tensor, torch.nn.Parameter) and value.is_floating_point()
+            if has_memory(value) and not value.is_nested
+            if not torch._C._functorch.is_functorch_wrapped_tensor(value)
+        ]
+        if self._session.settings.budget is not None:
+            floats = [pair for pair in floats if pair[1].numel() <= _SMALL][:_FEW]
+        with unobserved():
+            found = extremes([value for _, value in floats])
+        self._schedule.pay_for_scan(time.perf_counter() - started)
+        return {label: pair for (label, _), pair in zip(floats, found, strict=True)}
+
+    def _scan(
+        self, results: Mapping[str, Any], context: PassContext, tangents: dict[str, Tensor]
+    ) -> None:
         session, schedule = self._session, self._schedule
-        if schedule.has_failed or session.failed_launches > self._failed_launches or not self._args:
+        if schedule.has_failed or session.failed_launches > self._failed_launches:
+            return
+        kinds = {label: nonfinite_kind(pair) for label, pair in self._extremes(results).items()}
+        odd = {label: kind for label, kind in kinds.items() if kind}
+        way = BACKWARD if context.is_backward else FORWARD
+        # A mask has its infinities at every call, and needs only one look.
+        before, schedule.last_scan[way] = schedule.last_scan.get(way), tuple(odd.items())
+        made = context.kernel_nan if "nan" in odd.values() else None
+        if not (odd and (made or before != schedule.last_scan[way])):
             return
         try:
-            found = self._oddities(values)
-            # A mask has infinities at every call, so one pattern gets ever fewer looks.
-            is_new = any(found) and not any(self._oddities(tangents))
-            if is_new and schedule.count_oddity((result is None, *found)).bit_count() == 1:
-                self._look_into("nan" if "nan" in found else "inf", result)
-        except Exception as error:
-            reason = swallowed("looking into a NaN", error)
-            session.note(self._checker.name, f"{_UNCOMPARED}: {reason}")
+            call, logs = self._call_as_it_began(context, tangents)
+            actual = {label: results[label] for label in odd}
+            isolated(lambda: self._ask_eager(call, logs, actual), call.devices)
+        except Skip:
+            if made is None:
+                schedule.ask_for_next_call()
+                raise
+            schedule.has_failed = True
+            labels = [label for label, kind in odd.items() if kind == "nan"]
+            name, is_backward = self._checker.name, context.is_backward
+            session.publish(kernel_nan_failure(name, self._number, labels, made, is_backward))
 
-    def _oddities(self, values: Sequence[Any]) -> list[str]:
-        floats = [v for v in values if type(v) is Tensor and v.is_floating_point()]
-        if self._session.settings.budget is not None:
-            floats = [value for value in floats if value.numel() <= _SMALL][:_FEW]
-        if not floats or is_capturing():
-            return []
-        with plain_modes():
-            return oddities([v for v in floats if has_memory(v) and not v.is_nested])
+    def _call_as_it_began(
+        self, context: PassContext, tangents: dict[str, Tensor]
+    ) -> tuple[GraphCall, list[ValueLog]]:
+        if self._comparison and (current := self._comparison.current) and not current.call.lost:
+            return current.call, current.logs
+        graph, inputs = self._checker.graph, self._inputs.if_unchanged()
+        if inputs is None or graph.lists or not self._schedule.eager.can_run_late:
+            raise Skip(_NOT_KEPT)
+        if context.is_backward and not tangents:
+            raise Skip(_NOT_KEPT)
+        allowance = WaitingCalls.of(self._session).allowance(main_device(inputs.values()))
+        call = GraphCall.capture(inputs, allowance, whole=graph.reads_beyond_views)
+        backward_autocast = autocast_now(call.devices) if context.is_backward else {}
+        call = dataclasses.replace(call, backward_autocast=backward_autocast, **self._modes)
+        return call.with_tangents(tangents), []
 
-    def _look_into(self, kind: str, result: Any) -> None:
-        graph, context = self._checker.graph, contextvars.copy_context()
-        inputs = graph.bind(self._args)
-        cap = self._session.settings.memory_cap(main_device(inputs.values()))
-        call = GraphCall.capture(inputs, cap, whole=graph.reads_beyond_views)
-        if result is None:
-            call = dataclasses.replace(call, grad_enabled=True, autocast=self._autocast)
-        isolated(lambda: context.run(self._compare, call, kind, result), call.devices)
-
-    def _compare(self, call: GraphCall, kind: str, result: Any) -> None:
-        """The inputs are as the call has left them, which serves as long as both sides get them."""
-        session, checker = self._session, self._checker
-        eager = call.trace(checker.graph)
-        call = call.writing(frozenset(eager.trace.written & call.arguments.keys()))
-        effects = {effect.name for effect in eager.trace.effects}
-        others = [name for name in effects if name not in draws.KINDS and "aten::" not in name]
-        makers: list[tuple[str, str]] = []
-        log = ValueLog(call.max_bytes, only_effects=True)
-        if others or call.lost or not checker.compiler.allows_log:
-            if effects or call.written or result is None:
-                raise Skip(Reason.SIDE_EFFECTS, next(iter(others), ""))
-            seen = labelled(result, {})
-        else:
-            with _tracing_back(session, kind, makers), session.entered.logging(__name__, log):
-                call, seen = call.perform(
-                    self._compiled,
-                    self._draws or PrivateDraws(),
-                    held=len(checker.graph.held),
-                    backward=result is None,
-                )
-        eager = with_real_effects(call.run(checker.graph), call.values, log)
+    def _ask_eager(self, call: GraphCall, logs: list[ValueLog], results: dict[str, Any]) -> None:
+        session, eager = self._session, call.run(self._schedule.eager.function)
         if eager.error:
-            return  # the whole-graph check reports a call that eager rejects
-        actual, wanted = GraphOutputs.of(seen), GRADIENT if result is None else OUTPUT
-        labels = [k for k in actual.values if k.startswith(wanted) and k in eager.outcome.values]
-        labels = [label for label in labels if label not in self._schedule.undefined]
+            raise Skip(Reason.NO_REFERENCE, eager.error)
+        if logs:
+            eager = with_real_effects(eager, call.values, ValueLog.joined(logs))
+        elif eager.trace.written - call.written:
+            raise Skip(_NOT_KEPT)  # only the backward writes
+        actual = GraphOutputs.of(results)
+        labels = [label for label in actual.values if label in eager.outcome.values]
         if eager.random.intersection(labels):
-            raise Skip(Reason.GRAPH_RANDOM)
-        found = not_finite(eager.outcome, actual, labels)
-        if found.differences and session.failed_launches == self._failed_launches:
-            self._report(call, eager, actual, found, makers)
-        elif kind == "nan" and (first := session.report.first_nan()) and first.first_nan:
+            raise Skip(_NOT_KEPT)
+        if (found := not_finite(eager.outcome, actual, labels)).differences:
+            self._report(call, eager, actual, found)
+        elif (first := session.report.first_nan()) and first.first_nan:
             first.first_nan.setdefault("in_eager", not session.report.failures)
 
-    def _report(
-        self,
-        call: GraphCall,
-        eager: Run,
-        actual: GraphOutputs,
-        found: Comparison,
-        makers: Sequence[tuple[str, str]],
-    ) -> None:
+    def _report(self, call: GraphCall, eager: Run, actual: GraphOutputs, found: Comparison) -> None:
         session, checker, trace = self._session, self._checker, eager.trace
         settings, known = session.settings, len(session.report.failures)
         criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
+        actual = dataclasses.replace(actual, aliases=eager.outcome.aliases)
         is_legal = not compare(eager, call.values, actual, criteria, found.labels).differences
-        cause = NOT_ROUNDING
-        if is_legal:
-            cure = f"{_CURE}; or clamp" if has_halves(trace) else "clamp"
-            cause = (
-                f"The cause is a legal rounding, not a miscompile. Cure: {cure} that op's input."
-            )
-        step = _step_of(trace, makers) or maker_of(trace, found.labels[0])
+        cause = legal_rounding(has_halves(trace)) if is_legal else NOT_ROUNDING
+        step = _maker(eager, call, found.labels[0]) or maker_of(trace, found.labels[0])
         blame = Blame(
             Stage.CODE, step=step, before=trace, traces={Stage.EAGER: trace}, not_finite=cause
         )
-        finding = GraphFinding(checker.name, self._invocation, call, eager, actual, found, blame)
+        finding = GraphFinding(checker.name, self._number, call, eager, actual, found, blame)
         self._schedule.has_failed = True
         report(session, finding, self._schedule.failures, checker.compiler.changed_options())
         keep(session, session.report.failures[known:], checker.graph, call, checker.compiler)
 
 
-def undefined_outputs(trace: Trace) -> frozenset[str]:
-    """The labels of those that lie in memory from `empty`, which a later op may never fill."""
-    empties = (step for step in trace.steps if ops.is_uninitialized(step.op))
-    storages = {trace.memory[name] for step in empties for name in step.results if name}
-    return frozenset(k for k, name in trace.outputs.items() if trace.memory.get(name) in storages)
-
-
-@contextlib.contextmanager
-def _tracing_back(session: Session, kind: str, makers: list[tuple[str, str]]) -> Iterator[None]:
-    """Inside, no launch is checked, and `makers` gets the ops that make values of this kind."""
-    session.entered.tracing_back = kind, makers
-    try:
-        yield
-    finally:
-        session.entered.tracing_back = None
-
-
-def _step_of(trace: Trace, makers: Sequence[tuple[str, str]]) -> TraceStep | None:
-    """Eager's step for the op that made the value: the same op on that line, or else any."""
-    for target, source in makers:
-        steps = [step for step in trace.steps if step.origin.source == shorten(source)]
-        if steps:
-            return next((step for step in steps if str(step.op) == target), steps[-1])
+def _maker(eager: Run, call: GraphCall, label: str) -> TraceStep | None:
+    """The first op whose result stops being finite once 16-bit rounding is left out."""
+    trace = eager.trace.only([label])
+    with ignoring(Skip, RuntimeError):
+        wide = widened(trace).intermediates(widened_values(call.values))
+        for (step, _, value), (_, _, other) in zip(
+            trace.intermediates(call.values), wide, strict=False
+        ):
+            if isinstance(value, Tensor) and is_finite(value) and not is_finite(other):
+                return step
     return None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from torch import Tensor
 
 from ..base.copies import has_memory
-from ..trace.graph_outputs import OUTPUT, GraphOutputs
+from ..trace.graph_outputs import INPUT, GraphOutputs
 from ..trace.graph_recorder import Run
 from .divergence import maker_of
 
@@ -19,7 +19,7 @@ def notes_on(eager: Run, actual: GraphOutputs) -> Iterator[str]:
     # writes through `flatten` or `reshape` of the result can. A fake run has the compiler's.
     for label, expected in () if eager.is_fake else eager.outcome.values.items():
         value = actual.values.get(label)
-        if label.startswith(OUTPUT) and _has_other_strides(value, expected):
+        if not label.startswith(INPUT) and _has_other_strides(value, expected):
             step = maker_of(eager.trace, label)
             line = f", from {step.origin.source}," if step and step.origin.source else ""
             strides = f"{value.stride()}, and {expected.stride()} in eager"  # type: ignore[union-attr]

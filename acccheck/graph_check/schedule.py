@@ -1,11 +1,8 @@
-"""Which calls of a graph are checked, and how much of the graph they have covered."""
+"""Which calls of a graph are compared with eager, and how much of the graph they have covered."""
 
 from __future__ import annotations
 
-import time
-import weakref
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Set
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,184 +10,175 @@ from torch import Tensor
 
 from ..base.isolation import unobserved
 from ..base.locks import fork_safe_lock
+from ..base.sampling import CountSampler, Novelty, TimeSampler
+from ..base.skips import Reason, SkipReason
 from ..report.records import Failure, GraphRecord
-from ..settings import Settings
+from ..session.state import Session
+from ..settings import EVERY_CALL
 from ..trace.graph_outputs import sharing_storage
+from .eager_runs import EagerRuns
+from .waiting import WaitingCalls
 
-# Of each kind. A decoding loop has a new size at every call, and must not be checked for ever.
-PATTERNS = 8
-# Calls whose inputs are kept for a backward pass, until one of them has one.
-BACKWARD_ATTEMPTS = 16
-# A scan for NaNs takes some 100 microseconds. Under a budget, it comes at each of the first calls,
-# and then at most once in so many seconds.
-_SCANNED_CALLS, _SCAN_PERIOD = 200, 0.02
+FORWARD, BACKWARD = "forward", "backward"
+# A warm-up on zeros proves little, and an optimizer's state is still empty at its first call.
+FIRST_CALLS, PERIOD = 3, 16
+# Of each kind of novelty. A decoding loop has a new size at every call.
+PATTERNS = 32
+# Under a budget, so many calls are scanned for NaNs whatever it costs, which is 0.1 ms each.
+_SCANNED_CALLS = 200
+# The parts of ACCCHECK_BUDGET that comparisons and scans may take.
+_COMPARING, _SCANNING = 1 / 2, 1 / 4
+_RARE_OUTPUT = SkipReason(
+    None,
+    "only calls that were not compared had a gradient for that output. Set ACCCHECK_STAGES=all",
+)
 
 
 class CallSchedule:
-    """Chooses which calls of one graph get the whole-graph check, which costs an eager run.
+    """Chooses which calls of one graph are compared with eager, and keeps what they have shown.
 
-    The first call does. So does one with new values of the scalar inputs, with inputs that overlap
-    in a new way, or with frozen weights that have changed, since a compiled graph may be right for
-    one and wrong for another. A warm-up on zeros proves little, and a fault may need a late
-    position, so calls 2, 4, 8 and so on are checked too, as far as ACCCHECK_BUDGET allows. So is
-    the next call while the share of the graph that has been compared still grows.
+    The first calls are compared, and then at least one in `PERIOD`. So is a call that is new, since
+    a compiled graph may be right for one and wrong for another: by its sizes and scalars, by how
+    its inputs overlap, or by frozen weights that have changed. A backward pass is new by which
+    outputs have a gradient. That shows only when it is too late to compare the call, so the next
+    calls are compared until one of them has such a backward.
 
-    Until a backward pass has been seen, the inputs of a few more calls of a small graph are kept in
-    case one has it.
+    Under ACCCHECK_BUDGET, each call after the first waits until the graph's own time has paid.
 
-    All the threads that call the graph share it.
+    All the threads that call the graph share its schedule.
     """
 
-    def __init__(self) -> None:
-        self.closed = False  # no later call is to be checked
+    def __init__(self, session: Session, checker: Any) -> None:
+        self.record = session.graph(checker.name)
+        self.eager = EagerRuns(checker.graph, checker.compiler.caches)
+        self.closed = False  # every later call would be skipped for the same reason
         self.has_failed = False
-        self.widened: set[str] = set()  # the passes that have been compared in float32
-        self.written: frozenset[str] = frozenset()  # overlap matters only if some input is written
-        self.backward_attempts = 0  # left
+        self.widened: set[str] = set()  # the passes that have been compared in a wider type
         self.failures: dict[Hashable, Failure] = {}  # under `Session.investigating`
-        self.wrappers: dict[str, GraphRecord] = {}  # forward and backward
-        self.drawing_devices: set[torch.device] | None = None  # where the graph draws numbers
-        self.undefined: frozenset[str] = frozenset()  # outputs that may hold anything
-        self._oddities: Counter[Hashable] = Counter()
+        self.wrappers: dict[str, GraphRecord] = {}  # of the forward and the backward
+        self.last_scan: dict[str, Hashable] = {}  # which results of each pass were not finite
+        self._session, self._graph, self._freezes = session, checker.graph, checker.compiler.freezes
+        self._waiting = WaitingCalls.of(session)
         self._lock = fork_safe_lock()
-        self.calls = 0
-        self._spare: Callable[[], Any] = lambda: None
-        self._scalars: set[Hashable] = set()
-        self._overlaps: set[Hashable] = set()
+        self._calls = CountSampler(FIRST_CALLS, PERIOD)
+        budget = session.settings.budget or 0.0
+        self._comparing, self._scanning = (TimeSampler(budget * s) for s in (_COMPARING, _SCANNING))
+        self._scalars, self._magnitudes, self._overlaps = (Novelty(PATTERNS) for _ in range(3))
         self._scalar_names: list[str] | None = None
         self._frozen: Hashable = None
-        self._next_periodic = 2
-        self._is_growing = False
-        self._lacking: dict[str, tuple[frozenset[int], int]] = {}  # by way: nodes, out of how many
-        # In seconds: the unchecked calls, the checks after the first, and the latest check.
-        self._earned = self._spent = self._cost = 0.0
-        self._paying = 0
-        self._next_scan = 0.0
+        self._is_asked = False
+        self._lacking: dict[str, tuple[frozenset[int], int]] = {}  # by pass: nodes, out of how many
+        # The kinds of backward pass that have happened, and for each that has not been compared
+        # the number of calls that may still be spent on it.
+        self._kinds = Novelty(PATTERNS)
+        self._wanted: dict[Hashable, int] = {}
+        # The outputs that have had a gradient, and those that had one in a compared pass.
+        self._used: set[str] = set()
+        self._covered: set[str] | None = None
+        self._gaps: dict[str, GraphRecord] = {}
 
-    def count_call(self) -> int:
-        with self._lock:
-            self.calls += 1
-            return self.calls
+    def count_call(self, args: Sequence[Any]) -> tuple[int, bool]:
+        """Gives the call's number, and whether to compare it."""
+        number, settings = self._session.count_call(self.record), self._session.settings
+        if self.closed:
+            return number, False
+        is_due = self._calls.takes() or settings.stages == EVERY_CALL
+        is_first = self._calls.calls == 1
+        if settings.budget is not None and not (is_first or self._comparing.affords()):
+            return number, self._covered is None and self._wants_backward()
+        is_new = self._is_new(self._graph.bind(args))
+        is_due = is_due or self._is_asked or self._wants_backward()
+        self._is_asked = False
+        return number, is_new or (is_due and not self.has_failed)
 
-    def count_oddity(self, pattern: Hashable) -> int:
-        """How often the results have had this pattern of NaNs and infinities, now included."""
-        with self._lock:
-            self._oddities[pattern] += 1
-            return self._oddities[pattern]
+    def ask_for_next_call(self) -> None:
+        self._is_asked = True
 
-    def takes_a_scan(self, settings: Settings) -> bool:
-        if settings.budget is None or self.calls < _SCANNED_CALLS:
-            return True
-        if is_due := (now := time.perf_counter()) >= self._next_scan:
-            self._next_scan = now + _SCAN_PERIOD
-        return is_due
-
-    def may_be_due(self, invocation: int, checker: Any, settings: Settings) -> bool:
-        """False for most calls, without a look at their inputs."""
-        return (
-            self.backward_attempts > 0
-            or self._is_later(invocation, settings)
-            or checker.compiler.freezes
-            or any(self._open_patterns(checker.graph.reads_beyond_views))
-        )
-
-    def _is_later(self, invocation: int, settings: Settings) -> bool:
-        if self.has_failed or not (self._is_growing or invocation >= self._next_periodic):
+    def takes_a_scan(self) -> bool:
+        if self.closed or self.has_failed:
             return False
-        return settings.budget is None or settings.budget * self._earned >= self._spent + self._cost
-
-    def _open_patterns(self, by_offset: bool) -> tuple[bool, bool]:
-        """Whether a call may yet be new by its scalars, and by how its inputs overlap."""
-        if self._scalar_names is None:
-            return True, True
-        return (
-            bool(self._scalar_names) and len(self._scalars) < PATTERNS,
-            (by_offset or bool(self.written)) and len(self._overlaps) < PATTERNS,
-        )
-
-    def is_due(
-        self, invocation: int, inputs: Mapping[str, Any], checker: Any, settings: Settings
-    ) -> bool:
-        is_new = self._is_new(inputs, by_offset=checker.graph.reads_beyond_views)
-        with self._lock:
-            if checker.compiler.freezes:
-                known, self._frozen = self._frozen, _versions(inputs)
-                is_new |= known != self._frozen and not self.has_failed
-            if not (is_new or self._is_later(invocation, settings)):
-                return False
-            self._is_growing = False
-            if invocation >= self._next_periodic:
-                self._next_periodic = 1 << invocation.bit_length()
-            return True
+        is_free = self._session.settings.budget is None or self._calls.calls <= _SCANNED_CALLS
+        return is_free or self._scanning.affords()
 
     def earn(self, seconds: float) -> None:
-        self._earned += seconds  # a race loses a little credit, and costs no lock at every call
+        """For a call that was not compared."""
+        self._comparing.earn(seconds)
+        self._scanning.earn(seconds)
 
-    def pay(self, invocation: int, seconds: float) -> None:
-        """For the forward or the backward pass of a checked call."""
+    def pay_for_comparison(self, number: int, seconds: float) -> None:
+        if number > 1:
+            self._comparing.pay(seconds)
+
+    def pay_for_scan(self, seconds: float) -> None:
+        if self._calls.calls > _SCANNED_CALLS:
+            self._scanning.pay(seconds)
+
+    def count_backward(self, outputs: frozenset[str], is_repeat: bool, is_compared: bool) -> None:
+        """Notes a backward pass by the outputs that have a gradient in it.
+
+        An output that has had one only in passes that were not compared is a gap in the run.
+        """
         with self._lock:
-            self._cost = seconds + (self._cost if invocation == self._paying else 0)
-            self._paying = invocation
-            self._spent += seconds if invocation > 1 else 0
+            if self._kinds.is_new(kind := (outputs, is_repeat)):
+                self._wanted[kind] = PERIOD
+            self._used |= outputs
+            if is_compared:
+                self._wanted.pop(kind, None)
+                self._covered = (self._covered or set()) | outputs
+            if self._covered is None or self.has_failed:
+                return  # the backward's wrapper says that it has not been compared
+            for label in self._covered & self._gaps.keys():
+                self._session.cover(self._gaps.pop(label), self.record.name, None)
+            for label in sorted(self._used - self._covered - self._gaps.keys()):
+                is_paid = self._session.settings.budget is None
+                self._gaps[label] = self._session.expect(
+                    f"the backward of {self.record.name} from {label}",
+                    _RARE_OUTPUT if is_paid else SkipReason(Reason.BUDGET),
+                )
 
     def lacking(self, way: str) -> frozenset[int] | None:
         """The nodes that no call has compared; None before the first."""
         return self._lacking[way][0] if way in self._lacking else None
 
     def add_coverage(self, way: str, lacking: frozenset[int], total: int) -> float:
-        """Takes the nodes that one call left out, and gives the share that calls have covered."""
+        """Takes the nodes that one call left out, and gives the share that calls have covered.
+
+        While that share grows, the next call is compared too.
+        """
         with self._lock:
             before, count = self._lacking.get(way, (None, total))
             if before is not None and count == total:
                 lacking &= before
-            self._is_growing |= 0 < len(lacking) < (total if before is None else len(before))
+            self._is_asked |= 0 < len(lacking) < (total if before is None else len(before))
             self._lacking[way] = lacking, total
             return 1 - len(lacking) / max(total, 1)
 
-    def _is_new(self, inputs: Mapping[str, Any], *, by_offset: bool) -> bool:
-        """Whether these inputs have a pattern that is to be checked. It then counts as seen.
-
-        `by_offset` is for a graph that can tell where in its storage an input starts.
-        """
+    def _wants_backward(self) -> bool:
+        if not self._wanted or self._waiting.has_call_of(self):
+            return False
         with self._lock:
-            scalars, overlaps = self._open_patterns(by_offset)
-            if self._scalar_names is None:
-                self._scalar_names = [name for name, value in inputs.items() if _is_scalar(value)]
-            names = self._scalar_names
-            new = scalars and _add(self._scalars, tuple(_scalar_text(inputs[n]) for n in names))
-            new |= overlaps and _add(self._overlaps, _overlap_pattern(inputs, by_offset))
-            if new:
-                self.backward_attempts = BACKWARD_ATTEMPTS
-            return new
+            self._wanted = {kind: left - 1 for kind, left in self._wanted.items() if left > 1}
+        return True
 
-    def add_written(self, names: Set[str]) -> None:
-        with self._lock:
-            self.written = self.written.union(names)
-
-    def start_waiting(self, spare: object | None) -> Any:
-        """Counts a check that waits for a backward pass.
-
-        One that was kept for nothing else is given as `spare`, and is held weakly. The earlier
-        spare that it displaces is returned, if that is still alive.
-        """
-        with self._lock:
-            self.backward_attempts = max(0, self.backward_attempts - 1)
-            if spare is None:
-                return None
-            earlier, self._spare = self._spare(), weakref.ref(spare)
-            return earlier
-
-    def stop_waiting(self, *, for_good: bool = False) -> None:
-        """Keeps no more inputs for a backward pass and, `for_good`, checks no later call."""
-        with self._lock:
-            self.backward_attempts = 0
-            self.closed |= for_good
-
-
-def _add(seen: set[Hashable], pattern: Hashable) -> bool:
-    count = len(seen)
-    seen.add(pattern)
-    return len(seen) > count
+    def _is_new(self, inputs: Mapping[str, Any]) -> bool:
+        if self._scalar_names is None:
+            self._scalar_names = [name for name, value in inputs.items() if _is_scalar(value)]
+        is_new = False
+        if not self._magnitudes.is_full:
+            scalars = [_scalar(inputs[name]) for name in self._scalar_names]
+            is_new |= self._scalars.is_new(repr(scalars))
+            sizes = (value.bit_length() for value in scalars if isinstance(value, int))
+            is_new |= self._magnitudes.is_new(tuple(sizes))
+        by_offset = self._graph.reads_beyond_views
+        # Overlap matters only if some input is written, which the first call has yet to show.
+        if (
+            by_offset or self.eager.written or self._calls.calls == 1
+        ) and not self._overlaps.is_full:
+            is_new |= self._overlaps.is_new(_overlap_pattern(inputs, by_offset))
+        if self._freezes:
+            known, self._frozen = self._frozen, _versions(inputs)
+            is_new |= known != self._frozen and not self.has_failed
+        return is_new
 
 
 def _versions(inputs: Mapping[str, Any]) -> Hashable:
@@ -205,14 +193,15 @@ def _is_scalar(value: Any) -> bool:
     return value.is_cpu and not value.dim() and value.dtype == torch.float64
 
 
-def _scalar_text(value: Any) -> str:
+def _scalar(value: Any) -> float:
     if not isinstance(value, Tensor):
-        return repr(value)
+        return value  # type: ignore[no-any-return]
     with unobserved():
-        return repr(value.item())
+        return value.item()
 
 
 def _overlap_pattern(inputs: Mapping[str, Any], by_offset: bool) -> Hashable:
+    """`by_offset` is for a graph that can tell where in its storage an input starts."""
     with torch._C.DisableTorchFunction():
         plain = {
             name: value

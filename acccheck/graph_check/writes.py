@@ -33,6 +33,35 @@ class WriteWatch:
             return [label for label, watched in self._watched.items() if watched.has_changed()]
 
 
+class WeakTensors:
+    """Some values by name, of which the tensors are held weakly and with their versions."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        with torch._C.DisableTorchFunction():
+            self._values = {
+                name: (TensorWeakRef(value), _state(value)) if isinstance(value, Tensor) else value
+                for name, value in values.items()
+            }
+
+    def is_unchanged(self) -> bool:
+        """Whether autograd has seen no write to any of those that are still alive."""
+        with torch._C.DisableTorchFunction():
+            pairs = [(own[0](), own[1]) for own in self._values.values() if type(own) is tuple]
+            return all(tensor is None or _state(tensor) == state for tensor, state in pairs)
+
+    def if_unchanged(self) -> dict[str, Any] | None:
+        """The values, if all are alive and none has been written to."""
+        alive = {k: v[0]() if type(v) is tuple else v for k, v in self._values.items()}
+        is_whole = all(alive[k] is not None for k, v in self._values.items() if v is not None)
+        return alive if is_whole and self.is_unchanged() else None
+
+
+def _state(tensor: Tensor) -> tuple[int, int]:
+    """FSDP frees a parameter by shrinking its storage, which bumps no version."""
+    size = tensor.untyped_storage().nbytes() if torch._C._has_storage(tensor) else 0
+    return 0 if tensor.is_inference() else tensor._version, size
+
+
 class _Watched:
     def __init__(self, tensor: Tensor) -> None:
         storage = tensor.untyped_storage()

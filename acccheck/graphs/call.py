@@ -125,6 +125,13 @@ class GraphCall:
             call, written=written, borrowed=self.borrowed - needed, lost=lost
         )
 
+    def with_tangents(self, tangents: Mapping[str, Tensor]) -> GraphCall:
+        """For a backward pass. Large tangents are not copied, since it only reads them."""
+        with unobserved():
+            is_small = bytes_of(flattened(tangents).values()) <= self.max_bytes / 4
+            own = {k: v.clone() if is_small else v for k, v in tangents.items()}
+        return dataclasses.replace(self, tangents=own)
+
     def merged(self, values: Mapping[str, Any]) -> list[list[str]]:
         """The groups of inputs that AOTAutograd takes as views of one base."""
         return [
@@ -183,21 +190,17 @@ class GraphCall:
         outcome = dataclasses.replace(run.outcome, values=run.outcome.values | kept)
         return dataclasses.replace(run, outcome=outcome)
 
-    def perform(
-        self, compiled: Callable[..., Any], draws: PrivateDraws, *, held: int, backward: bool
-    ) -> tuple[GraphCall, dict[str, Any]]:
-        """Calls compiled code for real, on copies, and its backward on random tangents.
+    def perform(self, compiled: Callable[..., Any], *, held: int, backward: bool) -> None:
+        """Calls a twin for real, on copies of what it writes, and its backward on random tangents.
 
-        Gives this call with those tangents, and the outputs and gradients by label. The last `held`
-        inputs are the graph's own attributes, which it is not given.
+        The last `held` inputs are the graph's own attributes, which it is not given.
         """
         roots, inputs = self.with_history(self._with_copies(self.written).arguments)
-        with self.modes(), draws:
+        with self.modes(), PrivateDraws():
             seen = labelled(compiled(*list(inputs.values())[: len(inputs) - held]), {})
-        ends = {k: v for k, v in seen.items() if backward and getattr(v, "requires_grad", False)}
-        tangents = dict(zip(ends, random_tangents(list(ends.values())), strict=True))
-        gradients = _gradients(seen, tangents, roots) if tangents else {}
-        return dataclasses.replace(self, tangents=tangents), seen | gradients
+        if ends := {k: v for k, v in seen.items() if backward and getattr(v, "requires_grad", 0)}:
+            tangents = random_tangents(list(ends.values()))
+            _gradients(seen, dict(zip(ends, tangents, strict=True)), roots)
 
     def with_history(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves that gradients reach, and inputs that autograd sees as it saw the caller's."""
@@ -302,12 +305,6 @@ def _views_of_one_base(tensors: Mapping[str, Tensor], tracked: frozenset[str]) -
         name: base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
         for name, tensor in tensors.items()
     }
-
-
-def copy_of(tensor: Tensor) -> Tensor:
-    """A copy that the caller's modes do not see being made."""
-    with unobserved():
-        return tensor.detach().clone()
 
 
 def random_tangents(ends: Sequence[Tensor]) -> list[Tensor]:

@@ -61,7 +61,6 @@ class Recompiler(Protocol):
 
     caches: Any  # a `stale_cache.CacheUse`
     freezes: bool  # whether the real compilation made constants of the parameters
-    allows_log: bool  # whether copies made inside its wrappers may outlive them
 
     def build(
         self,

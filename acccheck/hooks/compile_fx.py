@@ -196,11 +196,11 @@ def _call_graph(original: Any) -> Any:
         if not graph.source_code.endswith(PLANNED):
             with guard("noting a graph without a plan"):
                 _skip_unplanned(session, graph)
-        elif session.entered.is_twin:
+        elif session.context().is_twin:
             with guard("noting the kernels of a twin"):
                 CheckedKernels.of(session).add(graph.source_code)
         outputs = original(graph, inputs)
-        session.entered.compiled = weakref.ref(graph)
+        session.context().compiled = weakref.ref(graph)
         session.checkpoint()
         session.raise_pending()
         return outputs

@@ -36,6 +36,7 @@ def with_twin(
         return shipped
     try:
         patches = with_python_wrapper(options.get("config_patches") or {})
+        patches["triton.cudagraphs"] = False  # the trees belong to the program's own calls
         with whole_graph.naming(f"twin of {name}"):
             twin = Twin(
                 name, own, compile_fx(duplicate, inputs, **{**options, "config_patches": patches})

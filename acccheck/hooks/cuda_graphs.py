@@ -1,46 +1,44 @@
-"""Has Inductor's CUDA graph trees run real steps as Python, so that they are checked."""
+"""Takes calls past Inductor's CUDA graph trees, so that they run launch by launch.
+
+A tree calls a function directly when it cannot record it, and so do we. A warm-up would run Python
+too, but inside the tree's memory pool, where none of our copies may outlive the call.
+"""
 
 from __future__ import annotations
 
 import functools
 from typing import Any
 
-from ..base.devices import wait_for
+from ..base.guard import guard
 from ..base.patching import Patch
-from ..inductor.options import without_replay
 from ..kernel_check.replays import ReplaySampler, allows_replays
 from ..session import activation
+from ..session.context import Launches
 
 
 def _run_in_tree(original: Any) -> Any:
     @functools.wraps(original)
     def run(manager: Any, inputs: Any, function: Any) -> Any:
-        if (session := activation.current()) is None:
+        session = activation.current()
+        # The tree calls itself when it starts a new path.
+        if session is None or (context := session.context()).launches is Launches.NONE:
             return original(manager, inputs, function)
-        entered, settings = session.entered, session.settings
-        if entered.in_graph_tree:  # the tree calls itself when it starts a new path
-            return original(manager, inputs, function)
-
-        def call(as_python: bool) -> Any:
-            entered.in_graph_tree, entered.is_sampled = True, as_python or manager.in_warmup
-            try:
-                if not as_python:
-                    return original(manager, inputs, function)
-                with without_replay():
-                    return original(manager, inputs, function)
-            finally:
-                entered.in_graph_tree = entered.is_sampled = False
-
-        if not allows_replays(settings):
-            if settings.budget is None:
-                return call(True)
-            with without_replay():  # for the fallback; the wrapper samples its own checks
-                return original(manager, inputs, function)
-        samplers: dict[Any, ReplaySampler] = session.state_for(manager, dict)
-        if function not in samplers:
-            samplers[function] = ReplaySampler(settings.budget or 0.0)
-        wait = functools.partial(wait_for, f"cuda:{manager.device_index}")
-        return samplers[function].call(call, lambda: manager.in_warmup, wait)
+        direct = manager.ids_to_funcs[function].model
+        if not allows_replays(session.settings):
+            return direct(inputs)
+        is_direct, share = False, session.settings.budget or 0.0
+        with guard("sampling a CUDA graph"):
+            sampler = session.state_for(manager, lambda: ReplaySampler(share))
+            # As in the tree, a forward that awaits its backward goes on into the next generation.
+            may_end = manager.user_invoked_mark_step()
+            may_end = may_end or not manager.running_forwards_with_pending_backwards
+            step = manager.get_curr_generation()
+            is_direct = sampler.chooses(function, step, may_end, context.is_compared)
+        outer, context.launches = context.launches, Launches.ALL if is_direct else Launches.NONE
+        try:
+            return sampler.run(direct, inputs) if is_direct else original(manager, inputs, function)
+        finally:
+            context.launches = outer
 
     return run
 

@@ -1,4 +1,4 @@
-"""Wraps what `compile_fx` returns, so that its first calls are compared with eager."""
+"""Wraps what `compile_fx` returns, so that its calls are compared with eager."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ from ..inductor import stale_cache
 from ..inductor.recompile.stage_compiler import StageCompiler
 from ..intermediates.dumping import Dumper
 from ..session import activation
+from ..session.state import Session
 
 _direct_calls = itertools.count()
 _given_name = contextvars.ContextVar("acccheck_graph_name", default="")
@@ -66,11 +67,11 @@ def _checking(checker: GraphChecker, compiled: Callable[..., Any]) -> Callable[.
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            run = None if kwargs else _checked_call(checker, compiled, args)
+            session = None if kwargs else _session_that_compares()
         except Exception as error:
             _skip(checker.name, error)
-            run = None
-        return run() if run else compiled(*args, **kwargs)
+            session = None
+        return checker.call(session, compiled, args) if session else compiled(*args, **kwargs)
 
     return hidden_from_dynamo(call)
 
@@ -83,20 +84,13 @@ def hidden_from_dynamo(call: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compiler.disable(call)  # type: ignore[no-any-return]
 
 
-def _checked_call(
-    checker: GraphChecker, compiled: Callable[..., Any], args: Sequence[Any]
-) -> Callable[[], Any] | None:
-    """None if nobody asks for a check."""
+def _session_that_compares() -> Session | None:
     session = activation.current()
     if not (session and session.settings.stages) or session.settings.mode == "off":
         return None
-    if (checker.is_done(session) and not session.observer) or is_being_traced():
-        return None
-    run = functools.partial(checker.call, session, compiled, args)
     if session.settings.mode == "dump":
-        run = functools.partial(compiled, *args)
         session.observer = session.observer or Dumper(session)
-    return functools.partial(session.observer.call, checker, run, args) if session.observer else run
+    return None if is_being_traced() else session
 
 
 def is_being_traced() -> bool:

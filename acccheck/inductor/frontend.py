@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch._dynamo import config
+from torch._dynamo import compiled_autograd, config
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.utils import counters
 
@@ -21,6 +21,11 @@ def is_compiled(model: Any) -> bool:
         return isinstance(model, OptimizedModule)
     disabled = getattr(model, "_torchdynamo_disable", False)
     return hasattr(model, "_torchdynamo_orig_callable") and not disabled
+
+
+def has_compiled_autograd() -> bool:
+    """Whether a backward pass that starts now, on any thread, is compiled."""
+    return bool(compiled_autograd.compiled_autograd_enabled)
 
 
 def register_prims() -> None:

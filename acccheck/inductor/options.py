@@ -55,11 +55,6 @@ def has_python_wrapper(patches: dict[str, Any]) -> bool:
         return not (config.cpp_wrapper or config.fx_wrapper)
 
 
-def without_replay() -> Any:
-    """Inside, a CUDA graph tree runs its functions launch by launch, as it does to warm them up."""
-    return config.patch({"triton.force_cudagraphs_warmup": True})
-
-
 def assigned(statement: str | None, module: Any = config) -> dict[str, Any]:
     """What a statement such as `torch._inductor.config.freezing = False` sets in that module."""
     name, is_assignment, value = (statement or "").partition(" = ")

@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 import abc
-import functools
-import threading
-import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
-from ..base.devices import is_capturing
 from ..base.memory_cap import main_device
-from ..graph_check.backward import BackwardTap, Observed
+from ..base.skips import SkipReason
+from ..graph_check.backward import BackwardPass
+from ..graph_check.beside import CallListener
 from ..graph_check.checker import GraphChecker
 from ..graphs.call import GraphCall
 from ..graphs.stage import Stage
+from ..session.context import PassContext
 from ..session.state import Session
-from ..trace.graph_outputs import labelled
 from .recording import Recording
 
 if TYPE_CHECKING:
@@ -33,10 +30,7 @@ class Observer(abc.ABC):
     runs_custom_ops = False  # again, which a program that is only watched must not see
 
     def __init__(self, session: Session) -> None:
-        self._session, self._settings = session, session.settings
-        self._thread = threading.local()
-        # By the sequence numbers of the autograd nodes that the call made. Their hooks own it.
-        self._waiting: weakref.WeakValueDictionary[range, Recording] = weakref.WeakValueDictionary()
+        self._session = session
         self._built: dict[Hashable, Callable[..., Any]] = {}
 
     @abc.abstractmethod
@@ -47,43 +41,20 @@ class Observer(abc.ABC):
     def ended(self, recording: Recording) -> None:
         """After its forward pass, and again after its backward."""
 
-    def call(self, checker: GraphChecker, run: Callable[[], Any], args: Sequence[Any]) -> Any:
-        if is_capturing() or (recording := self.begin(checker)) is None:
-            return run()
-        inputs, tap, first = {}, None, torch.autograd._get_sequence_nr()
-        with recording.guarded(*Stage):
-            inputs = checker.graph.bind(args)
-            cap = self._settings.memory_cap(main_device(inputs.values()))
-            recording.before(inputs, cap, custom_ops=self.runs_custom_ops)
-            tap = BackwardTap(inputs) if torch.is_grad_enabled() else None
-        outer, self._thread.recording = getattr(self._thread, "recording", None), recording
-        try:
-            with self._session.entered.logging(__name__, recording.new_log()):
-                result = run()
-        finally:
-            self._thread.recording = outer
-        with recording.guarded(Stage.CODE):
-            values = labelled(result, inputs)
-            numbers = range(first, torch.autograd._get_sequence_nr())
-            listener = functools.partial(self._on_backward, recording, numbers)
-            if tap and tap.attach(
-                values, listener, functools.partial(self._log_backward, recording)
-            ):
-                self._waiting[numbers] = recording
-            recording.after(values)
-            self.ended(recording)
-        return result
+    def listener(self, checker: GraphChecker) -> CallListener | None:
+        recording = self.begin(checker)
+        return _RecordedCall(self, self._session, recording) if recording else None
 
     def wants(self, schedule: LaunchSchedule) -> bool:
         """Whether the wrapper that is running belongs to a recorded call."""
-        return self._recording(schedule) is not None
+        return self._session.context().recording is not None
 
     def launched(
         self, schedule: LaunchSchedule, evidence: CheckedLaunch, wrong: Iterable[int] | None
     ) -> None:
-        if recording := self._recording(schedule):
+        if recording := (context := self._session.context()).recording:
             with recording.guarded(Stage.CODE):
-                recording.launches[_is_backward(schedule)].add(schedule, evidence, wrong)
+                recording.launches[context.is_backward].add(schedule, evidence, wrong)
 
     def build(self, checker: GraphChecker, call: GraphCall, stage: Stage) -> Callable[..., Any]:
         """The forward and the backward pass share a build, as do calls with like inputs."""
@@ -92,27 +63,49 @@ class Observer(abc.ABC):
             self._built[key] = checker.compiler.build(call, stage).function
         return self._built[key]
 
-    def _recording(self, schedule: LaunchSchedule) -> Recording | None:
-        if not _is_backward(schedule):
-            return getattr(self._thread, "recording", None)
-        node = torch._C._current_autograd_node()
-        number = -1 if node is None else node._sequence_nr()
-        return next((found for made, found in self._waiting.items() if number in made), None)
 
-    def _log_backward(self, recording: Recording, _: object) -> None:
-        self._session.entered.log_backward(__name__, recording.new_log())
+class _RecordedCall(CallListener):
+    """Feeds a `Recording` with the forward pass of a call, and with its first backward."""
 
-    def _on_backward(self, recording: Recording, numbers: range, observed: Observed) -> None:
-        self._waiting.pop(numbers, None)
-        self._session.entered.log_backward(__name__, None)
-        with recording.guarded(*Stage):
-            recording.after_backward(*observed.read())
-        with recording.guarded(Stage.CODE):
-            self.ended(recording)
+    def __init__(self, observer: Observer, session: Session, recording: Recording) -> None:
+        self._observer, self._session = observer, session
+        self._recording: Recording | None = recording
+        self._tangents: dict[str, Tensor] | None = None
 
+    def skipped(self, reason: SkipReason) -> None:
+        if self._recording:
+            self._recording.lack(reason, *Stage)
 
-def _is_backward(schedule: LaunchSchedule) -> bool:
-    return schedule.graph.startswith("backward")
+    def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
+        if recording := self._recording:
+            cap = self._session.settings.memory_cap(main_device(inputs.values()))
+            recording.before(inputs, cap, custom_ops=self._observer.runs_custom_ops)
+            self._listen(recording, context)
+
+    def after(self, values: Mapping[str, Any], context: PassContext, has_backward: bool) -> None:
+        if self._recording:
+            self._recording.after(values)
+
+    def before_backward(self, backward: BackwardPass, context: PassContext) -> None:
+        if self._recording:
+            self._listen(self._recording, context)
+            self._tangents = {k: v.clone() for k, v in backward.tangents().items()}
+
+    def after_backward(self, backward: BackwardPass, context: PassContext) -> None:
+        if self._recording and self._tangents is not None:
+            self._recording.after_backward(self._tangents, backward.gradients())
+
+    def end(self, context: PassContext, has_raised: bool) -> None:
+        if (recording := self._recording) and not has_raised:
+            with recording.guarded(Stage.CODE):
+                self._observer.ended(recording)
+        if context.is_backward:
+            self._recording = self._tangents = None
+
+    def _listen(self, recording: Recording, context: PassContext) -> None:
+        context.recording, context.is_compared = recording, True
+        if log := recording.new_log():
+            context.logs.append(log)
 
 
 def _form(value: Any) -> Hashable:

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from ..base.guard import swallowed
 from ..base.isolation import isolated
-from ..base.skips import Reason, Skip
+from ..base.skips import Reason, Skip, SkipReason
 from ..graph_check.checker import GraphChecker
 from ..graphs.call import GraphCall
 from ..graphs.interpreter import ORIGIN
@@ -53,8 +53,6 @@ class Recording:
         """For the effects and draws of the pass that is about to run, if the graph has any."""
         call, run = self.eager.get(False, (None, None))
         if not (call and run and (run.trace.effects or self._logs)):
-            return None
-        if not self.checker.compiler.allows_log:
             return None
         self._logs.append(ValueLog(call.max_bytes, only_effects=True))
         return self._logs[-1]
@@ -102,9 +100,11 @@ class Recording:
         try:
             yield
         except Exception as error:
-            reason = swallowed("recording values", error)
-            for stage in stages:
-                self._missing.setdefault(stage, reason.text)
+            self.lack(swallowed("recording values", error), *stages)
+
+    def lack(self, reason: SkipReason, *stages: Stage) -> None:
+        for stage in stages:
+            self._missing.setdefault(stage, reason.text)
 
     def _run(self, call: GraphCall, stage: Stage) -> Run:
         run = call.run(self._build(call, stage))

@@ -102,7 +102,7 @@ class KernelChecking(Listener):
             raise Skip(Reason.MEMORY, error) from None
         except RuntimeError as error:
             # The whole-graph check reports a call that eager rejects.
-            if error_text(error) != self._session.entered.rejection:
+            if error_text(error) != self._session.context().rejection:
                 raise
             raise Skip(Reason.NO_REFERENCE, error_text(error)) from None
         if verdict.undecided:

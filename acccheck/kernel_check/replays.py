@@ -1,16 +1,18 @@
 """Which calls of a CUDA graph run as Python, where their launches can be checked.
 
-A replay runs no Python. Inductor's graph trees can run any call as they run a warm-up, launch by
-launch, so we ask for that: at every call by default, and at a sample under ACCCHECK_BUDGET.
+A replay runs no Python. By default every call goes past Inductor's graph trees, and under
+ACCCHECK_BUDGET a sample does. A capture by the program itself cannot be avoided.
 """
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Hashable
 from time import perf_counter
 from typing import Any
 
+from ..base.copies import has_memory
 from ..base.log import logger, printable
 from ..base.sampling import TimeSampler
 from ..base.skips import Reason, SkipReason
@@ -33,48 +35,52 @@ def allows_replays(settings: Settings) -> bool:
 
 
 class ReplaySampler:
-    """Spends the budget of one function of a graph tree on calls that run as Python."""
+    """Spends the budget of one graph tree on calls that go past it, and run as Python.
+
+    Once a call has, so does the rest of its step. The tree expects the results of one function at
+    fixed addresses, and would record the next function anew each time that they were elsewhere.
+    """
 
     def __init__(self, share: float) -> None:
-        self._time, self._calls = TimeSampler(share), 0
-        self._replay_time = 0.0
-        self._replays = 0  # since the last call that ran as Python
+        self._time = TimeSampler(share)
+        self._known: set[Hashable] = set()
+        self._last_call = perf_counter()
+        # Of the step that is going past the tree, if one is.
+        self._step: int | None = None
+        self._results: list[Callable[[], Any]] = []
+        self._spent, self._is_free = 0.0, False
 
-    def call(
-        self, run: Callable[[bool], Any], is_python: Callable[[], bool], wait: Callable[[], None]
-    ) -> Any:
-        """`run(True)` makes the call run as Python, and `is_python()` tells whether it did.
+    def chooses(self, function: Hashable, step: int, may_end: bool, is_compared: bool) -> bool:
+        """`may_end` says that no backward pass is awaited. A function's first call is free."""
+        now = perf_counter()
+        if self._step is None:
+            self._time.earn(now - self._last_call)
+        elif step != self._step and (may_end or all(own() is None for own in self._results)):
+            if not self._is_free:
+                self._time.pay(self._spent)
+            self._step, self._results, self._spent, self._is_free = None, [], 0.0, False
+        self._last_call = now
+        is_new = function not in self._known
+        self._known.add(function)
+        if is_new or is_compared or self._step is not None or self._time.affords():
+            self._step, self._is_free = step, self._is_free or is_new
+        return self._step is not None
 
-        A tree runs the rest of a step as Python once one function has, chosen or not.
-        """
-        self._calls += 1
-        self._time.earn(self._replay_time)
-        is_chosen = self._calls <= 2 or (self._replay_time > 0 and self._time.affords())
-        # The first call after one in Python may be a recording, so the second is the one timed.
-        if not (is_chosen or is_python() or self._replays == 1):
-            self._replays += 1
-            return run(False)
-        wait()
+    def run(self, function: Callable[[Any], Any], inputs: Any) -> Any:
         started = perf_counter()
-        result = run(is_chosen)
-        wait()
-        spent = perf_counter() - started
-        if is_chosen or is_python():
-            self._replays = 0
-            if self._calls > 2:
-                self._time.pay(max(0.0, spent - self._replay_time))
-        else:
-            self._replays += 1
-            if self._replays == 2:
-                self._replay_time = spent
-        return result
+        results = function(inputs)
+        self._results = [own for own in self._results if own() is not None]
+        self._results += (weakref.ref(own.untyped_storage()) for own in results if has_memory(own))
+        self._spent += perf_counter() - started
+        return results
+
+
+def note_replays(session: Session, graph: str) -> None:
+    session.note(graph, _SAMPLED)
 
 
 def note_capture(session: Session, graph: str, *, has_fallback: bool) -> None:
-    """Says what the replays of a graph that is being captured will lack."""
-    if session.entered.in_graph_tree:
-        session.note(graph, _SAMPLED)
-        return
+    """Says what the replays of a graph that the program is capturing will lack."""
     default = "Run some real steps without that capture"
     switch = next((text for name, text in _SWITCHES.items() if name in sys.modules), default)
     name = f"{graph} (as replayed)"

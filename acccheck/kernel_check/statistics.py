@@ -1,7 +1,7 @@
 """What a kernel's outputs looked like, and where NaNs came from. No verdict depends on it.
 
 Measuring costs a second replay and several passes, so few launches are measured. Every judged
-launch is watched for its kernel's first NaN, which the verdict notices at no cost.
+launch is watched for a NaN, which the verdict notices at no cost.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import dataclasses
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -19,11 +19,15 @@ from torch import Tensor
 from ..base.boxes import Box, narrowed
 from ..base.comparing import has_nan, pieces, plain
 from ..base.guard import swallowed
+from ..base.interrupts import ignoring
 from ..base.sources import shorten
 from ..plan import Op
 from ..plan.slicing import ancestors, function_of
 from ..report.records import KernelRecord
+from ..session.context import KernelNaN
 from ..session.state import Session
+from ..trace.ops import HALF_TYPES
+from ..trace.widening import widened_values
 from ..verdict import Verdict
 from .checked_launch import CheckedLaunch
 
@@ -47,14 +51,17 @@ def observe(session: Session, launch: CheckedLaunch, verdict: Verdict) -> None:
     judged = session.count_judged(record)
     try:
         due = judged in _MEASURED or not (verdict.passed or record.failed)
-        watched = record.first_nan is None and (verdict.maybe_nan or not verdict.passed)
-        if not (due or watched) or has_undefined(launch):
+        may_have_nan = verdict.maybe_nan or not verdict.passed
+        if not (due or may_have_nan) or has_undefined(launch):
             return
-        if not due and not has_nan(launch.actual):
-            return
-        outputs = _measure(session, record, launch, verdict)
-        if watched and (with_nan := [at for at, entry in enumerate(outputs) if entry["nan"]]):
+        with_nan = [at for at, own in enumerate(launch.actual) if may_have_nan and has_nan([own])]
+        is_first = bool(with_nan) and record.first_nan is None
+        if due or is_first:
+            session.add_outputs(record, describe(launch.actual, _expected(launch, verdict)))
+        if is_first:
             _note_first_nan(session, record, launch, verdict, with_nan[0])
+        if with_nan and verdict.passed and not (context := session.context()).kernel_nan:
+            context.kernel_nan = _kernel_nan(session, record, launch, verdict)
     except Exception as error:
         swallowed(f"measuring {record.name}", error)
 
@@ -79,12 +86,30 @@ def _expected(launch: CheckedLaunch, verdict: Verdict) -> Iterable[Expected]:
     return launch.check.judge.expected_boxes(launch.inputs)
 
 
-def _measure(
+def _kernel_nan(
     session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict
-) -> list[dict[str, Any]]:
-    outputs = describe(launch.actual, _expected(launch, verdict))
-    session.add_outputs(record, outputs)
-    return outputs
+) -> KernelNaN | None:
+    """Describes a NaN that has passed as rounding, at a place where the slice has a number.
+
+    The op is the one that makes it when the slice, like the kernel, does not round to 16 bits.
+    """
+    for output, box, expected in _expected(launch, verdict):
+        actual = plain(narrowed(launch.actual[output], box))
+        if (actual.isnan() & plain(expected).to(actual.device).isfinite()).any():
+            break
+    else:
+        return None
+    unit, op = launch.check.unit, None
+    if _has_room(session, launch):
+        wide = list(
+            widened_values(dict(zip(unit.slice.inputs, launch.inputs, strict=True))).values()
+        )
+        with ignoring(RuntimeError):  # an op may insist on the type that the slice gave it
+            if has_nan([function_of(unit.slice, unit.device)(*wide)[output]]):
+                op = _op_that_made_nan(launch, wide, output)
+    has_halves = any(getattr(own, "dtype", None) in HALF_TYPES for own in launch.inputs)
+    source = shorten(op.source) if op else record.source
+    return KernelNaN(record.name, op.target if op else None, source or None, has_halves)
 
 
 def _note_first_nan(
@@ -159,17 +184,19 @@ def _origin(
     """Where a NaN arose: in the `kernel` if eager has none, else in an `op` or an `input`."""
     if not any(at == output and has_nan([v]) for at, _, v in _expected(launch, verdict)):
         return {"origin": "kernel"}
-    largest = max(t.numel() for t in (*launch.inputs, *launch.actual) if torch.is_tensor(t))
-    if largest * _TRACING_BYTES > session.settings.memory_cap(launch.check.unit.device):
+    if not _has_room(session, launch):
         return {"origin": "input"} if has_nan(launch.inputs) else {}
-    if (op := op_that_made_nan(launch, output)) is None:
+    if (op := _op_that_made_nan(launch, launch.inputs, output)) is None:
         return {"origin": "input"}
     return {"origin": "op", "op": op.target, "source": shorten(op.source) or None}
 
 
-def op_that_made_nan(
-    launch: CheckedLaunch, output: int, has_nan: Callable[[Sequence[Any]], bool] = has_nan
-) -> Op | None:
+def _has_room(session: Session, launch: CheckedLaunch) -> bool:
+    largest = max(t.numel() for t in (*launch.inputs, *launch.actual) if torch.is_tensor(t))
+    return largest * _TRACING_BYTES <= session.settings.memory_cap(launch.check.unit.device)
+
+
+def _op_that_made_nan(launch: CheckedLaunch, inputs: Sequence[Any], output: int) -> Op | None:
     """Follows NaNs back from the output, so that one which was masked on the way is not blamed."""
     unit, name = launch.check.unit, launch.check.unit.slice.outputs[output]
     ops = {op.name: op for op in ancestors(unit.slice.ops, name)}
@@ -179,7 +206,7 @@ def op_that_made_nan(
         part = dataclasses.replace(
             unit.slice, ops=ancestors(unit.slice.ops, *needed), outputs=tuple(needed)
         )
-        operands = zip(needed, function_of(part, unit.device)(*launch.inputs), strict=True)
+        operands = zip(needed, function_of(part, unit.device)(*inputs), strict=True)
         tainted = next((use for use, value in operands if has_nan(_tensors(value))), None)
         if tainted is None:
             return ops[name]

@@ -49,6 +49,9 @@ def conclude(job: Job, combined: Report) -> Conclusion:
 
 def _add_graph(total: GraphRecord, graph: GraphRecord) -> None:
     total.add(graph)
+    total.calls += graph.calls
+    total.compared_calls += graph.compared_calls
+    total.last_compared = max(total.last_compared, graph.last_compared)
     total.notes += [note for note in graph.notes if note not in total.notes]
     total.part_of = total.part_of or graph.part_of
     total.branch_kernels = total.branch_kernels or graph.branch_kernels

@@ -193,6 +193,11 @@ class GraphRecord(Tally):
     share: float = 0.0  # of its ops, as eager has them, that have been compared
     part_of: str = ""  # Dynamo's graph, once a whole-graph check has seen the wrapper run
     branch_kernels: list[str] = field(default_factory=list)  # ids of those that a call may not run
+    # Of Dynamo's graph: how often it was called, how many of those calls were compared with eager,
+    # and the number of the last of them.
+    calls: int = 0
+    compared_calls: int = 0
+    last_compared: int = 0
 
     def cover(self, gap: SkipReason | None, share: float = 0.0) -> None:
         """Takes note of one whole-graph check: why it left values out, or None if it left none."""

@@ -28,13 +28,13 @@ def summary(report: RunRecords, conclusion: Conclusion | None = None) -> list[st
     if library:
         lines.append(f"  library calls: {_counts(library)}")
     if any(graph.launches for graph in report.graphs):
-        lines.append(f"  whole-graph checks: {_counts(report.graphs)}")
+        lines.append(f"  whole-graph checks: {_counts(report.graphs)}{_calls(report.graphs)}")
     for details in (_failures, undecided, _replaced, _skips, _ill_conditioned, _first_nan, _notes):
         lines += capped(details(report))
     if conclusion.name != FAILED:
         lines += capped(f"missing: {text}" for text in conclusion.missing)
     lines += (f"  {line}" for line in _advice(report, conclusion))
-    lines.append(f"  {in_words(report, conclusion)} Conclusion: {conclusion.name}.")
+    lines.append(f"  {in_words(report, conclusion)}{_weak(report)} Conclusion: {conclusion.name}.")
     if report.folder:
         lines.append(f"  report: {report.folder / 'report.json'}")
     return [printable(line) for line in lines]
@@ -87,6 +87,24 @@ def _counts(tallies: Sequence[Tally]) -> str:
     )
     unjudged = sum(tally.undecided for tally in tallies)
     return f"{counts}, of which {unjudged} UNDECIDED" if unjudged else counts
+
+
+def _calls(graphs: Sequence[GraphRecord]) -> str:
+    """A report from an earlier release has no count of calls."""
+    busiest = max(graphs, key=lambda graph: graph.calls)
+    if not busiest.last_compared:
+        return ""
+    compared, calls = (
+        sum(getattr(g, name) for g in graphs) for name in ("compared_calls", "calls")
+    )
+    last = f"the last was call {busiest.last_compared} of {busiest.name}"
+    return f"; {compared} of {calls} calls compared with eager, {last}"
+
+
+def _weak(report: RunRecords) -> str:
+    if count := sum(record.ill_conditioned for record in (*report.kernels, *report.graphs)):
+        return f" Of the passes, {count} {'was' if count == 1 else 'were'} ill-conditioned."
+    return ""
 
 
 def _failures(report: RunRecords) -> Iterator[str]:

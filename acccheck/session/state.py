@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Protocol, TypeVar
 
 from ..base.guard import guard
-from ..base.interrupts import reraise_interrupt
+from ..base.interrupts import calling_thread, reraise_interrupt
 from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from ..base.skips import SkipReason
@@ -38,6 +38,7 @@ from ..report.results import Report
 from ..report.summary import findings, summary
 from ..settings import Globs, Settings
 from . import process_tree
+from .context import PassContext
 
 # Past this many failures a run is plainly broken, and each further one gets less log and disk.
 MANY_FAILURES = 50
@@ -53,52 +54,32 @@ _PAUSE_IN_A_JOB = 45.0
 Kept = TypeVar("Kept")
 
 
-class CallListener(Protocol):
-    """Is told of each call of a graph, and of its launches. `intermediates.Observer` is one."""
+class CallObserver(Protocol):
+    """Records chosen calls of graphs, and their launches. `intermediates.Observer` is one."""
 
-    def call(self, checker: Any, run: Callable[[], Any], args: Sequence[Any]) -> Any: ...
+    def listener(self, checker: Any) -> Any: ...
 
     def wants(self, schedule: Any) -> bool: ...
 
     def launched(self, schedule: Any, launch: Any, wrong: Iterable[int] | None, /) -> None: ...
 
 
-class _Entered(threading.local):
-    """What the whole-graph check and the wrappers that run on this thread tell each other."""
-
-    # The one entered last: its record and, in a backward pass, the autograd node's number.
-    wrapper: tuple[GraphRecord, int | None] | None = None
-    compiled: Callable[[], Any] | None = None  # gives the `CompiledFxGraph` that returned last
-    rejection: str | None = None  # what eager has raised for the call that is running
-    is_twin: bool = False  # of a graph with a C++ wrapper; see `shipped`
-    # Asks for the ops that make a "nan" or an "inf": each one's target and source line.
-    tracing_back: tuple[str, list[tuple[str, str]]] | None = None
-    in_graph_tree: bool = False  # Inductor's CUDA graph trees are making the call
-    is_sampled: bool = False  # the budget has been asked already, and pays for every check
-
+class _Current(threading.local):
     def __init__(self) -> None:
-        # By owner: a `ValueLog` for wrappers to write to and, in a backward pass, whose it is.
-        self.logs: dict[str, tuple[Any, int | None]] = {}
+        self.context = PassContext()  # for wrappers that no whole-graph check has called
 
-    @contextlib.contextmanager
-    def logging(self, owner: str, log: Any) -> Iterator[None]:
-        """Goes round a forward pass. `log` may be None."""
-        outer = dict(self.logs)
-        self.logs.pop(owner, None)
-        if log is not None:
-            self.logs[owner] = log, None
-        try:
-            yield
-        finally:
-            self.logs = outer
 
-    def log_backward(self, owner: str, log: Any) -> None:
-        """For the autograd node that is about to run; None ends that."""
-        self.logs.pop(owner, None)
-        if log is not None:
-            import torch
+class _Entering:
+    """A class, since every call of every graph pays for it and a generator costs thrice as much."""
 
-            self.logs[owner] = log, torch._C._current_autograd_node()._sequence_nr()
+    def __init__(self, current: _Current, context: PassContext) -> None:
+        self._current, self._context = current, context
+
+    def __enter__(self) -> None:
+        self._outer, self._current.context = self._current.context, self._context
+
+    def __exit__(self, *_: object) -> None:
+        self._current.context = self._outer
 
 
 class Session:
@@ -117,8 +98,9 @@ class Session:
         self.settings, self._is_block = settings, is_block
         self.report = Report(rank=rank(), finished=False, strict=settings.strict)
         self.folder = RunFolder(settings.dir, settings.max_disk)
-        self.entered = _Entered()
-        self.observer: CallListener | None = None
+        self.observer: CallObserver | None = None
+        self.is_closed = False
+        self._current = _Current()
         # A thread that needs both takes `_investigation` first.
         self._lock, self._investigation = fork_safe_lock(), fork_safe_lock()
         self._state: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -134,6 +116,13 @@ class Session:
         self._token = process_tree.token()
 
     # What the checks keep for the length of a session.
+
+    def context(self) -> PassContext:
+        """That of the pass that is running on this thread."""
+        return self._current.context
+
+    def entering(self, context: PassContext) -> contextlib.AbstractContextManager[None]:
+        return _Entering(self._current, context)
 
     def state_for(self, key: object, make: Callable[[], Kept]) -> Kept:
         """What a check keeps from call to call. It is made once, and lives no longer than `key`."""
@@ -201,6 +190,17 @@ class Session:
                 self._covered += 1
                 if self._covered <= _FIRST_GRAPHS:
                     self._try_to_save()
+
+    def count_call(self, graph: GraphRecord) -> int:
+        """Returns the number of this call of the graph."""
+        with self._lock:
+            graph.calls += 1
+            return graph.calls
+
+    def count_compared(self, graph: GraphRecord, number: int) -> None:
+        with self._lock:
+            graph.compared_calls += 1
+            graph.last_compared = max(graph.last_compared, number)
 
     def count_pass(self, record: Tally, ill_conditioned_op: str | None = None) -> int:
         """Returns how many have passed now."""
@@ -379,7 +379,7 @@ class Session:
 
     def _queue(self, finding: Failure, *, is_undecided: bool) -> None:
         self._untaken.setdefault((is_undecided, finding.stable_id), finding)
-        entry = threading.current_thread(), finding
+        entry = calling_thread(), finding
         if self.settings.on_fail == "raise" and entry not in self._unraised:
             self._unraised.append(entry)
 
@@ -399,11 +399,11 @@ class Session:
 
     def raise_pending(self) -> None:
         """Called when a graph has returned: raising inside it would strand other ranks."""
-        if not self._unraised or self.entered.is_twin or self.entered.tracing_back:
+        if not self._unraised or self.context().is_twin:
             return
         with self._lock:
             # Another thread that is still in its graph will raise its own.
-            me = threading.current_thread()
+            me = calling_thread()
             mine = [entry for entry in self._unraised if entry[0] is me or not entry[0].is_alive()]
             self._unraised = [entry for entry in self._unraised if entry not in mine]
         if mine:
@@ -454,6 +454,7 @@ class Session:
     def close(self, *, quiet: bool = False, finished: bool = True) -> None:
         """Saves the report for the last time and, unless `quiet`, logs the summary."""
         self._closing.close()
+        self.is_closed = True
         with self._lock:
             self.report.finished = finished
             if self.report.kernels or self.report.graphs:

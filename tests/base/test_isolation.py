@@ -2,6 +2,7 @@ import os
 import signal
 import threading
 import time
+import weakref
 
 import pytest
 import torch
@@ -50,4 +51,13 @@ def test_an_interrupted_caller_stops_the_work_and_gets_its_own_exception(kind):
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert not finished
-    assert "acccheck" not in [thread.name for thread in threading.enumerate()]
+    assert isolated(lambda: isolated(stop_if_abandoned)) is None
+
+
+def test_the_thread_lasts_and_keeps_nothing_of_its_work():
+    tensor = torch.ones(2)
+    gone = weakref.ref(tensor)
+    threads = {isolated(lambda own=tensor: threading.current_thread()) for _ in range(3)}
+    del tensor
+    assert len(threads) == 1 and threading.current_thread() not in threads
+    assert gone() is None

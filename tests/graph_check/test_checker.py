@@ -12,7 +12,8 @@ from torch._dynamo.utils import counters
 from torch.utils.checkpoint import checkpoint
 
 import acccheck
-from acccheck.graph_check import checker, schedule
+from acccheck.base.skips import Reason
+from acccheck.graph_check import schedule
 from acccheck.graphs import call
 from acccheck.replay import graph_replay
 from tests.graph_check.programs import checking, replacing, tally, without_codegen
@@ -156,38 +157,92 @@ def test_a_gradient_that_the_compiler_cuts_off_is_a_failure():
     assert report.failures[0].details["differences"][0].startswith("gradient of l_y_")
 
 
-def test_a_cell_called_many_times_has_few_of_its_calls_checked():
+def test_of_a_cell_that_is_called_many_times_one_call_waits_for_its_backward():
     state = torch.randn(3, requires_grad=True) * 1
     with checking() as report:
         cell = compiled(lambda x: x.sin())
-        for _ in range(2 * schedule.BACKWARD_ATTEMPTS):
+        for _ in range(32):
             state = cell(state)
         state.sum().backward()
-    # Calls 1, 2, 4 ... 32 with their backward, and the backward of one that was kept in case.
-    assert tally(report) == (13, 0, [])
+    (graph,) = report.graphs
+    assert (graph.calls, graph.compared_calls) == (32, 5)
+    assert tally(report) == (graph.compared_calls + 1, 0, [])
 
 
-def test_new_sizes_are_checked_up_to_a_bound():
+def test_new_sizes_are_compared_up_to_a_bound_and_then_new_magnitudes(monkeypatch):
+    monkeypatch.setattr(schedule, "PATTERNS", 6)
+    monkeypatch.setattr(schedule, "PERIOD", 1000)
     with checking() as report:
         fn = compiled(lambda x: x * x.shape[0], dynamic=True)
-        for size in [3, 4, 5]:
+        for size in [16, 16, 16, 16, *range(17, 32)]:
             fn(torch.ones(size))
-        assert tally(report) == (3, 0, [])
-        for size in range(6, 18):
-            fn(torch.ones(size))
-    assert tally(report) == (schedule.PATTERNS, 0, [])
+        assert tally(report) == (schedule.FIRST_CALLS + 5, 0, [])
+        fn(torch.ones(500))
+    assert tally(report) == (schedule.FIRST_CALLS + 6, 0, [])
 
 
-def test_later_calls_are_checked_at_powers_of_two():
-    def late(outputs, args, _):
-        return [outputs[0] + (args[0] >= 20)]
+def wrong_at(*positions):
+    return lambda outputs, args, _: [outputs[0] + (args[0].item() in positions)]
 
-    with checking() as report:
-        step = compiled(lambda x: x * 2, late)
-        for position in range(1, 100):
+
+@pytest.mark.parametrize(
+    ("stages", "wrong"), [(True, range(300, 316)), (True, range(6, 400, 3)), ("ALL", [77])]
+)
+def test_calls_are_compared_all_through_the_run(stages, wrong):
+    with checking(stages=stages) as report:
+        step = compiled(lambda x: x * 2, wrong_at(*wrong))
+        for position in range(1, 400):
             step(torch.tensor([float(position)]))
-    assert [failure.invocation for failure in report.failures] == [32]
-    assert tally(report) == (5, 1, [])
+    (failure,) = report.failures
+    assert failure.invocation in wrong
+    compared = report.graphs[0].compared_calls
+    assert f"{compared} of 399 calls compared with eager, the last was call" in str(report)
+    assert report.graphs[0].last_compared == failure.invocation
+
+
+def two_losses(x):
+    return x.tanh().sum(), x.sin().sum()
+
+
+def second_loss_in_a_second_backward(step, x):
+    first, second = step(x)
+    first.backward(retain_graph=True)
+    second.backward()
+
+
+def second_loss_in_two_late_steps(step, x):
+    for number in range(1, 8):
+        first, second = step(x)
+        (first + second * (number in (5, 7))).backward()
+
+
+def backward_only_in_late_steps(step, x):
+    for number in range(1, 7):
+        losses = step(x)
+        if number > 4:
+            sum(losses).backward()
+
+
+@pytest.mark.parametrize(
+    "train",
+    [second_loss_in_a_second_backward, second_loss_in_two_late_steps, backward_only_in_late_steps],
+)
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_each_new_kind_of_backward_is_compared(train, is_wrong):
+    wrong = replacing(aten.cos.default, aten.sin.default) if is_wrong else None
+    with checking() as report:
+        step = torch.compile(two_losses, backend=without_codegen(post_grad_custom_post_pass=wrong))
+        train(step, torch.randn(4, requires_grad=True))
+    assert report.conclusion == ("failed" if is_wrong else "verified"), str(report)
+
+
+def test_an_output_whose_gradient_was_never_compared_is_a_gap():
+    with checking() as report:
+        step, x = compiled(two_losses), torch.randn(4, requires_grad=True)
+        for number in range(1, 6):
+            step(x)[number == 5].backward()
+    (missing,) = report.missing
+    assert missing.startswith("the backward of two_losses#0/0 from output 1 was never compared")
 
 
 def test_later_calls_wait_for_the_budget():
@@ -200,10 +255,10 @@ def test_later_calls_wait_for_the_budget():
 
 def test_a_new_offset_is_checked_where_the_graph_can_see_it():
     pool = torch.arange(9.0)
-    for fn, checks in [(lambda x: x[::2] + 1, 2), (lambda x: x.as_strided((2,), (2,), 1) + 1, 3)]:
+    for fn, checks in [(lambda x: x[::2] + 1, 3), (lambda x: x.as_strided((2,), (2,), 1) + 1, 4)]:
         with checking() as report:
             step = compiled(fn)
-            step(pool[:4]), step(pool[:4]), step(pool[1:5])
+            step(pool[:4]), step(pool[:4]), step(pool[:4]), step(pool[1:5])
         assert tally(report) == (checks, 0, [])
 
 
@@ -275,7 +330,7 @@ def test_a_mismatch_that_a_kernel_explains_is_not_reported_again():
 
     with checking() as report:
         compiled(lambda x: x + 1, failing_kernel)(torch.ones(2))
-    assert tally(report) == (0, 0, [checker.Reason.GRAPH_EXPLAINED.text()])
+    assert tally(report) == (0, 0, [Reason.GRAPH_EXPLAINED.text()])
 
 
 def test_on_fail_raise_raises_from_the_backward():
@@ -321,7 +376,7 @@ def test_training_on_a_gpu(mode):
             with torch.autocast("cuda"):
                 loss = step(torch.randn(4, 8, device="cuda")).square().sum()
             loss.backward()
-    assert tally(report) == (2, 0, [])
+    assert tally(report) == (2 * schedule.FIRST_CALLS, 0, [])
 
 
 @pytest.mark.cuda
@@ -362,6 +417,18 @@ def test_other_strides_are_noted_with_their_line():
     (note,) = report.graphs[0].notes
     assert note.startswith("HAS OTHER STRIDES: output 0, from") and "test_checker.py:" in note
     assert tally(report) == (1, 0, [])
+
+
+def test_other_strides_of_an_inputs_gradient_are_noted_but_not_a_parameters():
+    def transposed(outputs, _, is_backward):
+        return [v.t().contiguous().t() if is_backward else v for v in outputs]
+
+    weight = nn.Parameter(torch.ones(2, 3))
+    with checking() as report:
+        step = compiled(lambda x: x.sin() * weight, transposed)
+        step(torch.ones(2, 3, requires_grad=True)).backward(torch.ones(2, 3))
+    (note,) = report.graphs[0].notes
+    assert note.startswith("HAS OTHER STRIDES: gradient of l_x_")
 
 
 def test_a_call_that_eager_rejects_fails_and_quotes_eager():

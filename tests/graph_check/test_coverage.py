@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import acccheck
-from acccheck.graph_check import checker
+from acccheck.graph_check import blame
 from tests.backends import INTERPRETER, on
 from tests.graph_check.programs import checking, replacing, without_codegen
 
@@ -26,8 +26,8 @@ def backward_of_a_later_call():
     [compiled(x) for _ in range(20)].pop().sum().backward()
 
 
-def lossy_hooks():
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
+def with_hooks(pack):
+    with torch.autograd.graph.saved_tensors_hooks(pack, torch.Tensor.float):
         training()
 
 
@@ -60,7 +60,8 @@ PROGRAMS = {
         "leaves out the values that depend on random numbers",
     ),
     "late backward": (backward_of_a_later_call, "no whole-graph check saw it run"),
-    "skipped backward": (lossy_hooks, "the backward of network#0/0 was never compared"),
+    "own hooks": (lambda: with_hooks(torch.Tensor.double), None),
+    "lossy hooks": (lambda: with_hooks(torch.Tensor.bfloat16), "saved-tensor hooks may have"),
     "compiled autograd": (compiled_autograd, "compiled autograd took it over"),
     "one name": (two_graphs_of_one_name, "random numbers"),
 }
@@ -94,7 +95,7 @@ def test_a_difference_is_undecided_while_it_is_looked_into_and_if_that_fails():
     wrong = without_codegen(
         post_grad_custom_post_pass=replacing(aten.sin.default, aten.cos.default)
     )
-    with checking() as report, mock.patch.object(checker.PassBisector, "blame", no_memory):
+    with checking() as report, mock.patch.object(blame.PassBisector, "blame", no_memory):
         torch.compile(network, backend=wrong)(torch.ones(4))
     assert stored["conclusion"] == report.conclusion == "undecided"
     assert sum(graph.undecided for graph in report.graphs) == 1

@@ -1,13 +1,10 @@
 """A NaN that only the compiled graph has is a failure, at whichever call it comes."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.nn.functional as F
 
 import acccheck
-from acccheck.graph_check import schedule
 from tests.harness import python
 
 
@@ -72,11 +69,37 @@ def test_check_does_not_pass_it_and_explain_calls_it_rounding():
         assert found.options == {"emulate_precision_casts": True}
 
 
-@pytest.mark.parametrize(("budget", "late"), [(None, 3), (0.02, 2)])
-def test_under_a_budget_late_calls_in_quick_succession_share_a_scan(budget, late, monkeypatch):
-    clock = iter([1.0, 1.001, 1.1])
-    monkeypatch.setattr(schedule, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
-    calls, settings = schedule.CallSchedule(), SimpleNamespace(budget=budget)
-    assert calls.takes_a_scan(settings)
-    calls.calls = 10_000
-    assert sum(calls.takes_a_scan(settings) for _ in range(3)) == late
+def written_in_place(x, total):
+    total.add_((x + 2**-9).acos())
+
+
+def after_honest_nans(x, total):
+    return (x + 2**-9).acos()
+
+
+def beside_a_mask(x, total):
+    return (x + 2**-9).acos().masked_fill(total == 1, torch.finfo(x.dtype).min)
+
+
+@pytest.mark.parametrize("fn", [written_in_place, after_honest_nans, beside_a_mask])
+def test_nothing_else_in_the_call_hides_it(fn):
+    total = torch.arange(32).bfloat16()
+    with acccheck.checking() as report:
+        compiled = torch.compile(fn)
+        for step, x in enumerate(batches(bad=5)):
+            x[0] = torch.nan if fn is after_honest_nans else 0.0
+            compiled(x, total)
+            assert len(report.failures) == (step >= 5)
+    (failure,) = report.failures
+    assert (failure.name, failure.culprit) == ("not_finite", "aten.acos.default")
+
+
+def test_where_eager_cannot_be_asked_it_says_so_and_compares_the_next_call():
+    total = torch.zeros(2)
+    with acccheck.checking() as report:
+        compiled = torch.compile(lambda x: total.add_(x.log()))
+        for step in range(7):
+            compiled(torch.tensor([1.0, -1.0 if step == 4 else 1.0]))
+    assert report.conclusion == "verified"
+    assert "whether eager would is not known" in str(report)
+    assert max(graph.last_compared for graph in report.graphs) == 6

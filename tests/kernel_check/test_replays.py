@@ -1,87 +1,57 @@
-"""CUDA graphs, with a stand-in for Inductor's trees. `test_cuda.py` has the real ones."""
+"""Which calls go past a CUDA graph tree. `test_cuda.py` has the trees themselves."""
 
 import sys
 from unittest import mock
 
 import pytest
 import torch
-import torch._inductor.config
 
 import acccheck
-from acccheck import runtime
-from acccheck.hooks import cuda_graphs
 from acccheck.kernel_check import replays
-from tests.harness import generated, relu_bug
-
-X = torch.linspace(-1, 1, 8)
 
 
-class Tree:
-    """Warms a function up, records it at its next call, and from then on runs no Python."""
+def steps(count, monkeypatch, *, share, compared=()):
+    """For each step of a forward and a backward, whether each of them ran as Python."""
+    clock = [0.0]
+    monkeypatch.setattr(replays, "perf_counter", lambda: clock[0])
 
-    device_index, in_warmup = 0, False
+    def launch(cost):
+        clock[0] += cost
+        return [torch.ones(1)]
 
-    def __init__(self):
-        self.compiled, self.is_warm, self.recorded, self.now = (
-            torch.compile(torch.relu),
-            False,
-            None,
-            0.0,
-        )
-
-    def _run(self, inputs, function):
-        self.in_warmup = not self.is_warm or torch._inductor.config.triton.force_cudagraphs_warmup
-        self.now += 10.0 if self.in_warmup else 1.0
-        if self.in_warmup:
-            self.is_warm = True
-            return self.compiled(*inputs)
-        if self.recorded is None:
-            with mock.patch.object(runtime, "is_capturing", return_value=True):
-                self.recorded = self.compiled(*inputs)
-        return self.recorded
-
-    run = cuda_graphs.PATCH.wrap(_run)
+    sampler, found = replays.ReplaySampler(share), []
+    for step in range(count):
+        found.append([])
+        for function in ("forward", "backward"):
+            is_forward = function == "forward"
+            direct = sampler.chooses(function, step, is_forward, is_forward and step in compared)
+            found[-1].append(direct)
+            sampler.run(launch, 10.0) if direct else launch(1.0)
+    return found
 
 
-def steps(count, **settings):
-    with acccheck.checking(stages=False, **settings) as report:
-        tree = Tree()
-        with (
-            mock.patch.object(cuda_graphs, "wait_for"),
-            mock.patch.object(replays, "perf_counter", lambda: tree.now),
-        ):
-            results = [tree.run([X], 0) for _ in range(count)]
-    return report, results
+def test_steps_keep_being_sampled_at_the_budgets_cost(monkeypatch):
+    calls = sum(map(sum, steps(4000, monkeypatch, share=0.05)))
+    assert 0.04 < 10 * calls / (8000 - calls) < 0.06
 
 
-def test_every_step_is_checked_by_default():
-    report, _ = steps(6)
-    assert [(kernel.passed, kernel.skipped) for kernel in generated(report)] == [(6, 0)]
+def test_a_backward_runs_as_python_whenever_its_forward_did(monkeypatch):
+    assert [True, False] not in steps(4000, monkeypatch, share=0.05)
+    found = steps(9, monkeypatch, share=0.0, compared=[5])
+    assert [step for step, calls in enumerate(found) if calls == [True, True]] == [0, 5]
 
 
-def test_under_a_budget_real_steps_keep_being_sampled_at_that_cost():
-    report, _ = steps(2000, budget="5%")
-    # A checked step costs 9 more than a replay, so 5% pays for one in 180.
-    assert 10 <= generated(report)[0].passed <= 15
-    assert "as replayed" not in str(report)
-
-
-@pytest.mark.parametrize("budget", [None, "1%"])
-def test_the_fallback_applies_to_every_step(budget):
-    with relu_bug():
-        _, results = steps(8, fallback="failed", budget=budget)
-    assert all(torch.equal(result, X.relu()) for result in results)
-
-
+@pytest.mark.cuda
 def test_a_capture_by_the_program_leaves_the_run_partial_and_names_the_switch(capsys):
+    x = torch.linspace(-1, 1, 8, device="cuda")
     with acccheck.checking(fallback="all") as report:
         compiled = torch.compile(torch.relu)
-        compiled(X)
+        compiled(x)
         with (
-            mock.patch.object(runtime, "is_capturing", return_value=True),
+            torch.cuda.graph(torch.cuda.CUDAGraph()),
             mock.patch.dict(sys.modules, vllm=mock.Mock()),
         ):
-            compiled(X)
+            compiled(x)
     assert report.conclusion == "partial"
     assert "cudagraph_mode=NONE" in str(report)
     assert "ACCCHECK_FALLBACK DOES NOT APPLY" in capsys.readouterr().err

@@ -3,8 +3,11 @@ import torch
 
 import acccheck
 from acccheck.base.skips import Skip
+from acccheck.graphs import call
+from acccheck.graphs.graph import GraphCopy
+from acccheck.session import activation
 from acccheck.shipped.kernels import CheckedKernels
-from acccheck.shipped.twin import require_no_effects
+from acccheck.shipped.twin import Twin, require_no_effects
 from tests.harness import generated, relu_bug
 
 CPP_WRAPPER = {"cpp_wrapper": True}
@@ -30,6 +33,59 @@ def test_a_graph_with_a_custom_op_gets_no_twin_unless_the_op_is_named_pure():
     with pytest.raises(Skip, match="twin_test::count"):
         require_no_effects(graph, [], ())
     require_no_effects(graph, [], ("twin_test::*",))
+
+
+count.register_fake(torch.empty_like)
+heard = []
+
+
+@torch.library.custom_op("twin_test::send", mutates_args=())
+def send(x: torch.Tensor) -> torch.Tensor:
+    heard.append(1)
+    return x.clone()
+
+
+send.register_fake(torch.empty_like)
+count.register_autograd(lambda ctx, gradient: send(gradient))
+
+
+class CountsInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, state):
+        ctx.state = state
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.state.add_(1)
+        return gradient, None
+
+
+def beside_a_twin(fn, *args, **settings):
+    """Eager stands in for the twin's compiled code, which is all that these tests need."""
+
+    def backend(module, examples):
+        twin = Twin("f", GraphCopy.of(module, lambda node: ""), module)
+        return lambda *inputs: twin.run_beside(activation.current(), inputs) or module(*inputs)
+
+    with acccheck.checking(**settings) as report:
+        torch.compile(fn, backend=backend, fullgraph=True)(*args).sum().backward()
+    return report
+
+
+def test_a_twin_gets_a_copy_of_a_parameter_that_only_the_backward_writes(monkeypatch):
+    monkeypatch.setattr(call, "_COPY_ALL_BYTES", 0)
+    state = torch.nn.Parameter(torch.zeros(1), requires_grad=False)
+    x = torch.ones(2, requires_grad=True)
+    report = beside_a_twin(lambda x: CountsInBackward.apply(x * 2, state), x)
+    assert state.item() == 1 and "NONE OF ITS KERNELS" not in str(report)
+
+
+def test_a_twin_does_not_run_if_only_the_backward_has_an_effect():
+    heard.clear()
+    x = torch.ones(2, requires_grad=True)
+    report = beside_a_twin(lambda x: count(x * 2), x, pure_ops="twin_test::count")
+    assert heard == [1] and "twin_test::send" in str(report)
 
 
 def test_a_wrong_kernel_under_a_cpp_wrapper_is_named_and_the_call_is_unchanged():

@@ -74,9 +74,6 @@ class StageCompiler:
         self._engine = engines.as_now()
         self.caches = CacheUse()
         self.freezes = bool(self._inductor["freezing"])
-        # Warm-up for a CUDA graph raises if a tensor that was made inside it stays alive.
-        on_gpu = any(isinstance(x, Tensor) and not x.is_cpu for x in example_inputs)
-        self.allows_log = not (on_gpu and self._inductor["triton.cudagraphs"])
         nodes = original.graph.find_nodes(op="placeholder")
         traced = [
             n.meta.get("example_value", x) for n, x in zip(nodes, example_inputs, strict=False)

@@ -8,6 +8,7 @@ which spares the backward a replay of the whole residual stream.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -69,6 +70,14 @@ class CarryOver:
             if live is not None and storage_key(live) not in returned:
                 del self._copies[name]
 
+    def copies(self) -> list[Tensor]:
+        return list(self._copies.values())
+
+    def copy(self) -> CarryOver:
+        other = copy.copy(self)
+        vars(other).update((k, v.copy()) for k, v in vars(self).items() if isinstance(v, dict))
+        return other
+
     def match(self, flow: Dataflow) -> None:
         """Before the compiled backward runs. `flow` begins with the forward's nodes again."""
         same = (ours == (n.op, n.makes) for ours, n in zip(self._ops, flow.nodes, strict=False))
@@ -98,11 +107,11 @@ class CarryOver:
 
     def as_before(self, known: Known) -> Known:
         """For a value that eager has computed again: the forward's anchor, if that still fits."""
-        entry, copy = self._entries.get(known.name), self._copies.pop(known.name, None)
+        entry, kept = self._entries.get(known.name), self._copies.pop(known.name, None)
         if entry is None or known.has_drifted:
             return known
-        if copy is not None:
-            tensor = Form.of(known.value).holding(copy)
+        if kept is not None:
+            tensor = Form.of(known.value).holding(kept)
             fits = is_within_rounding(tensor, known.value, known.unit)
             return self._anchor(known.name, tensor, known.value) if fits else known
         is_same = digest(known.value) == entry.real.digest

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,12 +16,13 @@ from ...kernel_check.checked_launch import CheckedLaunch
 from ...kernel_check.schedule import LaunchSchedule
 from ...plan import Op
 from ...plan.slicing import ancestors
+from ...trace.ops import names
 from ...verdict.metrics import finite_norm, relative_error
 
 # Their results are their operands' elements, so they cannot differ from eager.
-_MOVES = (
-    *("view", "reshape", "permute", "expand", "slice", "squeeze", "clone", "cat", "embedding"),
-    *("relu", "where", "amax"),
+_MOVES = names(
+    "view _unsafe_view reshape permute expand slice slice_scatter squeeze unsqueeze clone cat "
+    "embedding relu where amax"
 )
 
 
@@ -40,8 +41,8 @@ class ModuleShares:
         ranked = sorted(self._squares.items(), key=lambda item: -item[1])
         return {name: math.sqrt(square) for name, square in ranked if name and square}
 
-    def call(self, checker: Any, run: Callable[[], Any], args: Sequence[Any]) -> Any:
-        return run()
+    def listener(self, checker: Any) -> None:
+        """It needs nothing of a call but its launches."""
 
     def wants(self, schedule: LaunchSchedule) -> bool:
         return True
@@ -75,5 +76,5 @@ def _left_by_cancelling(value: Tensor, inputs: Sequence[Any]) -> float:
 
 def _weights(ops: Sequence[Op]) -> Counter[str]:
     """A fused kernel's difference is shared out among the ops that compute."""
-    computing = (op for op in ops if not any(word in op.target for word in _MOVES))
-    return Counter(module_path(op.module) for op in computing if op.target)
+    computing = (op for op in ops if op.target and _MOVES.isdisjoint(op.target.split(".")))
+    return Counter(module_path(op.module) for op in computing)

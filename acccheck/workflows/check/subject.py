@@ -14,7 +14,7 @@ from torch import Tensor
 from ...base.contents import contents, fact
 from ...base.errors import InputError
 from ...base.interrupts import reraise_interrupt
-from ...graphs.call import copy_of
+from ...base.isolation import unobserved
 from ...inductor import frontend
 from ...trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
 from ...trace.graph_recorder import Run, record
@@ -172,10 +172,11 @@ class _ModelCopy:
         tensors = {k: v for k, v in (dict(values) | arrays).items() if _is_real(v)}
         outcome = GraphOutputs.of(tensors)
         own = {id(value) for _, value in contents(self.roots)}
-        kept = {
-            k: v if id(values.get(k)) in own and not self.borrowed else copy_of(v)
-            for k, v in outcome.values.items()
-        }
+        with unobserved():
+            kept = {
+                k: v if id(values.get(k)) in own and not self.borrowed else v.detach().clone()
+                for k, v in outcome.values.items()
+            }
         facts = {k: _tensor_fact(v) if k in tensors else fact(v) for k, v in values.items()}
         return RunResult(GraphOutputs(kept, outcome.aliases), facts)
 

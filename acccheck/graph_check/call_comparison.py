@@ -1,0 +1,369 @@
+"""Compares one call of a compiled graph, and its backward passes, with eager."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ..base.guard import swallowed
+from ..base.isolation import isolated, unobserved
+from ..base.memory_cap import main_device
+from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
+from ..graphs.call import GraphCall, autocast_now
+from ..graphs.stage import Stage
+from ..session.context import PassContext
+from ..session.state import Session
+from ..trace.dataflow import Dataflow
+from ..trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
+from ..trace.graph_recorder import Run, bytes_of
+from ..trace.subclasses import flattened
+from ..verdict.decide import Criteria
+from ..verdict.graph.anchors import Scope
+from ..verdict.graph.comparison import Comparison, DifferenceKind
+from .backward import BackwardPass
+from .beside import CallListener
+from .blame import PassBisector
+from .comparing import PassComparison, check_passes, needs_anchors
+from .failure import GraphFinding, report, stale_entry
+from .keeping import keep
+from .notes import notes_on
+from .schedule import BACKWARD, FORWARD, CallSchedule
+from .waiting import WaitingCalls
+from .writes import WeakTensors, WriteWatch
+
+if TYPE_CHECKING:
+    from .checker import GraphChecker
+
+# Skips that the next call would meet again.
+_LASTING = (Reason.GRAPH_EFFECTS, Reason.GRAPH_INPUT, Reason.NO_REFERENCE, Reason.INTERNAL)
+_HOOKS = "saved-tensor hooks may have changed what the backward read"
+_INLINED = SkipReason(
+    None,
+    "compiled autograd took it over from AOTAutograd, and only what was done to it after that was "
+    "compared. Run one step without compiled autograd",
+)
+# Eager raises these where it merely lacks a kernel for a floating-point type or a device.
+_NO_KERNEL = re.compile(
+    r"implemented for '(Half|BFloat16|Float|Double|Complex)|Could not run|not (\w+ )?(implemented"
+    r"|supported) (\w+ )?(on|for) (the )?\W?(CPU|CUDA|MPS|XPU)|Unsupported dtype (Half|BFloat16)",
+    re.IGNORECASE,
+)
+
+
+class _Explained(Skip):
+    """A difference from eager has a known cause outside the graph, so it is not undecided."""
+
+
+@dataclasses.dataclass
+class _Forward:
+    """What a compared forward pass leaves for its backward."""
+
+    call: GraphCall
+    anchors: PassComparison | None  # None if the graph is small enough to be run whole
+    writes: WriteWatch
+    borrowed: WeakTensors
+    has_hooks: bool
+
+    @property
+    def nbytes(self) -> int:
+        copies = [v for k, v in self.call.arguments.items() if k not in self.call.borrowed]
+        return bytes_of(copies) + (self.anchors.nbytes if self.anchors else 0)
+
+
+class CallComparison(CallListener):
+    """Compares each pass of one call with eager: capture, run eagerly, compare, publish.
+
+    Before a pass it copies what the pass starts from and records Dynamo's graph on the copies.
+    After it, it judges the real results, and looks for the guilty stage if they are wrong. Between
+    the forward and the backward it waits in the session's `WaitingCalls`, holding only copies and
+    the memory of borrowed inputs.
+    """
+
+    def __init__(
+        self,
+        checker: GraphChecker,
+        session: Session,
+        schedule: CallSchedule,
+        number: int,
+        function: Callable[..., Any],
+    ) -> None:
+        self.current: PassComparison | None = None  # of the pass that is running
+        self._checker, self._session, self._schedule = checker, session, schedule
+        self._number, self._function = number, function
+        self._waiting = WaitingCalls.of(session)
+        self._failed_launches = session.failed_launches
+        self._known_failures = len(session.report.failures)
+        self._forward: _Forward | None = None
+        self._has_wrong_values = False
+        self._own_gradients: set[str] = set()  # of leaves that are no parameters
+        self._excuse: str | None = None  # why the backward may rightly differ from eager's
+        self._started = time.perf_counter()
+        # Once the pass has been compared or skipped: why not in full, and the share that has been.
+        self._outcome: tuple[SkipReason | None, float] | None = None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether the pass that is running has been compared, or never can be."""
+        gap = self._outcome[0] if self._outcome else SkipReason(Reason.GRAPH_MEMORY)
+        return gap is None or gap.kind is not Reason.GRAPH_MEMORY
+
+    def abandon(self) -> None:
+        self._forward = None
+
+    def skipped(self, reason: SkipReason) -> None:
+        if self.current and (log := self.current.log):
+            log.on_full = log.on_write = None  # it was cut short, and they lead back to the log
+        self.current, self._outcome = None, (reason, 0.0)
+        self._schedule.closed |= reason.kind in _LASTING
+        self._session.skip(self._schedule.record, reason)
+
+    def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
+        self._waiting.make_way_for(self._schedule)
+        allowance = self._waiting.allowance(main_device(inputs.values()))
+        call = GraphCall.capture(inputs, allowance, whole=self._checker.graph.reads_beyond_views)
+        self._own_gradients = {
+            GRADIENT + name for name in call.leaves if type(inputs[name]) is Tensor
+        }
+        self._begin(isolated(lambda: self._prepare_forward(call), call.devices), context)
+
+    def after(self, values: Mapping[str, Any], context: PassContext, has_backward: bool) -> None:
+        if (forward := self.current) is None:
+            return
+        call = forward.call
+        if has_backward and not forward.eager.error:
+            with unobserved():
+                live = flattened(values)
+            borrowed = WeakTensors({name: live[INPUT + name] for name in call.borrowed})
+            anchors = forward if forward.is_anchored else None
+            self._forward = _Forward(call, anchors, WriteWatch(values), borrowed, _has_own_hooks())
+        self._session.count_compared(self._schedule.record, self._number)
+        try:
+            isolated(lambda: self._judge_forward(forward, values, context), call.devices)
+        except Skip as skip:
+            if forward.is_anchored and not isinstance(skip, _Explained):
+                self._forward = None  # its anchors are incomplete
+            raise
+
+    def before_backward(self, backward: BackwardPass, context: PassContext) -> None:
+        if not self._waiting.take(self) or (forward := self._forward) is None:
+            return
+        self._started = time.perf_counter()
+        if not backward.is_retained:
+            self._forward = None
+        call, anchors = forward.call, forward.anchors
+        if not forward.borrowed.is_unchanged():
+            raise Skip(Reason.GRADIENTS, "a parameter changed between forward and backward")
+        if any(not call.interior.isdisjoint(names) for names in call.merged(call.arguments)):
+            raise Skip(Reason.GRADIENTS, "the graph writes to inputs that share a storage")
+        if self._has_wrong_values:
+            raise Skip(Reason.GRADIENTS, "the forward is wrong already")
+        written = forward.writes.changed()
+        self._excuse = _HOOKS if forward.has_hooks else None
+        if written:
+            self._excuse = f"{written[0]} was written to between forward and backward"
+        call = dataclasses.replace(
+            call,
+            backward_autocast=autocast_now(call.devices),
+            max_bytes=self._waiting.allowance(main_device(call.arguments.values())),
+        ).with_tangents(backward.tangents())
+        if anchors and backward.is_retained:
+            anchors = anchors.again()
+        self._begin(isolated(lambda: self._prepare_backward(call, anchors), call.devices), context)
+
+    def after_backward(self, backward: BackwardPass, context: PassContext) -> None:
+        if (comparison := self.current) is not None:
+            gradients = backward.gradients()
+            devices = comparison.call.devices
+            isolated(lambda: self._judge_backward(comparison, gradients, context), devices)
+
+    def end(self, context: PassContext, has_raised: bool) -> None:
+        if has_raised and self.current:
+            self.skipped(SkipReason(Reason.GRAPH_RAISED))
+        outcome, self._outcome, self.current = self._outcome, None, None
+        if outcome:
+            self._record_coverage(context, *outcome)
+            self._schedule.pay_for_comparison(self._number, time.perf_counter() - self._started)
+        if self._forward:
+            self._waiting.add(self, self._schedule, self._forward.nbytes)
+
+    def _begin(self, comparison: PassComparison, context: PassContext) -> None:
+        self.current, context.is_compared = comparison, True
+        context.rejection = comparison.eager.error
+        if comparison.log is not None:
+            context.logs.append(comparison.log)
+
+    def _prepare_forward(self, call: GraphCall) -> PassComparison:
+        eager = self._schedule.eager.of(call)
+        call = call.writing(self._schedule.eager.written, self._uncovered(call, eager))
+        if call.lost and not needs_anchors(eager):
+            raise Skip(Reason.GRAPH_MEMORY)
+        unseen = {INPUT + name for name in call.borrowed - call.lost}
+        labels = [label for label in eager.outcome.values if label not in unseen]
+        has_backward = call.grad_enabled and bool(call.leaves or call.interior)
+        return PassComparison(call, eager, self._scope(call, labels), has_backward=has_backward)
+
+    def _prepare_backward(self, call: GraphCall, anchors: PassComparison | None) -> PassComparison:
+        eager = self._schedule.eager.of(call)
+        labels = [label for label in eager.outcome.values if label.startswith(GRADIENT)]
+        return PassComparison(call, eager, self._scope(call, labels), anchors)
+
+    def _uncovered(self, call: GraphCall, eager: Run) -> Iterator[set[str]]:
+        """For each result that no call has compared yet, the inputs that it is computed from."""
+        flow, lacking = Dataflow(eager.trace, call.values), self._schedule.lacking(FORWARD)
+        for view in flow.outputs.values():
+            nodes = flow.needed([view.value])
+            if lacking is None or any(node.index in lacking for node in nodes):
+                yield {name.removesuffix("_storage") for node in nodes for name in node.reads}
+
+    def _scope(self, call: GraphCall, labels: Sequence[str]) -> Scope:
+        settings = self._session.settings
+        criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
+        return Scope(labels, criteria, settings.pure_ops, call.lost)
+
+    def _record_coverage(self, context: PassContext, gap: SkipReason | None, share: float) -> None:
+        """Tells the report whether this pass now counts as compared with eager."""
+        way = BACKWARD if context.is_backward else FORWARD
+        name, wrappers = self._checker.name, self._schedule.wrappers
+        if context.wrapper:
+            wrappers[way] = context.wrapper
+        elif gap and way not in wrappers:
+            # With no wrapper to stand for it, the pass needs a record of its own.
+            wrappers[way] = self._session.graph(name if way == FORWARD else f"{way} of {name}")
+        if way in wrappers:
+            self._session.cover(wrappers[way], name, gap, share)
+
+    def _judge_forward(
+        self, forward: PassComparison, values: Mapping[str, Any], context: PassContext
+    ) -> None:
+        actual = GraphOutputs.of(values)
+        for note in notes_on(forward.eager, actual):
+            self._session.note(self._checker.name, note)
+        # A dropout that is switched off returns its very input in eager, which torch does not
+        # promise, and a copy by design when it is traced.
+        if loose := self._checker.graph.returned_dropouts:
+            lost = {pair for pair in forward.eager.outcome.aliases if not loose.isdisjoint(pair)}
+            actual = dataclasses.replace(actual, aliases=actual.aliases | lost)
+        self._judge(forward, actual, context)
+
+    def _judge_backward(
+        self, backward: PassComparison, found: Mapping[str, Tensor | None], context: PassContext
+    ) -> None:
+        values = GraphOutputs.of(found).values
+        # Autograd gives a parameter's `.grad` the parameter's own strides, whatever arrives.
+        own = GraphOutputs({label: values[label] for label in self._own_gradients & values.keys()})
+        for note in notes_on(backward.eager, own):
+            self._session.note(self._checker.name, note)
+        absent = tuple(label for label, gradient in found.items() if gradient is None)
+        for label, expected in backward.eager.outcome.values.items():
+            if label in absent or label.startswith(tuple(f"{own}__" for own in absent)):
+                values[label] = torch.zeros(
+                    expected.shape, dtype=expected.dtype, device=expected.device
+                )
+        self._judge(backward, GraphOutputs(values), context)
+
+    def _judge(
+        self, comparison: PassComparison, actual: GraphOutputs, context: PassContext
+    ) -> None:
+        checker, session, schedule = self._checker, self._session, self._schedule
+        way = BACKWARD if context.is_backward else FORWARD
+        compiled = context.wrapper and context.compiled and context.compiled()
+        found = comparison.finish(actual)
+        if found.rejection and _NO_KERNEL.search(found.rejection[0]):
+            raise Skip(Reason.NO_REFERENCE, found.rejection[0])
+        suspect = (comparison, found) if found.is_wrong else None
+        if (
+            not suspect
+            and compiled
+            and not checker.compiler.freezes
+            and way not in schedule.widened
+        ):
+            schedule.widened.add(way)
+            suspect = check_passes(comparison, checker.graph, self._function)
+        if suspect and self._is_failure(*suspect, actual, compiled):
+            schedule.has_failed, self._outcome = True, (None, 0.0)
+            return
+        if found.undecided:
+            raise Skip(Reason.UNDECIDED, found.undecided)
+        share = schedule.add_coverage(way, found.lacking, found.total)
+        if found.gap and len(found.lacking) == found.total:
+            raise Skip(Reason.GRAPH_RANDOM if found.gap == PARTLY_RANDOM else found.gap)
+        if way == FORWARD and self._has_stale_plain_entry(compiled):
+            self._outcome = None, 0.0
+            return
+        if checker.graph.inlines_backward:
+            session.expect(f"backward inlined in {checker.name}", _INLINED)
+        session.count_pass(schedule.record, found.ill_conditioned)
+        self._outcome = found.gap if share < 1 else None, share
+
+    def _has_stale_plain_entry(self, compiled: Any) -> bool:
+        """Reports it, once, if a run without acccheck would be served another graph than this."""
+        caches = self._checker.compiler.caches
+        difference = compiled and caches.plain_difference(compiled)
+        caches.plain_entries = []
+        if difference:
+            self._session.publish(stale_entry(self._checker.name, self._number, difference))
+        return bool(difference)
+
+    def _is_failure(
+        self, comparison: PassComparison, found: Comparison, actual: GraphOutputs, compiled: Any
+    ) -> bool:
+        """Looks into a difference. It counts as undecided meanwhile, in case the job is killed."""
+        checker, session, difference = self._checker, self._session, found.headline
+        try:
+            with session.suspecting(
+                self._schedule.record, SkipReason(Reason.UNDECIDED, difference)
+            ):
+                return self._blame(comparison, found, actual, compiled)
+        except _Explained:
+            self._schedule.has_failed = True
+            raise
+        except Exception as error:
+            reason = swallowed("looking into a difference", error)
+            raise Skip(Reason.UNDECIDED, f"{difference}; then: {reason}") from None
+        finally:
+            failures = session.report.failures[self._known_failures :]
+            keep(session, failures, checker.graph, comparison.call, checker.compiler)
+
+    def _blame(
+        self, comparison: PassComparison, found: Comparison, actual: GraphOutputs, compiled: Any
+    ) -> bool:
+        checker, session = self._checker, self._session
+        kernel_failed = session.failed_launches > self._failed_launches
+        with session.diagnosing() as has_time:
+            bisector = PassBisector(checker.compiler, comparison, actual, found, compiled, has_time)
+            blame = bisector.blame(kernel_failed=kernel_failed)
+        if blame is None:
+            return False
+        if blame.stage in (None, Stage.CODE) and kernel_failed:
+            raise _Explained(Reason.GRAPH_EXPLAINED)
+        # Only the compiled backward has read such values. A wrong stage is wrong all the same.
+        if blame.stage in (None, Stage.CODE) and self._excuse:
+            raise _Explained(Reason.GRADIENTS, self._excuse)
+        # A decomposition stands for one of eager's kernels, whose scalar and vector code may
+        # themselves give different zeros, as in softshrink. Nor does a graph that only raises in
+        # eager show that a pass changed them.
+        by_a_pass = blame.stage not in (None, Stage.CODE, Stage.AOT) and not blame.error
+        if found.only_zero_signs and not by_a_pass:
+            return False
+        self._has_wrong_values = any(d.kind is DifferenceKind.VALUES for d in found.differences)
+        call, eager = comparison.call, comparison.eager
+        finding = GraphFinding(
+            checker.name, self._number, call, eager, actual, found, blame, comparison.is_wide
+        )
+        report(session, finding, self._schedule.failures, checker.compiler.changed_options())
+        return True
+
+
+def _has_own_hooks() -> bool:
+    """Torch's saved-tensor hooks, for checkpointing and offloading, give back what they took."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and not all(
+        getattr(hook, "__module__", "").startswith(("torch.utils.", "torch.autograd."))
+        for hook in hooks
+    )
