@@ -1,0 +1,64 @@
+"""What can be seen of a job from inside it."""
+
+import gc
+import hashlib
+from collections import Counter
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from acccheck.session import activation
+
+
+class Watch:
+    """Notes a job's bits, its effects and the tensors that it keeps alive, as data for JSON.
+
+    The job runs with the garbage collector off, as many training loops do, so a tensor that only a
+    collection would free counts as alive. Compiling leaves cycles of torch's own, so `collects` is
+    true for the first steps, and the collector then runs before each look.
+    """
+
+    def __init__(self):
+        self.collects = True
+        self.bits, self.values, self.alive = {}, {}, {}
+        self.counts = Counter()
+        self.compared = []  # the looks that follow a call which acccheck compared with eager
+        self._storages = {}
+
+    def record(self, name, tensor):
+        if tensor is not None:
+            tensor = tensor.detach().cpu().contiguous().flatten()
+            self.bits[name] = hashlib.sha256(tensor.view(torch.uint8).numpy()).hexdigest()[:16]
+
+    def record_result(self, name, tensor):
+        """The values of a result tell how far a planted fault has moved it."""
+        self.record(name, tensor)
+        if tensor is not None:
+            self.values[name] = tensor.detach().cpu().flatten().tolist()
+
+    def track(self, name, tensor):
+        self._storages[f"{name} #{len(self._storages)}"] = StorageWeakRef(tensor.untyped_storage())
+        return tensor
+
+    def look(self, moment, *, compared=False):
+        if self.collects:
+            gc.collect()
+        self.alive[moment] = [name for name, ref in self._storages.items() if not ref.expired()]
+        if compared:
+            self.compared.append(moment)
+
+    def data(self):
+        """Call it at the job's end. `garbage` counts the tensors, whoever made them, in cycles."""
+        gc.set_debug(gc.DEBUG_SAVEALL)
+        gc.collect()
+        gc.set_debug(0)
+        garbage = sum(type(thing) in (torch.Tensor, torch.nn.Parameter) for thing in gc.garbage)
+        gc.garbage.clear()
+        names = ("bits", "values", "alive", "counts", "compared")
+        return {name: getattr(self, name) for name in names} | {"garbage": garbage}
+
+
+def comparisons():
+    """How many whole-graph checks acccheck has counted so far."""
+    session = activation.current()
+    return sum(graph.launches for graph in session.report.graphs) if session else 0
