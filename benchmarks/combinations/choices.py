@@ -5,8 +5,8 @@ import random
 # The values of each choice, with their weights. The first is what a plain job has. Values that
 # take long to compile are drawn less often.
 CHOICES = {
-    "device": {"cpu": 3, "interpreter": 2, "cuda": 5},
-    "mode": {"default": 10, "reduce-overhead": 6, "capture": 3, "cpp_wrapper": 1.5},
+    "device": {"cpu": 1, "interpreter": 3, "cuda": 4},
+    "mode": {"default": 10, "reduce-overhead": 6, "capture": 3, "cpp_wrapper": 3},
     "precision": {
         "float32": 3,
         "bfloat16": 3,

@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.combinations.model import ROWS, WIDTH, Block, Stack, effects
 from benchmarks.combinations.watching import Watch, comparisons
 
-STEPS = 8
-# Torch has compiled everything by then, and a program may capture its step.
+# Torch has compiled everything after so many steps, and a program may capture the next.
 _WARM_UP = 2
 
 
@@ -62,10 +61,12 @@ class Job:
 
     def run(self):
         gc.disable()
+        # Enough for some calls of each graph to be compared, and for others not to be.
+        steps = 8 if self.chosen.batches == "one" and len(self.parts) == 1 else 6
         # A backward that keeps its graph cannot reuse the memory of what the forward saved.
         with torch._functorch.config.patch(donated_buffer=self.chosen.backward == "once"):
-            for step in range(STEPS):
-                self.watch.collects = step <= _WARM_UP
+            for step in range(steps):
+                self.watch.collects = step < _WARM_UP
                 self._step(step)
                 self.watch.look(f"after step {step}")
         self.watch.counts.update({name: int(count) for name, count in effects.items()})
@@ -143,7 +144,7 @@ class Job:
         return losses
 
     def _compiled_parts(self, x):
-        x = self.watch.track("activation", x * 1.5)  # which a checkpoint round this does not keep
+        x = self.watch.track("activation", x + x)  # which a checkpoint round this does not keep
         for part, compiled in self.parts:
             part.rewind()
             x, scores = compiled(x)

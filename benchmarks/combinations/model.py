@@ -41,8 +41,10 @@ class TwoEqualRanks(dist.ProcessGroup):
 
     def allreduce(self, tensors, options):
         effects["collective"].add_(1)
+        for tensor in tensors:
+            tensor.mul_(2)
         future = torch.futures.Future()
-        future.set_result([tensor.mul_(2) for tensor in tensors][:0])
+        future.set_result(None)
         return _create_work_from_future(future)
 
 

@@ -32,11 +32,11 @@ class Runner(contextlib.ExitStack):
     def unchecked(self, combination, fault=None, *, afresh=False):
         sources = [_HERE / name for name in ("job.py", "model.py", "watching.py", "forking.py")]
         sources += [_HERE.parent / "passes" / "planting.py"] if fault else []
-        key = [TORCH, combination | {"budget": None}, fault, *(p.read_text() for p in sources)]
-        path = self.folder / "kept" / hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
+        program = _digest(TORCH, *(source.read_text() for source in sources))
+        path = self.folder / "kept" / program / _digest(combination | {"budget": None}, fault)
         if afresh or not path.exists():
             seen = self._run("unchecked", combination, fault, {"ACCCHECK": "0"})
-            path.parent.mkdir(exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(seen))
         return json.loads(path.read_text())
 
@@ -70,6 +70,10 @@ class Runner(contextlib.ExitStack):
             }
             self._workers[device] = self.enter_context(Worker(command, environment))
         return self._workers[device]
+
+
+def _digest(*data):
+    return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
 
 
 def _left_in(folder):
