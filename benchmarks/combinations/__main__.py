@@ -36,7 +36,6 @@ def parse():
     parser.add_argument("--faults", action="store_true", help="plants a fault in each job")
     parser.add_argument("--journal", type=Path, help="keeps the results; a later run resumes it")
     parser.add_argument("--again", action="store_true", help="repeats the journal's bad results")
-    parser.add_argument("--prepare", action="store_true", help="runs only the unchecked jobs")
     parser.add_argument("--folder", default=Path(tempfile.gettempdir(), "acccheck_combinations"))
     arguments = parser.parse_args()
     arguments.set = dict(text.partition("=")[::2] for text in arguments.set)
@@ -89,9 +88,6 @@ def main():
                 break
             combination = choices.combination(number, **arguments.set)
             if combination["device"] not in arguments.devices:
-                continue
-            if arguments.prepare:
-                counted += runner.unchecked(combination)["status"] == 0
                 continue
             if arguments.only or number not in rows or (arguments.again and is_bad(rows[number])):
                 before = runner.seconds

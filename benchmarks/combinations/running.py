@@ -65,8 +65,8 @@ class Runner(contextlib.ExitStack):
                 "PYTHONSAFEPATH": "1",
                 "OMP_NUM_THREADS": "1",
                 "TORCHINDUCTOR_COMPILE_THREADS": "1",
-                "CUDA_VISIBLE_DEVICES": "",
-                "ACCCHECK_INTERPRET": str(int(device != "cpu")),
+                "CUDA_VISIBLE_DEVICES": "0" if simulator else "",
+                "ACCCHECK_INTERPRET": str(int(device == "interpreter")),
             }
             self._workers[device] = self.enter_context(Worker(command, environment))
         return self._workers[device]
@@ -90,28 +90,29 @@ def _left_in(folder):
     return found
 
 
-def changes(unchecked, checked):
+def changes(combination, unchecked, checked):
     """Each way in which the checked job differs from the unchecked one, with the first example.
 
     A call that acccheck compares may keep its tensors until its backward. No other call may, and
-    nothing may be left between steps.
+    nothing may be left between steps. CUDA graph trees keep the outputs of what they have recorded,
+    so there a checked job, which records less, may have fewer tensors alive.
     """
     found = {}
     if checked["faults"]:
         found["error of acccheck"] = checked["faults"][0]
     if checked["status"] != unchecked["status"] or "bits" not in checked:
         return found | {"status": f"{checked['status']}, after: {checked['log']}"}
-    for kind in ("bits", "counts", "alive"):
+    for kind in ("bits", "counts"):
         off, on = unchecked[kind], checked[kind]
-        for name in off | on:
-            if off.get(name) != on.get(name) and name not in checked["compared"]:
-                found.setdefault(kind, f"{name}: {_difference(off.get(name), on.get(name))}")
+        if names := [name for name in off | on if off.get(name) != on.get(name)]:
+            found[kind] = f"{names[0]}: {on.get(names[0])}, not {off.get(names[0])}"
+    for moment, off in unchecked["alive"].items():
+        on = checked["alive"][moment]
+        kept, freed = sorted({*on} - {*off}), sorted({*off} - {*on})
+        if kept and moment not in checked["compared"]:
+            found.setdefault("alive", f"{moment}: it has kept {kept}")
+        if freed and combination["mode"] != "reduce-overhead":
+            found.setdefault("alive", f"{moment}: it has freed {freed}")
     if checked["garbage"] > unchecked["garbage"]:
         found["garbage"] = f"tensors in cycles: {checked['garbage']}, not {unchecked['garbage']}"
     return found
-
-
-def _difference(off, on):
-    if isinstance(off, list) and isinstance(on, list):
-        return f"also {[n for n in on if n not in off]}, and not {[n for n in off if n not in on]}"
-    return f"{on}, not {off}"

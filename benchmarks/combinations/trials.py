@@ -76,9 +76,9 @@ def effect(good, faulty):
 
 def _check(runner, combination, fault):
     checked = runner.checked(combination, fault)
-    trouble = changes(runner.unchecked(combination, fault), checked)
+    trouble = changes(combination, runner.unchecked(combination, fault), checked)
     if trouble.keys() & {"bits", "counts"}:  # a kept result may be that of an older simulator
-        trouble = changes(runner.unchecked(combination, fault, afresh=True), checked)
+        trouble = changes(combination, runner.unchecked(combination, fault, afresh=True), checked)
     return checked, trouble
 
 
