@@ -173,7 +173,6 @@ def main():
     args = parser.parse_args()
     os.environ["ACCCHECK_INTERPRET"] = str(int(args.backend == "interpreter"))
     os.environ["HF_HUB_OFFLINE"] = "1"
-    os.environ.setdefault("ACCCHECK_LOG", "error")
 
     import torch
 
