@@ -17,8 +17,10 @@ from ..base.skips import Skip, SkipReason
 from ..plan import code, slicing
 from ..reference import eager
 from ..trace import draws, effects, ops
+from ..trace.draws import Draw
 from ..trace.effects import EffectCall
-from ..verdict.graph.log import Logged, LoggedCall, LoggedDraw, ValueLog, digest
+from ..verdict.graph.draws import LoggedDraw
+from ..verdict.graph.log import Logged, LoggedCall, ValueLog, digest
 from .check import KernelCheck, LaunchSite
 from .launch_loop import Listener, SavedInput, SavedInputs
 from .schedule import LaunchSchedule
@@ -36,7 +38,7 @@ class ValueLogging(Listener):
         self._schedule, self._log = schedule, log
         self.needs = {check for check in schedule.checks if check.draws}
         self._arguments: Sequence[Any] = ()
-        self._call: tuple[LoggedCall, Any, EffectCall] | None = None  # that is running
+        self._call: tuple[LoggedCall, Draw | None, EffectCall] | None = None  # that is running
         self._latest: weakref.WeakValueDictionary[int, Logged] = weakref.WeakValueDictionary()
         # Collectives whose results are not there before they have been waited for.
         self._in_flight: list[tuple[LoggedCall, list[Tensor]]] = []
@@ -94,6 +96,7 @@ class ValueLogging(Listener):
 
     def _begin_effect(self, site: LaunchSite, op: Any, args: Any, kwargs: Any) -> None:
         written: tuple[int, ...] = ()
+        draw = None
         if site.step.effect.startswith(effects.TRITON):
             call = EffectCall.of_triton(op, args)
             changed = {storage_key(self._arguments[at]) for at in site.written}
@@ -103,22 +106,23 @@ class ValueLogging(Listener):
         ):
             return
         else:
-            call = EffectCall.of(op, args, kwargs)
-        operands = [self._logged(tensor) for tensor in call.operands]
-        self._call = (
-            LoggedCall(call.name, operands, call.scalars, [], written, call.overlaps),
-            op,
-            call,
-        )
+            call, draw = EffectCall.of(op, args, kwargs), Draw.of(op, args, kwargs)
+        if draw:
+            draw = draw._replace(tensors={k: v.clone() for k, v in draw.tensors.items()})
+        operands = [] if draw else [self._logged(tensor) for tensor in call.operands]
+        logged = LoggedCall(call.name, operands, call.scalars, [], written, call.overlaps)
+        logged.origin, self._call = site.step.origin, (logged, draw, call)
         self._log.is_paused = True  # the op may call compiled code of its own
 
     def _end_effect(self, returned: Any) -> None:
         assert self._call is not None
-        (logged, op, call), self._call, self._log.is_paused = self._call, None, False
+        (logged, draw, call), self._call, self._log.is_paused = self._call, None, False
         results = ops.results_of(returned, call.written)
         if effects.is_collective(call.name):
             self._in_flight.append((logged, results))
-        elif not self._is_draw(op, call, results):
+        elif draw:
+            self._log.draws.add_library(draw, results[-1], logged.origin, self._is_backward)
+        else:
             self._finish(logged, results)
 
     def _land(self, waited: Sequence[Any]) -> None:
@@ -135,29 +139,6 @@ class ValueLogging(Listener):
     def _logged(self, tensor: Tensor) -> Logged:
         return Logged(tensor, keep=tensor.nbytes <= self._log.max_bytes / 4)
 
-    def _is_draw(self, op: Any, call: EffectCall, results: Sequence[Tensor]) -> bool:
-        """Logs a library's numbers, or its mask as the numbers that would have given it."""
-        name = call.name.removeprefix("aten::").removesuffix("_like")
-        if name not in (*draws.KINDS, "bernoulli", "native_dropout"):
-            return False
-        drawn = results[-1].clone()
-        if name == draws.INTEGER and call.scalars.get("low") == torch.iinfo(torch.int64).min:
-            self._log.add_seeds(drawn.flatten().tolist())
-            return True
-        draw = LoggedDraw(name, tuple(drawn.shape), lambda: drawn, self._is_backward)
-        if name not in draws.KINDS:
-            p = call.scalars.get("p")
-            scalars = {} if p is None else {"threshold": 1 - p if name == "bernoulli" else p}
-            draw = dataclasses.replace(
-                draw,
-                kind=draws.UNIFORM,
-                compute=lambda: (drawn == 0).float(),
-                scalars=scalars,
-                keeps_high=False,
-            )
-        self._log.draws.append(draw)
-        return True
-
     # The draws of generated kernels.
 
     @property
@@ -171,13 +152,12 @@ class ValueLogging(Listener):
         source = code.reference_source(dataclasses.replace(part, ops=ops, outputs=check.draws))
         names = code.namespace(check.unit.device) | {"eager": _Deferring()}
         deferred = code.define(source, names)["reference"](*check.inputs(check.complete(variables)))
+        by_name = {op.name: op for op in ops}
         for name, (kind, size, seed, compute, scalars) in zip(check.draws, deferred, strict=True):
-            index = self._log.claim_seed(seed.flatten().tolist(), is_backward=self._is_backward)
-            if index is not None:
-                draw = LoggedDraw(kind, tuple(size), compute, self._is_backward, index, scalars)
-                draw.keeps_high = slicing.is_compared_by_gt(part.ops, name)
-                draw.literals = check.unit.literals
-                self._log.draws.append(draw)
+            draw = LoggedDraw(kind, tuple(size), compute, self._is_backward, by_name[name].origin)
+            draw.scalars, draw.keeps_low = scalars, by_name[name].keeps_low
+            draw.literals = check.unit.literals
+            self._log.draws.add_generated(draw, seed.flatten().tolist())
 
 
 class _Deferring:

@@ -27,6 +27,9 @@ class Op:
     source: str = ""  # the user's file:line
     code: str = ""  # that line
     module: str = ""
+    # Of a draw: its place in Dynamo's graph, and whether a mask keeps its low numbers.
+    origin: str = ""
+    keeps_low: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,6 +111,7 @@ class LaunchStep:
     effect: str = ""
     call: int | None = None
     returns: int | None = None
+    origin: str = ""  # of a library's draw, as in `Op`
 
 
 @dataclass(frozen=True)

@@ -125,13 +125,6 @@ def drawn_values(ops: Iterable[Op]) -> tuple[str, ...]:
     return tuple(op.name for op in ops if op.call.startswith("eager.inductor_rand"))
 
 
-def is_compared_by_gt(ops: Sequence[Op], name: str) -> bool:
-    """Whether the value, or a cast of it, goes into `>`, as the numbers of dropout do."""
-    casts = (op.name for op in ops if name in op.uses and "convert_element_type" in op.target)
-    names = {name, *casts}
-    return any(op.target.startswith("aten.gt.") and names.intersection(op.uses) for op in ops)
-
-
 def reads_storage(ops: Iterable[Op]) -> bool:
     """Whether an op may read beyond a tensor's own elements, so that layouts must not change."""
     return any("as_strided" in op.call for op in ops)

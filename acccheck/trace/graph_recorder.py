@@ -215,10 +215,9 @@ class TraceRecorder(Recorder):
         step = functools.partial(TraceStep, _out_of_place(op), *referred)
         random = call.draws or self._guessed_from is not None or any(map(self._is_random, given))
         try:
-            result = self.execute(call)
+            result = self._on_stand_ins(call) if random else self.execute(call)
         except Exception:
-            self._steps.append(step((), writes, *self._place(), random))
-            self._op_raised = True
+            self._end_with(op, args, kwargs, writes, random)
             raise
         if casts := default_dtype.implied_casts(op, args, kwargs, result):
             with self:
@@ -249,6 +248,28 @@ class TraceRecorder(Recorder):
         if any_set(alarms):
             raise IndexError(f"an index of {call.op} is out of range")
         return result.zero_() if ops.is_uninitialized(call.op) else result
+
+    def _on_stand_ins(self, call: OpCall) -> Any:
+        """An op may refuse the values of stand-ins, as `cholesky` does zeros. They mean nothing, so
+        its result then needs only the right form. The real values are tried when they are served."""
+        try:
+            return self.execute(call)
+        except (RuntimeError, IndexError) as error:
+            reraise_interrupt(error)
+            if self._fake_mode or reason_for(error).kind is Reason.MEMORY:
+                raise
+        forms = effects.fake_result(call.op, call.args, call.kwargs, None)
+        return map_leaves(forms, lambda f: f.empty().zero_() if isinstance(f, Form) else f)
+
+    def _end_with(
+        self, op: Any, args: Any, kwargs: Any, writes: tuple[str, ...] = (), random: bool = False
+    ) -> None:
+        """Notes the call that has raised, as the last step of the trace."""
+        referred = map_leaves((tuple(args), kwargs), self._refer)
+        self._steps.append(
+            TraceStep(_out_of_place(op), *referred, (), writes, *self._place(), random)
+        )
+        self._op_raised = True
 
     def finish(self, outcome: GraphOutputs, error: str | None = None) -> Run:
         outputs = {label: self._name_of(value) for label, value in outcome.values.items()}

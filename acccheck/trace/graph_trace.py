@@ -92,11 +92,14 @@ class Effect:
     position: int  # the number of steps before it
     origin: Origin
     node: str = ""
-    seed: int | None = None  # of a draw that Inductor has numbered
+    seed: int | None = None  # of a draw, which shares it only with a repetition of itself
     written: tuple[int, ...] = ()  # positions among the operands
     overlaps: frozenset[tuple[int, int]] = frozenset()  # between operands
     # Makes the call after all, from operands that it may write to, and gives the results.
     run: Callable[[list[Tensor]], list[Tensor]] | None = None
+    # Of a draw: the op, if its result is a formula of the numbers; and `draws.trial` of the call.
+    formula: str = ""
+    trial: Callable[..., object] | None = None
 
 
 @dataclass(frozen=True)

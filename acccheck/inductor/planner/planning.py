@@ -76,6 +76,7 @@ class Planner:
         effect: dict[str, Any] = {}
         if handed := hand_over(timeline, event, self._function_name(event)):
             effect = {"effect": handed.name, "call": context.position(event.before, handed.call)}
+            effect["origin"] = handed.origin
             if handed.result:
                 effect["returns"] = context.position(event.after, handed.result)
         return LaunchStep(

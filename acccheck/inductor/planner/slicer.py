@@ -14,6 +14,7 @@ from ...plan import Op
 from .binding import Binder
 from .buffer_views import Binding
 from .calls import target_name
+from .effect_calls import generated_draw
 from .formulas import Formula, Formulas
 from .values import FxValue, is_half
 
@@ -46,7 +47,8 @@ class PendingSlice:
         if node.target is operator.getitem and not formula:
             node = node.args[0]  # type: ignore[assignment]
         target = "" if node.target is operator.getitem else target_name(node)
-        return Op(self.name(value), call, target, tuple(dict.fromkeys(uses)), *origin(node))
+        place = (*origin(node), *generated_draw(node))
+        return Op(self.name(value), call, target, tuple(dict.fromkeys(uses)), *place)
 
 
 class Slicer:

@@ -99,7 +99,7 @@ class Anchoring:
                 known.value = None
 
     def finish(self, actual: Mapping[str, Tensor]) -> Comparison:
-        self._effects.is_final = True
+        self._effects.end_pass()
         while self._todo:
             self._next()
         for label, view in self._outputs.items():

@@ -17,7 +17,8 @@ from torch import Tensor
 from ...base.copies import has_memory, storage_key
 from ...trace.dataflow import Dataflow
 from ...trace.graph_trace import Form
-from .log import Logged, LoggedDraw, digest
+from .draws import LoggedDraw
+from .log import Logged, digest
 from .screen import is_within_rounding
 from .segments import Known, unit_of
 

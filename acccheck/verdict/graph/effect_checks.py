@@ -9,9 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.interrupts import reraise_interrupt
 from ...base.skips import PARTLY_RANDOM, Reason, SkipReason
 from ...trace import draws, effects
 from ...trace.dataflow import FlowNode
+from ...trace.graph_recorder import error_text
 from ...trace.graph_trace import Effect, Form, TraceStep
 from ..metrics import wrong_form
 from .anchors import ALIKE, Anchors
@@ -19,7 +21,7 @@ from .comparison import Comparison, Difference, DifferenceKind
 from .log import Logged, LoggedCall, distance, sample_of
 from .screen import is_within_rounding
 from .segments import Known, unit_of
-from .serving import EffectServer, laid_out, served_results
+from .serving import EffectServer, served_results
 
 # Serving engines lower these ops away in their own passes. They only compute.
 _PURE_OPS = ("vllm_ir::*", "_c::*")
@@ -28,9 +30,17 @@ _PURE_OPS = ("vllm_ir::*", "_c::*")
 class EffectChecks:
     def __init__(self, anchors: Anchors) -> None:
         self._anchors, flow = anchors, anchors.flow
-        own = (node.effect for node in flow.live() if node.effect and anchors.is_own(node))
+        own = [node.effect for node in flow.live() if node.effect and anchors.is_own(node)]
         self._server = EffectServer(anchors.log, own, flow.forms)
-        self.is_final = False  # whether the pass has ended
+        self._draws = [effect for effect in own if effect.name in draws.KINDS]
+        self._is_final = False
+
+    def end_pass(self) -> None:
+        """The log is complete. A backward gets all of its draws, even if this pass stops early."""
+        self._is_final = True
+        for effect in self._draws if self._anchors.carry else ():
+            if draw := self._server.draw(effect, is_final=True):
+                self._anchors.carry.draws.setdefault(effect.results[0], draw)  # type: ignore[union-attr]
 
     def must_wait(self, node: FlowNode) -> bool:
         """Whether this is an effect that the running pass has yet to have."""
@@ -41,7 +51,7 @@ class EffectChecks:
         effect = node.effect
         assert effect is not None
         if effect.name in draws.KINDS:
-            self._serve_draw(node)
+            self._serve_draw(node, [known[view.value] for view in node.operands])
             return
         if not self._anchors.is_own(node):  # the forward's results are gone
             self._anchors.lack(SkipReason(Reason.GRAPH_MEMORY))
@@ -55,7 +65,8 @@ class EffectChecks:
             call = None
         if call and set(call.written) <= set(effect.written):
             self._compare_overlaps(effect, call)
-            self._compare_call(node, call, roots)
+            self._compare_scalars(node, call.scalars)
+            self._compare_operands(node, roots, call.operands)
             self._anchors.adopt(node.makes, served_results(effect, call))
             self._server.take(effect, call)
         elif not node.makes:  # the compiler has dropped a call that returns nothing
@@ -69,38 +80,57 @@ class EffectChecks:
                 SkipReason(Reason.GRAPH_EFFECTS, f"{effect.name}, which was rewritten")
             )
 
-    def _serve_draw(self, node: FlowNode) -> None:
-        effect, (name,) = node.effect, node.makes
+    def _serve_draw(self, node: FlowNode, roots: Sequence[Known | None]) -> None:
+        anchors, effect, name = self._anchors, node.effect, node.makes[0]
         assert effect is not None
-        if self._anchors.forward and not self._anchors.is_own(node):
-            draw = self._anchors.forward.draws.get(name)
-        else:
-            draw = self._server.draw(effect, is_final=self.is_final)
-        if draw is None or self._anchors.is_huge(node):
-            self._anchors.lack(SkipReason(Reason.GRAPH_MEMORY) if draw else PARTLY_RANDOM)
+        if anchors.forward and not anchors.is_own(node):
+            draw = anchors.forward.draws.get(name)
+        elif self._is_rejected(node, roots):
             return
-        if self._anchors.carry:
-            self._anchors.carry.draws[name] = draw
-        self._anchors.verified.add(node)
-        known = self._anchors.known[name] = Known(
-            name, laid_out(draw, effect, self._anchors.flow.forms[name])
-        )
-        if effect.name == draws.NORMAL:
-            known.is_soft, known.is_normal, known.unit = True, True, unit_of(known.value)
+        else:
+            draw = self._server.draw(effect, is_final=self._is_final)
+        if draw is None or anchors.is_huge(node):
+            anchors.lack(SkipReason(Reason.GRAPH_MEMORY) if draw else PARTLY_RANDOM)
+            return
+        if anchors.carry:
+            anchors.carry.draws[name] = draw
+        anchors.verified.add(node)
+        values = draw.results_for(effect, anchors.flow.forms)
+        anchors.known.update((k, Known(k, v)) for k, v in zip(node.makes, values, strict=True))
+        if effect.name == draws.NORMAL and draw.index is not None:
+            known = anchors.known[name]
+            known.is_soft, known.is_normal, known.unit = True, True, torch.finfo(torch.float32).eps
         self._compare_scalars(node, draw.scalars)
+        if draw.operands and len(draw.operands) == len(roots) and anchors.is_own(node):
+            self._compare_operands(node, roots, [Logged(t, is_own=True) for t in draw.operands])
 
-    def _compare_call(
-        self, node: FlowNode, call: LoggedCall, roots: Sequence[Known | None]
+    def _is_rejected(self, node: FlowNode, roots: Sequence[Known | None]) -> bool:
+        """Whether eager's kernel refuses the values of a draw's parameters."""
+        assert node.effect is not None
+        if not (roots and node.effect.trial) or None in roots:
+            return False
+        tensors = [v.of(k.value) for k, v in zip(roots, node.operands, strict=True)]  # type: ignore[union-attr]
+        try:
+            node.effect.trial(*tensors)
+        except RuntimeError as error:
+            reraise_interrupt(error)
+            self._anchors.results.append(
+                Comparison(rejection=(error_text(error), _step(node.effect)))
+            )
+            self._anchors.is_over = True
+        return self._anchors.is_over
+
+    def _compare_operands(
+        self, node: FlowNode, roots: Sequence[Known | None], operands: Sequence[Logged]
     ) -> None:
-        self._compare_scalars(node, call.scalars)
-        for at, (known, view, real) in enumerate(
-            zip(roots, node.operands, call.operands, strict=True)
-        ):
+        effect = node.effect
+        assert effect is not None
+        for at, (known, view, real) in enumerate(zip(roots, node.operands, operands, strict=True)):
             if known is None or real.tensor is None or self._anchors.is_over:
                 self._anchors.lack(SkipReason(Reason.GRAPH_MEMORY))
                 continue
-            label = f"operand {at} of {call.name} ({node.origin.node})"
-            actual = real.tensor.reshape(self._anchors.flow.forms[node.effect.operands[at]].shape)  # type: ignore[union-attr]
+            label = f"operand {at} of {effect.name} ({node.origin.node})"
+            actual = real.tensor.reshape(self._anchors.flow.forms[effect.operands[at]].shape)
             if (found := self._anchors.judge(label, known, view, actual, real.key)).differences:
                 self._anchors.results.append(found)
                 self._anchors.is_over = True
@@ -127,9 +157,8 @@ class EffectChecks:
 
     def _wrong_call(self, effect: Effect, label: str, detail: str) -> None:
         nothing = torch.empty(0, device="cpu")
-        step = TraceStep(effect.name, (), {}, (), (), effect.node, effect.origin)
         wrong = Difference(label, DifferenceKind.CALL, wrong_form(0, nothing, nothing), detail)
-        self._anchors.results.append(Comparison((wrong,), step=step))
+        self._anchors.results.append(Comparison((wrong,), step=_step(effect)))
         self._anchors.is_over = True
 
     def _may_run(self, name: str) -> bool:
@@ -163,6 +192,10 @@ class EffectChecks:
             self._anchors.known[name] = known
             if self._anchors.carry and not known.partner:
                 self._anchors.carry.add(name, Logged(value), is_soft=True, is_served=True)
+
+
+def _step(effect: Effect) -> TraceStep:
+    return TraceStep(effect.formula or effect.name, (), {}, (), (), effect.node, effect.origin)
 
 
 def _has_operands(call: LoggedCall, tensors: Sequence[Tensor | None]) -> bool:

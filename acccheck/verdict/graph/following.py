@@ -7,23 +7,21 @@ of effects: the real call's where those are still at hand, and made-up ones othe
 from __future__ import annotations
 
 import dataclasses
-import functools
-import zlib
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...base.isolation import stop_if_abandoned
 from ...base.skips import Reason, Skip
-from ...trace import draws
+from ...trace import draws, ops
 from ...trace.dataflow import Dataflow, FlowNode, View
 from ...trace.graph_recorder import Run
-from ...trace.graph_trace import Effect, Form, Trace
-from .log import Logged, LoggedCall, LoggedDraw, ValueLog
-from .serving import EffectServer, laid_out, served_results
+from ...trace.graph_trace import Effect, Trace
+from .draws import DrawPairing, LoggedDraw, distinct_draws, made_up, made_up_numbers, origin_of
+from .log import Logged, LoggedCall, ValueLog
+from .serving import EffectServer, served_results
 
 
 class StageRun:
@@ -46,13 +44,13 @@ class StageRun:
         own = [node.effect for node in flow.live() if node.effect]
         source.calls = [c for c in real_calls if all(v.tensor is not None for v in c.results)]
         source.expected_calls = Counter(call.name for call in source.calls)
-        source.draws = _made_up_draws(flow, eagers := Dataflow(eager, arguments))
         self._server = EffectServer(source, own, flow.forms)
-        # Eager gets its own draws, also where the stage has lost one or makes one twice.
-        scalars = {(d.kind, d.shape, d.is_backward, d.index): d.scalars for d in source.draws}
-        self.log.draws = _made_up_draws(eagers, eagers)
-        for draw in self.log.draws:
-            draw.scalars = scalars.get((draw.kind, draw.shape, draw.is_backward, draw.index), {})
+        self._draws = {e.seed: self._made_up(e) for e in distinct_draws(own)}
+        self.log.draws.draws, self.log.draws.is_of_a_trace = list(self._draws.values()), True
+        # Pairing tells each draw of eager's threshold, which its numbers then keep clear of.
+        eagers = Dataflow(eager, arguments)
+        effects = [node.effect for node in eagers.live() if node.effect]
+        DrawPairing(self.log.draws, effects, eagers.forms).pairs(is_final=True)
         self.log.expected_calls.update(e.name for e in own if e.name not in draws.KINDS)
         self.log.planned, self.log.is_entered = set(self.log.expected_calls), True
 
@@ -90,6 +88,18 @@ class StageRun:
                 return {}
         return {label: view.of(values[view.value]) for label, view in outputs.items()}
 
+    def _made_up(self, effect: Effect) -> LoggedDraw:
+        draw = made_up(effect, self.flow.forms[effect.results[0]], "stage")
+        names = {effect.results[0]}
+        for node in self.flow.nodes:
+            if node.op and not names.isdisjoint(node.reads):
+                name = ops.base_name(node.op)
+                if name not in draws.PLUMBING:
+                    draw.keeps_low = name == "lt"
+                    break
+                names.update(node.makes)
+        return draw
+
     def _bytes(self, names: Sequence[str]) -> int:
         return sum(self.flow.forms[name].nbytes for name in names if name in self.flow.forms)
 
@@ -99,22 +109,21 @@ class StageRun:
         forms = [self.flow.forms[name] for name in node.makes]
         operands = [view.of(values[view.value]) for view in node.operands]
         if effect.name in draws.KINDS:
-            draw = self._server.draw(effect, is_final=True)
-            assert draw is not None
-            tensors = [laid_out(draw, effect, forms[0])]
+            tensors = self._draws[effect.seed].results_for(effect, self.flow.forms)
         elif real := self._server.nearest_call(effect, operands):
             self._server.take(effect, real)
             tensors = [value.tensor for value in served_results(effect, real)]
         else:
-            tensors = [_numbers(draws.NORMAL, form, node.index, 0, 1) for form in forms]
+            seed = node.index if effect.seed is None else len(self.flow.nodes) + effect.seed
+            tensors = [made_up_numbers(draws.NORMAL, form, seed, 0, 1) for form in forms]
         results = {k: f.holding(v) for k, f, v in zip(node.makes, forms, tensors, strict=True)}
         self.served |= results
         if effect.name not in draws.KINDS:
             read = [Logged(t, v, is_own=True) for t, v in zip(operands, node.operands, strict=True)]
             made = [Logged(t, View.whole(name), is_own=True) for name, t in results.items()]
-            self.log.add_call(
-                LoggedCall(effect.name, read, effect.scalars, made, (), effect.overlaps)
-            )
+            call = LoggedCall(effect.name, read, effect.scalars, made, (), effect.overlaps)
+            call.origin = origin_of(effect)
+            self.log.add_call(call)
         return results
 
 
@@ -132,7 +141,7 @@ def with_real_effects(run: Run, arguments: Mapping[str, Any], log: ValueLog) -> 
         tensors: list[Any] = [None] * len(node.makes)
         operands = [view.of(values[view.value]) for view in node.operands]
         if effect.name in draws.KINDS and (draw := server.draw(effect, is_final=True)):
-            tensors = [laid_out(draw, effect, flow.forms[node.makes[0]])]
+            tensors = draw.results_for(effect, flow.forms)
         elif server.is_certain(effect) and (call := server.nearest_call(effect, operands)):
             server.take(effect, call)
             tensors = [value.tensor for value in served_results(effect, call)]
@@ -147,36 +156,3 @@ def with_real_effects(run: Run, arguments: Mapping[str, Any], log: ValueLog) -> 
     return dataclasses.replace(
         run, trace=trace.with_stand_ins(), outcome=outcome, random=frozenset()
     )
-
-
-def _distinct_draws(flow: Dataflow) -> Mapping[Any, list[Effect]]:
-    effects = (node.effect for node in flow.live() if node.effect)
-    return EffectServer(ValueLog(0), effects, flow.forms).distinct_draws
-
-
-def _made_up_draws(flow: Dataflow, eager: Dataflow) -> list[LoggedDraw]:
-    """Numbers that go by a draw's size and rank alone, and keep clear of eager's threshold."""
-    eagers, found = _distinct_draws(eager), []
-    for family, alike in _distinct_draws(flow).items():
-        for rank, effect in enumerate(alike):
-            form, scalars = flow.forms[effect.results[0]], effect.scalars
-            bounds = scalars.get("low", 0), scalars.get("high", 1)
-            seed = zlib.crc32(repr((family, rank)).encode())
-            compute = functools.partial(_numbers, effect.name, form, seed, *bounds)
-            draw = LoggedDraw(
-                effect.name, form.shape, compute, effect.origin.backward, rank, scalars
-            )
-            for own in eagers.get(family, [])[rank : rank + 1]:
-                draw.compare_with(own.scalars)
-            found.append(draw)
-    return found
-
-
-def _numbers(kind: str, form: Form, seed: int, low: int, high: int) -> Tensor:
-    generator = torch.Generator().manual_seed(seed)
-    if not form.dtype.is_floating_point:
-        numbers = torch.randint(low, high, form.shape, generator=generator, device="cpu")
-    else:
-        draw = torch.rand if kind == draws.UNIFORM else torch.randn
-        numbers = draw(form.shape, generator=generator, dtype=torch.float32, device="cpu")
-    return numbers.to(form.device, form.dtype)

@@ -6,7 +6,7 @@ import copy
 import functools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,7 +16,7 @@ from torch import Tensor
 from ...base.comparing import pieces, plain
 from ...base.copies import has_memory
 from ...trace.graph_trace import Form
-from ...trace.tape import round_scalar
+from .draws import DrawLog
 
 # Elements that stand for a tensor while its partner is sought.
 _SAMPLES = 48
@@ -84,42 +84,7 @@ class LoggedCall:
     results: list[Logged] = field(default_factory=list)
     written: tuple[int, ...] = ()  # the operands that a Triton kernel is known to write
     overlaps: frozenset[tuple[int, int]] = frozenset()  # between operands
-
-
-@dataclass(eq=False)
-class LoggedDraw:
-    """Random numbers of the call. Those of a generated kernel are computed again when needed."""
-
-    kind: str
-    shape: tuple[int, ...]
-    compute: Callable[[], Tensor]
-    is_backward: bool
-    index: int | None = None  # of its seed; None for a library call
-    scalars: dict[str, Any] = field(default_factory=dict)
-    # Whether a mask keeps the elements whose numbers are high, as dropout's does, or low.
-    keeps_high: bool = True
-    literals: tuple[float, ...] = ()  # the floats in the kernel's source
-    threshold: tuple[float, torch.dtype] | None = None  # that eager compares the numbers with
-
-    def compare_with(self, scalars: Mapping[str, Any]) -> None:
-        """Takes note of eager's threshold, if these are the scalars of a mask."""
-        if "threshold" in scalars:
-            self.threshold = scalars["threshold"], scalars["dtype"]
-
-    def numbers(self) -> Tensor:
-        """Numbers next to a 16-bit threshold are moved away from it, to the kernel's side.
-
-        A kernel may round the threshold or the numbers, or neither. No mask then depends on that.
-        """
-        numbers = self.compute()
-        if self.threshold is None or self.threshold[1].itemsize > 2 or not self.keeps_high:
-            return numbers
-        exact, dtype = self.threshold
-        rounded, margin = round_scalar(exact, dtype), exact * torch.finfo(dtype).eps * 1.5
-        is_kept = numbers > (rounded if rounded in self.literals else exact)
-        return torch.where(
-            is_kept, numbers.clamp(min=exact + margin), numbers.clamp(max=exact - margin)
-        )
+    origin: str = ""  # of a library draw, as `draws.origin_key` gives it
 
 
 class ValueLog:
@@ -132,7 +97,7 @@ class ValueLog:
     def __init__(self, max_bytes: int, *, only_effects: bool = False) -> None:
         self.max_bytes, self._only_effects = max_bytes, only_effects
         self.calls: list[LoggedCall] = []
-        self.draws: list[LoggedDraw] = []
+        self.draws = DrawLog()
         self.expected_calls: Counter[str] = Counter()  # by name, in the functions entered so far
         # Whatever the plan may call that does more than compute, in any branch.
         self.planned: set[str] = set()
@@ -147,7 +112,6 @@ class ValueLog:
         self._values: defaultdict[Hashable, list[Logged]] = defaultdict(list)
         self._samples: dict[Hashable, Tensor] = {}
         self._bytes = self._first_position = 0
-        self._seeds: dict[tuple[int, ...], int] = {}
 
     @classmethod
     def joined(cls, logs: Sequence[ValueLog]) -> ValueLog:
@@ -155,7 +119,7 @@ class ValueLog:
         whole = cls(logs[0].max_bytes)
         for log in logs:
             whole.calls += log.calls
-            whole.draws += log.draws
+            whole.draws.draws += log.draws.draws
             whole.expected_calls += log.expected_calls
             whole.planned |= log.planned
             whole.is_entered |= log.is_entered
@@ -178,17 +142,6 @@ class ValueLog:
         self.calls.append(call)
         kept = (value for value in (*call.operands, *call.results) if value.tensor is not None)
         self._bytes += sum(value.form.nbytes for value in kept)
-
-    def add_seeds(self, seeds: Iterable[int]) -> None:
-        for seed in seeds:
-            self._seeds.setdefault((seed,), len(self._seeds))
-
-    def claim_seed(self, seed: Sequence[int], *, is_backward: bool) -> int | None:
-        """The number of a draw; None if it repeats one, as a backward pass does the forward's."""
-        if is_backward and tuple(seed) not in self._seeds:
-            return None
-        index = self._seeds.setdefault(tuple(seed), len(self._seeds))
-        return None if any(draw.index == index for draw in self.draws) else index
 
     def end_launch(self, *, is_library: bool) -> None:
         self.library_calls += is_library
