@@ -250,8 +250,10 @@ class TraceRecorder(Recorder):
         return result.zero_() if ops.is_uninitialized(call.op) else result
 
     def _on_stand_ins(self, call: OpCall) -> Any:
-        """An op may refuse the values of stand-ins, as `cholesky` does zeros. They mean nothing, so
-        its result then needs only the right form. The real values are tried when they are served."""
+        """Stand-ins mean nothing, so an op that refuses them gives a blank of the right form.
+
+        `cholesky`, for one, refuses zeros. The real values are tried when they are served.
+        """
         try:
             return self.execute(call)
         except (RuntimeError, IndexError) as error:

@@ -8,7 +8,7 @@ mode" flags and its default random generators.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,12 +67,6 @@ class PrivateDraws(ThreadLocalMode):
     def __init__(self) -> None:
         super().__init__()
         self._generators: dict[torch.device, torch.Generator] = {}
-
-    def from_now(self, devices: Iterable[torch.device]) -> PrivateDraws:
-        """Clones the generators at once, so as to give the numbers that are about to be drawn."""
-        for device in devices:
-            self._generator(device)
-        return self
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.run(op, args, kwargs or {})

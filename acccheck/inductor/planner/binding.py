@@ -29,6 +29,7 @@ aten = torch.ops.aten
 
 # Lowered as a copy of their first argument, which is then written to.
 _COPY_THEN_WRITE = {
+    aten.bernoulli,
     aten.index_put,
     aten._unsafe_index_put,
     aten._unsafe_masked_index_put_accumulate,
