@@ -86,6 +86,8 @@ class Binder:
 
     def lowered(self, node: Node, result: Any) -> None:
         new, self._seen = self.graph.buffers[self._seen :], len(self.graph.buffers)
+        # The CPU's flex attention registers its subgraphs as buffers, which have no name or memory.
+        new = [buffer for buffer in new if buffer.name]
         copies, self._copies = self._copies, []
         self._boxes[node] = result
         self.history.add(node)
