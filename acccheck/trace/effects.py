@@ -100,9 +100,10 @@ def fake_result(
     def form(value: Any) -> Any:
         if isinstance(value, Tensor):
             return originals[id(value)] if id(value) in originals else Form.of(value)
-        if value is not None:
+        # A plain number from one of torch's own ops follows from sizes, as flash attention's do.
+        if value is not None and (ops.is_custom(op) or not isinstance(value, int)):
             raise Skip(Reason.GRAPH_EFFECTS, f"{op}, which returns a number")
-        return None
+        return value
 
     given = ops.map_leaves((tuple(args), dict(kwargs)), fake)
     try:
