@@ -108,11 +108,11 @@ class Settings:
         """Whether compiled graphs need a plan: a fallback does, even with checking off."""
         return self.mode != "off" or self.fallback != Fallback()
 
-    def memory_cap(self, device: torch.device | str) -> int:
+    def memory_cap(self, device: torch.device | str, *, held: bool = False) -> int:
         """The bytes that one check may allocate on this device, as things stand now."""
         from .base.memory_cap import default_cap
 
-        return default_cap(device) if self.max_memory is None else self.max_memory
+        return default_cap(device, held=held) if self.max_memory is None else self.max_memory
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Settings:

@@ -18,8 +18,8 @@ from .interrupts import ignoring
 # The ranks and data loaders of a job share the host, and each would see the same free memory.
 HOST_CAP = 4 * 2**30
 # What is free at a job's first call says nothing of its peak, and a comparison holds its copies
-# while the job grows. With this share, a job that comes to fill 90% of the device still fits.
-_OF_A_DEVICE = 1 / 12
+# while the job grows. With this share of the device, a job that comes to fill 90% still fits.
+_HELD = 1 / 12
 # vLLM gives its KV cache what the peak of its first call leaves over, our memory included.
 _IN_VLLM = 1 / 64
 # For cgroups v2 and v1: where they are mounted, the files of the limit and of the usage, and the
@@ -44,8 +44,11 @@ def cap_from_environment(device: torch.device | str) -> int:
     return default_cap(device) if cap is None else cap
 
 
-def default_cap(device: torch.device | str) -> int:
-    """Half of what the device has free now, and at most a small share of all its memory."""
+def default_cap(device: torch.device | str, *, held: bool = False) -> int:
+    """Half of what the device has free now. The other half is left for the program to grow.
+
+    `held` is for memory that stays taken while the program runs on.
+    """
     device = torch.device(device)
     accelerator = torch.accelerator.current_accelerator()
     # Apple's GPU has no memory but the host's.
@@ -55,7 +58,8 @@ def default_cap(device: torch.device | str) -> int:
         free, total = torch.accelerator.get_memory_info(device)
         free += torch.accelerator.memory_reserved(device)
         free -= torch.accelerator.memory_allocated(device)
-        return min(free // 2, int(total * (_IN_VLLM if "vllm" in sys.modules else _OF_A_DEVICE)))
+        share = _IN_VLLM if "vllm" in sys.modules else _HELD if held else 1
+        return min(free // 2, int(total * share))
     return HOST_CAP
 
 

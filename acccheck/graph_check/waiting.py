@@ -40,7 +40,7 @@ class WaitingCalls:
 
     def allowance(self, device: torch.device) -> int:
         """The bytes that a comparison may take now. Old calls give way until it is half the cap."""
-        cap = self._session.settings.memory_cap(device)
+        cap = self._session.settings.memory_cap(device, held=True)
         with self._lock:
             calls = list(self._calls.items())
             held = sum(size for _, (_, size) in calls)

@@ -1,14 +1,18 @@
-"""Where AOTInductor makes and loads a package."""
+"""Where AOTInductor makes, loads and calls a package."""
 
 from __future__ import annotations
 
 import functools
 import os
 import tempfile
+import weakref
+from collections.abc import MutableMapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..base.guard import swallowed
+from ..base.copies import has_memory
+from ..base.guard import guard, swallowed
+from ..base.interrupts import ignoring
 from ..base.patching import Patch
 from ..base.skips import SkipReason
 from ..inductor.recompile.sandbox import is_unhooked, unhooked
@@ -20,6 +24,26 @@ _NOT_SEEN = SkipReason(
     "this run did not compile it. acccheck.check(package, *args, program=exported) checks a "
     "package that is there already",
 )
+_OTHER_STRIDES = (
+    "HAS OTHER STRIDES: input {} is laid out differently from the example that the package was "
+    "compiled for, and the package reads it as if it were not"
+)
+
+
+class _Examples(NamedTuple):
+    """How a package that this run has checked expects to be called."""
+
+    call_spec: Any
+    orders: list[tuple[int, ...] | None]  # of each input's dimensions in memory, if it is dense
+
+
+def _order(value: Any) -> tuple[int, ...] | None:
+    order = value.dim_order() if has_memory(value) else None
+    return order if _is_laid_out(value, order) else None
+
+
+def _is_laid_out(value: Any, order: tuple[int, ...] | None) -> bool:
+    return order is None or value.dim() != len(order) or value.permute(order).is_contiguous()
 
 
 def _compile_and_package(original: Any) -> Any:
@@ -45,7 +69,7 @@ def _check(session: Session, package: Any, program: Any, options: dict[str, Any]
     from ..shipped.package import PackageCheck, flat_inputs
 
     inputs = flat_inputs(program, *program.example_inputs)
-    checked_packages(session).add(_identity(package))
+    _checked_packages(session)[_identity(package)] = _Examples(program.call_spec, list(map(_order, inputs)))
     with tempfile.TemporaryDirectory(prefix="acccheck_") as folder:
         path = Path(folder, "package.pt2")
         if isinstance(package, (str, os.PathLike)):
@@ -58,8 +82,8 @@ def _check(session: Session, package: Any, program: Any, options: dict[str, Any]
         PackageCheck(session, path, program, inputs, options).run()
 
 
-def checked_packages(session: Session) -> set[object]:
-    return session.state_for(checked_packages, set)
+def _checked_packages(session: Session) -> dict[object, Any]:
+    return session.state_for(_checked_packages, dict)
 
 
 def _identity(package: Any) -> object:
@@ -70,15 +94,42 @@ def _load_package(original: Any) -> Any:
     @functools.wraps(original)
     def load_package(path: Any, *args: Any, **kwargs: Any) -> Any:
         session = None if is_unhooked() else activation.for_call()
-        if session and _identity(path) not in checked_packages(session):
+        loaded = original(path, *args, **kwargs)
+        if session:
             name = os.path.basename(path) if isinstance(path, (str, os.PathLike)) else "package"
-            session.skip_kernels(name, _NOT_SEEN)
-        return original(path, *args, **kwargs)
+            if examples := _checked_packages(session).get(_identity(path)):
+                _loaded_packages(session)[loaded] = name, examples
+            else:
+                session.skip_kernels(name, _NOT_SEEN)
+        return loaded
 
     return load_package
+
+
+def _loaded_packages(session: Session) -> MutableMapping[Any, tuple[str, _Examples]]:
+    return session.state_for(_loaded_packages, weakref.WeakKeyDictionary)
+
+
+def _call_package(original: Any) -> Any:
+    """A package reads each input as if it had the example's layout, and does not check that."""
+
+    @functools.wraps(original)
+    def call(package: Any, *args: Any, **kwargs: Any) -> Any:
+        if (session := activation.current()) and (known := _loaded_packages(session).get(package)):
+            from ..shipped.package import flat_inputs
+
+            name, examples = known
+            with guard("looking at a package's inputs"), ignoring(ValueError):
+                for at, value in enumerate(flat_inputs(examples, args, kwargs)):
+                    if not _is_laid_out(value, examples.orders[at]):
+                        session.note(name, _OTHER_STRIDES.format(at))
+        return original(package, *args, **kwargs)
+
+    return call
 
 
 PATCHES = (
     Patch("torch._inductor.debug:aot_inductor_minifier_wrapper", _compile_and_package),
     Patch("torch._inductor.package:load_package", _load_package),
+    Patch("torch.export.pt2_archive._package:AOTICompiledModel.__call__", _call_package),
 )

@@ -78,7 +78,7 @@ class _RecordedCall(CallListener):
 
     def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
         if recording := self._recording:
-            cap = self._session.settings.memory_cap(main_device(inputs.values()))
+            cap = self._session.settings.memory_cap(main_device(inputs.values()), held=True)
             recording.before(inputs, cap, custom_ops=self._observer.runs_custom_ops)
             self._listen(recording, context)
 

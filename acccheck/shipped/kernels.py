@@ -17,7 +17,7 @@ class CheckedKernels:
     """The texts of the kernels that twins have launched in one session."""
 
     def __init__(self) -> None:
-        self._wrappers: set[str] = set()
+        self._wrappers: dict[str, bool] = {}  # whether each has a generated kernel
         self._bodies: set[str] = set()
 
     @classmethod
@@ -26,14 +26,16 @@ class CheckedKernels:
 
     def add(self, wrapper: str) -> None:
         if wrapper not in self._wrappers:
-            self._wrappers.add(wrapper)
-            bodies = (_START.split(d.body, maxsplit=1)[-1] for d in definitions(wrapper).values())
+            bodies = [_START.split(d.body, maxsplit=1)[-1] for d in definitions(wrapper).values()]
+            self._wrappers[wrapper] = bool(bodies)
             self._bodies.update(map(_bare, bodies))
 
     def gap(self, shipped: str) -> SkipReason | None:
         """Why not all the kernels in this source count as checked, if they do not."""
         total, text = len(set(_NAME.findall(shipped))), _bare(shipped)
         found = sum(text.count(body) for body in self._bodies)
+        if not total and all(self._wrappers.values()):
+            return SkipReason(Reason.WRAPPER, "no kernel of its twin is recognised in its source")
         if found >= total:
             return None
         differing = f"{total - found} of its {total} kernels are not in the twin that was checked"

@@ -23,6 +23,14 @@ def test_a_kernel_counts_as_checked_only_if_its_twin_has_the_same_text():
     assert "1 of its 2 kernels" in kernels.gap(both).text
 
 
+def test_a_source_in_which_no_kernel_is_recognised_is_a_gap_unless_the_twin_has_none():
+    kernels = CheckedKernels()
+    kernels.add(TWIN)
+    assert "no kernel of its twin" in kernels.gap(KERNEL.format("renamed", 1)).text
+    kernels.add("extern_kernels.mm(a, b, out=c)")
+    assert kernels.gap("aoti_torch_cpu_mm_out(c, a, b);") is None
+
+
 @torch.library.custom_op("twin_test::count", mutates_args=())
 def count(x: torch.Tensor) -> torch.Tensor:
     return x + 1
