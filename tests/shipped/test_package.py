@@ -73,7 +73,11 @@ def test_a_right_package_is_verified_and_nothing_else_changes(tmp_path):
     state = torch.get_rng_state()
     with acccheck.checking() as report:
         torch._inductor.aoti_compile_and_package(program, package_path=path)
-        torch._inductor.aoti_load_package(path)
+        package = torch._inductor.aoti_load_package(path)
+        package(X, scale=SCALE)
+        assert "HAS OTHER STRIDES" not in str(report)
+        package(X.t().contiguous().t(), scale=SCALE)
+    assert "HAS OTHER STRIDES: input 0" in str(report)
     assert_all_checked(report)
     assert report.conclusion == "verified", str(report)
     assert all("test_package.py" in k.source for k in report.kernels if k.backend != "extern")
