@@ -36,8 +36,8 @@ class Overflow(enum.Enum):
 
 
 def flushed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With zero for what is a denormal in the type that a kernel computes ``dtype`` in."""
-    return torch.hardshrink(tensor, eps.tiny(dtype) * (1 - eps.unit(dtype) / 2))
+    """With a zero of its own sign for a denormal of the type that ``dtype`` is computed in."""
+    return torch.hardshrink(tensor, eps.tiny(dtype) * (1 - eps.unit(dtype) / 2)).copysign(tensor)
 
 
 def underflowed(tensor: Tensor) -> Tensor:
