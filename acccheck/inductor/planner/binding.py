@@ -23,7 +23,7 @@ from torch.fx import Node
 from .buffer_views import Binding, BufferView, locate
 from .packed import weight_bindings
 from .partials import partial_bindings
-from .values import FxValue, Mutation, ValueHistory, argument, declared_mutations
+from .values import FxValue, Mutation, ValueHistory, argument, declared_mutations, is_ordering
 
 aten = torch.ops.aten
 
@@ -58,6 +58,7 @@ class Binder:
         self._boxes: dict[Node, Any] = {}
         self._buffer_of: dict[str, str] = {}  # from a mutation to the buffer that it changes
         self._latest: dict[str, str] = {}
+        self._unchanged: dict[str, str] = {}  # from a mutation that only orders, to the content
         self._makers: dict[str, Node] = {}
         self._realized: dict[int, tuple[Any, str]] = {}  # by the identity of the loops
         self._waiting: dict[int, tuple[FxValue, BufferView, str]] = {}
@@ -68,6 +69,10 @@ class Binder:
 
     def buffer_of(self, content: str) -> str:
         return self._buffer_of.get(content, content)
+
+    def content_of(self, name: str) -> str:
+        """Inductor orders readers after a stream's wait by a mutation that changes nothing."""
+        return self._unchanged.get(name, name)
 
     def maker(self, content: str) -> Node | None:
         """The node that was being lowered when the content's buffer was made."""
@@ -84,6 +89,12 @@ class Binder:
         if before and after and after.leaf is not before.leaf:
             self._casts.append((before, after))
 
+    def enter(self, ordered: Node) -> None:
+        """The nodes of this `control_deps` node's subgraph are about to be lowered."""
+        self._boxes.update(
+            (inner, self._boxes[outer]) for inner, outer in self.history.enter(ordered)
+        )
+
     def lowered(self, node: Node, result: Any) -> None:
         new, self._seen = self.graph.buffers[self._seen :], len(self.graph.buffers)
         # The CPU's flex attention registers its subgraphs as buffers, which have no name or memory.
@@ -91,6 +102,10 @@ class Binder:
         copies, self._copies = self._copies, []
         self._boxes[node] = result
         self.history.add(node)
+        if is_ordering(node):
+            new = self._without_orderings(new)
+            if self.history.canonical(node) in self.opaque:
+                self.opaque.add(node)
         if any(isinstance(buffer, (ir.ExternKernel, ir.MutationOutput)) for buffer in new):
             self.opaque.add(node)
         self._makers.update((buffer.get_name(), node) for buffer in new)
@@ -124,11 +139,18 @@ class Binder:
         for binding in weight_bindings(node, new, self._constants, self.graph.constants):
             self._bind(binding)
 
+    def _without_orderings(self, new: Sequence[Any]) -> list[Any]:
+        for buffer in new:
+            for name in list(buffer.get_mutation_names())[:1]:
+                changed = self._buffer_of[buffer.get_name()] = self.buffer_of(name)
+                self._unchanged[buffer.get_name()] = self._latest.get(changed, changed)
+        return [buffer for buffer in new if buffer.get_name() not in self._unchanged]
+
     def _outputs(self, node: Node, result: Any) -> Iterator[tuple[Node, Any]]:
         """The items of a tuple are bound at once: a mutation may come before their `getitem`."""
         if not isinstance(result, (list, tuple)):
             yield node, result
-        elif self.history.base(node) is None and not self.history.places(node):
+        elif not (self.history.base(node) or self.history.places(node) or is_ordering(node)):
             for index, user in self._items(node).items():
                 yield from self._outputs(user, result[index])
 

@@ -21,6 +21,7 @@ from . import fragments
 from .binding import Binder
 from .codegen_log import CodegenLog, Launch
 from .instrument import abandon, instrument
+from .values import is_ordering
 
 
 @dataclass
@@ -74,6 +75,8 @@ def _run_node(original: Any) -> Any:
     def run_node(graph: Any, node: Any) -> Any:
         if (recording := _recording(graph)) is None or recording.is_inlining:
             return original(graph, node)
+        if is_ordering(node):
+            recording.note(recording.binder(graph).enter, node)
         recording.is_inlining = str(node.target) == "invoke_quant"
         try:
             result = original(graph, node)

@@ -16,7 +16,7 @@ from .buffer_views import Binding
 from .calls import target_name
 from .effect_calls import generated_draw
 from .formulas import Formula, Formulas
-from .values import FxValue, is_half
+from .values import FxValue, is_half, name_of
 
 # Gives a binding through which the unit can have a value, or None.
 Lookup = Callable[[FxValue], Binding | None]
@@ -30,7 +30,7 @@ class PendingSlice:
     formulas: dict[FxValue, Formula] = field(default_factory=dict)  # in order of evaluation
 
     def name(self, value: FxValue) -> str:
-        name = f"{value.node.name}_v{value.epoch}" if value.epoch else value.node.name
+        name = name_of(value.node) + (f"_v{value.epoch}" if value.epoch else "")
         return f"{name}_again" if value.inlined else name
 
     def ops(self) -> list[Op]:

@@ -120,7 +120,7 @@ class Timeline:
         made = [pair for pair in made if not any(pair[0] in names for names in unstored)]
         latest = {variable: content for content, variable in made}
         event.writes = {content: variable for variable, content in latest.items()}
-        for content in _read(event.launch):
+        for content in map(self.binder.content_of, _read(event.launch)):
             variable = self.variable(content, event.before)
             if content not in inner and variable in event.tensors:
                 event.reads[content] = variable

@@ -14,9 +14,11 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from ...trace import ops
+
+_NAME = "acccheck_name"
 
 
 class FxValue(NamedTuple):
@@ -49,7 +51,9 @@ class ValueHistory:
     def add(self, node: Node) -> None:
         self._position[node] = len(self._position)
         base, is_base = _alias(node)
-        if node.target is operator.getitem:
+        if passed := _passed_on(node):
+            base, is_base = passed, True
+        elif node.target is operator.getitem:
             parent, index = cast(tuple[Any, Any], node.args)
             if (first := self.item(parent, index, node)) is not node:
                 base, is_base = first, True
@@ -61,6 +65,19 @@ class ValueHistory:
         if base is not None:
             self._root[node] = self.root(base)
             (self._same if is_base else self._base)[node] = self.canonical(base)
+
+    def enter(self, ordered: Node) -> Iterator[tuple[Node, Node]]:
+        """Takes a `control_deps` node's subgraph for a part of this graph, as Inductor does.
+
+        Gives each of its placeholders, and the argument that it stands for.
+        """
+        graph = _subgraph(ordered)
+        for inner in graph.nodes:
+            inner.meta[_NAME] = f"{name_of(ordered)}_{inner.name}"
+        for inner, outer in zip(graph.find_nodes(op="placeholder"), ordered.args[2:], strict=True):
+            if isinstance(outer, Node):
+                self._root[inner], self._same[inner] = self.root(outer), self.canonical(outer)
+                yield inner, outer
 
     def item(self, parent: Node, index: Any, node: Node) -> Node:
         """The one node that stands for an output of `parent`, however many fetch it."""
@@ -102,6 +119,33 @@ class ValueHistory:
     def mutation(self, value: FxValue) -> Mutation:
         """What made this value of a root."""
         return self._mutations[value.node][value.epoch - 1]
+
+
+def name_of(node: Node) -> str:
+    """A name that is unique among the nodes of a graph and of the subgraphs that it has entered."""
+    return str(node.meta.get(_NAME, node.name))
+
+
+def is_ordering(node: Any) -> bool:
+    """Whether it only runs a subgraph after certain other nodes, as for a stream or an event."""
+    return str(getattr(node, "target", "")) == "control_deps"
+
+
+def _subgraph(ordered: Node) -> Graph:
+    attribute: Any = ordered.args[1]
+    return cast(Graph, operator.attrgetter(attribute.target)(ordered.graph.owning_module).graph)
+
+
+def _passed_on(node: Node) -> Node | None:
+    """For a `control_deps` node, or an item of one: the node of its subgraph that it returns."""
+    is_item = node.target is operator.getitem
+    ordered: Any = node.args[0] if is_item else node
+    if not is_ordering(ordered):
+        return None
+    result: Any = _subgraph(ordered).output_node().args[0]
+    if is_item:
+        result = None if isinstance(result, Node) else result[node.args[1]]
+    return result if isinstance(result, Node) else None
 
 
 def is_half(value: FxValue) -> bool:
