@@ -14,8 +14,9 @@ import torch
 from ..base import precision
 from ..base.dump_files import SCRIPT
 from ..base.files import write_text
+from ..base.skips import Skip
 from ..plan import code
-from ..plan.slicing import user_kernels
+from ..plan.slicing import scatters, user_kernels
 from ..reference import registry
 from .kernel_dump import KernelDump, KernelSource, describe
 from .support import PACKAGE, copy_support
@@ -93,8 +94,8 @@ def replay_script(dump: KernelDump) -> str:
         "# The reference's inputs, among the launch's arguments.\n" + code.inputs_source(unit),
         "# Symbolic sizes, from the shapes of the arguments.\n" + code.sizes_source(unit),
         'if __name__ == "__main__":\n'
-        "    functions = (reference, launch, inputs, sizes)\n"
-        "    replay = kernel_replay.KernelReplay(KERNEL, DEVICE, TOLERANCE, *functions, LITERALS)\n"
+        "    parts = (reference, launch, inputs, sizes, LITERALS, SCATTERS)\n"
+        "    replay = kernel_replay.KernelReplay(KERNEL, DEVICE, TOLERANCE, *parts)\n"
         "    sys.exit(replay.main(__file__, sys.argv[1:]))",
     ]
     return "\n\n\n".join(section.rstrip("\n") for section in sections) + "\n"
@@ -108,6 +109,7 @@ def _settings(dump: KernelDump) -> Iterator[str]:
     if dump.unit.reloaded:
         yield "# In the reference, reloaded() marks each value that it stores and loads again."
     yield f"LITERALS = {dump.unit.literals if dump.unit.in_float32 else None!r}"
+    yield f"SCATTERS = {scatters(dump.unit.slice.ops)}  # if so, two stores that meet are no race"
     triton = "triton" in backends
     yield f"DEVICE = kernel_replay.choose_device({dump.unit.device!r}, triton={triton})"
     if "cpp" in backends:
@@ -144,7 +146,7 @@ def _user_references(dump: KernelDump) -> Iterator[str]:
     for name in user_kernels(dump.unit.slice.ops):
         try:
             tree = ast.parse(textwrap.dedent(inspect.getsource(registry.lookup(name))))
-        except (OSError, TypeError, SyntaxError):
+        except (OSError, TypeError, SyntaxError, Skip):
             tree = ast.Module([], [])
         if tree.body and isinstance(function := tree.body[0], ast.FunctionDef):
             function.decorator_list, function.name = [], "users_reference"

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import linecache
-import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,6 +17,7 @@ from triton.runtime import interpreter as stock
 
 from ..base.errors import OutOfBoundsError
 from . import floats
+from .memory import LaunchMemory
 
 # Any real sleep hands the GIL to the program that is being waited for.
 _SPIN_SECONDS = 1e-4
@@ -53,9 +52,7 @@ class _ProgramState(threading.local):
     grid = (1, 1, 1)
     # Shared by programs that run side by side, and set when one of them fails.
     failure: threading.Event | None = None
-    # The memory of each tensor argument: its name, its first address, and the one after its last.
-    # None if the kernel may have addresses from elsewhere.
-    memory: Sequence[tuple[str, int, int]] | None = None
+    memory: LaunchMemory | None = None  # None if the kernel may have addresses from elsewhere
 
 
 program = _ProgramState()
@@ -157,27 +154,27 @@ class Builder(stock.InterpreterBuilder):
             raise DeviceAssertError(f"device-side assert in program {program.index}: {message}")
 
     def create_masked_load(self, pointer: Any, mask: Any, *rest: Any) -> Any:
-        try:
-            _require_inside("load", pointer, mask.data)
-        except OutOfBoundsError as error:
-            if error.file not in error.reported:
-                raise
-            mask = Handle(mask.data & _is_inside(pointer.data), mask.dtype)
+        if memory := program.memory:
+            try:
+                memory.load(program.index, pointer, mask.data)
+            except OutOfBoundsError as error:
+                if error.file not in error.reported:
+                    raise
+                mask = Handle(mask.data & memory.is_inside(pointer.data), mask.dtype)
         return super().create_masked_load(pointer, mask, *rest)
 
     def create_masked_store(self, pointer: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        _require_inside("store", pointer, mask.data)
+        if program.memory:
+            program.memory.store(program.index, pointer, mask.data, value)
         return super().create_masked_store(pointer, value, mask, *rest)
 
     def create_atomic_cas(self, pointer: Any, expected: Any, value: Any, *order: Any) -> Any:
-        _require_inside("store", pointer, True)
-        _let_others_run()
+        _before_atomic(pointer, True, order[0])
         return super().create_atomic_cas(*map(_dense, (pointer, expected, value)), *order)
 
     def create_atomic_rmw(self, op: Any, pointer: Any, value: Any, mask: Any, *order: Any) -> Any:
-        _let_others_run()
         pointer, value, mask = map(_dense, (pointer, value, mask))
-        _require_inside("store", pointer, mask.data)
+        _before_atomic(pointer, mask.data, order[0])
         if op == ir.ATOMIC_OP.FADD and value.dtype.scalar.name in ("bf16", "fp16"):
             return self._atomic_add_halves(pointer, value, mask)
         return super().create_atomic_rmw(op, pointer, value, mask, *order)
@@ -202,55 +199,18 @@ class Builder(stock.InterpreterBuilder):
 _HALVES_LOCK = threading.Lock()
 
 
-def _require_inside(access: str, pointer: Any, mask: Any) -> None:
-    """The interpreter works on raw addresses, so a stray one would corrupt the process."""
-    if program.memory is None:
-        return
-    addresses = pointer.data[np.broadcast_to(np.asarray(mask, bool), pointer.data.shape)]
-    if not addresses.size:
-        return
-    low, high = int(addresses.min()), int(addresses.max())
-    if any(start <= low and high < end for _, start, end in program.memory):
-        return
-    addresses = addresses[~_is_inside(addresses)]  # a pointer may have been chosen lane by lane
-    if addresses.size:
-        raise _stray(access, int(addresses.max()), int(np.median(pointer.data)))
-
-
-def _is_inside(addresses: Any) -> Any:
-    spans = program.memory or ()
-    return np.any([(start <= addresses) & (addresses < end) for _, start, end in spans], axis=0)
-
-
-def _stray(access: str, address: int, typical: int) -> OutOfBoundsError:
-    name, start, end = min(
-        program.memory or (), key=lambda own: max(own[1] - typical, typical - own[2])
-    )
-    where = (
-        f"{address - end:,} bytes past the end"
-        if address >= end
-        else f"{start - address:,} bytes before the start"
-    )
-    frame: Any = sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith((__package__, "triton.")):
-        frame = frame.f_back
-    file, line = frame.f_code.co_filename, frame.f_lineno
-    error = OutOfBoundsError(
-        f"a {access} in program {program.index} of {frame.f_code.co_name} lies {where} of {name}, "
-        f"at {file}:{line}: {linecache.getline(file, line).strip()}"
-    )
-    error.file = file
-    return error
+def _before_atomic(pointer: Any, mask: Any, semantic: Any) -> None:
+    """Programs wait for each other by spinning on an atomic, so the others get a turn."""
+    if program.memory:
+        program.memory.require_inside("store", program.index, pointer, mask)
+        if semantic != ir.MEM_SEMANTIC.RELAXED:
+            program.memory.synchronize(program.index)
+    if program.failure is not None:
+        if program.failure.is_set():
+            raise Abandoned
+        time.sleep(_SPIN_SECONDS)
 
 
 def _dense(handle: Any) -> Handle:
     """Triton's native atomics ignore strides, so a broadcast operand must be copied."""
     return Handle(np.ascontiguousarray(handle.data), handle.dtype)
-
-
-def _let_others_run() -> None:
-    """Programs wait for each other by spinning on an atomic."""
-    if program.failure is not None:
-        if program.failure.is_set():
-            raise Abandoned
-        time.sleep(_SPIN_SECONDS)

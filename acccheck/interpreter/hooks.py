@@ -11,6 +11,7 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import _normalize_ty
 
+from ..base import launch_watch
 from ..base.patching import Patch, PatchSet
 from .builder import numpy_dtype
 from .language import interpreted
@@ -100,5 +101,6 @@ def install() -> None:
     if _PATCHES.installed:
         return
     _PATCHES.install()
+    launch_watch.is_served.set()
     # An addition, which replaces nothing.
     tl.tensor.__index__ = lambda value: int(value.handle.data.item())

@@ -15,11 +15,13 @@ import triton.language as tl
 from triton.runtime import interpreter as stock
 from triton.runtime.jit import mangle_type
 
+from ..base import launch_watch
+from ..base.errors import OutOfBoundsError
+from ..base.launch_watch import LaunchWatch
 from .builder import Abandoned, Handle, program, rounded
 from .language import interpreted
+from .memory import Index, LaunchMemory, Storage
 from .semantic import plain, tensor
-
-_Index = tuple[int, int, int]
 
 
 def launch(
@@ -40,25 +42,34 @@ def launch(
     with _host_addresses() as address:
         with np.errstate(all="ignore"):
             values = {name: _value(x, types.get(name), address) for name, x in arguments.items()}
-        memory = _memory_of(arguments, address)
+        watch = launch_watch.current()
+        memory = _memory_of(arguments, address, watch if x * y * z > 1 else None)
 
-        def run(index: _Index, failure: threading.Event | None = None) -> None:
+        def run(index: Index, failure: threading.Event | None = None) -> None:
             program.grid, program.index, program.failure = (x, y, z), index, failure
             program.memory = memory
             with np.errstate(all="ignore"):
                 body(**values)
 
-        for k, j in itertools.product(range(z), range(y)):
-            if cooperative and x > 1:
-                _side_by_side(run, [(i, j, k) for i in range(x)])
-            else:
-                for i in range(x):
-                    run((i, j, k))
+        try:
+            for k, j in itertools.product(range(z), range(y)):
+                if cooperative and x > 1:
+                    _side_by_side(run, [(i, j, k) for i in range(x)])
+                else:
+                    for i in range(x):
+                        run((i, j, k))
+        except OutOfBoundsError as error:
+            if watch and watch.on_stray:
+                watch.stop()
+                watch.on_stray(error)
+            raise
+        finally:
+            program.memory = None
 
 
 def _memory_of(
-    arguments: Mapping[str, Any], address: Callable[[Any], int]
-) -> list[tuple[str, int, int]] | None:
+    arguments: Mapping[str, Any], address: Callable[[Any], int], watch: LaunchWatch | None
+) -> LaunchMemory | None:
     """A tensor counts with its whole storage, which `as_strided` may read."""
     found = []
     for name, argument in arguments.items():
@@ -67,14 +78,19 @@ def _memory_of(
         if hasattr(argument, "data_ptr"):
             storage = stock._unwrap_tensor(argument).untyped_storage()
             start = address(argument) - argument.data_ptr() + storage.data_ptr()
-            found.append((name, start, start + storage.nbytes()))
-    return found or None
+            is_watched = watch is not None and (
+                watch.written is None or storage.data_ptr() in watch.written
+            )
+            found.append(
+                Storage(name, address(argument), start, start + storage.nbytes(), is_watched)
+            )
+    return LaunchMemory(found, watch) if found else None
 
 
-def _side_by_side(run: Callable[[_Index, threading.Event], None], indices: list[_Index]) -> None:
+def _side_by_side(run: Callable[[Index, threading.Event], None], indices: list[Index]) -> None:
     failure = threading.Event()
 
-    def guarded(index: _Index) -> None:
+    def guarded(index: Index) -> None:
         try:
             run(index, failure)
         except Abandoned:

@@ -163,9 +163,13 @@ class KernelCheck:
         """Adds the symbols for which the wrapper has no variable."""
         if self._by_recipe:
             arguments = {**self.sizes(arguments), **arguments}
-        if BLOCK in self.unit.slice.symbols:
-            arguments[BLOCK] = launcher.launch_config(self.names[self.sites[-1].name])[BLOCK]
-        return arguments
+        return arguments | self.block()
+
+    def block(self) -> Arguments:
+        """The kernel's block size, if its random numbers depend on that."""
+        if BLOCK not in self.unit.slice.symbols:
+            return {}
+        return {BLOCK: launcher.launch_config(self.names[self.sites[-1].name])[BLOCK]}
 
     def sizes(self, arguments: Arguments) -> Mapping[str, int]:
         return self._functions["sizes"](**arguments)  # type: ignore[no-any-return]

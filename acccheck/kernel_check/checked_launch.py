@@ -11,6 +11,7 @@ import torch
 
 from ..base.comparing import has_nan, plain
 from ..base.copies import by_storage, bytes_to_copy, copy_values
+from ..base.launch_watch import Race
 from ..base.poison import takes_nan
 from ..plan import Variable, code
 from ..snapshot import MARGIN, Snapshot
@@ -30,6 +31,7 @@ class CheckedLaunch:
     inputs: Sequence[Any]  # of the reference
     actual: Sequence[torch.Tensor]
     filler: int = 1  # what its integer outputs were poisoned with
+    race: Race | None = None  # that the interpreter saw in its last launch
 
     @classmethod
     def ended(
@@ -58,7 +60,7 @@ class CheckedLaunch:
         for variable in check.unit.variables:
             if variable.name not in arguments:
                 arguments[variable.name] = _stand_in(variable, names)
-        return cls(check, invocation, kept, arguments, (), ())
+        return cls(check, invocation, kept, arguments | check.block(), (), ())
 
     def snapshot(self, verdict: Verdict | None = None) -> Snapshot:
         """It refers to the launch's own tensors, so save it before the next launch."""

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 from ..base.guard import guard, swallowed
+from ..base.launch_watch import LaunchWatch, Race
 from ..base.skips import Reason, Skip, SkipReason
 from ..trace.graph_recorder import error_text
 from . import failures, statistics
@@ -15,7 +16,7 @@ from .dumping import dump_first_launch
 from .launch_loop import Listener, SavedInputs
 from .launch_results import LaunchResults
 from .selection import SelectedChecks
-from .stray_writes import StrayWrites
+from .stray_writes import StrayWrites, fail_launch, watch_launch
 
 
 class KernelChecking(Listener):
@@ -30,7 +31,10 @@ class KernelChecking(Listener):
     def __init__(self, selection: SelectedChecks, watched_sizes: Hashable | None = None) -> None:
         self._schedule = schedule = selection.schedule
         self._session, self._settings = schedule.session, schedule.settings
-        self.needs, self._skips = selection.running, dict(selection.skips)
+        self._running, self._skips = selection.running, dict(selection.skips)
+        self._interpreted = selection.interpreted
+        self.needs = self._running.union(self._interpreted.values())
+        self._watch: LaunchWatch | None = None  # while an interpreted launch runs
         self._outcomes = LaunchResults(schedule.session)
         self._strays = None
         if watched_sizes is not None:
@@ -42,33 +46,45 @@ class KernelChecking(Listener):
         if site.index not in self._busy:
             self._outcomes.pass_over(site, skip)
             return
-        self._outcomes.open(site, sum(check in self.needs for check in site.checks), skip)
+        self._outcomes.open(site, sum(check in self._running for check in site.checks), skip)
         if self._strays:
             self._strays.before(site, arguments)
             if site.ending and site.ending not in self._skips:
                 self._strays.rehearse(site.ending, saved[site.ending])
+        if check := self._interpreted.get(site):
+            self._watch = watch_launch(
+                self._schedule, self._outcomes, site, arguments, check, saved
+            )
 
     def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
         if site.index not in self._busy:
             return
+        race = self._watch and self._watch.stop()
+        self._watch = None
         if self._strays:  # first, since a launch that wrote to its inputs has spoiled them
             self._strays.after(site)
-        if site.ending and site.ending in self.needs:
-            self._conclude(site.ending, results, saved)
+        if site.ending and site.ending in self._running:
+            self._conclude(site.ending, results, saved, race)
+        if race:
+            check = self._interpreted[site]
+            fail_launch(self._schedule, self._outcomes, site, check, saved[check], race)
         if self._strays:
             self._strays.record(site, results)
         self._outcomes.answer(site)
 
     def give_up(self, site: LaunchSite, reason: SkipReason) -> None:
-        for check in self.needs:
+        for check in self._running:
             if site.index in check.span:
                 self._skips.setdefault(check, reason)
 
-    def _conclude(self, check: KernelCheck, results: Sequence[Any], saved: SavedInputs) -> None:
+    def _conclude(
+        self, check: KernelCheck, results: Sequence[Any], saved: SavedInputs, race: Race | None
+    ) -> None:
         try:
             if check not in self._skips:
                 invocation = self._outcomes[check.blamed_site].invocation
                 launch = CheckedLaunch.ended(check, invocation, saved[check], results, saved.filler)
+                launch.race = race
                 self._run(launch, results)
         except Exception as error:
             self._skips[check] = swallowed(f"checking {check.blamed_site.name}", error)

@@ -96,11 +96,12 @@ def describe(schedule: LaunchSchedule, check: KernelCheck) -> kernel_dump.Kernel
         if definition := known.get(name):
             config = {}
             if definition.backend == "triton":
-                config = _launch_config(check.names[name])
+                config = launcher.launch_config(check.names[name])
             if definition.members:
                 multi = check.names[name]
-                definition = known[definition.members[multi.picked_kernel]]
-                unit = _with_arguments(unit, name, multi.arg_index[multi.picked_kernel])
+                picked = multi.picked_kernel or 0
+                definition = known[definition.members[picked]]
+                unit = _with_arguments(unit, name, multi.arg_index[picked])
             sources.append(kernel_dump.KernelSource(name, definition, config))
     blamed_site, tolerance = check.blamed_site, schedule.settings.tolerance
     return kernel_dump.KernelDump(
@@ -119,16 +120,6 @@ def describe(schedule: LaunchSchedule, check: KernelCheck) -> kernel_dump.Kernel
 @functools.lru_cache(maxsize=8)
 def _definitions_in(path: str) -> dict[str, Definition]:
     return definitions(Path(path).read_text(encoding="utf-8"))
-
-
-def _launch_config(kernel: Any) -> dict[str, Any]:
-    """Ahead of its first launch, the first of the configs that autotuning will try."""
-    try:
-        return launcher.launch_config(kernel)
-    except ValueError:
-        return launcher.config_as_data(
-            kernel.launchers[0].config if kernel.launchers else kernel.configs[0]
-        )
 
 
 def compile_options(check: KernelCheck) -> dict[str, Any]:

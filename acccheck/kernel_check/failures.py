@@ -14,6 +14,7 @@ from ..base import dump_files
 from ..base.copies import bytes_to_copy
 from ..base.errors import InputError, OutOfBoundsError
 from ..base.guard import swallowed
+from ..base.launch_watch import Race
 from ..base.log import logger, printable
 from ..base.skips import OUT_OF_TIME
 from ..base.sources import shorten
@@ -37,6 +38,8 @@ from .schedule import LaunchSchedule
 # A kernel may have hundreds of outputs and ops; report.json and replay.py have them all.
 _MAX_OUTPUTS, _MAX_OPS = 3, 12
 _HEADLINE = "CHECK ACCURACY FAILED! Kernel:"
+_ON_COPIES = "That was on copies. The real launch comes next, and may corrupt memory or crash."
+_ANY_ORDER = "A GPU runs a launch's programs in any order, so the result will vary there."
 
 Found = TypeVar("Found")
 
@@ -101,11 +104,16 @@ def _describe(
     session.publish(failure, log=() if earlier or brief else advice)
 
 
-def overrun(
-    schedule: LaunchSchedule, launch: CheckedLaunch, found: Sequence[Overrun | OutOfBoundsError]
+def misplaced_access(
+    schedule: LaunchSchedule,
+    site: LaunchSite,
+    launch: CheckedLaunch,
+    found: Sequence[Overrun | OutOfBoundsError | Race],
+    *,
+    on_copies: bool,
 ) -> None:
-    """It is published before the real launch, which may end the process."""
-    check, session, site = launch.check, schedule.session, launch.check.blamed_site
+    """What is found `on_copies` is published before the real launch can end the process."""
+    check, session = launch.check, schedule.session
     with session.investigating():
         if earlier := _earlier(schedule, site):
             session.repeat(earlier[0])
@@ -120,20 +128,25 @@ def overrun(
             + (saved if snapshot else "no snapshot saved"),
             *(f"  It also {other}" for other in found[1:_MAX_OUTPUTS]),
             *(f"  {line}" for line in _place(_last_with_source(ops), ops)),
-            "  That was on copies. The real launch comes next, and may corrupt memory or crash.",
         ]
+        if on_copies:
+            lines.append(f"  {_ON_COPIES}")
+        details: dict[str, Any] = {
+            "overruns": [
+                dataclasses.asdict(x) if isinstance(x, Overrun) else {"error": str(x)}
+                for x in found
+            ]
+        }
+        if isinstance(found[0], Race):
+            lines.append(f"  {_ANY_ORDER}")
+            details = {"race": dataclasses.asdict(found[0])}
         script = snapshot and snapshot.with_name(dump_files.SCRIPT)
         lines += [f"  Replay: {shlex.join(['python', str(script)])}"] if script else []
         failure = dataclasses.replace(
             _failure(schedule, site, launch.invocation, lines, ops, _last_with_source(ops)),
             snapshot=session.folder.relative(snapshot) if snapshot else None,
             script=session.folder.relative(script) if script else None,
-            details={
-                "overruns": [
-                    dataclasses.asdict(x) if isinstance(x, Overrun) else {"error": str(x)}
-                    for x in found
-                ]
-            },
+            details=details,
         )
         session.publish(failure)
 
@@ -271,6 +284,7 @@ def _investigate(evidence: CheckedLaunch, verdict: Verdict, settings: Settings) 
         "overwritten_inputs": evidence.overwritten_inputs(),
         "repeatable": _attempt("a second launch", lambda: _repeats(evidence, verdict, settings)),
         "checked_with": [s.name for s in sites if s is not evidence.check.blamed_site],
+        **({"race": dataclasses.asdict(evidence.race)} if evidence.race else {}),
     }
 
 
@@ -295,7 +309,10 @@ def _for_people(
     for overwritten in details["overwritten_inputs"]:
         yield f"Its input {overwritten}."
     yield _assessment(evidence, details["size_disagreements"])
-    if details["repeatable"]:
+    if evidence.race:
+        yield f"The kernel {evidence.race}"
+        yield _ANY_ORDER
+    elif details["repeatable"]:
         yield "A second launch on the same inputs gave the same bits."
     elif details["repeatable"] is not None:
         yield "A second launch on the same inputs gave OTHER bits: a race, or faulty hardware."

@@ -65,7 +65,12 @@ class LaunchResults:
         if skip:
             outcome.add_skip(skip)
         outcome.waiting -= 1
-        if outcome.waiting == 0 and site.record is not None:
+        if outcome.waiting == 0:
+            self.count_now(site)
+
+    def count_now(self, site: LaunchSite) -> None:
+        outcome = self._all[site]
+        if site.record is not None:
             self._open[id(site.record)] -= 1
             self._count(site, outcome)
 

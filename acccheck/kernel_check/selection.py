@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ..base import launch_watch
 from ..base.skips import Reason, Skip, SkipReason
-from .check import KernelCheck
+from .check import KernelCheck, LaunchSite
 from .schedule import LaunchSchedule
 
 
@@ -18,6 +19,9 @@ class SelectedChecks:
         self.skips = dict(left_out or ())
         self.running: set[KernelCheck] = set()
         self.busy: set[int] = set()  # at the other steps a launch is only counted
+        # The launches that the interpreter is to watch, each with the check that can dump it. A
+        # user's kernel is among them even without a reference.
+        self.interpreted: dict[LaunchSite, KernelCheck] = {}
         # Whether it serves for later calls too: a dump is made once, and a reference may come late.
         self.lasts = schedule.settings.mode != "dump"
         for check in schedule.checks:
@@ -27,8 +31,16 @@ class SelectedChecks:
     def _admit(self, check: KernelCheck) -> None:
         if why := check.skip_reason or self._disabled_reason(check):
             self.skips[check] = why
+            if check.skip_reason or why.kind is not Reason.USER_KERNEL:
+                return
+        else:
+            self.running.add(check)
+        if launch_watch.is_served.is_set() and self.schedule.settings.mode == "check":
+            for site in check.sites:
+                if site.kernel and site.kernel.backend == "triton" and not site.disabled_reason:
+                    self.interpreted.setdefault(site, check)
+        elif why:
             return
-        self.running.add(check)
         self.busy.update(check.span)
 
     def _disabled_reason(self, check: KernelCheck) -> SkipReason | None:

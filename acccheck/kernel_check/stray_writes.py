@@ -1,4 +1,4 @@
-"""Finds a launch that writes where it should not, although its own outputs may be right."""
+"""Finds a launch that goes where it should not in memory, although its own outputs may be right."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+from ..base.copies import has_memory, storage_key
+from ..base.errors import OutOfBoundsError
 from ..base.guard import guard, swallowed
 from ..base.interrupts import ignoring
+from ..base.isolation import plain_modes
+from ..base.launch_watch import LaunchWatch, Race
 from ..base.skips import Reason, SkipReason
+from ..plan.slicing import scatters
 from ..replay.overruns import find_overruns
 from . import failures
 from .check import KernelCheck, LaunchSite
 from .checked_launch import CheckedLaunch
 from .checksums import BufferChecksums, Clobbered
-from .launch_loop import SavedInput
+from .launch_loop import SavedInput, SavedInputs
 from .launch_results import LaunchResults
 from .schedule import LaunchSchedule
 
@@ -42,7 +47,10 @@ class StrayWrites:
         self._audit(lambda checksums: checksums.record(site.index, site.step, results))
 
     def rehearse(self, check: KernelCheck, kept: Sequence[SavedInput]) -> None:
-        """A unit of several launches is left out: its last one needs what the others have made."""
+        """A unit of several launches is left out: its last one needs what the others have made.
+
+        So is a user's kernel, which may write through addresses that no copy would replace.
+        """
         site, *others = check.sites
         if others or not (check.is_generated and check.judges) or self._sizes in check.guarded_at:
             return
@@ -55,8 +63,9 @@ class StrayWrites:
             arguments = {**check.sizes(launch.arguments), **launch.arguments}
             run = functools.partial(check.launch, filler=1)
             if found := find_overruns(run, arguments, launch.written(), check.memory_cap):
+                launch.arguments |= check.block()  # autotuning has chosen it by now
                 self._outcomes.fail(site)
-                failures.overrun(self._schedule, launch, found)
+                failures.misplaced_access(self._schedule, site, launch, found, on_copies=True)
 
     def _audit(self, action: Callable[[BufferChecksums], Sequence[Clobbered] | None]) -> None:
         try:
@@ -77,3 +86,39 @@ class StrayWrites:
             if not outcome.failed:
                 self._outcomes.fail(launches[-1])
                 failures.clobbering(self._schedule, launches, outcome.invocation, clobbered)
+
+
+def watch_launch(
+    schedule: LaunchSchedule,
+    outcomes: LaunchResults,
+    site: LaunchSite,
+    arguments: Sequence[Any],
+    check: KernelCheck,
+    saved: SavedInputs,
+) -> LaunchWatch:
+    """Has the interpreter watch the real launch for races, and for accesses outside its tensors."""
+
+    def on_stray(error: OutOfBoundsError) -> None:
+        with guard(f"reporting a stray access of {site.name}"), plain_modes():
+            fail_launch(schedule, outcomes, site, check, saved[check], error)
+            outcomes.count_now(site)  # the launch raises, and so never ends
+
+    written = {storage_key(arguments[at]) for at in site.written if has_memory(arguments[at])}
+    watch = LaunchWatch(written, scatters(check.unit.slice.ops), on_stray)
+    watch.start()
+    return watch
+
+
+def fail_launch(
+    schedule: LaunchSchedule,
+    outcomes: LaunchResults,
+    site: LaunchSite,
+    check: KernelCheck,
+    kept: Sequence[SavedInput],
+    found: Race | OutOfBoundsError,
+) -> None:
+    """Reports what the interpreter found, unless the launch has failed already."""
+    if not outcomes[site].failed:
+        outcomes.fail(site)
+        launch = CheckedLaunch.ahead(check, outcomes[site].invocation, kept)
+        failures.misplaced_access(schedule, site, launch, [found], on_copies=False)

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from ..reference import eager, registry
+from ..trace.ops import SCATTERS
 from . import Op, Slice, code
 
 # A call of one of `reference/eager.py`'s replacements for an op that eager cannot run.
@@ -118,6 +119,12 @@ def called_subgraphs(ops: Iterable[Op], subgraphs: Collection[str]) -> tuple[str
 def user_kernels(ops: Iterable[Op]) -> list[str]:
     """The names of the user's Triton kernels whose registered references the ops call."""
     return registry.named_in(" ".join(op.call for op in ops))
+
+
+def scatters(ops: Iterable[Op]) -> bool:
+    """Whether one of the ops stores at indices that it is given, which may repeat."""
+    names = (op.target.split(".")[1].removesuffix("_") for op in ops if "." in op.target)
+    return not SCATTERS.isdisjoint(names)
 
 
 def drawn_values(ops: Iterable[Op]) -> tuple[str, ...]:

@@ -12,8 +12,10 @@ import torch
 
 from ..base.dump_files import find_snapshot
 from ..base.errors import InputError, OutOfBoundsError
+from ..base.launch_watch import LaunchWatch
 from ..base.memory_cap import cap_from_environment
 from ..base.poison import takes_nan
+from ..base.skips import Skip
 from ..snapshot import Snapshot
 from ..tolerance import Tolerances
 from ..verdict import Judge, Verdict
@@ -58,6 +60,7 @@ class KernelReplay:
     inputs: Callable[..., Sequence[Any]]
     sizes: Callable[..., Mapping[str, int]]
     literals: Sequence[float] | None = None
+    scatters: bool = False
 
     def judge(self, snapshot: Snapshot) -> Verdict:
         """The kernel gets a copy of the arguments. The reference only reads them."""
@@ -79,9 +82,12 @@ class KernelReplay:
                 raise InputError("usage: python replay.py [data_fail_N.pth]")
             path = find_snapshot(Path(script).resolve().parent, *argv)
             snapshot = self._load(path)
+            watch = LaunchWatch(scatters=self.scatters)
+            watch.start()
             # A snapshot without results is from before its launch, which may corrupt memory.
-            for overrun in () if snapshot.actual else self._overruns(snapshot)[:1]:
-                print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {overrun}")
+            overruns = () if snapshot.actual else self._overruns(snapshot)
+            if found := next(iter(overruns), watch.race):
+                print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {found}")
                 return 1
             verdict = self.judge(snapshot)
             if verdict.undecided:
@@ -89,15 +95,17 @@ class KernelReplay:
         except OutOfBoundsError as error:
             print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {error}")
             return 1
-        except InputError as error:
+        except (InputError, Skip) as error:
             print(f"cannot run: {error}", file=sys.stderr)
             return 2
         for wrong in verdict.mismatches:
             print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {wrong.describe()}")
             print(f"  {wrong.accuracy()}")
-        if verdict.passed:
+        if watch.race:
+            print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {watch.race}")
+        elif verdict.passed:
             print(f"PASS: {self.kernel} agrees with its reference on {path.name}")
-        return 0 if verdict.passed else 1
+        return 0 if verdict.passed and not watch.race else 1
 
     def _overruns(self, snapshot: Snapshot) -> Sequence[object]:
         arguments, cap = (

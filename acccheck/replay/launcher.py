@@ -45,23 +45,12 @@ def raw_stream(device: torch.device) -> int:
 def launch_config(kernel: Any) -> dict[str, Any]:
     """The config of the last launch of what a wrapper calls `.run` on, as JSON data.
 
-    For a multi-kernel it is that of the member that was picked, which `launched_kernel` gives.
+    For a multi-kernel it is that of the member that was picked. Ahead of a kernel's first launch,
+    it is the first that autotuning will try.
     """
-    kernel = launched_kernel(kernel)
-    if len(kernel.launchers) == 1:
-        return config_as_data(kernel.launchers[0].config)
-    if not kernel.launchers and len(kernel.configs or ()) == 1:
-        return config_as_data(kernel.configs[0])
-    raise ValueError("the kernel has not been launched, so its config is not chosen yet")
-
-
-def launched_kernel(kernel: Any) -> Any:
-    """The member that a multi-kernel last ran; any other kernel as it is."""
-    if not hasattr(kernel, "picked_kernel"):
-        return kernel
-    if kernel.picked_kernel is None:
-        raise ValueError("the multi-kernel has not been launched, so no member is picked yet")
-    return kernel.kernels[kernel.picked_kernel]
+    if hasattr(kernel, "picked_kernel"):
+        kernel = kernel.kernels[kernel.picked_kernel or 0]
+    return config_as_data(kernel.launchers[0].config if kernel.launchers else kernel.configs[0])
 
 
 def config_as_data(config: Any) -> dict[str, Any]:

@@ -5,7 +5,8 @@ import torch
 
 import acccheck
 from acccheck.replay.overruns import find_overruns
-from tests.backends import INTERPRETER, on
+from acccheck.snapshot import Snapshot
+from tests.backends import CUDA, INTERPRETER, on
 from tests.harness import edited_wrappers, python, reports_below
 
 PROGRAM = """
@@ -14,8 +15,8 @@ from acccheck.kernel_check import failures
 from tests.harness import edited_wrappers
 
 # The real launch would corrupt the heap, and might then hang. So the process dies just before it.
-overrun = failures.overrun
-failures.overrun = lambda *arguments: (overrun(*arguments), os.abort())
+report = failures.misplaced_access
+failures.misplaced_access = lambda *args, **kwargs: (report(*args, **kwargs), os.abort())
 store = "out_ptr0 + static_cast<int64_t>(x0"
 with edited_wrappers(lambda text: text.replace(store, store + " + x0")):
     print(torch.compile(torch.sin)(torch.ones(64, 64))[0, 0])
@@ -75,3 +76,19 @@ def test_under_checking_a_stray_load_is_a_failure_and_the_program_goes_on(backen
     assert "bytes past the end of in_ptr0" in report.failures[0].message
     assert result[-3:].eq(1).all()
     assert python(report.folder / report.failures[0].script).returncode == 1
+
+
+@on(CUDA)
+@pytest.mark.simulated
+def test_a_kernel_that_draws_is_rehearsed_too(backend):
+    with (
+        edited_wrappers(
+            lambda text: text.replace("store(in_out_ptr0 + ", "store(in_out_ptr0 + 3 + ")
+        ),
+        acccheck.checking(stages=False) as report,
+        pytest.raises(RuntimeError, match="past the end"),
+    ):
+        torch.compile(lambda x: x + torch.rand_like(x))(torch.ones(64, device=backend.device))
+    (failure,) = report.failures
+    assert "wrote up to 12 bytes (3 elements) past the end" in failure.message
+    assert Snapshot.load(report.folder / failure.snapshot).arguments["XBLOCK"] == 32

@@ -108,8 +108,7 @@ def test_launch_config_is_the_winners():
     multi_kernel = SimpleNamespace(kernels=[untuned, tuned], picked_kernel=1)
     expected = {"XBLOCK": 64, "num_warps": 2, "num_stages": 1, "num_ctas": 1}
     assert launcher.launch_config(tuned) == launcher.launch_config(multi_kernel) == expected
-    with pytest.raises(ValueError, match="has not been launched"):
-        launcher.launch_config(untuned)
+    assert launcher.launch_config(untuned)["XBLOCK"] == 8
 
 
 def test_cpp_kernel():

@@ -1,0 +1,113 @@
+"""Races between the programs of a launch, and the launches that only look like one."""
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+from acccheck import interpreter
+from acccheck.base.launch_watch import LaunchWatch
+
+
+@triton.jit
+def copy_within(x, source, target):
+    at = tl.program_id(0) * 4 + tl.arange(0, 4)
+    value = tl.load(x + source + at)
+    tl.store(x + target + at, value + 1)
+
+
+@triton.jit
+def store_one(x, step):
+    tl.store(x, 7.0 + tl.program_id(0) * step)
+    tl.store(x + 1 + tl.program_id(0), tl.load(x))
+
+
+@triton.jit
+def store_last(x):
+    tl.store(x, tl.program_id(1))
+
+
+@triton.jit
+def sum_plainly(x):
+    tl.store(x, tl.load(x) + 1)
+    tl.atomic_add(x + 1, 1)
+
+
+@triton.jit
+def sum_atomically(x):
+    tl.atomic_add(x, tl.load(x + 1 + tl.program_id(0)), sem="relaxed")
+
+
+@triton.jit
+def sum_under_a_lock(x, lock):
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    tl.store(x, tl.load(x) + 1)
+    tl.atomic_xchg(lock, 0)
+
+
+@triton.jit
+def keep_the_rest(x):
+    at = tl.arange(0, 4)
+    mine = at == tl.program_id(0)
+    tl.store(x + at, tl.load(x + at, mine) * 2, mine)
+
+
+@triton.jit
+def halves_of_a_word(x):
+    half = x.to(tl.pointer_type(tl.int16)) + tl.program_id(0)
+    tl.store(half, tl.load(half) + 1)
+
+
+@triton.jit
+def copy_over(x, y):
+    tl.store(y + tl.program_id(0), tl.load(x + tl.program_id(0)))
+
+
+def race_in(kernel, *, grid=(2,), scatters=False, **arguments):
+    interpreter.install()
+    watch = LaunchWatch(scatters=scatters)
+    watch.start()
+    interpreter.launch(kernel, grid, {"x": torch.arange(16.0), **arguments}, {})
+    return watch.stop()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.uint8])
+@pytest.mark.parametrize(
+    ("source", "target", "kinds"), [(2, 0, ["load", "store"]), (0, 2, ["store", "load"])]
+)
+def test_a_shift_in_place_races_in_either_direction(dtype, source, target, kinds):
+    race = race_in(copy_within, x=torch.arange(16).to(dtype), source=source, target=target)
+    assert (race.argument, race.element) == ("x", 4)
+    assert [race.first.kind, race.second.kind] == kinds
+    assert (race.first.program, race.second.program) == ((0, 0, 0), (1, 0, 0))
+    assert "value = tl.load(x + source + at)" in str(race)
+    assert "tl.store(x + target + at, value + 1)" in str(race)
+
+
+@pytest.mark.parametrize(("source", "target"), [(0, 0), (0, 8), (8, 0)])
+def test_programs_that_keep_to_their_own_elements_do_not_race(source, target):
+    assert race_in(copy_within, source=source, target=target) is None
+    assert race_in(keep_the_rest, grid=(4,)) is None
+    assert race_in(halves_of_a_word) is None
+
+
+def test_two_stores_race_only_if_they_differ_and_no_index_of_the_program_chose_them():
+    race = race_in(store_one, step=2)
+    assert (race.first.kind, race.second.kind, race.element) == ("load", "store", 0)
+    assert race_in(store_one, step=0) is None
+    race = race_in(store_last, grid=(1, 100))
+    assert (race.first.kind, race.second.kind) == ("store", "store")
+    assert race_in(store_last, grid=(1, 100), scatters=True) is None
+
+
+def test_atomics_and_locks_are_no_race_but_excuse_nothing_before_them():
+    assert race_in(sum_atomically) is None
+    assert race_in(sum_under_a_lock, lock=torch.zeros(1, dtype=torch.int32)) is None
+    assert race_in(sum_plainly)
+
+
+def test_two_arguments_on_one_storage_race_unless_the_store_changes_nothing():
+    x, zeros = torch.arange(16.0), torch.zeros(16)
+    assert race_in(copy_over, x=x[1:], y=x)
+    assert race_in(copy_over, x=zeros[1:], y=zeros) is None
