@@ -19,8 +19,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     """Keeps the collector from walking all of torch's modules again and again."""
-    if not gc.get_freeze_count():
-        gc.freeze()
+    gc.freeze()
     gc.set_threshold(20_000)
 
 

@@ -89,7 +89,8 @@ def pytest_runtest_protocol(item, nextitem):
         return None
     workers, kind = item.config.stash[_WORKERS], tuple(environment)
     if kind not in workers or workers[kind].process.poll() is not None:
-        workers[kind] = _Worker(item.config, environment)
+        files = {x.path for x in item.session.items if tuple(_environment_for(x)) == kind}
+        workers[kind] = _Worker(item.config, environment, sorted(files))
     item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
     for report in workers[kind].run(item):
         item.ihook.pytest_runtest_logreport(report=report)
@@ -100,7 +101,7 @@ def pytest_runtest_protocol(item, nextitem):
 
 
 class _Worker:
-    def __init__(self, config, environment):
+    def __init__(self, config, environment, files):
         self._connection, theirs = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         options = [f"--serve-tests={theirs.fileno()}", f"--tb={config.getoption('tbstyle')}"]
@@ -108,7 +109,7 @@ class _Worker:
         options += ["--capture=tee-sys", *(f"-pno:{name}" for name in _IDLE_PLUGINS)]
         with theirs:
             self.process = subprocess.Popen(
-                [sys.executable, "-m", "pytest", *options],
+                [sys.executable, "-m", "pytest", *options, *files],
                 cwd=config.rootpath,
                 env={**os.environ, "PYTEST_ADDOPTS": "", **environment},
                 stdin=subprocess.DEVNULL,
@@ -120,7 +121,7 @@ class _Worker:
     def run(self, item):
         start = self._output.tell()
         try:
-            self._connection.send((str(item.path), item.nodeid))
+            self._connection.send(item.nodeid)
             sent = self._connection.recv()
         except (EOFError, ConnectionError):
             status = self.process.wait()
@@ -141,25 +142,17 @@ class _Worker:
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection(session):
-    """A worker collects a file when it is first asked for one of its tests."""
-    return True if _is_worker(session.config) else None
-
-
-@pytest.hookimpl(tryfirst=True)
 def pytest_runtestloop(session):
     if not _is_worker(config := session.config):
         return None
-    connection, items = Connection(config.getoption("serve_tests")), {}
+    connection = Connection(config.getoption("serve_tests"))
+    items = {item.nodeid: item for item in session.items}
     os.set_inheritable(connection.fileno(), False)
     while True:
         try:
-            path, nodeid = connection.recv()
+            item = items[connection.recv()]
         except EOFError:
             return True
-        if nodeid not in items:
-            items = {item.nodeid: item for item in session.perform_collect([path])}
-        item = items[nodeid]
         session._setupstate.teardown_exact(item)
         # With its parent as the next test, the fixtures of its module stay up.
         reports = runtestprotocol(item, log=False, nextitem=item.parent)
