@@ -21,14 +21,17 @@ inline const std::pair<const char*, const char*> kDeviceAsserts[] = {
     {"masked_scatter", "number of ones in mask"},
     {"gather", "out of bounds"},  // ScatterGatherKernel.cu
     {"scatter", "out of bounds"},
-    {"embedding_bag", "to be"},  // EmbeddingBag.cu
+    {"embedding_bag", "Expected idx >= 0"},  // EmbeddingBag.cu
+    {"embedding_bag", "valid range"},
     {"nll_loss", "out of bounds"},  // Loss.cu, NLLLoss2d.cu
     {"binary_cross_entropy", "between 0 and 1"},
     {"multi_margin_loss", "target out of range"},  // MultiMarginLoss.cu
+    {"multilabel_margin_loss", "is out of range"},  // MultiLabelMarginCriterion.cu
     {"max_unpool", "invalid max index"},  // MaxUnpooling.cu
     {"repeat_interleave", "allocated size does not match"},  // Repeat.cu
     {"repeat_interleave", "repeats can not be negative"},
     {"bernoulli", "p_in >= 0 && p_in <= 1"},  // DistributionTemplates.h
+    {"poisson", "invalid Poisson rate"},  // Distributions.cu
     {"multinomial", "probability"},  // MultinomialKernel.cu
     {"_assert_async", ""},  // TensorCompare.cu
 };
