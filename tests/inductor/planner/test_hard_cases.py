@@ -96,7 +96,8 @@ def split_reductions():
 
     torch.compile(fn)(torch.randn(2, 20001))
     torch.compile(fn)(torch.randn(2, 20001).bfloat16())
-    narrow = torch.randint(100, (2, 20001), dtype=torch.int8)
+    # Each part of this sum wraps. In int8, torch gets it wrong: cases/int8_long_sum_avx2.py.
+    narrow = torch.randint(100, (2, 20001), dtype=torch.int16)
     torch.compile(lambda x: x.sum(1, dtype=x.dtype))(narrow)
 
 
