@@ -69,7 +69,9 @@ def _check(session: Session, package: Any, program: Any, options: dict[str, Any]
     from ..shipped.package import PackageCheck, flat_inputs
 
     inputs = flat_inputs(program, *program.example_inputs)
-    _checked_packages(session)[_identity(package)] = _Examples(program.call_spec, list(map(_order, inputs)))
+    _checked_packages(session)[_identity(package)] = _Examples(
+        program.call_spec, list(map(_order, inputs))
+    )
     with tempfile.TemporaryDirectory(prefix="acccheck_") as folder:
         path = Path(folder, "package.pt2")
         if isinstance(package, (str, os.PathLike)):

@@ -53,7 +53,9 @@ class Block(nn.Module):
 def train(blocks, rows, width, *, steps, by_block=False, dropout=0.0, **options):
     torch.compiler.reset()
     torch.manual_seed(0)
-    model = nn.Sequential(*(Block(width, dropout) for _ in range(blocks))).to("cuda", torch.bfloat16)
+    model = nn.Sequential(*(Block(width, dropout) for _ in range(blocks))).to(
+        "cuda", torch.bfloat16
+    )
     if by_block:
         step = nn.Sequential(*(torch.compile(block, options=options) for block in model))
     else:

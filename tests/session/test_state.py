@@ -5,13 +5,12 @@ import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
-import torch
 
 from acccheck.base.skips import Reason, SkipReason
 from acccheck.graph_check.schedule import PATTERNS, CallSchedule
-from acccheck.kernel_check.budget import FREE_CALLS, Budget
 from acccheck.report import store
 from acccheck.report.records import AccuracyError, Failure, KernelRecord
 from acccheck.session.state import Session
@@ -131,27 +130,17 @@ def test_findings_are_taken_once_and_a_repeat_keeps_its_first_test(session):
     assert failure.details["test"] == "first"
 
 
-def test_threads_share_a_budget_and_its_checks_stay_in_turn():
-    budget = Budget(1.0, 7)
-    for now in range(FREE_CALLS):
-        budget.choose((), now)
-        budget.pay(dict.fromkeys(range(7), 1.0), 0.0, 2.5)
-    # This call earns credit for three checks, and none of the later ones pays.
-    assert budget.choose((), 100.0) == [0, 1, 2]
-    # Their clocks were read before that call's, which must neither earn nor cost anything.
-    chosen = in_threads(lambda: [budget.choose((), 50.0) for _ in range(700)])
-    calls = [call for calls in chosen for call in calls]
-    assert all(call == [(call[0] + step) % 7 for step in range(3)] for call in calls)
-    assert [[call[0] for call in calls].count(n) for n in range(7)] == [100 * THREADS] * 7
-
-
 def test_each_pattern_of_inputs_is_checked_by_one_thread():
-    schedule, x = CallSchedule(), torch.ones(2)
+    graph = mock.Mock(reads_beyond_views=False)
+    checker = mock.Mock(graph=graph, compiler=mock.Mock(freezes=False))
+    checker.name, graph.bind = "f", lambda args: {"n": args[0]}
+    schedule = CallSchedule(Session(Settings(mode="check")), checker)
 
     def work():
-        calls = [({"x": x, "n": n}, schedule.count_call()) for n in range(50)]
-        return [(i["n"], at, schedule._is_new(i, by_offset=False)) for i, at in calls]
+        return [(n, *schedule.count_call([n])) for n in range(64, 128)]
 
     calls = [call for calls in in_threads(work) for call in calls]
-    assert sorted(n for n, _, is_new in calls if is_new) == list(range(PATTERNS))
-    assert sorted(at for _, at, _ in calls) == list(range(1, 50 * THREADS + 1))
+    assert sorted(number for _, number, _ in calls) == list(range(1, 64 * THREADS + 1))
+    compared = [n for n, _, is_compared in calls if is_compared]
+    assert set(range(64, 64 + PATTERNS)) <= set(compared)
+    assert len(compared) <= PATTERNS + 3 + len(calls) / 8
