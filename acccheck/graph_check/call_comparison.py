@@ -6,7 +6,7 @@ import dataclasses
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,7 +16,7 @@ from ..base.isolation import isolated, unobserved
 from ..base.memory_cap import main_device
 from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
-from ..graphs.stage import Stage
+from ..graphs.stage import CompiledGraph, Stage
 from ..session.context import PassContext
 from ..session.state import Session
 from ..trace.dataflow import Dataflow
@@ -36,9 +36,6 @@ from .notes import notes_on
 from .schedule import BACKWARD, FORWARD, CallSchedule
 from .waiting import WaitingCalls
 from .writes import WeakTensors, WriteWatch
-
-if TYPE_CHECKING:
-    from .checker import GraphChecker
 
 # Skips that the next call would meet again.
 _LASTING = (Reason.GRAPH_EFFECTS, Reason.GRAPH_INPUT, Reason.NO_REFERENCE, Reason.INTERNAL)
@@ -87,7 +84,7 @@ class CallComparison(CallListener):
 
     def __init__(
         self,
-        checker: GraphChecker,
+        checker: CompiledGraph,
         session: Session,
         schedule: CallSchedule,
         number: int,

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from ..base.guard import swallowed
-from ..graphs.graph import GraphCopy
-from ..graphs.stage import Recompiler
+from ..graphs.stage import CompiledGraph
 from ..session.context import PassContext
 from ..session.state import Session
 from .beside import CallListener, may_listen, run_beside
@@ -18,18 +16,13 @@ from .not_finite import ResultScan
 from .schedule import CallSchedule
 
 
-@dataclass(frozen=True, eq=False)
-class GraphChecker:
+class GraphChecker(CompiledGraph):
     """The whole-graph check of one graph that Dynamo gave to Inductor.
 
     It is made before the compilation, and every call of the compiled function goes through `call`.
     The results of each call are scanned for NaNs, and the calls that the graph's `CallSchedule`
     chooses are compared with an eager run of `graph`.
     """
-
-    name: str
-    graph: GraphCopy
-    compiler: Recompiler
 
     def call(self, session: Session, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
         """Returns `compiled(*args)`. The only exception that it may add is AccuracyError."""

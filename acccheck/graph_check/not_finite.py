@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ from ..base.isolation import isolated, unobserved
 from ..base.memory_cap import main_device
 from ..base.skips import Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
-from ..graphs.stage import Stage
+from ..graphs.stage import CompiledGraph, Stage
 from ..session.context import PassContext
 from ..session.state import Session
 from ..trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
@@ -43,9 +43,6 @@ from .keeping import keep
 from .schedule import BACKWARD, FORWARD, CallSchedule
 from .waiting import WaitingCalls
 from .writes import WeakTensors
-
-if TYPE_CHECKING:
-    from .checker import GraphChecker
 
 # Under a budget only a few small results are scanned, such as a loss.
 _SMALL, _FEW = 4096, 4
@@ -72,7 +69,7 @@ class ResultScan(CallListener):
 
     def __init__(
         self,
-        checker: GraphChecker,
+        checker: CompiledGraph,
         session: Session,
         schedule: CallSchedule,
         number: int,

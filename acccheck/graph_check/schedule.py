@@ -12,6 +12,7 @@ from ..base.isolation import unobserved
 from ..base.locks import fork_safe_lock
 from ..base.sampling import CountSampler, Novelty, TimeSampler
 from ..base.skips import Reason, SkipReason
+from ..graphs.stage import CompiledGraph
 from ..report.records import Failure, GraphRecord
 from ..session.state import Session
 from ..settings import EVERY_CALL
@@ -48,7 +49,7 @@ class CallSchedule:
     All the threads that call the graph share its schedule.
     """
 
-    def __init__(self, session: Session, checker: Any) -> None:
+    def __init__(self, session: Session, checker: CompiledGraph) -> None:
         self.record = session.graph(checker.name)
         self.eager = EagerRuns(checker.graph, checker.compiler.caches)
         self.closed = False  # every later call would be skipped for the same reason

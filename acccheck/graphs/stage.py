@@ -8,6 +8,7 @@ from enum import Enum
 from typing import Any, Protocol
 
 from .call import GraphCall
+from .graph import GraphCopy
 
 
 class Stage(Enum):
@@ -84,3 +85,12 @@ class Recompiler(Protocol):
 
     def overlap_is_new(self, call: GraphCall) -> bool:
         """Whether inputs share storages, or lie in them, otherwise than at the real compilation."""
+
+
+@dataclass(frozen=True, eq=False)
+class CompiledGraph:
+    """A graph that Dynamo gave to Inductor, with the means to compile it again up to any stage."""
+
+    name: str
+    graph: GraphCopy
+    compiler: Recompiler
