@@ -45,6 +45,7 @@ class ValueLogging(Listener):
         log.is_entered = True
         log.expected_calls.update(s.step.effect for s in schedule.sites if s.step.effect)
         log.planned |= schedule.effects
+        log.draws.may_lack_some |= any(map(_may_draw_unseen, schedule.sites))
 
     def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
         if self._log.error is None:
@@ -175,6 +176,17 @@ class _Deferring:
             eager.inductor_randint, low, high, size, seed.clone(), **options
         )
         return draws.INTEGER, size, seed, compute, {"low": low, "high": high}
+
+
+def _may_draw_unseen(site: LaunchSite) -> bool:
+    """Whether the plan lacks the launch's ops, or has draws there that `_log_draws` leaves out."""
+    if site.kernel is None or site.step.effect:
+        return False
+    units = [check.unit for check in site.checks]
+    return bool(site.step.skip) or any(
+        unit.skip or any(op.target.startswith("rngprims.") for op in unit.slice.ops)
+        for unit in units
+    )
 
 
 def _is_template(site: LaunchSite) -> bool:

@@ -27,6 +27,7 @@ from .modes import PrivateDraws
 UNIFORM, NORMAL, INTEGER = "rand", "randn", "randint"
 KINDS = (UNIFORM, NORMAL, INTEGER)
 MASKS = ("bernoulli", "native_dropout")
+_RRELU = "rrelu_with_noise"
 # Only these ops stand between the numbers of a mask and their comparison with the probability.
 PLUMBING = ops.names("convert_element_type _to_copy permute clone view reshape")
 
@@ -46,6 +47,8 @@ class Draw(NamedTuple):
         given = functools.partial(ops.argument, op, args, kwargs)
         if op.namespace == "prims" and name in ("inductor_seed", "inductor_seeds"):
             return cls(INTEGER, INTEGER, {"low": torch.iinfo(torch.int64).min}, {})
+        if name == _RRELU:  # its last result holds the slopes, wherever the input is negative
+            return cls("uniform", UNIFORM, {"from": given("lower"), "to": given("upper")}, {})
         if name not in _DISTRIBUTIONS or op.namespace not in ("aten", "prims"):
             return None
         kind, names = _DISTRIBUTIONS[name]
@@ -88,15 +91,13 @@ def origin_key(node: str, source: str | None) -> str:
     return f"{os.path.basename(source)} {node.rpartition('.')[2]}" if node and source else ""
 
 
-def is_known(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return ops.base_name(op).startswith("rrelu") or Draw.of(op, args, kwargs) is not None
-
-
 def in_plain_ops(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], drawer: Drawer) -> Any:
-    """The result of a random op that `is_known`, computed from `drawer`."""
+    """The result of a random op that is a `Draw`, computed from `drawer`."""
     given = functools.partial(ops.argument, op, args, kwargs)
-    if (draw := Draw.of(op, args, kwargs)) is None:
+    if ops.base_name(op).startswith(_RRELU):
         return _rrelu(op, given)
+    draw = Draw.of(op, args, kwargs)
+    assert draw is not None
     like = _result_like(op, given, draw)
     if "threshold" in draw.scalars:
         (numbers,) = drawer(draw._replace(scalars=draw.scalars | {"dtype": like.dtype}), like)

@@ -51,7 +51,7 @@ class StandInRecorder(TraceRecorder):
             return (args[0],)
         seed = None
         if not ops.is_custom(op):
-            if draws.is_known(op, args, kwargs):
+            if Draw.of(op, args, kwargs):
                 return (self._in_plain_ops(op, args, kwargs),)
             if op.namespace == "prims":
                 return None

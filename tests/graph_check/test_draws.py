@@ -46,7 +46,9 @@ def library_calls(x, w):
     y = x @ w
     first, second = (torch.randperm(8, device=x.device) for _ in range(2))
     picked = y.gather(1, torch.multinomial(y.softmax(-1), 3))
-    return picked[second].cumsum(0)[first], torch.poisson(x.abs()) @ w
+    return picked.index_select(0, second).cumsum(0).index_select(0, first), torch.poisson(
+        x.abs()
+    ) @ w
 
 
 def codebook(x, w):
@@ -127,7 +129,7 @@ def test_a_pass_that_changes_a_draw_is_named(backend, wrong_pass):
 def test_the_probabilities_of_a_librarys_mask_are_compared(backend):
     def wrong_pass(graph):
         for node in graph.find_nodes(op="call_function", target=aten.sigmoid.default):
-            node.target = aten.hardsigmoid.default
+            node.target = aten.cos.default
 
     def function(x, w):
         return (x * torch.bernoulli(x.detach().sigmoid()),)

@@ -31,7 +31,7 @@ class Formulas(ThreadLocalMode):
         self.count = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if not draws.is_known(op, args, kwargs or {}):
+        if not draws.Draw.of(op, args, kwargs or {}):
             return op(*args, **(kwargs or {}))
         self.count += 1
         return draws.in_plain_ops(op, args, kwargs or {}, self.numbers)

@@ -87,14 +87,9 @@ class DrawLog:
 
     def __init__(self) -> None:
         self.draws: list[LoggedDraw] = []
-        self.is_of_a_trace = False  # and so has every draw, which a wrapper's log may not
+        self.may_lack_some = False  # whether some launch of the pass could draw unseen
         self._seeds: dict[tuple[int, ...], int] = {}
         self._claimed: set[int] = set()
-
-    @property
-    def is_whole(self) -> bool:
-        """Whether the pass is known to have drawn nothing that is not here."""
-        return self.is_of_a_trace or (bool(self.draws) and len(self._claimed) == len(self._seeds))
 
     @property
     def has_holes(self) -> bool:
@@ -144,7 +139,9 @@ class DrawPairing:
     @property
     def explains_the_log(self) -> bool:
         """Whether every number that the finished pass drew is served to some draw of the trace."""
-        return self._log.is_whole and len(self.pairs(is_final=True)) == len(self._log.draws)
+        return not self._log.may_lack_some and len(self.pairs(is_final=True)) == len(
+            self._log.draws
+        )
 
     def pairs(self, *, is_final: bool) -> Mapping[int | None, LoggedDraw]:
         """By the effect's seed. Until the pass `is_final`, a group is paired as far as it goes."""

@@ -46,7 +46,7 @@ class StageRun:
         source.expected_calls = Counter(call.name for call in source.calls)
         self._server = EffectServer(source, own, flow.forms)
         self._draws = {e.seed: self._made_up(e) for e in distinct_draws(own)}
-        self.log.draws.draws, self.log.draws.is_of_a_trace = list(self._draws.values()), True
+        self.log.draws.draws += self._draws.values()
         # Pairing tells each draw of eager's threshold, which its numbers then keep clear of.
         eagers = Dataflow(eager, arguments)
         effects = [node.effect for node in eagers.live() if node.effect]

@@ -120,6 +120,7 @@ class ValueLog:
         for log in logs:
             whole.calls += log.calls
             whole.draws.draws += log.draws.draws
+            whole.draws.may_lack_some |= log.draws.may_lack_some
             whole.expected_calls += log.expected_calls
             whole.planned |= log.planned
             whole.is_entered |= log.is_entered

@@ -46,7 +46,8 @@ class EffectServer:
         """
         if (draw := self._draws.pairs(is_final=is_final).get(effect.seed)) or not is_final:
             return draw
-        if self._draws.explains_the_log and all(c.name in self._calls for c in self._log.calls):
+        is_seen = self._log.is_entered and all(c.name in self._calls for c in self._log.calls)
+        if is_seen and self._draws.explains_the_log:
             return made_up(effect, self._forms[effect.results[0]], "unpaired")
         return None
 
