@@ -46,7 +46,7 @@ def library_calls(x, w):
     y = x @ w
     first, second = (torch.randperm(8, device=x.device) for _ in range(2))
     picked = y.gather(1, torch.multinomial(y.softmax(-1), 3))
-    return picked.index_select(0, second).cumsum(0).index_select(0, first), torch.poisson(
+    return (picked * second[:, None]).sin() + first[:, None], torch.poisson(
         x.abs()
     ) @ w
 
