@@ -115,6 +115,11 @@ def all_inside(
     return Fit.OUTSIDE if wrong else Fit.INSIDE_MAYBE_NAN
 
 
+def is_equal(actual: Tensor, expected: Tensor) -> bool:
+    """Whether all elements are the `same`."""
+    return bool(all_inside([actual], [Band(expected)]))
+
+
 def any_set(flags: Sequence[Tensor]) -> bool:
     """Whether any of these 0-d flags is true, with one sync for each device."""
     if len(flags) == 1:

@@ -58,6 +58,7 @@ class _Probe:
     differences: tuple[Difference, ...] = ()
     wrong: bool = False
     is_whole: bool = True  # whether all of it could be compared
+    rounds_otherwise: bool = False  # whether only its own roundings explain its difference
     # Of an anchored comparison.
     finding: Finding | None = None
     followed: StageRun | None = None
@@ -99,7 +100,7 @@ class PassBisector:
             return None
         if kernel_failed and not (last and last.wrong):
             return Blame(Stage.CODE)
-        if last and not last.wrong and last.is_whole and self._is_rounding(last.run):
+        if last and not last.wrong and last.is_whole and self._is_rounding(last):
             return None
         try:
             return self._search(last)
@@ -184,8 +185,10 @@ class PassBisector:
         differences = found.differences
         if not self._found.only_zero_signs:  # they are not what went wrong in the real call
             differences = _without_zero_signs(differences)
-        if not differences or self._rounds_otherwise(run, differences):
+        if not differences:
             return probe
+        if self._rounds_otherwise(run, differences):
+            return dataclasses.replace(probe, rounds_otherwise=True)
         return dataclasses.replace(probe, differences=differences, wrong=True)
 
     def _rounds_otherwise(self, run: Run, found: tuple[Difference, ...]) -> bool:
@@ -196,17 +199,20 @@ class PassBisector:
             return not self._comparison.of_stage(run, self._eager)[0].differences
         return not self._compare(run, self._eager.outcome, [d.label for d in found]).differences
 
-    def _is_rounding(self, last: Run) -> bool:
+    def _is_rounding(self, last: _Probe) -> bool:
         """Whether the real call agrees with the last graph, which agrees with eager."""
         if self._found.rejection or not self._comparison.scope.criteria.automatic:
             return False
         left: Comparison | None
         if self._comparison.is_anchored:
-            left = self._comparison.with_real_call(last, self._actual)
+            left = self._comparison.with_real_call(last.run, self._actual)
         else:
-            left = self._compare(last, self._actual, self._found.labels)
+            left = self._compare(last.run, self._actual, self._found.labels)
         if left is None:
-            return all(map(_is_as_accurate, _without_zero_signs(self._found.differences)))
+            differences = _without_zero_signs(self._found.differences)
+            if differences and last.rounds_otherwise:  # and the log that could tell is gone
+                raise Skip(Reason.GRAPH_MEMORY)
+            return not differences
         # Kernels choose between zeros as they like, in max, min and relu.
         return not (_without_zero_signs(left.differences) or left.gap or left.rejection)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -14,7 +15,6 @@ from ..base.skips import Skip
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
 from ..inductor import post_grad
-from ..trace.dataflow import is_library
 from ..trace.graph_outputs import GraphOutputs
 from ..trace.graph_recorder import Run, bytes_of
 from ..trace.widening import has_halves, widened, widened_values
@@ -24,16 +24,16 @@ from ..verdict.graph.carry_over import CarryOver
 from ..verdict.graph.comparison import Comparison, DifferenceKind, compare, compare_forms, merged
 from ..verdict.graph.following import StageRun
 from ..verdict.graph.log import Logged, LoggedCall, ValueLog
-from ..verdict.graph.screen import is_large
 
 # For each element that eager computes: the stage's graph has about three values for one of eager's.
 _BYTES_IN_FLOAT32 = 16
-# In float32, a graph for 16 bits may be off by 8 of these, which is a thirtieth of a bfloat16 unit.
-_LEAST_UNIT = 2.0**-15
+# Below both sizes, a graph is judged from end to end.
+_SMALL_STEPS, _SMALL_ELEMENTS = 64, 1 << 22
 
 
 def needs_anchors(eager: Run) -> bool:
-    return eager.is_fake or bool(eager.trace.effects) or is_large(eager)
+    is_large = len(eager.trace.steps) >= _SMALL_STEPS or eager.elements >= _SMALL_ELEMENTS
+    return eager.is_fake or bool(eager.trace.effects) or is_large
 
 
 def _widened_call(call: LoggedCall) -> LoggedCall:
@@ -68,11 +68,28 @@ class PassComparison:
             self.logs.append(log := ValueLog(call.max_bytes))
             self.carry = CarryOver(call.max_bytes / 3) if has_backward else None
             anchors = forward.carry if forward else None
+            real = dataclasses.replace(scope, is_real=True)
             self._anchoring = Anchoring(
-                eager, call.values, log, scope, forward=anchors, carry=self.carry
+                eager, call.values, log, real, forward=anchors, carry=self.carry
             )
-            advance = self._anchoring.advance
-            log.on_full = lambda: isolated(advance, call.devices)
+            # The anchoring holds the log. A cycle would keep their tensors until a collection.
+            anchoring, devices = weakref.proxy(self._anchoring), call.devices
+            log.on_full = lambda: isolated(anchoring.advance, devices)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of its own that it holds, apart from that of the call."""
+        held = [tensor for log in self.logs for tensor in log.tensors]
+        held += self.carry.tensors if self.carry else ()
+        held += () if self.eager.is_fake else self.eager.outcome.values.values()
+        given = list(self.call.values.values())
+        return bytes_of([*held, *given]) - bytes_of(given)
+
+    def again(self) -> PassComparison:
+        """A copy of a finished forward comparison, for one of several backward passes to use up."""
+        other = copy.copy(self)
+        other.carry = self.carry and self.carry.again()
+        return other
 
     @property
     def is_anchored(self) -> bool:
@@ -81,21 +98,6 @@ class PassComparison:
     @property
     def log(self) -> ValueLog | None:
         return self.logs[-1] if self._anchoring else None
-
-    @property
-    def nbytes(self) -> int:
-        """What a finished forward pass still holds for its backward."""
-        logged = [v.tensor for log in self.logs for v in log.values()]
-        logged += [v.tensor for g in self.logs for c in g.calls for v in (*c.operands, *c.results)]
-        carried = self.carry.copies() if self.carry else []
-        outcome = [] if self.eager.is_fake else self.eager.outcome.values.values()
-        return bytes_of([*logged, *carried, *outcome])
-
-    def again(self) -> PassComparison:
-        """A finished forward pass for one backward to use up, which leaves this one as it is."""
-        other = copy.copy(self)
-        other.carry = self.carry and self.carry.copy()
-        return other
 
     def finish(self, actual: GraphOutputs) -> Comparison:
         eager, scope = self.eager, self.scope
@@ -135,7 +137,7 @@ class PassComparison:
         return found if self.is_wide else merged([forms, found]), followed, anchoring.pairs
 
     def in_float32(self) -> PassComparison | None:
-        """A comparison of graphs alone, for a pass in 16 bits that has library calls.
+        """A comparison of graphs alone, for a pass in 16 bits.
 
         A fault in a small term, such as the cube in GELU, is lost in the rounding of real values.
         Two graphs that both run in float32 show it. None if that would take too much memory.
@@ -144,13 +146,12 @@ class PassComparison:
         computed = [step for step in trace.steps if not step.op.is_view]
         names = (*trace.inputs, *(name for step in computed for name in step.results))
         elements = sum(trace.forms[name].kind[0] for name in names if name in trace.forms)
-        if not (has_halves(trace) and any(is_library(step.op) for step in computed)):
+        if not has_halves(trace):
             return None
         if elements * _BYTES_IN_FLOAT32 > self.call.max_bytes or not self.scope.criteria.automatic:
             return None
         wide.is_wide = True
         vars(wide).pop("values", None)
-        wide.scope = dataclasses.replace(self.scope, least_unit=_LEAST_UNIT)
         return wide
 
     @functools.cached_property

@@ -30,7 +30,7 @@ from ..trace.graph_trace import TraceStep
 from ..trace.subclasses import flattened
 from ..trace.widening import has_halves, widened, widened_values
 from ..verdict.decide import Criteria
-from ..verdict.graph.comparison import Comparison, compare, not_finite
+from ..verdict.graph.comparison import Comparison, compare
 from ..verdict.graph.following import with_real_effects
 from ..verdict.graph.log import ValueLog
 from .backward import BackwardPass
@@ -194,8 +194,9 @@ class ResultScan(CallListener):
         labels = [label for label in actual.values if label in eager.outcome.values]
         if eager.random.intersection(labels):
             raise Skip(_NOT_KEPT)
-        if (found := not_finite(eager.outcome, actual, labels)).differences:
-            self._report(call, eager, actual, found)
+        criteria = Criteria(max_bytes=call.max_bytes, sampling=False)
+        if found := compare(eager, call.values, actual, criteria, labels).not_finite:
+            self._report(call, eager, actual, Comparison(found))
         elif (first := session.report.first_nan()) and first.first_nan:
             first.first_nan.setdefault("in_eager", not session.report.failures)
 

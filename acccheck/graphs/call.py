@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..base.comparing import is_equal
 from ..base.copies import copy_values, description, has_memory, span, storage_key, tensor_on
 from ..base.isolation import unobserved
 from ..base.skips import Reason, Skip
@@ -20,7 +21,6 @@ from ..trace.graph_recorder import Run, bytes_of, record
 from ..trace.modes import PrivateDraws
 from ..trace.stand_ins import StandInRecorder
 from ..trace.subclasses import Shell, flattened
-from ..verdict.graph.screen import is_equal
 
 BASE = "base of "  # before a label: the tensor of which that value is a view
 

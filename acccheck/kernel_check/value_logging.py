@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import weakref
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ from ..trace import draws, effects, ops
 from ..trace.draws import Draw
 from ..trace.effects import EffectCall
 from ..verdict.graph.draws import LoggedDraw
-from ..verdict.graph.log import Logged, LoggedCall, ValueLog, digest
+from ..verdict.graph.log import Logged, LoggedCall, ValueLog
 from .check import KernelCheck, LaunchSite
 from .launch_loop import Listener, SavedInput, SavedInputs
 from .schedule import LaunchSchedule
@@ -82,15 +81,14 @@ class ValueLogging(Listener):
         self._log.end_launch(is_library=is_library)
 
     def _log_results(self, results: Sequence[Any], operands: Sequence[Any] | None) -> None:
-        sources, digests = None, Counter[Any]()
+        sources = None
         if operands is not None:
             written = {storage_key(result) for result in results if has_memory(result)}
             read = [t for t in operands if has_memory(t) and storage_key(t) not in written]
             sources = [v for tensor in read if (v := self._latest.get(storage_key(tensor)))]
-            digests.update(map(digest, read) if self._log.wants_digests else ())
         for result in filter(self._log.accepts, results):
             logged = self._latest[storage_key(result)] = Logged(result)
-            logged.sources, logged.operand_digests = sources, digests
+            logged.sources = sources
             self._log.add(logged)
 
     # Custom ops, collectives, users' Triton kernels and library draws.

@@ -16,7 +16,7 @@ from ..tolerance import Tolerances
 from ..trace.graph_outputs import GraphOutputs
 from ..trace.graph_recorder import Run, record
 from ..verdict.decide import Criteria
-from ..verdict.graph.comparison import compare, not_finite
+from ..verdict.graph.comparison import Comparison, compare
 from .graph_dump import GraphDump, read_index
 
 _AGREES, _MISMATCH, _NO_VERDICT = 0, 1, 2
@@ -111,7 +111,7 @@ def _judge(name: str, eager: Run, outcome: GraphOutputs, dump: GraphDump) -> int
     criteria = Criteria(tolerance and Tolerances.parse(tolerance), max_bytes=sys.maxsize)
     found = compare(eager, dump.snapshot.arguments, outcome, criteria, dump.facts["labels"])
     if "NOT_FINITE" in dump.facts.get("kinds", ()):
-        found = not_finite(eager.outcome, outcome, dump.facts["labels"])
+        found = Comparison(found.not_finite)
     for difference in found.differences:
         print(f"{name}: MISMATCH: {difference.describe()}\n  {difference.mismatch.describe()}")
     if found.differences:

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ..base.comparing import is_equal
 from ..base.copies import copy_values
 from ..base.guard import swallowed
 from ..base.interrupts import reraise_interrupt
@@ -38,7 +39,6 @@ from ..trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
 from ..trace.modes import PrivateDraws
 from ..verdict.decide import Criteria
 from ..verdict.graph.comparison import DifferenceKind, compare
-from ..verdict.graph.screen import is_equal
 from . import running, sizes
 from .kernels import CheckedKernels
 from .twin import as_twin, require_no_effects

@@ -10,13 +10,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from ..base.comparing import any_set
-from .ops import argument, base_name, with_argument
+from .ops import argument, base_name, draws, leaves, map_leaves, tensors_in, with_argument
 
 _Getter = Callable[[str], Any]  # reads an argument of a call by its name in the op's schema
 _Remedy = Callable[[_Getter], dict[str, Any]]  # gives the arguments to pass instead, by name
@@ -54,13 +54,28 @@ def guard(
 
 
 def call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`op(*args, **kwargs)`, which raises IndexError on any device where a GPU would assert."""
+    """`op(*args, **kwargs)`, which raises on any device where a GPU would assert."""
     if may_assert(op):
         alarms: list[Tensor] = []
-        args, kwargs = guard(op, args, kwargs, alarms)
+        guard(op, args, kwargs, alarms)
         if any_set(alarms):
-            raise IndexError(f"an operand of {op} is out of range")
+            reject(op, args, kwargs)
     return op(*args, **kwargs)
+
+
+def reject(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NoReturn:
+    """Raises for a call that set an alarm: eager's own error, if a CPU can safely be asked for it.
+
+    Not every CPU kernel checks its indices, so only a call on floats is made.
+    """
+    floats = all(tensor.is_floating_point() for tensor in tensors_in(leaves((args, dict(kwargs)))))
+    if floats and not draws(op, args, kwargs):
+        copies = map_leaves(
+            (tuple(args), dict(kwargs)),
+            lambda leaf: leaf.to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf,
+        )
+        op(*copies[0], **copies[1])
+    raise IndexError(f"an operand of {op} is out of range")
 
 
 def _within(index: Tensor, low: int, size: int) -> Tensor:

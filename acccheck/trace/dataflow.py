@@ -7,6 +7,7 @@ needs, and a write is a change to a copy.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 from collections import Counter
@@ -68,17 +69,33 @@ class FlowNode:
 
 
 class Dataflow:
+    """The nodes of a trace, and the tensors that they start from in one call."""
+
+    @classmethod
+    def of(cls, trace: Trace, arguments: Mapping[str, Any]) -> Dataflow:
+        """The same as the constructor gives, with the nodes made only once for each trace."""
+        given = {**{name: arguments[name] for name in trace.inputs}, **trace.constants}
+        if cls not in trace.derived:
+            flow = cls(trace, arguments)
+            if flow.given.keys() != given.keys():  # its nodes depend on where the inputs lie
+                return flow
+            trace.derived[cls], flow.given = flow, {}
+        flow = copy.copy(trace.derived[cls])
+        flow.given = given
+        return flow
+
     def __init__(self, trace: Trace, arguments: Mapping[str, Any]) -> None:
+        self.derived: dict[Any, Any] = {}  # as `Trace.derived`
         self.nodes: list[FlowNode] = []
         self.forms = dict(trace.forms)
         self.makers: dict[str, FlowNode] = {}
         self.given = {**{name: arguments[name] for name in trace.inputs}, **trace.constants}
-        self._trace = trace
+        self._memory = trace.memory
         # For each name: the first name of its storage, and the views that lead from that to it.
         self._views: dict[str, View] = {name: View.whole(name) for name in self.given}
         self._versions: Counter[str] = Counter()
         self._is_guess = False
-        self._share_written_inputs()
+        self._share_written_inputs(trace)
         waiting = list(reversed(trace.effects))
         for position, step in enumerate((*trace.steps, None)):
             self._is_guess |= position == trace.guessed_from
@@ -110,9 +127,8 @@ class Dataflow:
         needed = self.needed([*outputs, *(name for node in sinks for name in node.reads)])
         return sorted({*needed, *sinks}, key=lambda node: node.index)
 
-    def _share_written_inputs(self) -> None:
+    def _share_written_inputs(self, trace: Trace) -> None:
         """Inputs that share a storage and are written become views of one value: all of it."""
-        trace = self._trace
         groups: dict[int, list[str]] = {}
         for name in self.given:
             if name in trace.written:
@@ -150,7 +166,7 @@ class Dataflow:
         self._append((), reads, effect.results, effect.origin, effect=effect, operands=operands)
 
     def _add_step(self, step: TraceStep) -> None:
-        memory = self._trace.memory
+        memory = self._memory
         results = [name for name in step.results if name]
         sharing = {memory[name]: name for name in reversed((*step.writes, *step.uses))}
         if not step.writes and results and all(memory[name] in sharing for name in results):

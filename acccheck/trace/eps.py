@@ -8,6 +8,7 @@ uses them once, and so allows no more than the envelope would.
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -101,6 +102,13 @@ def reduced_precision(step: TapeStep, device: torch.device) -> float:
     else:
         return 0.0
     return {"tf32": _TF32_UNIT, "bf16": 2.0**-8}.get(flags.fp32_precision, 0.0)
+
+
+def precision_flags() -> tuple[str, ...]:
+    """All that `reduced_precision` reads of torch's state."""
+    backends: Any = torch.backends
+    flags = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul
+    return tuple(own.fp32_precision for own in flags)
 
 
 def short_accumulator(step: TapeStep, tape: Tape) -> float:

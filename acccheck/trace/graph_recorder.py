@@ -21,7 +21,7 @@ from ..base.comparing import any_set
 from ..base.copies import copy_values, description, has_memory
 from ..base.interrupts import reraise_interrupt
 from ..base.skips import Reason, Skip, reason_for
-from . import default_dtype, effects, ops
+from . import asserts, default_dtype, effects, ops
 from .control import CONTROL
 from .graph_outputs import GraphOutputs
 from .graph_trace import Effect, Form, NameRef, Origin, Trace, TraceStep
@@ -246,7 +246,7 @@ class TraceRecorder(Recorder):
         result = super().execute(call)
         alarms, self.alarms = self.alarms, []
         if any_set(alarms):
-            raise IndexError(f"an index of {call.op} is out of range")
+            asserts.reject(call.op, call.args, call.kwargs)
         return result.zero_() if ops.is_uninitialized(call.op) else result
 
     def _on_stand_ins(self, call: OpCall) -> Any:

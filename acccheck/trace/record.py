@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import (
 
 from ..base.comparing import any_set
 from ..base.interrupts import ignoring
-from . import foreach, losses, ops, rules
+from . import foreach, ops, plain_ops, rules
 from .modes import ThreadLocalFakeMode
 from .ops import OpKind, map_leaves, results_of
 from .positions import ByPosition
@@ -44,10 +44,17 @@ class TooLarge(Exception):
 
 
 def record(
-    reference: Reference, inputs: Sequence[Any], limits: SizeLimits | None = None
+    reference: Reference,
+    inputs: Sequence[Any],
+    limits: SizeLimits | None = None,
+    *,
+    of_graph: bool = False,
 ) -> tuple[tuple[Tensor, ...], Tape]:
-    """The reference's outputs and its tape. Raises IndexError if it used an index out of range."""
-    recorder = _TapeRecorder(inputs, limits)
+    """The reference's outputs and its tape. Raises IndexError if it used an index out of range.
+
+    `of_graph` is as in `Tape`.
+    """
+    recorder = _TapeRecorder(inputs, limits, of_graph=of_graph)
     with recorder:
         outputs = tuple(reference(*inputs))
     if any_set(recorder.alarms):
@@ -56,7 +63,7 @@ def record(
     return tuple(output.detach() for output in outputs), recorder.tape
 
 
-def record_shapes(reference: Reference, inputs: Sequence[Any]) -> Tape:
+def record_shapes(reference: Reference, inputs: Sequence[Any], *, of_graph: bool = False) -> Tape:
     """The tape alone, from a run on fake tensors, which takes no memory and computes nothing.
 
     Writes to tensors are taped as ops that return changed copies, so that the tape can be cut. It
@@ -66,7 +73,7 @@ def record_shapes(reference: Reference, inputs: Sequence[Any]) -> Tape:
     fakes = [mode.from_tensor(x.detach()) if isinstance(x, Tensor) else x for x in inputs]
 
     def taped(function: Reference) -> Tape:
-        recorder = _TapeRecorder(fakes, is_fake=True)
+        recorder = _TapeRecorder(fakes, is_fake=True, of_graph=of_graph)
         with mode, recorder:
             outputs = tuple(function(*fakes))
         recorder.tape.finish(tuple(recorder.slot_of(output) for output in outputs))
@@ -101,6 +108,19 @@ def draw(function: Callable[..., Tensor], *args: Any) -> Tensor:
     return result
 
 
+def within(center: Tensor, radius: Tensor) -> Tensor:
+    """A copy of `center`, which the verdict takes to be known only to within `radius`."""
+    recorder = _get_current_dispatch_mode()
+    if isinstance(recorder, _TapeRecorder):
+        recorder.radius = SlotRef(recorder.slot_of(radius))
+    return center.clone()
+
+
+def copy_of_center(center: Tensor, radius: Tensor) -> Tensor:
+    """The op of a step of kind BOUNDED."""
+    return center.clone()
+
+
 class _TapeRecorder(Recorder):
     """Makes a `Tape`. It knows a tensor by its memory and layout, so that it keeps none alive.
 
@@ -109,10 +129,16 @@ class _TapeRecorder(Recorder):
     """
 
     def __init__(
-        self, inputs: Sequence[Any], limits: SizeLimits | None = None, *, is_fake: bool = False
+        self,
+        inputs: Sequence[Any],
+        limits: SizeLimits | None = None,
+        *,
+        is_fake: bool = False,
+        of_graph: bool = False,
     ) -> None:
         super().__init__()
-        self.tape, self.is_fake = Tape(), is_fake
+        self.tape, self.is_fake = Tape(of_graph=of_graph), is_fake
+        self.radius: SlotRef | None = None  # set by `within`, for the next op
         self._limits, self._made = limits, 0
         self._slots: dict[tuple[Any, ...], int] = {}
         self._storages: dict[int, tuple[int, object]] = {}
@@ -127,9 +153,12 @@ class _TapeRecorder(Recorder):
         if foreach.plain_op(op):
             with self:
                 return foreach.unrolled(op, args, kwargs)
-        if self.is_fake and (spelled_out := losses.in_plain_ops(op, args)):
+        if self.tape.of_graph:
+            if formula := plain_ops.for_graphs(op, args):
+                return self._spell_out(formula, op, args, kwargs)
+        elif self.is_fake and (formula := plain_ops.for_tiles(op, args)):
             with self:
-                return spelled_out(*args, **kwargs)
+                return formula(*args, **kwargs)
         if op is torch.ops.aten.lift_fresh.default:
             self._append_literal(args[0])
             return args[0]
@@ -141,7 +170,7 @@ class _TapeRecorder(Recorder):
             raise TooLarge
         if self.is_fake and call.draws:
             raise ValueError(f"{call.op} draws numbers that a replay would not repeat")
-        result = call.op(*call.args, **call.kwargs) if self.is_fake else self.execute(call)
+        result = self._run(call)
         if call.draws:
             self._append_drawn(result, call)
             return result
@@ -169,9 +198,29 @@ class _TapeRecorder(Recorder):
             TapeStep(index, function, DRAW, OpKind.MOVE, arguments, {}, reads, (), slots)
         )
 
+    def _spell_out(self, formula: plain_ops.Formula, op: Any, args: Any, kwargs: Any) -> Any:
+        """Tapes the formula. The op itself runs too, unseen, to show the forms of its results."""
+        with self:
+            values = ops.leaves(formula(*args, **kwargs))
+        written = ops.written_tensors(op, args, kwargs)
+        spare = map_leaves(args, lambda a: a.clone() if any(a is w for w in written) else a)
+        own = self._run(OpCall(op, spare, kwargs, [], draws=False))
+        with self:
+            pairs = zip(values, ops.leaves(own), strict=False)
+            results = tuple(plain_ops.like(*pair, args[0]) for pair in pairs)
+        return results[0] if isinstance(own, Tensor) else results
+
+    def _run(self, call: OpCall) -> Any:
+        return call.op(*call.args, **call.kwargs) if self.is_fake else self.execute(call)
+
     def _describe(self, call: OpCall) -> TapeStep:
         op, args, kwargs = call.op, call.args, call.kwargs
         arguments = self._refer(args, kwargs)
+        if self.radius and op is torch.ops.aten.clone.default:
+            both, self.radius = (arguments[0][0], self.radius), None
+            arguments = both, {}, (both[0].slot, both[1].slot)
+            index = len(self.tape.steps)
+            return TapeStep(index, copy_of_center, "within", OpKind.BOUNDED, *arguments, (), ())
         writes = tuple(map(self.slot_of, call.written))
         name, kind = ops.base_name(op), rules.classify(op, args, kwargs)
         return TapeStep(len(self.tape.steps), op, name, kind, *arguments, writes, ())

@@ -19,7 +19,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from .ops import MATMULS, REDUCTIONS, SCATTERS, UNINITIALIZED, OpKind, argument, base_name, has_tag
+from .ops import (
+    MATMULS,
+    REDUCTIONS,
+    SCATTERS,
+    UNINITIALIZED,
+    OpKind,
+    argument,
+    base_name,
+    has_tag,
+    names,
+)
 
 # An amount, from the dividend and the divisor (tensors or numbers), the result and the unit.
 Slack = Callable[[Any, Any, Tensor, float], Tensor]
@@ -76,8 +86,13 @@ class OpRule:
     slack: Slack | None = None
     # A library op that takes the logarithm of a sum near 1, and so has an absolute error.
     log_of_sum: bool = False
-    # A library op whose error goes by the size of the whole result, not of the element.
-    normwise: bool = False
+    # A library op that mixes the elements of this many last dimensions, as Winograd's convolution
+    # does those of one plane. An element's error then goes by their size too.
+    mixes: int = 0
+    # A library op that is a sum of products with no negative coefficient of its own.
+    linear: bool = False
+    # A softmax, or its logarithm.
+    normalizes: bool = False
     # A library op that subtracts a mean, whose terms may all round alike.
     centres: bool = False
     # Eager interpolates integers in fixed point, and rounds and clamps after each axis. The
@@ -217,7 +232,7 @@ _TABLE: list[tuple[str | frozenset[str], OpRule]] = [
         OpRule(OpKind.SUM, Carry.ACCUMULATES),
     ),
     ("var var_mean", OpRule(OpKind.MOMENTS, Carry.MOMENTS)),
-    (MATMULS, OpRule(OpKind.OPAQUE, Carry.ACCUMULATES)),
+    (MATMULS, OpRule(OpKind.OPAQUE, Carry.ACCUMULATES, linear=True)),
 ]
 
 # Entries that do not set an op's kind: they hold where its options or its tags give it this one.
@@ -243,14 +258,22 @@ _DEFAULT_CARRY = {OpKind.VIEW: Carry.VIEWS, OpKind.MOVE: Carry.NUDGES, OpKind.BO
 # Library ops come in too many spellings to list, so they go by a part of their name.
 _LOG_OF_SUM = ("log_softmax", "logsumexp", "logcumsumexp", "log_sigmoid", "cross_entropy")
 # Winograd and FFT convolutions, factorisations, and interpolation at rounded coordinates.
-_NORMWISE = ("conv", "fft", "linalg", "upsample", "grid_sampler", "cdist", "_backward")
+_MIXES_PLANES = ("conv", "fft", "linalg", "upsample", "grid_sampler", "cdist")
+_LINEAR = names(
+    """convolution convolution_backward upsample_linear1d upsample_bilinear2d upsample_trilinear3d
+    upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
+    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward _adaptive_avg_pool2d_backward
+    reflection_pad1d_backward reflection_pad2d_backward replication_pad1d_backward
+    replication_pad2d_backward unfold_backward col2im"""
+)
 
 
 def _by_name(table: Sequence[tuple[str | frozenset[str], OpRule]]) -> list[tuple[str, OpRule]]:
     return [
         (name, rule)
-        for names, rule in table
-        for name in (names.split() if isinstance(names, str) else names)
+        for listed, rule in table
+        for name in (listed.split() if isinstance(listed, str) else listed)
     ]
 
 
@@ -291,7 +314,9 @@ def rule_named(name: str, kind: OpKind) -> OpRule:
     return OpRule(
         kind,
         log_of_sum=any(word in name for word in _LOG_OF_SUM),
-        normwise=any(word in name for word in _NORMWISE),
+        mixes=2 if any(word in name for word in _MIXES_PLANES) else int("_backward" in name),
+        linear=name in _LINEAR,
+        normalizes=name in ("_softmax", "_safe_softmax", "_log_softmax"),
         centres="_norm" in name,
     )
 

@@ -133,6 +133,9 @@ class Tape:
     in_float32: bool = False  # whether the kernel is known to keep 16-bit values in float32
     reloaded: set[int] = field(default_factory=set)  # storages that it rounds and loads again
     is_deep: bool = False  # whether errors pass through several library ops, as in a whole model
+    # Whether it is a stretch of Dynamo's graph. The compiler may then have rewritten it, and cut it
+    # into kernels that round at places of their own.
+    of_graph: bool = False
     sparse: bool = False  # whether any value is not strided
     _histories: dict[int, StorageHistory] = field(default_factory=dict)
 

@@ -21,11 +21,11 @@ from ..base.memory_cap import HOST_CAP
 from ..tolerance import Tolerances
 from ..trace import eps
 from ..trace.tape import RoundingPoint, Tape
-from . import pooled, roundings
+from . import roundings
 from .envelope import bytes_needed
-from .estimate import Estimate
 from .metrics import WrongElements
 from .replay import FAILURES, Replay
+from .spread import estimate_of, has_spread
 from .undefined import has_undefined, undefined_elements
 from .windows import Suspects, Unsampled, Windows
 
@@ -46,6 +46,8 @@ class Criteria:
     tolerances: Tolerances | None = None
     comparator: Comparator | None = None
     max_bytes: int = HOST_CAP
+    # Without sampling, the dearest rule is left out. A value then passes or stays undecided.
+    sampling: bool = True
 
     @property
     def automatic(self) -> bool:
@@ -158,14 +160,16 @@ def _undefined(decision: Decision) -> None:
 def _within_estimate(decision: Decision) -> None:
     """An element is within the running error estimate of a float32 replay.
 
-    The replay makes those of eager's 16-bit roundings that bring it nearest to the kernel.
+    For one kernel, the replay makes those of eager's 16-bit roundings that bring it nearest to the
+    kernel. For a stretch of a graph, each of them counts as an error.
     """
     tape = decision.tape
-    if tape.is_deep or bytes_needed(tape) > _ESTIMATE_SAVING * decision.criteria.max_bytes:
+    if bytes_needed(tape) > _ESTIMATE_SAVING * decision.criteria.max_bytes:
         decision.estimate_sufficed = False
         return
     best = _estimated(decision, decision.roundings)
-    if best.has_many and tape.rounding_points and decision.hints.search:
+    may_lack_roundings = bool(tape.rounding_points) and not has_spread(tape)
+    if best.has_many and may_lack_roundings and decision.hints.search:
         for found in _better_roundings(decision, best):
             if (other := _estimated(decision, found)).missed < best.missed:
                 best, decision.roundings = other, found
@@ -175,20 +179,11 @@ def _within_estimate(decision: Decision) -> None:
     decision.estimate_suspects = set(best.masks)
     decision.keep_suspects(best.masks)
     for at in (
-        decision.suspects if best.bands and not (best.has_many and tape.rounding_points) else ()
+        decision.suspects if best.bands and not (best.has_many and may_lack_roundings) else ()
     ):
         far = outside(decision.actual[at], best.bands[at].times(_FAR))
         if far is not None and not tape.may_jump(tape.outputs[at]):
             decision.far[at] = far
-
-
-def _within_pooled_spread(decision: Decision) -> None:
-    """In a whole model, an element is within the spread of a few jittered float32 replays."""
-    tape = decision.tape
-    if tape.is_deep and bytes_needed(tape) <= _ESTIMATE_SAVING * decision.criteria.max_bytes:
-        decision.suspects = pooled.still_suspect(
-            tape, decision.inputs, decision.actual, decision.eager, decision.suspects
-        )
 
 
 def _within_envelope(decision: Decision) -> None:
@@ -197,6 +192,9 @@ def _within_envelope(decision: Decision) -> None:
     This is Monte Carlo arithmetic, and the only rule that finds an element wrong by itself.
     """
     tape = decision.tape
+    if not decision.criteria.sampling:
+        decision.undecided = "no jittered replay was asked for"
+        return
     for at, mask in list(decision.suspects.items()):
         if at in decision.hints.failed_outputs:
             del decision.suspects[at]
@@ -224,7 +222,6 @@ RULES: tuple[Callable[[Decision], None], ...] = (
     _near_eager,
     _undefined,
     _within_estimate,
-    _within_pooled_spread,
     _within_envelope,
 )
 
@@ -252,7 +249,7 @@ class _Estimated(NamedTuple):
 
 def _estimated(decision: Decision, chosen: frozenset[RoundingPoint]) -> _Estimated:
     """Every output counts, not only the suspect ones, as it does on the fast path."""
-    estimate = Estimate(decision.tape, decision.inputs, torch.float32, chosen)
+    estimate = estimate_of(decision.tape, decision.inputs, torch.float32, chosen)
     bands: Sequence[Band] = ()
     with ignoring(*FAILURES):
         bands = estimate.bands()

@@ -35,7 +35,7 @@ _DEVIATIONS = 3
 _REACH = 0.5
 # The band round the middle of a flip, as a share of the jump. Half would just reach both values;
 # the rest is for the rounding of the flipped one. The envelope, which doubles its range, has 1.
-_FLIP_RADIUS = 0.625
+FLIP_RADIUS = 0.625
 
 
 class Error(NamedTuple):
@@ -121,7 +121,7 @@ class Estimate(Replay):
             others += _within_reach(tensor, error)
         if others:
             others = [other.to(dtype).to(tensor.dtype) for other in others]
-            self._flipped[point] = _first_other(rounded, others)
+            self._flipped[point] = first_other(rounded, others)
         return rounded
 
     def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
@@ -134,10 +134,10 @@ class Estimate(Replay):
             if step.index in self._jumps:
                 results, flipped = self._jump(step, operands, results[0], flipped)
             elif results[0].dtype in (torch.float32, torch.float64):
-                carrier = _Carrier(self, step, operands, self._errors, is_strict=False)
+                carrier = Carrier(self, step, operands, self._errors, is_strict=False)
                 made = self._unless_muted(step, carrier.errors_of(results))
                 if step.index in self._before_jumps:
-                    carrier = _Carrier(self, step, operands, self._strict, is_strict=True)
+                    carrier = Carrier(self, step, operands, self._strict, is_strict=True)
                     strict = carrier.errors_of(results)
         for slot in step.reads:
             self._drop((step.index, slot))
@@ -204,12 +204,12 @@ class Estimate(Replay):
         if step.index in self._muted:
             return [result], carried
         self._sources.append(step.index)
-        ends = _Carrier(self, step, operands, self._strict, is_strict=True).results_within_reach()
+        ends = Carrier(self, step, operands, self._strict, is_strict=True).results_within_reach()
         if not (carried or ends):
             return [result], []
         if ends and rule_of(step).both_ways:
             result = torch.where(result == 0, ends[1], result)  # so that the two span the zero
-        flipped = _first_other(result, [*carried, *ends])
+        flipped = first_other(result, [*carried, *ends])
         before = _leading_to(self.tape, {step.index})
         if any(s.kind in _REORDERED for s in self.tape.steps if s.index in before):
             self._may_flip[step.index] = (_bits(flipped) != _bits(result)).any()
@@ -226,15 +226,20 @@ class Estimate(Replay):
         jump = eps.finite(plain(flipped).to(dtype) - value)
         if size == 8 and not is_float:
             self.alarms.append(value.abs().max() > 2.0**52)  # float64 cannot tell neighbours apart
-        radius = jump.abs() * (_FLIP_RADIUS if is_float else 0.5)
+        radius = jump.abs() * (FLIP_RADIUS if is_float else 0.5)
         return Band(torch.add(value, jump, alpha=0.5), relative, _plus(absolute, radius))
 
 
 _REORDERED = (OpKind.SUM, OpKind.MOMENTS, OpKind.BOUNDED)
 
 
-class _Carrier:
-    """The errors of one step's results from those of its operands, by its `Carry`."""
+class Carrier:
+    """The errors of one step's results from those of its operands, by its `Carry`.
+
+    Errors add up as they are. A subclass may add them in another way, and have more rules.
+    """
+
+    reach = _REACH
 
     def __init__(
         self,
@@ -248,6 +253,7 @@ class _Carrier:
         self._errors = {slot: _error(errors, step.index, slot) for slot in step.reads}
         self._tape, self._rule, self._is_strict = replay.tape, rule_of(step), is_strict
         self._unit = eps.unit(self._tape.values[step.results[0]].dtype)
+        self._overwrites = bool(step.writes)  # whether calling the op again would change an operand
 
     def errors_of(self, results: list[Tensor]) -> list[Error]:
         step, rule, result = self._step, self._rule, results[0]
@@ -261,8 +267,20 @@ class _Carrier:
         method = _METHODS.get(rule.carry)
         error = own if method is None else method(self, result)
         if rule.floor and (floor := rule.floor(result)) is not None:
-            error = Error(error.relative, _plus(error.absolute, floor * self._unit))
+            error = Error(error.relative, self.plus(error.absolute, floor * self._unit))
         return [error]
+
+    def both(self, first: float, second: float) -> float:
+        """Two relative errors together."""
+        return first + second
+
+    def plus(self, first: Tensor | None, second: Tensor | None) -> Any:
+        """Two absolute errors together."""
+        return _plus(first, second)
+
+    def total(self, value: Any, error: Error) -> Tensor | None:
+        """An error as one tensor, or None if there is none."""
+        return _total(value, error)
 
     def results_within_reach(self) -> list[Tensor]:
         """What a jump gives when its operand is at either end of its error."""
@@ -270,17 +288,17 @@ class _Carrier:
         if step.writes:
             return []
         value, error = self._argument(self._rule.operand)
-        leaf, amount = step.args[self._rule.operand], _total(value, error)
+        leaf, amount = step.args[self._rule.operand], self.total(value, error)
         if self._rule.carry is Carry.COMPARES:
             other, of_other = self._argument(1)
             if amount is None:
-                leaf, value, amount = step.args[1], other, _total(other, of_other)
-            elif (more := _total(other, of_other)) is not None:
+                leaf, value, amount = step.args[1], other, self.total(other, of_other)
+            elif (more := self.total(other, of_other)) is not None:
                 # Equal values with errors are mostly one value, as in `x >= x.amax()`.
-                amount = (amount + more) * (value != other)
+                amount = self.plus(amount, more) * (value != other)
         if amount is None:
             return []
-        ends = _within_reach(value, amount)
+        ends = _within_reach(value, amount, self.reach)
         return [self._replay.evaluate(step, self._operands | {leaf.slot: end})[0] for end in ends]
 
     def _argument(self, position: int) -> tuple[Any, Error]:
@@ -302,11 +320,11 @@ class _Carrier:
         errors = self._errors
         if self._is_strict and carry is not Carry.PICKS:
             # A relative error would spread to the elements that come from an exact operand.
-            errors = {s: Error(0.0, _total(self._operands[s], e)) for s, e in errors.items()}
+            errors = {s: Error(0.0, self.total(self._operands[s], e)) for s, e in errors.items()}
         relative = max(error.relative for error in errors.values())
         known = {slot: e.absolute for slot, e in errors.items() if e.absolute is not None}
         moved: Sequence[Tensor | None]
-        if not known or step.writes or "as_strided" in step.name:
+        if not known or self._overwrites or "as_strided" in step.name:
             moved = [None] * len(results)
         elif carry is Carry.REARRANGES:
             moved = self._replay.call(step, self._with_floats(known))
@@ -367,7 +385,7 @@ class _Carrier:
         """The error after one correct rounding."""
         own = eps.ROUNDED * self._unit
         if not self._is_strict or inherited.relative or self._step.kind is not OpKind.ROUNDED:
-            return Error(inherited.relative + own, inherited.absolute)
+            return Error(self.both(inherited.relative, own), inherited.absolute)
         # Exact arithmetic leaves no room at a threshold: `x * 2 + 1 > 7` is false at 3.
         if inherited.absolute is not None:
             amount = inherited.absolute
@@ -380,25 +398,25 @@ class _Carrier:
         )
 
     def _added(self, result: Tensor) -> Error:
-        first, (value, error) = _total(*self._argument(0)), self._argument(1)
+        first, (value, error) = self.total(*self._argument(0)), self._argument(1)
         if (alpha := self._step.option("alpha")) in (None, 1):
-            second = _total(value, error)
+            second = self.total(value, error)
         else:
-            product = Error(error.relative + eps.ROUNDED * self._unit, error.absolute)
+            product = Error(self.both(error.relative, eps.ROUNDED * self._unit), error.absolute)
             is_float = isinstance(value, Tensor) and value.is_floating_point()
-            second = _times(_total(value, product), alpha) if is_float else None
-        total = _plus(first, second)
+            second = _times(self.total(value, product), alpha) if is_float else None
+        total = self.plus(first, second)
         if self._is_strict and first is not None and second is not None:
             total = _times(total, result != 0)  # as in `x - x.amax()`, where the errors cancel too
         return self._rounded(result, Error(0.0, total))
 
     def _multiplied(self, result: Tensor) -> Error:
         (left, of_left), (right, of_right) = self._argument(0), self._argument(1)
-        relative = of_left.relative + of_right.relative
+        relative = self.both(of_left.relative, of_right.relative)
         if self._step.kind is OpKind.ROUNDED:
-            absolute = _plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
+            absolute = self.plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
             return self._rounded(result, Error(relative, absolute))
-        absolute = _plus(of_left.absolute, _times(of_right.absolute, result))
+        absolute = self.plus(of_left.absolute, _times(of_right.absolute, result))
         absolute = None if absolute is None else absolute / abs(right)
         return Error(relative + eps.FUNCTION / 2 * self._unit, absolute)
 
@@ -406,13 +424,13 @@ class _Carrier:
         """`left * right * value + addend`."""
         factors = [self._argument(at) for at in range(3) if at != self._rule.operand]
         (left, of_left), (right, of_right) = factors
-        relative = of_left.relative + of_right.relative + eps.ROUNDED * self._unit
-        absolute = _plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
-        product = _total(left * right, Error(relative, absolute))
+        relative = self.both(of_left.relative, of_right.relative) + eps.ROUNDED * self._unit
+        absolute = self.plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
+        product = self.total(left * right, Error(relative, absolute))
         if (value := self._step.option("value")) not in (None, 1):
             product = _times(product, value)
-        addend = _total(*self._argument(self._rule.operand))
-        return Error(eps.ROUNDED * self._unit, _plus(product, addend))
+        addend = self.total(*self._argument(self._rule.operand))
+        return Error(eps.ROUNDED * self._unit, self.plus(product, addend))
 
     def _power(self, result: Tensor) -> Error:
         source, error = self._argument(0)
@@ -425,7 +443,7 @@ class _Carrier:
 
     def _exponential(self, result: Tensor) -> Error:
         source, error = self._argument(0)
-        exponent = _total(source, Error(error.relative + self._unit / 2, error.absolute))
+        exponent = self.total(source, Error(error.relative + self._unit / 2, error.absolute))
         grown = result + self._rule.through_exp if self._rule.through_exp else result
         absolute = None if exponent is None else eps.finite(exponent * grown)
         return Error(eps.FUNCTION * self._unit, absolute)
@@ -434,23 +452,23 @@ class _Carrier:
         source, error = self._argument(0)
         if self._rule.carry is Carry.FLATTENS:
             error = Error(0.0, error.absolute)
-        if (amount := _total(source, error)) is not None:
+        if (amount := self.total(source, error)) is not None:
             (amount,) = self._nudged({self._step.args[0].slot: amount}, [result])
         return Error(eps.FUNCTION * self._unit, amount)
 
     def _wrapped(self, result: Tensor) -> Error:
         dividend, error = self._argument(0)
-        absolute = _total(dividend, error)
+        absolute = self.total(dividend, error)
         if self._rule.slack:
             slack = self._rule.slack(dividend, self._argument(1)[0], result, self._unit)
-            absolute = _plus(absolute, slack)
+            absolute = self.plus(absolute, slack)
         if absolute is not None and len(self._step.args) > 1:
             absolute = absolute.clamp(max=abs(self._argument(1)[0]) / 2)
         return Error(eps.FUNCTION * self._unit, absolute)
 
     def _bounded(self, result: Tensor) -> Error:
         (_, of_center), (radius, _) = self._argument(0), self._argument(1)
-        return Error(of_center.relative, _plus(of_center.absolute, radius))
+        return Error(of_center.relative, self.plus(of_center.absolute, radius))
 
     def _reduced(self, result: Tensor) -> Error:
         source, error = self._argument(0)
@@ -492,17 +510,17 @@ class _Carrier:
 
 
 _METHODS = {
-    Carry.ADDS: _Carrier._added,
-    Carry.MULTIPLIES: _Carrier._multiplied,
-    Carry.FUSES: _Carrier._fused,
-    Carry.POWER: _Carrier._power,
-    Carry.EXP: _Carrier._exponential,
-    Carry.NUDGES: _Carrier._function,
-    Carry.FLATTENS: _Carrier._function,
-    Carry.WRAPS: _Carrier._wrapped,
-    Carry.BOUNDS: _Carrier._bounded,
-    Carry.REDUCES: _Carrier._reduced,
-    Carry.ACCUMULATES: _Carrier._accumulated,
+    Carry.ADDS: Carrier._added,
+    Carry.MULTIPLIES: Carrier._multiplied,
+    Carry.FUSES: Carrier._fused,
+    Carry.POWER: Carrier._power,
+    Carry.EXP: Carrier._exponential,
+    Carry.NUDGES: Carrier._function,
+    Carry.FLATTENS: Carrier._function,
+    Carry.WRAPS: Carrier._wrapped,
+    Carry.BOUNDS: Carrier._bounded,
+    Carry.REDUCES: Carrier._reduced,
+    Carry.ACCUMULATES: Carrier._accumulated,
 }
 
 
@@ -531,12 +549,12 @@ def _error(errors: dict[int | RoundingPoint, Error], index: int, slot: int) -> E
     return errors.get((index, slot)) or errors.get(slot) or Error()
 
 
-def _within_reach(value: Tensor, error: Tensor) -> list[Tensor]:
+def _within_reach(value: Tensor, error: Tensor, reach: float = _REACH) -> list[Tensor]:
     error = eps.finite(error)
-    return [torch.add(value, error, alpha=reach) for reach in (-_REACH, _REACH)]
+    return [torch.add(value, error, alpha=own) for own in (-reach, reach)]
 
 
-def _first_other(value: Tensor, candidates: Sequence[Tensor]) -> Tensor:
+def first_other(value: Tensor, candidates: Sequence[Tensor]) -> Tensor:
     """For each element, the first candidate that differs from the value, if any does."""
     *earlier, other = map(_bits, candidates)
     for candidate in reversed(earlier):

@@ -262,16 +262,14 @@ class Jitter(Replay):
         error = size * max(own + drift, coarse)
         error += size.clamp(max=terms * eps.tiny(dtype))  # products may be flushed
         if short := eps.short_accumulator(step, self.tape):
-            error += (size + eps.finite(size).mean()) * short
+            error += (size + _mean_nearby(size, 1)) * short
         rule = rule_of(step)
         if rule.log_of_sum:
             return error + own
         if self._coherent and rule.centres:
             # It subtracts a mean whose terms may all round alike, so a whole channel shifts.
-            return error + eps.finite(size).mean() * (own + terms / 8 * unit)
-        if rule.normwise:
-            return error + eps.finite(size).mean() * own
-        return error
+            return error + _mean_nearby(size, 1) * (own + terms / 8 * unit)
+        return error + _mean_nearby(size, rule.mixes) * own
 
     def _limit_range(self, tensor: Tensor) -> Tensor:
         """Overflow as float32 does, and lose the digits that its denormals lack."""
@@ -304,6 +302,13 @@ class Jitter(Replay):
         if not self._coherent:
             return self._signs.like(tensor, self._dice)
         return tensor.new_full((), self._dice.choice((-1, 1)), dtype=torch.float32)
+
+
+def _mean_nearby(size: Tensor, dims: int) -> Tensor | float:
+    """The mean over each element's own row or plane. A vector, such as a bias, has no rows."""
+    if not dims or (dims == 1 and size.dim() < 2):
+        return 0.0
+    return eps.finite(size).mean(list(range(size.dim()))[-dims:], keepdim=True)
 
 
 def _can_err(tensor: Tensor) -> bool:

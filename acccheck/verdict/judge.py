@@ -59,6 +59,7 @@ class Judge:
     ``max_bytes`` bounds the memory of one verdict; by default it follows what the device has free.
     ``literals`` is for a kernel that is known to compute in float32 throughout: the floats in its
     source. It is then not allowed eager's 16-bit roundings of intermediate values.
+    ``of_graph`` is for a reference that a whole compiled graph stands for, and not one kernel.
     ``pinned`` is for a reference that runs the same ops at all sizes, while the inputs at these
     positions keep their values. The fast path then serves sizes that it has never seen.
     """
@@ -72,9 +73,10 @@ class Judge:
         literals: Collection[float] | None = None,
         *,
         pinned: Collection[int] | None = None,
+        of_graph: bool = False,
     ) -> None:
         self.reference, self.tolerances, self.comparator = reference, tolerances, comparator
-        self.max_bytes, self.literals = max_bytes, literals
+        self.max_bytes, self.literals, self.of_graph = max_bytes, literals, of_graph
         self._fast = FastPath(reference, Criteria(tolerances, comparator, 0), pinned)
         self._pass = _PASSED
         self._large: dict[Hashable, LargeLaunch] = {}
@@ -90,6 +92,11 @@ class Judge:
             return self._judge(inputs, actual)
         finally:
             self._busy.release()
+
+    def under(self, criteria: Criteria, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
+        """The verdict with this call's own memory cap, and with or without sampling."""
+        with self._idle() as judge:
+            return judge._judge(inputs, actual, criteria)
 
     def again(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
         """For a kernel whose failures have been described, and are now only counted.
@@ -118,9 +125,8 @@ class Judge:
 
     @functools.cached_property
     def _spare(self) -> Judge:
-        return Judge(
-            self.reference, self.tolerances, self.comparator, self.max_bytes, self.literals
-        )
+        settings = self.tolerances, self.comparator, self.max_bytes, self.literals
+        return Judge(self.reference, *settings, of_graph=self.of_graph)
 
     @contextlib.contextmanager
     def _idle(self) -> Iterator[Judge]:
@@ -133,10 +139,12 @@ class Judge:
         finally:
             judge._busy.release()
 
-    def _judge(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
+    def _judge(
+        self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria | None = None
+    ) -> Verdict:
         if self._known_large(inputs) is None and (fit := self._fast.accepts(inputs, actual)):
             return self._accepted(fit)
-        criteria = self._criteria(inputs, actual)
+        criteria = criteria or self._criteria(inputs, actual)
         launch = self._prepare(inputs, criteria)
         if len(launch.tape.outputs) != len(actual):
             count = len(launch.tape.outputs)
@@ -185,7 +193,7 @@ class Judge:
         with contextlib.suppress(TooLarge):
             return self._record(inputs, SizeLimits(limit, criteria.max_bytes / _WIDEST))
         try:
-            tape = self._restricted(record_shapes(self.reference, inputs))
+            tape = self._restricted(record_shapes(self.reference, inputs, of_graph=self.of_graph))
         except Exception as error:  # It needs its data, or torch has no fake version of an op.
             reraise_interrupt(error)
             return self._record_within(inputs, criteria.max_bytes)
@@ -208,7 +216,7 @@ class Judge:
             raise MemoryError("a replay needs more than ACCCHECK_MAX_MEMORY") from None
 
     def _record(self, inputs: Sequence[Any], limits: SizeLimits | None) -> _Recorded:
-        eager, tape = record(self.reference, inputs, limits)
+        eager, tape = record(self.reference, inputs, limits, of_graph=self.of_graph)
         with no_grad_or_autocast():
             return _Recorded(tape, repaired(self._restricted(tape), inputs, eager))
 

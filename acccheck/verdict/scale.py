@@ -32,8 +32,10 @@ _FEW_VALUES, _ONE_WAY, _MOST_SHIFTING = 16, 0.3, 8
 
 
 def may_hide_a_scale(tape: Tape, actual: Tensor, elements: int = _ENOUGH_ELEMENTS) -> bool:
+    """A graph's small factors are found by running it in float32, whatever its size."""
     return (
-        actual.numel() >= elements
+        not tape.of_graph
+        and actual.numel() >= elements
         and actual.layout == torch.strided
         and actual.dtype in (*HALF_TYPES, torch.float32)
         and any(value.dtype in HALF_TYPES for value in tape.values)

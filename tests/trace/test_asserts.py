@@ -73,7 +73,7 @@ def test_a_value_that_a_kernel_rejects_never_reaches_it(name):
     safe_args, safe_kwargs = asserts.guard(op, args, kwargs, alarms)
     op(*safe_args, **safe_kwargs)
     assert any(alarms)
-    with pytest.raises(IndexError, match="out of range"):
+    with pytest.raises((IndexError, RuntimeError), match=r"out of range|between 0 and 1"):
         asserts.call(op, args, kwargs)
 
 

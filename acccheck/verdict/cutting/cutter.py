@@ -23,6 +23,7 @@ from ...base import boxes
 from ...base.boxes import Box
 from ...trace.ops import OpKind, has_tag, map_leaves, names
 from ...trace.positions import position_function
+from ...trace.record import copy_of_center
 from ...trace.tape import (
     DRAW,
     SCALARS,
@@ -237,7 +238,10 @@ class _PieceBuilder:
     def __init__(self, whole: Tape) -> None:
         self.whole = whole
         self.tape = Tape(
-            reusable=whole.reusable, in_float32=whole.in_float32, is_deep=whole.is_deep
+            reusable=whole.reusable,
+            in_float32=whole.in_float32,
+            is_deep=whole.is_deep,
+            of_graph=whole.of_graph,
         )
         self.made: defaultdict[int, list[tuple[Box, int]]] = defaultdict(list)
         self._sources: list[Source] = []
@@ -253,7 +257,7 @@ class _PieceBuilder:
             both = [
                 SlotRef(self._input(Source(slot, box, at), wide, shape)) for at in (False, True)
             ]
-            (made,) = self.call(_within, "within", OpKind.BOUNDED, both, {}, wide, shape)
+            (made,) = self.call(copy_of_center, "within", OpKind.BOUNDED, both, {}, wide, shape)
             if not value.continuous:
                 op = aten.round.default
                 (made,) = self.call(op, "round", OpKind.DISCRETE, [SlotRef(made)], {}, wide, shape)
@@ -392,10 +396,6 @@ class _PieceBuilder:
 def bounded_dtype(dtype: torch.dtype) -> torch.dtype:
     """What an inexact shared value is kept in: the type that a kernel computes it in."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
-
-
-def _within(center: Tensor, radius: Tensor) -> Tensor:
-    return center.clone()
 
 
 def _with_whole_rows(axes: OpAxes, saved: Sequence[int | None]) -> OpAxes:

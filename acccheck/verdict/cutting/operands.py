@@ -15,15 +15,15 @@ import torch
 from torch import Tensor
 
 from ...base import boxes
-from ...base.comparing import any_set
+from ...base.comparing import Band, any_set
 from ...base.interrupts import reraise_interrupt
 from ...trace import eps
 from ...trace.ops import OpKind, results_of
 from ...trace.positions import position_function
 from ...trace.tape import Tape, TapeStep
-from ..estimate import Estimate
 from ..jitter import Jitter, Signs
 from ..replay import FAILURES, Replay
+from ..spread import Spread, estimate_of
 from .cutter import Piece, Source, bounded_dtype
 from .partition import Partition, Shared, Split
 
@@ -119,9 +119,6 @@ class Operands:
             value = self._cutter.tape.values[slot]
             dtype = value.dtype if radius is None else bounded_dtype(value.dtype)
             if radius is not None:
-                if sampled and shared.split is Split.RESULTS:
-                    # A few samples can all fall short at one element, but not at most of them.
-                    radius = torch.maximum(radius, radius.median())
                 radius = radius.to(dtype).reshape(value.shape)
             self._shared[slot, sampled] = _Bounded(center.to(dtype).reshape(value.shape), radius)
 
@@ -151,16 +148,21 @@ def _is_well_estimated(tape: Tape, slot: int) -> bool:
     return not (unknown or rounded or tape.may_jump(slot))
 
 
+def _radius(band: Band) -> Tensor:
+    relative = eps.finite(band.value.double().abs() * band.relative)
+    return relative if band.absolute is None else relative + band.absolute
+
+
 def _bounded_outputs(tape: Tape, inputs: Sequence[Any], sampled: bool) -> list[_Bounded]:
-    estimate = Estimate(tape, inputs, torch.float32, frozenset())
+    estimate = estimate_of(tape, inputs)
     bands = estimate.bands()
     if any_set(estimate.alarms):
         eager_outputs(tape, inputs)  # raises if an index is out of range
     centers = [band.value.double() for band in bands]
-    radii = [
-        eps.finite(center.abs() * band.relative) + (0 if band.absolute is None else band.absolute)
-        for center, band in zip(centers, bands, strict=True)
-    ]
+    radii = list(map(_radius, bands))
+    if sampled:  # a few samples can all fall short at one element, and the spread does not
+        spreads = Spread(tape, inputs).bands()
+        radii = [torch.maximum(r, _radius(b) / 2) for r, b in zip(radii, spreads, strict=True)]
     signs = Signs(tape) if sampled else None
     for number in range(2 * _PAIRS if sampled else 0):
         assert signs is not None

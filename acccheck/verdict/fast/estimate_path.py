@@ -15,6 +15,7 @@ from ...base.interrupts import ignoring, reraise_interrupt
 from ...trace.tape import RoundingPoint, Tape
 from ..estimate import Estimate, Source
 from ..replay import FAILURES
+from ..spread import estimate_of, has_spread
 from .any_size import SAMPLES, AnySizeCheck, Sample
 from .generated import SIGNATURES, GeneratedCheck, signature
 
@@ -108,6 +109,8 @@ class EstimatePath:
         def suffices(muted: frozenset[Source], share: float) -> bool:
             return _holds(self._estimator(muted)(tape, inputs), actual, share)
 
+        if has_spread(tape):  # it has no terms to mute
+            return False
         if self._muted is not None and (not self._muted or suffices(self._muted, 1)):
             return False
         whole = self._estimator(None)(tape, inputs)
@@ -136,7 +139,7 @@ class EstimatePath:
 
     def _estimator(self, muted: frozenset[Source] | None) -> Callable[..., Estimate]:
         return functools.partial(
-            Estimate, wide=self._wide, roundings=self._roundings, muted=muted or ()
+            estimate_of, wide=self._wide, roundings=self._roundings, muted=muted or ()
         )
 
 

@@ -19,6 +19,7 @@ from ..conditioning import differs_visibly, magnifying_op
 from ..decide import Criteria, Decision, Hints, allowance_round_eager, decide
 from ..estimate import Estimate
 from ..replay import FAILURES
+from ..spread import has_spread
 from .eager_path import EagerPath
 from .estimate_path import EstimatePath
 from .generated import GeneratedCheck, signature
@@ -109,7 +110,7 @@ class FastPath:
         self._direct = None
         if self._criteria.comparator is not None:
             return
-        if unlike:
+        if unlike or tape.of_graph:
             self._site.use_estimate(decision.roundings)
         if not self._site.needs_estimate and _may_run_unwatched(tape):
             near = [allowance_round_eager(tape, slot) for slot in tape.outputs]
@@ -122,7 +123,7 @@ class FastPath:
         tape, inputs, chosen = decision.tape, decision.inputs, decision.roundings
         sizes = signature(inputs, True)
         is_known = self._failing is not None and self._failing[0] == sizes
-        if is_known or self._estimate_misleads or tape.is_deep or not tape.reusable:
+        if is_known or self._estimate_misleads or has_spread(tape) or not tape.reusable:
             return
         doubts_others = any(at not in decision.wrong for at in decision.estimate_suspects)
         if self._criteria.tolerances is not None or doubts_others:

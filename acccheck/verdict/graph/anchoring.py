@@ -5,7 +5,7 @@ this run keeps restarting. Whenever the log has a tensor that agrees with the va
 just computed, that tensor takes its place: it is an *anchor*. Between anchors lie only a few ops.
 
 An anchor is paired by its elements, and needs no proof that it is the same node: replacing a value
-by one within its rounding is itself only a rounding. A wrong value finds no anchor, and eager goes
+by one that the verdict passes is only a rounding. A wrong value finds no anchor, and eager goes
 on with its own. It is caught at the next place where the two runs certainly meet:
 
 - an operand of a library call, if eager's op gives the real result from the real operand;
@@ -22,6 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...base.comparing import is_equal, is_finite, plain
 from ...base.copies import has_memory
 from ...base.interrupts import ignoring, reraise_interrupt
 from ...base.isolation import stop_if_abandoned
@@ -30,12 +31,11 @@ from ...trace import ops
 from ...trace.dataflow import FlowNode, View
 from ...trace.graph_recorder import Run, error_text
 from ...trace.graph_trace import Form
-from .anchors import CANDIDATES, Anchors, Scope
+from .anchors import ALIKE, CANDIDATES, Anchors, Scope
 from .carry_over import CarryOver
 from .comparison import Comparison, merged
 from .effect_checks import EffectChecks
-from .log import Logged, ValueLog, digest, distance, sample_of
-from .screen import is_within_rounding
+from .log import Logged, ValueLog, distance, sample_of
 from .segments import Known, unit_of
 
 # Tensors that are closer than this have something to do with each other.
@@ -75,7 +75,6 @@ class Anchoring:
             log.on_write = forward.protect
         self._effects = EffectChecks(anchors)
         self._unpaired = self._made = 0
-        log.wants_digests = any(node.effect or anchors.is_huge(node) for node in self._nodes)
 
     @property
     def is_over(self) -> bool:
@@ -114,8 +113,13 @@ class Anchoring:
         own = [node for node in self._nodes if self._anchors.is_own(node)]
         lacking = frozenset(node.index for node in own if node not in self._anchors.verified)
         suspects = {id(found): found for found in self._anchors.suspects.values()}
+        # A NaN on the way does no harm unless it reaches a result.
+        not_finite = merged(self._anchors.remarks).not_finite
+        if not_finite and all(is_finite(plain(actual[k])) for k in self._outputs if k in actual):
+            not_finite = ()
         return merged(
-            [*suspects.values(), *self._anchors.results],
+            [*suspects.values(), *self._anchors.results, *self._anchors.remarks],
+            not_finite=not_finite,
             gap=self._anchors.gap if lacking else None,
             lacking=lacking if self._anchors.gap else frozenset(),
             total=len(own),
@@ -148,7 +152,6 @@ class Anchoring:
             self._effects.serve(node, dict(zip(node.reads, operands, strict=True)))
         elif None in operands or self._anchors.is_huge(node):
             self._anchors.lack(SkipReason(Reason.GRAPH_MEMORY))
-            self._rejoin(node, operands)
         else:
             self._compute(node, operands)  # type: ignore[arg-type]
         for name in node.reads:
@@ -208,7 +211,6 @@ class Anchoring:
     ) -> list[Known]:
         units = (*(known.unit for known in operands), *map(unit_of, values))
         unit = max(units, default=0.0)
-        unit = unit and max(unit, self._anchors.scope.least_unit)
         has_drifted = any(known.has_drifted for known in operands)
         return [
             Known(name, value, node, tuple(operands), unit=unit, has_drifted=has_drifted)
@@ -240,7 +242,7 @@ class Anchoring:
             with ignoring(RuntimeError, IndexError):
                 again = node.run([tensors.get(known, known.value) for known in operands])
             result = Form.of(first).holding(real.tensor)  # type: ignore[arg-type]
-            if again and is_within_rounding(result, again[0], unit_of(first)):
+            if again and self._is_result(node, operands, tensors, again, result):
                 anchors = {k: self._meet(node, k, sources[k], tensors[k]) for k in sources}
                 made = self._results_of(
                     node, [anchors.get(known, known) for known in operands], again
@@ -250,6 +252,23 @@ class Anchoring:
                     for own, old in zip(made, results, strict=True)
                 ]
         return None
+
+    def _is_result(
+        self,
+        node: FlowNode,
+        operands: Sequence[Known],
+        tensors: Mapping[Known, Tensor],
+        again: Sequence[Any],
+        real: Tensor,
+    ) -> bool:
+        """Whether the real tensor is what eager's op gives `again`, from these real operands."""
+        if is_equal(real, again[0]):
+            return True
+        given = [Known(k.name, tensors[k]) if k in tensors else k for k in operands]
+        is_alike = distance(sample_of(real), sample_of(again[0])) < ALIKE
+        return bool(is_alike) and self._anchors.is_near(
+            self._results_of(node, given, again)[0], real
+        )
 
     def _meet(self, node: FlowNode, known: Known, real: Logged, tensor: Tensor) -> Known:
         label = f"{known.name}, an operand of {ops.base_name(node.op)},"
@@ -270,17 +289,6 @@ class Anchoring:
                     self._anchors.suspects[operand],
                 )
         return anchor
-
-    def _rejoin(self, node: FlowNode, operands: Sequence[Known | None]) -> None:
-        """After a stretch that eager could not follow, a known weight identifies a library call."""
-        known = [k.value for k in operands if k and has_memory(k.value)]
-        if not (node.is_library and known and len(node.makes) == 1):
-            return
-        form, digests = self.flow.forms[node.makes[0]], set(map(digest, known))
-        alike = [real for real in self.log.values(form.kind) if not real.is_paired]
-        found = [real for real in alike if real.operand_digests.keys() >= digests]
-        if len(found) == 1 and found[0].form.shape == form.shape:
-            self._anchors.adopt(node.makes, found)
 
     def _reload(self, known: Known) -> bool:
         if known.partner and (live := known.partner.revisit()) is not None:

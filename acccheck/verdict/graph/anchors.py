@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import dataclasses
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from ...base.comparing import is_equal
 from ...base.copies import has_memory
 from ...base.skips import Reason, SkipReason
 from ...trace import ops
@@ -18,9 +20,8 @@ from ...trace.graph_trace import Form
 from ..decide import Criteria
 from ..metrics import flipped_zeros
 from .carry_over import CarryOver
-from .comparison import Comparison, Finding
-from .log import Logged, ValueLog, distance, sample_of
-from .screen import is_equal, is_large, is_within_rounding
+from .comparison import Comparison, Finding, newly_not_finite
+from .log import Logged, ValueLog
 from .segments import Known, Segment, unit_of
 
 # Samples that are this close are worth a look at the whole tensors, for this many candidates.
@@ -36,14 +37,14 @@ class Scope:
     pure_ops: Collection[str] = ()  # globs of the custom ops that may always run again
     # Inputs that there was no room to copy. What depends on them waits for a later call.
     missing: Collection[str] = ()
-    # Places at which another run has been judged wrong, so that a difference needs no long verdict.
+    # Places at which another run has been judged wrong, so that a difference there ends the search.
     known_wrong: Collection[str] = ()
     # Wrong outputs after which to stop: a backward can have one for every parameter.
     enough: int = 5
     # The effects that the real call has had, where the log is that of a stage.
     really_called: Collection[str] = ()
-    # Differences of a few times this size pass, even where all types are finer.
-    least_unit: float = 0.0
+    # Whether the log is that of a real call, whose entries come in the same order at every call.
+    is_real: bool = False
 
 
 class Anchors:
@@ -61,9 +62,12 @@ class Anchors:
         forward: CarryOver | None,
         carry: CarryOver | None,
     ) -> None:
-        self.flow, self.log, self.scope = Dataflow(run.trace, arguments), log, scope
+        self.flow, self.log, self.scope = Dataflow.of(run.trace, arguments), log, scope
         self.forward, self.carry = forward, carry
-        self.screens = is_large(run) or bool(scope.least_unit)  # whether cheap tests may pass
+        # From a value to the number of the logged tensor that last replaced it, or else to None.
+        self.partners: dict[str, int | None] = (
+            self.flow.derived.setdefault(Anchors, {}) if scope.is_real else {}
+        )
         outputs = {label: self.flow.outputs[label].value for label in scope.labels}
         self.output_values = set(outputs.values())
         self._signed = {name for label, name in outputs.items() if not label.startswith(GRADIENT)}
@@ -75,6 +79,7 @@ class Anchors:
         self.pairs: dict[str, Any] = {}  # from eager's values and labels to the keys of partners
         self.gap = SkipReason(Reason.GRAPH_MEMORY) if scope.missing else None
         self.results: list[Comparison] = []
+        self.remarks: list[Comparison] = []  # on values that did not fail
         self.suspects: dict[Known, Comparison] = {}  # by the anchors that follow from them
         self.verified: set[FlowNode] = set()
         self.is_over = False  # whether enough is known to be wrong
@@ -93,18 +98,33 @@ class Anchors:
 
     def settle(self, known: Known) -> Known:
         """The anchor that takes the place of a new value, or else the value itself."""
-        value, node = known.value, known.node
-        assert node is not None
-        if not (self.log.accepts(value) and self.scope.criteria.automatic):
+        if not (self.log.accepts(known.value) and self.scope.criteria.automatic):
             return self._settle_exactly(known)
-        for real in self.log.nearest(value, ALIKE)[:CANDIDATES]:
+        for real in self._candidates(known):
             assert real.tensor is not None
-            tensor = Form.of(value).holding(real.tensor)
-            if self._may_replace(known, tensor):
-                return self.replace(known, real, tensor)
-        if self.forward and not self.is_own(node):
+            tensor = Form.of(known.value).holding(real.tensor)
+            is_same = is_equal(tensor, known.value)
+            if self._may_replace(known, tensor, is_same=is_same):
+                self.partners[known.name] = real.number
+                anchor = self.anchor(known, real, tensor, is_same=is_same)
+                anchor.replaced = None if is_same else known.value
+                return anchor
+        if self.forward and known.node and not self.is_own(known.node):
             return self.forward.as_before(known)
         return known
+
+    def _candidates(self, known: Known) -> Iterator[Logged]:
+        """A graph launches the same kernels at every call, so last time's partner comes first."""
+        number = self.partners.get(known.name, -1)
+        if number is None:
+            return
+        last = self.log.numbered(number)
+        if last and last.form.kind == Form.of(known.value).kind:
+            yield last
+        near = self.log.nearest(known.value, ALIKE)[:CANDIDATES]
+        if last not in near:
+            self.partners[known.name] = None
+        yield from (real for real in near if real is not last)
 
     def _settle_exactly(self, known: Known) -> Known:
         """Under a tolerance of the user's own, no rounding of ours may be taken for granted."""
@@ -114,34 +134,40 @@ class Anchors:
                 return self.anchor(known, real, tensor)
         return known
 
-    def _may_replace(self, known: Known, tensor: Tensor) -> bool:
-        assert known.node is not None
-        if ops.is_uninitialized(known.node.op) or self._has_other_zeros(known, tensor):
+    def _may_replace(self, known: Known, tensor: Tensor, *, is_same: bool) -> bool:
+        is_undefined = known.node and ops.is_uninitialized(known.node.op)
+        if is_undefined or self._has_other_zeros(known, tensor):
             return False
-        if is_equal(tensor, known.value):
+        if is_same or (tensor.is_floating_point() and self.is_near(known, tensor)):
             return True
-        if tensor.is_floating_point():
-            is_last = known.name in self.output_values and not self.screens
-            return not is_last and is_within_rounding(tensor, known.value, known.unit)
         # Rounding may have flipped a mask or a choice of experts, and all that follows from it.
-        if known.unit and (tensor != known.value).sum() <= 4 + tensor.numel() * ALIKE:
-            segment = Segment.of(known.name, known, View.whole(known.name))
-            found = segment.judge(tensor, known.value, self.scope.criteria, screen=False)
-            return not (found.differences or found.undecided)
-        return False
+        if tensor.is_floating_point() or not known.unit:
+            return False
+        if (tensor != known.value).sum() > 4 + tensor.numel() * ALIKE:
+            return False
+        found = self._segment(known).judge(tensor, known.value, self.scope.criteria)
+        return not (found.differences or found.undecided)
+
+    def is_near(self, known: Known, tensor: Tensor) -> bool:
+        """Whether the verdict's cheap rules take this tensor for the value, NaNs and all."""
+        is_rounding = self._segment(known).passes_at_once(tensor, self.scope.criteria)
+        return is_rounding and newly_not_finite(tensor, known.value) is None
+
+    def _segment(self, known: Known) -> Segment:
+        return Segment.of(self.flow, known.name, known, View.whole(known.name))
 
     def _has_other_zeros(self, known: Known, tensor: Tensor) -> bool:
         return known.name in self._signed and flipped_zeros(tensor, known.value) is not None
 
-    def replace(self, known: Known, real: Logged, tensor: Tensor) -> Known:
-        """Anchors a value to a tensor that is only known to be near it."""
-        is_same = is_equal(tensor, known.value)
-        real.claims.append(0.0 if is_same else float(distance(real.sample, sample_of(known.value))))
-        anchor = self.anchor(known, real, tensor)
-        anchor.replaced = None if is_same else known.value
-        return anchor
-
-    def anchor(self, known: Known, real: Logged, tensor: Tensor, *, hard: bool = False) -> Known:
+    def anchor(
+        self,
+        known: Known,
+        real: Logged,
+        tensor: Tensor,
+        *,
+        hard: bool = False,
+        is_same: bool = True,
+    ) -> Known:
         """Replaces a value that has been found right by the real one."""
         self.verify(known)
         if real.sources is not None and not real.is_paired:
@@ -152,7 +178,9 @@ class Anchors:
         if self.forward and known.node and not self.is_own(known.node):
             anchor.has_drifted = self.forward.differs(known.name, real)
         if self.carry:
-            self.carry.add(known.name, real, is_soft=anchor.is_soft, is_served=hard)
+            self.carry.add(
+                known.name, real, is_soft=anchor.is_soft, is_served=hard, is_same=is_same
+            )
         return anchor
 
     def adopt(self, names: Sequence[str], values: Sequence[Logged]) -> None:
@@ -177,21 +205,22 @@ class Anchors:
         """Judges a real tensor that is certainly this view of this value."""
         expected, criteria = view.of(known.value), self.scope.criteria
         self.pairs[label] = key
-        if not isinstance(expected, Tensor) or _agrees_at_once(
-            actual, expected, known, self.screens, criteria
-        ):
+        if not isinstance(expected, Tensor) or _agrees_at_once(actual, expected, criteria):
             self.verify(known)
             return Comparison()
-        segment = Segment.of(label, known, view)
-        if label in self.scope.known_wrong and criteria.automatic:
-            found = segment.screen(actual, expected, criteria)
-        else:
-            found = segment.judge(actual, expected, criteria, screen=self.screens)
+        segment = Segment.of(self.flow, label, known, view)
+        found = segment.judge(actual, expected, dataclasses.replace(criteria, sampling=False))
+        if found.undecided:
+            # A value on the way may have lacked its anchor by chance, so the next call looks again.
+            for own in known.ancestry():
+                if self.partners.get(own.name, -1) is None:
+                    del self.partners[own.name]
+            found = segment.judge(actual, expected, criteria)
         if found.differences and self._clears_suspects(segment, known, view, actual):
             found = Comparison()
         self.verify(known)
-        if found.undecided or found.ill_conditioned:
-            self.results.append(Comparison((), found.ill_conditioned, found.undecided))
+        if found.undecided or found.ill_conditioned or found.not_finite:
+            self.remarks.append(dataclasses.replace(found, differences=()))
         if not found.differences:
             return Comparison()
         finding = Finding(segment.run(expected), segment.arguments, actual, key, view.value)
@@ -202,8 +231,8 @@ class Anchors:
         suspects = [self.suspects[k] for k in segment.leaves.values() if k in self.suspects]
         if not suspects:
             return False
-        own = Segment.of(segment.label, known, view, undoing=True)
-        found = own.judge(actual, None, self.scope.criteria, screen=self.screens)
+        own = Segment.of(self.flow, segment.label, known, view, undoing=True)
+        found = own.judge(actual, None, self.scope.criteria)
         if found.differences or found.undecided:
             return False
         self.suspects = {
@@ -212,13 +241,9 @@ class Anchors:
         return True
 
 
-def _agrees_at_once(
-    actual: Tensor, expected: Tensor, known: Known, screens: bool, criteria: Criteria
-) -> bool:
+def _agrees_at_once(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
     if not (has_memory(actual) and has_memory(expected)) or criteria.comparator:
         return False
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return True  # its form is reported apart from its values
-    if is_equal(actual, expected):
-        return flipped_zeros(actual, expected) is None
-    return screens and criteria.automatic and is_within_rounding(actual, expected, known.unit)
+    return is_equal(actual, expected) and flipped_zeros(actual, expected) is None

@@ -8,7 +8,7 @@ which spares the backward a replay of the whole residual stream.
 
 from __future__ import annotations
 
-import copy
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -19,7 +19,6 @@ from ...trace.dataflow import Dataflow
 from ...trace.graph_trace import Form
 from .draws import LoggedDraw
 from .log import Logged, digest
-from .screen import is_within_rounding
 from .segments import Known, unit_of
 
 
@@ -27,7 +26,7 @@ class _Entry(NamedTuple):
     real: Logged
     is_soft: bool
     is_served: bool
-    gap: float  # between it and eager's own value
+    is_same: bool  # as eager's own value
 
 
 class CarryOver:
@@ -40,13 +39,27 @@ class CarryOver:
         self._live: dict[str, Tensor] = {}
         self._forms: dict[str, Form] = {}
         self._ops: list[tuple[Any, ...]] = []
+        self._claims: Counter[int] = Counter()  # how many values each logged tensor has replaced
         self._bytes_left = max_bytes
 
-    def add(self, name: str, real: Logged, *, is_soft: bool, is_served: bool) -> None:
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The copies that it holds."""
+        return list(self._copies.values())
+
+    def again(self) -> CarryOver:
+        """One with the same anchors, which a backward pass can use up while this one stays."""
+        other = CarryOver(self._bytes_left)
+        other.draws, other._ops = self.draws, self._ops
+        other._entries, other._copies = dict(self._entries), dict(self._copies)
+        return other
+
+    def add(
+        self, name: str, real: Logged, *, is_soft: bool, is_served: bool, is_same: bool = True
+    ) -> None:
         assert real.tensor is not None
-        self._entries[name] = _Entry(
-            real.without_copy(), is_soft, is_served, (real.claims or [0])[-1]
-        )
+        self._entries[name] = _Entry(real.without_copy(), is_soft, is_served, is_same)
+        self._claims[real.number] += 1
         if (is_served or real.sources is None) and name not in self._copies:
             self._copies[name] = real.tensor
             self._bytes_left -= real.form.nbytes
@@ -60,9 +73,9 @@ class CarryOver:
     def end_forward(self, flow: Dataflow, outputs: Sequence[Any]) -> None:
         """Drops the copies of saved tensors. The user may change an output, so its copy stays."""
         self._ops = [(node.op, node.makes) for node in flow.nodes]
-        # Where one tensor has replaced two values, it is the nearer one.
+        # Where one tensor has replaced two values, it may be only a neighbour of either.
         for name, entry in list(self._entries.items()):
-            if entry.gap > min(entry.real.claims, default=0):
+            if not entry.is_same and self._claims[entry.real.number] > 1:
                 del self._entries[name]
                 self._copies.pop(name, None)
         returned = {storage_key(value) for value in outputs if has_memory(value)}
@@ -70,14 +83,6 @@ class CarryOver:
             live = self._entries[name].real.revisit()
             if live is not None and storage_key(live) not in returned:
                 del self._copies[name]
-
-    def copies(self) -> list[Tensor]:
-        return list(self._copies.values())
-
-    def copy(self) -> CarryOver:
-        other = copy.copy(self)
-        vars(other).update((k, v.copy()) for k, v in vars(self).items() if isinstance(v, dict))
-        return other
 
     def match(self, flow: Dataflow) -> None:
         """Before the compiled backward runs. `flow` begins with the forward's nodes again."""
@@ -107,14 +112,12 @@ class CarryOver:
         return self._anchor(name, self._forms[name].holding(tensor))
 
     def as_before(self, known: Known) -> Known:
-        """For a value that eager has computed again: the forward's anchor, if that still fits."""
-        entry, kept = self._entries.get(known.name), self._copies.pop(known.name, None)
+        """For a value that eager has computed again: the forward's anchor, if there was one."""
+        entry, copy = self._entries.get(known.name), self._copies.pop(known.name, None)
         if entry is None or known.has_drifted:
             return known
-        if kept is not None:
-            tensor = Form.of(known.value).holding(kept)
-            fits = is_within_rounding(tensor, known.value, known.unit)
-            return self._anchor(known.name, tensor, known.value) if fits else known
+        if copy is not None:  # the forward has judged this very tensor
+            return self._anchor(known.name, Form.of(known.value).holding(copy), known.value)
         is_same = digest(known.value) == entry.real.digest
         return self._anchor(known.name, known.value) if is_same else known
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any
@@ -11,26 +13,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.comparing import is_finite, plain
+from ...base.comparing import is_equal, is_finite, plain
 from ...base.interrupts import reraise_interrupt
 from ...base.skips import SkipReason
+from ...trace import eps
 from ...trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
 from ...trace.graph_recorder import Run
-from ...trace.graph_trace import Trace, TraceStep
+from ...trace.graph_trace import NameRef, Trace, TraceStep
+from ...trace.ops import leaves, map_leaves
+from ...trace.record import SizeLimits, TooLarge, record
 from .. import Judge, Mismatch, Verdict
 from ..decide import Criteria
 from ..metrics import (
     WrongElements,
     describe_difference,
-    finite_abs,
     flipped_zeros,
     wrong_form,
     wrong_values,
 )
-from .screen import is_equal, is_large, screened
+from ..replay import FAILURES, Replay
 from .sparse import compacted
 
 _NEAR_OVERFLOW = 2.0**120
+# A training step has about a hundred kinds of segment, however many layers the model has.
+_JUDGES = 2048
 
 
 class DifferenceKind(Enum):
@@ -80,6 +86,8 @@ class Comparison:
     differences: tuple[Difference, ...] = ()
     ill_conditioned: str | None = None
     undecided: str | None = None
+    # The values with a NaN or an infinity where eager has a number, whatever the verdict on them.
+    not_finite: tuple[Difference, ...] = ()
     # The rest is of an anchored comparison.
     findings: tuple[Finding, ...] = ()
     step: TraceStep | None = None  # the call whose scalar argument differs
@@ -116,26 +124,9 @@ def merged(parts: Sequence[Comparison], **fields: Any) -> Comparison:
     for name in ("ill_conditioned", "undecided", "step", "rejection", "gap", "lacking", "total"):
         if first := next(filter(None, (getattr(part, name) for part in parts)), None):
             fields.setdefault(name, first)
+    fields.setdefault("not_finite", tuple(own for part in parts for own in part.not_finite))
     differences = tuple(difference for part in parts for difference in part.differences)
     return Comparison(differences, findings=tuple(f for p in parts for f in p.findings), **fields)
-
-
-def not_finite(expected: GraphOutputs, actual: GraphOutputs, labels: Iterable[str]) -> Comparison:
-    """Finds the values that have a NaN or an infinity where eager has a number.
-
-    That ruins a job even where a legal rounding is the cause. The exception is a result near the
-    end of float32's range, where the order of a sum decides which elements overflow.
-    """
-    found = []
-    for label in labels:
-        got, wanted = plain(actual.values[label]), plain(expected.values[label])
-        if got.shape != wanted.shape or not got.is_floating_point() or is_finite(got):
-            continue
-        mask = ~got.isfinite() & wanted.isfinite()
-        if mask.any() and not finite_abs(wanted).max() > _NEAR_OVERFLOW:
-            mismatch = wrong_values(0, got, wanted, WrongElements(mask))
-            found.append(Difference(label, DifferenceKind.NOT_FINITE, mismatch))
-    return Comparison(_in_order(found, list(expected.values)))
 
 
 def compare_forms(reference: Run, actual: GraphOutputs, labels: Collection[str]) -> Comparison:
@@ -158,15 +149,12 @@ def compare(
     actual: GraphOutputs,
     criteria: Criteria,
     labels: Collection[str] | None = None,
-    *,
-    screen: bool | None = None,
 ) -> Comparison:
     """Finds where `actual` differs from the reference run by more than rounding.
 
     It compares the given `labels`, or all that both sides have: shape, dtype and device first, then
     aliasing and values, and the signs of zeros if all else agrees. Of a value that depends on
-    random numbers, neither the sizes nor the elements are compared. `screen` says whether the cheap
-    tests of a large graph may pass a value; by default the size of the reference decides.
+    random numbers, neither the sizes nor the elements are compared.
     """
     expected = reference.outcome.values
     shared = [k for k in expected if k in actual.values and (labels is None or k in labels)]
@@ -182,12 +170,11 @@ def compare(
         if (criteria.comparator and not label.startswith(INPUT))
         or not is_equal(value, expected[label])
     }
-    if criteria.automatic and (is_large(reference) if screen is None else screen):
-        suspects = screened(reference, arguments, suspects, criteria.max_bytes)
     verdict = _judge_values(reference, arguments, suspects, criteria)
     found += [
         Difference(list(suspects)[m.output], DifferenceKind.VALUES, m) for m in verdict.mismatches
     ]
+    not_finite = _in_order(_not_finite(reference, arguments, suspects), list(expected))
     if criteria.automatic and not found:
         found += _zero_signs(reference, arguments, values, criteria)
     found = [
@@ -196,7 +183,47 @@ def compare(
         else d
         for d in found
     ]
-    return Comparison(_in_order(found, list(expected)), verdict.ill_conditioned, verdict.undecided)
+    differences = _in_order(found, list(expected))
+    return Comparison(differences, verdict.ill_conditioned, verdict.undecided, not_finite)
+
+
+def newly_not_finite(actual: Tensor, expected: Tensor) -> Tensor | None:
+    """Which `plain` elements are a NaN or an infinity where eager has a number. None if none is.
+
+    Next to the end of float32's range, the order of a sum decides which elements overflow.
+    """
+    if is_finite(actual := plain(actual)):
+        return None
+    mask = ~actual.isfinite() & (plain(expected).double().abs() < _NEAR_OVERFLOW)
+    return mask if mask.any() else None
+
+
+def _not_finite(
+    reference: Run, arguments: Mapping[str, Any], values: Mapping[str, Tensor]
+) -> list[Difference]:
+    """A NaN or an infinity that eager lacks ruins a job, even where a legal rounding caused it."""
+    found = []
+    for label, value in values.items():
+        got, wanted = plain(value), plain(reference.outcome.values[label])
+        if (mask := newly_not_finite(got, wanted)) is None:
+            continue
+        for infinity in _filled_in(_part_of(reference.trace, [label]), arguments, wanted):
+            mask &= got != infinity
+        if mask.any():
+            mismatch = wrong_values(0, got, wanted, WrongElements(mask))
+            found.append(Difference(label, DifferenceKind.NOT_FINITE, mismatch))
+    return found
+
+
+def _filled_in(trace: Trace, arguments: Mapping[str, Any], eager: Tensor) -> list[float]:
+    """The infinities that the program itself puts behind a threshold or a tie, as a sampler does.
+
+    Rounding may move an element across that threshold, and its infinity is then no overflow.
+    """
+    literals = [leaf for step in trace.steps for leaf in leaves((step.args, step.kwargs))]
+    own = [end for end in (math.inf, -math.inf) if end in literals or (eager == end).any()]
+    tape = record(*trace.as_function(arguments))[1] if own else None
+    return own if tape and tape.may_jump(tape.outputs[0]) else []
 
 
 def _in_order(found: list[Difference], labels: list[str]) -> tuple[Difference, ...]:
@@ -244,9 +271,9 @@ def _judge_values(
 ) -> Verdict:
     if not suspects:
         return Verdict(True)
-    trace = reference.trace.only(suspects)
+    trace = _part_of(reference.trace, suspects)
     try:
-        return _judge(trace, arguments, list(suspects.values()), criteria, lambda value: value)
+        return judge_trace(trace, arguments, list(suspects.values()), criteria)
     except MemoryError as error:
         reraise_interrupt(error)
         expected = reference.outcome.values
@@ -275,7 +302,7 @@ def _zero_signs(
     signs = [_sign(expected[label]) for label in masks]
     signs = [torch.where(m, -s, s) for s, m in zip(signs, masks.values(), strict=True)]
     found = []
-    for mismatch in _judge(trace, arguments, signs, criteria, _sign).mismatches:
+    for mismatch in judge_trace(trace, arguments, signs, criteria, _sign).mismatches:
         label = list(masks)[mismatch.output]
         mismatch = wrong_values(0, values[label], expected[label], WrongElements(masks[label]))
         found.append(Difference(label, DifferenceKind.ZERO_SIGN, mismatch))
@@ -286,17 +313,88 @@ def _sign(value: Tensor) -> Tensor:
     return torch.ones_like(plain(value)).copysign(plain(value))
 
 
-def _judge(
+def judge_trace(
     trace: Trace,
     arguments: Mapping[str, Any],
     actual: Sequence[Tensor],
     criteria: Criteria,
-    then: Callable[[Tensor], Tensor],
+    then: Callable[[Tensor], Tensor] | None = None,
 ) -> Verdict:
-    function, inputs = trace.as_function(arguments)
+    """The verdict on the outputs of a trace, or on what `then` makes of each.
 
-    def reference(*inputs: Tensor) -> tuple[Tensor, ...]:
-        return tuple(map(then, function(*inputs)))
+    Every value that the whole-graph check accepts without being equal to eager's comes by here.
+    """
+    trace = trace.with_stand_ins() if trace.effects else trace
+    if then is None and criteria.automatic:
+        if _Structure not in trace.derived:
+            trace.derived[_Structure] = _Structure.of(trace)
+        judge = _shared_judge(trace.derived[_Structure])
+    else:
+        function = _function_of(trace)
+        judge = Judge(
+            (lambda *inputs: tuple(map(then, function(*inputs)))) if then else function,
+            criteria.tolerances,
+            criteria.comparator,
+            of_graph=True,
+        )
+    inputs = [*(arguments[name] for name in trace.inputs), *trace.constants.values()]
+    return judge.under(criteria, inputs, actual)
 
-    judge = Judge(reference, criteria.tolerances, criteria.comparator, max_bytes=criteria.max_bytes)
-    return judge(inputs, actual)
+
+@dataclass(frozen=True)
+class _Structure:
+    """A trace apart from its names, so that the layers of a model share their judges."""
+
+    text: str
+    function: Callable[..., Any] = dataclasses.field(compare=False)
+
+    @classmethod
+    def of(cls, trace: Trace) -> _Structure:
+        results = (name for step in trace.steps for name in step.results)
+        numbers = {name: at for at, name in enumerate((*trace.inputs, *trace.constants, *results))}
+
+        def numbered(leaf: Any) -> Any:
+            return NameRef(str(numbers[leaf.name])) if type(leaf) is NameRef else leaf
+
+        steps = [(s.op, map_leaves((s.args, s.kwargs), numbered)) for s in trace.steps]
+        ends = [[numbers[name] for name in own] for own in (trace.outputs.values(), trace.written)]
+        text = repr((steps, ends[0], sorted(ends[1]), len(numbers), eps.precision_flags()))
+        return cls(text, _function_of(trace))
+
+
+@functools.lru_cache(maxsize=_JUDGES)
+def _shared_judge(structure: _Structure) -> Judge:
+    return Judge(structure.function, of_graph=True)
+
+
+def _function_of(trace: Trace) -> Callable[..., Any]:
+    """It takes the trace's inputs and then its constants, and holds no tensor."""
+    return trace.as_function(dict.fromkeys(trace.inputs))[0]
+
+
+def _part_of(trace: Trace, labels: Collection[str]) -> Trace:
+    if trace.constants:  # a cache would keep them
+        return trace.only(labels)
+    key = _part_of, *labels
+    return trace.derived.get(key) or trace.derived.setdefault(key, trace.only(labels))  # type: ignore[no-any-return]
+
+
+def wider(
+    reference: Run, arguments: Mapping[str, Any], labels: list[str], max_bytes: int
+) -> dict[str, Tensor]:
+    """One replay in the next wider type, if there is room for it."""
+    function, inputs = reference.trace.only(labels).as_function(arguments)
+    try:
+        # An op holds its operands and its result, and each takes four bytes or more an element.
+        _, tape = record(function, inputs, SizeLimits(tensor=max_bytes / 16))
+    except TooLarge:
+        return {}
+    narrow = any(v.dtype in (torch.float16, torch.bfloat16) for v in tape.values)
+    wide = torch.float32 if narrow else torch.float64
+    if tape.peak_elements() * wide.itemsize > max_bytes:
+        return {}
+    try:
+        return dict(zip(labels, Replay(tape, inputs, wide).run(), strict=True))
+    except FAILURES as error:
+        reraise_interrupt(error)
+        return {}

@@ -14,12 +14,11 @@ from ...base.skips import PARTLY_RANDOM, Reason, SkipReason
 from ...trace import draws, effects
 from ...trace.dataflow import FlowNode
 from ...trace.graph_recorder import error_text
-from ...trace.graph_trace import Effect, Form, TraceStep
+from ...trace.graph_trace import Effect, TraceStep
 from ..metrics import wrong_form
 from .anchors import ALIKE, Anchors
 from .comparison import Comparison, Difference, DifferenceKind
 from .log import Logged, LoggedCall, distance, sample_of
-from .screen import is_within_rounding
 from .segments import Known, unit_of
 from .serving import EffectServer, served_results
 
@@ -182,13 +181,7 @@ class EffectChecks:
             value, own = self._anchors.flow.forms[name].holding(result), max(unit, unit_of(result))
             # What replaced it rounds in its own way, and no replay can look inside the op.
             known = Known(name, value, is_soft=bool(own), unit=own, is_opaque=True)
-            for real in (
-                self._anchors.log.nearest(value, ALIKE)[:1]
-                if self._anchors.log.accepts(value)
-                else ()
-            ):
-                if is_within_rounding(tensor := Form.of(value).holding(real.tensor), value, own):  # type: ignore[arg-type]
-                    known = self._anchors.replace(known, real, tensor)
+            known = self._anchors.settle(known)
             self._anchors.known[name] = known
             if self._anchors.carry and not known.partner:
                 self._anchors.carry.add(name, Logged(value), is_soft=True, is_served=True)

@@ -37,14 +37,18 @@ class Logged:
         self.tensor: Tensor | None = None
         if keep:
             self.tensor = tensor if is_own else tensor.detach().clone()
-        self.sample = sample_of(tensor)
+        else:
+            self.sample = sample_of(tensor)
+        self.number = -1  # the values that its log had before it
         self.position = 0  # the library calls that came before it
         self.is_paired = False
-        self.claims: list[float] = []  # how far from it each value was that it has replaced
-        # Of a library call's result: the logged operands, and the `digest` of every operand.
-        self.sources: list[Logged] | None = None
-        self.operand_digests: Counter[Hashable] = Counter()
+        self.sources: list[Logged] | None = None  # of a library call's result: its logged operands
         self._storage, self._offset = weakref.ref(tensor.untyped_storage()), tensor.storage_offset()
+
+    @functools.cached_property
+    def sample(self) -> Tensor:
+        assert self.tensor is not None
+        return sample_of(self.tensor)
 
     @functools.cached_property
     def digest(self) -> Hashable:
@@ -59,7 +63,7 @@ class Logged:
 
     def drop_copy(self) -> None:
         """From here on it can only be had from the call's own memory, by `revisit`."""
-        _ = self.digest
+        _ = self.sample, self.digest
         self.tensor = None
 
     def revisit(self) -> Tensor | None:
@@ -103,7 +107,7 @@ class ValueLog:
         self.planned: set[str] = set()
         self.is_entered = False  # whether any wrapper wrote to it
         self.is_whole = True  # whether it has forgotten nothing
-        self.wants_digests = self.is_paused = False
+        self.is_paused = False
         self.library_calls = 0
         self.on_full: Callable[[], None] | None = None
         # Hears of the tensors that a launch is about to overwrite.
@@ -111,7 +115,8 @@ class ValueLog:
         self.error: Exception | None = None  # that stopped the logging
         self._values: defaultdict[Hashable, list[Logged]] = defaultdict(list)
         self._samples: dict[Hashable, Tensor] = {}
-        self._bytes = self._first_position = 0
+        self._numbered: dict[int, Logged] = {}
+        self._bytes = self._first_position = self._count = 0
 
     @classmethod
     def joined(cls, logs: Sequence[ValueLog]) -> ValueLog:
@@ -134,7 +139,9 @@ class ValueLog:
         return is_wanted and 0 < Form.of(value).nbytes <= self.max_bytes / 4
 
     def add(self, logged: Logged) -> None:
-        logged.position = self.library_calls
+        logged.position, logged.number = self.library_calls, self._count
+        self._numbered[self._count] = logged
+        self._count += 1
         self._values[logged.form.kind].append(logged)
         self._samples.pop(logged.form.kind, None)
         self._bytes += logged.form.nbytes
@@ -168,6 +175,16 @@ class ValueLog:
             if self._bytes + value.form.nbytes <= self.max_bytes / 4:
                 self._values[value.form.kind].insert(0, value)
                 self._bytes += value.form.nbytes
+        self._numbered = {value.number: value for value in self.values()}
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The copies that it holds."""
+        of_calls = (value for call in self.calls for value in (*call.operands, *call.results))
+        return [v.tensor for v in (*self.values(), *of_calls) if v.tensor is not None]
+
+    def numbered(self, number: int) -> Logged | None:
+        return self._numbered.get(number)
 
     def values(self, kind: Hashable | None = None) -> Iterable[Logged]:
         if kind is not None:

@@ -3,34 +3,33 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...base.comparing import plain, same
-from ...base.copies import has_memory
+from ...base.interrupts import ignoring
 from ...trace import eps
-from ...trace.dataflow import FlowNode, View, segment_trace
+from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
 from ...trace.graph_outputs import GraphOutputs
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import NameRef, Trace, TraceStep
+from ...trace.record import within
 from ..decide import Criteria
-from ..metrics import WrongElements, relative_error, wrong_values
-from .comparison import Comparison, Difference, DifferenceKind, compare
+from ..replay import FAILURES
+from .comparison import Comparison, compare, judge_trace
 from .log import Logged
-from .screen import screened
 
 aten = torch.ops.aten
 
-# How far a custom op is taken to be from whatever a pass has replaced it with.
-_OPAQUE_UNITS = 2
+# How far a custom op is taken to be from whatever a pass has replaced it with: in units of an
+# element and of the median of its row, and at least what a short float32 sum may be off by.
+_OPAQUE_UNITS, _LEAST_OPAQUE_ERROR = 2, 2.0**-19
 # The angle of a Box-Muller pair is up to 6.3, and its radius up to 5.7.
 _NORMAL_UNITS = 32
-# A difference of more than this many units, as a norm, is not the noise of a few ops.
-_NOISE_UNITS = 1.5
 
 
 @dataclass(eq=False)
@@ -59,23 +58,20 @@ class Known:
     # For an anchor that follows from a suspect: eager's own value, in case the suspect is none.
     eagers_own: Known | None = None
 
+    @functools.cached_property
     def radius(self) -> Tensor | None:
-        """How far from an anchor the value may be that later kernels used. None if it is exact."""
-        if not (self.is_soft or self.replaced is not None) or not unit_of(self.value):
+        """How far from an anchor the value may be that later kernels used, beyond a rounding."""
+        if not unit_of(self.value) or self.value.is_complex():
             return None
-        if self.value.is_complex():
-            return None
-        wide = self.value.to(torch.promote_types(self.value.dtype, torch.float32))
-        size, unit = wide.abs(), unit_of(self.value)
-        # Any radius at all lets the verdict round a 16-bit value again.
-        radius = size * (eps.FUNCTION * eps.unit(wide.dtype))
-        if self.is_opaque:
-            radius += (size + eps.finite(size).mean()) * (_OPAQUE_UNITS * max(unit, self.unit))
+        parts = [] if self.replaced is None else [(self.replaced - self.value).abs_()]
+        unit = max(unit_of(self.value), self.unit)
         if self.is_normal:
-            radius += _NORMAL_UNITS * unit
-        if self.replaced is None:
-            return radius
-        return (gap := self.replaced - wide) + radius.copysign(gap)
+            parts.append(torch.full_like(self.value, _NORMAL_UNITS * unit))
+        if self.is_opaque:
+            size = eps.finite(self.value.abs())
+            of_row = size.median(-1, keepdim=True).values if size.numel() and size.dim() else 0
+            parts.append((size + of_row) * max(_OPAQUE_UNITS * unit, _LEAST_OPAQUE_ERROR))
+        return functools.reduce(torch.add, parts) if parts else None
 
     def ancestry(self, *, undoing: bool = False) -> Iterator[Known]:
         """This value and all that it was computed from, back to inputs and anchors."""
@@ -98,11 +94,14 @@ class Segment:
     leaves: dict[str, Known]
 
     @classmethod
-    def of(cls, label: str, known: Known, view: View, *, undoing: bool = False) -> Segment:
+    def of(
+        cls, flow: Dataflow, label: str, known: Known, view: View, *, undoing: bool = False
+    ) -> Segment:
         found = list(known.ancestry(undoing=undoing))
-        nodes = {own.node.index: own.node for own in found if own.node}
-        trace = segment_trace((nodes[index] for index in sorted(nodes)), {label: view})
-        leaves = {own.name: own for own in found if not own.node}
+        indices = sorted({own.node.index for own in found if own.node})
+        if (key := (cls, label, view.name, *indices)) not in flow.derived:
+            flow.derived[key] = segment_trace((flow.nodes[at] for at in indices), {label: view})
+        trace, leaves = flow.derived[key], {own.name: own for own in found if not own.node}
         return cls(label, trace, {name: leaves[name] for name in trace.inputs})
 
     @property
@@ -114,27 +113,30 @@ class Segment:
             expected = self.trace.run(self.arguments)[self.label]
         return Run(self.trace, GraphOutputs({self.label: expected}), frozenset(), 0)
 
-    def judge(
-        self, actual: Tensor, expected: Tensor | None, criteria: Criteria, *, screen: bool
-    ) -> Comparison:
-        trace, arguments = _with_radii(self.trace, self.leaves)
+    def judge(self, actual: Tensor, expected: Tensor | None, criteria: Criteria) -> Comparison:
+        trace, arguments = self._with_uncertain_anchors()
         run = dataclasses.replace(self.run(expected), trace=trace)
-        outcome = GraphOutputs({self.label: actual})
-        return compare(run, arguments, outcome, criteria, screen=screen)
+        return compare(run, arguments, GraphOutputs({self.label: actual}), criteria)
 
-    def screen(self, actual: Tensor, expected: Tensor, criteria: Criteria) -> Comparison:
-        """A quick verdict for a place that is known to go wrong: what stands out is wrong."""
-        values = {self.label: actual}
-        if not screened(self.run(expected), self.arguments, values, criteria.max_bytes):
-            return Comparison()
-        if not (has_memory(actual) and actual.is_floating_point()):
-            return self.judge(actual, expected, criteria, screen=False)
-        if relative_error(actual, expected) <= _NOISE_UNITS * unit_of(actual):
-            return self.judge(actual, expected, criteria, screen=False)
-        mismatch = wrong_values(
-            0, actual, expected, WrongElements(~same(*map(plain, (actual, expected))))
-        )
-        return Comparison((Difference(self.label, DifferenceKind.VALUES, mismatch),))
+    def passes_at_once(self, actual: Tensor, criteria: Criteria) -> bool:
+        """Whether the verdict's rules pass every element without any jittered replay."""
+        quick = dataclasses.replace(criteria, sampling=False)
+        with ignoring(MemoryError, *FAILURES):
+            return judge_trace(*self._with_uncertain_anchors(), [actual], quick).passed
+        return False
+
+    def _with_uncertain_anchors(self) -> tuple[Trace, dict[str, Any]]:
+        """The trace and its arguments, with steps that tell the verdict how sure each input is."""
+        arguments, doubts = {}, []
+        for name, known in self.leaves.items():
+            is_soft = known.is_soft and bool(unit_of(known.value))
+            doubts.append((is_soft, known.radius is not None))
+            arguments[f"{name} stored" if any(doubts[-1]) else name] = known.value
+            if known.radius is not None:
+                arguments[f"{name} radius"] = known.radius
+        if (key := tuple(doubts)) not in self.trace.derived:
+            self.trace.derived[key] = _with_doubts(self.trace, tuple(arguments), doubts)
+        return self.trace.derived[key], arguments
 
 
 def unit_of(value: Any) -> float:
@@ -143,30 +145,17 @@ def unit_of(value: Any) -> float:
     return torch.finfo(value.dtype).eps if is_float and value.element_size() > 1 else 0.0
 
 
-def _with_radii(trace: Trace, leaves: Mapping[str, Known]) -> tuple[Trace, dict[str, Any]]:
-    """The trace and its arguments, with ops before each uncertain input that change nothing.
-
-    The verdict takes a quotient to be off by a few units. So to the verdict, `t / 1 - t` is a zero
-    that may be off by any radius that we choose.
-    """
-    steps: list[TraceStep] = []
-    arguments, memory = {}, dict(trace.memory)
-    for name, known in leaves.items():
-        if (radius := known.radius()) is None:
-            arguments[name] = known.value
-            continue
-        stored, lever, *own = (f"{name} {part}" for part in ("stored", "lever", *"abcd"))
-        arguments[stored] = known.value
-        arguments[lever] = (radius / (eps.FUNCTION * eps.unit(radius.dtype))).nan_to_num(0, 0, 0)
-        calls: tuple[Any, ...] = (
-            (aten.div.Scalar, (NameRef(lever), 1), {}),
-            (aten.sub.Tensor, (NameRef(own[0]), NameRef(lever)), {}),
-            (aten._to_copy.default, (NameRef(stored),), {"dtype": radius.dtype}),
-            (aten.add.Tensor, (NameRef(own[2]), NameRef(own[1])), {}),
-            (aten._to_copy.default, (NameRef(own[3]),), {"dtype": known.value.dtype}),
-        )
-        for (op, args, kwargs), result in zip(calls, (*own, name), strict=True):
-            steps.append(TraceStep(op, args, kwargs, (result,)))
-        memory |= {part: -1 - len(memory) - at for at, part in enumerate((stored, lever, *own))}
-    steps += trace.steps
-    return Trace(tuple(arguments), tuple(steps), trace.outputs, memory), arguments
+def _with_doubts(trace: Trace, inputs: tuple[str, ...], doubts: list[tuple[bool, bool]]) -> Trace:
+    """Neither step changes a value. To the verdict, `x / 1` is a value that has been rounded."""
+    steps = []
+    for name, (is_soft, has_radius) in zip(trace.inputs, doubts, strict=True):
+        source = NameRef(f"{name} stored")
+        if is_soft:
+            rounded = f"{name} rounded" if has_radius else name
+            steps.append(TraceStep(aten.div.Scalar, (source, 1), {}, (rounded,)))
+            source = NameRef(rounded)
+        if has_radius:
+            steps.append(TraceStep(within, (source, NameRef(f"{name} radius")), {}, (name,)))
+    names = (*inputs, *(step.results[0] for step in steps))
+    memory = {name: -1 - at for at, name in enumerate(names) if name} | trace.memory
+    return Trace(inputs, (*steps, *trace.steps), trace.outputs, memory)

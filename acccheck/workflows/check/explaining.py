@@ -22,7 +22,7 @@ from ...settings import Settings
 from ...trace.graph_outputs import OUTPUT
 from ...trace.graph_recorder import Run
 from ...trace.widening import has_halves
-from ...verdict.graph.screen import wider
+from ...verdict.graph.comparison import wider
 from ...verdict.metrics import relative_error
 from .explanation import BUG, COMPILED, EAGER, ROUNDING, SAME, Explanation
 from .keywords import split

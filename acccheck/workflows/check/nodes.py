@@ -26,7 +26,7 @@ from ...report.records import FAIL, PASS, SKIP, NodeRecord
 from ...session.state import Session
 from ...trace.graph_trace import NameRef, Trace, TraceStep
 from ...trace.ops import is_custom
-from ...verdict.graph.screen import wider
+from ...verdict.graph.comparison import wider
 from ...verdict.metrics import relative_error
 from .figures import measured
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.comparing import plain
+from ...base.comparing import is_equal, plain
 from ...base.guard import swallowed
 from ...base.interrupts import ignoring
 from ...base.skips import Reason, SkipReason
@@ -29,8 +29,7 @@ from ...trace.graph_outputs import INPUT
 from ...trace.graph_recorder import Run
 from ...verdict import Mismatch
 from ...verdict.decide import Criteria
-from ...verdict.graph.comparison import DifferenceKind, compare, merged, not_finite
-from ...verdict.graph.screen import is_equal
+from ...verdict.graph.comparison import DifferenceKind, compare
 from ...verdict.metrics import flipped_zeros, relative_error, wrong_form
 from .figures import measured
 from .subject import RunResult, UserModel
@@ -151,15 +150,13 @@ class EagerComparison:
             return OutputFindings(skipped=dict.fromkeys(unequal, reference))
         try:
             found = compare(reference, {}, seen.outcome, self._criteria, self._labels)
-            steady = [label for label in unequal if label not in reference.random]
-            found = merged([found, not_finite(expected, seen.outcome, steady)])
         except Exception as error:
             reason = swallowed("comparing with the eager run", error)
             return OutputFindings(skipped=dict.fromkeys(unequal, reason))
         # Kernels choose between zeros as they like; a graph that changes one has its own failure.
         differences = [
             d
-            for d in found.differences
+            for d in (*found.differences, *found.not_finite)
             if d.kind is not DifferenceKind.ZERO_SIGN or seen is not self._actual
         ]
         skipped = dict.fromkeys(unequal, SkipReason(Reason.UNDECIDED, found.undecided or ""))

@@ -8,11 +8,9 @@ from acccheck.verdict.decide import Criteria
 from acccheck.verdict.graph.anchoring import Anchoring
 from acccheck.verdict.graph.anchors import Scope
 from acccheck.verdict.graph.following import StageRun
-from acccheck.verdict.graph.screen import is_within_rounding
 from tests.graph_check.programs import call_of
 
 LAYERS = 24
-UNIT = torch.finfo(torch.bfloat16).eps
 
 
 def compared(reference, other, *args):
@@ -89,12 +87,3 @@ def test_a_value_that_is_written_through_a_view_is_followed():
     x = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
     assert not compared(function(2), function(2), x).differences
     assert compared(function(2), function(2.01), x).differences
-
-
-def test_the_huge_elements_of_a_mask_hide_nothing():
-    scores = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
-    mask = torch.full((64, 64), -1e9).triu(1)
-    expected = (scores + mask).bfloat16()
-    rounded = (scores.bfloat16() * 3 / 3 + mask).bfloat16()
-    assert is_within_rounding(rounded, expected, UNIT)
-    assert not is_within_rounding((scores * 1.01 + mask).bfloat16(), expected, UNIT)

@@ -4,7 +4,6 @@ import torch
 from acccheck.tolerance import Tolerances
 from acccheck.trace.graph_outputs import overlaps
 from acccheck.verdict.decide import Criteria
-from acccheck.verdict.graph.screen import _is_as_accurate
 from tests.graph_check.programs import differences
 
 
@@ -66,17 +65,6 @@ def test_one_slightly_wrong_element_shows_in_a_large_graph(x):
         return x
 
     assert differences(deep, lambda x: deep(x, 1e-3), x) == [("output 0", "VALUES")]
-
-
-@pytest.mark.parametrize("where", [(0, 0), (299, 511), (599, 1023)])
-def test_every_part_of_a_large_value_counts_against_eagers_error(where):
-    torch.manual_seed(0)
-    truth = torch.randn(600, 1024, dtype=torch.float64)
-    eager, actual = truth.float(), (truth * (1 + 2e-8)).float()
-    assert not torch.equal(actual, eager)
-    assert _is_as_accurate(actual, eager, truth)
-    actual[where] += 1e-5
-    assert not _is_as_accurate(actual, eager, truth)
 
 
 def test_tolerances_and_a_comparator_replace_the_verdict(x):
