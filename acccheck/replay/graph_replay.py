@@ -72,7 +72,7 @@ def _replay(folder: Path, arguments: Sequence[str]) -> int:
 
 
 def _is_beyond_traces(facts: dict[str, Any]) -> bool:
-    return "HISTORY" in facts.get("kinds", ()) or not facts["labels"]
+    return bool({"HISTORY", "IDENTITY"}.intersection(facts.get("kinds", ()))) or not facts["labels"]
 
 
 def _rejected(folder: Path, eager: Run, dump: GraphDump, device: str) -> int:

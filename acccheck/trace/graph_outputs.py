@@ -25,6 +25,8 @@ class GraphOutputs:
     aliases: frozenset[tuple[str, str]] = frozenset()  # an output, and what shares its memory
     with_history: frozenset[str] = frozenset()  # the outputs through which a gradient can flow
     detached: frozenset[str] = frozenset()  # the outputs that do not require grad
+    identical: frozenset[tuple[str, str]] = frozenset()  # two outputs that are one Python object
+    views: frozenset[str] = frozenset()  # the outputs that are views of another tensor
 
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> GraphOutputs:
@@ -32,6 +34,9 @@ class GraphOutputs:
         flat = flattened(values)
         tensors = {k: _as_tensor(v) for k, v in flat.items() if isinstance(v, (Tensor, int))}
         pairs = overlaps({k: v for k, v in tensors.items() if not k.startswith(GRADIENT)})
+        outputs = {
+            k: v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)
+        }
         return cls(
             tensors,
             frozenset(pair for pair in pairs if pair[0].startswith(OUTPUT)),
@@ -41,6 +46,8 @@ class GraphOutputs:
                 if label.startswith(OUTPUT) and getattr(value, "grad_fn", None) is not None
             ),
             frozenset(k for k, v in values.items() if not getattr(v, "requires_grad", True)),
+            frozenset(p for p in pairs if outputs.get(p[0], False) is outputs.get(p[1])),
+            frozenset(label for label, value in outputs.items() if value._is_view()),
         )
 
 

@@ -50,6 +50,7 @@ class DifferenceKind(Enum):
     NOT_FINITE = "has a NaN or an infinity where eager is finite"
     CALL = "is passed otherwise than in eager"  # to a custom op
     ALIASING = "shares memory differently than in eager"
+    IDENTITY = "is the very same tensor as another output, where eager gives a view"
     HISTORY = "requires grad in eager, but not when compiled"
     ZERO_SIGN = "has zeros of another sign than in eager"
 
@@ -255,6 +256,11 @@ def _aliasing(
             if (label, other) in expected.aliases:
                 detail = f"does not share memory with {other}, which it does in eager"
             found.append(_not_of_values(label, DifferenceKind.ALIASING, actual, expected, detail))
+    # `resize_` or `t_` of one then changes both. Torch does not keep `x.detach()` apart from `x`.
+    for label, other in sorted(actual.identical - expected.identical):
+        if label in labels and not expected.views.isdisjoint((label, other)):
+            detail = f"is the very same tensor as {other}, where eager gives a view of it"
+            found.append(_not_of_values(label, DifferenceKind.IDENTITY, actual, expected, detail))
     return found
 
 

@@ -146,12 +146,20 @@ class EffectChecks:
                 self._wrong_call(effect, label, f"is {real!r}, and {own!r} in eager")
 
     def _compare_overlaps(self, effect: Effect, call: LoggedCall) -> None:
-        """An op that reads what it writes gives other results, which would be served unseen."""
+        """An op that reads what it writes gives other results, which would be served unseen.
+
+        So does one that writes to one tensor through two operands, and is given a copy for each.
+        """
         written = call.written if call.name.startswith(effects.TRITON) else effect.written
         for first, second in sorted(call.overlaps - effect.overlaps):
             if first in written or second in written:
                 label = f"operand {first} of {effect.name} ({effect.origin.node})"
                 detail = f"shares memory with operand {second}, which it does not in eager"
+                self._wrong_call(effect, label, detail)
+        for first, second in sorted(effect.overlaps - call.overlaps):
+            if first in written and second in written:
+                label = f"operand {first} of {effect.name} ({effect.origin.node})"
+                detail = f"does not share memory with operand {second}, which it does in eager"
                 self._wrong_call(effect, label, detail)
 
     def _wrong_call(self, effect: Effect, label: str, detail: str) -> None:
