@@ -133,6 +133,12 @@ class ValueLogging(Listener):
 
     def _finish(self, logged: LoggedCall, results: Sequence[Tensor]) -> None:
         logged.results = [self._logged(tensor) for tensor in results]
+        # Where Inductor cannot tell what a Triton kernel writes, it says that of every argument.
+        logged.written = tuple(
+            at
+            for at in logged.written
+            if (old := logged.operands[at].tensor) is None or not torch.equal(old, results[at])
+        )
         self._log.add_call(logged)
 
     def _logged(self, tensor: Tensor) -> Logged:

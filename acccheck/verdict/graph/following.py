@@ -108,6 +108,7 @@ class StageRun:
     ) -> dict[str, Tensor]:
         forms = [self.flow.forms[name] for name in node.makes]
         operands = [view.of(values[view.value]) for view in node.operands]
+        real = None
         if effect.name in draws.KINDS:
             tensors = self._draws[effect.seed].results_for(effect, self.flow.forms)
         elif real := self._server.nearest_call(effect, operands):
@@ -121,7 +122,8 @@ class StageRun:
         if effect.name not in draws.KINDS:
             read = [Logged(t, v, is_own=True) for t, v in zip(operands, node.operands, strict=True)]
             made = [Logged(t, View.whole(name), is_own=True) for name, t in results.items()]
-            call = LoggedCall(effect.name, read, effect.scalars, made, (), effect.overlaps)
+            written = real.written if real else ()
+            call = LoggedCall(effect.name, read, effect.scalars, made, written, effect.overlaps)
             call.origin = origin_of(effect)
             self.log.add_call(call)
         return results
