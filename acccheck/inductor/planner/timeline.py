@@ -120,6 +120,7 @@ class Timeline:
         made = [pair for pair in made if not any(pair[0] in names for names in unstored)]
         latest = {variable: content for content, variable in made}
         event.writes = {content: variable for variable, content in latest.items()}
+        event.writes = {c: v for c, v in event.writes.items() if not self._is_overwritten(c, event)}
         for content in map(self.binder.content_of, _read(event.launch)):
             variable = self.variable(content, event.before)
             if content not in inner and variable in event.tensors:
@@ -140,9 +141,17 @@ class Timeline:
         bound, writers = self.binder.by_content.get, self.writers(concat)
         if writers and bound(concat) and not all(map(bound, self.parts(concat))):
             last = max(writers, key=lambda event: event.index)
-            if self.available(variable := self.variable(concat, last.before), last.before):
+            variable = self.variable(concat, last.before)
+            if self.available(variable, last.before) and not self._is_overwritten(concat, last):
                 last.writes[concat] = variable
                 last.completes.append(concat)
+
+    def _is_overwritten(self, content: str, event: Event) -> bool:
+        """Whether it lies in a concat that the same step goes on to write to, as C++ kernels do."""
+        mutated = {self.binder.buffer_of(own) for own in event.writes} - event.writes.keys()
+        concats = (name for name in mutated if isinstance(self.buffer(name), ir.ConcatKernel))
+        parts = {*self.parts(content)}
+        return any(parts <= {*self.parts(concat)} for concat in concats)
 
     def _written(self, event: Event) -> Iterator[tuple[str, str]]:
         """Contents and their variables, in the order in which they are written."""
