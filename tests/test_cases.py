@@ -1,23 +1,25 @@
 """Real miscompiles fail at the level of kernels, and what only looks like one does not fail."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
-from torch._inductor.exc import InductorError
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import acccheck
+from acccheck.base.errors import OutOfBoundsError
+from acccheck.kernel_check.stray_writes import StrayWrites
 from tests import cases
 from tests.backends import CPP, INTERPRETER, everywhere, on
-from tests.harness import assert_all_checked
+from tests.harness import assert_all_checked, python
 
 
 @contextlib.contextmanager
 def loaded(name, backend):
     """A case may set Inductor's options as it is imported."""
     config = torch._inductor.config
-    saved = config.save_config()
+    saved, threads = config.save_config(), torch.get_num_threads()
     try:
         case = cases.load(name)
         if backend.kernels not in case.BACKENDS:
@@ -26,6 +28,7 @@ def loaded(name, backend):
         yield case
     finally:
         torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
         config.load_config(saved)
 
 
@@ -33,7 +36,9 @@ def run(case, fn, device="cpu"):
     results = []
     for args in case.inputs():
         if device != "cpu":
-            args = tree_map_only(torch.Tensor, lambda t: t.to(device), args)
+            args = tree_map_only(
+                torch.Tensor, lambda t: t.detach().to(device).requires_grad_(t.requires_grad), args
+            )
         outputs = tree_leaves(fn(*args))
         if getattr(case, "BACKWARD", False):
             wanted = [arg for arg in args if arg.requires_grad]
@@ -50,25 +55,79 @@ def agree(actual, expected):
     return True
 
 
+def differs(case, device="cpu"):
+    """Whether compiling changes the results. In the interpreter, a stray access raises."""
+    try:
+        actual = run(case, torch.compile(case.fn, **case.COMPILE), device)
+    except OutOfBoundsError:
+        return True
+    return not agree(actual, run(case, case.fn, device))
+
+
+def report_of_bug(shows_bug, **settings):
+    """Checks `shows_bug()`, which compiles a case and says whether it went wrong.
+
+    The test is skipped only for what happens with checking off too. So no fault of acccheck's own
+    can pass for a torch that lacks the bug, or that refuses the case.
+    """
+    refusal = None
+    try:
+        with acccheck.checking(**settings) as report:
+            if shows_bug():
+                return report
+    except torch._dynamo.exc.TorchDynamoException as error:
+        refusal = error
+    torch.compiler.reset()
+    if refusal:
+        with pytest.raises(type(refusal)):
+            shows_bug()
+        pytest.skip("this torch refuses to compile the case")
+    assert not shows_bug(), "checking has hidden the bug"
+    assert not report.failures, str(report)
+    pytest.skip("this torch or processor does not have the bug")
+
+
 @on(CPP, INTERPRETER)
 @pytest.mark.parametrize("name", cases.names("kernel"))
 def test_kernel_case_fails_and_its_fallback_is_right(backend, name):
     with loaded(name, backend) as case:
         expected = run(case, case.fn)
-        with acccheck.checking(stages=False) as report:
-            try:
-                actual = run(case, torch.compile(case.fn, **case.COMPILE))
-            except InductorError as error:
-                if "NotImplementedError" not in str(error):
-                    raise
-                pytest.skip("this torch refuses to compile the case")
-        if agree(actual, expected):
-            pytest.skip("this torch or processor does not have the bug")
+        report = report_of_bug(lambda: differs(case), stages=False)
         assert {failure.level for failure in report.failures} == {"kernel"}, str(report)
         with acccheck.checking(stages=False, fallback=[f.id for f in report.failures]):
             repaired = run(case, torch.compile(case.fn, **case.COMPILE))
         # A fallback writes values into the kernel's buffers, and cannot change their dtype.
         torch.testing.assert_close(repaired, expected, equal_nan=True, check_dtype=False)
+
+
+@on(INTERPRETER)
+@pytest.mark.parametrize("name", cases.names("overrun", "triton"))
+def test_a_stray_access_of_a_triton_kernel_is_named(backend, name):
+    with loaded(name, backend) as case:
+        report = report_of_bug(lambda: differs(case))
+    failure = report.failures[0]
+    assert failure.level == "kernel" and "past the end" in failure.message
+    assert f"{name}.py:" in failure.source and (report.folder / failure.snapshot).is_file()
+
+
+@pytest.mark.parametrize("name", cases.names("overrun", "cpp"))
+def test_a_write_past_a_buffer_is_named_before_the_real_launch(name):
+    def rehearse_and_stop(*args, rehearse=StrayWrites.rehearse):
+        rehearse(*args)
+        raise KeyboardInterrupt  # the real launch would corrupt the heap of this process
+
+    with (
+        loaded(name, CPP) as case,
+        mock.patch.object(StrayWrites, "rehearse", rehearse_and_stop),
+        pytest.raises(KeyboardInterrupt),
+        acccheck.checking(stages=False) as report,
+    ):
+        differs(case)
+    if not report.failures:
+        text = f"from tests.test_cases import cases, differs; exit(differs(cases.load({name!r})))"
+        assert python("-c", text).returncode == 0, "the bug is there, and was not found"
+        pytest.skip("this torch or processor does not have the bug")
+    assert "past the end" in report.failures[0].message
 
 
 @everywhere

@@ -3,9 +3,15 @@
 KIND is model-labelled, by replaying the post-grad graph eagerly:
 
 - kernel: a launch disagrees with its slice of the graph;
+- overrun: a kernel loads or stores past its buffer;
 - graph: no single kernel is wrong, yet the result is;
 - cache: a cached graph is stale;
-- trace: Dynamo's graph is already wrong;
+- strides: a result has other strides than in eager;
+- raises: eager rejects the call, and the compiled code returns numbers;
+- random: the backward draws other numbers than the forward did;
+- aoti: an AOTInductor package is wrong;
+- trace, autograd: Dynamo's graph, or its link to autograd, is already wrong;
+- program: only the whole program shows it;
 - benign: assert_close against eager fails, and nothing is wrong;
 - borderline: either verdict can be defended.
 
@@ -19,11 +25,11 @@ import re
 from pathlib import Path
 
 
-def names(kind=None):
+def names(kind, backend=""):
     """Without importing: some cases set Inductor's options as they are imported."""
     files = sorted(Path(__file__).parent.glob("[a-z]*.py"))
-    kinds = {file.stem: re.search(r'KIND = "(\w+)"', file.read_text())[1] for file in files}
-    return [name for name, found in kinds.items() if kind in (None, found)]
+    wanted = rf'KIND = "{kind}"\nBACKENDS = .*{backend}'
+    return [file.stem for file in files if re.search(wanted, file.read_text())]
 
 
 def load(name):

@@ -12,8 +12,8 @@ import torch
 import acccheck
 from acccheck.replay import graph_replay
 from tests import cases
-from tests.backends import CPP, INTERPRETER, on
-from tests.test_cases import agree, loaded, run
+from tests.backends import CPP, INTERPRETER, on, on_triton
+from tests.test_cases import differs, loaded, report_of_bug
 
 # The stage, and a part of the culprit's name.
 BLAME = {
@@ -24,32 +24,39 @@ BLAME = {
     "index_fill_through_expand": ("aot_and_decompositions", "functionalization"),
     "max_pool_picks_another_nan": ("aot_and_decompositions", "max_pool2d_with_indices"),
     "smooth_l1_hides_nan": ("aot_and_decompositions", "smooth_l1_loss_backward"),
+    "clone_of_slice_into_custom_op": ("post_grad", "decompose_auto_functionalized"),
     "custom_op_clone_removed": ("post_grad", "reinplace_inplaceable_ops"),
     "index_put_self_source": ("post_grad", "reinplace_inplaceable_ops"),
+    "modulation_table_gradient_unwritten": ("generated_code", ""),
     "mutated_input_recomputed": ("partitioner", "min-cut"),
     "nearest_unchanged_size": ("aot_and_decompositions", "upsample_nearest2d"),
     "negative_zero_plus_zeros": ("joint_graph", "constant_fold_uniform_value (remove_no_ops)"),
     "noop_output_aliases_input": ("joint_graph", "constant_fold_uniform_value (remove_no_ops)"),
     "region_called_twice": ("generated_code", "invoke_subgraph"),
+    "resized_view_grows_base": ("joint_graph", "pointless_view"),
     "scatter_result_overwritten": ("post_grad", "reinplace_inplaceable_ops"),
+    "triton_same_tensor_twice": ("aot_and_decompositions", "functionalization"),
     "while_loop_cond_mutation": ("generated_code", "while_loop"),
 }
 
 
-@pytest.mark.parametrize("name", cases.names("graph"))
+@pytest.mark.parametrize("name", cases.names("graph", "cpp"))
 def test_graph_case_is_blamed_and_replays(name):
-    with loaded(name, CPP) as case, acccheck.checking() as report:
-        try:
-            expected = run(case, case.fn)
-            actual = run(case, torch.compile(case.fn, **case.COMPILE))
-        except torch._dynamo.exc.TorchDynamoException:
-            pytest.skip("this torch does not compile the case")
-    if agree(actual, expected):
-        assert not report.failures, str(report)
-        pytest.skip("this torch does not have the bug")
+    assert_blamed(name, CPP)
+
+
+@on_triton
+@pytest.mark.parametrize("name", sorted({*cases.names("graph")} - {*cases.names("graph", "cpp")}))
+def test_graph_case_of_triton_kernels_is_blamed_and_replays(backend, name):
+    assert_blamed(name, backend)
+
+
+def assert_blamed(name, backend):
+    with loaded(name, backend) as case:
+        report = report_of_bug(lambda: differs(case, backend.device))
     (failure,) = [failure for failure in report.failures if failure.level == "graph"]
     stage, culprit = BLAME[name]
-    assert failure.name == stage and culprit in failure.culprit, failure.message
+    assert failure.name == stage and culprit in (failure.culprit or ""), failure.message
     assert f"{name}.py:" in failure.source
     assert graph_replay.main((report.folder / failure.script).parent, []) == 1
 
@@ -62,9 +69,11 @@ SCRIPTS = {
     "cached_custom_op_schema": ("cache", "lacks cases.square_into"),
     "cached_opaque_in_checkpoint": ("cache", "has aten.div.Tensor(0.5)"),
     "clamp_bound_wraps": ("generated_code", "without overflow"),
+    "conv_input_gradient_strides": (None, "HAS OTHER STRIDES"),
     "copysign_output_strides": (None, "HAS OTHER STRIDES"),
     "frozen_weights_after_load": ("generated_code", "freezing"),
     "index_add_negative_index": ("aot_and_decompositions", "out of range"),
+    "rand_like_integers_zero": ("joint_graph", "not implemented for 'Long'"),
 }
 
 
@@ -80,21 +89,20 @@ def settings_restored():
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_that_differs_fails(name):
-    path, printed = Path(cases.__file__).parent / "scripts" / f"{name}.py", io.StringIO()
-    with settings_restored(), acccheck.checking() as report, contextlib.redirect_stdout(printed):
-        runpy.run_path(str(path), run_name="__main__")
-    if printed.getvalue().strip() == "same":
-        pytest.skip("this torch does not have the bug")
+    def prints_differs():
+        with settings_restored(), contextlib.redirect_stdout(io.StringIO()) as printed:
+            runpy.run_path(f"{Path(cases.__file__).parent}/scripts/{name}.py", run_name="__main__")
+        return printed.getvalue().strip() != "same"
+
+    report = report_of_bug(prints_differs)
     stage, text = SCRIPTS[name]
     assert [failure.name for failure in report.failures] == [stage] * bool(stage), str(report)
     assert text in str(report) + "".join(failure.message for failure in report.failures)
 
 
 def test_a_float_that_is_baked_into_a_cached_graph_fails():
-    with settings_restored(), loaded("stale_step_size", CPP) as case, acccheck.checking() as report:
-        actual = run(case, torch.compile(case.fn))
-    if agree(actual, run(case, case.fn)):
-        pytest.skip("this torch does not have the bug")
+    with settings_restored(), loaded("stale_step_size", CPP) as case:
+        report = report_of_bug(lambda: differs(case))
     assert "cache" in {failure.name for failure in report.failures}, str(report)
 
 
