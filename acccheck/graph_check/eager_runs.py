@@ -97,7 +97,7 @@ def _without_values(run: Run) -> Run:
     if run.is_fake:
         return run
     mode = ThreadLocalFakeMode()
-    values = {label: mode.from_tensor(value) for label, value in run.outcome.values.items()}
+    values: dict[str, Tensor] = {k: mode.from_tensor(v) for k, v in run.outcome.values.items()}
     outcome = dataclasses.replace(run.outcome, values=values)
     return dataclasses.replace(run, outcome=outcome, is_fake=True)
 

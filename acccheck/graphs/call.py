@@ -198,7 +198,9 @@ class GraphCall:
         roots, inputs = self.with_history(self._with_copies(self.written).arguments)
         with self.modes(), PrivateDraws():
             seen = labelled(compiled(*list(inputs.values())[: len(inputs) - held]), {})
-        if ends := {k: v for k, v in seen.items() if backward and getattr(v, "requires_grad", 0)}:
+        if ends := {
+            k: v for k, v in seen.items() if backward and isinstance(v, Tensor) and v.requires_grad
+        }:
             tangents = random_tangents(list(ends.values()))
             _gradients(seen, dict(zip(ends, tangents, strict=True)), roots)
 

@@ -26,7 +26,7 @@ from ...report.records import Failure
 from ...report.results import Report
 from ...session import activation
 from ...session.state import Session
-from ...settings import Settings
+from ...settings import EVERY_CALL, Settings
 from ...verdict.decide import Criteria
 from .keywords import Options, split
 from .nodes import REJECTED, NodeTable
@@ -93,7 +93,7 @@ def require_compiled(report: Report) -> None:
 
 def settings_for(options: Options) -> Settings:
     """The table needs every launch and every graph, whatever the environment says."""
-    fixed = {"mode": "check", "stages": True}
+    fixed = {"mode": "check", "stages": EVERY_CALL}
     for name in fixed.keys() & options.settings.keys() | {"budget"} & options.settings.keys():
         raise InputError(f"check sets {name} itself; acccheck.checking takes it")
     given = {"library": True, "comparator": options.comparator, **options.settings, **fixed}
