@@ -23,7 +23,7 @@ import time
 import warnings
 from pathlib import Path
 
-STEPS = 4
+STEPS = 3
 # The outcomes that say nothing about acccheck. Any other is a conclusion, or `DIED`.
 NOT_BUILT, NOT_COMPILED = "does not run in eager", "does not compile unchecked"
 DIED = "dies only when checked"
@@ -49,12 +49,6 @@ def training(name):
     return model, step
 
 
-def in_eager(name):
-    model, step = training(name)
-    step(model)
-    return {}
-
-
 def unchecked(name):
     import torch
 
@@ -68,7 +62,11 @@ def checked(name):
 
     import acccheck
 
-    model, step = training(name)
+    try:
+        model, step = training(name)
+        step(model)
+    except Exception as error:
+        return {"outcome": NOT_BUILT, "why": error_text(error)}
     with tempfile.TemporaryDirectory() as folder, acccheck.checking(dir=folder) as report:
         compiled = torch.compile(model)
         first = step(compiled)
@@ -78,7 +76,7 @@ def checked(name):
             before, seconds = graphs["unique_graphs"], step(compiled)
             later += [seconds] if graphs["unique_graphs"] == before else []
     # Outside the block the same kernels run with no checks, which spares a second compilation.
-    plain = min(step(compiled) for _ in range(3))
+    plain = min(step(compiled) for _ in range(2))
     return {
         "outcome": report.conclusion,
         "failures": [found.message[:600] for found in (*report.failures, *report.undecided())][:3],
@@ -89,6 +87,10 @@ def checked(name):
     }
 
 
+def error_text(error):
+    return f"{type(error).__name__}: {error}"[:300]
+
+
 def forked(function, name, seconds):
     """What the function returns in a child process, or else the `error` that ended it."""
 
@@ -97,7 +99,7 @@ def forked(function, name, seconds):
         try:
             result = function(name)
         except Exception as error:
-            result = {"error": f"{type(error).__name__}: {error}"[:300]}
+            result = {"error": error_text(error)}
         sender.send(result)
 
     context = multiprocessing.get_context("fork")
@@ -116,8 +118,6 @@ def forked(function, name, seconds):
 
 
 def measure(name, seconds):
-    if "error" in (result := forked(in_eager, name, seconds)):
-        return {"outcome": NOT_BUILT, **result}
     if "error" not in (result := forked(checked, name, seconds)):
         return result
     plain = forked(unchecked, name, seconds)
@@ -139,6 +139,7 @@ def warm_up():
         torch.compile(lambda x: (x @ x).softmax(-1))(torch.ones(2, 2))
     torch.compiler.reset()
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def summary(rows):
