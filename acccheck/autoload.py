@@ -168,7 +168,9 @@ def _record_calls() -> None:
     from .program.runs import Request
 
     with guard("preparing to record the program's calls"):
-        Recorder(Request.parse(os.environ[_AGAINST_EAGER])).install()
+        # A run that compiles nothing needs the interpreter too, for the user's own kernels.
+        prepare = install_now if _is_on("ACCCHECK_INTERPRET") else lambda: None
+        Recorder(Request.parse(os.environ[_AGAINST_EAGER]), prepare).install()
 
 
 def _watch_job() -> None:

@@ -12,7 +12,7 @@ import re
 import sys
 import sysconfig
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -33,12 +33,20 @@ _BY_CODE, _PRIVATE = ".<", re.compile(r"\._(?!_)")
 _MEMBERS = ("_parameters", "_buffers", "_modules")
 _MODULES_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
 
+Children = list[tuple[str, Any]]  # each with the step that leads to it, such as `.weight`
 
-def contents(roots: Mapping[str, Any], *, into_code: bool = False) -> Iterator[tuple[str, Any]]:
+
+def contents(
+    roots: Mapping[str, Any],
+    *,
+    into_code: bool = False,
+    amend: Callable[[Any, Children], Children] = lambda _, children: children,
+) -> Iterator[tuple[str, Any]]:
     """Yields every object under the roots with its path, such as `model.layers[0].weight`.
 
     Containers are yielded too, and each is entered only where it is first met. `into_code` goes on
     through the user's own functions and classes, to their closures and the globals that they name.
+    `amend` is given each object with its children, and returns those to go on to.
     """
     entered: dict[int, Any] = {}
     stack = list(reversed(list(roots.items())))
@@ -51,7 +59,7 @@ def contents(roots: Mapping[str, Any], *, into_code: bool = False) -> Iterator[t
             if _BY_CODE in path and not is_users_class(type(value)):
                 # What a library keeps to itself, such as a cache, is not the program's state.
                 children = [pair for pair in children if not _PRIVATE.match(pair[0])]
-            stack += reversed([(path + step, child) for step, child in children])
+            stack += reversed([(path + step, child) for step, child in amend(value, children)])
 
 
 def fact(value: Any) -> Any:

@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import os
 import runpy
-import signal
 import sys
 
 from .. import autoload
 from ..program.runs import VARIABLE
+from ..program.sandbox import die_with_parent
 from ..session import activation
 from ..session.exit_status import is_error
-
-_PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
     kind, *words = sys.argv[1:]
     if sys.platform == "linux":
-        # SIGKILL cannot be passed on, and must not leave the program running.
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        die_with_parent()
     autoload.install()
     if VARIABLE in os.environ and os.environ.get("TORCH_DEVICE_BACKEND_AUTOLOAD", "1") != "1":
         import torch  # noqa: F401

@@ -11,9 +11,11 @@ import contextlib
 import dataclasses
 import importlib.util
 import os
+import secrets
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -22,8 +24,9 @@ from .. import autoload
 from ..base.errors import InputError
 from ..base.log import logger, printable
 from ..base.switches import interpreting
-from ..program.runs import CHECKED, VARIABLE, Request
-from ..report.conclusion import Conclusion
+from ..program import sandbox
+from ..program.runs import REAL, VARIABLE, Request
+from ..report.conclusion import FAILED, Conclusion
 from ..session import activation, process_tree
 from ..settings import Settings
 from .program import first_on_path
@@ -33,24 +36,36 @@ _BOOTSTRAP = (
     "import sys; sys.path.insert(0, sys.argv.pop(1)); import acccheck; del sys.path[0]; "
     "from acccheck.cli.program import main; main()"
 )
-# Schedulers send these to stop a job, or to make it save a checkpoint.
-_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
-# How a program ends that someone wants to stop. No further run follows.
-_STOPPED = (-signal.SIGINT, -signal.SIGTERM, 128 + signal.SIGINT, 128 + signal.SIGTERM)
-_OURS = ("ACCCHECK", "INDUCTOR_ASCEND")
-_WARNING = (
-    "--against-eager runs the program four times: checked, and then three times without Inductor. "
-    "Whatever it writes or sends, it does so each time. The later runs are seeded, get no input, "
-    "and print nothing."
+_OURS, _NEEDED = ("ACCCHECK", "INDUCTOR_ASCEND"), "ACCCHECK_INTERPRET"
+_KEPT_APART = (
+    "--against-eager runs the program four times or more. The real run comes last. The others "
+    "print nothing, have no network, and leave your files as they are."
+)
+_NOT_KEPT_APART = (
+    "--against-eager runs the program four times or more, and the real run comes last. Under "
+    "--allow-writes, whatever it writes or sends, it does so each time."
+)
+_REFUSAL = (
+    "this system cannot keep the extra runs of --against-eager away from your files and the "
+    "network ({}), so nothing was run. That needs Linux 5.12, with root or user namespaces. If the "
+    "program may safely run several times over, add --allow-writes"
 )
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "acccheck run [-h] [--against-eager] [--calls N] (script.py | -m module) ..."
+    parser.usage = (
+        "acccheck run [-h] [--against-eager [--allow-writes]] [--calls N] "
+        "(script.py | -m module) ..."
+    )
     parser.add_argument(
         "--against-eager",
         action="store_true",
-        help="also compare the program with its own eager run; it then runs four times",
+        help="also compare the program with its own eager run; it then runs four times or more",
+    )
+    parser.add_argument(
+        "--allow-writes",
+        action="store_true",
+        help="let the extra runs of --against-eager reach the real files and the network",
     )
     parser.add_argument(
         "--calls", type=int, metavar="N", help="stop after N calls of compiled functions"
@@ -66,6 +81,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("give a script, or -m and a module")
     if args.calls is not None and args.calls < 1:
         raise InputError("--calls takes a number above 0")
+    if args.allow_writes and not args.against_eager:
+        raise InputError("--allow-writes goes with --against-eager")
     if Settings.from_environment(os.environ).mode == "off":
         os.environ["ACCCHECK"] = "1"
     strict = Settings.from_environment(os.environ).strict
@@ -76,12 +93,12 @@ def run(args: argparse.Namespace) -> int:
     del sys.path[0]
     relatives = process_tree.join()
     try:
+        command = _command(words, is_module)
         if args.against_eager:
-            logger.warning(_WARNING)
-        request = {VARIABLE: Request(CHECKED, calls=args.calls).as_text()} if args.calls else {}
-        program = _execute(words, is_module, {**os.environ, **request})
-        if args.against_eager and program.returncode not in _STOPPED:
-            _against_eager(words, is_module, args.calls)
+            program = _against_eager(command, args.calls, is_apart=not args.allow_writes)
+        else:
+            request = {VARIABLE: Request(REAL, calls=args.calls).as_text()} if args.calls else {}
+            program = _Process(command, {**os.environ, **request}).finish()
         standings = [*relatives.descendants(), *relatives.own()]
     finally:
         relatives.close()
@@ -107,52 +124,86 @@ def _require(name: str, is_module: bool) -> None:
         raise InputError(f"there is no module named {name}")
 
 
-def _against_eager(words: list[str], is_module: bool, calls: int | None) -> None:
-    """What it finds goes into a report of this process's own, beside those of the program."""
+def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> _Process:
+    """Gives the real run. What the runs show goes into a report of this process's own."""
+    if is_apart and sys.platform != "linux":
+        raise InputError(_REFUSAL.format(f"it is {sys.platform}"))
+    from ..program.inputs import Inputs
+
+    inputs = Inputs()
     settings = dataclasses.replace(Settings.from_environment(os.environ), on_fail="log", ranks=None)
-    environment = {k: v for k, v in os.environ.items() if not any(w in k for w in _OURS)}
-    environment.setdefault("PYTHONHASHSEED", "0")
+    real = {"PYTHONHASHSEED": str(secrets.randbits(32)), **os.environ}
+    extra = {k: v for k, v in real.items() if k == _NEEDED or not any(w in k for w in _OURS)}
 
-    def execute(request: Request, log: Path) -> int:
-        with log.open("wb") as file:
-            streams = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
-            own = {**environment, VARIABLE: request.as_text()}
-            status = _execute(words, is_module, own, **streams).returncode
-        if status in _STOPPED:
+    def start(words: list[str], request: Request, log: Path) -> _Process:
+        with log.open("wb") as file, inputs.rewound(is_last=False):
+            own = {**extra, VARIABLE: request.as_text()}
+            return _Process(words, own, stdout=file, stderr=file)
+
+    def execute(request: Request, log: Path, seconds: float | None) -> int:
+        run = start([*apart, *command], request, log).finish(seconds)
+        if run.was_signalled:
             raise KeyboardInterrupt
-        return status
+        if is_apart and (reason := (folder / sandbox.REFUSAL).read_text()):
+            raise InputError(_REFUSAL.format(reason))
+        return run.returncode
 
-    with autoload.unannounced(), activation.block(settings, quiet=True) as session:
+    with (
+        tempfile.TemporaryDirectory(prefix="acccheck_runs_", ignore_cleanup_errors=True) as name,
+        autoload.unannounced(),
+    ):
+        folder = Path(name).resolve()
+        apart = [sys.executable, "-I", "-S", sandbox.__file__, str(folder)] if is_apart else []
+        logger.warning(_KEPT_APART if is_apart else _NOT_KEPT_APART)
         from ..program.inquiry import Inquiry
 
-        Inquiry(session, execute, calls).run()
-    compared = sum(graph.passed for graph in session.report.graphs)
-    if session.report.ok:
-        logger.warning(f"Against eager: {compared} calls of compiled functions agree.")
+        inquiry = Inquiry(folder, execute, calls)
+        request = inquiry.prepare()
+        with inputs.rewound(is_last=True):
+            program = _Process(command, {**real, VARIABLE: request.as_text()})
+        program.finish()
+        results = process_tree.join().descendants()
+        with activation.block(settings, quiet=True) as session:
+            has_failed = any(result.conclusion.name == FAILED for result in results)
+            inquiry.report(session, real_run_failed=has_failed)
+    return program
 
 
-def _execute(
-    words: list[str], is_module: bool, environment: Mapping[str, str], **streams: Any
-) -> subprocess.Popen[bytes]:
-    """In a process of its own, so that this one has the last word however the program ends."""
+def _command(words: list[str], is_module: bool) -> list[str]:
     home, kind = Path(__file__).parents[2], "module" if is_module else "script"
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     if getattr(sys.__stdout__, "write_through", False):
         flags.append("-u")
-    command = [sys.executable, *flags, "-c", _BOOTSTRAP, str(home), kind, *words]
-    program = subprocess.Popen(command, close_fds=False, env=environment, **streams)
+    return [sys.executable, *flags, "-c", _BOOTSTRAP, str(home), kind, *words]
 
-    def pass_on(number: int, _: object) -> None:
-        # The terminal sends Ctrl-C to the program itself.
-        if number != signal.SIGINT or not _is_in_foreground():
-            program.send_signal(number)
 
-    numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
-    handlers = {number: signal.signal(number, pass_on) for number in numbers}
-    program.wait()
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
-    return program
+class _Process(subprocess.Popen[bytes]):
+    """A run has a process of its own, so that this one has the last word however it ends."""
+
+    was_signalled = False  # whether someone has asked this process to stop meanwhile
+
+    def __init__(self, command: list[str], environment: Mapping[str, str], **streams: Any) -> None:
+        super().__init__(command, close_fds=False, env=environment, **streams)
+
+    def finish(self, seconds: float | None = None) -> _Process:
+        """Waits for it and passes signals on. After `seconds` it is told to end."""
+
+        def pass_on(number: int, _: object) -> None:
+            self.was_signalled = True
+            # The terminal sends Ctrl-C to the program itself.
+            if number != signal.SIGINT or not _is_in_foreground():
+                self.send_signal(number)
+
+        numbers = [getattr(signal, name) for name in sandbox.STOP_SIGNALS if hasattr(signal, name)]
+        handlers = {number: signal.signal(number, pass_on) for number in numbers}
+        try:
+            self.wait(seconds)
+        except subprocess.TimeoutExpired:
+            self.terminate()
+            self.wait()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        return self
 
 
 def _is_in_foreground() -> bool:

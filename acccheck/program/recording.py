@@ -1,18 +1,26 @@
-"""In a process of the user's program: wraps `torch.compile`, and writes down each call."""
+"""In a process of the user's program: wraps `torch.compile`, and writes down each call.
+
+A run's folder gets a file for each thread that calls a compiled function, with a line of JSON for
+each call and for each backward pass that follows. A line has the digests `before`, and those that
+have changed `after`. This code is in the real run too, so it keeps none of the user's tensors and
+lets no error of its own out.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import itertools
 import json
 import multiprocessing
+import os
 import random
 import sys
 import threading
 import weakref
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,145 +28,347 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..base.devices import is_in_use
+from ..base.devices import is_capturing, is_in_use
 from ..base.guard import guard, swallowed
+from ..base.isolation import unobserved
+from ..base.locks import fork_safe_lock
 from ..base.log import logger, rank
+from ..base.skips import Reason, Skip, reason_for
 from ..base.sources import shorten
+from ..session import activation
 from ..session.exit_status import end_program
-from .digests import digests, is_same, of_tensor
-from .runs import CHECKED, PLAIN, Request
+from .digests import Digest, is_same
+from .probes import Jitter, reading
+from .runs import AOT, DYNAMO, EAGER, JITTERED, REAL, Request
+from .state import GRADIENT, UNCOMPILED, State, digests_of
+
+Event = dict[str, Any]
+
+BACKWARD, RESULT = "backward()", "the result"
+_REACHED = "acccheck"  # in an autograd node's metadata: a compiled function has returned its output
+_NO_CALLERS = ("torch.", "acccheck.", "contextlib")
+_naming = fork_safe_lock()
 
 
-class _Thread(threading.local):
-    depth = 0  # of compiled functions that are running
+class _Thread:
+    """What one thread of one process has done so far."""
+
+    def __init__(self) -> None:
+        self.pid, self.calls = os.getpid(), 0
+        self.is_busy = False  # in a compiled function, or in a backward pass
+        self.backward: Event | None = None  # the one that is being recorded
+
+
+class _Listener:
+    """The hook on a tensor that a compiled function has been given, which digests its gradient."""
+
+    __torch_unserializable__ = True  # else `torch.save` would warn that it drops the hook
+    handle: Any
+    thread: _Thread
+    call: int  # the latest that reached the tensor
+    path: str
+
+    def __call__(self, gradient: Tensor | None) -> None:
+        if torch.compiler.is_dynamo_compiling() or gradient is None:
+            return
+        if event := self.thread.backward:
+            with _noting_faults(event):
+                path = f"{GRADIENT}{self.path} of call {self.call}"
+                for name, digest in digests_of(path, gradient).items():
+                    event["after"].setdefault(name, digest)
+                    event["owners"][name] = self.call
+
+
+_listeners: weakref.WeakSet[_Listener] = weakref.WeakSet()
 
 
 class Recorder:
-    """Only the outermost calls count, since Dynamo inlines the others."""
+    """Gives a process the run's compiler, and records the outermost calls of compiled functions.
 
-    def __init__(self, request: Request) -> None:
-        self._request, self._thread = request, _Thread()
-        self._numbers = itertools.count(1)
-        # For each tensor with a hook of ours: the latest call that reached it, and its path there.
-        self._hooked: dict[int, tuple[Path, int, str]] = {}
-        self._calls: dict[Path, int] = {}
+    Dynamo inlines the inner ones, so only the outermost are calls in every run.
+    """
+
+    def __init__(self, request: Request, on_compile: Callable[[], None] = lambda: None) -> None:
+        self._request, self._on_compile = request, on_compile
+        self._is_eager = request.kind in (EAGER, JITTERED)
+        self._local, self._numbers = threading.local(), itertools.count(1)
+        self._process: tuple[int, str] | None = None  # its id and its name
+        self._generators: dict[torch.device, torch.Generator] = {}
+        self._kernels: dict[str, Any] = {}  # of the user's custom ops
+        self._sees_backward = False
 
     def install(self) -> None:
-        original, backend = torch.compile, self._request.backend
+        original, kind = torch.compile, self._request.kind
 
         @functools.wraps(original)
         def compile(model: Any = None, **options: Any) -> Any:
             caller = sys._getframe(1).f_globals.get("__name__", "")
             # Some of torch's own ops compile a body of theirs, even in eager.
-            if caller.startswith("torch.") and caller != "torch.nn.modules.module":
+            if caller.startswith(("torch.", "acccheck.")) and caller != "torch.nn.modules.module":
                 return original(model, **options)
-            if model is None:
-                return lambda model: compile(model, **options)
-            if backend != CHECKED and options.get("backend") != "eager":
+            return wrap(model, options) if model is not None else lambda fn: wrap(fn, options)
+
+        def wrap(model: Any, options: dict[str, Any]) -> Any:
+            self._on_compile()
+            self._watch_backward()
+            backend = options.get("backend") or "inductor"
+            if kind != REAL and backend != DYNAMO:
                 options = {k: v for k, v in options.items() if k not in ("mode", "options")}
-                options["backend"] = "eager" if backend == PLAIN else backend
-            compiled = original(model, **options)
+                options["backend"] = AOT if kind == AOT else DYNAMO
+            compiled: Any = original(model, **options)
             if compiled is model:  # compiling is turned off
                 return compiled
-            if isinstance(compiled, torch.nn.Module):
-                compiled.forward = self._wrapped(compiled.forward, model)
-                return compiled
-            return self._wrapped(compiled, model)
+            is_module = isinstance(compiled, torch.nn.Module)
+            function = compiled.forward if is_module else compiled
+            wrapped = self._wrapped(function, model, getattr(backend, "__name__", str(backend)))
+            if is_module:
+                compiled.forward = wrapped
+            return compiled if is_module else wrapped
 
         torch.compile = compile
-        if backend != CHECKED:
-            for seed in (torch.manual_seed, random.seed, numpy.random.seed):
-                seed(rank() or 0)
+        if self._request.folder:
+            self._watch_kernels()
+            _share_seeds(Path(self._request.folder))
 
-    def _wrapped(self, compiled: Callable[..., Any], model: Any) -> Callable[..., Any]:
+    def _thread(self) -> _Thread:
+        thread = getattr(self._local, "thread", None)
+        if thread is None or thread.pid != os.getpid():
+            thread = self._local.thread = _Thread()
+        return thread
+
+    def _wrapped(self, compiled: Any, model: Any, backend: str) -> Callable[..., Any]:
+        function = model if self._is_eager else compiled
+
         @functools.wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._thread.depth:
-                return compiled(*args, **kwargs)
+            if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+                return function(*args, **kwargs)
+            # A checkpoint that recomputes may stop an eager function half way.
+            if (thread := self._thread()).is_busy or torch._C._current_graph_task_id() >= 0:
+                return function(*args, **kwargs)
             if next(self._numbers) > (limit := self._request.calls or sys.maxsize):
                 logger.warning(f"Stopping the program after {limit} calls, as --calls asks.")
                 end_program(0)
-            self._thread.depth += 1
+            thread.is_busy = True
             try:
-                if self._request.backend == CHECKED:
-                    return compiled(*args, **kwargs)
-                return self._record(compiled, model, args, kwargs, sys._getframe(1))
+                if not self._request.folder:
+                    return function(*args, **kwargs)
+                with self._recording_call(thread, model, backend, args, kwargs) as roots:
+                    roots[RESULT] = result = function(*args, **kwargs)
+                return result
             finally:
-                self._thread.depth -= 1
+                thread.is_busy = False
 
+        setattr(call, UNCOMPILED, model)
         return call
 
-    def _record(self, compiled: Any, model: Any, args: Any, kwargs: Any, caller: Any) -> Any:
-        file = self._file()
-        number = self._calls[file] = self._calls.get(file, 0) + 1
+    @contextlib.contextmanager
+    def _recording_call(
+        self, thread: _Thread, model: Any, backend: str, args: Any, kwargs: Any
+    ) -> Iterator[dict[str, Any]]:
+        thread.calls += 1
         name, source = _place_of(model)
-        event = {"call": number, "function": name, "source": source, "caller": _line_of(caller)}
+        event = _new_event(thread, name, source=source, backend=backend)
         roots = {f"args[{at}]": value for at, value in enumerate(args)} | kwargs | {name: model}
-        states, before = _random_states(), self._digests(roots, event, file)
-        event["before"] = before | {"the random generators": str(states)}
+        with _noting_faults(event):
+            event["before"] = self._digests(roots, functools.partial(_listen, thread))
+        with self._recording(event):
+            with self._probing(event):
+                yield roots
+            with _noting_faults(event):
+                before, after = event["before"], self._digests(roots, _mark)
+                changed = (k for k in after | before if not is_same(after.get(k), before.get(k)))
+                event["after"] = {path: after.get(path) for path in changed}
+        roots.clear()
+
+    def _digests(self, roots: dict[str, Any], visit: Callable[[str, Tensor], None]) -> Event:
+        """`visit` gets each tensor that requires grad."""
+        if is_capturing():
+            raise Skip(Reason.CAPTURE)
+        custom_ops = dict(torch._library.custom_ops.OPDEFS) | self._kernels
+        state = State(roots | {f"the op {name}": op for name, op in sorted(custom_ops.items())})
+        for path, tensor in state.tensors.items() if torch.is_grad_enabled() else ():
+            with torch._C.DisableTorchFunction():
+                if tensor.requires_grad:
+                    visit(path, tensor)
+        return state.digests | _modes()
+
+    @contextlib.contextmanager
+    def _recording(self, event: Event) -> Iterator[None]:
+        """Writes the event when the block has ended, with what it drew and what it raised."""
+        states, checks = _random_states(), _passed_checks()
         try:
-            if self._request.backend == PLAIN:
-                with torch.compiler.set_stance("force_eager"):
-                    roots["the result"] = result = compiled(*args, **kwargs)
-            else:
-                roots["the result"] = result = compiled(*args, **kwargs)
+            yield
         except Exception as error:
-            event["error"] = f"{type(error).__name__}: {str(error).strip()[:200]}"
-            event["is_compilers"] = type(error).__module__.startswith("torch._")
+            kind = type(error)
+            event["error"] = [kind.__name__, str(error).strip()[:200]]
+            # The compiler's, the system's and our own errors are no result of the program.
+            is_ours = kind.__module__.startswith(("torch._", "acccheck."))
+            if is_ours or isinstance(error, OSError) or reason_for(error).kind is Reason.MEMORY:
+                event["unseen"] = f"it raised {': '.join(event['error'])}"
+            raise
+        except BaseException:
+            event["unseen"] = "it was interrupted"
             raise
         finally:
-            after = self._digests(roots, event, None)
-            changed = (k for k in [*after, *before] if not is_same(after.get(k), before.get(k)))
-            event["after"] = {path: after.get(path) for path in changed}
-            event["draws"] = [a != b for a, b in zip(states, _random_states(), strict=True)]
-            _append(file, event)
-        return result
+            with guard("recording a call"):
+                event["generators"] = [states, _random_states()]
+                event["was_checked"] = _passed_checks() > checks
+                self._append(event)
 
-    def _digests(self, roots: dict[str, Any], event: dict[str, Any], file: Path | None) -> Any:
-        """With `file`, the gradients that later arrive at these tensors are written there too."""
-        try:
-            found, tracked = digests(roots)
-            for path, tensor in tracked.items() if file and torch.is_grad_enabled() else ():
-                self._listen(tensor, (file, event["call"], path))  # type: ignore[arg-type]
-        except Exception as error:
-            event["unseen"] = swallowed("taking digests", error).text
-            return {}
-        return found
+    def _probing(self, event: Event) -> contextlib.AbstractContextManager[object]:
+        if self._request.kind == JITTERED:
+            return Jitter(event, self._generators)
+        return reading(event) if self._request.kind == EAGER else contextlib.nullcontext()
 
-    def _listen(self, tensor: Tensor, place: tuple[Path, int, str]) -> None:
-        key = id(tensor)
+    def _watch_backward(self) -> None:
+        """A backward pass is recorded like a call, from its losses to the gradients."""
+        if self._sees_backward or not self._request.folder:
+            return
+        from ..inductor.frontend import has_compiled_autograd
 
-        def arrived(gradient: Tensor | None) -> None:
-            with guard("taking the digest of a gradient"):
-                file, number, path = self._hooked.get(key, place)
-                if gradient is not None:
-                    found = of_tensor(f"the gradient of {path}", gradient.detach())
-                    _append(file, {"of": number, "gradients": found})
+        original, self._sees_backward = torch.autograd._engine_run_backward, True
 
-        if key not in self._hooked:
-            weakref.finalize(tensor, self._hooked.pop, key, None)
-            tensor.register_hook(arrived)
-        self._hooked[key] = place
+        @functools.wraps(original)
+        def run_backward(losses: Any, tangents: Any, *args: Any, **kwargs: Any) -> Any:
+            # It would trace our hooks, and so compile other graphs than it does unchecked.
+            while has_compiled_autograd() and _listeners:
+                _listeners.pop().handle.remove()
+            if (thread := self._thread()).is_busy or not thread.calls:
+                return original(losses, tangents, *args, **kwargs)
+            event = _new_event(thread, BACKWARD, owners={})
+            with _noting_faults(event):
+                if is_capturing() or has_compiled_autograd():
+                    raise Skip(Reason.GRADIENTS, "the backward pass is captured or compiled")
+                for kind, tensors in (("loss", losses), ("incoming gradient", tangents)):
+                    for at, tensor in enumerate(tensors):
+                        if isinstance(tensor, Tensor):
+                            event["before"] |= digests_of(f"{kind} {at}", tensor)
+            thread.is_busy, thread.backward = True, None if "unseen" in event else event
+            try:
+                with self._recording(event), self._probing(event):
+                    return original(losses, tangents, *args, **kwargs)
+            finally:
+                thread.is_busy, thread.backward = False, None
 
-    def _file(self) -> Path:
-        """One for each thread of each process, under a name that is the same in every run."""
-        process = multiprocessing.current_process().name if rank() is None else f"rank {rank()}"
-        name = f"{process}, {threading.current_thread().name}".removesuffix(", MainThread")
-        return Path(self._request.folder, f"{name.replace('/', ' ')}.jsonl")
+        torch.autograd._engine_run_backward = torch.compiler.disable(run_backward, recursive=False)
+
+    def _watch_kernels(self) -> None:
+        """Code reaches a custom op through `torch.ops`, so the op's own state is a root too."""
+        original = torch.library.Library.impl
+
+        @functools.wraps(original)
+        def impl(library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
+            if not str(getattr(fn, "__module__", None)).startswith(("torch.", "acccheck.")):
+                self._kernels.setdefault(f"{library.ns}::{op_name}", fn)
+            return original(library, op_name, fn, *args, **kwargs)
+
+        torch.library.Library.impl = impl  # type: ignore[assignment]
+
+    def _append(self, event: Event) -> None:
+        folder = Path(self._request.folder or "")
+        with _naming:
+            if not self._process or self._process[0] != os.getpid():
+                self._process = os.getpid(), _claim_name(folder, "calls")
+        thread = threading.current_thread().name.replace(os.sep, " ")
+        with (folder / f"{self._process[1]}@{thread}.jsonl").open("a", encoding="utf-8") as file:
+            file.write(json.dumps(event) + "\n")
 
 
-def _append(file: Path, event: dict[str, Any]) -> None:
-    with guard("recording a call"), file.open("a", encoding="utf-8") as stream:
-        stream.write(json.dumps(event) + "\n")
+def _new_event(thread: _Thread, function: str, **more: Any) -> Event:
+    frame = sys._getframe()
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NO_CALLERS):
+        frame = frame.f_back
+    caller = shorten(f"{frame.f_code.co_filename}:{frame.f_lineno}")
+    return dict(call=thread.calls, function=function, caller=caller, before={}, after={}, **more)
 
 
-def _random_states() -> tuple[int, int]:
-    """Checksums of torch's generators, and of NumPy's."""
-    states = [torch.get_rng_state()]
-    if is_in_use():
-        states.append(torch.get_device_module().get_rng_state())
+@contextlib.contextmanager
+def _noting_faults(event: Event) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        event["unseen"] = swallowed("taking digests", error).text
+
+
+def _listen(thread: _Thread, path: str, tensor: Tensor) -> None:
+    hooks = (tensor._backward_hooks or {}).values()
+    listener = next((hook for hook in hooks if isinstance(hook, _Listener)), None)
+    if listener is None:
+        # In eager, a result's gradient also has the part that comes through the other results.
+        if _REACHED in _metadata(tensor):
+            return
+        _listeners.add(listener := _Listener())
+        listener.handle = tensor.register_hook(listener)
+    listener.thread, listener.call, listener.path = thread, thread.calls, path
+
+
+def _mark(_: str, tensor: Tensor) -> None:
+    _metadata(tensor)[_REACHED] = True
+
+
+def _metadata(tensor: Tensor) -> Any:
+    return tensor.grad_fn.metadata if tensor.grad_fn else {}
+
+
+def _passed_checks() -> int:
+    """How many whole-graph checks have passed in this process."""
+    session = activation.current()
+    return sum(graph.passed for graph in session.report.graphs) if session else 0
+
+
+def _modes() -> dict[str, Digest]:
+    casts = (d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
+    return {
+        "grad mode": str(torch.is_grad_enabled()),
+        "autocast": ", ".join(f"{d} in {torch.get_autocast_dtype(d)}" for d in casts) or "off",
+        "the default dtype": str(torch.get_default_dtype()),
+    }
+
+
+def _claim_name(folder: Path, purpose: str) -> str:
+    """A name that no other process of this run has, and that this one has in every run."""
+    name = multiprocessing.current_process().name if rank() is None else f"rank {rank()}"
+    # Paths may be temporary. The other words tell apart children that start at the same time.
+    words = [os.path.basename(sys.argv[0]), *(w for w in sys.argv[1:] if os.sep not in w)]
+    name = f"{name.replace(os.sep, ' ')}@{zlib.crc32(ascii(words).encode()):x}"
+    for number in itertools.count():
+        with contextlib.suppress(FileExistsError):
+            (folder / f"{name}-{number}.{purpose}").touch(exist_ok=False)
+            break
+    return f"{name}-{number}"
+
+
+def _share_seeds(folder: Path) -> None:
+    """Puts the generators in the states that this process had here in the first run.
+
+    Those are fresh, unless the program has seeded them before it imported torch. So the real run
+    draws what a plain run might have, and no two processes draw the same.
+    """
+    file = folder.with_name(f"{_claim_name(folder, 'seeds')}.json")
+    if not file.exists():
+        kind, keys, *rest = numpy.random.get_state()
+        states = torch.initial_seed(), random.getstate(), (kind, numpy.array(keys).tolist(), *rest)
+        file.write_text(json.dumps(states))
+    seed, (version, keys, gauss), numpys = json.loads(file.read_text())
+    torch.manual_seed(seed)
+    random.setstate((version, tuple(keys), gauss))
+    numpy.random.set_state(tuple(numpys))
+
+
+def _random_states() -> dict[str, int]:
+    """A checksum of each library's default generator."""
+    with unobserved():
+        states = [torch.get_rng_state()]
+        if is_in_use() and not is_capturing():
+            states.append(torch.get_device_module().get_rng_state())
+        torchs = torch.cat(states).numpy()
     _, keys, position, *_ = numpy.random.get_state()
-    return zlib.crc32(torch.cat(states).numpy()), zlib.crc32(keys, position)  # type: ignore[arg-type]
+    return {
+        "torch": zlib.crc32(torchs),  # type: ignore[arg-type]
+        "numpy": zlib.crc32(keys, position),  # type: ignore[arg-type]
+        "python": hash(random.getstate()[1]),
+    }
 
 
 def _place_of(model: Any) -> tuple[str, str | None]:
@@ -170,9 +380,3 @@ def _place_of(model: Any) -> tuple[str, str | None]:
     name = type(model).__name__ if is_module else getattr(function, "__name__", "the function")
     code = getattr(function, "__code__", None)
     return name, code and shorten(f"{code.co_filename}:{code.co_firstlineno}")
-
-
-def _line_of(frame: Any) -> str:
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
-        frame = frame.f_back
-    return shorten(f"{frame.f_code.co_filename}:{frame.f_lineno}")

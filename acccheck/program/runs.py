@@ -6,13 +6,14 @@ import json
 from typing import NamedTuple
 
 VARIABLE = "_ACCCHECK_AGAINST_EAGER"
-# A run with no compiler, two with backends of `torch.compile`, and the program's own.
-PLAIN, DYNAMO, AOT, CHECKED = "plain", "eager", "aot_eager", "checked"
+# Two runs with no compiler, two with these backends of `torch.compile`, and the user's own.
+EAGER, JITTERED, DYNAMO, AOT, REAL = "plain", "jittered", "eager", "aot_eager", "real"
 
 
 class Request(NamedTuple):
-    backend: str
-    folder: str = ""  # for the digests
+    kind: str
+    # For the run's records, if it keeps any. The runs share the folder above it.
+    folder: str | None = None
     calls: int | None = None  # after which to stop
 
     def as_text(self) -> str:

@@ -1,43 +1,91 @@
+"""The whole command. Each run imports torch anew, so one program tries many things at once."""
+
 import json
+import signal
+import subprocess
+import sys
 
 from tests.harness import python
+from tests.program.systems import needs_sandbox
 
-PROGRAM = """
-import os, pathlib, sys, torch
-with open(f"runs{os.environ.get('RANK', '')}", "a") as runs: runs.write("x")
+COMMAND = "-m", "acccheck", "run", "--against-eager"
+RANKS = """
+import os, torch
+with open(f"runs{os.environ['RANK']}", "a") as runs: runs.write("x")
+
+def faulty(graph, inputs):
+    return lambda x: [graph(x)[0] * (-1 if os.environ["RANK"] == "1" and number == 3 else 1)]
+
+step = torch.compile(lambda x: x * 2, backend=faulty)
+for number in range(1, 10**9):
+    step(torch.randn(4))
+"""
+JOB = """
+import os, random, sys
+random.seed(5)
+import numpy, torch, triton, triton.language as tl
+
+@triton.jit
+def double(source, target, N: tl.constexpr):
+    tl.store(target + tl.arange(0, N), 2 * tl.load(source + tl.arange(0, N)))
 
 @torch.compile
-def step(x, number):
-    is_wrong = number == 3 and os.environ.get("RANK") == "1" and torch.compiler.is_compiling()
-    return x * 2 + is_wrong
+def score(x):
+    double[(1,)](x, y := torch.empty_like(x), N=4)
+    return y + 1
 
-noise = float(len(pathlib.Path("runs").read_text())) if sys.argv[1:] else 0
-for number in range(1, 10**9):
-    step(torch.randn(4) + noise, min(number, 3))
+os.mkdir("checkpoint")
+with open("scores", "a") as scores:
+    for line in sys.stdin:
+        score(torch.randn(4) + numpy.random.rand() + hash(line) % 7)
+        scores.write(line)
+print(random.random())
 """
 
 
-def run(folder, *words):
-    (folder / "job.py").write_text(PROGRAM)
-    command = "-m", "acccheck", "run", "--against-eager", "--calls", "4", *words
-    return python(*command, cwd=folder, ACCCHECK_DIR=str(folder / "out"))
+@needs_sandbox
+def test_the_job_leaves_what_one_plain_run_would(tmp_path, monkeypatch):
+    (tmp_path / "job.py").write_text(JOB)
+    monkeypatch.setenv("ACCCHECK_INTERPRET", "1")
+    words, streams = [sys.executable, *COMMAND, "job.py"], {"capture_output": True, "text": True}
+    done = subprocess.run(words, cwd=tmp_path, input="1\n2\n3\n", **streams)
+    assert done.returncode == 0, done.stderr
+    assert "Against eager: 3 calls of compiled functions agree" in done.stderr
+    assert (tmp_path / "scores").read_text() == "1\n2\n3\n"
+    assert done.stdout == "0.6229016948897019\n"  # the program's own seed holds
 
 
+@needs_sandbox
 def test_under_torchrun_the_rank_and_the_call_are_named(tmp_path):
-    done = run(
-        tmp_path, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", "job.py"
-    )
+    (tmp_path / "job.py").write_text(RANKS)
+    launcher = "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"
+    done = python(*COMMAND, "--calls", "4", *launcher, "job.py", cwd=tmp_path, ACCCHECK_DIR="out")
     assert done.returncode == 1, done.stderr
-    assert done.stderr.index("runs the program four times") < done.stderr.index("Summary")
-    assert "at call 3 (step) in rank 1" in done.stderr and "Culprit: Dynamo" in done.stderr
-    assert (tmp_path / "runs1").read_text() == "xxxx"
+    assert "at call 3 (<lambda>) in rank 1" in done.stderr
+    assert (tmp_path / "runs1").read_text() == "x"
     merged = json.loads(python("-m", "acccheck", "report", "--json", tmp_path / "out").stdout)
     assert [(f["level"], f["invocation"]) for f in merged["failures"]] == [("program", 3)]
 
 
-def test_a_program_that_does_not_repeat_itself_is_undecided(tmp_path):
-    done = run(tmp_path, "job.py", "noisy")
-    assert done.returncode == 2, done.stderr
-    assert (
-        "does not repeat itself. Two eager runs part at call 1 (step), at job.py:12" in done.stderr
-    )
+@needs_sandbox
+def test_where_runs_cannot_be_kept_apart_only_allow_writes_starts_any(tmp_path):
+    (tmp_path / "job.py").write_text("open('runs', 'a').write('x')")
+    # In a user namespace that maps no user, no further namespace can be made.
+    words = ["unshare", "--user", sys.executable, *COMMAND]
+    done = subprocess.run([*words, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and "--allow-writes" in done.stderr.splitlines()[-1]
+    assert not (tmp_path / "runs").exists()
+    subprocess.run([*words, "--allow-writes", "job.py"], cwd=tmp_path, capture_output=True)
+    assert (tmp_path / "runs").read_text() == "xx"  # it compiles nothing, so one extra run will do
+
+
+@needs_sandbox
+def test_ctrl_c_in_an_extra_run_ends_it_all(tmp_path):
+    (tmp_path / "job.py").write_text("import time; open('file', 'w'); time.sleep(300)")
+    words = [sys.executable, *COMMAND, "job.py"]
+    options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen(words, cwd=tmp_path, **options) as process:
+        next(line for line in process.stderr if "Run 1" in line)
+        process.send_signal(signal.SIGINT)
+        assert "interrupted" in process.stderr.read() and process.wait() == 2
+    assert [path.name for path in tmp_path.iterdir()] == ["job.py"]
