@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..base.isolation import unobserved
 from ..base.skips import Reason, Skip
-from ..graphs.call import BASE
+from ..graphs.call import BASE, random_tangents
 from ..trace.graph_outputs import GRADIENT, INPUT
 from ..trace.subclasses import flattened, is_wrapper
 
@@ -54,7 +54,9 @@ class InputHistories:
         # AOTAutograd cuts off an input that it believes to have no gradient, which eager may deny.
         cut_off = [name for name in self._names if name not in departures] if all(names) else []
         is_clear = len(self._by_edge) == len(self._names) and bool(departures)
-        return BackwardNode(weakref.ref(node), arrivals, departures, cut_off, is_clear)
+        return BackwardNode(
+            weakref.ref(node), node._forward_cls, arrivals, departures, cut_off, is_clear
+        )
 
     def _ends(self, values: Mapping[str, Any]) -> Iterator[tuple[Any, int, str, dict[str, Any]]]:
         """The compiled function's node, and which of its outputs each label is."""
@@ -86,10 +88,17 @@ class BackwardNode:
     """The autograd node of one compiled call, and what its tangents and gradients belong to."""
 
     node: Callable[[], Any]  # a weak reference, since the node comes to hold this object
+    function: Any  # AOTAutograd's `CompiledFunction`
     arrivals: dict[int, tuple[str, dict[str, Any]]]  # by tangent: its label, and its shape and type
     departures: dict[str, int]  # by input: its place among the gradients
     cut_off: list[str]  # the inputs that require a gradient and get none
     is_clear: bool  # whether each gradient belongs to one input
+
+    def made_up_tangents(self) -> dict[str, Tensor]:
+        """Random ones, for a backward pass that the program does not run through this node."""
+        forms = {label: form for label, form in self.arrivals.values() if form}
+        ends = [torch.empty(**form) for form in forms.values()]
+        return dict(zip(forms, random_tangents(ends), strict=True))
 
     def route_through(self, around: Callable[..., Any]) -> None:
         """Has each backward pass call `around(self, apply, args)` in place of `apply(*args)`.
@@ -98,7 +107,7 @@ class BackwardNode:
         whereas it would trace a hook, and compile again whenever one came or went.
         """
         node = self.node()
-        name = "apply_boxed" if getattr(node._forward_cls, "boxed_grads_call", False) else "apply"
+        name = "apply_boxed" if getattr(self.function, "boxed_grads_call", False) else "apply"
         setattr(node, name, functools.partial(_apply, self, around, getattr(type(node), name)))
 
 

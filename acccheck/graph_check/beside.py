@@ -39,8 +39,10 @@ class CallListener:
     def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
         """The inputs are by name, and as the caller gave them."""
 
-    def after(self, values: Mapping[str, Any], context: PassContext, has_backward: bool) -> None:
-        """The values are the outputs and the inputs by label, as the call has left them."""
+    def after(
+        self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
+    ) -> None:
+        """The values are the outputs and the inputs by label. The node runs the backward."""
 
     def before_backward(self, backward: BackwardPass, context: PassContext) -> None:
         """The tangents are there, and the compiled backward is about to run."""
@@ -83,7 +85,7 @@ def run_beside(
     except Exception as error:
         _skip_all(listeners, error)
     else:
-        _tell(listeners, lambda listener: listener.after(values, context, node is not None))
+        _tell(listeners, lambda listener: listener.after(values, context, node))
     _end(session, context, listeners)
     return result
 

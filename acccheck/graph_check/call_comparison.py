@@ -17,6 +17,8 @@ from ..base.memory_cap import main_device
 from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
 from ..graphs.stage import CompiledGraph, Stage
+from ..inductor import handed_over
+from ..report.records import GraphRecord
 from ..session.context import PassContext
 from ..session.state import Session
 from ..trace.dataflow import Dataflow
@@ -26,7 +28,7 @@ from ..trace.subclasses import flattened
 from ..verdict.decide import Criteria
 from ..verdict.graph.anchors import Scope
 from ..verdict.graph.comparison import Comparison, DifferenceKind
-from .backward import BackwardPass
+from .backward import BackwardNode, BackwardPass
 from .beside import CallListener
 from .blame import PassBisector
 from .comparing import PassComparison, check_passes, needs_anchors
@@ -62,6 +64,7 @@ class _Forward:
     """What a compared forward pass leaves for its backward."""
 
     call: GraphCall
+    node: BackwardNode
     anchors: PassComparison | None  # None if the graph is small enough to be run whole
     writes: WriteWatch
     borrowed: WeakTensors
@@ -129,16 +132,21 @@ class CallComparison(CallListener):
         }
         self._begin(isolated(lambda: self._prepare_forward(call), call.devices), context)
 
-    def after(self, values: Mapping[str, Any], context: PassContext, has_backward: bool) -> None:
+    def after(
+        self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
+    ) -> None:
         if (forward := self.current) is None:
             return
         call = forward.call
-        if has_backward and not forward.eager.error:
+        if node and not forward.eager.error:
+            _by_number(self._session).setdefault(node.function._aot_id, set()).add(self._schedule)
             with unobserved():
                 live = flattened(values)
             borrowed = WeakTensors({name: live[INPUT + name] for name in call.borrowed})
             anchors = forward if forward.is_anchored else None
-            self._forward = _Forward(call, anchors, WriteWatch(values), borrowed, _has_own_hooks())
+            self._forward = _Forward(
+                call, node, anchors, WriteWatch(values), borrowed, _has_own_hooks()
+            )
         self._session.count_compared(self._schedule.record, self._number)
         try:
             isolated(lambda: self._judge_forward(forward, values, context), call.devices)
@@ -153,22 +161,11 @@ class CallComparison(CallListener):
         self._started = time.perf_counter()
         if not backward.is_retained:
             self._forward = None
-        call, anchors = forward.call, forward.anchors
-        if not forward.borrowed.is_unchanged():
-            raise Skip(Reason.GRADIENTS, "a parameter changed between forward and backward")
-        if any(not call.interior.isdisjoint(names) for names in call.merged(call.arguments)):
-            raise Skip(Reason.GRADIENTS, "the graph writes to inputs that share a storage")
-        if self._has_wrong_values:
-            raise Skip(Reason.GRADIENTS, "the forward is wrong already")
+        call, anchors = self._backward_call(forward, backward.tangents()), forward.anchors
         written = forward.writes.changed()
         self._excuse = _HOOKS if forward.has_hooks else None
         if written:
             self._excuse = f"{written[0]} was written to between forward and backward"
-        call = dataclasses.replace(
-            call,
-            backward_autocast=autocast_now(call.devices),
-            max_bytes=self._waiting.allowance(main_device(call.arguments.values())),
-        ).with_tangents(backward.tangents())
         if anchors and backward.is_retained:
             anchors = anchors.again()
         self._begin(isolated(lambda: self._prepare_backward(call, anchors), call.devices), context)
@@ -184,10 +181,65 @@ class CallComparison(CallListener):
             self.skipped(SkipReason(Reason.GRAPH_RAISED))
         outcome, self._outcome, self.current = self._outcome, None, None
         if outcome:
-            self._record_coverage(context, *outcome)
+            self._record_coverage(_way(context), context.wrapper, *outcome)
+            for number in sorted(self._checker.graph.inlined):
+                self._compare_inlined(number)
             self._schedule.pay_for_comparison(self._number, time.perf_counter() - self._started)
         if self._forward:
             self._waiting.add(self, self._schedule, self._forward.nbytes)
+
+    def _compare_inlined(self, number: int) -> None:
+        """For compiled autograd's graph, which starts from a backward that AOTAutograd has made."""
+        session = self._session
+        if not (schedules := _by_number(session).get(number)):
+            session.expect(f"backward inlined in {self._checker.name}", _INLINED)
+        for schedule in list(schedules or ()):
+            if BACKWARD not in schedule.wrappers:
+                name = f"{BACKWARD} of {schedule.record.name}"
+                schedule.wrappers[BACKWARD] = session.expect(name, _INLINED)
+            if not (schedule.wrappers[BACKWARD].compared or schedule.has_failed):
+                for call in self._waiting.calls_of(schedule)[-1:]:
+                    call.compare_handed_over()
+
+    def compare_handed_over(self) -> None:
+        """Compares the backward that compiled autograd was given for this call with eager's.
+
+        The real tangents are inside compiled autograd's graph, so both run on random ones.
+        """
+        if not self._waiting.take(self) or (forward := self._forward) is None:
+            return
+        self._forward = None
+        try:
+            isolated(lambda: self._judge_handed_over(forward), forward.call.devices)
+        except Exception as error:
+            self.skipped(swallowed("comparing a backward that was handed over", error))
+        if self._outcome:
+            self._record_coverage(BACKWARD, None, *self._outcome)
+
+    def _judge_handed_over(self, forward: _Forward) -> None:
+        call = self._backward_call(forward, forward.node.made_up_tangents())
+        comparison = self._prepare_backward(call, forward.anchors)
+        with handed_over.eagerly(forward.node.function):
+            run = call.trace(self._function)
+            if run.error:
+                raise Skip(Reason.GRADIENTS, run.error)
+            found = comparison.of_stage(comparison.eager, run)[0]
+            suspect = self._suspect(comparison, found, BACKWARD, can_widen=True)
+        self._conclude(found, suspect, run.outcome, BACKWARD, None)
+
+    def _backward_call(self, forward: _Forward, tangents: Mapping[str, Tensor]) -> GraphCall:
+        call = forward.call
+        if not forward.borrowed.is_unchanged():
+            raise Skip(Reason.GRADIENTS, "a parameter changed between forward and backward")
+        if any(not call.interior.isdisjoint(names) for names in call.merged(call.arguments)):
+            raise Skip(Reason.GRADIENTS, "the graph writes to inputs that share a storage")
+        if self._has_wrong_values:
+            raise Skip(Reason.GRADIENTS, "the forward is wrong already")
+        return dataclasses.replace(
+            call,
+            backward_autocast=autocast_now(call.devices),
+            max_bytes=self._waiting.allowance(main_device(call.arguments.values())),
+        ).with_tangents(tangents)
 
     def _begin(self, comparison: PassComparison, context: PassContext) -> None:
         self.current, context.is_compared = comparison, True
@@ -223,12 +275,13 @@ class CallComparison(CallListener):
         criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
         return Scope(labels, criteria, settings.pure_ops, call.lost)
 
-    def _record_coverage(self, context: PassContext, gap: SkipReason | None, share: float) -> None:
+    def _record_coverage(
+        self, way: str, wrapper: GraphRecord | None, gap: SkipReason | None, share: float
+    ) -> None:
         """Tells the report whether this pass now counts as compared with eager."""
-        way = BACKWARD if context.is_backward else FORWARD
         name, wrappers = self._checker.name, self._schedule.wrappers
-        if context.wrapper:
-            wrappers[way] = context.wrapper
+        if wrapper:
+            wrappers[way] = wrapper
         elif gap and way not in wrappers:
             # With no wrapper to stand for it, the pass needs a record of its own.
             wrappers[way] = self._session.graph(name if way == FORWARD else f"{way} of {name}")
@@ -267,21 +320,33 @@ class CallComparison(CallListener):
     def _judge(
         self, comparison: PassComparison, actual: GraphOutputs, context: PassContext
     ) -> None:
-        checker, session, schedule = self._checker, self._session, self._schedule
-        way = BACKWARD if context.is_backward else FORWARD
         compiled = context.wrapper and context.compiled and context.compiled()
         found = comparison.finish(actual)
         if found.rejection and _NO_KERNEL.search(found.rejection[0]):
             raise Skip(Reason.NO_REFERENCE, found.rejection[0])
-        suspect = (comparison, found) if found.is_wrong else None
-        if (
-            not suspect
-            and compiled
-            and not checker.compiler.freezes
-            and way not in schedule.widened
-        ):
-            schedule.widened.add(way)
-            suspect = check_passes(comparison, checker.graph, self._function)
+        suspect = self._suspect(comparison, found, _way(context), can_widen=compiled is not None)
+        self._conclude(found, suspect, actual, _way(context), compiled)
+
+    def _suspect(
+        self, comparison: PassComparison, found: Comparison, way: str, *, can_widen: bool
+    ) -> tuple[PassComparison, Comparison] | None:
+        """What is wrong with the real values or, once for each pass, with those in a wider type."""
+        if found.is_wrong:
+            return comparison, found
+        if not can_widen or self._checker.compiler.freezes or way in self._schedule.widened:
+            return None
+        self._schedule.widened.add(way)
+        return check_passes(comparison, self._checker.graph, self._function)
+
+    def _conclude(
+        self,
+        found: Comparison,
+        suspect: tuple[PassComparison, Comparison] | None,
+        actual: GraphOutputs,
+        way: str,
+        compiled: Any,
+    ) -> None:
+        session, schedule = self._session, self._schedule
         if suspect and self._is_failure(*suspect, actual, compiled):
             schedule.has_failed, self._outcome = True, (None, 0.0)
             return
@@ -293,8 +358,6 @@ class CallComparison(CallListener):
         if way == FORWARD and self._has_stale_plain_entry(compiled):
             self._outcome = None, 0.0
             return
-        if checker.graph.inlines_backward:
-            session.expect(f"backward inlined in {checker.name}", _INLINED)
         session.count_pass(schedule.record, found.ill_conditioned)
         self._outcome = found.gap if share < 1 else None, share
 
@@ -355,6 +418,15 @@ class CallComparison(CallListener):
         )
         report(session, finding, self._schedule.failures, checker.compiler.changed_options())
         return True
+
+
+def _way(context: PassContext) -> str:
+    return BACKWARD if context.is_backward else FORWARD
+
+
+def _by_number(session: Session) -> dict[int, set[CallSchedule]]:
+    """The graphs that have a backward, by AOTAutograd's number, which a cached one may share."""
+    return session.state_for(_by_number, dict)
 
 
 def _has_own_hooks() -> bool:

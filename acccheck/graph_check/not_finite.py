@@ -33,7 +33,7 @@ from ..verdict.decide import Criteria
 from ..verdict.graph.comparison import Comparison, compare
 from ..verdict.graph.following import with_real_effects
 from ..verdict.graph.log import ValueLog
-from .backward import BackwardPass
+from .backward import BackwardNode, BackwardPass
 from .beside import CallListener
 from .blame import Blame
 from .call_comparison import CallComparison
@@ -93,7 +93,9 @@ class ResultScan(CallListener):
         devices = [main_device(inputs.values())]
         self._modes = {"grad_enabled": torch.is_grad_enabled(), "autocast": autocast_now(devices)}
 
-    def after(self, values: Mapping[str, Any], context: PassContext, has_backward: bool) -> None:
+    def after(
+        self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
+    ) -> None:
         eager = self._schedule.eager
         written = {INPUT + name for name in eager.written}
         with unobserved():

@@ -155,7 +155,7 @@ class CallSchedule:
             return 1 - len(lacking) / max(total, 1)
 
     def _wants_backward(self) -> bool:
-        if not self._wanted or self._waiting.has_call_of(self):
+        if not self._wanted or self._waiting.calls_of(self):
             return False
         with self._lock:
             self._wanted = {kind: left - 1 for kind, left in self._wanted.items() if left > 1}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -67,9 +67,9 @@ class WaitingCalls:
         with self._lock:
             return self._calls.pop(call, None) is not None
 
-    def has_call_of(self, graph: object) -> bool:
+    def calls_of(self, graph: object) -> list[Any]:
         with self._lock:
-            return any(own is graph for own, _ in self._calls.values())
+            return [call for call, (own, _) in self._calls.items() if own is graph]
 
     def _abandon(self, call: WaitingCall) -> None:
         del self._calls[call]

@@ -44,8 +44,8 @@ class GraphCopy:
     user_function: str | None = None  # the first that Dynamo did not look into
     # Compiled autograd passes a list. By the position of such an argument: the items that are used.
     lists: dict[int, tuple[int, ...]] = field(default_factory=dict)
-    # Whether it is compiled autograd's, with the backward of an earlier compiled graph inside.
-    inlines_backward: bool = False
+    # If it is compiled autograd's: AOTAutograd's numbers for the graphs whose backward is inside.
+    inlined: frozenset[int] = frozenset()
 
     @classmethod
     def of(cls, module: fx.GraphModule, source_of: Callable[[fx.Node], str]) -> GraphCopy:
@@ -64,8 +64,9 @@ class GraphCopy:
         names = tuple(node.name for node in own.graph.find_nodes(op="placeholder"))
         beyond = any(word in call for call in calls for word in _BEYOND_A_VIEW)
         user_function = next(filter(None, map(_user_function, nodes)), None)
-        inlines = bool(lists) and any(re.match(r"aot\d+_", node.name) for node in nodes)
-        return cls(own, names, held, beyond, user_function, lists, inlines)
+        marks = (re.match(r"aot(\d+)_", node.name) for node in nodes if lists)
+        inlined = frozenset(int(mark[1]) for mark in marks if mark)
+        return cls(own, names, held, beyond, user_function, lists, inlined)
 
     @property
     def returned_dropouts(self) -> set[str]:

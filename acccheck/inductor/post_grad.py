@@ -28,11 +28,11 @@ _state = _State()
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    _state.is_on = True
+    outer, _state.is_on = _state.is_on, True
     try:
         yield
     finally:
-        _state.is_on = False
+        _state.is_on = outer
 
 
 def is_eager() -> bool:

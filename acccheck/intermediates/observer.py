@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..base.memory_cap import main_device
 from ..base.skips import SkipReason
-from ..graph_check.backward import BackwardPass
+from ..graph_check.backward import BackwardNode, BackwardPass
 from ..graph_check.beside import CallListener
 from ..graph_check.checker import GraphChecker
 from ..graphs.call import GraphCall
@@ -82,7 +82,9 @@ class _RecordedCall(CallListener):
             recording.before(inputs, cap, custom_ops=self._observer.runs_custom_ops)
             self._listen(recording, context)
 
-    def after(self, values: Mapping[str, Any], context: PassContext, has_backward: bool) -> None:
+    def after(
+        self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
+    ) -> None:
         if self._recording:
             self._recording.after(values)
 

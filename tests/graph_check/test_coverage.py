@@ -62,7 +62,7 @@ PROGRAMS = {
     "late backward": (backward_of_a_later_call, "no whole-graph check saw it run"),
     "own hooks": (lambda: with_hooks(torch.Tensor.double), None),
     "lossy hooks": (lambda: with_hooks(torch.Tensor.bfloat16), "saved-tensor hooks may have"),
-    "compiled autograd": (compiled_autograd, "compiled autograd took it over"),
+    "compiled autograd": (compiled_autograd, None),
     "one name": (two_graphs_of_one_name, "random numbers"),
 }
 
@@ -84,6 +84,17 @@ def test_without_the_whole_graph_check_a_run_is_partial(backend):
     assert report.conclusion == "partial"
     (missing,) = report.missing
     assert missing.startswith("2 graphs") and "ACCCHECK_STAGES=0" in missing
+
+
+@on(INTERPRETER)
+def test_a_wrong_backward_that_compiled_autograd_takes_over_is_found(backend):
+    aten = torch.ops.aten
+    wrong = {"joint_custom_post_pass": replacing(aten.cos.default, aten.sin.default)}
+    with checking() as report:
+        loss = torch.compile(network, options=wrong)(torch.randn(4, requires_grad=True)).sum()
+        with torch._dynamo.compiled_autograd._enable(torch.compile()):
+            loss.backward()
+    assert [(f.name, f.details["backward"]) for f in report.failures] == [("joint_graph", True)]
 
 
 def test_a_difference_is_undecided_while_it_is_looked_into_and_if_that_fails():

@@ -46,9 +46,7 @@ def library_calls(x, w):
     y = x @ w
     first, second = (torch.randperm(8, device=x.device) for _ in range(2))
     picked = y.gather(1, torch.multinomial(y.softmax(-1), 3))
-    return (picked * second[:, None]).sin() + first[:, None], torch.poisson(
-        x.abs()
-    ) @ w
+    return (picked * second[:, None]).sin() + first[:, None], torch.poisson(x.abs()) @ w
 
 
 def codebook(x, w):
