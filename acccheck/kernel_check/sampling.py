@@ -23,8 +23,11 @@ from .selection import SelectedChecks
 # checksums cost several passes over every argument. So they are kept in the first calls, at the
 # first few sizes, and then so seldom that they add about 1% to the cost of checking.
 _FIRST_CALLS, _WATCHED_SIZES, _WATCH_PERIOD = 2, 8, 256
-# Under a budget, calls at this many sizes are checked whole, up to a debt of this many such calls.
-_SIZES, _OVERDRAFT = 1024, 8
+# Under a budget, a call is checked whole at each of the watched sizes. At up to this many later
+# ones it is too, unless the graph is in debt by more than one such call.
+_LATER_SIZES = 1024
+# The whole-graph check takes the rest of the budget, if it is on.
+_PART_OF_BUDGET = 1 / 2
 # Each launch of a sampled call costs something, checked or not. With at least this part of the
 # checks in a sample, that stays below about a fifth of its cost.
 _LEAST_SAMPLE = 1 / 8
@@ -61,7 +64,9 @@ class BudgetedCalls:
 
     def __init__(self, schedule: LaunchSchedule, share: float, whole: WholeCalls) -> None:
         self._schedule, self._whole = schedule, whole
-        self._time, self._sizes, self._lock = TimeSampler(share), Novelty(_SIZES), fork_safe_lock()
+        self._time = TimeSampler(share * (_PART_OF_BUDGET if schedule.settings.stages else 1))
+        self._sizes, self._lock = Novelty(_LATER_SIZES), fork_safe_lock()
+        self._sizes_on_credit = _WATCHED_SIZES
         self._groups = _groups(check for check in schedule.checks if not check.skip_reason)
         self._least = self._sample = math.ceil(_LEAST_SAMPLE * len(self._groups))
         self._calls = self._last_sampled = self._next = 0
@@ -109,8 +114,12 @@ class BudgetedCalls:
             now, time = perf_counter(), self._time
             time.earn(max(0.0, min(self._own, now - self._last_call)))
             self._last_call = now
-            may_borrow = self._calls <= _FIRST_CALLS or time.affords(_OVERDRAFT * self._whole_cost)
-            if (may_borrow and self._sizes.is_new(sizes)) or self._calls <= _FIRST_CALLS:
+            is_first = self._calls <= _FIRST_CALLS
+            overdraft = math.inf if self._sizes_on_credit > 0 else self._whole_cost
+            if not (is_first or time.affords(overdraft)):
+                return []
+            if (is_new := self._sizes.is_new(sizes)) or is_first:
+                self._sizes_on_credit -= is_new
                 return [check for group in self._groups for check in group]
             if not (time.affords() and self._groups):
                 return []

@@ -26,7 +26,7 @@ class Job:
         schedule = SimpleNamespace(
             sites=sites,
             checks=self.checks,
-            settings=SimpleNamespace(fallback=Fallback()),
+            settings=SimpleNamespace(fallback=Fallback(), stages=False),
             session=SimpleNamespace(skip_call=list),
         )
         self.calls = sampling.BudgetedCalls(schedule, share, None)
@@ -118,7 +118,7 @@ def test_new_sizes_at_every_call_keep_to_the_share():
 def test_sizes_that_could_not_be_afforded_stay_first_in_line():
     job = Job(0.02, [0.5] * 4)
     refused = job.run(12, lambda call: call).index([])
-    assert not any(job.run(200))
+    assert not any(job.run(750))
     assert len(job.run(1, lambda _: refused)[0]) == 4
 
 
