@@ -36,6 +36,13 @@ _UNOBSERVED = (
     "joint_graph:remove_no_ops",
     "joint_graph:remove_redundant_views",
 )
+# Passes that lower a higher-order op. Nothing compiles without them, and each runs whole or raises.
+_REQUIRED = (
+    "decompose_auto_functionalized",
+    "decompose_triton_kernel_wrapper_functional",
+    "decompose_scan_to_while_loop",
+    "decompose_map_to_while_loop",
+)
 # Passes that a setting of their own turns off. `disabled_passes` reaches the other observed ones.
 _SWITCHES = {
     "constant_fold_uniform_value": "joint_graph_constant_folding = False",
@@ -182,7 +189,8 @@ class RewriteGate:
             return original(subject, *args, **kwargs) if admitted else subject
 
     def _pattern(self, original: Any, entry: Any, match: Any, graph: Any, node: Any) -> None:
-        if graph is not self._graph or self._admit(self._pattern_rewrite(entry)):
+        is_required = any(running.name in _REQUIRED for running in self._passes)
+        if graph is not self._graph or is_required or self._admit(self._pattern_rewrite(entry)):
             original(entry, match, graph, node)
 
     def _lowering_pattern(self, _: Any, entry: Any, *__: Any) -> None:
@@ -248,6 +256,8 @@ def _observed_rewrite(name: str, function: Any) -> Rewrite:
         return Rewrite(name, f"remove {name!r} from {_CONFIG}post_grad_fusion_options")
     if "custom" in name and hasattr(config, name):
         return Rewrite(f"{name} ({own})", f"{_CONFIG}{name} = None")
+    if name in _REQUIRED:
+        return Rewrite(name)
     return Rewrite(name, _CONFIG + _SWITCHES.get(name, f"disabled_passes = {name!r}"))
 
 
