@@ -7,6 +7,7 @@ Whatever wants to look at the call is a `CallListener`, and each of its steps is
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -65,7 +66,7 @@ def run_beside(
     listeners: Sequence[CallListener],
 ) -> Any:
     """Returns `compiled(*args)`. The only exception that it may add is AccuracyError."""
-    context = PassContext(is_twin=session.context().is_twin)
+    context = PassContext(is_twin=session.context().is_twin, started=time.perf_counter())
     inputs: dict[str, Any] = {}
     histories = None
     try:
@@ -108,14 +109,14 @@ def _run_backward(
     apply: Callable[..., Any],
     args: Sequence[Any],
 ) -> Any:
-    backward = None
+    backward, started = None, time.perf_counter()
     try:
         backward = None if session.is_closed or is_capturing() else BackwardPass(node, args)
     except Exception as error:
         _skip_all(listeners, error)
     if backward is None:
         return apply(*args)
-    context = PassContext(is_backward=True, is_twin=session.context().is_twin)
+    context = PassContext(is_backward=True, is_twin=session.context().is_twin, started=started)
     _tell(listeners, lambda listener: listener.before_backward(backward, context))
     backward.release_tangents()
     backward.returned = _run(session, context, listeners, apply, args)
@@ -131,12 +132,16 @@ def _run(
     function: Callable[..., Any],
     args: Sequence[Any],
 ) -> Any:
+    entered = time.perf_counter()
     try:
         with session.entering(context):
-            return function(*args)
+            result = function(*args)
     except Exception:
+        context.own_time = time.perf_counter() - entered
         _tell(listeners, lambda listener: listener.end(context, has_raised=True))
         raise
+    context.own_time = time.perf_counter() - entered
+    return result
 
 
 def _end(session: Session, context: PassContext, listeners: Sequence[CallListener]) -> None:

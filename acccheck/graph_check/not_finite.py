@@ -124,9 +124,10 @@ class ResultScan(CallListener):
 
     def end(self, context: PassContext, has_raised: bool) -> None:
         self._tangents = None
+        if self._comparison is None:  # else that pays for the whole pass
+            self._schedule.pay_for_scan(time.perf_counter() - context.started - context.own_time)
 
     def _extremes(self, values: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
-        started = time.perf_counter()
         floats = [
             (label, value)
             for label, value in values.items()
@@ -138,7 +139,6 @@ class ResultScan(CallListener):
             floats = [pair for pair in floats if pair[1].numel() <= _SMALL][:_FEW]
         with unobserved():
             found = extremes([value for _, value in floats])
-        self._schedule.pay_for_scan(time.perf_counter() - started)
         return {label: pair for (label, _), pair in zip(floats, found, strict=True)}
 
     def _scan(

@@ -25,10 +25,10 @@ FORWARD, BACKWARD = "forward", "backward"
 FIRST_CALLS, PERIOD = 3, 16
 # Of each kind of novelty. A decoding loop has a new size at every call.
 PATTERNS = 32
-# Under a budget, so many calls are scanned for NaNs whatever it costs, which is 0.1 ms each.
-_SCANNED_CALLS = 200
-# The parts of ACCCHECK_BUDGET that comparisons and scans may take.
-_COMPARING, _SCANNING = 1 / 2, 1 / 4
+# Under a budget, so many calls are scanned for NaNs whatever it costs.
+_SCANNED_CALLS = 16
+# The parts of ACCCHECK_BUDGET that comparisons and scans may take. The kernels have the rest.
+_COMPARING, _SCANNING = 1 / 4, 1 / 4
 _RARE_OUTPUT = SkipReason(
     None,
     "only calls that were not compared had a gradient for that output. Set ACCCHECK_STAGES=all",

@@ -95,8 +95,9 @@ def _session_that_compares() -> Session | None:
 
 def is_being_traced() -> bool:
     """DDP and serving engines run each part of a split graph on fake tensors as they compile."""
-    return TracingContext.try_get() is not None or any(
-        mode.is_infra_mode() for mode in _get_current_dispatch_mode_stack()
+    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else None
+    return TracingContext.try_get() is not None or bool(
+        modes and any(mode.is_infra_mode() for mode in modes)
     )
 
 

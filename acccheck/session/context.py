@@ -44,6 +44,9 @@ class PassContext:
     rejection: str | None = None  # what eager has raised for this call
     is_twin: bool = False  # of a graph with a C++ wrapper; see `shipped`
     launches: Launches = Launches.SAMPLED
+    # When work beside the pass began, and the seconds that the compiled code itself took.
+    started: float = 0.0
+    own_time: float = 0.0
     # From the wrappers, for the caller.
     wrapper: GraphRecord | None = None  # the one that was entered last
     compiled: Any = None  # gives the `CompiledFxGraph` that returned last
