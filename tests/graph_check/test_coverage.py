@@ -42,10 +42,17 @@ def branches(*predicates):
         compiled(torch.tensor(predicate), torch.ones(4))
 
 
-def two_graphs_of_one_name():
-    for function in (lambda x: x.sin(), lambda x: x.clone().exponential_() + 1):
-        torch.compiler.reset()
+def rewritten_draw(function):
+    """A pass puts another library draw in the place of eager's, which eager cannot follow."""
+    other = replacing(torch.ops.aten.poisson.default, torch.ops.aten._standard_gamma.default)
+    with torch._inductor.config.patch(post_grad_custom_post_pass=other):
         torch.compile(function)(torch.ones(4))
+
+
+def two_graphs_of_one_name():
+    for function in (lambda x: x.sin(), lambda x: torch.poisson(x) + 1):
+        torch.compiler.reset()
+        rewritten_draw(function)
 
 
 PROGRAMS = {
@@ -56,7 +63,7 @@ PROGRAMS = {
     "one branch": (lambda: branches(True), "no call reached it"),
     "dropout": (lambda: training(lambda x: F.dropout(x) + 1), None),
     "partly random": (
-        lambda: torch.compile(lambda x: (x.clone().exponential_(), x.sin()))(torch.ones(4)),
+        lambda: rewritten_draw(lambda x: (torch.poisson(x), x.sin())),
         "leaves out the values that depend on random numbers",
     ),
     "late backward": (backward_of_a_later_call, "no whole-graph check saw it run"),
