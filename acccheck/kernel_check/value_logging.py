@@ -18,7 +18,7 @@ from ..reference import eager
 from ..trace import draws, effects, ops
 from ..trace.draws import Draw
 from ..trace.effects import EffectCall
-from ..verdict.graph.draws import LoggedDraw
+from ..verdict.graph.draws import DrawLog, LoggedDraw
 from ..verdict.graph.log import Logged, LoggedCall, ValueLog
 from .check import KernelCheck, LaunchSite
 from .launch_loop import Listener, SavedInput, SavedInputs
@@ -155,21 +155,28 @@ class ValueLogging(Listener):
         part = check.unit.slice
         ops = slicing.ancestors(part.ops, *check.draws)
         source = code.reference_source(dataclasses.replace(part, ops=ops, outputs=check.draws))
-        names = code.namespace(check.unit.device) | {"eager": _Deferring()}
+        names = code.namespace(check.unit.device) | {"eager": _Deferring(self._log.draws)}
         deferred = code.define(source, names)["reference"](*check.inputs(check.complete(variables)))
         by_name = {op.name: op for op in ops}
         for name, (kind, size, seed, compute, scalars) in zip(check.draws, deferred, strict=True):
             draw = LoggedDraw(kind, tuple(size), compute, self._is_backward, by_name[name].origin)
             draw.scalars, draw.keeps_low = scalars, by_name[name].keeps_low
-            draw.literals = check.unit.literals
-            self._log.draws.add_generated(draw, seed.flatten().tolist())
+            draw.literals, draw.seed = check.unit.literals, tuple(seed.flatten().tolist())
+            self._log.draws.add_generated(draw)
 
 
 class _Deferring:
     """Stands in for `reference/eager.py`, and describes each draw instead of computing it."""
 
+    def __init__(self, log: DrawLog) -> None:
+        self._log = log
+
     def __getattr__(self, name: str) -> Any:
         return getattr(eager, name)
+
+    def lookup_seed(self, seeds: Tensor, index: int) -> Tensor:
+        self._log.add_seeds(seeds)
+        return eager.lookup_seed(seeds, index)
 
     def inductor_random(self, size: Any, seed: Tensor, mode: str, **options: Any) -> Any:
         compute = functools.partial(eager.inductor_random, size, seed.clone(), mode, **options)

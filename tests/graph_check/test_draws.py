@@ -65,6 +65,21 @@ def checkpointed(x, w):
         return (checkpoint(block, x, use_reentrant=False),)
 
 
+class NoisyGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        first, second = (torch.rand_like(gradient) for _ in range(2))
+        return (gradient * second).cumsum(0) * first
+
+
+def in_the_backward(x, w):
+    return (checkpoint(F.dropout, NoisyGradient.apply(x @ w), use_reentrant=False),)
+
+
 @torch.compiler.nested_compile_region
 def region(x):
     return F.dropout(x, 0.2).sin()
@@ -76,7 +91,8 @@ def nested(x, w):
 
 @on(INTERPRETER)
 @pytest.mark.parametrize(
-    "function", [distributions, masks, library_calls, codebook, unused, checkpointed, nested]
+    "function",
+    [distributions, masks, library_calls, codebook, unused, checkpointed, in_the_backward, nested],
 )
 def test_right_draws_are_verified(backend, function):
     report = step(function)

@@ -29,6 +29,7 @@ class LoggedDraw:
     origin: str = ""  # as `draws.origin_key` gives it; empty if a pass has lost it
     index: int | None = None  # of its seed; None for a library call
     scalars: dict[str, Any] = field(default_factory=dict)
+    seed: tuple[int, ...] = ()  # that a generated kernel read
     # Whether a mask keeps the elements whose numbers are low, as `bernoulli` does, and not those
     # whose numbers are high, as dropout does.
     keeps_low: bool = False
@@ -89,27 +90,32 @@ class DrawLog:
         self.draws: list[LoggedDraw] = []
         self.may_lack_some = False  # whether some launch of the pass could draw unseen
         self._seeds: dict[tuple[int, ...], int] = {}
-        self._claimed: set[int] = set()
+        self._used: set[tuple[int, ...]] = set()  # the seeds that some kernel has read
 
     @property
     def has_holes(self) -> bool:
         """Whether a kernel that has not run yet has an earlier seed than one that has."""
-        return max(self._claimed, default=-1) >= len(self._claimed)
+        is_used = [seed in self._used for seed in self._seeds]
+        return is_used != sorted(is_used, reverse=True)
 
-    def add_generated(self, draw: LoggedDraw, seed: Sequence[int]) -> None:
-        """Leaves out a draw that repeats another, as a backward pass does the forward's."""
-        if draw.is_backward and tuple(seed) not in self._seeds:
-            return
-        draw.index = self._seeds.setdefault(tuple(seed), len(self._seeds))
-        if draw.index not in self._claimed:
-            self._claimed.add(draw.index)
+    def follow(self, forward: Iterable[LoggedDraw]) -> None:
+        """A backward that computes one of the forward's draws again makes no new draw."""
+        self._used.update(draw.seed for draw in forward)
+
+    def add_seeds(self, seeds: Tensor) -> None:
+        """Inductor makes all of a graph's seeds at once, in the order of its draws."""
+        for seed in seeds.flatten().tolist():
+            self._seeds.setdefault((seed,), len(self._seeds))
+
+    def add_generated(self, draw: LoggedDraw) -> None:
+        draw.index = self._seeds.setdefault(draw.seed, len(self._seeds))
+        if draw.seed not in self._used:
+            self._used.add(draw.seed)
             self.draws.append(draw)
 
     def add_library(self, draw: draws.Draw, result: Tensor, origin: str, is_backward: bool) -> None:
         """`result` is the last that the call gave, which for a dropout is the mask."""
         if draw.scalars.get("low") == torch.iinfo(torch.int64).min:  # Inductor's seeds
-            for seed in result.flatten().tolist():
-                self._seeds.setdefault((seed,), len(self._seeds))
             return
         # A mask is kept as the numbers that would have given it.
         is_mask = draw.name in draws.MASKS

@@ -33,6 +33,8 @@ class EffectChecks:
         self._server = EffectServer(anchors.log, own, flow.forms)
         self._draws = [effect for effect in own if effect.name in draws.KINDS]
         self._is_final = False
+        if anchors.forward:
+            anchors.log.draws.follow(anchors.forward.draws.values())
 
     def end_pass(self) -> None:
         """The log is complete. A backward gets all of its draws, even if this pass stops early."""

@@ -47,7 +47,8 @@ class EffectServer:
         if (draw := self._draws.pairs(is_final=is_final).get(effect.seed)) or not is_final:
             return draw
         is_seen = self._log.is_entered and all(c.name in self._calls for c in self._log.calls)
-        if is_seen and self._draws.explains_the_log:
+        # The partitioner may have moved a backward's draw into the forward.
+        if is_seen and self._draws.explains_the_log and not effect.origin.backward:
             return made_up(effect, self._forms[effect.results[0]], "unpaired")
         return None
 

@@ -17,7 +17,7 @@ def paired(eagers, logged, is_final=True):
     log, effects = DrawLog(), [effect(seed, node) for seed, node in enumerate(eagers)]
     for seed, node in enumerate(logged):
         origin = node and f"model.py:1 {node}"
-        log.add_generated(LoggedDraw("rand", (6,), None, False, origin), [seed])
+        log.add_generated(LoggedDraw("rand", (6,), None, False, origin, seed=(seed,)))
     pairs = DrawPairing(log, effects, {e.results[0]: FORM for e in effects}).pairs(
         is_final=is_final
     )
