@@ -6,6 +6,8 @@ from unittest import mock
 import torch
 import transformers as hf
 
+from .lifelike import LEARNING_RATE, make_lifelike
+
 TEXT = {"vocab_size": 211, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 ENCODER = {
     "hidden_size": 64,
@@ -118,21 +120,26 @@ def larger_batch(inputs, times):
     return {k: torch.randn_like(v) if v.is_floating_point() else v for k, v in inputs.items()}
 
 
-def workload(name, mode, dtype, device, large=False):
+def workload(name, mode, dtype, device, large=False, lifelike=False):
     """A function that runs the compiled model once: inference, or a whole training step.
 
-    A `large` one has a batch that gives its activations more than 2**20 elements.
+    A `large` one has a batch that gives its activations more than 2**20 elements. A `lifelike` one
+    has the values of a trained model.
     """
     torch.manual_seed(0)
     model, inputs = MODELS[name]()
     if large:
         inputs = larger_batch(inputs, 768 if "input_ids" in inputs else 288)
+    if lifelike:
+        make_lifelike(model, inputs)
     model.to(device, dtype).train(mode == "training")
     inputs = {k: v.to(device, dtype if v.is_floating_point() else None) for k, v in inputs.items()}
     compiled = torch.compile(model)
     if mode == "inference":
         return torch.no_grad()(lambda: compiled(**inputs).logits)
-    optimizer = torch.optim.AdamW(model.parameters(), foreach=True)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), LEARNING_RATE if lifelike else 1e-3, foreach=True
+    )
     update = torch.compile(lambda: optimizer.step())
 
     def step():

@@ -2,11 +2,12 @@
 
     python -m benchmarks.faults --backend cpp|interpreter|cuda [--faults N] [--seed N] [--jobs N]
 
-Each model's training step is compiled once, and the inputs of its wrappers are recorded. A fault is
-a seeded draw of a kind, a phase, a kernel and an edit (`mutations.py`). The edited and the unedited
-kernel first run on the same arguments, without the checker; an edit that changes no bit is drawn
-again. The wrapper then runs from end to end with the edited kernel in it, in a new session. The
-fault is caught if that kernel is named, and no other.
+Each model gets the values of a trained one (`benchmarks/lifelike.py`). Its training step is
+compiled once, and the inputs of its wrappers are recorded. A fault is a seeded draw of a kind, a
+phase, a kernel and an edit (`mutations.py`). The edited and the unedited kernel first run on the
+same arguments, without the checker; an edit that changes no bit is drawn again. The wrapper then
+runs from end to end with the edited kernel in it, in a new session. The fault is caught if that
+kernel is named, and no other.
 
 Two other verdicts get the same inputs, outputs and eager reference: torch_npu's fixed tolerances,
 and `torch._dynamo.utils.same` with a float64 reference. They are credited whenever they object to

@@ -147,7 +147,7 @@ def record_wrappers(model, dtype, device, large=False):
         Patch("torch._inductor.output_code:CompiledFxGraph.__call__", call),
     ]
     with acccheck.checking(stages=False, kernels="!*"), PatchSet(patches):
-        step = workload(model, "training", getattr(torch, dtype), device, large)
+        step = workload(model, "training", getattr(torch, dtype), device, large, lifelike=True)
         for _ in range(STEPS):
             wrappers.clear()
             step()

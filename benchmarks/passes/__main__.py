@@ -2,13 +2,15 @@
 
     python -m benchmarks.passes [--jobs 28] [--faults 4] [--seed 0] [--only llama:bfloat16:all]
 
-A job is one model of the zoo with three layers, in one dtype and one set-up (`setups.py`). Its
-training step first runs as it is, and must end `verified`. It is then compiled again for each fault
-(`planting.py`), which changes a constant or a result by 0.2% in float32 and 3% in bfloat16, or
-exchanges an operand or an op. One that changes no bit of the results, and is not caught, does not
-count.
+A job is one model of the zoo with three layers, in one dtype and one set-up (`setups.py`), with
+the values of a trained model (`benchmarks/lifelike.py`). Its training step first runs as it is, and
+must end `verified`. It is then compiled again for each fault (`planting.py`), which changes a
+constant or a result by 0.2% in float32 and 3% in bfloat16, or exchanges an operand or an op. One
+that changes no bit of the results, and is not caught, does not count. The set-up `optimizer`
+compiles a step of AdamW instead of the model.
 
-A fault's effect is the greatest relative change, as a norm, of the logits or of any gradient.
+A fault's effect is the greatest relative change, as a norm, of the logits, of any gradient or of
+any update.
 """
 
 import argparse
@@ -24,20 +26,26 @@ import torch
 
 import acccheck
 from benchmarks import models
+from benchmarks.lifelike import LEARNING_RATE, make_lifelike
 from benchmarks.passes import setups
 from benchmarks.passes.planting import KINDS, Fault
 
 SIZES = {"float32": 0.002, "bfloat16": 0.03}
+OPTIMIZER, _WEIGHTS = "optimizer", 8
 
 
 def training_step(name, dtype, setup, layers):
     torch.manual_seed(0)
     with models.depth(layers):
         model, inputs = models.MODELS[name]()
+    make_lifelike(model, inputs)
     model.to(dtype).train()
     if name == "gpt2":
         model.loss_type = "ForCausalLM"  # or transformers logs a warning, which breaks the graph
     inputs = {k: v.to(dtype) if v.is_floating_point() else v for k, v in inputs.items()}
+    if setup == OPTIMIZER:
+        model(**inputs).loss.backward()
+        return optimizer_step([p for p in model.parameters() if p.grad is not None][:_WEIGHTS])
     setups.apply(setup, model)
     dynamic = True if setup == "symbolic_float" else None
 
@@ -50,6 +58,26 @@ def training_step(name, dtype, setup, layers):
         gradients = (p.grad for p in model.parameters() if p.grad is not None)
         results = [getattr(t, "_local_tensor", t) for t in (output.logits.detach(), *gradients)]
         return report, [result.double() for result in results]
+
+    return step
+
+
+def optimizer_step(parameters):
+    def step(options, folder, **settings):
+        torch.compiler.reset()
+        weights = [parameter.detach().clone().requires_grad_() for parameter in parameters]
+        for weight, parameter in zip(weights, parameters, strict=True):
+            weight.grad = parameter.grad
+        optimizer = torch.optim.AdamW(weights, LEARNING_RATE)
+        optimizer.step()  # so that its moments are not zero
+        before = [weight.detach().double() for weight in weights]
+        with acccheck.checking(dir=folder, **settings) as report:
+            torch.compile(optimizer.step, options=options)()
+        moments = [
+            state[key] for state in optimizer.state.values() for key in state if key != "step"
+        ]
+        updates = [now.detach() - was for now, was in zip(weights, before, strict=True)]
+        return report, [*updates, *(moment.double() for moment in moments)]
 
     return step
 
@@ -75,7 +103,8 @@ def run_job(job, arguments, folder):
     yield {"job": job, "conclusion": report.conclusion, "missing": report.missing}
     for kind in dice.sample(KINDS * arguments.faults, arguments.faults):
         stage = "joint_graph" if dice.random() < 0.25 else "post_grad"
-        fault = Fault(kind, stage, dice.random() < 0.5, SIZES[dtype], dice.randrange(1 << 30))
+        is_backward = dice.random() < 0.5 and setup != OPTIMIZER
+        fault = Fault(kind, stage, is_backward, SIZES[dtype], dice.randrange(1 << 30))
         report, results = step(fault.options(), folder)
         failures = [failure for failure in report.failures if failure.level == "graph"]
         if fault.planted and ((moved := effect(results, right)) or failures):
@@ -86,7 +115,7 @@ def run_job(job, arguments, folder):
 
 def jobs(count, seed):
     dice = random.Random(seed)
-    names, kinds = list(models.MODELS), [*setups.SETUPS, "all"]
+    names, kinds = list(models.MODELS), [*setups.SETUPS, "all", OPTIMIZER]
     dice.shuffle(names)
     for at, name in zip(range(count), itertools.cycle(names), strict=False):
         setup = kinds[at % len(kinds)]
