@@ -273,7 +273,9 @@ class CallComparison(CallListener):
     def _scope(self, call: GraphCall, labels: Sequence[str]) -> Scope:
         settings = self._session.settings
         criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
-        return Scope(labels, criteria, settings.pure_ops, call.lost)
+        return Scope(
+            labels, criteria, settings.pure_ops, call.lost, is_first_call=self._number == 1
+        )
 
     def _record_coverage(
         self, way: str, wrapper: GraphRecord | None, gap: SkipReason | None, share: float

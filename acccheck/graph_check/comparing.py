@@ -68,7 +68,8 @@ class PassComparison:
             self.logs.append(log := ValueLog(call.max_bytes))
             self.carry = CarryOver(call.max_bytes / 3) if has_backward else None
             anchors = forward.carry if forward else None
-            real = dataclasses.replace(scope, is_real=True)
+            criteria = dataclasses.replace(scope.criteria, will_repeat=scope.is_first_call)
+            real = dataclasses.replace(scope, criteria=criteria, is_real=True)
             self._anchoring = Anchoring(
                 eager, call.values, log, real, forward=anchors, carry=self.carry
             )

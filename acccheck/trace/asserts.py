@@ -8,6 +8,7 @@ eager run and every replay passes an op's arguments through `guard`, or calls th
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ _Getter = Callable[[str], Any]  # reads an argument of a call by its name in the
 _Remedy = Callable[[_Getter], dict[str, Any]]  # gives the arguments to pass instead, by name
 
 
+@functools.lru_cache(maxsize=4096)
 def may_assert(op: Any) -> bool:
     return getattr(op, "namespace", None) == "aten" and base_name(op) in _REMEDIES
 

@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..base.skips import Reason, Skip
 from . import asserts, ops
@@ -227,15 +228,14 @@ def is_library(op: Any) -> bool:
 
 def perform(steps: Iterable[TraceStep], values: dict[str, Any]) -> dict[str, Any]:
     """Runs the steps, and adds their results to `values`. A bad index raises, on any device."""
-
-    def look_up(value: Any) -> Any:
-        return values[value.name] if type(value) is NameRef else value
-
     for step in steps:
-        result = asserts.call(step.op, *ops.map_leaves((step.args, step.kwargs), look_up))
-        if ops.is_uninitialized(step.op):
-            result.zero_()
-        values.update((k, v) for k, v in zip(step.results, ops.leaves(result), strict=False) if k)
+        result = asserts.call(step.op, *step.bind(values))
+        if isinstance(result, Tensor):
+            if name := step.results and step.results[0]:
+                values[name] = result.zero_() if ops.is_uninitialized(step.op) else result
+        else:
+            made = zip(step.results, ops.leaves(result), strict=False)
+            values.update((name, value) for name, value in made if name)
     return values
 
 

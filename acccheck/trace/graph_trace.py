@@ -117,6 +117,23 @@ class TraceStep:
     def uses(self) -> list[str]:
         return [v.name for v in leaves((self.args, self.kwargs)) if isinstance(v, NameRef)]
 
+    def bind(self, values: Mapping[str, Any]) -> tuple[list[Any], Mapping[str, Any]]:
+        """The arguments, with these values in place of their names."""
+
+        def look_up(leaf: Any) -> Any:
+            return values[leaf.name] if type(leaf) is NameRef else leaf
+
+        args, (places, has_named) = list(self.args), self._places
+        for at in places:
+            args[at] = map_leaves(args[at], look_up)
+        return args, map_leaves(self.kwargs, look_up) if has_named else self.kwargs
+
+    @cached_property
+    def _places(self) -> tuple[list[int], bool]:
+        """Which positional arguments hold a name, and whether any other does."""
+        found = [any(type(v) is NameRef for v in leaves(arg)) for arg in (*self.args, self.kwargs)]
+        return [at for at, has_name in enumerate(found[:-1]) if has_name], found[-1]
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -205,11 +222,8 @@ class Trace:
         return values | _writable({name: values[name] for name in self.written})
 
     def _perform(self, values: dict[str, Any]) -> Iterator[tuple[TraceStep, str, Any]]:
-        def look_up(value: Any) -> Any:
-            return values[value.name] if isinstance(value, NameRef) else value
-
         for step, dead in zip(self.steps, self._dead_after, strict=True):
-            result = asserts.call(step.op, *map_leaves((step.args, step.kwargs), look_up))
+            result = asserts.call(step.op, *step.bind(values))
             for name, value in zip(step.results, leaves(result), strict=False):
                 if name:
                     values[name] = value

@@ -83,6 +83,7 @@ def is_custom(op: Any) -> bool:
     return op.namespace not in _PURE_NAMESPACES
 
 
+@functools.lru_cache(maxsize=4096)
 def is_uninitialized(op: Any) -> bool:
     return op.namespace == "aten" and base_name(op) in UNINITIALIZED
 

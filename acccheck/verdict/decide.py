@@ -48,6 +48,8 @@ class Criteria:
     max_bytes: int = HOST_CAP
     # Without sampling, the dearest rule is left out. A value then passes or stays undecided.
     sampling: bool = True
+    # Whether these sizes are likely to come again, so that a fast path is worth making at once.
+    will_repeat: bool = False
 
     @property
     def automatic(self) -> bool:

@@ -50,10 +50,13 @@ def program(tape: Tape, arity: int) -> Program:
     taken_by: dict[str, int] = {}
 
     def spell(leaf: Any) -> str:
+        if isinstance(leaf, (list, tuple)) and any(type(item) is SlotRef for item in leaf):
+            return f"[{', '.join(map(spell_one, leaf))}]"
+        return spell_one(leaf)
+
+    def spell_one(leaf: Any) -> str:
         if type(leaf) is SlotRef:
             return f"v{leaf.slot}"
-        if isinstance(leaf, (list, tuple)) and any(type(item) is SlotRef for item in leaf):
-            return f"[{', '.join(map(spell, leaf))}]"
         name = f"k{len(namespace)}"
         namespace[name], taken_by[name] = leaf, step.index
         return name

@@ -71,8 +71,10 @@ class EstimatePath:
             return Fit.OUTSIDE
         return fit
 
-    def prepare(self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor]) -> None:
-        """After a pass: have a program ready, once these sizes have come twice."""
+    def prepare(
+        self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], *, at_once: bool
+    ) -> None:
+        """After a pass: have a program ready, `at_once` or when these sizes have come twice."""
         self._offsets_matter |= tape.reads_past_views
         sizes = signature(inputs, self._offsets_matter)
         if sizes not in self._programs:
@@ -82,7 +84,8 @@ class EstimatePath:
             self._waiting -= 1
             if self._waiting < 0:
                 self._sample(tape, inputs, actual)
-            return
+            if not at_once:
+                return
         if self._prune(tape, inputs, actual) or self._programs[sizes] is None:
             with ignoring(*FAILURES):
                 self._programs[sizes] = GeneratedCheck(

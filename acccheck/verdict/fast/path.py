@@ -117,7 +117,7 @@ class FastPath:
             band = functools.partial(_band, self._criteria, near)
             self._direct = EagerPath(self._reference, tape, inputs, band)
         elif self._criteria.tolerances is None and tape.reusable:
-            self._site.prepare(tape, inputs, actual)
+            self._site.prepare(tape, inputs, actual, at_once=decision.criteria.will_repeat)
 
     def _learn_failure(self, decision: Decision) -> None:
         tape, inputs, chosen = decision.tape, decision.inputs, decision.roundings

@@ -29,6 +29,7 @@ from ...base.isolation import stop_if_abandoned
 from ...base.skips import Reason, Skip, SkipReason
 from ...trace import ops
 from ...trace.dataflow import FlowNode, View
+from ...trace.graph_outputs import GRADIENT
 from ...trace.graph_recorder import Run, error_text
 from ...trace.graph_trace import Form
 from .anchors import ALIKE, CANDIDATES, Anchors, Scope
@@ -42,6 +43,8 @@ from .segments import Known, unit_of
 _RELATED = 0.3
 # While a pass is running, eager waits for it after this many library calls with no partner.
 _LOST = 12
+# What follows may yet clear a wrong operand, so the comparison goes on past this many of them.
+_SUSPECTS = 3
 _GUESSED = SkipReason(
     Reason.GRAPH_EFFECTS, "a size or a branch depends on its result, or on random numbers"
 )
@@ -67,6 +70,10 @@ class Anchoring:
         self._anchors = anchors = Anchors(run, arguments, log, scope, forward, carry)
         self.flow, self.log, self.pairs = anchors.flow, log, anchors.pairs
         self._outputs = {label: self.flow.outputs[label] for label in scope.labels}
+        # Such a log seldom has the forward's library calls, and may have others that look alike.
+        self._logs_only_backward = scope.is_real and any(
+            k.startswith(GRADIENT) for k in scope.labels
+        )
         self._nodes = self._schedule()
         self._todo = deque(self._nodes)
         self._last_reader = {name: node for node in self._nodes for name in node.reads}
@@ -234,8 +241,9 @@ class Anchoring:
             return None
         alike = self.log.values(Form.of(first).kind)
         calls = [real for real in alike if real.sources and not real.is_paired]
+        is_expected = node.origin.backward or not self._logs_only_backward
         for real in calls[: 2 * CANDIDATES]:
-            if not (sources := _sources_for(operands, real.sources or ())):
+            if not (sources := _sources_for(operands, real.sources or (), is_expected)):
                 continue
             tensors = {k: Form.of(k.value).holding(v.tensor) for k, v in sources.items()}  # type: ignore[arg-type]
             again: list[Any] = []
@@ -275,8 +283,9 @@ class Anchoring:
         found = self._anchors.judge(label, known, View.whole(known.name), tensor, real.key)
         anchor = self._anchors.known[known.name] = self._anchors.anchor(known, real, tensor)
         if found.differences:
+            others = {id(own) for own in self._anchors.suspects.values()}
             is_known = label in self._anchors.scope.known_wrong
-            self._anchors.is_over = is_known or bool(self._anchors.suspects)
+            self._anchors.is_over = is_known or len(others) >= _SUSPECTS
             anchor.eagers_own, self._anchors.suspects[anchor] = known, found
         return anchor
 
@@ -296,7 +305,9 @@ class Anchoring:
         return known.value is not None
 
 
-def _sources_for(operands: Sequence[Known], sources: Sequence[Logged]) -> dict[Known, Logged]:
+def _sources_for(
+    operands: Sequence[Known], sources: Sequence[Logged], is_expected: bool
+) -> dict[Known, Logged]:
     """Which real operand each of eager's unanchored ones is. Empty unless some operand fits."""
     taken = {known.partner for known in operands}
     free = [real for real in sources if real not in taken and real.tensor is not None]
@@ -314,5 +325,7 @@ def _sources_for(operands: Sequence[Known], sources: Sequence[Logged]) -> dict[K
         if tensors[at] not in found and free[other] not in found.values():
             found[tensors[at]] = free[other]
             gaps.append(gap)
+    if not is_expected and max(gaps, default=0) >= _RELATED:
+        return {}
     # With all of its operands exchanged, eager's op would give the result of any call of that size.
     return found if len(found) < len(tensors) or min(gaps, default=1) < _RELATED else {}

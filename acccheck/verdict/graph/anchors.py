@@ -45,6 +45,8 @@ class Scope:
     really_called: Collection[str] = ()
     # Whether the log is that of a real call, whose entries come in the same order at every call.
     is_real: bool = False
+    # The first call has just waited for the compiler, so it prepares what makes later ones quick.
+    is_first_call: bool = False
 
 
 class Anchors:
@@ -227,10 +229,14 @@ class Anchors:
         return Comparison(found.differences, findings=(finding,))
 
     def _clears_suspects(self, segment: Segment, known: Known, view: View, actual: Tensor) -> bool:
-        """A pass may move a factor across a matmul. Then only its operand and result differ."""
-        suspects = [self.suspects[k] for k in segment.leaves.values() if k in self.suspects]
-        if not suspects:
+        """Whether the value is right after all, if eager keeps its own values for the suspects.
+
+        A pass may move a factor across a matmul, and then only its operand and result differ. Or
+        the call that the suspect came from was another one, with the same weight.
+        """
+        if not any(leaf.eagers_own for leaf in segment.leaves.values()):
             return False
+        suspects = [self.suspects[k] for k in segment.leaves.values() if k in self.suspects]
         own = Segment.of(self.flow, segment.label, known, view, undoing=True)
         found = own.judge(actual, None, self.scope.criteria)
         if found.differences or found.undecided:

@@ -63,7 +63,11 @@ class Known:
         """How far from an anchor the value may be that later kernels used, beyond a rounding."""
         if not unit_of(self.value) or self.value.is_complex():
             return None
-        parts = [] if self.replaced is None else [(self.replaced - self.value).abs_()]
+        parts = []
+        if self.replaced is not None:
+            parts.append((self.replaced - self.value).abs_())
+        elif self.is_soft:  # the same steps then serve the calls in which it differs from eager's
+            parts.append(torch.zeros_like(self.value))
         unit = max(unit_of(self.value), self.unit)
         if self.is_normal:
             parts.append(torch.full_like(self.value, _NORMAL_UNITS * unit))
