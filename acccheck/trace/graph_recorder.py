@@ -267,10 +267,9 @@ class TraceRecorder(Recorder):
         self, op: Any, args: Any, kwargs: Any, writes: tuple[str, ...] = (), random: bool = False
     ) -> None:
         """Notes the call that has raised, as the last step of the trace."""
-        referred = map_leaves((tuple(args), kwargs), self._refer)
-        self._steps.append(
-            TraceStep(_out_of_place(op), *referred, (), writes, *self._place(), random)
-        )
+        args, kwargs = map_leaves((tuple(args), kwargs), self._refer)
+        step = TraceStep(_out_of_place(op), args, kwargs, (), writes, *self._place(), random)
+        self._steps.append(step)
         self._op_raised = True
 
     def finish(self, outcome: GraphOutputs, error: str | None = None) -> Run:

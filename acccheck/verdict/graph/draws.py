@@ -171,9 +171,10 @@ class DrawPairing:
         ours = [(self._family(effect), origin_of(effect)) for effect in self._effects]
         shared = set(ours) & set(theirs)
         groups: defaultdict[Hashable, Any] = defaultdict(lambda: ([], []))
-        for side, (keys, members) in enumerate(((ours, self._effects), (theirs, logged))):
-            for key, member in zip(keys, members, strict=True):
-                groups[key if key in shared else (key[0], "")][side].append(member)
+        for key, effect in zip(ours, self._effects, strict=True):
+            groups[key if key in shared else (key[0], "")][0].append(effect)
+        for key, draw in zip(theirs, logged, strict=True):
+            groups[key if key in shared else (key[0], "")][1].append(draw)
         return groups.values()
 
     def _family(self, effect: Effect) -> Hashable:
