@@ -19,7 +19,7 @@ export ACCCHECK_DIR=${ACCCHECK_DIR:-$scratch/debug} TORCHINDUCTOR_COMPILE_THREAD
 
 run() {
     case $1 in
-        tests) python3 -m pytest -q -m cuda -n "$jobs" --tb=short ;;
+        tests) python3 -m pytest -q -m "cuda or gpu" -n "$jobs" --tb=short ;;
         zoo) python3 -m benchmarks.zoo --backend cuda --library --jobs "$jobs" ;;
         faults) python3 -m benchmarks.faults --backend cuda --jobs "$jobs" ;;
         sweep) python3 -m acccheck sweep --device cuda --jobs "$jobs" --out "$ACCCHECK_DIR/sweep" ;;

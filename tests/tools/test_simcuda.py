@@ -127,10 +127,10 @@ def test_kernels_and_their_bytes_are_counted_and_views_are_not():
     compiled(x)
     before = simcuda.counts()
     x.t()[0].expand(2, 8) + torch.empty(2, 8, device="cuda")
-    assert simcuda.counts() - before == (1, 0, (8 + 16 + 16) * 4, 0, 0)
+    assert simcuda.counts() - before == (1, 0, (8 + 16 + 16) * 4, 0, 0, 0)
     before = simcuda.counts()
     compiled(x)
-    assert simcuda.counts() - before == (0, 1, 2 * 32 * 4, 0, 0)
+    assert simcuda.counts() - before == (0, 1, 256, 256, 0, 0)
 
 
 @pytest.mark.simulated
@@ -175,6 +175,16 @@ def test_a_capture_runs_nothing_and_a_replay_uses_the_same_addresses():
         x.fill_(value)
         graph.replay()
         assert y.tolist() == [expected] * 4
+
+
+@pytest.mark.cuda
+def test_an_input_that_is_overwritten_and_freed_in_a_capture_is_intact_for_the_first_replay():
+    """Graph trees do this to a backward's saved tensors."""
+    inputs = [ones()]
+    with captured() as graph:
+        y = inputs.pop().mul_(3) + 1
+    graph.replay()
+    assert y.tolist() == [4] * 4
 
 
 @pytest.mark.cuda
@@ -365,10 +375,12 @@ def test_each_fused_attention_agrees_with_the_plain_formula(name):
 
 
 @pytest.mark.cuda
-def test_ops_have_the_result_types_of_their_cuda_kernels():
+def test_ops_have_the_result_types_and_layouts_of_their_cuda_kernels():
     x = ones(2, 4).half()
     assert x.softmax(1, dtype=torch.float32).tolist() == [[0.25] * 4] * 2
     assert torch.mm(x, x.T, out_dtype=torch.float32).dtype == torch.float32
+    images = ones(2, 3, 4, 4).to(memory_format=torch.channels_last)
+    assert F.conv2d(images, ones(2, 3, 1, 1)).stride() == (32, 1, 8, 2)
     results = torch.native_layer_norm(x, (4,), None, None, 1e-5)
     assert [result.dtype for result in results] == [torch.float16, torch.float32, torch.float32]
 

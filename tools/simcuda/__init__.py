@@ -33,6 +33,7 @@ class Counts(NamedTuple):
     ops: int  # ATen kernels and copies; views and allocations launch nothing
     launches: int  # Triton kernels
     bytes: int  # the sizes of the tensors that those ops and launches were given or made
+    launch_bytes: int  # the part of `bytes` that is the launches'
     syncs: int  # times that the host waited for the device
     replays: int  # of CUDA graphs; their ops and launches are counted too
 

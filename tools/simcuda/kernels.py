@@ -86,6 +86,24 @@ def _product(
     return result if out is None else out.resize_(result.shape).copy_(result)
 
 
+def _cudnn_format(input: Tensor, weight: Tensor) -> torch.memory_format:
+    """As `cudnn_conv_suggest_memory_format`, in ATen/native/ConvUtils.h."""
+    from torch._prims_common import suggest_memory_format
+
+    last = {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.dim())
+    is_last = input.dtype != torch.float64 and last in map(suggest_memory_format, (input, weight))
+    return last if last and is_last else torch.contiguous_format
+
+
+def _convolution(op: Any, **arguments: Any) -> Any:
+    layout = _cudnn_format(arguments["input"], arguments["weight"])
+
+    def laid_out(x: Tensor) -> Tensor:
+        return x if x.dim() == 1 else x.clone(memory_format=layout)
+
+    return tree_map_only(Tensor, laid_out, op(**arguments))
+
+
 class _Attention:
     """Attention as the fused kernels round it: in float32, but for the operands of each matmul."""
 
@@ -183,4 +201,11 @@ def define() -> None:
         forward, backward = (getattr(aten, x).default for x in (name, f"{name}_backward"))
         _stand_in(forward, partial(_attention, forward, seed_at), draws=True)
         _stand_in(backward, partial(_attention_backward, backward))
+    for op in (aten.convolution.default, aten.convolution_backward.default):
+        _stand_in(op, partial(_convolution, op))
+    # Fake tensors ask this for a convolution's layout. A build without cuDNN has another answer.
+    plain = torch._C._conv_determine_backend_memory_format
+    torch._C._conv_determine_backend_memory_format = lambda input, weight, backend: (
+        _cudnn_format(input, weight) if input.is_cuda else plain(input, weight, backend)
+    )
     _stand_in(aten.record_stream.default, lambda self, s: None)

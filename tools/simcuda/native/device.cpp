@@ -85,9 +85,6 @@ const bool registered = [] {
 }();
 
 void register_kernels() {
-  // These have one kernel for all devices, which then asks what the device is.
-  const std::set<std::string> generic = {"aten::copy_", "aten::convolution",
-                                         "aten::convolution_backward"};
   auto& dispatcher = Dispatcher::singleton();
   auto library = new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, 0);
   for (auto& name : dispatcher.getAllOpNames()) {
@@ -95,7 +92,8 @@ void register_kernels() {
     auto op = *dispatcher.findOp(name);
     auto stand_in = dispatcher.findOp({"simcuda" + name.name.substr(4), name.overload_name});
     std::string full = toString(name);
-    bool has_body = stand_in || op.hasKernelForDispatchKey(DispatchKey::CPU) || generic.contains(full);
+    // copy_ has one kernel for all devices, which then asks what the device is.
+    bool has_body = stand_in || op.hasKernelForDispatchKey(DispatchKey::CPU) || full == "aten::copy_";
     if (has_body && !op.hasKernelForDispatchKey(DispatchKey::CUDA))
       library->impl(full.c_str(), torch::CppFunction::makeFromBoxedFunctor(
                                       std::make_unique<Kernel>(op, stand_in.value_or(op))));
@@ -173,7 +171,10 @@ API(start, (GeneratorImpl* generator, void (*on_assert)(const char*)),
     on_device_assert = on_assert;
     register_kernels())
 API(read_counts, (int64_t* out), memcpy(out, &counts, sizeof counts))
-API(count_launch, (int64_t bytes), counts.launches++; counts.bytes += bytes)
+API(count_launch, (int64_t bytes),
+    counts.launches++;
+    counts.bytes += bytes;
+    counts.launch_bytes += bytes)
 
 API(get_stream, (int64_t* out), *out = current_stream)
 API(set_stream, (StreamId stream), current_stream = stream)

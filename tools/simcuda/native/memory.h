@@ -108,8 +108,8 @@ struct Memory final : DeviceAllocator {
     if (!address) return;
     for (Pool* pool : get().pools) {
       if (!pool->blocks.contains(static_cast<char*>(address))) continue;
-      // Work outside the capture may get this block next, and that must not be undone.
-      if (open_capture && open_capture->pool != pool->id) open_capture->forget(address);
+      // Work outside the capture may get this block next, so it cannot wait for the end.
+      if (open_capture && open_capture->pool != pool->id) open_capture->restore(address);
       return pool->give_back(static_cast<char*>(address));
     }
     TORCH_CHECK(false, "invalid device pointer: ", address);

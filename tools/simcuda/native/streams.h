@@ -32,7 +32,7 @@ struct Lock : std::lock_guard<std::recursive_mutex> {
 
 // The fields are those of `Counts` in __init__.py.
 inline struct Counts {
-  std::atomic<int64_t> ops, launches, bytes, syncs, replays;
+  std::atomic<int64_t> ops, launches, bytes, launch_bytes, syncs, replays;
 } counts;
 
 // A generator's state. The offset says how many numbers it has given out.
@@ -74,12 +74,12 @@ struct Graph {
       if (other == address && bytes.size() >= size) return;
     if (size) saved.emplace_back(address, std::string(static_cast<char*>(address), size));
   }
-  void forget(void* address) {
-    std::erase_if(saved, [&](auto& entry) { return entry.first == address; });
-  }
-  void restore() {
-    for (; !saved.empty(); saved.pop_back())
-      memcpy(saved.back().first, saved.back().second.data(), saved.back().second.size());
+  // Puts back one block, or else all of them.
+  void restore(void* block = nullptr) {
+    auto is_meant = [&](auto& entry) { return !block || entry.first == block; };
+    for (auto entry = saved.rbegin(); entry != saved.rend(); ++entry)
+      if (is_meant(*entry)) memcpy(entry->first, entry->second.data(), entry->second.size());
+    std::erase_if(saved, is_meant);
   }
 };
 
