@@ -71,7 +71,7 @@ def test_every_stage_agrees_with_eager_forward_and_backward(backend):
         assert ("aten.mul.Tensor" in forward) == (stage is not Stage.CODE)
 
 
-@quickly
+@once  # On CUDA the relu is fused into the cat, and has no value of its own.
 def test_a_wrong_kernel_diverges_only_in_generated_code(backend):
     with relu_bug():
         root = dumped(backend)
@@ -91,7 +91,7 @@ def test_a_wrong_pass_diverges_at_its_stage_in_both_kinds_of_dump(backend):
         assert status == 1 and with_status(rows, "FAIL")[0] == "aten.sin.default"
 
 
-@quickly
+@once
 def test_two_runs_with_other_options(backend):
     plain = dumped(backend)
     status, rows = compare(plain, dumped(backend, dynamic=True, options={"max_fusion_size": 1}))

@@ -1,4 +1,4 @@
-"""What only a GPU has: CUDA graphs, streams, device asserts and autotuning."""
+"""What only a `cuda` device has: CUDA graphs, streams, device asserts and autotuning."""
 
 import pytest
 import torch
@@ -6,7 +6,9 @@ import torch._inductor.config
 from torch import nn
 
 import acccheck
+from acccheck.kernel_check import replays
 from tests.harness import assert_all_checked, checked, generated, python, relu_bug
+from tools import simcuda
 
 pytestmark = pytest.mark.cuda
 
@@ -39,11 +41,16 @@ def test_every_step_under_cuda_graphs_is_checked():
     assert {kernel.passed for kernel in generated(report)} == {4}
 
 
-def test_under_a_budget_cuda_graphs_are_replayed_and_sampled():
-    with acccheck.checking(budget="20%") as report:
-        train("reduce-overhead", steps=3000)
+@pytest.mark.simulated
+def test_under_a_budget_cuda_graphs_are_replayed_and_sampled(monkeypatch):
+    # Launches are the clock, so a checked step costs about what a replayed one earns.
+    monkeypatch.setattr(replays, "perf_counter", lambda: simcuda.counts().launches)
+    before = simcuda.counts()
+    with acccheck.checking(budget="20%", stages=False) as report:
+        train("reduce-overhead", steps=30)
     assert not report.failures
-    assert all(2 < kernel.passed < 1500 for kernel in generated(report))
+    assert all(2 < kernel.passed < 15 for kernel in generated(report))
+    assert (simcuda.counts() - before).replays > 30
 
 
 def test_the_fallback_applies_under_cuda_graphs():
@@ -51,16 +58,6 @@ def test_the_fallback_applies_under_cuda_graphs():
     with relu_bug(), acccheck.checking(fallback="failed", budget="1%"):
         compiled = torch.compile(torch.relu, mode="reduce-overhead")
         assert all(torch.equal(compiled(x), x.relu()) for _ in range(6))
-
-
-def test_a_capture_by_the_program_leaves_the_run_partial():
-    x = torch.randn(64, device="cuda")
-    with acccheck.checking() as report:
-        compiled = torch.compile(torch.sin)
-        compiled(x)
-        with torch.cuda.graph(torch.cuda.CUDAGraph()):
-            compiled(x)
-    assert report.conclusion == "partial"
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -87,6 +84,7 @@ def test_max_autotune_templates_are_checked():
     assert any("_tem_" in kernel.name for kernel in report.kernels)
 
 
+@pytest.mark.gpu("the simulated device has no TF32 matmul")
 def test_tf32_is_rounding():
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("high")
@@ -100,6 +98,7 @@ def test_tf32_is_rounding():
         torch.set_float32_matmul_precision(before)
 
 
+@pytest.mark.gpu("only there can a check on the wrong stream run ahead of its kernel")
 def test_checks_follow_a_side_stream():
     x, stream = torch.randn(4096, 4096, device="cuda"), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

@@ -125,7 +125,7 @@ def test_each_launch_of_a_split_two_pass_variance_answers_for_itself(backend, la
     assert blamed_site(report).endswith(f"_{launch}")
 
 
-@on_triton
+@on(INTERPRETER)  # On CUDA the exp gets no kernel of its own.
 def test_a_promoted_argument_with_a_buffer_of_its_own_answers_for_itself(backend):
     def fn(scores, a, b):
         return (scores + (a * b).exp()).softmax(-1)
