@@ -56,7 +56,7 @@ trainer.save_model("final")
 """
 
 
-def concluded(name, program):
+def concluded(name, program, keep):
     """Prints the conclusion of the command's own report, and gives the stages that it blames."""
     from acccheck.base.log import logger
     from acccheck.report.conclusion import Conclusion
@@ -65,7 +65,7 @@ def concluded(name, program):
     logger.disabled = True
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as folder:
-        report = against_eager(program, Path(folder))
+        report = against_eager(program, keep / name if keep else Path(folder))
     whole = Conclusion.of(report)
     failures = [(f.culprit, f.invocation, f.details["differences"][0]) for f in report.failures]
     doubts = [text for graph in report.graphs if graph.undecided for text in graph.differences]
@@ -86,7 +86,9 @@ def cases(args):
                 case = runpy.run_path(str(file), run_name="__main__")
                 return is_script or calls_of(types.SimpleNamespace(**case))()
 
-            right.append(concluded(file.stem, program) == [STAGES[kind]] * (kind != "benign"))
+            right.append(
+                concluded(file.stem, program, args.keep) == [STAGES[kind]] * (kind != "benign")
+            )
     print(f"{sum(right)} of {len(right)} cases get the right blame, or rightly none")
     return all(right)
 
@@ -105,7 +107,7 @@ def zoo(args):
                 for _ in range(args.steps):
                     step()
 
-            failed += bool(concluded(f"{name} {dtype}", program))
+            failed += bool(concluded(f"{name} {dtype}", program, args.keep))
     print(f"{failed} of {len(args.models) * len(args.dtypes)} runs failed")
     return not failed
 
@@ -144,6 +146,7 @@ def main():
     parser.add_argument("--dtypes", nargs="+", default=["float32", "bfloat16"])
     parser.add_argument("--mode", choices=["training", "inference"], default="training")
     parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--keep", type=Path, help="a folder for the records of the runs")
     args = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     return int(not globals()[args.what](args))

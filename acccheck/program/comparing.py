@@ -182,8 +182,9 @@ class _Stream:
         self._is_coarse = False  # something has been rounded to 16 bits
         # Numbers may have come to differ for a known reason, perhaps in another process.
         self._has_drifted = not self._is_exact
+        self._began_apart = False  # some call has begun with other values than eager's
         self._has_redrawn = False  # the reason was a random stream of the compiler's own
-        # What the forward calls leave to their backward pass: `_DRAWS`, `_CHOICE` or `_UNMEASURED`.
+        # Why the forward calls may have differed, which holds for their backward pass too.
         self._inherited: set[str] = set()
 
     def compare(self, *runs: Iterator[Event]) -> Divergence | None:
@@ -201,7 +202,7 @@ class _Stream:
                 jittered = None
             if unseen := wanted.get("unseen") or got.get("unseen"):
                 self._leave_out(got, unseen)
-                self._inherited.add(_UNMEASURED)
+                self._inherited.add(unseen)
             elif divergence := self._judge(wanted, got, jittered):
                 return divergence
         return None
@@ -246,6 +247,8 @@ class _Stream:
 
         starts = got["before"], wanted["before"], jittered and jittered["before"]
         entry = _Differences(_read_paths(wanted, got), *starts, near)
+        if wanted["function"] != BACKWARD:
+            self._began_apart |= bool(entry.gaps)
         # The same ops on the same values round alike. A backward pass may use atomics.
         is_exact = self._is_exact and not entry.gaps and wanted["function"] != BACKWARD
         changed, ends = _changed_paths(wanted, got), (_after(got), _after(wanted), _after(jittered))
@@ -265,7 +268,7 @@ class _Stream:
         elif entry.far(tensors, wanted["before"]) if self._has_drifted else tensors:
             return self._doubt(got, entry.texts(tensors, "on entry, "), _INPUTS)
 
-        if blamed := self._blamed(found, excuses, is_exact):
+        if blamed := self._blamed(found, excuses, 0.0 if is_exact else self._least(jittered)):
             texts = found.texts(blamed)
             if blamed == [_EXCEPTION]:
                 texts[0] += f": {(got.get('error') or wanted['error'])[1]}"
@@ -311,21 +314,31 @@ class _Stream:
             excuses.add(_CHOICE)
         return excuses
 
-    def _blamed(self, found: _Differences, excuses: set[str], is_exact: bool) -> list[str]:
+    def _blamed(self, found: _Differences, excuses: set[str], least: float) -> list[str]:
         """Of the differences that rounding does not explain, those that nothing else does."""
         if excuses:
             links = (p for p in found.wrong if excuses == {_DRAWS} and p.startswith(ALIASING))
             return [*links, *filter(found.is_filled_in, found.wrong)]
-        # In 16 bits the jitter is only a few times the rounding, and may fall short by chance.
-        least = _UNRELATED if self._kind == REAL else 2 * _FAR
-        return [p for p in found.wrong if is_exact or not self._is_coarse or found.gaps[p] > least]
+        return [path for path in found.wrong if found.gaps[path] > least]
+
+    def _least(self, jittered: Event | None) -> float:
+        """The smallest difference to blame, where the jitter may fall short of rounding by chance.
+
+        In 16 bits it is only a few times the rounding. And Adam soon sets all runs about equally
+        far apart, after which it is chance in which of them a ReLU flips.
+        """
+        if self._began_apart and jittered and jittered.get("differentiates"):
+            return _UNRELATED
+        if self._is_coarse:
+            return _UNRELATED if self._kind == REAL else 2 * _FAR
+        return 0.0
 
     def _doubt(self, event: Event, texts: list[str], why: str) -> Divergence | None:
         """For a difference that cannot be blamed. It is to be expected once runs have drifted."""
         if not self._has_drifted:
             return Divergence(self._process, self._calls[event["call"]], texts, why)
         self._leave_out(event, why)
-        self._inherited.add(_UNMEASURED)
+        self._inherited.add(why)
         return None
 
 

@@ -26,7 +26,7 @@ from ..trace.rules import classify, rule_of
 # How far an operand is moved, at most. For float32 that is 256 times its rounding, so that it is
 # most unlikely to move a result less than a compiler's rounding does.
 _FINE, _COARSE_UNITS = 2.0**-15, 2
-# They jump, but only for single elements of a large tensor, which the jitter shows well.
+# They are continuous, or are the gradients that `differentiates` stands for.
 _GENTLE = re.compile("threshold|hardtanh|.*max_pool")
 
 # As the profiler calls them.
@@ -92,6 +92,7 @@ class Jitter(TorchDispatchMode):
     - `is_coarse`: some op rounds to 16 bits or to TF32.
     - `decides`: some op makes a choice from floats, as `argmax` does. A choice that the jitter
       happens to leave alone may still flip in another run.
+    - `differentiates`: a backward pass runs. A gradient jumps where a ReLU's input passes zero.
     - `is_open`: some result is not pinned down. A sort may order equal keys in any way, a value
       may overflow in one order of operations only, and a NaN may have either sign.
     - `has_custom_ops`: some op may do more than compute its result.
@@ -117,6 +118,8 @@ class Jitter(TorchDispatchMode):
         if ops.is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
+        if torch._C._current_graph_task_id() >= 0:
+            self._facts["differentiates"] = True
         step = _Step(ops.base_name(op), classify(op, args, kwargs))
         floats = [tensor for tensor in ops.tensors_in(args) if _has_floats(tensor)]
         to_whole = step.kind is OpKind.CAST and _is_whole(kwargs.get("dtype"))
