@@ -100,7 +100,7 @@ def _reached_by_code(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, types.MethodType):
         yield ".__func__", value.__func__
     elif isinstance(value, types.FunctionType):
-        if _is_users(value.__code__.co_filename):
+        if is_users_file(value.__code__.co_filename):
             yield from _reached_by_function(value)
         elif hasattr(value, "__wrapped__"):
             yield "", value.__wrapped__
@@ -128,7 +128,7 @@ def _reached_by_function(function: types.FunctionType) -> Iterator[tuple[str, An
 
 def global_names(function: types.FunctionType) -> list[str]:
     """The globals that the function or those inside it may use. Empty for a library's."""
-    names = _names_in(function.__code__) if _is_users(function.__code__.co_filename) else ()
+    names = _names_in(function.__code__) if is_users_file(function.__code__.co_filename) else ()
     return [name for name in names if name in function.__globals__ and not name.startswith("__")]
 
 
@@ -139,14 +139,14 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*own, *(name for names in inner for name in names)]))
 
 
-def _is_users(file: str) -> bool:
+def is_users_file(file: str) -> bool:
     return not file.startswith(_LIBRARIES)
 
 
 def is_users_class(kind: type) -> bool:
     module = sys.modules.get(kind.__module__)
     file = getattr(module, "__file__", None)
-    return _is_users(str(file)) if file else module is None or kind.__module__ == "__main__"
+    return is_users_file(str(file)) if file else module is None or kind.__module__ == "__main__"
 
 
 def _key(key: Any, position: int) -> str:

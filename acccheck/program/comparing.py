@@ -270,7 +270,7 @@ class _Stream:
 
         if blamed := self._blamed(found, excuses, 0.0 if is_exact else self._least(jittered)):
             texts = found.texts(blamed)
-            if blamed == [_EXCEPTION]:
+            if blamed[0] == _EXCEPTION:
                 texts[0] += f": {(got.get('error') or wanted['error'])[1]}"
             number = (wanted.get("owners", {}) | got.get("owners", {})).get(blamed[0], got["call"])
             # That check knows each op's rounding, but not what a custom op keeps or gives back.
@@ -282,6 +282,10 @@ class _Stream:
                 self._outcome.redrawn.add((self._thread, got["call"]))
             else:
                 self._leave_out(got, min(excuses, default=_ROUNDING))
+        if _loses_draws(wanted, got):  # as Dynamo does by design for a lazy module's weights
+            self._outcome.is_near = False
+            if self._is_exact:
+                self._leave_out(got, "it leaves torch's generator in another state than eager")
         self._has_drifted |= bool(found.gaps) or self._has_redrawn
         if found.gaps or self._kind == REAL:
             self._inherited |= excuses
@@ -301,7 +305,8 @@ class _Stream:
         drawn = [name for name in start if start[name] != end[name]]
         is_shifted = any(start[name] != own_start[name] for name in drawn)
         # Dynamo draws for NumPy from torch's generator.
-        if is_shifted or ("numpy" in drawn if self._is_exact else drawn):
+        draws = drawn or (jittered and jittered.get("draws"))
+        if is_shifted or ("numpy" in drawn if self._is_exact else draws):
             excuses.add(_DRAWS)
             self._has_redrawn |= end != own_end or self._kind == REAL
         has_rounded = len(found.gaps) > len(found.wrong)
@@ -360,6 +365,13 @@ def _after(event: Event | None) -> dict[str, Digest]:
     if event is None:
         return {}
     return event["before"] | event["after"] | {_EXCEPTION: event.get("error", [None])[0]}
+
+
+def _loses_draws(wanted: Event, got: Event) -> bool:
+    """Whether the call leaves torch's generator in another state, though it found the same."""
+    (start, end), (own_start, own_end) = wanted["generators"], got["generators"]
+    is_alike = start["torch"] == own_start["torch"] and start["numpy"] == end["numpy"]
+    return is_alike and end["torch"] != own_end["torch"]
 
 
 def _changed_paths(wanted: Event, got: Event) -> list[str]:

@@ -93,6 +93,7 @@ class Jitter(TorchDispatchMode):
     - `decides`: some op makes a choice from floats, as `argmax` does. A choice that the jitter
       happens to leave alone may still flip in another run.
     - `differentiates`: a backward pass runs. A gradient jumps where a ReLU's input passes zero.
+    - `draws`: some op draws random numbers, perhaps from a generator of the program's own.
     - `is_open`: some result is not pinned down. A sort may order equal keys in any way, a value
       may overflow in one order of operations only, and a NaN may have either sign.
     - `has_custom_ops`: some op may do more than compute its result.
@@ -121,6 +122,8 @@ class Jitter(TorchDispatchMode):
         if torch._C._current_graph_task_id() >= 0:
             self._facts["differentiates"] = True
         step = _Step(ops.base_name(op), classify(op, args, kwargs))
+        if ops.draws(op, args, kwargs):
+            self._facts["draws"] = True
         floats = [tensor for tensor in ops.tensors_in(args) if _has_floats(tensor)]
         to_whole = step.kind is OpKind.CAST and _is_whole(kwargs.get("dtype"))
         if floats and (to_whole or step.kind is OpKind.DISCRETE or ops.depends_on_data(op, args)):

@@ -46,6 +46,7 @@ Event = dict[str, Any]
 
 BACKWARD, RESULT = "backward()", "the result"
 _REACHED = "acccheck"  # in an autograd node's metadata: a compiled function has returned its output
+_FOR_USERS = ("torch.nn.modules.module", "torch.compiler")  # they compile what the user asks
 _NO_CALLERS = ("torch.", "acccheck.", "contextlib")
 _naming = fork_safe_lock()
 
@@ -55,6 +56,7 @@ class _Thread:
 
     def __init__(self) -> None:
         self.pid, self.calls = os.getpid(), 0
+        self.results: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
         self.is_busy = False  # in a compiled function, or in a backward pass
         self.backward: Event | None = None  # the one that is being recorded
 
@@ -102,15 +104,18 @@ class Recorder:
 
         @functools.wraps(original)
         def compile(model: Any = None, **options: Any) -> Any:
+            if torch.compiler.is_dynamo_compiling():
+                return original(model, **options)
             caller = sys._getframe(1).f_globals.get("__name__", "")
             # Some of torch's own ops compile a body of theirs, even in eager.
-            if caller.startswith(("torch.", "acccheck.")) and caller != "torch.nn.modules.module":
+            if caller.startswith(("torch.", "acccheck.")) and caller not in _FOR_USERS:
                 return original(model, **options)
             return wrap(model, options) if model is not None else lambda fn: wrap(fn, options)
 
         def wrap(model: Any, options: dict[str, Any]) -> Any:
-            self._on_compile()
-            self._watch_backward()
+            with guard("preparing to record backward passes"):
+                self._on_compile()
+                self._watch_backward()
             backend = options.get("backend") or "inductor"
             if kind != REAL and backend != DYNAMO:
                 options = {k: v for k, v in options.items() if k not in ("mode", "options")}
@@ -167,7 +172,9 @@ class Recorder:
         self, thread: _Thread, model: Any, backend: str, args: Any, kwargs: Any
     ) -> Iterator[dict[str, Any]]:
         thread.calls += 1
-        name, source = _place_of(model)
+        name, source = "the function", None
+        with guard("naming a compiled function"):
+            name, source = _place_of(model)
         event = _new_event(thread, name, source=source, backend=backend)
         roots = {f"args[{at}]": value for at, value in enumerate(args)} | kwargs | {name: model}
         with _noting_faults(event):
@@ -176,7 +183,10 @@ class Recorder:
             with self._probing(event):
                 yield roots
             with _noting_faults(event):
-                before, after = event["before"], self._digests(roots, _mark)
+                before, after = (
+                    event["before"],
+                    self._digests(roots, functools.partial(_mark, thread)),
+                )
                 changed = (k for k in after | before if not is_same(after.get(k), before.get(k)))
                 event["after"] = {path: after.get(path) for path in changed}
         roots.clear()
@@ -196,7 +206,8 @@ class Recorder:
     @contextlib.contextmanager
     def _recording(self, event: Event) -> Iterator[None]:
         """Writes the event when the block has ended, with what it drew and what it raised."""
-        states, checks = _random_states(), _passed_checks()
+        with _noting_faults(event):
+            event["generators"], checks = [_random_states()], _passed_checks()
         try:
             yield
         except Exception as error:
@@ -211,9 +222,11 @@ class Recorder:
             event["unseen"] = "it was interrupted"
             raise
         finally:
+            with _noting_faults(event):
+                if "generators" in event:
+                    event["generators"].append(_random_states())
+                    event["was_checked"] = _passed_checks() > checks
             with guard("recording a call"):
-                event["generators"] = [states, _random_states()]
-                event["was_checked"] = _passed_checks() > checks
                 self._append(event)
 
     def _probing(self, event: Event) -> contextlib.AbstractContextManager[object]:
@@ -246,8 +259,12 @@ class Recorder:
                             event["before"] |= digests_of(f"{kind} {at}", tensor)
             thread.is_busy, thread.backward = True, None if "unseen" in event else event
             try:
-                with self._recording(event), self._probing(event):
-                    return original(losses, tangents, *args, **kwargs)
+                with self._recording(event):
+                    with self._probing(event):
+                        gradients = original(losses, tangents, *args, **kwargs)
+                    with _noting_faults(event):
+                        event["after"] |= _asked_for(thread, gradients) if thread.backward else {}
+                return gradients
             finally:
                 thread.is_busy, thread.backward = False, None
 
@@ -303,8 +320,20 @@ def _listen(thread: _Thread, path: str, tensor: Tensor) -> None:
     listener.thread, listener.call, listener.path = thread, thread.calls, path
 
 
-def _mark(_: str, tensor: Tensor) -> None:
-    _metadata(tensor)[_REACHED] = True
+def _mark(thread: _Thread, path: str, tensor: Tensor) -> None:
+    if not tensor.is_leaf:
+        _metadata(tensor)[_REACHED] = True
+        thread.results[f"{path} of call {thread.calls}"] = tensor
+
+
+def _asked_for(thread: _Thread, returned: Any) -> Event:
+    """The gradients that the program gets by `autograd.grad`, or by `retain_grad` on a result."""
+    gradients = {f"input {at} of autograd.grad": own for at, own in enumerate(returned or ())}
+    gradients |= {path: own.grad for path, own in thread.results.items() if own.retains_grad}
+    found: Event = {}
+    for path, gradient in gradients.items():
+        found |= {} if gradient is None else digests_of(GRADIENT + path, gradient)
+    return found
 
 
 def _metadata(tensor: Tensor) -> Any:
@@ -358,14 +387,14 @@ def _share_seeds(folder: Path) -> None:
 
 def _random_states() -> dict[str, int]:
     """A checksum of each library's default generator."""
-    with unobserved():
-        states = [torch.get_rng_state()]
-        if is_in_use() and not is_capturing():
-            states.append(torch.get_device_module().get_rng_state())
-        torchs = torch.cat(states).numpy()
+    with unobserved(), torch._C._DisableFuncTorch():
+        has_device = is_in_use() and not is_capturing()
+        device = torch.get_device_module().get_rng_state().numpy() if has_device else b""
+        host = torch.get_rng_state().numpy()
     _, keys, position, *_ = numpy.random.get_state()
     return {
-        "torch": zlib.crc32(torchs),  # type: ignore[arg-type]
+        "torch": zlib.crc32(host),  # type: ignore[arg-type]
+        "device": zlib.crc32(device),  # type: ignore[arg-type]
         "numpy": zlib.crc32(keys, position),  # type: ignore[arg-type]
         "python": hash(random.getstate()[1]),
     }

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
+import inspect
+import types
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy
@@ -12,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..base.contents import Children, contents, fact
+from ..base.contents import Children, contents, fact, is_users_class, is_users_file
 from ..base.isolation import unobserved
 from ..base.skips import Skip, SkipReason
 from ..trace.graph_outputs import overlaps
@@ -62,11 +65,16 @@ class State:
             if len(text := str(text)) > _LONGEST_TEXT:
                 text = f"{text[:200]}... ({zlib.crc32(text.encode(errors='replace')):x})"
             self.digests[path] = text
+        if is_users_class(type(value)) and not isinstance(value, Tensor):
+            self.digests[f"the class of {path}"] = type(value).__name__
 
     def _add_tensor(self, path: str, tensor: Tensor) -> None:
         if (first := self._paths.setdefault(id(tensor), path)) != path:
             self.digests[ALIASING + path] = f"that of the very tensor {first}"
             self.digests |= {path: self.digests[first]} if first in self.digests else {}
+            return
+        if torch.nn.parameter.is_lazy(tensor):
+            self.digests[path] = "not initialized"
             return
         self.tensors[path] = tensor
         self.digests |= digests_of(path, tensor)
@@ -81,7 +89,7 @@ class State:
 
 def digests_of(path: str, tensor: Tensor) -> dict[str, Digest]:
     """A subclass that wraps tensors gives one for each of them."""
-    with unobserved():
+    with unobserved(), torch._C._DisableFuncTorch():
         kind = type(tensor := awaited(tensor))
         suffix = "" if kind in (Tensor, torch.nn.Parameter) else f", a {kind.__name__}"
         suffix += ", which requires grad" * tensor.requires_grad
@@ -127,4 +135,23 @@ def _amended(value: Any, children: Children) -> Children:
         return [(step, _OF_OPTIMIZERS.get(step, lambda x: x)(child)) for step, child in children]
     if callable(value) and UNCOMPILED in getattr(value, "__dict__", ()):
         return [("", vars(value)[UNCOMPILED])]
-    return children
+    if isinstance(value, types.FunctionType):
+        return [*children, *_in_modules(value, children)]
+    return [*children, *_in_slots(value)] if is_users_class(type(value)) else children
+
+
+def _in_modules(function: types.FunctionType, children: Children) -> Iterator[tuple[str, Any]]:
+    """What the function names in the user's other modules, as in `config.steps += 1`."""
+    for step, child in children:
+        is_module = isinstance(child, types.ModuleType) and vars(child).get("__file__")
+        if is_module and is_users_file(child.__file__):
+            names = (name for name in function.__code__.co_names if name in vars(child))
+            yield from ((f"{step}.{name}", vars(child)[name]) for name in names)
+
+
+def _in_slots(value: Any) -> Iterator[tuple[str, Any]]:
+    for kind in filter(is_users_class, type(value).__mro__):
+        for name, slot in vars(kind).items():
+            if inspect.ismemberdescriptor(slot):
+                with contextlib.suppress(AttributeError):  # it is empty
+                    yield f".{name}", slot.__get__(value)

@@ -243,6 +243,55 @@ def test_the_real_runs_own_random_stream_is_no_fault_and_is_noted(against):
     assert "in 3 calls the real run's numbers" in found.graphs[-1].notes[0]
 
 
+class Counter:
+    __slots__ = ("count",)
+
+
+def counts_in_a_slot():
+    (counter := Counter()).count = 0
+
+    def fn(x):
+        counter.count += 1 + torch.compiler.is_compiling()
+        return x + 1
+
+    torch.compile(fn)(torch.ones(3))
+
+
+def hook_that_only_collects():
+    net, seen = nn.Sequential(nn.Linear(4, 4), nn.ReLU()), []
+    net[0].register_forward_hook(lambda *_: seen.append(torch.compiler.is_compiling()))
+    torch.compile(net)(torch.ones(4))
+
+
+def hidden_and_loss():
+    x = torch.randn(8, requires_grad=True)
+    return torch.compile(lambda x: (h := x.tanh(), h.square().sum()))(x)
+
+
+def retains_a_gradient():
+    hidden, loss = hidden_and_loss()
+    hidden.retain_grad()
+    loss.backward()
+
+
+def asks_for_a_gradient():
+    hidden, loss = hidden_and_loss()
+    torch.autograd.grad(loss, hidden, allow_unused=True)
+
+
+@pytest.mark.parametrize(
+    ("program", "said"),
+    [
+        (counts_in_a_slot, "<counter>.count is 2, and 1 in eager"),
+        (hook_that_only_collects, "<seen>[0] is True, and False in eager"),
+        (retains_a_gradient, "the gradient of the result[0] of call 1 is None"),
+        (asks_for_a_gradient, "the gradient of input 0 of autograd.grad is None"),
+    ],
+)
+def test_state_and_gradients_count_wherever_they_lie(against, program, said):
+    assert said in blame(against(on_dynamo(program)))[2]
+
+
 def test_a_lost_tangent_counts(against):
     tangents = []
 
@@ -291,6 +340,15 @@ def uninitialized_result():
     torch.compile(lambda x: (x + 1, torch.empty(100)))(torch.ones(3))
 
 
+def lazy_module():
+    model = torch.compile(nn.LazyLinear(4))
+    model(torch.randn(3)), model(torch.randn(3))
+
+
+def transform_after_a_call():
+    torch.func.grad(torch.sum)(torch.compile(lambda x: x + 1)(torch.ones(3)))
+
+
 def hidden_choice_in_16_bits():
     fn = torch.compile(lambda x: x[x.argmax()], backend=altering(lambda y: (-y,)))
     fn(torch.randn(9, dtype=torch.bfloat16))
@@ -304,6 +362,8 @@ def hidden_choice_in_16_bits():
         result_that_feeds_another_call,
         checkpoint_round_a_call,
         uninitialized_result,
+        lazy_module,
+        transform_after_a_call,
         hidden_choice_in_16_bits,
     ],
 )
@@ -370,7 +430,7 @@ def test_calls_that_an_extra_run_did_not_make_are_counted(against, crashing, cra
     assert ("after 1 call: FileExistsError: checkpoint_0" in gaps(found)) == crashes
 
 
-def test_the_real_run_keeps_its_tensors_and_hooks_to_itself(against, tmp_path, recwarn):
+def test_saving_a_tensor_does_not_warn_of_our_hook(against, tmp_path, recwarn):
     def program():
         model = nn.Linear(2, 2)
         torch.compile(model)(torch.ones(2)).sum().backward()
