@@ -95,7 +95,8 @@ def test_a_script_gets_its_blame(against, capsys, name, stage, said):
         runpy.run_path(f"{SCRIPTS}/{name}.py", run_name="__main__")
 
     found = against(program if stage == "inductor" else on_dynamo(program))
-    if "differs" not in capsys.readouterr().out:
+    _eager, _jittered, *compiled = capsys.readouterr().out.split()
+    if "differs" not in compiled:
         pytest.skip("this torch does not have the bug")
     assert blame(found)[0] == stage and said in blame(found)[2]
 
