@@ -59,7 +59,7 @@ class KernelChecking(Listener):
     def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
         if site.index not in self._busy:
             return
-        race = self._watch and self._watch.stop()
+        race = self._watch.stop() if self._watch else None
         self._watch = None
         if self._strays:  # first, since a launch that wrote to its inputs has spoiled them
             self._strays.after(site)
