@@ -299,6 +299,8 @@ class Carrier:
         if amount is None:
             return []
         ends = _within_reach(value, amount, self.reach)
+        if self._rule.shows_sign:  # adding no error at all must not turn -0.0 into 0.0
+            ends = [torch.where(end == value, value, end) for end in ends]
         return [self._replay.evaluate(step, self._operands | {leaf.slot: end})[0] for end in ends]
 
     def _argument(self, position: int) -> tuple[Any, Error]:

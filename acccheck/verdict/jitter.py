@@ -94,7 +94,8 @@ class Jitter(Replay):
             return super().round(point, tensor, dtype)
         limits = torch.finfo(dtype)
         binade = torch.exp2(tensor.abs().clamp(min=limits.tiny).log2().floor())
-        return self._shift(tensor, binade * (tensor.to(dtype) != tensor) * (limits.eps / 2))
+        amount = binade * (tensor.to(dtype) != tensor) * (limits.eps / 2)
+        return _with_zeros_of(tensor, self._shift(tensor, amount))
 
     def widen(self, tensor: Tensor) -> Tensor:
         keeps_denormals = self.wide == torch.float64 and self._direction < 0
@@ -237,7 +238,10 @@ class Jitter(Replay):
             if step.kind is OpKind.FORMULA:
                 error += result.abs().clamp(max=eps.tiny(dtype))  # it may flush on the way
             moved = self._shift(result, error)
-        return self._limit_range(moved) if single else moved
+        moved = self._limit_range(moved) if single else moved
+        # The sign of a zero that a sum or a formula gives depends on how that is written.
+        is_one_op = step.kind not in (OpKind.SUM, OpKind.OPAQUE, OpKind.FORMULA)
+        return _with_zeros_of(result, moved) if is_one_op else moved
 
     def _loses_bits(self, step: TapeStep) -> bool:
         old, new = (self.tape.values[slot].dtype for slot in (step.reads[0], step.results[0]))
@@ -309,6 +313,11 @@ def _mean_nearby(size: Tensor, dims: int) -> Tensor | float:
     if not dims or (dims == 1 and size.dim() < 2):
         return 0.0
     return eps.finite(size).mean(list(range(size.dim()))[-dims:], keepdim=True)
+
+
+def _with_zeros_of(exact: Tensor, moved: Tensor) -> Tensor:
+    """Adding no error at all must not turn -0.0 into 0.0, which `signbit` would show."""
+    return torch.where(moved == exact, exact, moved)
 
 
 def _can_err(tensor: Tensor) -> bool:

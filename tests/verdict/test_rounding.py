@@ -37,6 +37,12 @@ class TestExactOps:
         assert verdict(reference, [x], sequential_sum(x.abs(), 1)).passed
         assert not verdict(reference, [x], x.sum(1)).passed
 
+    @pytest.mark.parametrize("dtype", [torch.float32, F64, BF16])
+    @pytest.mark.parametrize("op", [torch.clone, torch.neg, torch.trunc, lambda x: x * 0])
+    def test_signbit_shows_the_sign_of_a_zero(self, op, dtype):
+        x = torch.tensor([-0.0, 0.0, -2.0, 3.0, -0.3], dtype=dtype)
+        assert not verdict(lambda x: op(x).signbit(), [x], op(x) < 0).passed
+
     def test_the_sign_of_a_zero_is_ignored(self):
         assert verdict(torch.neg, [torch.zeros(3)], torch.zeros(3)).passed
 
