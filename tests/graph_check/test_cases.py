@@ -63,6 +63,8 @@ def assert_blamed(name, backend):
 
 # The stage, and a part of the message.
 SCRIPTS = {
+    "aoti_counter_folded": ("package", "at its call 2"),
+    "aoti_input_other_strides": (None, "HAS OTHER STRIDES: input 0"),
     "autocast_leaks_into_backward": ("aot_and_decompositions", "backward_pass_autocast"),
     "bce_target_above_one": ("aot_and_decompositions", "should be between 0 and 1"),
     "budget_redraws_dropout": ("partitioner", "min-cut"),
