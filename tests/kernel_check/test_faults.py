@@ -140,7 +140,7 @@ def test_a_promoted_argument_with_a_buffer_of_its_own_answers_for_itself(backend
 
 @on_triton
 def test_a_wrong_random_seed_is_caught(backend):
-    shift = in_kernel("rand", r"(rand(4x)?\(tmp\d+)", r"\1 + 1")
+    shift = in_kernel("rand", r"(tl\.load\(\w+ \+ load_seed_offset\))", r"\1 + 1")
     with edited_wrappers(shift):
         report, _ = checked(
             lambda x: x + torch.rand_like(x), torch.zeros(50, device=backend.device)

@@ -60,7 +60,8 @@ def a_thousandth_more(source):
 
 def run(backend, options=None):
     torch.manual_seed(0)
-    x, y = torch.randn(2, 64, 16, device=backend.device).bfloat16()
+    # A thousandth is a quarter of bfloat16's last bit, so it shows in only some of the rows.
+    x, y = torch.randn(2, 512, 16, device=backend.device).bfloat16()
     with acccheck.checking(stages=False) as report:
         torch.compile(lambda x, y: (x * y * 0.3 + y).sum(1), options=options)(x, y)
     return report
