@@ -15,12 +15,17 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..base.comparing import any_set
 from .ops import argument, base_name, draws, leaves, map_leaves, tensors_in, with_argument
 
 _Getter = Callable[[str], Any]  # reads an argument of a call by its name in the op's schema
 _Remedy = Callable[[_Getter], dict[str, Any]]  # gives the arguments to pass instead, by name
+
+
+class Guarding:
+    """Marks a dispatch mode that guards every op itself, and must not record a second guard."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -57,7 +62,7 @@ def guard(
 
 def call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """`op(*args, **kwargs)`, which raises on any device where a GPU would assert."""
-    if may_assert(op):
+    if may_assert(op) and not isinstance(_get_current_dispatch_mode(), Guarding):
         alarms: list[Tensor] = []
         guard(op, args, kwargs, alarms)
         if any_set(alarms):

@@ -26,7 +26,7 @@ class OpCall(NamedTuple):
     draws: bool
 
 
-class Recorder(ThreadLocalMode):
+class Recorder(ThreadLocalMode, asserts.Guarding):
     """Breaks a function down into ATen calls, and runs them without harm to the user's program.
 
     Composite ops are decomposed, so that a function gives the same calls with and without autograd.

@@ -121,6 +121,8 @@ class LargeLaunch:
                             failed_outputs[tile.outputs[at]] = was_right
                     continue
                 unsure += [undecided(decision, tile.outputs)] if decision.suspects else []
+                if unsure and not criteria.sampling:  # the launch cannot pass any more
+                    return Verdict(False, undecided=unsure[0][1])
             passed.append(tile)
             fit = max(fit, found or Fit.INSIDE_MAYBE_NAN)
             ill_conditioned = ill_conditioned or tile.fast.ill_conditioned

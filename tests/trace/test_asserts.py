@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from acccheck.trace import asserts
+from acccheck.trace.record import record
 from acccheck.verdict import Judge
 
 aten, t = torch.ops.aten, torch.tensor
@@ -82,6 +83,16 @@ def test_a_value_at_the_edge_of_its_range_is_left_alone(name):
     op, args, kwargs = parts(name, CALLS[name][1])
     found, expected = asserts.call(op, args, kwargs), op(*args, **kwargs)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_tape_holds_the_op_and_not_its_guard():
+    def lookup(table, index):
+        return (asserts.call(aten.embedding.default, (table, index), {}),)
+
+    tape = record(lookup, [TABLE, t([2])])[1]
+    assert [step.name for step in tape.steps] == ["embedding"] and tape.reusable
+    with pytest.raises(IndexError):
+        record(lookup, [TABLE, t([3])])
 
 
 def test_rounding_noise_does_not_lift_a_label_above_one():

@@ -207,7 +207,7 @@ class Anchors:
         """Judges a real tensor that is certainly this view of this value."""
         expected, criteria = view.of(known.value), self.scope.criteria
         self.pairs[label] = key
-        if not isinstance(expected, Tensor) or _agrees_at_once(actual, expected, criteria):
+        if not isinstance(expected, Tensor) or _agrees_at_once(label, actual, expected, criteria):
             self.verify(known)
             return Comparison()
         segment = Segment.of(self.flow, label, known, view)
@@ -247,9 +247,12 @@ class Anchors:
         return True
 
 
-def _agrees_at_once(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
+def _agrees_at_once(label: str, actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
     if not (has_memory(actual) and has_memory(expected)) or criteria.comparator:
         return False
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return True  # its form is reported apart from its values
-    return is_equal(actual, expected) and flipped_zeros(actual, expected) is None
+    has_signs = not label.startswith(GRADIENT)  # see `compare`
+    return is_equal(actual, expected) and not (
+        has_signs and flipped_zeros(actual, expected) is not None
+    )
