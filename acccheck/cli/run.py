@@ -128,6 +128,12 @@ def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> 
     """Gives the real run. What the runs show goes into a report of this process's own."""
     if is_apart and sys.platform != "linux":
         raise InputError(_REFUSAL.format(f"it is {sys.platform}"))
+    for path in (word.rpartition("=")[2] for word in command):
+        is_inherited = path.startswith(("/dev/", "/proc/")) and not path.startswith("/dev/shm/")
+        if os.path.exists(path) and Path(path).is_fifo() and not is_inherited:
+            raise InputError(
+                f"only one run could use the named pipe {path}; redirect it with < or >"
+            )
     from ..program.inputs import Inputs
 
     inputs = Inputs()

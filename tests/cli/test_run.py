@@ -99,6 +99,7 @@ def test_strict_does_not_accept_a_program_that_compiles_nothing(tmp_path):
     [
         (["run"], {}, "give a script"),
         (["run", "absent.py"], {}, "absent.py does not exist"),
+        (["run", "--allow-writes", "program.py"], {}, "goes with --against-eager"),
         (["run", "-m", "absent"], {}, "no module named absent"),
         (["run", "program.py"], {"ACCCHECK_LOG": "loud"}, "ACCCHECK_LOG='loud' is not understood"),
     ],

@@ -1,6 +1,7 @@
 """The whole command. Each run imports torch anew, so one program tries many things at once."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -77,6 +78,13 @@ def test_where_runs_cannot_be_kept_apart_only_allow_writes_starts_any(tmp_path):
     assert not (tmp_path / "runs").exists()
     subprocess.run([*words, "--allow-writes", "job.py"], cwd=tmp_path, capture_output=True)
     assert (tmp_path / "runs").read_text() == "xx"  # it compiles nothing, so one extra run will do
+
+
+def test_a_named_pipe_is_refused_since_a_run_would_wait_for_ever(tmp_path):
+    (tmp_path / "job.py").touch()
+    os.mkfifo(tmp_path / "data")
+    done = python(*COMMAND, "job.py", "--input=data", cwd=tmp_path)
+    assert done.returncode == 2 and "named pipe data" in done.stderr
 
 
 @needs_sandbox

@@ -17,6 +17,8 @@ from tests.program.systems import needs_sandbox
 
 pytestmark = needs_sandbox
 ORDINARY = {"user": 4242, "group": 4242, "extra_groups": []}
+# The system's, since another user may not be able to reach the one that runs the tests.
+PYTHON = shutil.which("python3", path=os.defpath) or sys.executable
 as_root = pytest.mark.skipif(os.geteuid(), reason="only root can mount, or act as another user")
 
 
@@ -34,7 +36,7 @@ def folder():
 
 
 def command(folder, *words):
-    return [sys.executable, "-I", "-S", str(folder / "sandbox.py"), str(folder / "shared"), *words]
+    return [PYTHON, "-I", "-S", str(folder / "sandbox.py"), str(folder / "shared"), *words]
 
 
 def run(words, folder, **options):
