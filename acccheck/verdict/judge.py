@@ -244,8 +244,10 @@ class Judge:
             return findings.verdict()
         if decision.suspects:
             return Verdict(False, undecided=undecided(decision, everything)[1])
-        self._pass = Verdict(True, ill_conditioned=self._fast.ill_conditioned)
-        return replace(self._pass, maybe_nan=True)
+        passed = Verdict(True, ill_conditioned=self._fast.ill_conditioned)
+        if not self.of_graph:  # graphs share such a judge, and the mark is this one's
+            self._pass = passed
+        return replace(passed, maybe_nan=True)
 
 
 def _outputs(launch: _Recorded | LargeLaunch, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
