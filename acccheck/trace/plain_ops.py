@@ -61,7 +61,7 @@ def like(value: Tensor | None, own: Tensor | None, first: Tensor) -> Tensor | No
     value = value.reshape(own.shape).to(own.dtype)
     if value.stride() == own.stride():
         return value
-    order = sorted(range(own.dim()), key=lambda dim: -own.stride(dim))
+    order = sorted(range(own.dim()), key=lambda dim: -own.stride()[dim])
     return value.permute(order).contiguous().permute([*map(order.index, range(own.dim()))])
 
 

@@ -78,7 +78,7 @@ class Spread(Estimate):
     def round(self, point: RoundingPoint, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         limits, (relative, absolute) = torch.finfo(dtype), self._error_at(-1, point[1])
         if dtype == torch.float16:  # its denormals are common, and evenly spaced
-            spacing = (tensor != 0) * (limits.tiny * limits.eps / 2)
+            spacing = (tensor != 0).to(tensor.dtype) * (limits.tiny * limits.eps / 2)
             absolute = spacing if absolute is None else torch.hypot(absolute, spacing)
         self._errors[point] = Error(math.hypot(relative, limits.eps / 2), absolute)
         return tensor
@@ -173,7 +173,7 @@ class _Independent(Carrier):
         step, rule = self._step, self._rule
         if step.kind is OpKind.MOMENTS:
             return self._of_moments(results)
-        if step.kind is OpKind.SUM or rule.linear:
+        if (step.kind is OpKind.SUM or rule.linear) and not self._squares_an_operand():
             return self._of_terms(results)
         if step.kind is OpKind.OPAQUE:
             return self._of_softmax(results[0]) if rule.normalizes else self._sampled(results)
@@ -228,7 +228,8 @@ class _Independent(Carrier):
         step, tape = self._step, self._tape
         terms = 1 if step.name in SCATTERS else eps.terms_of(step, tape)
         units = eps.sum_units(terms)[1] + (eps.ROUNDED if step.kind is OpKind.SUM else eps.FUNCTION)
-        own, (first, *factors) = units * self._unit, self._factors() or [None]
+        own, multiplied = units * self._unit, self._factors()
+        factors = multiplied[1:]  # their relative errors count as those of the first
         shared = [self._errors[slot].relative for slot in factors]
         if step.kind is OpKind.OPAQUE:
             shared += (eps.operand_unit(step, tape, slot) for slot in self._floats[:2])
@@ -240,8 +241,9 @@ class _Independent(Carrier):
         }
         variances = self._on(of_terms | squares)
         if len(factors) == 1 and (absolute := self._errors[factors[0]].absolute) is not None:
-            other = {first: self._operands[first].square(), factors[0]: _squared(absolute)}  # type: ignore[index]
-            variances[0] = variances[0] + self._on(other)[0]  # type: ignore[arg-type]
+            first, second = multiplied
+            other = {first: self._operands[first].square(), second: _squared(absolute)}
+            variances[0] = variances[0] + self._on(other)[0]
         if step.name in SCATTERS:
             variances[0] = variances[0] + self._of_atomics(results[0])
         scale = 1 / _LIFT / (math.sqrt(terms) if step.name == "mean" else 1)
@@ -250,12 +252,16 @@ class _Independent(Carrier):
         return [Error(relative, variance.abs().sqrt_().mul_(scale)) for variance in variances]
 
     def _factors(self) -> list[int]:
-        """The operands that are multiplied with the first of them. Any others are added."""
+        """The operands whose products are summed. Any others are terms by themselves."""
         step = self._step
         if step.name in MATMULS or "convolution" in step.name:
             places = (1, 2) if "add" in step.name else (0, 1, 2)[: 2 + ("backward" in step.name)]
             return [step.args[at].slot for at in places]
         return []
+
+    def _squares_an_operand(self) -> bool:
+        """As `x @ x` does, where one tensor cannot stand for both an error and its factor."""
+        return len(set(self._factors())) < len(self._factors())
 
     def _on(self, floats: dict[int, Tensor]) -> list[Tensor]:
         return self._replay.call(self._step, self._with_floats(floats))

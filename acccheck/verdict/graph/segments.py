@@ -71,9 +71,10 @@ class Known:
         unit = max(unit_of(self.value), self.unit)
         if self.is_normal:
             parts.append(torch.full_like(self.value, _NORMAL_UNITS * unit))
-        if self.is_opaque:
+        if self.is_opaque and self.value.numel():
             size = eps.finite(self.value.abs())
-            of_row = size.median(-1, keepdim=True).values if size.numel() and size.dim() else 0
+            # On a GPU `median` refuses to run where the program asks for deterministic algorithms.
+            of_row = size.sort().values[..., size.size(-1) // 2, None] if size.dim() else 0
             parts.append((size + of_row) * max(_OPAQUE_UNITS * unit, _LEAST_OPAQUE_ERROR))
         return functools.reduce(torch.add, parts) if parts else None
 

@@ -181,6 +181,15 @@ def test_a_rare_row_is_not_judged_by_the_frequent_ones():
     assert anchored(reference, gradient(63), inputs).differences[0].mismatch.mismatched == WIDTH
 
 
+def test_a_matrix_times_itself_gets_no_more_room_than_any_product():
+    def squared(factor):
+        return lambda x: ((y := x.sin()) @ y * factor,)
+
+    x = randn(WIDTH, WIDTH)
+    assert not whole(squared(1), squared(1 + 1e-7), [x]).differences
+    assert whole(squared(1), squared(1.001), [x]).differences
+
+
 def min_p(logits, wide):
     p = (logits.to(wide) / 0.7).softmax(-1)
     return (logits.masked_fill(p < 0.1 * p.amax(-1, keepdim=True), -torch.inf),)
