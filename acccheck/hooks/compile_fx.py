@@ -73,7 +73,7 @@ def _checking_patches() -> PatchSet | None:
         from . import cuda_graphs, packages
 
         call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
-        own = [cuda_graphs.PATCH, *packages.PATCHES, call]
+        own = [*cuda_graphs.PATCHES, *packages.PATCHES, call]
         patches = PatchSet([*recorder.PATCHES, stale_cache.PATCH, *own])
         patches.install()
     except Exception as error:

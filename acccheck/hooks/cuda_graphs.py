@@ -10,6 +10,7 @@ import functools
 from typing import Any
 
 from ..base.guard import guard
+from ..base.interrupts import ignoring
 from ..base.patching import Patch
 from ..kernel_check.replays import ReplaySampler, allows_replays
 from ..session import activation
@@ -43,4 +44,22 @@ def _run_in_tree(original: Any) -> Any:
     return run
 
 
-PATCH = Patch("torch._inductor.cudagraph_trees:CUDAGraphTreeManager._run", _run_in_tree)
+def _is_static(original: Any) -> Any:
+    """Dynamo asks this of each gradient as it traces an optimizer, to log a hint about speed.
+
+    It asserts that the tree has run the latest call, which is not so if we took that one past it.
+    """
+
+    @functools.wraps(original)
+    def is_static(gradient: Any) -> bool:
+        with ignoring(AssertionError):
+            return bool(original(gradient))
+        return True
+
+    return is_static
+
+
+PATCHES = (
+    Patch("torch._inductor.cudagraph_trees:CUDAGraphTreeManager._run", _run_in_tree),
+    Patch("torch._dynamo.variables.optimizer:_is_static_for_cudagraphs", _is_static, optional=True),
+)

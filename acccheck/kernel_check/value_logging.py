@@ -156,7 +156,8 @@ class ValueLogging(Listener):
         ops = slicing.ancestors(part.ops, *check.draws)
         source = code.reference_source(dataclasses.replace(part, ops=ops, outputs=check.draws))
         names = code.namespace(check.unit.device) | {"eager": _Deferring(self._log.draws)}
-        deferred = code.define(source, names)["reference"](*check.inputs(check.complete(variables)))
+        reference = code.define(source, names).pop("reference")  # or its globals would be a cycle
+        deferred = reference(*check.inputs(check.complete(variables)))
         by_name = {op.name: op for op in ops}
         for name, (kind, size, seed, compute, scalars) in zip(check.draws, deferred, strict=True):
             draw = LoggedDraw(kind, tuple(size), compute, self._is_backward, by_name[name].origin)

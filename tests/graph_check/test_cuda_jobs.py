@@ -117,6 +117,15 @@ def test_under_cuda_graph_trees_the_whole_graph_check_is_as_sharp(budget):
     assert [failure.name for failure in wrong.failures] == ["post_grad"]
 
 
+def test_an_optimizer_can_be_compiled_after_a_step_that_went_past_the_tree():
+    weight = torch.ones(8, device="cuda", requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=0.25, foreach=True)
+    with acccheck.checking() as report:
+        torch.compile(lambda: (weight * 2).sum(), mode="reduce-overhead")().backward()
+        torch.compile(optimizer.step, mode="reduce-overhead")()
+    assert weight.tolist() == [0.5] * 8 and report.conclusion == "verified"
+
+
 def test_binary_cross_entropy_on_labels_of_0_and_1_trips_no_assert():
     def loss(x, labels):
         return F.binary_cross_entropy((x @ weight).sigmoid(), labels, reduction="none")
