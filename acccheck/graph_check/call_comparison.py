@@ -272,7 +272,12 @@ class CallComparison(CallListener):
 
     def _scope(self, call: GraphCall, labels: Sequence[str]) -> Scope:
         settings = self._session.settings
-        criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
+        criteria = Criteria(
+            settings.tolerance,
+            settings.comparator,
+            call.max_bytes,
+            host_bytes=settings.memory_cap("cpu"),
+        )
         return Scope(
             labels, criteria, settings.pure_ops, call.lost, is_first_call=self._number == 1
         )

@@ -229,7 +229,8 @@ class TraceRecorder(Recorder):
         results = tuple(self._result(_out_of_place(op), value, random) for value in leaves(result))
         for tensor in written if random else ():
             self._storages[_identity(tensor)].random = True
-        if random and self._guessed_from is None and ops.depends_on_data(op, args):
+        is_sized = kwargs.get("output_size") is not None  # as `repeat_interleave` can be
+        if random and self._guessed_from is None and ops.depends_on_data(op, args) and not is_sized:
             self._guessed_from = len(self._steps)
         self._steps.append(step(results, writes, *self._place(), random))
         if self._bytes_left < 0:

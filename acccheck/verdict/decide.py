@@ -50,6 +50,8 @@ class Criteria:
     sampling: bool = True
     # Whether these sizes are likely to come again, so that a fast path is worth making at once.
     will_repeat: bool = False
+    # What a graph's verdict may take on the host, if it has no room on its own device.
+    host_bytes: int = 0
 
     @property
     def automatic(self) -> bool:

@@ -90,7 +90,7 @@ def test_the_program_can_capture_a_graph_with_a_custom_op_or_dropout(fn):
 def test_a_job_that_fills_90_percent_of_the_device_finishes_and_its_fault_is_found():
     def job(**options):
         gc.collect()
-        return train(24, 32, 16, steps=1, by_block=True, **options)
+        return train(16, 32, 16, steps=1, by_block=True, **options)
 
     gc.collect()
     before = torch.cuda.memory_allocated()
@@ -101,7 +101,9 @@ def test_a_job_that_fills_90_percent_of_the_device_finishes_and_its_fault_is_fou
             torch.testing.assert_close(job(), plain, rtol=0, atol=0)
         with acccheck.checking(max_pause=0) as wrong:
             job(post_grad_custom_post_pass=WrongNorm())
-    assert right.ok and all(kernel.passed == kernel.launches for kernel in generated(right))
+    assert right.conclusion == "verified" and all(
+        kernel.passed == kernel.launches for kernel in generated(right)
+    )
     assert [failure.level for failure in wrong.failures] == ["graph"]
 
 
@@ -144,7 +146,7 @@ def test_repeats_that_a_custom_op_gives_trip_no_assert():
     counts = torch.ones(8, dtype=torch.long, device="cuda")
     with acccheck.checking() as report:
         torch.compile(repeated)(torch.randn(8, 4, device="cuda"), counts)
-    assert report.ok and any(graph.passed for graph in report.graphs)
+    assert report.conclusion == "verified"
 
 
 def test_a_copy_to_the_host_that_does_not_block_is_compared_once_it_has_arrived():

@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from ...base.comparing import is_equal, is_finite, plain
-from ...base.interrupts import reraise_interrupt
+from ...base.copies import copy_values
+from ...base.interrupts import ignoring, reraise_interrupt
+from ...base.memory_cap import main_device
 from ...base.skips import SkipReason
 from ...trace import eps
+from ...trace.dataflow import is_library
 from ...trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
-from ...trace.graph_recorder import Run
+from ...trace.graph_recorder import Run, bytes_of
 from ...trace.graph_trace import NameRef, Trace, TraceStep
 from ...trace.ops import leaves, map_leaves
 from ...trace.record import SizeLimits, TooLarge, record
@@ -277,14 +280,55 @@ def _judge_values(
 ) -> Verdict:
     if not suspects:
         return Verdict(True)
-    trace = _part_of(reference.trace, suspects)
+    trace, actual = _part_of(reference.trace, suspects), list(suspects.values())
     try:
-        return judge_trace(trace, arguments, list(suspects.values()), criteria)
+        verdict = judge_trace(trace, arguments, actual, criteria)
     except MemoryError as error:
         reraise_interrupt(error)
         expected = reference.outcome.values
         _, text = max(describe_difference(v, expected[k], k) for k, v in suspects.items())
-        return Verdict(False, undecided=f"{text}, and {error}")
+        verdict = Verdict(False, undecided=f"{text}, and {error}")
+    if verdict.undecided and criteria.sampling and main_device(actual).type != "cpu":
+        on_host = _judged_on_host(trace, arguments, actual, criteria)
+        return verdict if on_host is None else on_host
+    return verdict
+
+
+def _judged_on_host(
+    trace: Trace, arguments: Mapping[str, Any], actual: Sequence[Tensor], criteria: Criteria
+) -> Verdict | None:
+    """For a verdict that has no room on a device which the job has nearly filled.
+
+    The device's libraries may round more coarsely than the host's, as with TF32. So where the trace
+    calls one, only a pass counts.
+    """
+
+    def on_host(leaf: Any) -> Any:
+        if isinstance(leaf, torch.device):
+            return torch.device("cpu")
+        return leaf.cpu() if isinstance(leaf, Tensor) else leaf
+
+    tensors = [*(arguments[name] for name in trace.inputs), *actual]
+    if criteria.host_bytes <= max(criteria.max_bytes, 2 * bytes_of(tensors)):
+        return None
+    trace = trace.with_stand_ins()
+    steps = tuple(
+        dataclasses.replace(
+            s, args=map_leaves(s.args, on_host), kwargs=map_leaves(s.kwargs, on_host)
+        )
+        for s in trace.steps
+    )
+    trace = Trace(
+        trace.inputs, steps, trace.outputs, trace.memory, map_leaves(trace.constants, on_host)
+    )
+    copies = copy_values([arguments[name] for name in trace.inputs], device="cpu", margin=None)
+    criteria = dataclasses.replace(criteria, max_bytes=criteria.host_bytes)
+    with ignoring(MemoryError, RuntimeError):  # an op may have no kernel for the CPU
+        inputs = dict(zip(trace.inputs, copies, strict=True))
+        verdict = judge_trace(trace, inputs, list(map(on_host, actual)), criteria)
+        if verdict.passed or not (verdict.undecided or any(is_library(s.op) for s in steps)):
+            return verdict
+    return None
 
 
 def _zero_signs(
