@@ -28,7 +28,8 @@ CHOICES = {
     "backward": {"once": 3, "two losses": 1, "twice": 1},
     "autograd": {"eager": 7, "compiled": 1},
     "optimizer": {"eager": 7, "compiled": 1},
-    "budget": {"none": 4, "2%": 1},
+    "length": {"short": 24, "long": 1},
+    "checking": {"default": 7, "budget": 2, "every call": 1},
 }
 
 # What a value needs of the choices above it, since torch has no such job otherwise.

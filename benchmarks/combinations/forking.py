@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 import traceback
+import warnings
 from pathlib import Path
 
 import torch
@@ -28,6 +29,7 @@ _CPU_SECONDS, _SECONDS = 200, 1500
 
 
 def warm_up(device):
+    warnings.filterwarnings("ignore", "TensorFloat32")
     autoload.install_now()
     for module in pkgutil.walk_packages(acccheck.__path__, "acccheck."):
         if module.name.split(".")[1] not in ("__main__", "cli", "pytest_plugin", "workflows"):

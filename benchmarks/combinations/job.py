@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.combinations.model import ROWS, WIDTH, Block, Stack, effects
 from benchmarks.combinations.watching import Watch, comparisons
 
-# Torch has compiled everything after so many steps, and a program may capture the next.
+# The steps that a program runs before it captures one.
 _WARM_UP = 2
 
 
@@ -62,11 +62,11 @@ class Job:
     def run(self):
         gc.disable()
         # Enough for some calls of each graph to be compared, and for others not to be.
-        steps = 8 if self.chosen.batches == "one" and len(self.parts) == 1 else 6
+        steps = 5 if self.chosen.batches == "one" and len(self.parts) == 1 else 4
+        steps *= 4 if self.chosen.length == "long" else 1
         # A backward that keeps its graph cannot reuse the memory of what the forward saved.
         with torch._functorch.config.patch(donated_buffer=self.chosen.backward == "once"):
             for step in range(steps):
-                self.watch.collects = step < _WARM_UP
                 self._step(step)
                 self.watch.look(f"after step {step}")
         self.watch.counts.update({name: int(count) for name, count in effects.items()})
@@ -115,7 +115,8 @@ class Job:
         before = comparisons()
         for at, batch in enumerate(self.batches[: 1 if batches == "one" else 2]):
             waiting.append(self._forward(batch, results, f"batch {at}"))
-            self.watch.look(f"step {step}, after forward {at}", compared=comparisons() > before)
+            if step:
+                self.watch.look(f"step {step}, after forward {at}", compared=comparisons() > before)
             if at == 0 and batches == "summed":
                 continue
             if at == 0 or batches != "one dropped":

@@ -13,6 +13,11 @@ from acccheck.base.guard import FAULT_FILE
 from acccheck.base.worker import Worker
 
 _HERE = Path(__file__).parent
+_SETTINGS = {
+    "default": {},
+    "budget": {"ACCCHECK_BUDGET": "2%"},
+    "every call": {"ACCCHECK_STAGES": "all"},
+}
 TORCH = importlib.metadata.version("torch")
 
 
@@ -33,7 +38,7 @@ class Runner(contextlib.ExitStack):
         sources = [_HERE / name for name in ("job.py", "model.py", "watching.py", "forking.py")]
         sources += [_HERE.parent / "passes" / "planting.py"] if fault else []
         program = _digest(TORCH, *(source.read_text() for source in sources))
-        path = self.folder / "kept" / program / _digest(combination | {"budget": None}, fault)
+        path = self.folder / "kept" / program / _digest(combination | {"checking": None}, fault)
         if afresh or not path.exists():
             seen = self._run("unchecked", combination, fault, {"ACCCHECK": "0"})
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -41,9 +46,7 @@ class Runner(contextlib.ExitStack):
         return json.loads(path.read_text())
 
     def checked(self, combination, fault=None, **environment):
-        environment |= {"ACCCHECK": "1", "ACCCHECK_DIR": "out"}
-        if combination["budget"] != "none":
-            environment["ACCCHECK_BUDGET"] = combination["budget"]
+        environment |= {"ACCCHECK": "1", "ACCCHECK_DIR": "out"} | _SETTINGS[combination["checking"]]
         return self._run("checked", combination, fault, environment)
 
     def _run(self, side, combination, fault, environment):
@@ -54,7 +57,7 @@ class Runner(contextlib.ExitStack):
         request["environment"] = {**environment, FAULT_FILE: str(folder / "faults")}
         seen = self._worker(combination["device"]).ask(request, timeout=3600)
         self.seconds += seen["seconds"]
-        return seen | _left_in(folder)
+        return seen | left_in(folder)
 
     def _worker(self, device):
         if device not in self._workers:
@@ -76,7 +79,7 @@ def _digest(*data):
     return hashlib.sha256(json.dumps(data).encode()).hexdigest()[:16]
 
 
-def _left_in(folder):
+def left_in(folder):
     """What a job has written. One that died leaves little more than its log."""
     seen, faults = folder / "seen.json", folder / "faults"
     found = json.loads(seen.read_text()) if seen.exists() else {}

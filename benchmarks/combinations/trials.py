@@ -98,4 +98,4 @@ def _not_run(unchecked):
 
 def _is_asked_for(missing, combination):
     is_captured = combination["mode"] == "capture" and Reason.CAPTURE.value in missing
-    return is_captured or (combination["budget"] != "none" and Reason.BUDGET.value in missing)
+    return is_captured or (combination["checking"] == "budget" and Reason.BUDGET.value in missing)

@@ -5,6 +5,7 @@ import hashlib
 from collections import Counter
 
 import torch
+from torch._dynamo.utils import counters
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from acccheck.session import activation
@@ -14,16 +15,16 @@ class Watch:
     """Notes a job's bits, its effects and the tensors that it keeps alive, as data for JSON.
 
     The job runs with the garbage collector off, as many training loops do, so a tensor that only a
-    collection would free counts as alive. Compiling leaves cycles of torch's own, so `collects` is
-    true for the first steps, and the collector then runs before each look.
+    collection would free counts as alive. Compiling leaves cycles of torch's own, so the collector
+    does run before a look if Dynamo has compiled a graph since the last.
     """
 
     def __init__(self):
-        self.collects = True
         self.bits, self.values, self.alive = {}, {}, {}
         self.counts = Counter()
         self.compared = []  # the looks that follow a call which acccheck compared with eager
         self._storages = {}
+        self._earlier_graphs = _graphs()
 
     def record(self, name, tensor):
         if tensor is not None:
@@ -41,7 +42,8 @@ class Watch:
         return tensor
 
     def look(self, moment, *, compared=False):
-        if self.collects:
+        if (graphs := _graphs() - self._earlier_graphs) > self.counts["compiled graphs"]:
+            self.counts["compiled graphs"] = graphs
             gc.collect()
         self.alive[moment] = [name for name, ref in self._storages.items() if not ref.expired()]
         if compared:
@@ -56,6 +58,10 @@ class Watch:
         gc.garbage.clear()
         names = ("bits", "values", "alive", "counts", "compared")
         return {name: getattr(self, name) for name in names} | {"garbage": garbage}
+
+
+def _graphs():
+    return counters["stats"]["unique_graphs"]
 
 
 def comparisons():
