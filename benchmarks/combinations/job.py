@@ -116,7 +116,9 @@ class Job:
         for at, batch in enumerate(self.batches[: 1 if batches == "one" else 2]):
             waiting.append(self._forward(batch, results, f"batch {at}"))
             if step:
-                self.watch.look(f"step {step}, after forward {at}", compared=comparisons() > before)
+                self.watch.look_after_forward(
+                    f"step {step}, after forward {at}", comparisons() > before
+                )
             if at == 0 and batches == "summed":
                 continue
             if at == 0 or batches != "one dropped":
@@ -154,7 +156,7 @@ class Job:
             # Reading them would run the hooks of checkpointing or offloading.
             if (self.chosen.outer_checkpoint, self.chosen.offload) == ("no", "none"):
                 for saved in getattr(x.grad_fn, "saved_tensors", ()):
-                    self.watch.track("saved tensor", saved)
+                    self.watch.track_saved(saved)
         return x, scores
 
     def _backward(self, loss, second_loss):

@@ -97,8 +97,9 @@ def changes(combination, unchecked, checked):
     """Each way in which the checked job differs from the unchecked one, with the first example.
 
     A call that acccheck compares may keep its tensors until its backward. No other call may, and
-    nothing may be left between steps. CUDA graph trees keep the outputs of what they have recorded,
-    so there a checked job, which records less, may have fewer tensors alive.
+    nothing may be left between steps. Under CUDA graph trees, checking runs steps that would have
+    been replayed. A replay saves the tree's copy of an input where a run saves the input itself,
+    and the tree keeps the outputs of what it has recorded.
     """
     found = {}
     if checked["faults"]:
@@ -111,11 +112,14 @@ def changes(combination, unchecked, checked):
             found[kind] = f"{names[0]}: {on.get(names[0])}, not {off.get(names[0])}"
     for moment, off in unchecked["alive"].items():
         on = checked["alive"][moment]
-        kept, freed = sorted({*on} - {*off}), sorted({*off} - {*on})
-        if kept and moment not in checked["compared"]:
-            found.setdefault("alive", f"{moment}: it has kept {kept}")
-        if freed and combination["mode"] != "reduce-overhead":
-            found.setdefault("alive", f"{moment}: it has freed {freed}")
+        kept, freed = {*on} - {*off}, {*off} - {*on}
+        if combination["mode"] == "reduce-overhead":
+            kept, freed = kept - {*(checked["saved"] if moment in checked["forwards"] else ())}, ()
+        if kept and not checked["forwards"].get(moment):
+            found.setdefault("alive", f"{moment}: it has kept {sorted(kept)}")
+        if freed:
+            found.setdefault("alive", f"{moment}: it has freed {sorted(freed)}")
     if checked["garbage"] > unchecked["garbage"]:
-        found["garbage"] = f"tensors in cycles: {checked['garbage']}, not {unchecked['garbage']}"
+        counts = f"{checked['garbage']}, not {unchecked['garbage']}"
+        found["garbage"] = f"tensors in cycles: {counts}, beside {checked['beside it']}"
     return found

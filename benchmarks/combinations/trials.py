@@ -83,17 +83,17 @@ def _check(runner, combination, fault):
 
 
 def _row(outcome, checked, trouble):
-    looks = [moment for moment in checked.get("alive", ()) if "forward" in moment]
     return {
         "outcome": outcome,
         "conclusion": checked.get("conclusion"),
-        "uncompared": len(looks) - len(checked.get("compared", ())),
+        "uncompared": [*checked.get("forwards", {}).values()].count(False),
         "trouble": trouble,
     }
 
 
 def _not_run(unchecked):
-    return {"outcome": "not counted: torch cannot run it", "trouble": {"log": unchecked["log"]}}
+    ending = "\n".join(unchecked["log"].strip().splitlines()[-3:])
+    return {"outcome": "not counted: torch cannot run it", "trouble": {"its log ends": ending}}
 
 
 def _is_asked_for(missing, combination):

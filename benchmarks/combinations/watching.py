@@ -2,6 +2,7 @@
 
 import gc
 import hashlib
+import inspect
 from collections import Counter
 
 import torch
@@ -22,7 +23,8 @@ class Watch:
     def __init__(self):
         self.bits, self.values, self.alive = {}, {}, {}
         self.counts = Counter()
-        self.compared = []  # the looks that follow a call which acccheck compared with eager
+        self.forwards = {}  # for each look after a forward: whether acccheck compared a call of it
+        self.saved = []  # the tensors that a compiled call saved for its backward
         self._storages = {}
         self._earlier_graphs = _graphs()
 
@@ -41,13 +43,19 @@ class Watch:
         self._storages[f"{name} #{len(self._storages)}"] = StorageWeakRef(tensor.untyped_storage())
         return tensor
 
-    def look(self, moment, *, compared=False):
+    def track_saved(self, tensor):
+        storage = StorageWeakRef(self.track("saved tensor", tensor).untyped_storage())
+        self.saved += [name for name, ref in self._storages.items() if ref == storage]
+
+    def look_after_forward(self, moment, is_compared):
+        self.look(moment)
+        self.forwards[moment] = is_compared
+
+    def look(self, moment):
         if (graphs := _graphs() - self._earlier_graphs) > self.counts["compiled graphs"]:
             self.counts["compiled graphs"] = graphs
             gc.collect()
         self.alive[moment] = [name for name, ref in self._storages.items() if not ref.expired()]
-        if compared:
-            self.compared.append(moment)
 
     def data(self):
         """Call it at the job's end. `garbage` counts the tensors, whoever made them, in cycles."""
@@ -55,9 +63,13 @@ class Watch:
         gc.collect()
         gc.set_debug(0)
         garbage = sum(type(thing) in (torch.Tensor, torch.nn.Parameter) for thing in gc.garbage)
+        frames = [thing.f_code.co_name for thing in gc.garbage if inspect.isframe(thing)]
+        types = [type(thing) for thing in gc.garbage]
+        ours = {kind.__name__ for kind in types if str(kind.__module__).startswith("acccheck")}
         gc.garbage.clear()
-        names = ("bits", "values", "alive", "counts", "compared")
-        return {name: getattr(self, name) for name in names} | {"garbage": garbage}
+        names = ("bits", "values", "alive", "counts", "forwards", "saved")
+        found = {name: getattr(self, name) for name in names}
+        return found | {"garbage": garbage, "beside it": [*dict.fromkeys(frames), *sorted(ours)]}
 
 
 def _graphs():
