@@ -89,7 +89,8 @@ def main():
             combination = choices.combination(number, **arguments.set)
             if combination["device"] not in arguments.devices:
                 continue
-            if arguments.only or number not in rows or (arguments.again and is_bad(rows[number])):
+            is_known = number in rows and rows[number]["combination"] == combination
+            if arguments.only or not is_known or (arguments.again and is_bad(rows[number])):
                 before = runner.seconds
                 row = {"kind": kind, "number": number, "commit": version}
                 row |= {"combination": combination, **trial(runner, combination, number)}

@@ -40,6 +40,7 @@ _NEEDS = {
     ("scaler", "overflows"): lambda c: c["precision"] == "float16 autocast",
     ("offload", "save_on_cpu"): lambda c: c["mode"] != "capture",
     ("offload", "own hooks"): lambda c: c["mode"] != "capture",
+    ("autograd", "compiled"): lambda c: c["writes"] != "in backward",
 }
 
 

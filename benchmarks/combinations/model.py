@@ -19,7 +19,7 @@ DRAWS = {
     "randn": lambda h: h + 0.1 * torch.randn_like(h),
     "bernoulli": lambda h: h * torch.bernoulli(h.detach().sigmoid()),
     "exponential": lambda h: h * torch.empty_like(h).exponential_(),
-    "randperm": lambda h: 0.75 * h + 0.25 * h[torch.randperm(ROWS, device=h.device)],
+    "randperm": lambda h: h * (0.5 + torch.randperm(WIDTH, device=h.device).to(h.dtype) / WIDTH),
 }
 
 # Effects are counted on the job's device, since a replayed CUDA graph runs no Python.
