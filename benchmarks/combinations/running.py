@@ -18,6 +18,7 @@ _SETTINGS = {
     "budget": {"ACCCHECK_BUDGET": "2%"},
     "every call": {"ACCCHECK_STAGES": "all"},
 }
+_GRAPHS = "compiled graphs"
 TORCH = importlib.metadata.version("torch")
 
 
@@ -99,21 +100,25 @@ def changes(combination, unchecked, checked):
     A call that acccheck compares may keep its tensors until its backward. No other call may, and
     nothing may be left between steps. Under CUDA graph trees, checking runs steps that would have
     been replayed. A replay saves the tree's copy of an input where a run saves the input itself,
-    and the tree keeps the outputs of what it has recorded.
+    the tree keeps the outputs of what it has recorded, and compiled autograd may compile again for
+    those. So there a checked job may keep what its backward needs, and may keep or compile less.
     """
-    found = {}
+    found, has_trees = {}, combination["mode"] == "reduce-overhead"
     if checked["faults"]:
         found["error of acccheck"] = checked["faults"][0]
     if checked["status"] != unchecked["status"] or "bits" not in checked:
         return found | {"status": f"{checked['status']}, after: {checked['log']}"}
     for kind in ("bits", "counts"):
         off, on = unchecked[kind], checked[kind]
-        if names := [name for name in off | on if off.get(name) != on.get(name)]:
+        names = [name for name in off | on if off.get(name) != on.get(name)]
+        if has_trees and on.get(_GRAPHS, 0) < off.get(_GRAPHS, 0):
+            names.remove(_GRAPHS)
+        if names:
             found[kind] = f"{names[0]}: {on.get(names[0])}, not {off.get(names[0])}"
     for moment, off in unchecked["alive"].items():
         on = checked["alive"][moment]
         kept, freed = {*on} - {*off}, {*off} - {*on}
-        if combination["mode"] == "reduce-overhead":
+        if has_trees:
             kept, freed = kept - {*(checked["saved"] if moment in checked["forwards"] else ())}, ()
         if kept and not checked["forwards"].get(moment):
             found.setdefault("alive", f"{moment}: it has kept {sorted(kept)}")
