@@ -80,7 +80,7 @@ def summarize(rows):
 def main():
     arguments = parse()
     kind = {"torch": TORCH, "faults": arguments.faults, "set": arguments.set}
-    rows, version, counted = read(arguments.journal, kind), commit(), 0
+    rows, version, tried, counted = read(arguments.journal, kind), commit(), 0, 0
     trial = trials.with_fault if arguments.faults else trials.right
     with Runner(arguments.folder) as runner:
         for number in arguments.only or itertools.count(arguments.start):
@@ -100,6 +100,8 @@ def main():
                     with arguments.journal.open("a") as file:
                         print(json.dumps(rows[number]), file=file)
             counted += "conclusion" in rows[number]
+            if (tried := tried + 1) > 10 + 5 * counted:
+                sys.exit("Hardly any job counts. See why above, and the log in --folder.")
     summarize(list(rows.values()))
     return any(map(is_bad, rows.values()))
 

@@ -35,15 +35,13 @@ def warm_up(device):
         if module.name.split(".")[1] not in ("__main__", "cli", "pytest_plugin", "workflows"):
             importlib.import_module(module.name)
     job = Job(plain(device=device, draw="dropout"), _compiler(None, None))
-    # Once autograd has started a thread for a device, a forked child cannot use it.
+    # Once autograd has started its threads, a forked child cannot use it.
     with (
-        torch.set_grad_enabled(device != "cuda"),
+        torch.no_grad(),
         torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        output = job.parts[0][1](job.batches[0].normal_())[0]
-        if output.requires_grad:
-            output.sum().backward()
+        job.parts[0][1](job.batches[0].normal_())
     torch.compiler.reset()
     gc.collect()
     gc.freeze()  # or each child's collector would walk all of torch
@@ -74,8 +72,9 @@ def _status_of(request):
         _run(**request)
     except SystemExit as end:
         return end.code or 0
-    except BaseException:
+    except BaseException as error:
         traceback.print_exc()
+        Path("error").write_text(f"{type(error).__name__}: {error}".partition("\n")[0])
         return 1
     return 0
 

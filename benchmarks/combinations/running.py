@@ -85,6 +85,7 @@ def left_in(folder):
     seen, faults = folder / "seen.json", folder / "faults"
     found = json.loads(seen.read_text()) if seen.exists() else {}
     found["log"] = (folder / "log").read_text(errors="backslashreplace")[-3000:]
+    found["error"] = (folder / "error").read_text() if (folder / "error").exists() else found["log"]
     lines = faults.read_text().splitlines() if faults.exists() else []
     found["faults"] = list(dict.fromkeys(map(json.loads, lines)))
     for path in folder.glob("out/*/report.json"):

@@ -92,8 +92,7 @@ def _row(outcome, checked, trouble):
 
 
 def _not_run(unchecked):
-    ending = "\n".join(unchecked["log"].strip().splitlines()[-3:])
-    return {"outcome": "not counted: torch cannot run it", "trouble": {"its log ends": ending}}
+    return {"outcome": "not counted: torch cannot run it", "trouble": {"error": unchecked["error"]}}
 
 
 def _is_asked_for(missing, combination):
