@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import weakref
 from typing import Any
 
 import torch
 from torch import fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from ..base.isolation import stop_if_abandoned
 from ..reference import eager
@@ -62,6 +64,8 @@ class GraphInterpreter(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if isinstance(target, torch._ops.HigherOrderOperator) and target.name() in CONTROL:
             return CONTROL[target.name()](*map(self._callable, args))
+        if self._recorder and getattr(target, "__name__", "") == "autograd_function_apply":
+            args = (_saving_for(self._recorder, args[0]), *args[1:])
         return super().call_function(_executable(target), args, kwargs)
 
     def _callable(self, value: Any) -> Any:
@@ -72,6 +76,23 @@ class GraphInterpreter(fx.Interpreter):
 
 def run_graph(module: fx.GraphModule, *args: Any, backward: bool = False) -> Any:
     return GraphInterpreter(module, backward=backward).run(*args, enable_io_processing=False)
+
+
+def _saving_for(recorder: Any, forward: fx.GraphModule) -> fx.GraphModule:
+    """The forward of an `autograd.Function`, whose saved tensors are freed with the recorder.
+
+    Torch keeps them in a class that it makes for each call, and only `gc` frees a class.
+    """
+    saved: list[Any] = []
+    weakref.finalize(recorder, saved.clear)
+
+    def run(args: Any) -> Any:
+        output, saved[:] = fx.Interpreter(forward).run(*args)
+        return output, saved
+
+    graph = fx.Graph()
+    graph.output(graph.call_function(run, (graph.placeholder("*args"),)))
+    return _LazyGraphModule({}, graph)
 
 
 def _executable(target: Any) -> Any:

@@ -81,6 +81,30 @@ def test_a_written_input_without_a_backward_is_freed_with_our_copies(without_gc)
         assert not WaitingCalls.of(activation.current())._calls
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient * ctx.saved_tensors[0]
+
+
+def test_what_a_users_function_saved_in_the_eager_run_is_freed(without_gc):
+    def count():
+        return sum(type(own) is torch.Tensor and own.shape == (37,) for own in gc.get_objects())
+
+    x = torch.randn(37, requires_grad=True)
+    with checking(stages="all") as report:
+        step, counts = compiled(lambda x: Square.apply(x.sin()).sum()), []
+        for _ in range(3):
+            step(x).backward()
+            counts.append(count())
+    assert counts[1] == counts[2] and tally(report) == (6, 0, [])
+
+
 def test_waiting_calls_share_one_allowance():
     x = torch.randn(1000, requires_grad=True)
     with checking(max_memory="40KB") as report:
