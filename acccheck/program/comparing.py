@@ -278,7 +278,8 @@ class _Stream:
             doubt = _JUDGED if is_judged and all(map(found.is_numbers, blamed)) else None
             return Divergence(self._process, self._calls[number], texts, doubt)
         if found.wrong or found.far(found.loose, changed):
-            if _DRAWS in excuses and self._has_redrawn and not self._is_exact:
+            is_redrawn = _DRAWS in excuses and self._has_redrawn and not self._is_exact
+            if is_redrawn and all(map(found.is_numbers, found.wrong)):
                 self._outcome.redrawn.add((self._thread, got["call"]))
             else:
                 self._leave_out(got, min(excuses, default=_ROUNDING))

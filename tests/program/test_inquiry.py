@@ -244,6 +244,14 @@ def test_the_real_runs_own_random_stream_is_no_fault_and_is_noted(against):
     assert "in 3 calls the real run's numbers" in found.graphs[-1].notes[0]
 
 
+def test_a_random_draw_does_not_pass_off_more_than_numbers(against):
+    def program():
+        fn = torch.compile(lambda x: x + torch.rand(3), backend=altering(lambda y: (y[:2],)))
+        fn(torch.ones(3))
+
+    assert "1 of 1 call left out" in gaps(against(program))
+
+
 class Counter:
     __slots__ = ("count",)
 
