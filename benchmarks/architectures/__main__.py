@@ -5,7 +5,8 @@
 
 Each model trains for a few bfloat16 steps, in a forked process. Its result is added to `--results`
 at once, so a run that is stopped goes on where it was. A model that does not run in eager, or that
-torch cannot compile with checking off, is listed apart and is no part of `--count`.
+torch cannot compile with checking off, is listed apart and is no part of `--count`. Reports and the
+dumps of failures go to ACCCHECK_DIR, as always.
 """
 
 import argparse
@@ -67,7 +68,7 @@ def checked(name):
         step(model)
     except Exception as error:
         return {"outcome": NOT_BUILT, "why": error_text(error)}
-    with tempfile.TemporaryDirectory() as folder, acccheck.checking(dir=folder) as report:
+    with acccheck.checking() as report:
         compiled = torch.compile(model)
         first = step(compiled)
         # A later step may compile again, as when layer drop takes another branch.

@@ -40,6 +40,8 @@ SIZES = {
         vocab_size_per_layer_input""",
 }
 SMALL = {name: size for size, names in SIZES.items() for name in names.split()}
+# Some configs leave these at None, though their models need them.
+NEEDED = ("num_key_value_heads", "head_dim", "num_experts_per_tok")
 DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
 # Lists with an entry for each layer. A hybrid model keeps one layer of each kind.
 LAYER_KINDS = ("layer_types", "mlp_layer_types", "layers_block_type")
@@ -49,8 +51,9 @@ def shrunk(config):
     """The keywords that make a small config of this one's class."""
     given = config.to_dict()
     small = {k: SMALL[k] for k, v in given.items() if k in SMALL and isinstance(v, int)}
-    if "num_key_value_heads" in given:
-        small["num_key_value_heads"] = 2
+    small |= {name: SMALL[name] for name in NEEDED if name in given}
+    if "qk_rope_head_dim" in small and "head_dim" in small:  # latent attention rotates only a part
+        small["head_dim"] = small["qk_rope_head_dim"]
     lists = {name: given[name] for name in LAYER_KINDS if given.get(name)}
     layers = list(dict.fromkeys(zip(*lists.values(), strict=False)))[:2]
     small |= {name: [layer[at] for layer in layers] for at, name in enumerate(lists)}
