@@ -224,7 +224,7 @@ class CallComparison(CallListener):
             if run.error:
                 raise Skip(Reason.GRADIENTS, run.error)
             found = comparison.of_stage(comparison.eager, run)[0]
-            suspect = self._suspect(comparison, found, BACKWARD, can_widen=True)
+            suspect = self._suspect(comparison, found, BACKWARD, None, can_widen=True)
         self._conclude(found, suspect, run.outcome, BACKWARD, None)
 
     def _backward_call(self, forward: _Forward, tangents: Mapping[str, Tensor]) -> GraphCall:
@@ -331,11 +331,19 @@ class CallComparison(CallListener):
         found = comparison.finish(actual)
         if found.rejection and _NO_KERNEL.search(found.rejection[0]):
             raise Skip(Reason.NO_REFERENCE, found.rejection[0])
-        suspect = self._suspect(comparison, found, _way(context), can_widen=compiled is not None)
+        suspect = self._suspect(
+            comparison, found, _way(context), compiled, can_widen=bool(compiled)
+        )
         self._conclude(found, suspect, actual, _way(context), compiled)
 
     def _suspect(
-        self, comparison: PassComparison, found: Comparison, way: str, *, can_widen: bool
+        self,
+        comparison: PassComparison,
+        found: Comparison,
+        way: str,
+        compiled: Any,
+        *,
+        can_widen: bool,
     ) -> tuple[PassComparison, Comparison] | None:
         """What is wrong with the real values or, once for each pass, with those in a wider type."""
         if found.is_wrong:
@@ -343,7 +351,7 @@ class CallComparison(CallListener):
         if not can_widen or self._checker.compiler.freezes or way in self._schedule.widened:
             return None
         self._schedule.widened.add(way)
-        return check_passes(comparison, self._checker.graph, self._function)
+        return check_passes(comparison, self._checker.graph, self._function, compiled)
 
     def _conclude(
         self,

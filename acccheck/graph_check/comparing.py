@@ -9,9 +9,11 @@ import weakref
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
+
 from ..base.interrupts import ignoring
 from ..base.isolation import isolated
-from ..base.skips import Skip
+from ..base.skips import Reason, Skip
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
 from ..inductor import post_grad
@@ -178,16 +180,35 @@ class PassComparison:
         return merged([forms, anchoring.finish(actual.values)])
 
 
+def _with_copies_of_held(graph: GraphCopy, wrapper: Any, *inputs: Any) -> tuple[()]:
+    """Runs the post-grad graph of an optimizer's step, whose state the graph holds as attributes.
+
+    AOTAutograd's own code would pass it the real state, and so is left out. That serves for a graph
+    with no outputs. It takes the attributes first, and of those the parameters.
+    """
+    count = len(inputs) - len(graph.held)
+    held = zip(graph.held, inputs[count:], strict=True)
+    first = sorted(held, key=lambda pair: not isinstance(pair[0], torch.nn.Parameter))
+    if post_grad.run(wrapper, [*(own for _, own in first), *inputs[:count]]):
+        raise Skip(Reason.NO_REFERENCE)
+    return ()
+
+
 def check_passes(
-    comparison: PassComparison, graph: GraphCopy, compiled: Callable[..., Any]
+    comparison: PassComparison, graph: GraphCopy, compiled: Callable[..., Any], wrapper: Any
 ) -> tuple[PassComparison, Comparison] | None:
     """How the post-grad graph behind `compiled` differs from Dynamo's, with both in float32.
 
-    No kernel is launched. It gives None if the two agree, or cannot be run in this way.
+    `wrapper` is Inductor's object for that graph. No kernel is launched. It gives None if the two
+    agree, or cannot be run in this way.
     """
     call = comparison.call
-    if call.lost or graph.held or graph.lists or not (wide := comparison.in_float32()):
+    if graph.held and call.tangents:
         return None
+    if call.lost or graph.lists or not (wide := comparison.in_float32()):
+        return None
+    if graph.held:
+        compiled = functools.partial(_with_copies_of_held, graph, wrapper)
     # The real values have been compared, so a graph that cannot run in this way loses little.
     with ignoring(Skip, RuntimeError, IndexError), post_grad.eagerly():
         run = call.trace(compiled)
