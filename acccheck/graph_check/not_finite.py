@@ -115,7 +115,9 @@ class ResultScan(CallListener):
 
     def after_backward(self, backward: BackwardPass, context: PassContext) -> None:
         is_compared = self._comparison is not None and self._comparison.is_settled
-        self._schedule.count_backward(self._used, self._backward_passes > 0, is_compared)
+        self._schedule.count_backward(
+            self._number, self._used, self._backward_passes > 0, is_compared
+        )
         self._backward_passes += 1
         if self._tangents is not None:
             with unobserved():

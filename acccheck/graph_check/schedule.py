@@ -70,9 +70,10 @@ class CallSchedule:
         self._is_asked = False
         self._lacking: dict[str, tuple[frozenset[int], int]] = {}  # by pass: nodes, out of how many
         # The kinds of backward pass that have happened, and for each that has not been compared
-        # the number of calls that may still be spent on it.
+        # its call's place in the step, and the number of calls that may still be spent on it.
         self._kinds = Novelty(PATTERNS)
-        self._wanted: dict[Hashable, int] = {}
+        self._wanted: dict[Hashable, tuple[int, int]] = {}
+        self._step_start, self._step_has_ended = 1, False  # a backward pass ends a step
         # The outputs that have had a gradient, and those that had one in a compared pass.
         self._used: set[str] = set()
         self._covered: set[str] | None = None
@@ -83,12 +84,14 @@ class CallSchedule:
         number, settings = self._session.count_call(self.record), self._session.settings
         if self.closed:
             return number, False
+        if self._step_has_ended:
+            self._step_start, self._step_has_ended = number, False
         is_due = self._calls.takes() or settings.stages == EVERY_CALL
         is_first = self._calls.calls == 1
         if settings.budget is not None and not (is_first or self._comparing.affords()):
-            return number, self._covered is None and self._wants_backward()
+            return number, self._covered is None and self._wants_backward(number)
         is_new = self._is_new(self._graph.bind(args))
-        is_due = is_due or self._is_asked or self._wants_backward()
+        is_due = is_due or self._is_asked or self._wants_backward(number)
         self._is_asked = False
         return number, is_new or (is_due and not self.has_failed)
 
@@ -114,14 +117,17 @@ class CallSchedule:
         if self._calls.calls > _SCANNED_CALLS:
             self._scanning.pay(seconds)
 
-    def count_backward(self, outputs: frozenset[str], is_repeat: bool, is_compared: bool) -> None:
-        """Notes a backward pass by the outputs that have a gradient in it.
+    def count_backward(
+        self, number: int, outputs: frozenset[str], is_repeat: bool, is_compared: bool
+    ) -> None:
+        """Notes a backward pass of this call by the outputs that have a gradient in it.
 
         An output that has had one only in passes that were not compared is a gap in the run.
         """
         with self._lock:
             if self._kinds.is_new(kind := (outputs, is_repeat)):
-                self._wanted[kind] = PERIOD
+                self._wanted[kind] = number - self._step_start, PERIOD
+            self._step_has_ended = True
             self._used |= outputs
             if is_compared:
                 self._wanted.pop(kind, None)
@@ -154,11 +160,15 @@ class CallSchedule:
             self._lacking[way] = lacking, total
             return 1 - len(lacking) / max(total, 1)
 
-    def _wants_backward(self) -> bool:
-        if not self._wanted or self._waiting.calls_of(self):
+    def _wants_backward(self, number: int) -> bool:
+        """Where blocks share a graph, only the one at that place may have such a backward."""
+        if not (wanted := self._wanted):
             return False
         with self._lock:
-            self._wanted = {kind: left - 1 for kind, left in self._wanted.items() if left > 1}
+            places = {place for place, _ in wanted.values()}
+            if number - self._step_start not in places and self._waiting.calls_of(self):
+                return False
+            self._wanted = {k: (place, left - 1) for k, (place, left) in wanted.items() if left > 1}
         return True
 
     def _is_new(self, inputs: Mapping[str, Any]) -> bool:

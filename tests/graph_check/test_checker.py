@@ -236,6 +236,20 @@ def test_each_new_kind_of_backward_is_compared(train, is_wrong):
     assert report.conclusion == ("failed" if is_wrong else "verified"), str(report)
 
 
+def test_the_one_block_whose_second_output_is_used_gets_compared(monkeypatch):
+    monkeypatch.setattr(schedule, "PERIOD", 1000)
+    x = torch.randn(4, requires_grad=True)
+    with checking() as report:
+        block = compiled(lambda x: (x.tanh(), x.sin().sum()))
+        for _ in range(2):
+            y, losses = x * 1, []
+            for _ in range(7):
+                y, loss = block(y)
+                losses.append(loss)
+            (y.sum() + losses[4]).backward()
+    assert report.conclusion == "verified", str(report)
+
+
 def test_an_output_whose_gradient_was_never_compared_is_a_gap():
     with checking() as report:
         step, x = compiled(two_losses), torch.randn(4, requires_grad=True)
