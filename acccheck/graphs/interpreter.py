@@ -43,6 +43,8 @@ class GraphInterpreter(fx.Interpreter):
         origin = node.meta.get(ORIGIN, Origin())
         recorder.node = node.name
         recorder.origin = dataclasses.replace(origin, backward=True) if self._backward else origin
+        if isinstance(generator := node.kwargs.get("rng_state"), fx.Node):
+            recorder.generator = generator.name.partition("_")[2]
         first = torch.autograd._get_sequence_nr()
         try:
             result = self._run_in_place(node) if CLONED in node.meta else super().run_node(node)

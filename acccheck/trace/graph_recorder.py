@@ -159,6 +159,10 @@ class TraceRecorder(Recorder):
         self._guessed_from: int | None = None
         self._op_raised = False
         self.node, self.origin = "", Origin()
+        # On a GPU a checkpoint repeats a draw by giving it the input `fwd_rng_state_N`, and then
+        # `bwd_rng_state_N`. This is the name of the present node's, without the direction.
+        self.generator = ""
+        self._generator_states: dict[str, int] = {}
         # From the sequence number of an autograd node to what made it.
         self.made_by: dict[int, Origin] = {}
         self._steps: list[TraceStep] = []

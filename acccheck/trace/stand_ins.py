@@ -37,6 +37,10 @@ class StandInRecorder(TraceRecorder):
     def _enter_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.name() in ("run_and_save_rng_state", "run_with_rng_state"):
             return self._with_rng_state(op.name() == "run_with_rng_state", list(args), kwargs)
+        if op.name() == "graphsafe_run_with_rng_state" and self.generator:
+            state = self._generator_states.setdefault(self.generator, self._seeds)
+            keywords = {name: value for name, value in kwargs.items() if name != "rng_state"}
+            return self._with_rng_state(True, [state, *args], keywords)
         if op.name() == "triton_kernel_wrapper_mutation":
             return self._leave_out(effects.triton_call(kwargs, self._is_borrowed), [])
         return super()._enter_higher_order(op, args, kwargs)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from tests.backends import CUDA, INTERPRETER, on, on_triton
-from tests.graph_check.programs import checking
+from tests.graph_check.programs import checking, replacing
 
 aten = torch.ops.aten
 
@@ -137,6 +137,16 @@ def test_a_pass_that_changes_a_draw_is_named(backend, wrong_pass):
 
     report = step(function, post_grad_custom_post_pass=wrong_pass)
     assert [wrong_pass.__name__ in failure.culprit for failure in report.failures] == [True]
+
+
+@on(CUDA)
+def test_a_pass_is_named_where_a_gpus_checkpoint_repeats_a_draw(backend):
+    def function(x, w):
+        return (checkpoint(lambda x: F.dropout(x.sin()).erf(), x, use_reentrant=False),)
+
+    wrong = replacing(aten.cos.default, aten.sin.default)
+    (failure,) = step(function, backend.device, post_grad_custom_post_pass=wrong).failures
+    assert failure.name == "post_grad" and "wrong_pass" in failure.culprit
 
 
 @on(INTERPRETER)
