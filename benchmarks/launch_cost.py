@@ -1,132 +1,111 @@
-"""What a GPU would pay for each checked launch: the ops dispatched, and the waits for the device.
+"""What checking launches adds on the simulated device: ops, bytes moved and waits for the device.
 
-    ACCCHECK_INTERPRET=1 python -m benchmarks.launch_cost [--by-part]
+    python -m tools.simcuda -m benchmarks.launch_cost
 
-It needs no GPU. A Llama block in bfloat16 gets Triton kernels in the interpreter, its tensors deny
-being on the CPU while they are checked, and the profiler counts the ops that are not views.
+Each figure is the count of a checked call less that of the same call unchecked. The whole-graph
+check is off. The workloads are in bfloat16, and the block has a 16th of the width of Llama 3 8B's.
 """
 
-import argparse
-import collections
-import contextlib
-import functools
 import tempfile
-from unittest import mock
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch.profiler import ProfilerActivity, profile, record_function
 
 import acccheck
-from acccheck.kernel_check import checksums, launch_loop, statistics
-from acccheck.verdict.fast import estimate_path
+from benchmarks.llama import Block, rotations
+from tools import simcuda
 
-WIDTH = 64
-SYNCS = {"is_nonzero", "item", "_local_scalar_dense", "equal", "nonzero", "tolist", "masked_select"}
-FREE = {
-    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "view"),
-    *("_unsafe_view", "as_strided", "slice", "select", "permute", "t", "transpose", "expand"),
-    *("reshape", "unsqueeze", "squeeze", "detach", "detach_", "alias", "set_", "split", "chunk"),
-    *("split_with_sizes", "movedim", "resolve_conj", "resolve_neg", "lift_fresh", "result_type"),
-    *("flatten", "narrow", "unbind"),
-}
-PARTS = {
-    "check": (launch_loop.LaunchLoop, ("before", "after")),
-    "checksums": (checksums.BufferChecksums, ("before", "after", "record")),
-    "statistics": (statistics, ("observe",)),
-    "preparing the fast path": (estimate_path.EstimatePath, ("prepare",)),
-    "aten::tolist": (torch.Tensor, ("tolist",)),
-}
+STEADY = 7  # The first calls are checked more closely, and prepare the fast path.
 
 
-def norm(x, weight):
-    wide = x.float()
-    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5)).to(x.dtype) * weight
+class Cost(NamedTuple):
+    launches: int  # of generated kernels, in the unchecked call
+    syncs: float  # for each of those launches
+    ops: float
+    traffic: float  # the bytes that checks move, over those that the generated kernels do
 
 
-def block(x, cos, sin, scale, query, gate, up, down):
-    q = F.linear(norm(x, scale), query)
-    first, second = q.chunk(2, -1)
-    x = x + F.linear(q * cos + torch.cat([-second, first], -1) * sin, query)
-    h = norm(x, scale)
-    return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
+def block_step(width, is_training):
+    block = Block(width, heads=8).to("cuda", torch.bfloat16)
+    compiled = torch.compile(block)
+
+    def step(tokens):
+        x = torch.randn(1, tokens, width, device="cuda", dtype=torch.bfloat16)
+        cos, sin = (x.to("cuda", torch.bfloat16) for x in rotations(tokens, block.head_width))
+        with torch.set_grad_enabled(is_training):
+            y = compiled(x.requires_grad_(is_training), cos, sin)
+        if is_training:
+            y.backward(x.detach())
+
+    return step
 
 
-def labelled(label, function):
-    @functools.wraps(function)
-    def run(*args, **kwargs):
-        with contextlib.ExitStack() as stack:
-            if label == "check":
-                stack.enter_context(mock.patch.object(torch.Tensor, "is_cpu", False))
-            stack.enter_context(record_function(label))
-            return function(*args, **kwargs)
+def loss_step(vocabulary):
+    loss = torch.compile(lambda logits, labels: F.cross_entropy(logits.float(), labels))
 
-    return run
+    def step(tokens):
+        logits = torch.randn(tokens, vocabulary, device="cuda").bfloat16().requires_grad_()
+        loss(logits, torch.randint(vocabulary, (tokens,), device="cuda")).backward()
+
+    return step
 
 
-def count(event, part, counts):
-    for child in event.cpu_children:
-        name = child.name.removeprefix("aten::")
-        if name == child.name:
-            count(child, name if name in PARTS else part, counts)
-        elif name in SYNCS:
-            counts[part, "syncs"] += 1
-        elif name not in FREE and (name != "to" or child.cpu_children):
-            counts[part, "ops"] += 1
-
-
-def cost(run):
-    """The syncs and ops of our hooks during `run()`, by the part that made them."""
-    counts = collections.Counter()
-    with contextlib.ExitStack() as stack:
-        for label, (owner, names) in PARTS.items():
-            for name in names:
-                patched = labelled(label, getattr(owner, name))
-                stack.enter_context(mock.patch.object(owner, name, patched))
-        with profile(activities=[ProfilerActivity.CPU]) as profiler:
-            run()
-    for event in profiler.events():
-        if event.name == "check":
-            count(event, "check", counts)
-    return counts
-
-
-def measure(folder):
-    """For some calls of the block: the counts for each launch."""
-
-    def draw(*shape):
-        return (torch.randn(*shape) / 4).bfloat16()
-
-    def run(tokens):
-        with torch.no_grad():
-            compiled(*draw(3, tokens, WIDTH).unbind(), *weights)
-
+def counts_of(build, lengths):
+    """For each call of a step that is compiled afresh."""
+    torch.compiler.reset()
     torch.manual_seed(0)
-    shapes = (WIDTH,), (WIDTH, WIDTH), (128, WIDTH), (128, WIDTH), (WIDTH, 128)
-    weights, compiled = [draw(*shape) for shape in shapes], torch.compile(block, dynamic=True)
-    calls = {1: "first launch", 2: "second launch", 6: "steady", 17: "new size, after ten others"}
-    with acccheck.checking(stages=False, dir=folder) as report:
-        for number, tokens in enumerate([48] * 6 + list(range(50, 61)), 1):
-            before = sum(kernel.passed for kernel in report.kernels)
-            counts = cost(functools.partial(run, tokens))
-            launches = sum(kernel.passed for kernel in report.kernels) - before
-            if number in calls:
-                yield calls[number], {key: total / launches for key, total in counts.items()}
+    step = build()
+    for tokens in lengths:
+        before = simcuda.counts()
+        step(tokens)
+        yield simcuda.counts() - before
 
 
-def total(counts, unit):
-    return sum(value for (_, own), value in counts.items() if own == unit)
+def measure(build, lengths):
+    """The cost of each call."""
+    list(counts_of(build, lengths[:1]))  # Inductor's first compilation runs ops of its own.
+    plain = list(counts_of(build, lengths))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        acccheck.checking(stages=False, dir=folder) as report,
+    ):
+        checked = list(counts_of(build, lengths))
+    generated = [kernel for kernel in report.kernels if kernel.backend != "extern"]
+    if any(kernel.passed != kernel.launches for kernel in generated):
+        raise RuntimeError(f"not every launch was checked and passed:\n{report}")
+    return [_cost(own, total - own) for own, total in zip(plain, checked, strict=True)]
+
+
+def _cost(own, added):
+    each = (count / own.launches for count in (added.syncs, added.ops + added.launches))
+    return Cost(own.launches, *each, added.bytes / own.launch_bytes)
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--by-part", action="store_true")
-    by_part = parser.parse_args().by_part
-    with tempfile.TemporaryDirectory() as folder:
-        for label, counts in measure(folder):
-            print(f"{label:28} {total(counts, 'syncs'):4.1f} syncs {total(counts, 'ops'):6.1f} ops")
-            for (part, unit), value in sorted(counts.items()) if by_part else ():
-                print(f"    {part:24} {value:6.1f} {unit}")
+    if not simcuda.is_installed():
+        raise SystemExit("run this under `python -m tools.simcuda`, which does the counting")
+    steady = {1: "the first", 2: "the second", STEADY: "a steady one"}
+    workloads = {
+        "a block, 96 tokens, training": (lambda: block_step(256, True), [96] * STEADY, steady),
+        "a block, decoding one token": (lambda: block_step(256, False), [1] * STEADY, steady),
+        "a block, prompts of growing length": (
+            lambda: block_step(256, False),
+            range(50, 64),
+            {14: "at a new length, after 13 others"},
+        ),
+        "cross-entropy, 8 x 32064, training": (
+            lambda: loss_step(32064),
+            [8] * STEADY,
+            {STEADY: steady[STEADY]},
+        ),
+    }
+    print("| workload | call | launches | syncs | ops | bytes |\n|---|---|---|---|---|---|")
+    for name, (build, lengths, calls) in workloads.items():
+        costs = measure(build, lengths)
+        for number, label in calls.items():
+            launches, *added = costs[number - 1]
+            print(f"| {name} | {label} | {launches} |", *(f"{x:.1f} |" for x in added), flush=True)
 
 
 if __name__ == "__main__":
