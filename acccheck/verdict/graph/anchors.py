@@ -78,6 +78,7 @@ class Anchors:
             for name, value in self.flow.given.items()
             if name.removesuffix("_storage") not in scope.missing
         }
+        self._look_alikes: dict[str, list[Tensor]] = {}  # by output
         self.pairs: dict[str, Any] = {}  # from eager's values and labels to the keys of partners
         self.gap = SkipReason(Reason.GRAPH_MEMORY) if scope.missing else None
         self.results: list[Comparison] = []
@@ -110,10 +111,21 @@ class Anchors:
                 self.partners[known.name] = real.number
                 anchor = self.anchor(known, real, tensor, is_same=is_same)
                 anchor.replaced = None if is_same else known.value
+                if known.name in self.output_values and not is_same:
+                    self._look_alikes[known.name] = self._others_that_fit(known, real)
                 return anchor
         if self.forward and known.node and not self.is_own(known.node):
             return self.forward.as_before(known)
         return known
+
+    def _others_that_fit(self, known: Known, chosen: Logged) -> list[Tensor]:
+        """The gradients of two layers' biases can be within rounding of each other.
+
+        Either may become the anchor of an output, and the output is right if it is the other one.
+        """
+        near = (v for v in self.log.nearest(known.value, ALIKE)[:CANDIDATES] if v is not chosen)
+        tensors = (Form.of(known.value).holding(real.tensor) for real in near)  # type: ignore[arg-type]
+        return [own for own in tensors if self._may_replace(known, own, is_same=False)]
 
     def _candidates(self, known: Known) -> Iterator[Logged]:
         """A graph launches the same kernels at every call, so last time's partner comes first."""
@@ -207,7 +219,10 @@ class Anchors:
         """Judges a real tensor that is certainly this view of this value."""
         expected, criteria = view.of(known.value), self.scope.criteria
         self.pairs[label] = key
-        if not isinstance(expected, Tensor) or _agrees_at_once(label, actual, expected, criteria):
+        right = [expected, *map(view.of, self._look_alikes.get(known.name, ()))]
+        if not isinstance(expected, Tensor) or any(
+            _agrees_at_once(label, actual, own, criteria) for own in right
+        ):
             self.verify(known)
             return Comparison()
         segment = Segment.of(self.flow, label, known, view)

@@ -8,6 +8,7 @@ from acccheck.verdict.decide import Criteria
 from acccheck.verdict.graph.anchoring import Anchoring
 from acccheck.verdict.graph.anchors import Scope
 from acccheck.verdict.graph.following import StageRun
+from acccheck.verdict.graph.log import ValueLog
 from tests.graph_check.programs import call_of
 
 LAYERS = 24
@@ -87,3 +88,19 @@ def test_a_value_that_is_written_through_a_view_is_followed():
     x = torch.randn(4, 4, generator=torch.Generator().manual_seed(0))
     assert not compared(function(2), function(2), x).differences
     assert compared(function(2), function(2.01), x).differences
+
+
+@pytest.mark.parametrize(("factor", "is_right"), [(1.0, True), (1.2, False)])
+def test_an_output_is_right_even_if_a_look_alike_became_its_anchor(factor, is_right, monkeypatch):
+    def kernels(x):
+        wide = x.float() * 1.01
+        return (wide.sum(0) * factor).bfloat16(), (wide + wide.abs() * 2e-4).sum(0).bfloat16()
+
+    nearest = ValueLog.nearest
+    monkeypatch.setattr(ValueLog, "nearest", lambda *args: nearest(*args)[::-1])
+    x = torch.randn(64, 32, generator=torch.Generator().manual_seed(0)).bfloat16()
+    call = call_of(x)
+    eager = call.run(lambda x: (x * 1.01).sum(0))
+    real = StageRun(call.run(kernels).trace, call.values, eager.trace, (), 1 << 30)
+    anchoring = Anchoring(eager, call.values, real.log, Scope(["output 0"], Criteria()))
+    assert anchoring.finish(real.run(["output 0", "output 1"])).is_wrong != is_right
