@@ -9,8 +9,10 @@ _PACKAGE = Path(__file__).parent.parent
 
 # An empty list of devices hides the simulated one, as it hides a GPU.
 if os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1"):
-    # It is loaded by its path, since the program may have a package named `tools` of its own.
-    _spec = importlib.util.spec_from_file_location("tools.simcuda", _PACKAGE / "__init__.py")
-    _module = sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
+    # It is loaded by its path and under a name of its own: the checkout may not be on the path,
+    # and the program may have another package named `tools`.
+    _spec = importlib.util.spec_from_file_location("_simcuda", _PACKAGE / "__init__.py")
+    _module = importlib.util.module_from_spec(_spec)
+    sys.modules[_spec.name] = sys.modules["tools.simcuda"] = _module
     _spec.loader.exec_module(_module)
     _module.install()
