@@ -19,6 +19,7 @@ import torch
 
 from acccheck import cli
 from acccheck.base.errors import InputError
+from acccheck.base import isolation
 from acccheck.base.isolation import stop_if_abandoned
 from acccheck.dumps.run_folder import RunFolder
 from acccheck.dumps.support import support_bytes
@@ -159,7 +160,7 @@ def interrupted(place):
     compiled, x = torch.compile(wrong), torch.randn(8)
     with relu_bug(), mock.patch(place, ctrl_c), pytest.raises(KeyboardInterrupt):
         compiled(x)
-    assert "acccheck" not in [thread.name for thread in threading.enumerate()]
+    assert {t for t in threading.enumerate() if t.name == "acccheck"} == set(isolation._idle)
     assert torch.is_grad_enabled()
     assert torch.equal(torch.compile(torch.neg)(x), -x)
 

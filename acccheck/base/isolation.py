@@ -95,6 +95,9 @@ class _IsolatedThread(threading.Thread):
         self.jobs = queue.SimpleQueue()
         self.start()
 
+    def join(self, timeout: float | None = None) -> None:
+        """Returns at once, or a program that joins all of its threads would wait for ever."""
+
     def run(self) -> None:
         while True:
             job, done = self.jobs.get()

@@ -50,7 +50,11 @@ class InputHistories:
         edges = (edge for edge in node.next_functions if edge[0] is not None)
         names = [self._by_edge.get(id(e[0].variable) if _is_leaf(e[0]) else e) for e in edges]
         wanted = (at for at, needs in enumerate(node.needs_input_grad) if needs)
-        departures = {name: at for at, name in zip(wanted, names, strict=True) if name}
+        departures = {
+            name: (at, edge)
+            for edge, (at, name) in enumerate(zip(wanted, names, strict=True))
+            if name
+        }
         # AOTAutograd cuts off an input that it believes to have no gradient, which eager may deny.
         cut_off = [name for name in self._names if name not in departures] if all(names) else []
         is_clear = len(self._by_edge) == len(self._names) and bool(departures)
@@ -90,7 +94,7 @@ class BackwardNode:
     node: Callable[[], Any]  # a weak reference, since the node comes to hold this object
     function: Any  # AOTAutograd's `CompiledFunction`
     arrivals: dict[int, tuple[str, dict[str, Any]]]  # by tangent: its label, and its shape and type
-    departures: dict[str, int]  # by input: its place among the gradients
+    departures: dict[str, tuple[int, int]]  # by input: its place among the gradients, and the edges
     cut_off: list[str]  # the inputs that require a gradient and get none
     is_clear: bool  # whether each gradient belongs to one input
 
@@ -154,8 +158,22 @@ class BackwardPass:
             }
 
     def gradients(self) -> dict[str, Tensor | None]:
-        """By the label of the input's gradient."""
+        """By the label of the input's gradient, with the shape and type that the engine gives it."""
         returned = self.returned if isinstance(self.returned, (tuple, list)) else [self.returned]
-        found = {name: returned[at] for name, at in self._node.departures.items()}
+        edges = [edge for edge in self._node.node().next_functions if edge[0] is not None]
+        with unobserved():
+            found = {
+                name: _conformed(returned[at], *edges[edge])
+                for name, (at, edge) in self._node.departures.items()
+            }
         found |= dict.fromkeys(self._node.cut_off)
         return {GRADIENT + name: gradient for name, gradient in found.items()}
+
+
+def _conformed(gradient: Tensor | None, receiver: Any, slot: int) -> Tensor | None:
+    if gradient is None or type(gradient) is not Tensor or gradient.layout != torch.strided:
+        return gradient
+    wanted = receiver._input_metadata[slot]
+    if gradient.shape != tuple(wanted.shape):
+        gradient = gradient.sum_to_size(wanted.shape)
+    return gradient.to(wanted.dtype)

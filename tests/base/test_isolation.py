@@ -61,3 +61,4 @@ def test_the_thread_lasts_and_keeps_nothing_of_its_work():
     del tensor
     assert len(threads) == 1 and threading.current_thread() not in threads
     assert gone() is None
+    threads.pop().join()

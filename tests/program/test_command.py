@@ -92,6 +92,8 @@ def test_ctrl_c_in_an_extra_run_ends_it_all(tmp_path):
     (tmp_path / "job.py").write_text("import time; open('file', 'w'); time.sleep(300)")
     words = [sys.executable, *COMMAND, "job.py"]
     options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    # A shell's background job inherits an ignored SIGINT.
+    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with subprocess.Popen(words, cwd=tmp_path, **options) as process:
         next(line for line in process.stderr if "Run 1" in line)
         process.send_signal(signal.SIGINT)
