@@ -239,9 +239,10 @@ class Jitter(Replay):
                 error += result.abs().clamp(max=eps.tiny(dtype))  # it may flush on the way
             moved = self._shift(result, error)
         moved = self._limit_range(moved) if single else moved
-        # The sign of a zero that a sum or a formula gives depends on how that is written.
+        # The sign of a zero that a sum or a formula gives depends on how that is written. In a
+        # graph that goes for any op, since passes fold `x * 0`.
         is_one_op = step.kind not in (OpKind.SUM, OpKind.OPAQUE, OpKind.FORMULA)
-        return _with_zeros_of(result, moved) if is_one_op else moved
+        return _with_zeros_of(result, moved) if is_one_op and not self.tape.of_graph else moved
 
     def _loses_bits(self, step: TapeStep) -> bool:
         old, new = (self.tape.values[slot].dtype for slot in (step.reads[0], step.results[0]))
