@@ -252,8 +252,9 @@ def test_state_that_cannot_be_copied_is_not_taken_for_a_bug(backend):
     assert rows(report)["output 0"].status == "SKIP" and "keeps state" in str(report)
 
 
+# The flex attention case holds a mask on the CPU; `tests/test_cases.py` runs it with C++ kernels.
 @on(INTERPRETER, CUDA)
-@pytest.mark.parametrize("name", cases.names("benign"))
+@pytest.mark.parametrize("name", sorted({*cases.names("benign")} - {"benign_flex_bf16"}))
 def test_a_benign_case_passes(backend, name):
     case = cases.load(name)
     for args in case.inputs():
