@@ -18,8 +18,8 @@ import pytest
 import torch
 
 from acccheck import cli
-from acccheck.base.errors import InputError
 from acccheck.base import isolation
+from acccheck.base.errors import InputError
 from acccheck.base.isolation import stop_if_abandoned
 from acccheck.dumps.run_folder import RunFolder
 from acccheck.dumps.support import support_bytes

@@ -158,7 +158,7 @@ class BackwardPass:
             }
 
     def gradients(self) -> dict[str, Tensor | None]:
-        """By the label of the input's gradient, with the shape and type that the engine gives it."""
+        """By the label of the input's gradient, with the shape and type that autograd gives it."""
         returned = self.returned if isinstance(self.returned, (tuple, list)) else [self.returned]
         edges = [edge for edge in self._node.node().next_functions if edge[0] is not None]
         with unobserved():

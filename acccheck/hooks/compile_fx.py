@@ -70,11 +70,12 @@ def _checking_patches() -> PatchSet | None:
             raise MissingTarget("it is too old")
         from ..inductor import stale_cache
         from ..inductor.planner import recorder
+        from ..inductor.recompile import seeds
         from . import cuda_graphs, packages
 
         call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
         own = [*cuda_graphs.PATCHES, *packages.PATCHES, call]
-        patches = PatchSet([*recorder.PATCHES, stale_cache.PATCH, *own])
+        patches = PatchSet([*recorder.PATCHES, stale_cache.PATCH, seeds.PATCH, *own])
         patches.install()
     except Exception as error:
         if not isinstance(error, MissingTarget):

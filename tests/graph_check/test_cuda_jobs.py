@@ -7,9 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.utils.checkpoint import checkpoint
 
 import acccheck
-from tests.harness import generated
+from tests.graph_check.programs import replacing
+from tests.harness import generated, uncached
 from tools import simcuda
 
 pytestmark = pytest.mark.cuda
@@ -126,6 +128,29 @@ def test_an_optimizer_can_be_compiled_after_a_step_that_went_past_the_tree():
         torch.compile(lambda: (weight * 2).sum(), mode="reduce-overhead")().backward()
         torch.compile(optimizer.step, mode="reduce-overhead")()
     assert weight.tolist() == [0.5] * 8 and report.conclusion == "verified"
+
+
+def test_naming_a_pass_under_a_checkpointed_draw_takes_no_number_of_the_jobs():
+    wrong = replacing(aten.cos.default, aten.sin.default)
+
+    def noisy(x):
+        return (x.sin() * torch.poisson(x.detach().abs())) @ x
+
+    def job():
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        x = torch.randn(8, 8, device="cuda", requires_grad=True)
+        torch.compile(
+            lambda x: checkpoint(noisy, x, use_reentrant=False).sum(),
+            options={"post_grad_custom_post_pass": wrong},
+        )(x).backward()
+        return torch.get_rng_state(), torch.cuda.get_rng_state()
+
+    with uncached():
+        plain = job()
+        with acccheck.checking() as report:
+            torch.testing.assert_close(job(), plain, rtol=0, atol=0)
+    assert [failure.name for failure in report.failures] == ["post_grad"]
 
 
 def test_binary_cross_entropy_on_labels_of_0_and_1_trips_no_assert():
