@@ -18,7 +18,7 @@ from .interrupts import ignoring
 # The ranks and data loaders of a job share the host, and each would see the same free memory.
 HOST_CAP = 4 * 2**30
 # What is free at a job's first call says nothing of its peak, and a comparison holds its copies
-# while the job grows. With this share of the device, a job that comes to fill 90% still fits.
+# while the job grows. So it starts with this share of the device, and see `crowds_the_job`.
 _HELD = 1 / 12
 # vLLM gives its KV cache what the peak of its first call leaves over, our memory included.
 _IN_VLLM = 1 / 64
@@ -49,18 +49,37 @@ def default_cap(device: torch.device | str, *, held: bool = False) -> int:
 
     `held` is for memory that stays taken while the program runs on.
     """
-    device = torch.device(device)
-    accelerator = torch.accelerator.current_accelerator()
-    # Apple's GPU has no memory but the host's.
-    if accelerator is None or device.type != accelerator.type or device.type == "mps":
+    if not _has_own_memory(device := torch.device(device)):
         return host_cap()
     with ignoring(RuntimeError):  # a backend outside PyTorch need not implement it
-        free, total = torch.accelerator.get_memory_info(device)
-        free += torch.accelerator.memory_reserved(device)
-        free -= torch.accelerator.memory_allocated(device)
+        free, total = _free_and_total(device)
         share = _IN_VLLM if "vllm" in sys.modules else _HELD if held else 1
         return min(free // 2, int(total * share))
     return HOST_CAP
+
+
+def crowds_the_job(device: torch.device, cap: int) -> bool:
+    """Whether a comparison with this cap must give its memory back, as the job has grown.
+
+    Before it is next asked, its log may take another third of the cap, and the job as much again.
+    """
+    if _has_own_memory(device):
+        with ignoring(RuntimeError):
+            free, total = _free_and_total(device)
+            return free < min(cap, total * _HELD) * 3 / 4
+    return False
+
+
+def _has_own_memory(device: torch.device) -> bool:
+    """Apple's GPU has no memory but the host's."""
+    accelerator = torch.accelerator.current_accelerator()
+    return accelerator is not None and device.type == accelerator.type != "mps"
+
+
+def _free_and_total(device: torch.device) -> tuple[int, int]:
+    free, total = torch.accelerator.get_memory_info(device)
+    reserved = torch.accelerator.memory_reserved(device)
+    return free + reserved - torch.accelerator.memory_allocated(device), total
 
 
 def host_cap(root: Path = Path("/")) -> int:

@@ -13,6 +13,7 @@ import torch
 
 from ..base.interrupts import ignoring
 from ..base.isolation import isolated
+from ..base.memory_cap import crowds_the_job, main_device
 from ..base.skips import Reason, Skip
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
@@ -76,8 +77,21 @@ class PassComparison:
                 eager, call.values, log, real, forward=anchors, carry=self.carry
             )
             # The anchoring holds the log. A cycle would keep their tensors until a collection.
-            anchoring, devices = weakref.proxy(self._anchoring), call.devices
-            log.on_full = lambda: isolated(anchoring.advance, devices)
+            log.on_full = functools.partial(PassComparison._catch_up, weakref.proxy(self))
+
+    def _catch_up(self) -> None:
+        """Compares what the log holds, and gives up the pass if the job needs the memory."""
+        assert self._anchoring is not None
+        call, log = self.call, self.logs[-1]
+        try:
+            isolated(self._anchoring.advance, call.devices)
+            device = main_device(call.arguments.values())
+            if not self._anchoring.is_over and crowds_the_job(device, call.max_bytes):
+                raise Skip(Reason.GRAPH_MEMORY)
+        except Exception:
+            self._anchoring = self.carry = log.on_full = log.on_write = None
+            log.forget(log.library_calls + 1)
+            raise  # the wrapper's listener notes it as the log's error
 
     @property
     def nbytes(self) -> int:
@@ -107,6 +121,8 @@ class PassComparison:
         if eager.error:
             return Comparison(rejection=(eager.error, eager.trace.steps[-1]))
         if (anchoring := self._anchoring) is None:
+            if self.logs:  # see `_catch_up`
+                raise self.logs[-1].error or Skip(Reason.GRAPH_MEMORY)
             return compare(eager, self.call.values, actual, scope.criteria, scope.labels)
         log, self._anchoring = anchoring.log, None
         log.on_full = log.on_write = None
