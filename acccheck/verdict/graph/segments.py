@@ -68,6 +68,10 @@ class Known:
             parts.append((self.replaced - self.value).abs_())
         elif self.is_soft:  # the same steps then serve the calls in which it differs from eager's
             parts.append(torch.zeros_like(self.value))
+        if self.is_soft and self.value.dtype == torch.float16:
+            # A stored zero may be a value that underflowed, which a fused kernel went on with.
+            limits = torch.finfo(torch.float16)
+            parts.append(torch.full_like(self.value, limits.tiny * limits.eps))
         unit = max(unit_of(self.value), self.unit)
         if self.is_normal:
             parts.append(torch.full_like(self.value, _NORMAL_UNITS * unit))

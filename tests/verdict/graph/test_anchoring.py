@@ -104,3 +104,18 @@ def test_an_output_is_right_even_if_a_look_alike_became_its_anchor(factor, is_ri
     real = StageRun(call.run(kernels).trace, call.values, eager.trace, (), 1 << 30)
     anchoring = Anchoring(eager, call.values, real.log, Scope(["output 0"], Criteria()))
     assert anchoring.finish(real.run(["output 0", "output 1"])).is_wrong != is_right
+
+
+@pytest.mark.parametrize(("factor", "is_right"), [(1.0, True), (0.5, False)])
+def test_a_kernel_may_go_on_with_a_value_that_it_stored_as_a_float16_zero(factor, is_right):
+    def adam(gradient, wide=lambda x: x, factor=1.0):
+        moment = wide(gradient).square() * 0.001
+        update = wide(gradient) * factor / (moment.sqrt() * 30 + 1e-3)
+        return update.half(), moment.half()
+
+    call, labels = call_of(torch.logspace(-3, 0, 64).half()), ["output 0", "output 1"]
+    eager = call.run(adam)
+    kernel = call.run(lambda gradient: adam(gradient, torch.Tensor.float, factor))
+    real = StageRun(kernel.trace, call.values, eager.trace, (), 1 << 30)
+    anchoring = Anchoring(eager, call.values, real.log, Scope(labels, Criteria()))
+    assert anchoring.finish(real.run(labels)).is_wrong != is_right
