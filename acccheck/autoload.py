@@ -13,7 +13,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .base.switches import SWITCH_WORDS, normalized
+from .base.parsing import SWITCH_WORDS, normalized
 
 _COMPILER, _CONFIG = "torch._inductor.compile_fx", "torch._inductor.config"
 # Ways to compiled code that do not import the compiler first: a function for each module.

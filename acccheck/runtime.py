@@ -15,12 +15,11 @@ from . import plan
 from .base import formats
 from .base.devices import is_capturing
 from .base.guard import guard, swallowed
+from .base.parsing import interpreting
 from .base.skips import Reason, Skip, SkipReason
-from .base.switches import interpreting
+from .kernel_check.check import LaunchSchedule
 from .kernel_check.launch_loop import LaunchHooks, LaunchLoop, Listener
-from .kernel_check.replays import note_capture, note_replays
-from .kernel_check.sampling import BudgetedCalls, WholeCalls
-from .kernel_check.schedule import LaunchSchedule
+from .kernel_check.sampling import BudgetedCalls, WholeCalls, note_capture, note_replays
 from .session import activation
 from .session.context import Launches
 from .session.state import Session

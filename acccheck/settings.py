@@ -14,10 +14,18 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .base.byte_sizes import Ambiguous, parse_cap, parse_number, parse_size
 from .base.errors import SettingError
 from .base.interrupts import reraise_interrupt
-from .base.switches import QUOTES, SWITCH_WORDS, normalized, switch
+from .base.parsing import (
+    QUOTES,
+    SWITCH_WORDS,
+    Ambiguous,
+    normalized,
+    parse_cap,
+    parse_number,
+    parse_size,
+    switch,
+)
 from .tolerance import Tolerances
 
 if TYPE_CHECKING:
@@ -110,7 +118,7 @@ class Settings:
 
     def memory_cap(self, device: torch.device | str, *, held: bool = False) -> int:
         """The bytes that one check may allocate on this device, as things stand now."""
-        from .base.memory_cap import default_cap
+        from .base.devices import default_cap
 
         return default_cap(device, held=held) if self.max_memory is None else self.max_memory
 

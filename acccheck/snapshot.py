@@ -22,10 +22,9 @@ from .base.copies import (
     storage_key,
     tensor_on,
 )
+from .base.dump_files import require_archive
 from .base.errors import InputError
-from .base.files import atomic, reading
-from .base.formats import FileFormat, decoding
-from .base.integrity import require_archive
+from .base.formats import FileFormat, atomic, decoding, reading
 from .base.poison import poison
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from concurrent.futures import ProcessPoolExecutor
 from unittest import mock
 
 from acccheck.base.patching import Patch, PatchSet
-from acccheck.workflows.sweep.launches import count_launches
+from acccheck.workflows.sweep.contract import count_launches
 
 NAMES = "gpt2 llama gemma2 mixtral bert t5 whisper vit resnet convnext"
 CALLS = 2

@@ -14,7 +14,7 @@ from torch._inductor.output_code import CompiledFxGraph
 
 import acccheck
 from acccheck.base.patching import Patch, PatchSet
-from acccheck.workflows.sweep.launches import count_launches
+from acccheck.workflows.sweep.contract import count_launches
 
 
 def checked(fn, *args, compile=None, **settings):

@@ -6,13 +6,13 @@ from unittest import mock
 import pytest
 import torch
 
-from acccheck.base import devices, precision
+from acccheck.base import devices
 from acccheck.base.isolation import isolated
 from acccheck.base.log import rank
 from acccheck.base.poison import poison
 from acccheck.kernel_check import check
 from acccheck.plan import Unit
-from acccheck.report.jobs import world_size
+from acccheck.report.merge import world_size
 from acccheck.settings import Settings
 from acccheck.verdict import Judge
 from tests.backends import INTERPRETER, on
@@ -95,7 +95,7 @@ def test_the_rank_comes_from_the_innermost_launcher(variables, place):
 
 
 def test_a_dump_keeps_tf32_however_it_was_asked_for():
-    assert precision.changed_flags() == {}
+    assert devices.changed_flags() == {}
     with torch.backends.flags(fp32_precision="tf32"), relu_bug():
         report, _ = checked(torch.relu, torch.randn(8), stages=True)
     script, line = report.folder / report.failures[0].script, "cuda.matmul.fp32_precision = 'tf32'"

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 import acccheck
+from acccheck.base.parsing import interpreting
 from acccheck.base.skips import Reason
-from acccheck.base.switches import interpreting
 from acccheck.cli import main
 from acccheck.graph_check.failure import UNKNOWN_STAGE
 from acccheck.graphs.stage import Stage

@@ -3,6 +3,8 @@
 Every stored file is an object with an integer `format`. A release reads its own format and all
 earlier ones. Adding a field with a default needs no new format, because readers ignore the fields
 that they do not know. A change that an older reader would misread does need one.
+
+Writes files so that each is either whole or absent, and reports those that cannot be read.
 """
 
 from __future__ import annotations
@@ -10,15 +12,43 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
+import os
+import threading
 import typing
 from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 from .errors import InputError
-from .files import reading
+
+
+@contextlib.contextmanager
+def atomic(path: Path) -> Iterator[BinaryIO]:
+    """Opens a temporary file, which takes the place of `path` only if the block succeeds."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_ident()}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic(path) as file:
+        file.write(text.encode(errors="backslashreplace"))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns an `OSError` of the block into an `InputError` that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
 
 Decoded = TypeVar("Decoded")
 

@@ -21,7 +21,7 @@ from ..settings import Globs
 
 if TYPE_CHECKING:
     from ..workflows.compare.dumps import ComparedDump, Side
-    from ..workflows.compare.order import OrderedRows
+    from ..workflows.compare.rows import OrderedRows
 
 _DEFAULT_STAGES = ("generated_code", "generated_code")
 
@@ -57,8 +57,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     wanted = _validated(args)
     from ..workflows.compare.dumps import ComparedDump, stage_named
-    from ..workflows.compare.order import OrderedRows
-    from ..workflows.compare.rows import Thresholds
+    from ..workflows.compare.rows import OrderedRows, Thresholds
 
     stages = [stage_named(text) for text in args.stages or _DEFAULT_STAGES]
     dumps = [ComparedDump.find(path) for path in (args.first, args.second or args.first)]

@@ -5,9 +5,8 @@ from __future__ import annotations
 import sys
 from pathlib import Path
 
-from ..base.dump_files import SCRIPT, SUPPORT, failure_name
+from ..base.dump_files import SCRIPT, SUPPORT, failure_name, require_whole
 from ..base.errors import InputError
-from ..base.integrity import require_whole
 from ..base.log import printable
 from ..report.summary import capped
 

@@ -36,9 +36,9 @@ def run(args: argparse.Namespace) -> int:
     if not args.seconds >= 0:
         raise InputError("--seconds takes a number that is not negative")
     folder, given = locate(args.path)
-    from ..base.files import write_text
+    from ..base.formats import write_text
     from ..workflows.minimize import issue, job
-    from ..workflows.minimize.regression_test import as_test
+    from ..workflows.minimize.script import as_test
     from ..workflows.minimize.starts import read_case
     from ..workflows.minimize.trials import Trials
 

@@ -10,8 +10,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from ..base.dump_files import CHECKSUMS, SCRIPT, SUPPORT, find_snapshot
-from ..base.integrity import require_archive
+from ..base.dump_files import CHECKSUMS, SCRIPT, SUPPORT, find_snapshot, require_archive
 from .locate import locate
 
 

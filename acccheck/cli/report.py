@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError
-from ..base.files import write_text
+from ..base.formats import write_text
 from ..base.log import coloured, printable
-from ..base.switches import is_strict
+from ..base.parsing import is_strict
 from ..report import merge, store
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
-from ..report.jobs import Job, group
+from ..report.merge import Job, group
 from ..report.nodes import as_text
 from ..report.results import Report
 from ..report.summary import summary

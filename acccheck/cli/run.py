@@ -23,11 +23,11 @@ from typing import Any
 from .. import autoload
 from ..base.errors import InputError
 from ..base.log import logger, printable
-from ..base.switches import interpreting
+from ..base.parsing import interpreting
 from ..program import sandbox
 from ..program.runs import REAL, VARIABLE, Request
 from ..report.conclusion import FAILED, Conclusion
-from ..session import activation, process_tree
+from ..session import activation, exit_status
 from ..settings import Settings
 from .program import first_on_path
 
@@ -91,7 +91,7 @@ def run(args: argparse.Namespace) -> int:
     sys.path.insert(0, first_on_path(words[0], is_module=is_module))
     _require(words[0], is_module)
     del sys.path[0]
-    relatives = process_tree.join()
+    relatives = exit_status.join()
     try:
         command = _command(words, is_module)
         if args.against_eager:
@@ -106,7 +106,7 @@ def run(args: argparse.Namespace) -> int:
     status = whole.status(strict=strict)
     # One session that ended in the program's own process has printed its summary, and that is all.
     if [(s.pid, s.finished) for s in standings] not in ([], [(program.pid, True)]):
-        for line in process_tree.closing_lines(standings):
+        for line in exit_status.closing_lines(standings):
             logger.warning(printable(line))
     if status != whole.status():
         logger.warning(whole.refusal()[0])
@@ -168,7 +168,7 @@ def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> 
         with inputs.rewound(is_last=True):
             program = _Process(command, {**real, VARIABLE: request.as_text()})
         program.finish()
-        results = process_tree.join().descendants()
+        results = exit_status.join().descendants()
         with activation.block(settings, quiet=True) as session:
             has_failed = any(result.conclusion.name == FAILED for result in results)
             inquiry.report(session, real_run_failed=has_failed)

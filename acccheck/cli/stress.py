@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     folder, given = locate(args.path)
     from tqdm import tqdm
 
-    from ..dumps.loaded_dump import LoadedDump
+    from ..dumps.kernel_dump import LoadedDump
     from ..workflows.stress import cells, driver, table
     from ..workflows.stress.worker import SKIPPED
 

@@ -11,13 +11,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..api import block_settings
-from ..base import files
+from ..base import formats
 from ..base.errors import InputError
-from ..base.switches import interpreting
+from ..base.parsing import interpreting
 from ..workflows.sweep import driver, state, tables
-from ..workflows.sweep.batches import batched
 from ..workflows.sweep.cells import DEFAULT_DTYPES, DTYPES, LAYOUTS, Cell, CellResult, Status
 from ..workflows.sweep.driver import Target
+from ..workflows.sweep.worker import batched
 
 _STATE, _TABLE, _CSV = "state.jsonl", "table.txt", "results.csv"
 
@@ -45,20 +45,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..workflows.sweep import machine, selection
+    from ..workflows.sweep import catalogue, driver
 
     if args.list:
         print(_listing())
         return 0
-    cells = selection.cells(args.ops, args.dtypes, args.layouts)
+    cells = catalogue.cells(args.ops, args.dtypes, args.layouts)
     settings = block_settings()
     interpret = args.interpret or interpreting(os.environ)
-    device = machine.choose_device(args.device, interpret)
-    folder = args.out or settings.dir / f"sweep_{machine.backend(device, interpret)}"
+    device = driver.choose_device(args.device, interpret)
+    folder = args.out or settings.dir / f"sweep_{driver.backend(device, interpret)}"
     folder = folder.expanduser().absolute()
-    environment = machine.worker_environment(interpret, args.jobs)
+    environment = driver.worker_environment(interpret, args.jobs)
     target = Target(str(device), args.seed % 2**63, args.timeout, environment)
-    setup = {**machine.describe(device, interpret), "seed": args.seed}
+    setup = {**driver.describe(device, interpret), "seed": args.seed}
 
     with _exclusive(folder):
         if args.restart:
@@ -104,8 +104,8 @@ def _sweep(
 def _write(
     cells: list[Cell], outcomes: Mapping[Cell, CellResult], folder: Path, heading: str
 ) -> None:
-    files.write_text(folder / _TABLE, f"{heading}\n\n{tables.as_table(cells, outcomes)}")
-    files.write_text(folder / _CSV, tables.as_csv(cells, outcomes))
+    formats.write_text(folder / _TABLE, f"{heading}\n\n{tables.as_table(cells, outcomes)}")
+    formats.write_text(folder / _CSV, tables.as_csv(cells, outcomes))
     print(f"{heading}\n\n{tables.as_table(cells, outcomes, findings_only=True)}")
     print(f"Every cell is in {_TABLE} and {_CSV}, in {folder}")
 

@@ -7,8 +7,7 @@ import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ..base.dump_files import CHECKSUMS, SUPPORT
-from ..base.integrity import checksum
+from ..base.dump_files import CHECKSUMS, SUPPORT, checksum
 
 PACKAGE = SUPPORT
 # `replay` and the layers below it. They import each other relatively, and torch, numpy or Triton.

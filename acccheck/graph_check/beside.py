@@ -2,25 +2,192 @@
 
 The compiled code runs exactly once, on the caller's thread and with the caller's arguments.
 Whatever wants to look at the call is a `CallListener`, and each of its steps is guarded.
+
+Finds the autograd node of one compiled call, and reads the backward passes that it runs.
+
+Running that backward ourselves would compile it early, use up its donated buffers and repeat its
+effects. So we wait for the program to run it.
 """
 
 from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..base.devices import is_capturing
 from ..base.guard import guard, swallowed
-from ..base.skips import SkipReason
+from ..base.isolation import unobserved
+from ..base.skips import Reason, Skip, SkipReason
+from ..graphs.call import BASE, random_tangents
 from ..graphs.graph import GraphCopy
 from ..session.context import PassContext
 from ..session.state import Session
-from ..trace.graph_outputs import labelled
-from .backward import BackwardNode, BackwardPass, InputHistories
+from ..trace.graph_trace import GRADIENT, INPUT, labelled
+from ..trace.subclasses import flattened, is_wrapper
+
+
+class InputHistories:
+    """Where the gradient of each input goes. A write to an input changes that, so it is made first.
+
+    It runs no op, so the program's dispatch modes see nothing of it.
+    """
+
+    def __init__(self, inputs: Mapping[str, Any]) -> None:
+        self._first_number = torch.autograd._get_sequence_nr()
+        self._names: list[str] = []
+        self._by_edge: dict[Any, str] = {}
+        with torch._C.DisableTorchFunction():
+            for name, value in inputs.items():
+                if isinstance(value, Tensor) and value.requires_grad:
+                    maker = value.grad_fn
+                    self._names.append(name)
+                    self._by_edge[(maker, value.output_nr) if maker else id(value)] = name
+
+    def node_of(self, values: Mapping[str, Any]) -> BackwardNode | None:
+        """The node of the call whose labelled values these are, if it has a backward pass."""
+        with torch._C.DisableTorchFunction():
+            ends = list(self._ends(values))
+        if not ends:
+            return None
+        node = ends[0][0]
+        arrivals = {slot: (label, form) for own, slot, label, form in reversed(ends) if own is node}
+        edges = (edge for edge in node.next_functions if edge[0] is not None)
+        names = [self._by_edge.get(id(e[0].variable) if _is_leaf(e[0]) else e) for e in edges]
+        wanted = (at for at, needs in enumerate(node.needs_input_grad) if needs)
+        departures = {
+            name: (at, edge)
+            for edge, (at, name) in enumerate(zip(wanted, names, strict=True))
+            if name
+        }
+        # AOTAutograd cuts off an input that it believes to have no gradient, which eager may deny.
+        cut_off = [name for name in self._names if name not in departures] if all(names) else []
+        is_clear = len(self._by_edge) == len(self._names) and bool(departures)
+        return BackwardNode(
+            weakref.ref(node), node._forward_cls, arrivals, departures, cut_off, is_clear
+        )
+
+    def _ends(self, values: Mapping[str, Any]) -> Iterator[tuple[Any, int, str, dict[str, Any]]]:
+        """The compiled function's node, and which of its outputs each label is."""
+        for label, value in values.items():
+            if not isinstance(value, Tensor) or (maker := value.grad_fn) is None:
+                continue
+            options: list[Any] = [(maker, value.output_nr, label, value)]
+            if (base := value._base) is not None:
+                options.append((base.grad_fn, base.output_nr, BASE + label, base))
+            elif label.startswith(INPUT) and self._is_new(maker):
+                # AOTAutograd copies an input's new value into it, outside its function.
+                options += [(*edge, label, value) for edge in maker.next_functions]
+            for node, slot, name, tensor in options:
+                if self._is_new(node) and type(node).__name__ == "CompiledFunctionBackward":
+                    form = {"size": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
+                    yield node, slot, name, {} if is_wrapper(tensor) else form
+                    break
+
+    def _is_new(self, node: Any) -> bool:
+        return node is not None and node._sequence_nr() >= self._first_number
+
+
+def _is_leaf(node: Any) -> bool:
+    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True)
+class BackwardNode:
+    """The autograd node of one compiled call, and what its tangents and gradients belong to."""
+
+    node: Callable[[], Any]  # a weak reference, since the node comes to hold this object
+    function: Any  # AOTAutograd's `CompiledFunction`
+    arrivals: dict[int, tuple[str, dict[str, Any]]]  # by tangent: its label, and its shape and type
+    departures: dict[str, tuple[int, int]]  # by input: its place among the gradients, and the edges
+    cut_off: list[str]  # the inputs that require a gradient and get none
+    is_clear: bool  # whether each gradient belongs to one input
+
+    def made_up_tangents(self) -> dict[str, Tensor]:
+        """Random ones, for a backward pass that the program does not run through this node."""
+        forms = {label: form for label, form in self.arrivals.values() if form}
+        ends = [torch.empty(**form) for form in forms.values()]
+        return dict(zip(forms, random_tangents(ends), strict=True))
+
+    def route_through(self, around: Callable[..., Any]) -> None:
+        """Has each backward pass call `around(self, apply, args)` in place of `apply(*args)`.
+
+        The engine looks the method up on the node itself. Compiled autograd never calls it,
+        whereas it would trace a hook, and compile again whenever one came or went.
+        """
+        node = self.node()
+        name = "apply_boxed" if getattr(self.function, "boxed_grads_call", False) else "apply"
+        setattr(node, name, functools.partial(_apply, self, around, getattr(type(node), name)))
+
+
+@torch.compiler.disable
+def _apply(node: BackwardNode, around: Callable[..., Any], method: Any, *args: Any) -> Any:
+    return around(node, functools.partial(method, node.node()), args)
+
+
+class BackwardPass:
+    """One backward pass of a compiled call: its tangents until it runs, and then its gradients."""
+
+    def __init__(self, node: BackwardNode, args: Sequence[Any]) -> None:
+        self._node = node
+        self._tangents = list(args[0] if args and isinstance(args[0], list) else args)
+        self.returned: Any = ()
+        # Whether the program may run it again, as after `retain_graph=True`.
+        self.is_retained: bool = torch._C._autograd._get_current_graph_task_keep_graph()
+
+    def release_tangents(self) -> None:
+        """The compiled backward frees each tangent after its last use, unless someone holds it."""
+        self._tangents = []
+
+    def tangents(self) -> dict[str, Tensor]:
+        """The program's own tensors, by the label of the value that each arrives at."""
+        arrivals = self._node.arrivals
+        given = {at: t for at, t in enumerate(self._tangents) if t is not None}
+        if not self._node.is_clear:
+            raise Skip(Reason.GRADIENTS, "inputs share their history")
+        if any(
+            type(tangent) is not Tensor
+            or torch._C._functorch.is_functorch_wrapped_tensor(tangent)
+            or torch._C._functorch.is_legacy_batchedtensor(tangent)
+            for tangent in flattened({str(at): t for at, t in given.items()}).values()
+        ):
+            raise Skip(Reason.GRADIENTS, "a tangent is not a plain tensor")
+        with unobserved():
+            # The engine may fill in zeros for an output that nothing used.
+            if any(given[at].any() for at in given.keys() - arrivals.keys()):
+                raise Skip(Reason.GRADIENTS, "a gradient arrives through a view of a mutated input")
+            return {
+                label: given[at].detach() if at in given else torch.zeros(**form)
+                for at, (label, form) in sorted(arrivals.items())
+                if at in given or form
+            }
+
+    def gradients(self) -> dict[str, Tensor | None]:
+        """By the label of the input's gradient, with the shape and type that autograd gives it."""
+        returned = self.returned if isinstance(self.returned, (tuple, list)) else [self.returned]
+        edges = [edge for edge in self._node.node().next_functions if edge[0] is not None]
+        with unobserved():
+            found = {
+                name: _conformed(returned[at], *edges[edge])
+                for name, (at, edge) in self._node.departures.items()
+            }
+        found |= dict.fromkeys(self._node.cut_off)
+        return {GRADIENT + name: gradient for name, gradient in found.items()}
+
+
+def _conformed(gradient: Tensor | None, receiver: Any, slot: int) -> Tensor | None:
+    if gradient is None or type(gradient) is not Tensor or gradient.layout != torch.strided:
+        return gradient
+    wanted = receiver._input_metadata[slot]
+    if gradient.shape != tuple(wanted.shape):
+        gradient = gradient.sum_to_size(wanted.shape)
+    return gradient.to(wanted.dtype)
 
 
 class CallListener:

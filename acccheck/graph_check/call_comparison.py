@@ -1,43 +1,141 @@
-"""Compares one call of a compiled graph, and its backward passes, with eager."""
+"""Compares one call of a compiled graph, and its backward passes, with eager.
+
+Notices writes to a call's inputs and outputs between its forward and its backward.
+
+A write through `.data` or `.numpy()` bumps no version counter, so autograd lets it pass, and the
+compiled backward reads the new values. The eager run that it is compared with repeats the forward
+and never sees that write. The two may then differ with no bug anywhere.
+
+What a user should know about a call's outputs, although it may be harmless.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import TensorWeakRef
 
+from ..base.comparing import pieces
+from ..base.copies import has_memory, span
+from ..base.devices import main_device
 from ..base.guard import swallowed
 from ..base.isolation import isolated, unobserved
-from ..base.memory_cap import main_device
 from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
 from ..graphs.stage import CompiledGraph, Stage
-from ..inductor import handed_over
+from ..inductor import post_grad
 from ..report.records import GraphRecord
 from ..session.context import PassContext
 from ..session.state import Session
 from ..trace.dataflow import Dataflow
-from ..trace.graph_outputs import GRADIENT, INPUT, GraphOutputs
 from ..trace.graph_recorder import Run, bytes_of
+from ..trace.graph_trace import GRADIENT, INPUT, GraphOutputs
 from ..trace.subclasses import flattened
 from ..verdict.decide import Criteria
-from ..verdict.graph.anchors import Scope
-from ..verdict.graph.comparison import Comparison, DifferenceKind
-from .backward import BackwardNode, BackwardPass
-from .beside import CallListener
-from .blame import PassBisector
+from ..verdict.graph_comparison import Comparison, DifferenceKind
+from .anchors.segments import Scope
+from .beside import BackwardNode, BackwardPass, CallListener
+from .blame import PassBisector, maker_of
 from .comparing import PassComparison, check_passes, needs_anchors
-from .failure import GraphFinding, report, stale_entry
-from .keeping import keep
-from .notes import notes_on
-from .schedule import BACKWARD, FORWARD, CallSchedule
-from .waiting import WaitingCalls
-from .writes import WeakTensors, WriteWatch
+from .failure import GraphFinding, keep, report, stale_entry
+from .schedule import BACKWARD, FORWARD, CallSchedule, WaitingCalls
+
+
+class WriteWatch:
+    """Holds a checksum of each labelled tensor, and keeps none of them alive."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        with unobserved():
+            self._watched = {k: _Watched(v) for k, v in flattened(values).items() if has_memory(v)}
+
+    def changed(self) -> list[str]:
+        with unobserved():
+            return [label for label, watched in self._watched.items() if watched.has_changed()]
+
+
+class WeakTensors:
+    """Some values by name, of which the tensors are held weakly and with their versions."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        with torch._C.DisableTorchFunction():
+            self._values = {
+                name: (TensorWeakRef(value), _state(value)) if isinstance(value, Tensor) else value
+                for name, value in values.items()
+            }
+
+    def is_unchanged(self) -> bool:
+        """Whether autograd has seen no write to any of those that are still alive."""
+        with torch._C.DisableTorchFunction():
+            pairs = [(own[0](), own[1]) for own in self._values.values() if type(own) is tuple]
+            return all(tensor is None or _state(tensor) == state for tensor, state in pairs)
+
+    def if_unchanged(self) -> dict[str, Any] | None:
+        """The values, if all are alive and none has been written to."""
+        alive = {k: v[0]() if type(v) is tuple else v for k, v in self._values.items()}
+        is_whole = all(alive[k] is not None for k, v in self._values.items() if v is not None)
+        return alive if is_whole and self.is_unchanged() else None
+
+
+def _state(tensor: Tensor) -> tuple[int, int]:
+    """FSDP frees a parameter by shrinking its storage, which bumps no version."""
+    size = tensor.untyped_storage().nbytes() if torch._C._has_storage(tensor) else 0
+    return 0 if tensor.is_inference() else tensor._version, size
+
+
+class _Watched:
+    def __init__(self, tensor: Tensor) -> None:
+        storage = tensor.untyped_storage()
+        self._tensor, self._storage = TensorWeakRef(tensor), weakref.ref(storage)
+        self._span = span(tensor)
+        self._checksum = _checksum(storage, *self._span)
+
+    def has_changed(self) -> bool:
+        tensor, storage = self._tensor(), self._storage()
+        if tensor is not None and (tensor.untyped_storage(), span(tensor)) != (storage, self._span):
+            return True  # as after `tensor.data = other`
+        # No backward can read memory that has been freed.
+        return storage is not None and _checksum(storage, *self._span) != self._checksum
+
+
+def _checksum(storage: torch.UntypedStorage, start: int, end: int) -> list[int]:
+    """Each word is weighted by its place, since a plain sum misses a shuffle or a negation."""
+    if not start < end <= storage.nbytes():  # FSDP shrinks the storage of an unused parameter
+        return []
+    word = torch.uint8 if start % 4 or end % 4 else torch.int32
+    words = torch.empty(0, dtype=word, device=storage.device)
+    words.set_(storage, start // word.itemsize, ((end - start) // word.itemsize,), (1,))  # type: ignore[call-overload]
+    parts = [part for (part,) in pieces(words)]
+    weights = torch.arange(1, len(parts[0]) + 1, device=words.device) ** 3
+    return torch.stack([(part * weights[: len(part)]).sum() for part in parts]).tolist()
+
+
+def notes_on(eager: Run, actual: GraphOutputs) -> Iterator[str]:
+    for label in sorted(eager.outcome.with_history & actual.detached):
+        yield f"LOSES A GRADIENT: {label} requires grad in eager, but not when compiled"
+    # torch.compile does not promise eager's strides, and most programs cannot tell. One that
+    # writes through `flatten` or `reshape` of the result can. A fake run has the compiler's.
+    for label, expected in () if eager.is_fake else eager.outcome.values.items():
+        value = actual.values.get(label)
+        if not label.startswith(INPUT) and _has_other_strides(value, expected):
+            step = maker_of(eager.trace, label)
+            line = f", from {step.origin.source}," if step and step.origin.source else ""
+            strides = f"{value.stride()}, and {expected.stride()} in eager"  # type: ignore[union-attr]
+            yield f"HAS OTHER STRIDES: {label}{line} has the strides {strides}"
+
+
+def _has_other_strides(value: Tensor | None, expected: Tensor) -> bool:
+    if value is None or not (has_memory(value) and has_memory(expected) and expected.numel()):
+        return False
+    dims = zip(expected.shape, value.stride(), expected.stride(), strict=False)
+    return value.shape == expected.shape and any(n > 1 and a != b for n, a, b in dims)
+
 
 # Skips that the next call would meet again.
 _LASTING = (Reason.GRAPH_EFFECTS, Reason.GRAPH_INPUT, Reason.NO_REFERENCE, Reason.INTERNAL)
@@ -219,7 +317,7 @@ class CallComparison(CallListener):
     def _judge_handed_over(self, forward: _Forward) -> None:
         call = self._backward_call(forward, forward.node.made_up_tangents())
         comparison = self._prepare_backward(call, forward.anchors)
-        with handed_over.eagerly(forward.node.function):
+        with post_grad.with_eager_backward(forward.node.function):
             run = call.trace(self._function)
             if run.error:
                 raise Skip(Reason.GRADIENTS, run.error)

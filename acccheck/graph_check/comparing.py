@@ -11,22 +11,20 @@ from typing import Any
 
 import torch
 
+from ..base.devices import crowds_the_job, main_device
 from ..base.interrupts import ignoring
 from ..base.isolation import isolated
-from ..base.memory_cap import crowds_the_job, main_device
 from ..base.skips import Reason, Skip
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
+from ..graphs.value_log import Logged, LoggedCall, ValueLog
 from ..inductor import post_grad
-from ..trace.graph_outputs import GraphOutputs
 from ..trace.graph_recorder import Run, bytes_of
-from ..trace.widening import has_halves, widened, widened_values
-from ..verdict.graph.anchoring import Anchoring
-from ..verdict.graph.anchors import Scope
-from ..verdict.graph.carry_over import CarryOver
-from ..verdict.graph.comparison import Comparison, DifferenceKind, compare, compare_forms, merged
-from ..verdict.graph.following import StageRun
-from ..verdict.graph.log import Logged, LoggedCall, ValueLog
+from ..trace.graph_trace import GraphOutputs, has_halves, widened, widened_values
+from ..verdict.graph_comparison import Comparison, DifferenceKind, compare, compare_forms, merged
+from .anchors.anchoring import Anchoring
+from .anchors.following import StageRun
+from .anchors.segments import CarryOver, Scope
 
 # For each element that eager computes: the stage's graph has about three values for one of eager's.
 _BYTES_IN_FLOAT32 = 16

@@ -14,10 +14,9 @@ from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
 from ..inductor.stale_cache import AOT_CACHE
 from ..trace import ops
-from ..trace.graph_outputs import sharing_storage
 from ..trace.graph_recorder import Run
-from ..trace.graph_trace import Form, NameRef, Trace
-from ..trace.modes import ThreadLocalFakeMode
+from ..trace.graph_trace import Form, NameRef, Trace, sharing_storage
+from ..trace.recorder import ThreadLocalFakeMode
 from .comparing import needs_anchors
 
 # A forward and a backward for each of a few sizes.

@@ -16,33 +16,34 @@ from torch import Tensor
 
 from ..base.comparing import extremes, is_finite, nonfinite_kind
 from ..base.copies import has_memory
+from ..base.devices import main_device
 from ..base.interrupts import ignoring
 from ..base.isolation import isolated, unobserved
-from ..base.memory_cap import main_device
 from ..base.skips import Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
 from ..graphs.stage import CompiledGraph, Stage
+from ..graphs.value_log import ValueLog
 from ..session.context import PassContext
 from ..session.state import Session
-from ..trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
 from ..trace.graph_recorder import Run, bytes_of
-from ..trace.graph_trace import TraceStep
+from ..trace.graph_trace import (
+    INPUT,
+    OUTPUT,
+    GraphOutputs,
+    TraceStep,
+    has_halves,
+    widened,
+    widened_values,
+)
 from ..trace.subclasses import flattened
-from ..trace.widening import has_halves, widened, widened_values
 from ..verdict.decide import Criteria
-from ..verdict.graph.comparison import Comparison, compare
-from ..verdict.graph.following import with_real_effects
-from ..verdict.graph.log import ValueLog
-from .backward import BackwardNode, BackwardPass
-from .beside import CallListener
-from .blame import Blame
-from .call_comparison import CallComparison
-from .divergence import maker_of
-from .failure import NOT_ROUNDING, GraphFinding, kernel_nan_failure, legal_rounding, report
-from .keeping import keep
-from .schedule import BACKWARD, FORWARD, CallSchedule
-from .waiting import WaitingCalls
-from .writes import WeakTensors
+from ..verdict.graph_comparison import Comparison, compare
+from .anchors.following import with_real_effects
+from .beside import BackwardNode, BackwardPass, CallListener
+from .blame import Blame, maker_of
+from .call_comparison import CallComparison, WeakTensors
+from .failure import NOT_ROUNDING, GraphFinding, keep, kernel_nan_failure, legal_rounding, report
+from .schedule import BACKWARD, FORWARD, CallSchedule, WaitingCalls
 
 # Under a budget only a few small results are scanned, such as a loss.
 _SMALL, _FEW = 4096, 4

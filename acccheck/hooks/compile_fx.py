@@ -22,15 +22,15 @@ from ..base.guard import guard, swallowed
 from ..base.log import logger, printable
 from ..base.patching import MissingTarget, Patch, PatchSet
 from ..base.skips import Reason, SkipReason
+from ..graph_check.packages.twin import CheckedKernels
 from ..inductor import aoti, post_grad
 from ..inductor.cache_mark import is_marked, marked
-from ..inductor.options import has_python_wrapper
+from ..inductor.frontend import has_python_wrapper
 from ..inductor.recompile.sandbox import is_unhooked, unhooked
 from ..session import activation
 from ..session.exit_status import end_program
 from ..session.state import Session
 from ..settings import Fallback
-from ..shipped.kernels import CheckedKernels
 
 OLDEST_TORCH, NEWEST_TORCH = (2, 11), (2, 16)
 
@@ -69,13 +69,13 @@ def _checking_patches() -> PatchSet | None:
         if version < OLDEST_TORCH:
             raise MissingTarget("it is too old")
         from ..inductor import stale_cache
-        from ..inductor.planner import recorder
-        from ..inductor.recompile import seeds
+        from ..inductor.planner import planning
+        from ..inductor.recompile import sandbox
         from . import cuda_graphs, packages
 
         call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
         own = [*cuda_graphs.PATCHES, *packages.PATCHES, call]
-        patches = PatchSet([*recorder.PATCHES, stale_cache.PATCH, seeds.PATCH, *own])
+        patches = PatchSet([*planning.PATCHES, stale_cache.PATCH, sandbox.PATCH, *own])
         patches.install()
     except Exception as error:
         if not isinstance(error, MissingTarget):
@@ -121,7 +121,7 @@ def _compile_fx(original: Any) -> Any:
 
         if not (session and needs_twin):
             return around(compile_marked)
-        from .cpp_wrapper import with_twin
+        from .whole_graph import with_twin
 
         return around(
             lambda: with_twin(session, compile_marked, compile_fx, graph, inputs, options)
@@ -186,7 +186,7 @@ def _session_or_exit() -> Session | None:
 
 def _call_graph(original: Any) -> Any:
     """After each call of a compiled graph, saves the report if it is due, and raises failures."""
-    from ..inductor.planner.instrument import PLANNED
+    from ..inductor.planner.planning import PLANNED
 
     @functools.wraps(original)
     def call(graph: Any, inputs: Any) -> Any:
@@ -210,7 +210,7 @@ def _call_graph(original: Any) -> Any:
 
 
 def _skip_unplanned(session: Session, graph: Any) -> None:
-    from ..inductor.planner.instrument import UNPLANNED
+    from ..inductor.planner.planning import UNPLANNED
 
     seen: set[int] = session.state_for(_skip_unplanned, set)
     if hash(graph.source_code) in seen:

@@ -12,7 +12,7 @@ from typing import Any
 from ..base.guard import guard
 from ..base.interrupts import ignoring
 from ..base.patching import Patch
-from ..kernel_check.replays import ReplaySampler, allows_replays
+from ..kernel_check.sampling import ReplaySampler, allows_replays
 from ..session import activation
 from ..session.context import Launches
 

@@ -66,7 +66,7 @@ def _compile_and_package(original: Any) -> Any:
 
 
 def _check(session: Session, package: Any, program: Any, options: dict[str, Any]) -> None:
-    from ..shipped.package import PackageCheck, flat_inputs
+    from ..graph_check.packages.package import PackageCheck, flat_inputs
 
     inputs = flat_inputs(program, *program.example_inputs)
     _checked_packages(session)[_identity(package)] = _Examples(
@@ -118,7 +118,7 @@ def _call_package(original: Any) -> Any:
     @functools.wraps(original)
     def call(package: Any, *args: Any, **kwargs: Any) -> Any:
         if (session := activation.current()) and (known := _loaded_packages(session).get(package)):
-            from ..shipped.package import flat_inputs
+            from ..graph_check.packages.package import flat_inputs
 
             name, examples = known
             with guard("looking at a package's inputs"), ignoring(ValueError):

@@ -1,9 +1,13 @@
-"""Wraps what `compile_fx` returns, so that its calls are compared with eager."""
+"""Wraps what `compile_fx` returns, so that its calls are compared with eager.
+
+Gives a graph that is compiled with `cpp_wrapper` a twin, whose kernels can be checked.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
+import copy
 import functools
 import inspect
 import itertools
@@ -18,11 +22,13 @@ from ..base.guard import swallowed
 from ..base.skips import Reason, Skip
 from ..base.sources import shorten
 from ..graph_check.checker import GraphChecker
+from ..graph_check.packages.twin import Twin, require_no_effects
+from ..graph_check.values.recording import Dumper
 from ..graphs.graph import GraphCopy
 from ..graphs.user_code import origin
 from ..inductor import stale_cache
+from ..inductor.aoti import with_python_wrapper
 from ..inductor.recompile.stage_compiler import StageCompiler
-from ..intermediates.dumping import Dumper
 from ..session import activation
 from ..session.state import Session
 
@@ -126,3 +132,41 @@ def _skip(name: str, error: Exception) -> None:
     reason = swallowed("preparing a whole-graph check", error)
     if session := activation.current():
         session.skip(session.graph(name), reason)
+
+
+def with_twin(
+    session: Session,
+    compile_shipped: Callable[[], Any],
+    compile_fx: Callable[..., Any],
+    graph: Any,
+    inputs: Any,
+    options: Mapping[str, Any],
+) -> Any:
+    """Compiles both. The result runs the twin on copies, and then the shipped graph."""
+    name, duplicate = name_of_graph(), None
+    try:
+        require_no_effects(graph, inputs, session.settings.pure_ops)
+        duplicate, own = copy.deepcopy(graph), GraphCopy.of(graph, lambda node: "")
+    except Exception as error:
+        session.skip_kernels(name, swallowed("copying a graph for its twin", error))
+    shipped = compile_shipped()
+    if duplicate is None:
+        return shipped
+    try:
+        patches = with_python_wrapper(options.get("config_patches") or {})
+        patches["triton.cudagraphs"] = False  # the trees belong to the program's own calls
+        with naming(f"twin of {name}"):
+            twin = Twin(
+                name, own, compile_fx(duplicate, inputs, **{**options, "config_patches": patches})
+            )
+    except Exception as error:
+        session.skip_kernels(name, swallowed("compiling a twin", error))
+        return shipped
+
+    @functools.wraps(shipped)
+    def call(*args: Any) -> Any:
+        if (now := activation.current()) and not is_being_traced():
+            twin.run_beside(now, args)
+        return shipped(*args)
+
+    return hidden_from_dynamo(call)

@@ -14,7 +14,7 @@ import torch._inductor
 from torch import Tensor, fx
 
 from ..base.copies import copy_values
-from ..trace.modes import PrivateDraws
+from ..trace.recorder import PrivateDraws
 from .recompile.sandbox import unhooked
 
 _ASSIGNED = re.compile(r"^\s+(\w+) = ", re.MULTILINE)

@@ -2,6 +2,8 @@
 
 Inductor keeps each post-grad graph as text, also in its caches. While `eagerly` is in force, that
 text runs in place of the wrapper, inside AOTAutograd's own runtime code. No kernel is launched.
+
+The backward graph that AOTAutograd hands to compiled autograd, which Inductor never sees.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.compiled_autograd import extract_bw_module
 
 _CLASS = re.compile(r"\A\s*class .*\(torch\.nn\.Module\):")
 _BASE = "(torch.nn.Module):"
@@ -59,3 +62,19 @@ def run(graph: Any, inputs: list[Any]) -> list[Any]:
     names |= {"Printed": Printed}
     exec(compile(text.replace(_BASE, "(Printed):"), "<post-grad graph>", "exec"), names)
     return list(names["Graph"]()(*inputs))  # type: ignore[operator]
+
+
+@contextlib.contextmanager
+def with_eager_backward(function: Any) -> Iterator[None]:
+    """As `post_grad.eagerly`, with that graph as the backward of this `CompiledFunction`."""
+    module, original = extract_bw_module(function), function._backward_impl
+
+    def backward(ctx: Any, inputs: list[Any]) -> Any:
+        return list(module(*inputs)) if is_eager() else original(ctx, inputs)
+
+    function._backward_impl = staticmethod(backward)
+    try:
+        with eagerly():
+            yield
+    finally:
+        function._backward_impl = staticmethod(original)

@@ -4,7 +4,6 @@ This package is copied into dump folders under another name, so its imports are 
 """
 
 from .builder import DeviceAssertError
-from .hooks import install
-from .programs import launch
+from .programs import install, launch
 
 __all__ = ["DeviceAssertError", "install", "launch"]

@@ -13,8 +13,7 @@ import torch
 import triton.language as tl
 
 from . import floats
-from .builder import numbers, rounded, through_torch
-from .semantic import SEMANTIC, plain, shape_of, tensor
+from .builder import SEMANTIC, numbers, plain, rounded, shape_of, tensor, through_torch
 
 _Function = Callable[..., np.ndarray]
 

@@ -13,8 +13,7 @@ import numpy as np
 import triton.language as tl
 
 from . import floats
-from .builder import Handle
-from .semantic import SEMANTIC, plain, shape_of, tensor
+from .builder import SEMANTIC, Handle, plain, shape_of, tensor
 
 _Arrays = list[np.ndarray]
 _Combine = Callable[[_Arrays, _Arrays], _Arrays]

@@ -1,4 +1,9 @@
-"""A unit made runnable: its functions, and its judge."""
+"""A unit made runnable: its functions, and its judge.
+
+One function's plan under one session's settings: what to do at each of its steps.
+
+The checks that one call runs, and the steps at which there is work for them.
+"""
 
 from __future__ import annotations
 
@@ -12,19 +17,23 @@ from typing import Any
 
 import torch
 
+from ..base import launch_watch
 from ..base.boxes import narrowed
 from ..base.copies import copy_values
 from ..base.devices import has_float64
 from ..base.isolation import like_a_kernel
-from ..base.skips import SkipReason
-from ..plan import BLOCK, Kernel, LaunchStep, Unit, Variable, code
+from ..base.skips import STAGES_OFF, UNSEEN, Reason, Skip, SkipReason
+from ..base.sources import shorten
+from ..plan import BLOCK, Kernel, LaunchStep, Plan, Unit, Variable, code
 from ..plan.slicing import drawn_values, sizes_to_pin, user_kernels
 from ..reference import registry
 from ..replay import launcher
 from ..report.records import KernelRecord
+from ..session.state import Session
 from ..settings import Settings
+from ..trace.effects import WAIT
 from ..verdict import Judge, Verdict
-from ..verdict.literals import reloaded
+from ..verdict.roundings import reloaded
 
 Arguments = dict[str, Any]
 
@@ -233,3 +242,131 @@ class _OnCurrentStream:
 
     def run(self, *args: Any) -> None:
         self._kernel.run(*args, stream=launcher.raw_stream(self._device))
+
+
+# How a wrapper spells the library calls that only compute.
+_PURE = ("aten.", "prims.", "extern_kernels.", "mkl", "onednn.", "quantized", "buf", "library call")
+
+
+class LaunchSchedule:
+    def __init__(self, session: Session, plan: Plan, function: int, names: dict[str, Any]) -> None:
+        self.session, self.settings, self.graph = session, session.settings, plan.graph
+        self._plan = plan
+        self.sites = [
+            self._site(index, step, None if step.kernel is None else plan.kernels[step.kernel])
+            for index, step in enumerate(plan.functions[function].steps)
+        ]
+        self.checks = [
+            KernelCheck(unit, [self.sites[step] for step in unit.steps], self.settings, names)
+            for unit in plan.functions[function].units
+        ]
+        for check in self.checks:
+            self._route(check)
+        for site in self.sites:
+            if site.kernel:
+                site.record = session.kernel(self._record(site, site.kernel))
+        generated = [kernel.id for kernel in plan.kernels if kernel.backend != "extern"]
+        in_branches = generated if len(plan.functions) > 1 else ()
+        self.record = session.expect(self.graph, _why_not_compared(self.settings), in_branches)
+
+    @cached_property
+    def effects(self) -> set[str]:
+        """What the wrapper may call besides torch's own computing ops, in any of its functions."""
+        steps = [step for function in self._plan.functions for step in function.steps]
+        others = (
+            self._plan.kernels[s.kernel] for s in steps if s.kernel is not None and not s.effect
+        )
+        unknown = {k.name for k in others if k.backend == "extern" and not k.name.startswith(_PURE)}
+        return {step.effect for step in steps if step.effect not in ("", WAIT)} | unknown
+
+    def _site(self, index: int, step: LaunchStep, kernel: Kernel | None) -> LaunchSite:
+        if kernel is None:
+            return LaunchSite(index, step, None, SkipReason(Reason.FILTERED), replaced=False)
+        generated = kernel.backend != "extern" or self.settings.library
+        replaced = generated and self.settings.fallback.names(kernel.name, kernel.id)
+        return LaunchSite(index, step, kernel, _disabled_reason(self.settings, kernel), replaced)
+
+    def _route(self, check: KernelCheck) -> None:
+        for site in check.sites:
+            site.checks.append(check)
+        check.sites[-1].ending = check
+        for variable in check.unit.variables:
+            site = self.sites[variable.step]
+            (site.after if variable.after else site.before).append((check, variable))
+
+    def _record(self, site: LaunchSite, kernel: Kernel) -> KernelRecord:
+        ops = site.checks[0].unit.slice.ops if site.checks else ()
+        sources = [op.source for op in ops if op.source]
+        return KernelRecord(
+            name=kernel.name,
+            backend=kernel.backend,
+            id=kernel.id,
+            graph=self.graph,
+            ops=list(dict.fromkeys(op.target for op in ops if op.target)),
+            source=shorten(sources[-1]) if sources else None,
+        )
+
+
+def _why_not_compared(settings: Settings) -> SkipReason:
+    """The reason that stands until a whole-graph check sees the graph run."""
+    if settings.mode != "check":
+        return SkipReason(Reason.DUMP_ONLY if settings.mode == "dump" else Reason.CHECKING_OFF)
+    return UNSEEN if settings.stages else STAGES_OFF
+
+
+def _disabled_reason(settings: Settings, kernel: Kernel) -> SkipReason | None:
+    # A dump holds the values of library calls, though not their folders.
+    if kernel.backend == "extern" and not (settings.library or settings.mode == "dump"):
+        return SkipReason(Reason.LIBRARY)
+    if not settings.kernels.matches(kernel.name, kernel.id):
+        return SkipReason(Reason.FILTERED)
+    if settings.mode == "off" and not settings.fallback.failed:
+        return SkipReason(Reason.CHECKING_OFF)
+    return None
+
+
+class SelectedChecks:
+    def __init__(
+        self, schedule: LaunchSchedule, left_out: Mapping[KernelCheck, SkipReason] | None = None
+    ) -> None:
+        """`left_out` has the reason for each check to go without."""
+        self.schedule = schedule
+        self.skips = dict(left_out or ())
+        self.running: set[KernelCheck] = set()
+        self.busy: set[int] = set()  # at the other steps a launch is only counted
+        # The launches that the interpreter is to watch, each with the check that can dump it. A
+        # user's kernel is among them even without a reference.
+        self.interpreted: dict[LaunchSite, KernelCheck] = {}
+        # Whether it serves for later calls too: a dump is made once, and a reference may come late.
+        self.lasts = schedule.settings.mode != "dump"
+        for check in schedule.checks:
+            if check not in self.skips:
+                self._admit(check)
+
+    def _admit(self, check: KernelCheck) -> None:
+        if why := check.skip_reason or self._disabled_reason(check):
+            self.skips[check] = why
+            if check.skip_reason or why.kind is not Reason.USER_KERNEL:
+                return
+        else:
+            self.running.add(check)
+        if launch_watch.is_served.is_set() and self.schedule.settings.mode == "check":
+            for site in check.sites:
+                if site.kernel and site.kernel.backend == "triton" and not site.disabled_reason:
+                    self.interpreted.setdefault(site, check)
+        elif why:
+            return
+        self.busy.update(check.span)
+
+    def _disabled_reason(self, check: KernelCheck) -> SkipReason | None:
+        if self.schedule.settings.mode == "dump" and not check.replaces:
+            record, observer = check.blamed_site.record, self.schedule.session.observer
+            is_first = record is not None and not (record.folder or record.launches)
+            if not (is_first or (observer and observer.wants(self.schedule))):
+                return SkipReason(Reason.DUMP_ONLY)
+        try:
+            check.require_references()
+        except Skip as skip:
+            self.lasts = False
+            return skip.reason
+        return None

@@ -10,12 +10,11 @@ from ..base.launch_watch import LaunchWatch, Race
 from ..base.skips import Reason, Skip, SkipReason
 from ..trace.graph_recorder import error_text
 from . import failures, statistics
-from .check import KernelCheck, LaunchSite
+from .check import KernelCheck, LaunchSite, SelectedChecks
 from .checked_launch import CheckedLaunch
-from .dumping import dump_first_launch
+from .failures import dump_first_launch
 from .launch_loop import Listener, SavedInputs
 from .launch_results import LaunchResults
-from .selection import SelectedChecks
 from .stray_writes import StrayWrites, fail_launch, watch_launch
 
 

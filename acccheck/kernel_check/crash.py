@@ -18,23 +18,22 @@ import torch
 
 from ..base import dump_files
 from ..base.devices import wait_for
-from ..base.files import write_text
+from ..base.formats import write_text
 from ..base.guard import guard
 from ..base.log import logger, printable, rank
 from ..base.skips import SkipReason
 from ..dumps import kernel_dump
-from ..dumps.kernel_script import replay_script
+from ..dumps.kernel_dump import replay_script
 from ..dumps.support import copy_support
 from ..report import store
 from ..report.records import Failure, KernelRecord
 from ..report.results import Report
 from ..session.state import Session, environment
 from ..snapshot import Snapshot
-from .check import LaunchSite
+from .check import LaunchSchedule, LaunchSite
 from .checked_launch import CheckedLaunch
-from .dumping import describe
+from .failures import describe
 from .launch_loop import Listener, SavedInputs
-from .schedule import LaunchSchedule
 
 FOLDER = "in_flight"
 

@@ -26,8 +26,8 @@ from ..plan.slicing import ancestors, function_of
 from ..report.records import KernelRecord
 from ..session.context import KernelNaN
 from ..session.state import Session
+from ..trace.graph_trace import widened_values
 from ..trace.ops import HALF_TYPES
-from ..trace.widening import widened_values
 from ..verdict import Verdict
 from .checked_launch import CheckedLaunch
 

@@ -14,14 +14,13 @@ from ..base.isolation import plain_modes
 from ..base.launch_watch import LaunchWatch, Race
 from ..base.skips import Reason, SkipReason
 from ..plan.slicing import scatters
-from ..replay.overruns import find_overruns
+from ..replay.launcher import find_overruns
 from . import failures
-from .check import KernelCheck, LaunchSite
+from .check import KernelCheck, LaunchSchedule, LaunchSite
 from .checked_launch import CheckedLaunch
 from .checksums import BufferChecksums, Clobbered
 from .launch_loop import SavedInput, SavedInputs
 from .launch_results import LaunchResults
-from .schedule import LaunchSchedule
 
 
 class StrayWrites:

@@ -13,16 +13,15 @@ from torch import Tensor
 
 from ..base.copies import has_memory, storage_key
 from ..base.skips import Skip, SkipReason
+from ..graphs.logged_draws import DrawLog, LoggedDraw
+from ..graphs.value_log import Logged, LoggedCall, ValueLog
 from ..plan import code, slicing
 from ..reference import eager
 from ..trace import draws, effects, ops
 from ..trace.draws import Draw
 from ..trace.effects import EffectCall
-from ..verdict.graph.draws import DrawLog, LoggedDraw
-from ..verdict.graph.log import Logged, LoggedCall, ValueLog
-from .check import KernelCheck, LaunchSite
+from .check import KernelCheck, LaunchSchedule, LaunchSite
 from .launch_loop import Listener, SavedInput, SavedInputs
-from .schedule import LaunchSchedule
 
 _MATMULS = tuple(f"aten.{name}." for name in ops.MATMULS)
 

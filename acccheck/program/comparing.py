@@ -17,10 +17,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .digests import Digest, describe, distance, is_same, is_tensor, is_zeros, size
+from .digests import (
+    ALIASING,
+    GRADIENT,
+    TANGENT,
+    Digest,
+    describe,
+    distance,
+    is_same,
+    is_tensor,
+    is_zeros,
+    size,
+)
 from .recording import BACKWARD, Event
 from .runs import DYNAMO, EAGER, REAL
-from .state import ALIASING, GRADIENT, TANGENT
 
 # Relative differences. Up to the first, numbers are the same but for rounding. From the second
 # they are far apart, and nothing less is judged in 16 bits or in the real run, whose kernels and

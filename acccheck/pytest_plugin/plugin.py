@@ -1,15 +1,26 @@
-"""The hooks of `pytest --acccheck`: failing tests, gathering workers, and the closing lines."""
+"""The hooks of `pytest --acccheck`: failing tests, gathering workers, and the closing lines.
+
+The failures that a project has chosen to live with.
+
+One session for all of a process's tests, and what failed in it since the last look.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
+import re
+import sys
 from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import pytest
 
+from .. import autoload
 from ..api import block_settings
 from ..base.errors import SettingError
 from ..base.log import printable
@@ -19,8 +30,68 @@ from ..report.coverage import Coverage
 from ..report.records import Failure
 from ..report.results import Report
 from ..report.summary import summary
-from .known import KnownFailures
-from .watch import Watch
+from ..session import activation
+from ..settings import Settings
+
+
+@dataclass(frozen=True)
+class KnownFailures:
+    patterns: tuple[str, ...]
+
+    @classmethod
+    def read(cls, config: pytest.Config) -> KnownFailures:
+        lines = list(config.getini("acccheck_known_failures"))
+        for name in config.getoption("acccheck_known_failures"):
+            try:
+                lines += (config.invocation_params.dir / name).read_text("utf-8-sig").splitlines()
+            except (OSError, UnicodeError) as error:
+                raise pytest.UsageError(f"--acccheck-known-failures: {error}") from None
+        patterns = (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)
+        return cls(tuple(dict.fromkeys(filter(None, patterns))))
+
+    def __contains__(self, failure: Failure) -> bool:
+        return any(_matches(pattern, failure) for pattern in self.patterns)
+
+    def unused(self, failures: Sequence[Failure]) -> list[str]:
+        return [p for p in self.patterns if not any(_matches(p, f) for f in failures)]
+
+
+def _matches(pattern: str, failure: Failure) -> bool:
+    return failure.stable_id == pattern or fnmatchcase(failure.stable_id, pattern)
+
+
+class Watch:
+    """Graphs outlive the test that compiled them, and caps on disk are for the whole run."""
+
+    def __init__(self, settings: Settings) -> None:
+        autoload.install()
+        if "torch._dynamo" in sys.modules:
+            # What a conftest.py has compiled so far carries no checks.
+            sys.modules["torch"].compiler.reset()
+        self._block = contextlib.ExitStack()
+        self._session = self._block.enter_context(activation.block(settings, quiet=True))
+        self.outside_tests: list[Failure] = []  # the undecided that no test can be failed for
+
+    @property
+    def report(self) -> Report:
+        return self._session.report
+
+    def next_test(self) -> None:
+        """A whole graph is checked at its first call; this makes that its first in each test."""
+        self._session.forget_state()
+
+    def take(self, test: str | None) -> list[Failure]:
+        """An entry for each fault or undecided check since the last call, even a repeated one."""
+        failures, undecided = self._session.take_findings(test)
+        if test is None:
+            self.outside_tests += undecided
+        return Report(failures=failures + undecided).distinct_failures()
+
+    def close(self, *, finished: bool = True) -> None:
+        self._block.close()
+        if not finished:
+            self._session.close(quiet=True, finished=False)
+
 
 _CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 

@@ -10,17 +10,17 @@ from typing import Any
 
 import torch
 
+from ..base.devices import cap_from_environment
 from ..base.dump_files import find_snapshot
 from ..base.errors import InputError, OutOfBoundsError
 from ..base.launch_watch import LaunchWatch
-from ..base.memory_cap import cap_from_environment
 from ..base.poison import takes_nan
 from ..base.skips import Skip
 from ..snapshot import Snapshot
 from ..tolerance import Tolerances
 from ..verdict import Judge, Verdict
 from . import launcher
-from .overruns import find_overruns
+from .launcher import find_overruns
 
 Arguments = Mapping[str, Any]
 # A larger snapshot takes some seconds to replay.

@@ -6,7 +6,7 @@ import os
 from dataclasses import replace
 
 from ..base.log import printable
-from ..base.switches import is_strict
+from ..base.parsing import is_strict
 from .conclusion import Conclusion
 from .nodes import as_html, as_text
 from .records import AccuracyError, RunRecords

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..base import formats
 from ..base.errors import InputError
-from ..base.files import reading, write_text
+from ..base.formats import reading, write_text
 from .conclusion import Conclusion
 from .records import OUTPUT_COUNTS, OUTPUT_EXTREMES, Failure, GraphRecord, KernelRecord, NodeRecord
 from .results import Report

@@ -18,12 +18,12 @@ from ..base.errors import SettingError
 from ..base.guard import guard, swallowed
 from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
-from ..base.switches import interpreting
+from ..base.parsing import interpreting
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
-from ..report.jobs import placement
+from ..report.merge import placement
 from ..report.summary import NOTHING_CHECKED
 from ..settings import Settings, unknown_variables
-from . import process_tree
+from . import exit_status
 from .exit_status import at_end, is_error
 from .state import Session, sets_status
 
@@ -169,7 +169,7 @@ def cut_short() -> None:
 
 
 def _watch_end(settings: Settings) -> None:
-    process_tree.join()
+    exit_status.join()
     at_end(_end_process)
     if sets_status(settings, is_block=False):
         _process.status_settings = settings
@@ -180,7 +180,7 @@ def _end_process(normally: bool) -> int:
     if _process.status is None:
         _process.status = 0
         finished = normally and not _process.cut_short
-        tree = process_tree.joined()
+        tree = exit_status.joined()
         others = tree.descendants() if tree else []
         if _process.announced and not _process.had_session:
             _explain_idleness(others)
@@ -191,7 +191,7 @@ def _end_process(normally: bool) -> int:
     return _process.status
 
 
-def _explain_idleness(others: list[process_tree.ProcessResult]) -> None:
+def _explain_idleness(others: list[exit_status.ProcessResult]) -> None:
     """For a process that asked for checking and compiled nothing: it must not look clean."""
     try:
         settings = Settings.from_environment(os.environ)
@@ -219,14 +219,12 @@ def _close_sessions(*, finished: bool) -> None:
                 swallowed("closing a session", error)
 
 
-def _conclude(
-    own: list[process_tree.ProcessResult], others: list[process_tree.ProcessResult]
-) -> int:
+def _conclude(own: list[exit_status.ProcessResult], others: list[exit_status.ProcessResult]) -> int:
     status_settings, is_idle = _process.status_settings, not (own or others)
     if status_settings:
         own, others = ([s for s in results if s.binding] for results in (own, others))
     if others and not _process.supervised:
-        for line in process_tree.closing_lines([*own, *others]):
+        for line in exit_status.closing_lines([*own, *others]):
             logger.warning(printable(line))
     # A data loader or a compile worker has nothing to answer for, even under ACCCHECK_STRICT.
     if not (status_settings and (own or others or (is_idle and _process.announced))):
@@ -240,10 +238,10 @@ def _conclude(
 
 def _post_left_out(settings: Settings, *, is_block: bool) -> None:
     """Such a rank writes no report, but a job that lacks it is not verified."""
-    if tree := process_tree.joined():
+    if tree := exit_status.joined():
         gap = Gap("some ranks were left out by ACCCHECK_RANKS. Unset it")
         binding = sets_status(settings, is_block=is_block)
-        tree.post("left out", process_tree.ProcessResult(Conclusion(UNCHECKED, (gap,)), binding))
+        tree.post("left out", exit_status.ProcessResult(Conclusion(UNCHECKED, (gap,)), binding))
 
 
 def _use_for_ambient(settings: Settings) -> None:

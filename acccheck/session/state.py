@@ -24,7 +24,7 @@ from ..base.version import __version__
 from ..dumps.run_folder import RunFolder
 from ..report import store
 from ..report.conclusion import Conclusion
-from ..report.jobs import placement, world_size
+from ..report.merge import placement, world_size
 from ..report.records import (
     AccuracyError,
     Failure,
@@ -37,7 +37,7 @@ from ..report.records import (
 from ..report.results import Report
 from ..report.summary import findings, summary
 from ..settings import Globs, Settings
-from . import process_tree
+from . import exit_status
 from .context import PassContext
 
 # Past this many failures a run is plainly broken, and each further one gets less log and disk.
@@ -113,7 +113,7 @@ class Session:
         self._provisional: dict[int, Failure] = {}  # by thread; see `describing`
         self._next_save, self._pause = 0.0, 1.0
         self._paused = 0.0
-        self._token = process_tree.token()
+        self._token = exit_status.token()
 
     # What the checks keep for the length of a session.
 
@@ -438,11 +438,11 @@ class Session:
 
     def _post(self) -> None:
         """Passes the conclusion up to the parent processes, even if no report can be written."""
-        if relatives := process_tree.joined():
+        if relatives := exit_status.joined():
             report = self._as_it_stands()
             whole = Conclusion.of(report)
             gaps = sorted(whole.gaps, key=lambda gap: not gap.unasked)[:_POSTED]
-            standing = process_tree.ProcessResult(
+            standing = exit_status.ProcessResult(
                 Conclusion(whole.name, tuple(gaps)),
                 binding=sets_status(self.settings, is_block=self._is_block),
                 finished=bool(report.finished),
@@ -524,6 +524,6 @@ def environment() -> dict[str, Any]:
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "gpu": accelerator_name(),
         "script": os.path.basename(sys.argv[0]) if sys.argv else None,
-        "family": process_tree.name(),
+        "family": exit_status.name(),
         **placement(),
     }

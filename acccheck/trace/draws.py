@@ -22,7 +22,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from . import ops
-from .modes import PrivateDraws
+from .recorder import PrivateDraws
 
 UNIFORM, NORMAL, INTEGER = "rand", "randn", "randint"
 KINDS = (UNIFORM, NORMAL, INTEGER)

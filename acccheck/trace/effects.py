@@ -17,9 +17,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ..base.interrupts import reraise_interrupt
 from ..base.skips import Reason, Skip
 from . import ops
-from .graph_outputs import overlaps
-from .graph_trace import Form
-from .modes import ThreadLocalFakeMode
+from .graph_trace import Form, overlaps
+from .recorder import ThreadLocalFakeMode
 
 TRITON = "triton::"
 WAIT = "_c10d_functional::wait_tensor"

@@ -2,11 +2,16 @@
 
 Autograd, autocast, control flow and AOTAutograd's wrappers have all been resolved, so the traces
 of different stages of the compiler take the same arguments and give the same labelled values.
+
+What a caller can see of one call of a graph.
+
+A trace with float32 in place of every 16-bit type.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,10 +21,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from ..base.copies import has_memory, storage_key
-from . import asserts
-from .ops import is_uninitialized, leaves, map_leaves
+from ..base.copies import has_memory, overlap, span, storage_key
+from ..base.skips import Reason, Skip
+from . import asserts, ops
+from .ops import HALF_TYPES, is_uninitialized, leaves, map_leaves
+from .subclasses import flattened
 
 
 @dataclass(frozen=True)
@@ -263,3 +271,138 @@ def _writable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
                 typed = whole[: count - count % ratio].view(tensor.dtype)
             copies[name] = typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
     return copies
+
+
+# A label is one of these, followed by the output's position or the input's name.
+OUTPUT, INPUT, GRADIENT = "output ", "input ", "gradient of "
+
+
+@dataclass(frozen=True)
+class GraphOutputs:
+    values: dict[str, Tensor]  # by label
+    aliases: frozenset[tuple[str, str]] = frozenset()  # an output, and what shares its memory
+    with_history: frozenset[str] = frozenset()  # the outputs through which a gradient can flow
+    detached: frozenset[str] = frozenset()  # the outputs that do not require grad
+    identical: frozenset[tuple[str, str]] = frozenset()  # two outputs that are one Python object
+    views: frozenset[str] = frozenset()  # the outputs that are views of another tensor
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any]) -> GraphOutputs:
+        """Whole numbers count as tensors. A float, whose rounding is unknown, is left out."""
+        flat = flattened(values)
+        tensors = {k: _as_tensor(v) for k, v in flat.items() if isinstance(v, (Tensor, int))}
+        pairs = overlaps({k: v for k, v in tensors.items() if not k.startswith(GRADIENT)})
+        outputs = {
+            k: v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)
+        }
+        return cls(
+            tensors,
+            frozenset(pair for pair in pairs if pair[0].startswith(OUTPUT)),
+            frozenset(
+                label
+                for label, value in values.items()
+                if label.startswith(OUTPUT) and getattr(value, "grad_fn", None) is not None
+            ),
+            frozenset(k for k, v in values.items() if not getattr(v, "requires_grad", True)),
+            frozenset(p for p in pairs if outputs.get(p[0], False) is outputs.get(p[1])),
+            frozenset(label for label, value in outputs.items() if value._is_view()),
+        )
+
+
+def _as_tensor(value: Tensor | int) -> Tensor:
+    if not isinstance(value, Tensor):
+        return torch.tensor(value, device="cpu")
+    # The recorder knows a sparse tensor by the object itself, which must therefore be kept.
+    return value.detach() if has_memory(value) else value
+
+
+def labelled(result: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """What a call returned, and its tensor inputs as it left them."""
+    values = {f"{OUTPUT}{index}": value for index, value in enumerate(tree_leaves(result))}
+    return values | {INPUT + name: v for name, v in inputs.items() if isinstance(v, Tensor)}
+
+
+def sharing_storage(values: Mapping[str, Any]) -> list[list[str]]:
+    """The groups of two or more tensors that live in one storage."""
+    groups: defaultdict[object, list[str]] = defaultdict(list)
+    for name, value in values.items():
+        if has_memory(value) and value.numel():
+            groups[value.device, storage_key(value)].append(name)
+    return [names for names in groups.values() if len(names) > 1]
+
+
+def overlaps(values: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """The pairs, in order, in which a write to one would change the other."""
+    return [
+        (first, second)
+        for names in sharing_storage(values)
+        for first, second in itertools.combinations(names, 2)
+        if _share_an_element(values[first], values[second])
+    ]
+
+
+def _share_an_element(a: Tensor, b: Tensor) -> bool:
+    if not overlap(a, b):
+        return False
+    (a_start, a_end), (b_start, b_end) = span(a), span(b)
+    if a_start == b_start or (a.is_contiguous() and b.is_contiguous()):
+        return True
+    # Interleaved, as the chunks of a last dimension are.
+    start, unit = min(a_start, b_start), min(a.element_size(), b.element_size())
+    marks = torch.zeros((max(a_end, b_end) - start) // unit, dtype=torch.bool, device=a.device)
+
+    def cells(tensor: Tensor) -> Tensor:
+        width = tensor.element_size() // unit
+        dims = [(n, s * width) for n, s in zip(tensor.shape, tensor.stride(), strict=True) if s]
+        size, stride = zip(*dims, (width, 1), strict=True)
+        return marks.as_strided(size, stride, (span(tensor)[0] - start) // unit)
+
+    cells(a).fill_(True)
+    return bool(cells(b).any())
+
+
+def has_halves(trace: Trace) -> bool:
+    return any(form.dtype in HALF_TYPES for form in trace.forms.values())
+
+
+def widened_values(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _wide(value) for name, value in values.items()}
+
+
+def widened(trace: Trace) -> Trace:
+    """Raises Skip for a trace that looks at bits or addresses, since widening changes those."""
+    for step in trace.steps:
+        if step.op is torch.ops.aten.view.dtype or "as_strided" in str(step.op):
+            raise Skip(Reason.NO_REFERENCE, step.op)
+    return dataclasses.replace(
+        trace,
+        steps=tuple(map(_wide_step, trace.steps)),
+        constants=widened_values(trace.constants),
+        effects=tuple(_wide_effect(effect, trace.forms) for effect in trace.effects),
+        forms={k: dataclasses.replace(v, dtype=_wide(v.dtype)) for k, v in trace.forms.items()},
+    )
+
+
+def _wide_step(step: TraceStep) -> TraceStep:
+    args, kwargs = ops.map_leaves((step.args, step.kwargs), _wide)
+    if ops.takes(step.op, "half_to_float"):
+        args, kwargs = ops.with_argument(step.op, args, kwargs, "half_to_float", False)
+    return dataclasses.replace(step, args=args, kwargs=kwargs)
+
+
+def _wide_effect(effect: Effect, forms: Mapping[str, Form]) -> Effect:
+    """A custom op still gets the types that it was written for."""
+    if (run := effect.run) is None:
+        return effect
+    dtypes = [forms[name].dtype for name in effect.operands]
+    return dataclasses.replace(effect, run=lambda given: run(list(map(Tensor.to, given, dtypes))))
+
+
+def _wide(value: Any) -> Any:
+    if isinstance(value, torch.dtype):
+        return torch.float32 if value in HALF_TYPES else value
+    if not (isinstance(value, Tensor) and value.dtype in HALF_TYPES):
+        return value
+    if not has_memory(value) or 0 in value.stride():
+        return value.float()
+    return dataclasses.replace(Form.of(value), dtype=torch.float32).holding(value)

@@ -4,18 +4,21 @@ The verdict cannot look inside a fused op. It can only sample how the op magnifi
 is slow, and cannot cut it into tiles. In plain ops, each element's error follows from its own
 operands in one pass. These are not torch's decompositions, which are under test. Like a kernel,
 they compute in float32 and round only their results.
+
+A foreach op as one plain op for each tensor, which the verdict's rules then apply to.
 """
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .ops import HALF_TYPES
+from .ops import HALF_TYPES, base_name, names
 
 aten = torch.ops.aten
 
@@ -279,3 +282,31 @@ _FORMULAS: dict[Any, tuple[Formula, Callable[..., bool]]] = {
     aten.native_batch_norm_backward.default: (_batch_norm_backward, _always),
     aten.cudnn_batch_norm_backward.default: (_cudnn_batch_norm_backward, _always),
 }
+
+
+# What optimizers are made of. The plain op takes the same arguments, but for addcmul's `value`.
+_UNROLLED = names("add sub mul div addcmul addcdiv lerp pow sqrt rsqrt reciprocal neg abs")
+
+
+@functools.lru_cache(maxsize=4096)
+def plain_op(op: Any) -> Callable[..., Any] | None:
+    """None for any op that is to be recorded as it is."""
+    name, _, overload = op.__name__.partition(".")
+    if getattr(op, "namespace", None) != "aten" or not name.startswith("_foreach_"):
+        return None
+    packs_scalars = overload == "Tensor" and base_name(op).startswith("addc")
+    if base_name(op) not in _UNROLLED or overload.endswith("out") or packs_scalars:
+        return None
+    return getattr(torch.ops.aten, name.removeprefix("_foreach_"))  # type: ignore[no-any-return]
+
+
+def unrolled(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any] | None:
+    """What `op` returns."""
+    plain, results = plain_op(op), []
+    assert plain is not None
+    count = next(len(given) for given in args if isinstance(given, (list, tuple)))
+    for at in range(count):
+        own = [given[at] if isinstance(given, (list, tuple)) else given for given in args]
+        value = {"value": own.pop()} if len(own) == 4 else {}
+        results.append(plain(*own, **value, **kwargs))
+    return results if op._schema.returns else None

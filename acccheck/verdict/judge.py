@@ -14,21 +14,29 @@ from torch import Tensor
 from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Fit
+from ..base.devices import default_cap, main_device
 from ..base.interrupts import reraise_interrupt
 from ..base.isolation import no_grad_or_autocast
-from ..base.memory_cap import default_cap, main_device
 from ..tolerance import Tolerances
 from ..trace.record import Reference, SizeLimits, TooLarge, record, record_shapes
 from ..trace.tape import Tape
 from .cutting.partition import Partition
-from .decide import Comparator, Criteria, decide, repaired
+from .decide import (
+    Comparator,
+    Criteria,
+    MismatchCollector,
+    blank,
+    decide,
+    repaired,
+    undecided,
+    well_formed,
+)
 from .envelope import bytes_needed
 from .fast.generated import SIGNATURES, signature
 from .fast.path import FastPath
-from .findings import MismatchCollector, blank, undecided, well_formed
 from .large import LargeLaunch
-from .literals import drop_impossible_roundings
 from .result import Verdict
+from .roundings import drop_impossible_roundings
 
 # A launch with a larger tensor is judged in tiles of this many elements. On a CPU their tensors
 # stay in the last-level cache. A GPU is waited for at each tile, so there they are larger.

@@ -20,11 +20,9 @@ from ..base.isolation import no_grad_or_autocast
 from ..base.progress import Progress
 from ..trace.tape import Tape
 from .cutting.cutter import Piece
-from .cutting.operands import Bound, Operands, eager_outputs
-from .cutting.partition import Partition
-from .decide import Criteria, Decision, Hints, decide
+from .cutting.partition import Bound, Operands, Partition, eager_outputs
+from .decide import Criteria, Decision, Hints, MismatchCollector, decide, undecided, well_formed
 from .fast.path import FastPath
-from .findings import MismatchCollector, undecided, well_formed
 from .result import Verdict
 
 # After an output has failed in this many tiles, its other tiles are only compared and counted.

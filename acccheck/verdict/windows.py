@@ -22,8 +22,7 @@ from ..base.comparing import plain
 from ..trace.ops import OpKind
 from ..trace.tape import SCALARS, RoundingPoint, Tape
 from . import roundings
-from .cutting.operands import Operands
-from .cutting.partition import Partition, Tile
+from .cutting.partition import Operands, Partition, Tile
 from .envelope import EnvelopeSampler, bytes_needed
 from .metrics import WrongElements, gaps, relative_error
 from .scale import scaled_outputs

@@ -16,7 +16,7 @@ from acccheck.base import formats
 from acccheck.base.copies import copy_values
 from acccheck.plan import code
 from acccheck.verdict import Judge
-from acccheck.verdict.literals import reloaded
+from acccheck.verdict.roundings import reloaded
 
 
 def as_data(unit, inputs, actual):

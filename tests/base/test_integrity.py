@@ -7,10 +7,10 @@ import pytest
 import torch
 
 from acccheck import cli
-from acccheck.base import integrity
+from acccheck.base import dump_files
 from acccheck.base.errors import InputError
-from acccheck.dumps import graph_script, kernel_dump, kernel_script
-from acccheck.replay.graph_dump import GraphDump
+from acccheck.dumps import graph_dump, kernel_dump
+from acccheck.replay.graph_replay import GraphDump
 from tests.harness import python
 
 SAMPLES = Path(__file__).parents[1] / "formats" / "format_1"
@@ -19,14 +19,14 @@ SAMPLES = Path(__file__).parents[1] / "formats" / "format_1"
 @pytest.fixture
 def kernel(tmp_path):
     folder = shutil.copytree(SAMPLES / "triton/triton_poi_fused_mul_relu_t_0", tmp_path / "kernel")
-    kernel_script.write_dump(folder, kernel_dump.read(folder))
+    kernel_dump.write_dump(folder, kernel_dump.read(folder))
     return folder
 
 
 @pytest.fixture
 def graph(tmp_path):
     (folder := tmp_path / "graph").mkdir()
-    graph_script.write_dump(GraphDump.load(SAMPLES / "cpp/graph_graph_bug_1_0_post_grad"), folder)
+    graph_dump.write_dump(GraphDump.load(SAMPLES / "cpp/graph_graph_bug_1_0_post_grad"), folder)
     return folder
 
 
@@ -105,7 +105,7 @@ def test_flipped_bytes_are_not_judged(kernel, graph, capfd):
 def test_a_dump_without_checksums_is_whole_until_it_is_damaged(kernel, capfd):
     (kernel / "replay_support/checksums.json").unlink()
     shutil.copy(SAMPLES / "triton/triton_poi_fused_mul_relu_t_0/unit.json", kernel)
-    integrity.require_whole(kernel)
+    dump_files.require_whole(kernel)
     damage(kernel / "data_fail_1.pth", ANOTHER_NUMBER)
     assert_refused(["replay"], kernel, "data_fail_1.pth", capfd)
     damage(kernel / "replay_support/base/copies.py", empty)
@@ -118,15 +118,15 @@ def test_every_cut_of_a_script_is_found(graph):
     for length in range(len(text)):
         script.write_text(text[:length])
         with pytest.raises(InputError, match="cut short"):
-            integrity.require_whole(graph)
+            dump_files.require_whole(graph)
 
 
 def test_edited_scripts_are_no_damage(kernel, graph):
     damage(kernel / "replay.py", changed(b"TOLERANCE = None", b"TOLERANCE = 'rtol=1'"))
     damage(graph / "after.py", changed(b"aten.add", b"aten.sub"))
     kernel_dump.name_suspects(kernel, ("relu",))
-    integrity.require_whole(kernel)
-    integrity.require_whole(graph)
+    dump_files.require_whole(kernel)
+    dump_files.require_whole(graph)
     assert kernel_dump.read(kernel).suspects == ("relu",)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from acccheck.base import memory_cap
+from acccheck.base import devices
 from acccheck.settings import Settings
 
 GB = 2**30
@@ -44,7 +44,7 @@ def test_the_host_gives_half_of_what_is_left(tmp_path, files, cap):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert memory_cap.host_cap(tmp_path) == cap
+    assert devices.host_cap(tmp_path) == cap
 
 
 def test_an_accelerator_gives_half_of_its_free_and_cached_memory(monkeypatch):
@@ -59,6 +59,6 @@ def test_an_accelerator_gives_half_of_its_free_and_cached_memory(monkeypatch):
 
 @pytest.mark.cuda
 def test_a_gpu_gives_less_once_memory_is_taken():
-    before = memory_cap.default_cap("cuda")
+    before = devices.default_cap("cuda")
     taken = torch.empty(GB, dtype=torch.uint8, device="cuda")
-    assert memory_cap.default_cap(taken.device) == pytest.approx(before - GB / 2, abs=GB / 4)
+    assert devices.default_cap(taken.device) == pytest.approx(before - GB / 2, abs=GB / 4)

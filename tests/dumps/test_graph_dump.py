@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from acccheck.base.errors import InputError
-from acccheck.graph_check.divergence import first_divergence
+from acccheck.graph_check.blame import first_divergence
 from acccheck.replay import graph_replay
-from acccheck.replay.graph_dump import GraphDump
-from acccheck.verdict.graph.comparison import Comparison
+from acccheck.replay.graph_replay import GraphDump
+from acccheck.verdict.graph_comparison import Comparison
 from tests.graph_check.programs import checking, replacing, without_codegen
 from tests.harness import python
 

@@ -16,10 +16,10 @@ import torch
 
 from acccheck import cli
 from acccheck.base import dump_files, formats
-from acccheck.dumps import dynamo_graph, kernel_dump
-from acccheck.dumps.kernel_script import write_dump
-from acccheck.intermediates.catalogue import Catalogue
-from acccheck.replay.graph_dump import GraphDump
+from acccheck.dumps import graph_dump, kernel_dump
+from acccheck.dumps.kernel_dump import write_dump
+from acccheck.graph_check.values.store import Catalogue
+from acccheck.replay.graph_replay import GraphDump
 from acccheck.report import store
 from acccheck.snapshot import Snapshot
 from acccheck.workflows.minimize import starts
@@ -68,7 +68,7 @@ def test_a_kernels_folder_opens_whole(backend):
         json.loads(formats.to_json(kernel_dump.read(folder))),
         content(folder / dump_files.UNIT),
     )
-    assert len(dynamo_graph.load(folder).spec.ops) == 3
+    assert len(graph_dump.load(folder).spec.ops) == 3
     assert starts.read_case(folder, None).starts
 
 

@@ -9,7 +9,7 @@ from torch._inductor.virtualized import V
 import acccheck
 from acccheck.graphs.call import GraphCall
 from acccheck.verdict.decide import Criteria
-from acccheck.verdict.graph.comparison import compare
+from acccheck.verdict.graph_comparison import compare
 from tests.harness import uncached
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import acccheck
 from acccheck.graph_check import call_comparison
-from acccheck.graph_check.waiting import WaitingCalls
+from acccheck.graph_check.schedule import WaitingCalls
 from acccheck.session import activation
 from tests.graph_check.programs import checking, tally, without_codegen
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from acccheck.base.skips import Reason
-from acccheck.graph_check.writes import WriteWatch
+from acccheck.graph_check.call_comparison import WriteWatch
 from acccheck.graphs import call
 from tests.graph_check.programs import checking, replacing, tally, without_codegen
 

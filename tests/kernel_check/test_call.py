@@ -185,7 +185,10 @@ def test_a_size_with_no_recipe_is_a_skip(backend):
     def fn(x, n):
         return x * n
 
-    with uncached(), mock.patch("acccheck.inductor.planner.listing.Body.alive", _without_symbols()):
+    with (
+        uncached(),
+        mock.patch("acccheck.inductor.planner.timeline.Body.alive", _without_symbols()),
+    ):
         x = torch.randn(4, device=backend.device)
         report, _ = checked(fn, x, 7, compile={"dynamic": True})
     (reason,) = generated(report)[0].skip_reasons
@@ -193,7 +196,7 @@ def test_a_size_with_no_recipe_is_a_skip(backend):
 
 
 def _without_symbols():
-    from acccheck.inductor.planner.listing import Body
+    from acccheck.inductor.planner.timeline import Body
 
     alive = Body.alive
     return lambda body, name, point: not name.startswith("s") and alive(body, name, point)

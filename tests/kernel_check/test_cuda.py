@@ -6,7 +6,7 @@ import torch._inductor.config
 from torch import nn
 
 import acccheck
-from acccheck.kernel_check import replays
+from acccheck.kernel_check import sampling
 from tests.harness import assert_all_checked, checked, generated, python, relu_bug
 from tools import simcuda
 
@@ -44,7 +44,7 @@ def test_every_step_under_cuda_graphs_is_checked():
 @pytest.mark.simulated
 def test_under_a_budget_cuda_graphs_are_replayed_and_sampled(monkeypatch):
     # Launches are the clock, so a checked step costs about what a replayed one earns.
-    monkeypatch.setattr(replays, "perf_counter", lambda: simcuda.counts().launches)
+    monkeypatch.setattr(sampling, "perf_counter", lambda: simcuda.counts().launches)
     before = simcuda.counts()
     with acccheck.checking(budget="20%", stages=False) as report:
         train("reduce-overhead", steps=30)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import acccheck
-from acccheck.replay.overruns import find_overruns
+from acccheck.replay.launcher import find_overruns
 from acccheck.snapshot import Snapshot
 from tests.backends import CUDA, INTERPRETER, on
 from tests.harness import edited_wrappers, python, reports_below

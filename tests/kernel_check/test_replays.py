@@ -7,19 +7,19 @@ import pytest
 import torch
 
 import acccheck
-from acccheck.kernel_check import replays
+from acccheck.kernel_check import sampling
 
 
 def steps(count, monkeypatch, *, share, compared=()):
     """For each step of a forward and a backward, whether each of them ran as Python."""
     clock = [0.0]
-    monkeypatch.setattr(replays, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(sampling, "perf_counter", lambda: clock[0])
 
     def launch(cost):
         clock[0] += cost
         return [torch.ones(1)]
 
-    sampler, found = replays.ReplaySampler(share), []
+    sampler, found = sampling.ReplaySampler(share), []
     for step in range(count):
         found.append([])
         for function in ("forward", "backward"):

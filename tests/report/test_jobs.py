@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from acccheck.report.jobs import Job, group, placement
+from acccheck.report.merge import Job, group, placement
 from acccheck.report.results import Report
 from tests.report.reports import of_rank
 

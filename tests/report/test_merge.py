@@ -1,7 +1,6 @@
 import pytest
 
-from acccheck.report.jobs import Job
-from acccheck.report.merge import combine, faults, name_ranks
+from acccheck.report.merge import Job, combine, faults, name_ranks
 from acccheck.report.records import GraphRecord
 from acccheck.report.results import Report
 from tests.report.reports import failure, first_nan, kernel, of_rank, output

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import acccheck
-from acccheck.trace.default_dtype import implied_casts, implied_keywords
+from acccheck.trace.ops import implied_casts, implied_keywords
 from tests.backends import INTERPRETER, everywhere, on
 from tests.graph_check.programs import call_of, checking, differences, tally, without_codegen
 from tests.harness import assert_all_checked, edited_wrappers, python

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from acccheck.trace import draws
-from acccheck.trace.modes import ThreadLocalMode
+from acccheck.trace.recorder import ThreadLocalMode
 from tests.graph_check.programs import call_of
 
 DRAWS = {

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from acccheck.base.skips import Skip
-from acccheck.dumps.graph_script import trace_source
+from acccheck.dumps.graph_dump import trace_source
 from acccheck.graphs.call import GraphCall
 from acccheck.trace.graph_recorder import record
 from tests.graph_check.programs import call_of

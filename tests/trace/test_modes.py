@@ -9,7 +9,7 @@ from torch._inductor import inductor_prims
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from acccheck.trace import graph_recorder, record
-from acccheck.trace.modes import PrivateDraws
+from acccheck.trace.recorder import PrivateDraws
 
 
 def taped(function, x):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from acccheck.trace.record import record
-from acccheck.verdict.literals import drop_impossible_roundings, reloaded
+from acccheck.verdict.roundings import drop_impossible_roundings, reloaded
 from tests.verdict.kernels import aten, computed_in, randn, verdict
 
 X, Y = (randn(8, 64, seed=seed, dtype=torch.bfloat16) for seed in (0, 1))

@@ -20,8 +20,7 @@ import torch
 from torch._inductor import ir
 from torch.fx import Node
 
-from .buffer_views import Binding, BufferView, locate
-from .packed import weight_bindings
+from .buffer_views import Binding, BufferView, locate, weight_bindings
 from .partials import partial_bindings
 from .values import FxValue, Mutation, ValueHistory, argument, declared_mutations, is_ordering
 

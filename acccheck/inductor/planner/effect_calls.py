@@ -11,8 +11,7 @@ from torch.fx import Node
 
 from ...graphs import user_code
 from ...trace import draws, effects, ops
-from .listing import loaded
-from .timeline import Event, Timeline
+from .timeline import Event, Timeline, loaded
 
 # Under a checkpoint, a library's draw is made through one of these. With each, the item of its
 # result that is the draw's.

@@ -1,29 +1,46 @@
-"""From a finished wrapper to its plan."""
+"""From a finished wrapper to its plan.
+
+Watches one graph through lowering and code generation, and changes nothing until the end.
+
+Whether a graph is watched is decided by Inductor's config alone, which is part of the cache key.
+The environment would not do: a backward graph compiles later, under the key of its forward.
+
+Our lines in a wrapper: its plan as a literal, and a call before and after each launch.
+
+They do nothing when checking is off or acccheck is absent, so a saved artifact loads anywhere.
+"""
 
 from __future__ import annotations
 
+import ast
+import contextlib
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch._inductor.virtualized import V
 
-from ...base.guard import swallowed
+from ... import plan
+from ...base import formats
+from ...base.guard import guard, swallowed
+from ...base.patching import Patch
 from ...base.skips import Reason
 from ...plan import Function, Kernel, LaunchStep, Unit
-from ...plan.definitions import Definition
+from ...plan.definitions import Definition, definitions
+from ..cache_mark import is_marked
+from ..frontend import changed_options
+from . import formulas
 from .binding import Binder
-from .calls import FxPrinter
-from .codegen_log import Launch
-from .context import Context, checked_outputs, members
 from .effect_calls import hand_over
-from .formulas import Formulas
-from .listing import Body
-from .timeline import Event, Timeline, callee
-from .units import UnitBuilder
+from .formulas import Formulas, FxPrinter
+from .timeline import BEGIN, END, Body, CodegenLog, Event, Launch, Timeline, bodies, callee
+from .units import Context, UnitBuilder, checked_outputs, members
+from .values import is_ordering
 
 
 class Planner:
@@ -193,3 +210,244 @@ def _on_device(context: Context, device: torch.device | None) -> Context:
 def _main_device(graph: Any) -> torch.device:
     devices = (buffer.get_device() for buffer in graph.buffers)
     return next((d for d in devices if d and d.type not in ("cpu", "meta")), torch.device("cpu"))
+
+
+# The last line of a wrapper that has a plan.
+PLANNED = "# checked by acccheck\n"
+# Starts the last line of a wrapper that should have had one; the reason follows.
+UNPLANNED = "# not checked by acccheck: "
+
+_HEADER = """\
+try:
+    from acccheck.runtime import attach as _acccheck_attach
+except ImportError:
+    _acccheck_attach = lambda *_: lambda *_: None
+_acccheck_options = {options!r}
+_acccheck_enter = _acccheck_attach(globals(), {literal!r})
+"""
+
+
+def instrument(
+    source: str, kind: str, launches: Sequence[Launch], binder_of: Callable[[Any], Binder]
+) -> str:
+    module, lines = ast.parse(source), source.split("\n")
+    planner = Planner(launches, definitions(source, module))
+    inserted: defaultdict[int, list[str]] = defaultdict(list)
+    functions = []
+    for number, body in enumerate(bodies(module, lines)):
+        binder = binder_of(launches[body.sites[0].number].graph)
+        functions.append(planner.function(body, binder))
+        _insert_calls(inserted, number, body, functions[-1], lines)
+    launched = [unit.launch for function in functions for unit in function.units]
+    name = f"{kind}-{digest(repr([*planner.kernels, *launched]))}"
+    literal = formats.to_json(plan.Plan(name, tuple(planner.kernels), tuple(functions)))
+    first = next(n for n in module.body if isinstance(n, (ast.FunctionDef, ast.ClassDef)))
+    inserted[first.lineno - 2].append(_HEADER.format(literal=literal, options=changed_options()))
+    result = []
+    for row, line in enumerate(lines):
+        result += inserted.get(row, []) if _is_marker(line) else [line, *inserted.get(row, [])]
+    return "\n".join(result) + PLANNED
+
+
+def abandon(source: str, reason: str) -> str:
+    lines = [line for line in source.split("\n") if not _is_marker(line)]
+    return "\n".join(lines) + f"{UNPLANNED}{reason!r}\n"
+
+
+def _insert_calls(
+    inserted: defaultdict[int, list[str]],
+    number: int,
+    body: Body,
+    function: plan.Function,
+    lines: Sequence[str],
+) -> None:
+    for index, (site, step) in enumerate(zip(body.sites, function.steps, strict=True)):
+        indent = lines[site.begin].removesuffix(lines[site.begin].lstrip())
+        if index == 0:
+            sizes = "".join(f", {name}" for name in body.symbols)
+            inserted[site.begin].append(f"{indent}_acccheck = _acccheck_enter({number}{sizes})")
+        if step.kernel is None and not (step.updated or step.results or step.arguments):
+            continue
+        for row, method, values in (
+            (site.begin, "before", step.arguments),
+            (site.last, "after", [expression for _, expression in step.results]),
+        ):
+            call = f"_acccheck.{method}({', '.join([str(index), *values])})"
+            inserted[row].append(f"{indent}if _acccheck: {call}")
+
+
+def _is_marker(line: str) -> bool:
+    return line.lstrip().startswith((BEGIN, END))
+
+
+@dataclass
+class _Compilation:
+    """Shared by a graph and its subgraphs."""
+
+    binders: dict[int, Binder] = field(default_factory=dict)
+    traces: dict[int, tuple[Any, CodegenLog]] = field(default_factory=dict)
+    launches: list[Launch] = field(default_factory=list)
+    error: Exception | None = None
+    # `invoke_quant` lowers its subgraph's nodes in its own place. It is checked as one node.
+    is_inlining: bool = False
+
+    def binder(self, graph: Any) -> Binder:
+        if id(graph) not in self.binders:
+            self.binders[id(graph)] = Binder(graph)
+        return self.binders[id(graph)]
+
+    def trace(self, wrapper: Any) -> CodegenLog:
+        return self.traces.setdefault(id(wrapper), (wrapper, CodegenLog()))[1]
+
+    def note(self, action: Callable[..., object], *args: Any) -> None:
+        """A fault of ours must not stop the compilation; it leaves the graph without a plan."""
+        if self.error is None:
+            try:
+                action(*args)
+            except Exception as error:
+                swallowed("recording a graph", error)
+                self.error = error
+
+
+def _is_marked() -> bool:
+    return is_marked()
+
+
+def _recording(graph: Any) -> _Compilation | None:
+    while getattr(graph, "parent", None) is not None:
+        graph = graph.parent
+    if "_acccheck" not in vars(graph):
+        if not hasattr(graph, "buffers"):
+            return None
+        # Autotuning compiles small graphs of its own, and times them.
+        benchmark = (graph.name or "").startswith("benchmark_")
+        watched = _is_marked() and not (benchmark or graph.cpp_wrapper or graph.fx_wrapper)
+        graph._acccheck = _Compilation() if watched else None
+    return graph._acccheck  # type: ignore[no-any-return]
+
+
+def _run_node(original: Any) -> Any:
+    @functools.wraps(original)
+    def run_node(graph: Any, node: Any) -> Any:
+        if (recording := _recording(graph)) is None or recording.is_inlining:
+            return original(graph, node)
+        if is_ordering(node):
+            recording.note(recording.binder(graph).enter, node)
+        recording.is_inlining = str(node.target) == "invoke_quant"
+        try:
+            result = original(graph, node)
+        finally:
+            recording.is_inlining = False
+        recording.note(recording.binder(graph).lowered, node, result)
+        return result
+
+    return run_node
+
+
+def _copy_input(original: Any) -> Any:
+    def copy_input(source: Any) -> Any:
+        copy = original(source)
+        if recording := _recording(V.graph):
+            recording.note(recording.binder(V.graph).copied, source, copy)
+        return copy
+
+    return staticmethod(copy_input)
+
+
+def _to_dtype(original: Any) -> Any:
+    @functools.wraps(original)
+    def to_dtype(source: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(source, *args, **kwargs)
+        if recording := _recording(V.graph):
+            recording.note(recording.binder(V.graph).cast, source, result)
+        return result
+
+    return to_dtype
+
+
+def _apply_lowering_pattern(original: Any) -> Any:
+    @functools.wraps(original)
+    def apply(entry: Any, match: Any, *args: Any, **kwargs: Any) -> Any:
+        if _is_marked():
+            # Without its fragment the pattern has no reference, which is a skip that says so.
+            with guard("keeping the ops of a pattern"), contextlib.suppress(KeyError):
+                formulas.keep(match)
+        return original(entry, match, *args, **kwargs)
+
+    return apply
+
+
+def _mark_run(original: Any) -> Any:
+    @functools.wraps(original)
+    def mark_run(node: Any) -> Any:
+        if recording := _recording(V.graph):
+            wrapper = V.graph.wrapper_code
+            recording.note(recording.trace(wrapper).mark, len(wrapper.lines), node)
+        return original(node)
+
+    return mark_run
+
+
+def _codegen_extern_call(original: Any) -> Any:
+    @functools.wraps(original)
+    def codegen_extern_call(scheduler: Any, node: Any) -> Any:
+        if not (recording := _recording(V.graph)):
+            return original(scheduler, node)
+        wrapper = V.graph.wrapper_code
+        start = len(wrapper.lines)
+        result = original(scheduler, node)
+        recording.note(recording.trace(wrapper).extern, start, wrapper.lines, node)
+        return result
+
+    return codegen_extern_call
+
+
+def _run_wrapper_ir_passes(original: Any) -> Any:
+    @functools.wraps(original)
+    def run_wrapper_ir_passes(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        # The markers are comments that hug a launch, so the planning of memory does not see them.
+        if recording := _recording(V.graph):
+            trace = recording.trace(wrapper)
+            recording.note(trace.insert_markers, V.graph, wrapper.lines, recording.launches)
+        return original(wrapper, *args, **kwargs)
+
+    return run_wrapper_ir_passes
+
+
+def _codegen(original: Any) -> Any:
+    @functools.wraps(original)
+    def codegen(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(graph, *args, **kwargs)
+        if recording := vars(graph).get("_acccheck"):
+            graph._acccheck = None
+            result[0].value = _planned(graph, result[0].value, recording)
+        return result
+
+    return codegen
+
+
+def _planned(graph: Any, source: str, recording: _Compilation) -> str:
+    kind = "backward" if graph.is_backward else "inference" if graph.is_inference else "forward"
+    try:
+        if recording.error:
+            raise recording.error
+        planned = instrument(source, kind, recording.launches, recording.binder)
+        compile(planned, "<wrapper>", "exec")
+    except Exception as error:
+        return abandon(source, swallowed("planning a graph", error).text)
+    return planned
+
+
+PATCHES = (
+    Patch("torch._inductor.graph:GraphLowering.run_node", _run_node),
+    Patch("torch._inductor.graph:GraphLowering.codegen", _codegen),
+    Patch("torch._inductor.ir:ExternKernel.copy_input", _copy_input),
+    Patch("torch._inductor.lowering:to_dtype", _to_dtype),
+    Patch("torch._inductor.pattern_matcher:LoweringPatternEntry.apply", _apply_lowering_pattern),
+    Patch("torch._inductor.scheduler:BaseSchedulerNode.mark_run", _mark_run),
+    Patch("torch._inductor.scheduler:Scheduler.codegen_extern_call", _codegen_extern_call),
+    Patch(
+        "torch._inductor.codegen.wrapper:PythonWrapperCodegen.run_wrapper_ir_passes",
+        _run_wrapper_ir_passes,
+    ),
+)

@@ -5,17 +5,234 @@ round an intermediate value in one way alone: by storing it and loading it again
 not allow for eager's other roundings, which could hide an error of several tenths of a percent.
 
 Any doubt about the source gives None, and with it the usual, wider allowance.
+
+Follows the 16-bit values through the source of one of Inductor's C++ kernels.
+
+A kernel may load such a value, move it about unchanged, widen it and store it. It may also narrow
+a number in order to store it. If it widens that result again, it is as if it had reloaded it.
+
+Every statement that names a 16-bit type, pointer or variable has to have one of the forms listed
+here. Anything else, such as an atomic add, a matmul template, a round trip that is not stored, or a
+spelling from a later torch, raises `MayRound`.
 """
 
 from __future__ import annotations
 
+import enum
 import re
+from collections import ChainMap
 from collections.abc import Collection
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...plan.definitions import Definition
-from . import cpp_widths
-from .cpp_widths import Access
+
+
+class MayRound(Exception):
+    """The statement that may round to 16 bits other than at a store."""
+
+
+class Access(NamedTuple):
+    pointer: str
+    is_store: bool
+
+
+class _Holds(enum.IntEnum):
+    """What a variable holds. A choice between two values holds the greater."""
+
+    OTHER = 0  # no 16-bit value
+    LOADED = 1  # 16 bits as they were in memory
+    ROUNDED = 2  # a wider value that the kernel has narrowed
+
+
+def _balanced(opening: str, closing: str, depth: int = 16) -> str:
+    """A pattern for any text in which these brackets are paired."""
+    pattern = plain = rf"[^\{opening}\{closing}]*"
+    for _ in range(depth):
+        pattern = rf"{plain}(?:\{opening}{pattern}\{closing}{plain})*"
+    return pattern
+
+
+_TEXT, _SUBSCRIPT = _balanced("(", ")"), rf"\[{_balanced('[', ']')}\]"
+_HALF = r"(?:(?:at|c10)::(?:BFloat16|Half)|bfloat16|half)"
+_ANY_HALF = re.compile(r"float16|half|bf16|fp16", re.IGNORECASE)
+_NAME = re.compile(r"\w+")
+_VECTOR = r"at::vec::VectorizedN?<[\w:, ]+>"
+_CONVERT = r"(?:at::vec::convert|c10::convert|static_cast)"
+# A pointer or an array, and what follows it among a call's arguments.
+_ADDRESS = rf"(?P<memory>\w+)(?:\.data\(\))?(?:(?: \+ |, ){_TEXT})?"
+_MASK = r"(?:\w+|at::vec::VecMask<[\w, ]+>::from\(\w+\))(?:\.template cast<[\w, ]+>\(\))?"
+
+_SIGNATURE = re.compile(r'extern "C"[^(){};]*\((?P<parameters>[^()]*)\)')
+_PARAMETER = re.compile(rf"(?:const )?{_HALF} ?\* ?(?:__restrict__ )?\w+")
+
+# Statements.
+_DEFINITION = re.compile(r"auto (?P<name>\w+) = (?P<value>.*)")
+_LAMBDA = re.compile(r"auto (?P<name>\w+) = \[&\](?:\(\))?")
+_ARRAY = re.compile(
+    rf"(?:__at_align__ |alignas\({_TEXT}\) )?"
+    rf"(?:std::array<{_HALF}, \d+> (\w+)|{_HALF} (\w+)\[[\d*L]+\])"
+)
+_ALLOCATION = re.compile(rf"std::unique_ptr<{_HALF} ?\[\]> buf_\w+ = std::make_unique<.*")
+_LOCAL_BUFFER = re.compile(rf"{_HALF}\* (?P<name>\w+) = buf_\w+\.get\(\)")
+_STORES = (
+    re.compile(rf"(?P<value>\w+)\.store\({_ADDRESS}\)"),
+    re.compile(rf"(?P<memory>\w+){_SUBSCRIPT} = (?P<value>.*)"),
+)
+# The last of its template's arguments says whether it adds to the target.
+_TRANSPOSE = re.compile(r"(?:at::vec::)?transpose_mxn<(?![^;]*true).*?>\((?P<arguments>.*)\)")
+
+# Expressions.
+_LOADS = (
+    re.compile(rf"(?:{_VECTOR}::loadu|{_MASK}\.template loadu<[\w:, ]+>)\({_ADDRESS}\)"),
+    re.compile(rf"(?P<memory>\w+){_SUBSCRIPT}"),
+)
+_CONVERSION = re.compile(rf"{_CONVERT}<(?P<type>[\w:]+)(?:,[\w:, ]+)?>\((?P<value>{_TEXT})\)")
+_MOVES = re.compile(
+    r"\w+|\(\w+\)|\w+\(\)|\w+\.(?:neg|abs)\(\)|std::abs\(\w+\)|decltype\(\w+\)\(-\w+\)"
+    rf"|\w+ \? \w+ : \w+|decltype\(\w+\)::blendv\(\w+, \w+, {_MASK}\)"
+)
+_BROADCAST = re.compile(rf"at::vec::VectorizedN?<{_HALF}(?:, ?\d+)?>\((?P<value>{_TEXT})\)")
+# A masked load with its fill value, which takes the type of the load.
+_FILLED = re.compile(rf"\w+ \? \w+\(\) : static_cast<decltype\(\w+\(\)\)>\({_TEXT}\)")
+
+
+def read(source: str) -> tuple[list[str], list[Access]]:
+    """The kernel's parameters, and its loads and stores of 16-bit memory in order."""
+    source = re.sub(r"^\s*#.*|//.*", "", source, flags=re.MULTILINE)
+    signature = _SIGNATURE.search(source)
+    if signature is None or source[: signature.start()].strip():
+        raise MayRound("the source is more than one plain function")
+    parameters = [" ".join(text.split()) for text in signature["parameters"].split(",")]
+    names = [re.split(r"\W", text)[-1] for text in parameters]
+    reader = _Reader()
+    for name, text in zip(names, parameters, strict=True):
+        if _PARAMETER.fullmatch(text):
+            reader.pointers[name] = name
+        elif _ANY_HALF.search(text):
+            raise MayRound(text)
+    for text, end in re.findall(r"([^;{}]*)([;{}])", source[signature.end() :]):
+        reader.read(" ".join(text.split()), end)
+    reader.require_stored()
+    return names, reader.accesses
+
+
+class _Reader:
+    """Reads a function's statements in order, and notes what each variable in scope holds."""
+
+    def __init__(self) -> None:
+        self.pointers: dict[str, str] = {}  # from a 16-bit pointer, or its alias, to the pointer
+        self.accesses: list[Access] = []
+        self._variables: ChainMap[str, _Holds] = ChainMap()
+        # For each open brace, the variable that gets what is returned inside it, if any.
+        self._results: list[str | None] = [None]
+        # Narrowed variables that were widened again, and are yet to be stored.
+        self._round_trips: set[str] = set()
+
+    def require_stored(self, *names: str) -> None:
+        """Raises if one of these variables, or any, was widened again and never stored."""
+        if unstored := self._round_trips.intersection(names or self._round_trips):
+            raise MayRound(f"{min(unstored)} is rounded and widened again")
+
+    def read(self, text: str, end: str) -> None:
+        """`text` is what stands before a semicolon or a brace, and `end` is that character."""
+        if end == "{" and (match := _LAMBDA.fullmatch(text)):
+            self._variables[match["name"]] = _Holds.OTHER
+            self._open(match["name"])
+        elif end == ";":
+            self._statement(text)
+        elif self._concerns_us(text):
+            raise MayRound(text)
+        elif end == "{":
+            # Nothing is known of where the result of a lambda without a name goes.
+            self._open(None if re.search(r"\[&?\]", text) else self._results[-1])
+        elif len(self._results) > 1:
+            self._variables = self._variables.parents
+            self._results.pop()
+
+    def _open(self, result: str | None) -> None:
+        self._variables = self._variables.new_child()
+        self._results.append(result)
+
+    def _concerns_us(self, text: str) -> bool:
+        return bool(_ANY_HALF.search(text)) or any(map(self._is_half, _NAME.findall(text)))
+
+    def _is_half(self, name: str) -> bool:
+        return name in self.pointers or bool(self._variables.get(name))
+
+    def _statement(self, text: str) -> None:
+        if match := _DEFINITION.fullmatch(text):
+            self.require_stored(match["name"])
+            if match["value"] in self.pointers:
+                self.pointers[match["name"]] = self.pointers[match["value"]]
+            else:
+                self._variables[match["name"]] = self._expression(match["value"])
+        elif match := _ARRAY.fullmatch(text):
+            self._variables[match[1] or match[2]] = _Holds.LOADED
+        elif match := re.fullmatch(r"__at_align__ std::array<(?!.*(?:16|alf)).*> (\w+)", text):
+            self._variables[match[1]] = _Holds.OTHER  # it may hide a 16-bit array of that name
+        elif not self._concerns_us(text) or _ALLOCATION.fullmatch(text):
+            pass
+        elif match := _LOCAL_BUFFER.fullmatch(text):
+            self.pointers[match["name"]] = match["name"]
+        elif text.startswith("return ") and (result := self._results[-1]):
+            self._raise_to(result, self._expression(text.removeprefix("return ")))
+        elif match := _STORES[0].fullmatch(text) or _STORES[1].fullmatch(text):
+            self._store(match["memory"], self._expression(match["value"]))
+            if match["value"] in self._round_trips and match["memory"] in self.pointers:
+                self._round_trips.remove(match["value"])
+                self._load(match["memory"])
+        elif (match := _TRANSPOSE.fullmatch(text)) and len(pair := self._named(match[1])) == 2:
+            self._store(pair[1], self._load(pair[0]))
+        else:
+            raise MayRound(text)
+
+    def _expression(self, text: str) -> _Holds:
+        if not self._concerns_us(text):
+            return _Holds.OTHER
+        named = self._named(text)
+        if match := _LOADS[0].fullmatch(text) or _LOADS[1].fullmatch(text):
+            if named == [match["memory"]]:
+                return self._load(match["memory"])
+        elif match := _CONVERSION.fullmatch(text):
+            value = self._expression(match["value"])
+            if re.fullmatch(_HALF, match["type"]):
+                return _Holds.ROUNDED
+            if not _ANY_HALF.search(match["type"]):
+                if value is _Holds.ROUNDED:
+                    self._round_trips.add(match["value"])
+                return _Holds.OTHER
+        elif match := _BROADCAST.fullmatch(text):
+            return self._expression(match["value"]) or _Holds.ROUNDED
+        elif named and self.pointers.keys().isdisjoint(named):
+            if _MOVES.fullmatch(text):
+                return max(self._variables[name] for name in named)
+            if _FILLED.fullmatch(text):
+                return _Holds.ROUNDED
+        raise MayRound(text)
+
+    def _named(self, text: str) -> list[str]:
+        """The 16-bit pointers and variables in a text."""
+        return list(filter(self._is_half, _NAME.findall(text)))
+
+    def _load(self, memory: str) -> _Holds:
+        if memory not in self.pointers:
+            return self._variables[memory]
+        self.accesses.append(Access(self.pointers[memory], is_store=False))
+        return _Holds.LOADED
+
+    def _store(self, memory: str, value: _Holds) -> None:
+        if memory in self.pointers:
+            self.accesses.append(Access(self.pointers[memory], is_store=True))
+        elif self._is_half(memory):
+            self._raise_to(memory, value or _Holds.ROUNDED)
+        elif value is _Holds.ROUNDED:
+            raise MayRound(f"a rounded value is widened as it is stored in {memory}")
+
+    def _raise_to(self, name: str, value: _Holds) -> None:
+        scope = next(scope for scope in self._variables.maps if name in scope)
+        scope[name] = max(scope[name], value)
+
 
 _HALF_ARGUMENT = re.compile(r"'(\w+)': '(\*?)(?:bf16|fp16)'")
 _PARAMETERS = re.compile(r"^def \w+\((.*)\):$", re.MULTILINE)
@@ -63,8 +280,8 @@ def literals_of(definition: Definition) -> tuple[float, ...]:
 
 def _cpp(definition: Definition) -> tuple[list[str], list[Access]] | None:
     try:
-        return cpp_widths.read(definition.source)
-    except cpp_widths.MayRound:
+        return read(definition.source)
+    except MayRound:
         return None
 
 

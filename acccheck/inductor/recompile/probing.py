@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
 from ...plan import Slice, Unit, code
 from ...plan.slicing import all_values, as_lowered, can_compile, function_of
-from .. import options
+from .. import frontend
 from .sandbox import boxed, sandbox
 
 _OVERRIDES = {
@@ -60,7 +60,7 @@ class ProbeCompiler:
         """The outputs of each probe. They share one graph, but no input, so none is fused."""
         names = [name for probe in probes for name in probe.inputs]
         # The settings go back to those of the kernel's own compilation.
-        defaults = {key: options.default(key) for key in options.changed_options()}
+        defaults = {key: frontend.default(key) for key in frontend.changed_options()}
         with sandbox({**defaults, **self._settings, **_OVERRIDES}, {}):
             mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
             symbols = self._symbols(mode.shape_env)

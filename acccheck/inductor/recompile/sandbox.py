@@ -3,6 +3,13 @@
 After a failure we compile again, to find the guilty pass (`stage_compiler`) or op (`probing`). The
 user's own compilations must not notice: not in their caches, counters, graph numbers or random
 numbers, and not on the other ranks.
+
+State that a serving engine sets only while it compiles, and that its passes read.
+
+Keeps a graph that acccheck has compiled from drawing on the program's default generator.
+
+On CUDA, checkpointed draws get generators of their own. AOTAutograd seeds those at a function's
+first call, from the default generator and with every dispatch mode switched off.
 """
 
 from __future__ import annotations
@@ -10,18 +17,23 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copy
+import functools
 import itertools
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.utils import counters
 from torch._functorch import config as functorch_config
 from torch._inductor import config, metrics
 from torch._inductor.codecache import PyCodeCache
+from torch.overrides import TorchFunctionMode
 
+from ...base.interrupts import calling_thread
 from ...base.isolation import stop_if_abandoned
 from ...base.patching import Patch, PatchSet
 
@@ -132,3 +144,48 @@ def _not_on_this_thread(original: Callable[..., None]) -> Callable[..., None]:
 def _patched(module: Any, wanted: Mapping[str, Any]) -> Any:
     known = {key: value for key, value in wanted.items() if key in module._config}
     return module.patch({k: v for k, v in known.items() if getattr(module, k) is not v})
+
+
+# Each global, and whether the passes write to it.
+_GLOBALS = {
+    "vllm.compilation.passes.inductor_pass:_pass_context": True,
+    "vllm.config.vllm:_current_vllm_config": False,
+}
+
+
+def as_now() -> list[Patch]:
+    """Patches that bring back the values of this moment, for a later compilation of ours."""
+    patches = []
+    for target, is_written in _GLOBALS.items():
+        module, _, name = target.partition(":")
+        if (value := getattr(sys.modules.get(module), name, None)) is not None:
+            patches.append(_bringing_back(target, copy.deepcopy(value) if is_written else value))
+    return patches
+
+
+def _bringing_back(target: str, value: object) -> Patch:
+    return Patch(target, lambda _: value)
+
+
+class _FromACopy(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own = {"generator": torch.default_generator.clone_state()} if func is torch.randint else {}
+        return func(*args, **(kwargs or {}), **own)
+
+
+def _initialize(original: Any) -> Any:
+    @functools.wraps(original)
+    def initialize_rng_states(*args: Any, **kwargs: Any) -> Any:
+        if calling_thread() is threading.current_thread():
+            return original(*args, **kwargs)
+        with _FromACopy():
+            return original(*args, **kwargs)
+
+    return initialize_rng_states
+
+
+PATCH = Patch(
+    "torch._functorch._aot_autograd.runtime_wrappers:initialize_rng_states",
+    _initialize,
+    optional=True,
+)

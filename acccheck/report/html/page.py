@@ -19,7 +19,7 @@ import jinja2
 from ...base.log import printable
 from .. import merge, summary
 from ..coverage import Coverage
-from ..jobs import Job
+from ..merge import Job
 from ..records import KernelRecord
 from ..results import Report
 from .exhibits import Exhibits, gather

@@ -22,8 +22,7 @@ from torch import Tensor
 from ...base import boxes
 from ...base.boxes import Box
 from ...trace.ops import OpKind, has_tag, map_leaves, names
-from ...trace.positions import position_function
-from ...trace.record import copy_of_center
+from ...trace.record import copy_of_center, position_function
 from ...trace.tape import (
     DRAW,
     SCALARS,

@@ -1,35 +1,166 @@
-"""`acccheck.explain`: whether a difference from eager is a bug, and what removes it."""
+"""`acccheck.explain`: whether a difference from eager is a bug, and what removes it.
+
+What `acccheck.explain` answers, and how it prints.
+
+How much of the difference from eager each module of a model adds.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ... import autoload
+from ...base.boxes import narrowed
 from ...base.comparing import plain
+from ...base.devices import main_device
+from ...base.guard import guard
 from ...base.interrupts import ignoring
-from ...base.memory_cap import main_device
+from ...base.log import printable
 from ...graph_check.failure import NOT_FINITE
+from ...graphs.user_code import module_path
 from ...hooks import compile_fx
-from ...inductor.options import applied, assigned, numerics_options
+from ...inductor.frontend import applied, assigned, numerics_options
+from ...kernel_check.check import LaunchSchedule
+from ...kernel_check.checked_launch import CheckedLaunch
+from ...plan import Op
+from ...plan.slicing import ancestors
 from ...report.results import Report
+from ...report.summary import findings, workaround
 from ...session import activation
 from ...settings import Settings
-from ...trace.graph_outputs import OUTPUT
 from ...trace.graph_recorder import Run
-from ...trace.widening import has_halves
-from ...verdict.graph.comparison import wider
-from ...verdict.metrics import relative_error
-from .explanation import BUG, COMPILED, EAGER, ROUNDING, SAME, Explanation
-from .keywords import split
+from ...trace.graph_trace import OUTPUT, has_halves
+from ...trace.ops import names
+from ...verdict.graph_comparison import wider
+from ...verdict.metrics import finite_norm, relative_error
 from .outputs import is_same
 from .run import compare_with_eager, require_compiled, settings_for
-from .shares import ModuleShares
-from .subject import RunResult, UserModel, callable_of
+from .subject import RunResult, UserModel, callable_of, split
+
+SAME, ROUNDING, BUG = "same", "rounding", "bug"
+COMPILED, EAGER, NEITHER = "compiled", "eager", "neither"
+_SHOWN_MODULES = 3
+
+
+@dataclass(repr=False)
+class Explanation:
+    """Why a compiled model differs from eager. Errors are RMS errors relative to the values."""
+
+    verdict: str  # "same", "rounding" or "bug"
+    report: Report  # of the checks that the verdict rests on
+    closer: str = NEITHER  # "compiled", "eager" or "neither", to a wider type
+    options: dict[str, Any] | None = None  # for `torch.compile`; tried, and found to remove it
+    modules: list[str] = field(default_factory=list)  # the one that adds most comes first
+    label: str = ""  # the result that the figures are of
+    difference: float = 0.0  # between compiled and eager
+    errors: dict[str, float] = field(default_factory=dict)  # of each side, against `wide_type`
+    wide_type: str = ""
+    added: dict[str, float] = field(default_factory=dict)  # by each of `modules`
+    uncompiled: str | None = None  # the one module that removes it, if it is left uncompiled
+    draws: bool = False  # whether the difference is that of two random streams
+    remarks: list[str] = field(default_factory=list)
+    compilations: int = 1
+
+    def __str__(self) -> str:
+        return "\n".join(map(printable, self._lines()))
+
+    __repr__ = __str__
+
+    def _lines(self) -> Iterator[str]:
+        size = f"{self.label} differs from eager by {self.difference:.1e}" if self.label else ""
+        if self.verdict == SAME:
+            yield "Same: the compiled model gives eager's very bits."
+        elif self.verdict == BUG:
+            yield f"A bug: {size or 'it is wrong'}, and rounding does not explain it."
+            yield from (f"  {line}" for line in findings(self.report))
+        elif self.draws:
+            yield f"No bug: {size}, since compiled code draws other random numbers."
+        else:
+            yield f"Only rounding: {size}, and every check of its kernels and graphs passes."
+        if self.errors:
+            who = "Neither is" if self.closer == NEITHER else f"{self.closer.capitalize()} is"
+            both = ", ".join(f"{side} {error:.2e}" for side, error in self.errors.items())
+            yield f"  {who} closer to {self.wide_type}: {both} (relative RMS error)."
+        if self.modules:
+            shown = (f"{name} ({self.added[name]:.1e})" for name in self.modules[:_SHOWN_MODULES])
+            yield f"  Added most by: {', '.join(shown)}."
+        if self.options:
+            yield f"  Tried, and removes it: torch.compile(model, options={self.options!r})"
+        elif self.uncompiled:
+            yield f"  Tried, and removes it: torch.compiler.disable on {self.uncompiled}"
+        elif self.verdict == BUG and (line := workaround(self.report)):
+            yield f"  Work round it: {line}"
+        yield from (f"  {remark}" for remark in self.remarks)
+
+
+# Their results are their operands' elements, so they cannot differ from eager.
+_MOVES = names(
+    "view _unsafe_view reshape permute expand slice slice_scatter squeeze unsqueeze clone cat "
+    "embedding relu where amax"
+)
+
+
+class ModuleShares:
+    """Listens to the launches of a session.
+
+    Each is compared with eager from its own inputs, so what it shows is added there, and not
+    carried in from earlier layers.
+    """
+
+    def __init__(self) -> None:
+        self._squares: defaultdict[str, float] = defaultdict(float)
+
+    def added(self) -> dict[str, float]:
+        """Relative RMS differences by module, the greatest first. They add up as squares."""
+        ranked = sorted(self._squares.items(), key=lambda item: -item[1])
+        return {name: math.sqrt(square) for name, square in ranked if name and square}
+
+    def listener(self, checker: Any) -> None:
+        """It needs nothing of a call but its launches."""
+
+    def wants(self, schedule: LaunchSchedule) -> bool:
+        return True
+
+    def launched(
+        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
+    ) -> None:
+        if schedule.graph.startswith("backward") and not wrong:
+            return
+        part, errors = launch.check.unit.slice, defaultdict[int, float](float)
+        with guard("measuring a module's share"):
+            for at, box, value in launch.check.judge.expected_boxes(launch.inputs):
+                if (got := narrowed(launch.actual[at], box)).shape == value.shape:
+                    error = relative_error(got, value) * _left_by_cancelling(value, launch.inputs)
+                    errors[at] = max(errors[at], min(1.0, error))
+        for at, error in errors.items():
+            weights = _weights(ancestors(part.ops, part.outputs[at]))
+            for name, weight in weights.items():
+                self._squares[name] += error**2 * weight / weights.total()
+
+
+def _left_by_cancelling(value: Tensor, inputs: Sequence[Any]) -> float:
+    """A mean whose terms cancel, as in a layer norm, matters only at the size of those terms."""
+    floats = (x for x in inputs if isinstance(x, Tensor) and x.is_floating_point())
+    terms = [x for x in floats if x.numel() > value.numel()]
+    if not (terms and value.is_floating_point()):
+        return 1.0
+    own, *others = (finite_norm(x) / math.sqrt(x.numel()) for x in (value, *terms))
+    return own / max(others) if own < max(others) else 1.0
+
+
+def _weights(ops: Sequence[Op]) -> Counter[str]:
+    """A fused kernel's difference is shared out among the ops that compute."""
+    computing = (op for op in ops if op.target and _MOVES.isdisjoint(op.target.split(".")))
+    return Counter(module_path(op.module) for op in computing)
+
 
 _COMPILATIONS = 6
 # Two errors that are nearer to each other than this factor are called alike.

@@ -1,4 +1,7 @@
-"""Makes the table of `check`: each node's value in generated code, compared with eager's."""
+"""Makes the table of `check`: each node's value in generated code, compared with eager's.
+
+Fills in the numeric columns of a row of the table.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +18,37 @@ from torch import Tensor
 from ...base.guard import guard
 from ...base.isolation import isolated
 from ...graph_check.checker import GraphChecker
+from ...graph_check.values import matching
+from ...graph_check.values.matching import RELATED, is_guess, match
+from ...graph_check.values.recording import Observer, Recording
+from ...graph_check.values.store import RANDOM, RESULT, SUMMED, Allowance, Node, Store, ValueEntry
 from ...graphs.stage import Stage
-from ...intermediates import provenance
-from ...intermediates.catalogue import RANDOM, RESULT, SUMMED, Node, ValueEntry
-from ...intermediates.matching import RELATED, is_guess, match
-from ...intermediates.observer import Observer
-from ...intermediates.recording import Recording
-from ...intermediates.store import Allowance, Store
 from ...report.records import FAIL, PASS, SKIP, NodeRecord
 from ...session.state import Session
 from ...trace.graph_trace import NameRef, Trace, TraceStep
 from ...trace.ops import is_custom
-from ...verdict.graph.comparison import wider
-from ...verdict.metrics import relative_error
-from .figures import measured
+from ...verdict.graph_comparison import wider
+from ...verdict.metrics import greatest_error, psnr_db, relative_error
+
+
+def measured(
+    row: NodeRecord, actual: Tensor, eager: Tensor, wider: Tensor | None = None
+) -> NodeRecord:
+    """The row with its shape, dtype and errors. Tensors of different shapes give no errors."""
+    row = dataclasses.replace(
+        row, shape=list(actual.shape), dtype=str(actual.dtype).removeprefix("torch.")
+    )
+    if actual.shape != eager.shape or actual.is_complex() != eager.is_complex():
+        return row
+    eager = eager.to(actual.device)
+    return dataclasses.replace(
+        row,
+        psnr_db=psnr_db(actual, eager),
+        max_error=greatest_error(actual, eager),
+        wide_psnr_db=None if wider is None else psnr_db(actual, wider.to(actual.device)),
+        wide_error=None if wider is None else relative_error(actual, wider.to(actual.device)),
+    )
+
 
 REJECTED = "the comparator rejects it"
 _NO_TENSOR = "no tensor of its own goes into the outputs"
@@ -81,7 +101,7 @@ class NodeTable(Observer):
         call, run = recording.eager[backward]
         if any(is_custom(step.op) for step in run.trace.steps):
             return {}  # it may not check the types that it is given
-        described = provenance.describe(run.trace, backward=backward)
+        described = matching.describe(run.trace, backward=backward)
         names = [name for name, v in described.items() if v.role == RESULT and not v.random]
         trace = _showing(run.trace, names)
         found = wider(dataclasses.replace(run, trace=trace), call.values, names, call.max_bytes)

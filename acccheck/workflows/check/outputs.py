@@ -21,17 +21,17 @@ from ...base.guard import swallowed
 from ...base.interrupts import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graph_check.failure import UNKNOWN_STAGE
-from ...intermediates.catalogue import RANDOM
+from ...graph_check.values.store import RANDOM
 from ...report.conclusion import graph_gaps
 from ...report.records import FAIL, PASS, SKIP, NodeRecord
 from ...report.results import Report
-from ...trace.graph_outputs import INPUT
 from ...trace.graph_recorder import Run
+from ...trace.graph_trace import INPUT
 from ...verdict import Mismatch
 from ...verdict.decide import Criteria
-from ...verdict.graph.comparison import DifferenceKind, compare
+from ...verdict.graph_comparison import DifferenceKind, compare
 from ...verdict.metrics import flipped_zeros, relative_error, wrong_form
-from .figures import measured
+from .nodes import measured
 from .subject import RunResult, UserModel
 
 TRACING = "dynamo"

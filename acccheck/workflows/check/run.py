@@ -1,11 +1,16 @@
-"""The course of a check: eager, then compiled, then what their difference means."""
+"""The course of a check: eager, then compiled, then what their difference means.
+
+`acccheck.check` for an AOTInductor package.
+"""
 
 from __future__ import annotations
 
 import dataclasses
 import inspect
+import os
 import tempfile
-from collections.abc import Iterator
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +18,63 @@ import torch
 
 from ... import autoload
 from ...api import block_settings
+from ...base.devices import main_device
 from ...base.errors import InputError
 from ...base.log import printable
-from ...base.memory_cap import main_device
 from ...base.skips import SkipReason
 from ...base.sources import shorten
 from ...graph_check.failure import listed
+from ...graph_check.packages.package import PackageCheck, flat_inputs
 from ...graphs.stage import Stage
 from ...hooks import compile_fx
-from ...inductor import frontend
+from ...inductor import aoti, frontend
 from ...report.records import Failure
 from ...report.results import Report
 from ...session import activation
 from ...session.state import Session
 from ...settings import EVERY_CALL, Settings
 from ...verdict.decide import Criteria
-from .keywords import Options, split
 from .nodes import REJECTED, NodeTable
 from .outputs import TRACING, EagerComparison, OutputFindings
-from .package import check_package, is_package, program_of
-from .subject import RunResult, UserModel, callable_of
+from .subject import Options, RunResult, UserModel, callable_of, same_random_numbers, split
+
+
+def is_package(model: Any) -> bool:
+    return isinstance(model, (str, os.PathLike)) or aoti.is_loaded_package(model)
+
+
+def program_of(keywords: dict[str, Any]) -> Any:
+    """Takes `program=` out of the keywords."""
+    if not isinstance(program := keywords.pop("program", None), torch.export.ExportedProgram):
+        raise InputError(
+            "an AOTInductor package is checked against the ExportedProgram that it was compiled "
+            "from: acccheck.check(package, *args, program=exported)"
+        )
+    return program
+
+
+def check_package(
+    package: Any,
+    program: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    settings: Settings,
+) -> Report:
+    if not aoti.is_loaded_package(package):
+        package = Path(package).expanduser()
+        if not zipfile.is_zipfile(package):
+            raise InputError(f"{package} is {'no package' if package.exists() else 'missing'}")
+    if not (args or kwargs) and program.example_inputs:
+        args, kwargs = program.example_inputs
+    try:
+        inputs = flat_inputs(program, args, kwargs)
+    except ValueError as error:
+        raise InputError(f"these are not the arguments of the program: {error}") from None
+    given = options.compile.get("options") or {}
+    with same_random_numbers(), activation.block(settings, quiet=True) as session:
+        PackageCheck(session, package, program, inputs, given, custom_ops=True).run()
+    return session.report
 
 
 def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:

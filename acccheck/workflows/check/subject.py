@@ -1,27 +1,321 @@
-"""Runs the user's model any number of times from the same state."""
+"""Runs the user's model any number of times from the same state.
+
+Copies a model and its arguments, so that a run cannot change the user's own.
+
+Undoes what a run changes outside its copies: random state, closures and globals.
+
+The gradients of a run's outputs, without touching any `.grad`.
+
+Sorts the keywords given to `check` into its own, `torch.compile`'s and the model's.
+"""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import copy
+import inspect
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from types import CellType, FunctionType
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
+from torch.nn import Parameter
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...base.contents import contents, fact
+from ...base.contents import contents, fact, global_names, is_users_class
+from ...base.copies import copy_values, has_memory, raw_bytes
+from ...base.devices import is_in_use
 from ...base.errors import InputError
 from ...base.interrupts import reraise_interrupt
 from ...base.isolation import unobserved
+from ...graphs.call import GraphCall, random_tangents
 from ...inductor import frontend
-from ...trace.graph_outputs import INPUT, OUTPUT, GraphOutputs
 from ...trace.graph_recorder import Run, record
-from .copying import copied
-from .gradients import gradients
-from .keywords import Options, signature
-from .restoring import ExternalTensors, same_python_state, same_random_numbers
+from ...trace.graph_trace import GRADIENT, INPUT, OUTPUT, GraphOutputs
+from ...trace.ops import leaves, written_tensors
+
+
+def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Returns a deep copy of the roots, and the copy's autograd leaves by path.
+
+    Unlike `deepcopy` alone, it accepts tensors that have an autograd history, and it shares the
+    objects that cannot be copied.
+    """
+    objects = {id(value): (path, value) for path, value in reversed(list(contents(roots)))}
+    tensors = {p: v for p, v in reversed(objects.values()) if type(v) in (Tensor, Parameter)}
+    leaves, copies = _copied_tensors(tensors)
+    memo = {id(tensors[path]): tensor for path, tensor in copies.items()}
+    try:
+        return copy.deepcopy(dict(roots), dict(memo)), leaves
+    except Exception as error:
+        reraise_interrupt(error)
+        memo |= {key: value for key, (_, value) in objects.items() if _has_no_copy(value)}
+    try:
+        return copy.deepcopy(dict(roots), memo), leaves
+    except Exception as error:
+        reraise_interrupt(error)
+        raise InputError(
+            f"check runs on copies of the model and its arguments, and copying them raised "
+            f"{type(error).__name__}: {error}. Pass a function that calls the model"
+        ) from None
+
+
+def _copied_tensors(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    tracked = frozenset(path for path, tensor in tensors.items() if tensor.requires_grad)
+    interior = frozenset(path for path in tracked if not tensors[path].is_leaf)
+    with unobserved():
+        values = dict(zip(tensors, copy_values(list(tensors.values()), margin=None), strict=True))
+        leaves, copies = GraphCall(
+            tensors, leaves=tracked - interior, interior=interior
+        ).with_history(values)
+        for path, tensor in tensors.items():
+            if isinstance(tensor, Parameter):
+                copies[path] = Parameter(values[path], tensor.requires_grad)
+                leaves |= {path: copies[path]} if path in leaves else {}
+            if path not in interior and tensor.grad is not None:
+                copies[path].grad = tensor.grad.clone()
+            vars(copies[path]).update(vars(tensor))  # such as the marks of `mark_dynamic`
+    return leaves, copies
+
+
+def _has_no_copy(value: Any) -> bool:
+    """Whether `deepcopy` would refuse it, as it does a lock, a file or a process group."""
+    if isinstance(value, (Tensor, torch.nn.Module)) or hasattr(type(value), "__deepcopy__"):
+        return False
+    try:
+        value.__reduce_ex__(4)
+    except Exception as error:
+        reraise_interrupt(error)
+        return True
+    return False
+
+
+@contextlib.contextmanager
+def same_random_numbers() -> Iterator[None]:
+    states = random.getstate(), numpy.random.get_state()
+    gpus = range(torch.accelerator.device_count()) if is_in_use() else ()
+    kind = torch.accelerator.current_accelerator() or torch.device("cuda")
+    try:
+        with torch.random.fork_rng(list(gpus), device_type=kind.type):
+            yield
+    finally:
+        random.setstate(states[0])
+        numpy.random.set_state(states[1])
+
+
+@contextlib.contextmanager
+def same_python_state(roots: Mapping[str, Any]) -> Iterator[None]:
+    """Puts back the closures, globals and containers that the user's code reaches from `roots`.
+
+    Copying a function copies none of those.
+    """
+    own = {id(value) for _, value in contents(roots) if not isinstance(value, FunctionType)}
+    reached = {id(v): v for _, v in contents(roots, into_code=True) if id(v) not in own}
+    with contextlib.ExitStack() as stack:
+        for value in reached.values():
+            _save(value, stack.callback)
+        yield
+
+
+def _save(value: Any, later: Callable[..., object]) -> None:
+    if isinstance(value, CellType):
+        with contextlib.suppress(ValueError):  # it is empty
+            later(setattr, value, "cell_contents", value.cell_contents)
+    elif isinstance(value, FunctionType):
+        later(value.__globals__.update, {n: value.__globals__[n] for n in global_names(value)})
+    elif type(value) in (dict, OrderedDict, defaultdict, Counter, set):
+        later(_refill, value, value.update, value.copy())
+    elif type(value) in (list, deque):
+        later(_refill, value, value.extend, value.copy())
+    elif is_users_class(type(value)) and not isinstance(value, Tensor):
+        _save(getattr(value, "__dict__", {}), later)
+
+
+def _refill(container: Any, fill: Callable[[Any], None], saved: Any) -> None:
+    container.clear()
+    fill(saved)
+
+
+class ExternalTensors(TorchDispatchMode):
+    """Watches an eager run for tensors that are not among its copies, and can restore them.
+
+    A model may write to a global or to a tensor in a closure, which copying the model does not
+    protect. The mode saves such a storage before the first write to it, along with each tensor's
+    `.grad` and version counter, so that every later run starts from the same state.
+    """
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._inside: set[int] = set()  # storages
+        self._met: dict[int, tuple[Tensor, Tensor | None, int]] = {}  # with .grad and version
+        self._bytes: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def besides(self, tensors: Iterable[Any]) -> ExternalTensors:
+        """Marks these tensors as the run's own, which need no restoring."""
+        self._inside = set(map(_storage, filter(has_memory, tensors)))
+        return self
+
+    def restore(self) -> None:
+        with unobserved():
+            for memory, saved in self._bytes.values():
+                memory.copy_(saved)
+            for tensor, gradient, version in self._met.values():
+                if tensor.is_leaf and tensor.grad is not gradient:
+                    tensor.grad = gradient
+                if tensor._version != version:
+                    torch._C._autograd._unsafe_set_version_counter((tensor,), (version,))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        given = [value for value in leaves((args, kwargs)) if _is_plain(value)]
+        for tensor in given:
+            if _storage(tensor) not in self._inside and not tensor.is_inference():
+                gradient = tensor.grad if tensor.is_leaf else None
+                self._met.setdefault(id(tensor), (tensor, gradient, tensor._version))
+        if isinstance(op, torch._ops.OpOverload):
+            for tensor in filter(_is_plain, written_tensors(op, args, kwargs)):
+                self._save(tensor)
+        result = op(*args, **kwargs)
+        made = {_storage(value) for value in leaves(result) if _is_plain(value)}
+        self._inside |= made.difference(map(_storage, given))
+        return result
+
+    def _save(self, tensor: Tensor) -> None:
+        if (key := _storage(tensor)) not in self._inside and key not in self._bytes:
+            with torch.inference_mode(False):
+                memory = raw_bytes(tensor, 0, tensor.untyped_storage().nbytes())
+                self._bytes[key] = memory, memory.clone()
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (Tensor, torch.nn.Parameter) and has_memory(value)
+
+
+def _storage(tensor: Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def gradients(
+    outputs: Sequence[Tensor], leaves: Mapping[str, Tensor], others: dict[int, Tensor], first: int
+) -> dict[str, Tensor]:
+    """Backpropagates fixed random tangents from the outputs, and returns the gradients by label.
+
+    `first` is the sequence number of the run's first autograd node; older nodes are the caller's.
+    `others` collects the leaves that are no argument or parameter, such as globals, so that every
+    run numbers them alike.
+    """
+    ends = [tensor for tensor in outputs if tensor.requires_grad and tensor.layout == torch.strided]
+    own = set(map(id, leaves.values()))
+    reached = {id(leaf): leaf for leaf in _leaves_of(ends, first) if id(leaf) not in own}
+    others.update(reached)
+    roots = dict(leaves) | {
+        f"outside tensor {number}": leaf
+        for number, (key, leaf) in enumerate(others.items())
+        if key in reached
+    }
+    if not (ends and roots):
+        return {}
+    with torch.autograd.set_multithreading_enabled(False):
+        tangents = random_tangents(ends)
+        found = torch.autograd.grad(ends, list(roots.values()), tangents, allow_unused=True)
+    return {
+        GRADIENT + name: torch.zeros_like(root) if gradient is None else gradient
+        for (name, root), gradient in zip(roots.items(), found, strict=True)
+    }
+
+
+def _leaves_of(ends: Sequence[Tensor], first: int) -> list[Tensor]:
+    """The leaves of `ends`, except those behind the caller's graph, which backward would free."""
+    new = _reachable((end.grad_fn for end in ends), first)
+    older = [node for node in new if not _is_leaf(node) and node._sequence_nr() < first]
+    behind = set(_reachable(older, 0))
+    return [node.variable for node in new if _is_leaf(node) and node not in behind]
+
+
+def _reachable(starts: Iterable[Any], first: int) -> list[Any]:
+    found: dict[Any, None] = {}
+    stack = list(starts)
+    while stack:
+        if (node := stack.pop()) is not None and node not in found:
+            found[node] = None
+            if node._sequence_nr() >= first:
+                stack += (following for following, _ in node.next_functions)
+    return list(found)
+
+
+def _is_leaf(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+_OF_COMPILE = ("fullgraph", "dynamic", "backend", "mode", "options")
+_Parameter = inspect.Parameter
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `acccheck.check` itself, which docs/check.md describes."""
+
+    comparator: Callable[[Any, Any], bool] | None = None
+    compile: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    backward: bool = True
+    earlier: Sequence[tuple[Any, ...]] = ()
+
+
+def split(function: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Returns `check`'s options and the model's keywords. An ambiguous keyword is an error."""
+    named, takes_any = _parameters(function)
+    own = {f.name: keywords[f.name] for f in fields(Options) if f.name in keywords}
+    for name in own.keys() & named:
+        raise InputError(
+            f"{name}= is a keyword of both acccheck.check and the model. Give the model its own "
+            f"with functools.partial(model, {name}=...), or wrap it in a function"
+        )
+    direct = {name: keywords[name] for name in _OF_COMPILE if name in keywords.keys() - named}
+    for name in direct if takes_any else ():
+        raise InputError(
+            f"{name}= may be meant for torch.compile or for the model's **kwargs. Write "
+            f"compile={{{name!r}: ...}} for the one, or functools.partial(model, {name}=...)"
+        )
+    for name in ("compile", "settings"):
+        if not isinstance(own.get(name, {}), Mapping):
+            raise InputError(f"{name}= takes a dict of keywords")
+    for name in direct.keys() & own.get("compile", {}).keys():
+        raise InputError(f"{name} is given twice: by itself and in compile=")
+    if not all(isinstance(call, tuple) for call in own.get("earlier", ())):
+        raise InputError("earlier= takes a list with a tuple of arguments for each call")
+    rest = {name: value for name, value in keywords.items() if name not in (*own, *direct)}
+    own["compile"] = {**own.get("compile", {}), **direct}
+    return Options(**own), rest
+
+
+def signature(function: Any) -> inspect.Signature | None:
+    function = getattr(function, "_orig_mod", function)
+    try:
+        return inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function
+        )
+    except (TypeError, ValueError):  # a builtin
+        return None
+
+
+def _parameters(function: Any) -> tuple[set[str], bool]:
+    """The keywords that it names, less those a `partial` has bound; and whether it takes any."""
+    found = signature(function)
+    kinds = {name: p.kind for name, p in found.parameters.items()} if found else {}
+    by_keyword = (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
+    named = {name for name, kind in kinds.items() if kind in by_keyword}
+    return named.difference(getattr(function, "keywords", ())), (
+        _Parameter.VAR_KEYWORD in kinds.values()
+    )
+
 
 _MODEL = "model"
 

@@ -1,22 +1,119 @@
-"""PASS, FAIL or SKIP for each tensor of one graph, read from disk one pair at a time."""
+"""PASS, FAIL or SKIP for each tensor of one graph, read from disk one pair at a time.
+
+Applies `compare`'s fixed tolerance to two tensors, and aligns tensors of different sizes.
+
+All the rows of a comparison, in the order in which the program computed them.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import heapq
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...base.errors import InputError
+from ...graph_check.values.matching import RELATED, is_guess, is_slice, match
+from ...graph_check.values.store import INNER, INPUT, OUTPUT, RANDOM, RESULT, ValueEntry
 from ...graphs.stage import Stage
-from ...intermediates.catalogue import INNER, INPUT, OUTPUT, RANDOM, RESULT, ValueEntry
-from ...intermediates.matching import RELATED, is_guess, is_slice, match
 from ...report.records import FAIL, PASS, SKIP
-from .correspondence import renaming
-from .difference import DifferenceStats, Window, best_window, difference, root_mean_square
-from .dumps import Side
+from ...verdict.metrics import (
+    abs_difference,
+    chunks,
+    finite_abs,
+    finite_norm,
+    is_inexact,
+    located_chunks,
+    psnr_of,
+)
+from .dumps import Side, Unrelated, paired, renaming
+
+# In the search for a slice: the places tried on a corner of it, and the best of them, in full.
+_PLACES, _FINALISTS, _CORNER = 4096, 8, 4
+
+Window = tuple[slice, ...]
+
+
+class Element(NamedTuple):
+    """One element that is beyond the tolerance, with both values and their difference."""
+
+    position: tuple[int, ...]
+    first: complex
+    second: complex
+    absolute: float
+    relative: float
+
+
+@dataclass(frozen=True)
+class DifferenceStats:
+    """The figures of one row of the comparison."""
+
+    mismatched: int
+    max_abs: float
+    max_rel: float
+    psnr_db: float
+    relative_rms: float  # of the difference, over that of the first
+    worst: tuple[Element, ...]  # of those that mismatch
+
+
+def root_mean_square(tensor: Tensor) -> float:
+    """The RMS, with NaN and infinity as zero. Integers give zero: they do not round."""
+    if not is_inexact(tensor) or not tensor.numel():
+        return 0.0
+    return finite_norm(tensor) / math.sqrt(tensor.numel())
+
+
+def difference(
+    first: Tensor, second: Tensor, rtol: float, atol: float, topk: int
+) -> DifferenceStats:
+    """An element mismatches if `|second - first| > atol + rtol * |first|`.
+
+    Integers must be equal. A NaN equals a NaN, and is infinitely far from any number.
+    """
+    exact = not (is_inexact(first) or is_inexact(second))
+    mismatched, max_abs, max_rel, noise, signal, peak = 0, 0.0, 0.0, 0.0, 0.0, 0.0
+    worst: list[Element] = []
+    for locate, (a, b) in located_chunks(first, second):
+        gap, size = abs_difference(a, b), finite_abs(a)
+        ratio = (gap / size).nan_to_num_(0, math.inf)
+        wrong = (gap > (0 if exact else atol + rtol * size)).nonzero().flatten()
+        mismatched += len(wrong)
+        max_abs, max_rel = max(max_abs, float(gap.max())), max(max_rel, float(ratio.max()))
+        noise, signal = math.hypot(noise, gap.norm()), math.hypot(signal, size.norm())
+        peak = max(peak, float(size.max()))
+        at = wrong[gap[wrong].topk(min(topk, len(wrong))).indices]
+        columns = (column[at].tolist() for column in (a, b, gap, ratio))
+        worst += map(Element, map(locate, at.tolist()), *columns)
+        worst = heapq.nsmallest(topk, worst, key=lambda e: (-e.absolute, e.position))
+    relative = noise / signal if signal else math.inf if noise else 0.0
+    psnr = psnr_of(noise, peak, first.numel())
+    return DifferenceStats(mismatched, max_abs, max_rel, psnr, relative, tuple(worst))
+
+
+def best_window(part: Tensor, whole: Tensor) -> Window:
+    """The slice of `whole` that is nearest to `part`."""
+    sizes = list(zip(part.shape, whole.shape, strict=True))
+    aligned = [list(dict.fromkeys([*range(0, w - p + 1, p), w - p])) for p, w in sizes]
+    anywhere = [range(w - p + 1) for p, w in sizes]
+    starts = itertools.chain(itertools.product(*aligned), itertools.product(*anywhere))
+    windows = [
+        tuple(slice(at, at + p) for at, (p, _) in zip(start, sizes, strict=True))
+        for start in dict.fromkeys(itertools.islice(starts, _PLACES))
+    ]
+    corner = (slice(_CORNER),) * part.dim()
+    windows.sort(key=lambda window: _distance(part[corner], whole[window][corner]))
+    return min(windows[:_FINALISTS], key=lambda window: _distance(part, whole[window]))
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return math.hypot(*(float(abs_difference(a, b).norm()) for a, b in chunks(first, second)))
+
 
 # A sum that cancels is left with the rounding of its terms, a few eps of their size.
 _NOISE_EPS = 4
@@ -181,3 +278,59 @@ def _coarsest_eps(values: Sequence[ValueEntry]) -> float:
         if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
     ]
     return max((torch.finfo(dtype).eps for dtype in inexact if dtype.itemsize > 1), default=0.0)
+
+
+class OrderedRows:
+    """Yields the rows of all graphs: forward passes in order, then backward passes in reverse.
+
+    That is the order of computation, so the first row that fails is the first divergence. Each row
+    is worked out only when it is asked for.
+    """
+
+    def __init__(self, first: Sequence[Side], second: Sequence[Side], limits: Thresholds) -> None:
+        """Raises InputError if no graph of the one corresponds to a graph of the other."""
+        self.left_out: list[str] = []
+        self._graphs: list[GraphComparison] = []
+        self._skipped: list[Row] = []
+        for ours, theirs in paired(first, second):
+            try:
+                if ours is None or theirs is None:
+                    raise Unrelated(f"it is only in the {'first' if ours else 'second'} dump")
+                self._graphs.append(GraphComparison(ours, theirs, limits))
+            except Unrelated as why:
+                self._leave_out(ours, theirs, str(why))
+        if not self._graphs:
+            raise InputError(f"nothing can be compared: {'; '.join(self.left_out[:4])}")
+
+    def __len__(self) -> int:
+        return sum(len(graph.pairs) for graph in self._graphs) + len(self._skipped)
+
+    def __iter__(self) -> Iterator[Row]:
+        for backward, graphs in ((False, self._graphs), (True, self._graphs[::-1])):
+            for graph in graphs:
+                for a, b in graph.pairs:
+                    if any(value and value.backward == backward for value in (a, b)):
+                        yield graph.row(a, b)
+        yield from self._skipped
+
+    def require_same_inputs(self) -> None:
+        """Raises `InputError` if the first graph had different inputs in the two dumps.
+
+        A later graph's inputs may rightly differ, by what the graphs before it did.
+        """
+        graph = self._graphs[0]
+        for a, b in graph.pairs:
+            if a and b and a.role == INPUT and not a.backward and a.file != b.file:
+                row = graph.row(a, b)
+                if a.file and b.file and row.status != PASS:
+                    raise InputError(
+                        f"the dumps were made from different inputs: {a.name} of graph {row.graph} "
+                        f"({row.reason}). Give both runs the same seed, data and weights"
+                    )
+
+    def _leave_out(self, ours: Side | None, theirs: Side | None, why: str) -> None:
+        graph = next(side.graph for side in (ours, theirs) if side)
+        self.left_out.append(f"graph {graph}: {why}")
+        self._skipped += (Row(graph, v, None, SKIP, why) for v in ours.stage.values) if ours else ()
+        if theirs:
+            self._skipped += (Row(graph, None, v, SKIP, why) for v in theirs.stage.values)

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...base.files import atomic
-from ...intermediates.catalogue import INPUT, ValueEntry
+from ...base.formats import atomic
+from ...graph_check.values.store import INPUT, ValueEntry
 from ...report.records import FAIL, PASS, SKIP
 from ...report.spreadsheet import Sheet
 from .rows import Row

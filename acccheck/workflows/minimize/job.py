@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from ...base.files import atomic, write_text
-from . import issue, rejected
+from ...base.formats import atomic, write_text
+from . import issue, starts
 from .evaluation import InvalidCandidate
 from .script import INPUTS, Aspect, TritonSetup
 from .search import LARGE_SECONDS, FailingCandidate, Shrinker
@@ -52,7 +52,7 @@ def minimize(
     shrinker = Shrinker(trials, case.aspects, case.anchor, time.monotonic() + seconds)
     # Should the smallest one fail by luck alone, as a stray read may, an earlier one will do.
     steps = [] if case.rejected else list(_shrunk(case, shrinker, trials, say))
-    for failing in rejected.candidates(case.rejected) if case.rejected else _last_and_first(steps):
+    for failing in starts.candidates(case.rejected) if case.rejected else _last_and_first(steps):
         if repro := _confirmed(failing, say):
             _save_inputs(failing, folder)
             write_text(folder / REPRO, repro.text)

@@ -1,24 +1,96 @@
-"""Prints a subject as Python: the text that a trial runs, and the final `repro.py`."""
+"""Prints a subject as Python: the text that a trial runs, and the final `repro.py`.
+
+Shortens a function's text without changing the order of its side effects.
+
+Prints the data of an input block: seeded where possible, so that no weights or data leak.
+
+`--emit-test`: a repro as a test in the style of PyTorch's `test/inductor`.
+"""
 
 from __future__ import annotations
 
 import ast
+import dataclasses
 import enum
 import itertools
 import re
 import string
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
-from ...base import precision
-from ...plan.slicing import needs_inductor, statement
-from ...plan.subject import NO_BACKWARD, ONES, Subject
+from ...base import devices
+from ...plan.slicing import NO_BACKWARD, ONES, Subject, needs_inductor, statement
 from ...trace.printer import definition
-from .evaluation import EagerFacts
-from .memory import InputBlock
-from .tidying import inlined, renamed
+from .evaluation import EagerFacts, InputBlock, namespace
+
+_WIDTH = 100  # columns
+
+
+def renamed(statements: Sequence[ast.stmt], names: Mapping[str, str]) -> list[ast.stmt]:
+    for node in (node for line in statements for node in ast.walk(line)):
+        if isinstance(node, ast.Name):
+            node.id = names.get(node.id, node.id)
+    return list(statements)
+
+
+def inlined(statements: Sequence[ast.stmt], effects: Collection[str]) -> list[str]:
+    """Inlines each value that is read only once, as far as the line has room.
+
+    `effects` names the assignments that have a side effect. No value moves past one of those.
+    """
+    reads = Counter(node.id for line in statements for node in _loads(line))
+    done: list[ast.stmt] = []
+    movable: dict[str, ast.Assign] = {}
+    for line in statements:
+        name = _assigned(line)
+        is_effect = not name or name in effects
+        if isinstance(line, ast.Assign) and name and not reads[name]:
+            line = ast.Expr(line.value)
+        for node in _loads(line):
+            source = movable.get(node.id)
+            if source and len(f"    {_text(line)}{_text(source.value)}") <= _WIDTH:
+                _Replace(node, source.value).visit(line)
+                done.remove(source)
+        done.append(line)
+        if is_effect:
+            movable.clear()
+        elif reads[name] == 1 and isinstance(line, ast.Assign):
+            movable[name] = line
+    return [_text(line) for line in done]
+
+
+def _text(node: ast.AST) -> str:
+    text = ast.unparse(node)
+    bare = (
+        isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) and node.value.elts[1:]
+    )
+    return f"return {text[8:-1]}" if bare and text.startswith("return (") else text
+
+
+def _assigned(line: ast.stmt) -> str:
+    match line:
+        case ast.Assign(targets=[ast.Name(id=name)]):
+            return name
+    return ""
+
+
+def _loads(line: ast.stmt) -> list[ast.Name]:
+    names = (node for node in ast.walk(line) if isinstance(node, ast.Name))
+    return [name for name in names if isinstance(name.ctx, ast.Load)]
+
+
+class _Replace(ast.NodeTransformer):
+    def __init__(self, old: ast.Name, new: ast.expr) -> None:
+        self._old, self._new = old, new
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return self._new if node is self._old else node
+
 
 INPUTS = "repro_inputs.pth"
 MAX_LINES = 30
@@ -167,7 +239,7 @@ class Script:
         ]
         body = inlined(renamed(statements, self._names), self._facts.effects)
         main = definition("fn", self._names.values(), body)
-        flags = "\n".join(precision.statements(spec.precision))
+        flags = "\n".join(devices.statements(spec.precision))
         return [*filter(None, [flags]), *map(_tidied, spec.subgraphs), main]
 
     def _run_body(self, texts: Sequence[str]) -> Iterator[str]:
@@ -244,3 +316,95 @@ def _tidied(source: str) -> str:
     )
     body = inlined(renamed(function.body, new), changes)
     return definition(function.name, new.values(), body)
+
+
+# Literals beyond this many numbers are unreadable, and too much of the user's data.
+MAX_LITERAL = 64
+# The digits that tell any two floats of so many bytes apart; 17 do for the rest.
+_DIGITS = {1: 5, 2: 5, 4: 9}
+
+
+def seeded_texts(data: Tensor) -> Iterator[str]:
+    """Expressions for random data of this shape and dtype, the most ordinary first."""
+    shape, tail = list(data.shape), _keywords(data)
+    if data.dtype == torch.bool:
+        yield f"torch.randint(2, {shape}{tail})"
+    elif data.is_complex() or not data.numel():
+        yield f"torch.{'randn' if data.numel() else 'zeros'}({shape}{tail})"
+    elif data.is_floating_point():
+        if data.element_size() == 1:  # float8 has no generators
+            yield f"torch.randn({shape}{_keywords(data.float())}).to({data.dtype})"
+            return
+        yield f"torch.randn({shape}{tail})"
+        low, high = float(data.min()), float(data.max())
+        if low < high and high - low < torch.finfo(data.dtype).max / 2:
+            yield f"torch.empty({shape}{tail}).uniform_({low:.2g}, {high:.2g})"
+    else:
+        low, high = int(data.long().min()), int(data.long().max())
+        if data.dim() == 1 and (low, high + 1, len(data.unique())) == (0, len(data), len(data)):
+            yield f"torch.randperm({len(data)}{tail})"
+        else:
+            yield f"torch.randint({low}, {min(high + 1, 2**63 - 1)}, {shape}{tail})"
+
+
+def literal_texts(data: Tensor) -> Iterator[str]:
+    """Expressions for this very data, rounded first, if it is small or all one value."""
+    flat, tail = data.flatten(), _keywords(data, inferred=True)
+    bits = flat.view(torch.uint8).view(len(flat), data.element_size())
+    if len(flat) > 1 and not data.is_complex() and (bits == bits[0]).all():
+        yield f"torch.full({list(data.shape)}, {flat[0].item()!r}{tail})"
+    elif 0 < data.numel() <= MAX_LITERAL:
+        digits = (2, _DIGITS.get(data.element_size(), 17))
+        yield from dict.fromkeys(f"torch.tensor({_nested(data.tolist(), n)}{tail})" for n in digits)
+
+
+def filled(blocks: Sequence[InputBlock], seed: int, device: str) -> tuple[InputBlock, ...]:
+    """The blocks with the data that their expressions give under this seed, as in the script."""
+    torch.manual_seed(seed)
+    names = namespace(device)
+    return tuple(
+        dataclasses.replace(block, data=eval(block.text, names)) if block.text else block
+        for block in blocks
+    )
+
+
+def _nested(value: object, digits: int) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(_nested(item, digits) for item in value)}]"
+    if isinstance(value, complex):
+        return f"complex({_nested(value.real, digits)}, {_nested(value.imag, digits)})"
+    return repr(float(f"{value:.{digits}g}") if isinstance(value, float) else value)
+
+
+def _keywords(data: Tensor, *, inferred: bool = False) -> str:
+    usual = (torch.float32, torch.int64, *([torch.bool] if inferred else []))
+    dtype = "" if data.dtype in usual and data.numel() else f", dtype={data.dtype}"
+    return dtype + ("" if data.is_cpu else ", device=DEVICE")
+
+
+_PAGE = """\
+# Owner(s): ["module: inductor"]
+{imports}
+from torch._inductor.test_case import run_tests, TestCase
+
+
+class ReproTests(TestCase):
+    def test_{name}_matches_eager(self):
+{body}
+
+
+if __name__ == "__main__":
+    run_tests()
+"""
+
+
+def as_test(repro: str, subject: str) -> str:
+    """`subject` is what the test is named after, such as an op."""
+    lines = repro.splitlines()
+    first = next(node for node in ast.parse(repro).body if isinstance(node, ast.FunctionDef))
+    imports, body = "\n".join(lines[1 : first.lineno - 1]), "\n".join(lines[first.lineno - 1 :])
+    body = body.replace("torch.testing.assert_close(", "self.assertEqual(").replace(
+        "\n\n\n", "\n\n"
+    )
+    name = "_".join(re.findall("[a-z0-9]+", subject.lower())) or "compiled"
+    return _PAGE.format(imports=imports.rstrip(), name=name, body=textwrap.indent(body, " " * 8))

@@ -2,6 +2,10 @@
 
 "The same" is: the same aspect is wrong, by more than rounding, and an op from the guilty source
 line is still in the function.
+
+Removes ops from a subject. Their results become inputs, with the values that eager gave.
+
+Makes one size of a subject smaller, in its inputs and in the calls of its ops.
 """
 
 from __future__ import annotations
@@ -9,19 +13,108 @@ from __future__ import annotations
 import dataclasses
 import math
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
 
-from ...plan.subject import NO_BACKWARD, Subject
-from . import cutting, shapes, values
-from .evaluation import InvalidCandidate
-from .memory import InputBlock
+from ...plan import Op
+from ...plan.slicing import NO_BACKWARD, Subject, ancestors, called_subgraphs, renumbered
+from ...plan.window import Crop, cropped, plain_copy
+from . import script
+from .evaluation import EagerFacts, InputBlock, InvalidCandidate, evaluate
 from .script import Aspect, Observation
 from .trials import Candidate, Trials
 from .worker import WrongOutput
+
+
+def only(subject: Subject, facts: EagerFacts, names: Collection[str]) -> Subject:
+    """The subject with only the named ops, and those that they cannot do without.
+
+    `facts` must be this subject's. Random ops always go, since compiled code draws other numbers.
+    """
+    spec = subject.spec
+    kept = _with_containers(spec.ops, facts, set(names) - facts.random)
+    read_inside = {used for op in spec.ops if op.name in kept for used in op.uses}
+    read_outside = {used for op in spec.ops if op.name not in kept for used in op.uses}
+    ends = (read_outside - read_inside - facts.effects) | set(spec.outputs)
+    outputs = tuple(op.name for op in spec.ops if op.name in kept & ends & facts.tensors)
+    ops = ancestors([op for op in spec.ops if op.name in kept], *outputs, *facts.effects)
+    values = evaluate(subject, {op.name for op in ops}).taken
+    with_grad = tuple(name for name in values if name in facts.with_grad & facts.tensors)
+    smaller = dataclasses.replace(
+        spec,
+        ops=ops,
+        outputs=outputs,
+        subgraphs=called_subgraphs(ops, spec.subgraphs),
+        requires_grad=with_grad,
+        backward=spec.backward if facts.with_grad.intersection(outputs) else NO_BACKWARD,
+    )
+    return Subject(smaller, values)
+
+
+def returning(subject: Subject, facts: EagerFacts, outputs: Iterable[str]) -> Subject:
+    """The subject with only these outputs, and without the ops that only the others needed."""
+    narrowed = subject.with_spec(outputs=tuple(outputs))
+    needed = ancestors(subject.spec.ops, *narrowed.spec.outputs, *facts.effects)
+    return only(narrowed.with_spec(ops=needed), facts, {op.name for op in needed})
+
+
+def _with_containers(ops: Iterable[Op], facts: EagerFacts, kept: set[str]) -> set[str]:
+    """A tuple or a size cannot be an input: its op stays, or its readers go too if it is random."""
+    plain, ops = facts.tensors | facts.numbers, list(ops)
+    for op in ops:
+        if not plain.issuperset(facts.random.intersection(op.uses)):
+            kept.discard(op.name)
+    for op in reversed(ops):
+        if op.name in kept:
+            kept.update(name for name in op.uses if name not in plain)
+    return kept
+
+
+def sizes_of(subject: Subject) -> list[int]:
+    """The distinct sizes of the inputs' dimensions, the largest first."""
+    tensors = [value for value in subject.values.values() if isinstance(value, Tensor)]
+    return sorted({size for tensor in tensors for size in tensor.shape if size > 1}, reverse=True)
+
+
+def resized(subject: Subject, old: int, new: int, start: int = 0) -> Iterator[Subject]:
+    """Yields guesses at the subject with size `old` cut to `new` elements, from `start` on.
+
+    A number in an op's call may or may not mean that size. The caller takes the first guess that
+    eager can run.
+    """
+    cut = Crop(old, new, start)
+    values = {name: _cropped(value, cut) for name, value in subject.values.items()}
+    guesses = (
+        tuple(renumbered(op, old, new, multiples=multiples) for op in subject.spec.ops)
+        for multiples in (False, True)
+    )
+    for ops in dict.fromkeys([*guesses, subject.spec.ops]):
+        yield Subject(dataclasses.replace(subject.spec, ops=ops), values)
+
+
+def contiguous(subject: Subject, names: list[str]) -> Subject:
+    """The subject with a contiguous copy in place of each of these inputs."""
+    plain = {name: plain_copy(subject.values[name]) for name in names}
+    return Subject(subject.spec, subject.values | plain)
+
+
+def _cropped(value: Any, cut: Crop) -> Any:
+    if not isinstance(value, Tensor):
+        return cut.new if type(value) is int and value == cut.old else value
+    dims = {dim: 1 for dim, size in enumerate(value.shape) if size == cut.old}
+    return cropped(value, dims, cut, is_index=_may_index(value, cut.old))
+
+
+def _may_index(tensor: Tensor, size: int) -> bool:
+    if tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
+        return False
+    return bool(tensor.min() >= 0 and size // 2 <= tensor.max() < size)
+
 
 # A bug that only some inputs show gets this many seeds. They need no new compilation.
 _SEEDS = 4
@@ -100,11 +193,11 @@ class Shrinker:
             self._offer(lambda: self._subject.with_spec(requires_grad=(), backward=NO_BACKWARD))
         for block in self.best.candidate.blocks:
             if list(block.views.values()) != ["{}"]:
-                self._offer(partial(shapes.contiguous, self._subject, list(block.views)))
+                self._offer(partial(contiguous, self._subject, list(block.views)))
 
     def shrink_shapes(self) -> None:
         """Cuts each size to 2 or else to half, for as long as the bug stays."""
-        for size in shapes.sizes_of(self._subject):
+        for size in sizes_of(self._subject):
             while size > 2 and self._largest_input() > _SMALL_ENOUGH:
                 smaller = dict.fromkeys((2, max(2, size // 2)))
                 size = next(filter(partial(self._resize, size), smaller), 0)
@@ -115,7 +208,7 @@ class Shrinker:
         This ignores the deadline: it needs no compilation, and it keeps the user's data private.
         """
         blocks = self.best.candidate.blocks
-        ordinary = [_seeded(block, next(values.seeded_texts(block.data))) for block in blocks]
+        ordinary = [_seeded(block, next(script.seeded_texts(block.data))) for block in blocks]
         if not blocks or self._refill(ordinary):
             return
         for index, block in enumerate(blocks):
@@ -135,7 +228,7 @@ class Shrinker:
     def _drop_outputs(self) -> None:
         def keep(outputs: Collection[str]) -> bool:
             facts = self.best.candidate.facts
-            return self._offer(lambda: cutting.returning(self._subject, facts, outputs))
+            return self._offer(lambda: returning(self._subject, facts, outputs))
 
         outputs = self._subject.spec.outputs
         if len(outputs) > 1 and not (self.best.seen.output and keep([self.best.seen.output])):
@@ -147,7 +240,7 @@ class Shrinker:
         for start in reversed(range(0, len(names), size)):
             present = {op.name for op in self._subject.spec.ops}
             if (rest := present.difference(names[start : start + size])) != present:
-                cut = partial(cutting.only, self._subject, self.best.candidate.facts, rest)
+                cut = partial(only, self._subject, self.best.candidate.facts, rest)
                 progress |= self._offer(cut, smaller=True)
         return progress
 
@@ -158,7 +251,7 @@ class Shrinker:
         wrong = self.best.wrong
         places = [at for at, size in zip(wrong.position, wrong.shape, strict=False) if size == old]
         start = max(0, places[0] - new + 1) if places else 0
-        for guess in shapes.resized(self._subject, old, new, start):
+        for guess in resized(self._subject, old, new, start):
             try:
                 candidate = Candidate.of(guess)
             except InvalidCandidate:
@@ -171,7 +264,7 @@ class Shrinker:
         # Other seeds would take away the luck of the blocks that are seeded already.
         free = any(b.seeded for b in blocks) and not any(b.seeded for b in now.blocks)
         for seed in range(_SEEDS) if free and not self.is_large else [now.seed]:
-            made = values.filled(blocks, seed, now.subject.spec.device)
+            made = script.filled(blocks, seed, now.subject.spec.device)
             if self._fails(dataclasses.replace(now, blocks=made, seed=seed)):
                 return True
         return False
@@ -215,5 +308,5 @@ def _seeded(block: InputBlock, text: str) -> InputBlock:
 
 
 def _other_fillings(block: InputBlock) -> Iterator[InputBlock]:
-    yield from (_seeded(block, text) for text in values.seeded_texts(block.data))
-    yield from (dataclasses.replace(block, text=t) for t in values.literal_texts(block.data))
+    yield from (_seeded(block, text) for text in script.seeded_texts(block.data))
+    yield from (dataclasses.replace(block, text=t) for t in script.literal_texts(block.data))

@@ -1,7 +1,11 @@
-"""Reads a dump, and lists the subjects that may show its failure, the smallest first."""
+"""Reads a dump, and lists the subjects that may show its failure, the smallest first.
+
+Candidates for a call that eager rejects, and that the compiled code answers with numbers.
+"""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
 import functools
 import itertools
@@ -12,16 +16,28 @@ from typing import Any
 
 from ...base.dump_files import is_graph_dump
 from ...base.errors import InputError
-from ...dumps import dynamo_graph
-from ...dumps.loaded_dump import LoadedDump
-from ...plan.slicing import ancestors, function_of, standalone, subslice
-from ...plan.subject import ONES, RAMP, GraphSpec, Subject
+from ...dumps import graph_dump
+from ...dumps.kernel_dump import LoadedDump
+from ...plan.slicing import (
+    NO_BACKWARD,
+    ONES,
+    RAMP,
+    GraphSpec,
+    Subject,
+    ancestors,
+    function_of,
+    standalone,
+    subslice,
+)
 from ...plan.window import CroppedSlice, slice_window
-from ...replay.graph_dump import read_index
-from ...verdict.graph.comparison import DifferenceKind
-from . import cutting
-from .evaluation import evaluate, with_window
-from .script import Aspect
+from ...replay.graph_replay import read_index
+from ...verdict.graph_comparison import DifferenceKind
+from . import script, search
+from .evaluation import InvalidCandidate, blocks_of, evaluate, with_window
+from .script import Aspect, Observation
+from .search import FailingCandidate
+from .trials import Candidate
+from .worker import WrongOutput
 
 # None where it would only repeat another start.
 Start = Callable[[], Subject | None]
@@ -75,7 +91,7 @@ def _graph_case(folder: Path, given: Path | None) -> FailureCase:
         raise InputError(f"{folder} is damaged") from None
     if given and given.resolve() != snapshot.resolve():
         raise InputError(f"{given} is not the snapshot of this graph, which is {snapshot.name}")
-    whole = dynamo_graph.load(folder)
+    whole = graph_dump.load(folder)
     anchor = (
         next((o.source for o in whole.spec.ops if source and o.source.endswith(source)), "")
         if whole
@@ -127,9 +143,9 @@ def _kernel_case(folder: Path, given: Path | None) -> FailureCase:
     dump, part = dumped.dump, dumped.dump.unit.slice
     suspects = [op for op in part.ops if op.name in dump.suspects]
     anchor = suspects[0].source if len({op.source for op in suspects}) == 1 else ""
-    device = dynamo_graph.require_device(dump.unit.device)
+    device = graph_dump.require_device(dump.unit.device)
     # A snapshot that `acccheck stress` made up has no graph around it.
-    whole = dynamo_graph.load(folder) if dumped.snapshot.invocation else None
+    whole = graph_dump.load(folder) if dumped.snapshot.invocation else None
     lines = [op.source for op in suspects], [op.source for op in part.ops]
     inputs = dumped.inputs(dumped.arguments(device, copy=False))
     window = slice_window(part, inputs, device, dumped.snapshot.worst)
@@ -195,7 +211,7 @@ def _in_graph(
 
     def part(names: Sequence[str], backward: str = whole.spec.backward) -> Subject | None:
         graph = sized()
-        return graph and cutting.only(graph.with_spec(backward=backward), evaluate(graph), names)
+        return graph and search.only(graph.with_spec(backward=backward), evaluate(graph), names)
 
     ops = whole.spec.ops
     near = [op.name for op in ops if any(_distance(op.source, s) <= _NEARBY for s in suspected)]
@@ -237,9 +253,46 @@ def _from_slice(
     given = dataclasses.replace(part, ops=ancestors(part.ops, *names), outputs=names)
     values = function_of(given, device)(*window.values.values())
     subject = Subject(spec, dict(zip(names, values, strict=True)))
-    return cutting.only(subject, evaluate(subject), [op.name for op in ops])
+    return search.only(subject, evaluate(subject), [op.name for op in ops])
 
 
 def _chosen_options(options: dict[str, Any], device: str) -> dict[str, Any]:
     """Inductor itself turns padding off while it compiles for a CPU."""
     return {k: v for k, v in options.items() if (k, device) != ("comprehensive_padding", "cpu")}
+
+
+_SUMMARY = "eager raises, and the compiled function returns numbers"
+
+
+def candidates(whole: Subject) -> Iterator[FailingCandidate]:
+    """The op at which eager raises, alone; and then with all the ops before it."""
+    ops = whole.spec.ops
+
+    def raises(count: int) -> bool:
+        try:
+            evaluate(whole.with_spec(ops=ops[:count]))
+        except InvalidCandidate:
+            return True
+        return False
+
+    if (count := bisect.bisect_left(range(len(ops) + 1), True, key=raises)) > len(ops):
+        return
+    *before, last = ops[:count]
+    silent = dataclasses.replace(last, call="None")
+    for kept in dict.fromkeys([(last,), (*before, last)]):
+        facts = evaluate(whole.with_spec(ops=(*before, silent)), {op.name for op in kept})
+        if not (facts.tensors | facts.numbers).issuperset(facts.taken):
+            continue
+        spec = dataclasses.replace(
+            whole.spec, ops=kept, outputs=(last.name,), requires_grad=(), backward=NO_BACKWARD
+        )
+        facts.effects.discard(last.name)
+        # Other values may be valid ones, so the script keeps these: in its text, if they are few.
+        blocks = tuple(
+            dataclasses.replace(block, text=next(script.literal_texts(block.data), ""))
+            for block in blocks_of(facts.taken, whole=False)
+        )
+        candidate = Candidate(Subject(spec, facts.taken), facts, blocks)
+        yield FailingCandidate(
+            candidate, Observation(Aspect.RAISES, "out"), WrongOutput(0, _SUMMARY)
+        )

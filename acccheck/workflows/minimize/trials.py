@@ -13,12 +13,10 @@ from typing import Any
 import torch
 
 from ...base import formats
-from ...base.memory_cap import cap_from_environment
+from ...base.devices import cap_from_environment
 from ...base.worker import Worker, WorkerDied
-from ...plan.slicing import reads_storage
-from ...plan.subject import Subject
-from .evaluation import EagerFacts, evaluate
-from .memory import InputBlock, blocks_of
+from ...plan.slicing import Subject, reads_storage
+from .evaluation import EagerFacts, InputBlock, blocks_of, evaluate
 from .script import Observation, Script
 from .worker import WrongOutput
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...base.worker import serve
 from ...inductor.frontend import register_prims
-from ...kernel_check.diagnosis.patterns import describe_mismatch
+from ...kernel_check.patterns import describe_mismatch
 from ...plan.slicing import needs_inductor
 from ...tolerance import Tolerances
 from ...trace.control import CONTROL

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...base.copies import has_memory, overlap, storage_key
-from ...dumps.loaded_dump import LoadedDump
+from ...dumps.kernel_dump import LoadedDump
 from . import distributions
 from .roles import tied_to_shape
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ...base.errors import InputError
 from ...base.worker import Worker, WorkerDied
-from ...dumps.loaded_dump import LoadedDump
+from ...dumps.kernel_dump import LoadedDump
 from .cells import StressCell, cells_of
 from .inputs import Unsuitable, snapshot_for
 from .roles import reference_starts_earlier

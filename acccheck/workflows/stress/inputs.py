@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from ...base.copies import description, has_memory, raw_bytes, span, tensor_on
-from ...dumps.loaded_dump import LoadedDump
+from ...dumps.kernel_dump import LoadedDump
 from ...plan import Variable, code
 from ...plan.slicing import function_of
 from ...snapshot import MARGIN, Snapshot

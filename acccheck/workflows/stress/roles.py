@@ -7,7 +7,7 @@ import re
 from torch import Tensor
 
 from ...base.copies import has_memory
-from ...dumps.loaded_dump import LoadedDump
+from ...dumps.kernel_dump import LoadedDump
 from ...plan.slicing import ancestors, names_in
 
 # An integer that reaches an op with one of these in its name is an index, a divisor, a shift or

@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 from ...base.dump_files import SCRIPT
-from ...dumps.loaded_dump import LoadedDump
-from ...kernel_check.diagnosis.patterns import describe_mismatch
+from ...dumps.kernel_dump import LoadedDump
+from ...kernel_check.patterns import describe_mismatch
 from ...snapshot import Snapshot
 from ...tolerance import Tolerances
 from ...verdict import Judge

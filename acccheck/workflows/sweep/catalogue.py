@@ -2,17 +2,31 @@
 
 Every op has one right answer for its operands: no division by an integer zero, no cast out of
 range, no scatter of different values to one place.
+
+The tensors that an op is given. The name of its parameter says what kind it takes.
+
+Puts an op between a producer and a consumer, for Inductor to fuse as it would in a model.
+
+Turns the filters on the command line into the cells to run.
 """
 
 from __future__ import annotations
 
+import difflib
+import inspect
 import math
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ...base.errors import InputError
+from ...settings import Globs
+from .cells import DTYPES, LAYOUTS, Cell
 
 aten = torch.ops.aten
 
@@ -366,3 +380,176 @@ FAMILIES: dict[str, dict[str, Callable[..., Any]]] = {
 }
 
 OPS = {name: op for family in FAMILIES.values() for name, op in family.items()}
+
+
+Values = Callable[[tuple[int, ...], torch.dtype, torch.Generator], Tensor]
+
+# 67 columns fill a vector of 64 int8 lanes and leave a tail at every width. The second sizes,
+# for a dynamic graph's second call, are on the same side of Inductor's thresholds.
+_ROWS, _COLUMNS = (11, 13), (67, 75)
+_SPECIAL = (math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.5, 1e-3, -40.0, 100.0)
+
+
+def _signed(shape: tuple[int, ...], dtype: torch.dtype, source: torch.Generator) -> Tensor:
+    if dtype.is_complex:
+        return torch.randn(shape, dtype=dtype, generator=source)
+    if dtype.is_floating_point:
+        return torch.randn(shape, dtype=torch.float64, generator=source) * 2
+    low, high = (0, 2) if dtype == torch.bool else (-9 if dtype.is_signed else 0, 10)
+    return torch.randint(low, high, shape, generator=source)
+
+
+def _positive(shape: tuple[int, ...], dtype: torch.dtype, source: torch.Generator) -> Tensor:
+    if dtype.is_floating_point or dtype.is_complex:
+        return torch.rand(shape, dtype=torch.float64, generator=source) * 4 + 0.1
+    return torch.randint(1, 7, shape, generator=source)
+
+
+def _nonzero(shape: tuple[int, ...], dtype: torch.dtype, source: torch.Generator) -> Tensor:
+    signs = torch.randint(0, 2, shape, generator=source) * 2 - 1 if dtype.is_signed else 1
+    return _positive(shape, dtype, source) * signs
+
+
+def _unit(shape: tuple[int, ...], dtype: torch.dtype, source: torch.Generator) -> Tensor:
+    values = torch.rand(shape, dtype=torch.float64, generator=source) * 0.96 + 0.02
+    return values if dtype.is_floating_point or dtype.is_complex else values.round()
+
+
+def _special(shape: tuple[int, ...], dtype: torch.dtype, source: torch.Generator) -> Tensor:
+    """Ordinary values, half of them replaced by those at which ops change their behaviour."""
+    values = _signed(shape, dtype, source)
+    if not dtype.is_floating_point:
+        return values
+    picks = torch.randint(0, 2 * len(_SPECIAL), shape, generator=source)
+    special = torch.tensor(_SPECIAL, dtype=torch.float64)[picks % len(_SPECIAL)]
+    # Every other row stays finite, so that a reduction has more to show than NaN.
+    special[::2] = special[::2].nan_to_num(0, 0, 0)
+    return torch.where(picks < len(_SPECIAL), special, values)
+
+
+def _below(limit: int) -> Values:
+    return lambda shape, _, source: torch.randint(0, limit, shape, generator=source)
+
+
+@dataclass(frozen=True)
+class _OperandKind:
+    values: Values
+    sizes: tuple[tuple[int, int], ...] = (_ROWS, _COLUMNS)  # in the first and the second call
+    dtype: torch.dtype | None = None  # None for the cell's
+
+
+_MATRIX = _OperandKind(_signed)
+_IMAGE = _OperandKind(_signed, ((2, 3), (4, 4), (10, 10), (18, 18)))
+KINDS = {
+    **dict.fromkeys("xyz", _MATRIX),
+    **dict.fromkeys("st", _OperandKind(_special)),
+    **dict.fromkeys("pq", _OperandKind(_positive)),
+    **dict.fromkeys("uv", _OperandKind(_unit)),
+    "d": _OperandKind(_nonzero),
+    **dict.fromkeys(("row", "bias"), _OperandKind(_signed, (_COLUMNS,))),
+    "column": _OperandKind(_signed, (_ROWS, (1, 1))),
+    "scalar": _OperandKind(_signed, ()),
+    "image": _IMAGE,
+    "channel": _OperandKind(_positive, ((4, 4),)),
+    # Wide enough for a looped reduction, and long enough for a split one.
+    "wide": _OperandKind(_signed, ((3, 5), (2100, 2300))),
+    "long": _OperandKind(_signed, ((20_011, 21_013),)),
+    "mask": _OperandKind(_below(2), dtype=torch.bool),
+    # In range along either dimension of a matrix.
+    "index": _OperandKind(_below(_ROWS[0]), dtype=torch.int64),
+    "labels": _OperandKind(_below(_ROWS[0]), (_ROWS,), torch.int64),
+}
+
+
+def make(
+    name: str,
+    dtype: torch.dtype,
+    device: str,
+    source: torch.Generator,
+    *,
+    second_call: bool = False,
+) -> Tensor:
+    kind = KINDS[name]
+    shape = tuple(sizes[second_call] for sizes in kind.sizes)
+    return kind.values(shape, dtype, source).to(kind.dtype or dtype).to(device)
+
+
+def strided(tensor: Tensor, position: int) -> Tensor:
+    """The same values, by turns in transposed memory and with gaps and an offset."""
+    if tensor.dim() == 4:
+        return tensor.contiguous(memory_format=torch.channels_last)
+    if tensor.dim() == 2 and position % 2 == 0:
+        return tensor.mT.contiguous().mT
+    if tensor.dim() == 0:
+        return tensor.new_zeros(2)[1].copy_(tensor)
+    return tensor.new_zeros(*tensor.shape[:-1], 2 * tensor.size(-1) + 1)[..., 1::2].copy_(tensor)
+
+
+def arguments(cell: Cell, device: str, seed: int, *, second_call: bool = False) -> list[Tensor]:
+    """The arguments of `fused`. They do not depend on what else is in the batch."""
+    source = torch.Generator().manual_seed(zlib.crc32(f"{cell.op} {seed}".encode()))
+    dtype = getattr(torch, cell.dtype)
+    names = list(inspect.signature(OPS[cell.op]).parameters)
+    tensors = [
+        make(name, dtype, device, source, second_call=second_call) for name in (*names, names[0])
+    ]
+    tensors.append((torch.rand(tensors[0].shape[-1:], generator=source) < 0.5).to(device))
+    if cell.layout == "strided":
+        return [strided(tensor, position) for position, tensor in enumerate(tensors)]
+    return tensors
+
+
+def fused(op: Callable[..., Any], tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Applies the op to the result of a `where`, and scales or inverts its outputs.
+
+    The producer is exact for any dtype and stays in the op's domain. The consumer hides no error of
+    the op: it keeps relative sizes, signs of zero and NaNs.
+    """
+    first, *rest, alternative, keep = tensors
+    result = op(torch.where(keep, first, alternative), *rest)
+    outputs = [result] if isinstance(result, Tensor) else list(result)
+    return [~output if output.dtype == torch.bool else output * 3 for output in outputs]
+
+
+def program(cells: Sequence[Cell]) -> Callable[[list[list[Tensor]]], list[list[Tensor]]]:
+    """One function of all the ops. They share no input, so each gets the loop it would alone."""
+    ops = [OPS[cell.op] for cell in cells]
+
+    def batch(inputs: list[list[Tensor]]) -> list[list[Tensor]]:
+        return [fused(op, tensors) for op, tensors in zip(ops, inputs, strict=True)]
+
+    return batch
+
+
+_SHORT_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16", "float64": "fp64"}
+
+
+def cells(ops: str, dtypes: str, layouts: str) -> list[Cell]:
+    """Each filter is comma-separated globs; an op also answers to its family's name."""
+    op_names = {op: (op, family) for family, members in FAMILIES.items() for op in members}
+    dtype_names = {dtype: (dtype, _SHORT_DTYPES.get(dtype, dtype)) for dtype in DTYPES}
+    chosen_dtypes = _choose("--dtypes", dtypes, dtype_names)
+    chosen_layouts = _choose("--layouts", layouts, {layout: (layout,) for layout in LAYOUTS})
+    return [
+        Cell(op, dtype, layout)
+        for op in _choose("--ops", ops, op_names)
+        for dtype in chosen_dtypes
+        for layout in chosen_layouts
+    ]
+
+
+def _choose(option: str, text: str, names: Mapping[str, Sequence[str]]) -> list[str]:
+    try:
+        globs = Globs.parse(text)
+    except ValueError as error:
+        raise InputError(f"{option} {text!r}: {error}") from None
+    known = sorted({alias for aliases in names.values() for alias in aliases})
+    for pattern in (*globs.include, *globs.exclude):
+        if not Globs((pattern,)).matches(*known):
+            close = difflib.get_close_matches(pattern, known, n=1)
+            hint = f"did you mean {close[0]}?" if close else "--list shows the names"
+            raise InputError(f"{option}: {pattern!r} matches nothing; {hint}")
+    chosen = [name for name, aliases in names.items() if globs.matches(*aliases)]
+    if not chosen:
+        raise InputError(f"{option} {text!r} excludes everything")
+    return chosen

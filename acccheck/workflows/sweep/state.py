@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...base import files
+from ...base import formats
 from ...base.errors import InputError
 from ...base.formats import FileFormat, decoding, parse_json
 from .cells import Cell, CellResult, Status
@@ -31,7 +31,7 @@ class State:
             except InputError as error:
                 raise InputError(f"{error}; {_ADVICE}") from None
         else:
-            files.write_text(path, json.dumps({"format": FORMAT.version, "setup": setup}) + "\n")
+            formats.write_text(path, json.dumps({"format": FORMAT.version, "setup": setup}) + "\n")
 
     def record(self, outcomes: Mapping[Cell, CellResult]) -> None:
         rows = [[*cell, o.status.value, o.detail, o.evidence] for cell, o in outcomes.items()]
@@ -40,7 +40,7 @@ class State:
         self.outcomes.update(outcomes)
 
     def _resume(self, setup: Mapping[str, Any]) -> None:
-        with files.reading(self._path):
+        with formats.reading(self._path):
             content = self._path.read_bytes()
         *lines, torn = content.split(b"\n")
         self._check_header(lines[0] if lines else b"", setup)

@@ -2,7 +2,7 @@ import math
 
 import torch
 
-from acccheck.report.html.heatmap import MAX_COLUMNS, MAX_ROWS, heat_map
+from acccheck.report.html.exhibits import MAX_COLUMNS, MAX_ROWS, heat_map
 
 
 def lit(grid):

@@ -3,7 +3,7 @@ import types
 
 import torch
 
-from acccheck.workflows.check.copying import copied
+from acccheck.workflows.check.subject import copied
 
 
 def test_copies_keep_overlap_ties_and_history():

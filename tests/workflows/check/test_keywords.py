@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from acccheck.base.errors import InputError
-from acccheck.workflows.check.keywords import split
+from acccheck.workflows.check.subject import split
 
 
 def plain(x, scale=1):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from acccheck.verdict import psnr_db
-from acccheck.workflows.compare.difference import best_window, difference
+from acccheck.workflows.compare.rows import best_window, difference
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 50, 1 << 20])

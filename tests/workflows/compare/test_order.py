@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from acccheck.cli import main
-from acccheck.intermediates.catalogue import Catalogue, Node, StageValues, ValueEntry
-from acccheck.intermediates.store import Store
+from acccheck.graph_check.values.store import Catalogue, Node, StageValues, Store, ValueEntry
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from acccheck.graphs.as_ops import graph_as_ops
-from acccheck.plan.subject import GraphSpec, Subject
+from acccheck.plan.slicing import GraphSpec, Subject
 from acccheck.workflows.minimize.trials import Trials
 from acccheck.workflows.minimize.worker import CandidateRunner
 

@@ -2,11 +2,11 @@ import pytest
 import torch
 
 from acccheck.trace.printer import Unprintable
-from acccheck.workflows.minimize import issue, values
-from acccheck.workflows.minimize.cutting import only
-from acccheck.workflows.minimize.evaluation import evaluate, namespace
-from acccheck.workflows.minimize.memory import blocks_of
+from acccheck.workflows.minimize import issue
+from acccheck.workflows.minimize import script as values
+from acccheck.workflows.minimize.evaluation import blocks_of, evaluate, namespace
 from acccheck.workflows.minimize.script import Aspect
+from acccheck.workflows.minimize.search import only
 from acccheck.workflows.minimize.starts import FailureCase
 from acccheck.workflows.minimize.trials import Candidate
 from tests.workflows.minimize.subjects import subject

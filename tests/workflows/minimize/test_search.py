@@ -3,11 +3,10 @@ import math
 import pytest
 import torch
 
-from acccheck.plan.subject import ONES
-from acccheck.workflows.minimize.cutting import only
+from acccheck.plan.slicing import ONES
 from acccheck.workflows.minimize.evaluation import evaluate
 from acccheck.workflows.minimize.script import Aspect, TritonSetup
-from acccheck.workflows.minimize.search import Shrinker
+from acccheck.workflows.minimize.search import Shrinker, only
 from tests.workflows.minimize.subjects import LocalTrials, miscompiling, subject
 
 

@@ -7,8 +7,7 @@ import torch
 
 from acccheck.cli import main
 from acccheck.dumps import kernel_dump
-from acccheck.dumps.kernel_script import write_dump
-from acccheck.dumps.loaded_dump import LoadedDump
+from acccheck.dumps.kernel_dump import LoadedDump, write_dump
 from acccheck.plan import Op, Output, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
 from acccheck.workflows.stress import cells, distributions, table, worker

@@ -1,14 +1,16 @@
 import pytest
 import torch
 
-from acccheck.workflows.sweep import fusion
+from acccheck.workflows.sweep import catalogue
 from acccheck.workflows.sweep.catalogue import FAMILIES, OPS
 from acccheck.workflows.sweep.cells import Cell
 
 
 def eager(op, dtype, layout, **options):
     torch.manual_seed(0)
-    return fusion.fused(OPS[op], fusion.arguments(Cell(op, dtype, layout), "cpu", 0, **options))
+    return catalogue.fused(
+        OPS[op], catalogue.arguments(Cell(op, dtype, layout), "cpu", 0, **options)
+    )
 
 
 def test_there_are_enough_ops_and_no_name_is_used_twice():
@@ -28,7 +30,7 @@ def test_every_op_runs_in_eager_at_both_sizes_and_shows_finite_numbers(family):
 @pytest.mark.parametrize("op", ["addcmul", "prelu", "mul_0d", "index_put"])
 def test_strided_operands_differ_in_layout_alone(op):
     plain, strided = (
-        fusion.arguments(Cell(op, "float32", layout), "cpu", 0)
+        catalogue.arguments(Cell(op, "float32", layout), "cpu", 0)
         for layout in ("contiguous", "strided")
     )
     torch.testing.assert_close(plain, strided, rtol=0, atol=0)

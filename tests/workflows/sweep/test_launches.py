@@ -1,4 +1,4 @@
-from acccheck.workflows.sweep.launches import count_launches
+from acccheck.workflows.sweep.contract import count_launches
 
 WRAPPER = '''
 """

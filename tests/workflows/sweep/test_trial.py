@@ -6,7 +6,7 @@ import sys
 
 import torch
 
-from acccheck.workflows.sweep import trial
+from acccheck.workflows.sweep import worker
 from acccheck.workflows.sweep.cells import Cell, Status
 
 
@@ -30,7 +30,7 @@ def test_a_wrong_cpp_kernel_fails_with_evidence(tmp_path, monkeypatch):
         torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        outcome = trial.run([Cell("floor", "float32", "contiguous")], "cpu", 0, tmp_path).outcome
+        outcome = worker.run([Cell("floor", "float32", "contiguous")], "cpu", 0, tmp_path).outcome
     assert outcome.status is Status.FAIL
     assert outcome.detail.startswith("kernel cpp_fused_floor")
     assert list(tmp_path.rglob("data_fail_1.pth"))

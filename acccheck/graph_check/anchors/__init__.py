@@ -1,0 +1,1 @@
+"""Compares a compiled call with eager piece by piece, going on from the call's own values."""

@@ -1,0 +1,307 @@
+"""Compares the operands of each effect with the real call's, and serves eager the real results.
+
+Finds, for each effect of an eager trace, the call or the draw that the compiled run made.
+"""
+
+from __future__ import annotations
+
+import fnmatch
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base.interrupts import reraise_interrupt
+from ...base.skips import PARTLY_RANDOM, Reason, SkipReason
+from ...graphs.logged_draws import DrawPairing, LoggedDraw, made_up, origin_of
+from ...graphs.value_log import Logged, LoggedCall, ValueLog, distance, sample_of
+from ...trace import draws, effects
+from ...trace.dataflow import FlowNode
+from ...trace.graph_recorder import error_text
+from ...trace.graph_trace import Effect, Form, TraceStep
+from ...verdict.graph_comparison import Comparison, Difference, DifferenceKind
+from ...verdict.metrics import wrong_form
+from .segments import ALIKE, Anchors, Known, unit_of
+
+
+class EffectServer:
+    """Serves the effects of one pass of a trace from the log of that pass.
+
+    Draws are paired by their origin. Calls are paired by name and by their operands, since a
+    compiler may reorder them, drop an unused one, or make one of two that are equal.
+    """
+
+    def __init__(self, log: ValueLog, effects: Iterable[Effect], forms: Mapping[str, Form]) -> None:
+        effects = list(effects)
+        self._log, self._forms = log, forms
+        self._draws = DrawPairing(log.draws, effects, forms)
+        self._used: set[LoggedCall] = set()
+        # A checkpoint's backward repeats a library's draw, which then has the same seed.
+        self._by_seed: dict[int | None, LoggedCall] = {}
+        distinct = {e if e.seed is None else e.seed: e.name for e in effects}
+        self._calls = Counter(name for name in distinct.values() if name not in draws.KINDS)
+
+    def is_to_come(self, effect: Effect) -> bool:
+        """Whether a pass that is still running may yet make this call or draw."""
+        if effect.name in draws.KINDS:
+            return self._log.draws.has_holes or effect.seed not in self._draws.pairs(is_final=False)
+        made = [call for call in self._log.calls if call.name == effect.name]
+        return self._used.issuperset(made) and effect.name in self._log.planned
+
+    def draw(self, effect: Effect, *, is_final: bool) -> LoggedDraw | None:
+        """None if the compiled run may have made this draw in some way that we cannot follow.
+
+        If it certainly has not, eager gets numbers of its own. They make no difference if the draw
+        was dropped as unused, and fail a graph in which two draws were merged into one.
+        """
+        if (draw := self._draws.pairs(is_final=is_final).get(effect.seed)) or not is_final:
+            return draw
+        is_seen = self._log.is_entered and all(c.name in self._calls for c in self._log.calls)
+        # The partitioner may have moved a backward's draw into the forward.
+        if is_seen and self._draws.explains_the_log and not effect.origin.backward:
+            return made_up(effect, self._forms[effect.results[0]], "unpaired")
+        return None
+
+    def nearest_call(self, effect: Effect, operands: Sequence[Tensor | None]) -> LoggedCall | None:
+        """An operand is None where eager has no value for it."""
+        if effect.seed in self._by_seed:
+            return self._by_seed[effect.seed]
+        kinds = [self._forms[name].kind for name in effect.operands]
+        samples = [None if tensor is None else sample_of(tensor) for tensor in operands]
+        results = [self._forms[name].kind for name in effect.results]
+
+        def rank(call: LoggedCall) -> tuple[float, bool, bool]:
+            pairs = zip(call.operands, samples, strict=True)
+            gap = sum(float(distance(real.sample, own)) for real, own in pairs if own is not None)
+            is_used = call in self._used
+            # Where all has a partner, a call that is taken is never right.
+            gap += (len(kinds) + 1) * (is_used and self.is_certain(effect))
+            return gap, is_used, call.origin != origin_of(effect)
+
+        fitting = [
+            call
+            for call in self._log.calls
+            if call.name == effect.name and [value.form.kind for value in call.operands] == kinds
+            if [value.form.kind for value in served_results(effect, call)] == results
+        ]
+        return min(fitting, key=rank, default=None)
+
+    def is_certain(self, effect: Effect) -> bool:
+        """Whether the compiled run makes all of eager's calls of this op, so that none is fused."""
+        return self._log.expected_calls[effect.name] >= self._calls[effect.name]
+
+    def take(self, effect: Effect, call: LoggedCall) -> None:
+        """A log that is short of memory lets go of the call, unless a later effect may need it."""
+        self._used.add(call)
+        if not self._log.is_whole and self.is_certain(effect):
+            call.operands, call.results = [], []
+        elif effect.seed is not None:
+            self._by_seed[effect.seed] = call
+
+    def may_have_run(self, name: str) -> bool:
+        """Whether the compiled run calls this op, or one that eager does not and may replace it."""
+        foreign = self._log.planned - (self._calls.keys() - {name})
+        return not self._log.is_entered or any(not own.startswith("aten::") for own in foreign)
+
+
+def served_results(effect: Effect, call: LoggedCall) -> list[Any]:
+    """The log has every tensor of a Triton kernel as a result, and a trace only some."""
+    if not call.name.startswith("triton::") or len(call.results) != len(call.operands):
+        return call.results
+    return [call.results[at] for at in effect.written]
+
+
+# Serving engines lower these ops away in their own passes. They only compute.
+_PURE_OPS = ("vllm_ir::*", "_c::*")
+
+
+class EffectChecks:
+    def __init__(self, anchors: Anchors) -> None:
+        self._anchors, flow = anchors, anchors.flow
+        own = [node.effect for node in flow.live() if node.effect and anchors.is_own(node)]
+        self._server = EffectServer(anchors.log, own, flow.forms)
+        self._draws = [effect for effect in own if effect.name in draws.KINDS]
+        self._is_final = False
+        if anchors.forward:
+            anchors.log.draws.follow(anchors.forward.draws.values())
+
+    def end_pass(self) -> None:
+        """The log is complete. A backward gets all of its draws, even if this pass stops early."""
+        self._is_final = True
+        for effect in self._draws if self._anchors.carry else ():
+            if draw := self._server.draw(effect, is_final=True):
+                self._anchors.carry.draws.setdefault(effect.results[0], draw)  # type: ignore[union-attr]
+
+    def must_wait(self, node: FlowNode) -> bool:
+        """Whether this is an effect that the running pass has yet to have."""
+        effect = node.effect
+        return bool(effect and self._anchors.is_own(node) and self._server.is_to_come(effect))
+
+    def serve(self, node: FlowNode, known: Mapping[str, Known | None]) -> None:
+        effect = node.effect
+        assert effect is not None
+        if effect.name in draws.KINDS:
+            self._serve_draw(node, [known[view.value] for view in node.operands])
+            return
+        if not self._anchors.is_own(node):  # the forward's results are gone
+            self._anchors.lack(SkipReason(Reason.GRAPH_MEMORY))
+            return
+        roots = [known[view.value] for view in node.operands]
+        tensors = [
+            view.of(k.value) if k else None for k, view in zip(roots, node.operands, strict=True)
+        ]
+        call = self._server.nearest_call(effect, tensors)
+        if call and not (self._server.is_certain(effect) or _has_operands(call, tensors)):
+            call = None
+        if call and set(call.written) <= set(effect.written):
+            self._compare_overlaps(effect, call)
+            self._compare_scalars(node, call.scalars)
+            self._compare_operands(node, roots, call.operands)
+            self._anchors.adopt(node.makes, served_results(effect, call))
+            self._server.take(effect, call)
+        elif not node.makes:  # the compiler has dropped a call that returns nothing
+            self._anchors.verified.add(node)
+        elif None not in roots and effect.run and self._may_run(effect.name):
+            self._run_effect(node, roots, tensors)  # type: ignore[arg-type]
+        elif effect.name.startswith("aten::"):
+            self._anchors.lack(PARTLY_RANDOM)
+        else:
+            self._anchors.lack(
+                SkipReason(Reason.GRAPH_EFFECTS, f"{effect.name}, which was rewritten")
+            )
+
+    def _serve_draw(self, node: FlowNode, roots: Sequence[Known | None]) -> None:
+        anchors, effect, name = self._anchors, node.effect, node.makes[0]
+        assert effect is not None
+        if anchors.forward and not anchors.is_own(node):
+            draw = anchors.forward.draws.get(name)
+        elif self._is_rejected(node, roots):
+            return
+        else:
+            draw = self._server.draw(effect, is_final=self._is_final)
+        if draw is None or anchors.is_huge(node):
+            anchors.lack(SkipReason(Reason.GRAPH_MEMORY) if draw else PARTLY_RANDOM)
+            return
+        if anchors.carry:
+            anchors.carry.draws[name] = draw
+        anchors.verified.add(node)
+        values = draw.results_for(effect, anchors.flow.forms)
+        anchors.known.update((k, Known(k, v)) for k, v in zip(node.makes, values, strict=True))
+        if effect.name == draws.NORMAL and draw.index is not None:
+            known = anchors.known[name]
+            known.is_soft, known.is_normal, known.unit = True, True, torch.finfo(torch.float32).eps
+        self._compare_scalars(node, draw.scalars)
+        if draw.operands and len(draw.operands) == len(roots) and anchors.is_own(node):
+            self._compare_operands(node, roots, [Logged(t, is_own=True) for t in draw.operands])
+
+    def _is_rejected(self, node: FlowNode, roots: Sequence[Known | None]) -> bool:
+        """Whether eager's kernel refuses the values of a draw's parameters."""
+        assert node.effect is not None
+        if not (roots and node.effect.trial) or None in roots:
+            return False
+        tensors = [v.of(k.value) for k, v in zip(roots, node.operands, strict=True)]  # type: ignore[union-attr]
+        try:
+            node.effect.trial(*tensors)
+        except RuntimeError as error:
+            reraise_interrupt(error)
+            self._anchors.results.append(
+                Comparison(rejection=(error_text(error), _step(node.effect)))
+            )
+            self._anchors.is_over = True
+        return self._anchors.is_over
+
+    def _compare_operands(
+        self, node: FlowNode, roots: Sequence[Known | None], operands: Sequence[Logged]
+    ) -> None:
+        effect = node.effect
+        assert effect is not None
+        for at, (known, view, real) in enumerate(zip(roots, node.operands, operands, strict=True)):
+            if known is None or real.tensor is None or self._anchors.is_over:
+                self._anchors.lack(SkipReason(Reason.GRAPH_MEMORY))
+                continue
+            label = f"operand {at} of {effect.name} ({node.origin.node})"
+            actual = real.tensor.reshape(self._anchors.flow.forms[effect.operands[at]].shape)
+            if (found := self._anchors.judge(label, known, view, actual, real.key)).differences:
+                self._anchors.results.append(found)
+                self._anchors.is_over = True
+        if None not in roots:
+            self._anchors.verified.add(node)
+
+    def _compare_scalars(self, node: FlowNode, actual: Mapping[str, Any]) -> None:
+        effect = node.effect
+        assert effect is not None
+        for name, own in effect.scalars.items():
+            real = actual.get(name, own)
+            if real != own and not _is_same_number(real, own):
+                label = f"argument {name} of {effect.name} ({node.origin.node})"
+                self._wrong_call(effect, label, f"is {real!r}, and {own!r} in eager")
+
+    def _compare_overlaps(self, effect: Effect, call: LoggedCall) -> None:
+        """An op that reads what it writes gives other results, which would be served unseen.
+
+        So does one that writes to one tensor through two operands, and is given a copy for each.
+        """
+        written = call.written if call.name.startswith(effects.TRITON) else effect.written
+        for first, second in sorted(call.overlaps - effect.overlaps):
+            if first in written or second in written:
+                label = f"operand {first} of {effect.name} ({effect.origin.node})"
+                detail = f"shares memory with operand {second}, which it does not in eager"
+                self._wrong_call(effect, label, detail)
+        for first, second in sorted(effect.overlaps - call.overlaps):
+            if first in written and second in written:
+                label = f"operand {first} of {effect.name} ({effect.origin.node})"
+                detail = f"does not share memory with operand {second}, which it does in eager"
+                self._wrong_call(effect, label, detail)
+
+    def _wrong_call(self, effect: Effect, label: str, detail: str) -> None:
+        nothing = torch.empty(0, device="cpu")
+        wrong = Difference(label, DifferenceKind.CALL, wrong_form(0, nothing, nothing), detail)
+        self._anchors.results.append(Comparison((wrong,), step=_step(effect)))
+        self._anchors.is_over = True
+
+    def _may_run(self, name: str) -> bool:
+        """A pass has lowered the op away. Unless another op took its place, it has not run yet."""
+        is_listed = any(
+            fnmatch.fnmatchcase(name.lower(), g)
+            for g in (*_PURE_OPS, *self._anchors.scope.pure_ops)
+        )
+        return is_listed or not (
+            name in self._anchors.scope.really_called or self._server.may_have_run(name)
+        )
+
+    def _run_effect(self, node: FlowNode, roots: Sequence[Known], tensors: list[Tensor]) -> None:
+        assert node.effect is not None and node.effect.run is not None
+        results = node.effect.run([tensor.clone() for tensor in tensors])
+        unit = max((known.unit for known in roots), default=0.0)
+        for known in roots:
+            self._anchors.verify(known)
+        self._anchors.verified.add(node)
+        for name, result in zip(node.makes, results, strict=True):
+            value, own = self._anchors.flow.forms[name].holding(result), max(unit, unit_of(result))
+            # What replaced it rounds in its own way, and no replay can look inside the op.
+            known = Known(name, value, is_soft=bool(own), unit=own, is_opaque=True)
+            known = self._anchors.settle(known)
+            self._anchors.known[name] = known
+            if self._anchors.carry and not known.partner:
+                self._anchors.carry.add(name, Logged(value), is_soft=True, is_served=True)
+
+
+def _step(effect: Effect) -> TraceStep:
+    return TraceStep(effect.formula or effect.name, (), {}, (), (), effect.node, effect.origin)
+
+
+def _has_operands(call: LoggedCall, tensors: Sequence[Tensor | None]) -> bool:
+    pairs = zip(call.operands, tensors, strict=True)
+    return all(
+        t is not None and distance(real.sample, sample_of(t)) < ALIKE / 3 for real, t in pairs
+    )
+
+
+def _is_same_number(real: Any, own: Any) -> bool:
+    """A pass may have taken a float through float32."""
+    numbers = all(isinstance(value, (int, float)) for value in (real, own))
+    return (not numbers and type(real) is not type(own)) or (
+        numbers and abs(real - own) <= 2**-23 * abs(own)
+    )

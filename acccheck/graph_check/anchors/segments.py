@@ -1,0 +1,547 @@
+"""What an anchored comparison knows so far: eager's values, their partners, and its findings.
+
+Eager's values between anchors, and the verdict on a real value at the end of such a segment.
+
+The anchors of a forward pass, kept for its backward in as little memory as can be.
+
+The tensors that the compiled forward saved are alive anyway, so they are read from there. Eager
+computes the rest again from those, and a library call then gives the very bits that it gave before.
+Copies are kept only of what effects returned and, while there is room, of what kernels computed,
+which spares the backward a replay of the whole residual stream.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...base.comparing import is_equal
+from ...base.copies import has_memory, storage_key
+from ...base.interrupts import ignoring
+from ...base.skips import Reason, SkipReason
+from ...graphs.logged_draws import LoggedDraw
+from ...graphs.value_log import Logged, ValueLog, digest
+from ...trace import eps, ops
+from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
+from ...trace.graph_recorder import Run
+from ...trace.graph_trace import GRADIENT, Form, GraphOutputs, NameRef, Trace, TraceStep
+from ...trace.record import within
+from ...verdict.decide import Criteria
+from ...verdict.graph_comparison import Comparison, Finding, compare, judge_trace, newly_not_finite
+from ...verdict.metrics import flipped_zeros
+from ...verdict.replay import FAILURES
+
+aten = torch.ops.aten
+
+# How far a custom op is taken to be from whatever a pass has replaced it with: in units of an
+# element and of the median of its row, and at least what a short float32 sum may be off by.
+_OPAQUE_UNITS, _LEAST_OPAQUE_ERROR = 2, 2.0**-19
+# The angle of a Box-Muller pair is up to 6.3, and its radius up to 5.7.
+_NORMAL_UNITS = 32
+
+
+@dataclass(eq=False)
+class Known:
+    """A value of the eager run: an input, an anchor, or the result of a node.
+
+    A result refers to its operands, and an anchor to nothing. So an anchor stays in memory for just
+    as long as some value that has not been compared depends on it.
+    """
+
+    name: str
+    value: Any  # of a result, None once no later node reads it
+    node: FlowNode | None = None
+    operands: tuple[Known, ...] = ()
+    partner: Logged | None = None  # of an anchor
+    # An anchor that a kernel has computed. Other kernels may have used it unrounded, or computed it
+    # again, so it is known only to within a rounding.
+    is_soft: bool = False
+    # The result of a custom op that eager ran. Nothing is known of the roundings inside it.
+    is_opaque: bool = False
+    is_normal: bool = False  # random numbers from a cosine, which has an absolute error
+    # Eager's own value, where that differs. The anchor may be a neighbour of it, such as x + 1e-3.
+    replaced: Tensor | None = None
+    unit: float = 0.0  # the epsilon of the coarsest type that has rounded since the last anchors
+    has_drifted: bool = False  # a backward pass has computed it again, and rounded otherwise
+    # For an anchor that follows from a suspect: eager's own value, in case the suspect is none.
+    eagers_own: Known | None = None
+
+    @functools.cached_property
+    def radius(self) -> Tensor | None:
+        """How far from an anchor the value may be that later kernels used, beyond a rounding."""
+        if not unit_of(self.value) or self.value.is_complex():
+            return None
+        parts = []
+        if self.replaced is not None:
+            parts.append((self.replaced - self.value).abs_())
+        elif self.is_soft:  # the same steps then serve the calls in which it differs from eager's
+            parts.append(torch.zeros_like(self.value))
+        if self.is_soft and self.value.dtype == torch.float16:
+            # A stored zero may be a value that underflowed, which a fused kernel went on with.
+            limits = torch.finfo(torch.float16)
+            parts.append(torch.full_like(self.value, limits.tiny * limits.eps))
+        unit = max(unit_of(self.value), self.unit)
+        if self.is_normal:
+            parts.append(torch.full_like(self.value, _NORMAL_UNITS * unit))
+        if self.is_opaque and self.value.numel():
+            size = eps.finite(self.value.abs())
+            # On a GPU `median` refuses to run where the program asks for deterministic algorithms.
+            of_row = size.sort().values[..., size.size(-1) // 2, None] if size.dim() else 0
+            parts.append((size + of_row) * max(_OPAQUE_UNITS * unit, _LEAST_OPAQUE_ERROR))
+        return functools.reduce(torch.add, parts) if parts else None
+
+    def ancestry(self, *, undoing: bool = False) -> Iterator[Known]:
+        """This value and all that it was computed from, back to inputs and anchors."""
+        seen, todo = set(), [self]
+        while todo:
+            known = todo.pop()
+            known = known.eagers_own if undoing and known.eagers_own else known
+            if known not in seen:
+                seen.add(known)
+                todo += known.operands
+                yield known
+
+
+@dataclass(frozen=True)
+class Segment:
+    """The ops that lead from the nearest anchors to one value, as a trace with one output."""
+
+    label: str
+    trace: Trace
+    leaves: dict[str, Known]
+
+    @classmethod
+    def of(
+        cls, flow: Dataflow, label: str, known: Known, view: View, *, undoing: bool = False
+    ) -> Segment:
+        found = list(known.ancestry(undoing=undoing))
+        indices = sorted({own.node.index for own in found if own.node})
+        if (key := (cls, label, view.name, *indices)) not in flow.derived:
+            flow.derived[key] = segment_trace((flow.nodes[at] for at in indices), {label: view})
+        trace, leaves = flow.derived[key], {own.name: own for own in found if not own.node}
+        return cls(label, trace, {name: leaves[name] for name in trace.inputs})
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {name: known.value for name, known in self.leaves.items()}
+
+    def run(self, expected: Tensor | None = None) -> Run:
+        if expected is None:
+            expected = self.trace.run(self.arguments)[self.label]
+        return Run(self.trace, GraphOutputs({self.label: expected}), frozenset(), 0)
+
+    def judge(self, actual: Tensor, expected: Tensor | None, criteria: Criteria) -> Comparison:
+        trace, arguments = self._with_uncertain_anchors()
+        run = dataclasses.replace(self.run(expected), trace=trace)
+        return compare(run, arguments, GraphOutputs({self.label: actual}), criteria)
+
+    def passes_at_once(self, actual: Tensor, criteria: Criteria) -> bool:
+        """Whether the verdict's rules pass every element without any jittered replay."""
+        quick = dataclasses.replace(criteria, sampling=False)
+        with ignoring(MemoryError, *FAILURES):
+            return judge_trace(*self._with_uncertain_anchors(), [actual], quick).passed
+        return False
+
+    def _with_uncertain_anchors(self) -> tuple[Trace, dict[str, Any]]:
+        """The trace and its arguments, with steps that tell the verdict how sure each input is."""
+        arguments, doubts = {}, []
+        for name, known in self.leaves.items():
+            is_soft = known.is_soft and bool(unit_of(known.value))
+            doubts.append((is_soft, known.radius is not None))
+            arguments[f"{name} stored" if any(doubts[-1]) else name] = known.value
+            if known.radius is not None:
+                arguments[f"{name} radius"] = known.radius
+        if (key := tuple(doubts)) not in self.trace.derived:
+            self.trace.derived[key] = _with_doubts(self.trace, tuple(arguments), doubts)
+        return self.trace.derived[key], arguments
+
+
+def unit_of(value: Any) -> float:
+    """The epsilon of a tensor's type. A cast to float8 is no rounding that a kernel may skip."""
+    is_float = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+    return torch.finfo(value.dtype).eps if is_float and value.element_size() > 1 else 0.0
+
+
+def _with_doubts(trace: Trace, inputs: tuple[str, ...], doubts: list[tuple[bool, bool]]) -> Trace:
+    """Neither step changes a value. To the verdict, `x / 1` is a value that has been rounded."""
+    steps = []
+    for name, (is_soft, has_radius) in zip(trace.inputs, doubts, strict=True):
+        source = NameRef(f"{name} stored")
+        if is_soft:
+            rounded = f"{name} rounded" if has_radius else name
+            steps.append(TraceStep(aten.div.Scalar, (source, 1), {}, (rounded,)))
+            source = NameRef(rounded)
+        if has_radius:
+            steps.append(TraceStep(within, (source, NameRef(f"{name} radius")), {}, (name,)))
+    names = (*inputs, *(step.results[0] for step in steps))
+    memory = {name: -1 - at for at, name in enumerate(names) if name} | trace.memory
+    return Trace(inputs, (*steps, *trace.steps), trace.outputs, memory)
+
+
+class _Entry(NamedTuple):
+    real: Logged
+    is_soft: bool
+    is_served: bool
+    is_same: bool  # as eager's own value
+
+
+class CarryOver:
+    def __init__(self, max_bytes: float) -> None:
+        self.nodes = 0  # how many of a backward run's nodes are the forward's
+        self.draws: dict[str, LoggedDraw] = {}
+        self.given: set[str] = set()  # the values that the backward need not compute
+        self._entries: dict[str, _Entry] = {}
+        self._copies: dict[str, Tensor] = {}
+        self._live: dict[str, Tensor] = {}
+        self._forms: dict[str, Form] = {}
+        self._ops: list[tuple[Any, ...]] = []
+        self._claims: Counter[int] = Counter()  # how many values each logged tensor has replaced
+        self._bytes_left = max_bytes
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The copies that it holds."""
+        return list(self._copies.values())
+
+    def again(self) -> CarryOver:
+        """One with the same anchors, which a backward pass can use up while this one stays."""
+        other = CarryOver(self._bytes_left)
+        other.draws, other._ops = self.draws, self._ops
+        other._entries, other._copies = dict(self._entries), dict(self._copies)
+        return other
+
+    def add(
+        self, name: str, real: Logged, *, is_soft: bool, is_served: bool, is_same: bool = True
+    ) -> None:
+        assert real.tensor is not None
+        self._entries[name] = _Entry(real.without_copy(), is_soft, is_served, is_same)
+        self._claims[real.number] += 1
+        if (is_served or real.sources is None) and name not in self._copies:
+            self._copies[name] = real.tensor
+            self._bytes_left -= real.form.nbytes
+        while self._bytes_left < 0:
+            # The residual stream is narrow, and so stays longest.
+            largest = max(
+                self._copies, key=lambda k: (not self._entries[k].is_served, self._copies[k].nbytes)
+            )
+            self._bytes_left += self._copies.pop(largest).nbytes
+
+    def end_forward(self, flow: Dataflow, outputs: Sequence[Any]) -> None:
+        """Drops the copies of saved tensors. The user may change an output, so its copy stays."""
+        self._ops = [(node.op, node.makes) for node in flow.nodes]
+        # Where one tensor has replaced two values, it may be only a neighbour of either.
+        for name, entry in list(self._entries.items()):
+            if not entry.is_same and self._claims[entry.real.number] > 1:
+                del self._entries[name]
+                self._copies.pop(name, None)
+        returned = {storage_key(value) for value in outputs if has_memory(value)}
+        for name in list(self._copies):
+            live = self._entries[name].real.revisit()
+            if live is not None and storage_key(live) not in returned:
+                del self._copies[name]
+
+    def match(self, flow: Dataflow) -> None:
+        """Before the compiled backward runs. `flow` begins with the forward's nodes again."""
+        same = (ours == (n.op, n.makes) for ours, n in zip(self._ops, flow.nodes, strict=False))
+        self.nodes = next((at for at, is_same in enumerate(same) if not is_same), len(self._ops))
+        self._forms = flow.forms
+        names = {name for node in flow.nodes[: self.nodes] for name in node.makes}
+        self._entries = {k: v for k, v in self._entries.items() if k in names}
+        live = {name: entry.real.revisit() for name, entry in self._entries.items()}
+        self._live = {name: tensor for name, tensor in live.items() if tensor is not None}
+        served = {k for k, v in self._entries.items() if v.is_served and k in self._copies}
+        self.given = served | self._live.keys()
+
+    def keep_only(self, names: Sequence[str]) -> None:
+        self._live = {name: self._live[name] for name in names if name in self._live}
+
+    def protect(self, written: Sequence[Any]) -> None:
+        """The backward reuses the memory of saved tensors, and eager may lag behind it."""
+        storages = {storage_key(tensor) for tensor in written if has_memory(tensor)}
+        for name in [k for k, tensor in self._live.items() if storage_key(tensor) in storages]:
+            self._copies[name] = self._live.pop(name).clone()
+
+    def take(self, name: str) -> Known | None:
+        if name not in self.given:
+            return None
+        tensor = self._live.pop(name).clone() if name in self._live else self._copies.pop(name)
+        return self._anchor(name, self._forms[name].holding(tensor))
+
+    def as_before(self, known: Known) -> Known:
+        """For a value that eager has computed again: the forward's anchor, if there was one."""
+        entry, copy = self._entries.get(known.name), self._copies.pop(known.name, None)
+        if entry is None or known.has_drifted:
+            return known
+        if copy is not None:  # the forward has judged this very tensor
+            return self._anchor(known.name, Form.of(known.value).holding(copy), known.value)
+        is_same = digest(known.value) == entry.real.digest
+        return self._anchor(known.name, known.value) if is_same else known
+
+    def differs(self, name: str, real: Logged) -> bool:
+        return name not in self._entries or self._entries[name].real.digest != real.digest
+
+    def _anchor(self, name: str, tensor: Tensor, replaced: Tensor | None = None) -> Known:
+        is_soft = self._entries[name].is_soft
+        return Known(
+            name,
+            tensor,
+            is_soft=is_soft,
+            replaced=replaced,
+            unit=unit_of(tensor) if is_soft else 0.0,
+        )
+
+
+# Samples that are this close are worth a look at the whole tensors, for this many candidates.
+ALIKE, CANDIDATES = 0.15, 3
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What one `Anchoring` is to compare, beyond the two runs."""
+
+    labels: Collection[str]
+    criteria: Criteria
+    pure_ops: Collection[str] = ()  # globs of the custom ops that may always run again
+    # Inputs that there was no room to copy. What depends on them waits for a later call.
+    missing: Collection[str] = ()
+    # Places at which another run has been judged wrong, so that a difference there ends the search.
+    known_wrong: Collection[str] = ()
+    # Wrong outputs after which to stop: a backward can have one for every parameter.
+    enough: int = 5
+    # The effects that the real call has had, where the log is that of a stage.
+    really_called: Collection[str] = ()
+    # Whether the log is that of a real call, whose entries come in the same order at every call.
+    is_real: bool = False
+    # The first call has just waited for the compiler, so it prepares what makes later ones quick.
+    is_first_call: bool = False
+
+
+class Anchors:
+    """Replaces eager's values by real ones that agree with them, and judges those that must agree.
+
+    `Anchoring` and `EffectChecks` share one of these for a pass.
+    """
+
+    def __init__(
+        self,
+        run: Run,
+        arguments: Mapping[str, Any],
+        log: ValueLog,
+        scope: Scope,
+        forward: CarryOver | None,
+        carry: CarryOver | None,
+    ) -> None:
+        self.flow, self.log, self.scope = Dataflow.of(run.trace, arguments), log, scope
+        self.forward, self.carry = forward, carry
+        # From a value to the number of the logged tensor that last replaced it, or else to None.
+        self.partners: dict[str, int | None] = (
+            self.flow.derived.setdefault(Anchors, {}) if scope.is_real else {}
+        )
+        outputs = {label: self.flow.outputs[label].value for label in scope.labels}
+        self.output_values = set(outputs.values())
+        self._signed = {name for label, name in outputs.items() if not label.startswith(GRADIENT)}
+        self.known = {
+            name: Known(name, value)
+            for name, value in self.flow.given.items()
+            if name.removesuffix("_storage") not in scope.missing
+        }
+        self._look_alikes: dict[str, list[Tensor]] = {}  # by output
+        self.pairs: dict[str, Any] = {}  # from eager's values and labels to the keys of partners
+        self.gap = SkipReason(Reason.GRAPH_MEMORY) if scope.missing else None
+        self.results: list[Comparison] = []
+        self.remarks: list[Comparison] = []  # on values that did not fail
+        self.suspects: dict[Known, Comparison] = {}  # by the anchors that follow from them
+        self.verified: set[FlowNode] = set()
+        self.is_over = False  # whether enough is known to be wrong
+        self.reached = 0  # the latest library call of the log that has a partner
+
+    def is_own(self, node: FlowNode) -> bool:
+        """Whether the node belongs to this pass, and is not the forward's."""
+        return self.forward is None or node.index >= self.forward.nodes
+
+    def is_huge(self, node: FlowNode) -> bool:
+        sizes = (self.flow.forms[name].nbytes for name in node.makes if name in self.flow.forms)
+        return max(sizes, default=0) > self.scope.criteria.max_bytes / 3
+
+    def lack(self, reason: SkipReason) -> None:
+        self.gap = self.gap or reason
+
+    def settle(self, known: Known) -> Known:
+        """The anchor that takes the place of a new value, or else the value itself."""
+        if not (self.log.accepts(known.value) and self.scope.criteria.automatic):
+            return self._settle_exactly(known)
+        for real in self._candidates(known):
+            assert real.tensor is not None
+            tensor = Form.of(known.value).holding(real.tensor)
+            is_same = is_equal(tensor, known.value)
+            if self._may_replace(known, tensor, is_same=is_same):
+                self.partners[known.name] = real.number
+                anchor = self.anchor(known, real, tensor, is_same=is_same)
+                anchor.replaced = None if is_same else known.value
+                if known.name in self.output_values and not is_same:
+                    self._look_alikes[known.name] = self._others_that_fit(known, real)
+                return anchor
+        if self.forward and known.node and not self.is_own(known.node):
+            return self.forward.as_before(known)
+        return known
+
+    def _others_that_fit(self, known: Known, chosen: Logged) -> list[Tensor]:
+        """The gradients of two layers' biases can be within rounding of each other.
+
+        Either may become the anchor of an output, and the output is right if it is the other one.
+        """
+        near = (v for v in self.log.nearest(known.value, ALIKE)[:CANDIDATES] if v is not chosen)
+        tensors = (Form.of(known.value).holding(real.tensor) for real in near)  # type: ignore[arg-type]
+        return [own for own in tensors if self._may_replace(known, own, is_same=False)]
+
+    def _candidates(self, known: Known) -> Iterator[Logged]:
+        """A graph launches the same kernels at every call, so last time's partner comes first."""
+        number = self.partners.get(known.name, -1)
+        if number is None:
+            return
+        last = self.log.numbered(number)
+        if last and last.form.kind == Form.of(known.value).kind:
+            yield last
+        near = self.log.nearest(known.value, ALIKE)[:CANDIDATES]
+        if last not in near:
+            self.partners[known.name] = None
+        yield from (real for real in near if real is not last)
+
+    def _settle_exactly(self, known: Known) -> Known:
+        """Under a tolerance of the user's own, no rounding of ours may be taken for granted."""
+        for real in self.log.nearest(known.value, 0)[:1] if self.log.accepts(known.value) else ():
+            tensor = Form.of(known.value).holding(real.tensor)  # type: ignore[arg-type]
+            if is_equal(tensor, known.value) and not self._has_other_zeros(known, tensor):
+                return self.anchor(known, real, tensor)
+        return known
+
+    def _may_replace(self, known: Known, tensor: Tensor, *, is_same: bool) -> bool:
+        is_undefined = known.node and ops.is_uninitialized(known.node.op)
+        if is_undefined or self._has_other_zeros(known, tensor):
+            return False
+        if is_same or (tensor.is_floating_point() and self.is_near(known, tensor)):
+            return True
+        # Rounding may have flipped a mask or a choice of experts, and all that follows from it.
+        if tensor.is_floating_point() or not known.unit:
+            return False
+        if (tensor != known.value).sum() > 4 + tensor.numel() * ALIKE:
+            return False
+        found = self._segment(known).judge(tensor, known.value, self.scope.criteria)
+        return not (found.differences or found.undecided)
+
+    def is_near(self, known: Known, tensor: Tensor) -> bool:
+        """Whether the verdict's cheap rules take this tensor for the value, NaNs and all."""
+        is_rounding = self._segment(known).passes_at_once(tensor, self.scope.criteria)
+        return is_rounding and newly_not_finite(tensor, known.value) is None
+
+    def _segment(self, known: Known) -> Segment:
+        return Segment.of(self.flow, known.name, known, View.whole(known.name))
+
+    def _has_other_zeros(self, known: Known, tensor: Tensor) -> bool:
+        return known.name in self._signed and flipped_zeros(tensor, known.value) is not None
+
+    def anchor(
+        self,
+        known: Known,
+        real: Logged,
+        tensor: Tensor,
+        *,
+        hard: bool = False,
+        is_same: bool = True,
+    ) -> Known:
+        """Replaces a value that has been found right by the real one."""
+        self.verify(known)
+        if real.sources is not None and not real.is_paired:
+            self.reached = max(self.reached, real.position)
+        real.is_paired, self.pairs[known.name] = True, real.key
+        unit = 0.0 if hard or real.sources is not None else unit_of(tensor)
+        anchor = Known(known.name, tensor, partner=real, is_soft=bool(unit), unit=unit)
+        if self.forward and known.node and not self.is_own(known.node):
+            anchor.has_drifted = self.forward.differs(known.name, real)
+        if self.carry:
+            self.carry.add(
+                known.name, real, is_soft=anchor.is_soft, is_served=hard, is_same=is_same
+            )
+        return anchor
+
+    def adopt(self, names: Sequence[str], values: Sequence[Logged]) -> None:
+        for name, real in zip(names, values, strict=True):
+            if real.tensor is None:
+                self.lack(SkipReason(Reason.GRAPH_MEMORY))
+            else:
+                tensor = self.flow.forms[name].holding(real.tensor)
+                self.known[name] = self.anchor(Known(name, None), real, tensor, hard=True)
+
+    def verify(self, known: Known) -> None:
+        todo = [known]
+        while todo:
+            known = todo.pop()
+            if known.node and known.node not in self.verified:
+                self.verified.add(known.node)
+                todo += known.operands
+
+    def judge(
+        self, label: str, known: Known, view: View, actual: Tensor, key: Any = None
+    ) -> Comparison:
+        """Judges a real tensor that is certainly this view of this value."""
+        expected, criteria = view.of(known.value), self.scope.criteria
+        self.pairs[label] = key
+        right = [expected, *map(view.of, self._look_alikes.get(known.name, ()))]
+        if not isinstance(expected, Tensor) or any(
+            _agrees_at_once(label, actual, own, criteria) for own in right
+        ):
+            self.verify(known)
+            return Comparison()
+        segment = Segment.of(self.flow, label, known, view)
+        found = segment.judge(actual, expected, dataclasses.replace(criteria, sampling=False))
+        if found.undecided:
+            # A value on the way may have lacked its anchor by chance, so the next call looks again.
+            for own in known.ancestry():
+                if self.partners.get(own.name, -1) is None:
+                    del self.partners[own.name]
+            found = segment.judge(actual, expected, criteria)
+        if found.differences and self._clears_suspects(segment, known, view, actual):
+            found = Comparison()
+        self.verify(known)
+        if found.undecided or found.ill_conditioned or found.not_finite:
+            self.remarks.append(dataclasses.replace(found, differences=()))
+        if not found.differences:
+            return Comparison()
+        finding = Finding(segment.run(expected), segment.arguments, actual, key, view.value)
+        return Comparison(found.differences, findings=(finding,))
+
+    def _clears_suspects(self, segment: Segment, known: Known, view: View, actual: Tensor) -> bool:
+        """Whether the value is right after all, if eager keeps its own values for the suspects.
+
+        A pass may move a factor across a matmul, and then only its operand and result differ. Or
+        the call that the suspect came from was another one, with the same weight.
+        """
+        if not any(leaf.eagers_own for leaf in segment.leaves.values()):
+            return False
+        suspects = [self.suspects[k] for k in segment.leaves.values() if k in self.suspects]
+        own = Segment.of(self.flow, segment.label, known, view, undoing=True)
+        found = own.judge(actual, None, self.scope.criteria)
+        if found.differences or found.undecided:
+            return False
+        self.suspects = {
+            k: v for k, v in self.suspects.items() if not any(v is s for s in suspects)
+        }
+        return True
+
+
+def _agrees_at_once(label: str, actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
+    if not (has_memory(actual) and has_memory(expected)) or criteria.comparator:
+        return False
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        return True  # its form is reported apart from its values
+    has_signs = not label.startswith(GRADIENT)  # see `compare`
+    return is_equal(actual, expected) and not (
+        has_signs and flipped_zeros(actual, expected) is not None
+    )

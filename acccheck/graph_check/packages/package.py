@@ -1,0 +1,380 @@
+"""Checks an AOTInductor package against the ExportedProgram that it was compiled from.
+
+The faults that users meet lie in the C++ wrapper, in sizes and in constants. So besides having a
+twin's kernels checked, we call the package itself: several times, and at other sizes.
+
+Calls a package, in a process of its own if it can: a wrong C++ wrapper may crash.
+
+Inputs for an exported program at other sizes that it allows.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from ...base import devices
+from ...base.comparing import is_equal
+from ...base.copies import copy_values
+from ...base.devices import main_device
+from ...base.guard import swallowed
+from ...base.interrupts import reraise_interrupt
+from ...base.isolation import plain_modes
+from ...base.log import printable
+from ...base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
+from ...base.sources import shorten
+from ...base.worker import Worker, WorkerDied, serve
+from ...graphs.call import GraphCall
+from ...graphs.graph import GraphCopy
+from ...graphs.stage import Stage
+from ...graphs.user_code import origin
+from ...inductor import aoti
+from ...report.records import Failure
+from ...session.state import Session
+from ...trace.graph_recorder import error_text
+from ...trace.graph_trace import INPUT, OUTPUT, GraphOutputs
+from ...trace.recorder import PrivateDraws
+from ...verdict.decide import Criteria
+from ...verdict.graph_comparison import DifferenceKind, compare
+from ..blame import Blame
+from ..failure import PACKAGE, GraphFinding, report
+from .twin import CheckedKernels, as_twin, require_no_effects
+
+_SECONDS_PER_CALL = 1800
+# What a call returned and its inputs as it left them, or what it raised.
+Outcome = tuple[list[Any], list[Any]] | str
+
+
+def in_this_process(package: Any, calls: Sequence[Sequence[Any]]) -> Iterator[Outcome]:
+    """The package takes copies of each call's flat inputs."""
+    for inputs in calls:
+        own = copy_values(inputs)
+        try:
+            with PrivateDraws():
+                outputs = package.loader.run([x for x in own if isinstance(x, Tensor)])
+        except RuntimeError as error:
+            reraise_interrupt(error)
+            yield f"raises {error_text(error)}"
+        else:
+            yield tree_leaves(outputs), own
+
+
+def in_a_child(path: Path, calls: Sequence[Sequence[Any]]) -> Iterator[Outcome]:
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("ACCCHECK")}
+    environment["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    command = [sys.executable, "-m", __name__, str(path)]
+    with tempfile.TemporaryDirectory(prefix="acccheck_") as folder:
+        file = str(Path(folder, "call.pth"))
+        with Worker(command, environment, Path(folder, "log")) as worker:
+            try:
+                error = worker.ask({"precision": devices.changed_flags()}, _SECONDS_PER_CALL)
+            except WorkerDied as died:
+                error = str(died)
+            if error:
+                raise Skip(Reason.WRAPPER, f"the package cannot be loaded here: {error}")
+            for inputs in calls:
+                torch.save(copy_values(inputs), file)
+                try:
+                    worker.ask({"file": file}, _SECONDS_PER_CALL)
+                except WorkerDied as died:
+                    yield f"crashes: {died}"
+                    return
+                yield torch.load(file, weights_only=True)
+
+
+def _child(path: str) -> Callable[[dict[str, Any]], str | None]:
+    loaded: list[Any] = []
+
+    def answer(request: dict[str, Any]) -> str | None:
+        if file := request.get("file"):
+            (outcome,) = in_this_process(loaded[0], [torch.load(file, weights_only=True)])
+            torch.save(outcome, file)
+            return None
+        devices.set_flags(request["precision"])
+        try:
+            loaded.append(aoti.load(path))
+        except RuntimeError as error:
+            return error_text(error)
+        return None
+
+    return answer
+
+
+if __name__ == "__main__":
+    serve(_child(sys.argv[1]))
+
+
+# The inputs grow by no more than this, so that a limit of a million tokens is not tried.
+_GROWTH = 4
+
+
+def examples(program: Any) -> list[Any]:
+    """The fake value of each of the user's inputs, with its symbolic sizes."""
+    specs = program.graph_signature.input_specs
+    nodes = zip(program.graph.find_nodes(op="placeholder"), specs, strict=True)
+    return [node.meta.get("val") for node, spec in nodes if spec.kind.name == "USER_INPUT"]
+
+
+def symbolic_dims(example: Any) -> list[int]:
+    shape = example.shape if isinstance(example, Tensor) else ()
+    return [dim for dim, size in enumerate(shape) if _symbols(size)]
+
+
+def other_sizes(program: Any, inputs: Sequence[Any]) -> Iterator[list[Any]]:
+    """Smaller and larger inputs, and last the smallest. Their values are those of `inputs`.
+
+    Repeating the values keeps indices and masks valid.
+    """
+    fakes = examples(program)
+    now = _solved(fakes, inputs)
+    limits = {symbol: program.range_constraints.get(symbol) for symbol in now}
+    tried = [now]
+    for choose in (
+        lambda size: size + 1,
+        lambda size: size * _GROWTH - 1,
+        lambda size: max(2, size // 2),
+        lambda size: 1,
+    ):
+        sizes = {symbol: _within(choose(size), limits[symbol]) for symbol, size in now.items()}
+        if sizes not in tried and _elements(fakes, sizes) <= _GROWTH**2 * _elements(fakes, now):
+            tried.append(sizes)
+            yield [_resized(value, fake, sizes) for value, fake in zip(inputs, fakes, strict=True)]
+
+
+def _symbols(size: Any) -> set[Any]:
+    return set(size.node.expr.free_symbols) if isinstance(size, torch.SymInt) else set()
+
+
+def _solved(fakes: Sequence[Any], inputs: Sequence[Any]) -> dict[Any, int]:
+    """The value of each symbol. Export allows only sizes of the form `a * symbol + b`."""
+    found, in_numbers = {}, set()
+    for fake, value in zip(fakes, inputs, strict=True):
+        in_numbers |= _symbols(fake)
+        for dim in symbolic_dims(fake):
+            if len(symbols := _symbols(fake.shape[dim])) == 1:
+                at = [_value(fake.shape[dim], dict.fromkeys(symbols, n)) for n in (0, 1)]
+                found[symbols.pop()] = (value.shape[dim] - at[0]) // ((at[1] - at[0]) or 1)
+    # An int input keeps its value, and so must the sizes that depend on it.
+    return {} if in_numbers & found.keys() else found
+
+
+def _within(size: int, limits: Any) -> int:
+    return size if limits is None else int(min(max(size, limits.lower), limits.upper))
+
+
+def _value(size: Any, sizes: dict[Any, int]) -> int:
+    return int(size.node.expr.subs(sizes)) if isinstance(size, torch.SymInt) else int(size)
+
+
+def _elements(fakes: Sequence[Any], sizes: dict[Any, int]) -> int:
+    return sum(_value(fake.numel(), sizes) for fake in fakes if symbolic_dims(fake))
+
+
+def _resized(value: Any, fake: Any, sizes: dict[Any, int]) -> Any:
+    if not (dims := symbolic_dims(fake)):
+        return value
+    shape, stride = ([_value(n, sizes) for n in numbers] for numbers in (fake.shape, fake.stride()))
+    for dim in dims:
+        positions = torch.arange(shape[dim], device=value.device) % value.shape[dim]
+        value = value.index_select(dim, positions)
+    return value if 0 in stride else value.new_empty_strided(shape, stride).copy_(value)
+
+
+# At the given inputs. A buffer that is never updated shows at the second call or the third.
+_REPEATS = 3
+_USED = (
+    "it differs from the program at its first call here, but earlier calls may have changed its "
+    "buffers; give the package's path"
+)
+
+
+@dataclass
+class PackageCheck:
+    """One package, given as a path or loaded. `run` tells the session all that it finds."""
+
+    session: Session
+    package: Any
+    program: Any
+    inputs: Sequence[Any]  # flat, in the program's order
+    options: Mapping[str, Any] = field(default_factory=dict)
+    custom_ops: bool = False  # whether they may be run
+
+    @property
+    def name(self) -> str:
+        return self.package.name if isinstance(self.package, Path) else PACKAGE
+
+    def run(self) -> None:
+        try:
+            with plain_modes():
+                self._run()
+        except Exception as error:
+            self.session.skip(self.session.graph(self.name), swallowed("checking a package", error))
+
+    def _run(self) -> None:
+        self._module = module = self.program.module(check_guards=False)
+        self._has_custom_ops = not _is_free_of_effects(module, self.inputs)
+        if not self.custom_ops:
+            require_no_effects(module, self.inputs, self.session.settings.pure_ops)
+        self._graph = GraphCopy.of(module, lambda node: shorten(origin(node).source))
+        calls = [self.inputs] * _REPEATS + list(self._allowed_sizes())
+        twins = self._twin_outcomes(calls)
+        if isinstance(self.package, Path):
+            shipped = aoti.sources(self.package)
+            if gap := CheckedKernels.of(self.session).gap(shipped):
+                self.session.skip_kernels(self.name, gap)
+        with contextlib.closing(self._outcomes(calls)) as outcomes:
+            for number, outcome in enumerate(outcomes, 1):
+                if isinstance(outcome, str):
+                    self._report_error(calls[:number], outcome)
+                    return
+                if _is_same(outcome, twins.get(number)):
+                    self.session.count_pass(self.session.graph(self.name))
+                elif not self._agrees(calls[:number], outcome):
+                    return
+
+    def _allowed_sizes(self) -> Iterator[list[Any]]:
+        """A program may refuse sizes within its ranges, through a guard or by raising."""
+        for inputs in other_sizes(self.program, self.inputs):
+            try:
+                with PrivateDraws():
+                    aoti.flat_copy(self.program.module())(*copy_values(inputs))
+            except Exception as error:
+                reraise_interrupt(error)
+            else:
+                yield inputs
+
+    def _twin_outcomes(self, calls: Sequence[Sequence[Any]]) -> dict[int, Outcome]:
+        """By the number of the call. The twin's kernels and graph are checked as it runs."""
+        dims = list(map(symbolic_dims, examples(self.program)))
+        found: dict[int, Outcome] = {}
+        try:
+            twin = aoti.twin_of(self._module, self.options, self.inputs, dims)
+            for number, inputs in enumerate(calls, 1):
+                # At size 1 Dynamo would compile other kernels than the package has.
+                pairs = zip(inputs, dims, strict=True)
+                if number > _REPEATS and any(x.shape[d] < 2 for x, own in pairs for d in own):
+                    break
+                with as_twin(self.session):
+                    outputs = twin(own := copy_values(inputs))
+                found[number] = copy_values(tree_leaves(outputs)), own
+        except Exception as error:
+            reraise_interrupt(error)
+            why = f"its twin does not run: {str(error).strip().splitlines()[0]:.200}"
+            self.session.skip_kernels(self.name, SkipReason(Reason.WRAPPER, why))
+        return found
+
+    def _outcomes(self, calls: Sequence[Sequence[Any]]) -> Any:
+        if not isinstance(self.package, Path):
+            return in_this_process(self.package, calls)
+        if self._has_custom_ops:  # only this process has them
+            return in_this_process(aoti.load(self.package), calls)
+        return in_a_child(self.package, calls)
+
+    def _agrees(self, calls: Sequence[Sequence[Any]], outcome: tuple[list[Any], list[Any]]) -> bool:
+        """Compares the last of these calls with the program's."""
+        session, settings = self.session, self.session.settings
+        call, function = self._as_one_call(calls[-1:])
+        eager = call.run(function)
+        is_stateful = not eager.trace.written.isdisjoint(self._graph.names[len(self.inputs) :])
+        if is_stateful and len(calls) > 1:
+            call, function = self._as_one_call(calls)
+            eager = call.run(function)
+        if eager.error:
+            raise Skip(Reason.NO_REFERENCE, eager.error)
+        outputs, inputs = outcome
+        labels = [k for k in eager.outcome.values if k.startswith(OUTPUT)]
+        values = dict(zip(labels, (x for x in outputs if x is not None), strict=True))
+        values |= {INPUT + name: x for name, x in zip(self._graph.names, inputs, strict=False)}
+        # A package returns a copy where the program returns an input or a buffer.
+        actual = GraphOutputs(GraphOutputs.of(values).values, eager.outcome.aliases)
+        criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
+        found = compare(eager, call.values, actual, criteria)
+        wrong = [d for d in found.differences if d.kind is not DifferenceKind.ZERO_SIGN]
+        if found.undecided:
+            raise Skip(Reason.UNDECIDED, found.undecided)
+        if not wrong:
+            if eager.random:
+                session.expect(f"{self.name} (its results)", PARTLY_RANDOM)
+            session.count_pass(session.graph(self.name), found.ill_conditioned)
+            return True
+        if is_stateful and len(calls) == 1 and not isinstance(self.package, Path):
+            raise Skip(Reason.UNDECIDED, _USED)
+        traces = {Stage.EAGER: eager.trace}
+        blame = Blame(Stage.CODE, before=eager.trace, traces=traces, shipped=self._when(calls))
+        found = dataclasses.replace(found, differences=tuple(wrong))
+        finding = GraphFinding(self.name, len(calls), call, eager, actual, found, blame)
+        report(session, finding, {}, dict(self.options))
+        return False
+
+    def _as_one_call(self, calls: Sequence[Sequence[Any]]) -> tuple[GraphCall, Callable[..., Any]]:
+        """A function that makes all the calls and returns the last one's results, with its inputs.
+
+        The verdict can then follow rounding through the buffers that each call leaves to the next.
+        """
+        graph, count = self._graph, len(self.inputs)
+        live = graph.bind(copy_values(calls[-1]))
+        for number, inputs in enumerate(calls[:-1], 1):
+            names = (f"{name}_of_call_{number}" for name in graph.names)
+            live |= dict(zip(names, copy_values(inputs), strict=False))
+
+        def function(*values: Any) -> Any:
+            last, held = values[:count], values[count : len(graph.names)]
+            for start in range(len(calls) - 1):
+                graph(*values[len(graph.names) + start * count :][:count], *held)
+            return graph(*last, *held)
+
+        cap = self.session.settings.memory_cap(main_device(live.values()))
+        call = GraphCall.capture(live, cap, whole=graph.reads_beyond_views)
+        return dataclasses.replace(call, custom_ops=self._has_custom_ops), function
+
+    def _when(self, calls: Sequence[Sequence[Any]]) -> str:
+        shapes = ", ".join(str(list(x.shape)) for x in calls[-1] if isinstance(x, Tensor))
+        return f"at its call {len(calls)}, with inputs of sizes {shapes or 'none'}"
+
+    def _report_error(self, calls: Sequence[Sequence[Any]], error: str) -> None:
+        what = f"{self._when(calls)}, which the ExportedProgram accepts, the package {error}"
+        message = printable(f"CHECK ACCURACY FAILED! Graph: {self.name}, Stage: {PACKAGE}, {what}")
+        details = {"differences": [what]}
+        self.session.publish(
+            Failure("graph", PACKAGE, len(calls), message, graph=self.name, details=details)
+        )
+
+
+def _is_free_of_effects(module: Any, inputs: Sequence[Any]) -> bool:
+    try:
+        require_no_effects(module, inputs, ())
+    except Skip:
+        return False
+    return True
+
+
+def _is_same(outcome: Outcome, other: Outcome | None) -> bool:
+    ours, theirs = (
+        [leaf for leaf in tree_leaves(own) if isinstance(leaf, Tensor)] for own in (outcome, other)
+    )
+    return (
+        other is not None
+        and [(t.shape, t.dtype) for t in ours] == [(t.shape, t.dtype) for t in theirs]
+        and all(map(is_equal, ours, theirs))
+    )
+
+
+def flat_inputs(program: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """In the program's order. Raises ValueError if it takes other arguments."""
+    spec = program.call_spec.in_spec
+    order = spec.child(1).context
+    if set(order) != set(kwargs):
+        raise ValueError(f"it takes the keywords {order}")
+    leaves = spec.flatten_up_to((tuple(args), {name: kwargs[name] for name in order}))
+    return [x.detach() if isinstance(x, torch.Tensor) else x for x in leaves]

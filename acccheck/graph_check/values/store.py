@@ -1,0 +1,142 @@
+"""`values.json`: which values a call of a graph had at each stage, and where each came from.
+
+Tensors on disk, one to a file. Most are the same at every stage, so content names a file.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base.dump_files import require_archive
+from ...base.errors import InputError
+from ...base.formats import FileFormat, atomic, from_data, to_json, write_text
+
+FORMAT = FileFormat("a list of values", 1)
+FILE = "values.json"
+# What a value is to the graph: given to it, on the way to a node's result, such a result, or seen
+# by the caller.
+INPUT, INNER, RESULT, OUTPUT = "input", "inner", "result", "output"
+# After the name of a node: the sum of its gradient and those that came before, for one tensor.
+SUMMED = " (summed)"
+RANDOM = "depends on random numbers"
+
+
+@dataclass(frozen=True)
+class ValueEntry:
+    name: str  # the node of the stage's own graph, or the label of an input or output
+    role: str
+    node: str = ""  # of Dynamo's graph
+    op: str = ""
+    source: str = ""
+    backward: bool = False
+    users: tuple[str, ...] = ()  # the other nodes of Dynamo's graph, and the outputs, that take it
+    random: bool = False
+    view: bool = False
+    moved: bool = False  # its node has only viewed, copied or cast what it was given
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    file: str = ""  # in the store; empty if there is no tensor,
+    missing: str = ""  # for this reason
+    kernel: str = ""  # in generated code: the launch that wrote it,
+    passed: bool | None = None  # and that launch's verdict
+
+
+@dataclass(frozen=True)
+class Node:
+    """A call in Dynamo's graph."""
+
+    name: str
+    op: str
+    source: str = ""
+    module: str = ""
+
+
+@dataclass(frozen=True)
+class StageValues:
+    stage: str
+    values: tuple[ValueEntry, ...] = ()  # forward, then backward, each in order
+    missing: str = ""  # why it has none, or lacks some
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    graph: str
+    number: int  # counts the calls that a process recorded
+    nodes: tuple[Node, ...]
+    stages: tuple[StageValues, ...]
+    environment: dict[str, Any] = field(default_factory=dict)
+    format: int = FORMAT.version
+
+    def stage(self, name: str) -> StageValues:
+        absent = StageValues(name, missing="the dump does not hold this stage")
+        return next((found for found in self.stages if found.stage == name), absent)
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / FILE, to_json(self) + "\n")
+
+    @classmethod
+    def load(cls, folder: Path) -> Catalogue:
+        with FORMAT.open(folder / FILE) as data:
+            return from_data(cls, data)
+
+
+FOLDER = "tensors"
+FULL = "not saved: ACCCHECK_MAX_DISK is used up"
+
+
+class Allowance:
+    """So many bytes, each of which `outer` must grant too."""
+
+    def __init__(self, size: int, outer: Callable[[int], bool] = lambda size: True) -> None:
+        self._left, self._outer = size, outer
+
+    def __call__(self, size: int) -> bool:
+        granted = size <= self._left and self._outer(size)
+        self._left -= size * granted
+        return granted
+
+
+class Store:
+    def __init__(self, folder: Path, reserve: Callable[[int], bool] = lambda size: True) -> None:
+        """`folder` holds `values.json`. `reserve` tells whether so many bytes may be written."""
+        self._folder, self._reserve = folder / FOLDER, reserve
+        self._checked: set[Path] = set()
+
+    def put(self, value: ValueEntry, tensor: Tensor) -> ValueEntry:
+        """The value with its form, and with its file or the reason why it has none."""
+        dense = tensor.detach() if tensor.layout == torch.strided else tensor.detach().to_dense()
+        dtype = str(dense.dtype).removeprefix("torch.")
+        value = dataclasses.replace(value, shape=tuple(dense.shape), dtype=dtype)
+        own = torch.empty(dense.shape, dtype=dense.dtype, device="cpu").copy_(dense)
+        digest = hashlib.sha256(f"{value.shape}{dtype}".encode())
+        digest.update(own.view(-1).view(torch.uint8).numpy().data)
+        path = self._folder / f"{digest.hexdigest()[:32]}.pth"
+        if not path.exists():
+            if not self._reserve(own.nbytes):
+                return dataclasses.replace(value, file="", missing=FULL)
+            self._folder.mkdir(exist_ok=True)
+            with atomic(path) as file:
+                torch.save(own, file)
+        return dataclasses.replace(value, file=path.name, missing="")
+
+    def get(self, value: ValueEntry) -> Tensor:
+        """Mapped, so that only the pages in use take memory."""
+        path = self._folder / Path(value.file).name
+        if path not in self._checked:
+            require_archive(path)
+            self._checked.add(path)
+        try:
+            tensor = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+        except Exception:  # torch.load raises many kinds for a bad file
+            raise InputError(f"{path} is damaged") from None
+        if not isinstance(tensor, Tensor) or tuple(tensor.shape) != value.shape:
+            raise InputError(f"{path} is not the tensor that the dump lists")
+        return tensor

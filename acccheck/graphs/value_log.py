@@ -1,0 +1,245 @@
+"""What a compiled call really computed: the results of its launches, its effects and its draws."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.comparing import pieces, plain
+from ..base.copies import has_memory
+from ..trace.graph_trace import Form
+from .logged_draws import DrawLog
+
+# Elements that stand for a tensor while its partner is sought.
+_SAMPLES = 48
+_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# A log that holds this much, and this many library calls, is compared before the call goes on. Half
+# of it stays as lookahead, since Inductor does not launch in eager's order.
+_FULL_BYTES, _FULL_CALLS = 64 << 20, 16
+
+
+class Logged:
+    """One tensor of the compiled call. It has a copy until that is dropped to save memory."""
+
+    def __init__(
+        self, tensor: Tensor, key: Any = None, *, is_own: bool = False, keep: bool = True
+    ) -> None:
+        """A tensor that `is_own` never changes, and needs no copy."""
+        self.key, self.form = key, Form.of(tensor)
+        self.tensor: Tensor | None = None
+        if keep:
+            self.tensor = tensor if is_own else tensor.detach().clone()
+        else:
+            self.sample = sample_of(tensor)
+        self.number = -1  # the values that its log had before it
+        self.position = 0  # the library calls that came before it
+        self.is_paired = False
+        self.sources: list[Logged] | None = None  # of a library call's result: its logged operands
+        self._storage, self._offset = weakref.ref(tensor.untyped_storage()), tensor.storage_offset()
+
+    @functools.cached_property
+    def sample(self) -> Tensor:
+        assert self.tensor is not None
+        return sample_of(self.tensor)
+
+    @functools.cached_property
+    def digest(self) -> Hashable:
+        assert self.tensor is not None
+        return digest(self.tensor)
+
+    def without_copy(self) -> Logged:
+        other = copy.copy(self)
+        other.drop_copy()
+        other.sources = None
+        return other
+
+    def drop_copy(self) -> None:
+        """From here on it can only be had from the call's own memory, by `revisit`."""
+        _ = self.sample, self.digest
+        self.tensor = None
+
+    def revisit(self) -> Tensor | None:
+        """The call's own tensor, if that is still alive and has not been overwritten."""
+        storage, form = self._storage(), self.form
+        shape, stride, dtype, device = form.shape, form.stride, form.dtype, form.device
+        last = self._offset + sum((n - 1) * step for n, step in zip(shape, stride, strict=True))
+        if storage is None or storage.nbytes() < (last + 1) * dtype.itemsize:
+            return None
+        live = torch.empty(0, dtype=dtype, device=device).set_(storage, self._offset, shape, stride)  # type: ignore[call-overload]
+        is_same = torch.equal(sample_of(live), self.sample) and digest(live) == self.digest
+        return live if is_same else None
+
+
+@dataclass(eq=False)
+class LoggedCall:
+    """One custom op, collective, user's Triton kernel or library draw."""
+
+    name: str
+    operands: list[Logged]
+    scalars: dict[str, Any]
+    results: list[Logged] = field(default_factory=list)
+    written: tuple[int, ...] = ()  # the operands that a Triton kernel is known to write
+    overlaps: frozenset[tuple[int, int]] = frozenset()  # between operands
+    origin: str = ""  # of a library draw, as `draws.origin_key` gives it
+
+
+class ValueLog:
+    """Collects one forward or backward pass of a compiled call, for `Anchoring` to read.
+
+    A wrapper fills it as its launches end. When it has grown large it calls `on_full`, which
+    compares what it can and then lets it `forget`. So a pass of any size takes bounded memory.
+    """
+
+    def __init__(self, max_bytes: int, *, only_effects: bool = False) -> None:
+        self.max_bytes, self._only_effects = max_bytes, only_effects
+        self.calls: list[LoggedCall] = []
+        self.draws = DrawLog()
+        self.expected_calls: Counter[str] = Counter()  # by name, in the functions entered so far
+        # Whatever the plan may call that does more than compute, in any branch.
+        self.planned: set[str] = set()
+        self.is_entered = False  # whether any wrapper wrote to it
+        self.is_whole = True  # whether it has forgotten nothing
+        self.is_paused = False
+        self.library_calls = 0
+        self.on_full: Callable[[], None] | None = None
+        # Hears of the tensors that a launch is about to overwrite.
+        self.on_write: Callable[[Sequence[Any]], None] | None = None
+        self.error: Exception | None = None  # that stopped the logging
+        self._values: defaultdict[Hashable, list[Logged]] = defaultdict(list)
+        self._samples: dict[Hashable, Tensor] = {}
+        self._numbered: dict[int, Logged] = {}
+        self._bytes = self._first_position = self._count = 0
+
+    @classmethod
+    def joined(cls, logs: Sequence[ValueLog]) -> ValueLog:
+        """A forward pass and its backward as one log, in which nothing is paired yet."""
+        whole = cls(logs[0].max_bytes)
+        for log in logs:
+            whole.calls += log.calls
+            whole.draws.draws += log.draws.draws
+            whole.draws.may_lack_some |= log.draws.may_lack_some
+            whole.expected_calls += log.expected_calls
+            whole.planned |= log.planned
+            whole.is_entered |= log.is_entered
+            for value in log.values():
+                value.is_paired = False
+                whole.add(value)
+        return whole
+
+    def accepts(self, value: Any) -> bool:
+        is_wanted = has_memory(value) and not self._only_effects
+        return is_wanted and 0 < Form.of(value).nbytes <= self.max_bytes / 4
+
+    def add(self, logged: Logged) -> None:
+        logged.position, logged.number = self.library_calls, self._count
+        self._numbered[self._count] = logged
+        self._count += 1
+        self._values[logged.form.kind].append(logged)
+        self._samples.pop(logged.form.kind, None)
+        self._bytes += logged.form.nbytes
+
+    def add_call(self, call: LoggedCall) -> None:
+        self.calls.append(call)
+        kept = (value for value in (*call.operands, *call.results) if value.tensor is not None)
+        self._bytes += sum(value.form.nbytes for value in kept)
+
+    def end_launch(self, *, is_library: bool) -> None:
+        self.library_calls += is_library
+        calls = self.library_calls - self._first_position
+        is_full = self._bytes > _FULL_BYTES and calls >= _FULL_CALLS
+        if self.on_full and (is_full or self._bytes > self.max_bytes / 3):
+            self.on_full()
+
+    @property
+    def middle(self) -> int:
+        """The position up to which eager should catch up."""
+        return (self._first_position + self.library_calls) // 2
+
+    def forget(self, position: int) -> None:
+        """Drops what is paired and what came before `position`, or more if it is still full."""
+        self.is_whole, self._first_position = False, max(position, self._first_position)
+        kept = [v for v in self.values() if not v.is_paired and v.position >= position]
+        kept.sort(key=lambda value: value.position)
+        self._values.clear()
+        self._samples.clear()
+        self._bytes = 0
+        for value in reversed(kept):
+            if self._bytes + value.form.nbytes <= self.max_bytes / 4:
+                self._values[value.form.kind].insert(0, value)
+                self._bytes += value.form.nbytes
+        self._numbered = {value.number: value for value in self.values()}
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        """The copies that it holds."""
+        of_calls = (value for call in self.calls for value in (*call.operands, *call.results))
+        return [v.tensor for v in (*self.values(), *of_calls) if v.tensor is not None]
+
+    def numbered(self, number: int) -> Logged | None:
+        return self._numbered.get(number)
+
+    def values(self, kind: Hashable | None = None) -> Iterable[Logged]:
+        if kind is not None:
+            return self._values.get(kind, ())
+        return [value for alike in self._values.values() for value in alike]
+
+    def nearest(self, tensor: Tensor, within: float) -> list[Logged]:
+        """The values that may be this tensor, going by their samples. The likeliest come first."""
+        kind = Form.of(tensor).kind
+        if not (alike := self._values.get(kind)):
+            return []
+        if kind not in self._samples:
+            self._samples[kind] = torch.stack([value.sample for value in alike])
+        gaps = distance(self._samples[kind], sample_of(tensor)).tolist()
+        ranked = sorted(
+            (gap, v.is_paired, at)
+            for at, (gap, v) in enumerate(zip(gaps, alike, strict=True))
+            if gap <= within
+        )
+        return [alike[at] for *_, at in ranked]
+
+
+def sample_of(tensor: Tensor) -> Tensor:
+    """The same few elements of every tensor of this many, whatever its shape and layout."""
+    if not tensor.numel():
+        return torch.zeros(1, dtype=torch.float64, device="cpu")
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    places = _places(tensor.numel(), tensor.device)
+    if word := _WORDS.get(tensor.element_size()):
+        taken = tensor.view(word).take(places).view(tensor.dtype)
+    else:
+        taken = tensor.take(places)
+    return plain(taken.cpu()).double().flatten().nan_to_num_(1e300, 1e300, -1e300)
+
+
+def distance(samples: Tensor, other: Tensor) -> Tensor:
+    """From 0 to 1: the mean relative difference. Unrelated tensors are about 0.7 apart.
+
+    Each element counts alike, so that a few huge ones, such as those of a mask, hide nothing.
+    """
+    sizes = samples.abs() + other.abs()
+    gaps = ((samples - other).abs() / sizes).nan_to_num_(0)
+    return gaps.sum(-1) / sizes.count_nonzero(-1).clamp(min=1)
+
+
+def digest(tensor: Tensor) -> Hashable:
+    """The sum of a tensor's bits, which is the same for any order of its elements."""
+    words = plain(tensor.detach().resolve_neg())
+    words = words.view(_WORDS[words.element_size()])
+    return tensor.numel(), int(sum(part.sum() for (part,) in pieces(words)))
+
+
+@functools.lru_cache(maxsize=256)
+def _places(count: int, device: torch.device) -> Tensor:
+    golden = 0.6180339887498949  # its multiples spread evenly, and follow no row or column
+    places = [int(count * (n * golden % 1)) for n in range(1, _SAMPLES + 1)]
+    with torch.inference_mode(False):
+        return torch.tensor(places if count > _SAMPLES else range(count), device=device)
