@@ -89,7 +89,7 @@ if __name__ == "__main__":
     sys.excepthook = cannot_run
     os.environ.update(ACCCHECK="0", ACCCHECK_FALLBACK="", ACCCHECK_INTERPRET="0")
     sys.path.insert(0, str(Path(__file__).resolve().parent))
-    from replay_support.base.integrity import require_runnable
+    from replay_support.base.dump_files import require_runnable
 
     require_runnable(Path(__file__).resolve())
 """
@@ -112,7 +112,7 @@ import torch
 
 from {PACKAGE}.reference import eager, memory, registry
 from {PACKAGE}.replay import kernel_replay, launcher
-from {PACKAGE}.verdict.literals import reloaded
+from {PACKAGE}.verdict.roundings import reloaded
 
 aten, prims = torch.ops.aten, torch.ops.prims"""
 
