@@ -83,7 +83,6 @@ class _FunctionChecks:
 
     def __init__(self, schedule: LaunchSchedule) -> None:
         self.session, self.settings, self._schedule = schedule.session, schedule.settings, schedule
-        self._is_backward = schedule.graph.startswith("backward")
         self._whole = WholeCalls(schedule)
         share = None if self.settings.mode == "dump" else self.settings.budget
         self._budget = None if share is None else BudgetedCalls(schedule, share, self._whole)
@@ -92,7 +91,7 @@ class _FunctionChecks:
         schedule = self._schedule
         context = self.session.context()
         # Checkpointing runs a forward in the middle of a backward pass.
-        is_own = context.is_backward == self._is_backward
+        is_own = context.is_backward == schedule.is_backward
         if is_own:
             context.wrapper = schedule.record
         if context.launches is Launches.NONE:

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import sys
+from collections.abc import Sequence
 from typing import TextIO
 
 from .interrupts import ignoring
@@ -56,6 +57,17 @@ def from_launcher() -> tuple[int | None, int | None]:
 def printable(text: str) -> str:
     """Users' text with its control characters spelled out, so that it cannot forge a line."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 launch" and "1,200 launches"."""
+    ending = "" if count == 1 else "es" if noun.endswith(("ch", "s", "x")) else "s"
+    return f"{count:,} {noun}{ending}"
+
+
+def listing(names: Sequence[str], total: int) -> str:
+    """These names, and how many more of `total` there are."""
+    return ", ".join(names) + (f" and {total - len(names):,} more" if total > len(names) else "")
 
 
 def coloured(text: str, stream: TextIO) -> str:

@@ -28,7 +28,7 @@ from ..plan import BLOCK, Kernel, LaunchStep, Plan, Unit, Variable, code
 from ..plan.slicing import drawn_values, sizes_to_pin, user_kernels
 from ..reference import registry
 from ..replay import launcher
-from ..report.records import KernelRecord
+from ..report.records import KernelRecord, is_backward_wrapper
 from ..session.state import Session
 from ..settings import Settings
 from ..trace.effects import WAIT
@@ -251,7 +251,7 @@ _PURE = ("aten.", "prims.", "extern_kernels.", "mkl", "onednn.", "quantized", "b
 class LaunchSchedule:
     def __init__(self, session: Session, plan: Plan, function: int, names: dict[str, Any]) -> None:
         self.session, self.settings, self.graph = session, session.settings, plan.graph
-        self._plan = plan
+        self.is_backward, self._plan = is_backward_wrapper(plan.graph), plan
         self.sites = [
             self._site(index, step, None if step.kernel is None else plan.kernels[step.kernel])
             for index, step in enumerate(plan.functions[function].steps)

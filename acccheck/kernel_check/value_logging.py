@@ -119,7 +119,9 @@ class ValueLogging(Listener):
         if effects.is_collective(call.name):
             self._in_flight.append((logged, results))
         elif draw:
-            self._log.draws.add_library(draw, results[-1], logged.origin, self._is_backward)
+            self._log.draws.add_library(
+                draw, results[-1], logged.origin, self._schedule.is_backward
+            )
         else:
             self._finish(logged, results)
 
@@ -145,10 +147,6 @@ class ValueLogging(Listener):
 
     # The draws of generated kernels.
 
-    @property
-    def _is_backward(self) -> bool:
-        return self._schedule.graph.startswith("backward")
-
     def _log_draws(self, check: KernelCheck, kept: Sequence[SavedInput]) -> None:
         variables = {item.variable.name: item.value for item in kept}
         part = check.unit.slice
@@ -159,7 +157,9 @@ class ValueLogging(Listener):
         deferred = reference(*check.inputs(check.complete(variables)))
         by_name = {op.name: op for op in ops}
         for name, (kind, size, seed, compute, scalars) in zip(check.draws, deferred, strict=True):
-            draw = LoggedDraw(kind, tuple(size), compute, self._is_backward, by_name[name].origin)
+            draw = LoggedDraw(
+                kind, tuple(size), compute, self._schedule.is_backward, by_name[name].origin
+            )
             draw.scalars, draw.keeps_low = scalars, by_name[name].keeps_low
             draw.literals, draw.seed = check.unit.literals, tuple(seed.flatten().tolist())
             self._log.draws.add_generated(draw)

@@ -20,6 +20,9 @@ _CUT_OFF = SkipReason(
 _NOT_LAUNCHED = SkipReason(
     None, "no call reached it. Use inputs that take every branch of the graph"
 )
+_REFERENCE_UNUSED = SkipReason(
+    None, "it has a registered reference, but no launch was compared with it. Launch it once"
+)
 _UNFINISHED = (
     "a process did not finish: it was killed, ended with an error, or is still running, so its "
     "last launches may be missing. Let it end normally (for a pool: close() and join())"
@@ -106,7 +109,8 @@ def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
     by_reason: defaultdict[SkipReason, list[str]] = defaultdict(list)
     for kernel in report.kernels:
         if kernel.backend != "extern" and not (kernel.checked or kernel.undecided):
-            by_reason[_main_reason(kernel) or _CUT_OFF].append(kernel.name)
+            unlaunched = _CUT_OFF if kernel.graph else _REFERENCE_UNUSED
+            by_reason[_main_reason(kernel) or unlaunched].append(kernel.name)
     entered = {(kernel.graph, kernel.id) for kernel in report.kernels}
     for graph in report.graphs:
         for kernel_id in graph.branch_kernels:
@@ -157,7 +161,7 @@ def _main_reason(record: Tally) -> SkipReason | None:
 
 def _gap(what: str, reason: SkipReason) -> Gap:
     text = ". ".join(filter(None, [f"{what}: {reason}", reason.remedy]))
-    return Gap(text, unasked=not (reason.is_chosen or reason == _NOT_LAUNCHED))
+    return Gap(text, unasked=not (reason.is_chosen or reason in (_NOT_LAUNCHED, _REFERENCE_UNUSED)))
 
 
 def _listed(noun: str, names: Sequence[str]) -> str:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from enum import Enum
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from ..base.log import printable
 from ..base.skips import Reason, SkipReason
 
 # Reasons may quote an exception, whose text can differ at every launch.
@@ -24,8 +24,53 @@ OUTPUT_COUNTS = ("elements", "nan", "inf", "zeros")
 OUTPUT_EXTREMES = {"min": min, "max": max, "error": max}
 
 
+class FailureKind(Enum):
+    """What sort of fault a failure is. Reports store the values, as `details["kind"]`."""
+
+    KERNEL = "kernel"  # a launch disagrees with its slice of the graph
+    HANDWRITTEN = "handwritten"  # a user's kernel disagrees with the user's reference
+    STRAY_ACCESS = "stray_access"
+    RACE = "race"
+    CRASH = "crash"
+    GRAPH = "graph"
+    NOT_FINITE = "not_finite"
+    CACHE = "cache"
+    PACKAGE = "package"
+    PROGRAM = "program"
+    UNDECIDED = "undecided"
+
+    @property
+    def level(self) -> str:
+        if self in _OF_GRAPHS:
+            return "graph"
+        return "program" if self is FailureKind.PROGRAM else "kernel"
+
+
+_OF_GRAPHS = (FailureKind.GRAPH, FailureKind.NOT_FINITE, FailureKind.CACHE, FailureKind.PACKAGE)
+_KINDS = {kind.value: kind for kind in FailureKind}
+# Older reports store no kind, but one of these details, or else a stage or a level of its name.
+_KIND_OF_DETAIL = {
+    "undecided": FailureKind.UNDECIDED,
+    "crashed": FailureKind.CRASH,
+    "overruns": FailureKind.STRAY_ACCESS,
+    "clobbered": FailureKind.STRAY_ACCESS,
+    "race": FailureKind.RACE,
+}
+
+
+def is_backward_wrapper(name: str) -> bool:
+    """Plans, dumps and reports store a wrapper's direction in its name, `<direction>-<hash>`."""
+    return name.partition("-")[0] == "backward"
+
+
 @dataclass(frozen=True)
 class Failure:
+    """One fault that a check found, as the report stores it.
+
+    `message` is for people. Programs should read the other fields, and `kind`, `backward` and
+    `module`, which work for the reports of every release.
+    """
+
     level: str  # kernel, graph or program
     name: str  # the kernel, or the stage
     invocation: int
@@ -39,6 +84,25 @@ class Failure:
     script: str | None = None
     mismatches: list[dict[str, Any]] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def kind(self) -> FailureKind:
+        names = (self.details.get("kind"), self.level == "graph" and self.name, self.level)
+        flagged = (kind for key, kind in _KIND_OF_DETAIL.items() if key in self.details)
+        stored, by_stage, by_level = (_KINDS.get(str(name)) for name in names)
+        return stored or next(flagged, None) or by_stage or by_level or FailureKind.KERNEL
+
+    @property
+    def backward(self) -> bool | None:
+        """Whether the fault is in a backward pass. None if that is not known."""
+        if "kind" not in self.details and self.level == "kernel" and self.graph:
+            return is_backward_wrapper(self.graph)
+        return None if (known := self.details.get("backward")) is None else bool(known)
+
+    @property
+    def module(self) -> str:
+        """The path and class of the guilty op's module, such as "self.layers.3 (Block)"."""
+        return str(self.details.get("module") or "")
 
     @property
     def stable_id(self) -> str:
@@ -209,7 +273,7 @@ class GraphRecord(Tally):
     def title(self) -> str:
         if not self.part_of:
             return self.name
-        is_backward = self.name.startswith("backward")
+        is_backward = is_backward_wrapper(self.name)
         return f"the backward of {self.part_of}" if is_backward else self.part_of
 
     def gap_reason(self) -> SkipReason | None:
@@ -224,20 +288,6 @@ class GraphRecord(Tally):
 def uncounted_note(reason: SkipReason) -> str:
     """The note that `GraphRecord.uncounted` reads back."""
     return f"{_UNCOUNTED}{reason}"
-
-
-def undecided_entry(record: KernelRecord | GraphRecord, reason: str) -> Failure:
-    """An undecided check in the form of a failure, for those who must treat it as one."""
-    message = printable(
-        f"CHECK ACCURACY UNDECIDED! {'Kernel' if isinstance(record, KernelRecord) else 'Graph'}: "
-        f"{record.name}, which differs from eager and may be wrong: {reason}"
-    )
-    entry = Failure("graph", record.name, 0, message, record.name, record.name)
-    if isinstance(record, KernelRecord):
-        place: dict[str, Any] = {"id": record.id, "graph": record.graph, "source": record.source}
-        entry = replace(entry, level="kernel", ops=record.ops, **place)
-    entry.details["undecided"] = True
-    return entry
 
 
 @dataclass(kw_only=True)
@@ -274,16 +324,6 @@ class RunRecords:
     # False until the process, or the `checking()` block, ends normally. None if it is not known.
     finished: bool | None = None
     strict: bool | None = None  # for `raise_on_failure`; None leaves it to ACCCHECK_STRICT
-
-    @property
-    def ok(self) -> bool:
-        """Whether nothing failed or is undecided. `conclusion` tells if anything was checked."""
-        return not (self.failures or self.undecided())
-
-    def undecided(self) -> list[Failure]:
-        """An entry for each kernel and graph that differs from eager, and could not be judged."""
-        records: list[KernelRecord | GraphRecord] = [*self.kernels, *self.graphs]
-        return [undecided_entry(r, r.differences[0]) for r in records if r.differences]
 
     def distinct_failures(self) -> list[Failure]:
         """The first failure of each fault."""

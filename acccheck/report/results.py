@@ -8,8 +8,9 @@ from dataclasses import replace
 from ..base.log import printable
 from ..base.parsing import is_strict
 from .conclusion import Conclusion
+from .findings import undecided_entry
 from .nodes import as_html, as_text
-from .records import AccuracyError, RunRecords
+from .records import AccuracyError, Failure, GraphRecord, KernelRecord, RunRecords
 from .summary import summary
 
 
@@ -28,6 +29,16 @@ class Report(RunRecords):
     def missing(self) -> list[str]:
         """What was never checked, why, and how to get it checked."""
         return Conclusion.of(self).missing
+
+    @property
+    def ok(self) -> bool:
+        """Whether nothing failed or is undecided. `conclusion` tells if anything was checked."""
+        return not (self.failures or self.undecided())
+
+    def undecided(self) -> list[Failure]:
+        """An entry for each kernel and graph that differs from eager, and could not be judged."""
+        records: list[KernelRecord | GraphRecord] = [*self.kernels, *self.graphs]
+        return [undecided_entry(r, r.differences[0]) for r in records if r.differences]
 
     def raise_on_failure(self) -> None:
         """Raises AccuracyError if failed or undecided; when strict, unless verified."""

@@ -24,6 +24,7 @@ from ..base.version import __version__
 from ..dumps.run_folder import RunFolder
 from ..report import store
 from ..report.conclusion import Conclusion
+from ..report.findings import undecided_entry
 from ..report.merge import placement, world_size
 from ..report.records import (
     AccuracyError,
@@ -32,7 +33,6 @@ from ..report.records import (
     KernelRecord,
     Tally,
     uncounted_note,
-    undecided_entry,
 )
 from ..report.results import Report
 from ..report.summary import findings, summary
@@ -155,6 +155,14 @@ class Session:
             if record is new:
                 self.report.kernels.append(new)
             return record
+
+    def own_kernel(self, name: str, source: str | None = None) -> KernelRecord:
+        """The record of a user's Triton kernel that is launched outside any compiled graph.
+
+        Count its launches with `count_pass`, `count_failed` and `skip`. Until one is checked the
+        run is at best partial, so make the record as soon as a check is promised.
+        """
+        return self.kernel(KernelRecord(name=name, backend="triton", id=name, source=source))
 
     def graph(self, name: str) -> GraphRecord:
         """The report's record of a graph, which is added if there is none."""
