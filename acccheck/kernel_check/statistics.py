@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..base.boxes import Box, narrowed
-from ..base.comparing import has_nan, pieces, plain
+from ..base.comparing import has_nan, pieces, plain, same
 from ..base.guard import swallowed
 from ..base.interrupts import ignoring
 from ..base.sources import shorten
@@ -57,7 +57,7 @@ def observe(session: Session, launch: CheckedLaunch, verdict: Verdict) -> None:
         with_nan = [at for at, own in enumerate(launch.actual) if may_have_nan and has_nan([own])]
         is_first = bool(with_nan) and record.first_nan is None
         if due or is_first:
-            session.add_outputs(record, describe(launch.actual, _expected(launch, verdict)))
+            session.add_outputs(record, _measure(launch, verdict))
         if is_first:
             _note_first_nan(session, record, launch, verdict, with_nan[0])
         if with_nan and verdict.passed and not (context := session.context()).kernel_nan:
@@ -78,6 +78,27 @@ def describe(actual: Sequence[Tensor], expected: Iterable[Expected]) -> list[dic
     return [
         _entry(output, *row.counts, *row.peaks) for output, row in zip(actual, rows, strict=True)
     ]
+
+
+def _measure(launch: CheckedLaunch, verdict: Verdict) -> list[dict[str, Any]]:
+    """Each output's figures, with the op that makes it and one of `OUTPUT_OUTCOMES`."""
+    entries = describe(launch.actual, _expected(launch, verdict))
+    part, judge = launch.check.unit.slice, launch.check.judge
+    targets = {op.name: op.target for op in part.ops}
+    wrong = {mismatch.output for mismatch in verdict.mismatches}
+    for at, entry in enumerate(entries):
+        if at in wrong:
+            outcome = "wrong"
+        elif not entry["differing"]:
+            outcome = "equal"
+        elif verdict.undecided:
+            outcome = "undecided"
+        elif judge.comparator or (judge.tolerances and judge.tolerances.for_dtype(entry["dtype"])):
+            outcome = "tolerance"
+        else:
+            outcome = "rounding"
+        entry.update(op=targets.get(part.outputs[at]), outcome=outcome)
+    return entries
 
 
 def _expected(launch: CheckedLaunch, verdict: Verdict) -> Iterable[Expected]:
@@ -132,12 +153,12 @@ def has_undefined(launch: CheckedLaunch) -> bool:
 class _Figures:
     """Accumulates one output's statistics, with few ops and one host sync for each finite piece.
 
-    It keeps the counts of NaNs, infinities and zeros, and the maxima of -actual, actual, the
-    difference from eager, and eager's magnitude.
+    It keeps the counts of NaNs, infinities, zeros and elements unlike eager's, and the maxima of
+    -actual, actual, the difference from eager, and eager's magnitude.
     """
 
     def __init__(self) -> None:
-        self.counts, self.peaks = [0, 0, 0], [-math.inf] * 4
+        self.counts, self.peaks = [0, 0, 0, 0], [-math.inf] * 4
 
     def add(self, actual: Tensor, expected: Tensor) -> None:
         comparable = actual.shape == expected.shape and actual.is_complex() == expected.is_complex()
@@ -147,24 +168,27 @@ class _Figures:
             got, wanted = (t.to(torch.float32 if is_narrow else torch.float64) for t in pair)
             difference = got - wanted
             ranges = [end for own in (got, difference, wanted) for end in own.aminmax()]
-            nonzero, low, high, *ends = torch.stack([got.count_nonzero(), *ranges]).tolist()
+            counts = got.count_nonzero(), difference.count_nonzero()
+            nonzero, differing, low, high, *ends = torch.stack([*counts, *ranges]).tolist()
             peaks = [-low, high, max(-ends[0], ends[1]), max(-ends[2], ends[3])]
             self.counts[2] += got.numel() - int(nonzero)
             if not all(map(math.isfinite, (low, high, *ends))):
                 self.counts[0] += int(got.isnan().sum())
                 self.counts[1] += int(got.isinf().sum())
+                differing = (~same(got, wanted)).sum()
                 measures = (-got, got, difference.abs(), wanted.abs())
                 peaks = [float(m.nan_to_num(*[-math.inf] * 3).max()) for m in measures]
+            self.counts[3] += int(differing)
             if not comparable:
                 peaks[2] = -math.inf
             self.peaks = list(map(max, self.peaks, peaks))
 
 
 def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
-    nan, inf, zeros, lowest, highest, difference, scale = figures
+    nan, inf, zeros, differing, lowest, highest, difference, scale = figures
     finite = math.isfinite(highest)
     # Where eager gives only zeros, any difference is all of the value.
-    error = min(difference / (scale or difference or 1), sys.float_info.max)
+    error = min(abs(difference) / (scale or difference or 1), sys.float_info.max)
     return {
         "dtype": str(output.dtype).removeprefix("torch."),
         "shape": list(output.shape),
@@ -172,6 +196,7 @@ def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
         "nan": int(nan),
         "inf": int(inf),
         "zeros": int(zeros),
+        "differing": int(differing),
         "min": -lowest if finite else None,
         "max": highest if finite else None,
         "error": error if difference >= 0 else None,

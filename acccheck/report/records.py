@@ -22,6 +22,9 @@ PASS, FAIL, SKIP = "PASS", "FAIL", "SKIP"
 # The figures in an entry of `KernelRecord.outputs`. An extreme is None if nothing was finite.
 OUTPUT_COUNTS = ("elements", "nan", "inf", "zeros")
 OUTPUT_EXTREMES = {"min": min, "max": max, "error": max}
+# An output's `outcome`, from best to worst. The first three say why it passed: it equals eager's,
+# rounding explains the difference, or the user's own tolerance or comparator accepts it.
+OUTPUT_OUTCOMES = ("equal", "rounding", "tolerance", "undecided", "wrong")
 
 
 class FailureKind(Enum):
@@ -238,6 +241,9 @@ def _both(old: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, A
     both = {**new, **{key: old[key] + new[key] for key in OUTPUT_COUNTS}}
     for key, extreme in OUTPUT_EXTREMES.items():
         both[key] = extreme((v for v in (old[key], new[key]) if v is not None), default=None)
+    if "outcome" in old and "outcome" in new:  # older reports have neither field
+        both["differing"] = old["differing"] + new["differing"]
+        both["outcome"] = max(old["outcome"], new["outcome"], key=OUTPUT_OUTCOMES.index)
     return both
 
 

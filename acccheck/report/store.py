@@ -11,7 +11,15 @@ from ..base import formats
 from ..base.errors import InputError
 from ..base.formats import reading, write_text
 from .conclusion import Conclusion
-from .records import OUTPUT_COUNTS, OUTPUT_EXTREMES, Failure, GraphRecord, KernelRecord, NodeRecord
+from .records import (
+    OUTPUT_COUNTS,
+    OUTPUT_EXTREMES,
+    OUTPUT_OUTCOMES,
+    Failure,
+    GraphRecord,
+    KernelRecord,
+    NodeRecord,
+)
 from .results import Report
 
 FORMAT = formats.FileFormat("a report", 1)
@@ -86,6 +94,10 @@ def _kernel(entry: dict[str, Any]) -> KernelRecord:
             _field(output, name, int)
         for name in OUTPUT_EXTREMES:
             _field(output, name, float | None)
+        if "outcome" in output:
+            _field(output, "differing", int)
+            if output["outcome"] not in OUTPUT_OUTCOMES:
+                raise ValueError(f"an output has the unknown outcome {output['outcome']!r}")
     if kernel.first_nan:
         _field(kernel.first_nan, "time_ns", int)
     return kernel

@@ -21,7 +21,7 @@ def test_counts_and_the_range_of_what_is_finite(monkeypatch):
     actual[1, 1] = -3
     assert describe(actual, expected) == {
         **{"dtype": "float32", "shape": [3, 2], "elements": 6, "nan": 1, "inf": 1, "zeros": 2},
-        **{"min": -3.0, "max": 4.0, "error": 0.25},
+        **{"min": -3.0, "max": 4.0, "error": 0.25, "differing": 1},
     }
 
 
@@ -38,6 +38,32 @@ def test_figures_that_do_not_exist_are_none():
         assert [describe(nothing_finite)[key] for key in ("min", "max", "error")] == [None] * 3
     assert describe(torch.ones(2), torch.ones(3))["error"] is None
     assert describe(torch.ones(2), torch.zeros(2))["error"] == 1
+
+
+def dropout_in_16_bits(x):
+    keep = torch.rand(x.shape).bfloat16() > 0.1
+    return keep, keep * x, x + x
+
+
+@pytest.mark.parametrize(
+    ("settings", "outcomes"),
+    [
+        ({}, ["rounding", "rounding", "equal"]),
+        ({"tolerance": "rtol=0,atol=2"}, ["rounding", "tolerance", "equal"]),
+        ({"tolerance": "rtol=0,atol=0.5"}, ["rounding", "wrong", "equal"]),
+    ],
+)
+def test_a_mask_that_skips_a_rounding_is_counted_and_each_output_says_why(settings, outcomes):
+    """Eager rounds a draw just above 0.1 down to its threshold. The kernel stays in float32."""
+    torch.manual_seed(0)
+    with acccheck.checking(stages=False, max_snapshots=0, **settings) as report:
+        keep, kept, _ = torch.compile(dropout_in_16_bits)(torch.ones(50_000).bfloat16())
+    assert torch.equal(keep, kept.bool())
+    outputs = [output for kernel in generated(report) for output in kernel.outputs]
+    assert [output["outcome"] for output in outputs] == outcomes
+    mask, values, _ = outputs
+    assert mask["op"] == "aten.gt.Scalar"
+    assert 0 < mask["differing"] == values["differing"] < 50
 
 
 def masked_then_real(x):
