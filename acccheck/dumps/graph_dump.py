@@ -6,7 +6,7 @@ The whole graph around a failure, kept beside its dump: many bugs need more than
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..base.dump_files import DYNAMO_GRAPH, with_checksum
 from ..base.errors import InputError
 from ..base.formats import FileFormat, decoding, from_data, to_json, write_text
 from ..base.log import printable
-from ..plan.slicing import GraphSpec, Subject
+from ..plan import Op
 from ..replay.graph_replay import OP_MODULES, GraphDump
 from ..snapshot import Snapshot
 from ..trace import printer
@@ -97,6 +97,43 @@ def _special(value: Any) -> str | None:
 
 
 FORMAT = FileFormat("a Dynamo graph", 1)
+# The gradients that arrive at the outputs: none, all ones, or rising from 1 to 2.
+NO_BACKWARD, ONES, RAMP = "", "ones", "ramp"
+
+
+@dataclass(frozen=True)
+class GraphSpec:
+    """A function as a list of ops, with the way in which it is compiled and called.
+
+    Unlike those of a `Slice`, these ops need not be pure: a call may write to a tensor, or be a
+    statement such as `x[0] = y`. The fields are stored in `surroundings.json`.
+    """
+
+    ops: tuple[Op, ...]
+    outputs: tuple[str, ...]
+    subgraphs: tuple[str, ...] = ()
+    device: str = "cpu"
+    interpreted: bool = False  # Triton kernels on the CPU
+    options: dict[str, Any] = field(default_factory=dict)
+    dynamic: bool = False
+    no_grad: bool = False
+    autocast: str = ""  # a dtype
+    requires_grad: tuple[str, ...] = ()
+    backward: str = NO_BACKWARD
+    warm: bool = False  # compiled by an earlier call, whose inputs shared no memory
+    precision: dict[str, str] = field(default_factory=dict)  # see `base/devices.py`
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A `GraphSpec` with the inputs of one call: all that it takes to compile and run it."""
+
+    spec: GraphSpec
+    values: dict[str, Any]  # the inputs, which nothing writes to
+
+    def with_spec(self, **changes: Any) -> Subject:
+        """A copy with these fields of the spec changed, and the same inputs."""
+        return Subject(replace(self.spec, **changes), self.values)
 
 
 @dataclass(frozen=True)

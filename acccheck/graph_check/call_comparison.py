@@ -44,8 +44,9 @@ from .anchors.segments import Scope
 from .beside import BackwardNode, BackwardPass, CallListener
 from .blame import PassBisector, maker_of
 from .comparing import PassComparison, check_passes, needs_anchors
-from .failure import GraphFinding, keep, report, stale_entry
+from .failure import GraphFinding, report, stale_entry
 from .schedule import BACKWARD, FORWARD, CallSchedule, WaitingCalls
+from .surroundings import keep
 
 
 class WriteWatch:

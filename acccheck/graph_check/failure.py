@@ -1,13 +1,8 @@
-"""A wrong graph, as the log and the report tell it.
-
-Saves the whole graph beside a failure's dump, since many bugs need more than one kernel.
-"""
+"""A wrong graph, as the log and the report tell it."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import os
 import shlex
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,17 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..base import devices
-from ..base.dump_files import DYNAMO_GRAPH, DYNAMO_INPUTS
-from ..base.guard import guard, swallowed
+from ..base.guard import swallowed
 from ..base.log import logger, printable
-from ..base.parsing import interpreting
-from ..dumps.graph_dump import save, write_dump
-from ..graphs.as_ops import graph_as_ops
+from ..dumps.graph_dump import write_dump
 from ..graphs.call import GraphCall
-from ..graphs.graph import GraphCopy
 from ..graphs.stage import Stage
 from ..inductor.stale_cache import AOT_CACHE
-from ..plan.slicing import NO_BACKWARD, ONES, GraphSpec
 from ..replay.graph_replay import GraphDump
 from ..report.records import Failure
 from ..session.context import KernelNaN
@@ -33,7 +23,6 @@ from ..session.state import Session
 from ..snapshot import Snapshot
 from ..trace.graph_recorder import Run
 from ..trace.graph_trace import GraphOutputs
-from ..trace.printer import Unprintable
 from ..verdict.graph_comparison import Comparison, DifferenceKind
 from .blame import Blame, stale_cache_of
 
@@ -285,50 +274,3 @@ def _contents(
         "precision": devices.changed_flags(),
     }
     return GraphDump(snapshot, traces, facts)
-
-
-# A kernel's folder gets the model's weights only if they are small beside the default disk cap.
-_MAX_BYTES = 256 << 20
-
-
-def keep(
-    session: Session, failures: Sequence[Failure], graph: GraphCopy, call: GraphCall, compiler: Any
-) -> None:
-    """For the failures of one checked call of a graph. Never raises: the dump is good without."""
-    with guard("keeping the graph around a failure"), contextlib.suppress(Unprintable):
-        for failure in failures:
-            if failure.snapshot and not call.shells and not call.lost:
-                with session.writing():
-                    _write(session, failure, _recipe(graph, call, compiler), call)
-
-
-def _write(session: Session, failure: Failure, recipe: GraphSpec, call: GraphCall) -> None:
-    path = session.folder.path() / str(failure.snapshot)
-    if path.with_name(DYNAMO_GRAPH).exists():
-        return
-    # The snapshot of a whole graph has the inputs already.
-    if failure.level == "kernel" or failure.details.get("excerpt"):
-        path = path.with_name(DYNAMO_INPUTS)
-        snapshot = Snapshot(failure.graph, failure.invocation, call.arguments, whole_storage=True)
-        if snapshot.size > _MAX_BYTES or not session.folder.reserve(snapshot.size):
-            return
-        snapshot.save(path)
-    save(recipe, path, tuple(call.arguments))
-
-
-def _recipe(graph: GraphCopy, call: GraphCall, compiler: Any) -> GraphSpec:
-    device = next((device.type for device in call.devices if device.type != "cpu"), "cpu")
-    with_grad = call.leaves | call.interior if call.grad_enabled else ()
-    return GraphSpec(
-        *graph_as_ops(graph.module),
-        device=device,
-        interpreted=device == "cpu" and interpreting(os.environ),
-        options=compiler.changed_options(),
-        dynamic=any(compiler.symbolic_dims.values()),
-        no_grad=not call.grad_enabled,
-        autocast=str(call.autocast.get(device, "")),
-        requires_grad=tuple(sorted(with_grad)),
-        backward=ONES if call.tangents else NO_BACKWARD,
-        precision=devices.changed_flags(),
-        warm=compiler.overlap_is_new(call),
-    )

@@ -42,8 +42,9 @@ from .anchors.following import with_real_effects
 from .beside import BackwardNode, BackwardPass, CallListener
 from .blame import Blame, maker_of
 from .call_comparison import CallComparison, WeakTensors
-from .failure import NOT_ROUNDING, GraphFinding, keep, kernel_nan_failure, legal_rounding, report
+from .failure import NOT_ROUNDING, GraphFinding, kernel_nan_failure, legal_rounding, report
 from .schedule import BACKWARD, FORWARD, CallSchedule, WaitingCalls
+from .surroundings import keep
 
 # Under a budget only a few small results are scanned, such as a loss.
 _SMALL, _FEW = 4096, 4

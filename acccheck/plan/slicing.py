@@ -3,8 +3,6 @@
 A plan stores each op as text, `name = call`, so that the checker and `replay.py` run the same
 lines. This is the only module that looks inside that text. Whatever changes how the planner prints
 a call has to be matched here, and plans that earlier releases stored must still be understood.
-
-A small program as data, which dumps store and `acccheck minimize` shrinks.
 """
 
 from __future__ import annotations
@@ -13,7 +11,6 @@ import ast
 import dataclasses
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from ..reference import eager, registry
@@ -288,42 +285,3 @@ def sizes_to_pin(part: Slice) -> frozenset[int] | None:
     if not pinned.issubset(part.symbols):
         return None
     return frozenset(len(part.inputs) + part.symbols.index(name) for name in pinned)
-
-
-# The gradients that arrive at the outputs: none, all ones, or rising from 1 to 2.
-NO_BACKWARD, ONES, RAMP = "", "ones", "ramp"
-
-
-@dataclass(frozen=True)
-class GraphSpec:
-    """A function as a list of ops, with the way in which it is compiled and called.
-
-    Unlike those of a `Slice`, these ops need not be pure: a call may write to a tensor, or be a
-    statement such as `x[0] = y`. The fields are stored in `surroundings.json`.
-    """
-
-    ops: tuple[Op, ...]
-    outputs: tuple[str, ...]
-    subgraphs: tuple[str, ...] = ()
-    device: str = "cpu"
-    interpreted: bool = False  # Triton kernels on the CPU
-    options: dict[str, Any] = field(default_factory=dict)
-    dynamic: bool = False
-    no_grad: bool = False
-    autocast: str = ""  # a dtype
-    requires_grad: tuple[str, ...] = ()
-    backward: str = NO_BACKWARD
-    warm: bool = False  # compiled by an earlier call, whose inputs shared no memory
-    precision: dict[str, str] = field(default_factory=dict)  # see `base/devices.py`
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A `GraphSpec` with the inputs of one call: all that it takes to compile and run it."""
-
-    spec: GraphSpec
-    values: dict[str, Any]  # the inputs, which nothing writes to
-
-    def with_spec(self, **changes: Any) -> Subject:
-        """A copy with these fields of the spec changed, and the same inputs."""
-        return Subject(dataclasses.replace(self.spec, **changes), self.values)

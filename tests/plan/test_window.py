@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from acccheck.graphs.as_ops import graph_as_ops
+from acccheck.graph_check.surroundings import graph_as_ops
 from acccheck.plan import Op, Slice
 from acccheck.plan.slicing import all_values
 from acccheck.plan.window import SLACK, slice_window

@@ -18,9 +18,10 @@ from torch.utils._pytree import tree_leaves
 
 from ...base.copies import copy_values, has_memory, raw_bytes, span, storage_key
 from ...base.isolation import isolated
+from ...dumps.graph_dump import GraphSpec, Subject
 from ...inductor.frontend import register_prims
 from ...plan import Op
-from ...plan.slicing import GraphSpec, Subject, execute, needs_inductor
+from ...plan.slicing import execute, needs_inductor
 from ...plan.window import CroppedSlice, dense_order, inverse
 from ...trace.record import record
 

@@ -24,7 +24,8 @@ import torch
 from torch import Tensor
 
 from ...base import devices
-from ...plan.slicing import NO_BACKWARD, ONES, Subject, needs_inductor, statement
+from ...dumps.graph_dump import NO_BACKWARD, ONES, Subject
+from ...plan.slicing import needs_inductor, statement
 from ...trace.printer import definition
 from .evaluation import EagerFacts, InputBlock, namespace
 

@@ -21,8 +21,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...dumps.graph_dump import NO_BACKWARD, Subject
 from ...plan import Op
-from ...plan.slicing import NO_BACKWARD, Subject, ancestors, called_subgraphs, renumbered
+from ...plan.slicing import ancestors, called_subgraphs, renumbered
 from ...plan.window import Crop, cropped, plain_copy
 from . import script
 from .evaluation import EagerFacts, InputBlock, InvalidCandidate, evaluate

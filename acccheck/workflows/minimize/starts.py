@@ -17,18 +17,9 @@ from typing import Any
 from ...base.dump_files import is_graph_dump
 from ...base.errors import InputError
 from ...dumps import graph_dump
+from ...dumps.graph_dump import NO_BACKWARD, ONES, RAMP, GraphSpec, Subject
 from ...dumps.kernel_dump import LoadedDump
-from ...plan.slicing import (
-    NO_BACKWARD,
-    ONES,
-    RAMP,
-    GraphSpec,
-    Subject,
-    ancestors,
-    function_of,
-    standalone,
-    subslice,
-)
+from ...plan.slicing import ancestors, function_of, standalone, subslice
 from ...plan.window import CroppedSlice, slice_window
 from ...replay.graph_replay import read_index
 from ...verdict.graph_comparison import DifferenceKind

@@ -15,7 +15,8 @@ import torch
 from ...base import formats
 from ...base.devices import cap_from_environment
 from ...base.worker import Worker, WorkerDied
-from ...plan.slicing import Subject, reads_storage
+from ...dumps.graph_dump import Subject
+from ...plan.slicing import reads_storage
 from .evaluation import EagerFacts, InputBlock, blocks_of, evaluate
 from .script import Observation, Script
 from .worker import WrongOutput

@@ -6,8 +6,8 @@ from unittest import mock
 
 import torch
 
-from acccheck.graphs.as_ops import graph_as_ops
-from acccheck.plan.slicing import GraphSpec, Subject
+from acccheck.dumps.graph_dump import GraphSpec, Subject
+from acccheck.graph_check.surroundings import graph_as_ops
 from acccheck.workflows.minimize.trials import Trials
 from acccheck.workflows.minimize.worker import CandidateRunner
 

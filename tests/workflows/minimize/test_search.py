@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from acccheck.plan.slicing import ONES
+from acccheck.dumps.graph_dump import ONES
 from acccheck.workflows.minimize.evaluation import evaluate
 from acccheck.workflows.minimize.script import Aspect, TritonSetup
 from acccheck.workflows.minimize.search import Shrinker, only

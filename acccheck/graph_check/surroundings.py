@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,10 +14,20 @@ from torch import fx
 from torch.fx.graph import magic_methods
 from torch.fx.node import _get_qualified_name
 
+from ..base import devices
+from ..base.dump_files import DYNAMO_GRAPH, DYNAMO_INPUTS
+from ..base.guard import guard
+from ..base.parsing import interpreting
+from ..dumps.graph_dump import NO_BACKWARD, ONES, GraphSpec, save
+from ..graphs.call import GraphCall
+from ..graphs.graph import GraphCopy
+from ..graphs.user_code import origin
 from ..plan import Op
+from ..report.records import Failure
+from ..session.state import Session
+from ..snapshot import Snapshot
 from ..trace import printer
 from ..trace.printer import Unprintable
-from .user_code import origin
 
 # Keywords that Dynamo adds to control flow by itself, and refuses to be given.
 _DERIVED = ("mutated_arg_indices",)
@@ -114,3 +126,50 @@ def _special(value: Any) -> str | None:
     if isinstance(value, torch.device):
         return repr("cpu") if value.type == "cpu" else "DEVICE"
     return "..." if value is Ellipsis else None
+
+
+# A kernel's folder gets the model's weights only if they are small beside the default disk cap.
+_MAX_BYTES = 256 << 20
+
+
+def keep(
+    session: Session, failures: Sequence[Failure], graph: GraphCopy, call: GraphCall, compiler: Any
+) -> None:
+    """For the failures of one checked call of a graph. Never raises: the dump is good without."""
+    with guard("keeping the graph around a failure"), contextlib.suppress(Unprintable):
+        for failure in failures:
+            if failure.snapshot and not call.shells and not call.lost:
+                with session.writing():
+                    _write(session, failure, _recipe(graph, call, compiler), call)
+
+
+def _write(session: Session, failure: Failure, recipe: GraphSpec, call: GraphCall) -> None:
+    path = session.folder.path() / str(failure.snapshot)
+    if path.with_name(DYNAMO_GRAPH).exists():
+        return
+    # The snapshot of a whole graph has the inputs already.
+    if failure.level == "kernel" or failure.details.get("excerpt"):
+        path = path.with_name(DYNAMO_INPUTS)
+        snapshot = Snapshot(failure.graph, failure.invocation, call.arguments, whole_storage=True)
+        if snapshot.size > _MAX_BYTES or not session.folder.reserve(snapshot.size):
+            return
+        snapshot.save(path)
+    save(recipe, path, tuple(call.arguments))
+
+
+def _recipe(graph: GraphCopy, call: GraphCall, compiler: Any) -> GraphSpec:
+    device = next((device.type for device in call.devices if device.type != "cpu"), "cpu")
+    with_grad = call.leaves | call.interior if call.grad_enabled else ()
+    return GraphSpec(
+        *graph_as_ops(graph.module),
+        device=device,
+        interpreted=device == "cpu" and interpreting(os.environ),
+        options=compiler.changed_options(),
+        dynamic=any(compiler.symbolic_dims.values()),
+        no_grad=not call.grad_enabled,
+        autocast=str(call.autocast.get(device, "")),
+        requires_grad=tuple(sorted(with_grad)),
+        backward=ONES if call.tangents else NO_BACKWARD,
+        precision=devices.changed_flags(),
+        warm=compiler.overlap_is_new(call),
+    )
