@@ -27,23 +27,12 @@ from ..verdict.graph_comparison import Comparison, Difference, DifferenceKind, F
 from ..verdict.metrics import relative_error
 from .anchors.following import StageRun
 from .comparing import PassComparison
+from .values.pairing import paired_results
 
 # Two ways to compute one value differ by less than this many units of its dtype, as a norm.
 _NOISE_UNITS = 8
 # An error below this share of the largest one is not what the mismatch came from.
 _SHARE = 0.01
-
-
-def last_values(
-    trace: Trace, arguments: Mapping[str, Any]
-) -> dict[Origin, tuple[TraceStep, Tensor]]:
-    """For each node of Dynamo's graph, forward and backward: the last tensor made for it."""
-    last = {step.origin: step for step in trace.steps if _computes(step)}
-    found: dict[Origin, tuple[TraceStep, Tensor]] = {}
-    for step, _, value in trace.intermediates(arguments):
-        if last.get(step.origin) is step and isinstance(value, Tensor):
-            found.setdefault(step.origin, (step, value.clone()))
-    return found
 
 
 def first_divergence(
@@ -53,22 +42,13 @@ def first_divergence(
 
     Where all values agree, as when only aliasing changed, it is the step that made `label`.
     """
-    old, new = last_values(before, arguments), last_values(after, arguments)
-    errors, slight = {}, []
-    for origin, (step, value) in new.items():
-        # A backward graph may compute a forward value again.
-        forward = old.get(dataclasses.replace(origin, backward=False))
-        was = old.get(origin) or (forward if forward and forward[0].op == step.op else None)
-        errors[origin] = _error(value, was[1]) if was else 0.0
-        if was and value.shape == was[1].shape and relative_error(value, was[1]):
-            slight.append(origin)
-    largest = max(errors.values(), default=0.0)
-    for origin, error in errors.items():
-        if error and error >= _SHARE * largest:
-            return _cause(before, after, origin) or new[origin][0]
+    results = paired_results(before, after, arguments)
+    errors = [(step, relative_error(new, old), _noise(new, old)) for step, new, old in results]
+    largest = max((min(error, 1.0) for _, error, noise in errors if error > noise), default=0.0)
+    clear = (s for s, error, noise in errors if error > noise and error >= _SHARE * largest)
     # In 16 bits, a fault of a few percent is within what counts as noise.
-    for origin in slight[:1]:
-        return _cause(before, after, origin) or new[origin][0]
+    if step := next(clear, None) or next((step for step, error, _ in errors if error), None):
+        return _cause(before, after, step.origin) or step
     return maker_of(before, label) or maker_of(after, label)
 
 
@@ -97,14 +77,10 @@ def _computes(step: TraceStep) -> bool:
     return bool(step.origin.node) and not step.random and any(step.results)
 
 
-def _error(actual: Tensor, expected: Tensor) -> float:
-    """From 0, for what rounding explains or nothing can compare, to 1."""
-    if actual.shape != expected.shape:
-        return 0.0
-    error = relative_error(actual, expected)
+def _noise(actual: Tensor, expected: Tensor) -> float:
+    """The relative error that rounding explains."""
     dtypes = [v.dtype for v in (actual, expected) if v.is_floating_point() or v.is_complex()]
-    noise = _NOISE_UNITS * max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
-    return 0.0 if error <= noise else min(error, 1.0)
+    return _NOISE_UNITS * max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
 
 
 def _cause(before: Trace, after: Trace, origin: Origin) -> TraceStep | None:

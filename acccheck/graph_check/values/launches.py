@@ -21,7 +21,7 @@ from ...plan import Op
 from ...plan.slicing import ancestors, copied_value, tuple_item
 from ...trace.graph_trace import Trace, TraceStep
 from ...trace.ops import leaves
-from .matching import is_view, named_results
+from .pairing import is_view, named_results
 from .store import RESULT, Store, ValueEntry
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import operator
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,9 +37,9 @@ from ...trace.graph_trace import GRADIENT, INPUT, GraphOutputs
 from ..anchors.following import with_real_effects
 from ..beside import BackwardNode, BackwardPass, CallListener
 from ..checker import GraphChecker
-from . import matching
+from . import pairing
 from .launches import Launches
-from .store import FULL, Allowance, Catalogue, Node, StageValues, Store, ValueEntry
+from .store import FULL, OUTPUT, Allowance, Catalogue, Node, StageValues, Store, ValueEntry
 
 if TYPE_CHECKING:
     from ...kernel_check.check import LaunchSchedule
@@ -136,7 +136,7 @@ class Recording:
 
     def _keep_inputs(self, call: GraphCall, *, backward: bool) -> None:
         inputs = isolated(
-            lambda: matching.inputs_of(call.values, self.store, backward=backward), call.devices
+            lambda: inputs_of(call.values, self.store, backward=backward), call.devices
         )
         for values in self._values.values():
             values += inputs
@@ -145,21 +145,21 @@ class Recording:
         launches, generated = self.launches[backward], self._values[Stage.CODE]
         runs = self._keep_stages(backward) if backward in self.eager else {}
         if last := runs.get(Stage.POST_GRAD):
-            described = matching.describe(last.trace, backward=backward)
+            described = pairing.describe(last.trace, backward=backward)
             generated += launches.placed(last.trace, described)
         else:
             generated += launches.unplaced()
         labels = [label for label in actual if not label.startswith(INPUT)]
         if eager := runs.get(Stage.EAGER):
-            labels = matching.seen_labels(eager.trace, backward=backward)
+            labels = pairing.seen_labels(eager.trace, backward=backward)
         seen = {label: actual[label] for label in labels if label in actual}
-        generated += matching.outputs_of(seen, eager.random if eager else (), self.store)
+        generated += outputs_of(seen, eager.random if eager else (), self.store)
 
     def _keep_stages(self, backward: bool) -> dict[Stage, Run]:
         call, eager = self.eager[backward]
         eager = self._served(call, eager)
         self.eager[backward] = call, eager
-        labels = matching.seen_labels(eager.trace, backward=backward)
+        labels = pairing.seen_labels(eager.trace, backward=backward)
         runs = {Stage.EAGER: eager}
         for stage in (
             s for s in (Stage.EAGER, *REBUILT) if s in self._values or s is Stage.POST_GRAD
@@ -190,10 +190,33 @@ def stage_values(
     """Those of the pass that gives these labels."""
     backward = any(label.startswith(GRADIENT) for label in labels)
     with torch.no_grad():
-        described = matching.describe(run.trace, backward=backward)
-        values = matching.evaluate(run.trace, arguments, described, store)
+        described = pairing.describe(run.trace, backward=backward)
+        stored = {
+            name: store.put(described[name], tensor)
+            for _, name, tensor in run.trace.intermediates(arguments)
+            if name in described and isinstance(tensor, Tensor)
+        }
+    # What is neither stored nor random is a number, from `item()`.
+    values = [stored.get(k, value) for k, value in described.items() if k in stored or value.random]
     seen = {label: run.outcome.values[label] for label in labels if label in run.outcome.values}
-    return values + matching.outputs_of(seen, run.random, store)
+    return values + outputs_of(seen, run.random, store)
+
+
+def inputs_of(arguments: Mapping[str, Any], store: Store, *, backward: bool) -> list[ValueEntry]:
+    return [
+        store.put(ValueEntry(name, "input", backward=backward), tensor)
+        for name, tensor in arguments.items()
+        if isinstance(tensor, Tensor) and name.startswith(pairing.TANGENT) == backward
+    ]
+
+
+def outputs_of(
+    tensors: Mapping[str, Tensor], random: Collection[str], store: Store
+) -> list[ValueEntry]:
+    return [
+        store.put(ValueEntry(k, OUTPUT, backward=k.startswith(GRADIENT), random=k in random), v)
+        for k, v in tensors.items()
+    ]
 
 
 class Observer(abc.ABC):

@@ -18,8 +18,8 @@ from torch import Tensor
 from ...base.guard import guard
 from ...base.isolation import isolated
 from ...graph_check.checker import GraphChecker
-from ...graph_check.values import matching
-from ...graph_check.values.matching import RELATED, is_guess, match
+from ...graph_check.values import pairing
+from ...graph_check.values.pairing import RELATED, is_guess, pair
 from ...graph_check.values.recording import Observer, Recording
 from ...graph_check.values.store import RANDOM, RESULT, SUMMED, Allowance, Node, Store, ValueEntry
 from ...graphs.stage import Stage
@@ -101,7 +101,7 @@ class NodeTable(Observer):
         call, run = recording.eager[backward]
         if any(is_custom(step.op) for step in run.trace.steps):
             return {}  # it may not check the types that it is given
-        described = matching.describe(run.trace, backward=backward)
+        described = pairing.describe(run.trace, backward=backward)
         names = [name for name, v in described.items() if v.role == RESULT and not v.random]
         trace = _showing(run.trace, names)
         found = wider(dataclasses.replace(run, trace=trace), call.values, names, call.max_bytes)
@@ -128,7 +128,7 @@ class _PassRows:
             [value for value in catalogue.stage(stage.value).values if value.backward == backward]
             for stage in (Stage.EAGER, Stage.CODE)
         )
-        self._pairs = match(self._eager, self._code)
+        self._pairs = pair(self._eager, self._code)
         results = [at for at, value in enumerate(self._eager) if value.role == RESULT]
         steady = [at for at in results if not self._eager[at].random]
         self._truths = {at: truths.get(number) for number, at in enumerate(steady)}

@@ -6,12 +6,10 @@ Pairs the graphs, nodes and inputs of two dumps, or tells that they are of diffe
 from __future__ import annotations
 
 import dataclasses
-import difflib
-import os
 import re
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,9 +17,9 @@ from typing import Any
 from ...base import dump_files
 from ...base.dump_files import require_whole
 from ...base.errors import InputError
-from ...graph_check.values import matching
+from ...graph_check.values import pairing
 from ...graph_check.values import store as catalogue
-from ...graph_check.values.recording import stage_values
+from ...graph_check.values.recording import inputs_of, outputs_of, stage_values
 from ...graph_check.values.store import (
     INPUT,
     SUMMED,
@@ -127,11 +125,9 @@ def _why_none(path: Path) -> str:
 def _replayed(dump: GraphDump, stage: str, store: Store) -> Side:
     """A failure's dump holds graphs and inputs, so its values are computed here, on the CPU."""
     arguments, missing = dump.snapshot.arguments, ""
-    values = [
-        v for way in (False, True) for v in matching.inputs_of(arguments, store, backward=way)
-    ]
+    values = [v for way in (False, True) for v in inputs_of(arguments, store, backward=way)]
     if stage == Stage.CODE.value:
-        values += matching.outputs_of(dump.actual.values, (), store)
+        values += outputs_of(dump.actual.values, (), store)
         missing = "the dump of a failure has only the wrong outputs of generated code"
     elif stage not in dump.traces:
         values, missing = [], f"the dump of this failure has only {', '.join(dump.traces)}"
@@ -150,7 +146,7 @@ def _values_of(trace: Trace, arguments: dict[str, Any], store: Store) -> Iterato
     if run.error:
         raise RuntimeError(run.error)
     for backward in (False, True):
-        if labels := matching.seen_labels(trace, backward=backward):
+        if labels := pairing.seen_labels(trace, backward=backward):
             yield from stage_values(dataclasses.replace(run, trace=trace), arguments, labels, store)
 
 
@@ -193,28 +189,13 @@ def _by_name(sides: Sequence[Side]) -> dict[tuple[str, int], Side]:
 
 
 def _nodes(ours: Sequence[Node], theirs: Sequence[Node]) -> dict[str, str]:
-    """Names change with the version of torch and with dynamic shapes; the order of ops does not."""
-    if [(n.name, n.op) for n in ours] == [(n.name, n.op) for n in theirs]:
-        return {}
-    by_line = _aligned(ours, theirs, lambda node: (node.op, os.path.basename(node.source)))
-    shared = max(by_line, _aligned(ours, theirs, lambda node: node.op), key=len)
+    shared = pairing.paired_nodes(ours, theirs)
     if 2 * len(shared) < min(len(ours), len(theirs)):
         raise Unrelated(
             f"the two graphs are of different code: of their {len(ours)} and {len(theirs)} nodes, "
             f"only {len(shared)} are the same ops in the same order"
         )
     return {node.name: shared.get(node.name, f"{node.name} of the first") for node in ours}
-
-
-def _aligned(
-    ours: Sequence[Node], theirs: Sequence[Node], key: Callable[[Node], Hashable]
-) -> dict[str, str]:
-    matcher = difflib.SequenceMatcher(None, list(map(key, ours)), list(map(key, theirs)), False)
-    return {
-        ours[own + at].name: theirs[other + at].name
-        for own, other, count in matcher.get_matching_blocks()
-        for at in range(count)
-    }
 
 
 def _inputs(first: Side, second: Side) -> dict[str, str]:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ...base.errors import InputError
-from ...graph_check.values.matching import RELATED, is_guess, is_slice, match
+from ...graph_check.values.pairing import RELATED, is_guess, is_slice, pair
 from ...graph_check.values.store import INNER, INPUT, OUTPUT, RANDOM, RESULT, ValueEntry
 from ...graphs.stage import Stage
 from ...report.records import FAIL, PASS, SKIP
@@ -162,7 +162,7 @@ class GraphComparison:
         self._first, self._second, self._limits = first, second, limits
         ours, theirs = first.stage.values, second.stage.values
         self._renamed = renaming(first, second)
-        self.pairs = list(_in_order(ours, theirs, match(ours, theirs, self._renamed)))
+        self.pairs = list(_in_order(ours, theirs, pair(ours, theirs, self._renamed)))
         self._eps = _coarsest_eps([*ours, *theirs])
         self._rtol = math.sqrt(self._eps) if limits.rtol is None else limits.rtol
         inputs = [(a, b) for a, b in self.pairs if a and b and a.role == INPUT]
