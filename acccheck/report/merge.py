@@ -176,6 +176,7 @@ def _add_graph(total: GraphRecord, graph: GraphRecord) -> None:
     total.compared_calls += graph.compared_calls
     total.last_compared = max(total.last_compared, graph.last_compared)
     total.notes += [note for note in graph.notes if note not in total.notes]
+    total.is_program |= graph.is_program
     total.part_of = total.part_of or graph.part_of
     total.branch_kernels = total.branch_kernels or graph.branch_kernels
     if graph.compared is not None:

@@ -268,6 +268,7 @@ class GraphRecord(Tally):
     calls: int = 0
     compared_calls: int = 0
     last_compared: int = 0
+    is_program: bool = False  # it is no graph: it counts the calls that --against-eager compared
 
     def cover(self, gap: SkipReason | None, share: float = 0.0) -> None:
         """Takes note of one whole-graph check: why it left values out, or None if it left none."""
