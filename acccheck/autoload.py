@@ -16,6 +16,7 @@ from typing import Any
 from .base.parsing import SWITCH_WORDS, normalized
 
 _COMPILER, _CONFIG = "torch._inductor.compile_fx", "torch._inductor.config"
+_TRITON = "triton"
 # Ways to compiled code that do not import the compiler first: a function for each module.
 _SIDE_DOORS = {
     "torch._inductor.output_code": "CompiledFxGraph.__call__",
@@ -34,6 +35,8 @@ def install() -> None:
     if _is_on("ACCCHECK_INTERPRET"):
         # Triton reads it as it is imported.
         os.environ["TRITON_INTERPRET"] = "1"
+        if _TRITON in sys.modules:
+            _imported(_TRITON)
     if _is_on("ACCCHECK", "check", "dump") and os.environ.get(_ANNOUNCED) != _OUR_COMMAND:
         _watch_job()
     if _AGAINST_EAGER in os.environ and hasattr(sys.modules.get("torch"), "compile"):
@@ -70,10 +73,10 @@ def _has_watcher() -> bool:
 
 
 class _Watcher:
-    """An import finder that calls us when certain modules of Inductor have been loaded."""
+    """An import finder that calls us when Triton or certain modules of Inductor have loaded."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name not in (_COMPILER, _CONFIG) and name not in _SIDE_DOORS:
+        if name not in (_COMPILER, _CONFIG, _TRITON) and name not in _SIDE_DOORS:
             return None
         place = sys.meta_path.index(self)
         del sys.meta_path[place]
@@ -101,13 +104,16 @@ class _Loader:
         self._loader.exec_module(module)
         # The import system does this too, but only after we return.
         parent, _, name = module.__name__.rpartition(".")
-        setattr(sys.modules[parent], name, module)
+        if parent:
+            setattr(sys.modules[parent], name, module)
         _imported(module.__name__)
 
 
 def _imported(name: str) -> None:
     if name == _COMPILER:
         _hook_inductor()
+    elif name == _TRITON:
+        _hook_triton()
     elif os.environ.get("ACCCHECK") or os.environ.get("ACCCHECK_FALLBACK"):
         from .base.errors import SettingError
         from .base.guard import guard
@@ -137,6 +143,16 @@ def _watch_door(target: str) -> None:
     patch = Patch(target, lambda _: enter, optional=True)
     _watched_doors.append(PatchSet([patch]))
     _watched_doors[-1].install()
+
+
+def _hook_triton() -> None:
+    if _is_on("ACCCHECK_INTERPRET"):
+        from .base.guard import guard
+
+        with guard("starting the interpreter"):
+            from .inductor import triton_driver
+
+            triton_driver.install()
 
 
 def _hook_inductor() -> None:

@@ -12,21 +12,14 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
-import torch.utils._triton
 import triton
 from torch._dynamo.device_interface import CpuDeviceProperties
 from torch._inductor import config
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
-from triton.backends import Backend, backends
-from triton.backends.compiler import GPUTarget
-from triton.compiler.compiler import make_backend
-from triton.runtime.interpreter import InterpretedFunction
-from triton.runtime.jit import JITFunction, KernelInterface
 
-from .. import interpreter
 from ..base.patching import Patch, PatchSet
 from ..replay import launcher
+from . import triton_driver
 
 _Function = Callable[..., Any]
 
@@ -36,11 +29,6 @@ _BLOCK_ELEMENTS = 2**16
 # kernels, cooperative and mix-order reductions) tie them to a workspace or to each other.
 _FREE_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow", "Grid3D")
 _BLOCK_CONSTRAINTS = ("tma_min_block_sizes", "min_xblock", "min_rblock", "strict_reduction_rblock")
-# Inductor splits reductions by the number of processors, which would be this machine's cores. A
-# fixed number gives the same kernels everywhere, and this one lets cooperative reductions split.
-_PROCESSORS = 8
-# Dynamo finds what a user's kernel writes from its Triton IR, which is built for a GPU: an H100.
-_SOME_GPU = GPUTarget("cuda", 90, 32)
 _FUSION_BY_TIMING = next(
     name
     for name in ("benchmark_template_fusion", "benchmark_epilogue_fusion")  # newest first
@@ -51,38 +39,6 @@ _SETTINGS = {
     "compile_threads": 1,
     _FUSION_BY_TIMING: False,
 }
-
-
-class _Driver:
-    """As much of a Triton driver as tracing and launching a user's kernel asks for."""
-
-    @staticmethod
-    def is_active() -> bool:
-        return False
-
-    def get_current_target(self) -> Any:
-        return _SOME_GPU
-
-    def get_current_device(self) -> int:
-        return 0
-
-    def get_active_torch_device(self) -> torch.device:
-        return torch.device("cpu")
-
-    def get_benchmarker(self) -> _Function:
-        """All configs tie, so `triton.autotune` takes the first."""
-        return lambda call, quantiles=None, **_: [0.0] * len(quantiles) if quantiles else 0.0
-
-
-class _NullBackend:
-    """Compiles nothing. Inductor asks it which of a launch's keywords are compiler options."""
-
-    def __init__(self, target: Any) -> None:
-        self.parse_options = make_backend(_SOME_GPU).parse_options
-
-    @staticmethod
-    def supports_target(target: Any) -> bool:
-        return target.backend == "cpu"
 
 
 def large_blocks(numels: Mapping[str, int], fixed_elements: int = 1) -> dict[str, int]:
@@ -164,23 +120,14 @@ def _unless_donated(is_unspec_arg: _Function) -> _Function:
     return call
 
 
-class _JitState(KernelInterface):
-    """Gives an interpreted function the state of a JITFunction when that is first asked for."""
-
-    def __getattr__(self, name: str) -> Any:
-        state = self.__dict__
-        if name.startswith("__") or "params" in state or "kwargs" not in state:
-            raise AttributeError(name)
-        for key, value in vars(JITFunction(self.fn, **self.kwargs)).items():
-            state.setdefault(key, value)
-        return getattr(self, name)
-
-
 _PATCHES = PatchSet(
     [
+        # Inductor splits reductions by the number of processors: this machine's cores, otherwise.
         Patch(
             "torch._dynamo.device_interface:CpuInterface.Worker.get_device_properties",
-            lambda _: staticmethod(lambda device=None: CpuDeviceProperties(_PROCESSORS)),
+            lambda _: staticmethod(
+                lambda device=None: CpuDeviceProperties(triton_driver.PROCESSORS)
+            ),
         ),
         Patch("torch.utils._triton:triton_hash_with_backend", lambda _: lambda: "INTERPRETER"),
         Patch("torch._inductor.runtime.triton_heuristics:CachingAutotuner.run", lambda _: _run),
@@ -196,16 +143,9 @@ def install() -> None:
     if _PATCHES.installed:
         return
     _PATCHES.install()
-    interpreter.install()
+    triton_driver.install()
     # Inductor reads this, and then loads kernels without compiling them.
     os.environ["TRITON_INTERPRET"] = "1"
-    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")  # Triton 3.9's default, less its warning
     for name, value in _SETTINGS.items():
         config._config[name].default = value  # An assignment may hold for this thread alone.
         setattr(config, name, value)
-    # With a "cpu" backend, torch takes Triton to be usable.
-    backends["cpu"] = Backend(_NullBackend, _Driver)
-    triton.runtime.driver.set_active(_Driver())
-    torch.utils._triton.has_triton.cache_clear()
-    # Dynamo and Inductor know a user's kernel by this class.
-    InterpretedFunction.__bases__ = (_JitState, JITFunction)

@@ -1,6 +1,8 @@
-"""The arithmetic under Triton's language: its numpy builder, with a GPU's results.
+"""The arithmetic under Triton's language, with a GPU's results.
 
-Triton's typing rules over our builder, and the tensors they work on.
+Triton's typing rules (its "semantic") call a builder for each operation. Ours works on numpy
+arrays, as that of Triton's own interpreter does, and corrects it. The commonest operations skip the
+typing rules, which cost ten times what numpy does on a small block.
 """
 
 from __future__ import annotations
@@ -21,10 +23,12 @@ from triton.runtime import interpreter as stock
 
 from ..base.errors import OutOfBoundsError
 from . import floats
-from .memory import LaunchMemory
+from .memory import LaunchMemory, tagged, untagged
 
 # Any real sleep hands the GIL to the program that is being waited for.
 _SPIN_SECONDS = 1e-4
+
+_MAY_OVERFLOW = (np.add, np.subtract, np.multiply, np.left_shift)
 
 _scalar_numpy_dtype = functools.cache(stock._get_np_dtype)
 
@@ -38,7 +42,7 @@ class DeviceAssertError(RuntimeError):
     """A `tl.device_assert` failed, as for an index out of bounds. On a GPU this is fatal."""
 
 
-class Abandoned(Exception):
+class ProgramAbandoned(Exception):
     """Ends a program that may be waiting for another that has failed."""
 
 
@@ -56,7 +60,7 @@ class _ProgramState(threading.local):
     grid = (1, 1, 1)
     # Shared by programs that run side by side, and set when one of them fails.
     failure: threading.Event | None = None
-    memory: LaunchMemory | None = None  # None if the kernel may have addresses from elsewhere
+    memory = LaunchMemory(None, 1)
 
 
 program = _ProgramState()
@@ -118,6 +122,9 @@ class Builder(stock.InterpreterBuilder):
         if dtype.name == "int1" and op in (np.add, np.subtract):
             op = np.not_equal  # One-bit integers wrap around.
         result = op(left.data, right.data)
+        may_wrap = program.memory.is_huge and dtype.name == "int32" and op in _MAY_OVERFLOW
+        if may_wrap and (result != op(left.data, right.data, dtype=np.int64)).any():
+            program.memory.overflowed()
         if result.dtype == bool:
             return Handle(result, tl.int1)
         return Handle(result.astype(left.data.dtype, copy=False), dtype)
@@ -157,28 +164,35 @@ class Builder(stock.InterpreterBuilder):
         if not condition.data.all():
             raise DeviceAssertError(f"device-side assert in program {program.index}: {message}")
 
-    def create_masked_load(self, pointer: Any, mask: Any, *rest: Any) -> Any:
-        if memory := program.memory:
-            try:
-                memory.load(program.index, pointer, mask.data)
-            except OutOfBoundsError as error:
-                if error.file not in error.reported:
-                    raise
-                mask = Handle(mask.data & memory.is_inside(pointer.data), mask.dtype)
-        return super().create_masked_load(pointer, mask, *rest)
+    def create_int_to_ptr(self, value: Any, target: Any) -> Handle:
+        return Handle(tagged(value.data.astype(np.uint64)), target.scalar)
+
+    def create_ptr_to_int(self, pointer: Any, target: Any) -> Handle:
+        return rounded(untagged(pointer.data), target.scalar)
+
+    def create_masked_load(self, pointer: Any, mask: Any, *rest: Any, **options: Any) -> Any:
+        memory = program.memory
+        try:
+            memory.access("load", program.index, pointer, mask.data)
+        except OutOfBoundsError as error:
+            if error.file not in error.reported:
+                raise
+            mask = Handle(mask.data & memory.is_inside(pointer.data), mask.dtype)
+        value = super().create_masked_load(_address(pointer), mask, *rest, **options)
+        memory.loaded(program.index, pointer, value)
+        return value
 
     def create_masked_store(self, pointer: Any, value: Any, mask: Any, *rest: Any) -> Any:
-        if program.memory:
-            program.memory.store(program.index, pointer, mask.data, value)
-        return super().create_masked_store(pointer, value, mask, *rest)
+        program.memory.access("store", program.index, pointer, mask.data, value.data)
+        return super().create_masked_store(_address(pointer), value, mask, *rest)
 
     def create_atomic_cas(self, pointer: Any, expected: Any, value: Any, *order: Any) -> Any:
-        _before_atomic(pointer, True, order[0])
-        return super().create_atomic_cas(*map(_dense, (pointer, expected, value)), *order)
+        _before_atomic(pointer, np.ones(1, bool), order[0])
+        return super().create_atomic_cas(*map(_dense, (_address(pointer), expected, value)), *order)
 
     def create_atomic_rmw(self, op: Any, pointer: Any, value: Any, mask: Any, *order: Any) -> Any:
-        pointer, value, mask = map(_dense, (pointer, value, mask))
         _before_atomic(pointer, mask.data, order[0])
+        pointer, value, mask = map(_dense, (_address(pointer), value, mask))
         if op == ir.ATOMIC_OP.FADD and value.dtype.scalar.name in ("bf16", "fp16"):
             return self._atomic_add_halves(pointer, value, mask)
         return super().create_atomic_rmw(op, pointer, value, mask, *order)
@@ -205,14 +219,17 @@ _HALVES_LOCK = threading.Lock()
 
 def _before_atomic(pointer: Any, mask: Any, semantic: Any) -> None:
     """Programs wait for each other by spinning on an atomic, so the others get a turn."""
-    if program.memory:
-        program.memory.require_inside("store", program.index, pointer, mask)
-        if semantic != ir.MEM_SEMANTIC.RELAXED:
-            program.memory.synchronize(program.index)
+    program.memory.access("atomic", program.index, pointer, mask)
+    if semantic != ir.MEM_SEMANTIC.RELAXED:
+        program.memory.synchronize(program.index)
     if program.failure is not None:
         if program.failure.is_set():
-            raise Abandoned
+            raise ProgramAbandoned
         time.sleep(_SPIN_SECONDS)
+
+
+def _address(pointer: Any) -> Handle:
+    return Handle(untagged(pointer.data), pointer.dtype)
 
 
 def _dense(handle: Any) -> Handle:
@@ -233,40 +250,86 @@ class _Semantic(TritonSemantic):
             right if right_shape == shape else _broadcast(right, shape),
         )
 
-    def binary_op_type_checking_impl(self, left: Any, right: Any, *args: Any, **kwargs: Any) -> Any:
-        tensors = type(left) is type(right) is tl.tensor
-        if tensors and left.dtype is right.dtype and left.dtype.name in _NEVER_PROMOTED:
-            return self.broadcast_impl_value(left, right)
-        return super().binary_op_type_checking_impl(left, right, *args, **kwargs)
+    def cast(self, value: Any, target: Any, *rounding: Any, **options: Any) -> Any:
+        if value.dtype is target:
+            return value
+        is_plain = value.dtype.name in _PLAIN_CASTS and target.name in _PLAIN_CASTS
+        if is_plain and not any((*rounding, *options.values())):
+            return tensor(rounded(numbers(value.handle), target), shape_of(value))
+        return super().cast(value, target, *rounding, **options)
+
+    def expand_dims(self, value: Any, axis: int) -> Any:
+        shape = shape_of(value)
+        shape = (*shape[:axis], 1, *shape[axis:])
+        return _tensor(value.handle.data.reshape(shape), value.dtype, shape)
 
 
 BUILDER = Builder()
 SEMANTIC = _Semantic(BUILDER)
 
-# Two operands of one of these types keep it under every operator.
-_NEVER_PROMOTED = frozenset({"int1", "int32", "uint32", "int64", "uint64", "fp32", "fp64"})
+_PLAIN_CASTS = frozenset({"int32", "int64", "bf16", "fp16", "fp32"})
+# Of two operands of these types, the one that comes first is converted to the other's.
+_PROMOTION = (tl.int32, tl.int64, tl.float32)
+_RANKS = {dtype.name: rank for rank, dtype in enumerate(_PROMOTION)}
+_NUMPY_TYPES = (np.int32, np.int64, np.float32)
+_SMALLEST_FLOAT32, _LARGEST_FLOAT32 = 2.0**-126, (2 - 2**-23) * 2.0**127
 _common_shape = functools.cache(np.broadcast_shapes)
-_block_types: dict[tuple[str, tuple[int, ...]], Any] = {}
+_blank_tensors: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}
 
 
-def _block_type(dtype: Any, shape: tuple[int, ...]) -> Any:
-    key = dtype.name, shape  # Pointer types have no hash.
-    if key not in _block_types:
-        _block_types[key] = tl.block_type(dtype, list(shape))
-    return _block_types[key]
+def quick_operation(op: Any, left: Any, right: Any) -> Any:
+    """`op` as Triton's typing rules would apply it, or None if they are needed after all."""
+    (a, a_rank, a_is_block), (b, b_rank, b_is_block) = _operand(left), _operand(right)
+    if a is None or b is None or program.memory.is_huge:
+        return None
+    if op is np.bitwise_and or op is np.bitwise_or:
+        if not a.dtype == b.dtype == bool:
+            return None
+        result, dtype = op(a, b), tl.int1
+    elif a_rank >= 0 and b_rank >= 0:
+        rank = 2 if op is np.divide else max(a_rank, b_rank)
+        kind = _NUMPY_TYPES[rank]
+        result = op(a.astype(kind, copy=False), b.astype(kind, copy=False))
+        dtype = tl.int1 if result.dtype == bool else _PROMOTION[rank]
+    elif op is np.add and a_rank < 0 <= b_rank < 2 and left.dtype.is_ptr():
+        width = max(1, left.dtype.element_ty.primitive_bitwidth // 8)
+        result, dtype = a + np.multiply(b, width, dtype=np.int64).view(np.uint64), left.dtype
+    else:
+        return None
+    return _tensor(result, dtype, result.shape if a_is_block or b_is_block else ())
+
+
+def _operand(value: Any) -> tuple[Any, int, bool]:
+    """Its data, the place of its type in `_PROMOTION` or else -1, and whether it is a block."""
+    kind = type(value)
+    if kind is tl.tensor:
+        return value.handle.data, _RANKS.get(value.dtype.name, -1), value.type is not value.dtype
+    if kind is int and -(2**31) <= value < 2**31:
+        return np.int32(value), 0, False
+    if kind is float and (not value or _SMALLEST_FLOAT32 <= abs(value) <= _LARGEST_FLOAT32):
+        return np.float32(value), 2, False
+    return _operand(value.value) if kind is tl.constexpr else (None, -1, False)
 
 
 def _broadcast(value: Any, shape: tuple[int, ...]) -> Any:
     data = np.empty(shape, value.handle.data.dtype)
     data[...] = value.handle.data
-    return tl.tensor(Handle(data, value.dtype), _block_type(value.dtype, shape))
+    return _tensor(data, value.dtype, shape)
 
 
 def tensor(handle: Any, shape: tuple[int, ...]) -> Any:
     """A tensor of the given shape. A scalar has the shape (), and data of one element."""
-    data = handle.data.reshape(shape or 1)
-    dtype = handle.dtype
-    return tl.tensor(Handle(data, dtype), _block_type(dtype, shape) if shape else dtype)
+    return _tensor(handle.data.reshape(shape or 1), handle.dtype, shape)
+
+
+def _tensor(data: np.ndarray, dtype: Any, shape: tuple[int, ...]) -> Any:
+    key = dtype.name, shape  # Pointer types have no hash.
+    if (blank := _blank_tensors.get(key)) is None:
+        kind = tl.block_type(dtype, list(shape)) if shape else dtype
+        blank = _blank_tensors[key] = vars(tl.tensor(None, kind))
+    result = object.__new__(tl.tensor)
+    result.__dict__ = {**blank, "handle": Handle(data, dtype)}
+    return result
 
 
 def shape_of(value: Any) -> tuple[int, ...]:

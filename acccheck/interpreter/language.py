@@ -1,7 +1,6 @@
-"""What the calls and operators of a rewritten kernel do, after Triton's code generator.
+"""Rewrites a kernel's Python so that running it means what compiling it would.
 
-Rewrites a kernel's Python so that running it means what compiling it would.
-
+The rewritten calls and operators go through the helpers below, which follow Triton's compiler.
 Triton's interpreter instead patches the whole language before each call, and leaves `not`, `and`
 and `or` with Python's meaning, which is wrong for blocks.
 """
@@ -240,9 +239,13 @@ def _range(arg1: Any, arg2: Any = None, step: Any = None, *_: Any, **__: Any) ->
     return (SEMANTIC.scalar_constant(i, dtype) for i in _static_range(arg1, arg2, step))
 
 
+class StaticAssertError(AssertionError):
+    """A `tl.static_assert` failed, so the kernel would not have compiled with these constants."""
+
+
 def _static_assert(cond: Any, msg: Any = "") -> None:
     if not _truth(cond):
-        raise AssertionError(f"tl.static_assert failed: {plain(msg)}")
+        raise StaticAssertError(f"tl.static_assert failed: {plain(msg)}")
 
 
 def _combining(operation: _Function) -> _Function:

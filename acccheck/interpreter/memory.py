@@ -1,28 +1,52 @@
-"""The memory of one launch: where its programs may go, and where two of them have met."""
+"""The memory of one launch: where its programs may go, and where two of them have met.
+
+A pointer in a kernel is an address with a tag in its top bits, which says from which argument it
+came. Arithmetic, `tl.where` and block pointers all keep the tag, so every lane of every access can
+be held to the storage of its own argument.
+"""
 
 from __future__ import annotations
 
 import linecache
 import sys
 import threading
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from triton.runtime import interpreter as stock
 
 from ..base.errors import OutOfBoundsError
-from ..base.launch_watch import Access, LaunchWatch, Race
+from ..base.launch_watch import Access, LaunchWatch, Race, UnwrittenRead
 
 Index = tuple[int, int, int]
 
+# Addresses have 48 bits. The bit below the tag is set, so that no negative offset borrows from it.
+_TAG_SHIFT = 52
+_BIAS = 1 << _TAG_SHIFT - 1
+_TAG = 1 << _TAG_SHIFT
+# From this size on, a storage has elements that a 32-bit offset cannot reach.
+_HUGE_BYTES = 2**31
 
-class Storage(NamedTuple):
-    name: str  # of an argument that lies in it
-    pointer: int  # that argument
-    start: int
-    end: int
-    is_watched: bool  # for races
+
+def tagged(address: Any, tag: int = 1) -> Any:
+    """The default tag is for a pointer that a kernel makes from an integer, which is trusted."""
+    return address + (tag * _TAG + _BIAS)
+
+
+def untagged(pointers: np.ndarray) -> np.ndarray:
+    return (pointers & _TAG - 1) - _BIAS
+
+
+class _Pointee(NamedTuple):
+    """The storage of one pointer argument. A tensor counts with all of it, as `as_strided` does."""
+
+    name: str
+    start: int  # as a tagged pointer
+    size: int = 0  # in bytes
+    first: int = 0  # the bytes before the argument's first element
+    key: int = 0  # the storage's address on its own device
+    is_watched: bool = False  # for races
 
 
 class _History:
@@ -31,13 +55,14 @@ class _History:
     def __init__(self, elements: int) -> None:
         self.first_load, self.last_store = np.zeros((2, elements), np.int32)
         self.is_changed = np.zeros(elements, bool)
+        self.has_stores = False
 
 
 class LaunchMemory:
     """Sees each load and store of a launch before it is made.
 
-    The interpreter works on raw addresses, so one outside the arguments' storages would corrupt the
-    process. It raises `OutOfBoundsError` instead.
+    The interpreter works on raw addresses, so an access outside its argument's storage would
+    corrupt the process. It raises `OutOfBoundsError` instead.
 
     Programs run in one order here, and in any order on a GPU. So under a `watch` it also notes
     which program loaded and stored each element. Two programs that meet on an element race if a
@@ -45,9 +70,12 @@ class LaunchMemory:
     an atomic that is not relaxed, since that is how programs wait for each other.
     """
 
-    def __init__(self, storages: Sequence[Storage], watch: LaunchWatch | None) -> None:
-        self._storages, self._watch = storages, watch
-        self._watched = {own.start: own for own in reversed(storages) if own.is_watched}.values()
+    def __init__(self, watch: LaunchWatch | None, programs: int) -> None:
+        self._watch, self._may_race = watch, programs > 1
+        self._pointees = {1: _Pointee("a pointer made from an integer", tagged(0), _BIAS)}
+        self._host_copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self.is_huge = False
+        self._overflow: str | None = None  # the place of the first one
         self._histories: dict[tuple[int, int], _History] = {}
         self._programs: dict[Index, int] = {}
         self._accesses: dict[tuple[str, Index, Any, int], int] = {}
@@ -55,97 +83,119 @@ class LaunchMemory:
         self._synchronized: set[Index] = set()
         self._lock = threading.Lock()  # the programs of a cooperative launch run side by side
 
-    def load(self, program: Index, pointer: Any, mask: Any) -> None:
-        addresses = self.require_inside("load", program, pointer, mask)
-        if self._watched and addresses.size:
-            self._note(program, addresses, _width(pointer), None)
+    def pointer(self, name: str, argument: Any) -> int:
+        """The tagged pointer to a tensor argument. Memory on a GPU is copied to the host."""
+        host = storage = stock._unwrap_tensor(argument).untyped_storage()
+        key, size, tag = storage.data_ptr(), storage.nbytes(), len(self._pointees) + 1
+        if storage.device.type != "cpu":
+            if key not in self._host_copies:
+                self._host_copies[key] = storage, storage.cpu()
+            host = self._host_copies[key][1]
+        self.is_huge |= size >= _HUGE_BYTES
+        watch = self._watch if self._may_race and size < _HUGE_BYTES else None
+        is_watched = watch is not None and (watch.written is None or key in watch.written)
+        start, first = tagged(host.data_ptr(), tag), max(0, argument.data_ptr() - key)
+        self._pointees[tag] = _Pointee(name, start, size, first, key, is_watched)
+        return start + first
 
-    def store(self, program: Index, pointer: Any, mask: Any, value: Any) -> None:
-        addresses = self.require_inside("store", program, pointer, mask)
-        if self._watched and addresses.size:
-            new = np.broadcast_to(value.data, pointer.data.shape)[_lanes(pointer, mask)]
-            new = new.view(f"u{new.itemsize}")
-            old = stock._interpreter.load(addresses, np.ones(new.size, bool), new, new.dtype)
-            self._note(program, addresses, new.itemsize, old != new)
+    def copy_back(self) -> None:
+        for storage, copy in self._host_copies.values():
+            storage.copy_(copy)
+
+    def access(self, kind: str, program: Index, pointer: Any, mask: Any, value: Any = None) -> None:
+        """`kind` is "load", "store" or "atomic". A plain store gives its `value`."""
+        active = _like(mask.astype(bool, copy=False), pointer)
+        pointers = pointer.data[active]
+        if not pointers.size:
+            return
+        own = self._pointee(pointers[0])
+        offsets = pointers - own.start
+        if offsets.max() >= own.size or (self._overflow and offsets.min() < own.first):
+            if (others := (pointer.data ^ pointers[0]) >= _TAG)[active].any():
+                for lanes in (active & ~others, active & others):  # chosen lane by lane
+                    self.access(kind, program, pointer, lanes, value)
+                return
+            raise self._stray(kind, program, own, offsets.view(np.int64))
+        if self._watch and kind != "load":
+            self._watch.stores[own.key] = _access(kind, program, *_kernel_line())
+        if own.is_watched and kind != "atomic":
+            changes = None if value is None else _changes(pointers, _like(value, pointer)[active])
+            width = max(1, int(pointer.get_element_ty().primitive_bitwidth) // 8)
+            with self._lock:
+                self._meet(program, own, width, offsets.view(np.int64) // width, changes)
+
+    def loaded(self, program: Index, pointer: Any, value: Any) -> None:
+        """Notes the first float that still has the bytes that a checker fills new memory with."""
+        if self._watch and not self._watch.unwritten_read and value.dtype.is_floating():
+            unwritten = value.data.view(f"i{value.data.itemsize}") == -1
+            if unwritten.any():
+                name = self._pointee(pointer.data[unwritten][0]).name
+                access = _access("load", program, *_kernel_line())
+                self._watch.unwritten_read = UnwrittenRead(name, access)
+
+    def overflowed(self) -> None:
+        """A 32-bit integer has wrapped. Hashes do that too, so it matters only if an access then
+        lies before its pointer: as offsets grow past 2**31, they first turn negative."""
+        self._overflow = self._overflow or _place(*_kernel_line())
 
     def synchronize(self, program: Index) -> None:
         self._synchronized.add(program)
 
-    def require_inside(self, kind: str, program: Index, pointer: Any, mask: Any) -> np.ndarray:
-        """Returns the addresses of the lanes that the mask leaves on."""
-        addresses = pointer.data[_lanes(pointer, mask)]
-        if not addresses.size:
-            return addresses
-        low, high = int(addresses.min()), int(addresses.max())
-        if not any(own.start <= low and high < own.end for own in self._storages):
-            outside = addresses[~self.is_inside(addresses)]  # pointers may be chosen lane by lane
-            if outside.size:
-                raise self._stray(kind, program, int(outside.max()), int(np.median(pointer.data)))
-        return addresses
+    def is_inside(self, pointers: np.ndarray) -> Any:
+        return np.any([pointers - own.start < own.size for own in self._pointees.values()], 0)
 
-    def is_inside(self, addresses: np.ndarray) -> Any:
-        return np.any(
-            [(own.start <= addresses) & (addresses < own.end) for own in self._storages], 0
-        )
+    def _pointee(self, pointer: Any) -> _Pointee:
+        known = self._pointees.get(int(pointer) >> _TAG_SHIFT)
+        return known or _Pointee("every argument", int(pointer))
 
-    def _stray(self, kind: str, program: Index, address: int, typical: int) -> OutOfBoundsError:
-        nearest = min(self._storages, key=lambda own: max(own.start - typical, typical - own.end))
-        where = (
-            f"{address - nearest.end:,} bytes past the end"
-            if address >= nearest.end
-            else f"{nearest.start - address:,} bytes before the start"
-        )
+    def _stray(self, kind: str, program: Index, own: _Pointee, offsets: Any) -> OutOfBoundsError:
+        low, high = int(offsets.min()), int(offsets.max())
+        if self._overflow and low < own.first:
+            where = (
+                f"{own.first - low:,} bytes before {own.name}, since a 32-bit offset wrapped "
+                f"({self._overflow})"
+            )
+        elif high >= own.size:
+            where = f"{high - own.size:,} bytes past the end of {own.name}"
+        else:
+            where = f"{-low:,} bytes before the start of {own.name}"
         code, line = _kernel_line()
         error = OutOfBoundsError(
-            f"a {kind} in program {program} of {code.co_name} lies {where} of {nearest.name}, "
-            f"at {_place(code, line)}"
+            f"a {'load' if kind == 'load' else 'store'} in program {program} of {code.co_name} "
+            f"lies {where}, at {_place(code, line)}"
         )
         error.file = code.co_filename
         return error
 
-    def _note(self, program: Index, addresses: np.ndarray, width: int, changes: Any) -> None:
+    def _meet(
+        self, program: Index, own: _Pointee, width: int, elements: np.ndarray, changes: Any
+    ) -> None:
         """`changes` is None for a load. For a store, it has the lanes that change their element."""
         assert self._watch is not None
-        low, high = int(addresses.min()), int(addresses.max())
-        for storage in self._watched:
-            if high < storage.start or storage.end <= low or self._watch.race:
-                continue
-            lanes: Any = slice(None)
-            if low < storage.start or storage.end <= high:
-                lanes = (storage.start <= addresses) & (addresses < storage.end)
-            elements = (addresses[lanes].view(np.int64) - storage.start) // width
-            with self._lock:
-                self._meet(
-                    program, storage, width, elements, None if changes is None else changes[lanes]
-                )
-
-    def _meet(
-        self, program: Index, storage: Storage, width: int, elements: np.ndarray, changes: Any
-    ) -> None:
-        assert self._watch is not None
         # Accesses of different widths are kept apart, so that two halves of a word never meet.
-        if (history := self._histories.get((storage.start, width))) is None:
-            size = (storage.end - storage.start) // width + 1
-            history = self._histories[storage.start, width] = _History(size)
+        if (history := self._histories.get((own.key, width))) is None:
+            history = self._histories[own.key, width] = _History(own.size // width + 1)
         access = self._number("load" if changes is None else "store", program)
-        loads, stores = history.first_load[elements], history.last_store[elements]
+        loads = history.first_load[elements]
+        stores = history.last_store[elements] if history.has_stores else None
         if changes is None:
-            rivals = [stores * history.is_changed[elements]]
+            rivals = [] if stores is None else [stores * history.is_changed[elements]]
             history.first_load[elements[loads == 0]] = access
         else:
-            rivals = (
-                [loads * changes] if self._watch.scatters else [loads * changes, stores * changes]
-            )
-            history.last_store[elements] = access
+            rivals = [loads * changes]
+            if stores is not None and not self._watch.scatters:
+                rivals.append(stores * changes)
+            history.last_store[elements], history.has_stores = access, True
             history.is_changed[elements[changes]] = True
-        for earlier in () if program in self._synchronized else filter(np.any, rivals):
+        for earlier in () if program in self._synchronized else filter(np.count_nonzero, rivals):
             met = np.flatnonzero(
                 (earlier != 0) & (self._program_of[earlier] != self._program_of[access])
             )
             if met.size and not self._watch.race:
-                first, second = self._access(earlier[met[0]]), self._access(access)
-                element = int(elements[met[0]]) - (storage.pointer - storage.start) // width
-                self._watch.race = Race(storage.name, element, first, second)
+                known = list(self._accesses)
+                first, second = (_access(*known[n - 1]) for n in (earlier[met[0]], access))
+                element = int(elements[met[0]]) - own.first // width
+                self._watch.race = Race(own.name, element, first, second)
 
     def _number(self, kind: str, program: Index) -> int:
         number = self._accesses.setdefault(
@@ -156,17 +206,15 @@ class LaunchMemory:
         self._program_of[number] = self._programs.setdefault(program, len(self._programs))
         return number
 
-    def _access(self, number: int) -> Access:
-        kind, program, code, line = list(self._accesses)[number - 1]
-        return Access(kind, program, _place(code, line))
+
+def _like(data: np.ndarray, pointer: Any) -> np.ndarray:
+    return data if data.shape == pointer.data.shape else np.broadcast_to(data, pointer.data.shape)
 
 
-def _lanes(pointer: Any, mask: Any) -> np.ndarray:
-    return np.broadcast_to(np.asarray(mask, bool), pointer.data.shape)
-
-
-def _width(pointer: Any) -> int:
-    return max(1, int(pointer.get_element_ty().primitive_bitwidth) // 8)
+def _changes(pointers: np.ndarray, new: np.ndarray) -> np.ndarray:
+    new = new.view(f"u{new.itemsize}")
+    old = stock._interpreter.load(untagged(pointers), np.ones(new.size, bool), new, new.dtype)
+    return old != new
 
 
 def _kernel_line() -> tuple[Any, int]:
@@ -175,6 +223,10 @@ def _kernel_line() -> tuple[Any, int]:
     while frame.f_back and frame.f_globals.get("__name__", "").startswith((__package__, "triton.")):
         frame = frame.f_back
     return frame.f_code, frame.f_lineno
+
+
+def _access(kind: str, program: Index, code: Any, line: int) -> Access:
+    return Access("load" if kind == "load" else "store", program, _place(code, line))
 
 
 def _place(code: Any, line: int) -> str:

@@ -1,6 +1,6 @@
 """Launching a kernel: its arguments, and one run of its body for each program of the grid.
 
-The patches of Triton. Compiling for a GPU works as before with them in place.
+`install` patches Triton for that. Compiling for a GPU works as before with the patches in place.
 """
 
 from __future__ import annotations
@@ -9,9 +9,8 @@ import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -22,21 +21,22 @@ from triton.runtime.jit import _normalize_ty, mangle_type
 
 from ..base import launch_watch
 from ..base.errors import OutOfBoundsError
-from ..base.launch_watch import LaunchWatch
+from ..base.launch_watch import InterpretedLaunch
 from ..base.patching import Patch, PatchSet
 from .builder import (
     BUILDER,
     SEMANTIC,
-    Abandoned,
     Handle,
+    ProgramAbandoned,
     numpy_dtype,
     plain,
     program,
+    quick_operation,
     rounded,
     tensor,
 )
 from .language import interpreted
-from .memory import Index, LaunchMemory, Storage
+from .memory import Index, LaunchMemory
 
 
 def launch(
@@ -54,52 +54,35 @@ def launch(
     """
     body = interpreted(kernel)
     x, y, z = (*map(int, grid), 1, 1)[:3]
-    with _host_addresses() as address:
+    watch = launch_watch.current()
+    memory = LaunchMemory(watch, x * y * z)
+    with np.errstate(all="ignore"):
+        values = {name: _value(name, x, types.get(name), memory) for name, x in arguments.items()}
+    if watch:
+        constants = {name: x for name, x in values.items() if types.get(name) == "constexpr"}
+        watch.launches.append(InterpretedLaunch(kernel.fn.__name__, (x, y, z), constants))
+
+    def run(index: Index, failure: threading.Event | None = None) -> None:
+        program.grid, program.index, program.failure = (x, y, z), index, failure
+        program.memory = memory
         with np.errstate(all="ignore"):
-            values = {name: _value(x, types.get(name), address) for name, x in arguments.items()}
-        watch = launch_watch.current()
-        memory = _memory_of(arguments, address, watch if x * y * z > 1 else None)
+            body(**values)
 
-        def run(index: Index, failure: threading.Event | None = None) -> None:
-            program.grid, program.index, program.failure = (x, y, z), index, failure
-            program.memory = memory
-            with np.errstate(all="ignore"):
-                body(**values)
-
-        try:
-            for k, j in itertools.product(range(z), range(y)):
-                if cooperative and x > 1:
-                    _side_by_side(run, [(i, j, k) for i in range(x)])
-                else:
-                    for i in range(x):
-                        run((i, j, k))
-        except OutOfBoundsError as error:
-            if watch and watch.on_stray:
-                watch.stop()
-                watch.on_stray(error)
-            raise
-        finally:
-            program.memory = None
-
-
-def _memory_of(
-    arguments: Mapping[str, Any], address: Callable[[Any], int], watch: LaunchWatch | None
-) -> LaunchMemory | None:
-    """A tensor counts with its whole storage, which `as_strided` may read."""
-    found = []
-    for name, argument in arguments.items():
-        if isinstance(argument, tuple) or hasattr(argument, "block_shape"):
-            return None
-        if hasattr(argument, "data_ptr"):
-            storage = stock._unwrap_tensor(argument).untyped_storage()
-            start = address(argument) - argument.data_ptr() + storage.data_ptr()
-            is_watched = watch is not None and (
-                watch.written is None or storage.data_ptr() in watch.written
-            )
-            found.append(
-                Storage(name, address(argument), start, start + storage.nbytes(), is_watched)
-            )
-    return LaunchMemory(found, watch) if found else None
+    try:
+        for k, j in itertools.product(range(z), range(y)):
+            if cooperative and x > 1:
+                _side_by_side(run, [(i, j, k) for i in range(x)])
+            else:
+                for i in range(x):
+                    run((i, j, k))
+    except OutOfBoundsError as error:
+        if watch and watch.on_stray:
+            watch.stop()
+            watch.on_stray(error)
+        raise
+    finally:
+        vars(program).clear()
+    memory.copy_back()
 
 
 def _side_by_side(run: Callable[[Index, threading.Event], None], indices: list[Index]) -> None:
@@ -108,7 +91,7 @@ def _side_by_side(run: Callable[[Index, threading.Event], None], indices: list[I
     def guarded(index: Index) -> None:
         try:
             run(index, failure)
-        except Abandoned:
+        except ProgramAbandoned:
             pass
         except BaseException:
             failure.set()
@@ -121,35 +104,20 @@ def _side_by_side(run: Callable[[Index, threading.Event], None], indices: list[I
             failure.set()
 
 
-@contextmanager
-def _host_addresses() -> Iterator[Callable[[Any], int]]:
-    """Gives tensors' addresses. Memory on a GPU is copied to the host, and back at the end."""
-    copies: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
-
-    def address(argument: Any) -> int:
-        if argument.device.type == "cpu":
-            return argument.data_ptr()
-        storage = stock._unwrap_tensor(argument).untyped_storage()
-        start = storage.data_ptr()
-        if start not in copies:
-            copies[start] = storage, storage.cpu()
-        return copies[start][1].data_ptr() + argument.data_ptr() - start
-
-    yield address
-    for storage, copy in copies.values():
-        storage.copy_(copy)
-
-
-def _value(argument: Any, type_name: str | None, address: Callable[[Any], int]) -> Any:
+def _value(name: str, argument: Any, type_name: str | None, memory: LaunchMemory) -> Any:
     if type_name == "constexpr" or isinstance(argument, tl.constexpr):
         return plain(argument)
     if isinstance(argument, tuple):
-        return stock._tuple_create(argument, (_value(x, None, address) for x in argument))
+        members = (_value(f"{name}[{i}]", x, None, memory) for i, x in enumerate(argument))
+        return stock._tuple_create(argument, members)
     if not isinstance(argument, int | float) and not hasattr(argument, "data_ptr"):
-        return stock._implicit_cvt(argument)
+        value = stock._implicit_cvt(argument)
+        if hasattr(argument, "block_shape"):  # a tensor descriptor
+            value.handle.base.data[...] = memory.pointer(name, argument.base)
+        return value
     dtype = tl.str_to_ty(type_name or mangle_type(argument), None)
     if dtype.is_ptr():
-        return tensor(Handle(np.array([address(argument)], np.uint64), dtype), ())
+        return tensor(Handle(np.array([memory.pointer(name, argument)], np.uint64), dtype), ())
     number = argument.item() if isinstance(argument, torch.Tensor) else argument
     return tensor(rounded(np.array([number]), dtype), ())
 
@@ -157,12 +125,22 @@ def _value(argument: Any, type_name: str | None, address: Callable[[Any], int]) 
 _Function = Callable[..., Any]
 
 
+_QUICK_OPERATORS = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal, "and": np.bitwise_and, "or": np.bitwise_or},
+}
+
+
 def _operator(builtin: _Function) -> _Function:
     """Python calls an operator without the `_semantic` that the compiler passes."""
+    name = builtin.__name__.strip("_")
+    op, order = _QUICK_OPERATORS.get(name.removeprefix("r")), -1 if name[0] == "r" else 1
 
     @functools.wraps(builtin)
     def operator(*args: Any, _semantic: Any = SEMANTIC, **kwargs: Any) -> Any:
-        return builtin(*args, **kwargs, _semantic=_semantic)
+        result = quick_operation(op, *args[::order]) if op and _semantic is SEMANTIC else None
+        return builtin(*args, **kwargs, _semantic=_semantic) if result is None else result
 
     return operator
 
@@ -192,15 +170,20 @@ def _run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Non
     """`kernel[grid](...)` under TRITON_INTERPRET=1."""
     if warmup:
         return
-    signature = inspect.signature(kernel.fn)
+    signature, types = _declaration(kernel.fn)
     kwargs = {name: value for name, value in kwargs.items() if name in signature.parameters}
     for hook in kernel.pre_run_hooks:
         hook(*args, **kwargs)
     bound = signature.bind(*args, **kwargs)
     bound.apply_defaults()
-    declared = {name: _normalize_ty(kind) for name, kind in kernel.fn.__annotations__.items()}
-    types = {name: kind for name, kind in declared.items() if kind in _DECLARABLE}
     launch(kernel, grid(bound.arguments) if callable(grid) else grid, bound.arguments, types)
+
+
+@functools.cache
+def _declaration(function: _Function) -> tuple[inspect.Signature, dict[str, str]]:
+    declared = {name: _normalize_ty(kind) for name, kind in function.__annotations__.items()}
+    types = {name: kind for name, kind in declared.items() if kind in _DECLARABLE}
+    return inspect.signature(function), types
 
 
 def _call(kernel: Any, *args: Any, **kwargs: Any) -> Any:

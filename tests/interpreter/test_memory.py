@@ -6,7 +6,9 @@ import triton
 import triton.language as tl
 
 from acccheck import interpreter
-from acccheck.base.launch_watch import LaunchWatch
+from acccheck.base.errors import OutOfBoundsError
+from acccheck.base.launch_watch import UNWRITTEN_BYTE, InterpretedLaunch, LaunchWatch
+from tests.interpreter.launching import launch
 
 
 @triton.jit
@@ -111,3 +113,67 @@ def test_two_arguments_on_one_storage_race_unless_the_store_changes_nothing():
     x, zeros = torch.arange(16.0), torch.zeros(16)
     assert race_in(copy_over, x=x[1:], y=x)
     assert race_in(copy_over, x=zeros[1:], y=zeros) is None
+
+
+@triton.jit
+def load_either(x, y, out, at_x, at_y):
+    i = tl.arange(0, 2)
+    tl.store(out + i, tl.load(tl.where(i == 0, x + at_x, y + at_y)))
+
+
+def test_a_stray_access_names_its_own_pointer_wherever_it_lands():
+    x, y, out = torch.arange(4.0), torch.arange(4.0) + 10, torch.zeros(2)
+    launch(load_either, x, y, out, 3, 0)
+    assert out.tolist() == [3, 10]
+    into_y = (y.data_ptr() - x.data_ptr()) // 4
+    with pytest.raises(OutOfBoundsError, match=r"of x, at .*tl.where\(i == 0"):
+        launch(load_either, x, y, out, into_y, 0)
+    with pytest.raises(OutOfBoundsError, match="8 bytes before the start of y,"):
+        launch(load_either, x, y, out, 0, -2)
+
+
+@triton.jit
+def through_a_table(table, x, out):
+    tl.store(out, tl.load(tl.load(table).to(tl.pointer_type(tl.float32))))
+    tl.store(table, x.to(tl.int64))
+
+
+def test_pointers_and_integers_convert_to_each_other():
+    elsewhere, x, out = torch.tensor([5.0]), torch.zeros(4)[1:], torch.zeros(1)
+    table = torch.tensor([elsewhere.data_ptr()])
+    launch(through_a_table, table, x, out)
+    assert (out.item(), table.item()) == (5, x.data_ptr())
+
+
+@triton.jit
+def gather_rows(x, out, stride, rows, WIDE: tl.constexpr):
+    row = tl.arange(0, 4)
+    offset = row.to(tl.int64) * stride if WIDE else (row * stride).to(tl.int64)
+    tl.store(out + row, tl.load(x + offset, row < rows, 0))
+
+
+def test_an_offset_that_wraps_is_found_even_inside_the_storage():
+    x = torch.empty(2**32 + 1, dtype=torch.int8).as_strided((3,), (2**30,), 2**31)
+    x.copy_(torch.tensor([1, 2, 3]))
+    out = torch.zeros(4, dtype=torch.int8)
+    launch(gather_rows, x, out, 2**30, 3, WIDE=True)
+    assert out.tolist() == [1, 2, 3, 0]
+    launch(gather_rows, x, out, 2**30, 2, WIDE=False)  # only lanes that are masked off wrap
+    with pytest.raises(OutOfBoundsError, match=r"before x, since a 32-bit .*: offset = row"):
+        launch(gather_rows, x, out, 2**30, 3, WIDE=False)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_watch_sees_launches_stores_and_unwritten_memory(dtype):
+    x, y = torch.ones(2, dtype=dtype), torch.zeros(2, dtype=dtype)
+    x.view(torch.uint8)[x.element_size() :] = UNWRITTEN_BYTE
+    with LaunchWatch() as watch:
+        with LaunchWatch() as inner:
+            launch(gather_rows, x, y.repeat(2), 1, 1, WIDE=True)
+        launch(copy_over, x, y, grid=(2,))
+    assert inner.unwritten_read is None
+    assert inner.launches == [InterpretedLaunch("gather_rows", (1, 1, 1), {"WIDE": True})]
+    assert [each.kernel for each in watch.launches] == ["copy_over"]
+    assert (watch.unwritten_read.argument, watch.unwritten_read.access.program) == ("x", (1, 0, 0))
+    assert "tl.store(y + " in watch.last_store(y).place
+    assert watch.last_store(x) is None

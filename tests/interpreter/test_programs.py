@@ -1,5 +1,7 @@
+import itertools
 import traceback
 
+import numpy as np
 import pytest
 import torch
 
@@ -107,3 +109,27 @@ def test_a_failed_program_releases_the_others():
     arrived, seen = torch.zeros(1, dtype=torch.int32), torch.zeros(4, dtype=torch.int32)
     with pytest.raises(RuntimeError, match="a program is absent"):
         launch(meet, arrived, seen, 2, grid=(4,), cooperative=True)
+
+
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "lt", "ge", "eq", "ne"])
+def test_quick_operators_agree_with_tritons_typing_rules(name):
+    from acccheck import interpreter
+    from acccheck.interpreter.builder import SEMANTIC, rounded, tensor
+
+    interpreter.install()
+    values = np.array([-3.5, 2**24 + 1, 2**31 - 1, 7])
+    tensors = [
+        tensor(rounded(values[: np.prod(shape, dtype=int)], dtype), shape)
+        for dtype in (tl.int32, tl.int64, tl.float32, tl.bfloat16, tl.uint8)
+        for shape in ((), (1,), (4, 1), (4,))
+    ]
+    for left, right in itertools.product(tensors, [*tensors, 3, 0.1, 1e-50, tl.constexpr(7)]):
+        for method in filter(None, (getattr(tl.tensor, f"__{r}{name}__", 0) for r in ("", "r"))):
+            with np.errstate(all="ignore"):
+                try:
+                    expected = method.__wrapped__(left, right, _semantic=SEMANTIC)
+                except TypeError:  # a division of signed by unsigned
+                    continue
+                actual = method(left, right)
+            assert actual.type == expected.type
+            np.testing.assert_array_equal(actual.handle.data, expected.handle.data, strict=True)

@@ -73,9 +73,13 @@ def _on_device(interpret: Callable[..., None]) -> Callable[..., None]:
 
 def install() -> None:
     """Call once Triton has been imported."""
-    from acccheck import interpreter
+    import triton
 
-    interpreter.install()
+    from acccheck import interpreter
+    from acccheck.inductor import triton_driver
+
+    triton_driver.install()
+    triton.runtime.driver.active.get_active_torch_device = lambda: torch.device("cuda", 0)
     original = interpreter.launch
     launch = _on_device(original)
     for name, module in list(sys.modules.items()):
@@ -85,7 +89,6 @@ def install() -> None:
 
 def install_in_inductor() -> None:
     """Inductor launches through the interpreter and times nothing. CPU tensors keep C++ kernels."""
-    import triton
     from torch._inductor import config
     from torch._inductor.runtime import triton_helpers
 
@@ -97,5 +100,4 @@ def install_in_inductor() -> None:
     for name, value in settings.items():
         config._config[name].default = value  # An assignment may hold for this thread alone.
         setattr(config, name, value)
-    triton.runtime.driver.active.get_active_torch_device = lambda: torch.device("cuda", 0)
     triton_helpers.set_driver_to_gpu = lambda: None
