@@ -17,9 +17,10 @@ from .base.devices import is_capturing
 from .base.guard import guard, swallowed
 from .base.parsing import interpreting
 from .base.skips import Reason, Skip, SkipReason
-from .kernel_check.check import LaunchSchedule
+from .kernel_check.dumping import CrashTracing
 from .kernel_check.launch_loop import LaunchHooks, LaunchLoop, Listener
 from .kernel_check.sampling import BudgetedCalls, WholeCalls, note_capture, note_replays
+from .kernel_check.schedule import LaunchSchedule
 from .session import activation
 from .session.context import Launches
 from .session.state import Session
@@ -113,8 +114,6 @@ class _FunctionChecks:
 
                 listeners.append(ValueLogging(schedule, log))
         if self.settings.trace_crash:
-            from .kernel_check.crash import CrashTracing
-
             listeners.append(CrashTracing(schedule))
         if self._budget is None or context.launches is Launches.ALL:
             return LaunchLoop(schedule.sites, [self._whole.checking(sizes), *listeners])

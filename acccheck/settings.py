@@ -79,6 +79,10 @@ class Fallback:
         names = ",".join(_glob(word) for word in words if word not in ("failed", *_NONE))
         return cls(Globs.parse(names) if names else None, "failed" in words)
 
+    def spells(self, name: str) -> bool:
+        """Whether the name is given in full, and not only matched by a pattern."""
+        return self.named is not None and name.lower() in self.named.include
+
     def names(self, *names: str) -> bool:
         return self.named is not None and self.named.matches(*names)
 

@@ -18,6 +18,7 @@ from .base.copies import (
     description,
     extent,
     has_memory,
+    poison,
     span,
     storage_key,
     tensor_on,
@@ -25,7 +26,6 @@ from .base.copies import (
 from .base.dump_files import require_archive
 from .base.errors import InputError
 from .base.formats import FileFormat, atomic, decoding, reading
-from .base.poison import poison
 
 if TYPE_CHECKING:
     from .verdict import Verdict

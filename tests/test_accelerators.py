@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from acccheck.base import devices
+from acccheck.base.copies import poison
 from acccheck.base.isolation import isolated
 from acccheck.base.log import rank
-from acccheck.base.poison import poison
 from acccheck.kernel_check import check
 from acccheck.plan import Unit
 from acccheck.report.merge import world_size

@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import acccheck
 from acccheck.base.errors import OutOfBoundsError
-from acccheck.kernel_check.stray_writes import StrayWrites
+from acccheck.kernel_check.stray_writes import MemoryChecking
 from tests import cases
 from tests.backends import CPP, INTERPRETER, everywhere, on
 from tests.harness import assert_all_checked, python
@@ -112,13 +112,13 @@ def test_a_stray_access_of_a_triton_kernel_is_named(backend, name):
 
 @pytest.mark.parametrize("name", cases.names("overrun", "cpp"))
 def test_a_write_past_a_buffer_is_named_before_the_real_launch(name):
-    def rehearse_and_stop(*args, rehearse=StrayWrites.rehearse):
+    def rehearse_and_stop(*args, rehearse=MemoryChecking.rehearse):
         rehearse(*args)
         raise KeyboardInterrupt  # the real launch would corrupt the heap of this process
 
     with (
         loaded(name, CPP) as case,
-        mock.patch.object(StrayWrites, "rehearse", rehearse_and_stop),
+        mock.patch.object(MemoryChecking, "rehearse", rehearse_and_stop),
         pytest.raises(KeyboardInterrupt),
         acccheck.checking(stages=False) as report,
     ):

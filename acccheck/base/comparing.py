@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .poison import unpacked
+from .copies import unpacked
 
 # Elements compared at a time. On a CPU the temporaries then stay in the cache; on a GPU the
 # launches stay few.

@@ -1,7 +1,11 @@
-"""Copies of tensors that a kernel cannot tell from the originals."""
+"""A tensor's memory as a kernel sees it: where it lies, copies of it, and poison for outputs.
+
+A kernel cannot tell these copies from the originals.
+"""
 
 from __future__ import annotations
 
+import contextlib
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -11,6 +15,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 # Kernels are compiled for aligned pointers; this covers AVX-512 and Triton's 16 bytes.
 _ALIGNMENT = 64
+# Two numbers to a byte, none of them NaN. No op takes them, so they are handled as bytes.
+_PACKED = (torch.float4_e2m1fn_x2,)
 
 
 def has_memory(value: Any) -> bool:
@@ -22,6 +28,13 @@ def storage_key(tensor: torch.Tensor) -> int:
     storage = tensor.untyped_storage()
     # A fake tensor's storage has no address.
     return storage._cdata if type(tensor) is FakeTensor else storage.data_ptr()  # type: ignore[no-any-return]
+
+
+def address(value: Any) -> int | None:
+    """The `storage_key` of any value of a running wrapper, or None if it has no memory."""
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        return value.untyped_storage().data_ptr() or None  # type: ignore[no-any-return]
+    return None
 
 
 def span(tensor: torch.Tensor) -> tuple[int, int]:
@@ -123,3 +136,31 @@ def extent(tensors: Sequence[torch.Tensor], margin: int | None) -> tuple[int, in
     spans = [span(tensor) for tensor in tensors if tensor.numel()] or [(0, 0)]
     start = max(0, min(start for start, _ in spans) - margin)
     return start - start % _ALIGNMENT, min(total, max(end for _, end in spans) + margin)
+
+
+def unpacked(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.uint8) if tensor.dtype in _PACKED else tensor
+
+
+def takes_nan(output: torch.Tensor) -> bool:
+    """Any other output's poison can be the right value, so it takes two launches to be sure."""
+    return output.dtype not in _PACKED and (output.is_floating_point() or output.is_complex())
+
+
+def poison(output: torch.Tensor, integer: int = 1) -> None:
+    """Fills an output before its launch, so that stale memory cannot pass for a missing store.
+
+    An integer output may be used as an index, so it gets zeros and ones, starting with `integer`.
+    """
+    if takes_nan(output):
+        output.fill_(torch.nan)
+    else:
+        output = unpacked(output).fill_(integer)
+        if output.numel() > 1:
+            longest = max(range(output.dim()), key=output.size)
+            output.movedim(longest, 0)[1::2].fill_(1 - integer)
+
+
+def like_a_kernel() -> contextlib.AbstractContextManager[object]:
+    """For writing to the wrapper's buffers without autograd's version counters noticing."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]

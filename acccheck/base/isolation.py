@@ -74,11 +74,6 @@ def unobserved() -> Iterator[None]:
         yield
 
 
-def like_a_kernel() -> contextlib.AbstractContextManager[object]:
-    """For writing to the wrapper's buffers without autograd's version counters noticing."""
-    return torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[return-value]
-
-
 class _Abandoned(BaseException):
     """Ends the work of `isolated`. It is no Exception, so that it never becomes a skip."""
 

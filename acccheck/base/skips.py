@@ -32,6 +32,7 @@ class Reason(Enum):
     BAD_INDEX = "an index is out of range in the reference"
     MEMORY = "not enough memory for the check"
     UPSTREAM = "it can only be checked together with a launch that failed"
+    REPEATED = "it has failed many times in a row, so only some of its launches are checked"
     # Whole graphs.
     WRAPPER = "only Inductor's Python wrapper can be checked"
     NO_PLAN = "compiled while checking was off"
@@ -77,7 +78,7 @@ class SkipReason:
 
     @property
     def is_chosen(self) -> bool:
-        """Whether the settings asked for this skip, so that it deserves no warning."""
+        """Whether this skip is meant, mostly by a setting, so that it deserves no warning."""
         return self.kind in _CHOSEN or self == STAGES_OFF
 
     @cached_property
@@ -110,7 +111,14 @@ OUT_OF_TIME = (
 )
 
 _BY_TEXT = {reason.value: reason for reason in Reason}
-_CHOSEN = (Reason.FILTERED, Reason.LIBRARY, Reason.DUMP_ONLY, Reason.BUDGET, Reason.CHECKING_OFF)
+_CHOSEN = (
+    Reason.FILTERED,
+    Reason.LIBRARY,
+    Reason.DUMP_ONLY,
+    Reason.BUDGET,
+    Reason.CHECKING_OFF,
+    Reason.REPEATED,
+)
 
 _MORE_MEMORY = "Raise ACCCHECK_MAX_MEMORY, or run a smaller input once"
 _NO_DROPOUT = "Run one step without that random draw"

@@ -1,87 +1,59 @@
-"""A unit made runnable: its functions, and its judge.
+"""The kernel check: each launch is judged against its reference, and counted once.
 
-One function's plan under one session's settings: what to do at each of its steps.
-
-The checks that one call runs, and the steps at which there is work for them.
+A launch that passes needs only this file and the loop that calls it. What is rare lies elsewhere:
+`failures.py` describes a wrong launch, and `statistics.py` measures a few of the right ones.
 """
 
 from __future__ import annotations
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..base import launch_watch
 from ..base.boxes import narrowed
-from ..base.copies import copy_values
+from ..base.copies import copy_values, like_a_kernel
 from ..base.devices import has_float64
-from ..base.isolation import like_a_kernel
-from ..base.skips import STAGES_OFF, UNSEEN, Reason, Skip, SkipReason
-from ..base.sources import shorten
-from ..plan import BLOCK, Kernel, LaunchStep, Plan, Unit, Variable, code
+from ..base.guard import guard, swallowed
+from ..base.launch_watch import Race
+from ..base.log import logger
+from ..base.sampling import CountSampler
+from ..base.skips import Reason, Skip, SkipReason
+from ..plan import BLOCK, Unit, code
 from ..plan.slicing import drawn_values, sizes_to_pin, user_kernels
 from ..reference import registry
 from ..replay import launcher
-from ..report.records import KernelRecord, is_backward_wrapper
-from ..session.state import Session
 from ..settings import Settings
-from ..trace.effects import WAIT
+from ..trace.graph_recorder import error_text
 from ..verdict import Judge, Verdict
 from ..verdict.roundings import reloaded
+from . import dumping, failures, statistics
+from .checked_launch import Arguments, CheckedLaunch
+from .launch_loop import Listener, SavedInputs
 
-Arguments = dict[str, Any]
+if TYPE_CHECKING:
+    from .schedule import LaunchSchedule, LaunchSite, SelectedChecks
 
-
-@dataclass(eq=False)
-class LaunchSite:
-    """A step, with the checks that pass through it."""
-
-    index: int
-    step: LaunchStep
-    kernel: Kernel | None
-    disabled_reason: SkipReason | None  # why the settings leave its launches unchecked, if they do
-    replaced: bool  # named by ACCCHECK_FALLBACK
-    checks: list[KernelCheck] = field(default_factory=list)
-    before: list[tuple[KernelCheck, Variable]] = field(default_factory=list)
-    after: list[tuple[KernelCheck, Variable]] = field(default_factory=list)
-    ending: KernelCheck | None = None
-    record: KernelRecord | None = None
-    # An integer has no NaN, so its poison alternates: no store can be missing unseen twice.
-    fillers: Iterator[int] = field(default_factory=lambda: itertools.cycle((1, 0)))
-
-    @cached_property
-    def written(self) -> tuple[int, ...]:
-        return (*self.step.updated, *self.step.fresh)
-
-    @cached_property
-    def uncovered(self) -> SkipReason | None:
-        """Why its checks leave out one of its outputs, if the planner found that they do."""
-        return _planned_skip(self.step.skip)
-
-    @property
-    def standing_skip(self) -> SkipReason | None:
-        """Why no launch of it can pass, if that is known in advance."""
-        return self.disabled_reason or next(
-            (c.skip_reason for c in self.checks if c.skip_reason), self.uncovered
-        )
-
-    @property
-    def is_generated(self) -> bool:
-        """Whether it launches a Triton or C++ kernel, and not a library."""
-        return self.kernel is not None and self.kernel.backend != "extern"
-
-    @property
-    def name(self) -> str:
-        return self.kernel.name if self.kernel else "a loop or branch"
+# A failing verdict costs many times a passing one, and the same failure tells nothing new. So after
+# this many in a row, about one launch in as many is judged, until one of them passes.
+_REPEATS = 16
+# Launches with these skips are taken to be wrong, so that no later check gets their blame.
+_PRESUMED_WRONG = (SkipReason(Reason.UPSTREAM), SkipReason(Reason.REPEATED))
 
 
 class KernelCheck:
+    """A unit of the plan made runnable: one launch, or the few that together give a graph's value.
+
+    The plan holds Python text. This class compiles it, on first use, into the reference and into
+    functions that read the reference's inputs and the kernel's outputs from the wrapper's
+    variables. It lasts from call to call, and keeps no tensor.
+    """
+
     def __init__(
         self, unit: Unit, sites: list[LaunchSite], settings: Settings, names: dict[str, Any]
     ) -> None:
@@ -90,17 +62,15 @@ class KernelCheck:
         self.is_generated = all(site.is_generated for site in sites)
         self.judges = any(not site.disabled_reason for site in sites)
         # Why it never runs, if so.
-        self.skip_reason = (
-            _planned_skip(unit.skip)
-            if self.judges or self.replaces
-            else self.blamed_site.disabled_reason
-        )
+        self.skip_reason = SkipReason.parse(unit.skip) if unit.skip else None
+        if not (self.judges or self.replaces):
+            self.skip_reason = self.blamed_site.disabled_reason
         # From the first step that it takes something at.
         self.span = range(min([*unit.steps, *(v.step for v in unit.variables)]), unit.steps[-1] + 1)
         self.folder: Path | None = None  # its dump, once it has one
         self.has_had_both_fillers = False
         self.guarded_at: set[object] = set()  # the sizes at which it has run between guard bands
-        self.failures = 0  # that were reported
+        self.repeats: CountSampler | None = None  # while it fails at every launch
         self._settings = settings
         self._user_kernels = user_kernels(unit.slice.ops)
         given = {variable.name for variable in unit.variables}
@@ -162,17 +132,11 @@ class KernelCheck:
     def memory_cap(self) -> int:
         return self._settings.memory_cap(self.unit.device)
 
-    def verdict(self, inputs: Sequence[Any], actual: Sequence[torch.Tensor]) -> Verdict:
-        """Once all of a kernel's snapshots are saved, its failures are only counted."""
-        if self.failures >= max(1, self._settings.max_snapshots):
-            return self.judge.again(inputs, actual)
-        return self.judge(inputs, actual)
-
     def complete(self, arguments: Arguments) -> Arguments:
         """Adds the symbols for which the wrapper has no variable."""
         if self._by_recipe:
             arguments = {**self.sizes(arguments), **arguments}
-        return arguments | self.block()
+        return arguments | self.block() if BLOCK in self.unit.slice.symbols else arguments
 
     def block(self) -> Arguments:
         """The kernel's block size, if its random numbers depend on that."""
@@ -194,7 +158,8 @@ class KernelCheck:
 
         Those of a large launch are written in place, a box at a time.
         """
-        values = list(self._functions["outputs"](**self._with(arguments, results)))
+        variables = self._with(arguments, results)
+        values = list(self._functions["outputs"](**variables))
         for at, box, value in self.judge.expected_boxes(inputs):
             if box:
                 with like_a_kernel():
@@ -202,7 +167,7 @@ class KernelCheck:
             else:  # It may be a view of the very memory that is about to change.
                 values[at] = value.clone()
         with like_a_kernel():
-            self._functions["store"](values, **self._with(arguments, results))
+            self._functions["store"](values, **variables)
 
     def launch(self, arguments: Arguments, filler: int) -> Sequence[torch.Tensor]:
         """Runs the wrapper's own kernels once more, on these arguments."""
@@ -232,10 +197,6 @@ class KernelCheck:
         return code.define(source, code.namespace(self.unit.device))
 
 
-def _planned_skip(text: str) -> SkipReason | None:
-    return SkipReason.parse(text) if text else None
-
-
 class _OnCurrentStream:
     def __init__(self, kernel: Any, device: str) -> None:
         self._kernel, self._device = kernel, torch.device(device)
@@ -244,129 +205,196 @@ class _OnCurrentStream:
         self._kernel.run(*args, stream=launcher.raw_stream(self._device))
 
 
-# How a wrapper spells the library calls that only compute.
-_PURE = ("aten.", "prims.", "extern_kernels.", "mkl", "onednn.", "quantized", "buf", "library call")
+@dataclass(slots=True)
+class LaunchResult:
+    """What is known of one launch so far. A failure outweighs a skip, and a skip a pass."""
+
+    invocation: int
+    waiting: int  # for this many answers: one from each check, and one from the launch itself
+    skip: SkipReason | None = None
+    failed: bool = False
+    ill_conditioned: str | None = None
+
+    def add_skip(self, reason: SkipReason) -> None:
+        """The first reason stays, but another check's ordinary skip must not hide an undecided."""
+        if not self.skip or (reason.is_undecided and not self.skip.is_undecided):
+            self.skip = reason
 
 
-class LaunchSchedule:
-    def __init__(self, session: Session, plan: Plan, function: int, names: dict[str, Any]) -> None:
-        self.session, self.settings, self.graph = session, session.settings, plan.graph
-        self.is_backward, self._plan = is_backward_wrapper(plan.graph), plan
-        self.sites = [
-            self._site(index, step, None if step.kernel is None else plan.kernels[step.kernel])
-            for index, step in enumerate(plan.functions[function].steps)
-        ]
-        self.checks = [
-            KernelCheck(unit, [self.sites[step] for step in unit.steps], self.settings, names)
-            for unit in plan.functions[function].units
-        ]
-        for check in self.checks:
-            self._route(check)
-        for site in self.sites:
-            if site.kernel:
-                site.record = session.kernel(self._record(site, site.kernel))
-        generated = [kernel.id for kernel in plan.kernels if kernel.backend != "extern"]
-        in_branches = generated if len(plan.functions) > 1 else ()
-        self.record = session.expect(self.graph, _why_not_compared(self.settings), in_branches)
+class KernelChecking(Listener):
+    """Compares the launches of one call with their references, as each check's last launch ends.
 
-    @cached_property
-    def effects(self) -> set[str]:
-        """What the wrapper may call besides torch's own computing ops, in any of its functions."""
-        steps = [step for function in self._plan.functions for step in function.steps]
-        others = (
-            self._plan.kernels[s.kernel] for s in steps if s.kernel is not None and not s.effect
-        )
-        unknown = {k.name for k in others if k.backend == "extern" and not k.name.startswith(_PURE)}
-        return {step.effect for step in steps if step.effect not in ("", WAIT)} | unknown
+    Several checks may share a launch. It is counted when the last of them has answered, as a pass,
+    a failure or a skip.
+    """
 
-    def _site(self, index: int, step: LaunchStep, kernel: Kernel | None) -> LaunchSite:
-        if kernel is None:
-            return LaunchSite(index, step, None, SkipReason(Reason.FILTERED), replaced=False)
-        generated = kernel.backend != "extern" or self.settings.library
-        replaced = generated and self.settings.fallback.names(kernel.name, kernel.id)
-        return LaunchSite(index, step, kernel, _disabled_reason(self.settings, kernel), replaced)
+    judges, turn = True, 0
 
-    def _route(self, check: KernelCheck) -> None:
-        for site in check.sites:
-            site.checks.append(check)
-        check.sites[-1].ending = check
-        for variable in check.unit.variables:
-            site = self.sites[variable.step]
-            (site.after if variable.after else site.before).append((check, variable))
+    def __init__(self, selection: SelectedChecks) -> None:
+        self._schedule: LaunchSchedule = selection.schedule
+        self._session, self._settings = self._schedule.session, self._schedule.settings
+        self.needs = self._running = selection.running
+        self._skips, self._busy = dict(selection.skips), selection.busy
+        self._results: dict[LaunchSite, LaunchResult] = {}
+        self._uncounted: dict[int | None, int] = {}  # by kernel, its launches that still wait
 
-    def _record(self, site: LaunchSite, kernel: Kernel) -> KernelRecord:
-        ops = site.checks[0].unit.slice.ops if site.checks else ()
-        sources = [op.source for op in ops if op.source]
-        return KernelRecord(
-            name=kernel.name,
-            backend=kernel.backend,
-            id=kernel.id,
-            graph=self.graph,
-            ops=list(dict.fromkeys(op.target for op in ops if op.target)),
-            source=shorten(sources[-1]) if sources else None,
-        )
+    def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
+        record, skip, waiting = site.record, None, 1
+        for check in site.checks:
+            skip = skip or self._skips.get(check)
+            waiting += check in self._running
+        if site.index in self._busy:
+            number = self._uncounted[site.step.kernel] = (
+                self._uncounted.get(site.step.kernel, 0) + 1
+            )
+            number += record.passed + record.failed + record.skipped if record else 0
+            self._results[site] = LaunchResult(number, waiting, skip)
+        elif record and (reason := site.disabled_reason or skip or site.uncovered):
+            self._session.skip(record, reason)
 
+    def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
+        if site.index in self._busy:
+            self._conclude(site.ending, results, saved)
+            self._answer(site)
 
-def _why_not_compared(settings: Settings) -> SkipReason:
-    """The reason that stands until a whole-graph check sees the graph run."""
-    if settings.mode != "check":
-        return SkipReason(Reason.DUMP_ONLY if settings.mode == "dump" else Reason.CHECKING_OFF)
-    return UNSEEN if settings.stages else STAGES_OFF
+    def give_up(self, site: LaunchSite, reason: SkipReason) -> None:
+        for check in self._running:
+            if site.index in check.span:
+                self._skips.setdefault(check, reason)
 
-
-def _disabled_reason(settings: Settings, kernel: Kernel) -> SkipReason | None:
-    # A dump holds the values of library calls, though not their folders.
-    if kernel.backend == "extern" and not (settings.library or settings.mode == "dump"):
-        return SkipReason(Reason.LIBRARY)
-    if not settings.kernels.matches(kernel.name, kernel.id):
-        return SkipReason(Reason.FILTERED)
-    if settings.mode == "off" and not settings.fallback.failed:
-        return SkipReason(Reason.CHECKING_OFF)
-    return None
-
-
-class SelectedChecks:
-    def __init__(
-        self, schedule: LaunchSchedule, left_out: Mapping[KernelCheck, SkipReason] | None = None
+    def _conclude(
+        self,
+        check: KernelCheck | None,
+        results: Sequence[Any],
+        saved: SavedInputs,
+        race: Race | None = None,
     ) -> None:
-        """`left_out` has the reason for each check to go without."""
-        self.schedule = schedule
-        self.skips = dict(left_out or ())
-        self.running: set[KernelCheck] = set()
-        self.busy: set[int] = set()  # at the other steps a launch is only counted
-        # The launches that the interpreter is to watch, each with the check that can dump it. A
-        # user's kernel is among them even without a reference.
-        self.interpreted: dict[LaunchSite, KernelCheck] = {}
-        # Whether it serves for later calls too: a dump is made once, and a reference may come late.
-        self.lasts = schedule.settings.mode != "dump"
-        for check in schedule.checks:
-            if check not in self.skips:
-                self._admit(check)
-
-    def _admit(self, check: KernelCheck) -> None:
-        if why := check.skip_reason or self._disabled_reason(check):
-            self.skips[check] = why
-            if check.skip_reason or why.kind is not Reason.USER_KERNEL:
-                return
-        else:
-            self.running.add(check)
-        if launch_watch.is_served.is_set() and self.schedule.settings.mode == "check":
-            for site in check.sites:
-                if site.kernel and site.kernel.backend == "triton" and not site.disabled_reason:
-                    self.interpreted.setdefault(site, check)
-        elif why:
+        """Runs the check, if any, whose last launch has just given these results."""
+        if check is None or check not in self._running:
             return
-        self.busy.update(check.span)
-
-    def _disabled_reason(self, check: KernelCheck) -> SkipReason | None:
-        if self.schedule.settings.mode == "dump" and not check.replaces:
-            record, observer = check.blamed_site.record, self.schedule.session.observer
-            is_first = record is not None and not (record.folder or record.launches)
-            if not (is_first or (observer and observer.wants(self.schedule))):
-                return SkipReason(Reason.DUMP_ONLY)
         try:
-            check.require_references()
-        except Skip as skip:
-            self.lasts = False
-            return skip.reason
-        return None
+            if check not in self._skips:
+                kept, number = saved[check], self._results[check.blamed_site].invocation
+                arguments = check.complete({item.variable.name: item.value for item in kept})
+                operands = check.inputs(arguments), check.outputs(arguments, results)
+                self._run(
+                    CheckedLaunch(
+                        check, number, kept, arguments, *operands, results, saved.filler, race
+                    )
+                )
+        except Exception as error:
+            self._skips[check] = swallowed(f"checking {check.blamed_site.name}", error)
+        for site in check.sites:
+            self._answer(site, self._skips.get(check))
+
+    def _run(self, launch: CheckedLaunch) -> None:
+        check, is_wrong = launch.check, False
+        if self._settings.mode == "dump":
+            self._skips[check] = SkipReason(Reason.DUMP_ONLY)
+            dumping.dump_first_launch(self._schedule, launch)
+            if observer := self._session.observer:
+                observer.launched(self._schedule, launch, None)
+        elif check.repeats and self._passes_over(check, check.repeats):
+            self._skips[check] = SkipReason(Reason.REPEATED)
+        elif check.judges:
+            is_wrong = self._is_wrong(launch)
+        if check.replaces or (is_wrong and self._settings.fallback.failed):
+            check.replace(launch.inputs, launch.arguments, launch.results)
+            for site in check.sites:
+                if site.record:
+                    self._session.count_replaced(site.record)
+
+    def _passes_over(self, check: KernelCheck, repeats: CountSampler) -> bool:
+        """For a kernel that keeps failing. It is judged wherever a verdict has consequences."""
+        record = check.blamed_site.record
+        if repeats.takes() or not record or self._session.observer:
+            return False
+        return not self._settings.fallback.failed and self._session.presume_failed(record)
+
+    def _is_wrong(self, launch: CheckedLaunch) -> bool:
+        check, session = launch.check, self._session
+        launch, verdict = self._verdict(launch)
+        if record := check.blamed_site.record:
+            is_due = session.count_judged(record) in statistics.MEASURED
+            if is_due or verdict.maybe_nan or not verdict.passed:
+                statistics.observe(session, record, launch, verdict, is_due)
+        if session.observer:
+            session.observer.launched(
+                self._schedule, launch, [m.output for m in verdict.mismatches]
+            )
+        if verdict.passed:
+            check.repeats = None
+            self._results[check.sites[-1]].ill_conditioned = verdict.ill_conditioned
+        elif self._follows_a_failure(check):
+            self._skips[check] = SkipReason(Reason.UPSTREAM)
+        else:
+            check.repeats = check.repeats or CountSampler(_REPEATS, _REPEATS)
+            for site in check.sites:
+                if not site.disabled_reason:
+                    self._fail(site)
+            failures.mismatch(self._schedule, launch, verdict)
+        return not verdict.passed
+
+    def _verdict(self, launch: CheckedLaunch) -> tuple[CheckedLaunch, Verdict]:
+        """A pass or a failure, with the launch that it is of. Raises Skip if there is neither."""
+        check = launch.check
+        try:
+            verdict = check.judge(launch.inputs, launch.actual)
+            # Once for each check: in a program's only launch, a missing store must not go unseen.
+            if verdict.passed and check.is_generated and not check.has_had_both_fillers:
+                check.has_had_both_fillers, again = True, None
+                with guard(f"launching {check.blamed_site.name} again"):
+                    again = launch.with_other_filler()
+                if again:
+                    launch, verdict = again, check.judge(again.inputs, again.actual)
+        except IndexError as error:
+            raise Skip(Reason.BAD_INDEX, error) from None
+        except MemoryError as error:
+            raise Skip(Reason.MEMORY, error) from None
+        except RuntimeError as error:
+            # The whole-graph check reports a call that eager rejects.
+            if error_text(error) != self._session.context().rejection:
+                raise
+            raise Skip(Reason.NO_REFERENCE, error_text(error)) from None
+        if verdict.undecided:
+            raise Skip(Reason.UNDECIDED, verdict.undecided)
+        return launch, verdict
+
+    def _follows_a_failure(self, check: KernelCheck) -> bool:
+        """Whether one of its launches, or one whose result its reference recomputes, was wrong."""
+        steps = (*check.unit.steps, *check.unit.trusts)
+        return any(
+            site.index in steps and (result.failed or result.skip in _PRESUMED_WRONG)
+            for site, result in self._results.items()
+        )
+
+    def _answer(self, site: LaunchSite, skip: SkipReason | None = None) -> None:
+        result = self._results[site]
+        if skip:
+            result.add_skip(skip)
+        result.waiting -= 1
+        if result.waiting == 0:
+            self._count(site)
+
+    def _count(self, site: LaunchSite) -> None:
+        self._uncounted[site.step.kernel] -= 1
+        if (record := site.record) is None:
+            return
+        result = self._results[site]
+        if result.failed:
+            self._session.count_failed(record)
+        elif reason := site.disabled_reason or result.skip or site.uncovered:
+            self._session.skip(record, reason)
+        else:
+            passed = self._session.count_pass(record, result.ill_conditioned)
+            if logger.level <= (level := logging.INFO if passed == 1 else logging.DEBUG):
+                logger.log(level, "kernel=%s invocation=#%d PASS", record.name, result.invocation)
+
+    def _fail(self, site: LaunchSite) -> bool:
+        """Returns whether that is news. The launch may have been counted as something else."""
+        result = self._results[site]
+        is_news, result.failed = not result.failed, True
+        if is_news and result.waiting == 0 and site.record:
+            skip = site.disabled_reason or result.skip or site.uncovered
+            self._session.recount_as_failed(site.record, skip, result.ill_conditioned)
+        return is_news

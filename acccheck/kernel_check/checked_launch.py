@@ -1,51 +1,43 @@
-"""One run of a unit, and what can be learned from it besides the verdict."""
+"""One launch with the values that it took and gave, and what a second launch can add to them."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from ..base.comparing import has_nan, plain
-from ..base.copies import by_storage, bytes_to_copy, copy_values
+from ..base.copies import by_storage, bytes_to_copy, copy_values, takes_nan
 from ..base.launch_watch import Race
-from ..base.poison import takes_nan
 from ..plan import Variable, code
 from ..snapshot import MARGIN, Snapshot
 from ..verdict import Verdict
-from .check import Arguments, KernelCheck
 from .launch_loop import SavedInput
+
+if TYPE_CHECKING:
+    from .check import KernelCheck
+
+Arguments = dict[str, Any]  # the wrapper's variables that a check takes, by name
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(slots=True)
 class CheckedLaunch:
+    """The evidence of one run of a check. It refers to the job's own tensors, and copies none."""
+
     check: KernelCheck
     invocation: int
     kept: Sequence[SavedInput]
     arguments: Arguments  # as before the launch, but for what the fresh outputs hold
     inputs: Sequence[Any]  # of the reference
     actual: Sequence[torch.Tensor]
+    results: Sequence[Any] = ()  # the wrapper's buffers that hold `actual`
     filler: int = 1  # what its integer outputs were poisoned with
     race: Race | None = None  # that the interpreter saw in its last launch
-
-    @classmethod
-    def ended(
-        cls,
-        check: KernelCheck,
-        invocation: int,
-        kept: Sequence[SavedInput],
-        results: Sequence[Any],
-        filler: int = 1,
-    ) -> CheckedLaunch:
-        """For a check whose last launch has just given these results."""
-        arguments = check.complete({item.variable.name: item.value for item in kept})
-        inputs, actual = check.inputs(arguments), check.outputs(arguments, results)
-        return cls(check, invocation, kept, arguments, inputs, actual, filler)
 
     @classmethod
     def ahead(
@@ -82,14 +74,14 @@ class CheckedLaunch:
             if size != self.arguments[symbol]
         ]
 
-    def overwritten_inputs(self) -> list[str]:
-        """Inputs that another launch changed before this one read them."""
+    def overwriters(self) -> dict[str, str]:
+        """For each input that another kernel changed before this one read it, that kernel."""
         own = {site.name for site in self.check.sites}
-        return [
-            f"{item.variable.name} was overwritten by {item.overwriter} before it was read"
+        return {
+            item.variable.name: item.overwriter
             for item in self.kept
             if item.variable.early and item.overwriter and item.overwriter not in own
-        ]
+        }
 
     @property
     def bytes_to_repeat(self) -> int:
@@ -99,6 +91,12 @@ class CheckedLaunch:
         """Whether a second launch on copies of the same inputs gives the same bits."""
         again = self.check.launch(self._copied(list(self.arguments)), self.filler)
         return all(map(_same_bits, self.actual, again))
+
+    def is_repaired_by_fallback(self) -> bool:
+        """Tries ACCCHECK_FALLBACK on copies of the output buffers, and judges the result."""
+        check, results = self.check, copy_values(self.results, margin=MARGIN)
+        check.replace(self.inputs, self.arguments, results)
+        return check.judge(self.inputs, check.outputs(self.arguments, results)).passed
 
     def with_other_filler(self) -> CheckedLaunch | None:
         """A second launch, if it shows a missing store that the first one's poison may have hidden.

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
-from ..base.copies import copy_of, copy_values, has_memory, overlap, storage_key
+from ..base.copies import address, copy_of, copy_values, like_a_kernel, overlap, poison
 from ..base.guard import swallowed
-from ..base.isolation import like_a_kernel, modes_are_plain, plain_modes
-from ..base.poison import poison
+from ..base.isolation import modes_are_plain, plain_modes
 from ..base.skips import SkipReason
 from ..plan import Variable
-from .check import KernelCheck, LaunchSite
 
-_NO_MODES = contextlib.nullcontext()
+if TYPE_CHECKING:
+    from .check import KernelCheck
+    from .schedule import LaunchSite
 
 
 class LaunchHooks(Protocol):
@@ -62,72 +61,78 @@ class LaunchLoop:
 
     def __init__(self, sites: Sequence[LaunchSite], listeners: Sequence[Listener]) -> None:
         self._sites, self._listeners = sites, sorted(listeners, key=lambda own: own.turn)
-        self._needs = {check for listener in listeners for check in listener.needs}
-        self._judged = {c for listener in listeners if listener.judges for c in listener.needs}
+        self._needs = set().union(*(listener.needs for listener in listeners))
+        self._judged = next((own.needs for own in listeners if own.judges), frozenset())
         self._saved = SavedInputs()
         self._are_modes_plain = modes_are_plain()
 
     def before(self, index: int, *arguments: Any) -> None:
+        if not self._are_modes_plain:
+            return self._with_plain_modes(self.before, index, arguments)
         site, saved = self._sites[index], self._saved
-        with _NO_MODES if self._are_modes_plain else plain_modes():
-            try:
-                for check in site.checks:
-                    if not check.is_placed:
-                        check.place(arguments)
-                self._keep(site.before, arguments)
+        try:
+            for check, variable in site.before:
+                if check in self._needs:
+                    saved.keep(check, variable, arguments[variable.position])
+            for check in site.checks:
+                if not check.is_placed:
+                    check.place(arguments)
+            if saved.waiting:
                 saved.protect([arguments[at] for at in site.written], site.name)
+        except Exception as error:
+            self._lose_saved(site, error)
+        for listener in self._listeners:
+            try:  # not `guard`, whose cost would show at every launch
+                listener.before(site, arguments, saved)
+            except Exception as error:
+                listener.give_up(site, swallowed(f"preparing {site.name}", error))
+        if site.step.fresh and not self._judged.isdisjoint(site.checks):
+            try:  # to fill the fresh outputs, so that a missing store shows
+                saved.filler = next(site.fillers)
+                with like_a_kernel():
+                    for position in site.step.fresh:
+                        poison(arguments[position], saved.filler)
             except Exception as error:
                 self._lose_saved(site, error)
-            for listener in self._listeners:
-                try:  # not `guard`, whose cost would show at every launch
-                    listener.before(site, arguments, saved)
-                except Exception as error:
-                    listener.give_up(site, swallowed(f"preparing {site.name}", error))
-            if site.step.fresh and not self._judged.isdisjoint(site.checks):
-                try:
-                    saved.filler = _poison(site, arguments)
-                except Exception as error:
-                    self._lose_saved(site, error)
 
     def after(self, index: int, *results: Any) -> None:
+        if not self._are_modes_plain:
+            return self._with_plain_modes(self.after, index, results)
         site, saved = self._sites[index], self._saved
-        with _NO_MODES if self._are_modes_plain else plain_modes():
+        try:
+            for check, variable in site.after:
+                if check in self._needs:
+                    saved.keep(check, variable, results[variable.position])
+        except Exception as error:
+            self._lose_saved(site, error)
+        for listener in self._listeners:
             try:
-                self._keep(site.after, results)
+                listener.after(site, results, saved)
             except Exception as error:
-                self._lose_saved(site, error)
-            for listener in self._listeners:
-                try:
-                    listener.after(site, results, saved)
-                except Exception as error:
-                    listener.give_up(site, swallowed(f"checking {site.name}", error))
-        saved.release(site.ending)
+                listener.give_up(site, swallowed(f"checking {site.name}", error))
+        saved.waiting.pop(site.ending, None)
 
-    def _keep(self, taken: Sequence[tuple[KernelCheck, Variable]], values: Sequence[Any]) -> None:
-        for check, variable in taken:
-            if check in self._needs:
-                self._saved.keep(check, variable, values[variable.position])
+    def _with_plain_modes(self, hook: Callable[..., None], index: int, values: Any) -> None:
+        self._are_modes_plain = True
+        try:
+            with plain_modes():
+                hook(index, *values)
+        finally:
+            self._are_modes_plain = False
 
     def _lose_saved(self, site: LaunchSite, error: Exception) -> None:
         """The launch will go ahead, and may overwrite any of the values that have been saved."""
         reason = swallowed(f"saving the inputs of {site.name}", error)
         self._needs -= {check for check in self._needs if site.index in check.span}
-        self._saved.clear()
+        self._saved.waiting.clear()
         for listener in self._listeners:
             listener.give_up(site, reason)
 
 
-def _poison(site: LaunchSite, arguments: Sequence[Any]) -> int:
-    """Fills a launch's fresh outputs, so that a missing store shows. Returns the filler."""
-    filler = next(site.fillers)
-    with like_a_kernel():
-        for position in site.step.fresh:
-            poison(arguments[position], filler)
-    return filler
-
-
 @dataclass(slots=True)
 class SavedInput:
+    """A variable of the wrapper that a check will need: the tensor itself, or else a copy."""
+
     variable: Variable
     value: Any
     storage: int | None  # None once it is a copy, or if it has no memory to lose
@@ -142,35 +147,23 @@ class SavedInputs:
 
     def __init__(self) -> None:
         self.filler = 0  # what the latest launch's integer outputs were poisoned with
-        self._by_owner: dict[object, list[SavedInput]] = {}
+        self.waiting: dict[object, list[SavedInput]] = {}  # by the check that needs them
 
     def __getitem__(self, owner: object) -> list[SavedInput]:
-        return self._by_owner.get(owner, [])
+        return self.waiting.get(owner, [])
 
     def keep(self, owner: object, variable: Variable, value: Any) -> None:
-        storage = storage_key(value) if has_memory(value) else None
-        self._by_owner.setdefault(owner, []).append(SavedInput(variable, value, storage))
-
-    def release(self, owner: object) -> None:
-        self._by_owner.pop(owner, None)
-
-    def clear(self) -> None:
-        self._by_owner.clear()
+        self.waiting.setdefault(owner, []).append(SavedInput(variable, value, address(value)))
 
     def protect(self, written: Iterable[Any], writer: str) -> None:
         """Copies the values that a write to these tensors would change."""
-        if not self._by_owner:
-            return
-        by_storage: dict[int | None, list[SavedInput]] = {}
-        for kept in self._by_owner.values():
-            for item in kept:
-                by_storage.setdefault(item.storage, []).append(item)
-        for tensor in filter(has_memory, written):
-            key = storage_key(tensor)
-            for item in by_storage.get(key, ()):
-                if _is_hit(item, tensor):
-                    _copy(by_storage.pop(key), tensor, writer)
-                    break
+        items = [item for kept in self.waiting.values() for item in kept]
+        exposed = {item.storage for item in items if not item.variable.fresh}
+        for tensor in written:
+            if (storage := address(tensor)) in exposed and storage is not None:
+                group = [item for item in items if item.storage == storage]
+                if any(_is_hit(item, tensor) for item in group):
+                    _copy(group, tensor, writer)
 
 
 def _is_hit(item: SavedInput, written: torch.Tensor) -> bool:

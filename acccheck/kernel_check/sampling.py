@@ -1,9 +1,7 @@
 """Chooses the checks of each call: all of them, or as many as ACCCHECK_BUDGET affords.
 
-Which calls of a CUDA graph run as Python, where their launches can be checked.
-
-A replay runs no Python. By default every call goes past Inductor's graph trees, and under
-ACCCHECK_BUDGET a sample does. A capture by the program itself cannot be avoided.
+The replay of a CUDA graph runs no Python, so there the choice is which calls go past Inductor's
+graph trees. By default all do. A capture by the program itself cannot be avoided.
 """
 
 from __future__ import annotations
@@ -25,9 +23,10 @@ from ..base.sampling import CountSampler, Novelty, TimeSampler
 from ..base.skips import Reason, SkipReason
 from ..session.state import Session
 from ..settings import Fallback, Settings
-from .check import KernelCheck, LaunchSchedule, LaunchSite, SelectedChecks
-from .checking import KernelChecking
+from .check import KernelCheck, KernelChecking
 from .launch_loop import LaunchHooks, LaunchLoop, Listener
+from .schedule import LaunchSchedule, LaunchSite, SelectedChecks
+from .stray_writes import MemoryChecking
 
 # A launch that overwrites another's value nearly always does so at every call of those sizes, and
 # checksums cost several passes over every argument. So they are kept in the first calls, at the
@@ -58,7 +57,13 @@ class WholeCalls:
             selection = self._selection = SelectedChecks(self._schedule)
         is_due = self._watched.takes(self._sizes.is_new(sizes))
         is_watched = is_due and self._schedule.settings.mode == "check"
-        return KernelChecking(selection, sizes if is_watched else None)
+        return _checking(selection, sizes if is_watched else None)
+
+
+def _checking(selection: SelectedChecks, watched_sizes: Hashable | None = None) -> KernelChecking:
+    if watched_sizes is None and not selection.interpreted:
+        return KernelChecking(selection)
+    return MemoryChecking(selection, watched_sizes)
 
 
 class BudgetedCalls:
@@ -146,7 +151,7 @@ class BudgetedCalls:
         if all(check in wanted or check.skip_reason for check in checks):
             return self._whole.checking(sizes)
         left_out = {c: c.skip_reason or _UNSAMPLED for c in checks if c not in wanted}
-        return KernelChecking(SelectedChecks(self._schedule, left_out))
+        return _checking(SelectedChecks(self._schedule, left_out))
 
     def _replacing(self) -> list[KernelCheck]:
         """A fallback that applied only now and then would let wrong values through."""

@@ -32,25 +32,29 @@ from ..verdict import Verdict
 from .checked_launch import CheckedLaunch
 
 # Judged launches 1, 10, 100...: six measurements of each kernel in a run of 100,000 steps.
-_MEASURED = frozenset(10**power for power in range(19))
+MEASURED = frozenset(10**power for power in range(19))
 # For each element of a launch's largest tensor: following a NaN holds a few float32 values whole.
 _TRACING_BYTES = 16
+_UNFILLED = {
+    f"{prefix}empty{suffix}"
+    for prefix in ("aten.", "aten.new_", "prims.")
+    for suffix in ("", "_like", "_strided", "_permuted")
+}
 
 # An output's position, a box of it (empty for all of it), and eager's values there.
 Expected = tuple[int, Box, Tensor]
 
 
-def observe(session: Session, launch: CheckedLaunch, verdict: Verdict) -> None:
+def observe(
+    session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict, is_due: bool
+) -> None:
     """Adds a launch's output statistics to its kernel's record when due, and notes a first NaN.
 
     Call it before the launch is counted, and before a fallback overwrites the outputs. A fault in
     it is logged, not raised.
     """
-    if (record := launch.check.blamed_site.record) is None:
-        return
-    judged = session.count_judged(record)
     try:
-        due = judged in _MEASURED or not (verdict.passed or record.failed)
+        due = is_due or not (verdict.passed or record.failed)
         may_have_nan = verdict.maybe_nan or not verdict.passed
         if not (due or may_have_nan) or has_undefined(launch):
             return
@@ -147,7 +151,7 @@ def _note_first_nan(
 
 def has_undefined(launch: CheckedLaunch) -> bool:
     """What `empty` leaves in an output is not the model's, and may be our own poison."""
-    return any("empty" in op.target for op in launch.check.unit.slice.ops)
+    return any(op.target.rpartition(".")[0] in _UNFILLED for op in launch.check.unit.slice.ops)
 
 
 class _Figures:

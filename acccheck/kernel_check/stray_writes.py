@@ -3,47 +3,80 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import heapq
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ..base.copies import has_memory, storage_key
+import torch
+
+from ..base.copies import has_memory, raw_bytes, span, storage_key
 from ..base.errors import OutOfBoundsError
 from ..base.guard import guard, swallowed
 from ..base.interrupts import ignoring
 from ..base.isolation import plain_modes
 from ..base.launch_watch import LaunchWatch, Race
 from ..base.skips import Reason, SkipReason
+from ..plan import LaunchStep
 from ..plan.slicing import scatters
 from ..replay.launcher import find_overruns
 from . import failures
-from .check import KernelCheck, LaunchSchedule, LaunchSite
+from .check import KernelCheck, KernelChecking
 from .checked_launch import CheckedLaunch
-from .checksums import BufferChecksums, Clobbered
 from .launch_loop import SavedInput, SavedInputs
-from .launch_results import LaunchResults
+from .schedule import LaunchSite, SelectedChecks
+
+# After a launch, this much is verified besides its own arguments: all the waiting values of a
+# small graph, and in a large one those nearest to its outputs, where a stray store lands.
+_NEIGHBOURS, _NEIGHBOUR_BYTES = 16, 2**24
 
 
-class StrayWrites:
-    """Watches the memory round the launches of one call, in two ways.
+class MemoryChecking(KernelChecking):
+    """The kernel check of a call whose memory is watched as well, which costs more.
 
-    A kernel is rehearsed on copies that lie between guard bands, which shows a write past a buffer
-    before it can corrupt the heap. And the values that wait for a later launch are checksummed,
-    which shows a write into one of them.
+    A call that is given its `sizes` is watched in two ways. A kernel is rehearsed on copies
+    between guard bands, which shows a write past a buffer before it can corrupt the heap. And the
+    values that wait for a later launch are checksummed, which shows a write into one of them.
+
+    Triton's interpreter sees every access, so it watches each real launch for races and for
+    accesses outside its tensors.
     """
 
-    def __init__(self, schedule: LaunchSchedule, outcomes: LaunchResults, sizes: Hashable) -> None:
-        self._schedule, self._outcomes, self._sizes = schedule, outcomes, sizes
-        self._checksums: BufferChecksums | None = BufferChecksums()
+    def __init__(self, selection: SelectedChecks, sizes: Hashable | None = None) -> None:
+        super().__init__(selection)
+        self._sizes, self._interpreted = sizes, selection.interpreted
+        self.needs = self._running.union(self._interpreted.values())
+        self._watch: LaunchWatch | None = None  # while an interpreted launch runs
+        self._checksums = None if sizes is None else BufferChecksums()
+        if sizes is not None:
+            self._busy = set(range(len(self._schedule.sites)))
 
-    def before(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
+    def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
+        super().before(site, arguments, saved)
         self._audit(lambda checksums: checksums.before(site.index, site.step, arguments))
+        if self._sizes is not None and site.ending and site.ending not in self._skips:
+            self.rehearse(site.ending, saved[site.ending])
+        if site in self._interpreted:
+            written = {storage_key(t) for at in site.written if has_memory(t := arguments[at])}
+            # Weakly: if the launch raises, a cycle through the watch would hold its tensors.
+            on_stray = functools.partial(MemoryChecking._on_stray, weakref.proxy(self), site, saved)
+            ops = self._interpreted[site].unit.slice.ops
+            self._watch = LaunchWatch(written, scatters(ops), on_stray)
+            self._watch.start()
 
-    def after(self, site: LaunchSite) -> None:
+    def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
+        if site.index not in self._busy:
+            return
+        race, self._watch = self._watch.stop() if self._watch else None, None
+        # First, since a launch that wrote to its inputs has spoiled them.
         self._audit(lambda checksums: checksums.after(site.index))
-
-    def record(self, site: LaunchSite, results: Sequence[Any]) -> None:
-        """Takes the checksums of a launch's results, once a fallback has had its turn."""
+        self._conclude(site.ending, results, saved, race)
+        if race:
+            self._fail_interpreted(site, saved, race)
+        # Last, since a fallback may have replaced the results.
         self._audit(lambda checksums: checksums.record(site.index, site.step, results))
+        self._answer(site)
 
     def rehearse(self, check: KernelCheck, kept: Sequence[SavedInput]) -> None:
         """A unit of several launches is left out: its last one needs what the others have made.
@@ -58,13 +91,26 @@ class StrayWrites:
         check.guarded_at.add(self._sizes)
         # A kernel that raises will do so in the real launch too, where the program sees it.
         with guard(f"launching {site.name} between guard bands"), ignoring(RuntimeError):
-            launch = CheckedLaunch.ahead(check, self._outcomes[site].invocation, kept)
+            launch = CheckedLaunch.ahead(check, self._results[site].invocation, kept)
             arguments = {**check.sizes(launch.arguments), **launch.arguments}
             run = functools.partial(check.launch, filler=1)
             if found := find_overruns(run, arguments, launch.written(), check.memory_cap):
                 launch.arguments |= check.block()  # autotuning has chosen it by now
-                self._outcomes.fail(site)
-                failures.misplaced_access(self._schedule, site, launch, found, on_copies=True)
+                self._fail(site)
+                failures.misplaced_access(self._schedule, site, launch, found)
+
+    def _on_stray(self, site: LaunchSite, saved: SavedInputs, error: OutOfBoundsError) -> None:
+        with guard(f"reporting a stray access of {site.name}"), plain_modes():
+            self._fail_interpreted(site, saved, error)
+            self._count(site)  # the launch raises, and so never ends
+
+    def _fail_interpreted(
+        self, site: LaunchSite, saved: SavedInputs, found: Race | OutOfBoundsError
+    ) -> None:
+        if self._fail(site):
+            check = self._interpreted[site]
+            launch = CheckedLaunch.ahead(check, self._results[site].invocation, saved[check])
+            failures.misplaced_access(self._schedule, site, launch, [found])
 
     def _audit(self, action: Callable[[BufferChecksums], Sequence[Clobbered] | None]) -> None:
         try:
@@ -73,51 +119,126 @@ class StrayWrites:
         except Exception as error:
             reason = swallowed("keeping checksums", error)
             self._checksums = None
-            self._schedule.session.note(self._schedule.graph, f"has no checksums: {reason}")
+            self._session.note(self._schedule.graph, f"has no checksums: {reason}")
 
     def _blame(self, clobbered: Clobbered) -> None:
-        sites = [self._schedule.sites[index] for index in clobbered.suspects]
-        launches = [site for site in sites if site.kernel]
+        sites = self._schedule.sites
+        suspects = [sites[index] for index in clobbered.suspects if sites[index].kernel]
         # Of several, a generated kernel is likelier than a library.
-        launches.sort(key=lambda site: site.is_generated)
-        if launches and launches[-1].disabled_reason != SkipReason(Reason.FILTERED):
-            outcome = self._outcomes[launches[-1]]
-            if not outcome.failed:
-                self._outcomes.fail(launches[-1])
-                failures.clobbering(self._schedule, launches, outcome.invocation, clobbered)
+        suspects.sort(key=lambda site: site.is_generated)
+        if not suspects or suspects[-1].disabled_reason == SkipReason(Reason.FILTERED):
+            return
+        if self._fail(suspects[-1]):
+            maker = None if clobbered.maker is None else sites[clobbered.maker].name
+            invocation = self._results[suspects[-1]].invocation
+            failures.clobbering(self._schedule, suspects, invocation, clobbered.content, maker)
 
 
-def watch_launch(
-    schedule: LaunchSchedule,
-    outcomes: LaunchResults,
-    site: LaunchSite,
-    arguments: Sequence[Any],
-    check: KernelCheck,
-    saved: SavedInputs,
-) -> LaunchWatch:
-    """Has the interpreter watch the real launch for races, and for accesses outside its tensors."""
+@dataclass(frozen=True)
+class Clobbered:
+    """A value that changed while it waited."""
 
-    def on_stray(error: OutOfBoundsError) -> None:
-        with guard(f"reporting a stray access of {site.name}"), plain_modes():
-            fail_launch(schedule, outcomes, site, check, saved[check], error)
-            outcomes.count_now(site)  # the launch raises, and so never ends
-
-    written = {storage_key(arguments[at]) for at in site.written if has_memory(arguments[at])}
-    watch = LaunchWatch(written, scatters(check.unit.slice.ops), on_stray)
-    watch.start()
-    return watch
+    content: str
+    maker: int | None  # None for an input of the graph
+    # The steps that ran since it was last seen intact.
+    suspects: range
 
 
-def fail_launch(
-    schedule: LaunchSchedule,
-    outcomes: LaunchResults,
-    site: LaunchSite,
-    check: KernelCheck,
-    kept: Sequence[SavedInput],
-    found: Race | OutOfBoundsError,
-) -> None:
-    """Reports what the interpreter found, unless the launch has failed already."""
-    if not outcomes[site].failed:
-        outcomes.fail(site)
-        launch = CheckedLaunch.ahead(check, outcomes[site].invocation, kept)
-        failures.misplaced_access(schedule, site, launch, [found], on_copies=False)
+@dataclass(slots=True)
+class _Checksum:
+    content: str
+    memory: torch.Tensor
+    checksum: torch.Tensor
+    maker: int | None
+    intact_before: int  # the step
+    last_read: int
+
+
+class BufferChecksums:
+    """Checksums of the values that wait in memory for a later launch.
+
+    A kernel that is checked against what it read passes even if that had been overwritten. The
+    checksums find the launch that overwrote it.
+    """
+
+    def __init__(self) -> None:
+        self._entries: dict[str, _Checksum] = {}
+        self._own: list[_Checksum] = []
+        self._outputs: list[int] = []
+
+    def before(self, index: int, step: LaunchStep, arguments: Sequence[Any]) -> list[Clobbered]:
+        known = [self._entries[name] for _, name, _ in step.reads if name in self._entries]
+        found = self._verify([entry for entry in known if entry.intact_before < index], index)
+        for position, content, last_read in step.reads:
+            if content not in self._entries:
+                self._enter(content, arguments[position], None, index, last_read)
+        updated = [t for i in step.updated if has_memory(t := arguments[i])]
+        fresh = [t for i in step.fresh if has_memory(t := arguments[i])]
+        # A mutation is meant to show through every alias. A fresh output is not meant to have any.
+        mutated, filled = set(map(storage_key, updated)), set(map(storage_key, fresh))
+        self._drop(e for e in self._entries.values() if storage_key(e.memory) in mutated)
+        read = {content for _, content, _ in step.reads}
+        self._own = [
+            entry
+            for entry in self._entries.values()
+            if entry.content in read or storage_key(entry.memory) in filled
+        ]
+        self._outputs = [tensor.data_ptr() for tensor in (*updated, *fresh)]
+        return found
+
+    def after(self, index: int) -> list[Clobbered]:
+        found = self._verify([*self._own, *self._neighbours()], index + 1)
+        self._own = []
+        self._drop(entry for entry in self._entries.values() if entry.last_read <= index)
+        return found
+
+    def record(self, index: int, step: LaunchStep, results: Sequence[Any]) -> None:
+        for position, content, last_read in step.makes:
+            self._enter(content, results[position], index, index + 1, last_read)
+
+    def _neighbours(self) -> list[_Checksum]:
+        def distance(entry: _Checksum) -> int:
+            return min(abs(entry.memory.data_ptr() - output) for output in self._outputs)
+
+        own = {entry.content for entry in self._own}
+        small = (
+            entry
+            for entry in self._entries.values()
+            if entry.content not in own and len(entry.memory) <= _NEIGHBOUR_BYTES // _NEIGHBOURS
+        )
+        return heapq.nsmallest(_NEIGHBOURS, small, key=distance) if self._outputs else []
+
+    def _enter(self, content: str, value: Any, maker: int | None, step: int, last: int) -> None:
+        if has_memory(value) and value.numel():
+            memory = raw_bytes(value, *span(value))
+            self._entries[content] = _Checksum(
+                content, memory, _checksum(memory), maker, step, last
+            )
+
+    def _verify(self, entries: Sequence[_Checksum], step: int) -> list[Clobbered]:
+        """`step` is the next to run."""
+        if not entries:
+            return []
+        sums = [own for entry in entries for own in (entry.checksum, _checksum(entry.memory))]
+        device = next((own.device for own in sums if not own.is_cpu), "cpu")
+        numbers = torch.stack([own.to(device) for own in sums]).tolist()
+        found = []
+        for entry, then, now in zip(entries, numbers[::2], numbers[1::2], strict=True):
+            if now != then:
+                suspects = range(entry.intact_before, step)
+                found.append(Clobbered(entry.content, entry.maker, suspects))
+                entry.checksum = _checksum(entry.memory)
+            entry.intact_before = step
+        return found
+
+    def _drop(self, entries: Iterable[_Checksum]) -> None:
+        for entry in list(entries):
+            del self._entries[entry.content]
+
+
+def _checksum(memory: torch.Tensor) -> torch.Tensor:
+    """A wrapping sum of the widest words that fit: one pass, and no temporary."""
+    for word in (torch.int64, torch.int32, torch.int16):
+        if len(memory) % word.itemsize == 0 and memory.storage_offset() % word.itemsize == 0:
+            return memory.view(word).sum(dtype=word)
+    return memory.sum(dtype=torch.uint8)

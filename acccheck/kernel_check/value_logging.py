@@ -20,8 +20,9 @@ from ..reference import eager
 from ..trace import draws, effects, ops
 from ..trace.draws import Draw
 from ..trace.effects import EffectCall
-from .check import KernelCheck, LaunchSchedule, LaunchSite
+from .check import KernelCheck
 from .launch_loop import Listener, SavedInput, SavedInputs
+from .schedule import LaunchSchedule, LaunchSite
 
 _MATMULS = tuple(f"aten.{name}." for name in ops.MATMULS)
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ..base.poison import poison as poison  # stored launch code calls `memory.poison`
+from ..base.copies import poison as poison  # stored launch code calls `memory.poison`
 
 
 def view(

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
+from ..base.copies import takes_nan
 from ..base.devices import cap_from_environment
 from ..base.dump_files import find_snapshot
 from ..base.errors import InputError, OutOfBoundsError
 from ..base.launch_watch import LaunchWatch
-from ..base.poison import takes_nan
 from ..base.skips import Skip
 from ..snapshot import Snapshot
 from ..tolerance import Tolerances

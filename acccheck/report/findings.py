@@ -79,6 +79,7 @@ class Finding:
     notes: Sequence[str] = ()  # evidence and diagnosis, a line each
     dump: Path | None = None  # a folder with a replay.py, beside the run's report.json
     snapshot: str | None = None  # the name of the file in it that has this failure's tensors
+    has_script: bool = True
     # Only workarounds that were tried and gave right results: a compiler setting, and whether
     # ACCCHECK_FALLBACK repairs this kernel.
     setting: str | None = None
@@ -107,7 +108,7 @@ class Finding:
             source=self.place.source,
             culprit=self.culprit,
             snapshot=self._stored(self.snapshot),
-            script=self._stored(SCRIPT),
+            script=self._stored(SCRIPT if self.has_script else None),
             mismatches=mismatches,
             details={**self.details, **{k: v for k, v in facts.items() if v is not None}},
         )
@@ -153,7 +154,7 @@ class Finding:
         if self.culprit and not is_kernel:  # a kernel's notes give the grounds for its culprit too
             yield f"Culprit: {self.culprit}"
         yield from self.notes
-        if self.dump and self.snapshot:
+        if self.dump and self.snapshot and self.has_script:
             yield f"Replay: {shlex.join(['python', str(self.dump / SCRIPT), self.snapshot])}"
             if self.kind in (FailureKind.KERNEL, FailureKind.GRAPH):
                 command = shlex.join(["acccheck", "minimize", str(self.dump / self.snapshot)])

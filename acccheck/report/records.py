@@ -174,13 +174,6 @@ class Tally:
             op for op in other.ill_conditioned_ops if op not in self.ill_conditioned_ops
         ]
 
-    def count_pass(self, ill_conditioned_op: str | None = None) -> None:
-        self.passed += 1
-        if ill_conditioned_op:
-            self.ill_conditioned += 1
-            if ill_conditioned_op not in self.ill_conditioned_ops:
-                self.ill_conditioned_ops.append(ill_conditioned_op)
-
     def count_skip(self, reason: SkipReason, times: int = 1) -> bool:
         """Returns whether the reason is new."""
         text, counts = reason.text, self.skip_reasons

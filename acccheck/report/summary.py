@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from ..base.log import printable
 from .conclusion import FAILED, PARTIAL, UNCHECKED, UNDECIDED, VERIFIED, Conclusion
+from .findings import workaround as tried_workarounds
 from .records import Failure, GraphRecord, KernelRecord, RunRecords, Tally
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
@@ -56,11 +56,7 @@ def capped(details: Iterable[str]) -> list[str]:
 
 def workaround(report: RunRecords) -> str:
     """One line for all failures, since one bug can fail several kernels. Empty if there is none."""
-    failures = report.distinct_failures()
-    ids = [f.id for f in failures if f.level == "kernel" and f.id and "overruns" not in f.details]
-    settings = dict.fromkeys(filter(None, (f.details.get("setting") for f in failures)))
-    fallback = [f"ACCCHECK_FALLBACK={shlex.quote(','.join(ids))}"] if ids else []
-    return " and ".join([*fallback, *map(str, settings)])
+    return tried_workarounds(report.distinct_failures())
 
 
 def _advice(report: RunRecords, conclusion: Conclusion) -> Iterator[str]:
@@ -74,7 +70,7 @@ def _advice(report: RunRecords, conclusion: Conclusion) -> Iterator[str]:
                 "checked, and one bug can fail several. ACCCHECK=1 checks them"
             )
     if line := workaround(report):
-        yield f"Work round all of it: {line}"
+        yield f"Workaround for all of it: {line}"
     in_16_bits = (o.get("dtype") in ("bfloat16", "float16") for k in generated for o in k.outputs)
     if conclusion.name in (VERIFIED, PARTIAL) and any(in_16_bits):
         yield "16-bit kernels round otherwise than eager; acccheck.explain(model, *args) shows how"

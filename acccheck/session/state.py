@@ -213,7 +213,11 @@ class Session:
     def count_pass(self, record: Tally, ill_conditioned_op: str | None = None) -> int:
         """Returns how many have passed now."""
         with self._lock:
-            record.count_pass(ill_conditioned_op)
+            record.passed += 1
+            if ill_conditioned_op:
+                record.ill_conditioned += 1
+                if ill_conditioned_op not in record.ill_conditioned_ops:
+                    record.ill_conditioned_ops.append(ill_conditioned_op)
             return record.passed
 
     def count_failed(self, record: KernelRecord) -> None:
@@ -248,6 +252,10 @@ class Session:
             self._undecided(record, reason)
             return
         with self._lock:
+            if reason.text in record.skip_reasons:  # as at nearly every library call
+                record.skipped += 1
+                record.skip_reasons[reason.text] += 1
+                return
             new = record.count_skip(reason)
         if new:
             say = logger.debug if reason.is_chosen else logger.warning
@@ -334,6 +342,16 @@ class Session:
             else:
                 self._failed_launches += 1
             self._queue(failure, is_undecided=False)
+
+    def presume_failed(self, record: KernelRecord) -> bool:
+        """Whether a launch of a failed kernel may go unjudged, since a failure would be no news.
+
+        If so, the launch explains a wrong result of its graph as a failed one would.
+        """
+        with self._lock:
+            is_known = self.settings.on_fail != "raise" and (False, record.id) in self._untaken
+            self._failed_launches += is_known
+            return is_known
 
     @contextlib.contextmanager
     def describing(self, failure: Failure, record: KernelRecord | None = None) -> Iterator[None]:

@@ -57,8 +57,10 @@ def test_coverage_leaves_out_library_calls_and_rounds_down():
 
 def test_one_line_works_round_all_failures_and_a_part_of_it_is_no_repair():
     kernels = [kernel("a", failed=2, replaced=2), kernel("b", failed=2)]
-    lines = summary(Report(kernels, failures=[failure("a"), failure("b")]))
-    assert f"  Work round all of it: ACCCHECK_FALLBACK={kernels[0].id},{kernels[1].id}" in lines
+    lines = summary(
+        Report(kernels, failures=[failure(n, details={"fallback": True}) for n in "ab"])
+    )
+    assert f"  Workaround for all of it: ACCCHECK_FALLBACK={kernels[0].id},{kernels[1].id}" in lines
     assert "  NOT REPAIRED: the fallback leaves out b, which failed too" in lines
     unchecked = Report([kernel("a", skipped=2, replaced=2), kernel("b", skipped=2)])
     assert "NOT KNOWN TO BE REPAIRED" in str(unchecked)

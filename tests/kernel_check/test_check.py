@@ -1,5 +1,6 @@
 """What the settings do to a checked call, and what our own faults do not."""
 
+import contextlib
 import gc
 import json
 import weakref
@@ -10,6 +11,7 @@ import torch
 
 import acccheck
 from acccheck.base.log import logger
+from acccheck.base.skips import Reason
 from acccheck.inductor.planner import binding, units
 from acccheck.kernel_check import check, checked_launch
 from acccheck.snapshot import Snapshot
@@ -232,3 +234,39 @@ def test_a_graph_without_a_plan_is_reported(backend):
     with acccheck.checking() as report:
         compiled(x)
     assert "compiled while checking was off" in str(report)
+
+
+def test_a_kernel_that_keeps_failing_is_sampled_until_it_passes():
+    x, is_right = torch.linspace(-1, 1, 8), False
+    with acccheck.checking(stages=False, comparator=lambda actual, expected: is_right) as report:
+        fn = torch.compile(torch.sin)
+        for _ in range(100):
+            fn(x)
+        (kernel,) = report.kernels
+        assert 17 < kernel.failed < 30 and not kernel.passed
+        assert kernel.skip_reasons == {Reason.REPEATED.text(): 100 - kernel.failed}
+        is_right = True
+        for _ in range(40):
+            fn(x)
+    assert kernel.passed >= 24 and kernel.launches == 140
+
+
+@pytest.mark.parametrize("settings", [{"on_fail": "raise"}, {"fallback": "failed"}, {}])
+def test_a_kernel_that_keeps_failing_is_judged_where_that_has_consequences(settings):
+    x = torch.linspace(-1, 1, 8)
+    with relu_bug(), acccheck.checking(**settings) as report:
+        fn = torch.compile(torch.relu)
+        for _ in range(60):
+            with contextlib.suppress(acccheck.AccuracyError):
+                fn(x)
+    assert (report.kernels[0].failed == 60) == bool(settings)
+    assert {failure.level for failure in report.failures} == {"kernel"}
+
+
+def test_a_fallback_is_advised_only_if_it_gave_right_results():
+    x = torch.linspace(-1, 1, 8)
+    with relu_bug():
+        (failure,) = checked(torch.relu, x)[0].failures
+        assert f"Workaround: ACCCHECK_FALLBACK={failure.id}" in failure.message
+        report, _ = checked(torch.relu, x, comparator=lambda actual, expected: False)
+    assert "ACCCHECK_FALLBACK" not in report.failures[0].message + str(report)

@@ -12,8 +12,8 @@ import torch
 
 import acccheck
 from acccheck import cli
-from acccheck.kernel_check import crash
-from acccheck.kernel_check.checking import KernelChecking
+from acccheck.kernel_check import dumping
+from acccheck.kernel_check.check import KernelChecking
 from acccheck.report import store
 from acccheck.snapshot import Snapshot
 from tests.backends import CUDA, INTERPRETER, on
@@ -54,14 +54,14 @@ def test_a_segmentation_fault_leaves_its_launch_to_report_and_replay(tmp_path, c
 @contextlib.contextmanager
 def copies_in_flight(target):
     """What a crash would have left, for each launch in turn."""
-    folders, write = [], crash._LaunchRecord.write
+    folders, write = [], dumping._LaunchInFlight.write
 
     def spy(record, *args):
         write(record, *args)
-        (folder,) = record._session.folder.path().glob(crash.FOLDER)
+        (folder,) = record._session.folder.path().glob(dumping.IN_FLIGHT)
         folders.append(Path(shutil.copytree(folder, f"{target}/{len(folders)}")))
 
-    with mock.patch.object(crash._LaunchRecord, "write", spy):
+    with mock.patch.object(dumping._LaunchInFlight, "write", spy):
         yield folders
 
 
@@ -103,9 +103,9 @@ def test_inputs_past_the_cap_on_disk_leave_the_name(backend, tmp_path):
 def test_a_device_that_fails_keeps_the_launch_that_broke_it(backend):
     x, w = torch.randn(5, 8, device=backend.device), torch.randn(8, 8, device=backend.device)
     faults = [None, None, RuntimeError("an illegal memory access")]
-    with mock.patch.object(crash, "wait_for", side_effect=faults):
+    with mock.patch.object(dumping, "wait_for", side_effect=faults):
         report, _ = checked(network, x, w, trace_crash=True)
-    (failure,) = store.load(report.folder / crash.FOLDER / "report.json").failures
+    (failure,) = store.load(report.folder / dumping.IN_FLIGHT / "report.json").failures
     assert "relu" in failure.name
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from acccheck.kernel_check.checksums import BufferChecksums, Clobbered
+from acccheck.kernel_check.stray_writes import BufferChecksums, Clobbered
 from acccheck.plan import LaunchStep
 
 MAKE = LaunchStep(0, fresh=(0,), makes=((0, "waiting", 2),))

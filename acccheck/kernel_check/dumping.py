@@ -1,0 +1,282 @@
+"""Writes launches to disk: one that failed, a kernel's first, or the one that is running."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import functools
+import shutil
+import sys
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ..base.devices import changed_flags, wait_for
+from ..base.dump_files import FIRST_LAUNCH, SCRIPT, UNIT
+from ..base.formats import write_text
+from ..base.guard import guard
+from ..base.log import logger, printable, rank
+from ..base.skips import SkipReason
+from ..dumps import kernel_dump
+from ..dumps.kernel_dump import replay_script, write_dump
+from ..dumps.support import copy_support
+from ..plan import Unit
+from ..plan.definitions import Definition, definitions
+from ..replay import launcher
+from ..report import store
+from ..report.findings import Finding, Place
+from ..report.records import FailureKind, KernelRecord, is_backward_wrapper
+from ..report.results import Report
+from ..session.state import Session, environment
+from ..snapshot import Snapshot
+from ..verdict import Verdict
+from .checked_launch import CheckedLaunch
+from .launch_loop import Listener, SavedInputs
+
+if TYPE_CHECKING:
+    from .check import KernelCheck
+    from .schedule import LaunchSchedule, LaunchSite
+
+# Writing or copying this much takes about a second, so the log says so first.
+SLOW_BYTES = 512 << 20
+# A snapshot's bytes besides its tensors: the zip's headers and the description of each argument.
+_OVERHEAD = 1 << 12
+IN_FLIGHT = "in_flight"
+
+
+def dump_first_launch(schedule: LaunchSchedule, launch: CheckedLaunch) -> None:
+    record = launch.check.blamed_site.record
+    if record and record.backend == "extern" and not schedule.settings.library:
+        return
+    if record and not record.folder and (path := save(schedule, launch, FIRST_LAUNCH)):
+        logger.info(printable(f"kernel={record.name} dumped to {path.parent}"))
+
+
+def announce(kernel: str, text: str) -> None:
+    """One line on what is being done about a kernel, ahead of a step that can take seconds."""
+    logger.warning(printable(f"kernel={kernel} {text}"))
+
+
+def save(
+    schedule: LaunchSchedule, launch: CheckedLaunch, name: str, verdict: Verdict | None = None
+) -> Path | None:
+    """Writes a snapshot to the check's folder. None if that cannot take it, as it has then said.
+
+    A replay needs only the arguments, so the results are left out where room is short.
+    """
+    session, whole = schedule.session, launch.snapshot(verdict)
+    versions = {
+        "": whole,
+        "eager's results": dataclasses.replace(whole, expected=()),
+        "the results": dataclasses.replace(whole, actual=(), expected=()),
+    }
+    with session.writing():
+        path = _folder(schedule, launch.check) / name
+        fitting = (k for k, v in versions.items() if session.folder.has_room(v.size + _OVERHEAD))
+        left_out = next(fitting, "the results")
+        snapshot = versions[left_out]
+        with session.folder.adding(path, snapshot.size):
+            if snapshot.size > SLOW_BYTES:
+                announce(whole.name, f"writing {snapshot.size / 2**20:,.0f} MB to {path}")
+            snapshot.save(path)
+        if snapshot.size < whole.size:
+            announce(whole.name, f"{name} lacks {left_out}, to fit in ACCCHECK_MAX_DISK")
+        return path
+    return None
+
+
+def _folder(schedule: LaunchSchedule, check: KernelCheck) -> Path:
+    """One for each place that launches a kernel, since each has a slice of its own."""
+    if check.folder is None:
+        description = description_of(schedule, check)
+        with schedule.session.folder.new_dump(check.blamed_site.name) as folder:
+            write_dump(folder, description)
+        check.folder = folder
+        if (record := check.blamed_site.record) and not record.folder:
+            record.folder = schedule.session.folder.relative(folder)
+    return check.folder
+
+
+def description_of(schedule: LaunchSchedule, check: KernelCheck) -> kernel_dump.KernelDump:
+    known = _definitions_in(check.names["__file__"])
+    sources, unit = [], check.unit
+    for name in dict.fromkeys(site.name for site in check.sites):
+        if definition := known.get(name):
+            config = {}
+            if definition.backend == "triton":
+                config = launcher.launch_config(check.names[name])
+            if definition.members:
+                multi = check.names[name]
+                picked = multi.picked_kernel or 0
+                definition = known[definition.members[picked]]
+                unit = _with_arguments(unit, name, multi.arg_index[picked])
+            sources.append(kernel_dump.KernelSource(name, definition, config))
+    blamed_site, tolerance = check.blamed_site, schedule.settings.tolerance
+    return kernel_dump.KernelDump(
+        kernel=blamed_site.name,
+        id=blamed_site.kernel.id if blamed_site.kernel else blamed_site.name,
+        graph=schedule.graph,
+        unit=unit,
+        sources=tuple(sources),
+        tolerance=str(tolerance) if tolerance else "",
+        options=compile_options(check),
+        precision=changed_flags(),
+    )
+
+
+# A wrapper's file is named after its content. A step has a forward, a backward and an optimizer.
+@functools.lru_cache(maxsize=8)
+def _definitions_in(path: str) -> dict[str, Definition]:
+    return definitions(Path(path).read_text(encoding="utf-8"))
+
+
+def compile_options(check: KernelCheck) -> dict[str, Any]:
+    """Inductor's changed settings, which the wrapper has kept since it was compiled."""
+    return dict(check.names.get("_acccheck_options", {}))
+
+
+def _with_arguments(unit: Unit, kernel: str, parts: list[slice]) -> Unit:
+    """A multi-kernel is given the arguments of all its members; the one that ran takes some."""
+
+    def narrowed(line: str) -> str:
+        if not line.startswith(f"{kernel}.run("):
+            return line
+        (call,) = (node for node in ast.walk(ast.parse(line)) if isinstance(node, ast.Expr))
+        arguments = [ast.unparse(a) for part in parts for a in call.value.args[part]]  # type: ignore[attr-defined]
+        return f"{kernel}.run({', '.join(arguments)})"
+
+    return dataclasses.replace(unit, launch=tuple(map(narrowed, unit.launch)))
+
+
+class CrashTracing(Listener):
+    """ACCCHECK_TRACE_CRASH: keeps each launch of one call on disk while it runs, checked or not.
+
+    A thread's folder holds a dump of the launch, and a report that says it crashed. The report is
+    written last and removed first, so it exists only beside the whole dump of a running launch.
+    """
+
+    turn = -1  # the kernel check may itself launch the kernel, and runs other code afterwards
+
+    def __init__(self, schedule: LaunchSchedule) -> None:
+        """Make it before the call's launches are counted."""
+        self._schedule, self.needs = schedule, set(schedule.checks)
+        self._launched = {id(s.record): s.record.launches for s in schedule.sites if s.record}
+        session, thread = schedule.session, threading.get_ident()
+        by_thread: dict[int, _LaunchInFlight] = session.state_for(CrashTracing, dict)
+        self._record = by_thread[thread] = by_thread.get(thread) or _LaunchInFlight(session)
+
+    def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
+        kernel = site.kernel
+        if not (kernel and self._schedule.settings.kernels.matches(kernel.name, kernel.id)):
+            return
+        self._launched[id(site.record)] += 1
+        invocation = self._launched[id(site.record)]
+        named = dict(zip(site.step.arguments, arguments, strict=True))
+        if site.step.call is not None:
+            del named[site.step.arguments[site.step.call]]
+        snapshot, description = Snapshot(site.name, invocation, named), None
+        if check := next((check for check in site.checks if not check.unit.skip), None):
+            with guard(f"describing {site.name} for a replay"):
+                description, snapshot = (
+                    description_of(self._schedule, check),
+                    CheckedLaunch.ahead(check, invocation, saved[check]).snapshot(),
+                )
+        devices = {str(value.device) for value in arguments if torch.is_tensor(value)}
+        with self._schedule.session.folder.writing():
+            self._record.write(site, snapshot, description, devices)
+
+    def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
+        self._record.clear()
+
+    def give_up(self, site: LaunchSite, reason: SkipReason) -> None:
+        why = f"has launches that a crash would not be traced to: {reason}"
+        self._schedule.session.note(self._schedule.graph, why)
+
+
+class _LaunchInFlight:
+    """The folder that holds the launch which one thread is in."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._folder: Path | None = None
+        self._devices: set[str] | None = None  # while a launch is on disk
+        self._device_failed = False
+        session.on_close(self.close)
+
+    def write(
+        self,
+        site: LaunchSite,
+        snapshot: Snapshot,
+        script: kernel_dump.KernelDump | None,
+        devices: set[str],
+    ) -> None:
+        self.clear()  # an earlier launch may have raised
+        if self._device_failed:
+            return
+        if self._folder is None:
+            with self._session.writing():
+                self._folder = self._session.folder.subfolder(IN_FLIGHT)
+            if self._folder is None:
+                return
+            copy_support(self._folder)
+        folder, self._devices = self._folder, devices
+        fits = snapshot.size <= self._session.settings.max_disk
+        # Without room for the inputs, the name is still worth having.
+        with self._session.folder.writing():
+            if script:
+                kernel_dump.describe(folder, script)
+                write_text(folder / SCRIPT, replay_script(script))
+            if fits:
+                snapshot.save(folder / FIRST_LAUNCH)
+        assert site.record is not None
+        store.save(_crash_report(site.record, snapshot.invocation, folder), folder)
+
+    def clear(self) -> None:
+        """A GPU reports a bad address only when it is waited for, and the launch then stays."""
+        if self._devices is None or self._folder is None or self._device_failed:
+            return
+        try:
+            for device in self._devices:
+                wait_for(device)
+        except RuntimeError as error:
+            self._device_failed = True
+            logger.error(printable(f"A LAUNCH CRASHED ({error}): acccheck report {self._folder}"))
+            return
+        self._devices = None
+        with self._session.folder.writing():
+            for name in (store.FILE_NAME, FIRST_LAUNCH, SCRIPT, UNIT):
+                (self._folder / name).unlink(missing_ok=True)
+
+    def close(self) -> None:
+        """A launch that raised is kept if the program ends of an error; Ctrl-C is not one."""
+        error = sys.exc_info()[1] or getattr(sys, "last_value", None)
+        crashed = self._device_failed or (
+            self._devices is not None and isinstance(error, Exception)
+        )
+        if self._folder and not crashed:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+
+def _crash_report(record: KernelRecord, invocation: int, folder: Path) -> Report:
+    inputs = folder / FIRST_LAUNCH
+    finding = Finding(
+        kind=FailureKind.CRASH,
+        name=record.name,
+        invocation=invocation,
+        graph=record.graph,
+        id=record.id,
+        what="the process ended during this launch, unless it is still running",
+        place=Place(record.source, backward=is_backward_wrapper(record.graph)),
+        ops=record.ops,
+        notes=[f"Its inputs: {inputs if inputs.exists() else 'too large, or the disk was full'}"],
+        dump=folder,
+        snapshot=FIRST_LAUNCH if inputs.exists() else None,
+        has_script=(folder / SCRIPT).exists(),
+        details={"crashed": True},
+    )
+    same = {name: getattr(record, name) for name in ("name", "backend", "id", "graph", "ops")}
+    kernel = KernelRecord(failed=1, **same)
+    return Report([kernel], [], [finding.as_failure()], environment(), rank())
