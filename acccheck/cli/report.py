@@ -146,7 +146,7 @@ def _as_text(job: Job, report: Report, conclusion: Conclusion, kernels: bool) ->
 def _write_page(jobs: list[Job], unread: list[str], path: Path) -> None:
     from ..report.html import render
 
-    text = render(jobs, unread, path.parent)
+    text = render(jobs, unread)
     try:
         write_text(path, text)
     except OSError as error:

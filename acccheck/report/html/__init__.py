@@ -1,5 +1,152 @@
-"""`acccheck report --html`: one page that needs no other file and no network."""
+"""`acccheck report --html`: one page that needs no other file and no network.
 
-from .page import render
+This module gathers the facts, `page.html` lays them out, and `page.js` draws the plot, the heat
+maps and the table. The template escapes everything, and the script sets only text.
+"""
 
-__all__ = ["render"]
+from __future__ import annotations
+
+import base64
+import dataclasses
+import hashlib
+import shlex
+import time
+from collections import Counter
+from collections.abc import Collection, Sequence
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...base.log import counted, printable
+from .. import findings, merge, summary
+from ..coverage import Coverage
+from ..results import Report
+
+# Failures whose dumps are opened, in each job. Each adds up to 200 kB to the page.
+MAX_EXHIBITS = 30
+_LONGEST_PATH = 60
+
+
+def render(jobs: Sequence[merge.Job], unread: Sequence[str] = ()) -> str:
+    """Gives the page, with the newest job first. `unread` says which reports were left out."""
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(
+        number=_number,
+        printable=lambda text: printable(str(text)),
+        fields=dataclasses.asdict,
+        short=_short,
+        counted=counted,
+        headline=findings.headline,
+        workaround=findings.workaround,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    runs: dict[str, dict[str, Any]] = {}
+    for job in jobs:
+        anchor = _run_anchor(job.reports[0], runs)
+        runs[anchor] = _run(job, anchor)
+    script = _asset("page.js")
+    return environment.from_string(_asset("page.html")).render(
+        runs=list(runs.values())[::-1],
+        unread=unread,
+        max_exhibits=MAX_EXHIBITS,
+        style=_asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files(__name__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _run_anchor(report: Report, taken: Collection[str]) -> str:
+    """A link must survive other runs being added or deleted, so it comes from the run itself."""
+    folder = (report.folder or Path()).absolute()
+    anchor = f"run-{_hash(folder.name, *map(report.environment.get, ('host', 'pid', 'started')))}"
+    return f"run-{_hash(folder)}" if anchor in taken else anchor
+
+
+def _hash(*parts: object) -> str:
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
+
+
+def _run(job: merge.Job, anchor: str) -> dict[str, Any]:
+    report = merge.combine(job.reports)
+    nan, conclusion = report.first_nan(), merge.conclude(job, report)
+    cards = {
+        fault.failure.stable_id: _card(fault, report, anchor, at < MAX_EXHIBITS)
+        for at, fault in enumerate(merge.faults(job))
+    }
+    titles = {graph.name: graph.title for graph in report.graphs}
+    graphs = [graph for graph in report.graphs if not graph.is_program]
+    skips = sum((Counter(summary.skip_reasons(k)) for k in report.kernels), Counter())
+    return {
+        "id": anchor,
+        "title": _title(job),
+        "report": report,
+        "graphs": graphs,
+        "conclusion": conclusion,
+        "in_words": summary.in_words(report, conclusion),
+        "undecided": list(summary.undecided(report)),
+        "coverage": Coverage.of(dataclasses.replace(report, graphs=graphs)),
+        "attendance": list(merge.attendance(job)),
+        "cards": list(cards.values()),
+        "skips": skips.most_common(),
+        "first_nan": nan and summary.describe_nan(nan),
+        "rows": [
+            {
+                **vars(kernel),
+                "undecided": kernel.undecided,
+                "first_nan": kernel.first_nan and summary.describe_nan(kernel),
+                "card": cards.get(kernel.id or kernel.name, {}).get("id"),
+                "graph": titles.get(kernel.graph, kernel.graph),
+                "short_source": _short(kernel.source or ""),
+            }
+            for kernel in report.kernels
+        ],
+    }
+
+
+def _card(fault: merge.Fault, report: Report, run: str, opens_dump: bool) -> dict[str, Any]:
+    """One fault, with its later launches and what its dump adds."""
+    failure, folder = fault.failure, fault.report.folder
+    same = {f.invocation for f in report.failures if f.stable_id == failure.stable_id}
+    card: dict[str, Any] = {
+        "id": f"{run}-{_hash(failure.stable_id)}",
+        "failure": failure,
+        "spread": fault.spread(),
+        "later": sorted(same - {failure.invocation}),
+        "times": sum(kernel.failed for kernel in report.kernels if kernel.id == failure.id != ""),
+    }
+    if failure.script and folder:
+        # The script looks for the snapshot beside itself, so this runs from any folder.
+        snapshot = [Path(failure.snapshot).name] if failure.snapshot else []
+        card["replay"] = shlex.join(["python", str(folder.absolute() / failure.script), *snapshot])
+    if (failure.script or failure.snapshot) and opens_dump:
+        from .exhibits import gather  # it imports torch, which only a dump needs
+
+        card["exhibits"] = gather(failure, folder)
+    return card
+
+
+def _title(job: merge.Job) -> str:
+    first = job.reports[0]
+    started = job.started and time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(job.started))
+    size = counted(len(job.ranks), "rank") if job.ranks else counted(len(job.reports), "process")
+    parts = [first.environment.get("script"), started, size if len(job.reports) > 1 else None]
+    if not any(parts[:2]) and first.folder and len(job.reports) == 1:
+        return first.folder.absolute().name
+    return ", ".join(map(str, filter(None, parts)))
+
+
+def _short(path: str) -> str:
+    """The last two parts of a long path. The whole one is its tooltip."""
+    return path if len(path) <= _LONGEST_PATH else "/".join(["…", *path.split("/")[-2:]])
+
+
+def _number(value: Any, digits: int = 3) -> str:
+    if isinstance(value, float):
+        return f"{value:.{digits}g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)

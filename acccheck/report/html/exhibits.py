@@ -1,8 +1,7 @@
-"""What a failure's folder adds to the page. The folder may be gone, damaged or someone else's.
+"""What a failure's dump adds to the page: heat maps of the wrong elements, and listings of code.
 
-Where in an output the wrong elements are, as a grid small enough for a page.
-
-Code as the page shows it: coloured, of bounded length, with the suspect lines marked.
+The folder may be gone, damaged or someone else's, so nothing in it is run, and whatever cannot be
+read becomes a sentence on the page.
 """
 
 from __future__ import annotations
@@ -27,7 +26,10 @@ from ...base.log import printable
 from ...base.sources import shorten
 from ...dumps import kernel_dump
 from ...plan import Op
-from ..records import Failure
+from ...replay.graph_replay import read_index
+from ...snapshot import Snapshot
+from ...trace import printer
+from ..records import Failure, FailureKind
 
 # A cell is at least a pixel in a column of the page.
 MAX_ROWS, MAX_COLUMNS = 128, 256
@@ -109,15 +111,11 @@ _MAX_LINES, _MAX_WIDTH = 400, 1000
 
 
 @dataclass(frozen=True)
-class Line:
-    html: Markup
-    marked: bool
-
-
-@dataclass(frozen=True)
 class Listing:
+    """Coloured code of bounded length. Each line comes with whether it is marked as a suspect."""
+
     title: str
-    lines: list[Line]
+    lines: list[tuple[Markup, bool]]
     omitted: int
 
 
@@ -129,11 +127,8 @@ def listing(
     lexer = get_lexer_by_name(language, stripnl=False)
     # Pygments escapes the text, and closes its tags at the end of each line.
     coloured = highlight("\n".join(shown), lexer, HtmlFormatter(nowrap=True)).splitlines()
-    return Listing(
-        title,
-        [Line(Markup(html), at in marked) for at, html in enumerate(coloured, start)],
-        len(lines) - len(shown),
-    )
+    rows = [(Markup(html), at in marked) for at, html in enumerate(coloured, start)]
+    return Listing(title, rows, len(lines) - len(shown))
 
 
 # A heat map takes about ten times its output's bytes while it is made.
@@ -143,6 +138,8 @@ _MAX_MAPS = 3
 
 @dataclass
 class Exhibits:
+    """All that one dump shows. `missing` says what it could not, and why."""
+
     listings: list[Listing] = field(default_factory=list)
     maps: dict[int, HeatMap] = field(default_factory=dict)  # by place in `Failure.mismatches`
     missing: list[str] = field(default_factory=list)
@@ -159,8 +156,6 @@ def gather(failure: Failure, folder: Path | None) -> Exhibits:
         except (OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
             exhibits.missing.append(f"No {what}: the dump is damaged ({error!r}).")
 
-    if failure.level == "program":
-        return exhibits
     code = _graphs if failure.level == "graph" else _kernel
     attempt("code", failure.script, lambda at: exhibits.listings.extend(code(failure, at.parent)))
     attempt("heat map", failure.snapshot, lambda at: exhibits.maps.update(_maps(failure, at)))
@@ -180,14 +175,10 @@ def _inside(folder: Path | None, name: str | None) -> Path:
 def _maps(failure: Failure, path: Path) -> Iterator[tuple[int, HeatMap]]:
     if path.stat().st_size > _MAX_SNAPSHOT_BYTES:
         raise InputError(f"{path.name} is over {_MAX_SNAPSHOT_BYTES >> 20} MB")
-    import torch
-
-    from ...snapshot import Snapshot
-
     snapshot = Snapshot.load(path)
     if not snapshot.expected:
         raise InputError(f"{path.name} was saved without eager's results")
-    labels = _index(path.parent)["facts"]["labels"] if failure.level == "graph" else None
+    labels = read_index(path.parent)["facts"]["labels"] if failure.level == "graph" else None
     for at, mismatch in enumerate(failure.mismatches[:_MAX_MAPS]):
         output = mismatch["output"] if labels is None else labels.index(mismatch["label"])
         actual, expected = snapshot.actual[output], snapshot.expected[output]
@@ -234,27 +225,32 @@ def _users_lines(ops: Sequence[Op], guilty: Sequence[Op]) -> Listing:
 
 
 def _graphs(failure: Failure, folder: Path) -> Iterator[Listing]:
-    """The last right graph and the first wrong one, from the dump's text: no op is looked up."""
-    traces = _index(folder)["traces"]
+    """The last right graph and the first wrong one, from the dump's text: no op is looked up.
+
+    Where no change of the graph is to blame, there is one graph, with the guilty op marked.
+    """
+    traces = {name: trace["steps"] for name, trace in read_index(folder)["traces"].items()}
     names = ["before", "after"] if {"before", "after"} <= traces.keys() else list(traces)[-2:]
-    changed = _changed_steps(*(traces[name]["steps"] for name in names)) if len(names) > 1 else ()
-    for side, name in enumerate(names):
-        steps, line = traces[name]["steps"], failure.source or ""
-        on_line = [at for at, step in enumerate(steps) if step["origin"][1] == line]
-        marked = changed[side] if any(changed) else on_line
+    changed = _changed_steps(traces[names[0]], traces[names[-1]])
+    if failure.kind is FailureKind.NOT_FINITE or not any(changed):
+        steps = traces[names[0]]
+        on_line = [at for at, step in enumerate(steps) if step["origin"][1] == failure.source]
+        guilty = [at for at in on_line if steps[at]["op"] in failure.ops] or on_line
+        yield listing("The graph", "python", list(map(_statement, steps)), guilty)
+        return
+    for name, marked in zip(names, changed, strict=True):
         title = f"Graph {name} the culprit" if name in ("before", "after") else f"Graph at {name}"
-        yield listing(title, "python", [_statement(step) for step in steps], marked)
+        yield listing(title, "python", list(map(_statement, traces[name])), marked)
 
 
-def _changed_steps(before: list[Any], after: list[Any]) -> tuple[list[int], list[int]]:
+def _changed_steps(before: list[Any], after: list[Any]) -> tuple[set[int], set[int]]:
     """The positions of the steps that each graph has and the other lacks."""
-    old, new = _comparable(before), _comparable(after)
-    blocks = difflib.SequenceMatcher(None, old, new, autojunk=False).get_opcodes()
-    changed = [block for block in blocks if block[0] != "equal"]
-    return (
-        [at for _, start, end, _, _ in changed for at in range(start, end)],
-        [at for _, _, _, start, end in changed for at in range(start, end)],
-    )
+    old, new = set(range(len(before))), set(range(len(after)))
+    matcher = difflib.SequenceMatcher(None, _comparable(before), _comparable(after), autojunk=False)
+    for in_old, in_new, size in matcher.get_matching_blocks():
+        old.difference_update(range(in_old, in_old + size))
+        new.difference_update(range(in_new, in_new + size))
+    return old, new
 
 
 def _comparable(steps: list[Any]) -> list[str]:
@@ -267,20 +263,10 @@ def _comparable(steps: list[Any]) -> list[str]:
         name = value.get("ref") if isinstance(value, dict) else None
         return makers[name] if name and name in makers else _tagged(value)
 
-    from ...trace import printer
-
     return [printer.call(step["op"], step["args"], step["kwargs"], spell) for step in steps]
 
 
-def _index(folder: Path) -> dict[str, Any]:
-    from ...replay.graph_replay import read_index
-
-    return read_index(folder)
-
-
 def _statement(step: dict[str, Any]) -> str:
-    from ...trace import printer
-
     call = printer.call(step["op"], step["args"], step["kwargs"], _tagged)
     results = ", ".join(name or "_" for name in step["results"])
     return f"{results} = {call}" if results else call

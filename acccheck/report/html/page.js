@@ -11,13 +11,28 @@ const FILTERS = {
   undecided: (kernel) => kernel.undecided,
   skipped: (kernel) => kernel.skipped,
   nan: (kernel) => kernel.first_nan,
+  tipped: (kernel) => kernel.tipped.length,
   ill: (kernel) => kernel.ill_conditioned_ops.length,
 };
 
+// An output's outcome in words, from best to worst. Older reports have none.
+const OUTCOMES = {
+  equal: "equals eager",
+  rounding: "within rounding",
+  tolerance: "your tolerance",
+  undecided: "undecided",
+  wrong: "wrong",
+};
+
+// The size of a difference means nothing in a mask or an index, so their elements are counted.
+const isDiscrete = (output) => /^(bool|u?int)/.test(output.dtype);
+const severity = (output) => Object.keys(OUTCOMES).indexOf(output.outcome);
+const greatest = (values) => values.reduce((most, value) => (value === null || most > value ? most : value), null);
 const total = (key) => (kernel) => kernel.outputs.reduce((sum, output) => sum + output[key], 0);
 // What a column sorts by, where that is no field of the kernel.
 const SORT_KEYS = {
   error: (kernel) => kernel.error ?? -1,
+  why: (kernel) => greatest(kernel.outputs.map(severity)) ?? -1,
   dtype: (kernel) => kernel.outputs[0]?.dtype ?? "",
   range: (kernel) => kernel.outputs.reduce((most, output) => Math.max(most, -output.min, output.max), 0),
   nan: total("nan"),
@@ -28,6 +43,24 @@ const ASCENDING_FIRST = ["number", "name", "dtype"];
 
 const count = (value) => value.toLocaleString("en-US");
 const stateOf = (kernel) => (kernel.failed ? "failed" : kernel.undecided ? "undecided" : kernel.passed ? "passed" : "skipped");
+
+const shortOp = (op) => op.replace(/^aten\.|\.default$/g, "");
+
+// Adds what the plot and the table both need.
+function prepare(kernel, at) {
+  const passed = stateOf(kernel) === "passed";
+  kernel.number = at + 1;
+  // A library call may also differ in results that nothing uses, such as attention's seed.
+  const isTipped = (output) => isDiscrete(output) && output.error > 0 && output.outcome !== "tolerance";
+  kernel.tipped = passed && kernel.backend !== "extern" ? kernel.outputs.filter(isTipped) : [];
+  kernel.error = greatest(kernel.outputs.filter((o) => !(passed && isDiscrete(o) && o.error)).map((o) => o.error));
+}
+
+function difference(output) {
+  if (output.error === 0 && !output.differing) return "exact";
+  if (!isDiscrete(output)) return figure(output.error);
+  return output.differing ? `${count(output.differing)} of ${count(output.elements)}` : output.error ? "differs" : "–";
+}
 
 function figure(value) {
   if (value === null) return "–";
@@ -50,29 +83,37 @@ function shape(tag, attributes, ...children) {
   return node;
 }
 
-function nameCell(kernel, run) {
-  const name = element(kernel.fault === null ? "span" : "a", `name ${stateOf(kernel)}`, element("code", "", kernel.name));
+function nameCell(kernel) {
+  const name = element(kernel.card ? "a" : "span", `name ${stateOf(kernel)}`, element("code", "", kernel.name));
   name.title = `${kernel.id} in ${kernel.graph}`;
-  if (kernel.fault !== null) name.href = `#${run}-failure-${kernel.fault + 1}`;
-  const ops = kernel.ops.slice(-MAX_OPS).map((op) => op.replace(/^aten\.|\.default$/g, ""));
+  if (kernel.card) name.href = `#${kernel.card}`;
+  const ops = kernel.ops.slice(-MAX_OPS).map(shortOp);
   const about = [kernel.short_source, (kernel.ops.length > MAX_OPS ? "… " : "") + ops.join(", ")];
   const notes = Object.entries(kernel.skip_reasons).map(([why, times]) => `Skipped ${count(times)}: ${why}`);
   if (kernel.ill_conditioned_ops.length) notes.push(`Ill-conditioned: ${kernel.ill_conditioned_ops.join(", ")}`);
   if (kernel.first_nan) notes.push(`First NaN: ${kernel.first_nan}`);
   const lines = notes.map((note) => element("div", "warning", note));
+  if (kernel.tipped.length) {
+    const why = "Some choices lie at a threshold or a tie, where rounding may tip them either way. Values computed from them differ too.";
+    lines.push(element("div", "muted tipped", why));
+  }
   const details = element("div", "muted", about.filter(Boolean).join(" · "));
   details.title = kernel.source ?? "";
   return element("td", "", name, details, ...lines);
 }
 
 function outputCells(kernel) {
-  const outputs = kernel.outputs.slice(0, MAX_OUTPUTS);
+  const worst = [...kernel.outputs].sort((a, b) => severity(b) - severity(a)).slice(0, MAX_OUTPUTS);
+  const outputs = kernel.outputs.filter((output) => worst.includes(output));
+  const why = (output) => (kernel.tipped.includes(output) ? "tipped by rounding" : OUTCOMES[output.outcome] ?? "–");
   const column = (className, line) => element("td", className, ...outputs.map((o) => element("div", ...line(o))));
   const share = (part) => element("span", "none", ` ${part < 0.01 ? "<1" : Math.floor(100 * part)}%`);
   const tally = (key, className) =>
     column("n", (o) => (o[key] ? [className, count(o[key]), share(o[key] / o.elements)] : ["none", "0"]));
   const cells = [
-    column("", (o) => ["", `${o.dtype} [${o.shape}]`]),
+    column("output", (o) => ["", `${o.dtype} [${o.shape}]`, element("span", "none", o.op ? ` ${o.op.split(".")[1] ?? o.op}` : "")]),
+    column("n error", (o) => [o.outcome === "wrong" ? "wrong" : "", difference(o)]),
+    column("why", (o) => [o.outcome === "equal" ? "none" : o.outcome === "wrong" ? "wrong" : "", why(o)]),
     column("n", (o) => ["", o.min === null ? "–" : `${figure(o.min)} … ${figure(o.max)}`]),
     tally("nan", "nan"),
     tally("inf", ""),
@@ -81,14 +122,14 @@ function outputCells(kernel) {
   const more = kernel.outputs.length - outputs.length;
   if (more) cells[0].append(element("div", "none", `and ${more} more in report.json`));
   const elements = outputs.map((o) => count(o.elements)).join("; ");
-  if (outputs.length) for (const cell of cells) cell.title = `Of ${elements} elements in ${kernel.measured} measured launch(es)`;
+  const launches = kernel.measured === 1 ? "launch" : "launches";
+  if (outputs.length) for (const cell of cells) cell.title = `Of ${elements} elements in ${kernel.measured} measured ${launches}`;
   return cells;
 }
 
-function row(kernel, run) {
+function row(kernel) {
   const counts = ["passed", "failed", "skipped"].map((key) => element("td", `n ${kernel[key] ? key : ""}`, count(kernel[key])));
-  const error = element("td", "n", figure(kernel.error));
-  return element("tr", "", element("td", "n", kernel.number), nameCell(kernel, run), ...counts, error, ...outputCells(kernel));
+  return element("tr", "", element("td", "n", kernel.number), nameCell(kernel), ...counts, ...outputCells(kernel));
 }
 
 // Returns a function that brings one kernel's row into view.
@@ -100,7 +141,8 @@ function buildTable(section, kernels) {
 
   function turnTo(start) {
     const page = listed.slice(start, start + PAGE_ROWS);
-    body.replaceChildren(...page.map((kernel) => row(kernel, section.closest("article").id)));
+    body.replaceChildren(...page.map(row));
+    section.querySelector(".scroll").scrollTop = 0;
     position.value = page.length ? `${count(start + 1)} to ${count(start + page.length)} of ${count(listed.length)}` : "No kernels";
     previous.disabled = start === 0;
     next.disabled = start + PAGE_ROWS >= listed.length;
@@ -140,11 +182,13 @@ function buildTable(section, kernels) {
   };
 }
 
-// A logarithmic axis, with a lane below it for exact results and one for kernels with no figure.
+// A logarithmic axis, with lanes below it for exact results, tipped choices and kernels with no figure.
 function drawPlot(svg, kernels, reveal) {
   const { width, height } = svg.getBoundingClientRect();
-  const [left, top, exactLane, blankLane] = [84, 10, height - 44, height - 26];
-  const powers = kernels.filter((k) => k.error > 0).map((k) => Math.log10(k.error));
+  const [left, top, exactLane, tippedLane, blankLane] = [92, 10, height - 62, height - 44, height - 26];
+  const isOnAxis = (kernel) => kernel.error > 0 && !kernel.tipped.length;
+  const lane = (kernel) => (kernel.tipped.length ? tippedLane : kernel.error === null ? blankLane : exactLane);
+  const powers = kernels.filter(isOnAxis).map((k) => Math.log10(k.error));
   const low = Math.floor(powers.reduce((a, b) => Math.min(a, b), -7));
   const high = Math.ceil(powers.reduce((a, b) => Math.max(a, b), 0));
   const x = (number) => left + ((number - 0.5) / kernels.length) * (width - left - 8);
@@ -156,6 +200,7 @@ function drawPlot(svg, kernels, reveal) {
   svg.replaceChildren();
   for (let power = high; power >= low; power -= Math.ceil((high - low) / 5)) rule(y(power), power ? `1e${power}` : "1");
   rule(exactLane, "exact");
+  rule(tippedLane, "tipped choice");
   rule(blankLane, "not measured");
   const rough = Math.max(1, kernels.length / (width / 90));
   const step = [1, 2, 5, 10].map((n) => n * 10 ** Math.floor(Math.log10(rough))).find((n) => n >= rough);
@@ -164,13 +209,14 @@ function drawPlot(svg, kernels, reveal) {
   }
   // Failures and NaNs go on top, at full size however many kernels there are.
   const weight = (kernel) => (kernel.failed ? 2 : kernel.first_nan ? 1 : 0);
-  const describe = (kernel) => `${kernel.name}: ${figure(kernel.error)}${kernel.first_nan ? ", with NaN" : ""}`;
+  const amount = (kernel) => kernel.tipped.map((o) => `${difference(o)} in a ${o.dtype} output`).join(", ") || figure(kernel.error);
+  const describe = (kernel) => `${kernel.name}: ${amount(kernel)}${kernel.first_nan ? ", with NaN" : ""}`;
   const dots = [];
   for (const kernel of [...kernels].sort((a, b) => weight(a) - weight(b))) {
     const dot = shape("circle", {
       class: stateOf(kernel) + (kernel.first_nan ? " nan" : ""),
       cx: x(kernel.number),
-      cy: kernel.error === null ? blankLane : kernel.error > 0 ? y(Math.log10(kernel.error)) : exactLane,
+      cy: isOnAxis(kernel) ? y(Math.log10(kernel.error)) : lane(kernel),
       r: weight(kernel) ? 5.5 : kernels.length > 300 ? 1.6 : 4,
     }, shape("title", {}, describe(kernel)));
     dot.onclick = () => reveal(kernel);
@@ -238,7 +284,7 @@ function showMarkedLines(failure) {
 function build(article) {
   const section = article.querySelector(".kernels");
   const kernels = JSON.parse(section.querySelector("script").textContent);
-  kernels.forEach((kernel, at) => (kernel.number = at + 1));
+  kernels.forEach(prepare);
   const reveal = buildTable(section, kernels);
   for (const failure of article.querySelectorAll(".failure")) {
     failure.ontoggle = () => showMarkedLines(failure);
@@ -263,22 +309,26 @@ const painters = new Map();
 // The address alone says what is shown, so that Back, Forward and a reload all agree with the menu.
 function showRun() {
   const target = document.getElementById(location.hash.slice(1));
-  const chosen = target?.closest("article") ?? articles[0];
+  const chosen = location.hash ? target?.closest("article") : articles[0];
   for (const article of articles) article.hidden = article !== chosen;
-  if (chooser) chooser.value = chosen.id;
-  document.title = chosen.dataset.title;
-  if (!painters.has(chosen)) painters.set(chosen, build(chosen));
-  painters.get(chosen)();
+  document.getElementById("lost").hidden = Boolean(chosen);
+  if (chooser) chooser.value = chosen?.id ?? "";
+  document.title = chosen?.dataset.title ?? "Not on this page | acccheck";
+  if (chosen && !painters.has(chosen)) painters.set(chosen, build(chosen));
+  painters.get(chosen)?.();
   return target;
 }
 
 function follow() {
   const target = showRun();
   if (target?.matches(".failure")) Object.assign(target, { open: true }).scrollIntoView();
-  else if (target) scrollTo(0, 0);
+  else if (location.hash) scrollTo(0, 0);
 }
 
-chooser?.addEventListener("change", () => (location.hash = chooser.value));
+chooser?.addEventListener("change", () => {
+  history.pushState(null, "", `#${chooser.value}`); // setting location.hash would take the focus away
+  follow();
+});
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", showRun);
 addEventListener("resize", showRun);
 addEventListener("hashchange", follow);

@@ -3,19 +3,25 @@
 import dataclasses
 import json
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
 
+import acccheck
 from acccheck import plan
 from acccheck.base import formats
 from acccheck.base.skips import Reason
 from acccheck.cli import main
 from acccheck.dumps import kernel_dump
 from acccheck.plan.definitions import Definition
-from acccheck.report.records import GraphRecord
+from acccheck.report.findings import Finding, Place
+from acccheck.report.records import FailureKind, GraphRecord
 from acccheck.report.results import Report
 from acccheck.snapshot import Snapshot
+from tests.harness import python
 from tests.report.reports import (
     UNDECIDED,
     failure,
@@ -54,8 +60,8 @@ def visit(browser, tmp_path):
         "request", lambda asked: asked.url.startswith(path.as_uri()) or problems.append(asked.url)
     )
 
-    def open_page():
-        assert main(["report", str(tmp_path), "--html"]) in (0, 1, 2)
+    def open_page(folder=tmp_path):
+        assert main(["report", str(folder), "--html"]) in (0, 1, 2)
         page.goto(path.as_uri())
         return page
 
@@ -94,7 +100,7 @@ def test_a_failure_with_its_heat_map_and_code(visit, tmp_path):
     saved(failing_run(tmp_path), tmp_path)
     page = visit()
     assert page.inner_text("h1") == "Mismatch found"
-    assert page.inner_text(".tile") == "80%\ncoverage of 10 launches"
+    assert page.inner_text(".tile") == "8 of 10\nlaunches checked (80%)"
     assert page.locator(".marked").all_inner_texts() == [
         "y = x.relu()",
         "relu = aten.relu.default(add)",
@@ -112,24 +118,62 @@ def test_a_failure_with_its_heat_map_and_code(visit, tmp_path):
     assert page.inner_text(".heat output") == "[3, 7]: got 5, eager 0, off by 5"
 
 
-def test_a_graphs_failure_shows_the_graph_before_and_after_the_pass(visit, tmp_path):
-    def trace(scale):
-        step = {"op": "aten.mul.Tensor", "args": [{"ref": "x"}, {"float": scale}], "kwargs": {}}
-        return {"steps": [{**step, "results": ["v0"], "origin": ["mul", "m.py:4", False]}]}
+def failing_graph(folder, before, after, **fields):
+    """A graph that takes a logarithm and scales it, with these factors before and after a pass."""
 
-    report = failing_run(tmp_path)
-    traces = {"before": trace("2.0"), "after": trace("1.0")}
+    def trace(scale):
+        calls = {"log": [{"ref": "x"}], "mul": [{"ref": "log"}, {"float": scale}]}
+        return {
+            "steps": [
+                {"op": f"aten.{op}", "args": args, "kwargs": {}, "results": [op]}
+                | {"origin": [op, "m.py:4", False]}
+                for op, args in calls.items()
+            ]
+        }
+
+    report = failing_run(folder)
+    traces = {"before": trace(before), "after": trace(after)}
     index = {"format": 1, "facts": {"labels": ["output 3"]}, "traces": traces}
-    (tmp_path / "k/graphs.json").write_text(json.dumps(index))
-    fields = {**vars(report.failures[0]), "level": "graph", "name": "post_grad", "id": ""}
+    (folder / "k/graphs.json").write_text(json.dumps(index))
+    fields = {**vars(report.failures[0]), "level": "graph", "id": "", **fields}
     fields["mismatches"][0].update(output=3, label="output 3")
-    saved(Report(failures=[failure(**fields)]), tmp_path)
+    return Report(failures=[failure(**fields)])
+
+
+def test_a_graphs_failure_shows_the_graph_before_and_after_the_pass(visit, tmp_path):
+    saved(failing_graph(tmp_path, "2.0", "1.0", name="post_grad"), tmp_path)
     page = visit()
     assert page.locator(".marked").all_inner_texts() == [
-        "v0 = aten.mul.Tensor(x, 2.0)",
-        "v0 = aten.mul.Tensor(x, 1.0)",
+        "mul = aten.mul(log, 2.0)",
+        "mul = aten.mul(log, 1.0)",
     ]
     assert page.locator("canvas").count() == 1
+
+
+def test_a_nan_failure_shows_one_graph_and_names_the_op_and_the_rounding(visit, tmp_path):
+    fields = {"name": "not_finite", "culprit": "aten.log", "ops": ["aten.log"]}
+    saved(failing_graph(tmp_path, "2.0", "2.0", **fields, details={"is_legal": True}), tmp_path)
+    page = visit()
+    assert page.locator(".listing").count() == 1
+    assert page.locator(".marked").all_inner_texts() == ["log = aten.log(x)"]
+    assert "made by aten.log; a legal rounding causes it" in page.inner_text(".finding")
+
+
+@pytest.mark.parametrize(
+    ("kind", "badge", "said"),
+    [
+        (FailureKind.HANDWRITTEN, "your kernel", "hand-written kernel differs from its reference"),
+        (FailureKind.RACE, "race", "has a race"),
+        (FailureKind.STRAY_ACCESS, "stray access", "outside its own tensors"),
+        (FailureKind.PROGRAM, "program", "program differs from its eager run"),
+    ],
+)
+def test_each_kind_of_failure_has_its_own_title(visit, tmp_path, kind, badge, said):
+    finding = Finding(kind=kind, name="norm", place=Place("m.py:4"))
+    saved(Report(failures=[finding.as_failure()]), tmp_path)
+    page = visit()
+    assert said in page.inner_text(".finding") and "norm at m.py:4" in page.inner_text(".finding")
+    assert page.inner_text(".badge") == badge
 
 
 def test_markup_in_names_paths_and_code_stays_text(visit, tmp_path):
@@ -245,17 +289,18 @@ def test_the_address_keeps_menu_title_and_content_together(visit, tmp_path):
     assert shows("eval.py", "No mismatch found")
     page.reload()
     assert shows("eval.py", "No mismatch found")
-    page.goto(page.url.partition("#")[0] + "#run-2-failure-1")
+    page.goto(page.url.partition("#")[0] + page.get_attribute(".finding a", "href"))
     assert shows("train.py", "Mismatch found")
 
 
 def test_a_failure_starts_with_commands_to_copy_and_lists_its_later_launches(visit, tmp_path):
     report = failing_run(tmp_path / "run")
+    report.failures[0].details["fallback"] = True
     report.failures.append(dataclasses.replace(report.failures[0], invocation=7))
     saved(report, tmp_path / "run")
     page = visit()
     replay, fallback = page.locator(".failure .command code").all_inner_texts()
-    assert replay == "python run/k/replay.py data_fail_1.pth"
+    assert replay == f"python {tmp_path}/run/k/replay.py data_fail_1.pth"
     assert fallback.startswith("ACCCHECK_FALLBACK=relu_0")
     page.click(".failure .copy")
     page.press("input", "Control+V")
@@ -269,7 +314,7 @@ def test_tiles_show_a_graphs_failure_and_do_not_count_skips_as_checks(visit, tmp
     page = visit()
     assert page.locator(".tile").all_inner_texts() == [
         "None\nlaunches of generated kernels",
-        "1\nwhole-graph checks failed",
+        "1\nwhole-graph check failed",
         "2\nwhole-graph checks skipped",
     ]
     assert page.locator(".tile .failed").count() == 1
@@ -287,3 +332,139 @@ def test_the_plot_works_from_the_keyboard_and_search_finds_dtypes(visit, tmp_pat
     assert page.inner_text(".chosen .muted").startswith("…/deep/m.py:3")
     page.fill("input", "bfloat16")
     assert page.locator("tbody .name").all_inner_texts() == ["half"]
+
+
+def test_a_mask_is_counted_and_each_output_says_why_it_passed(visit, tmp_path):
+    mask = output(dtype="bool", elements=4096, error=1.0, differing=3, outcome="rounding")
+    values = output(dtype="bfloat16", error=0.9, differing=8, outcome="rounding")
+    same = output(error=0.0, differing=0, outcome="equal")
+    wrong = mask | {"differing": 2000, "outcome": "wrong"}
+    dropout = kernel("dropout", passed=1, outputs=[mask, values, same])
+    saved(Report([dropout, kernel("broken", failed=1, outputs=[same] * 20 + [wrong])]), tmp_path)
+    page = visit()
+    first, second = page.locator(".kernels tbody tr").all()
+    assert first.locator(".error div").all_inner_texts() == ["3 of 4,096", "0.9", "exact"]
+    assert first.locator(".why div").all_inner_texts() == [
+        *("tipped by rounding", "within rounding", "equals eager")
+    ]
+    assert second.locator(".wrong").all_inner_texts() == ["2,000 of 4,096", "wrong"]
+
+    def height_of(selector):
+        box = page.locator(selector).bounding_box()
+        return pytest.approx(box["y"] + box["height"] / 2, abs=3)
+
+    assert height_of("circle.passed").expected == height_of(".plot text:text-is('tipped choice')")
+    assert height_of("circle.failed").expected == height_of(".plot text:text-is('1') >> nth=0")
+
+
+def test_sorting_searching_and_paging_return_the_table_to_its_top(visit, tmp_path):
+    saved(finished(*(kernel(f"fused_{n}", passed=1) for n in range(300))), tmp_path)
+    page = visit()
+    table = page.locator(".scroll")
+    for action in (
+        lambda: page.click(".next"),
+        lambda: page.click("th[data-key=name]"),
+        lambda: page.fill("input", "fused"),
+    ):
+        assert table.evaluate("table => { table.scrollTop = 900; return table.scrollTop }") == 900
+        action()
+        assert table.evaluate("table => table.scrollTop") == 0
+
+
+def test_after_back_the_filter_and_the_rows_agree(visit, tmp_path):
+    saved(failing_run(tmp_path), tmp_path)
+    page = visit()
+
+    def agree():
+        filtered = page.input_value(".show") == "failed", page.input_value("input") == "relu"
+        return page.locator("tbody .name").count() == (1 if any(filtered) else 2)
+
+    page.click(".finding a")
+    page.select_option(".show", "failed")
+    page.fill("input", "relu")
+    page.go_back()
+    assert agree()
+    page.goto("about:blank")
+    page.go_back()
+    assert agree()
+
+
+def two_runs(folder):
+    for name, started in (("relu_0", 1000), ("gelu_1", 2000)):
+        report = failing_run(folder / name, name)
+        report.environment = {"started": started}
+        saved(report, folder / name)
+
+
+def test_the_run_menu_names_each_culprit_and_keeps_the_focus(visit, tmp_path):
+    two_runs(tmp_path)
+    page = visit()
+    newer, older = page.locator("#runs option").all_inner_texts()
+    assert newer.endswith("Mismatch found: gelu_1") and older.endswith("Mismatch found: relu_0")
+    page.focus("#runs")
+    for key, name in (("ArrowDown", "relu_0"), ("ArrowUp", "gelu_1")):
+        page.keyboard.press(key)
+        page.locator(".finding:visible", has_text=name).wait_for(timeout=5000)
+        assert page.evaluate("document.activeElement.id") == "runs"
+
+
+def test_a_link_outlives_other_runs_and_an_unknown_one_says_so(visit, tmp_path):
+    two_runs(tmp_path)
+    page = visit()
+    newer, older = (link.get_attribute("href") for link in page.locator(".finding a").all())
+    shutil.rmtree(tmp_path / "relu_0")
+    address = visit().url
+    page.goto(address + newer)
+    assert page.inner_text(".failure:target h3") == "gelu_1" and page.is_hidden("#lost")
+    page.goto(address + older)
+    page.wait_for_selector("#lost")
+    assert page.locator("article:visible").count() == 0
+    page.click("#lost a")
+    assert page.inner_text("h1:visible") == "Mismatch found"
+
+
+def test_the_tiles_of_a_partial_run_show_what_is_missing(visit, tmp_path):
+    graphs = [GraphRecord(name="forward", compared=False, gap="it has effects")]
+    saved(finished(kernel(passed=5), graphs=graphs), tmp_path)
+    page = visit()
+    assert page.locator(".tile:has(.partial)").all_inner_texts() == [
+        "1 gap\nin what was checked",
+        "0 of 1\ngraphs compared with eager in full",
+    ]
+    assert "%" not in page.inner_text(".tiles") and "skipped" not in page.inner_text(".tiles")
+
+
+@pytest.mark.parametrize("is_program", [True, False], ids=["today's report", "an older one"])
+def test_a_programs_failure_is_no_failed_graph(visit, tmp_path, is_program):
+    record = GraphRecord(name="the program", failed=1, is_program=is_program)
+    saved(Report(graphs=[record], failures=[failure("step", level="program")]), tmp_path)
+    tiles = visit().inner_text(".tiles")
+    assert "1\ncall differed from the eager run" in tiles and "graph" not in tiles
+
+
+def test_the_copied_replay_command_runs_from_another_folder(visit, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    bug = {"cpp.inject_relu_bug_TESTING_ONLY": "accuracy"}
+    with acccheck.checking(dir="the job's runs", stages=False):
+        torch.compile(torch.relu, options=bug)(torch.arange(-4.0, 4.0))
+    page = visit(".")
+    page.click(".failure .copy")
+    page.press("input", "Control+V")
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=":")
+    done = subprocess.run(
+        page.input_value("input"), shell=True, cwd=elsewhere, capture_output=True, text=True
+    )
+    assert done.returncode == 1 and "Mismatched: " in done.stdout, done.stderr
+
+
+def test_the_page_of_a_run_without_dumps_needs_no_torch(tmp_path):
+    saved(finished(kernel(passed=1, outputs=[output()])), tmp_path)
+    script = """
+import argparse, sys
+from acccheck.cli import report
+report.add_arguments(parser := argparse.ArgumentParser())
+exit(report.run(parser.parse_args()) or "torch" in sys.modules)
+"""
+    done = python("-c", script, tmp_path, "--html")
+    assert done.returncode == 0 and (tmp_path / "report.html").exists(), done.stderr
