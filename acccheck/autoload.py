@@ -180,13 +180,13 @@ def _is_on(variable: str, *modes: str) -> bool:
 @functools.cache
 def _record_calls() -> None:
     from .base.guard import guard
-    from .program.recording import Recorder
-    from .program.runs import Request
+    from .program import RunRequest
+    from .program.recording import CallRecorder
 
     with guard("preparing to record the program's calls"):
         # A run that compiles nothing needs the interpreter too, for the user's own kernels.
         prepare = install_now if _is_on("ACCCHECK_INTERPRET") else lambda: None
-        Recorder(Request.parse(os.environ[_AGAINST_EAGER]), prepare).install()
+        CallRecorder(RunRequest.parse(os.environ[_AGAINST_EAGER]), prepare).install()
 
 
 def _watch_job() -> None:

@@ -60,7 +60,7 @@ def concluded(name, program, keep):
     """Prints the conclusion of the command's own report, and gives the stages that it blames."""
     from acccheck.base.log import logger
     from acccheck.report.conclusion import Conclusion
-    from tests.program.runs import against_eager
+    from tests.program.in_process import against_eager
 
     logger.disabled = True
     warnings.simplefilter("ignore")
@@ -75,7 +75,7 @@ def concluded(name, program, keep):
 
 
 def cases(args):
-    from tests.program.runs import calls_of
+    from tests.program.in_process import calls_of
 
     right = []
     for file in sorted(CASES.rglob("[a-z]*.py")):

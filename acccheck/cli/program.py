@@ -8,7 +8,7 @@ import runpy
 import sys
 
 from .. import autoload
-from ..program.runs import VARIABLE
+from ..program import VARIABLE
 from ..program.sandbox import die_with_parent
 from ..session import activation
 from ..session.exit_status import is_error

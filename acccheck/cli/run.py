@@ -24,8 +24,7 @@ from .. import autoload
 from ..base.errors import InputError
 from ..base.log import logger, printable
 from ..base.parsing import interpreting
-from ..program import sandbox
-from ..program.runs import REAL, VARIABLE, Request
+from ..program import VARIABLE, RunKind, RunRequest, sandbox
 from ..report.conclusion import FAILED, Conclusion
 from ..session import activation, exit_status
 from ..settings import Settings
@@ -95,9 +94,14 @@ def run(args: argparse.Namespace) -> int:
     try:
         command = _command(words, is_module)
         if args.against_eager:
+            sys.argv = words  # this process's report names the program, as the others do
             program = _against_eager(command, args.calls, is_apart=not args.allow_writes)
         else:
-            request = {VARIABLE: Request(REAL, calls=args.calls).as_text()} if args.calls else {}
+            request = (
+                {VARIABLE: RunRequest(RunKind.REAL, calls=args.calls).as_text()}
+                if args.calls
+                else {}
+            )
             program = _Process(command, {**os.environ, **request}).finish()
         standings = [*relatives.descendants(), *relatives.own()]
     finally:
@@ -134,19 +138,19 @@ def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> 
             raise InputError(
                 f"only one run could use the named pipe {path}; redirect it with < or >"
             )
-    from ..program.inputs import Inputs
+    from ..program.inputs import InheritedInputs
 
-    inputs = Inputs()
+    inputs = InheritedInputs()
     settings = dataclasses.replace(Settings.from_environment(os.environ), on_fail="log", ranks=None)
     real = {"PYTHONHASHSEED": str(secrets.randbits(32)), **os.environ}
     extra = {k: v for k, v in real.items() if k == _NEEDED or not any(w in k for w in _OURS)}
 
-    def start(words: list[str], request: Request, log: Path) -> _Process:
+    def start(words: list[str], request: RunRequest, log: Path) -> _Process:
         with log.open("wb") as file, inputs.rewound(is_last=False):
             own = {**extra, VARIABLE: request.as_text()}
             return _Process(words, own, stdout=file, stderr=file)
 
-    def execute(request: Request, log: Path, seconds: float | None) -> int:
+    def execute(request: RunRequest, log: Path, seconds: float | None) -> int:
         run = start([*apart, *command], request, log).finish(seconds)
         if run.was_signalled:
             raise KeyboardInterrupt
@@ -161,17 +165,17 @@ def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> 
         folder = Path(name).resolve()
         apart = [sys.executable, "-I", "-S", sandbox.__file__, str(folder)] if is_apart else []
         logger.warning(_KEPT_APART if is_apart else _NOT_KEPT_APART)
-        from ..program.inquiry import Inquiry
+        from ..program.runs import ProgramRuns
 
-        inquiry = Inquiry(folder, execute, calls)
-        request = inquiry.prepare()
+        runs = ProgramRuns(folder, execute, calls)
+        request = runs.prepare()
         with inputs.rewound(is_last=True):
             program = _Process(command, {**real, VARIABLE: request.as_text()})
         program.finish()
         results = exit_status.join().descendants()
         with activation.block(settings, quiet=True) as session:
             has_failed = any(result.conclusion.name == FAILED for result in results)
-            inquiry.report(session, real_run_failed=has_failed)
+            runs.report(session, real_run_failed=has_failed)
     return program
 
 

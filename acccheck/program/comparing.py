@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import collections
 import itertools
-import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,20 +16,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from .digests import (
-    ALIASING,
-    GRADIENT,
-    TANGENT,
-    Digest,
-    describe,
-    distance,
-    is_same,
-    is_tensor,
-    is_zeros,
-    size,
-)
-from .recording import BACKWARD, Event
-from .runs import DYNAMO, EAGER, REAL
+from . import RunKind, digests
+from .digests import GRADIENT, MEMORY, TANGENT, Digest, StateKey, distance, is_same, is_tensor
+from .recording import BACKWARD, CallRecord, read_records
 
 # Relative differences. Up to the first, numbers are the same but for rounding. From the second
 # they are far apart, and nothing less is judged in 16 bits or in the real run, whose kernels and
@@ -38,7 +26,7 @@ from .runs import DYNAMO, EAGER, REAL
 _NEAR, _FAR, _UNRELATED = 1e-4, 0.05, 0.5
 # Rounding explains a difference of up to this many times what the jitter made of the same value.
 _MARGIN = 4
-_EXCEPTION = "the exception"
+_EXCEPTION = StateKey("the exception")
 _LAST_NAME = re.compile(r"\.<?([^\W\d]\w*)>?[^.]*$")
 
 _ROUNDING = "its numbers are far from eager's, but rounding alone may do that"
@@ -48,15 +36,19 @@ _INPUTS = "it began with other values than in eager"
 _JUDGED = "the whole-graph check passed that very call"
 _UNMEASURED = "it differs from eager, and the jittered run did not get to it"
 
+# A process's name, the tag that sets it apart, a thread's name, and its place among its namesakes.
+_ThreadId = tuple[str, str, str, int]
+
 
 @dataclass(frozen=True)
-class Divergence:
-    """The call at which a run first differs from eager."""
+class CallDivergence:
+    """The call at which a run first differs from eager, with a sentence for each difference."""
 
     process: str
-    call: Event
+    call: CallRecord
     differences: list[str]
     doubt: str | None = None  # why the compiler cannot be blamed, if it cannot
+    is_backward: bool = False  # whether it shows in the call's backward pass
 
     def __str__(self) -> str:
         where = f" in {self.process}" if self.process else ""
@@ -64,37 +56,37 @@ class Divergence:
 
 
 @dataclass
-class Outcome:
+class RunComparison:
     """What comparing one run with eager's came to. A call is known by its thread and number."""
 
-    divergence: Divergence | None = None
-    calls: dict[tuple[Any, int], str] = field(default_factory=dict)  # with its function
-    left_out: dict[tuple[Any, int], str] = field(default_factory=dict)  # with the reason
+    divergence: CallDivergence | None = None
+    calls: dict[tuple[_ThreadId, int], str] = field(default_factory=dict)  # with its function
+    left_out: dict[tuple[_ThreadId, int], str] = field(default_factory=dict)  # with the reason
     # Calls that agree in all but numbers that come from the compiler's own random stream.
-    redrawn: set[tuple[Any, int]] = field(default_factory=set)
+    redrawn: set[tuple[_ThreadId, int]] = field(default_factory=set)
     is_near: bool = True  # nothing at all differed by more than rounding does at once
 
 
-def compare(eager: Path, other: Path, kind: str, jittered: Path | None = None) -> Outcome:
+def compare(eager: Path, other: Path, kind: RunKind, jittered: Path | None = None) -> RunComparison:
     """Takes the folders of the runs. `kind` is that of the other run."""
-    outcome, found = Outcome(), []
+    result, found = RunComparison(), []
     files = [_threads(folder) if folder else {} for folder in (eager, other, jittered)]
     for thread in sorted(files[0] | files[1]):
-        stream = _Stream(thread, kind, outcome)
-        found.append(stream.compare(*(_events(run.get(thread)) for run in files)))
-    outcome.divergence = min(
+        stream = _ThreadComparison(thread, kind, result)
+        found.append(stream.compare(*(read_records(run.get(thread)) for run in files)))
+    result.divergence = min(
         filter(None, found), key=lambda own: (bool(own.doubt), own.call["call"]), default=None
     )
-    outcome.is_near &= not (outcome.divergence or outcome.left_out)
-    return outcome
+    result.is_near &= not (result.divergence or result.left_out)
+    return result
 
 
 def count_calls(folder: Path) -> int:
-    events = itertools.chain.from_iterable(map(_events, _threads(folder).values()))
-    return sum(event["function"] != BACKWARD for event in events)
+    records = itertools.chain.from_iterable(map(read_records, _threads(folder).values()))
+    return sum(record["function"] != BACKWARD for record in records)
 
 
-def _threads(folder: Path) -> dict[tuple[str, str, str, int], Path]:
+def _threads(folder: Path) -> dict[_ThreadId, Path]:
     """Python numbers threads as they start, and a compiler starts some. So only order counts."""
     found, counts = {}, collections.Counter[tuple[str, str, str]]()
     for file in sorted(folder.glob("*.jsonl"), key=lambda own: (len(own.name), own.name)):
@@ -105,71 +97,66 @@ def _threads(folder: Path) -> dict[tuple[str, str, str, int], Path]:
     return found
 
 
-def _events(file: Path | None) -> Iterator[Event]:
-    if file:
-        with file.open(encoding="utf-8") as lines:
-            yield from (json.loads(line) for line in lines if line.endswith("\n"))
-
-
 class _Differences:
-    """The paths at which two sets of digests differ, sorted by what rounding can account for."""
+    """The keys at which two sets of digests differ, sorted by what rounding can account for."""
 
     def __init__(
         self,
-        paths: Iterable[str],
-        got: Mapping[str, Digest],
-        wanted: Mapping[str, Digest],
-        jittered: Mapping[str, Digest] | None,
+        keys: Iterable[StateKey],
+        got: Mapping[StateKey, Digest],
+        wanted: Mapping[StateKey, Digest],
+        jittered: Mapping[StateKey, Digest] | None,
         near: float,
         rounds: bool = True,
     ) -> None:
         """Without `rounds`, the jitter excuses only a value that it shows to be undefined."""
         self._got, self._wanted = got, wanted
-        self.gaps: dict[str, float] = {}  # infinite for what is no number
-        self.loose: list[str] = []  # beyond `near`, but the jitter moves them as far
-        self.wrong: list[str] = []
-        for path in paths:
-            own, eagers = got.get(path), wanted.get(path)
+        self.gaps: dict[StateKey, float] = {}  # infinite for what is no number
+        self.loose: list[StateKey] = []  # beyond `near`, but the jitter moves them as far
+        self.wrong: list[StateKey] = []
+        for key in keys:
+            own, eagers = got.get(key), wanted.get(key)
             if is_same(own, eagers):
                 continue
-            gap = self.gaps[path] = _gap(own, eagers)
+            gap = self.gaps[key] = _gap(own, eagers)
             if gap > near:
-                moved = jittered.get(path) if jittered else eagers
+                moved = jittered.get(key) if jittered else eagers
                 is_undefined = distance(moved, eagers) == math.inf
                 is_loose = gap <= _MARGIN * _gap(moved, eagers) if rounds else is_undefined
-                (self.loose if is_loose else self.wrong).append(path)
+                (self.loose if is_loose else self.wrong).append(key)
 
-    def far(self, paths: Iterable[str], among: Iterable[str]) -> list[str]:
+    def far(self, keys: Iterable[StateKey], among: Iterable[StateKey]) -> list[StateKey]:
         """Those that are far apart, but for pure noise, such as the gradient of a key's bias."""
-        largest = max((size(self._wanted.get(path)) for path in among), default=0.0)
+        largest = max((digests.size(self._wanted.get(key)) for key in among), default=0.0)
 
-        def error(path: str) -> float:
-            gap, both = self.gaps[path], (self._got.get(path), self._wanted.get(path))
-            return gap if math.isinf(gap) else min(gap, gap * max(map(size, both)) / (largest or 1))
+        def error(key: StateKey) -> float:
+            gap, both = self.gaps[key], (self._got.get(key), self._wanted.get(key))
+            share = max(map(digests.size, both)) / (largest or 1)
+            return gap if math.isinf(gap) else gap * min(share, 1)
 
-        return [path for path in paths if error(path) > _FAR]
+        return [key for key in keys if error(key) > _FAR]
 
-    def is_numbers(self, path: str) -> bool:
+    def is_numbers(self, key: StateKey) -> bool:
         """Whether only the numbers differ."""
-        return distance(self._got.get(path), self._wanted.get(path)) is not None
+        return distance(self._got.get(key), self._wanted.get(key)) is not None
 
-    def is_filled_in(self, path: str) -> bool:
+    def is_filled_in(self, key: StateKey) -> bool:
         """Whether it is a gradient of zeros where eager has None, which no rounding makes."""
-        is_absent = path.startswith(GRADIENT) and self._wanted.get(path) is None
-        return is_absent and is_zeros(self._got.get(path))
+        is_absent = key.aspect == GRADIENT and self._wanted.get(key) is None
+        return is_absent and digests.is_zeros(self._got.get(key))
 
-    def texts(self, paths: Iterable[str], prefix: str = "") -> list[str]:
+    def texts(self, keys: Iterable[StateKey], prefix: str = "") -> list[str]:
         texts = []
-        for path in paths:
-            own, eagers = self._got.get(path), self._wanted.get(path)
-            absent = "its own" if path.startswith(ALIASING) else "None"
-            if path.startswith((ALIASING, GRADIENT, TANGENT)):
+        for key in keys:
+            own, eagers = self._got.get(key), self._wanted.get(key)
+            absent = "its own" if key.aspect == MEMORY else "None"
+            if key.aspect in (MEMORY, GRADIENT, TANGENT):
                 own, eagers = (absent if value is None else value for value in (own, eagers))
-            if path == _EXCEPTION:
+            if key == _EXCEPTION:
                 own, eagers = (f"raises {error}" if error else "returns" for error in (own, eagers))
                 texts.append(f"it {own}, and eager {eagers}")
             else:
-                texts.append(f"{prefix}{path} {describe(own, eagers)}")
+                texts.append(f"{prefix}{key} {digests.describe(own, eagers)}")
         return texts
 
 
@@ -179,16 +166,20 @@ def _gap(got: Digest, wanted: Digest) -> float:
     return math.inf if gap is None or (gap and is_tensor(got) and got["is_whole"]) else gap
 
 
-class _Stream:
-    """Compares the calls and backward passes of one thread, in order."""
+class _ThreadComparison:
+    """Compares the calls and backward passes of one thread, in order.
 
-    def __init__(self, thread: tuple[str, str, str, int], kind: str, outcome: Outcome) -> None:
-        self._thread, self._kind, self._outcome = thread, kind, outcome
+    Each record of the other run (`got`) is set beside eager's (`wanted`) and the jittered run's.
+    What a call leaves behind feeds the next, so this keeps track of why the runs may differ by now.
+    """
+
+    def __init__(self, thread: _ThreadId, kind: RunKind, result: RunComparison) -> None:
+        self._thread, self._comparison, self._is_real = thread, result, kind is RunKind.REAL
         names = (name for name in thread[::2] if name not in ("MainProcess", "MainThread"))
         self._process = ", ".join(names)
         # An eager run, and Dynamo's graphs, run the very ops that eager does.
-        self._is_exact = kind in (EAGER, DYNAMO)
-        self._calls: dict[int, Event] = {}
+        self._is_exact = kind in (RunKind.EAGER, RunKind.DYNAMO)
+        self._calls: dict[int, CallRecord] = {}
         self._is_coarse = False  # something has been rounded to 16 bits
         # Numbers may have come to differ for a known reason, perhaps in another process.
         self._has_drifted = not self._is_exact
@@ -197,13 +188,13 @@ class _Stream:
         # Why the forward calls may have differed, which holds for their backward pass too.
         self._inherited: set[str] = set()
 
-    def compare(self, *runs: Iterator[Event]) -> Divergence | None:
+    def compare(self, *runs: Iterator[CallRecord]) -> CallDivergence | None:
         steps, was_backward = itertools.zip_longest(*runs), False
         for wanted, got, jittered in steps:
             if not (wanted or got):
                 break
             if not (wanted and got and wanted["function"] == got["function"]):
-                return self._part_ways(wanted, got, steps)
+                return self._end_early(wanted, got, steps)
             self._note(got)
             if was_backward and wanted["function"] != BACKWARD:
                 self._inherited.clear()
@@ -217,36 +208,38 @@ class _Stream:
                 return divergence
         return None
 
-    def _note(self, event: Event) -> None:
-        if event["function"] != BACKWARD:
+    def _note(self, record: CallRecord) -> None:
+        if record["function"] != BACKWARD:
             place = ("call", "function", "source", "caller", "backend")
-            call = self._calls[event["call"]] = {key: event[key] for key in place}
+            call = self._calls[record["call"]] = {key: record[key] for key in place}
             name = f"{call['function']} ({call['source']})" if call["source"] else call["function"]
-            self._outcome.calls[self._thread, event["call"]] = name
+            self._comparison.calls[self._thread, record["call"]] = name
 
-    def _leave_out(self, event: Event, why: str) -> None:
-        self._outcome.left_out.setdefault((self._thread, event["call"]), why)
+    def _leave_out(self, record: CallRecord, why: str) -> None:
+        self._comparison.left_out.setdefault((self._thread, record["call"]), why)
         self._has_drifted = True
 
-    def _part_ways(self, wanted: Any, got: Any, rest: Iterator[Any]) -> Divergence | None:
+    def _end_early(self, wanted: Any, got: Any, rest: Iterator[Any]) -> CallDivergence | None:
         """Nothing more can be compared. A compiler that takes its time is enough to cause that."""
         is_explained = self._has_drifted or not (wanted and got)
         why = "the program took another course than in eager"
         if not (wanted and got):
             why = f"the eager run made {'more' if wanted else 'fewer'} calls"
         # The real run's calls are the ones to account for. Any other must make all of eager's.
-        at = int(self._kind == REAL)
+        at = int(self._is_real)
         unmatched = [step[at] for step in itertools.chain([(wanted, got)], rest) if step[at]]
-        for event in unmatched or [wanted or got]:
-            self._note(event)
-            self._leave_out(event, why)
+        for record in unmatched or [wanted or got]:
+            self._note(record)
+            self._leave_out(record, why)
         if is_explained:
             return None
         text = f"the program calls {got['function']} here, and {wanted['function']} in eager"
         call = self._calls[unmatched[0]["call"]]
-        return Divergence(self._process, call, [text], "the program may go by the clock")
+        return CallDivergence(self._process, call, [text], "the program may go by the clock")
 
-    def _judge(self, wanted: Event, got: Event, jittered: Event | None) -> Divergence | None:
+    def _judge(
+        self, wanted: CallRecord, got: CallRecord, jittered: CallRecord | None
+    ) -> CallDivergence | None:
         if wanted["function"] == BACKWARD and (error := got.get("error") or wanted.get("error")):
             self._leave_out(got, f"its backward raised {error[0]}")
             return None
@@ -255,18 +248,18 @@ class _Stream:
         self._is_coarse |= bool(jittered and jittered.get("is_coarse"))
         near = _FAR if self._is_coarse else _NEAR
 
-        starts = got["before"], wanted["before"], jittered and jittered["before"]
-        entry = _Differences(_read_paths(wanted, got), *starts, near)
+        starts = got["before"], wanted["before"], jittered["before"] if jittered else None
+        entry = _Differences(_read_keys(wanted, got), *starts, near)
         if wanted["function"] != BACKWARD:
             self._began_apart |= bool(entry.gaps)
         # The same ops on the same values round alike. A backward pass may use atomics.
         is_exact = self._is_exact and not entry.gaps and wanted["function"] != BACKWARD
-        changed, ends = _changed_paths(wanted, got), (_after(got), _after(wanted), _after(jittered))
-        found = _Differences(changed, *ends, _FAR if self._kind == REAL else near, not is_exact)
-        self._outcome.is_near &= not (found.loose or found.wrong)
+        changed, ends = _changed_keys(wanted, got), (_after(got), _after(wanted), _after(jittered))
+        found = _Differences(changed, *ends, _FAR if self._is_real else near, not is_exact)
+        self._comparison.is_near &= not (found.loose or found.wrong)
 
         # What differed already when the call began, and is not just earlier calls' rounding.
-        python = [path for path in entry.gaps if not is_tensor(wanted["before"].get(path))]
+        python = [key for key in entry.gaps if not is_tensor(wanted["before"].get(key))]
         tensors = [p for p in (entry.wrong if self._has_drifted else entry.gaps) if p not in python]
         excuses = self._excuses_of(wanted, got, jittered, entry, found)
         if found.wrong and wanted.get("asks"):
@@ -282,31 +275,32 @@ class _Stream:
             texts = found.texts(blamed)
             if blamed[0] == _EXCEPTION:
                 texts[0] += f": {(got.get('error') or wanted['error'])[1]}"
-            number = (wanted.get("owners", {}) | got.get("owners", {})).get(blamed[0], got["call"])
+            number = (wanted["owners"] | got["owners"]).get(blamed[0], got["call"])
             # That check knows each op's rounding, but not what a custom op keeps or gives back.
             is_judged = got["was_checked"] and jittered and not jittered.get("has_custom_ops")
             doubt = _JUDGED if is_judged and all(map(found.is_numbers, blamed)) else None
-            return Divergence(self._process, self._calls[number], texts, doubt)
+            is_backward = got["function"] == BACKWARD
+            return CallDivergence(self._process, self._calls[number], texts, doubt, is_backward)
         if found.wrong or found.far(found.loose, changed):
             is_redrawn = _DRAWS in excuses and self._has_redrawn and not self._is_exact
             if is_redrawn and all(map(found.is_numbers, found.wrong)):
-                self._outcome.redrawn.add((self._thread, got["call"]))
+                self._comparison.redrawn.add((self._thread, got["call"]))
             else:
                 self._leave_out(got, min(excuses, default=_ROUNDING))
         if _loses_draws(wanted, got):  # as Dynamo does by design for a lazy module's weights
-            self._outcome.is_near = False
+            self._comparison.is_near = False
             if self._is_exact:
                 self._leave_out(got, "it leaves torch's generator in another state than eager")
         self._has_drifted |= bool(found.gaps) or self._has_redrawn
-        if found.gaps or self._kind == REAL:
+        if found.gaps or self._is_real:
             self._inherited |= excuses
         return None
 
     def _excuses_of(
         self,
-        wanted: Event,
-        got: Event,
-        jittered: Event | None,
+        wanted: CallRecord,
+        got: CallRecord,
+        jittered: CallRecord | None,
         entry: _Differences,
         found: _Differences,
     ) -> set[str]:
@@ -319,7 +313,7 @@ class _Stream:
         draws = drawn or (jittered and jittered.get("draws"))
         if is_shifted or ("numpy" in drawn if self._is_exact else draws):
             excuses.add(_DRAWS)
-            self._has_redrawn |= end != own_end or self._kind == REAL
+            self._has_redrawn |= end != own_end or self._is_real
         has_rounded = len(found.gaps) > len(found.wrong)
         if self._is_exact and not (entry.gaps or has_rounded):
             return excuses
@@ -330,14 +324,14 @@ class _Stream:
             excuses.add(_CHOICE)
         return excuses
 
-    def _blamed(self, found: _Differences, excuses: set[str], least: float) -> list[str]:
+    def _blamed(self, found: _Differences, excuses: set[str], least: float) -> list[StateKey]:
         """Of the differences that rounding does not explain, those that nothing else does."""
         if excuses:
-            links = (p for p in found.wrong if excuses == {_DRAWS} and p.startswith(ALIASING))
+            links = (p for p in found.wrong if excuses == {_DRAWS} and p.aspect == MEMORY)
             return [*links, *filter(found.is_filled_in, found.wrong)]
-        return [path for path in found.wrong if found.gaps[path] > least]
+        return [key for key in found.wrong if found.gaps[key] > least]
 
-    def _least(self, jittered: Event | None) -> float:
+    def _least(self, jittered: CallRecord | None) -> float:
         """The smallest difference to blame, where the jitter may fall short of rounding by chance.
 
         In 16 bits it is only a few times the rounding. And Adam soon sets all runs about equally
@@ -346,55 +340,55 @@ class _Stream:
         if self._began_apart and jittered and jittered.get("differentiates"):
             return _UNRELATED
         if self._is_coarse:
-            return _UNRELATED if self._kind == REAL else 2 * _FAR
+            return _UNRELATED if self._is_real else 2 * _FAR
         return 0.0
 
-    def _doubt(self, event: Event, texts: list[str], why: str) -> Divergence | None:
+    def _doubt(self, record: CallRecord, texts: list[str], why: str) -> CallDivergence | None:
         """For a difference that cannot be blamed. It is to be expected once runs have drifted."""
         if not self._has_drifted:
-            return Divergence(self._process, self._calls[event["call"]], texts, why)
-        self._leave_out(event, why)
+            return CallDivergence(self._process, self._calls[record["call"]], texts, why)
+        self._leave_out(record, why)
         self._inherited.add(why)
         return None
 
 
-def _read_paths(wanted: Event, got: Event) -> list[str]:
+def _read_keys(wanted: CallRecord, got: CallRecord) -> list[StateKey]:
     """Those that differ on entry, less Python values that the running code never names.
 
     Many objects hold the time or a temporary path, which no call's result depends on.
     """
     own, eagers, names = got["before"], wanted["before"], set(wanted.get("names", ()))
 
-    def is_read(path: str) -> bool:
-        last = _LAST_NAME.search(path)
-        return not (names and last) or last[1] in names or is_tensor(eagers.get(path))
+    def is_read(key: StateKey) -> bool:
+        last = _LAST_NAME.search(key.path)
+        return not (names and last) or last[1] in names or is_tensor(eagers.get(key))
 
     return [p for p in eagers | own if not is_same(own.get(p), eagers.get(p)) and is_read(p)]
 
 
-def _after(event: Event | None) -> dict[str, Digest]:
-    if event is None:
+def _after(record: CallRecord | None) -> dict[StateKey, Digest]:
+    if record is None:
         return {}
-    return event["before"] | event["after"] | {_EXCEPTION: event.get("error", [None])[0]}
+    return record["before"] | record["after"] | {_EXCEPTION: record.get("error", [None])[0]}
 
 
-def _loses_draws(wanted: Event, got: Event) -> bool:
+def _loses_draws(wanted: CallRecord, got: CallRecord) -> bool:
     """Whether the call leaves torch's generator in another state, though it found the same."""
     (start, end), (own_start, own_end) = wanted["generators"], got["generators"]
     is_alike = start["torch"] == own_start["torch"] and start["numpy"] == end["numpy"]
     return is_alike and end["torch"] != own_end["torch"]
 
 
-def _changed_paths(wanted: Event, got: Event) -> list[str]:
+def _changed_keys(wanted: CallRecord, got: CallRecord) -> list[StateKey]:
     """Those that either call has changed, less those in which the compiler is free to differ."""
     if "error" in wanted or "error" in got:
         return [_EXCEPTION]
-    paths = list(wanted["after"] | got["after"])
-    pairs = ((own, wanted["before"].get(path)) for path, own in got["before"].items())
+    keys = list(wanted["after"] | got["after"])
+    pairs = ((own, wanted["before"].get(key)) for key, own in got["before"].items())
     # Whether `reshape` or `contiguous` copies goes by the strides, which Inductor may choose.
     if any(is_tensor(a) and is_tensor(b) and a["strides"] != b["strides"] for a, b in pairs):
-        return [path for path in paths if not path.startswith(ALIASING)]
+        return [key for key in keys if key.aspect != MEMORY]
     # A dropout that is switched off returns its input in eager, and a copy when it is traced.
     if wanted.get("drops"):
-        return [p for p in paths if not (p.startswith(ALIASING) and wanted["after"].get(p))]
-    return paths
+        return [p for p in keys if not (p.aspect == MEMORY and wanted["after"].get(p))]
+    return keys

@@ -1,11 +1,10 @@
-"""A few numbers that stand for a tensor, enough to tell equal from near, and near from far.
+"""Digests of all that a compiled function can reach, small enough to write down at every call.
 
-A checksum of the bytes tells whether two tensors are equal. For their distance, each is projected
-on the same random directions. A projection is linear, so the difference of two tensors'
-projections is the projection of their difference, and its length is about that of the difference.
-That holds whatever the tensors are, where sums or norms would miss a permutation.
-
-The state that a compiled function can reach, as a digest for each path that leads into it.
+A tensor's digest is a few numbers, enough to tell equal from near, and near from far. A checksum
+of the bytes tells whether two tensors are equal. For their distance, each is projected on the same
+random directions. A projection is linear, so the difference of two tensors' projections is the
+projection of their difference, and its length is about that of the difference. That holds whatever
+the tensors are, where sums or norms would miss a permutation.
 """
 
 from __future__ import annotations
@@ -18,7 +17,7 @@ import math
 import types
 import zlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy
 import torch
@@ -164,8 +163,20 @@ def _short(digest: Digest) -> str:
     return f"{'missing' if digest is None else digest!s:.200}"
 
 
-# How the paths begin that are about a tensor, and lead to no object.
-GRADIENT, TANGENT, ALIASING = "the gradient of ", "the tangent of ", "the memory of "
+# What a digest may be of, besides the value at its path.
+GRADIENT, TANGENT, MEMORY, CLASS = "gradient", "tangent", "memory", "class"
+
+
+class StateKey(NamedTuple):
+    """Says what a digest is of. `StateKey("model.weight", GRADIENT)` is that weight's gradient."""
+
+    path: str
+    aspect: str = ""
+
+    def __str__(self) -> str:
+        return f"the {self.aspect} of {self.path}" if self.aspect else self.path
+
+
 # On what `torch.compile` returned, this attribute holds what it was given.
 UNCOMPILED = "_acccheck_uncompiled"
 
@@ -175,14 +186,14 @@ _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backw
 _LONGEST_TEXT = 2000
 
 
-class State:
+class ReachableState:
     """All that the roots reach at one moment: tensors, Python values, and which tensors alias.
 
     It holds the user's tensors, so only its `digests` may be kept.
     """
 
     def __init__(self, roots: Mapping[str, Any]) -> None:
-        self.digests: dict[str, Digest] = {}
+        self.digests: dict[StateKey, Digest] = {}
         self.tensors: dict[str, Tensor] = {}  # each under the first path to it
         self._paths: dict[int, str] = {}
         self._parts: dict[str, Tensor] = {}
@@ -191,7 +202,7 @@ class State:
                 self._add(path, value)
             with unobserved():
                 for first, second in overlaps(self._parts):
-                    self.digests.setdefault(ALIASING + second, f"shared with {first}")
+                    self.digests.setdefault(StateKey(second, MEMORY), f"shared with {first}")
 
     def _add(self, path: str, value: Any) -> None:
         if isinstance(value, numpy.generic):
@@ -202,62 +213,59 @@ class State:
             copy = value.astype(value.dtype.newbyteorder("="), order="C", subok=False)
             self.digests |= digests_of(path, torch.from_numpy(copy))
         elif isinstance(value, float):
-            self.digests[path] = float(value)
+            self.digests[StateKey(path)] = float(value)
         elif (text := value if isinstance(value, enum.Enum) else fact(value)) is not None:
             if len(text := str(text)) > _LONGEST_TEXT:
                 text = f"{text[:200]}... ({zlib.crc32(text.encode(errors='replace')):x})"
-            self.digests[path] = text
+            self.digests[StateKey(path)] = text
         if is_users_class(type(value)) and not isinstance(value, Tensor):
-            self.digests[f"the class of {path}"] = type(value).__name__
+            self.digests[StateKey(path, CLASS)] = type(value).__name__
 
     def _add_tensor(self, path: str, tensor: Tensor) -> None:
         if (first := self._paths.setdefault(id(tensor), path)) != path:
-            self.digests[ALIASING + path] = f"that of the very tensor {first}"
-            self.digests |= {path: self.digests[first]} if first in self.digests else {}
+            self.digests[StateKey(path, MEMORY)] = f"that of the very tensor {first}"
+            if StateKey(first) in self.digests:
+                self.digests[StateKey(path)] = self.digests[StateKey(first)]
             return
         if torch.nn.parameter.is_lazy(tensor):
-            self.digests[path] = "not initialized"
+            self.digests[StateKey(path)] = "not initialized"
             return
         self.tensors[path] = tensor
         self.digests |= digests_of(path, tensor)
         parts = flattened({path: tensor}).items()
-        self._parts |= {name: part for name, part in parts if is_tensor(self.digests[name])}
-        if tensor.is_leaf and tensor.requires_grad and tensor.grad is not None:
-            self.digests |= digests_of(GRADIENT + path, tensor.grad)
+        self._parts |= {at: part for at, part in parts if is_tensor(self.digests[StateKey(at)])}
+        if tensor.is_leaf and tensor.requires_grad:
+            self.digests |= digests_of(path, tensor.grad, GRADIENT)
         if forward_ad._current_level >= 0:
-            tangent = forward_ad.unpack_dual(tensor).tangent
-            self.digests |= {} if tangent is None else digests_of(TANGENT + path, tangent)
+            self.digests |= digests_of(path, forward_ad.unpack_dual(tensor).tangent, TANGENT)
 
 
-def digests_of(path: str, tensor: Tensor) -> dict[str, Digest]:
-    """A subclass that wraps tensors gives one for each of them."""
+def digests_of(path: str, tensor: Tensor | None, aspect: str = "") -> dict[StateKey, Digest]:
+    """A subclass that wraps tensors gives one for each of them, and None gives none."""
+    if tensor is None:
+        return {}
     with unobserved(), torch._C._DisableFuncTorch():
         kind = type(tensor := awaited(tensor))
         suffix = "" if kind in (Tensor, torch.nn.Parameter) else f", a {kind.__name__}"
         suffix += ", which requires grad" * tensor.requires_grad
         try:
-            return {name: digest(part, suffix) for name, part in flattened({path: tensor}).items()}
+            parts = flattened({path: tensor}).items()
+            return {StateKey(name, aspect): digest(part, suffix) for name, part in parts}
         except RuntimeError as error:  # as for an output that a CUDA graph has overwritten
-            raise Skip(SkipReason(None, f"{path} cannot be read: {error!s:.100}")) from None
+            why = f"{StateKey(path, aspect)} cannot be read: {error!s:.100}"
+            raise Skip(SkipReason(None, why)) from None
 
 
-def _groups(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [{key: item for key, item in group.items() if key != "capturable"} for group in groups]
+def _as_in_eager(step: str, child: Any) -> Any:
+    """By design, Dynamo makes an optimizer capturable and moves its step counts to the device."""
+    if step == ".param_groups":
+        return [{k: item for k, item in group.items() if k != "capturable"} for group in child]
+    return {key: _with_plain_step(own) for key, own in child.items()} if step == ".state" else child
 
 
-def _states(states: dict[Any, Any]) -> dict[Any, Any]:
-    return {
-        key: state | {"step": float(state["step"])} if _has_step(state) else state
-        for key, state in states.items()
-    }
-
-
-def _has_step(state: Any) -> bool:
-    return isinstance(state, dict) and isinstance(state.get("step"), Tensor)
-
-
-# Dynamo makes an optimizer capturable by design, and so moves its count of steps to the device.
-_OF_OPTIMIZERS: dict[str, Any] = {".param_groups": _groups, ".state": _states}
+def _with_plain_step(state: Any) -> Any:
+    step = state.get("step") if isinstance(state, dict) else None
+    return state | {"step": float(step)} if isinstance(step, Tensor) else state
 
 
 def _amended(value: Any, children: Children) -> Children:
@@ -274,7 +282,7 @@ def _amended(value: Any, children: Children) -> Children:
         hooks = ((f".{name}", list(vars(value).get(name, {}).values())) for name in _HOOKS)
         return [*children, *(pair for pair in hooks if pair[1])]
     if isinstance(value, torch.optim.Optimizer):
-        return [(step, _OF_OPTIMIZERS.get(step, lambda x: x)(child)) for step, child in children]
+        return [(step, _as_in_eager(step, child)) for step, child in children]
     if callable(value) and UNCOMPILED in getattr(value, "__dict__", ()):
         return [("", vars(value)[UNCOMPILED])]
     if isinstance(value, types.FunctionType):

@@ -16,7 +16,7 @@ from ..base.errors import InputError
 _CHUNK = 1 << 16
 
 
-class Inputs:
+class InheritedInputs:
     """Standard input, and the further descriptors that a shell passes, as for `<(zcat data.gz)`.
 
     Each run reads a pipe or a file from the same place. Anything else, such as a terminal or a
@@ -25,7 +25,7 @@ class Inputs:
 
     def __init__(self) -> None:
         self._originals: dict[int, int] = {}
-        self._streams: dict[int, _Stream] = {}
+        self._streams: dict[int, _ReplayablePipe] = {}
         self._offsets: dict[int, int] = {}
         for number in filter(_is_inherited, map(int, os.listdir("/dev/fd"))):
             self._originals[number] = os.dup(number)
@@ -33,7 +33,7 @@ class Inputs:
             if _access(number) == os.O_WRONLY:
                 continue
             if stat.S_ISFIFO(kind) or (stat.S_ISSOCK(kind) and number == 0):
-                self._streams[number] = _Stream(self._originals[number])
+                self._streams[number] = _ReplayablePipe(self._originals[number])
             elif stat.S_ISREG(kind):
                 self._offsets[number] = os.lseek(number, 0, os.SEEK_CUR)
 
@@ -60,7 +60,7 @@ class Inputs:
                 os.dup2(original, number)
 
 
-class _Stream:
+class _ReplayablePipe:
     """A pipe that can be read many times.
 
     It is read only as fast as a run takes it, since it may be endless, or never be closed.

@@ -1,11 +1,12 @@
 """In a process of the user's program: wraps `torch.compile`, and writes down each call.
 
 A run's folder gets a file for each thread that calls a compiled function, with a line of JSON for
-each call and for each backward pass that follows. A line has the digests `before`, and those that
-have changed `after`. This code is in the real run too, so it keeps none of the user's tensors and
-lets no error of its own out.
+each call and for each backward pass that follows. A line has the digests `before` the call, and
+those that have changed `after` it. In the two eager runs it also has facts about what, besides a
+bug, could make another run's call differ: see `reading` and `JitterMode`.
 
-Finds out, while a call runs eagerly, what besides a bug could make another run's call differ.
+This code is in the real run too, so it keeps none of the user's tensors and lets no error of its
+own out.
 """
 
 from __future__ import annotations
@@ -42,6 +43,7 @@ from ..base.guard import guard, swallowed
 from ..base.isolation import unobserved
 from ..base.locks import fork_safe_lock
 from ..base.log import logger, rank
+from ..base.patching import Patch, PatchSet
 from ..base.skips import Reason, Skip, reason_for
 from ..base.sources import shorten
 from ..session import activation
@@ -50,16 +52,20 @@ from ..trace import ops
 from ..trace.eps import reduced_precision
 from ..trace.ops import OpKind
 from ..trace.rules import classify, rule_of
-from .digests import GRADIENT, UNCOMPILED, Digest, State, digests_of, is_same
-from .runs import AOT, DYNAMO, EAGER, JITTERED, REAL, Request
+from . import RunKind, RunRequest
+from .digests import GRADIENT, UNCOMPILED, Digest, ReachableState, StateKey, digests_of, is_same
 
 # How far an operand is moved, at most. For float32 that is 256 times its rounding, so that it is
 # most unlikely to move a result less than a compiler's rounding does.
 _FINE, _COARSE_UNITS = 2.0**-15, 2
-# They are continuous, or are the gradients that `differentiates` stands for.
-_GENTLE = re.compile("threshold|hardtanh|.*max_pool")
+# These choose too, but are continuous, or are the gradients that `differentiates` stands for.
+_GENTLE = (
+    *("threshold", "threshold_backward", "hardtanh_backward", "_low_memory_max_pool_with_offsets"),
+    *(f"max_pool{n}d_with_indices" for n in (2, 3)),
+    *(f"adaptive_max_pool{n}d" for n in (2, 3)),
+)
 
-# As the profiler calls them.
+# The profiler knows a built-in function only by such a name.
 _CLOCK = re.compile(r"<built-in method (time\.(?!sleep)\w+|now|utcnow|today|posix\.times)>")
 _NETWORK, _DROPOUT = re.compile(r"\b_socket\."), re.compile(r"<built-in method torch\.\w*dropout")
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
@@ -105,12 +111,12 @@ def _is_pythons(file: str) -> bool:
 
 
 @dataclass
-class _Step:
+class _ClassifiedOp:
     name: str
     kind: OpKind
 
 
-class Jitter(TorchDispatchMode):
+class JitterMode(TorchDispatchMode):
     """Moves the operands of every op that can round, by somewhat more than rounding would.
 
     How far the program's numbers then move is the yardstick for the other runs: a compiler's
@@ -151,13 +157,13 @@ class Jitter(TorchDispatchMode):
                 return op.decompose(*args, **kwargs)
         if torch._C._current_graph_task_id() >= 0:
             self._facts["differentiates"] = True
-        step = _Step(ops.base_name(op), classify(op, args, kwargs))
+        step = _ClassifiedOp(ops.base_name(op), classify(op, args, kwargs))
         if ops.draws(op, args, kwargs):
             self._facts["draws"] = True
         floats = [tensor for tensor in ops.tensors_in(args) if _has_floats(tensor)]
         to_whole = step.kind is OpKind.CAST and _is_whole(kwargs.get("dtype"))
         if floats and (to_whole or step.kind is OpKind.DISCRETE or ops.depends_on_data(op, args)):
-            self._facts["decides"] = self._facts.get("decides") or not _GENTLE.match(step.name)
+            self._facts["decides"] = self._facts.get("decides") or step.name not in _GENTLE
         rounds = to_whole or step.kind is OpKind.DISCRETE or step.kind not in ops.EXACT_KINDS
         if floats and rounds and not ops.is_custom(op) and not ops.depends_on_data(op, args):
             result = self._jittered(op, step, args, kwargs)
@@ -171,7 +177,7 @@ class Jitter(TorchDispatchMode):
             self._facts["is_open"] = _is_open(op, step, args, kwargs, result)
         return result
 
-    def _jittered(self, op: Any, step: _Step, args: Any, kwargs: Any) -> Any:
+    def _jittered(self, op: Any, step: _ClassifiedOp, args: Any, kwargs: Any) -> Any:
         written = ops.written_tensors(op, args, kwargs, layouts=True)
 
         def moved(value: Any) -> Any:
@@ -187,7 +193,7 @@ class Jitter(TorchDispatchMode):
                 tensor.copy_(self._moved(tensor, step))
         return result
 
-    def _moved(self, tensor: Tensor, step: _Step) -> Tensor:
+    def _moved(self, tensor: Tensor, step: _ClassifiedOp) -> Tensor:
         device, unit = tensor.device, torch.finfo(tensor.dtype).eps
         if tensor.dtype == torch.float32:
             unit = reduced_precision(step, device) or unit  # type: ignore[arg-type]
@@ -203,7 +209,7 @@ class Jitter(TorchDispatchMode):
         return moved.where(moved.isfinite(), tensor)
 
 
-def _is_open(op: Any, step: _Step, args: Any, kwargs: Any, result: Any) -> bool:
+def _is_open(op: Any, step: _ClassifiedOp, args: Any, kwargs: Any, result: Any) -> bool:
     if step.name in ("sort", "topk") and not kwargs.get("stable"):
         values = result[0].movedim(ops.argument(op, args, kwargs, "dim"), -1)
         return bool(values.dim() and (values[..., 1:] == values[..., :-1]).any())
@@ -224,7 +230,8 @@ def _is_whole(dtype: torch.dtype | None) -> bool:
     return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
 
 
-Event = dict[str, Any]
+CallRecord = dict[str, Any]
+_KEYED = ("before", "after", "owners")  # a record's tables by `StateKey`, stored as pairs
 
 BACKWARD, RESULT = "backward()", "the result"
 _REACHED = "acccheck"  # in an autograd node's metadata: a compiled function has returned its output
@@ -233,56 +240,67 @@ _NO_CALLERS = ("torch.", "acccheck.", "contextlib")
 _naming = fork_safe_lock()
 
 
-class _Thread:
+class _ThreadCalls:
     """What one thread of one process has done so far."""
 
     def __init__(self) -> None:
         self.pid, self.calls = os.getpid(), 0
         self.results: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
         self.is_busy = False  # in a compiled function, or in a backward pass
-        self.backward: Event | None = None  # the one that is being recorded
+        self.backward: CallRecord | None = None  # the one that is being recorded
 
 
-class _Listener:
+class _GradientHook:
     """The hook on a tensor that a compiled function has been given, which digests its gradient."""
 
     __torch_unserializable__ = True  # else `torch.save` would warn that it drops the hook
     handle: Any
-    thread: _Thread
+    thread: _ThreadCalls
     call: int  # the latest that reached the tensor
     path: str
 
     def __call__(self, gradient: Tensor | None) -> None:
-        if torch.compiler.is_dynamo_compiling() or gradient is None:
-            return
-        if event := self.thread.backward:
-            with _noting_faults(event):
-                path = f"{GRADIENT}{self.path} of call {self.call}"
-                for name, digest in digests_of(path, gradient).items():
-                    event["after"].setdefault(name, digest)
-                    event["owners"][name] = self.call
+        if not torch.compiler.is_dynamo_compiling() and (record := self.thread.backward):
+            with _noting_faults(record):
+                path = f"{self.path} of call {self.call}"
+                for key, digest in digests_of(path, gradient, GRADIENT).items():
+                    record["after"].setdefault(key, digest)
+                    record["owners"][key] = self.call
 
 
-_listeners: weakref.WeakSet[_Listener] = weakref.WeakSet()
+_hooks: weakref.WeakSet[_GradientHook] = weakref.WeakSet()
+
+_Digests = dict[StateKey, Digest]
+_Visit = Callable[[_ThreadCalls, str, Tensor], None]
 
 
-class Recorder:
+class CallRecorder:
     """Gives a process the run's compiler, and records the outermost calls of compiled functions.
 
-    Dynamo inlines the inner ones, so only the outermost are calls in every run.
+    `install` replaces `torch.compile`, so that the program needs no edit. What it returns then runs
+    eagerly or on the backend that the request names. Dynamo inlines inner compiled functions, so
+    only the outermost are calls in every run. `on_compile` is called before each compilation.
     """
 
-    def __init__(self, request: Request, on_compile: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, request: RunRequest, on_compile: Callable[[], None] = lambda: None) -> None:
         self._request, self._on_compile = request, on_compile
-        self._is_eager = request.kind in (EAGER, JITTERED)
+        self._is_eager = request.kind in (RunKind.EAGER, RunKind.JITTERED)
         self._local, self._numbers = threading.local(), itertools.count(1)
         self._process: tuple[int, str] | None = None  # its id and its name
         self._generators: dict[torch.device, torch.Generator] = {}
         self._kernels: dict[str, Any] = {}  # of the user's custom ops
-        self._sees_backward = False
+        self._backward = PatchSet(
+            [Patch("torch.autograd:_engine_run_backward", self._run_backward)]
+        )
 
     def install(self) -> None:
-        original, kind = torch.compile, self._request.kind
+        PatchSet([Patch("torch:compile", self._compile)]).install()
+        if self._request.folder:
+            PatchSet([Patch("torch.library:Library.impl", self._impl)]).install()
+            _share_seeds(Path(self._request.folder))
+
+    def _compile(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        kind = self._request.kind
 
         @functools.wraps(original)
         def compile(model: Any = None, **options: Any) -> Any:
@@ -297,11 +315,12 @@ class Recorder:
         def wrap(model: Any, options: dict[str, Any]) -> Any:
             with guard("preparing to record backward passes"):
                 self._on_compile()
-                self._watch_backward()
+                if self._request.folder:
+                    self._backward.install()  # only now, since it imports Dynamo
             backend = options.get("backend") or "inductor"
-            if kind != REAL and backend != DYNAMO:
+            if kind is not RunKind.REAL and backend != "eager":
                 options = {k: v for k, v in options.items() if k not in ("mode", "options")}
-                options["backend"] = AOT if kind == AOT else DYNAMO
+                options["backend"] = "aot_eager" if kind is RunKind.AOT else "eager"
             compiled: Any = original(model, **options)
             if compiled is model:  # compiling is turned off
                 return compiled
@@ -312,15 +331,12 @@ class Recorder:
                 compiled.forward = wrapped
             return compiled if is_module else wrapped
 
-        torch.compile = compile
-        if self._request.folder:
-            self._watch_kernels()
-            _share_seeds(Path(self._request.folder))
+        return compile
 
-    def _thread(self) -> _Thread:
+    def _thread(self) -> _ThreadCalls:
         thread = getattr(self._local, "thread", None)
         if thread is None or thread.pid != os.getpid():
-            thread = self._local.thread = _Thread()
+            thread = self._local.thread = _ThreadCalls()
         return thread
 
     def _wrapped(self, compiled: Any, model: Any, backend: str) -> Callable[..., Any]:
@@ -351,110 +367,104 @@ class Recorder:
 
     @contextlib.contextmanager
     def _recording_call(
-        self, thread: _Thread, model: Any, backend: str, args: Any, kwargs: Any
+        self, thread: _ThreadCalls, model: Any, backend: str, args: Any, kwargs: Any
     ) -> Iterator[dict[str, Any]]:
         thread.calls += 1
         name, source = "the function", None
         with guard("naming a compiled function"):
             name, source = _place_of(model)
-        event = _new_event(thread, name, source=source, backend=backend)
+        record = _new_record(thread, name, source=source, backend=backend)
         roots = {f"args[{at}]": value for at, value in enumerate(args)} | kwargs | {name: model}
-        with _noting_faults(event):
-            event["before"] = self._digests(roots, functools.partial(_listen, thread))
-        with self._recording(event):
-            with self._probing(event):
+        with _noting_faults(record):
+            record["before"] = self._digests(roots, thread, _hook_gradient)
+        with self._recording(record):
+            with self._probing(record):
                 yield roots
-            with _noting_faults(event):
-                before, after = (
-                    event["before"],
-                    self._digests(roots, functools.partial(_mark, thread)),
-                )
+            with _noting_faults(record):
+                before, after = record["before"], self._digests(roots, thread, _mark)
                 changed = (k for k in after | before if not is_same(after.get(k), before.get(k)))
-                event["after"] = {path: after.get(path) for path in changed}
+                record["after"] = {key: after.get(key) for key in changed}
         roots.clear()
 
-    def _digests(self, roots: dict[str, Any], visit: Callable[[str, Tensor], None]) -> Event:
+    def _digests(self, roots: dict[str, Any], thread: _ThreadCalls, visit: _Visit) -> _Digests:
         """`visit` gets each tensor that requires grad."""
         if is_capturing():
             raise Skip(Reason.CAPTURE)
         custom_ops = dict(torch._library.custom_ops.OPDEFS) | self._kernels
-        state = State(roots | {f"the op {name}": op for name, op in sorted(custom_ops.items())})
+        state = ReachableState(
+            roots | {f"the op {name}": op for name, op in sorted(custom_ops.items())}
+        )
         for path, tensor in state.tensors.items() if torch.is_grad_enabled() else ():
             with torch._C.DisableTorchFunction():
                 if tensor.requires_grad:
-                    visit(path, tensor)
+                    visit(thread, path, tensor)
         return state.digests | _modes()
 
     @contextlib.contextmanager
-    def _recording(self, event: Event) -> Iterator[None]:
-        """Writes the event when the block has ended, with what it drew and what it raised."""
-        with _noting_faults(event):
-            event["generators"], checks = [_random_states()], _passed_checks()
+    def _recording(self, record: CallRecord) -> Iterator[None]:
+        """Writes the record when the block has ended, with what it drew and what it raised."""
+        with _noting_faults(record):
+            record["generators"], checks = [_random_states()], _passed_checks()
         try:
             yield
         except Exception as error:
             kind = type(error)
-            event["error"] = [kind.__name__, str(error).strip()[:200]]
+            record["error"] = [kind.__name__, str(error).strip()[:200]]
             # The compiler's, the system's and our own errors are no result of the program.
             is_ours = kind.__module__.startswith(("torch._", "acccheck."))
             if is_ours or isinstance(error, OSError) or reason_for(error).kind is Reason.MEMORY:
-                event["unseen"] = f"it raised {': '.join(event['error'])}"
+                record["unseen"] = f"it raised {': '.join(record['error'])}"
             raise
         except BaseException:
-            event["unseen"] = "it was interrupted"
+            record["unseen"] = "it was interrupted"
             raise
         finally:
-            with _noting_faults(event):
-                if "generators" in event:
-                    event["generators"].append(_random_states())
-                    event["was_checked"] = _passed_checks() > checks
+            with _noting_faults(record):
+                if "generators" in record:
+                    record["generators"].append(_random_states())
+                    record["was_checked"] = _passed_checks() > checks
             with guard("recording a call"):
-                self._append(event)
+                self._append(record)
 
-    def _probing(self, event: Event) -> contextlib.AbstractContextManager[object]:
-        if self._request.kind == JITTERED:
-            return Jitter(event, self._generators)
-        return reading(event) if self._request.kind == EAGER else contextlib.nullcontext()
+    def _probing(self, record: CallRecord) -> contextlib.AbstractContextManager[object]:
+        if self._request.kind is RunKind.JITTERED:
+            return JitterMode(record, self._generators)
+        return reading(record) if self._request.kind is RunKind.EAGER else contextlib.nullcontext()
 
-    def _watch_backward(self) -> None:
+    def _run_backward(self, original: Callable[..., Any]) -> Any:
         """A backward pass is recorded like a call, from its losses to the gradients."""
-        if self._sees_backward or not self._request.folder:
-            return
         from ..inductor.frontend import has_compiled_autograd
-
-        original, self._sees_backward = torch.autograd._engine_run_backward, True
 
         @functools.wraps(original)
         def run_backward(losses: Any, tangents: Any, *args: Any, **kwargs: Any) -> Any:
             # It would trace our hooks, and so compile other graphs than it does unchecked.
-            while has_compiled_autograd() and _listeners:
-                _listeners.pop().handle.remove()
+            while has_compiled_autograd() and _hooks:
+                _hooks.pop().handle.remove()
             if (thread := self._thread()).is_busy or not thread.calls:
                 return original(losses, tangents, *args, **kwargs)
-            event = _new_event(thread, BACKWARD, owners={})
-            with _noting_faults(event):
+            record = _new_record(thread, BACKWARD)
+            with _noting_faults(record):
                 if is_capturing() or has_compiled_autograd():
                     raise Skip(Reason.GRADIENTS, "the backward pass is captured or compiled")
                 for kind, tensors in (("loss", losses), ("incoming gradient", tangents)):
                     for at, tensor in enumerate(tensors):
                         if isinstance(tensor, Tensor):
-                            event["before"] |= digests_of(f"{kind} {at}", tensor)
-            thread.is_busy, thread.backward = True, None if "unseen" in event else event
+                            record["before"] |= digests_of(f"{kind} {at}", tensor)
+            thread.is_busy, thread.backward = True, None if "unseen" in record else record
             try:
-                with self._recording(event):
-                    with self._probing(event):
+                with self._recording(record):
+                    with self._probing(record):
                         gradients = original(losses, tangents, *args, **kwargs)
-                    with _noting_faults(event):
-                        event["after"] |= _asked_for(thread, gradients) if thread.backward else {}
+                    with _noting_faults(record):
+                        record["after"] |= _asked_for(thread, gradients) if thread.backward else {}
                 return gradients
             finally:
                 thread.is_busy, thread.backward = False, None
 
-        torch.autograd._engine_run_backward = torch.compiler.disable(run_backward, recursive=False)
+        return torch.compiler.disable(run_backward, recursive=False)
 
-    def _watch_kernels(self) -> None:
+    def _impl(self, original: Callable[..., Any]) -> Callable[..., Any]:
         """Code reaches a custom op through `torch.ops`, so the op's own state is a root too."""
-        original = torch.library.Library.impl
 
         @functools.wraps(original)
         def impl(library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
@@ -462,60 +472,67 @@ class Recorder:
                 self._kernels.setdefault(f"{library.ns}::{op_name}", fn)
             return original(library, op_name, fn, *args, **kwargs)
 
-        torch.library.Library.impl = impl  # type: ignore[assignment]
+        return impl
 
-    def _append(self, event: Event) -> None:
+    def _append(self, record: CallRecord) -> None:
         folder = Path(self._request.folder or "")
         with _naming:
             if not self._process or self._process[0] != os.getpid():
                 self._process = os.getpid(), _claim_name(folder, "calls")
         thread = threading.current_thread().name.replace(os.sep, " ")
         with (folder / f"{self._process[1]}@{thread}.jsonl").open("a", encoding="utf-8") as file:
-            file.write(json.dumps(event) + "\n")
+            file.write(json.dumps(record | {key: [*record[key].items()] for key in _KEYED}) + "\n")
 
 
-def _new_event(thread: _Thread, function: str, **more: Any) -> Event:
+def read_records(file: Path | None) -> Iterator[CallRecord]:
+    """One thread's calls and backward passes. A killed process may have left half a line."""
+    if file:
+        with file.open(encoding="utf-8") as lines:
+            for record in (json.loads(line) for line in lines if line.endswith("\n")):
+                yield record | {name: {StateKey(*k): v for k, v in record[name]} for name in _KEYED}
+
+
+def _new_record(thread: _ThreadCalls, function: str, **more: Any) -> CallRecord:
     frame = sys._getframe()
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NO_CALLERS):
         frame = frame.f_back
     caller = shorten(f"{frame.f_code.co_filename}:{frame.f_lineno}")
-    return dict(call=thread.calls, function=function, caller=caller, before={}, after={}, **more)
+    tables: CallRecord = {name: {} for name in _KEYED}
+    return dict(call=thread.calls, function=function, caller=caller, **tables, **more)
 
 
 @contextlib.contextmanager
-def _noting_faults(event: Event) -> Iterator[None]:
+def _noting_faults(record: CallRecord) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        event["unseen"] = swallowed("taking digests", error).text
+        record["unseen"] = swallowed("taking digests", error).text
 
 
-def _listen(thread: _Thread, path: str, tensor: Tensor) -> None:
+def _hook_gradient(thread: _ThreadCalls, path: str, tensor: Tensor) -> None:
     hooks = (tensor._backward_hooks or {}).values()
-    listener = next((hook for hook in hooks if isinstance(hook, _Listener)), None)
-    if listener is None:
+    hook = next((own for own in hooks if isinstance(own, _GradientHook)), None)
+    if hook is None:
         # In eager, a result's gradient also has the part that comes through the other results.
         if _REACHED in _metadata(tensor):
             return
-        _listeners.add(listener := _Listener())
-        listener.handle = tensor.register_hook(listener)
-    listener.thread, listener.call, listener.path = thread, thread.calls, path
+        _hooks.add(hook := _GradientHook())
+        hook.handle = tensor.register_hook(hook)
+    hook.thread, hook.call, hook.path = thread, thread.calls, path
 
 
-def _mark(thread: _Thread, path: str, tensor: Tensor) -> None:
+def _mark(thread: _ThreadCalls, path: str, tensor: Tensor) -> None:
     if not tensor.is_leaf:
         _metadata(tensor)[_REACHED] = True
         thread.results[f"{path} of call {thread.calls}"] = tensor
 
 
-def _asked_for(thread: _Thread, returned: Any) -> Event:
+def _asked_for(thread: _ThreadCalls, returned: Any) -> _Digests:
     """The gradients that the program gets by `autograd.grad`, or by `retain_grad` on a result."""
     gradients = {f"input {at} of autograd.grad": own for at, own in enumerate(returned or ())}
     gradients |= {path: own.grad for path, own in thread.results.items() if own.retains_grad}
-    found: Event = {}
-    for path, gradient in gradients.items():
-        found |= {} if gradient is None else digests_of(GRADIENT + path, gradient)
-    return found
+    tables = (digests_of(path, gradient, GRADIENT) for path, gradient in gradients.items())
+    return {key: digest for table in tables for key, digest in table.items()}
 
 
 def _metadata(tensor: Tensor) -> Any:
@@ -528,12 +545,13 @@ def _passed_checks() -> int:
     return sum(graph.passed for graph in session.report.graphs) if session else 0
 
 
-def _modes() -> dict[str, Digest]:
-    casts = (d for d in ("cpu", "cuda") if torch.is_autocast_enabled(d))
+def _modes() -> _Digests:
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    casts = ", ".join(f"{device} in {torch.get_autocast_dtype(device)}" for device in devices)
     return {
-        "grad mode": str(torch.is_grad_enabled()),
-        "autocast": ", ".join(f"{d} in {torch.get_autocast_dtype(d)}" for d in casts) or "off",
-        "the default dtype": str(torch.get_default_dtype()),
+        StateKey("grad mode"): str(torch.is_grad_enabled()),
+        StateKey("autocast"): casts or "off",
+        StateKey("the default dtype"): str(torch.get_default_dtype()),
     }
 
 

@@ -42,7 +42,7 @@ _ROOT, _PROC, _SYS, _DEV, _SHM = map(Path, ("/", "/proc", "/sys", "/dev", "/dev/
 _COPIED_BYTES, _SEARCHED_ENTRIES, _ENTRIES_OF_A_FOLDER = 1 << 28, 20_000, 1000
 
 
-class View:
+class OverlayView:
     """Builds the copy-on-write view of the whole file system, and makes it this process's root.
 
     An overlay does not reach into the mounts below it, so each mount gets one of its own. An
@@ -266,7 +266,7 @@ def die_with_parent() -> None:
     _call("prctl", _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
-def _unshare(stage: Path, command: list[str]) -> View:
+def _unshare(stage: Path, command: list[str]) -> OverlayView:
     """Gives this process namespaces of its own. Its next child is their first process."""
     spaces = _NEW_MOUNTS | _NEW_IPC | _NEW_PIDS | _NEW_NETWORK
     try:
@@ -284,7 +284,7 @@ def _unshare(stage: Path, command: list[str]) -> View:
     with socket.socket() as handle:
         request = struct.pack("16sH22x", b"lo", _UP)
         _call("ioctl", handle.fileno(), _SET_INTERFACE_FLAGS, ctypes.create_string_buffer(request))
-    return View(stage, adopted, options)
+    return OverlayView(stage, adopted, options)
 
 
 def _wait(child: int) -> int:

@@ -34,9 +34,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("acccheck"):
-        from .plugin import Plugin
+        from .plugin import CheckingPlugin
 
-        config.pluginmanager.register(Plugin(config), "acccheck-checker")
+        config.pluginmanager.register(CheckingPlugin(config), "acccheck-checker")
     elif config.getoption("acccheck_min_coverage") is not None:
         raise pytest.UsageError("--acccheck-min-coverage needs --acccheck")
 

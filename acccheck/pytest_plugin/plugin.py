@@ -1,19 +1,12 @@
-"""The hooks of `pytest --acccheck`: failing tests, gathering workers, and the closing lines.
-
-The failures that a project has chosen to live with.
-
-One session for all of a process's tests, and what failed in it since the last look.
-"""
+"""The hooks of `pytest --acccheck`: failing tests, gathering workers, and the closing lines."""
 
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import re
 import sys
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -23,7 +16,7 @@ import pytest
 from .. import autoload
 from ..api import block_settings
 from ..base.errors import SettingError
-from ..base.log import printable
+from ..base.log import counted, printable
 from ..report import merge, store
 from ..report.conclusion import Conclusion, Gap
 from ..report.coverage import Coverage
@@ -31,90 +24,49 @@ from ..report.records import Failure
 from ..report.results import Report
 from ..report.summary import summary
 from ..session import activation
-from ..settings import Settings
+
+_CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
 
 
-@dataclass(frozen=True)
-class KnownFailures:
-    patterns: tuple[str, ...]
+class CheckingPlugin:
+    """Checks all of a process's tests in one session, and fails the test in which a check fails.
 
-    @classmethod
-    def read(cls, config: pytest.Config) -> KnownFailures:
-        lines = list(config.getini("acccheck_known_failures"))
-        for name in config.getoption("acccheck_known_failures"):
-            try:
-                lines += (config.invocation_params.dir / name).read_text("utf-8-sig").splitlines()
-            except (OSError, UnicodeError) as error:
-                raise pytest.UsageError(f"--acccheck-known-failures: {error}") from None
-        patterns = (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)
-        return cls(tuple(dict.fromkeys(filter(None, patterns))))
+    There is one session because graphs outlive the test that compiled them, and the caps on disk
+    are for the whole run. Under xdist each worker sends its report to the controller as it ends.
+    """
 
-    def __contains__(self, failure: Failure) -> bool:
-        return any(_matches(pattern, failure) for pattern in self.patterns)
-
-    def unused(self, failures: Sequence[Failure]) -> list[str]:
-        return [p for p in self.patterns if not any(_matches(p, f) for f in failures)]
-
-
-def _matches(pattern: str, failure: Failure) -> bool:
-    return failure.stable_id == pattern or fnmatchcase(failure.stable_id, pattern)
-
-
-class Watch:
-    """Graphs outlive the test that compiled them, and caps on disk are for the whole run."""
-
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, config: pytest.Config) -> None:
+        try:
+            # Raising inside the graph would let a test catch it, and would stop known failures too.
+            settings = block_settings(on_fail="log")
+        except SettingError as error:
+            raise pytest.UsageError(str(error)) from None
+        self._known = _known_patterns(config)
+        self._minimum: float | None = config.getoption("acccheck_min_coverage")
         autoload.install()
         if "torch._dynamo" in sys.modules:
             # What a conftest.py has compiled so far carries no checks.
             sys.modules["torch"].compiler.reset()
         self._block = contextlib.ExitStack()
         self._session = self._block.enter_context(activation.block(settings, quiet=True))
-        self.outside_tests: list[Failure] = []  # the undecided that no test can be failed for
-
-    @property
-    def report(self) -> Report:
-        return self._session.report
-
-    def next_test(self) -> None:
-        """A whole graph is checked at its first call; this makes that its first in each test."""
-        self._session.forget_state()
-
-    def take(self, test: str | None) -> list[Failure]:
-        """An entry for each fault or undecided check since the last call, even a repeated one."""
-        failures, undecided = self._session.take_findings(test)
-        if test is None:
-            self.outside_tests += undecided
-        return Report(failures=failures + undecided).distinct_failures()
-
-    def close(self, *, finished: bool = True) -> None:
-        self._block.close()
-        if not finished:
-            self._session.close(quiet=True, finished=False)
-
-
-_CUT_SHORT = (pytest.ExitCode.INTERRUPTED, pytest.ExitCode.INTERNAL_ERROR)
-
-
-class Plugin:
-    def __init__(self, config: pytest.Config) -> None:
-        try:
-            # Raising inside the graph would let a test catch it, and would stop known failures too.
-            self._settings = block_settings(on_fail="log")
-        except SettingError as error:
-            raise pytest.UsageError(str(error)) from None
-        self._known = KnownFailures.read(config)
-        self._minimum: float | None = config.getoption("acccheck_min_coverage")
-        self._watch = Watch(self._settings)
-        config.add_cleanup(self._watch.close)
+        config.add_cleanup(self._block.close)
         self._reports: list[Report] = []  # of this process and of its workers, once they end
         self._lost_workers = 0
-        self._undecided_outside_tests: list[Failure] = []
+        self._unowned: list[Failure] = []  # what went wrong while no test ran
+
+    def _is_known(self, failure: Failure) -> bool:
+        return any(_matches(pattern, failure) for pattern in self._known)
+
+    def _take(self, test: str | None) -> list[Failure]:
+        """Each fault or undecided check since the last call, even a repeated one, unless known."""
+        failures, undecided = self._session.take_findings(test)
+        found = Report(failures=failures + undecided).distinct_failures()
+        return [failure for failure in found if not self._is_known(failure)]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self) -> Generator[None, object, object]:
-        self._watch.take(None)  # from importing test modules
-        self._watch.next_test()
+        self._unowned += self._take(None)  # from importing test modules
+        self._session.forget_state()  # so each graph's first call in each test is compared
         return (yield)
 
     @pytest.hookimpl(wrapper=True)
@@ -122,8 +74,7 @@ class Plugin:
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         """What goes wrong in a fixture's setup waits for the test, so that it fails, not errs."""
-        found = [] if call.when == "setup" else self._watch.take(item.nodeid)
-        if not (failures := [failure for failure in found if failure not in self._known]):
+        if call.when == "setup" or not (failures := self._take(item.nodeid)):
             return (yield)
         text = _explain(failures, item.nodeid)
         # As an exception, so that xfail marks see it.
@@ -141,30 +92,31 @@ class Plugin:
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:
         if sent := getattr(node, "workeroutput", {}).pop("acccheck", None):
-            data, folder, undecided = json.loads(sent)
-            self._undecided_outside_tests += [Failure(**entry) for entry in undecided]
+            data, folder, unowned = json.loads(sent)
+            self._unowned += [Failure(**entry) for entry in unowned]
             self._reports.append(store.from_data(data, folder and Path(folder)))
         elif not hasattr(node, "workeroutput"):
             self._lost_workers += 1
 
     @pytest.hookimpl(tryfirst=True)  # before the JUnit file is written
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        self._watch.take(None)
-        self._watch.close(finished=session.exitstatus not in _CUT_SHORT)
-        report = self._watch.report
+        self._block.close()
+        self._unowned += self._take(None)
+        if session.exitstatus in _CUT_SHORT:
+            self._session.close(quiet=True, finished=False)
+        report = self._session.report
         if (output := getattr(session.config, "workeroutput", None)) is not None:
-            folder = report.folder and str(report.folder)
-            undecided = [dataclasses.asdict(entry) for entry in self._watch.outside_tests]
-            output["acccheck"] = json.dumps([store.to_data(report), folder, undecided])
+            sent = [store.to_data(report), report.folder, list(map(vars, self._unowned))]
+            output["acccheck"] = json.dumps(sent, default=str)
             return
         self._reports.append(report)
-        self._undecided_outside_tests += self._watch.outside_tests
         if session.exitstatus != pytest.ExitCode.OK or session.config.option.collectonly:
             return
         report = merge.combine(self._reports)
         if shortfalls := list(self._shortfalls(report)):
-            _fail_as_a_test(session, "\n".join(map(printable, shortfalls)))
-        if shortfalls or any(self._outside_tests(report)):
+            missing = self._conclusion(report).refusal()[1:]
+            _fail_as_a_test(session, "\n".join(map(printable, shortfalls + missing)))
+        if shortfalls or self._unowned:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
@@ -174,11 +126,11 @@ class Plugin:
         terminalreporter.section("acccheck")
         for line in (*summary(report, self._conclusion(report)), *self._remarks(report)):
             terminalreporter.line(printable(line))
-        for line in (*self._outside_tests(report), *self._shortfalls(report, brief=True)):
+        for line in (*_outside_tests(self._unowned), *self._shortfalls(report)):
             terminalreporter.line(printable(line), red=True, bold=True)
 
     def _conclusion(self, report: Report) -> Conclusion:
-        lost = Gap(f"the tests of {self._lost_workers} worker(s) that crashed. Run them again")
+        lost = Gap(f"the tests of {counted(self._lost_workers, 'crashed worker')}. Run them again")
         return Conclusion.of(report, [lost] if self._lost_workers else [])
 
     def _remarks(self, report: Report) -> Iterator[str]:
@@ -189,34 +141,47 @@ class Plugin:
         coverage = Coverage.of(report)
         yield f"Coverage: {coverage}"
         yield from (f"  It leaves out {what}" for what in coverage.left_out())
-        if self._lost_workers:
-            yield f"These figures lack the tests of {self._lost_workers} worker(s) that crashed."
+        if lost := self._lost_workers:
+            yield f"These figures lack the tests of {counted(lost, 'crashed worker')}."
         for failure in report.distinct_failures():
-            yield f"{'Known' if failure in self._known else 'New'} failure: {failure.stable_id}"
+            yield f"{'Known' if self._is_known(failure) else 'New'} failure: {failure.stable_id}"
         undecided = report.undecided()
         for entry in undecided:
-            yield f"{'Known' if entry in self._known else 'New'} undecided: {entry.stable_id}"
-        for pattern in self._known.unused([*report.failures, *undecided]):
-            yield f"Listed as known, but did not fail: {pattern}"
+            yield f"{'Known' if self._is_known(entry) else 'New'} undecided: {entry.stable_id}"
+        for pattern in self._known:
+            if not any(_matches(pattern, failure) for failure in (*report.failures, *undecided)):
+                yield f"Listed as known, but did not fail: {pattern}"
 
-    def _outside_tests(self, report: Report) -> Iterator[str]:
-        """What went wrong while no test ran. It fails the run even if every test passes."""
-        found = [*report.failures, *self._undecided_outside_tests]
-        unowned = [f for f in found if not (f.details.get("test") or f in self._known)]
-        for failure in Report(failures=unowned).distinct_failures():
-            yield f"FAILED outside any test: {failure.stable_id}"
-            yield from failure.message.splitlines()
-
-    def _shortfalls(self, report: Report, *, brief: bool = False) -> Iterator[str]:
-        """Where less was checked than the user demands. `brief` leaves out what is missing."""
+    def _shortfalls(self, report: Report) -> Iterator[str]:
+        """Where less was checked than the user demands."""
         coverage, conclusion = Coverage.of(report), self._conclusion(report)
-        headline, *missing = conclusion.refusal()
-        lines = []
         if self._minimum and not coverage.reaches(self._minimum):
-            lines.append(f"FAILED --acccheck-min-coverage={self._minimum:g}%: {coverage}")
-        if self._settings.strict and conclusion.status(strict=True):
-            lines.append(f"FAILED: {headline}")
-        yield from [*lines, *missing] if lines and not brief else lines
+            yield f"FAILED --acccheck-min-coverage={self._minimum:g}%: {coverage}"
+        if self._session.settings.strict and conclusion.status(strict=True):
+            yield f"FAILED: {conclusion.refusal()[0]}"
+
+
+def _known_patterns(config: pytest.Config) -> list[str]:
+    """The ids and globs of the failures that a project has chosen to live with."""
+    lines = list(config.getini("acccheck_known_failures"))
+    for name in config.getoption("acccheck_known_failures"):
+        try:
+            lines += (config.invocation_params.dir / name).read_text("utf-8-sig").splitlines()
+        except (OSError, UnicodeError) as error:
+            raise pytest.UsageError(f"--acccheck-known-failures: {error}") from None
+    patterns = (re.sub(r"(^|\s)#.*", "", line).strip() for line in lines)
+    return list(dict.fromkeys(filter(None, patterns)))
+
+
+def _matches(pattern: str, failure: Failure) -> bool:
+    return failure.stable_id == pattern or fnmatchcase(failure.stable_id, pattern)
+
+
+def _outside_tests(failures: list[Failure]) -> Iterator[str]:
+    """These fail the run even if every test passes."""
+    for failure in Report(failures=failures).distinct_failures():
+        yield f"FAILED outside any test: {failure.stable_id}"
+        yield from failure.message.splitlines()
 
 
 def _fail_as_a_test(session: pytest.Session, text: str) -> None:

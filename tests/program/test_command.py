@@ -66,6 +66,8 @@ def test_under_torchrun_the_rank_and_the_call_are_named(tmp_path):
     assert (tmp_path / "runs1").read_text() == "x"
     merged = json.loads(python("-m", "acccheck", "report", "--json", tmp_path / "out").stdout)
     assert [(f["level"], f["invocation"]) for f in merged["failures"]] == [("program", 3)]
+    (own,) = (tmp_path / "out").glob("*/report.json")
+    assert json.loads(own.read_text())["environment"]["script"] == "torch.distributed.run"
 
 
 @needs_sandbox

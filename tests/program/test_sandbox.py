@@ -116,8 +116,8 @@ def test_nothing_outlives_it(folder, number):
 
 READS = """
 import os, subprocess, sys
-from acccheck.program.inputs import Inputs
-inputs = Inputs()
+from acccheck.program.inputs import InheritedInputs
+inputs = InheritedInputs()
 for is_last, script in (False, "head -c 2"), (False, sys.argv[1]), (True, sys.argv[1]):
     with inputs.rewound(is_last=is_last):
         run = subprocess.Popen(["bash", "-c", script], close_fds=False)

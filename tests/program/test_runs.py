@@ -16,7 +16,7 @@ from torch import nn
 import acccheck
 from acccheck.report.conclusion import Conclusion
 from tests import cases
-from tests.program.runs import against_eager, calls_of
+from tests.program.in_process import against_eager, calls_of
 
 SCRIPTS = Path(cases.__file__).with_name("scripts")
 
@@ -95,8 +95,11 @@ def test_a_script_gets_its_blame(against, capsys, name, stage, said):
         runpy.run_path(f"{SCRIPTS}/{name}.py", run_name="__main__")
 
     found = against(program if stage == "inductor" else on_dynamo(program))
-    _eager, _jittered, *compiled = capsys.readouterr().out.split()
-    if "differs" not in compiled:
+    if not found.failures:  # only a run with nothing of ours in it may excuse that
+        capsys.readouterr()
+        torch.compiler.reset()
+        program()
+        assert capsys.readouterr().out.split() == ["same"]
         pytest.skip("this torch does not have the bug")
     assert blame(found)[0] == stage and said in blame(found)[2]
 
@@ -419,7 +422,7 @@ def test_a_program_that_does_not_repeat_itself_is_undecided(against):
 
     found = against(on_dynamo(program))
     assert conclusion(found) == "undecided"
-    assert "Two eager runs part at call 1 (<lambda>)" in found.graphs[-1].differences[0]
+    assert "Two eager runs differ at call 1 (<lambda>)" in found.graphs[-1].differences[0]
 
 
 @pytest.mark.parametrize("crashing", [1, 3], ids=["eager", "aot_eager"])

@@ -7,8 +7,8 @@ from unittest import mock
 import torch
 
 import acccheck
-from acccheck.program.inquiry import Inquiry
-from acccheck.program.recording import Recorder
+from acccheck.program.recording import CallRecorder
+from acccheck.program.runs import ProgramRuns
 from acccheck.session import activation
 from acccheck.settings import Settings
 
@@ -20,7 +20,7 @@ def record(program, request):
     with contextlib.ExitStack() as stack:
         for owner, name in (*patched, (torch.library.Library, "impl")):
             stack.enter_context(mock.patch.object(owner, name, getattr(owner, name)))
-        Recorder(request).install()
+        CallRecorder(request).install()
         program()
 
 
@@ -36,13 +36,13 @@ def against_eager(program, folder, *, checked=False):
         return 0
 
     folder.mkdir(exist_ok=True)
-    inquiry = Inquiry(folder, execute, None)
-    request = inquiry.prepare()
+    runs = ProgramRuns(folder, execute, None)
+    request = runs.prepare()
     with acccheck.checking() if checked else contextlib.nullcontext() as real:
         record(program, request)
     settings = Settings.from_environment({"ACCCHECK": "1", "ACCCHECK_DIR": str(folder)})
     with activation.block(settings, quiet=True) as session:
-        inquiry.report(session, real_run_failed=bool(checked and real.failures))
+        runs.report(session, real_run_failed=bool(checked and real.failures))
     return session.report
 
 
