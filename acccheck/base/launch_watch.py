@@ -94,6 +94,7 @@ class LaunchWatch:
     race: Race | None = None  # the first that was found
     unwritten_read: UnwrittenRead | None = None  # likewise
     launches: list[InterpretedLaunch] = field(default_factory=list)
+    accesses: int = 0  # the loads and stores that were executed: a measure of the work
     config_count: int = 1  # the most that any autotuner had to choose from
     stores: dict[int, Access] = field(default_factory=dict)  # the last, by a storage's address
     _outer: weakref.ref[LaunchWatch] | None = None

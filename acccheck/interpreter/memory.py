@@ -104,6 +104,8 @@ class LaunchMemory:
 
     def access(self, kind: str, program: Index, pointer: Any, mask: Any, value: Any = None) -> None:
         """`kind` is "load", "store" or "atomic". A plain store gives its `value`."""
+        if self._watch:
+            self._watch.accesses += 1
         active = _like(mask.astype(bool, copy=False), pointer)
         pointers = pointer.data[active]
         if not pointers.size:
