@@ -33,7 +33,7 @@ GUILTY_LINES = {
     "scatter_result_overwritten": ("slice_scatter(",),
     "while_loop_cond_mutation": ("while_loop(", "count.add_(10)"),
 }
-COLUMNS = ("case", "backend", "burial", "level", "culprit", "line", "repro", "tries", "fallback")
+COLUMNS = ("case", "backend", "burial", "level", "culprit", "line", "repro", "time", "fallback")
 
 
 def main():
@@ -65,15 +65,15 @@ def backend_of(name, prefer_cpp):
 
 def measure_all(names, backend, folder):
     from acccheck.base.log import logger
-    from acccheck.workflows.minimize.trials import Trials
+    from acccheck.workflows.minimize.runner import CandidateRunner
 
     logger.disabled = True
-    with Trials() as trials:  # one worker for all, to spare the imports
+    with CandidateRunner() as runner:  # one worker for all, to spare the imports
         for name in names:
-            print(row([name, backend, *measure(name, folder / backend / name, trials)]), flush=True)
+            print(row([name, backend, *measure(name, folder / backend / name, runner)]), flush=True)
 
 
-def measure(name, folder, trials):
+def measure(name, folder, runner):
     import buried
 
     import acccheck
@@ -92,7 +92,7 @@ def measure(name, folder, trials):
         return ["the bug does not show"]
     failure = report.failures[0]
     line = "right" if is_guilty_line(name, failure.source) else f"WRONG: {failure.source}"
-    repro = minimized(report.folder / failure.snapshot, trials)
+    repro = minimized(report.folder / failure.snapshot, runner)
     fallback = ""
     if failure.level == "kernel":
         named = ",".join(f.id for f in report.failures if f.level == "kernel")
@@ -102,13 +102,16 @@ def measure(name, folder, trials):
     return [burial, failure.level, failure.culprit or "none", line, *repro, fallback]
 
 
-def minimized(snapshot, trials):
-    from acccheck.workflows.minimize import job, starts
+def minimized(snapshot, runner):
+    from acccheck.workflows.minimize import NoRepro, minimize, starts
 
-    before, start = trials.count, time.monotonic()
-    repro = job.minimize(starts.read_case(snapshot.parent, snapshot), trials, 600, lambda _: None)
-    lines = f"{len(repro.text.splitlines())} lines" if repro else "NONE"
-    return lines, f"{trials.count - before} in {time.monotonic() - start:.0f} s"
+    start = time.monotonic()
+    try:
+        repro = minimize(starts.read_case(snapshot.parent, snapshot), runner, 600, lambda _: None)
+        lines = f"{len(repro.text.splitlines())} lines"
+    except NoRepro:
+        lines = "NONE"
+    return lines, f"{time.monotonic() - start:.0f} s"
 
 
 def is_guilty_line(name, source):

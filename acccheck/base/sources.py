@@ -36,6 +36,10 @@ class Owner:
     source: str  # file:line
     package: str = ""  # empty for the user's own code
 
+    @property
+    def import_name(self) -> str:
+        return Path(self.module).stem if self.module.endswith(".py") else self.module
+
     def __str__(self) -> str:
         who = f"the package {self.package}" if self.package else "your code"
         return f"{who} ({shorten(self.source)})"

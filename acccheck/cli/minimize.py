@@ -1,7 +1,7 @@
 """Shrink a failure to a few lines of plain PyTorch, and draft the bug report.
 
-Writes repro.py and issue.md beside the snapshot. Exit status: 1 with a confirmed repro.py, as the
-mismatch is real; 2 without one; 0 for a data.pth in which nothing is wrong.
+Writes repro.py beside the snapshot, and issue.md if the fault is PyTorch's. Exit status: 1 with a
+confirmed repro.py, as the mismatch is real; 2 without one; 0 for a data.pth whose replay passes.
 This runs code from the dump: treat a stranger's like any other program.
 """
 
@@ -9,16 +9,27 @@ from __future__ import annotations
 
 import argparse
 import shlex
+import sys
 from pathlib import Path
 
-from ..base.dump_files import SCRIPT
+from ..base.dump_files import FIRST_LAUNCH, SCRIPT
 from ..base.errors import InputError
 from ..base.log import printable
+from . import replay
 from .locate import locate
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("path", type=Path, help="a data_fail_N.pth, a data.pth or their folder")
+    parser.add_argument(
+        "--import",
+        dest="imports",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="first import this module or file, for its custom ops, lowerings and passes; "
+        "may be repeated",
+    )
     parser.add_argument(
         "--seconds",
         type=float,
@@ -37,39 +48,41 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--seconds takes a number that is not negative")
     folder, given = locate(args.path)
     from ..base.formats import write_text
-    from ..workflows.minimize import issue, job
-    from ..workflows.minimize.script import as_test
+    from ..workflows.minimize import ISSUE, TEST, NoRepro, issue, minimize
+    from ..workflows.minimize.runner import CandidateRunner
+    from ..workflows.minimize.script import REPRO
     from ..workflows.minimize.starts import read_case
-    from ..workflows.minimize.trials import Trials
 
-    case = read_case(folder, given)
+    case = read_case(folder, given, args.imports)
+    if case.snapshot.name == FIRST_LAUNCH and replay.replayed(folder, case.snapshot) == 0:
+        _say("That launch agrees with its reference, so there is nothing to minimize.")
+        return 0
     try:
-        with Trials(case.tolerance) as trials:
-            repro = job.minimize(case, trials, args.seconds, _say)
-        if repro is None and not case.failed:
-            _say("Nothing is wrong with these ops, so there is nothing to minimize.")
-            return 0
-        if repro is None:
-            write_text(folder / job.ISSUE, issue.with_replay(case))
-        elif args.emit_test:
-            write_text(folder / job.TEST, as_test(repro.text, issue.op_name(repro.ops[-1])))
+        with CandidateRunner(case.tolerance) as runner:
+            repro = minimize(case, runner, args.seconds, _say)
+        if args.emit_test:
+            write_text(folder / TEST, issue.as_test(repro.text, issue.op_name(repro.ops[-1])))
     except OSError as error:
         raise InputError(f"cannot write {error.filename or folder}: {error.strerror}") from None
-    if repro is None:
-        replay = shlex.join(["python", str(folder / SCRIPT), case.snapshot.name])
-        raise InputError(
-            "no small function shows this bug: it needs its surroundings, is in that kernel's text "
-            f"alone, or is fixed in this torch. The exact replay remains ({replay}), and "
-            f"{folder / job.ISSUE} is written around it"
-        )
+    except NoRepro as outcome:
+        command = shlex.join(["python", str(folder / SCRIPT), case.snapshot.name])
+        lines = [f"acccheck minimize: no repro, and no {ISSUE}: {outcome}."]
+        for line in (*lines, *case.reasons_for_no_repro(), f"The dump remains: {command}"):
+            print(printable(line), file=sys.stderr)
+        return 2
     print(f"\n{repro.text}")
     for note in repro.notes:
         _say(note)
-    _say(f"Confirmed in a fresh process: {folder / job.REPRO}")
+    _say(f"Confirmed in a fresh process: {folder / REPRO}")
     if args.emit_test:
-        _say(f"As a test for test/inductor: {folder / job.TEST}")
-    _say(f"For PyTorch's tracker: {folder / job.ISSUE}")
-    _say(issue.REMINDER)
+        _say(f"As a test for test/inductor: {folder / TEST}")
+    for objection in repro.objections:
+        _say(objection)
+    if repro.objections:
+        _say(f"So this is no report for PyTorch as it stands, and no {ISSUE} is written.")
+    else:
+        _say(f"For PyTorch's tracker: {folder / ISSUE}")
+        _say(issue.REMINDER)
     return 1
 
 

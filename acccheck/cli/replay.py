@@ -19,7 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    folder, snapshot = locate(args.path)
+    return replayed(*locate(args.path))
+
+
+def replayed(folder: Path, snapshot: Path | None) -> int:
+    """Runs the dump's script, and returns its exit status."""
     if not (folder / SUPPORT / CHECKSUMS).exists():
         # An earlier release wrote it, and its own reader would judge damaged bytes.
         require_archive(snapshot or find_snapshot(folder))

@@ -16,6 +16,7 @@ from ..base.dump_files import DYNAMO_GRAPH, with_checksum
 from ..base.errors import InputError
 from ..base.formats import FileFormat, decoding, from_data, to_json, write_text
 from ..base.log import printable
+from ..base.sources import Extension
 from ..plan import Op
 from ..replay.graph_replay import OP_MODULES, GraphDump
 from ..snapshot import Snapshot
@@ -99,6 +100,9 @@ def _special(value: Any) -> str | None:
 FORMAT = FileFormat("a Dynamo graph", 1)
 # The gradients that arrive at the outputs: none, all ones, or rising from 1 to 2.
 NO_BACKWARD, ONES, RAMP = "", "ones", "ramp"
+# The `target` of an op that launches a Triton kernel of the user's.
+TRITON_LAUNCH = "triton_kernel_wrapper_mutation"
+TRITON_IMPORT = "import triton"
 
 
 @dataclass(frozen=True)
@@ -111,7 +115,7 @@ class GraphSpec:
 
     ops: tuple[Op, ...]
     outputs: tuple[str, ...]
-    subgraphs: tuple[str, ...] = ()
+    subgraphs: tuple[str, ...] = ()  # the functions, classes and imports that the ops need
     device: str = "cpu"
     interpreted: bool = False  # Triton kernels on the CPU
     options: dict[str, Any] = field(default_factory=dict)
@@ -122,6 +126,17 @@ class GraphSpec:
     backward: str = NO_BACKWARD
     warm: bool = False  # compiled by an earlier call, whose inputs shared no memory
     precision: dict[str, str] = field(default_factory=dict)  # see `base/devices.py`
+    threads: int = field(default_factory=torch.get_num_threads)  # C++ kernels depend on it
+    # What the graph called, or the compiler held, that was not torch's.
+    extensions: tuple[Extension, ...] = ()
+    # Only `acccheck minimize` sets these: statements that import the user's modules, and the
+    # user's passes, each as a key of Inductor's config and an expression.
+    imports: tuple[str, ...] = ()
+    passes: tuple[tuple[str, str], ...] = ()
+
+    @property
+    def launches_triton(self) -> bool:
+        return TRITON_IMPORT in self.subgraphs
 
 
 @dataclass(frozen=True)

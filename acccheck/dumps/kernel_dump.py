@@ -55,6 +55,7 @@ class KernelDump:
     options: dict[str, Any] = field(default_factory=dict)
     suspects: tuple[str, ...] = ()  # the ops of the slice that the first failure points to
     precision: dict[str, str] = field(default_factory=dict)  # see `base/devices.py`
+    threads: int = field(default_factory=torch.get_num_threads)  # C++ kernels depend on it
     format: int = FORMAT.version
 
 

@@ -85,7 +85,7 @@ def test_stress_runs_the_old_script(release, capsys):
 @pytest.mark.parametrize("dump", DUMPS)
 def test_minimize_finds_where_to_start(release, dump):
     case = read_case(release / dump, None)
-    assert case.failed and case.starts
+    assert case.starts
 
 
 def test_compare_reads_the_stages_of_a_graph(release, capsys):

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from acccheck.graph_check.surroundings import graph_as_ops
+from acccheck.graph_check.surroundings import PrintedGraph
 from acccheck.plan import Op, Slice
 from acccheck.plan.slicing import all_values
 from acccheck.plan.window import SLACK, slice_window
@@ -15,7 +15,8 @@ ELEMENTS = 256
 
 
 def sliced(fn):
-    ops, outputs, _ = graph_as_ops(torch.fx.symbolic_trace(fn))
+    printed = PrintedGraph(torch.fx.symbolic_trace(fn))
+    ops, outputs = printed.ops, printed.outputs
     return Slice(tuple(inspect.signature(fn).parameters), (), ops, outputs)
 
 

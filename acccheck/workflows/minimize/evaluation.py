@@ -1,35 +1,43 @@
-"""Runs a subject eagerly, op by op, to learn what its text does not tell.
-
-Describes input tensors as a script can make them: blocks of data, and views of those.
-"""
+"""What a subject's text does not tell: how its ops behave in eager, and how its inputs lie."""
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import linecache
 import math
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...base.copies import copy_values, has_memory, raw_bytes, span, storage_key
-from ...base.isolation import isolated
-from ...dumps.graph_dump import GraphSpec, Subject
+from ...dumps.graph_dump import TRITON_LAUNCH, GraphSpec, Subject
 from ...inductor.frontend import register_prims
 from ...plan import Op
-from ...plan.slicing import execute, needs_inductor
+from ...plan.slicing import execute
 from ...plan.window import CroppedSlice, dense_order, inverse
 from ...trace.record import record
 
 Found = TypeVar("Found")
 
 
+_OP_TESTS = ("test_schema", "test_faketensor")
+_numbers = itertools.count()
+
+
 class InvalidCandidate(Exception):
-    """Eager cannot run the subject, so it can show nothing about the compiler."""
+    """A subject cannot be run, so it shows nothing about the compiler, for better or for worse.
+
+    The message completes a sentence about the subject, as "cannot run in eager (...)" does.
+    """
 
 
 @dataclass
@@ -41,13 +49,14 @@ class EagerFacts:
     with_grad: set[str] = field(default_factory=set)
     effects: set[str] = field(default_factory=set)  # ops that write, or that change a mode
     random: set[str] = field(default_factory=set)
-    written: set[str] = field(default_factory=set)  # inputs
+    written: set[str] = field(default_factory=set)  # inputs, where autograd would see the write
     taken: dict[str, Any] = field(default_factory=dict)
 
 
 def namespace(device: str) -> dict[str, Any]:
     """The globals that a subject's ops may use. A script defines the same names."""
     return {
+        "__name__": "candidate",
         "torch": torch,
         "aten": torch.ops.aten,
         "prims": torch.ops.prims,
@@ -59,17 +68,80 @@ def namespace(device: str) -> dict[str, Any]:
     }
 
 
+def defined(source: str, device: str) -> dict[str, Any]:
+    """Runs top-level statements, and returns their globals. Triton can read their source."""
+    register_prims()
+    name, scope = f"<candidate {next(_numbers)}>", namespace(device)
+    linecache.cache[name] = len(source), None, f"{source}\n".splitlines(keepends=True), name
+    exec(compile(source, name, "exec", dont_inherit=True), scope)
+    return scope
+
+
 def evaluate(subject: Subject, kept: Collection[str] = ()) -> EagerFacts:
     """Runs the subject eagerly on copies of its inputs. Raises `InvalidCandidate` if that fails.
 
     The result's `taken` has the values that the ops in `kept` read from outside that set, each as
     it was at its first use.
     """
-    try:
-        # On a thread of its own, since an op may switch grad mode or autocast.
-        return isolated(lambda: _evaluate(subject, kept))
-    except Exception as error:
-        raise InvalidCandidate(f"{type(error).__name__}: {error}") from None
+    return _on_new_thread(subject.spec, lambda: _evaluate(subject, kept))
+
+
+def with_window(subject: Subject, action: Callable[[CroppedSlice], Found]) -> Found:
+    """Calls `action` with the whole subject as a window, in the subject's modes."""
+    spec = subject.spec
+    return _on_new_thread(
+        spec, lambda: action(CroppedSlice(spec.ops, subject.values, _scope(spec)))
+    )
+
+
+def misdeclared_ops(subject: Subject) -> list[str]:
+    """A sentence for each custom op that belies its schema or its fake implementation.
+
+    The compiler believes both, so a difference from eager may then be the op's own fault.
+    """
+    found: dict[Any, str] = {}
+
+    class Checking(TorchDispatchMode):
+        supports_higher_order_operators = True
+
+        def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if op.namespace not in ("aten", "prim", "prims", "higher_order"):
+                for test, error in torch.library.opcheck(
+                    op, args, kwargs, test_utils=_OP_TESTS, raise_exception=False
+                ).items():
+                    if isinstance(error, Exception):
+                        found[op] = f"{op} fails {test} of torch.library.opcheck: {error!s:.300}"
+            return op(*args, **(kwargs or {}))
+
+    def run() -> None:
+        with Checking():
+            _evaluate(subject, ())
+
+    with contextlib.suppress(InvalidCandidate):
+        _on_new_thread(subject.spec, run)
+    return list(found.values())
+
+
+def _on_new_thread(spec: GraphSpec, action: Callable[[], Found]) -> Found:
+    """Runs ops in the subject's modes. Any mode that they leave switched ends with the thread."""
+
+    def run() -> Found:
+        dtype = getattr(torch, spec.autocast.removeprefix("torch."), None)
+        with (
+            torch.set_grad_enabled(not spec.no_grad),
+            torch.autocast(spec.device, dtype, enabled=bool(dtype)),
+        ):
+            return action()
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            return pool.submit(run).result()
+        except Exception as error:
+            raise InvalidCandidate(f"cannot run in eager ({describe(error)})") from None
+
+
+def describe(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:200]
 
 
 def _evaluate(subject: Subject, kept: Collection[str]) -> EagerFacts:
@@ -82,54 +154,48 @@ def _evaluate(subject: Subject, kept: Collection[str]) -> EagerFacts:
     for name in subject.values:
         _classify(facts, name, scope[name])
     last_use = {name: op.name for op in spec.ops for name in (op.name, *op.uses)}
-    with _autocast(spec):
-        for op in spec.ops:
-            for name in op.uses if op.name in kept else ():
-                if name not in kept and name not in facts.taken:
-                    now = original[name] if name in original else copy_values([scope[name]])[0]
-                    facts.taken[name] = now
-            written = _step(facts, op, scope, subject)
-            facts.written |= written
-            for name in written if op.name not in kept else ():
-                original.pop(name, None)
-            for name in facts.tensors.intersection((op.name, *op.uses)).difference(subject.values):
-                if last_use[name] == op.name:
-                    del scope[name]
+    modes = _modes(spec.device)
+    for op in spec.ops:
+        for name in op.uses if op.name in kept else ():
+            if name not in kept and name not in facts.taken:
+                now = original[name] if name in original else copy_values([scope[name]])[0]
+                facts.taken[name] = now
+        written = _step(facts, op, scope, subject)
+        for name in written if op.name not in kept else ():
+            original.pop(name, None)
+        for name in facts.tensors.intersection((op.name, *op.uses)).difference(subject.values):
+            if last_use[name] == op.name:
+                del scope[name]
+    if _modes(spec.device) != modes:  # the script's second run would start in other modes
+        raise ValueError("it does not leave an autocast block or a transform that it enters")
     return facts
 
 
-def with_window(subject: Subject, action: Callable[[CroppedSlice], Found]) -> Found:
-    """Calls `action` with the whole subject as a window, under the subject's autocast."""
-
-    def run() -> Found:
-        with _autocast(subject.spec):
-            return action(CroppedSlice(subject.spec.ops, subject.values, _scope(subject.spec)))
-
-    return isolated(run)
-
-
-def _autocast(spec: GraphSpec) -> torch.autocast:
-    dtype = getattr(torch, spec.autocast.removeprefix("torch."), None)
-    return torch.autocast(spec.device, dtype, enabled=bool(dtype))
+def _modes(device: str) -> tuple[bool, int | None]:
+    return torch.is_autocast_enabled(device), torch._C._functorch.maybe_current_level()
 
 
 def _scope(spec: GraphSpec) -> dict[str, Any]:
-    if any(needs_inductor(op.call) for op in spec.ops):
-        register_prims()
-    scope = namespace(spec.device)
-    exec("\n".join(spec.subgraphs), scope)
-    return scope
+    return defined("\n".join([*spec.imports, *spec.subgraphs]), spec.device)
 
 
 def _step(facts: EagerFacts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:
     """Runs one op and notes its facts. Returns the inputs that it wrote to."""
-    device = subject.spec.device
     used = [leaf for leaf in tree_leaves([scope[name] for name in op.uses]) if has_memory(leaf)]
-    versions, state = [tensor._version for tensor in used], torch.get_rng_state()
-    quiet = _guarded(lambda: execute(op, scope), device)
+    inputs = {name: scope[name] for name in subject.values if has_memory(scope[name])}
+    versions = {id(tensor): tensor._version for tensor in (*used, *inputs.values())}
+    state = torch.get_rng_state()
+    quiet = _guarded(lambda: execute(op, scope), subject.spec.device)
     if not (quiet and torch.equal(state, torch.get_rng_state())):
         facts.random.add(op.name)
-    changed = {storage_key(t) for t, v in zip(used, versions, strict=True) if t._version != v}
+    # A Triton kernel may write to any of its tensors, and leaves their versions alone.
+    changed = {
+        storage_key(tensor)
+        for tensor in used
+        if tensor._version != versions[id(tensor)] or op.target == TRITON_LAUNCH
+    }
+    if torch.is_grad_enabled():
+        facts.written.update(name for name, t in inputs.items() if t._version != versions[id(t)])
     result = scope[op.name]
     _classify(facts, op.name, result)
     if changed or result is None or isinstance(result, torch.autocast):
@@ -137,7 +203,7 @@ def _step(facts: EagerFacts, op: Op, scope: dict[str, Any], subject: Subject) ->
     differentiable = not isinstance(result, Tensor) or result.is_floating_point()
     if differentiable and facts.with_grad.intersection(op.uses) and op.target != "detach":
         facts.with_grad.add(op.name)
-    return {n for n in subject.values if has_memory(scope[n]) and storage_key(scope[n]) in changed}
+    return {name for name, tensor in inputs.items() if storage_key(tensor) in changed}
 
 
 def _guarded(action: Callable[[], Any], device: str) -> bool:

@@ -1,9 +1,11 @@
-"""`issue.md`: a report for PyTorch's tracker, under the headings of its torch.compile form."""
+"""What goes to PyTorch: `issue.md`, under the headings of its torch.compile form, and a test."""
 
 from __future__ import annotations
 
+import ast
 import os
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -23,10 +25,12 @@ REMINDER = (
 )
 _SYMPTOMS = {
     Aspect.VALUES: "gives a wrong {}",
-    Aspect.ALIASING: "gives a {} that aliases otherwise than in eager",
+    Aspect.ALIASING: "gives a {} that aliases differently from eager's",
     Aspect.ZERO_SIGN: "gives a {} whose zeros have the wrong sign",
     Aspect.FINITE: "gives a {} with NaN or inf where eager is finite",
+    Aspect.HISTORY: "gives a {} whose `requires_grad` is not eager's",
     Aspect.RAISES: "returns a {} where eager raises",
+    Aspect.STRAY: "makes a kernel stray outside its tensors, or race",
 }
 _OPS_IN_TITLE = 4
 
@@ -40,63 +44,45 @@ class Evidence:
     ops: Sequence[str]
     is_gradient: bool = False
     is_minimized: bool = False
-    ablation: Sequence[Sequence[str]] = ()  # as `Trials.ablation` gives it
+    ablation: Sequence[Sequence[str]] = ()  # as `CandidateRunner.ablation` gives it
+    workaround: str = ""  # a statement with which the script has passed
 
 
-def with_repro(
-    case: FailureCase, evidence: Evidence, script: str, message: str, notes: Sequence[str]
+def draft(
+    case: FailureCase, evidence: Evidence, script: str, error: str, notes: Sequence[str]
 ) -> str:
-    """The report for a bug that a small script shows."""
+    """The report for a bug that `script` shows, by ending with `error`."""
     names = list(dict.fromkeys(map(op_name, evidence.ops)))
     subject = " + ".join(f"`{name}`" for name in names) if len(names) <= _OPS_IN_TITLE else ""
-    wrong = "gradient" if evidence.is_gradient else "result"
-    symptom = _SYMPTOMS[evidence.aspect].format(wrong)
-    description = [
-        f"`torch.compile` {symptom}: {printable(evidence.summary)}. "
-        + ("It is the backward pass that is wrong. " if evidence.is_gradient else "")
-        + "The script exits 1 on the bug and 0 once it is fixed.",
+    symptom = _SYMPTOMS[evidence.aspect].format("gradient" if evidence.is_gradient else "result")
+    title = f"{symptom} for {subject}" if subject else f"{symptom}, from {case.title}"
+    summary = evidence.summary and f": {printable(evidence.summary)}"
+    options = [f"{key} = {value!r}" for key, value in case.options.items()] + list(_variables())
+    how = "Found and minimized" if evidence.is_minimized else "Found"
+    sections = [
+        f"# [inductor] torch.compile {printable(title)} on {printable(case.device)}",
+        f"<!-- A draft for the form pt2-bug-report. {REMINDER} -->",
+        "### 🐛 Describe the bug",
+        f"`torch.compile` {symptom}{summary}. The script fails on the bug.",
         _fenced(script, "python"),
         *notes,
-        *(["\n".join(_table(evidence.ablation))] if evidence.ablation else []),
+        "\n".join(_table(evidence.ablation)) if evidence.ablation else "",
+        evidence.workaround and f"The script passes with `{printable(evidence.workaround)}`.",
+        f"In the program where it was found, {printable(case.diagnosis)}.",
+        "Settings that were not at their defaults there:" + ("" if options else " none."),
+        _fenced("\n".join(map(printable, options))) if options else "",
+        f"{how} with acccheck {__version__}.",
+        "### Error logs",
+        _fenced(error),
+        "### Versions",
+        _fenced(collect_env.get_pretty_env_info()),
     ]
-    title = f"{symptom} for {subject}" if subject else f"{symptom}, from {case.title}"
-    how = "Found and minimized" if evidence.is_minimized else "Found"
-    return _page(case, title, description, message, how)
-
-
-def with_replay(case: FailureCase) -> str:
-    """The report for a bug that no small script shows, which refers to the dump's `replay.py`."""
-    symptom = _SYMPTOMS[Aspect.VALUES].format("gradient" if case.is_backward else "result")
-    said = (
-        f"`torch.compile` {symptom}, but only with the program around it: compiled by themselves, "
-        "the same ops are right. The attached folder replays it with nothing but torch. Its "
-        "snapshots hold the real inputs, weights included."
-    )
-    command = _fenced(f"python replay.py {printable(case.snapshot.name)}", "sh")
-    return _page(case, f"{symptom}, from {case.title}", [said, command], "", "Found")
+    return "\n\n".join(filter(None, sections)) + "\n"
 
 
 def op_name(target: str) -> str:
     """`relu` for `aten.relu.default`."""
     return target.removeprefix("aten.").removeprefix("prims.").partition(".")[0]
-
-
-def _page(case: FailureCase, title: str, description: Sequence[str], log: str, how: str) -> str:
-    options = [f"{key} = {value!r}" for key, value in case.options.items()] + list(_variables())
-    sections = [
-        f"# [inductor] torch.compile {printable(title)} on {printable(case.device)}",
-        f"<!-- A draft for the form pt2-bug-report. {REMINDER} -->",
-        "### 🐛 Describe the bug",
-        *description,
-        " ".join(map(printable, case.findings)),
-        "Settings that were not at their defaults:" + ("" if options else " none."),
-        *([_fenced("\n".join(map(printable, options)))] if options else []),
-        f"{how} with acccheck {__version__}.",
-        *(["### Error logs", _fenced(f"AssertionError: {log}")] if log else []),
-        "### Versions",
-        _fenced(collect_env.get_pretty_env_info()),
-    ]
-    return "\n\n".join(filter(None, sections)) + "\n"
 
 
 def _table(rows: Sequence[Sequence[str]]) -> Iterator[str]:
@@ -117,3 +103,32 @@ def _fenced(text: str, language: str = "") -> str:
     """With a fence longer than any run of backticks inside."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}{language}\n{text.rstrip()}\n{fence}"
+
+
+_TEST = """\
+# Owner(s): ["module: inductor"]
+{imports}
+from torch._inductor.test_case import run_tests, TestCase
+
+
+class ReproTests(TestCase):
+    def test_{name}_matches_eager(self):
+{body}
+
+
+if __name__ == "__main__":
+    run_tests()
+"""
+
+
+def as_test(repro: str, subject: str) -> str:
+    """The script as a test in the style of `test/inductor`. `subject` is what it is named after."""
+    lines = repro.splitlines()
+    first = next(node for node in ast.parse(repro).body if isinstance(node, ast.FunctionDef))
+    start = first.lineno - 1 - len(first.decorator_list)
+    imports, body = "\n".join(lines[1:start]), "\n".join(lines[start:])
+    body = body.replace("torch.testing.assert_close(", "self.assertEqual(").replace(
+        "\n\n\n", "\n\n"
+    )
+    name = "_".join(re.findall("[a-z0-9]+", subject.lower())) or "compiled"
+    return _TEST.format(imports=imports.rstrip(), name=name, body=textwrap.indent(body, " " * 8))

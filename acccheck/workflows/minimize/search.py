@@ -1,20 +1,17 @@
 """Shrinks a failing candidate. Each step is kept only if the same failure is still there.
 
-"The same" is: the same aspect is wrong, by more than rounding, and an op from the guilty source
-line is still in the function.
-
-Removes ops from a subject. Their results become inputs, with the values that eager gave.
-
-Makes one size of a subject smaller, in its inputs and in the calls of its ops.
+"The same" means that the same aspect is wrong by more than rounding, and that an op from the guilty
+source line is still in the function.
 """
 
 from __future__ import annotations
 
+import bisect
+import contextlib
 import dataclasses
 import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,12 +20,12 @@ from torch import Tensor
 
 from ...dumps.graph_dump import NO_BACKWARD, Subject
 from ...plan import Op
-from ...plan.slicing import ancestors, called_subgraphs, renumbered
+from ...plan.slicing import ancestors, renumbered
 from ...plan.window import Crop, cropped, plain_copy
 from . import script
-from .evaluation import EagerFacts, InputBlock, InvalidCandidate, evaluate
+from .evaluation import EagerFacts, InputBlock, InvalidCandidate, blocks_of, evaluate
+from .runner import Candidate, CandidateRunner, FailingCandidate
 from .script import Aspect, Observation
-from .trials import Candidate, Trials
 from .worker import WrongOutput
 
 
@@ -50,7 +47,7 @@ def only(subject: Subject, facts: EagerFacts, names: Collection[str]) -> Subject
         spec,
         ops=ops,
         outputs=outputs,
-        subgraphs=called_subgraphs(ops, spec.subgraphs),
+        subgraphs=script.needed_definitions(spec.subgraphs, (op.call for op in ops)),
         requires_grad=with_grad,
         backward=spec.backward if facts.with_grad.intersection(outputs) else NO_BACKWARD,
     )
@@ -126,15 +123,6 @@ _SMALL_ENOUGH = 4
 _LARGE, LARGE_SECONDS = 2**24, 90
 
 
-@dataclass(frozen=True)
-class FailingCandidate:
-    """A candidate that shows the bug, with the observation that is wrong and how."""
-
-    candidate: Candidate
-    seen: Observation
-    wrong: WrongOutput
-
-
 class Shrinker:
     """A greedy search for a smaller candidate that still fails.
 
@@ -146,24 +134,34 @@ class Shrinker:
     """
 
     best: FailingCandidate
-    has_shrunk_ops = False  # whether it was tried without each op that is left
 
     def __init__(
-        self, trials: Trials, aspects: Collection[Aspect], anchor: str, deadline: float
+        self, runner: CandidateRunner, aspects: Collection[Aspect], anchor: str, deadline: float
     ) -> None:
-        self._trials, self._aspects = trials, aspects
+        self._runner, self._aspects = runner, aspects
         self._anchor, self._deadline = anchor, deadline
         self._clean, self._started = False, 0.0
-        self._tried: set[object] = set()
+        self._tried: set[str] = set()
+        self.tries = 0
+        self.has_shrunk_ops = False  # whether `best` was tried without each op that is left
+        # The imports without which `best` runs, and does not fail.
+        self.imports_that_cause_it: set[str] = set()
 
-    def start(self, subject: Subject) -> bool:
-        """Returns whether the subject shows the failure, and if so makes it `best`."""
-        if not self._fails(Candidate.of(subject)):
+    def start(self, candidate: Candidate) -> bool:
+        """Returns whether the candidate shows the failure, and if so makes it `best`."""
+        if not self._fails(candidate):
             return False
         self._aspects, self._started = [self.best.seen.aspect], time.monotonic()
-        if not self._is_anchored(subject):
+        if not self._is_anchored(candidate.subject):
             self._anchor = ""
         return True
+
+    def is_new(self, candidate: Candidate) -> bool:
+        return candidate.script.for_trial() not in self._tried
+
+    def restart_from(self, failing: FailingCandidate) -> None:
+        self.best, self._clean, self.has_shrunk_ops = failing, failing.wrong.clean, False
+        self.shrink_imports()
 
     @property
     def is_large(self) -> bool:
@@ -195,6 +193,20 @@ class Shrinker:
         for block in self.best.candidate.blocks:
             if list(block.views.values()) != ["{}"]:
                 self._offer(partial(contiguous, self._subject, list(block.views)))
+
+    def shrink_imports(self) -> None:
+        """Drops each of the user's passes and modules that the bug does not need.
+
+        This ignores the deadline, since it decides whether the bug is PyTorch's.
+        """
+        self.imports_that_cause_it.clear()
+        for field in ("passes", "imports"):
+            for entry in getattr(self._subject.spec, field):
+                rest = tuple(own for own in getattr(self._subject.spec, field) if own != entry)
+                subject = self._subject.with_spec(**{field: rest})
+                with contextlib.suppress(InvalidCandidate):  # the script names something of it
+                    if not self._fails(dataclasses.replace(self.best.candidate, subject=subject)):
+                        self.imports_that_cause_it.add(entry)
 
     def shrink_shapes(self) -> None:
         """Cuts each size to 2 or else to half, for as long as the bug stays."""
@@ -257,7 +269,7 @@ class Shrinker:
                 candidate = Candidate.of(guess)
             except InvalidCandidate:
                 continue
-            return self._fails(candidate)
+            return self._keeps_failing(candidate)
         return False
 
     def _refill(self, blocks: list[InputBlock]) -> bool:
@@ -266,7 +278,7 @@ class Shrinker:
         free = any(b.seeded for b in blocks) and not any(b.seeded for b in now.blocks)
         for seed in range(_SEEDS) if free and not self.is_large else [now.seed]:
             made = script.filled(blocks, seed, now.subject.spec.device)
-            if self._fails(dataclasses.replace(now, blocks=made, seed=seed)):
+            if self._keeps_failing(dataclasses.replace(now, blocks=made, seed=seed)):
                 return True
         return False
 
@@ -283,11 +295,7 @@ class Shrinker:
             candidate = Candidate.of(subject)
         except InvalidCandidate:
             return False
-        key = candidate.script.for_trial(), repr([block.data.shape for block in candidate.blocks])
-        if key in self._tried:
-            return False
-        self._tried.add(key)
-        return self._fails(candidate)
+        return self.is_new(candidate) and self._keeps_failing(candidate)
 
     def _has_time(self) -> bool:
         now = time.monotonic()
@@ -296,10 +304,18 @@ class Shrinker:
     def _is_anchored(self, subject: Subject) -> bool:
         return not self._anchor or any(op.source == self._anchor for op in subject.spec.ops)
 
+    def _keeps_failing(self, candidate: Candidate) -> bool:
+        try:
+            return self._fails(candidate)
+        except InvalidCandidate:
+            return False
+
     def _fails(self, candidate: Candidate) -> bool:
-        for seen, wrong in self._trials.run(candidate):
-            if seen.aspect in self._aspects and (wrong.clean or not self._clean):
-                self.best, self._clean = FailingCandidate(candidate, seen, wrong), wrong.clean
+        self.tries += 1
+        self._tried.add(candidate.script.for_trial())
+        for failing in self._runner.run(candidate, self._aspects):
+            if failing.wrong.clean or not self._clean:
+                self.best, self._clean = failing, failing.wrong.clean
                 return True
         return False
 
@@ -311,3 +327,40 @@ def _seeded(block: InputBlock, text: str) -> InputBlock:
 def _other_fillings(block: InputBlock) -> Iterator[InputBlock]:
     yield from (_seeded(block, text) for text in script.seeded_texts(block.data))
     yield from (dataclasses.replace(block, text=t) for t in script.literal_texts(block.data))
+
+
+def rejected_candidates(whole: Subject) -> Iterator[FailingCandidate]:
+    """For a call that eager rejects, and that the compiled code answers with numbers.
+
+    Yields the op at which eager raises, alone, and then with all the ops before it.
+    """
+    ops = whole.spec.ops
+
+    def raises(count: int) -> bool:
+        try:
+            evaluate(whole.with_spec(ops=ops[:count]))
+        except InvalidCandidate:
+            return True
+        return False
+
+    if (count := bisect.bisect_left(range(len(ops) + 1), True, key=raises)) > len(ops):
+        return
+    *before, last = ops[:count]
+    silent = dataclasses.replace(last, call="None")
+    for kept in dict.fromkeys([(last,), (*before, last)]):
+        facts = evaluate(whole.with_spec(ops=(*before, silent)), {op.name for op in kept})
+        if not (facts.tensors | facts.numbers).issuperset(facts.taken):
+            continue
+        subject = Subject(whole.spec, facts.taken).with_spec(
+            ops=kept, outputs=(last.name,), requires_grad=(), backward=NO_BACKWARD
+        )
+        facts.effects.discard(last.name)
+        # Other values may be valid ones, so the script keeps these: in its text, if they are few.
+        blocks = tuple(
+            dataclasses.replace(block, text=next(script.literal_texts(block.data), ""))
+            for block in blocks_of(facts.taken, whole=False)
+        )
+        plain = [subject.with_spec(imports=(), passes=())] if subject.spec.imports else []
+        for own in (*plain, subject):
+            seen = Observation(Aspect.RAISES, "out")
+            yield FailingCandidate(Candidate(own, facts, blocks), seen, WrongOutput(0, ""))

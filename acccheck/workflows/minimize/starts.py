@@ -1,34 +1,33 @@
-"""Reads a dump, and lists the subjects that may show its failure, the smallest first.
-
-Candidates for a call that eager rejects, and that the compiled code answers with numbers.
-"""
+"""Reads a dump, and lists the subjects that may show its failure, the smallest first."""
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
 import functools
-import itertools
+import importlib.machinery
+import math
+import shlex
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...base.dump_files import is_graph_dump
+from ...base.dump_files import FIRST_LAUNCH, is_graph_dump
 from ...base.errors import InputError
+from ...base.formats import decoding
+from ...base.sources import Extension
 from ...dumps import graph_dump
-from ...dumps.graph_dump import NO_BACKWARD, ONES, RAMP, GraphSpec, Subject
+from ...dumps.graph_dump import ONES, RAMP, GraphSpec, Subject
 from ...dumps.kernel_dump import LoadedDump
-from ...plan.slicing import ancestors, function_of, standalone, subslice
+from ...inductor.extensions import extensions
+from ...inductor.frontend import uncompiled
+from ...plan.slicing import ancestors, function_of, standalone, subslice, user_kernels
 from ...plan.window import CroppedSlice, slice_window
 from ...replay.graph_replay import read_index
-from ...verdict.graph_comparison import DifferenceKind
-from . import script, search
-from .evaluation import InvalidCandidate, blocks_of, evaluate, with_window
-from .script import Aspect, Observation
-from .search import FailingCandidate
-from .trials import Candidate
-from .worker import WrongOutput
+from . import search
+from .evaluation import describe, evaluate, with_window
+from .script import Aspect
 
 # None where it would only repeat another start.
 Start = Callable[[], Subject | None]
@@ -40,10 +39,42 @@ _WINDOWS = (2**12, 2**20, 2**25)
 _NEARBY = 10
 # Wrong values are always looked for, and these only if the graph's failure had them.
 _ASPECTS = {
-    DifferenceKind.ALIASING: Aspect.ALIASING,
-    DifferenceKind.ZERO_SIGN: Aspect.ZERO_SIGN,
-    DifferenceKind.NOT_FINITE: Aspect.FINITE,
+    "ALIASING": Aspect.ALIASING,
+    "IDENTITY": Aspect.ALIASING,
+    "HISTORY": Aspect.HISTORY,
+    "NOT_FINITE": Aspect.FINITE,
+    "ZERO_SIGN": Aspect.ZERO_SIGN,
 }
+
+
+@dataclass(frozen=True)
+class UserModule:
+    """A module that `--import` has named, and that this process has imported."""
+
+    name: str
+    statement: str  # imports it in any process
+    extensions: tuple[Extension, ...]  # what importing it has added to the compiler
+
+    @classmethod
+    def imported(cls, given: str) -> UserModule:
+        """`given` is a file, or a module's name as `python -m` takes it."""
+        path = Path(given).absolute()
+        name, folder = (path.stem, path.parent) if path.suffix == ".py" else (given, Path.cwd())
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise InputError(f"--import {given}: Python cannot import a module of that name")
+        top, statement = name.partition(".")[0], f"import {name}"
+        if importlib.machinery.PathFinder.find_spec(top, [str(folder)]):
+            statement = f"import sys; sys.path.insert(0, {str(folder)!r})\n{statement}"
+        before, arguments = set(extensions()), sys.argv
+        try:
+            sys.argv = arguments[:1]  # as in the worker and in `repro.py`
+            with uncompiled():  # a script may compile its model as it is imported
+                exec(statement, {})
+        except (Exception, SystemExit) as error:
+            raise InputError(f"--import {given} failed: {describe(error)}") from None
+        finally:
+            sys.argv = arguments
+        return cls(name, statement, tuple(own for own in extensions() if own not in before))
 
 
 @dataclass(frozen=True)
@@ -54,6 +85,7 @@ class FailureCase:
     """
 
     title: str  # where it went wrong, for people
+    diagnosis: str  # what the run found, as a clause for the issue
     snapshot: Path
     starts: Sequence[Start]
     device: str
@@ -61,107 +93,134 @@ class FailureCase:
     anchor: str = ""  # the guilty file:line
     tolerance: str = ""
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    failed: bool = True  # False for the snapshot of a launch that was only dumped
-    findings: tuple[str, ...] = ()  # sentences for the issue
-    is_backward: bool = False
+    setting: str = ""  # a statement that may be a workaround
+    is_legal: bool = False  # whether the run put it down to a legal rounding
     rejected: Subject | None = None  # the whole graph, if eager raises on it
+    user_kernel: str = ""  # the failed kernel, if Inductor did not write it
+    # What the run had that is not torch's. None if the dump has no graph, which records that.
+    extensions: tuple[Extension, ...] | None = None
+    modules: tuple[UserModule, ...] = ()
+
+    def reasons_for_no_repro(self) -> Iterator[str]:
+        """What the scripts lacked that the failing run had."""
+        if self.user_kernel:
+            yield (
+                f"The kernel {self.user_kernel} is yours or a library's, and not torch's. Eager "
+                "launches it too, so a fault in the kernel itself shows no difference from eager."
+            )
+        if self.extensions is None:
+            yield (
+                "The dump does not hold the whole graph. If your program has lowerings, passes or "
+                "custom ops of its own, name their modules with --import."
+            )
+        for module, own in {own.owner.module: own for own in self.extensions or ()}.items():
+            advice = f"To include it, add --import {shlex.quote(module)}"
+            if own.owner.import_name in sys.modules:
+                advice = "A script has it only if importing its module is enough to set it up."
+            yield f"The run had {own}, which is not torch's. {advice}"
 
 
-def read_case(folder: Path, given: Path | None) -> FailureCase:
-    """Reads the dump in `folder`. `given` is the snapshot that the user named, if any."""
-    return _graph_case(folder, given) if is_graph_dump(folder) else _kernel_case(folder, given)
+def read_case(folder: Path, given: Path | None, imports: Sequence[str] = ()) -> FailureCase:
+    """Reads the dump in `folder`, and imports the user's modules.
+
+    `given` is the snapshot that the user named, if any.
+    """
+    dumped = None if is_graph_dump(folder) else LoadedDump.read(folder, given)
+    # A snapshot that `acccheck stress` made up has no graph around it.
+    whole = None if dumped and not dumped.snapshot.invocation else graph_dump.load(folder)
+    if whole and whole.spec.interpreted and (whole.spec.launches_triton or imports):
+        from ...inductor import triton_on_cpu
+
+        triton_on_cpu.install()  # the user's kernels run in eager too
+    modules = tuple(map(UserModule.imported, imports))
+    known = whole.spec.extensions if whole else ()
+    users = {
+        "imports": tuple(module.statement for module in modules),
+        "passes": tuple(
+            (own.option, f"{own.owner.import_name}.{own.expression}")
+            for own in known
+            if own.expression and own.owner.import_name in (module.name for module in modules)
+        ),
+    }
+    whole = whole and whole.with_spec(**users)
+    case = _kernel_case(dumped, whole, users) if dumped else _graph_case(folder, given, whole)
+    return dataclasses.replace(case, modules=modules, extensions=known if whole else None)
 
 
-def _graph_case(folder: Path, given: Path | None) -> FailureCase:
+def _graph_case(folder: Path, given: Path | None, whole: Subject | None) -> FailureCase:
     index = read_index(folder)
-    try:
+    with decoding(folder):
         facts, snapshot = index["facts"], folder / Path(index["snapshot"]).name
-        kinds = facts["kinds"] if "kinds" in facts else _kinds_of_old_dump(facts["differences"])
         stage, culprit, source = facts["stage"], facts["culprit"], facts["source"] or ""
-    except (LookupError, TypeError):
-        raise InputError(f"{folder} is damaged") from None
     if given and given.resolve() != snapshot.resolve():
         raise InputError(f"{given} is not the snapshot of this graph, which is {snapshot.name}")
-    whole = graph_dump.load(folder)
-    anchor = (
-        next((o.source for o in whole.spec.ops if source and o.source.endswith(source)), "")
-        if whole
-        else ""
-    )
-    graphs = _of_graph(whole, (), ()) if whole else []
+    sources = [op.source for op in whole.spec.ops] if whole and source else []
+    anchor = next((own for own in sources if own.endswith(source)), "")
+    kinds = facts.get("kinds", ("ALIASING", "ZERO_SIGN"))  # the oldest dumps do not say
+    place = f"the stage `{stage}`" + (f", at `{culprit}`" if culprit else "")
     return FailureCase(
-        title=f"the {stage} stage" + (f" ({culprit})" if culprit else ""),
+        title=place,
+        diagnosis=f"the difference from eager was traced to {place}",
         snapshot=snapshot,
-        starts=[s for graph in graphs if whole for s in _in_graph(whole, graph, [anchor], [])],
+        starts=[s for graph in _of_graph(whole, (), ()) for s in _in_graph(graph, [anchor])],
         device=whole.spec.device if whole else ", ".join(facts.get("devices", ())),
-        aspects=(
-            Aspect.VALUES,
-            *(aspect for kind, aspect in _ASPECTS.items() if kind.name in kinds),
-        ),
+        aspects=tuple(dict.fromkeys([Aspect.VALUES, *filter(None, map(_ASPECTS.get, kinds))])),
         anchor=anchor,
         tolerance=facts.get("tolerance") or "",
         options=whole.spec.options if whole else {},
-        findings=tuple(_graph_findings(facts)),
-        is_backward=bool(facts.get("backward")),
+        setting=facts.get("setting") or "",
+        is_legal=bool(facts.get("is_legal")),
         rejected=whole if facts.get("eager_error") else None,
     )
 
 
-def _graph_findings(facts: dict[str, Any]) -> Iterator[str]:
-    if facts.get("cause"):
-        yield facts["cause"]
-        return
-    yield f"The first stage of the compiler that differs from eager is `{facts['stage']}`."
-    if facts["culprit"]:
-        yield f"Within that stage it was narrowed down to `{facts['culprit']}`."
-    if facts.get("setting"):
-        yield f"`{facts['setting']}` works round it."
-    if facts.get("eager_error"):
-        yield f"Eager raises `{facts['eager_error']}`."
-
-
-def _kinds_of_old_dump(differences: Sequence[str]) -> list[str]:
-    """A dump from before `kinds` was stored has only sentences: a label, then a fixed ending."""
-    endings = {
-        DifferenceKind.ALIASING: (", which it does in eager", ", which it does not in eager"),
-        DifferenceKind.ZERO_SIGN: ("has zeros of another sign than in eager",),
-    }
-    return [k.name for k, ends in endings.items() if any(d.endswith(ends) for d in differences)]
-
-
-def _kernel_case(folder: Path, given: Path | None) -> FailureCase:
-    dumped = LoadedDump.read(folder, given)
+def _kernel_case(dumped: LoadedDump, whole: Subject | None, users: dict[str, Any]) -> FailureCase:
     dump, part = dumped.dump, dumped.dump.unit.slice
     suspects = [op for op in part.ops if op.name in dump.suspects]
-    anchor = suspects[0].source if len({op.source for op in suspects}) == 1 else ""
     device = graph_dump.require_device(dump.unit.device)
-    # A snapshot that `acccheck stress` made up has no graph around it.
-    whole = graph_dump.load(folder) if dumped.snapshot.invocation else None
-    lines = [op.source for op in suspects], [op.source for op in part.ops]
+    spec = GraphSpec(
+        (),
+        (),
+        part.subgraphs,
+        device,
+        interpreted=device == "cpu" and dumped.is_triton,
+        # Inductor itself turns padding off while it compiles for a CPU.
+        options={
+            k: v for k, v in dump.options.items() if (k, device) != ("comprehensive_padding", "cpu")
+        },
+        precision=dump.precision,
+        threads=dump.threads,
+        dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
+        **users,
+    )
     inputs = dumped.inputs(dumped.arguments(device, copy=False))
     window = slice_window(part, inputs, device, dumped.snapshot.worst)
     shape = next((form.shape for form in window.layouts.get(window.focus, ())), ())
-    graphs = _of_graph(whole, shape, window.position) if whole else []
+    lines = [op.source for op in suspects or part.ops] or [""]
     starts: list[Start] = []
-    for size, graph in itertools.zip_longest(_by_size(window), graphs):
-        in_graph = list(_in_graph(whole, graph, *lines)) if whole else []
-        in_slice = functools.partial(_from_slice, dumped, device, size)
+    for size, graph in zip(_by_size(window), _of_graph(whole, shape, window.position), strict=True):
         # The user's own ops read better than a slice's, and have fewer sizes written into them.
-        starts += [*in_graph[:1], in_slice, *in_graph[1:]]
-    findings = [f"A generated kernel, `{dump.kernel}`, disagrees with its part of the FX graph."]
-    if len(suspects) == 1:
-        findings.append(f"It first goes wrong at `{suspects[0].target}`.")
+        nearby, *wider = _in_graph(graph, lines)
+        starts += [nearby, functools.partial(_from_slice, dumped, spec, size), *wider]
+    user_kernel = next(iter(user_kernels(part.ops)), "")
+    # A snapshot without results is from before a launch that strayed, raced or crashed.
+    is_stray = not (dumped.snapshot.actual or dumped.snapshot.worst)
+    is_stray &= dumped.snapshot.invocation > 0 and dumped.path.name != FIRST_LAUNCH
+    if is_stray and user_kernel and not spec.interpreted:
+        starts = []  # only the interpreter would see the kernel stray in eager too
+    culprit = suspects[0].target if len(suspects) == 1 else ""
     return FailureCase(
-        title=suspects[0].target if len(suspects) == 1 else f"the kernel {dump.kernel}",
+        title=culprit or f"the kernel {dump.kernel}",
+        diagnosis=f"the kernel `{dump.kernel}` failed its check"
+        + (culprit and f", at `{culprit}`"),
         snapshot=dumped.path,
         starts=starts,
         device=device,
-        anchor=anchor,
+        aspects=(Aspect.STRAY if is_stray else Aspect.VALUES,),
+        anchor=lines[0] if len({op.source for op in suspects}) == 1 else "",
         tolerance=dump.tolerance,
-        options=_chosen_options(dump.options, device),
-        failed=bool(dumped.snapshot.expected or dumped.snapshot.worst),
-        findings=tuple(findings),
-        is_backward=dump.graph.startswith("backward"),
+        options=spec.options,
+        user_kernel=user_kernel,
     )
 
 
@@ -177,13 +236,16 @@ def _by_size(whole: CroppedSlice) -> list[Callable[[], CroppedSlice | None]]:
     return [*(functools.partial(narrowed, elements) for elements in _WINDOWS), lambda: whole]
 
 
-def _of_graph(whole: Subject, shape: tuple[int, ...], position: tuple[int, ...]) -> list[Start]:
+def _of_graph(whole: Subject | None, shape: Sequence[int], position: Sequence[int]) -> list[Start]:
     """The graph at each size. The wrong element is taken to be in its last value of that shape."""
+
+    if whole is None:
+        return [lambda: None] * (len(_WINDOWS) + 1)
 
     def at(index: int, window: CroppedSlice) -> Subject | None:
         alike = [name for name, own in window.layouts.items() if [f.shape for f in own] == [shape]]
         if alike and position:
-            window = dataclasses.replace(window, focus=alike[-1], position=position)
+            window = dataclasses.replace(window, focus=alike[-1], position=tuple(position))
         if (found := _by_size(window)[index]()) is None:
             return None
         return Subject(dataclasses.replace(whole.spec, ops=found.ops), {**found.values})
@@ -195,95 +257,40 @@ def _of_graph(whole: Subject, shape: tuple[int, ...], position: tuple[int, ...])
     ]
 
 
-def _in_graph(
-    whole: Subject, sized: Start, suspected: Sequence[str], lines: Sequence[str]
-) -> Iterator[Start]:
-    """Ever larger parts of the graph around the suspected lines. `sized` gives it at one size."""
+def _in_graph(sized: Start, lines: Sequence[str]) -> list[Start]:
+    """The ops near the suspected lines, then the whole graph, then that with uneven gradients."""
 
-    def part(names: Sequence[str], backward: str = whole.spec.backward) -> Subject | None:
-        graph = sized()
-        return graph and search.only(graph.with_spec(backward=backward), evaluate(graph), names)
+    def part(reach: float, backward: str = "") -> Subject | None:
+        if (graph := sized()) is None or (backward and graph.spec.backward != ONES):
+            return None
+        graph, ops = graph.with_spec(backward=backward or graph.spec.backward), graph.spec.ops
+        near = [op.name for op in ops if any(_distance(op.source, s) <= reach for s in lines)]
+        return search.only(graph, evaluate(graph), near)
 
-    ops = whole.spec.ops
-    near = [op.name for op in ops if any(_distance(op.source, s) <= _NEARBY for s in suspected)]
-    fused = [op.name for op in ops if op.source in lines or op.name in near]
-    every = [op.name for op in ops]
-    for names in filter(None, dict.fromkeys(map(tuple, (near, fused, every)))):
-        yield functools.partial(part, names)
-    if whole.spec.backward == ONES:
-        yield functools.partial(part, every, RAMP)
+    return [lambda: part(_NEARBY), lambda: part(math.inf), lambda: part(math.inf, RAMP)]
 
 
 def _distance(first: str, second: str) -> float:
+    if first == second:
+        return 0
     (file, _, line), (other, _, other_line) = first.rpartition(":"), second.rpartition(":")
-    return abs(int(line) - int(other_line)) if file and file == other else float("inf")
+    return abs(int(line) - int(other_line)) if file and file == other else math.inf
 
 
 def _from_slice(
-    dumped: LoadedDump, device: str, sized: Callable[[], CroppedSlice | None]
+    dumped: LoadedDump, spec: GraphSpec, sized: Callable[[], CroppedSlice | None]
 ) -> Subject | None:
     if (window := sized()) is None:
         return None
-    dump, part = dumped.dump, dataclasses.replace(dumped.dump.unit.slice, ops=window.ops)
+    part = dataclasses.replace(dumped.dump.unit.slice, ops=window.ops)
     plain = {op.name: ops for op in part.ops if (ops := standalone(op, part.symbols))}
     kept = subslice(
         part, [name for name in part.outputs if name in plain], lambda n: n not in plain
     )
     ops = [op for own in kept.ops for op in plain[own.name]]
-    spec = GraphSpec(
-        tuple(ops),
-        kept.outputs,
-        part.subgraphs,
-        device,
-        interpreted=device == "cpu" and dumped.is_triton,
-        options=_chosen_options(dump.options, device),
-        precision=dump.precision,
-        dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
-    )
     names = (*kept.inputs, *part.symbols)
     given = dataclasses.replace(part, ops=ancestors(part.ops, *names), outputs=names)
-    values = function_of(given, device)(*window.values.values())
+    values = function_of(given, spec.device)(*window.values.values())
+    spec = dataclasses.replace(spec, ops=tuple(ops), outputs=kept.outputs)
     subject = Subject(spec, dict(zip(names, values, strict=True)))
     return search.only(subject, evaluate(subject), [op.name for op in ops])
-
-
-def _chosen_options(options: dict[str, Any], device: str) -> dict[str, Any]:
-    """Inductor itself turns padding off while it compiles for a CPU."""
-    return {k: v for k, v in options.items() if (k, device) != ("comprehensive_padding", "cpu")}
-
-
-_SUMMARY = "eager raises, and the compiled function returns numbers"
-
-
-def candidates(whole: Subject) -> Iterator[FailingCandidate]:
-    """The op at which eager raises, alone; and then with all the ops before it."""
-    ops = whole.spec.ops
-
-    def raises(count: int) -> bool:
-        try:
-            evaluate(whole.with_spec(ops=ops[:count]))
-        except InvalidCandidate:
-            return True
-        return False
-
-    if (count := bisect.bisect_left(range(len(ops) + 1), True, key=raises)) > len(ops):
-        return
-    *before, last = ops[:count]
-    silent = dataclasses.replace(last, call="None")
-    for kept in dict.fromkeys([(last,), (*before, last)]):
-        facts = evaluate(whole.with_spec(ops=(*before, silent)), {op.name for op in kept})
-        if not (facts.tensors | facts.numbers).issuperset(facts.taken):
-            continue
-        spec = dataclasses.replace(
-            whole.spec, ops=kept, outputs=(last.name,), requires_grad=(), backward=NO_BACKWARD
-        )
-        facts.effects.discard(last.name)
-        # Other values may be valid ones, so the script keeps these: in its text, if they are few.
-        blocks = tuple(
-            dataclasses.replace(block, text=next(script.literal_texts(block.data), ""))
-            for block in blocks_of(facts.taken, whole=False)
-        )
-        candidate = Candidate(Subject(spec, facts.taken), facts, blocks)
-        yield FailingCandidate(
-            candidate, Observation(Aspect.RAISES, "out"), WrongOutput(0, _SUMMARY)
-        )

@@ -14,9 +14,8 @@ import torch
 from torch import Tensor
 
 from ...base.worker import serve
-from ...inductor.frontend import register_prims
+from ...inductor.frontend import uncompiled
 from ...kernel_check.patterns import describe_mismatch
-from ...plan.slicing import needs_inductor
 from ...tolerance import Tolerances
 from ...trace.control import CONTROL
 from ...trace.record import Reference
@@ -30,7 +29,7 @@ from ...verdict.metrics import (
     is_inexact,
     widest,
 )
-from .evaluation import namespace
+from .evaluation import defined, describe
 from .script import Aspect
 
 # A script's tolerance is as loose as its bug allows, so that no rounding trips it once the bug is
@@ -56,7 +55,7 @@ class WrongOutput:
     clean: bool = True
 
 
-class CandidateRunner:
+class CandidateJudge:
     """Runs a candidate compiled and eagerly, and finds the observations that differ.
 
     Values are judged by the checker's own verdict. A difference counts only if
@@ -73,11 +72,11 @@ class CandidateRunner:
                 return {"rows": list(self._ablation(request))}
             return {"wrong": list(map(dataclasses.asdict, self.try_out(request)))}
         except Exception as error:
-            return {"error": " ".join(f"{type(error).__name__}: {error}".split())[:200]}
+            return {"error": describe(error)}
 
     def try_out(self, request: dict[str, Any]) -> list[WrongOutput]:
         blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
-        scope = self._defined(request["source"], request["device"])
+        scope = self._defined(request)
         aspects = [Aspect(aspect) for aspect, _ in request["observations"]]
 
         observe = functools.partial(_observe, scope, request)
@@ -99,6 +98,11 @@ class CandidateRunner:
 
         fixed = Tolerances.parse(request["tolerance"]) if request["tolerance"] else None
         judge = Judge(reference, fixed, max_bytes=request["max_bytes"])
+        if request["is_opaque"] and chosen:
+            # The verdict cannot follow rounding through a Triton launch. Only a gross error counts.
+            results = [expected[index] for index in chosen]
+            fixed = fixed or _loosest(results)
+            judge = Judge(lambda *_: results, fixed, max_bytes=request["max_bytes"])
         verdict = judge(blocks, [actual[index] for index in chosen]) if chosen else Verdict(True)
         if verdict.undecided:
             raise RuntimeError(verdict.undecided)
@@ -117,7 +121,7 @@ class CandidateRunner:
     def _ablation(self, request: dict[str, Any]) -> Iterator[list[str]]:
         """For the one observation under each backend: how far it is from eager and from float64."""
         blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
-        scope = self._defined(request["source"], request["device"])
+        scope = self._defined(request)
         observe = functools.partial(_observe, scope, request)
         (eager,) = observe(scope["fn"], *blocks)
         precise = _in_float64(functools.partial(observe, scope["unrolled"]), blocks)
@@ -126,14 +130,14 @@ class CandidateRunner:
             (value,) = observe(function, *blocks)
             yield [name, _distance(value, eager), _distance(value, *precise) if precise else ""]
 
-    def _defined(self, source: str, device: str) -> dict[str, Any]:
+    def _defined(self, request: dict[str, Any]) -> dict[str, Any]:
         """Executes the source, unless it is the last one again, which is compiled already."""
+        source, device = request["source"], request["device"]
         if source != self._source:
+            with uncompiled():  # a script of the user's may compile its model as it is imported
+                defined("\n".join(request["imports"]), device)
             torch.compiler.reset()
-            if needs_inductor(source):
-                register_prims()
-            self._source, self._scope = "", namespace(device)
-            exec(compile(source, "<candidate>", "exec"), self._scope)
+            self._source, self._scope = "", defined(source, device)
             self._source, self._scope["unrolled"] = source, _unrolled(source, device)
         return self._scope
 
@@ -162,10 +166,15 @@ def _distance(value: Tensor, other: Tensor) -> str:
 
 def _unrolled(source: str, device: str) -> Any:
     """`fn` with its control flow in plain Python, where the verdict sees every op and write."""
-    scope = namespace(device) | {"CONTROL": CONTROL}
     pattern = rf"torch\.ops\.higher_order\.({'|'.join(CONTROL)})\b"
-    exec(compile(re.sub(pattern, r"CONTROL['\1']", source), "<reference>", "exec"), scope)
+    scope = defined(re.sub(pattern, r"run_\1", source), device)
+    scope.update({f"run_{name}": function for name, function in CONTROL.items()})
     return scope["fn"]
+
+
+def _loosest(results: Sequence[Tensor]) -> Tolerances:
+    scale = max(map(_mean_size, results))
+    return Tolerances.parse(f"rtol={_LOOSEST_NARROW},atol={_LOOSEST_NARROW * scale}")
 
 
 def _is_equal(actual: Tensor, expected: Tensor) -> bool:
@@ -173,9 +182,10 @@ def _is_equal(actual: Tensor, expected: Tensor) -> bool:
 
 
 def _exactly(index: int, aspect: Aspect, actual: Tensor, expected: Tensor) -> WrongOutput | None:
-    if aspect is Aspect.ALIASING:
-        shares = "shares" if actual else "does not share"
-        summary = f"an output {shares} memory with another tensor, unlike in eager"
+    if not aspect.is_of_values:
+        summary = (
+            f"the script's test is {bool(actual)} when compiled, and {bool(expected)} in eager"
+        )
         return WrongOutput(index, summary) if actual != expected else None
     if actual.shape != expected.shape or not expected.is_floating_point():
         return None
@@ -256,15 +266,20 @@ def _tolerance(actual: Tensor, expected: Tensor) -> tuple[float, float]:
         for got, wanted in chunks(actual, expected):
             yield abs_difference(got, wanted), finite_abs(wanted)
 
-    total = count = 0.0
-    for (piece,) in chunks(expected):
-        sizes = widest(piece).abs()
-        total += float(sizes.nan_to_num(0, 0).sum())
-        count += int(sizes.isfinite().count_nonzero())
-    scale = total / count if total else min(1.0, max(float(gaps.max()) for gaps, _ in errors()))
+    scale = _mean_size(expected) or min(1.0, max(float(gaps.max()) for gaps, _ in errors()))
     excess = max(float((gaps / (sizes + scale)).max()) for gaps, sizes in errors())
     rtol = _rounded_down(min(loosest, excess / 2))
     return rtol, _rounded_down(rtol * scale)
+
+
+def _mean_size(tensor: Tensor) -> float:
+    """The mean magnitude of the finite elements."""
+    total = count = 0.0
+    for (piece,) in chunks(tensor):
+        sizes = widest(piece).abs()
+        total += float(sizes.nan_to_num(0, 0).sum())
+        count += int(sizes.isfinite().count_nonzero())
+    return total and total / count
 
 
 def _rounded_down(number: float) -> float:
@@ -272,5 +287,5 @@ def _rounded_down(number: float) -> float:
     return float(f"{digits[0]}e{exponent}") if exponent else 0.0
 
 
-if __name__ == "__main__":
-    serve(CandidateRunner().answer)
+def main() -> None:
+    serve(CandidateJudge().answer)

@@ -7,15 +7,17 @@ from unittest import mock
 import torch
 
 from acccheck.dumps.graph_dump import GraphSpec, Subject
-from acccheck.graph_check.surroundings import graph_as_ops
-from acccheck.workflows.minimize.trials import Trials
-from acccheck.workflows.minimize.worker import CandidateRunner
+from acccheck.graph_check.surroundings import PrintedGraph
+from acccheck.workflows.minimize.runner import CandidateRunner
+from acccheck.workflows.minimize.worker import CandidateJudge
 
 
 def subject(fn, *values, **spec):
     names = inspect.signature(fn).parameters
-    traced = graph_as_ops(torch.fx.symbolic_trace(fn))
-    return Subject(GraphSpec(*traced, **spec), dict(zip(names, values, strict=True)))
+    printed = PrintedGraph(torch.fx.symbolic_trace(fn))
+    return Subject(
+        GraphSpec(printed.ops, printed.outputs, **spec), dict(zip(names, values, strict=True))
+    )
 
 
 def miscompiling(function, wrong):
@@ -35,8 +37,8 @@ def miscompiling(function, wrong):
     return mock.patch("torch.compile", compile)
 
 
-class LocalTrials(Trials):
+class LocalRunner(CandidateRunner):
     """With the worker in this process."""
 
     def _ask(self, request, interpreted):
-        return json.loads(json.dumps(CandidateRunner().answer(json.loads(json.dumps(request)))))
+        return json.loads(json.dumps(CandidateJudge().answer(json.loads(json.dumps(request)))))

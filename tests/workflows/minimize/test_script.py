@@ -1,14 +1,13 @@
 import pytest
 import torch
 
-from acccheck.trace.printer import Unprintable
 from acccheck.workflows.minimize import issue
 from acccheck.workflows.minimize import script as values
 from acccheck.workflows.minimize.evaluation import blocks_of, evaluate, namespace
+from acccheck.workflows.minimize.runner import Candidate
 from acccheck.workflows.minimize.script import Aspect
 from acccheck.workflows.minimize.search import only
 from acccheck.workflows.minimize.starts import FailureCase
-from acccheck.workflows.minimize.trials import Candidate
 from tests.workflows.minimize.subjects import subject
 
 POOL = torch.arange(48.0)
@@ -68,21 +67,14 @@ def test_a_cut_takes_values_as_they_are_when_read_and_drops_random_ops():
     assert torch.equal(part.values["x"], torch.ones(3)) and not whole.values["x"].any()
 
 
-@torch.fx.wrap
-def users_own(x):
-    return x
-
-
-def test_a_function_that_is_not_torchs_is_refused():
-    with pytest.raises(Unprintable, match="users_own"):
-        subject(lambda x: users_own(x), torch.ones(1))
-
-
 def test_the_issue_has_versions_and_settings_and_keeps_text_inside_its_fence(tmp_path):
-    case = FailureCase("op\n# forged", tmp_path / "data_fail_1.pth", [], "cpu", options={"a.b": 2})
+    snapshot = tmp_path / "data_fail_1.pth"
+    case = FailureCase(
+        "op", "op\n# forged", snapshot, [], "cpu", options={"a.b": 2}, setting="c = 1"
+    )
     evidence = issue.Evidence(Aspect.VALUES, "one row", ["aten.amax.default"], is_gradient=True)
-    page = issue.with_repro(case, evidence, "x = '```'\n", "not close", [])
+    page = issue.draft(case, evidence, "x = '```'\n", "not close", [])
     assert page.startswith("# [inductor] torch.compile gives a wrong gradient for `amax` on cpu")
     assert f"PyTorch version: {torch.__version__}" in page and "a.b = 2" in page
-    assert "minimized" not in page + issue.with_replay(case) and "a person" in page
+    assert "minimized" not in page and "c = 1" not in page and "a person" in page
     assert "````python\nx = '```'\n````" in page and "\n# forged" not in page

@@ -5,27 +5,24 @@ import torch
 
 from acccheck.dumps.graph_dump import ONES
 from acccheck.workflows.minimize.evaluation import evaluate
+from acccheck.workflows.minimize.runner import Candidate
 from acccheck.workflows.minimize.script import Aspect, TritonSetup
 from acccheck.workflows.minimize.search import Shrinker, only
-from tests.workflows.minimize.subjects import LocalTrials, miscompiling, subject
+from tests.workflows.minimize.subjects import LocalRunner, miscompiling, subject
 
 
 def shrunk(whole, aspects=(Aspect.VALUES,), deadline=math.inf):
     """The failing candidate and its script, which must fail; None if the start does not."""
-    with LocalTrials() as trials:
-        shrinker = Shrinker(trials, aspects, "", deadline)
-        if not shrinker.start(only(whole, evaluate(whole), [op.name for op in whole.spec.ops])):
-            assert not trials.last_error
+    with LocalRunner() as runner:
+        shrinker = Shrinker(runner, aspects, "", deadline)
+        start = only(whole, evaluate(whole), [op.name for op in whole.spec.ops])
+        if not shrinker.start(Candidate.of(start)):
             return None
         shrinker.shrink_ops()
         shrinker.shrink_settings()
         shrinker.shrink_shapes()
         shrinker.shrink_values()
-    best = shrinker.best
-    candidate, wrong = best.candidate, best.wrong
-    text = candidate.script.repro(
-        best.seen, wrong.rtol, wrong.atol, candidate.seed, TritonSetup.NATIVE
-    )
+    candidate, text = shrinker.best.candidate, shrinker.best.text(TritonSetup.NATIVE)
     if all(block.text for block in candidate.blocks):
         with pytest.raises(AssertionError):
             exec(text, {})

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 from acccheck.base import formats
-from acccheck.dumps import kernel_dump
+from acccheck.dumps import graph_dump, kernel_dump
 from acccheck.plan import Op, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
-from acccheck.workflows.minimize import job, starts, worker
+from acccheck.workflows.minimize import _reproduced, starts, worker
 from acccheck.workflows.minimize.script import Aspect
 from acccheck.workflows.minimize.search import Shrinker
-from tests.workflows.minimize.subjects import LocalTrials, miscompiling, subject
+from tests.workflows.minimize.subjects import LocalRunner, miscompiling, subject
 
 ABS, WORST = torch.ops.aten.abs.default, (151, 30)
 PART = Slice(
@@ -43,10 +43,9 @@ def folder(tmp_path, monkeypatch):
 def reproduced(folder: Path):
     """The sizes that were tried until one failed, and that one."""
     case, said = starts.read_case(folder, None), []
-    assert case.failed
-    with LocalTrials() as trials:
-        shrinker = Shrinker(trials, case.aspects, "", math.inf)
-        failing = next(job._shrunk(case, shrinker, trials, said.append))
+    with LocalRunner() as runner:
+        shrinker = Shrinker(runner, case.aspects, "", math.inf)
+        failing = _reproduced(case, shrinker, said.append)
     return [line.split()[-2] for line in said if line.startswith("trying")], failing
 
 
@@ -65,30 +64,22 @@ def test_a_fault_that_needs_the_full_size_gets_it(folder):
 def test_the_users_own_ops_are_cut_around_the_same_element(folder):
     x = Snapshot.load(folder / "data_fail_1.pth").arguments["x"]
     spec = subject(lambda x: torch.abs(x * 2), x).spec
-    stored = starts.dynamo_graph._Stored(spec, "data_fail_1.pth", ("x",))
+    stored = graph_dump._Stored(spec, "data_fail_1.pth", ("x",))
     (folder / "surroundings.json").write_text(formats.to_json(stored))
     with miscompiling(torch.abs, lambda y: y.masked_fill(y == 1000, 0).abs()):
         sizes, failing = reproduced(folder)
     assert sizes == ["128"] and failing.candidate.subject.spec.ops[-1].call == "torch.abs(mul)"
 
 
-SHARED = "output 0 shares memory with input x, which it does not in eager"
-APART = "output 0 does not share memory with input x, which it does in eager"
-
-
 @pytest.mark.parametrize(
     ("stored", "others"),
     [
-        ({"kinds": ["ALIASING", "ZERO_SIGN"]}, [Aspect.ALIASING, Aspect.ZERO_SIGN]),
-        ({"kinds": ["VALUES"], "differences": [SHARED]}, []),
-        # As dumps were before they stored the kinds.
-        ({"differences": [SHARED]}, [Aspect.ALIASING]),
-        ({"differences": [APART]}, [Aspect.ALIASING]),
-        ({"differences": ["output 0 has zeros of another sign than in eager"]}, [Aspect.ZERO_SIGN]),
-        ({"differences": ["input signal_memory differs from eager by more than rounding"]}, []),
+        ({"kinds": ["ALIASING", "IDENTITY", "HISTORY"]}, [Aspect.ALIASING, Aspect.HISTORY]),
+        ({"kinds": ["VALUES"]}, []),
+        ({}, [Aspect.ALIASING, Aspect.ZERO_SIGN]),  # as dumps were before they stored the kinds
     ],
 )
 def test_a_graphs_failure_says_what_to_look_for(tmp_path, monkeypatch, stored, others):
     facts = {"stage": "post_grad", "culprit": None, "source": None, **stored}
     monkeypatch.setattr(starts, "read_index", lambda _: {"facts": facts, "snapshot": "data.pth"})
-    assert starts._graph_case(tmp_path, None).aspects == (Aspect.VALUES, *others)
+    assert starts._graph_case(tmp_path, None, None).aspects == (Aspect.VALUES, *others)
