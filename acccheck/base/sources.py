@@ -54,6 +54,7 @@ class Extension:
     # For a pass: its key in Inductor's config, and an expression for it within its module.
     option: str = ""
     expression: str = ""
+    is_called: bool = False  # a custom op or a function in the graph, which eager runs too
 
     def __str__(self) -> str:
         return f"{self.what}, from {self.owner}"

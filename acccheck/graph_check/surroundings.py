@@ -196,7 +196,7 @@ class PrintedGraph:
         if inspect.isfunction(target) and (owner := owner_of(target)):
             if inspect.unwrap(target).__globals__.get(name) is not target:
                 raise Unprintable(f"a call of the local function {name}")
-            self.callees[Extension(f"the function {name}", owner)] = None
+            self.callees[Extension(f"the function {name}", owner, is_called=True)] = None
             return f"{owner.import_name}.{name}"
         qualified = _get_qualified_name(target).removeprefix("_")
         root, *path = qualified.split(".")
@@ -205,7 +205,7 @@ class PrintedGraph:
         if root not in _MODULES or functools.reduce(_attribute, path, __import__(root)) is None:
             raise Unprintable(f"a call of {qualified}")
         if path[0] == "ops" and (owner := owner_of(OPDEFS.get(op := "::".join(path[1:3])))):
-            self.callees[Extension(f"the custom op {op}", owner)] = None
+            self.callees[Extension(f"the custom op {op}", owner, is_called=True)] = None
         return qualified
 
     def _launch(self, kernel_idx: int, constant_args_idx: int, grid: Any, **rest: Any) -> str:

@@ -100,7 +100,7 @@ def _reproduced(case: FailureCase, shrinker: Shrinker, say: Say) -> FailingCandi
     """Tries the starts until one shows the failure."""
     outcome = "the dump holds no ops that a script could compile"
     for start in case.starts:
-        what = "a part of the graph"
+        what, earlier = "the saved graph", outcome
         try:
             if (subject := start()) is None or not subject.spec.ops:
                 continue
@@ -114,7 +114,8 @@ def _reproduced(case: FailureCase, shrinker: Shrinker, say: Say) -> FailingCandi
             outcome = f"compiled afresh, {what} does not show the failure"
         except InvalidCandidate as error:
             outcome = f"{what} {error}"
-        say(outcome)
+        if outcome != earlier:
+            say(outcome)
     raise NoRepro(outcome)
 
 

@@ -24,6 +24,7 @@ from ...inductor.frontend import register_prims
 from ...plan import Op
 from ...plan.slicing import execute
 from ...plan.window import CroppedSlice, dense_order, inverse
+from ...snapshot import MARGIN
 from ...trace.record import record
 
 Found = TypeVar("Found")
@@ -258,13 +259,15 @@ def _block(tensors: dict[str, Tensor], whole: bool) -> InputBlock:
     end = max(span(tensor)[1] for tensor in tensors.values())
     everything = 0, first.untyped_storage().nbytes()
     order = dense_order(first)
-    if not others and order is not None and (not whole or (start, end) == everything):
+    is_plain = not first.numel() or (not start and (not whole or end == everything[1]))
+    if not others and order is not None and is_plain:
         shape = [first.size(dim) for dim in order]
         data = raw_bytes(first, start, end).clone().view(first.dtype) if end > start else first
         view = "{}" if order == sorted(order) else f"{{}}.permute({inverse(order)})"
         return InputBlock(data.reshape(shape), {name: _with_bits(view, first)})
     widest = max(tensors.values(), key=Tensor.element_size)
-    start, end = everything if whole else (start, end)
+    # That an input starts inside its storage may be what the bug needs.
+    start, end = everything if whole else (max(0, start - MARGIN), end)
     start -= start % widest.element_size()
     memory = raw_bytes(first, start, end)
     data = torch.cat([memory, memory.new_zeros(-len(memory) % widest.element_size())])

@@ -113,11 +113,13 @@ class FailureCase:
                 "The dump does not hold the whole graph. If your program has lowerings, passes or "
                 "custom ops of its own, name their modules with --import."
             )
+        in_force = {own.what for own in extensions()}
         for module, own in {own.owner.module: own for own in self.extensions or ()}.items():
-            advice = f"To include it, add --import {shlex.quote(module)}"
-            if own.owner.import_name in sys.modules:
-                advice = "A script has it only if importing its module is enough to set it up."
-            yield f"The run had {own}, which is not torch's. {advice}"
+            if own.owner.import_name not in sys.modules:
+                advice = f"To include it, add --import {shlex.quote(module)}"
+                yield f"The run had {own}, which is not torch's. {advice}"
+            elif not (own.is_called or own.expression or own.what in in_force):
+                yield f"The run had {own}, which is not torch's, and which no import has set up."
 
 
 def read_case(folder: Path, given: Path | None, imports: Sequence[str] = ()) -> FailureCase:
@@ -239,8 +241,9 @@ def _by_size(whole: CroppedSlice) -> list[Callable[[], CroppedSlice | None]]:
 def _of_graph(whole: Subject | None, shape: Sequence[int], position: Sequence[int]) -> list[Start]:
     """The graph at each size. The wrong element is taken to be in its last value of that shape."""
 
-    if whole is None:
-        return [lambda: None] * (len(_WINDOWS) + 1)
+    # Windows are found on fake tensors, which a Triton kernel must not be given.
+    if whole is None or whole.spec.launches_triton:
+        return [*[lambda: None] * len(_WINDOWS), lambda: whole]
 
     def at(index: int, window: CroppedSlice) -> Subject | None:
         alike = [name for name, own in window.layouts.items() if [f.shape for f in own] == [shape]]

@@ -116,7 +116,9 @@ class CandidateJudge:
                 wrong.append(
                     _assessed(index, summary, mismatch, mask, actual[index], expected[index])
                 )
-        return sorted(filter(None, wrong), key=lambda found: found.index)
+        found = sorted(filter(None, wrong), key=lambda own: own.index)
+        # Without the verdict, nothing is known of which elements only round.
+        return [dataclasses.replace(own, clean=own.clean or request["is_opaque"]) for own in found]
 
     def _ablation(self, request: dict[str, Any]) -> Iterator[list[str]]:
         """For the one observation under each backend: how far it is from eager and from float64."""
