@@ -21,8 +21,8 @@ from acccheck import cli
 from acccheck.base import isolation
 from acccheck.base.errors import InputError
 from acccheck.base.isolation import stop_if_abandoned
+from acccheck.dumps import support_bytes
 from acccheck.dumps.run_folder import RunFolder
-from acccheck.dumps.support import support_bytes
 from acccheck.report import store
 from acccheck.session.state import MANY_FAILURES
 from acccheck.snapshot import Snapshot

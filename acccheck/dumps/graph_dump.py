@@ -1,6 +1,7 @@
-"""The files of a wrong graph's folder that people read and run.
+"""Writes graphs into a dump, in two forms.
 
-The whole graph around a failure, kept beside its dump: many bugs need more than one kernel.
+A wrong graph's folder gets scripts of ATen ops that people read, edit and run. Beside any dump,
+`surroundings.json` has Dynamo's whole graph as a `GraphSpec`, for `acccheck minimize`.
 """
 
 from __future__ import annotations
@@ -22,8 +23,7 @@ from ..replay.graph_replay import OP_MODULES, GraphDump
 from ..snapshot import Snapshot
 from ..trace import printer
 from ..trace.graph_trace import NameRef, Trace, TraceStep
-from .kernel_dump import PREAMBLE
-from .support import copy_support
+from . import PREAMBLE, copy_support
 
 _TITLES = {
     "eager": "Dynamo's graph, as eager runs it",

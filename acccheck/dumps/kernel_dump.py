@@ -1,9 +1,4 @@
-"""A kernel's folder: `replay.py` for people, and `unit.json` with the same for programs.
-
-The text of a kernel's `replay.py`.
-
-A kernel's folder, read back for the commands that work on it.
-"""
+"""A kernel's folder: `replay.py` for people, and `unit.json` with the same for programs."""
 
 from __future__ import annotations
 
@@ -22,7 +17,7 @@ import torch
 
 from .. import plan
 from ..base import devices
-from ..base.dump_files import SCRIPT, UNIT, find_snapshot, with_checksum
+from ..base.dump_files import SCRIPT, SUPPORT, UNIT, find_snapshot, with_checksum
 from ..base.errors import InputError
 from ..base.formats import FileFormat, from_data, to_json, write_text
 from ..base.skips import Skip
@@ -31,7 +26,7 @@ from ..plan.definitions import Definition
 from ..plan.slicing import scatters, user_kernels
 from ..reference import registry
 from ..snapshot import Snapshot
-from .support import PACKAGE, copy_support
+from . import PREAMBLE, copy_support
 
 FORMAT = FileFormat("a kernel dump", 1)
 
@@ -45,6 +40,8 @@ class KernelSource:
 
 @dataclass(frozen=True)
 class KernelDump:
+    """All that describes a dumped launch but its tensors. `unit.json` stores these fields."""
+
     kernel: str
     id: str
     graph: str
@@ -73,28 +70,6 @@ def read(folder: Path) -> KernelDump:
         return from_data(KernelDump, data)
 
 
-# Any script that a dump carries starts so: a crash must not end with a mismatch's status.
-PREAMBLE = """\
-import os
-import sys
-from pathlib import Path
-
-
-def cannot_run(kind, error, traceback):
-    cause = error if kind.__name__ == "InputError" else f"{kind.__name__}: {error}"
-    print(f"cannot run: {cause}", file=sys.stderr)
-    sys.exit(2)
-
-
-if __name__ == "__main__":
-    sys.excepthook = cannot_run
-    os.environ.update(ACCCHECK="0", ACCCHECK_FALLBACK="", ACCCHECK_INTERPRET="0")
-    sys.path.insert(0, str(Path(__file__).resolve().parent))
-    from replay_support.base.dump_files import require_runnable
-
-    require_runnable(Path(__file__).resolve())
-"""
-
 _DOCSTRING = '''\
 """Runs one launch of a torch.compile kernel again, and compares it with eager PyTorch.
 
@@ -111,9 +86,9 @@ from math import inf, nan
 
 import torch
 
-from {PACKAGE}.reference import eager, memory, registry
-from {PACKAGE}.replay import kernel_replay, launcher
-from {PACKAGE}.verdict.roundings import reloaded
+from {SUPPORT}.reference import eager, memory, registry
+from {SUPPORT}.replay import kernel_replay, launcher
+from {SUPPORT}.verdict.roundings import reloaded
 
 aten, prims = torch.ops.aten, torch.ops.prims"""
 
@@ -209,6 +184,8 @@ def _user_references(dump: KernelDump) -> Iterator[str]:
 
 @dataclass(frozen=True)
 class LoadedDump:
+    """A kernel's folder and one of its snapshots, read back for the commands that work on it."""
+
     dump: KernelDump
     path: Path  # of the snapshot
     snapshot: Snapshot

@@ -15,7 +15,7 @@ from pathlib import Path
 from ..base.interrupts import ignoring, reraise_interrupt
 from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
-from .support import support_bytes
+from . import support_bytes
 
 
 class _OverCap(Exception):

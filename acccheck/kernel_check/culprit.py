@@ -1,18 +1,15 @@
-"""Finds which of the ops fused into a failed kernel is wrong.
+"""Finds which of the ops fused into a failed kernel is wrong, within the user's process.
 
 The kernel's own outputs narrow it down for free: the fault lies between its right outputs and its
 earliest wrong one. If that leaves several ops, parts of the slice are compiled again as *probes*,
 many to one compilation: first each op alone and, if all of those are right, ever longer fused runs.
-
-Searches for the guilty op of a launch that has just failed, within the user's process.
-
-Turns an `OpFinding` into lines for the log and details for the report, and back.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import enum
+import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,11 +19,11 @@ import torch
 from ..base.copies import has_memory, storage_key
 from ..base.guard import swallowed
 from ..base.isolation import isolated
-from ..base.sources import shorten
+from ..base.log import listing
+from ..base.sources import Owner, shorten
 from ..plan import Op, Slice, Unit
 from ..plan.slicing import all_values, ancestors, can_probe, function_of, names_in, subslice
 from ..plan.window import SLACK, slice_window
-from ..report.records import Failure
 from ..settings import Settings
 from ..trace.record import record
 from ..verdict import Judge
@@ -51,6 +48,27 @@ class Basis(str, enum.Enum):
     NOT_PROBED = "not_probed"
 
 
+# One bug often shows in many kernels. Only this many of a run are worth compilations.
+_MAX_PROBED = 3
+_PROBED = (Basis.ALONE, Basis.FUSION, Basis.NOT_REPRODUCED)
+# The reference's intermediates and the probes' outputs are all alive at once, and may be float32.
+_BYTES_PER_ELEMENT = 2 * 4
+# Tensors of up to the first size are probed whole. Larger ones are cut to about the second, at
+# which the verdicts on all probes take less time than their compilation.
+_MAX_WHOLE, _WINDOW = 2**20, 2**16
+# Where the ops allow no window, tensors up to this size are still worth the wait.
+_MAX_UNCUT = 2**23
+
+_LISTED = 6  # suspects in the log
+_GUILTY = {
+    Basis.ONLY_OP: "it is the only op between the kernel's right values and its wrong output",
+    Basis.STALE: "it runs too late, when its input has been overwritten",
+    Basis.ALONE: "compiled alone, on eager's values, it is wrong too",
+    Basis.PRECEDENT: "compiled alone, it was wrong for an earlier kernel",
+}
+_FUSION = "Only the fusion is wrong: compiled alone, each op tried is right"
+
+
 @dataclass(frozen=True)
 class OpFinding:
     """The result of the search: the guilty op or the remaining suspects, and on what grounds."""
@@ -60,6 +78,8 @@ class OpFinding:
     note: str = ""  # why there were no probes
     # If the probes ran on a part of the inputs, how large that was beside the whole.
     window: str = ""
+    # The suspects whose lowering is not torch's, each with its owner.
+    owners: tuple[tuple[str, Owner], ...] = ()
 
     @property
     def op(self) -> Op | None:
@@ -70,6 +90,53 @@ class OpFinding:
         if self.basis is Basis.FUSION:
             return f"fusion at {self.op.target}" if self.op else "fusion"
         return self.op.target if self.op else None
+
+    @property
+    def place(self) -> Op | None:
+        """The guilty op or, of several suspects, the last whose line or module is known."""
+        return next((op for op in reversed(self.suspects) if op.source or op.module), None)
+
+    def details(self) -> dict[str, Any]:
+        """What the finding adds to a failure's `details`."""
+        return {
+            "basis": self.basis.value,
+            "suspects": [suspect.name for suspect in self.suspects],
+            "window": self.window or None,
+            **({"owners": {op: str(owner) for op, owner in self.owners}} if self.owners else {}),
+        }
+
+    def notes(self) -> Iterator[str]:
+        """The sentences that the log prints about the guilty op or the suspects."""
+        op = self.op
+        if op and self.basis in _GUILTY:
+            yield f"Guilty op: {op.target} ({_GUILTY[self.basis]})."
+        elif op and self.basis is Basis.FUSION:
+            yield f"{_FUSION}; fused, they first go wrong at {op.target}."
+        elif self.basis is Basis.FUSION:
+            yield f"{_FUSION}; fused, they are wrong."
+        elif self.basis is Basis.NOT_REPRODUCED and self.window:
+            yield (
+                "No op is singled out: compiled afresh at a smaller size, alone and fused, they "
+                "are right. The fault may need the full size, which acccheck minimize tries, or be "
+                "in this kernel's own text or launch."
+            )
+        elif self.basis is Basis.NOT_REPRODUCED:
+            yield (
+                "No op is singled out: compiled afresh, alone and fused, they are right. The fault "
+                "is in this kernel's own text or launch, or needs the graph around it."
+            )
+        else:
+            yield f"No op is singled out: {self.note}."
+        if self.window:
+            yield f"The ops were tried on a window around the worst element: {self.window}."
+        if len(self.suspects) > 1:
+            named = [_named(suspect) for suspect in self.suspects]
+            yield f"Suspects: {listing(named[-_LISTED:], len(named))}"
+        for target, owner in self.owners:
+            yield (
+                f"The lowering of {target} is not torch's, but from {owner}. Look there first, "
+                f"and give acccheck minimize --import {shlex.quote(owner.module)}"
+            )
 
 
 class OpBisector:
@@ -186,18 +253,6 @@ def _spread(steps: Sequence[Op], count: int) -> list[int]:
     return sorted({-(-len(steps) * share // count) - 1 for share in range(1, count + 1)})
 
 
-# One bug often shows in many kernels. Only this many of a run are worth compilations.
-_MAX_PROBED = 3
-_PROBED = (Basis.ALONE, Basis.FUSION, Basis.NOT_REPRODUCED)
-# The reference's intermediates and the probes' outputs are all alive at once, and may be float32.
-_BYTES_PER_ELEMENT = 2 * 4
-# Tensors of up to the first size are probed whole. Larger ones are cut to about the second, at
-# which the verdicts on all probes take less time than their compilation.
-_MAX_WHOLE, _WINDOW = 2**20, 2**16
-# Where the ops allow no window, tensors up to this size are still worth the wait.
-_MAX_UNCUT = 2**23
-
-
 def diagnose(
     unit: Unit,
     arguments: Mapping[str, Any],
@@ -206,7 +261,7 @@ def diagnose(
     overwritten: Collection[str],
     options: Mapping[str, Any],
     settings: Settings,
-    earlier: Sequence[Failure],
+    earlier: Collection[OpFinding],
     announce: Callable[[str], None],
 ) -> OpFinding:
     """Finds the guilty op, within limits on time and memory that a running job can bear.
@@ -215,7 +270,7 @@ def diagnose(
     probes. Where a limit ends the search, the finding lists the suspects and says why.
 
     `wrong` maps each wrong output to its worst element. `overwritten` names the arguments that
-    another launch changed before this one read them. `earlier` has the run's other failures.
+    another launch changed before this one read them. `earlier` has the run's other findings.
     `announce` is called before the probes are compiled, which takes seconds.
     """
     names = [unit.slice.outputs[at] for at in wrong]
@@ -237,14 +292,14 @@ def diagnose(
         record(function_of(part, unit.device), list(window.values.values()))
     values = all_values(part, list(window.values.values()), unit.device)
     bisector = OpBisector(part, values, names)
-    probed = [f for f in earlier if f.details.get("basis") in _PROBED]
-    known_bad_ops = {f.culprit for f in probed if f.culprit and f.details["basis"] == Basis.ALONE}
+    probed = [finding for finding in earlier if finding.basis in _PROBED]
+    known_bad_ops = {own.op.target for own in probed if own.op and own.basis is Basis.ALONE}
     words = map(names_in, unit.inputs)
     stale = [n for n, w in zip(part.inputs, words, strict=True) if w.intersection(overwritten)]
     finding = bisector.by_outputs(known_bad_ops, stale)
     if finding.basis is not Basis.NOT_PROBED:
         return finding
-    if len({(f.graph, f.id) for f in probed}) >= _MAX_PROBED:
+    if len(probed) >= _MAX_PROBED:
         note = f"only a run's first {_MAX_PROBED} kernels are taken apart; try acccheck minimize"
         return dataclasses.replace(finding, note=note)
 
@@ -267,6 +322,14 @@ def diagnose(
     return finding if window is whole else dataclasses.replace(finding, window=sizes)
 
 
+def with_owners(finding: OpFinding) -> OpFinding:
+    from ..inductor.extensions import lowering_owner
+
+    targets = dict.fromkeys(op.target for op in finding.suspects)
+    owners = tuple((target, owner) for target in targets if (owner := lowering_owner(target)))
+    return dataclasses.replace(finding, owners=owners)
+
+
 def _is_wrong(
     probe: Slice,
     device: str,
@@ -279,71 +342,6 @@ def _is_wrong(
     return bool(
         judge([values[name] for name in (*probe.inputs, *probe.symbols)], actual).mismatches
     )
-
-
-_LISTED = 6
-_GUILTY = {
-    Basis.ONLY_OP: "it is the only op between the kernel's right values and its wrong output",
-    Basis.STALE: "it runs too late, when its input has been overwritten",
-    Basis.ALONE: "compiled alone, on eager's values, it is wrong too",
-    Basis.PRECEDENT: "compiled alone, it was wrong for an earlier kernel",
-}
-_FUSION = "Only the fusion is wrong: compiled alone, each op tried is right"
-
-
-def place(finding: OpFinding) -> Op | None:
-    """The guilty op or, of several suspects, the last that has a source line."""
-    return next((op for op in reversed(finding.suspects) if op.source), None)
-
-
-def lines(finding: OpFinding) -> Iterator[str]:
-    """The sentences that the log prints about the guilty op or the suspects."""
-    op = finding.op
-    if op and finding.basis in _GUILTY:
-        yield f"Guilty op: {op.target} ({_GUILTY[finding.basis]})."
-    elif op and finding.basis is Basis.FUSION:
-        yield f"{_FUSION}; fused, they first go wrong at {op.target}."
-    elif finding.basis is Basis.FUSION:
-        yield f"{_FUSION}; fused, they are wrong."
-    elif finding.basis is Basis.NOT_REPRODUCED and finding.window:
-        yield (
-            "No op is singled out: compiled afresh at a smaller size, alone and fused, they are "
-            "right. The fault may need the full size, which acccheck minimize tries, or be in this "
-            "kernel's own text or launch."
-        )
-    elif finding.basis is Basis.NOT_REPRODUCED:
-        yield (
-            "No op is singled out: compiled afresh, alone and fused, they are right. The fault is "
-            "in this kernel's own text or launch, or needs the graph around it."
-        )
-    else:
-        yield f"No op is singled out: {finding.note}."
-    if finding.window:
-        yield f"The ops were tried on a window around the worst element: {finding.window}."
-    if len(finding.suspects) > 1:
-        named = [_named(suspect) for suspect in finding.suspects]
-        more = f" and {len(named) - _LISTED} before them" if len(named) > _LISTED else ""
-        yield f"Suspects: {', '.join(named[-_LISTED:])}{more}"
-
-
-def details(finding: OpFinding) -> dict[str, Any]:
-    """The entries that the finding adds to a failure's `details`."""
-    op = place(finding)
-    return {
-        "basis": finding.basis.value,
-        "suspects": [suspect.name for suspect in finding.suspects],
-        "module": (op and op.module) or None,
-        "window": finding.window or None,
-    }
-
-
-def from_details(stored: Mapping[str, Any], part: Slice) -> OpFinding | None:
-    """The inverse of `details`; None if they name ops that this slice does not have."""
-    suspects = tuple(op for op in part.ops if op.name in stored.get("suspects", ()))
-    if not suspects or len(suspects) != len(stored["suspects"]):
-        return None
-    note = "see the kernel's first failure"
-    return OpFinding(Basis(stored["basis"]), suspects, note, stored.get("window") or "")
 
 
 def _named(op: Op) -> str:

@@ -20,9 +20,8 @@ from ..base.formats import write_text
 from ..base.guard import guard
 from ..base.log import logger, printable, rank
 from ..base.skips import SkipReason
-from ..dumps import kernel_dump
+from ..dumps import copy_support, kernel_dump
 from ..dumps.kernel_dump import replay_script, write_dump
-from ..dumps.support import copy_support
 from ..plan import Unit
 from ..plan.definitions import Definition, definitions
 from ..replay import launcher

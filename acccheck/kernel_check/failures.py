@@ -24,9 +24,9 @@ from ..replay.launcher import Overrun
 from ..report.findings import Finding, Place
 from ..report.records import Failure, FailureKind
 from ..verdict import Verdict
-from . import culprit, dumping, patterns
+from . import dumping, patterns
 from .checked_launch import CheckedLaunch
-from .culprit import OpFinding, diagnose
+from .culprit import OpFinding, diagnose, with_owners
 
 if TYPE_CHECKING:
     from .schedule import LaunchSchedule, LaunchSite
@@ -139,7 +139,7 @@ def _finding(
 def _place(schedule: LaunchSchedule, op: Op | None) -> Place:
     if op is None:
         return Place(backward=schedule.is_backward)
-    return Place(shorten(op.source), op.code, op.module, schedule.is_backward)
+    return Place(shorten(op.source) or None, op.code, op.module, schedule.is_backward)
 
 
 def _dumped(
@@ -174,14 +174,14 @@ def _explained(
         "checked_with": [site.name for site in check.sites if site is not check.blamed_site],
         **({"race": dataclasses.asdict(launch.race)} if launch.race else {}),
     }
-    op = guilty and culprit.place(guilty)
+    op = guilty and guilty.place
     return dataclasses.replace(
         finding,
         place=_place(schedule, op) if op else finding.place,
         culprit=guilty.culprit if guilty else None,
-        notes=[*(culprit.lines(guilty) if guilty else ()), *_notes(launch, verdict, details)],
+        notes=[*(guilty.notes() if guilty else ()), *_notes(launch, verdict, details)],
         has_fallback=bool(_attempt("a fallback", lambda: _fallback_works(schedule, launch, room))),
-        details=details | (culprit.details(guilty) if guilty else {}),
+        details=details | (guilty.details() if guilty else {}),
     )
 
 
@@ -190,11 +190,13 @@ def _diagnose(
 ) -> OpFinding | None:
     """Once for each kernel: its later failures repeat what the first one found."""
     check, session = launch.check, schedule.session
+    known: dict[object, OpFinding] = session.state_for(diagnose, dict)
+    key = schedule.graph, check.blamed_site.name, check.unit.steps
     if earlier:
-        return culprit.from_details(earlier[0].details, check.unit.slice)
+        return known.get(key)
 
     def look() -> OpFinding:
-        return diagnose(
+        found = diagnose(
             check.unit,
             {**check.sizes(launch.arguments), **launch.arguments},
             launch.inputs,
@@ -202,9 +204,11 @@ def _diagnose(
             launch.overwriters(),
             dumping.compile_options(check),
             schedule.settings,
-            session.report.failures,
+            list(known.values()),
             functools.partial(dumping.announce, check.blamed_site.name),
         )
+        known[key] = with_owners(found)
+        return known[key]
 
     with session.diagnosing() as has_time:
         if not has_time():

@@ -1,6 +1,6 @@
-"""What the `replay.py` of a wrong graph runs.
+"""A wrong graph's dump as data, and the `main` that its `replay.py` runs.
 
-The folder of a wrong graph, as data: `graphs.json` and one snapshot. Loading runs no code.
+The data is `graphs.json` and one snapshot. Loading it runs no code.
 """
 
 from __future__ import annotations
@@ -40,6 +40,8 @@ OP_MODULES = {
 
 @dataclass(frozen=True)
 class GraphDump:
+    """One call of a wrong graph: its inputs, the ATen ops of each stage, and what was found."""
+
     # The arguments of every trace; the real call's wrong values and eager's, by facts["labels"].
     snapshot: Snapshot
     # By stage; also "before" and "after" the guilty rewrite.

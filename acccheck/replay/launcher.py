@@ -1,12 +1,7 @@
-"""Running one of Inductor's kernels from its source alone, as a replay script does.
+"""Launches a kernel outside its wrapper: from its source alone, or on copies between guard bands.
 
-This file is copied into dump folders under another package name, so its imports are relative.
-Triton and Inductor are imported on first use: a C++ kernel needs no Triton.
-
-Finds a write past a buffer before the real launch can corrupt the heap.
-
-At its first launches, a kernel first runs on copies of what it writes, each between two guard
-bands. The process may die in the real launch, so a finding is saved at once.
+The guard bands show a write past a buffer before the real launch can corrupt the heap. Triton and
+Inductor are imported on first use, since a C++ kernel needs no Triton.
 """
 
 from __future__ import annotations

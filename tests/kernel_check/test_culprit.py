@@ -5,7 +5,6 @@ import dataclasses
 import pytest
 import torch
 
-from acccheck.kernel_check import culprit
 from acccheck.kernel_check.culprit import Basis, OpBisector
 from acccheck.plan import Op, Slice
 from acccheck.plan.slicing import all_values, as_lowered, can_compile
@@ -42,7 +41,7 @@ def test_a_right_output_clears_what_is_before_it():
 def test_an_op_that_is_wrong_alone_takes_one_compilation():
     rounds = []
     finding = bisector(chain("sin", "relu", "exp")).by_probes(needing("v1", rounds=rounds))
-    assert (finding.basis, culprit.place(finding).source, rounds) == (
+    assert (finding.basis, finding.place.source, rounds) == (
         Basis.ALONE,
         "m.py:1",
         [3],
@@ -55,7 +54,7 @@ def test_a_wrong_fusion_is_placed_within_three_compilations(at):
     finding = bisector(chain(*["sin"] * 40)).by_probes(needing("v0", f"v{at}", rounds=rounds))
     assert (finding.basis, finding.op.name) == (Basis.FUSION, f"v{at}")
     assert len(rounds) <= 3
-    assert "Only the fusion is wrong" in next(culprit.lines(finding))
+    assert "Only the fusion is wrong" in next(finding.notes())
 
 
 def test_a_fusion_that_needs_another_output():
@@ -68,14 +67,14 @@ def test_what_does_not_happen_again_is_not_guessed():
     part = chain("sin", "cos")
     finding = bisector(part).by_probes(needing("nothing"))
     assert (finding.basis, finding.culprit) == (Basis.NOT_REPRODUCED, None)
-    assert "aten.sin.default (m.py:0), aten.cos.default (m.py:1)" in list(culprit.lines(finding))[1]
-    assert culprit.from_details(culprit.details(finding), part).suspects == finding.suspects
+    assert "aten.sin.default (m.py:0), aten.cos.default (m.py:1)" in list(finding.notes())[1]
+    assert finding.details()["suspects"] == [op.name for op in part.ops]
 
 
 def test_what_does_not_show_on_a_window_may_need_the_full_size():
     part = chain("sin", "cos")
     finding = dataclasses.replace(bisector(part).by_probes(needing("nothing")), window="64 of 999")
-    said = " ".join(culprit.lines(culprit.from_details(culprit.details(finding), part)))
+    said = " ".join(finding.notes())
     assert "may need the full size" in said and "64 of 999" in said
 
 

@@ -1,4 +1,5 @@
 import inspect
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -18,7 +19,9 @@ class Gate(nn.Module):
 
 def line_of(function, text):
     lines, first = inspect.getsourcelines(function)
-    return f"test_launch.py:{first + next(i for i, line in enumerate(lines) if text in line)}"
+    return (
+        f"{Path(__file__).name}:{first + next(i for i, line in enumerate(lines) if text in line)}"
+    )
 
 
 @everywhere

@@ -21,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from ...plan import Slice, Unit, code
 from ...plan.slicing import all_values, as_lowered, can_compile, function_of
 from .. import frontend
+from ..extensions import extensions
 from .sandbox import boxed, sandbox
 
 _OVERRIDES = {
@@ -61,7 +62,8 @@ class ProbeCompiler:
         names = [name for probe in probes for name in probe.inputs]
         # The settings go back to those of the kernel's own compilation.
         defaults = {key: frontend.default(key) for key in frontend.changed_options()}
-        with sandbox({**defaults, **self._settings, **_OVERRIDES}, {}):
+        passes = dict.fromkeys(extension.option for extension in extensions())
+        with sandbox({**defaults, **self._settings, **passes, **_OVERRIDES}, {}):
             mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
             symbols = self._symbols(mode.shape_env)
             with mode:
@@ -127,6 +129,6 @@ def _empty(size: Sequence[Any], stride: Sequence[Any], like: Tensor) -> Tensor:
 
 
 def _unwatched(*args: Any, **kwargs: Any) -> Callable[..., Any]:
-    """Goes round the compiled graph's `__call__`, where the report would hear of it."""
+    """Bypasses the compiled graph's `__call__`, where the report would hear of it."""
     function = inductor.compile_fx_inner(*args, **kwargs)
     return boxed(getattr(function, "current_callable", function))
