@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .reference.registry import register_reference
     from .report.records import AccuracyError, Failure
     from .report.results import Report
+    from .workflows.assert_matches import assert_matches
     from .workflows.check import check, explain
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "Failure",
     "Report",
     "SettingError",
+    "assert_matches",
     "check",
     "checking",
     "explain",
@@ -35,6 +37,7 @@ _HOMES = {
     "Failure": "report.records",
     "Report": "report.results",
     "SettingError": "base.errors",
+    "assert_matches": "workflows.assert_matches",
     "check": "workflows.check",
     "checking": "api",
     "explain": "workflows.check",

@@ -8,12 +8,19 @@ from __future__ import annotations
 
 import argparse
 import shlex
+from collections import Counter
 from pathlib import Path
 
 from ..base.dump_files import SCRIPT, is_graph_dump
 from ..base.errors import InputError
 from ..base.log import printable
 from .locate import locate
+
+_LISTED = 10  # failures that get a line of their own
+_GUARDS = (
+    "It fails at other shapes only. Dynamo may compile another kernel for those, and always does "
+    "for size 1: confirm with acccheck minimize, which goes through torch.compile."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,21 +35,40 @@ def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
     from ..dumps.kernel_dump import LoadedDump
-    from ..workflows.stress import cells, driver, table
-    from ..workflows.stress.worker import SKIPPED
+    from ..workflows.stress import COLUMNS, CRASHED, FAILED, SKIPPED, Stress
 
     if is_graph_dump(folder):
         raise InputError(f"{folder} holds a graph, and stress runs one kernel")
     dumped = LoadedDump.read(folder, given)
-    total = len(cells.cells_of(dumped))
-    results = dict(tqdm(driver.stress(dumped, args.seed), total=total, disable=None, leave=False))
+    stress = Stress(dumped, args.seed)
+    results = dict(tqdm(stress.results(), total=len(stress.cells()), disable=None, leave=False))
     sizes = "".join(f", {symbol} = {size}" for symbol, size in dumped.sizes.items())
-    lines = [f"{dumped.dump.kernel}, from {dumped.path.name}{sizes}", "", *table.lines(results)]
-    if why := cells.why_one_shape(dumped):
+    rows = {"shape": list(COLUMNS)}
+    for cell, result in results.items():
+        rows.setdefault(cell.shape, []).append(result.status)
+    width, widths = max(map(len, rows)), [max(len(name), len(CRASHED)) for name in COLUMNS]
+    table = ("  ".join([k.ljust(width), *map(str.ljust, row, widths)]) for k, row in rows.items())
+    lines = [
+        f"{dumped.dump.kernel}, from {dumped.path.name}{sizes}",
+        "",
+        *map(str.rstrip, table),
+        "",
+    ]
+
+    skips = Counter(result.detail for result in results.values() if result.status == SKIPPED)
+    failed = [cell for cell, result in results.items() if result.status in (FAILED, CRASHED)]
+    lines += (f"{SKIPPED} in {count} cells: {reason}" for reason, count in skips.items())
+    lines += (f"{cell.file_name}: {results[cell].detail}" for cell in failed[:_LISTED])
+    if len(failed) > _LISTED:
+        lines.append(f"and {len(failed) - _LISTED} more files named data_stress_*.pth")
+    if failed and all(cell.symbol for cell in failed):
+        lines.append(_GUARDS)
+    lines.append(f"{len(failed)} of {len(results) - skips.total()} launches were wrong.")
+    if why := stress.why_one_shape():
         lines.append(f"No other shapes were tried: {why}.")
-    if failed := table.failures(results):
+    if failed:
         lines.append(f"Replay: {shlex.join(['python', str(folder / SCRIPT), failed[0].file_name])}")
     print("\n".join(map(printable, lines)))
-    if all(result.status == SKIPPED for result in results.values()):
+    if skips.total() == len(results):
         raise InputError("no launch could be judged")
     return 1 if failed else 0

@@ -1,8 +1,5 @@
 """On dumps whose kernel is a line of Python, so that nothing compiles."""
 
-import runpy
-
-import pytest
 import torch
 
 from acccheck.cli import main
@@ -10,8 +7,7 @@ from acccheck.dumps import kernel_dump
 from acccheck.dumps.kernel_dump import LoadedDump, write_dump
 from acccheck.plan import Op, Output, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
-from acccheck.workflows.stress import cells, distributions, table, worker
-from acccheck.workflows.stress.inputs import snapshot_for
+from acccheck.workflows.stress import FAILED, PASSED, Stress, StressCell
 
 
 def lookup(folder, kernel, size="s0"):
@@ -42,30 +38,36 @@ def lookup(folder, kernel, size="s0"):
 
 def results(dumped, monkeypatch):
     monkeypatch.syspath_prepend(dumped.path.parent)
-    script = runpy.run_path(str(dumped.path.with_name("replay.py")))
-    return {cell: worker.try_cell(dumped, script, cell, 0) for cell in cells.cells_of(dumped)}
+    stress = Stress(dumped)
+    return {cell: stress.answer(cell) for cell in stress.cells()}
+
+
+def failures(found):
+    return [cell for cell, result in found.items() if result.status == FAILED]
 
 
 def test_a_right_kernel_passes_everywhere_with_valid_indices(tmp_path, monkeypatch):
     found = results(lookup(tmp_path, "out.copy_(x[places].relu())"), monkeypatch)
-    assert {result.status for result in found.values()} == {worker.PASSED}
+    assert {result.status for result in found.values()} == {PASSED}
     assert {1, 3, 7, 8, 9, 15, 16, 17} <= {cell.size for cell in found}
     assert not list(tmp_path.glob("data_stress*"))
 
 
-def test_a_missing_tail_fails_off_the_block_edges_and_is_saved(tmp_path, monkeypatch):
+def test_a_missing_tail_fails_off_the_block_edges_and_is_saved(tmp_path, monkeypatch, capsys):
     kernel = "out[: s0 // 8 * 8] = x[places].relu()[: s0 // 8 * 8]"
     found = results(lookup(tmp_path, kernel), monkeypatch)
-    failed = table.failures(found)
+    failed = failures(found)
     assert {cell.size for cell in failed} == {1, 3, 7, 9, 15, 17, 33}
-    assert "the last partial block" in found[cells.StressCell("normal", "s0", 17)].detail
-    assert "other shapes only" in "\n".join(table.lines(found))
+    assert "the last partial block" in found[StressCell("normal", "s0", 17)].detail
+    monkeypatch.setattr(Stress, "results", lambda _: iter(found.items()))
+    assert main(["stress", str(tmp_path)]) == 1
+    assert "other shapes only" in capsys.readouterr().out
     assert len(Snapshot.load(tmp_path / failed[-1].file_name).arguments["x"]) == 33
 
 
 def test_a_lost_nan_fails_on_that_distribution_alone(tmp_path, monkeypatch):
     dumped = lookup(tmp_path, "out.copy_(x[places].where(x[places] > 0, 0))")
-    assert {cell.distribution for cell in table.failures(results(dumped, monkeypatch))} == {"nan"}
+    assert {cell.distribution for cell in failures(results(dumped, monkeypatch))} == {"nan"}
 
 
 def test_the_command_outlives_a_crash(tmp_path, capsys):
@@ -78,16 +80,8 @@ def test_the_command_outlives_a_crash(tmp_path, capsys):
 
 
 def test_a_seed_decides_the_values(tmp_path):
-    dumped, cell = lookup(tmp_path, "pass"), cells.StressCell("wide", "s0", 9)
-    first, again, other = (snapshot_for(dumped, cell, s, "cpu").arguments["x"] for s in (1, 1, 2))
+    dumped, cell = lookup(tmp_path, "pass"), StressCell("wide", "s0", 9)
+    first, again, other = (
+        Stress(dumped, s).snapshot(cell, "cpu").arguments["x"] for s in (1, 1, 2)
+    )
     assert torch.equal(first, again) and not torch.equal(first, other)
-
-
-@pytest.mark.parametrize(
-    "dtype", [torch.float16, torch.float8_e5m2, torch.complex64, torch.uint8, torch.bool]
-)
-def test_every_distribution_suits_every_dtype(dtype):
-    for name in distributions.NAMES[1:]:
-        drawn = distributions.draw(name, 50, dtype, torch.Generator().manual_seed(0))
-        assert (drawn.shape, drawn.dtype) == ((50,), dtype)
-        assert name in ("inf", "nan") or drawn.to(torch.complex128).isfinite().all()

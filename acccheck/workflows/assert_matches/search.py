@@ -1,0 +1,354 @@
+"""Chooses the inputs to try, from what the earlier ones showed, and shrinks one that fails."""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...base.comparing import is_equal
+from ...base.errors import OutOfBoundsError
+from ...base.interrupts import ignoring
+from ...trace.tape import Tape
+from ...trials.example import Dimension, Example, Trial
+from ...trials.layouts import LAYOUTS, edges
+from ...trials.values import MASKS, ValueKind
+from .attempt import INCOMING, Attempt, TrialResult, TrialStatus
+from .call import PairedCall
+
+# What `vary=` can choose from, in the order in which it is tried.
+VARIATIONS = ("values", "gradients", "sizes", "dtypes", "configs", "layouts")
+_NARROWER = {
+    torch.float64: ("float32", "float16", "bfloat16"),
+    torch.float32: ("float16", "bfloat16"),
+    torch.float16: ("bfloat16",),
+}
+# In the estimated seconds of `TrialResult.cost`. A dearer example is made smaller first, and no
+# size is tried that would cost more than the second figure.
+_CHEAP, _DEAR = 0.15, 1.0
+# Every size grows to about this, if it can be afforded. It grows on while a block is at least half
+# as large, so that it passes the cap of a block that follows it.
+_USUAL_REACH = 2048
+_MIXED_TRIALS = 8
+# So many tensors get each change by themselves. Later ones, such as a long list's, are like them.
+_SINGLED_OUT = 6
+
+
+class Found(Exception):
+    """A trial has failed."""
+
+    def __init__(self, trial: Trial) -> None:
+        self.trial = trial
+
+
+class Search:
+    """Tries the example, and then inputs that differ from it in one way, or in a few.
+
+    `results` has every trial so far. A change that proves harmless and useful, such as smaller
+    sizes or a gradient for every argument, joins the base that later trials start from.
+    `shrunk` undoes again whatever a failure does not need.
+    """
+
+    def __init__(
+        self,
+        call: PairedCall,
+        overwrites: Collection[str],
+        fixed: Collection[str | int],
+        seed: int,
+        progress: Callable[[], object],
+    ) -> None:
+        self.call, self._overwrites, self._fixed, self._seed = call, overwrites, fixed, seed
+        self._progress = progress
+        self.results: dict[tuple[tuple[str, Any], ...], TrialResult] = {}
+        self._base: dict[str, Any] = {}
+        self._blocks: set[int] = set()
+        # For each dimension, the sizes that passed, with what they cost beside small other sizes.
+        self._costs: dict[str, dict[int, float]] = {}
+
+    @functools.cached_property
+    def example(self) -> Example:
+        call = self.call
+        return Example(
+            call.names, call.tensors, call.numbers, call.arguments, self._probe, self._fixed
+        )
+
+    def result(self, trial: Trial) -> TrialResult:
+        key = tuple(sorted(trial.items()))
+        if key not in self.results:
+            try:
+                attempt = self._attempt(trial)
+            except ValueError as error:
+                self.results[key] = TrialResult(TrialStatus.IMPOSSIBLE, str(error))
+                return self.results[key]
+            is_interleaved = trial.get("call") == "interleaved"
+            other = self._attempt({**trial, "values": "offset"}) if is_interleaved else None
+            self.results[key] = attempt.run(other.forward_of_kernel if other else None)
+            self._progress()
+        return self.results[key]
+
+    def passes(self, trial: Trial) -> bool:
+        """Raises `Found` for a failure."""
+        result = self.result(trial)
+        if result.status is TrialStatus.FAILED:
+            raise Found(trial)
+        constants = (n for launch in result.watch.launches for n in launch.constants.values())
+        self._blocks.update(n for n in constants if type(n) is int and n > 4 and n.bit_count() == 1)
+        return result.status is TrialStatus.PASSED
+
+    def vary(self, kinds: Collection[str]) -> None:
+        if "values" in kinds and self.passes({"values": "fresh"}):
+            self._base["values"] = "fresh"
+        if "sizes" in kinds:
+            self._make_cheap()
+        steps = (
+            self._values,
+            self._gradients,
+            self._sizes,
+            self._dtypes,
+            self._configs,
+            self._layouts,
+        )
+        choices: list[Trial] = []
+        for kind, step in zip(VARIATIONS, steps, strict=True):
+            for change in step() if kind in kinds else ():
+                if self.passes({**self._base, **change}) and _mixes(change):
+                    choices.append(change)
+        dice = random.Random(self._seed)
+        for _ in range(_MIXED_TRIALS):
+            changes = dice.sample(choices, min(3, len(choices)))
+            mixed = {key: value for change in changes for key, value in change.items()}
+            self.passes({**self._base, **self._mixed_sizes(dice), **mixed})
+
+    def shrunk(self, trial: Trial) -> Trial:
+        """A trial that still fails, with the fewest changes and with sizes near the example's."""
+        trial = dict(trial)
+        for key in list(trial):
+            if self._fails(simpler := {k: value for k, value in trial.items() if k != key}):
+                trial = simpler
+        if len(trial.get("requires_grad", ())) > 1:
+            singles = ({**trial, "requires_grad": (name,)} for name in trial["requires_grad"])
+            trial = next(filter(self._fails, singles), trial)
+        for name, size, _ in self.example.dimensions if trial else ():
+            while trial.get(name, 0) > size + 1:
+                middle = (trial[name] + size) // 2
+                if self._fails(smaller := {**trial, name: middle}):
+                    trial = smaller
+                else:
+                    size = middle
+        return trial
+
+    def _fails(self, trial: Trial) -> bool:
+        return self.result(trial).status is TrialStatus.FAILED
+
+    def _attempt(self, trial: Trial) -> Attempt:
+        is_example = trial.keys() <= {"call"}
+        call = self.call
+        inputs = (
+            (call.tensors, call.numbers) if is_example else self.example.inputs(trial, self._seed)
+        )
+        return Attempt(call, trial, inputs, self._overwrites, self._seed)
+
+    def _probe(
+        self, tensors: Sequence[Tensor], numbers: Sequence[int]
+    ) -> tuple[list[Tensor], Tape] | None:
+        with ignoring(Exception), torch.no_grad():
+            attempt = Attempt(self.call, {}, (tensors, numbers), (), self._seed)
+            results, tape = attempt.forward_of_reference()
+            return [value for value in results.values() if isinstance(value, Tensor)], tape
+        return None
+
+    def _named(self, *kinds: ValueKind) -> list[str]:
+        """The arguments whose values are of these kinds."""
+        pairs = zip(self.call.names[: self.call.arguments], self.example.domains, strict=False)
+        return [name for name, domain in pairs if domain.kind in kinds][:_SINGLED_OUT]
+
+    def _values(self) -> Iterator[Trial]:
+        noise = self._named(ValueKind.NOISE)
+        # The first tensor is the data, which may be positive only because `torch.rand` made it.
+        first = self.call.names[:1] if self.example.domains[0].takes_styles else []
+        if noise:
+            yield {"values": "offset"}
+            yield {"values": "tiny"}
+            # Where a function has a kink, its gradient is a matter of convention.
+            yield {"values": "ties", "requires_grad": ()}
+        for name in dict.fromkeys([*first, *noise[:3]]):
+            yield {f"{name}.values": "large"}
+            yield {f"{name}.values": "negative"}
+        if first and self.example.dtype == torch.float32:
+            yield {f"{first[0]}.values": "far"}
+        if self._named(ValueKind.MASK):
+            yield from ({"masks": style} for style in MASKS)
+        for (at, label), is_default in self.example.labels.items():
+            change = {f"{self.call.names[at]}.label": label}
+            if not is_default or self._knows(at, label):
+                yield change
+            else:
+                why = "it has no ignore_index, and takes that for a class"
+                self.results[tuple(change.items())] = TrialResult(TrialStatus.REFUSED, why)
+        if self.result({**self._base, "values": "offset"}).status is TrialStatus.PASSED:
+            yield {"call": "interleaved"}
+
+    def _knows(self, at: int, label: int) -> bool:
+        """Whether the kernel means to ignore this label: with no other, its data has no effect."""
+        constants = [*self.call.numbers, *self.call.tensors[at].unique().tolist()]
+        constants += (n for own in self.result({}).watch.launches for n in own.constants.values())
+        if any(type(constant) is int and constant == label for constant in constants):
+            return True
+        outputs = []
+        for style in ("fresh", "offset"):
+            tensors, numbers = self.example.inputs({**self._base, "values": style}, self._seed)
+            tensors[at] = torch.full_like(tensors[at], label)
+            try:
+                outputs.append(
+                    Attempt(self.call, {}, (tensors, numbers), (), 0).forward_of_kernel()
+                )
+            except OutOfBoundsError:
+                return False
+            except Exception:  # such as a division by the number of rows that count
+                return True
+        return all(map(is_equal, *outputs))
+
+    def _gradients(self) -> Iterator[Trial]:
+        if not torch.is_grad_enabled():
+            return
+        call, given = self.call, []
+        floats = [at for at in range(call.arguments) if call.tensors[at].is_floating_point()]
+        for name in (call.names[at] for at in floats[:_SINGLED_OUT]):
+            yield (single := {"requires_grad": (name,)})
+            if self.passes({**self._base, **single}):
+                given.append(name)
+        given += (call.names[at] for at in floats[_SINGLED_OUT:] if call.tensors[at].requires_grad)
+        yield {"requires_grad": ()}
+        trial = {**self._base, "requires_grad": tuple(given)}
+        if self.passes(trial) and self.result(trial).gradients:
+            self._base["requires_grad"] = tuple(given)
+            if "values" in self._base:
+                yield from (change for change in self._values() if "requires_grad" not in change)
+        result = self.result(self._base)
+        if result.gradients:
+            has_several = len(result.compared) - len(result.gradients) > 1
+            for how in (
+                "ones",
+                "padded",
+                "transposed",
+                *(("first", "last") if has_several else ()),
+            ):
+                yield {INCOMING: how}
+
+    def _make_cheap(self) -> None:
+        """Halves the largest size that the kernel lets go, for as long as the base is dear."""
+        sizes = {name: size for name, size, _ in self.example.dimensions}
+        while sizes and self.result(self._base).cost > _CHEAP:
+            name = max(sizes, key=sizes.__getitem__)
+            sizes[name] //= 2
+            if sizes[name] >= 16 and self.passes({**self._base, name: sizes[name]}):
+                self._base[name] = sizes[name]
+            else:
+                del sizes[name]
+
+    def _sizes(self) -> Iterator[Trial]:
+        least: dict[str, int] = {}
+        for name, size, _ in self.example.dimensions:
+            size = self._base.get(name, size)
+            smaller = dict.fromkeys([size * 3 // 4, size - 1, size // 2, 3, 2, 1])
+            yield from ({name: own} for own in smaller if 0 < own < size)
+            # Sizes of one and two hide too much to stand beside a large one.
+            taken = (own for own in sorted(smaller) if 2 < own < size)
+            small = next((n for n in taken if self.passes({**self._base, **least, name: n})), size)
+            least |= {name: small} if small != size else {}
+        for dimension in self.example.dimensions:
+            self._grow(dimension, {**self._base, **least})
+
+    def _grow(self, dimension: Dimension, small: Trial) -> None:
+        """Tries ever larger sizes. Where the kernel refuses an odd one, a rounder one stands in."""
+        name, own = dimension.name, self._base.get(dimension.name, dimension.size)
+        start = small.get(name, own)
+        costs = self._costs[name] = {start: self.result(small).cost}
+        beside = [n for n in edges(self._blocks or [16]) if n > own and n % 2 and n % 4 != 3]
+        near = sorted({own + 1, 2 * own, dimension.size + 1, *beside})
+        ladder = [2**power + 2 ** (power - 3) + 5 for power in range(7, 18, 2)]
+        refusals = 0
+        for size in (*near, *(size for size in ladder if size > near[-1])):
+            last = max(costs)
+            is_beyond = last > max(_USUAL_REACH, 2 * max(self._blocks, default=0))
+            if is_beyond or refusals > 2 or self._predicted(costs, size) > _DEAR:
+                break
+            refusals += 1
+            for n in dict.fromkeys([size, -(-size // 16) * 16, 2 ** (size - 1).bit_length()]):
+                if n != dimension.size and self.passes(trial := {**small, name: n}):
+                    costs[n], refusals = self.result(trial).cost, 0
+                    break
+
+    @staticmethod
+    def _predicted(costs: dict[int, float], size: int) -> float:
+        """By the power law through the largest size so far, and one of at most half of it."""
+        last = max(costs)
+        before = max((n for n in costs if 2 * n <= last), default=0)
+        power = math.log(costs[last] / costs[before], last / before) if before else 1.0
+        return float(costs[last] * (size / last) ** max(power, 1.0 if size > 4 * last else 0.75))
+
+    def _mixed_sizes(self, dice: random.Random) -> Trial:
+        """For each dimension a size that passed, such that together they are affordable."""
+        chosen, factor = {}, 1.0
+        for name, costs in dice.sample(list(self._costs.items()), len(self._costs)):
+            least = costs[min(costs)]
+            fitting = [n for n, cost in costs.items() if cost * factor <= _DEAR / 2] or [min(costs)]
+            chosen[name] = dice.choice(fitting[len(fitting) // 3 :])
+            factor *= costs[chosen[name]] / least
+        sizes = {dimension.name: dimension.size for dimension in self.example.dimensions}
+        return {
+            name: size for name, size in chosen.items() if size != sizes[name] or name in self._base
+        }
+
+    def _long(self) -> Iterator[Trial]:
+        """For each dimension its longest affordable size, beside the least of the others."""
+        least = {name: min(costs) for name, costs in self._costs.items()}
+        for name, costs in self._costs.items():
+            fitting = [
+                n for n, cost in costs.items() if cost <= _DEAR / 2 and n <= 2 * _USUAL_REACH
+            ]
+            yield {**least, name: max(fitting, default=least[name])}
+
+    def _dtypes(self) -> Iterator[Trial]:
+        for dtype in _NARROWER.get(self.example.dtype, ()):  # type: ignore[arg-type]
+            yield {"dtype": dtype}
+            if self.passes({**self._base, "dtype": dtype}):
+                # A 16-bit accumulator shows in a long sum, and float16 overflows in a square.
+                yield from ({"dtype": dtype, **sizes} for sizes in self._long())
+                large = {f"{name}.values": "large" for name in self._named(ValueKind.NOISE)[:1]}
+                yield {"dtype": dtype, **(large if "values" in self._base else {})}
+        if "values" in self._base and self._named(ValueKind.MASK):
+            yield from ({"masks": "left", **sizes} for sizes in self._long())
+
+    def _configs(self) -> Iterator[Trial]:
+        count = max(result.watch.config_count for result in self.results.values())
+        dice = random.Random(self._seed)
+        for config in range(1, count):
+            yield {"config": config}
+            yield {"config": config, **self._mixed_sizes(dice)}
+
+    def _layouts(self) -> Iterator[Trial]:
+        call = self.call
+        if self.result({}).draws:  # which number an element gets depends on where it lies
+            return
+        tensors = list(
+            zip(call.names[: min(call.arguments, _SINGLED_OUT)], call.tensors, strict=False)
+        )
+        for layout, (dims, _) in LAYOUTS.items():
+            for at, (name, tensor) in enumerate(tensors):
+                if tensor.dim() >= dims and tensor.numel() > 1 and name not in self._fixed:
+                    rows = (d.name for d in self.example.dimensions if (at, 0) in d.axes)
+                    more = dict.fromkeys(rows, 4) if layout == "distant" and len(tensor) < 3 else {}
+                    yield {f"{name}.layout": layout, **more}
+
+
+def _mixes(change: Trial) -> bool:
+    """Whether a change is worth making together with others. The extreme ones are not."""
+    return len(change) == 1 and not any(
+        key.endswith((".values", ")")) or value == "distant" for key, value in change.items()
+    )

@@ -1,1 +1,0 @@
-"""Runs a dumped kernel on other values and other shapes, to map where it is wrong."""
