@@ -74,9 +74,9 @@ class Snapshot:
         """The same launch, with what the kernel gave and what the verdict says of it."""
         worst = {
             wrong.output: wrong.samples[0].position if wrong.samples else ()
-            for wrong in (verdict.mismatches if verdict else ())
+            for wrong in (() if verdict is None else verdict.mismatches)
         }
-        expected = verdict.expected if verdict else ()
+        expected = () if verdict is None else verdict.expected
         return replace(self, actual=tuple(actual), expected=expected, worst=worst)
 
     def save(self, path: str | os.PathLike[str]) -> None:

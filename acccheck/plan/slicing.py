@@ -13,8 +13,10 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
+import torch._prims
+
 from ..reference import eager, registry
-from ..trace.ops import SCATTERS
+from ..trace.ops import BY_ADDRESS, SCATTERS
 from . import Op, Slice, code
 
 # A call of one of `reference/eager.py`'s replacements for an op that eager cannot run.
@@ -23,6 +25,7 @@ _HELPERS = ("eager.", "memory.", "registry.")
 _SAME_AT_ALL_SIZES = re.compile(
     r"(aten|prims)\.(?!sym_)|(torch\.(device|tensor)|eager\.(convert_element_type|iota|fma))$"
 )
+_INDUCTOR_DRAWS = ("inductor_random", "inductor_randint")
 _TAKE_A_SHAPE = ("view", "reshape", "expand")
 
 
@@ -129,17 +132,18 @@ def scatters(ops: Iterable[Op]) -> bool:
 
 def drawn_values(ops: Iterable[Op]) -> tuple[str, ...]:
     """The names of the ops that reproduce Inductor's random numbers."""
-    return tuple(op.name for op in ops if op.call.startswith("eager.inductor_rand"))
+    called = ((op.name, _REPLACEMENT.match(op.call)) for op in ops)
+    return tuple(name for name, call in called if call and call[1] in _INDUCTOR_DRAWS)
 
 
 def reads_storage(ops: Iterable[Op]) -> bool:
     """Whether an op may read beyond a tensor's own elements, so that layouts must not change."""
-    return any("as_strided" in op.call for op in ops)
+    return any(word.removesuffix("_") in BY_ADDRESS for op in ops for word in names_in(op.call))
 
 
 def needs_inductor(text: str) -> bool:
     """Whether this Python names one of the prims that exist only once Inductor is imported."""
-    return any(f"prims.{start}" in text for start in ("inductor_", "_", "fma", "prepare_"))
+    return any(not hasattr(torch._prims, name) for name in re.findall(r"\bprims\.(\w+)", text))
 
 
 def tuple_item(op: Op) -> tuple[str, int] | None:

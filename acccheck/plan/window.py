@@ -1,24 +1,26 @@
-"""Runs the same ops on a small part of their inputs, a window around one wrong element.
+"""Rewrites a list of ops to run on a small part of their inputs, round one wrong element.
 
-Most compiler faults do not depend on size, and on a window they show in milliseconds. Both the
-search for the guilty op and `acccheck minimize` begin with one. A window is a program of its own,
-which is compiled afresh and compared with its own eager run. It need not give the numbers of the
-whole, only meet the same fault. The ops are not run to find one: shapes come from fake tensors.
+Most compiler faults do not depend on size, and on such a window they show in milliseconds. Both the
+search for the guilty op and `acccheck minimize` begin with one. The ops are not run to find it:
+shapes come from fake tensors.
 
-Cuts a tensor down along one axis, and keeps its memory layout and its indices valid.
+The verdict's tiles are cut by the same table of axes, but for another end. A tile must give the
+very numbers of the whole, and may do so by other ops. A window must keep the ops, since it is
+compiled afresh to meet the same fault. It need not keep the numbers, so it can cut across a sum.
 """
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import logging
-import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,10 +30,13 @@ from torch.utils._pytree import tree_leaves
 from ..base.copies import has_memory
 from ..base.interrupts import ignoring, reraise_interrupt
 from ..base.log import logger
+from ..trace.asserts import may_assert
+from ..trace.axes import axes_of
+from ..trace.record import record_shapes
+from ..trace.recorder import ThreadLocalFakeMode
+from ..trace.tape import Tape, TapeStep, TensorMeta
 from . import Op, Slice
-from .axes import Axis, AxisGroups, Slot, TensorLayout
 from .slicing import (
-    ancestors,
     earliest_output,
     execute,
     reads_storage,
@@ -42,6 +47,14 @@ from .slicing import (
 
 # A view with gaps stays one, unless it would keep more memory than this alive.
 _MAX_SHARED_BYTES = 1 << 20
+# The innermost axis is cut in multiples of this, the widest vector of 8-bit lanes, so that the
+# kernel is vectorized as before, has the same tail, and meets each element in the same lane.
+_LANES = 64
+# How many times too large a tensor may stay before its innermost axis is cut, and before an axis
+# is cut that the wrong element depends on all along, as a sum does.
+_SLACK_INNERMOST, SLACK = 4, 16
+
+_Dim = tuple[int, int]  # a slot of a tape, and a dimension of its tensor
 
 
 @dataclass(frozen=True)
@@ -99,13 +112,129 @@ def _by_stride(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
 
 
-# The innermost axis is cut in multiples of this, the widest vector of 8-bit lanes, so that the
-# kernel is vectorized as before, has the same tail, and meets each element in the same lane.
-_LANES = 64
-# How many times too large a tensor may stay before its innermost axis is cut, and before an axis
-# is cut that the wrong element depends on all along, as a sum does.
-_SLACK_INNERMOST, SLACK = 4, 16
-_INDEXING = re.compile(r"gather|scatter|index|embedding|take|getitem|setitem|nll_loss|entropy|hot")
+@dataclass(frozen=True)
+class Axis:
+    """One logical axis, such as the batch, and every tensor dimension that contains it."""
+
+    length: int
+    # The dimensions that hold it, each with the length of what is folded in inside it.
+    dims: Mapping[_Dim, int]
+
+    def within(self, slot: int) -> dict[int, int]:
+        return {dim: inner for (owner, dim), inner in self.dims.items() if owner == slot}
+
+
+class _Span(NamedTuple):
+    """A dimension, and the distance between its neighbours in what it shares with another."""
+
+    dim: _Dim
+    step: int
+    length: int
+
+
+class AxisGroups:
+    """Finds which dimensions of a tape's tensors are one axis, and can only shrink together.
+
+    A size alone does not tell: the rows of a matmul's result are the batch times the sequence of
+    its next view, and a sequence may be as long as the hidden size. So the axis is followed from
+    step to step. A view carries it by its strides, and any other op as the table of axes says. The
+    dimensions that are then left go with those of equal length. That is a guess, which is put to
+    the test by running the smaller program.
+    """
+
+    def __init__(self, tape: Tape) -> None:
+        self._values = tape.values
+        self._links: defaultdict[_Dim, list[tuple[_Span, _Span]]] = defaultdict(list)
+        for step in tape.steps:
+            self._link_step(tape, step)
+
+    def __iter__(self) -> Iterator[Axis]:
+        """Every axis that is a whole dimension somewhere, and is nowhere split or sliced."""
+        seen: set[_Dim] = set()
+        for dim, _, length in self._all_spans():
+            if dim not in seen and (axis := self._follow([dim], length)):
+                seen.update((s, d) for s, d in axis.dims if self._values[s].shape[d] == length)
+                yield axis
+
+    def of_length(self, length: int) -> Axis | None:
+        """All axes of one length as one, for when the guess has mixed them up."""
+        return self._follow([s.dim for s in self._all_spans() if s.length == length], length)
+
+    def _all_spans(self) -> list[_Span]:
+        return [span for slot in range(len(self._values)) for span in self._spans(slot)]
+
+    def _follow(self, seeds: list[_Dim], length: int) -> Axis | None:
+        dims, pending = dict.fromkeys(seeds, 1), list(seeds)
+        while pending:
+            dim = pending.pop()
+            for here, there in self._links[dim]:
+                step = here.step * dims[dim]
+                if step * length <= there.step or there.step * there.length <= step:
+                    continue
+                inner, rest = divmod(step, there.step)
+                if rest or there.length % (inner * length):
+                    return None
+                if there.dim not in dims:
+                    pending.append(there.dim)
+                if dims.setdefault(there.dim, inner) != inner:
+                    return None
+        return Axis(length, dims)
+
+    def _link_step(self, tape: Tape, step: TapeStep) -> None:
+        axes, loose = axes_of(tape, step), []
+        for operand, labels in zip(step.uses, axes.operands, strict=True):
+            left = self._spans(operand)
+            for result, of_result in zip(step.results, axes.results, strict=True):
+                before, after = self._values[operand], self._values[result]
+                if before.storage == after.storage:
+                    left = []
+                    self._link_view(
+                        self._spans(operand, before.stride), self._spans(result, after.stride)
+                    )
+                    continue
+                for label in {*labels, *of_result}:  # the label None has those that are left
+                    first = [s for s in self._spans(operand) if labels[s.dim[1]] == label]
+                    second = [s for s in self._spans(result) if of_result[s.dim[1]] == label]
+                    linked = self._link_equal(first, second)
+                    left = [span for span in left if span not in linked]
+            loose.append(left)
+        # What no result keeps may still have to agree, as the inner dimensions of a matmul do.
+        for first, second in itertools.combinations(loose, 2):
+            self._link_equal(first, second)
+
+    def _link_view(self, first: list[_Span], second: list[_Span]) -> None:
+        for one, other in itertools.product(first, second):
+            if one.step and other.step:
+                self._link(one, other)
+        repeated = ([s._replace(step=1) for s in spans if not s.step] for spans in (first, second))
+        self._link_equal(*repeated)
+
+    def _link_equal(self, first: list[_Span], second: list[_Span]) -> list[_Span]:
+        """Pairs equal lengths, as broadcasting does and then in order. Gives those of `first`."""
+        pairs = [
+            (one, other)
+            for one, other in itertools.product(first, second)
+            if one.length == other.length
+        ]
+        pairs.sort(key=lambda pair: self._from_last(pair[0]) != self._from_last(pair[1]))
+        taken: dict[_Span, _Span] = {}
+        for one, other in pairs:
+            if one not in taken and other not in taken.values():
+                taken[one] = other
+                self._link(one, other)
+        return list(taken)
+
+    def _link(self, one: _Span, other: _Span) -> None:
+        self._links[one.dim].append((one, other))
+        self._links[other.dim].append((other, one))
+
+    def _spans(self, slot: int, steps: Sequence[int] | None = None) -> list[_Span]:
+        sizes = enumerate(self._values[slot].shape)
+        return [_Span((slot, dim), steps[dim] if steps else 1, n) for dim, n in sizes if n > 1]
+
+    def _from_last(self, span: _Span) -> int:
+        slot, dim = span.dim
+        return len(self._values[slot].shape) - dim
 
 
 @dataclass(frozen=True)
@@ -123,57 +252,90 @@ class CroppedSlice:
     focus: str = ""  # the op with the wrong element, if it is known
     position: tuple[int, ...] = ()
 
-    @cached_property
-    def layouts(self) -> dict[str, list[TensorLayout]]:
-        """The layouts of each value's tensors; only the inputs', if shapes depend on data."""
-        layouts = {name: _layouts_of(value) for name, value in self.values.items()}
-        try:
-            return _traced(self, lambda op: [op], {})[1]
-        except Exception as error:
-            reraise_interrupt(error)
-            logger.debug("finding the shapes of a slice", exc_info=True)
-            return layouts
+    @property
+    def layouts(self) -> dict[str, list[TensorMeta]]:
+        """The tensors of each input and each op; only the inputs', if shapes depend on data."""
+        tape, slots = self._shapes
+        return {name: [tape.values[slot] for slot in own] for name, own in slots.items()}
 
     @property
     def largest(self) -> int:
         """The number of elements in the largest tensor."""
-        return max((layout.numel for own in self.layouts.values() for layout in own), default=0)
+        return max((value.numel for value in self._shapes.tape.values), default=0)
 
     def narrowed(self, elements: int) -> CroppedSlice:
         """A window whose tensors have about this many elements, or as few as the ops allow."""
-        if reads_storage(self.ops) or any(op.name not in self.layouts for op in self.ops):
-            return self
-        window: CroppedSlice | None = self
+        window = self if self._can_follow_axes else None
+        smallest = self
         while window is not None:
             smallest, window = window, window._with_one_cut(elements)
         return smallest
 
+    def resized(self, old: int, new: int, start: int = 0) -> list[CroppedSlice]:
+        """Guesses at the window with each size `old` cut to `new` elements, from `start` on.
+
+        The first follows the axes, if that can be done. The others only change equal numbers. The
+        caller takes the first guess that eager can run.
+        """
+        tape, cut, guesses = self._shapes.tape, Crop(old, new, start), []
+        if self._can_follow_axes and (axis := AxisGroups(tape).of_length(old)):
+            with ignoring(Exception):
+                guesses.append(self._cut(axis, cut))
+        equal = [
+            (slot, dim)
+            for slot, v in enumerate(tape.values)
+            for dim, n in enumerate(v.shape)
+            if n == old
+        ]
+        values = self._inputs(Axis(old, dict.fromkeys(equal, 1)), cut)
+        texts = (
+            tuple(renumbered(op, old, new, multiples=m) for op in self.ops) for m in (False, True)
+        )
+        for ops in dict.fromkeys([*texts, self.ops]):
+            guesses.append(dataclasses.replace(self, ops=ops, values=values))
+        return guesses
+
+    @cached_property
+    def _shapes(self) -> _FakeRun:
+        """That of the inputs alone, if shapes depend on data."""
+        try:
+            return _fake_run(self)
+        except Exception as error:
+            reraise_interrupt(error)
+            logger.debug("finding the shapes of a slice", exc_info=True)
+            return _fake_run(dataclasses.replace(self, ops=()))
+
+    @property
+    def _can_follow_axes(self) -> bool:
+        return not reads_storage(self.ops) and all(o.name in self._shapes.slots for o in self.ops)
+
+    @property
+    def _volume(self) -> int:
+        return sum(value.numel for value in self._shapes.tape.values)
+
     def _with_one_cut(self, elements: int) -> CroppedSlice | None:
-        axes = AxisGroups(self.ops, self.layouts)
-        plans = [(plan, axis) for axis in axes if (plan := self._plan(axes, axis, elements))]
+        axes = AxisGroups(self._shapes.tape)
+        plans = [(plan, axis) for axis in axes if (plan := self._plan(axis, elements))]
         for (_, cut), axis in sorted(plans, key=lambda entry: entry[0][0]):
             merged = axes.of_length(axis.length)
             for guess in [axis, merged] if merged and merged != axis else [axis]:
                 with ignoring(Exception):
-                    if (smaller := self._cut(axes, guess, cut))._volume < self._volume:
+                    smaller = self._cut(guess, cut)
+                    if smaller._can_follow_axes and smaller._volume < self._volume:
                         return smaller
         return None
 
-    @property
-    def _volume(self) -> int:
-        return sum(layout.numel for own in self.layouts.values() for layout in own)
-
-    def _plan(
-        self, axes: AxisGroups, axis: Axis, elements: int
-    ) -> tuple[tuple[int, int], Crop] | None:
+    def _plan(self, axis: Axis, elements: int) -> tuple[tuple[int, int], Crop] | None:
         """How to cut an axis, if at all, with a key that sorts the safest cuts first."""
-        holders = [(axes.layouts[slot], dim, inner) for (slot, dim), inner in axis.dims.items()]
-        largest = max(layout.numel for layout, _, _ in holders)
+        values = self._shapes.tape.values
+        largest = max(values[slot].numel for slot, _ in axis.dims)
         is_innermost = any(
-            layout.stride[dim] * inner == 1 and layout.numel * 2 > largest and all(layout.stride)
-            for layout, dim, inner in holders
+            stride[dim] * inner == 1 and values[slot].numel * 2 > largest
+            for (slot, dim), inner in axis.dims.items()
+            if (stride := values[slot].stride) and all(stride)
         )
-        place = self._place_on(axis)
+        places = (self.position[d] // n % axis.length for d, n in self._in_focus(axis).items())
+        place = next(places, 0) if self._within(axis, self.focus) else None
         slack = SLACK if place is None else _SLACK_INNERMOST if is_innermost else 1
         block = _LANES if is_innermost else 1
         wanted = max(2, block, axis.length * elements // largest // block * block)
@@ -183,61 +345,75 @@ class CroppedSlice:
         start = min((place or 0) // block * block, axis.length - length)
         return (slack, -axis.length), Crop(axis.length, length, start)
 
-    def _place_on(self, axis: Axis) -> int | None:
-        """Where the wrong element lies along an axis; None if its tensor has no such axis."""
-        for dim, inner in axis.within((self.focus, 0)).items():
-            return self.position[dim] // inner % axis.length if dim < len(self.position) else 0
-        return None
+    def _within(self, axis: Axis, name: str) -> dict[int, int]:
+        slots = self._shapes.slots.get(name)
+        return axis.within(slots[0]) if slots else {}
 
-    def _cut(self, axes: AxisGroups, axis: Axis, cut: Crop) -> CroppedSlice:
-        """Applies one cut. Raises whatever the ops raise if they need the rest of the axis."""
+    def _in_focus(self, axis: Axis) -> dict[int, int]:
+        """The dimensions that hold the axis, of those in which the wrong element has a place."""
+        return {d: n for d, n in self._within(axis, self.focus).items() if d < len(self.position)}
 
-        def shape_of(slot: Slot) -> tuple[int, ...]:
-            dims, sizes = axis.within(slot), enumerate(axes.layouts[slot].shape)
+    def _cut(self, axis: Axis, cut: Crop) -> CroppedSlice:
+        """Applies one cut. Raises whatever the ops raise if they need the rest of the axis.
+
+        Each op gets the first spelling that gives the expected shapes, or else that runs.
+        """
+        tape, slots = self._shapes
+
+        def shape_of(slot: int) -> tuple[int, ...]:
+            dims, sizes = axis.within(slot), enumerate(tape.values[slot].shape)
             return tuple(n // cut.old * cut.new if dim in dims else n for dim, n in sizes)
 
-        shapes = {
-            op.name: [shape_of((op.name, at)) for at in range(len(self.layouts[op.name]))]
-            for op in self.ops
-        }
-
-        def variants(op: Op) -> Iterator[Op]:
+        def spellings(op: Op) -> Iterator[Op]:
             yield op
-            if len(shapes[op.name]) == 1:
-                yield reshaped(op, self.layouts[op.name][0].shape, shapes[op.name][0])
+            if len(own := slots[op.name]) == 1:
+                yield reshaped(op, tape.values[own[0]].shape, shape_of(own[0]))
             yield renumbered(op, cut.old, cut.new, multiples=True)
             yield renumbered(op, cut.old, cut.new, multiples=True, anywhere=True)
 
-        values = {name: self._input(name, axis, cut) for name in self.values}
-        ops, _ = _traced(dataclasses.replace(self, values=values), variants, shapes)
-        return dataclasses.replace(self, ops=ops, values=values, position=self._moved(axis, cut))
-
-    def _input(self, name: str, axis: Axis, cut: Crop) -> Any:
-        value = self.values[name]
-        if not has_memory(value):
-            return cut.new if type(value) is int and value == cut.old else value
-        is_index = (
-            value.dtype in (torch.int32, torch.int64)
-            and name in self._indices
-            and value.numel() > 0
-            and cut.new <= int(value.max()) < cut.old
-        )
-        return cropped(value, axis.within((name, 0)), cut, is_index=is_index)
-
-    @cached_property
-    def _indices(self) -> set[str]:
-        """The values that may serve as indices: all that an indexing op depends on."""
-        indexing = (op.name for op in self.ops if _INDEXING.search(op.target))
-        return {name for op in ancestors(self.ops, *indexing) for name in op.uses}
-
-    def _moved(self, axis: Axis, cut: Crop) -> tuple[int, ...]:
+        values, ops = self._inputs(axis, cut), []
+        mode = ThreadLocalFakeMode(allow_non_fake_inputs=True)
+        fakes = {k: mode.from_tensor(v.detach()) for k, v in values.items() if has_memory(v)}
+        scope = {**self.scope, **values, **fakes}
+        with _without_fake_errors(), mode:
+            for op in self.ops:
+                running, expected = [], list(map(shape_of, slots[op.name]))
+                for spelling in spellings(op):
+                    with ignoring(Exception):
+                        running.append((spelling, result := execute(spelling, scope)))
+                        if [tensor.shape for tensor in _tensors(result)] == expected:
+                            running.reverse()
+                            break
+                spelling, scope[op.name] = running[0] if running else (op, execute(op, scope))
+                ops.append(spelling)
         position = list(self.position)
-        for dim, inner in axis.within((self.focus, 0)).items():
-            if dim < len(position):
-                rest, within = divmod(position[dim], inner)
-                outer, place = divmod(rest, cut.old)
-                position[dim] = (outer * cut.new + (place - cut.start) % cut.new) * inner + within
-        return tuple(position)
+        for dim, inner in self._in_focus(axis).items():
+            rest, within = divmod(position[dim], inner)
+            outer, place = divmod(rest, cut.old)
+            position[dim] = (outer * cut.new + (place - cut.start) % cut.new) * inner + within
+        return dataclasses.replace(self, ops=tuple(ops), values=values, position=tuple(position))
+
+    def _inputs(self, axis: Axis, cut: Crop) -> dict[str, Any]:
+        def smaller(name: str, value: Any) -> Any:
+            if not has_memory(value):
+                return cut.new if type(value) is int and value == cut.old else value
+            is_index = (
+                value.dtype in (torch.int32, torch.int64)
+                and value.numel() > 0
+                and self._may_index(name)
+                and cut.new <= int(value.max()) < cut.old
+            )
+            return cropped(value, self._within(axis, name), cut, is_index=is_index)
+
+        return {name: smaller(name, value) for name, value in self.values.items()}
+
+    def _may_index(self, name: str) -> bool:
+        """Whether an input reaches an op that takes indices, or the `==` of a one-hot."""
+        tape, slots = self._shapes
+        indexing = (s for s in tape.steps if may_assert(s.op) or (s.name == "eq" and s.reads[1:]))
+        steps = tape.needed_for(step.results[0] for step in indexing)
+        read = {tape.values[slot].storage for step in steps for slot in step.reads}
+        return not self._can_follow_axes or tape.values[slots[name][0]].storage in read
 
 
 def slice_window(
@@ -254,48 +430,34 @@ def slice_window(
     )
 
 
-def _traced(
-    window: CroppedSlice,
-    variants: Callable[[Op], Iterable[Op]],
-    shapes: Mapping[str, Sequence[tuple[int, ...]]],
-) -> tuple[tuple[Op, ...], dict[str, list[TensorLayout]]]:
-    """Runs the ops on fake tensors, and gives them with the layouts of all values.
-
-    Each op gets the first of its variants that gives the expected `shapes`, or else that runs.
-    """
-    with _faking():
-        scope = {**window.scope, **{name: _fake(value) for name, value in window.values.items()}}
-        layouts, ops = {name: _layouts_of(scope[name]) for name in window.values}, []
-        for op in window.ops:
-            running = []
-            for variant in variants(op):
-                with ignoring(Exception):
-                    result = execute(variant, scope)
-                    running.append((variant, result))
-                    found = [layout.shape for layout in _layouts_of(result)]
-                    if found == shapes.get(op.name, found):
-                        running.reverse()
-                        break
-            variant, scope[op.name] = running[0] if running else (op, execute(op, scope))
-            layouts[op.name] = _layouts_of(scope[op.name])
-            ops.append(variant)
-    return tuple(ops), layouts
+class _FakeRun(NamedTuple):
+    tape: Tape
+    slots: dict[str, list[int]]  # of the tensors that each input and each op stands for
 
 
-def _fake(value: Any) -> Any:
-    if not has_memory(value):
-        return value
-    return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
+def _fake_run(window: CroppedSlice) -> _FakeRun:
+    given = {name: value for name, value in window.values.items() if has_memory(value)}
+    found: dict[str, list[Tensor]] = {}
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        scope = {**window.scope, **window.values, **dict(zip(given, tensors, strict=True))}
+        found.update((name, [scope[name]]) for name in given)
+        found.update((op.name, _tensors(execute(op, scope))) for op in window.ops)
+        return [tensor for own in found.values() for tensor in own]
+
+    with _without_fake_errors():
+        tape = record_shapes(run, list(given.values()))
+    slots = iter(tape.outputs)
+    return _FakeRun(tape, {name: [next(slots) for _ in own] for name, own in found.items()})
 
 
-def _layouts_of(value: Any) -> list[TensorLayout]:
-    tensors: list[Tensor] = list(filter(has_memory, tree_leaves(value)))
-    return [TensorLayout(tuple(t.shape), t.stride(), t.untyped_storage()._cdata) for t in tensors]
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 @contextlib.contextmanager
-def _faking() -> Iterator[None]:
-    """Fake mode without its log of each error: most of ours are only wrong guesses at a size."""
+def _without_fake_errors() -> Iterator[None]:
+    """Drops fake mode's log of each error: most of ours are only wrong guesses at a size."""
     log, thread = logging.getLogger(FakeTensorMode.__module__), threading.get_ident()
 
     def is_from_another_thread(_: logging.LogRecord) -> bool:
@@ -303,7 +465,6 @@ def _faking() -> Iterator[None]:
 
     log.addFilter(is_from_another_thread)
     try:
-        with FakeTensorMode(allow_non_fake_inputs=True):
-            yield
+        yield
     finally:
         log.removeFilter(is_from_another_thread)

@@ -9,23 +9,18 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
 from ..base.skips import Reason, Skip
-from . import asserts, ops
-from .graph_trace import Effect, Form, NameRef, Origin, Trace, TraceStep
+from . import ops
+from .graph_trace import Effect, Form, NameRef, Origin, Trace, TraceStep, renamed_step
 
 aten = torch.ops.aten
-
-# Ops that Inductor leaves to a library, by a part of their name.
-_LIBRARY = ("convolution", "scaled_dot_product", "_mm", "flash_attention", "efficient_attention")
 
 
 class View(NamedTuple):
@@ -62,7 +57,7 @@ class FlowNode:
 
     @property
     def is_library(self) -> bool:
-        return self.op is not None and is_library(self.op)
+        return self.op is not None and ops.is_library(self.op)
 
     def run(self, operands: Sequence[Any]) -> list[Any]:
         values = perform(self.steps, dict(zip(self.reads, operands, strict=True)))
@@ -70,7 +65,12 @@ class FlowNode:
 
 
 class Dataflow:
-    """The nodes of a trace, and the tensors that they start from in one call."""
+    """The nodes of a trace, and the tensors that they start from in one call.
+
+    The whole-graph check swaps eager's values for the compiled call's, one at a time. That is only
+    sound for a value that nothing writes to later. So `x.add_(1)` becomes a node that reads `x` and
+    makes `x_v1`, and later nodes read that.
+    """
 
     @classmethod
     def of(cls, trace: Trace, arguments: Mapping[str, Any]) -> Dataflow:
@@ -134,7 +134,7 @@ class Dataflow:
         for name in self.given:
             if name in trace.written:
                 groups.setdefault(trace.memory[name], []).append(name)
-        by_address = any("as_strided" in str(step.op) for step in trace.steps) if groups else False
+        by_address = groups and any(ops.base_name(s.op) in ops.BY_ADDRESS for s in trace.steps)
         for names in groups.values():
             if len(names) == 1 and not by_address:
                 continue
@@ -220,22 +220,12 @@ class Dataflow:
         self.makers.update(dict.fromkeys(names[1], self.nodes[-1]))
 
 
-@functools.cache
-def is_library(op: Any) -> bool:
-    name = ops.base_name(op)
-    return name in ops.MATMULS or any(part in name for part in _LIBRARY)
-
-
 def perform(steps: Iterable[TraceStep], values: dict[str, Any]) -> dict[str, Any]:
-    """Runs the steps, and adds their results to `values`. A bad index raises, on any device."""
+    """Runs the steps, and adds their results to `values`, with zeros for undefined memory."""
     for step in steps:
-        result = asserts.call(step.op, *step.bind(values))
-        if isinstance(result, Tensor):
-            if name := step.results and step.results[0]:
-                values[name] = result.zero_() if ops.is_uninitialized(step.op) else result
-        else:
-            made = zip(step.results, ops.leaves(result), strict=False)
-            values.update((name, value) for name, value in made if name)
+        step.run(values)
+        if ops.is_uninitialized(step.op):
+            values[step.results[0]].zero_()
     return values
 
 
@@ -264,28 +254,12 @@ def segment_trace(nodes: Iterable[FlowNode], outputs: Mapping[str, View]) -> Tra
     return Trace(tuple(inputs), tuple(kept), {k: v.name for k, v in outputs.items()}, memory)
 
 
-def renamed_step(step: TraceStep, names: Mapping[str, str]) -> TraceStep:
-    if all(names.get(name, name) == name for name in (*step.uses, *step.results) if name):
-        return step
-
-    def rename(leaf: Any) -> Any:
-        return NameRef(names.get(leaf.name, leaf.name)) if type(leaf) is NameRef else leaf
-
-    return dataclasses.replace(
-        step,
-        args=ops.map_leaves(step.args, rename),
-        kwargs=ops.map_leaves(step.kwargs, rename),
-        results=tuple(name and names.get(name, name) for name in step.results),
-        writes=tuple(names.get(name, name) for name in step.writes),
-    )
-
-
 def _one_tensor_each(step: TraceStep) -> list[TraceStep]:
     """A foreach op as one step for each of its tensors, which do not depend on each other."""
     lists = [arg for arg in step.args if isinstance(arg, (list, tuple))]
     count = len(lists[0]) if lists else 0
     if (
-        not step.op._schema.name.startswith("aten::_foreach_")
+        not ops.is_foreach(step.op)
         or any(len(part) != count for part in (*lists, step.writes or step.results))
         or step.op._overloadname == "Tensor"
     ):

@@ -94,7 +94,7 @@ def origin_key(node: str, source: str | None) -> str:
 def in_plain_ops(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], drawer: Drawer) -> Any:
     """The result of a random op that is a `Draw`, computed from `drawer`."""
     given = functools.partial(ops.argument, op, args, kwargs)
-    if ops.base_name(op).startswith(_RRELU):
+    if ops.base_name(op) in (_RRELU, f"{_RRELU}_functional"):
         return _rrelu(op, given)
     draw = Draw.of(op, args, kwargs)
     assert draw is not None
@@ -173,10 +173,10 @@ def _rrelu(op: Any, given: Callable[[str], Any]) -> Any:
     x = given("self")
     slopes = torch.empty_like(x).uniform_(given("lower"), given("upper"))
     noise = torch.where(x <= 0, slopes, 1)
-    if ops.base_name(op).endswith("_functional"):
+    if not op._schema.is_mutable:
         return x * noise, noise
     given("noise").copy_(noise)
-    target = x if op.__name__.startswith("rrelu_with_noise_.") else given("out")
+    target = x if "self" in ops.written_names(op, (), {}) else given("out")
     return x * noise if target is None else target.copy_(x * noise)
 
 

@@ -6,7 +6,6 @@ a keyword becomes a position. `EffectCall` is the form in which the two can be p
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +22,8 @@ from .recorder import ThreadLocalFakeMode
 TRITON = "triton::"
 WAIT = "_c10d_functional::wait_tensor"
 
-_COLLECTIVE = re.compile("c10d|symm_mem|dtensor|fsdp")
+# The namespaces of collectives, as `name_of` gives them.
+_COLLECTIVE = ops.names("c10d c10d_functional _c10d_functional symm_mem _dtensor fsdp")
 # These draws overwrite their first argument, or only take its shape.
 _FILLS = ops.names("uniform normal exponential cauchy geometric log_normal random")
 
@@ -79,7 +79,7 @@ def is_effect(op: Any) -> bool:
 
 
 def is_collective(name: str) -> bool:
-    return _COLLECTIVE.search(name.partition("::")[0]) is not None
+    return name.partition("::")[0] in _COLLECTIVE
 
 
 def fake_result(

@@ -13,7 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import HALF_TYPES, MATMULS, OpKind
+from .ops import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
+    CONVOLUTIONS,
+    FUSED_MATMULS,
+    HALF_TYPES,
+    MATMULS,
+    SCALED_MATMULS,
+    OpKind,
+    names,
+)
 from .tape import Tape, TapeStep
 
 # Add, subtract and multiply. A fused multiply-add leaves one such rounding out.
@@ -26,10 +36,20 @@ FUNCTION = 4.0
 # 4,096 per lane, and splits them over threads and blocks on a GPU; this leaves a factor of 16.
 LONGEST_RUN = 1 << 16
 # The terms assumed for an op whose insides are unknown, and the most that get a worst-case term.
+# It is the length of one of Inductor's C++ runs, and a large model's hidden size.
 OPAQUE_TERMS = 4096
 # TF32 keeps 10 bits of each operand, and `tl.dot` drops the rest without rounding.
 _TF32_UNIT = 2.0**-10
+# Hopper's float8 tensor cores keep 14 bits of their accumulator.
 _SHORT_UNIT = 2.0**-14
+
+# The ops that torch's precision flags for convolutions govern, and those for matmuls.
+_AS_CONVOLUTIONS = CONVOLUTIONS | names(
+    """_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward mkldnn_rnn_layer
+    mkldnn_rnn_layer_backward"""
+)
+_AS_MATMULS = MATMULS | FUSED_MATMULS | ATTENTION | ATTENTION_BACKWARD
+_AS_MATMULS |= names("_native_multi_head_attention _transformer_encoder_layer_fwd")
 
 
 def unit(dtype: torch.dtype) -> float:
@@ -60,7 +80,7 @@ def terms_of(step: TapeStep, tape: Tape) -> int:
         return 1
     source, result = tape.values[step.reads[0]], tape.values[step.results[0]]
     if step.name in MATMULS:
-        return tape.values[step.args[1 if "add" in step.name else 0].slot].shape[-1]
+        return tape.values[step.uses[-2]].shape[-1]
     if step.name == "cumsum":
         return source.shape[step.option("dim")] if source.shape else 1
     if step.name in ("sum", "mean", "var", "var_mean"):
@@ -95,9 +115,9 @@ def reduced_precision(step: TapeStep, device: torch.device) -> float:
     if step.kind is not OpKind.OPAQUE:
         return 0.0
     cuda, backends = device.type == "cuda", torch.backends
-    if "conv" in step.name or "rnn" in step.name:
+    if step.name in _AS_CONVOLUTIONS:
         flags = backends.cudnn.conv if cuda else backends.mkldnn.conv  # type: ignore[attr-defined]
-    elif step.name in MATMULS or any(word in step.name for word in ("attention", "linear", "mm")):
+    elif step.name in _AS_MATMULS:
         flags = backends.cuda.matmul if cuda else backends.mkldnn.matmul  # type: ignore[attr-defined]
     else:
         return 0.0
@@ -117,9 +137,9 @@ def short_accumulator(step: TapeStep, tape: Tape) -> float:
     Hopper's tensor cores cut the accumulator to 14 bits after every 32 terms. Unless
     `use_fast_accum` is set, the library moves it to float32 after every 128.
     """
-    if not step.name.lstrip("_").startswith(("scaled_mm", "scaled_grouped_mm")):
+    if step.name not in SCALED_MATMULS:
         return 0.0
-    left = tape.values[step.args[0].slot]
+    left = tape.values[step.args[0].name]
     if step.option("use_fast_accum"):
         return math.ceil(left.shape[-1] / 32) * _SHORT_UNIT
     return 0.0 if left.device.type == "cpu" else 4 * _SHORT_UNIT

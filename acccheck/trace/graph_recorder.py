@@ -1,6 +1,7 @@
-"""Runs a function on copies of its arguments, and writes down the ATen ops that it performs.
+"""Runs a function on copies of its arguments, and writes down its ATen ops as a `Trace`.
 
-Records a graph that draws random numbers or has effects, and does neither.
+`TraceRecorder` runs every op. `StandInRecorder` is for a graph that draws random numbers or has
+effects, beside the user's job: it does neither, and goes on with stand-ins for their results.
 """
 
 from __future__ import annotations
@@ -9,7 +10,6 @@ import contextlib
 import functools
 import itertools
 import keyword
-import re
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -37,12 +37,10 @@ aten = torch.ops.aten
 
 # These change no value, and the real call makes them too. An assert would be fatal on a GPU.
 _LEFT_OUT = ("aten::_assert_async", "aten::_print", "aten::record_stream", "print")
-_IMPURE_HIGHER_ORDER = re.compile(
-    "triton_kernel_wrapper_mutation|rng_state|torchbind|leaf_function"
+_IMPURE_HIGHER_ORDER = ops.names(
+    """triton_kernel_wrapper_mutation run_and_save_rng_state run_with_rng_state
+    graphsafe_run_with_rng_state call_torchbind invoke_leaf_function"""
 )
-# These bump version counters in their kernels, which has no effect under a dispatch mode. Autograd
-# would then miss that a view's history has changed, and give other gradients than eager's.
-_COUNT_OWN_WRITES = ("aten::_foreach_", "aten::_fused_")
 # A tensor is known by its memory and layout, so these make nothing new.
 _NO_STEP = ("aten::detach", "aten::detach_", "aten::alias", "aten::lift_fresh", "aten::set_")
 # Names that the source of a trace has another use for.
@@ -51,6 +49,8 @@ _RESERVED = ("torch", "aten", "prims", "inf", "nan", "device", "complex", "graph
 
 @dataclass(frozen=True)
 class Run:
+    """One eager run of a function: the trace of its ops, and the values that it gave."""
+
     trace: Trace
     outcome: GraphOutputs
     random: frozenset[str]  # the labels of values that depend on random numbers
@@ -232,7 +232,9 @@ class TraceRecorder(Recorder):
                 args = [a.to(casts[at]) if at in casts else a for at, a in enumerate(args)]
             return self.record(call._replace(args=args))
         referred[1].update(ops.implied_keywords(op, args, kwargs, result))
-        if op._schema.name.startswith(_COUNT_OWN_WRITES):
+        if not op._schema.returns:
+            # Foreach and fused optimizer ops bump version counters in their kernels, which has no
+            # effect under a dispatch mode. Autograd would miss that a view's history has changed.
             torch.autograd.graph.increment_version(written)
         results = tuple(self._result(_out_of_place(op), value, random) for value in leaves(result))
         for tensor in written if random else ():
@@ -311,7 +313,7 @@ class TraceRecorder(Recorder):
     def _enter_higher_order(self, op: Any, args: Any, kwargs: Any) -> Any:
         if op.name() in _LEFT_OUT:
             return None
-        if _IMPURE_HIGHER_ORDER.search(op.name()):
+        if op.name() in _IMPURE_HIGHER_ORDER:
             raise Skip(Reason.GRAPH_EFFECTS, op.name())
         own = op.py_kernels.get(torch._C.DispatchKey.CompositeExplicitAutograd)
         dense = CONTROL.get(op.name(), own)
@@ -432,7 +434,7 @@ def _layout(tensor: Tensor) -> object:
 @functools.cache
 def _out_of_place(op: Any) -> Any:
     """The view that an op such as `t_` amounts to: a trace's tensors keep their layouts."""
-    if torch.Tag.inplace_view not in op.tags or "resize" in op._schema.name:
+    if torch.Tag.inplace_view not in op.tags or ops.base_name(op) in ("resize", "resize_as"):
         return op
     packet = getattr(aten, op.overloadpacket.__name__.removesuffix("_"))
     return packet.int if packet is aten.transpose else getattr(packet, op._overloadname)
@@ -505,10 +507,10 @@ class StandInRecorder(TraceRecorder):
             return draws.in_plain_ops(op, args, kwargs, drawer)
 
     def _inductor_draw(self, name: str, op: Any, args: Any, kwargs: Any) -> Tensor:
-        if name.startswith("inductor_seed"):
-            numbers = self._next_seeds(args[0] if name.endswith("s") else 1)
+        if name in ("inductor_seed", "inductor_seeds"):
+            numbers = self._next_seeds(args[0] if name == "inductor_seeds" else 1)
             seeds = torch.arange(numbers.start, numbers.stop, device=args[-1])
-            return seeds if name.endswith("s") else seeds[0]
+            return seeds if name == "inductor_seeds" else seeds[0]
         size, seed, kind = (ops.argument(op, args, kwargs, n) for n in ("size", "seed", "mode"))
         kind, bounds = (kind, {}) if kind else (draws.INTEGER, {"low": args[0], "high": args[1]})
         like = torch.empty(size, dtype=torch.float32, device=seed.device)

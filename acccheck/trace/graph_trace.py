@@ -1,11 +1,10 @@
-"""The ATen ops that one run of a graph performed, as data that can be run again.
+"""The recorded program: the ATen ops of one run, as data that can be sliced and run again.
 
-Autograd, autocast, control flow and AOTAutograd's wrappers have all been resolved, so the traces
-of different stages of the compiler take the same arguments and give the same labelled values.
-
-What a caller can see of one call of a graph.
-
-A trace with float32 in place of every 16-bit type.
+A `Step` is one call, and a list of steps is a program. The functions here slice, rename and run any
+such list. A `Trace` is the program of a whole graph. Autograd, autocast, control flow and
+AOTAutograd's wrappers have all been resolved, so the traces of different stages of the compiler
+take the same arguments and give the same labelled values, its `GraphOutputs`. The verdict's `Tape`
+is a program of the same steps, with facts about rounding beside them.
 """
 
 from __future__ import annotations
@@ -14,10 +13,10 @@ import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -32,9 +31,9 @@ from .subclasses import flattened
 
 @dataclass(frozen=True)
 class NameRef:
-    """An input, a constant, or the result of an earlier step."""
+    """Stands for a value in a step's arguments: an input, a constant or an earlier result."""
 
-    name: str
+    name: Any  # a string in a trace, and the number of a slot in a tape
 
 
 @dataclass(frozen=True)
@@ -110,22 +109,35 @@ class Effect:
     trial: Callable[..., object] | None = None
 
 
-@dataclass(frozen=True)
-class TraceStep:
-    op: Any  # an OpOverload
+@dataclass
+class Step:
+    """One call of an op, with a `NameRef` in place of each tensor.
+
+    For `y = x.add(w, alpha=2)` it is `Step(aten.add.Tensor, (NameRef("x"), NameRef("w")),
+    {"alpha": 2}, ("y",))`. Its arguments are never changed, since what follows from them is cached.
+    """
+
+    op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: tuple[str | None, ...]  # a name for each of `leaves(result)`
-    writes: tuple[str, ...] = ()
-    node: str = ""  # the FX node of the stage's own graph
-    origin: Origin = Origin()
-    random: bool = False  # whether its results depend on random numbers, or on an `Effect`
+    results: tuple[Any, ...]  # their names
+    writes: tuple[Any, ...] = ()  # the names of the arguments that it overwrites
 
     @cached_property
-    def uses(self) -> list[str]:
-        return [v.name for v in leaves((self.args, self.kwargs)) if isinstance(v, NameRef)]
+    def uses(self) -> list[Any]:
+        """The name of each tensor argument, in order."""
+        return [v.name for v in leaves((self.args, self.kwargs)) if type(v) is NameRef]
 
-    def bind(self, values: Mapping[str, Any]) -> tuple[list[Any], Mapping[str, Any]]:
+    @cached_property
+    def reads(self) -> tuple[Any, ...]:
+        """The same without repeats."""
+        return tuple(dict.fromkeys(self.uses))
+
+    def option(self, name: str) -> Any:
+        """The argument with this name in the op's schema, or its default, or None."""
+        return ops.argument(self.op, self.args, self.kwargs, name)
+
+    def bind(self, values: Mapping[Any, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """The arguments, with these values in place of their names."""
 
         def look_up(leaf: Any) -> Any:
@@ -136,6 +148,14 @@ class TraceStep:
             args[at] = map_leaves(args[at], look_up)
         return args, map_leaves(self.kwargs, look_up) if has_named else self.kwargs
 
+    def using(self: AnyStep, names: Iterable[Any], **changes: Any) -> AnyStep:
+        """The same call with these names in place of its `uses`, one by one."""
+        given = map(NameRef, names)
+        args, kwargs = map_leaves(
+            (self.args, self.kwargs), lambda leaf: next(given) if type(leaf) is NameRef else leaf
+        )
+        return dataclasses.replace(self, args=args, kwargs=kwargs, **changes)
+
     @cached_property
     def _places(self) -> tuple[list[int], bool]:
         """Which positional arguments hold a name, and whether any other does."""
@@ -143,8 +163,66 @@ class TraceStep:
         return [at for at, has_name in enumerate(found[:-1]) if has_name], found[-1]
 
 
+AnyStep = TypeVar("AnyStep", bound=Step)
+
+
+def renamed_step(step: AnyStep, names: Mapping[Any, Any]) -> AnyStep:
+    if names.keys().isdisjoint((*step.uses, *step.results)):
+        return step
+    uses, results, writes = (
+        tuple(names.get(name, name) for name in own)
+        for own in (step.uses, step.results, step.writes)
+    )
+    return step.using(uses, results=results, writes=writes)
+
+
+def needed_for(
+    steps: Sequence[AnyStep], names: Iterable[Any], storage_of: Callable[[Any], int]
+) -> list[AnyStep]:
+    """The steps that make these values or write to their memory, with all that those need."""
+    needed, kept = set(names), []
+    storages = set(map(storage_of, needed))
+    for step in reversed(steps):
+        if needed.intersection(step.results) or storages.intersection(map(storage_of, step.writes)):
+            kept.append(step)
+            needed.update(step.reads)
+            storages.update(map(storage_of, step.reads))
+    return kept[::-1]
+
+
+def dead_after(steps: Sequence[Step], kept: Iterable[Any]) -> list[list[Any]]:
+    """For each step, the names that no later step reads, other than those to be `kept`."""
+    last = {name: at for at, step in enumerate(steps) for name in (*step.reads, *step.results)}
+    dead: list[list[Any]] = [[] for _ in steps]
+    for name in last.keys() - {None, *kept}:
+        dead[last[name]].append(name)
+    return dead
+
+
+@dataclass
+class TraceStep(Step):
+    """A step of a graph. It has a name, or None, for each of `leaves(result)`."""
+
+    node: str = ""  # the FX node of the stage's own graph
+    origin: Origin = Origin()
+    random: bool = False  # whether its results depend on random numbers, or on an `Effect`
+
+    def run(self, values: dict[str, Any]) -> None:
+        """Adds its results to `values`. A bad index raises, on any device."""
+        result = asserts.call(self.op, *self.bind(values))
+        for name, value in zip(self.results, leaves(result), strict=False):
+            if name:
+                values[name] = value
+
+
 @dataclass(frozen=True)
 class Trace:
+    """The steps of one run of a graph, from named inputs to labelled outputs.
+
+    It holds no tensor but its constants, so it serves for later calls with inputs of the same
+    forms. `trace.only(["output 0"]).run(arguments)` computes one output again, in eager.
+    """
+
     inputs: tuple[str, ...]
     steps: tuple[TraceStep, ...]
     outputs: dict[str, str]  # from label to name
@@ -170,22 +248,12 @@ class Trace:
     def only(self, labels: Iterable[str]) -> Trace:
         """The part of the trace that these outputs need."""
         outputs = {label: self.outputs[label] for label in labels}
-        names = set(outputs.values())
-        storages = {self.memory[name] for name in names}
-        steps = []
-        for step in reversed(self.steps):
-            if names.isdisjoint(step.results) and not any(
-                self.memory[name] in storages for name in step.writes
-            ):
-                continue
-            steps.append(step)
-            uses = step.uses
-            names.update(uses)
-            storages.update(self.memory[name] for name in uses)
+        steps = needed_for(self.steps, outputs.values(), self.memory.__getitem__)
+        names = {*outputs.values(), *(name for step in steps for name in step.reads)}
         return dataclasses.replace(
             self,
             inputs=tuple(name for name in self.inputs if name in names),
-            steps=tuple(reversed(steps)),
+            steps=tuple(steps),
             outputs=outputs,
             constants={name: value for name, value in self.constants.items() if name in names},
         )
@@ -221,36 +289,27 @@ class Trace:
         Random steps are left out, so no generator advances.
         """
         fixed = dataclasses.replace(self, steps=tuple(s for s in self.steps if not s.random))
-        for step, name, value in fixed._perform(fixed._start(arguments)):
-            yield step, name, value.zero_() if is_uninitialized(step.op) else value
+        values = fixed._start(arguments)
+        for step in fixed._perform(values):
+            for name in filter(values.__contains__, step.results):
+                value = values[name]
+                yield step, name, value.zero_() if is_uninitialized(step.op) else value
 
     def _start(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         constants = self.with_stand_ins().constants if self.effects else self.constants
         values = {**constants, **{name: arguments[name] for name in self.inputs}}
         return values | _writable({name: values[name] for name in self.written})
 
-    def _perform(self, values: dict[str, Any]) -> Iterator[tuple[TraceStep, str, Any]]:
+    def _perform(self, values: dict[str, Any]) -> Iterator[TraceStep]:
         for step, dead in zip(self.steps, self._dead_after, strict=True):
-            result = asserts.call(step.op, *step.bind(values))
-            for name, value in zip(step.results, leaves(result), strict=False):
-                if name:
-                    values[name] = value
-                    yield step, name, value
+            step.run(values)
+            yield step
             for name in dead:
                 values.pop(name, None)
 
     @cached_property
     def _dead_after(self) -> list[list[str]]:
-        last = {
-            name: index
-            for index, step in enumerate(self.steps)
-            for name in (*step.uses, *step.results)
-            if name
-        }
-        dead: list[list[str]] = [[] for _ in self.steps]
-        for name in last.keys() - self.outputs.values():
-            dead[last[name]].append(name)
-        return dead
+        return dead_after(self.steps, self.outputs.values())
 
 
 def _writable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -279,6 +338,8 @@ OUTPUT, INPUT, GRADIENT = "output ", "input ", "gradient of "
 
 @dataclass(frozen=True)
 class GraphOutputs:
+    """What a caller can see of one call of a graph: its values, and how they share memory."""
+
     values: dict[str, Tensor]  # by label
     aliases: frozenset[tuple[str, str]] = frozenset()  # an output, and what shares its memory
     with_history: frozenset[str] = frozenset()  # the outputs through which a gradient can flow
@@ -370,9 +431,12 @@ def widened_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def widened(trace: Trace) -> Trace:
-    """Raises Skip for a trace that looks at bits or addresses, since widening changes those."""
+    """The trace with float32 in place of every 16-bit type.
+
+    Raises Skip for a trace that looks at bits or addresses, since widening changes those.
+    """
     for step in trace.steps:
-        if step.op is torch.ops.aten.view.dtype or "as_strided" in str(step.op):
+        if step.op is torch.ops.aten.view.dtype or ops.base_name(step.op) in ops.BY_ADDRESS:
             raise Skip(Reason.NO_REFERENCE, step.op)
     return dataclasses.replace(
         trace,

@@ -1,21 +1,11 @@
 """Facts about ATen ops: what a call writes, whether it draws random numbers, and so on.
 
 Both recorders and the planner ask here, so that they cannot disagree. Most answers come from the
-op's schema and tags; the tables below list the ops whose schema or tags mislead. How accurate each
-op has to be is another matter, which `rules.py` settles.
+op's schema and tags. The tables below list, by their whole names, the families of ops and those
+whose schema or tags mislead. How accurate each op has to be is settled in `rules.py`.
 
 The functions take a call as `(op, args, kwargs)`. `op` may be any callable, and those that only
-read the schema also take FX nodes in place of tensors.
-
-Makes an op mean the same under any `torch.set_default_dtype`.
-
-Two kinds of op take their dtype from that global: a factory that is given none, and a pointwise op
-that takes integers to floats, as in `pixels / 255`. A reference spells that dtype out, for two
-reasons. It may run under another default than it was made under, as a backward pass or `replay.py`
-does. And a replay in float64 widens only the dtypes that it sees, so it would still compute
-`pixels / 255` in a 16-bit default, and take that for the exact value.
-
-The arguments may be real or fake tensors.
+read the schema also take FX nodes or fake tensors in place of tensors.
 """
 
 from __future__ import annotations
@@ -27,7 +17,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 
@@ -62,7 +51,29 @@ SCATTERS = names(
     index_reduce put _unsafe_masked_index_put_accumulate embedding_dense_backward"""
 )
 MATMULS = names("mm bmm addmm baddbmm mv addmv dot")
+# Matmuls with an epilogue, a packed weight or narrow operands. The scaled ones take float8.
+SCALED_MATMULS = names("_scaled_mm _scaled_mm_v2 _scaled_grouped_mm _scaled_grouped_mm_v2")
+FUSED_MATMULS = SCALED_MATMULS | names(
+    """addbmm _addmm_activation _grouped_mm _int_mm _weight_int8pack_mm _weight_int4pack_mm
+    _weight_int4pack_mm_for_cpu _cslt_sparse_mm _sparse_semi_structured_mm _linear_pointwise
+    _mkl_linear mkldnn_linear _trilinear"""
+)
+CONVOLUTIONS = names(
+    """convolution _convolution convolution_backward conv_tbc cudnn_convolution
+    cudnn_convolution_transpose cudnn_convolution_relu cudnn_convolution_add_relu mkldnn_convolution
+    _convolution_pointwise _convolution_transpose_pointwise qconv_pointwise qconv2d_pointwise"""
+)
+ATTENTION = names(
+    """_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable _flash_attention_forward
+    _efficient_attention_forward _cudnn_attention_forward"""
+)
+ATTENTION_BACKWARD = frozenset(f"{name.removesuffix('_forward')}_backward" for name in ATTENTION)
+# These count from the start of a storage, and so may read beyond their operand's own elements.
+BY_ADDRESS = names("as_strided as_strided_copy as_strided_scatter")
 REDUCTIONS = names("sum mean")
+COMPARISONS = names("eq ne lt le gt ge")
 UNINITIALIZED = names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
 
 # These update their running statistics, though their schemas do not say so.
@@ -83,6 +94,21 @@ def base_name(op: Any) -> str:
     """``add`` for ``aten.add.Tensor``, ``aten.add_.Scalar`` and ``aten._foreach_add.List``."""
     name = op.__name__.partition(".")[0]
     return name.removeprefix("_foreach_").removesuffix("_")
+
+
+def is_foreach(op: Any) -> bool:
+    return bool(op.__name__.startswith("_foreach_"))
+
+
+@functools.lru_cache(maxsize=4096)
+def is_library(op: Any) -> bool:
+    """Whether Inductor leaves the op to a library, such as cuBLAS or cuDNN."""
+    return base_name(op) in MATMULS | FUSED_MATMULS | CONVOLUTIONS | ATTENTION | ATTENTION_BACKWARD
+
+
+def takes_gradient(op: Any) -> bool:
+    """Whether it is the backward of another op, going by the names in its schema."""
+    return any(takes(op, name) for name in ("grad", "grad_out", "grad_out_", "grad_output"))
 
 
 def has_tag(op: Any, tag: torch.Tag) -> bool:
@@ -229,16 +255,21 @@ def _may_draw(op: Any) -> bool:
     return has_tag(op, torch.Tag.nondeterministic_seeded) or base_name(op) in _UNTAGGED_DRAWS
 
 
-_COMPARISONS = tuple(f"aten::{name}" for name in ("eq", "ne", "lt", "le", "gt", "ge"))
-
-
 def implied_casts(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
 ) -> dict[int, torch.dtype]:
-    """The integer arguments that the op converts to the default dtype first, by position."""
+    """The integer arguments that the op converts to the default dtype first, by position.
+
+    Two kinds of op take their dtype from `torch.get_default_dtype`: a pointwise op that takes
+    integers to floats, as in `pixels / 255`, and a factory that is given none. A reference spells
+    that dtype out, for two reasons. It may run under another default than it was made under, as a
+    backward pass or `replay.py` does. And a replay in float64 widens only the dtypes that it sees,
+    so it would compute `pixels / 255` in a 16-bit default, and take that for the exact value.
+    """
     if not _depends_on_integers_alone(op, args, kwargs, result):
         return {}
-    if op._schema.name in _COMPARISONS and isinstance(args[1], (float, torch.SymFloat)):
+    is_comparison = base_name(op) in COMPARISONS and not op._schema.is_mutable
+    if is_comparison and isinstance(args[1], (float, torch.SymFloat)):
         return {0: torch.get_default_dtype()}
     if torch.Tag.pointwise not in op.tags or not _is_continuous(result):
         return {}
@@ -266,9 +297,7 @@ def _depends_on_integers_alone(op: Any, args: Any, kwargs: Any, result: Any) -> 
     """Whether this is an ATen op with one result, and no float tensor to take a dtype from."""
     if not (isinstance(op, torch._ops.OpOverload) and isinstance(result, Tensor)):
         return False
-    if op.namespace != "aten" or any(map(_is_continuous, args)):
-        return False
-    return not any(map(_is_continuous, tree_leaves((args, kwargs))))
+    return op.namespace == "aten" and not any(map(_is_continuous, leaves((args, kwargs))))
 
 
 def _is_continuous(value: Any) -> bool:

@@ -5,7 +5,7 @@ is slow, and cannot cut it into tiles. In plain ops, each element's error follow
 operands in one pass. These are not torch's decompositions, which are under test. Like a kernel,
 they compute in float32 and round only their results.
 
-A foreach op as one plain op for each tensor, which the verdict's rules then apply to.
+A foreach op becomes one plain op for each tensor, so that the usual rules apply to it.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import HALF_TYPES, base_name, names
+from .ops import HALF_TYPES, base_name, is_foreach, names, takes
 
 aten = torch.ops.aten
 
@@ -292,10 +292,10 @@ _UNROLLED = names("add sub mul div addcmul addcdiv lerp pow sqrt rsqrt reciproca
 def plain_op(op: Any) -> Callable[..., Any] | None:
     """None for any op that is to be recorded as it is."""
     name, _, overload = op.__name__.partition(".")
-    if getattr(op, "namespace", None) != "aten" or not name.startswith("_foreach_"):
+    if getattr(op, "namespace", None) != "aten" or not is_foreach(op):
         return None
-    packs_scalars = overload == "Tensor" and base_name(op).startswith("addc")
-    if base_name(op) not in _UNROLLED or overload.endswith("out") or packs_scalars:
+    packs_scalars = overload == "Tensor" and base_name(op) in ("addcmul", "addcdiv")
+    if base_name(op) not in _UNROLLED or takes(op, "out") or packs_scalars:
         return None
     return getattr(torch.ops.aten, name.removeprefix("_foreach_"))  # type: ignore[no-any-return]
 

@@ -1,8 +1,7 @@
-"""The plain replay: runs a reference as it is, and tapes the ops that it executes.
+"""Runs a reference as it is, and writes the ops that it executes on a `Tape`.
 
-Values whose elements follow from their positions alone: ranges, and Inductor's random numbers.
-
-Any box of such a value can be computed without the rest.
+A reference can also speak to the recorder: `draw` marks random numbers that it reproduces, and
+`within` a value that is known only roughly.
 """
 
 from __future__ import annotations
@@ -28,14 +27,18 @@ from ..base.boxes import Box
 from ..base.comparing import any_set, pieces
 from ..base.interrupts import ignoring
 from . import ops, plain_ops, rules
+from .graph_trace import NameRef
 from .ops import OpKind, map_leaves, results_of
 from .recorder import OpCall, Recorder, ThreadLocalFakeMode
-from .tape import DRAW, SlotRef, Tape, TapeStep, TensorMeta
+from .tape import DRAW, Tape, TapeStep, TensorMeta
 
 
 @dataclass(frozen=True)
 class ByPosition:
-    """A tensor whose elements are `function(row-major positions, *operands)`."""
+    """A tensor whose elements are `function(row-major positions, *operands)`.
+
+    Ranges and Inductor's random numbers are such, and any box of them can be computed alone.
+    """
 
     function: Callable[..., Tensor]
     shape: tuple[int, ...]
@@ -74,7 +77,8 @@ def position_function(step: TapeStep, tape: Tape) -> ByPosition | None:
 
 Reference = Callable[..., Sequence[Tensor]]
 
-# A `torch.tensor(...)` up to this size is kept as a list, so that the tape holds no tensor.
+# A `torch.tensor(...)` up to this size is kept as a list, so that the tape holds no tensor. Beyond
+# it, making the tensor from a list at every launch takes longer than a few ops do.
 _LITERAL_ELEMENTS = 256
 
 
@@ -113,7 +117,8 @@ def record_shapes(reference: Reference, inputs: Sequence[Any], *, of_graph: bool
     """The tape alone, from a run on fake tensors, which takes no memory and computes nothing.
 
     Writes to tensors are taped as ops that return changed copies, so that the tape can be cut. It
-    raises for a reference that needs its data: to branch on it, or for the shape of a result.
+    raises for a reference that needs its data: to branch on it, or for the shape of a result. A
+    tape that is `random` has the random ops themselves, and must not be replayed.
     """
     mode = ThreadLocalFakeMode(allow_non_fake_inputs=True)
     fakes = [mode.from_tensor(x.detach()) if isinstance(x, Tensor) else x for x in inputs]
@@ -158,7 +163,7 @@ def within(center: Tensor, radius: Tensor) -> Tensor:
     """A copy of `center`, which the verdict takes to be known only to within `radius`."""
     recorder = _get_current_dispatch_mode()
     if isinstance(recorder, _TapeRecorder):
-        recorder.radius = SlotRef(recorder.slot_of(radius))
+        recorder.radius = NameRef(recorder.slot_of(radius))
     return center.clone()
 
 
@@ -184,7 +189,7 @@ class _TapeRecorder(Recorder):
     ) -> None:
         super().__init__()
         self.tape, self.is_fake = Tape(of_graph=of_graph), is_fake
-        self.radius: SlotRef | None = None  # set by `within`, for the next op
+        self.radius: NameRef | None = None  # set by `within`, for the next op
         self._limits, self._made = limits, 0
         self._slots: dict[tuple[Any, ...], int] = {}
         self._storages: dict[int, tuple[int, object]] = {}
@@ -214,10 +219,9 @@ class _TapeRecorder(Recorder):
         step = self._describe(call)
         if self._limits and _size_ahead(step, self.tape) > self._limits.tensor:
             raise TooLarge
-        if self.is_fake and call.draws:
-            raise ValueError(f"{call.op} draws numbers that a replay would not repeat")
         result = self._run(call)
-        if call.draws:
+        self.tape.random |= call.draws
+        if call.draws and not self.is_fake:
             self._append_drawn(result, call)
             return result
         if step.kind is OpKind.EMPTY and not result.is_floating_point():
@@ -237,12 +241,8 @@ class _TapeRecorder(Recorder):
         return slot
 
     def append_draw(self, function: Any, args: Any, result: Tensor) -> None:
-        arguments, _, reads = self._refer(args, {})
-        slots = (self._add(result),)
-        index = len(self.tape.steps)
-        self.tape.append(
-            TapeStep(index, function, DRAW, OpKind.MOVE, arguments, {}, reads, (), slots)
-        )
+        arguments = self._refer(args)
+        self.tape.append(TapeStep(function, arguments, {}, (self._add(result),), name=DRAW))
 
     def _spell_out(self, formula: plain_ops.Formula, op: Any, args: Any, kwargs: Any) -> Any:
         """Tapes the formula. The op itself runs too, unseen, to show the forms of its results."""
@@ -260,29 +260,15 @@ class _TapeRecorder(Recorder):
         return call.op(*call.args, **call.kwargs) if self.is_fake else self.execute(call)
 
     def _describe(self, call: OpCall) -> TapeStep:
-        op, args, kwargs = call.op, call.args, call.kwargs
-        arguments = self._refer(args, kwargs)
+        op, (args, kwargs) = call.op, self._refer((call.args, call.kwargs))
         if self.radius and op is torch.ops.aten.clone.default:
-            both, self.radius = (arguments[0][0], self.radius), None
-            arguments = both, {}, (both[0].slot, both[1].slot)
-            index = len(self.tape.steps)
-            return TapeStep(index, copy_of_center, "within", OpKind.BOUNDED, *arguments, (), ())
-        writes = tuple(map(self.slot_of, call.written))
-        name, kind = ops.base_name(op), rules.classify(op, args, kwargs)
-        return TapeStep(len(self.tape.steps), op, name, kind, *arguments, writes, ())
+            both, self.radius = (args[0], self.radius), None
+            return TapeStep(copy_of_center, both, {}, (), (), "within", OpKind.BOUNDED)
+        writes, kind = tuple(map(self.slot_of, call.written)), rules.classify(op, args, kwargs)
+        return TapeStep(op, args, kwargs, (), writes, ops.base_name(op), kind)
 
-    def _refer(self, args: Any, kwargs: Any) -> tuple[Any, Any, tuple[int, ...]]:
-        """The arguments with references in place of their tensors, and the slots of those."""
-        reads: dict[int, None] = {}
-
-        def refer(leaf: Any) -> Any:
-            if not isinstance(leaf, Tensor):
-                return leaf
-            slot = self.slot_of(leaf)
-            reads[slot] = None
-            return SlotRef(slot)
-
-        return map_leaves(args, refer), map_leaves(kwargs, refer), tuple(reads)
+    def _refer(self, args: Any) -> Any:
+        return map_leaves(args, lambda a: NameRef(self.slot_of(a)) if isinstance(a, Tensor) else a)
 
     def _append(self, step: TapeStep, result: Any, call: OpCall) -> None:
         step.results = tuple(self._add(tensor) for tensor in results_of(result, call.written))
@@ -299,21 +285,17 @@ class _TapeRecorder(Recorder):
 
     def _append_literal(self, tensor: Tensor) -> None:
         make: Callable[[], Tensor]
-        if 0 < tensor.numel() <= _LITERAL_ELEMENTS:
-            options = {"dtype": tensor.dtype, "device": tensor.device}
-            with _disable_current_modes():
+        with _disable_current_modes():
+            if 0 < tensor.numel() <= _LITERAL_ELEMENTS:
+                options = {"dtype": tensor.dtype, "device": tensor.device}
                 make = functools.partial(torch.tensor, tensor.tolist(), **options)  # type: ignore[arg-type]
-        else:
-            with _disable_current_modes():
+            else:
                 make, self.tape.reusable = tensor.clone().clone, False
-        slots = (self._add(tensor),)
-        self.tape.append(
-            TapeStep(len(self.tape.steps), make, "", OpKind.MOVE, (), {}, (), (), slots)
-        )
+        self.tape.append(TapeStep(make, (), {}, (self._add(tensor),)))
 
     def _append_drawn(self, result: Any, call: OpCall) -> None:
         """Tapes random results as literals, so that every replay gets the same numbers."""
-        self.tape.random, self.tape.reusable = True, False
+        self.tape.reusable = False
         for tensor in results_of(result, call.written):
             if any(tensor is target for target in call.written):
                 fill = (tensor, tensor.clone())
@@ -363,6 +345,6 @@ def _size_ahead(step: TapeStep, tape: Tape) -> int:
         aligned = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
         return math.prod(map(max, aligned))
     if step.name in ("mm", "bmm", "addmm", "baddbmm"):
-        left, right = (tape.values[ref.slot].shape for ref in step.args[-2:])
+        left, right = (tape.values[slot].shape for slot in step.uses[-2:])
         shapes.append((*left[:-1], right[-1]))
     return max(map(math.prod, shapes), default=0)

@@ -1,6 +1,4 @@
-"""The dispatch mode that both checks record eager runs with.
-
-Dispatch modes that the user's other threads cannot notice.
+"""The dispatch mode that both checks record eager runs with, unnoticed by the user's threads.
 
 acccheck runs references in the middle of the user's program. Saving a global, changing it and
 restoring it is not safe there: whatever another thread did to it in between is lost. The modes

@@ -1,8 +1,9 @@
-"""The one table of op rules: how far each op may be off, and how it passes an error on.
+"""The table of op rules: how far each op may be off, and how it passes an error on.
 
-The jitter (`jitter.py`) and the running estimate (`estimate.py`) both read this table and keep no
-list of ops of their own, so a new op needs one entry here. The jitter applies all of a rule. The
-estimate leaves out the parts that are costly to compute, and so grants less, never more.
+The jittered replays (`verdict/jitter.py`) and the running estimate (`verdict/estimate.py`) both go
+by this table, so a new op usually needs one entry here and nothing else. They name single ops only
+for what no rule can say, such as that a `mean` divides its sum's error. The jitter applies all of a
+rule. The estimate leaves out the parts that are costly to compute, and so grants less.
 
 An op with no entry is a view, a copy, a pointwise formula or a library op, going by its schema and
 tags. Amounts are in units, which `eps.py` defines.
@@ -20,6 +21,7 @@ import torch
 from torch import Tensor
 
 from .ops import (
+    CONVOLUTIONS,
     MATMULS,
     REDUCTIONS,
     SCATTERS,
@@ -28,6 +30,7 @@ from .ops import (
     argument,
     base_name,
     has_tag,
+    is_foreach,
     names,
 )
 
@@ -86,9 +89,9 @@ class OpRule:
     slack: Slack | None = None
     # A library op that takes the logarithm of a sum near 1, and so has an absolute error.
     log_of_sum: bool = False
-    # A library op that mixes the elements of this many last dimensions, as Winograd's convolution
+    # A library op that mixes the elements of its last two dimensions, as Winograd's convolution
     # does those of one plane. An element's error then goes by their size too.
-    mixes: int = 0
+    mixes: bool = False
     # A library op that is a sum of products with no negative coefficient of its own.
     linear: bool = False
     # A softmax, or its logarithm.
@@ -255,10 +258,29 @@ _VARIANTS: list[tuple[str | frozenset[str], OpRule]] = [
 
 _DEFAULT_CARRY = {OpKind.VIEW: Carry.VIEWS, OpKind.MOVE: Carry.NUDGES, OpKind.BOUNDED: Carry.BOUNDS}
 
-# Library ops come in too many spellings to list, so they go by a part of their name.
-_LOG_OF_SUM = ("log_softmax", "logsumexp", "logcumsumexp", "log_sigmoid", "cross_entropy")
+# The library ops that have the fields of these names in `OpRule`.
+_LOG_OF_SUM = names(
+    """_log_softmax _log_softmax_backward_data logsumexp logcumsumexp _logcumsumexp
+    log_sigmoid_forward log_sigmoid_backward binary_cross_entropy binary_cross_entropy_backward
+    binary_cross_entropy_with_logits"""
+)
+_CENTRES = names(
+    """native_layer_norm native_group_norm native_batch_norm cudnn_batch_norm miopen_batch_norm
+    _fused_rms_norm _weight_norm_interface _native_batch_norm_legit _batch_norm_no_update
+    _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _batch_norm_with_update
+    _batch_norm_with_update_functional batch_norm batch_norm_stats batch_norm_elemt
+    batch_norm_backward_elemt batch_norm_backward_reduce linalg_vector_norm"""
+)
 # Winograd and FFT convolutions, factorisations, and interpolation at rounded coordinates.
-_MIXES_PLANES = ("conv", "fft", "linalg", "upsample", "grid_sampler", "cdist")
+_MIXES_PLANES = CONVOLUTIONS | names(
+    """_fft_c2c _fft_c2r _fft_r2c _linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet
+    _linalg_solve_ex _linalg_svd linalg_cholesky_ex linalg_eig linalg_householder_product
+    linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex
+    linalg_lu_solve linalg_matrix_exp linalg_pinv linalg_qr linalg_solve_triangular
+    upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa _upsample_lanczos2d_aa grid_sampler_2d
+    grid_sampler_3d cudnn_grid_sampler _cdist _cdist_forward"""
+)
 _LINEAR = names(
     """convolution convolution_backward upsample_linear1d upsample_bilinear2d upsample_trilinear3d
     upsample_linear1d_backward upsample_bilinear2d_backward upsample_trilinear3d_backward
@@ -311,13 +333,14 @@ def rule_named(name: str, kind: OpKind) -> OpRule:
         return _RULES[name, kind]
     if kind is not OpKind.OPAQUE:
         return OpRule(kind, _DEFAULT_CARRY.get(kind, Carry.NOTHING))
+    forward = name.removesuffix("_backward")  # a backward mixes and centres as its forward does
     return OpRule(
         kind,
-        log_of_sum=any(word in name for word in _LOG_OF_SUM),
-        mixes=2 if any(word in name for word in _MIXES_PLANES) else int("_backward" in name),
+        log_of_sum=name in _LOG_OF_SUM,
+        mixes=forward in _MIXES_PLANES,
         linear=name in _LINEAR,
         normalizes=name in ("_softmax", "_safe_softmax", "_log_softmax"),
-        centres="_norm" in name,
+        centres=forward in _CENTRES,
     )
 
 
@@ -334,7 +357,7 @@ def _usual_kind(op: Any) -> OpKind:
         return OpKind.OPAQUE
     if name in _KINDS:
         kind = _KINDS[name]
-        return OpKind.FORMULA if "_foreach_" in op.__name__ and kind is OpKind.ROUNDED else kind
+        return OpKind.FORMULA if is_foreach(op) and kind is OpKind.ROUNDED else kind
     if op.is_view or has_tag(op, torch.Tag.inplace_view):
         return OpKind.VIEW
     if has_tag(op, torch.Tag.view_copy):

@@ -1,22 +1,28 @@
-"""The ops that one run of a reference executed, and what follows from them.
-
-A tape is flat: autograd, autocast and Python control flow have already happened. Every other
-replay (wider, jittered, with error bounds) is an interpretation of it.
-"""
+"""The ops that one run of a reference executed, with the facts that decide how it may round."""
 
 from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .ops import EXACT_KINDS, HALF_TYPES, OpKind, argument, has_tag, leaves, map_leaves
+from .graph_trace import Step, dead_after, needed_for
+from .ops import (
+    BY_ADDRESS,
+    COMPARISONS,
+    EXACT_KINDS,
+    HALF_TYPES,
+    OpKind,
+    has_tag,
+    names,
+    results_of,
+)
 from .rules import Carry, rule_named, rule_of
 
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
@@ -31,15 +37,7 @@ DRAW = "draw"
 # A tape with this many library ops is that of a model: a fused attention kernel has only two.
 _DEEP = 3
 
-_TAKE_SCALARS = ("add", "sub", "rsub", "mul", "div", "pow", "remainder", "fmod", "floor_divide")
-_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-
-
-@dataclass(frozen=True)
-class SlotRef:
-    """Stands for the tensor in a slot, in a step's arguments."""
-
-    slot: int
+_TAKE_SCALARS = COMPARISONS | names("add sub rsub mul div pow remainder fmod floor_divide")
 
 
 class TensorMeta(NamedTuple):
@@ -62,18 +60,13 @@ class TensorMeta(NamedTuple):
 
 
 @dataclass
-class TapeStep:
-    """One call. ``results`` are the tensors it returned, then those it overwrote (``writes``)."""
+class TapeStep(Step):
+    """A step whose names are slots. Its results are the tensors that it returned, then those that
+    it overwrote. `Tape.append` fills in the last three fields."""
 
-    index: int
-    op: Any
-    name: str
-    kind: OpKind
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    reads: tuple[int, ...]
-    writes: tuple[int, ...]
-    results: tuple[int, ...]
+    name: str = ""  # as `base_name` gives it
+    kind: OpKind = OpKind.MOVE
+    index: int = 0
     # Whether a copy or a fill has to run wide, as its values do not fit its 16-bit result.
     narrows: bool = False
     # For `eq(recomputed, saved)`, the two slots in that order.
@@ -83,29 +76,10 @@ class TapeStep:
     def may_round(self) -> bool:
         return self.narrows or self.kind not in EXACT_KINDS
 
-    @property
-    def arguments(self) -> list[int]:
-        """The slot of each tensor argument, in order. Unlike `reads`, it repeats a slot."""
-        return [leaf.slot for leaf in leaves((self.args, self.kwargs)) if type(leaf) is SlotRef]
-
-    def with_arguments(self, slots: Iterable[int]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with these slots in place of its own."""
-        given = iter(slots)
-        return map_leaves(  # type: ignore[no-any-return]
-            (self.args, self.kwargs),
-            lambda leaf: SlotRef(next(given)) if type(leaf) is SlotRef else leaf,
-        )
-
-    def option(self, name: str) -> Any:
-        return argument(self.op, self.args, self.kwargs, name)
-
-    def bind(self, tensors: Mapping[int, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with these tensors in their slots."""
-
-        def fill(leaf: Any) -> Any:
-            return tensors[leaf.slot] if type(leaf) is SlotRef else leaf
-
-        return map_leaves(self.args, fill), map_leaves(self.kwargs, fill)
+    def run(self, values: dict[int, Tensor]) -> None:
+        """For a step that writes nothing and cannot assert: adds its results to `values`."""
+        args, kwargs = self.bind(values)
+        values.update(zip(self.results, results_of(self.op(*args, **kwargs), ()), strict=True))
 
 
 class StorageHistory(NamedTuple):
@@ -119,6 +93,14 @@ class StorageHistory(NamedTuple):
 
 @dataclass
 class Tape:
+    """A recorded reference, which every replay of the verdict interprets.
+
+    A tape is flat: autograd, autocast and Python control flow have already happened. Each tensor
+    has a *slot*, its place in `values`. Beside the steps, the tape notes where eager rounds to 16
+    bits. For `(x * y).sin()` in bfloat16, eager rounds the product and a fused kernel need not, so
+    `rounding_points` has the step `sin` with the slot of the product.
+    """
+
     values: list[TensorMeta] = field(default_factory=list)
     steps: list[TapeStep] = field(default_factory=list)
     inputs: dict[int, int] = field(default_factory=dict)  # slot: position among the inputs
@@ -153,7 +135,7 @@ class Tape:
         return [step for step in self.steps if steps >> step.index & 1]
 
     def append(self, step: TapeStep) -> None:
-        step.kind = self._refined_kind(step)
+        step.index, step.kind = len(self.steps), self._refined_kind(step)
         self.steps.append(step)
         self.written.update(self.values[slot].storage for slot in step.writes)
         if step.kind is OpKind.VIEW:
@@ -186,15 +168,14 @@ class Tape:
     @cached_property
     def last_reads(self) -> list[list[int]]:
         """For each step, the slots that nothing needs after it."""
-        last = {slot: step.index for step in self.steps for slot in (*step.reads, *step.results)}
-        dead: list[list[int]] = [[] for _ in self.steps]
-        for slot in last.keys() - set(self.outputs):
-            dead[last[slot]].append(slot)
-        return dead
+        return dead_after(self.steps, self.outputs)
+
+    def needed_for(self, slots: Iterable[int]) -> list[TapeStep]:
+        return needed_for(self.steps, slots, lambda slot: self.values[slot].storage)
 
     @cached_property
     def reads_past_views(self) -> bool:
-        return any("as_strided" in step.name for step in self.steps)
+        return any(step.name in BY_ADDRESS for step in self.steps)
 
     def may_vary(self, slot: int) -> bool:
         """Whether rounding, flushing or a tie can have a part in the slot's value."""
@@ -304,7 +285,7 @@ class Tape:
             step.narrows = any(value.dtype not in (target, torch.bool) for value in sources) or any(
                 round_scalar(fill, target) != fill for fill in fills
             )
-        elif step.name in _TAKE_SCALARS + _COMPARISONS and reads and reads[0].dtype in HALF_TYPES:
+        elif step.name in _TAKE_SCALARS and reads and reads[0].dtype in HALF_TYPES:
             scalars = [leaf for leaf in step.args if type(leaf) in (int, float)]
             if any(round_scalar(scalar, reads[0].dtype) != scalar for scalar in scalars):
                 self.rounding_points[step.index, SCALARS] = reads[0].dtype

@@ -6,7 +6,6 @@ the other modules that travel with it, and those relatively.
 
 from ..trace.record import draw
 from .judge import Judge
-from .metrics import psnr_db
-from .result import Mismatch, Sample, Verdict
+from .metrics import Mismatch, Sample, Verdict, psnr_db
 
 __all__ = ["Judge", "Mismatch", "Sample", "Verdict", "draw", "psnr_db"]

@@ -17,9 +17,10 @@ from torch import Tensor
 from ..base.comparing import plain, same
 from ..base.interrupts import reraise_interrupt
 from ..trace import eps
+from ..trace.graph_trace import NameRef
 from ..trace.ops import EXACT_KINDS, OpKind
 from ..trace.rules import Carry, rule_of
-from ..trace.tape import SlotRef, Tape, TapeStep
+from ..trace.tape import Tape, TapeStep
 from .jitter import Jitter, Signs
 from .replay import FAILURES, Replay
 
@@ -117,5 +118,5 @@ def _magnifies(step: TapeStep, tape: Tape, parted: Collection[int]) -> bool:
     if step.kind in (OpKind.MOVE, OpKind.CAST, OpKind.ROUNDED):
         return not tape.values[step.results[0]].continuous or rule_of(step).shows_sign
     if carry is Carry.MULTIPLIES:
-        return type(step.args[1]) is SlotRef and step.args[1].slot in parted  # a noisy divisor
+        return type(step.args[1]) is NameRef and step.args[1].name in parted  # a noisy divisor
     return carry not in _LINEAR

@@ -5,12 +5,12 @@
 that it can explain. The rules get dearer as they go, and the dearest looks only at the small part
 of the launch that a suspect depends on. What no rule clears is wrong.
 
-From decisions on a launch, or on its tiles, to what a verdict says of it.
+`MismatchCollector` turns the decisions on a launch, or on its tiles, into a failing verdict.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -26,21 +26,21 @@ from ..tolerance import Tolerances
 from ..trace import eps
 from ..trace.tape import RoundingPoint, Tape, TensorMeta
 from . import roundings
-from .envelope import bytes_needed
-from .metrics import MismatchTally, WrongElements, describe_difference, wrong_form
+from .ambiguous import has_undefined, undefined_elements
+from .envelope import Suspects, Unsampled, Windows, bytes_needed
+from .estimate import estimate_of, has_spread
+from .metrics import MismatchTally, Verdict, WrongElements, describe_difference, wrong_form
 from .replay import FAILURES, Replay
-from .result import Verdict
-from .spread import estimate_of, has_spread
-from .undefined import has_undefined, undefined_elements
-from .windows import Suspects, Unsampled, Windows
 
 Comparator = Callable[[Tensor, Tensor], bool]
 
 # The estimate takes about a quarter of the memory of the envelope: half the width, fewer copies.
 _ESTIMATE_SAVING = 4
-# A 16-bit rounding that the estimate lacks moves the last bit of far more than this share.
+# A 16-bit rounding that the estimate lacks moves the last bit of a quarter of the elements or so.
+# Float32 noise alone moves about one in 1,000, and this share is twice that.
 _MANY = 0.002
-# An element is far beyond any rounding when it is outside this many times its estimate.
+# An element is far beyond any rounding when it is outside this many times its estimate. The
+# envelope grants twice the estimate, and 16 times that for a long sum of equal terms.
 _FAR = 32
 
 
@@ -78,7 +78,11 @@ class Hints(NamedTuple):
 
 @dataclass
 class Decision:
-    """One launch, or one piece of it, as the rules leave it."""
+    """One launch, or one tile of it, as the rules leave it.
+
+    `suspects` has a mask for each output with elements that no rule has explained yet. The rules
+    shrink it, and the last one moves what is left to `wrong`. A suspect that stays is undecided.
+    """
 
     tape: Tape
     inputs: Sequence[Any]
@@ -93,7 +97,6 @@ class Decision:
     roundings: frozenset[RoundingPoint] = frozenset()  # those under which the estimate came nearest
     missed_many: bool = False  # whether the estimate left many suspects even so
     estimate_sufficed: bool = True  # whether the estimate took in all of every output
-    estimate_suspects: Collection[int] = ()  # the outputs of which it left some element out
     far: dict[int, Tensor] = field(default_factory=dict)
     # For each wrong output, whether most of the estimate's suspects were wrong indeed.
     estimate_was_right: dict[int, bool] = field(default_factory=dict)
@@ -185,7 +188,6 @@ def _within_estimate(decision: Decision) -> None:
             if not best.missed:
                 break
     decision.missed_many, decision.estimate_sufficed = best.has_many, not best.missed
-    decision.estimate_suspects = set(best.masks)
     decision.keep_suspects(best.masks)
     for at in (
         decision.suspects if best.bands and not (best.has_many and may_lack_roundings) else ()
@@ -258,7 +260,7 @@ class _Estimated(NamedTuple):
 
 def _estimated(decision: Decision, chosen: frozenset[RoundingPoint]) -> _Estimated:
     """Every output counts, not only the suspect ones, as it does on the fast path."""
-    estimate = estimate_of(decision.tape, decision.inputs, torch.float32, chosen)
+    estimate = estimate_of(decision.tape, decision.inputs, chosen)
     bands: Sequence[Band] = ()
     with ignoring(*FAILURES):
         bands = estimate.bands()

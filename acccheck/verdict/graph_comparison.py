@@ -1,11 +1,7 @@
 """Compares what a call of a graph returned or changed with an eager run of the graph.
 
-Sparse values, such as an embedding's gradient, in a form that the verdict can judge.
-
-One sparse tensor can be stored in many ways: in several layouts, in any order, and with several
-entries for one position, which stand for their sum. Its dense form may be far too large to make.
-So both sides are summed into one row for each position at which either has an entry. For the
-reference that sum is a step of the trace, so that the verdict allows for its rounding.
+`compare` looks at forms, aliasing, values and the signs of zeros. Values go to the same `Judge` as
+a kernel's do, by way of `judge_trace`.
 """
 
 from __future__ import annotations
@@ -27,10 +23,9 @@ from ..base.devices import main_device
 from ..base.interrupts import ignoring, reraise_interrupt
 from ..base.skips import SkipReason
 from ..trace import eps
-from ..trace.dataflow import is_library
 from ..trace.graph_recorder import Run, bytes_of
 from ..trace.graph_trace import GRADIENT, INPUT, GraphOutputs, NameRef, Trace, TraceStep
-from ..trace.ops import leaves, map_leaves
+from ..trace.ops import is_library, leaves, map_leaves
 from ..trace.record import SizeLimits, TooLarge, record
 from . import Judge, Mismatch, Verdict
 from .decide import Criteria
@@ -40,7 +35,14 @@ from .replay import FAILURES, Replay
 
 @dataclass(frozen=True)
 class SparseRows:
-    """Which position of a sparse tensor each row of its compact form stands for."""
+    """Which position of a sparse tensor each row of its compact form stands for.
+
+    One sparse tensor, such as an embedding's gradient, can be stored in many ways: in several
+    layouts, in any order, and with several entries for one position, which stand for their sum. Its
+    dense form may be far too large to make. So both sides are summed into one row for each position
+    at which either has an entry. For the reference that sum is a step of the trace, so that the
+    verdict allows for its rounding.
+    """
 
     like: Tensor  # eager's value, in COO layout
     positions: Tensor  # in the flattened sparse dimensions, sorted
@@ -66,7 +68,7 @@ class SparseRows:
         return [int(index) for index in torch.unravel_index(self.positions[row], sizes)]
 
 
-def compacted(
+def _compacted(
     reference: Run, actual: GraphOutputs, labels: Collection[str]
 ) -> tuple[Run, GraphOutputs, dict[str, SparseRows]]:
     """Both sides, with the compact form of each of these values that is sparse in eager."""
@@ -128,6 +130,7 @@ def _positions(tensor: Tensor) -> Tensor:
     return flat
 
 
+# 256 terms of this size can overflow float32 in one order and not in another.
 _NEAR_OVERFLOW = 2.0**120
 # A training step has about a hundred kinds of segment, however many layers the model has.
 _JUDGES = 2048
@@ -256,7 +259,7 @@ def compare(
     found = list(compare_forms(reference, actual, shared).differences)
     forms = {d.label for d in found if d.kind is DifferenceKind.FORM}
     judged = [label for label in shared if label not in forms and label not in reference.random]
-    reference, actual, rows = compacted(reference, actual, judged if criteria.automatic else ())
+    reference, actual, rows = _compacted(reference, actual, judged if criteria.automatic else ())
     expected, values = reference.outcome.values, {label: actual.values[label] for label in judged}
 
     suspects = {

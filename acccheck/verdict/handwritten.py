@@ -35,9 +35,8 @@ from ..trace.recorder import ThreadLocalMode
 from ..trace.tape import Tape, TapeStep
 from .decide import Criteria, decide, undecided
 from .jitter import Jitter, Signs
-from .metrics import WrongElements, relative_error, wrong_form, wrong_values
+from .metrics import Verdict, WrongElements, relative_error, wrong_form, wrong_values
 from .replay import FAILURES, Replay
-from .result import Verdict
 
 aten = torch.ops.aten
 

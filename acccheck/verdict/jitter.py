@@ -1,35 +1,213 @@
 """A replay that errs as a correct kernel might: every inexact op is off by a few units.
 
-This is Monte Carlo arithmetic. `rules.py` says how far each op may be off, and `extremes.py` what
-may happen to denormals, overflowing sums and NaNs.
+This is Monte Carlo arithmetic, and `rules.py` says how far each op may be off. A sum may also be
+off by what the order of its additions can change.
 
-How much the order of additions can change an accumulation. Part of the jitter.
+At the edges of a float's range a correct kernel may flush a denormal to zero, overflow in an order
+of summation that eager does not take, and give a computed NaN any sign. None of these is a small
+error, so the replay makes each as a choice, and only at the elements where it can really happen.
 """
 
 from __future__ import annotations
 
+import enum
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..trace import eps
-from ..trace.ops import HALF_TYPES, MATMULS, REDUCTIONS, SCATTERS, OpKind
+from ..trace.graph_trace import NameRef
+from ..trace.ops import HALF_TYPES, MATMULS, REDUCTIONS, SCATTERS, OpKind, takes_gradient
 from ..trace.rules import OpRule, Slack, rule_of
-from ..trace.tape import RoundingPoint, SlotRef, Tape, TapeStep
-from . import extremes
-from .extremes import Overflow
+from ..trace.tape import RoundingPoint, Tape, TapeStep
+from .ambiguous import pick_shuffled, picks
 from .replay import Replay
-from .ties import pick_shuffled, picks
+
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Terms are scaled by this while their sums are bounded, so that float64 does not overflow either.
+_SCALE = 2.0**-32
+_PRODUCTS = ("prod", "cumprod")
+
+
+class Overflow(enum.Enum):
+    """What a sum gives where it can overflow. If it cannot give that, it gives an infinity."""
+
+    NONE = "the exact sum, as an order that alternates the signs does"
+    UP = "+inf, as when the positive terms come first"
+    DOWN = "-inf"
+    NAN = "NaN, as when one lane has +inf and another -inf"
+
+
+def _flushed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With a zero of its own sign for a denormal of the type that ``dtype`` is computed in."""
+    return torch.hardshrink(tensor, eps.tiny(dtype) * (1 - eps.unit(dtype) / 2)).copysign(tensor)
+
+
+def _underflowed(tensor: Tensor) -> Tensor:
+    """A float64 tensor with float32's denormals rounded to the few digits that they have."""
+    small = tensor - _flushed(tensor, torch.float32)
+    spacing = eps.tiny(torch.float32) * eps.unit(torch.float32)
+    return tensor + eps.finite((small / spacing).round() * spacing - small)
+
+
+def _widened_exactly(tensor: Tensor) -> Tensor:
+    """A float32 or bfloat16 tensor as float64, even on threads that read denormals as zero."""
+    bits = tensor.resolve_neg().float().view(torch.int32)
+    magnitude = bits & 0x7FFFFFFF
+    is_denormal = (magnitude < 0x800000) & (magnitude > 0)
+    if not is_denormal.any():
+        return tensor.double()
+    exact = magnitude.double() * torch.where(bits < 0, -1, 1) * 2.0**-149
+    return tensor.double().copy_(torch.where(is_denormal, exact, tensor.double()))
+
+
+def _with_other_nans(tensor: Tensor, negative: Tensor, all_ones: bool) -> Tensor:
+    """With these signs for its NaNs. A CPU's NaN has one bit of payload, and CUDA's has all."""
+    integer = _INTEGERS[tensor.element_size()]
+    limits = torch.iinfo(integer)
+    quiet = torch.tensor(math.nan, dtype=tensor.dtype, device="cpu").view(integer).item()
+    pattern = limits.max if all_ones else int(quiet) & limits.max
+    nans = torch.where(negative, pattern + limits.min, pattern).to(integer)
+    changed = tensor.clone()
+    changed.view(integer).copy_(torch.where(tensor.isnan(), nans, changed.view(integer)))
+    return changed
+
+
+def _can_overflow(step: TapeStep) -> bool:
+    """Whether the order of the step's terms or factors can decide that it overflows."""
+    is_sum = step.kind is OpKind.SUM and step.name in {*REDUCTIONS, *SCATTERS, "cumsum"}
+    return is_sum or step.kind is OpKind.MOMENTS or step.name in {*MATMULS, *_PRODUCTS}
+
+
+def _overflowed(
+    replay: Replay,
+    step: TapeStep,
+    operands: dict[int, Tensor],
+    results: list[Tensor],
+    how: Overflow,
+) -> list[Tensor]:
+    """The results of a replay's step, changed where some order of its terms overflows."""
+    tape, dtype = replay.tape, replay.tape.values[step.results[0]].dtype
+    floats = {slot: t for slot, t in operands.items() if t.is_floating_point()}
+    if not (dtype.is_floating_point and floats) or any(t.is_complex() for t in operands.values()):
+        return results
+    if any(t.layout != torch.strided or not t.numel() for t in (*operands.values(), *results)):
+        return results
+    in_own_type = dtype == torch.float64 or (dtype in HALF_TYPES and step.name in SCATTERS)
+    limit = torch.finfo(dtype if in_own_type else torch.float32).max  # the accumulator's
+    if step.name in _PRODUCTS:
+        return [_of_product(replay, step, operands, results[0], limit, how)]
+    peak = max(float(eps.finite(t).abs().max()) for t in floats.values())
+    terms = max(t.numel() for t in operands.values())
+    if 4 * peak * max(peak, 1) * (terms + 1) < limit:
+        return results
+    if step.kind is OpKind.MOMENTS:
+        return _of_moments(step, operands[step.reads[0]], results, limit, how)
+
+    def scaled(change: Any) -> Tensor:
+        factors = step.uses[-2:] if step.name in MATMULS else ()
+        changed = {
+            slot: change(tensor) * (math.sqrt(_SCALE) if slot in factors else _SCALE)
+            for slot, tensor in floats.items()
+        }
+        return replay.call(step, operands | changed)[0]
+
+    result = scaled(lambda t: t) / _SCALE if dtype == torch.float64 else results[0]
+    total, size = scaled(eps.finite), scaled(lambda t: eps.finite(t).abs()).abs()
+    limit *= _SCALE / (eps.terms_of(step, tape) if step.name == "mean" else 1)
+    return [_choose(result, (size + total) / 2 > limit, (size - total) / 2 > limit, how)]
+
+
+class _Overflowing(Replay):
+    def __init__(self, tape: Tape, inputs: Sequence[Any], how: Overflow) -> None:
+        super().__init__(tape, inputs, torch.float64)
+        self._how = how
+
+    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+        results = super().compute(step, operands)
+        if not _can_overflow(step):
+            return results
+        return _overflowed(self, step, operands, results, self._how)
+
+
+def overflowing_replays(tape: Tape, inputs: Sequence[Any]) -> Iterator[Replay]:
+    """Replays with no noise whose sums overflow wherever they can. Their NaNs are right ones."""
+    if any(map(_can_overflow, tape.steps)):
+        for how in (Overflow.NAN, Overflow.UP, Overflow.DOWN):
+            yield _Overflowing(tape, inputs, how)
+
+
+def _choose(result: Tensor, up: Tensor, down: Tensor, how: Overflow) -> Tensor:
+    """`up` and `down` are where the positive terms alone overflow, and the negative ones."""
+    if how is Overflow.NONE:
+        return result
+    choices = [(down, -math.inf), (up, math.inf)]
+    chosen = result
+    for possible, infinity in reversed(choices) if how is Overflow.DOWN else choices:
+        chosen = chosen.masked_fill(possible & result.isfinite(), infinity)
+    if how is not Overflow.NAN:
+        return chosen
+    both = (up | (result == math.inf)) & (down | (result == -math.inf))
+    return chosen.masked_fill(both, math.nan)
+
+
+def _of_product(
+    replay: Replay,
+    step: TapeStep,
+    operands: dict[int, Tensor],
+    result: Tensor,
+    limit: float,
+    how: Overflow,
+) -> Tensor:
+    """The large factors overflow, and that infinity may then meet a zero.
+
+    A reduction may group any factors, and a scan only neighbours.
+    """
+    slot = step.reads[0]
+    sizes = operands[slot].abs().double()
+    if how is Overflow.NONE or not sizes.dim():
+        return result
+    if step.name == "prod":
+        large, small = (
+            replay.call(step, {slot: part})[0] for part in (sizes.clamp(min=1), sizes.clamp(max=1))
+        )
+    else:
+        dim = step.args[1]
+        # No run of finite factors makes up for a zero, which has this for its logarithm.
+        logs = sizes.log().clamp(min=-1e6).cumsum(dim)
+        large = (logs - logs.cummin(dim).values.clamp(max=0)).cummax(dim).values.exp()
+        small = (logs - logs.cummax(dim).values.clamp(min=0)).cummin(dim).values.exp()
+    if how is Overflow.NAN:
+        return result.masked_fill((large > limit) & (small < 1 / limit), math.nan)
+    return torch.where((large > limit) & (result != 0), result * math.inf, result)
+
+
+def _of_moments(
+    step: TapeStep, source: Tensor, results: list[Tensor], limit: float, how: Overflow
+) -> list[Tensor]:
+    """Two passes overflow in the sum or in the squares, and Welford's algorithm in a difference.
+
+    Either may then subtract one infinity from another, or multiply one by a weight of zero.
+    """
+    rows, shape = eps.rows_of(step, source), results[0].shape
+    up, down = (((sign * rows).clamp(min=0).sum(-1) > limit).view(shape) for sign in (1, -1))
+    span = (rows.amax(-1) - rows.amin(-1)).view(shape)
+    squares = (rows - rows.mean(-1, keepdim=True)).square().sum(-1).view(shape)
+    wild = (up | down | (span.square() > limit) | (squares > limit)) & span.isfinite()
+    variance = _choose(results[0], wild, wild & (how is Overflow.NAN), how)
+    apart = (span > limit) & span.isfinite()
+    return [variance, *(_choose(mean, up | apart, down | apart, how) for mean in results[1:])]
+
 
 # A running sum spends seven eighths of its additions in its last three binades.
 _BINADES = 3
 
 
-def sum_error(
+def _sum_error(
     step: TapeStep,
     tape: Tape,
     operands: dict[int, Tensor],
@@ -57,14 +235,16 @@ def sum_error(
         count = (of_operands(lambda tensor: tensor != 0) - 1).clamp(min=0)
         if dtype in HALF_TYPES:
             unit = torch.finfo(dtype).eps / 2  # an atomic add rounds every time
-    # Equal terms all round the same way, and then the error grows with their number.
+    # Equal terms all round the same way, and then the error grows with their number: each addition
+    # loses up to a quarter of a unit of a partial sum, which is half of the result on average. The
+    # other amounts are those of `eps.sum_units`, for each element's own count.
     of_result = count.sqrt() / 2 + count.clamp(max=eps.OPAQUE_TERMS) / 8
     size = of_operands(torch.abs)
     flushed = torch.minimum(size, count.to(size.dtype) * eps.tiny(dtype))
     return unit * (size * count.clamp(max=1.5) + of_result * result.abs()) + flushed
 
 
-def moment_errors(step: TapeStep, tape: Tape, source: Tensor, variance: Tensor) -> list[Tensor]:
+def _moment_errors(step: TapeStep, tape: Tape, source: Tensor, variance: Tensor) -> list[Tensor]:
     """The errors of the variance and the mean, by Welford's algorithm or in two passes."""
     dtype = tape.values[step.results[0]].dtype
     unit, tiny = eps.unit(dtype), eps.tiny(dtype)
@@ -186,7 +366,7 @@ class Jitter(Replay):
     def widen(self, tensor: Tensor) -> Tensor:
         keeps_denormals = self.wide == torch.float64 and self._direction < 0
         if keeps_denormals and _can_err(tensor) and tensor.dtype in (torch.float32, torch.bfloat16):
-            return extremes.widened_exactly(tensor)
+            return _widened_exactly(tensor)
         return super().widen(tensor)
 
     def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
@@ -210,16 +390,16 @@ class Jitter(Replay):
         if step.kind in (OpKind.VIEW, OpKind.MOVE, OpKind.EMPTY, OpKind.DISCRETE):
             return results
         if step.kind is OpKind.BOUNDED:
-            return [self._shift(results[0], operands[step.args[1].slot])]
+            return [self._shift(results[0], operands[step.args[1].name])]
         if rule.slack:
             moved = self._slackened(step, operands, results[0], rule.slack)
             results = super().compute(step, operands | moved)
-        if extremes.can_overflow(step):
+        if _can_overflow(step):
             how, dtype = self._overflow(), self.tape.values[step.results[0]].dtype
             if how is not Overflow.NONE or dtype == torch.float64:
-                results = extremes.overflowed(self, step, operands, results, how)
+                results = _overflowed(self, step, operands, results, how)
         if step.kind is OpKind.MOMENTS and results[0].numel() and operands[step.reads[0]].numel():
-            errors = moment_errors(step, self.tape, operands[step.reads[0]], results[0])
+            errors = _moment_errors(step, self.tape, operands[step.reads[0]], results[0])
             return [self._shift(*pair) for pair in zip(results, errors, strict=False)]
         return [
             self._disturb(step, operands, result, self.tape.values[slot].dtype)
@@ -243,7 +423,7 @@ class Jitter(Replay):
         if coin != (self._direction > 0):
             return operands
         return {
-            slot: extremes.flushed(tensor, self.tape.values[slot].dtype)
+            slot: _flushed(tensor, self.tape.values[slot].dtype)
             if _can_err(tensor) and tensor.is_floating_point()
             else tensor
             for slot, tensor in operands.items()
@@ -255,17 +435,17 @@ class Jitter(Replay):
         """For a step that shows a NaN's bits. Those of a NaN that is only copied are its own."""
         is_bitcast = step.kind is OpKind.VIEW and step.option("dtype") is not None
         leaf = step.args[0 if is_bitcast else -1] if is_bitcast or rule.shows_sign else None
-        if type(leaf) is not SlotRef:
+        if type(leaf) is not NameRef:
             return operands
-        tensor, value = operands[leaf.slot], self.tape.values[leaf.slot]
+        tensor, value = operands[leaf.name], self.tape.values[leaf.name]
         all_ones, negative = self._dice.random() < 0.5, self._noise(tensor) * self._direction < 0
         is_shared = is_bitcast and value.storage in self.tape.written
         if is_shared or not (_can_err(tensor) and tensor.is_floating_point()):
             return operands
-        if not (tensor.isnan().any() and self.tape.may_vary(leaf.slot)):
+        if not (tensor.isnan().any() and self.tape.may_vary(leaf.name)):
             return operands
         tensor = tensor.to(value.dtype) if is_bitcast else tensor
-        return operands | {leaf.slot: extremes.with_other_nans(tensor, negative, all_ones)}
+        return operands | {leaf.name: _with_other_nans(tensor, negative, all_ones)}
 
     def _slackened(
         self, step: TapeStep, operands: dict[int, Tensor], result: Tensor, slack_of: Slack
@@ -276,9 +456,9 @@ class Jitter(Replay):
             dividend, divisor, result, eps.unit(self.tape.values[step.results[0]].dtype)
         )
         if isinstance(dividend, Tensor):
-            return {step.args[0].slot: self._shift(dividend.to(result.dtype), slack)}
+            return {step.args[0].name: self._shift(dividend.to(result.dtype), slack)}
         amount = slack * divisor.abs() / abs(dividend)
-        return {step.args[1].slot: self._shift(divisor.to(result.dtype), amount)}
+        return {step.args[1].name: self._shift(divisor.to(result.dtype), amount)}
 
     def _rounded_once(self, step: TapeStep, source: Tensor) -> Tensor:
         """An op on integers, computed in floats and rounded up or down."""
@@ -312,7 +492,7 @@ class Jitter(Replay):
         elif step.kind is OpKind.SUM:
             if not all(operand.numel() for operand in operands.values()):
                 return result
-            error = sum_error(step, self.tape, operands, result, lambda o: self.call(step, o)[0])
+            error = _sum_error(step, self.tape, operands, result, lambda o: self.call(step, o)[0])
             if dtype == torch.float64:  # the terms' magnitudes may add up to more than it holds
                 largest = eps.FUNCTION * unit * torch.finfo(dtype).max
                 error = error.nan_to_num(largest, largest)
@@ -346,6 +526,7 @@ class Jitter(Replay):
     def _opaque_error(self, step: TapeStep, result: Tensor, dtype: torch.dtype) -> Tensor:
         terms, unit, size = eps.terms_of(step, self.tape), eps.unit(dtype), result.abs()
         own = (eps.FUNCTION + eps.sum_units(terms)[1]) * unit
+        # Half of the drift in `_sum_error`, since a library has two accumulators or more.
         drift = min(terms, eps.OPAQUE_TERMS) / 16 * unit if step.name in MATMULS else 0.0
         coarse = eps.reduced_precision(step, result.device) if dtype == torch.float32 else 0.0
         if dtype in HALF_TYPES and step.name not in MATMULS and not self.tape.in_float32:
@@ -360,7 +541,8 @@ class Jitter(Replay):
         if self._coherent and rule.centres:
             # It subtracts a mean whose terms may all round alike, so a whole channel shifts.
             return error + _mean_nearby(size, 1) * (own + terms / 8 * unit)
-        return error + _mean_nearby(size, rule.mixes) * own
+        # A fused backward, such as a softmax's, mixes each row.
+        return error + _mean_nearby(size, 2 if rule.mixes else int(takes_gradient(step.op))) * own
 
     def _limit_range(self, tensor: Tensor) -> Tensor:
         """Overflow as float32 does, and lose the digits that its denormals lack."""
@@ -368,7 +550,7 @@ class Jitter(Replay):
             return tensor
         limit = 2 * torch.finfo(torch.float32).max
         tensor = torch.where(tensor.abs() > limit, tensor * math.inf, tensor)
-        return extremes.underflowed(tensor) if tensor.dtype == torch.float64 else tensor
+        return _underflowed(tensor) if tensor.dtype == torch.float64 else tensor
 
     def _scale(self, tensor: Tensor, relative: float) -> Tensor:
         if not _can_err(tensor):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,6 @@ from ..base.isolation import no_grad_or_autocast
 from ..tolerance import Tolerances
 from ..trace.record import Reference, SizeLimits, TooLarge, record, record_shapes
 from ..trace.tape import Tape
-from .cutting.partition import Partition
 from .decide import (
     Comparator,
     Criteria,
@@ -32,16 +31,17 @@ from .decide import (
     well_formed,
 )
 from .envelope import bytes_needed
-from .fast.generated import SIGNATURES, signature
-from .fast.path import FastPath
+from .fast_path import SIGNATURES, FastPath, signature
 from .large import LargeLaunch
-from .result import Verdict
+from .metrics import Verdict
+from .partition import Partition
 from .roundings import drop_impossible_roundings
 
 # A launch with a larger tensor is judged in tiles of this many elements. On a CPU their tensors
 # stay in the last-level cache. A GPU is waited for at each tile, so there they are larger.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 20, 1 << 24
-# What the dearest rule takes for each element of a tile, if no window of it can be cut out.
+# What the dearest rule takes for each element of a tile, if no window of it can be cut out:
+# about 200 bytes as measured, rounded up.
 _BYTES_PER_ELEMENT = 256
 # A whole replay is stopped when all that it has made would take the cap in float64.
 _WIDEST = 8
@@ -54,7 +54,12 @@ class _Recorded(NamedTuple):
 
 
 class Judge:
-    """Decides whether a kernel's outputs agree with ``reference(*inputs) -> tuple of tensors``.
+    """Decides whether a kernel's outputs agree with ``reference(*inputs)``, up to rounding.
+
+    The reference is any function of torch ops that gives a tensor, or a tuple of them::
+
+        judge = Judge(lambda x: x.softmax(-1))
+        assert judge([x], my_softmax(x))
 
     There is one judge for each place that launches a kernel. A launch first meets the fast path,
     which can only accept it. Otherwise the reference is recorded, and `decide` gives the verdict:
@@ -74,7 +79,7 @@ class Judge:
 
     def __init__(
         self,
-        reference: Reference,
+        reference: Callable[..., Tensor | Sequence[Tensor]],
         tolerances: Tolerances | None = None,
         comparator: Comparator | None = None,
         max_bytes: int | None = None,
@@ -85,15 +90,16 @@ class Judge:
     ) -> None:
         self.reference, self.tolerances, self.comparator = reference, tolerances, comparator
         self.max_bytes, self.literals, self.of_graph = max_bytes, literals, of_graph
-        self._fast = FastPath(reference, Criteria(tolerances, comparator, 0), pinned)
+        self._reference: Reference = lambda *inputs: _several(reference(*inputs))
+        self._fast = FastPath(self._reference, Criteria(tolerances, comparator, 0), pinned)
         self._pass = _PASSED
         self._large: dict[Hashable, LargeLaunch] = {}
         self._tile_paths: dict[Hashable, FastPath] = {}
-        self._failure: Verdict | None = None  # the last one, without its tensors
         self._busy = threading.Lock()  # held while a call uses any of the caches above
 
-    def __call__(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
+    def __call__(self, inputs: Sequence[Any], actual: Tensor | Sequence[Tensor]) -> Verdict:
         """Raises MemoryError if not even a part of the reference fits in the memory cap."""
+        actual = _several(actual)
         if not self._busy.acquire(False):
             return self._spare(inputs, actual)
         try:
@@ -106,19 +112,10 @@ class Judge:
         with self._idle() as judge:
             return judge._judge(inputs, actual, criteria)
 
-    def again(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
-        """For a kernel whose failures have been described, and are now only counted.
-
-        Where the running estimate has told the kernel's wrong elements from its right ones, a
-        launch outside it fails at once. Its verdict then has the mismatches of the last failure.
-        """
-        with self._idle() as judge:
-            return judge._judge_again(inputs, actual)
-
     def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         """Eager's outputs, to use in place of a wrong kernel's."""
         with self._idle() as judge:
-            return _outputs(judge._prepare(inputs, self._criteria(inputs)), inputs)
+            return _eager_outputs(judge._prepare(inputs, self._criteria(inputs)), inputs)
 
     def expected_boxes(self, inputs: Sequence[Any]) -> Iterator[tuple[int, Box, Tensor]]:
         """The same in bounded memory: an output's position, a box of it, and eager's values there.
@@ -151,7 +148,7 @@ class Judge:
         self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria | None = None
     ) -> Verdict:
         if self._known_large(inputs) is None and (fit := self._fast.accepts(inputs, actual)):
-            return self._accepted(fit)
+            return self._pass if fit is Fit.INSIDE else replace(self._pass, maybe_nan=True)
         criteria = criteria or self._criteria(inputs, actual)
         launch = self._prepare(inputs, criteria)
         if len(launch.tape.outputs) != len(actual):
@@ -160,28 +157,8 @@ class Judge:
         with no_grad_or_autocast():
             actual = [output.detach() for output in actual]
             if isinstance(launch, LargeLaunch) and self.comparator is None:
-                verdict = launch.judge(inputs, actual, criteria)
-            else:
-                verdict = self._judge_whole(launch, inputs, actual, criteria)
-        if verdict.mismatches:
-            self._failure = Verdict(False, verdict.mismatches, masks=(None,) * len(verdict.masks))
-        return verdict
-
-    def _judge_again(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
-        if self._failure is None or self.comparator is not None:
-            return self._judge(inputs, actual)
-        if (large := self._known_large(inputs)) is None:
-            if (fit := self._fast.fits_after_failure(inputs, actual)) is not None:
-                return self._accepted(fit) if fit else self._failure
-        elif len(well_formed(large.tape, actual)) == len(actual):
-            with no_grad_or_autocast():
-                fails = large.fails_again(inputs, actual, self._criteria(inputs, actual))
-            if fails is not None:
-                return self._failure if fails else self._accepted(Fit.INSIDE_MAYBE_NAN)
-        return self._judge(inputs, actual)
-
-    def _accepted(self, fit: Fit) -> Verdict:
-        return self._pass if fit is Fit.INSIDE else replace(self._pass, maybe_nan=True)
+                return launch.judge(inputs, actual, criteria)
+            return self._judge_whole(launch, inputs, actual, criteria)
 
     def _criteria(self, inputs: Sequence[Any], actual: Sequence[Tensor] = ()) -> Criteria:
         cap = self.max_bytes
@@ -201,9 +178,11 @@ class Judge:
         with contextlib.suppress(TooLarge):
             return self._record(inputs, SizeLimits(limit, criteria.max_bytes / _WIDEST))
         try:
-            tape = self._restricted(record_shapes(self.reference, inputs, of_graph=self.of_graph))
+            tape = self._restricted(record_shapes(self._reference, inputs, of_graph=self.of_graph))
         except Exception as error:  # It needs its data, or torch has no fake version of an op.
             reraise_interrupt(error)
+            return self._record_within(inputs, criteria.max_bytes)
+        if tape.random:  # its tiles would each draw other numbers
             return self._record_within(inputs, criteria.max_bytes)
         partition = Partition.of(tape, limit, share=True)
         if partition is None or not _is_worth_tiling(partition, criteria):
@@ -224,7 +203,7 @@ class Judge:
             raise MemoryError("a replay needs more than ACCCHECK_MAX_MEMORY") from None
 
     def _record(self, inputs: Sequence[Any], limits: SizeLimits | None) -> _Recorded:
-        eager, tape = record(self.reference, inputs, limits, of_graph=self.of_graph)
+        eager, tape = record(self._reference, inputs, limits, of_graph=self.of_graph)
         with no_grad_or_autocast():
             return _Recorded(tape, repaired(self._restricted(tape), inputs, eager))
 
@@ -240,7 +219,7 @@ class Judge:
         actual: Sequence[Tensor],
         criteria: Criteria,
     ) -> Verdict:
-        tape, eager = launch.tape, _outputs(launch, inputs)
+        tape, eager = launch.tape, _eager_outputs(launch, inputs)
         everything, formed = range(len(actual)), well_formed(tape, actual)
         if len(formed) == len(actual):
             decision = self._fast.decide(tape, inputs, actual, eager, criteria)
@@ -258,7 +237,11 @@ class Judge:
         return replace(passed, maybe_nan=True)
 
 
-def _outputs(launch: _Recorded | LargeLaunch, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+def _several(outputs: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return (outputs,) if isinstance(outputs, Tensor) else outputs
+
+
+def _eager_outputs(launch: _Recorded | LargeLaunch, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
     if not isinstance(launch, LargeLaunch):
         return tuple(launch.eager)
     outputs = tuple(blank(launch.tape.values[slot]) for slot in launch.tape.outputs)

@@ -19,13 +19,14 @@ from ..base.comparing import Fit
 from ..base.isolation import no_grad_or_autocast
 from ..base.progress import Progress
 from ..trace.tape import Tape
-from .cutting.cutter import Piece
-from .cutting.partition import Bound, Operands, Partition, eager_outputs
+from .cutter import Piece
 from .decide import Criteria, Decision, Hints, MismatchCollector, decide, undecided, well_formed
-from .fast.path import FastPath
-from .result import Verdict
+from .fast_path import FastPath
+from .metrics import Verdict
+from .partition import Bound, Operands, Partition, eager_outputs
 
 # After an output has failed in this many tiles, its other tiles are only compared and counted.
+# One would settle it, and five give the samples of a log line from different places.
 _DECIDED_FAILURES = 5
 
 
@@ -67,7 +68,6 @@ class LargeLaunch:
     ) -> None:
         self.tape, self._partition = partition.cutter.tape, partition
         self._tiles: list[_PlannedTile] = []
-        self._last_failed: _PlannedTile | None = None
         forms: dict[str, _SharedTape] = {}
         for outputs, places, parts in partition.tiles:
             piece = partition.cutter.piece(parts)
@@ -112,7 +112,6 @@ class LargeLaunch:
                 decision = self._decide(tile, operands, given, own, criteria, known)
                 if decision.wrong:
                     findings.add(decision, tile.outputs, tile.boxes)
-                    self._last_failed = tile
                     for at, was_right in decision.estimate_was_right.items():
                         failures[tile.outputs[at]] += 1
                         if failures[tile.outputs[at]] >= _DECIDED_FAILURES:
@@ -133,28 +132,6 @@ class LargeLaunch:
             return Verdict(False, undecided=max(unsure)[1])
         maybe_nan = fit is Fit.INSIDE_MAYBE_NAN
         return Verdict(True, ill_conditioned=ill_conditioned, maybe_nan=maybe_nan)
-
-    def fails_again(
-        self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria
-    ) -> bool | None:
-        """Stops at the first wrong tile, and describes nothing. None if one is undecided."""
-        operands = Operands(self._partition, inputs)
-        for tile in sorted(self._tiles, key=lambda tile: tile is not self._last_failed):
-            given, own = [*operands.of(tile.piece), tile.form], tile.of(actual)
-            if tile.fast.accepts(given, own):
-                continue
-            fit = tile.fast.fits_after_failure(given, own)
-            if fit is None or (
-                not fit and operands.bounds_to_fail(tile.piece) != [Bound.ESTIMATED]
-            ):
-                decision = self._decide(tile, operands, given, own, criteria, {})
-                if decision.suspects:
-                    return None
-                fit = Fit.INSIDE if decision.passed else Fit.OUTSIDE
-            if not fit:
-                self._last_failed = tile
-                return True
-        return False
 
     def _decide(
         self,

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..base.comparing import same
 from ..base.interrupts import reraise_interrupt
 from ..base.isolation import stop_if_abandoned
 from ..trace import asserts
-from ..trace.ops import HALF_TYPES, OpKind, has_tag, map_leaves, results_of
+from ..trace.ops import HALF_TYPES, OpKind, has_tag, map_leaves, names, results_of
 from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, TensorMeta, round_scalar
-from .ties import match_saved_extremum
 
 _WIDER = {
     None: {},
@@ -25,6 +25,13 @@ _WIDER = {
 # What a replay raises when its values, unlike eager's, break an op: an index out of range, a
 # matrix that is no longer positive definite, a mask that selects another number of elements.
 FAILURES = (RuntimeError, IndexError, ValueError)
+_CUDNN_ATTENTION = names(
+    """_scaled_dot_product_cudnn_attention _scaled_dot_product_cudnn_attention_backward
+    _cudnn_attention_forward _cudnn_attention_backward"""
+)
+# How far, in units of the row's greatest magnitude, two float32 routines may put one value: a few
+# functions, each good to 4 units.
+_RECOMPUTED_UNITS = 16
 
 
 class Replay:
@@ -100,18 +107,16 @@ class Replay:
             dtype = self.tape.rounding_points.get(
                 (step.index, fresh), self.tape.values[saved].dtype
             )
-            return [results[0] | match_saved_extremum(operands[fresh], operands[saved], dtype)]
+            return [results[0] | _match_saved_extremum(operands[fresh], operands[saved], dtype)]
         return results
 
     def call(self, step: TapeStep, operands: dict[int, Tensor], widen: bool = True) -> list[Tensor]:
         """The step's op on these operands. Only a plain copy may write to the replay's tensors."""
         if step.kind is not OpKind.MOVE:
             operands = operands | {slot: operands[slot].clone() for slot in step.writes}
-        args: Sequence[Any]
-        kwargs: Mapping[str, Any]
         args, kwargs = step.bind(operands)
         if widen and self.wide is not None:
-            if "cudnn_attention" in step.name:
+            if step.name in _CUDNN_ATTENTION:
                 # It does not refuse a wider type: it reads the bits as float16.
                 raise ValueError(f"{step.op} has no wide kernel")
             args, kwargs = self._widen_options(step, args, kwargs)
@@ -240,3 +245,23 @@ def _convert_storage(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     size = tensor.untyped_storage().nbytes() // tensor.element_size()
     whole = tensor.as_strided((size,), (1,), 0).to(dtype, copy=True)
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+
+
+def _match_saved_extremum(recomputed: Tensor, saved: Tensor, dtype: torch.dtype) -> Tensor:
+    """Where ``eq(recomputed, saved)`` has to be true, whatever the rounding.
+
+    The backward of ``amax`` finds the maximum by comparing a recomputed tensor with the saved
+    result. When every row's extremum is the saved value up to rounding, this is that pattern, and
+    a row without a match would get no gradient, or a NaN.
+    """
+    sizes = (1,) * (recomputed.dim() - saved.dim()) + tuple(saved.shape)
+    dims = [dim for dim, size in enumerate(sizes) if size == 1]
+    unit = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
+    slack = recomputed.abs().nan_to_num(0, 0).amax(dims, True).float() * (_RECOMPUTED_UNITS * unit)
+    if dtype in HALF_TYPES:
+        slack = slack + saved.abs() * (2 * torch.finfo(dtype).eps)
+    low, high = (
+        (recomputed == peak) & (((peak - saved).abs() <= slack) | same(peak, saved)).all()
+        for peak in (recomputed.amin(dims, True), recomputed.amax(dims, True))
+    )
+    return low | high

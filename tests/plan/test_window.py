@@ -1,5 +1,6 @@
 """A window is small, runs in eager, and still holds the element that it was cut around."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -99,3 +100,30 @@ def test_ops_that_allow_no_window_stay_whole(fn, capfd):
     whole = slice_window(sliced(fn), [torch.randn(10_007)], "cpu", {0: (5,)})
     assert whole.narrowed(ELEMENTS) is whole and whole.largest == 10_007
     assert not capfd.readouterr().err
+
+
+def test_a_square_matmul_is_cut_by_its_rows_and_columns_and_not_its_terms():
+    inputs = [torch.randn(320, 320), torch.randn(320, 320)]
+    part = sliced(lambda x, w: x.t() @ w)
+    window = slice_window(part, inputs, "cpu", {0: (200, 300)}).narrowed(320 * 16)
+    x, w = window.values.values()
+    assert len(x) == 320 and x.numel() < 320 * 320
+    torch.testing.assert_close((x.t() @ w)[window.position], (inputs[0].t() @ inputs[1])[200, 300])
+
+
+@pytest.mark.parametrize(
+    ("fn", "sizes", "shape"),
+    [
+        (lambda x, i: F.dropout(x[i].view(4, 12, 5)).sum(0), (12, 4), (4, 5)),
+        (lambda x, i: x[i][x[i] > -9].view(48, 5), (48, 16), (16, 5)),
+    ],
+    ids=["folded into a size", "with a size that depends on data"],
+)
+def test_one_size_is_made_smaller(fn, sizes, shape):
+    part, inputs = sliced(fn), [torch.randn(12, 5), torch.arange(48) % 12]
+    for guess in slice_window(part, inputs, "cpu", {}).resized(*sizes):
+        smaller = Slice(part.inputs, (), guess.ops, part.outputs)
+        with contextlib.suppress(RuntimeError):
+            found = all_values(smaller, list(guess.values.values()), "cpu")[part.outputs[0]]
+            break
+    assert found.shape == shape

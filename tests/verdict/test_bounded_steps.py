@@ -6,7 +6,7 @@ import torch
 from acccheck.trace.ops import OpKind
 from acccheck.trace.record import record
 from acccheck.verdict.estimate import Estimate
-from acccheck.verdict.fast.generated import GeneratedCheck
+from acccheck.verdict.fast_path import BandProgram
 from acccheck.verdict.jitter import Jitter, Signs
 
 
@@ -34,13 +34,13 @@ def test_the_radius_is_the_error(dtype, factor):
     tape = bounded_tape(inputs, factor)
 
     def bands(given):
-        return Estimate(tape, given, torch.float32, ()).bands(), []
+        return Estimate(tape, given, ()).bands(), []
 
     (band,), _ = bands(inputs)
     torch.testing.assert_close(band.absolute, radius * factor)
     for pair in range(3):
         (moved,) = Jitter(tape, inputs, torch.float64, Signs(tape), pair, 1).run()
         torch.testing.assert_close((moved / factor - center).abs().to(dtype), radius)
-    program = GeneratedCheck(tape, inputs, bands)
-    assert program.passes([center, radius * 2], [(center + 1.9 * radius) * factor])
-    assert not program.passes([center, radius * 2], [(center + 2.1 * radius) * factor])
+    program = BandProgram.generated(tape, inputs, bands)
+    assert program.fit([center, radius * 2], [(center + 1.9 * radius) * factor])
+    assert not program.fit([center, radius * 2], [(center + 2.1 * radius) * factor])

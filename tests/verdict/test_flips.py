@@ -104,7 +104,7 @@ def test_the_envelope_holds_both_ends_of_a_flips_band(name, side):
     function, threshold = JUMPS[name]
     inputs = [near(threshold, 0)]
     eager, tape = record(as_tuple(lambda x: function(centred(x))), inputs)
-    band = Estimate(tape, inputs, torch.float32, ()).bands()[0]
+    band = Estimate(tape, inputs, ()).bands()[0]
     flips = band.absolute > 0.01
     assert 0 < flips.sum() < 4
     end = torch.where(flips, band.value + side * band.absolute, plain(eager[0])).to(eager[0].dtype)
@@ -119,7 +119,7 @@ def test_muting_a_jump_only_grants_less(name):
     inputs = [near(threshold, 0)]
     tape = record(lambda x: (y := centred(x).exp().clamp(max=2), *as_tuple(function)(y)), inputs)[1]
     whole, muted = (
-        Estimate(tape, inputs, torch.float32, (), muted).bands()[0]
+        Estimate(tape, inputs, (), muted).bands()[0]
         for muted in ((), range(len(tape.steps) - 1, 3, -1))
     )
     assert muted.relative <= whole.relative
@@ -157,7 +157,7 @@ def test_the_estimate_grants_no_flip_where_there_is_no_error(name):
     function, bug = UNMOVED[name]
     inputs = [randn(16, 64)]
     eager, tape = record(as_tuple(function), inputs)
-    (band,) = Estimate(tape, inputs, torch.float32, ()).bands()
+    (band,) = Estimate(tape, inputs, ()).bands()
     wrong = bug(*inputs)
     assert all_inside(eager, [band])
     assert (wrong != eager[0]).any()
@@ -179,6 +179,6 @@ def test_the_estimate_grants_no_flip_where_there_is_no_error(name):
 def test_an_error_is_carried_through_a_move(move):
     inputs = [randn(16, 64) + 100]
     eager, tape = record(lambda x: (move(centred(x)),), inputs)
-    bands = Estimate(tape, inputs, torch.float32, ()).bands()
+    bands = Estimate(tape, inputs, ()).bands()
     assert all_inside(flipping_kernel(move, *inputs, 1), bands)
     assert not all_inside([eager[0] + 1e-3], bands)

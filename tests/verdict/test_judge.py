@@ -81,6 +81,12 @@ class TestReferences:
         assert verdict(reference, inputs, *right).passed
         assert not verdict(reference, inputs, right[0] + 1, *right[1:]).passed
 
+    def test_a_bare_tensor_is_one_output_and_only_a_pass_is_true(self):
+        judge, x = Judge(torch.sin), randn(3, 4)
+        assert judge([x], x.sin()) and judge([x], [x.sin()])
+        assert not judge([x], x.cos())
+        assert not Judge(lambda x: x.cumsum(0), max_bytes=1 << 20)([x := randn(100_000)], x)
+
     def test_inference_mode(self):
         with torch.inference_mode():
             passes_and_catches(
@@ -354,9 +360,8 @@ def test_a_thread_neither_waits_for_the_verdict_of_another_nor_shares_its_caches
         assert entered.wait(30)
         assert judge([x], [x + 1]).passed
         assert not judge([x], [x + 2]).passed
-        assert not judge.again([x], [x + 2]).passed
         assert torch.equal(judge.expected([x])[0], x + 1)
-        assert judge._failure is None
+        assert not judge._fast._sightings
     finally:
         resume.set()
         slow.join()

@@ -207,7 +207,7 @@ def test_an_index_out_of_range_raises():
 
 
 @pytest.mark.parametrize("cap", [CAP, None], ids=["in tiles", "whole"])
-def test_later_launches_right_or_wrong_need_no_decision(cap):
+def test_later_launches_need_no_decision_even_after_a_failure(cap):
     judge = Judge(as_tuple(KERNELS["softmax"]), max_bytes=cap)
 
     def launch(seed, is_wrong):
@@ -216,9 +216,10 @@ def test_later_launches_right_or_wrong_need_no_decision(cap):
         return inputs, [spoiled(output)[0] if is_wrong else output]
 
     assert judge(*launch(0, True)).mismatches
+    assert all(judge(*launch(seed, False)) for seed in range(1, 6))
     with mock.patch.object(decide, "RULES", None):
-        assert judge.again(*launch(1, True)).mismatches
-        assert judge.again(*launch(2, False)).passed
+        assert judge(*launch(5, False))
+    assert judge(*launch(5, True)).mismatches
 
 
 def test_the_gradient_of_eagers_own_loss():

@@ -19,8 +19,8 @@ from acccheck.trace.record import record
 from acccheck.verdict import Judge, decide
 from acccheck.verdict.decide import Criteria
 from acccheck.verdict.envelope import EnvelopeSampler
+from acccheck.verdict.estimate import Spread
 from acccheck.verdict.graph_comparison import compare
-from acccheck.verdict.spread import Spread
 from tests.graph_check.programs import call_of
 from tests.verdict.kernels import randn
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from acccheck.base import boxes
 from acccheck.reference import memory, rng
 from acccheck.trace.record import record_shapes
-from acccheck.verdict.cutting.partition import Operands, Partition, eager_outputs
+from acccheck.verdict.partition import Operands, Partition, eager_outputs
 from tests.verdict.kernels import as_tuple, aten, randn, rope
 
 X, Y = randn(4, 6, 8), randn(4, 6, 8, seed=1)

@@ -7,9 +7,8 @@ import torch
 
 from acccheck.base.comparing import Band
 from acccheck.trace.record import record
-from acccheck.verdict import Judge, judge
-from acccheck.verdict.fast import row_tiling
-from acccheck.verdict.fast.generated import GeneratedCheck
+from acccheck.verdict import Judge, codegen, judge
+from acccheck.verdict.fast_path import BandProgram
 
 
 def layer_norm(x, w):
@@ -49,7 +48,7 @@ def inputs(seed):
 
 @pytest.fixture(params=[32, 1 << 16], ids=["tiled", "whole"])
 def _tiles(request):
-    with mock.patch("acccheck.verdict.fast.generated._TILE_ELEMENTS", request.param):
+    with mock.patch("acccheck.verdict.codegen._TILE_ELEMENTS", request.param):
         yield
 
 
@@ -59,17 +58,17 @@ def test_a_program_passes_the_reference_and_no_wrong_element(reference):
     def bands(given):
         return [Band(v, 1e-5 * v.is_floating_point()) for v in reference(*given)], ()
 
-    program = GeneratedCheck(record(reference, inputs(0))[1], inputs(0), bands)
+    program = BandProgram.generated(record(reference, inputs(0))[1], inputs(0), bands)
     given = inputs(1)
     right = reference(*given)
-    assert program.passes(given, right)
+    assert program.fit(given, right)
     assert all(map(torch.equal, given, inputs(1)))
     for at, output in enumerate(right):
         for element in (0, output.numel() // 2, -1):
             wrong = output.clone()
             wrong.view(-1)[element] += 1
-            assert not program.passes(given, [*right[:at], wrong, *right[at + 1 :]])
-        assert not program.passes(given, [*right[:at], output[None], *right[at + 1 :]])
+            assert not program.fit(given, [*right[:at], wrong, *right[at + 1 :]])
+        assert not program.fit(given, [*right[:at], output[None], *right[at + 1 :]])
 
 
 @pytest.mark.usefixtures("_tiles")
@@ -92,5 +91,13 @@ def test_later_launches_pass_unrecorded_and_a_small_error_still_fails(exactly):
 
 def test_the_tiled_end_stops_at_a_reduction_across_rows():
     tape = record(lambda x, w: ((x.exp() / x.sum((0, 1), keepdim=True)).sin(),), inputs(0))[1]
-    end = row_tiling.best_tiling(tape, 32).end(tape)
+    with mock.patch.object(codegen, "_TILE_ELEMENTS", 32):
+        end = codegen.RowTiling.of(tape, [(2, 11, 11)]).end(tape)
     assert [step.name for step in end] == ["exp", "div", "sin"]
+
+
+def test_what_float32_launches_were_allowed_is_not_allowed_in_float64():
+    site, x = Judge(torch.exp), inputs(0)[0]
+    assert site([x], x.exp())
+    assert not site([x.double()], x.double().exp() * (1 + 2e-7))
+    assert not site([x.double()], x.exp())

@@ -1,8 +1,9 @@
-"""Which dimensions of an op's operands go with which dimensions of its result.
+"""The table of axes: which dimensions of an op's operands go with which of its results.
 
 This is what a sharding rule says, and it serves the same end: if rows 0 to 8 of a softmax need only
-rows 0 to 8 of its operand, those rows can be computed alone. An op that is not listed here is
-always computed whole, which costs memory but is never wrong.
+rows 0 to 8 of its operand, those rows can be computed alone. The verdict cuts large launches into
+tiles by it, and computes an op that is not listed whole, which costs memory but is never wrong. The
+search for a guilty op and `acccheck minimize` shrink programs by it (`plan/window.py`).
 """
 
 from __future__ import annotations
@@ -12,9 +13,9 @@ from typing import NamedTuple
 
 import torch
 
-from ...trace import eps
-from ...trace.ops import OpKind, has_tag, names
-from ...trace.tape import Tape, TapeStep
+from . import eps
+from .ops import OpKind, has_tag, is_foreach, names
+from .tape import Tape, TapeStep
 
 # For each dimension of a tensor, the dimension of the op's first result that it goes with. None
 # stands for a dimension that is needed whole.
@@ -23,11 +24,14 @@ Shape = tuple[int, ...]
 
 
 # The scatters that can fill one box of their target, and can take their terms a part at a time.
-_SCATTERS_ALONG_DIM = names("scatter scatter_add scatter_reduce index_add index_copy index_reduce")
+_SCATTERS_OF_SLICES = names("index_add index_copy index_reduce")
+_SCATTERS_ALONG_DIM = _SCATTERS_OF_SLICES | names("scatter scatter_add scatter_reduce")
 _SCATTERS_BY_LIST = names("index_put _unsafe_index_put")
 
 
 class OpAxes(NamedTuple):
+    """For `mm`, `free` is 0 and 1, `operands` are (0, None) and (None, 1), and `results` (0, 1)."""
+
     free: Collection[int]  # the dimensions along which the first result can be cut
     operands: Sequence[Labels]  # for each tensor argument, in order
     results: Sequence[Labels]
@@ -86,7 +90,7 @@ def term_dims(tape: Tape, step: TapeStep) -> tuple[int, list[int | None]] | None
     call = _call(tape, step)
     if step.name in _SCATTERS_ALONG_DIM:
         index, *source = call.operands[1:]
-        dim = 0 if step.name.startswith("index") else scattered[0]
+        dim = 0 if step.name in _SCATTERS_OF_SLICES else scattered[0]
         return (index[dim], [dim, *scattered[: len(source)]]) if index else None
     layout, block, first = _indexed_dims(call)
     if not block:
@@ -100,7 +104,7 @@ def term_dims(tape: Tape, step: TapeStep) -> tuple[int, list[int | None]] | None
 
 
 def _call(tape: Tape, step: TapeStep) -> _OpShapes:
-    shapes = [tape.values[slot].shape for slot in step.arguments]
+    shapes = [tape.values[slot].shape for slot in step.uses]
     return _OpShapes(step, shapes, [tape.values[slot].shape for slot in step.results])
 
 
@@ -109,12 +113,10 @@ def _rule(tape: Tape, step: TapeStep) -> Callable[[_OpShapes], OpAxes | None] | 
         return None
     if step.kind is OpKind.BOUNDED:
         return _pointwise
-    if getattr(step.op, "namespace", None) not in ("aten", "prims"):
-        return None
-    if "_foreach_" in step.op.__name__:
+    if getattr(step.op, "namespace", None) not in ("aten", "prims") or is_foreach(step.op):
         return None
     if step.name in ("index", "index_put") and any(
-        tape.values[ref.slot].dtype.itemsize == 1 for ref in step.args[1] if ref is not None
+        tape.values[ref.name].dtype.itemsize == 1 for ref in step.args[1] if ref is not None
     ):
         return None  # a mask stands for several dimensions
     if step.kind is OpKind.CAST or has_tag(step.op, torch.Tag.pointwise):

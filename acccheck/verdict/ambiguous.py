@@ -1,23 +1,29 @@
-"""Answers that are right without being eager's: other indices of equal values."""
+"""Outputs that have more than one right answer.
+
+Where values tie, any of their indices is right, so a `Claim` judges indices by the values that they
+gather. An element that depends on `empty`, or is one of attention's unused results, has no defined
+value at all, and is never compared.
+"""
 
 from __future__ import annotations
 
+import math
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..base.comparing import same
-from ..trace.ops import HALF_TYPES, OpKind
+from ..base.comparing import plain, same
+from ..base.interrupts import reraise_interrupt
+from ..trace.ops import ATTENTION, OpKind
 from ..trace.tape import Tape, TapeStep
+from .replay import FAILURES, Replay
 
 # Ops that pick along a dimension; their last result is the indices.
 _PICKERS = ("argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median", "mode")
-
-# How far, in units of the row's greatest magnitude, two float32 routines may put one value.
-_RECOMPUTED_UNITS = 16
 
 
 def picks(step: TapeStep, tape: Tape) -> bool:
@@ -25,7 +31,7 @@ def picks(step: TapeStep, tape: Tape) -> bool:
     return (
         step.name in _PICKERS
         and not step.writes
-        and (step.name.startswith("arg") or len(step.results) == 2)
+        and (step.name in ("argmax", "argmin") or len(step.results) == 2)
         and tape.values[step.reads[0]].numel > 1
     )
 
@@ -108,21 +114,63 @@ def claim_of(tape: Tape, output: int, actual: Tensor) -> Claim | None:
     return Claim(step, value.shape, positions, actual)
 
 
-def match_saved_extremum(recomputed: Tensor, saved: Tensor, dtype: torch.dtype) -> Tensor:
-    """Where ``eq(recomputed, saved)`` has to be true, whatever the rounding.
+# What undefined memory is filled with in turn, as (floats, integers). A NaN reaches whatever
+# arithmetic depends on it; the large values reach what a comparison does.
+_FILLS = ((math.nan, 1), (1e4, 1), (-1e4, 1))
 
-    The backward of ``amax`` finds the maximum by comparing a recomputed tensor with the saved
-    result. When every row's extremum is the saved value up to rounding, this is that pattern, and
-    a row without a match would get no gradient, or a NaN.
-    """
-    sizes = (1,) * (recomputed.dim() - saved.dim()) + tuple(saved.shape)
-    dims = [dim for dim, size in enumerate(sizes) if size == 1]
-    unit = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
-    slack = recomputed.abs().nan_to_num(0, 0).amax(dims, True).float() * (_RECOMPUTED_UNITS * unit)
-    if dtype in HALF_TYPES:
-        slack = slack + saved.abs() * (2 * torch.finfo(dtype).eps)
-    low, high = (
-        (recomputed == peak) & (((peak - saved).abs() <= slack) | same(peak, saved)).all()
-        for peak in (recomputed.amin(dims, True), recomputed.amax(dims, True))
-    )
-    return low | high
+
+def has_undefined(tape: Tape) -> bool:
+    return any(step.kind is OpKind.EMPTY or _is_attention(step) for step in tape.steps)
+
+
+def undefined_elements(tape: Tape, inputs: Sequence[Any]) -> list[Tensor | None]:
+    """For each output, a mask of the elements that change with what undefined memory holds."""
+    masks: list[Tensor | None] = [None] * len(tape.outputs)
+    sources = sum(1 << step.index for step in tape.steps if step.kind is OpKind.EMPTY)
+    tainted = {at for at, slot in enumerate(tape.outputs) if tape.history(slot).steps & sources}
+    if tainted:
+        zeroed = Replay(tape, inputs, None).run()
+        for fill in _FILLS:
+            try:
+                filled = _Filled(tape, inputs, fill).run()
+            except FAILURES as error:
+                reraise_interrupt(error)
+                continue
+            for at in tainted:
+                changed = ~same(plain(filled[at]), plain(zeroed[at]))
+                changed = changed.any(-1) if zeroed[at].is_complex() else changed
+                known = masks[at]
+                masks[at] = changed if known is None else known | changed
+    for step in filter(_is_attention, tape.steps):
+        for at, slot in enumerate(tape.outputs):
+            if slot in step.results[1:]:
+                masks[at] = _attention_mask(tape, step, slot)
+    return masks
+
+
+class _Filled(Replay):
+    def __init__(self, tape: Tape, inputs: Sequence[Any], fill: tuple[float, int]) -> None:
+        super().__init__(tape, inputs, None)
+        self._fill = fill
+
+    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+        results = super().compute(step, operands)
+        if step.kind is OpKind.EMPTY:
+            value = self.tape.values[step.results[0]]
+            results[0].fill_(self._fill[0 if value.continuous and value.dtype.itemsize > 1 else 1])
+        return results
+
+
+def _is_attention(step: TapeStep) -> bool:
+    return step.name in ATTENTION and len(step.results) > 2
+
+
+def _attention_mask(tape: Tape, step: TapeStep, slot: int) -> Tensor | None:
+    """All of an unused result; of the logsumexp, the padding after the last query."""
+    value = tape.values[slot]
+    mask = torch.ones(value.shape, dtype=torch.bool, device=value.device)
+    if slot == step.results[1]:
+        if step.name != "_scaled_dot_product_efficient_attention":
+            return None
+        mask[..., : tape.values[step.reads[0]].shape[-2]] = False
+    return mask

@@ -1,14 +1,15 @@
-"""Chooses how to cut a tape into pieces of bounded size.
+"""Chooses how to cut a tape into pieces of bounded size, and gives each piece its inputs.
 
-What the pieces of one launch start from: boxes of its inputs, and the values that they share.
-
-A shared value, such as the mean in `x - x.mean()`, is computed once, in pieces of its own. The
-kernel's value differs from ours by rounding, so ours comes with a radius that bounds the gap.
+`Partition` plans the tiles, from shapes alone. `Operands` serves one launch: boxes of its inputs,
+and the values that the tiles share. A shared value, such as the mean in `x - x.mean()`, is computed
+once, in pieces of its own. The kernel's value differs from ours by rounding, so ours comes with a
+radius that bounds the gap.
 """
 
 from __future__ import annotations
 
 import enum
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,24 +18,26 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...base import boxes
-from ...base.boxes import Box
-from ...base.comparing import Band, any_set
-from ...base.interrupts import reraise_interrupt
-from ...trace import eps
-from ...trace.ops import OpKind, results_of
-from ...trace.record import position_function
-from ...trace.tape import Tape, TapeStep
-from ..jitter import Jitter, Signs
-from ..replay import FAILURES, Replay
-from ..spread import Spread, estimate_of
-from ..ties import picks
-from .axes import term_dims
-from .cutter import Cost, Cutter, Part, Piece, Source, bounded_dtype, can_cut
+from ..base import boxes
+from ..base.boxes import Box
+from ..base.comparing import Band, any_set
+from ..base.interrupts import ignoring, reraise_interrupt
+from ..trace import eps
+from ..trace.axes import term_dims
+from ..trace.ops import OpKind, takes
+from ..trace.record import position_function, record
+from ..trace.tape import Tape, TapeStep
+from .ambiguous import picks
+from .cutter import Cost, Cutter, Part, Piece, PieceInput, bounded_dtype, can_cut
+from .estimate import Spread, estimate_of
+from .jitter import Jitter, Signs
+from .replay import FAILURES, Replay
 
 aten = torch.ops.aten
 
-# A cut that repeats more work than this, against the same elements uncut, is not worth making.
+# These four decide only the time and the memory that a verdict takes.
+# A cut that repeats more work than this, against the same elements uncut, is not worth making. A
+# cut across a reduction repeats all of it, which is 2, and a cut along one is 1.
 _WORST_CUT = 1.5
 # Of cuts that are this near the best, the outermost is taken, since its rows are contiguous.
 _AS_GOOD = 1.1
@@ -203,7 +206,7 @@ class Partition:
         if not self._share or tape.is_deep or any(value.dtype.is_complex for value in values):
             return False
         if term_dims(tape, step) is not None:
-            terms = max(tape.values[slot].numel for slot in step.arguments[1:])
+            terms = max(tape.values[slot].numel for slot in step.uses[1:])
             return terms > _SLACK * values[0].numel
         return (
             not picks(step, tape)  # another index may be as right, so no radius bounds it
@@ -217,7 +220,7 @@ class Partition:
             and getattr(step.op, "namespace", None) == "aten"
             and len(step.reads) == 1
             and (step.name not in ("max", "min") or len(step.results) == 1)
-            and (step.kind is not OpKind.MOMENTS or step.op.__name__.endswith(".correction"))
+            and (step.kind is not OpKind.MOMENTS or takes(step.op, "correction"))
         )
 
     def _add_shared(self, step: TapeStep) -> None:
@@ -241,7 +244,7 @@ class Partition:
     def _by_terms(
         self, step: TapeStep, count: int, dims: Sequence[int | None]
     ) -> list[tuple[Box, Piece]]:
-        values, (target, *others) = self._tape.values, step.arguments
+        values, (target, *others) = self._tape.values, step.uses
         whole = boxes.whole(values[target].shape)
 
         def parts(box: Box) -> list[Part]:
@@ -286,15 +289,14 @@ class _Bounded(NamedTuple):
 
 
 class Operands:
+    """The inputs of a partition's pieces in one launch. Shared values are computed when needed."""
+
     def __init__(self, partition: Partition, inputs: Sequence[Any]) -> None:
         self._partition, self._cutter = partition, partition.cutter
         tape = self._cutter.tape
         self._given = {slot: inputs[at] for slot, at in tape.inputs.items()} | tape.constants
         for step in self._cutter.prelude:
-            args, kwargs = step.bind(self._given)
-            self._given.update(
-                zip(step.results, results_of(step.op(*args, **kwargs), ()), strict=True)
-            )
+            step.run(self._given)
         self._shared: dict[tuple[int, bool], _Bounded] = {}
 
     def of(self, piece: Piece, bound: Bound = Bound.ESTIMATED) -> list[Tensor]:
@@ -316,7 +318,7 @@ class Operands:
         has_rules = all(_is_well_estimated(tape, slot) for slot in slots)
         return [Bound.FAR, Bound.SAMPLED] if has_rules else [Bound.SAMPLED]
 
-    def _take(self, source: Source, bound: Bound) -> Tensor:
+    def _take(self, source: PieceInput, bound: Bound) -> Tensor:
         slot, box, is_radius = source
         if slot in self._given:
             return boxes.narrowed(self._given[slot], box)
@@ -368,9 +370,9 @@ def eager_outputs(tape: Tape, inputs: Sequence[Any]) -> list[Tensor]:
         outputs = replay.run()
     except RuntimeError as error:
         reraise_interrupt(error)
-        if "out of bounds" not in str(error) and "out of range" not in str(error):
-            raise
-        raise IndexError("the reference uses an index that is out of range") from None
+        # A CPU kernel may have refused an index. Recording guards every op, and so tells.
+        record(lambda *given: Replay(tape, given, None).run(), inputs)
+        raise
     if any_set(replay.alarms):
         raise IndexError("the reference uses an index that is out of range")
     return outputs
@@ -398,20 +400,16 @@ def _bounded_outputs(tape: Tape, inputs: Sequence[Any], sampled: bool) -> list[_
         eager_outputs(tape, inputs)  # raises if an index is out of range
     centers = [band.value.double() for band in bands]
     radii = list(map(_radius, bands))
-    if sampled:  # a few samples can all fall short at one element, and the spread does not
-        spreads = Spread(tape, inputs).bands()
-        radii = [torch.maximum(r, _radius(b) / 2) for r, b in zip(radii, spreads, strict=True)]
-    signs = Signs(tape) if sampled else None
-    for number in range(2 * _PAIRS if sampled else 0):
-        assert signs is not None
-        pair, side = divmod(number, 2)
-        try:
-            sample = Jitter(tape, inputs, torch.float32, signs, pair, 1 - 2 * side).run()
-        except FAILURES as error:
-            reraise_interrupt(error)
-            continue  # noise moved an index out of range
-        for at, center in enumerate(centers):
-            radii[at] = torch.maximum(radii[at], eps.finite((sample[at] - center).abs()))
+    if not sampled:
+        return list(map(_Bounded, centers, radii))
+    # A few samples can all fall short at one element, and the spread does not.
+    spreads, signs = Spread(tape, inputs).bands(), Signs(tape)
+    radii = [torch.maximum(r, _radius(b) / 2) for r, b in zip(radii, spreads, strict=True)]
+    for pair, direction in itertools.product(range(_PAIRS), (1, -1)):
+        with ignoring(*FAILURES):  # noise may move an index out of range
+            sample = Jitter(tape, inputs, torch.float32, signs, pair, direction).run()
+            gaps = (eps.finite((new - old).abs()) for new, old in zip(sample, centers, strict=True))
+            radii = list(map(torch.maximum, radii, gaps))
     return list(map(_Bounded, centers, radii))
 
 
@@ -477,7 +475,7 @@ class _RunningReduction:
             return _joined_moments(total, part, share)
         name, (center, radius), (other, of_other) = self._step.name, total[0], part[0]
         adds = name in ("sum", "mean")
-        join = torch.add if adds else torch.minimum if "min" in name else torch.maximum
+        join = torch.add if adds else torch.minimum if name in ("min", "amin") else torch.maximum
         if radius is not None and of_other is not None:
             radius = radius + of_other if adds else torch.maximum(radius, of_other)
         return [_Bounded(join(center, other), radius)]

@@ -8,7 +8,6 @@ each on its boxes alone.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from collections import defaultdict
@@ -19,26 +18,28 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...base import boxes
-from ...base.boxes import Box
-from ...trace.ops import OpKind, has_tag, map_leaves, names
-from ...trace.record import copy_of_center, position_function
-from ...trace.tape import (
+from ..base import boxes
+from ..base.boxes import Box
+from ..trace.axes import OpAxes, axes_of, scattered_dims
+from ..trace.graph_trace import NameRef
+from ..trace.ops import BY_ADDRESS, OpKind, base_name, has_tag, names
+from ..trace.record import copy_of_center, position_function
+from ..trace.tape import (
     DRAW,
     SCALARS,
     RoundingPoint,
-    SlotRef,
     StorageHistory,
     Tape,
     TapeStep,
     TensorMeta,
 )
-from .axes import OpAxes, axes_of, scattered_dims
 
 aten = torch.ops.aten
 
 # A box of the value in a slot of the whole tape.
 Part = tuple[int, Box]
+# For each result of a new step, a value that it is like, and its shape.
+_Results = Sequence[tuple[TensorMeta, Sequence[int]]]
 
 _RESHAPES = names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")
 _SPLITS = names("split split_with_sizes unsafe_split unsafe_split_with_sizes")
@@ -46,11 +47,12 @@ _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1
 _FULLS = names("full full_like new_full")
 # These read only a few elements of their first operand, however large it is.
 _LOOKUPS = names("gather index _unsafe_index index_select embedding")
-# An exact copy or constant up to this size, such as a seed, is made once for all the pieces.
+# An exact copy or constant up to this size, such as a seed, is made once for all the pieces. A
+# window has over a hundred times as many elements, so its memory does not count.
 _TINY = 256
 
 
-class Source(NamedTuple):
+class PieceInput(NamedTuple):
     """An input of a piece: a box of a value, or of the bound on a shared value's error."""
 
     slot: int
@@ -60,11 +62,12 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Piece:
+    """A small tape that computes some boxes of a larger one, and where its inputs come from."""
+
     tape: Tape
-    sources: tuple[Source, ...]  # one for each input of the tape
-    origins: dict[
-        RoundingPoint, RoundingPoint
-    ]  # for each rounding of the tape, that of the whole tape
+    sources: tuple[PieceInput, ...]  # one for each input of the tape
+    # For each rounding of the tape, that of the whole tape.
+    origins: dict[RoundingPoint, RoundingPoint]
 
 
 class Cost(NamedTuple):
@@ -86,9 +89,7 @@ def can_cut(tape: Tape) -> bool:
     """A piece is a pure function of values. It knows nothing of memory that they share."""
     computed: set[int] = set()
     for step in tape.steps:
-        if "as_strided" in step.name and (
-            step.kind is not OpKind.VIEW or step.reads[0] in computed
-        ):
+        if step.name in BY_ADDRESS and (step.kind is not OpKind.VIEW or step.reads[0] in computed):
             return False
         if step.writes or has_tag(step.op, torch.Tag.inplace_view):
             return False
@@ -151,9 +152,10 @@ class Cutter:
         builder = self._built([(source, box)], None)
         operand = builder.take(source, box)
         shape = [1 if dim in args[0] else size for dim, size in enumerate(boxes.shape_of(box))]
-        count = len(op._schema.returns)
-        step = dataclasses.replace(reduction, op=op, name=op.__name__.partition(".")[0])
-        results = builder.emit(step, (SlotRef(operand), *args), kwargs, [(result, shape)] * count)
+        step = TapeStep(
+            op, (NameRef(operand), *args), kwargs, (), (), base_name(op), reduction.kind
+        )
+        results = builder.emit(step, [(result, shape)] * len(op._schema.returns))
         builder.copy_roundings(reduction, [operand])
         return builder.finish(results, [])
 
@@ -243,28 +245,23 @@ class _PieceBuilder:
             of_graph=whole.of_graph,
         )
         self.made: defaultdict[int, list[tuple[Box, int]]] = defaultdict(list)
-        self._sources: list[Source] = []
+        self._sources: list[PieceInput] = []
         self._origins: dict[RoundingPoint, RoundingPoint] = {}
 
     def start_from(self, slot: int, box: Box, *, bounded: bool) -> None:
         value, shape = self.whole.values[slot], boxes.shape_of(box)
         if not bounded:
-            made = self._input(Source(slot, box), value, shape)
+            made = self._input(PieceInput(slot, box), value, shape)
             self.tape.set_history(made, StorageHistory(drawn=self.whole.history(slot).drawn))
         else:
             wide = value._replace(dtype=bounded_dtype(value.dtype))
-            both = [
-                SlotRef(self._input(Source(slot, box, at), wide, shape)) for at in (False, True)
-            ]
-            (made,) = self.call(copy_of_center, "within", OpKind.BOUNDED, both, {}, wide, shape)
+            both = [self._input(PieceInput(slot, box, at), wide, shape) for at in (False, True)]
+            made = self.call(copy_of_center, OpKind.BOUNDED, wide, shape, *map(NameRef, both))
             if not value.continuous:
-                op = aten.round.default
-                (made,) = self.call(op, "round", OpKind.DISCRETE, [SlotRef(made)], {}, wide, shape)
+                made = self.call(aten.round.default, OpKind.DISCRETE, wide, shape, NameRef(made))
             if wide.dtype != value.dtype:
-                op, dtype = aten._to_copy.default, {"dtype": value.dtype}
-                (made,) = self.call(
-                    op, "_to_copy", OpKind.CAST, [SlotRef(made)], dtype, value, shape
-                )
+                cast = aten._to_copy.default
+                made = self.call(cast, OpKind.CAST, value, shape, NameRef(made), dtype=value.dtype)
         self.made[slot].append((box, made))
 
     def take(self, slot: int, box: Box) -> int:
@@ -289,64 +286,40 @@ class _PieceBuilder:
     def reshape(self, made: int, shape: Sequence[int]) -> int:
         if self.tape.values[made].shape == tuple(shape):
             return made
-        return self.view(aten.reshape.default, made, (list(shape),), shape, "view")
+        return self.view(aten.reshape.default, made, (list(shape),), shape)
 
-    def view(
-        self, op: Any, made: int, args: Sequence[Any], shape: Sequence[int], name: str = ""
-    ) -> int:
-        name, like = name or op.__name__.partition(".")[0], self.tape.values[made]
-        return self.call(op, name, OpKind.VIEW, (SlotRef(made), *args), {}, like, shape)[0]
+    def view(self, op: Any, made: int, args: Sequence[Any], shape: Sequence[int]) -> int:
+        return self.call(op, OpKind.VIEW, self.tape.values[made], shape, NameRef(made), *args)
 
     def cat(self, parts: Sequence[int], dim: int, like: TensorMeta) -> int:
         shape = list(self.tape.values[parts[0]].shape)
         shape[dim] = sum(self.tape.values[part].shape[dim] for part in parts)
-        args = ([SlotRef(part) for part in parts], dim)
-        return self.call(aten.cat.default, "cat", OpKind.MOVE, args, {}, like, shape)[0]
+        return self.call(aten.cat.default, OpKind.MOVE, like, shape, [*map(NameRef, parts)], dim)
+
+    def filled(self, like: TensorMeta, box: Box, *fill: complex) -> int:
+        """A box full of one number, or with no defined value if none is given."""
+        op, kind = aten.full.default, OpKind.MOVE
+        if not fill:
+            op, kind = aten.empty.memory_format, OpKind.EMPTY
+        shape = list(boxes.shape_of(box))
+        return self.call(op, kind, like, shape, shape, *fill, dtype=like.dtype, device=like.device)
 
     def call(
-        self,
-        op: Any,
-        name: str,
-        kind: OpKind,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        like: TensorMeta,
-        shape: Sequence[int],
-    ) -> tuple[int, ...]:
-        return self.emit(
-            TapeStep(0, op, name, kind, (), {}, (), (), ()), args, kwargs, [(like, shape)]
-        )
+        self, op: Any, kind: OpKind, like: TensorMeta, shape: Sequence[int], *args: Any, **more: Any
+    ) -> int:
+        """A new step, whose one result has this shape and is otherwise `like` that value."""
+        return self.emit(TapeStep(op, args, more, (), (), base_name(op), kind), [(like, shape)])[0]
 
-    def emit(
-        self,
-        like: TapeStep,
-        args: Sequence[Any],
-        kwargs: dict[str, Any],
-        results: Sequence[tuple[TensorMeta, Sequence[int]]],
-    ) -> tuple[int, ...]:
-        reads: dict[int, None] = {}
-        map_leaves(
-            (args, kwargs), lambda leaf: type(leaf) is SlotRef and reads.setdefault(leaf.slot)
-        )
-        storage = self.tape.values[next(iter(reads))].storage if like.kind is OpKind.VIEW else None
-        slots = tuple(self._value(value, shape, storage) for value, shape in results)
-        index = len(self.tape.steps)
-        self.tape.append(
-            TapeStep(
-                index, like.op, like.name, like.kind, tuple(args), kwargs, (*reads,), (), slots
-            )
-        )
-        self.tape.steps[index].saved_extremum = None
-        return slots
+    def emit(self, step: TapeStep, results: _Results) -> tuple[int, ...]:
+        storage = self.tape.values[step.reads[0]].storage if step.kind is OpKind.VIEW else None
+        step.results = tuple(self._value(value, shape, storage) for value, shape in results)
+        self.tape.append(step)
+        step.saved_extremum = None  # only the whole tape can tell
+        return step.results
 
-    def like(
-        self,
-        step: TapeStep,
-        operands: Sequence[int],
-        results: Sequence[tuple[TensorMeta, Sequence[int]]],
-    ) -> tuple[int, ...]:
+    def like(self, step: TapeStep, operands: Sequence[int], results: _Results) -> tuple[int, ...]:
         """A step of the whole tape, on other operands."""
-        made = self.emit(step, *step.with_arguments(operands), results)
+        made = self.emit(step.using(operands, narrows=False), results)
         if step.kind is not OpKind.VIEW:
             self.copy_roundings(step, operands)
         return made
@@ -358,7 +331,7 @@ class _PieceBuilder:
 
         Its `operands` stand for these `slots` of the whole tape: by default, the step's arguments.
         """
-        last, pairs = self.tape.steps[-1], list(zip(slots or step.arguments, operands, strict=True))
+        last, pairs = self.tape.steps[-1], list(zip(slots or step.uses, operands, strict=True))
         for slot, own in (*pairs, (SCALARS, SCALARS)):
             if (step.index, slot) in self.whole.rounding_points:
                 self._origins[last.index, own] = step.index, slot
@@ -379,7 +352,7 @@ class _PieceBuilder:
         }
         return Piece(self.tape, tuple(self._sources), self._origins)
 
-    def _input(self, source: Source, like: TensorMeta, shape: Sequence[int]) -> int:
+    def _input(self, source: PieceInput, like: TensorMeta, shape: Sequence[int]) -> int:
         slot = self._value(like, shape, None)
         self.tape.inputs[slot] = len(self._sources)
         self._sources.append(source)
@@ -421,7 +394,7 @@ def _by_axes(tape: Tape, step: TapeStep, axes: OpAxes, cover: Box) -> _BoxPlan:
         results = [(tape.values[slot], boxes.shape_of(box)) for slot, box in makes]
         return builder.like(step, operands, results)
 
-    return _BoxPlan(step, makes, list(map(part, step.arguments, axes.operands)), build)
+    return _BoxPlan(step, makes, list(map(part, step.uses, axes.operands)), build)
 
 
 def _scattered_into(
@@ -431,13 +404,11 @@ def _scattered_into(
     value, inner = builder.whole.values[step.results[0]], boxes.shape_of(box)
     shape = [size + (dim in dims) for dim, size in enumerate(inner)]
     pads = [pad for dim in reversed(range(len(box))) for pad in (0, int(dim in dims))]
-    args: Sequence[Any] = (SlotRef(operands[0]), pads)
-    op = aten.constant_pad_nd.default
-    given = [*builder.call(op, "constant_pad_nd", OpKind.MOVE, args, {}, value, shape)]
+    pad, wraps = aten.constant_pad_nd.default, isinstance(step.args[1], (list, tuple))
+    given = [builder.call(pad, OpKind.MOVE, value, shape, NameRef(operands[0]), pads)]
     for dim, index in zip(dims, operands[1:], strict=False):
-        like, wraps = builder.tape.values[index], isinstance(step.args[1], (list, tuple))
-        args = (SlotRef(index), *box[dim], value.shape[dim], wraps)
-        given += builder.call(_index_in_box, "", OpKind.MOVE, args, {}, like, like.shape)
+        like, args = builder.tape.values[index], (*box[dim], value.shape[dim], wraps)
+        given += [builder.call(_index_in_box, OpKind.MOVE, like, like.shape, NameRef(index), *args)]
     (made,) = builder.like(step, [*given, *operands[len(given) :]], [(value, shape)])
     return builder.narrow(made, boxes.whole(shape), boxes.whole(inner))
 
@@ -474,14 +445,8 @@ def _fill(step: TapeStep) -> Sequence[complex]:
 
 
 def _filled(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
-    value, shape = tape.values[slot], list(boxes.shape_of(box))
-    options = {"dtype": value.dtype, "device": value.device}
-    op, name = aten.full.default, "full"
-    if step.kind is OpKind.EMPTY:
-        op, name = aten.empty.memory_format, "empty"
-
     def build(builder: _PieceBuilder, _: list[int]) -> Sequence[int]:
-        return builder.call(op, name, step.kind, (shape, *_fill(step)), options, value, shape)
+        return [builder.filled(tape.values[slot], box, *_fill(step))]
 
     return _BoxPlan(step, [(slot, box)], [], build)
 
@@ -529,19 +494,17 @@ def _joined(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
     dim = step.option("dim") % len(box)
     (start, stop), offset, needs = box[dim], 0, []
     for ref in step.args[0]:
-        size = tape.values[ref.slot].shape[dim] if tape.values[ref.slot].numel else 0
+        size = tape.values[ref.name].shape[dim] if tape.values[ref.name].numel else 0
         low, high = max(start - offset, 0), min(stop - offset, size)
         if low < high:
-            needs.append((ref.slot, boxes.with_range(box, dim, low, high)))
+            needs.append((ref.name, boxes.with_range(box, dim, low, high)))
         offset += size
 
     def build(builder: _PieceBuilder, operands: list[int]) -> Sequence[int]:
         nothing: Sequence[int] = ()
-        if any(tape.values[ref.slot].dtype != value.dtype for ref in step.args[0]):
+        if any(tape.values[ref.name].dtype != value.dtype for ref in step.args[0]):
             # The part that sets the promoted type may be left out, so the type is spelled out.
-            shape = list(boxes.shape_of(boxes.with_range(box, dim, 0, 0)))
-            op, options = aten.full.default, {"dtype": value.dtype, "device": value.device}
-            nothing = builder.call(op, "full", OpKind.MOVE, (shape, 0), options, value, shape)
+            nothing = [builder.filled(value, boxes.with_range(box, dim, 0, 0), 0)]
         made = builder.cat([*operands, *nothing], dim, value)
         builder.copy_roundings(step, operands, [slot for slot, _ in needs])
         return [made]

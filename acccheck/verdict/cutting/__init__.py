@@ -1,1 +1,0 @@
-"""Cutting a recorded reference into pieces of bounded size."""

@@ -1,0 +1,497 @@
+"""The fast path, which accepts a launch that passes in the way that the earlier ones did.
+
+Whatever a site has needed, a later launch is checked in one way. A `BandProgram` computes a band of
+right values for each output from the launch's own inputs, and `all_inside` turns those into one
+flag, which is the only thing read from the device. The bands lie round eager's values while the
+kernel matches those, and else come from the running error estimate.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..base.comparing import Band, Fit, all_inside, has_nan, plain
+from ..base.interrupts import ignoring, reraise_interrupt
+from ..base.isolation import no_grad_or_autocast
+from ..trace.asserts import may_assert
+from ..trace.record import Reference, record
+from ..trace.tape import RoundingPoint, Tape
+from .codegen import Listing, RowTiling, folded, listing
+from .conditioning import differs_visibly, magnifying_op
+from .decide import Criteria, Decision, Hints, allowance_round_eager, decide
+from .estimate import Estimate, Source, estimate_of, has_spread
+from .replay import FAILURES, Replay
+
+# None of these constants can change a verdict. They decide only what is worth preparing.
+# Sizes that a site remembers, the oldest going first. Serving engines have a few dozen buckets.
+SIGNATURES = 32
+# Generating code costs about two decisions, so it pays once the same sizes have come twice. Where
+# the reference itself can serve, it saves only half of a small run, and waits longer.
+_SIGHTINGS, _SIGHTINGS_IF_PLAIN = 2, 4
+# Nothing bounds the memory of a program, and the estimate may take another course at far larger
+# sizes. So a program serves launches up to twice those that it was made for, or as large as a tile.
+_GROWTH, _SMALL_ELEMENTS = 2, 1 << 20
+# Most sites only ever see one or two sets of sizes, and need no program for any others. For the
+# rest, two sizes make a line and a third tests it. Sizes of 0 and 1 broadcast, and are on no line.
+_FIRST_WAIT, _SAMPLES, _SMALLEST = 2, 3, 2
+# Estimates spent on finding the error terms that a site can do without, enough to bisect for half a
+# dozen; and how often it may turn out to need more before it gets them all.
+_PRUNING_TRIALS, _PRUNINGS = 48, 4
+
+# From a launch's inputs, a band for each output, and flags that are true if the bands are void.
+Bands = Callable[[Sequence[Any]], tuple[Sequence[Band], Sequence[Tensor]]]
+# For each band, its relative part, and whether it has an absolute one.
+_BandForms = Sequence[tuple[float, bool]]
+
+
+class BandProgram(NamedTuple):
+    """Computes the bands of a launch. It holds no tensor but small CPU constants.
+
+    The function gives each band's value and then its absolute part, if it has one. Any further
+    results are alarms. With a `tiling`, it gives the inputs of `end`, which does that for a tile.
+    """
+
+    dtypes: list[torch.dtype]  # of the outputs
+    forms: _BandForms
+    function: Callable[..., Sequence[Tensor]]
+    tiling: tuple[RowTiling, Callable[..., Sequence[Tensor]]] | None = None
+
+    @classmethod
+    def generated(cls, reference: Tape, inputs: Sequence[Any], bands: Bands) -> BandProgram:
+        """Straight-line code for inputs with the `signature` of these."""
+        tape, forms = _traced(bands, inputs)
+        tape, shapes = folded(tape), [reference.values[slot].shape for slot in reference.outputs]
+        if (tiling := RowTiling.of(tape, shapes)) is None:
+            return cls(_dtypes(reference), forms, listing(tape, len(inputs)).function())
+        start, end = tiling.cut(tape)
+        by_tiles = tiling, listing(end, len(end.inputs)).function()
+        return cls(_dtypes(reference), forms, listing(start, len(inputs)).function(), by_tiles)
+
+    def fit(self, arguments: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
+        if [output.dtype for output in actual] != self.dtypes:
+            return Fit.OUTSIDE
+        fit = Fit.INSIDE
+        for outputs, made in self._parts(actual, self.function(*arguments)):
+            left = iter(made)
+            bands = [Band(next(left), rel, next(left) if has else None) for rel, has in self.forms]
+            if not (found := all_inside(outputs, bands, list(left))):
+                return found
+            fit = max(fit, found)
+        return fit
+
+    def _parts(
+        self, actual: Sequence[Tensor], made: Sequence[Tensor]
+    ) -> Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]:
+        if self.tiling is None:
+            yield actual, made
+            return
+        rows, end = self.tiling
+        for tile in rows.tiles([*actual, *made]):
+            yield tile[: len(actual)], end(*tile[len(actual) :])
+
+
+class FastPath:
+    """Remembers how a site's earlier launches passed, so that later ones pass with less work.
+
+    `accepts` can only pass a launch. One that it does not pass goes to `decide`, which this class
+    learns from. What it has learned may help that decision to pass a launch, but an output fails
+    only in a decision without such hints. No allowance is carried from one launch to the next, and
+    no tensor of a launch is kept.
+
+    A launch gets the first of these programs that suits it: code generated for its very sizes, code
+    for all the sizes along a line, or the reference itself if the kernel has always matched eager.
+    """
+
+    def __init__(
+        self, reference: Reference, criteria: Criteria, pinned: Collection[int] | None = None
+    ) -> None:
+        """`pinned` is as for `Judge`."""
+        self._reference, self._criteria, self._pinned = reference, criteria, pinned or ()
+        self.ill_conditioned: str | None = None  # the op that made the last decision prove little
+        self._roundings: frozenset[RoundingPoint] = frozenset()  # that a decision tries first
+        self._searches = 0  # launches that would have gained from better roundings
+        # The roundings that the estimate makes in the programs. None while eager's values serve.
+        self._estimated: frozenset[RoundingPoint] | None = None
+        self._muted: frozenset[Source] | None = None
+        self._prunings = 0
+        self._offsets_matter = False
+        self._sightings: dict[Hashable, int] = {}
+        self._programs: dict[Hashable, BandProgram] = {}
+        self._line: _SizeLine | None = None
+        self._samples: list[_SizeSample] = []
+        # New sizes to let pass before the next samples are taken, and the wait after that.
+        self._waiting, self._wait = (math.inf if pinned is None else _FIRST_WAIT), _FIRST_WAIT
+        self._plain: BandProgram | None = None
+        self._most_elements = 0  # of a launch that the plain program serves
+
+    def accepts(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
+        try:
+            program, arguments = self._program_for(inputs, actual)
+            if program is None:
+                return Fit.OUTSIDE
+            has_modes = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
+            if has_modes and program is not self._plain:  # the reference may depend on those
+                with no_grad_or_autocast():
+                    fit = program.fit(arguments, actual)
+            else:
+                fit = program.fit(arguments, actual)
+        except FAILURES as error:
+            reraise_interrupt(error)
+            return Fit.OUTSIDE  # recording the reference will tell whether the error is its own
+        # Only eager can tell whether a NaN comes of this kernel's own choice of roundings.
+        if fit is Fit.INSIDE_MAYBE_NAN and self._estimated and has_nan(actual):
+            return Fit.OUTSIDE
+        return fit
+
+    def decide(
+        self,
+        tape: Tape,
+        inputs: Sequence[Any],
+        actual: Sequence[Tensor],
+        eager: Sequence[Tensor],
+        criteria: Criteria,
+        failed_outputs: Mapping[int, bool] | None = None,
+    ) -> Decision:
+        """The decision on a launch that was not accepted.
+
+        `failed_outputs` is for the later tiles of a launch that has failed, as in `Hints`.
+        """
+        failed = failed_outputs or {}
+        # A search for roundings that keeps finding none is made at the 1st, 2nd, 4th... need.
+        search = not failed and (self._searches + 1).bit_count() == 1
+        hints = Hints(self._roundings.intersection(tape.rounding_points), search, failed)
+        decision = decide(tape, inputs, actual, eager, criteria, hints)
+        self._searches += decision.missed_many and bool(tape.rounding_points)
+        if hints != Hints() and (decision.suspects or decision.wrong.keys() - failed.keys()):
+            decision = decide(tape, inputs, actual, eager, criteria, Hints(failed_outputs=failed))
+        if decision.unlike_eager:
+            self._roundings = decision.roundings
+        if decision.passed and not failed:
+            self._learn(decision)
+        return decision
+
+    def _program_for(
+        self, inputs: Sequence[Any], actual: Sequence[Tensor]
+    ) -> tuple[BandProgram | None, Sequence[Any]]:
+        sizes = signature(inputs, self._offsets_matter) if self._sightings else None
+        if program := self._programs.get(sizes):
+            return program, inputs
+        if self._line and (numbers := self._line.arguments(inputs)) is not None:
+            return self._line.program, (*inputs, *numbers)
+        if self._plain is None or _elements(inputs, actual) > self._most_elements:
+            return None, ()
+        # Sizes that keep coming go to the decision once, for the tape that their code is made from.
+        is_due = sizes is not None and self._count(sizes) == _SIGHTINGS_IF_PLAIN
+        return None if is_due else self._plain, inputs
+
+    def _count(self, sizes: Hashable) -> int:
+        count = self._sightings[sizes] = self._sightings.get(sizes, 0) + 1
+        if len(self._sightings) > SIGNATURES:
+            del self._sightings[oldest := next(iter(self._sightings))]
+            self._programs.pop(oldest, None)
+        return count
+
+    def _learn(self, decision: Decision) -> None:
+        tape, inputs, actual = decision.tape, decision.inputs, decision.actual
+        unlike = decision.unlike_eager
+        visible = [at for at in unlike if differs_visibly(actual[at], decision.eager[at])]
+        self.ill_conditioned = magnifying_op(tape, inputs, visible) if visible else None
+        if (unlike and not decision.estimate_sufficed) or self._criteria.comparator is not None:
+            return
+        if (unlike or tape.of_graph) and self._estimated != decision.roundings:
+            self._estimated = decision.roundings
+            self._drop_programs()
+        self._plain = None
+        if self._estimated is None and _may_run_unwatched(tape):
+            self._plain = _plain_program(self._reference, tape, self._criteria, decision.eager)
+            self._most_elements = max(_GROWTH * _elements(inputs, actual), _SMALL_ELEMENTS)
+        if tape.reusable and (self._estimated is None or self._criteria.tolerances is None):
+            self._prepare(tape, inputs, actual, at_once=decision.criteria.will_repeat)
+
+    def _prepare(
+        self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], *, at_once: bool
+    ) -> None:
+        self._offsets_matter |= tape.reads_past_views
+        sizes, bands = signature(inputs, self._offsets_matter), functools.partial(self._bands, tape)
+        count = self._count(sizes)
+        self._waiting -= count == 1 and not self._plain
+        takes_sample = count == 1 and self._waiting < 0
+        is_due = at_once or count >= (_SIGHTINGS_IF_PLAIN if self._plain else _SIGHTINGS)
+        if (takes_sample or is_due) and self._estimated is not None and not has_spread(tape):
+            self._prune(functools.partial(Estimate, tape, inputs, self._estimated), actual)
+        if takes_sample and not (self._line and self._line.arguments(inputs) is not None):
+            try:
+                self._samples.append(_SizeSample.of(tape, inputs, bands, self._pinned))
+                if len(self._samples) == _SAMPLES:
+                    self._line, self._samples = _SizeLine(self._samples, self._pinned), []
+            except FAILURES as error:
+                reraise_interrupt(error)
+                self._samples, self._waiting, self._wait = [], self._wait, 4 * self._wait
+        if is_due and sizes not in self._programs:
+            with ignoring(*FAILURES):
+                self._programs[sizes] = BandProgram.generated(tape, inputs, bands)
+
+    def _bands(self, tape: Tape, inputs: Sequence[Any]) -> tuple[list[Band], list[Tensor]]:
+        if self._estimated is None:
+            replay = Replay(tape, inputs, None)
+            return _round_eager(self._criteria, _allowances(tape), replay.run()), replay.alarms
+        estimate = estimate_of(tape, inputs, self._estimated, self._muted or ())
+        return estimate.bands(), estimate.alarms
+
+    def _prune(self, estimate: Callable[..., Estimate], actual: Sequence[Tensor]) -> None:
+        """Mutes the error terms that this launch, and those before it, pass without."""
+
+        def suffices(muted: frozenset[Source], share: float) -> bool:
+            return _holds(estimate(muted), actual, share)
+
+        if self._muted is not None and (not self._muted or suffices(self._muted, 1)):
+            return
+        if not _holds(whole := estimate(), actual, 1):
+            return
+        self._prunings += 1
+        sources = [s for s in whole.sources if self._muted is None or s in self._muted]
+        groups = [sources] if self._prunings <= _PRUNINGS else []
+        # Keep room to spare where there is some, or the next launch would miss.
+        share, muted = 0.5 if suffices(frozenset(), 0.5) else 1, frozenset[Source]()
+        for _ in range(_PRUNING_TRIALS):
+            if not groups:
+                break
+            group = groups.pop()
+            if suffices(muted.union(group), share):
+                muted = muted.union(group)
+            elif len(group) > 1:
+                groups += [group[len(group) // 2 :], group[: len(group) // 2]]
+        self._muted = muted
+        self._drop_programs()
+
+    def _drop_programs(self) -> None:
+        self._programs, self._line, self._samples = {}, None, []
+
+
+def signature(inputs: Sequence[Any], with_offsets: bool) -> Hashable:
+    """All that a reusable tape depends on. The count tells when two inputs are one tensor."""
+    parts: list[Any] = []
+    addresses = set()
+    for given in inputs:
+        if isinstance(given, Tensor):
+            offset = with_offsets and given.storage_offset()
+            parts += (given.shape, given.stride(), given.dtype, given.get_device(), offset)
+            addresses.add(given.data_ptr())
+        else:
+            parts.append(repr(given))
+    return len(addresses), *parts
+
+
+def _holds(estimate: Estimate, actual: Sequence[Tensor], share: float) -> bool:
+    """Whether every output is within this share of the estimate."""
+    with ignoring(*FAILURES):
+        bands = [band.times(share) for band in estimate.bands()]
+        return bool(all_inside(actual, bands, estimate.alarms))
+    return False
+
+
+def _may_run_unwatched(tape: Tape) -> bool:
+    """Whether the reference, with no recorder round it, is safe and gives eager's right values."""
+    return not tape.random and not any(
+        step.saved_extremum
+        or (may_assert(step.op) and tape.values[step.results[0]].device.type != "cpu")
+        for step in tape.steps
+    )
+
+
+def _plain_program(
+    reference: Reference, tape: Tape, criteria: Criteria, eager: Sequence[Tensor]
+) -> BandProgram:
+    """The reference itself as a program, which serves at any sizes."""
+    dtypes, allowances = _dtypes(tape), _allowances(tape)
+
+    def function(*inputs: Any) -> Sequence[Tensor]:
+        values = reference(*inputs)
+        if [value.dtype for value in values] != dtypes:
+            raise ValueError("the allowances are for other dtypes")
+        return _flattened(_round_eager(criteria, allowances, values))
+
+    return BandProgram(dtypes, _forms(_round_eager(criteria, allowances, eager)), function)
+
+
+def _round_eager(
+    criteria: Criteria, allowances: Sequence[float], values: Sequence[Tensor]
+) -> list[Band]:
+    bands = list(map(Band, values, allowances))
+    for at, value in enumerate(values if criteria.tolerances else ()):
+        if fixed := criteria.fixed(value.dtype):
+            # Rounding to 16 bits in the short comparison must not widen the user's tolerance.
+            share = 1 - 4 * torch.finfo(plain(value).dtype).eps
+            bands[at] = Band(value, fixed[0] * share, plain(value).new_full((), fixed[1] * share))
+    return bands
+
+
+def _allowances(tape: Tape) -> list[float]:
+    return [allowance_round_eager(tape, slot) for slot in tape.outputs]
+
+
+def _dtypes(tape: Tape) -> list[torch.dtype]:
+    return [tape.values[slot].dtype for slot in tape.outputs]
+
+
+def _elements(inputs: Sequence[Any], actual: Sequence[Tensor]) -> int:
+    return sum(value.numel() for value in (*inputs, *actual) if isinstance(value, Tensor))
+
+
+def _forms(bands: Sequence[Band]) -> _BandForms:
+    return [(band.relative, band.absolute is not None) for band in bands]
+
+
+def _flattened(bands: Sequence[Band]) -> list[Tensor]:
+    return [t for value, _, absolute in bands for t in (value, absolute) if t is not None]
+
+
+def _traced(bands: Bands, inputs: Sequence[Any]) -> tuple[Tape, _BandForms]:
+    """The tape of `bands`, with the outputs that the function of a `BandProgram` has."""
+    forms: list[tuple[float, bool]] = []
+
+    def function(*given: Any) -> list[Tensor]:
+        found, alarms = bands(given)
+        forms.extend(_forms(found))
+        return [*_flattened(found), *alarms]
+
+    tape = record(function, inputs)[1]
+    if not tape.reusable:
+        raise ValueError("other inputs may run other ops")
+    return tape, forms
+
+
+class _SizeSample(NamedTuple):
+    """The code for one launch, with nothing folded. It holds no tensor of that launch."""
+
+    fixed: Hashable  # what must be the same at every size
+    numbers: list[int]  # sizes, strides and integer inputs
+    dtypes: list[torch.dtype]
+    forms: _BandForms
+    code: Listing
+    exact: set[int]  # the steps that compute values, and not their errors
+
+    @classmethod
+    def of(
+        cls, reference: Tape, inputs: Sequence[Any], bands: Bands, pinned: Collection[int]
+    ) -> _SizeSample:
+        tape, forms = _traced(bands, inputs)
+        if tape.reads_past_views:
+            raise ValueError("the program depends on where its inputs lie")
+        slots = list(tape.outputs)
+        for at, (_, has_absolute) in enumerate(forms):
+            del slots[at + 1 : at + 1 + has_absolute]
+        exact, code = {step.index for step in tape.needed_for(slots)}, listing(tape, len(inputs))
+        return cls(*_described(inputs, pinned), _dtypes(reference), forms, code, exact)
+
+
+class _SizeLine:
+    """One program for all the sizes along a line, such as every number of tokens.
+
+    A server's sizes are always new, so code for one set of sizes would never be used. If the code
+    of three samples has the same text, and each number in it follows the sizes linearly, those
+    numbers become its parameters. Otherwise the constructor raises ValueError.
+
+    An allowance that grows with the sizes, as a sum's does, keeps the value that it has in the
+    smallest sample, and the program then serves no smaller launch.
+    """
+
+    def __init__(self, samples: Sequence[_SizeSample], pinned: Collection[int]) -> None:
+        self._pinned = pinned
+        if len({(s.fixed, *s.dtypes, s.code.parameters, s.code.lines) for s in samples}) > 1:
+            raise ValueError("the programs differ")
+        varying = [
+            (max(own) - min(own), at)
+            for at, own in enumerate(zip(*(s.numbers for s in samples), strict=True))
+            if len(set(own)) == len(samples) and min(own) >= _SMALLEST
+        ]
+        self._at = min(varying)[1]  # the number that the others follow
+        samples = sorted(samples, key=lambda sample: sample.numbers[self._at])
+        first, self._sizes = samples[0], [sample.numbers[self._at] for sample in samples]
+        self._fixed, self._smallest = first.fixed, _SMALLEST
+        self._numbers = self._linear([sample.numbers for sample in samples])
+        for forms in zip(*(sample.forms for sample in samples), strict=True):
+            self._require_growing([relative for relative, _ in forms])
+        rules = {}
+        for name in first.code.namespace:
+            values = [sample.code.namespace[name] for sample in samples]
+            if all(_is_same(values[0], other) for other in values[1:]):
+                continue
+            step = first.code.steps.get(name)
+            if step is not None and step not in first.exact and _is_real(values[0]):
+                self._require_growing(list(map(float, values)))
+            else:
+                rules[name] = self._linear(values)
+        self._rules = list(rules.values())
+        code = first.code._replace(parameters=(*first.code.parameters, *rules))
+        self.program = BandProgram(first.dtypes, first.forms, code.function())
+
+    def arguments(self, inputs: Sequence[Any]) -> list[Any] | None:
+        """What the program takes after these inputs. None if they are not on the line."""
+        fixed, numbers = _described(inputs, self._pinned)
+        if fixed != self._fixed:
+            return None
+        size = numbers[self._at]
+        if self._smallest <= size <= _GROWTH * self._sizes[-1] and numbers == self._numbers(size):
+            return [rule(size) for rule in self._rules]
+        return None
+
+    def _linear(self, values: Sequence[Any]) -> Callable[[int], Any]:
+        """A function of the size that gives these values: integers, or lists of them."""
+        first, (start, second, *_) = values[0], self._sizes
+        if all(_is_same(first, other) for other in values[1:]):
+            return lambda size: first
+        if isinstance(first, (list, tuple)):
+            rules = [self._linear(items) for items in zip(*values, strict=True)]
+            return lambda size: [rule(size) for rule in rules]
+        if isinstance(first, Tensor) and not first.dim() and first.is_cpu:
+            # The code generator has made a tensor of a number.
+            values = [int(v) if float(v).is_integer() else None for v in values]
+        if any(type(value) is not int for value in values):
+            raise ValueError("an argument does not follow the sizes")
+        slope = (values[1] - values[0]) // (second - start)
+        base = values[0] - slope * start
+        if [base + slope * size for size in self._sizes] != list(values):
+            raise ValueError("an argument does not follow the sizes")
+        return lambda size: base + slope * size
+
+    def _require_growing(self, allowances: Sequence[float]) -> None:
+        if sorted(allowances) != list(allowances):
+            raise ValueError("an allowance shrinks as the sizes grow")
+        if allowances[0] != allowances[-1]:
+            self._smallest = self._sizes[0]
+
+
+def _described(inputs: Sequence[Any], pinned: Collection[int]) -> tuple[Hashable, list[int]]:
+    fixed: list[Any] = []
+    numbers: list[int] = []
+    addresses = set()
+    for position, given in enumerate(inputs):
+        if isinstance(given, Tensor):
+            shape = given.shape
+            fixed += (given.dtype, given.get_device(), len(shape), shape.count(1), 0 in shape)
+            numbers += (*shape, *given.stride())
+            addresses.add(given.data_ptr())
+        elif type(given) is int and position not in pinned:
+            numbers.append(given)
+        else:
+            fixed.append(repr(given))
+    return (len(addresses), len(numbers), *fixed), numbers
+
+
+def _is_real(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not value.dim() and value.is_floating_point()
+    return type(value) is float
+
+
+def _is_same(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.dtype == second.dtype and torch.equal(first, second)
+    return type(first) is type(second) and bool(first == second or repr(first) == repr(second))
