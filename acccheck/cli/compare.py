@@ -1,7 +1,7 @@
-"""Compare the intermediate tensors of two stages of the compiler, or of two dumps.
+"""Say where the tensors of two dumps or two stages first differ, and whether by rounding.
 
-`DIR --stages A B` compares two stages of one run with ACCCHECK=dump. `DIR DIR2` compares the
-generated code of two runs; with --stages, A is taken from the first and B from the second.
+`DIR DIR2` compares the generated code of two runs with ACCCHECK=dump, as of two batch sizes,
+options or versions of torch. `DIR --stages A B` compares two stages of one run.
 """
 
 from __future__ import annotations
@@ -10,20 +10,12 @@ import argparse
 import math
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..base.errors import InputError
 from ..base.log import printable
 from ..dumps.run_folder import new_folder
 from ..settings import Globs
-
-if TYPE_CHECKING:
-    from ..workflows.compare.dumps import ComparedDump, Side
-    from ..workflows.compare.rows import OrderedRows
-
-_DEFAULT_STAGES = ("generated_code", "generated_code")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stages",
         nargs=2,
         metavar=("A", "B"),
-        help="of eager, pre_grad, aot_and_decompositions, joint_graph, partitioner, post_grad "
-        "and generated_code",
+        help="of eager, pre_grad, aot_and_decompositions, joint_graph, partitioner, post_grad, "
+        "generated_code and wide; with two dumps, A is of the first and B of the second",
     )
     parser.add_argument(
         "--rtol", type=float, help="default: half the digits of the graph's narrowest type"
@@ -56,26 +48,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     wanted = _validated(args)
+    from ..workflows.compare import RESULTS, TOP, Causes, Outcome
     from ..workflows.compare.dumps import ComparedDump, stage_named
     from ..workflows.compare.rows import OrderedRows, Thresholds
 
-    stages = [stage_named(text) for text in args.stages or _DEFAULT_STAGES]
+    stages = [stage_named(text) for text in args.stages or ["generated_code"] * 2]
     dumps = [ComparedDump.find(path) for path in (args.first, args.second or args.first)]
     if stages[0] == stages[1] and dumps[0].folder.samefile(dumps[1].folder):
         raise InputError(f"both sides are {stages[0]} of {dumps[0].folder}")
     with tempfile.TemporaryDirectory(prefix="acccheck_") as scratch:
-        first, second = (
-            dump.sides(stage, wanted, Path(scratch))
-            for dump, stage in zip(dumps, stages, strict=True)
-        )
+        sides = [d.sides(s, wanted, Path(scratch)) for d, s in zip(dumps, stages, strict=True)]
         _say(
-            _describe(*side)
-            for side in (("First: ", dumps[0], first), ("Second:", dumps[1], second))
+            f"First:  {dumps[0].describe(sides[0][0])}", f"Second: {dumps[1].describe(sides[1][0])}"
         )
-        course = OrderedRows(first, second, Thresholds(args.rtol, args.atol, args.topk))
-        if not args.graph:
-            course.require_same_inputs()
-        return _report(course, args.output, dumps[0].folder)
+        rows = OrderedRows(sides[0], sides[1], Thresholds(args.rtol, args.atol, args.topk))
+        rows.require_comparable(same_inputs=not args.graph)
+        folder, beside = args.output, dumps[0].folder
+        try:
+            folder = folder or new_folder(beside, f"compare_{time.strftime('%Y%m%d_%H%M%S')}")
+            folder.mkdir(parents=True, exist_ok=True)
+            outcome = Outcome(rows, Causes(*sides), folder)
+        except OSError as error:
+            why = f"{error.strerror}. --output names another folder"
+            raise InputError(f"cannot write to {folder or beside}: {why}") from None
+    _say(*outcome.lines(), f"Table: {folder / RESULTS}", f"Table: {folder / TOP}")
+    return outcome.status(by_tolerance_alone=(args.rtol, args.atol) != (None, None))
 
 
 def _validated(args: argparse.Namespace) -> Globs:
@@ -90,32 +87,6 @@ def _validated(args: argparse.Namespace) -> Globs:
         raise InputError(f"--graph: {error}") from None
 
 
-def _describe(title: str, dump: ComparedDump, sides: Sequence[Side]) -> str:
-    facts = sides[0].environment
-    made = f" (torch {facts.get('torch')}, {facts.get('gpu') or 'CPU'})" if facts else ""
-    chosen = f", chosen from {dump.others + 1} runs" if dump.others else ""
-    return f"{title} {sides[0].stage.stage} of {dump.folder}{made}{chosen}"
-
-
-def _report(course: OrderedRows, folder: Path | None, beside: Path) -> int:
-    from tqdm import tqdm
-
-    from ..workflows.compare import tables
-
-    try:
-        folder = folder or new_folder(beside, f"compare_{time.strftime('%Y%m%d_%H%M%S')}")
-        folder.mkdir(parents=True, exist_ok=True)
-        totals = tables.write(tqdm(course, unit="tensor", disable=None, leave=False), folder)
-    except OSError as error:
-        raise InputError(
-            f"cannot write to {folder or beside}: {error.strerror}. --output names another folder"
-        ) from None
-    _say(f"Not compared: {reason}" for reason in course.left_out)
-    _say(tables.conclusion(totals))
-    _say(f"Table: {folder / name}" for name in (tables.RESULTS, tables.TOP))
-    return 1 if totals.first_failure else 2 if course.left_out or not totals.computed else 0
-
-
-def _say(lines: Iterator[str]) -> None:
+def _say(*lines: str) -> None:
     for line in lines:
         print(printable(line), flush=True)

@@ -20,13 +20,13 @@ from ...base.sources import shorten
 from ...plan import Op
 from ...plan.slicing import ancestors, copied_value, tuple_item
 from ...trace.graph_trace import Trace, TraceStep
-from ...trace.ops import leaves
-from .pairing import is_view, named_results
+from ...trace.ops import UNINITIALIZED, base_name, leaves
+from .pairing import describe, is_view, named_results
 from .store import RESULT, Store, ValueEntry
 
 if TYPE_CHECKING:
-    from ...kernel_check.check import LaunchSchedule
     from ...kernel_check.checked_launch import CheckedLaunch
+    from ...kernel_check.schedule import LaunchSchedule
 
 aten = torch.ops.aten
 
@@ -38,6 +38,8 @@ _Place = tuple[str, str]  # a node's name, and the user's line
 
 @dataclass(frozen=True)
 class _StoredValue:
+    """An output of a launch, and which value of the post-grad graph it is."""
+
     value: ValueEntry
     place: _Place  # of the node that made it
     item: int = 0  # of that node's results
@@ -45,7 +47,7 @@ class _StoredValue:
 
 
 class Launches:
-    """Of one pass of one call."""
+    """Stores the outputs of one pass's launches, and then finds their places in the graph."""
 
     def __init__(self, store: Store, *, backward: bool) -> None:
         self._store, self._backward = store, backward
@@ -55,22 +57,20 @@ class Launches:
         self._schedules: set[int] = set()
 
     def add(
-        self, schedule: LaunchSchedule, evidence: CheckedLaunch, wrong: Iterable[int] | None
+        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
     ) -> None:
         """`wrong` has the outputs that failed; it is None if the launch was not judged."""
         self._learn(schedule)
-        part = evidence.check.unit.slice
+        part = launch.check.unit.slice
         ops = {op.name: op for op in part.ops}
-        for index, (name, tensor) in enumerate(zip(part.outputs, evidence.actual, strict=True)):
+        for index, (name, tensor) in enumerate(zip(part.outputs, launch.actual, strict=True)):
             # What `empty` leaves in an output may be our own poison.
-            if name in ops and not any("empty" in op.target for op in ancestors(part.ops, name)):
+            targets = (word for op in ancestors(part.ops, name) for word in op.target.split("."))
+            if name in ops and UNINITIALIZED.isdisjoint(targets):
                 op = ops[name]
                 value = ValueEntry(
-                    name, RESULT, name, op.target, shorten(op.source), self._backward
-                )
-                value = dataclasses.replace(
-                    value,
-                    kernel=evidence.check.blamed_site.name,
+                    *(name, RESULT, name, op.target, shorten(op.source), self._backward),
+                    kernel=launch.check.blamed_site.name,
                     passed=None if wrong is None else index not in wrong,
                 )
                 self._outputs.append(self._output(op, ops, self._store.put(value, tensor)))
@@ -79,8 +79,9 @@ class Launches:
         """For want of a trace, each output counts as a node of its own."""
         return [output.value for output in self._outputs]
 
-    def placed(self, trace: Trace, values: Mapping[str, ValueEntry]) -> list[ValueEntry]:
-        """These values of the post-grad trace, each with its tensor if that was in memory."""
+    def placed(self, trace: Trace) -> list[ValueEntry]:
+        """The values of the post-grad trace, each with its tensor if that was in memory."""
+        values = describe(trace, backward=self._backward)
         runs = _runs(step for step in trace.steps if step.origin.backward == self._backward)
         renamed = _renamed(self._kernels, runs)
         kernels = {renamed[p]: kernel for p, kernel in self._kernels.items() if p in renamed}
@@ -230,7 +231,7 @@ def _after_writes(trace: Trace, name: str, count: int) -> str | None:
 
 def _follows_elements(step: TraceStep) -> bool:
     """A view whose value does not depend on how its base lies in memory."""
-    return is_view(step) and len(step.uses) == 1 and "strided" not in str(step.op)
+    return is_view(step) and len(step.uses) == 1 and base_name(step.op) != "as_strided"
 
 
 def _view(step: TraceStep, base: Tensor) -> list[Tensor]:

@@ -22,12 +22,11 @@ from torch import Tensor
 from ...trace import graph_trace
 from ...trace.graph_trace import Origin, Trace, TraceStep
 from ...trace.ops import base_name, is_uninitialized, names
-from .store import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, Node, ValueEntry
+from .store import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, TANGENT, Node, ValueEntry
 
 # Two unrelated tensors of one size differ by 1.4 times either, as a norm. A guess is believed
 # only well below that.
 RELATED = 0.5
-TANGENT = "tangent_"  # starts the name of each gradient that a backward pass is given
 _PARTS = names("select slice unbind split split_with_sizes")
 _COPIES = names("clone _to_copy convert_element_type constant_pad_nd")
 _Group = list[tuple[int, ValueEntry]]  # values, each with its position in the whole list
@@ -217,13 +216,15 @@ def paired_nodes(ours: Sequence[Node], theirs: Sequence[Node]) -> dict[str, str]
     return max(by_line, aligned(lambda node: node.op), key=len)
 
 
-def is_guess(a: ValueEntry, b: ValueEntry, renamed: Mapping[str, str]) -> bool:
+def is_guess(a: ValueEntry, b: ValueEntry, node: str, *, resized: bool = False) -> bool:
     """Whether a pair may be two different things, so that only a likeness shows it to be one.
 
     A node whose op went into another's kernel or library call is left with views and casts: of
-    its result, as in a batch of matmuls, or of its operands, as in `addmm`.
+    its result, as in a batch of matmuls, or of its operands, as in `addmm`. `node` is the name of
+    `a`'s node on `b`'s side. If the inputs were `resized`, the results of one op may be too.
     """
-    return (a.shape, a.moved, renamed.get(a.node, a.node)) != (b.shape, b.moved, b.node)
+    has_form = a.shape == b.shape or (resized and a.op == b.op)
+    return not (has_form and a.moved == b.moved and node == b.node)
 
 
 def is_slice(part: Sequence[int], whole: Sequence[int]) -> bool:

@@ -1,8 +1,7 @@
-"""The values of one call of a compiled graph, and of its backward pass, as they go to a store.
+"""Records the values of one call of a compiled graph, and of its backward pass, in a store.
 
-Listens to the calls of compiled graphs and to their launches, and records the chosen calls.
-
-Under ACCCHECK=dump: the values of each graph's first call, for `acccheck compare`.
+`acccheck.check` records every call, for its table. ACCCHECK=dump records the first call of each
+graph at every stage of the compiler, together with the verdict on it, for `acccheck compare`.
 """
 
 from __future__ import annotations
@@ -10,10 +9,9 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-import functools
 import operator
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,153 +22,196 @@ from ...base.devices import main_device
 from ...base.guard import swallowed
 from ...base.isolation import isolated
 from ...base.log import logger, printable
-from ...base.skips import Reason, Skip, SkipReason
-from ...graphs.call import ORIGIN, GraphCall
-from ...graphs.stage import REBUILT, Stage
-from ...graphs.user_code import module_path
-from ...graphs.user_code import origin as user_code
+from ...base.skips import Reason, Skip, SkipReason, reason_for
+from ...base.sources import shorten
+from ...graphs import user_code
+from ...graphs.call import ORIGIN, GraphCall, autocast_now
+from ...graphs.stage import REBUILT, CompiledGraph, Stage
 from ...graphs.value_log import ValueLog
+from ...plan.slicing import ancestors, earliest_output
 from ...session.context import PassContext
 from ...session.state import Session, environment
 from ...trace.graph_recorder import Run
-from ...trace.graph_trace import GRADIENT, INPUT, GraphOutputs
+from ...trace.graph_trace import INPUT, GraphOutputs, NameRef, Trace, TraceStep
+from ...trace.ops import is_custom
+from ...verdict.decide import Criteria
+from ...verdict.graph_comparison import DifferenceKind, wider
 from ..anchors.following import with_real_effects
+from ..anchors.segments import Scope
 from ..beside import BackwardNode, BackwardPass, CallListener
-from ..checker import GraphChecker
-from . import pairing
+from ..blame import PassBisector
+from ..comparing import PassComparison
 from .launches import Launches
-from .store import FULL, OUTPUT, Allowance, Catalogue, Node, StageValues, Store, ValueEntry
+from .pairing import describe, seen_labels
+from .store import FULL, RESULT, WIDE, Allowance, Catalogue, Node, StageValues, Store, ValueEntry
 
 if TYPE_CHECKING:
-    from ...kernel_check.check import LaunchSchedule
     from ...kernel_check.checked_launch import CheckedLaunch
+    from ...kernel_check.schedule import LaunchSchedule
+
+_EAGER, _CODE = Stage.EAGER.value, Stage.CODE.value
 
 
-Builder = Callable[[GraphCall, Stage], Callable[..., Any]]
+class Observer(abc.ABC):
+    """Chooses the calls to record, and passes their launches on. `Session.observer` holds one."""
 
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self._built: dict[Hashable, Callable[..., Any]] = {}
 
-class Recording:
-    """No method raises: a stage that cannot be had keeps the reason."""
+    @abc.abstractmethod
+    def listener(self, graph: CompiledGraph) -> Recording | None:
+        """None leaves this call of the graph unrecorded."""
 
-    def __init__(
-        self, checker: GraphChecker, build: Builder, store: Store, stages: Sequence[Stage]
+    def wants(self, schedule: LaunchSchedule) -> bool:
+        """Whether the wrapper that is running belongs to a recorded call."""
+        return self.session.context().recording is not None
+
+    def launched(
+        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
     ) -> None:
-        """`stages` are those whose values to keep, besides eager's and generated code's."""
-        self.checker, self.store, self._build = checker, store, build
-        self.launches = {way: Launches(store, backward=way) for way in (False, True)}
-        # For each pass that was recorded, the call and its eager run.
-        self.eager: dict[bool, tuple[GraphCall, Run]] = {}
-        self._values: dict[Stage, list[ValueEntry]] = {
-            s: [] for s in (Stage.EAGER, *stages, Stage.CODE)
-        }
-        self._missing: dict[Stage, str] = {}
-        self._logs: list[ValueLog] = []
+        if recording := self.session.context().recording:
+            with recording.guarded(_CODE):
+                recording.launched(schedule, launch, wrong)
 
-    def new_log(self) -> ValueLog | None:
-        """For the effects and draws of the pass that is about to run, if the graph has any."""
-        call, run = self.eager.get(False, (None, None))
-        if not (call and run and (run.trace.effects or self._logs)):
-            return None
-        self._logs.append(ValueLog(call.max_bytes, only_effects=True))
-        return self._logs[-1]
+    def build(self, graph: CompiledGraph, call: GraphCall, stage: Stage) -> Callable[..., Any]:
+        """The forward and the backward pass share a build, as do calls with like inputs."""
+        key = graph, stage, tuple(map(_form, call.arguments.values()))
+        if key not in self._built:
+            self._built[key] = graph.compiler.build(call, stage).function
+        return self._built[key]
 
-    def before(self, inputs: Mapping[str, Any], max_bytes: int, *, custom_ops: bool) -> None:
-        with self.guarded(*self._values):
-            call = GraphCall.capture(inputs, max_bytes, whole=self.checker.graph.reads_beyond_views)
-            call = dataclasses.replace(call, custom_ops=custom_ops)
-            self._keep_inputs(call, backward=False)
-            run = isolated(lambda: self._run(call, Stage.EAGER), call.devices)
-            written = frozenset(run.trace.written & call.arguments.keys())
-            self.eager[False] = call.writing(written), run
 
-    def after(self, values: Mapping[str, Any]) -> None:
-        devices = {value.device for value in values.values() if isinstance(value, Tensor)}
-        with self.guarded(Stage.CODE):
-            isolated(
-                lambda: self._keep_pass(GraphOutputs.of(values).values, backward=False), devices
-            )
+def _form(value: Any) -> Hashable:
+    if not isinstance(value, Tensor):
+        return value  # type: ignore[no-any-return]
+    # Dynamo passes a float as a tensor, and the compiler may specialize on it.
+    return value.item() if value.is_cpu and not value.dim() else value.shape
 
-    def after_backward(self, tangents: dict[str, Tensor], found: Mapping[str, Any]) -> None:
-        gradients = GraphOutputs.of(found).values
-        if False in self.eager:
-            call = dataclasses.replace(self.eager[False][0], tangents=tangents)
-            with self.guarded(*self._values):
-                self._keep_inputs(call, backward=True)
-                self.eager[True] = (
-                    call,
-                    isolated(lambda: self._run(call, Stage.EAGER), call.devices),
-                )
-        with self.guarded(Stage.CODE):
-            devices = {value.device for value in gradients.values()}
-            isolated(lambda: self._keep_pass(gradients, backward=True), devices)
 
-    def catalogue(self, number: int) -> Catalogue:
-        stages = (
-            StageValues(stage.value, tuple(values), self._missing.get(stage, ""))
-            for stage, values in self._values.items()
-        )
-        nodes = tuple(dict.fromkeys(_nodes(self.checker.graph.module)))
-        return Catalogue(self.checker.name, number, nodes, tuple(stages))
+class Recording(CallListener):
+    """Stores the values of one call's forward pass, and those of its first backward pass.
+
+    Generated code's values are read from the launches that really ran. Eager's, those of eager in
+    a wider type, and those of the `stages` come from runs on a copy of the call. A stage that
+    cannot be had keeps the reason, and costs the others nothing.
+    """
+
+    stages: Sequence[Stage] = ()
+    runs_custom_ops = False  # again, which a program that is only watched must not see
+
+    def __init__(self, observer: Observer, graph: CompiledGraph, store: Store) -> None:
+        self.graph, self.store, self._observer = graph, store, observer
+        self.session = observer.session
+        names = (_EAGER, *(stage.value for stage in self.stages), _CODE, WIDE)
+        self._values: dict[str, list[ValueEntry]] = {name: [] for name in names}
+        self._missing: dict[str, str] = {}
+        self._logs: list[ValueLog] = []  # of the real call's draws and effects
+        self._is_over = False
+        # Of the pass that is running.
+        self._launches = Launches(store, backward=False)
+        self._call: GraphCall | None = None
+        self._eager: Run | None = None
+
+    def catalogue(self) -> Catalogue:
+        nodes = tuple(dict.fromkeys(_nodes(self.graph.graph.module)))
+        stages = (StageValues(k, (*v,), self._missing.get(k, "")) for k, v in self._values.items())
+        return Catalogue(self.graph.name, 0, nodes, tuple(stages))
 
     @contextlib.contextmanager
-    def guarded(self, *stages: Stage) -> Iterator[None]:
+    def guarded(self, *stages: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self.lack(swallowed("recording values", error), *stages)
+            self.skipped(swallowed("recording values", error), stages)
 
-    def lack(self, reason: SkipReason, *stages: Stage) -> None:
-        for stage in stages:
+    def skipped(self, reason: SkipReason, stages: Sequence[str] = ()) -> None:
+        for stage in stages or self._values:
             self._missing.setdefault(stage, reason.text)
 
+    def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
+        context.recording, context.is_compared = self, True
+        cap = self.session.settings.memory_cap(main_device(inputs.values()), held=True)
+        call = GraphCall.capture(inputs, cap, whole=self.graph.graph.reads_beyond_views)
+        call = dataclasses.replace(call, custom_ops=self.runs_custom_ops)
+        isolated(lambda: self._begin(call, context), call.devices)
+
+    def before_backward(self, backward: BackwardPass, context: PassContext) -> None:
+        if self._is_over:
+            return
+        context.recording, context.is_compared = self, True
+        self._launches, self._eager = Launches(self.store, backward=True), None
+        if forward := self._call:
+            tangents = {label: tangent.clone() for label, tangent in backward.tangents().items()}
+            autocast = autocast_now(forward.devices)
+            call = dataclasses.replace(forward, tangents=tangents, backward_autocast=autocast)
+            isolated(lambda: self._begin(call, context), call.devices)
+
+    def launched(
+        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
+    ) -> None:
+        self._launches.add(schedule, launch, wrong)
+
+    def after(
+        self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
+    ) -> None:
+        devices = {value.device for value in values.values() if isinstance(value, Tensor)}
+        with self.guarded(_CODE):
+            isolated(lambda: self._finish(GraphOutputs.of(values), context.is_backward), devices)
+        if node is None:
+            self._call = self._eager = None
+            self._is_over, self._logs = True, []
+
+    def after_backward(self, backward: BackwardPass, context: PassContext) -> None:
+        if not self._is_over:
+            self.after(backward.gradients(), context, None)
+
+    def _begin(self, call: GraphCall, context: PassContext) -> None:
+        """Stores the inputs of a pass, and runs it eagerly before it can change them."""
+        inputs = self.store.put_inputs(call.values, backward=context.is_backward)
+        for values in self._values.values():
+            values += inputs
+        eager = self._run(call, Stage.EAGER)
+        if not context.is_backward:
+            call = call.writing(frozenset(eager.trace.written & call.arguments.keys()))
+        self._call, self._eager = call, eager
+        if eager.trace.effects or self._logs:
+            self._logs.append(ValueLog(call.max_bytes, only_effects=True))
+            context.logs.append(self._logs[-1])
+
+    def _finish(self, actual: GraphOutputs, backward: bool) -> None:
+        """Stores what a pass has computed, at every stage."""
+        launched, random = self._launches.unplaced(), frozenset[str]()
+        labels = [label for label in actual.values if not label.startswith(INPUT)]
+        if (call := self._call) and self._eager:
+            eager = self._served(call, self._eager)
+            labels, random = seen_labels(eager.trace, backward=backward), eager.random
+            with self.guarded(_EAGER):
+                own = stage_values(eager, call.values, labels, self.store, backward)
+                self._values[_EAGER] += own
+            # The post-grad graph is always needed, to tell what each launch has written.
+            for stage in self.stages or [Stage.POST_GRAD]:
+                with self.guarded(stage.value, *[_CODE] * (stage is Stage.POST_GRAD)):
+                    run = self._served(call, self._run(call, stage))
+                    if self.stages:
+                        own = stage_values(run, call.values, labels, self.store, backward)
+                        self._values[stage.value] += own
+                    if stage is Stage.POST_GRAD:
+                        launched = self._launches.placed(run.trace)
+            with self.guarded(WIDE):
+                self._values[WIDE] += _wide_values(eager, call, labels, self.store, backward)
+        outputs = self.store.put_outputs(actual.values, labels, random)
+        self._values[_CODE] += launched + outputs
+
     def _run(self, call: GraphCall, stage: Stage) -> Run:
-        run = call.run(self._build(call, stage))
+        run = call.run(self._observer.build(self.graph, call, stage))
         if run.error:
             raise Skip(Reason.NO_REFERENCE, run.error)
         return run
 
     def _served(self, call: GraphCall, run: Run) -> Run:
-        return (
-            with_real_effects(run, call.values, ValueLog.joined(self._logs)) if self._logs else run
-        )
-
-    def _keep_inputs(self, call: GraphCall, *, backward: bool) -> None:
-        inputs = isolated(
-            lambda: inputs_of(call.values, self.store, backward=backward), call.devices
-        )
-        for values in self._values.values():
-            values += inputs
-
-    def _keep_pass(self, actual: Mapping[str, Tensor], *, backward: bool) -> None:
-        launches, generated = self.launches[backward], self._values[Stage.CODE]
-        runs = self._keep_stages(backward) if backward in self.eager else {}
-        if last := runs.get(Stage.POST_GRAD):
-            described = pairing.describe(last.trace, backward=backward)
-            generated += launches.placed(last.trace, described)
-        else:
-            generated += launches.unplaced()
-        labels = [label for label in actual if not label.startswith(INPUT)]
-        if eager := runs.get(Stage.EAGER):
-            labels = pairing.seen_labels(eager.trace, backward=backward)
-        seen = {label: actual[label] for label in labels if label in actual}
-        generated += outputs_of(seen, eager.random if eager else (), self.store)
-
-    def _keep_stages(self, backward: bool) -> dict[Stage, Run]:
-        call, eager = self.eager[backward]
-        eager = self._served(call, eager)
-        self.eager[backward] = call, eager
-        labels = pairing.seen_labels(eager.trace, backward=backward)
-        runs = {Stage.EAGER: eager}
-        for stage in (
-            s for s in (Stage.EAGER, *REBUILT) if s in self._values or s is Stage.POST_GRAD
-        ):
-            with self.guarded(stage, *([Stage.CODE] if stage is Stage.POST_GRAD else [])):
-                run = eager if stage is Stage.EAGER else self._served(call, self._run(call, stage))
-                if stage in self._values:
-                    self._values[stage] += stage_values(run, call.values, labels, self.store)
-                if stage is Stage.POST_GRAD:
-                    runs[stage] = run
-        return runs
+        logs = self._logs
+        return with_real_effects(run, call.values, ValueLog.joined(logs)) if logs else run
 
 
 def _nodes(module: fx.GraphModule) -> Iterator[Node]:
@@ -181,16 +222,16 @@ def _nodes(module: fx.GraphModule) -> Iterator[Node]:
                 yield from _nodes(body)
         elif node.op.startswith("call"):
             origin, op = node.meta[ORIGIN], getattr(node.target, "__name__", str(node.target))
-            yield Node(origin.node, op, origin.source or "", module_path(user_code(node).module))
+            path = user_code.module_path(user_code.origin(node).module)
+            yield Node(origin.node, op, origin.source or "", path)
 
 
 def stage_values(
-    run: Run, arguments: Mapping[str, Any], labels: Sequence[str], store: Store
+    run: Run, arguments: Mapping[str, Any], labels: Sequence[str], store: Store, backward: bool
 ) -> list[ValueEntry]:
-    """Those of the pass that gives these labels."""
-    backward = any(label.startswith(GRADIENT) for label in labels)
+    """Runs a trace, and stores the values of one pass as they are made, and then these outputs."""
+    described = describe(run.trace, backward=backward)
     with torch.no_grad():
-        described = pairing.describe(run.trace, backward=backward)
         stored = {
             name: store.put(described[name], tensor)
             for _, name, tensor in run.trace.intermediates(arguments)
@@ -198,150 +239,151 @@ def stage_values(
         }
     # What is neither stored nor random is a number, from `item()`.
     values = [stored.get(k, value) for k, value in described.items() if k in stored or value.random]
-    seen = {label: run.outcome.values[label] for label in labels if label in run.outcome.values}
-    return values + outputs_of(seen, run.random, store)
+    return values + store.put_outputs(run.outcome.values, labels, run.random)
 
 
-def inputs_of(arguments: Mapping[str, Any], store: Store, *, backward: bool) -> list[ValueEntry]:
-    return [
-        store.put(ValueEntry(name, "input", backward=backward), tensor)
-        for name, tensor in arguments.items()
-        if isinstance(tensor, Tensor) and name.startswith(pairing.TANGENT) == backward
-    ]
-
-
-def outputs_of(
-    tensors: Mapping[str, Tensor], random: Collection[str], store: Store
+def _wide_values(
+    eager: Run, call: GraphCall, labels: Sequence[str], store: Store, backward: bool
 ) -> list[ValueEntry]:
-    return [
-        store.put(ValueEntry(k, OUTPUT, backward=k.startswith(GRADIENT), random=k in random), v)
-        for k, v in tensors.items()
-    ]
+    """The results of eager's nodes and its outputs, replayed in the next wider type."""
+    trace = eager.trace
+    if any(is_custom(step.op) for step in trace.steps):
+        return []  # it may not check the types that it is given
+    described = describe(trace, backward=backward)
+    results = {k: v for k, v in described.items() if v.role == RESULT and not v.random}
+    labels = [label for label in labels if label not in eager.random]
+    showing = dataclasses.replace(eager, trace=_also_returning(trace, results))
+    found = wider(showing, call.values, [*results, *labels], call.max_bytes)
+    values = [store.put(v, found[k]) for k, v in results.items() if torch.is_tensor(found.get(k))]
+    return values + store.put_outputs(found, labels)
 
 
-class Observer(abc.ABC):
-    """What `Session.observer` holds. It adds no exception to the user's program."""
-
-    runs_custom_ops = False  # again, which a program that is only watched must not see
-
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self._built: dict[Hashable, Callable[..., Any]] = {}
-
-    @abc.abstractmethod
-    def begin(self, checker: GraphChecker) -> Recording | None:
-        """None leaves this call unrecorded."""
-
-    @abc.abstractmethod
-    def ended(self, recording: Recording) -> None:
-        """After its forward pass, and again after its backward."""
-
-    def listener(self, checker: GraphChecker) -> CallListener | None:
-        recording = self.begin(checker)
-        return _RecordedCall(self, self._session, recording) if recording else None
-
-    def wants(self, schedule: LaunchSchedule) -> bool:
-        """Whether the wrapper that is running belongs to a recorded call."""
-        return self._session.context().recording is not None
-
-    def launched(
-        self, schedule: LaunchSchedule, evidence: CheckedLaunch, wrong: Iterable[int] | None
-    ) -> None:
-        if recording := (context := self._session.context()).recording:
-            with recording.guarded(Stage.CODE):
-                recording.launches[context.is_backward].add(schedule, evidence, wrong)
-
-    def build(self, checker: GraphChecker, call: GraphCall, stage: Stage) -> Callable[..., Any]:
-        """The forward and the backward pass share a build, as do calls with like inputs."""
-        key = checker, stage, tuple(map(_form, call.arguments.values()))
-        if key not in self._built:
-            self._built[key] = checker.compiler.build(call, stage).function
-        return self._built[key]
-
-
-class _RecordedCall(CallListener):
-    """Feeds a `Recording` with the forward pass of a call, and with its first backward."""
-
-    def __init__(self, observer: Observer, session: Session, recording: Recording) -> None:
-        self._observer, self._session = observer, session
-        self._recording: Recording | None = recording
-        self._tangents: dict[str, Tensor] | None = None
-
-    def skipped(self, reason: SkipReason) -> None:
-        if self._recording:
-            self._recording.lack(reason, *Stage)
-
-    def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
-        if recording := self._recording:
-            cap = self._session.settings.memory_cap(main_device(inputs.values()), held=True)
-            recording.before(inputs, cap, custom_ops=self._observer.runs_custom_ops)
-            self._listen(recording, context)
-
-    def after(
-        self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
-    ) -> None:
-        if self._recording:
-            self._recording.after(values)
-
-    def before_backward(self, backward: BackwardPass, context: PassContext) -> None:
-        if self._recording:
-            self._listen(self._recording, context)
-            self._tangents = {k: v.clone() for k, v in backward.tangents().items()}
-
-    def after_backward(self, backward: BackwardPass, context: PassContext) -> None:
-        if self._recording and self._tangents is not None:
-            self._recording.after_backward(self._tangents, backward.gradients())
-
-    def end(self, context: PassContext, has_raised: bool) -> None:
-        if (recording := self._recording) and not has_raised:
-            with recording.guarded(Stage.CODE):
-                self._observer.ended(recording)
-        if context.is_backward:
-            self._recording = self._tangents = None
-
-    def _listen(self, recording: Recording, context: PassContext) -> None:
-        context.recording, context.is_compared = recording, True
-        if log := recording.new_log():
-            context.logs.append(log)
-
-
-def _form(value: Any) -> Hashable:
-    if not isinstance(value, Tensor):
-        return value  # type: ignore[no-any-return]
-    # Dynamo passes a float as a tensor, and the compiler may specialize on it.
-    return value.item() if value.is_cpu and not value.dim() else value.shape
+def _also_returning(trace: Trace, names: Iterable[str]) -> Trace:
+    """The trace with these values among its outputs, as they were before anything wrote to them."""
+    changed = {trace.memory[name] for step in trace.steps for name in step.writes}
+    added = {name: f"{name} kept" if trace.memory[name] in changed else name for name in names}
+    steps, memory, clone = [], dict(trace.memory), torch.ops.aten.clone.default
+    for step in trace.steps:
+        steps.append(step)
+        for name in step.results:
+            if name and added.get(name, name) != name:
+                steps.append(TraceStep(clone, (NameRef(name),), {}, (added[name],)))
+                memory[added[name]] = -len(memory)
+    outputs = trace.outputs | added
+    return dataclasses.replace(trace, steps=tuple(steps), outputs=outputs, memory=memory)
 
 
 class Dumper(Observer):
+    """Under ACCCHECK=dump, writes the first call of each graph to a folder of its own."""
+
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         # The other half is for the folders of the kernels, some of which come later.
         self._allowance = Allowance(session.settings.max_disk // 2, session.folder.reserve)
-        self._met: weakref.WeakSet[GraphChecker] = weakref.WeakSet()
-        self._places: weakref.WeakKeyDictionary[Recording, tuple[int, Path]]
-        self._places, self._count = weakref.WeakKeyDictionary(), 0
+        self._met: weakref.WeakSet[CompiledGraph] = weakref.WeakSet()
+        self._count = 0
 
-    def begin(self, checker: GraphChecker) -> Recording | None:
-        session = self._session
-        if session.settings.mode != "dump" or checker in self._met:
-            return None
-        with session.writing():
-            self._met.add(checker)
-            folder = session.folder.subfolder(f"values_{checker.name}")
-            store = Store(folder, self._allowance)
-            recording = Recording(checker, functools.partial(self.build, checker), store, REBUILT)
-            self._count += 1
-            self._places[recording] = self._count, folder
-            return recording
+    def listener(self, graph: CompiledGraph) -> Recording | None:
+        if self.session.settings.mode == "dump" and graph not in self._met:
+            with self.session.writing():
+                self._met.add(graph)
+                self._count += 1
+                folder = self.session.folder.subfolder(f"values_{graph.name}")
+                return _DumpedCall(self, graph, Store(folder, self._allowance), folder, self._count)
         return None
 
-    def ended(self, recording: Recording) -> None:
-        number, folder = self._places[recording]
-        catalogue = dataclasses.replace(recording.catalogue(number), environment=environment())
-        with self._session.folder.writing():
-            catalogue.save(folder)
-            logger.info(printable(f"graph={catalogue.graph} dumped to {folder}"))
+
+class _DumpedCall(Recording):
+    """A recording that is saved after each pass, with the verdict on its launches and its graph.
+
+    The verdict is reached here, where the device, its precision settings and the compiler are those
+    of the run. It goes into the dump alone: ACCCHECK=dump reports no failure.
+    """
+
+    stages = REBUILT
+
+    def __init__(
+        self, observer: Observer, graph: CompiledGraph, store: Store, folder: Path, number: int
+    ) -> None:
+        super().__init__(observer, graph, store)
+        self._folder, self._number = folder, number
+        self._comparison: PassComparison | None = None
+        self._faults: dict[str, str] = {}
+        self._unjudged = ""
+
+    def launched(
+        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
+    ) -> None:
+        check = launch.check
+        try:
+            verdict = check.judge(launch.inputs, launch.actual)
+            self._unjudged = self._unjudged or verdict.undecided or ""
+            wrong = None if verdict.undecided else [m.output for m in verdict.mismatches]
+        except (IndexError, MemoryError, RuntimeError, Skip) as error:
+            self._unjudged = self._unjudged or reason_for(error).text
+        super().launched(schedule, launch, wrong)
+        if wrong:
+            part = check.unit.slice
+            last = ancestors(part.ops, part.outputs[earliest_output(part, wrong)])[-1:]
+            at = "".join(f" for {op.name} at {shorten(op.source)}" for op in last if op.source)
+            self._faults.setdefault(_CODE, f"{check.blamed_site.name} computes wrong values{at}")
+
+    def _begin(self, call: GraphCall, context: PassContext) -> None:
+        super()._begin(call, context)
+        assert self._call and self._eager
+        call, eager, settings = self._call, self._eager, self.session.settings
+        if not (self._faults or self._unjudged):
+            criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
+            labels = seen_labels(eager.trace, backward=context.is_backward)
+            scope, forward = Scope(labels, criteria, settings.pure_ops), self._comparison
+            goes_on = not context.is_backward and call.grad_enabled
+            self._comparison = PassComparison(call, eager, scope, forward, has_backward=goes_on)
+            if (log := self._comparison.log) is not None:
+                context.logs.append(log)
+
+    def _finish(self, actual: GraphOutputs, backward: bool) -> None:
+        try:
+            if self._comparison and self._comparison.eager is self._eager:
+                self._judge(self._comparison, actual, backward)
+        except Exception as error:
+            self._unjudged = swallowed("judging a dumped call", error).text
+        super()._finish(actual, backward)
+
+    def _judge(self, comparison: PassComparison, actual: GraphOutputs, backward: bool) -> None:
+        found = comparison.finish(actual)
+        self._unjudged = self._unjudged or found.undecided or str(found.gap or "")
+        if not any(
+            own.kind in (DifferenceKind.FORM, DifferenceKind.VALUES) for own in found.differences
+        ):
+            return
+        bisector = PassBisector(self.graph.compiler, comparison, actual, found)
+        if not (blame := bisector.blame(kernel_failed=_CODE in self._faults)):
+            return
+        what = f"the {'backward of ' * backward}graph {self.graph.name} differs from eager"
+        # A compiled backward may rightly read other values than eager's, as after a hook.
+        if blame.stage is None or (backward and blame.stage is Stage.CODE):
+            self._unjudged = f"{what}, and ACCCHECK=1 tells why"
+            return
+        by = f" ({blame.culprit.name})" if blame.culprit else ""
+        at = f", at {blame.step.origin.source}" if blame.step and blame.step.origin.source else ""
+        self._faults.setdefault(blame.stage.value, f"{what} from stage {blame.stage.value}{by}{at}")
+
+    def end(self, context: PassContext, has_raised: bool) -> None:
+        if self._is_over:
+            self._comparison = None
+        if has_raised or context.recording is not self:
+            return
+        catalogue = dataclasses.replace(
+            self.catalogue(),
+            number=self._number,
+            environment=environment(),
+            faults=self._faults,
+            unjudged=self._unjudged or self._missing.get(_EAGER, ""),
+        )
+        with self.session.folder.writing():
+            catalogue.save(self._folder)
+            logger.info(printable(f"graph={catalogue.graph} dumped to {self._folder}"))
         reasons = [stage.missing for stage in catalogue.stages]
         reasons += (v.missing for s in catalogue.stages for v in s.values if v.missing == FULL)
         for reason in dict.fromkeys(filter(None, reasons)):
-            self._session.note(catalogue.graph, f"is dumped only in part: {reason}")
+            self.session.note(catalogue.graph, f"is dumped only in part: {reason}")

@@ -1,13 +1,14 @@
-"""`values.json`: which values a call of a graph had at each stage, and where each came from.
+"""The recorded values of a call on disk: `values.json` lists them, and `tensors/` holds them.
 
-Tensors on disk, one to a file. Most are the same at every stage, so content names a file.
+Most tensors are the same at every stage of the compiler, so each file is named after its content.
+The fields of the dataclasses here are the stored format.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,19 +19,25 @@ from torch import Tensor
 from ...base.dump_files import require_archive
 from ...base.errors import InputError
 from ...base.formats import FileFormat, atomic, from_data, to_json, write_text
+from ...trace.graph_trace import GRADIENT
 
 FORMAT = FileFormat("a list of values", 1)
-FILE = "values.json"
+FILE, FOLDER = "values.json", "tensors"
 # What a value is to the graph: given to it, on the way to a node's result, such a result, or seen
 # by the caller.
 INPUT, INNER, RESULT, OUTPUT = "input", "inner", "result", "output"
 # After the name of a node: the sum of its gradient and those that came before, for one tensor.
 SUMMED = " (summed)"
+WIDE = "wide"  # beside the compiler's stages: Dynamo's graph in the next wider type
+TANGENT = "tangent_"  # starts the name of each gradient that a backward pass is given
 RANDOM = "depends on random numbers"
+FULL = "not saved: ACCCHECK_MAX_DISK is used up"
 
 
 @dataclass(frozen=True)
 class ValueEntry:
+    """One tensor of one stage: what it is to Dynamo's graph, and which file holds it."""
+
     name: str  # the node of the stage's own graph, or the label of an input or output
     role: str
     node: str = ""  # of Dynamo's graph
@@ -68,11 +75,17 @@ class StageValues:
 
 @dataclass(frozen=True)
 class Catalogue:
+    """The content of `values.json`: one call of one graph, with its values at each stage."""
+
     graph: str
     number: int  # counts the calls that a process recorded
     nodes: tuple[Node, ...]
     stages: tuple[StageValues, ...]
     environment: dict[str, Any] = field(default_factory=dict)
+    # The verdict on the call. For each stage that is wrong, a sentence on its first fault;
+    faults: dict[str, str] = field(default_factory=dict)
+    # and why some of the call was not judged, which is empty if all of it was.
+    unjudged: str = "an older acccheck made the dump, and stored no verdict in it. Dump again"
     format: int = FORMAT.version
 
     def stage(self, name: str) -> StageValues:
@@ -88,12 +101,8 @@ class Catalogue:
             return from_data(cls, data)
 
 
-FOLDER = "tensors"
-FULL = "not saved: ACCCHECK_MAX_DISK is used up"
-
-
 class Allowance:
-    """So many bytes, each of which `outer` must grant too."""
+    """Grants requests for disk space up to `size` bytes in all, if `outer` grants them too."""
 
     def __init__(self, size: int, outer: Callable[[int], bool] = lambda size: True) -> None:
         self._left, self._outer = size, outer
@@ -105,6 +114,8 @@ class Allowance:
 
 
 class Store:
+    """A folder of tensors, so that a model's intermediate values need not fit in memory."""
+
     def __init__(self, folder: Path, reserve: Callable[[int], bool] = lambda size: True) -> None:
         """`folder` holds `values.json`. `reserve` tells whether so many bytes may be written."""
         self._folder, self._reserve = folder / FOLDER, reserve
@@ -126,6 +137,23 @@ class Store:
             with atomic(path) as file:
                 torch.save(own, file)
         return dataclasses.replace(value, file=path.name, missing="")
+
+    def put_inputs(self, arguments: Mapping[str, Any], *, backward: bool) -> list[ValueEntry]:
+        """Stores the tensors that one pass is given."""
+        return [
+            self.put(ValueEntry(name, INPUT, backward=backward), tensor)
+            for name, tensor in arguments.items()
+            if isinstance(tensor, Tensor) and name.startswith(TANGENT) == backward
+        ]
+
+    def put_outputs(
+        self, tensors: Mapping[str, Tensor], labels: Iterable[str], random: Collection[str] = ()
+    ) -> list[ValueEntry]:
+        values = (
+            ValueEntry(label, OUTPUT, backward=label.startswith(GRADIENT), random=label in random)
+            for label in labels
+        )
+        return [self.put(value, tensors[value.name]) for value in values if value.name in tensors]
 
     def get(self, value: ValueEntry) -> Tensor:
         """Mapped, so that only the pages in use take memory."""

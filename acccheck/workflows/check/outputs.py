@@ -7,9 +7,7 @@ tracing. A difference is put down to tracing if Dynamo's graphs, run with no bac
 from __future__ import annotations
 
 import cmath
-import dataclasses
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -17,24 +15,32 @@ import torch
 from torch import Tensor
 
 from ...base.comparing import is_equal, plain
+from ...base.devices import main_device
 from ...base.guard import swallowed
 from ...base.interrupts import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graph_check.failure import UNKNOWN_STAGE
 from ...graph_check.values.store import RANDOM
 from ...report.conclusion import graph_gaps
-from ...report.records import FAIL, PASS, SKIP, NodeRecord
-from ...report.results import Report
+from ...report.findings import Finding, Place
+from ...report.records import FAIL, PASS, SKIP, FailureKind, NodeRecord
+from ...session.state import Session
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import INPUT
-from ...verdict import Mismatch
 from ...verdict.decide import Criteria
-from ...verdict.graph_comparison import DifferenceKind, compare
-from ...verdict.metrics import flipped_zeros, relative_error, wrong_form
+from ...verdict.graph_comparison import Difference, DifferenceKind, compare
+from ...verdict.metrics import flipped_zeros, relative_error
 from .nodes import measured
-from .subject import RunResult, UserModel
+from .subject import RunResult, UserModel, has_form
 
 TRACING = "dynamo"
+_NOTES = {
+    TRACING: (
+        "Dynamo's graphs differ from your code before any backend sees them",
+        'To see it without acccheck: torch.compile(model, backend="eager")',
+    ),
+    UNKNOWN_STAGE: ("No check of a graph or a kernel shows the cause",),
+}
 _STATEFUL = SkipReason(
     None, "your code gives another result each time it runs eagerly: it keeps state outside"
 )
@@ -47,17 +53,6 @@ _RERUN_EPS = 16
 _FLOAT_TOLERANCE = _RERUN_EPS * torch.finfo(torch.float32).eps
 
 
-@dataclass
-class OutputFindings:
-    """The results that differ from the user's code or could not be judged, by label."""
-
-    wrong: dict[str, str] = field(default_factory=dict)  # how each label differs
-    mismatches: dict[str, Mismatch] = field(default_factory=dict)
-    skipped: dict[str, SkipReason] = field(default_factory=dict)
-    stage: str | None = None  # to blame, unless a failure of the report is
-    indirect: frozenset[str] = frozenset()  # see `_by_way_of_graphs`
-
-
 class EagerComparison:
     """Decides whether a compiled run differs from the eager run, and what is to blame.
 
@@ -67,149 +62,145 @@ class EagerComparison:
     """
 
     def __init__(
-        self, subject: UserModel, eager: RunResult, actual: RunResult, criteria: Criteria
+        self, session: Session, model: UserModel, eager: RunResult, actual: RunResult
     ) -> None:
-        self._subject, self._eager, self._actual, self._criteria = subject, eager, actual, criteria
+        self._session, self._model, self._eager, self._actual = session, model, eager, actual
         self._labels = [label for label in eager.outcome.values if label in actual.outcome.values]
+        settings = session.settings
+        cap = settings.memory_cap(main_device(eager.outcome.values.values()))
+        self.criteria = Criteria(settings.tolerance, settings.comparator, cap)
+        self._differences, self._skipped = self._judged(actual)
+        # How each wrong result differs, by label.
+        self.wrong = {label: d.detail or d.kind.value for label, d in self._differences.items()}
+        self._indirect: set[str] = set()  # the labels that pass by way of Dynamo's graphs
 
-    def findings(self, report: Report) -> OutputFindings:
-        found = self._judged(self._actual)
-        unsure = found.skipped or _other_facts(self._eager, self._actual)
-        if not (found.wrong or unsure):
-            return found
-        traced = None
-        with ignoring(Exception):  # a nested compile region has no backward without a backend
-            traced = self._subject.traced()
-        if traced is None:
-            return self._explained(found, report)
-        differing = _differing(self._eager, traced)
-        if differing:
-            unsteady = _differing(self._eager, self._subject.eager())
-            found.skipped |= dict.fromkeys(unsteady, _STATEFUL)
-            found.wrong = {k: v for k, v in found.wrong.items() if k not in unsteady}
-            if wrong := self._wrongly_traced(traced, differing, found):
-                mismatches = {k: v for k, v in found.mismatches.items() if k in wrong}
-                return OutputFindings(found.wrong | wrong, mismatches, found.skipped, TRACING)
-        return self._by_way_of_graphs(self._after_right_tracing(found, report), differing, report)
-
-    def _by_way_of_graphs(
-        self, found: OutputFindings, differing: Mapping[str, str], report: Report
-    ) -> OutputFindings:
-        """Passes what depends on draws or effects, which no direct comparison can judge.
-
-        Dynamo's graphs have given the very results of the user's code, and the whole-graph check
-        has compared the compiled call with those graphs in full.
-        """
-        if report.failures or any(graph_gaps(report)):
-            return found
-        indirect = frozenset(
-            label
-            for label, reason in found.skipped.items()
-            if label not in differing and (reason == _RANDOM or reason.kind is Reason.GRAPH_EFFECTS)
-        )
-        skipped = {k: v for k, v in found.skipped.items() if k not in indirect}
-        return dataclasses.replace(found, skipped=skipped, indirect=indirect)
-
-    def rows(self, found: OutputFindings) -> Iterator[NodeRecord]:
-        """One for each result and gradient, and each input that ends otherwise than in eager."""
-        expected, actual = self._eager.outcome.values, self._actual.outcome.values
-        for label in dict.fromkeys([*self._labels, *found.wrong]):
-            status, reason = PASS, "agrees with your eager code"
-            if label in found.wrong:
-                status, reason = FAIL, found.wrong[label]
-            elif label in found.skipped:
-                status, reason = SKIP, found.skipped[label].text
-            elif label in found.indirect:
-                reason = _INDIRECT
-            row = NodeRecord(name=label, status=status, reason=reason)
-            if label not in self._labels or label in found.indirect:
-                yield row
-            elif status == FAIL or not (label.startswith(INPUT) and self._is_same(label)):
-                yield row if reason == RANDOM else measured(row, actual[label], expected[label])
-
-    def _is_same(self, label: str) -> bool:
-        return is_same(self._actual.outcome.values[label], self._eager.outcome.values[label])
+    def publish(self) -> None:
+        """Adds a row for each result to the session's report, with any failure and gap."""
+        session, name = self._session, self._model.name
+        is_doubtful = self.wrong or self._skipped or _other_facts(self._eager, self._actual)
+        stage = self._guilty_stage() if is_doubtful else None
+        session.report.nodes += self._rows()
+        for reason in dict.fromkeys(self._skipped.values()):
+            if reason.is_undecided:
+                session.skip(session.graph(name), reason)
+            else:
+                session.note(name, f"has results that were not compared with your code: {reason}")
+                gap = SkipReason(None, f"some results were not compared with your code: {reason}")
+                session.expect(name, gap)
+        if stage:
+            labels = [label for label in self.wrong if label in self._differences]
+            differences = [f"{label} {how}" for label, how in self.wrong.items()]
+            finding = Finding(
+                kind=FailureKind.GRAPH,
+                name=stage,
+                graph=name,
+                what="" if labels else differences[0],
+                mismatches=[self._differences[label].mismatch for label in labels],
+                labels=labels,
+                differences=differences,
+                place=Place(self._model.source),
+                culprit="Dynamo tracing" if stage == TRACING else None,
+                notes=_NOTES[stage],
+            )
+            session.publish(finding.as_failure())
 
     @cached_property
     def reference(self) -> Run | SkipReason:
         """An eager run with its ops recorded, or the reason why there is none."""
         try:
-            run = self._subject.recorded(self._criteria.max_bytes)
+            run = self._model.recorded(self.criteria.max_bytes)
         except Exception as error:
             return swallowed("recording the eager run", error)
         return SkipReason(Reason.NO_REFERENCE, run.error) if run.error else run
 
-    def _judged(self, seen: RunResult) -> OutputFindings:
-        expected, values = self._eager.outcome, seen.outcome.values
-        unequal = [
-            k for k in self._labels if k in values and not is_same(values[k], expected.values[k])
-        ]
-        if not (unequal or self._criteria.comparator or seen.outcome.aliases != expected.aliases):
-            return OutputFindings()
+    def _judged(self, run: RunResult) -> tuple[dict[str, Difference], dict[str, SkipReason]]:
+        """The verdict on a run: its gravest difference for each label, and what has no verdict."""
+        unequal = run.unlike(self._eager)
+        has_other_aliases = run.outcome.aliases != self._eager.outcome.aliases
+        if not (unequal or has_other_aliases or self.criteria.comparator):
+            return {}, {}
         if isinstance(reference := self.reference, SkipReason):
-            return OutputFindings(skipped=dict.fromkeys(unequal, reference))
+            return {}, dict.fromkeys(unequal, reference)
         try:
-            found = compare(reference, {}, seen.outcome, self._criteria, self._labels)
+            found = compare(reference, {}, run.outcome, self.criteria, self._labels)
         except Exception as error:
-            reason = swallowed("comparing with the eager run", error)
-            return OutputFindings(skipped=dict.fromkeys(unequal, reason))
-        # Kernels choose between zeros as they like; a graph that changes one has its own failure.
-        differences = [
-            d
-            for d in (*found.differences, *found.not_finite)
-            if d.kind is not DifferenceKind.ZERO_SIGN or seen is not self._actual
-        ]
-        skipped = dict.fromkeys(unequal, SkipReason(Reason.UNDECIDED, found.undecided or ""))
-        return OutputFindings(
-            {d.label: d.detail or d.kind.value for d in reversed(differences)},
-            {d.label: d.mismatch for d in reversed(differences)},
-            (skipped if found.undecided else {}) | dict.fromkeys(reference.random, _RANDOM),
-        )
-
-    def _wrongly_traced(
-        self, traced: RunResult, differing: Mapping[str, str], found: OutputFindings
-    ) -> dict[str, str]:
-        """What Dynamo alone gets wrong. It rewrites some ops, so rounding is excused."""
-        judged, facts = self._judged(traced), _other_facts(self._eager, traced)
-        return {
-            label: judged.wrong.get(label, how)
-            for label, how in differing.items()
-            if found.skipped.get(label) != _STATEFUL
-            if label in judged.wrong
-            or label in judged.skipped
-            or label in facts
-            or label not in self._labels
-            or label not in traced.outcome.values
+            return {}, dict.fromkeys(unequal, swallowed("comparing with the eager run", error))
+        differences: dict[str, Difference] = {}
+        for own in (*found.differences, *found.not_finite):
+            # Kernels choose between zeros as they like; a graph that changes one fails by itself.
+            if own.kind is not DifferenceKind.ZERO_SIGN or run is not self._actual:
+                differences.setdefault(own.label, own)
+        skipped = {
+            k: SkipReason(Reason.UNDECIDED, found.undecided) for k in unequal if found.undecided
         }
+        return differences, skipped | dict.fromkeys(reference.random, _RANDOM)
 
-    def _after_right_tracing(self, found: OutputFindings, report: Report) -> OutputFindings:
-        # The whole-graph check knows how the compiler's decompositions round, and passed them.
-        is_finite = DifferenceKind.NOT_FINITE.value not in found.wrong.values()
-        is_passed = not (report.failures or any(graph.skipped for graph in report.graphs))
-        if is_finite and is_passed and self._criteria.automatic:
-            return OutputFindings(skipped=found.skipped)
-        return self._explained(found, report)
+    def _guilty_stage(self) -> str | None:
+        """Looks into the differences. None if they are harmless, or come of a known failure."""
+        report, traced = self._session.report, None
+        with ignoring(Exception):  # a nested compile region has no backward without a backend
+            traced = self._model.traced()
+        if traced:
+            differing = _differing(self._eager, traced)
+            if differing and self._is_wrongly_traced(traced, differing):
+                return TRACING
+            if not report.failures:
+                self._pass_by_way_of_graphs(differing)
+        if report.failures:
+            self.wrong = dict.fromkeys(self.wrong, _EXPLAINED)
+        return UNKNOWN_STAGE if self.wrong and not report.failures else None
 
-    def _explained(self, found: OutputFindings, report: Report) -> OutputFindings:
-        if report.failures or not found.wrong:
-            return dataclasses.replace(found, wrong=dict.fromkeys(found.wrong, _EXPLAINED))
-        return dataclasses.replace(found, stage=UNKNOWN_STAGE)
+    def _is_wrongly_traced(self, traced: RunResult, differing: dict[str, str]) -> bool:
+        """Dynamo rewrites some ops, so rounding is excused. So is code that does not repeat."""
+        unsteady = _differing(self._eager, self._model.eager())
+        self._skipped |= dict.fromkeys(unsteady, _STATEFUL)
+        differences, skipped = self._judged(traced)
+        judged = set(self._labels).intersection(traced.outcome.values) - skipped.keys()
+        rounded = judged - differences.keys() - _other_facts(self._eager, traced).keys()
+        wrong = {k: how for k, how in differing.items() if k not in rounded and k not in unsteady}
+        wrong |= {k: d.detail or d.kind.value for k, d in differences.items() if k in wrong}
+        self.wrong = {k: how for k, how in self.wrong.items() if k not in unsteady} | wrong
+        return bool(wrong)
 
-    def mismatch(self, found: OutputFindings, label: str) -> Mismatch | None:
-        if label in found.mismatches or label not in self._labels:
-            return found.mismatches.get(label)
-        got, wanted = self._actual.outcome.values[label], self._eager.outcome.values[label]
-        return None if _has_form(got, wanted) else wrong_form(0, got, wanted)
+    def _pass_by_way_of_graphs(self, differing: dict[str, str]) -> None:
+        """For a call that is traced rightly, and that has agreed with Dynamo's graphs.
+
+        The whole-graph check knows how the compiler's decompositions round. It also follows draws
+        and effects, which no direct comparison can judge.
+        """
+        report, kinds = self._session.report, {own.kind for own in self._differences.values()}
+        is_skipped = any(graph.skipped for graph in report.graphs)
+        if self.criteria.automatic and not (is_skipped or DifferenceKind.NOT_FINITE in kinds):
+            self.wrong = {}
+        for label, why in () if any(graph_gaps(report)) else list(self._skipped.items()):
+            if label not in differing and (why == _RANDOM or why.kind is Reason.GRAPH_EFFECTS):
+                self._indirect.add(label)
+                del self._skipped[label]
+
+    def _rows(self) -> Iterator[NodeRecord]:
+        """One for each result and gradient, and each input that ends differently than in eager."""
+        expected, actual = self._eager.outcome.values, self._actual.outcome.values
+        unequal = set(self._actual.unlike(self._eager))
+        for label in dict.fromkeys([*self._labels, *self.wrong]):
+            row = NodeRecord(name=label, status=PASS, reason="agrees with your eager code")
+            if label in self.wrong:
+                row.status, row.reason = FAIL, self.wrong[label]
+            elif label in self._skipped:
+                row.status, row.reason = SKIP, self._skipped[label].text
+            elif label in self._indirect:
+                row.reason = _INDIRECT
+            is_random = row.status == SKIP and self._skipped[label] == _RANDOM
+            if label not in self._labels or label in self._indirect or is_random:
+                yield row
+            elif row.status == FAIL or label in unequal or not label.startswith(INPUT):
+                yield measured(row, actual[label], expected[label])
 
 
 def _differing(eager: RunResult, other: RunResult) -> dict[str, str]:
     """How two runs of the same eager ops, from the same random state, differ."""
     found = _other_facts(eager, other)
     for label, expected in eager.outcome.values.items():
-        value = other.outcome.values.get(label, expected)
-        if not _has_form(value, expected):
-            found[label] = DifferenceKind.FORM.value
-        elif not _is_near(value, expected) or flipped_zeros(value, expected) is not None:
+        if not _repeats(other.outcome.values.get(label, expected), expected):
             found[label] = DifferenceKind.VALUES.value
     for label, _ in eager.outcome.aliases ^ other.outcome.aliases:
         found.setdefault(label, DifferenceKind.ALIASING.value)
@@ -230,15 +221,9 @@ def _agree(a: Any, b: Any) -> bool:
     return bool(a == b) and isinstance(a, float) == isinstance(b, float)
 
 
-def _has_form(actual: Tensor, expected: Tensor) -> bool:
-    return all(getattr(actual, a) == getattr(expected, a) for a in ("shape", "dtype", "device"))
-
-
-def is_same(actual: Tensor, expected: Tensor) -> bool:
-    return _has_form(actual, expected) and is_equal(actual, expected)
-
-
-def _is_near(actual: Tensor, expected: Tensor) -> bool:
+def _repeats(actual: Tensor, expected: Tensor) -> bool:
+    if not has_form(actual, expected) or flipped_zeros(actual, expected) is not None:
+        return False
     if is_equal(actual, expected) or expected.is_cpu or not plain(expected).is_floating_point():
         return is_equal(actual, expected)
     return relative_error(actual, expected) <= _RERUN_EPS * torch.finfo(expected.dtype).eps

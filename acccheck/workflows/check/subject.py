@@ -1,12 +1,7 @@
-"""Runs the user's model any number of times from the same state.
+"""Runs the user's model any number of times from the same state, and leaves it as it was.
 
-Copies a model and its arguments, so that a run cannot change the user's own.
-
-Undoes what a run changes outside its copies: random state, closures and globals.
-
-The gradients of a run's outputs, without touching any `.grad`.
-
-Sorts the keywords given to `check` into its own, `torch.compile`'s and the model's.
+Each run works on copies of the model and its arguments. What it changes outside those is put back
+afterwards: random generators, closures, globals, and the tensors that it reaches through them.
 """
 
 from __future__ import annotations
@@ -17,7 +12,7 @@ import inspect
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from types import CellType, FunctionType
 from typing import Any
 
@@ -27,17 +22,284 @@ from torch import Tensor
 from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...base.comparing import is_equal
 from ...base.contents import contents, fact, global_names, is_users_class
 from ...base.copies import copy_values, has_memory, raw_bytes
 from ...base.devices import is_in_use
 from ...base.errors import InputError
 from ...base.interrupts import reraise_interrupt
 from ...base.isolation import unobserved
+from ...base.sources import shorten
 from ...graphs.call import GraphCall, random_tangents
 from ...inductor import frontend
 from ...trace.graph_recorder import Run, record
 from ...trace.graph_trace import GRADIENT, INPUT, OUTPUT, GraphOutputs
 from ...trace.ops import leaves, written_tensors
+
+_OF_COMPILE = ("fullgraph", "dynamic", "backend", "mode", "options")
+_Parameter = inspect.Parameter
+_MODEL = "model"
+
+
+@dataclass(frozen=True)
+class Options:
+    """The keywords of `acccheck.check` itself, which docs/check.md describes."""
+
+    comparator: Callable[[Any, Any], bool] | None = None
+    compile: Mapping[str, Any] = field(default_factory=dict)
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    backward: bool = True
+    earlier: Sequence[tuple[Any, ...]] = ()
+
+
+def split(function: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Returns `check`'s options and the model's keywords. An ambiguous keyword is an error."""
+    named, takes_any = _parameters(function)
+    own = {f.name: keywords[f.name] for f in fields(Options) if f.name in keywords}
+    for name in own.keys() & named:
+        raise InputError(
+            f"{name}= is a keyword of both acccheck.check and the model. Give the model its own "
+            f"with functools.partial(model, {name}=...), or wrap it in a function"
+        )
+    direct = {name: keywords[name] for name in _OF_COMPILE if name in keywords.keys() - named}
+    for name in direct if takes_any else ():
+        raise InputError(
+            f"{name}= may be meant for torch.compile or for the model's **kwargs. Write "
+            f"compile={{{name!r}: ...}} for the one, or functools.partial(model, {name}=...)"
+        )
+    for name in ("compile", "settings"):
+        if not isinstance(own.get(name, {}), Mapping):
+            raise InputError(f"{name}= takes a dict of keywords")
+    for name in direct.keys() & own.get("compile", {}).keys():
+        raise InputError(f"{name} is given twice: by itself and in compile=")
+    if not all(isinstance(call, tuple) for call in own.get("earlier", ())):
+        raise InputError("earlier= takes a list with a tuple of arguments for each call")
+    rest = {name: value for name, value in keywords.items() if name not in (*own, *direct)}
+    own["compile"] = {**own.get("compile", {}), **direct}
+    return Options(**own), rest
+
+
+def _signature(function: Any) -> inspect.Signature | None:
+    function = getattr(function, "_orig_mod", function)
+    try:
+        return inspect.signature(
+            function.forward if isinstance(function, torch.nn.Module) else function
+        )
+    except (TypeError, ValueError):  # a builtin
+        return None
+
+
+def _parameters(function: Any) -> tuple[set[str], bool]:
+    """The keywords that it names, less those a `partial` has bound; and whether it takes any."""
+    found = _signature(function)
+    kinds = {name: p.kind for name, p in found.parameters.items()} if found else {}
+    by_keyword = (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
+    named = {name for name, kind in kinds.items() if kind in by_keyword}
+    return named.difference(getattr(function, "keywords", ())), (
+        _Parameter.VAR_KEYWORD in kinds.values()
+    )
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """What the caller sees of one run: its results, its arguments afterwards, and gradients."""
+
+    outcome: GraphOutputs
+    facts: dict[str, Any] = field(default_factory=dict)  # the values that are no tensors
+
+    def unlike(self, other: RunResult) -> list[str]:
+        """The labels of the tensors that both runs have, and that are not the same in both."""
+        values = self.outcome.values
+        pairs = ((k, values[k], v) for k, v in other.outcome.values.items() if k in values)
+        return [label for label, a, b in pairs if not (has_form(a, b) and is_equal(a, b))]
+
+
+def has_form(actual: Tensor, expected: Tensor) -> bool:
+    return all(getattr(actual, a) == getattr(expected, a) for a in ("shape", "dtype", "device"))
+
+
+class UserModel:
+    """The model and arguments given to `check`, with a method for each way of running them.
+
+    Every run gets fresh copies and the same random state, and what it changes outside those is put
+    back afterwards. So the runs can be compared, and the user's objects stay as they were.
+    """
+
+    def __init__(
+        self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
+    ) -> None:
+        self._model, self._options = model, options
+        inner = getattr(model, "_orig_mod", model)
+        self.name = str(getattr(inner, "__name__", type(inner).__name__))
+        function = inspect.unwrap(getattr(inner, "forward", getattr(inner, "func", inner)))
+        code = getattr(function, "__code__", None)
+        self.source = code and shorten(f"{code.co_filename}:{code.co_firstlineno}")
+        self.module_names = {
+            *dict(inner.named_modules() if isinstance(inner, torch.nn.Module) else ())
+        }
+        self._names, self._keywords = _names(callable_of(model), len(args)), list(kwargs)
+        self._arguments = dict(zip(self._names, args, strict=True)) | dict(kwargs)
+        self._externals = _ExternalTensors()
+        self._other_leaves: dict[int, Tensor] = {}
+        self._backward = options.backward and torch.is_grad_enabled()
+        self.no_gradients = ""  # why, if eager's backward pass raised
+        if options.compile and frontend.is_compiled(model):
+            raise InputError(
+                "the model is compiled already, so torch.compile's options would not apply. "
+                "Leave them out, or pass the model that you gave to torch.compile"
+            )
+
+    def eager(self) -> RunResult:
+        """Runs without compiling. Call it first: it finds what the other runs must restore."""
+        with self._fresh_copy() as copy, frontend.uncompiled():
+            with self._externals.besides(value for _, value in contents(copy.roots)):
+                values = copy.forward(copy.model)
+                try:
+                    values |= self._gradients(copy, values)
+                except (RuntimeError, NotImplementedError) as error:
+                    reraise_interrupt(error)
+                    self._backward, self.no_gradients = False, str(error).partition("\n")[0]
+            return copy.result(values)
+
+    def compiled(self, ready: Callable[[], object] = lambda: None, leaving: str = "") -> RunResult:
+        """Runs under `torch.compile`. `ready` is called after the `earlier` calls.
+
+        `leaving` names a submodule to leave uncompiled.
+        """
+        with self._fresh_copy() as copy:
+            if leaving:
+                module = getattr(copy.model, "_orig_mod", copy.model).get_submodule(leaving)
+                module.forward = torch.compiler.disable(module.forward)
+            values = copy.forward(self._compile(copy.model), ready)
+            return copy.result(values | self._gradients(copy, values))
+
+    def traced(self) -> RunResult:
+        """Runs Dynamo's graphs with no backend, which shows a fault in tracing alone."""
+        with frontend.graphs_only():
+            return self.compiled()
+
+    def recorded(self, max_bytes: int) -> Run:
+        """Runs eagerly and records the ATen ops, which the verdict needs. May raise `Skip`."""
+        with self._fresh_copy() as copy, frontend.uncompiled():
+
+            def observe(_: object) -> dict[str, Any]:
+                values = copy.forward(copy.model)
+                values |= self._gradients(copy, values)
+                return {k: v for k, v in values.items() if isinstance(v, Tensor)}
+
+            run = record(observe, {}, max_bytes=max_bytes)
+            return replace(run, outcome=copy.result(run.outcome.values).outcome)
+
+    def _compile(self, model: Any) -> Any:
+        return (
+            model if frontend.is_compiled(model) else torch.compile(model, **self._options.compile)
+        )
+
+    def _gradients(self, copy: _ModelCopy, values: Mapping[str, Any]) -> dict[str, Tensor]:
+        if not self._backward:
+            return {}
+        outputs = [v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)]
+        return _gradients_of(outputs, copy.leaves, self._other_leaves, copy.first)
+
+    @contextlib.contextmanager
+    def _fresh_copy(self) -> Iterator[_ModelCopy]:
+        first = torch.autograd._get_sequence_nr()
+        # An exported program is not copied: each of its modules is new, on the program's tensors.
+        exported = isinstance(self._model, torch.export.ExportedProgram)
+        name = _MODEL + "_" * (_MODEL in self._arguments)
+        roots, leaves = copied(self._arguments | ({} if exported else {name: self._model}))
+        model = callable_of(self._model) if exported else roots[name]
+        if exported:
+            leaves |= {f"{name}.{k}": v for k, v in model.named_parameters() if v.requires_grad}
+        earlier = [copied({"": call})[0][""] for call in self._options.earlier]
+        args, kwargs = [roots[k] for k in self._names], {k: roots[k] for k in self._keywords}
+        state = {name: model} if exported else {}
+        try:
+            with same_random_numbers(), _same_python_state(roots):
+                yield _ModelCopy(model, args, kwargs, earlier, roots, state, leaves, first)
+        finally:
+            self._externals.restore()
+
+
+@dataclass(frozen=True)
+class _ModelCopy:
+    """The copies of the model and its arguments that one run works on."""
+
+    model: Any
+    args: list[Any]
+    kwargs: dict[str, Any]
+    earlier: list[tuple[Any, ...]]
+    roots: dict[str, Any]  # the copies
+    borrowed: dict[str, Any]  # what the run may change, though it is no copy
+    leaves: dict[str, Tensor]
+    first: int
+
+    def forward(self, model: Any, ready: Callable[[], object] = lambda: None) -> dict[str, Any]:
+        for args in self.earlier:
+            model(*args, **self.kwargs)
+        ready()
+        result = model(*self.args, **self.kwargs)
+        results = result if isinstance(result, (tuple, list)) else [result]
+        outputs = {f"{OUTPUT}{index}": value for index, value in enumerate(results)}
+        inputs = {INPUT + name: value for name, value in (self.roots | self.borrowed).items()}
+        found: dict[str, Any] = {f"{OUTPUT}count": len(results)}
+        met: set[int] = set()  # an optimizer leads to the model's parameters a second time
+        for label, value in contents(outputs | inputs, into_code=True):
+            if label.startswith(INPUT) and isinstance(value, Tensor):
+                if id(value) in met:
+                    continue
+                met.add(id(value))
+            found[label] = value
+        return found
+
+    def result(self, values: Mapping[str, Any]) -> RunResult:
+        """Collects the run's values, and copies those that are about to be restored."""
+        arrays = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, numpy.ndarray)}
+        tensors = {k: v for k, v in (dict(values) | arrays).items() if _is_real(v)}
+        outcome = GraphOutputs.of(tensors)
+        own = {id(value) for _, value in contents(self.roots)}
+        with unobserved():
+            kept = {
+                k: v if id(values.get(k)) in own and not self.borrowed else v.detach().clone()
+                for k, v in outcome.values.items()
+            }
+        facts = {k: _tensor_fact(v) if k in tensors else fact(v) for k, v in values.items()}
+        return RunResult(GraphOutputs(kept, outcome.aliases), facts)
+
+
+def callable_of(model: Any) -> Any:
+    if isinstance(model, torch.export.ExportedProgram):
+        return model.module()
+    if not callable(model):
+        raise InputError(
+            f"check takes a function, a module or an ExportedProgram, not a {type(model).__name__}"
+        )
+    return model
+
+
+def _names(function: Any, count: int) -> list[str]:
+    """For the positional arguments: the parameters' own, as far as they have any."""
+    found = _signature(function)
+    parameters = found.parameters.values() if found else ()
+    names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+    if any(p.kind == p.POSITIONAL_ONLY for p in parameters):
+        names = []
+    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
+
+
+def _tensor_fact(value: Any) -> str:
+    return "a tensor that requires grad" if getattr(value, "requires_grad", False) else "a tensor"
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, Tensor) and not (value.is_meta or value.is_nested)
+
+
+def _as_tensor(array: Any) -> Tensor | None:
+    return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else None
+
+
+# Copying, and putting back what is no copy
 
 
 def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -109,7 +371,7 @@ def same_random_numbers() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def same_python_state(roots: Mapping[str, Any]) -> Iterator[None]:
+def _same_python_state(roots: Mapping[str, Any]) -> Iterator[None]:
     """Puts back the closures, globals and containers that the user's code reaches from `roots`.
 
     Copying a function copies none of those.
@@ -141,7 +403,7 @@ def _refill(container: Any, fill: Callable[[Any], None], saved: Any) -> None:
     fill(saved)
 
 
-class ExternalTensors(TorchDispatchMode):
+class _ExternalTensors(TorchDispatchMode):
     """Watches an eager run for tensors that are not among its copies, and can restore them.
 
     A model may write to a global or to a tensor in a closure, which copying the model does not
@@ -157,7 +419,7 @@ class ExternalTensors(TorchDispatchMode):
         self._met: dict[int, tuple[Tensor, Tensor | None, int]] = {}  # with .grad and version
         self._bytes: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def besides(self, tensors: Iterable[Any]) -> ExternalTensors:
+    def besides(self, tensors: Iterable[Any]) -> _ExternalTensors:
         """Marks these tensors as the run's own, which need no restoring."""
         self._inside = set(map(_storage, filter(has_memory, tensors)))
         return self
@@ -202,7 +464,10 @@ def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
-def gradients(
+# Gradients, without touching any `.grad`
+
+
+def _gradients_of(
     outputs: Sequence[Tensor], leaves: Mapping[str, Tensor], others: dict[int, Tensor], first: int
 ) -> dict[str, Tensor]:
     """Backpropagates fixed random tangents from the outputs, and returns the gradients by label.
@@ -252,256 +517,3 @@ def _reachable(starts: Iterable[Any], first: int) -> list[Any]:
 
 def _is_leaf(node: Any) -> bool:
     return type(node).__name__ == "AccumulateGrad"
-
-
-_OF_COMPILE = ("fullgraph", "dynamic", "backend", "mode", "options")
-_Parameter = inspect.Parameter
-
-
-@dataclass(frozen=True)
-class Options:
-    """The keywords of `acccheck.check` itself, which docs/check.md describes."""
-
-    comparator: Callable[[Any, Any], bool] | None = None
-    compile: Mapping[str, Any] = field(default_factory=dict)
-    settings: Mapping[str, Any] = field(default_factory=dict)
-    backward: bool = True
-    earlier: Sequence[tuple[Any, ...]] = ()
-
-
-def split(function: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
-    """Returns `check`'s options and the model's keywords. An ambiguous keyword is an error."""
-    named, takes_any = _parameters(function)
-    own = {f.name: keywords[f.name] for f in fields(Options) if f.name in keywords}
-    for name in own.keys() & named:
-        raise InputError(
-            f"{name}= is a keyword of both acccheck.check and the model. Give the model its own "
-            f"with functools.partial(model, {name}=...), or wrap it in a function"
-        )
-    direct = {name: keywords[name] for name in _OF_COMPILE if name in keywords.keys() - named}
-    for name in direct if takes_any else ():
-        raise InputError(
-            f"{name}= may be meant for torch.compile or for the model's **kwargs. Write "
-            f"compile={{{name!r}: ...}} for the one, or functools.partial(model, {name}=...)"
-        )
-    for name in ("compile", "settings"):
-        if not isinstance(own.get(name, {}), Mapping):
-            raise InputError(f"{name}= takes a dict of keywords")
-    for name in direct.keys() & own.get("compile", {}).keys():
-        raise InputError(f"{name} is given twice: by itself and in compile=")
-    if not all(isinstance(call, tuple) for call in own.get("earlier", ())):
-        raise InputError("earlier= takes a list with a tuple of arguments for each call")
-    rest = {name: value for name, value in keywords.items() if name not in (*own, *direct)}
-    own["compile"] = {**own.get("compile", {}), **direct}
-    return Options(**own), rest
-
-
-def signature(function: Any) -> inspect.Signature | None:
-    function = getattr(function, "_orig_mod", function)
-    try:
-        return inspect.signature(
-            function.forward if isinstance(function, torch.nn.Module) else function
-        )
-    except (TypeError, ValueError):  # a builtin
-        return None
-
-
-def _parameters(function: Any) -> tuple[set[str], bool]:
-    """The keywords that it names, less those a `partial` has bound; and whether it takes any."""
-    found = signature(function)
-    kinds = {name: p.kind for name, p in found.parameters.items()} if found else {}
-    by_keyword = (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
-    named = {name for name, kind in kinds.items() if kind in by_keyword}
-    return named.difference(getattr(function, "keywords", ())), (
-        _Parameter.VAR_KEYWORD in kinds.values()
-    )
-
-
-_MODEL = "model"
-
-
-@dataclass(frozen=True)
-class RunResult:
-    """What the caller sees of one run: its results, its arguments afterwards, and gradients."""
-
-    outcome: GraphOutputs
-    facts: dict[str, Any] = field(default_factory=dict)  # the values that are no tensors
-
-
-class UserModel:
-    """The model and arguments given to `check`, with a method for each way of running them.
-
-    Every run gets fresh copies and the same random state, and what it changes outside those is put
-    back afterwards. So the runs can be compared, and the user's objects stay as they were.
-    """
-
-    def __init__(
-        self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], options: Options
-    ) -> None:
-        self._model, self._options = model, options
-        self._names, self._keywords = _names(callable_of(model), len(args)), list(kwargs)
-        self._arguments = dict(zip(self._names, args, strict=True)) | dict(kwargs)
-        self._externals = ExternalTensors()
-        self._other_leaves: dict[int, Tensor] = {}
-        self._backward = options.backward and torch.is_grad_enabled()
-        self.no_gradients = ""  # why, if eager's backward pass raised
-        if options.compile and frontend.is_compiled(model):
-            raise InputError(
-                "the model is compiled already, so torch.compile's options would not apply. "
-                "Leave them out, or pass the model that you gave to torch.compile"
-            )
-
-    def eager(self) -> RunResult:
-        """Runs without compiling. Call it first: it finds what the other runs must restore."""
-        with self._fresh_copy() as copy, frontend.uncompiled():
-            with self._externals.besides(value for _, value in contents(copy.roots)):
-                values = copy.forward(copy.model)
-                try:
-                    values |= self._gradients(copy, values)
-                except (RuntimeError, NotImplementedError) as error:
-                    reraise_interrupt(error)
-                    self._backward, self.no_gradients = False, str(error).partition("\n")[0]
-            return copy.result(values)
-
-    def compiled(self, ready: Callable[[], object] = lambda: None, leaving: str = "") -> RunResult:
-        """Runs under `torch.compile`. `ready` is called after the `earlier` calls.
-
-        `leaving` names a submodule to leave uncompiled.
-        """
-        with self._fresh_copy() as copy:
-            if leaving:
-                module = getattr(copy.model, "_orig_mod", copy.model).get_submodule(leaving)
-                module.forward = torch.compiler.disable(module.forward)
-            values = copy.forward(self._compile(copy.model), ready)
-            return copy.result(values | self._gradients(copy, values))
-
-    def traced(self) -> RunResult:
-        """Runs Dynamo's graphs with no backend, which shows a fault in tracing alone."""
-        with frontend.graphs_only():
-            return self.compiled()
-
-    def recorded(self, max_bytes: int) -> Run:
-        """Runs eagerly and records the ATen ops, which the verdict needs. May raise `Skip`."""
-        with self._fresh_copy() as copy, frontend.uncompiled():
-
-            def observe(_: object) -> dict[str, Any]:
-                values = copy.forward(copy.model)
-                values |= self._gradients(copy, values)
-                return {k: v for k, v in values.items() if isinstance(v, Tensor)}
-
-            run = record(observe, {}, max_bytes=max_bytes)
-            return Run(
-                run.trace,
-                copy.result(run.outcome.values).outcome,
-                run.random,
-                run.elements,
-                run.error,
-            )
-
-    def _compile(self, model: Any) -> Any:
-        return (
-            model if frontend.is_compiled(model) else torch.compile(model, **self._options.compile)
-        )
-
-    def _gradients(self, copy: _ModelCopy, values: Mapping[str, Any]) -> dict[str, Tensor]:
-        if not self._backward:
-            return {}
-        outputs = [v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)]
-        return gradients(outputs, copy.leaves, self._other_leaves, copy.first)
-
-    @contextlib.contextmanager
-    def _fresh_copy(self) -> Iterator[_ModelCopy]:
-        first = torch.autograd._get_sequence_nr()
-        # An exported program is not copied: each of its modules is new, on the program's tensors.
-        exported = isinstance(self._model, torch.export.ExportedProgram)
-        name = _MODEL + "_" * (_MODEL in self._arguments)
-        roots, leaves = copied(self._arguments | ({} if exported else {name: self._model}))
-        model = callable_of(self._model) if exported else roots[name]
-        if exported:
-            leaves |= {f"{name}.{k}": v for k, v in model.named_parameters() if v.requires_grad}
-        earlier = [copied({"": call})[0][""] for call in self._options.earlier]
-        args, kwargs = [roots[k] for k in self._names], {k: roots[k] for k in self._keywords}
-        state = {name: model} if exported else {}
-        try:
-            with same_random_numbers(), same_python_state(roots):
-                yield _ModelCopy(model, args, kwargs, earlier, roots, state, leaves, first)
-        finally:
-            self._externals.restore()
-
-
-@dataclass(frozen=True)
-class _ModelCopy:
-    """The copies of the model and its arguments that one run works on."""
-
-    model: Any
-    args: list[Any]
-    kwargs: dict[str, Any]
-    earlier: list[tuple[Any, ...]]
-    roots: dict[str, Any]  # the copies
-    borrowed: dict[str, Any]  # what the run may change, though it is no copy
-    leaves: dict[str, Tensor]
-    first: int
-
-    def forward(self, model: Any, ready: Callable[[], object] = lambda: None) -> dict[str, Any]:
-        for args in self.earlier:
-            model(*args, **self.kwargs)
-        ready()
-        result = model(*self.args, **self.kwargs)
-        results = result if isinstance(result, (tuple, list)) else [result]
-        outputs = {f"{OUTPUT}{index}": value for index, value in enumerate(results)}
-        inputs = {INPUT + name: value for name, value in (self.roots | self.borrowed).items()}
-        found: dict[str, Any] = {f"{OUTPUT}count": len(results)}
-        met: set[int] = set()  # an optimizer leads to the model's parameters a second time
-        for label, value in contents(outputs | inputs, into_code=True):
-            if label.startswith(INPUT) and isinstance(value, Tensor):
-                if id(value) in met:
-                    continue
-                met.add(id(value))
-            found[label] = value
-        return found
-
-    def result(self, values: Mapping[str, Any]) -> RunResult:
-        """Collects the run's values, and copies those that are about to be restored."""
-        arrays = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, numpy.ndarray)}
-        tensors = {k: v for k, v in (dict(values) | arrays).items() if _is_real(v)}
-        outcome = GraphOutputs.of(tensors)
-        own = {id(value) for _, value in contents(self.roots)}
-        with unobserved():
-            kept = {
-                k: v if id(values.get(k)) in own and not self.borrowed else v.detach().clone()
-                for k, v in outcome.values.items()
-            }
-        facts = {k: _tensor_fact(v) if k in tensors else fact(v) for k, v in values.items()}
-        return RunResult(GraphOutputs(kept, outcome.aliases), facts)
-
-
-def callable_of(model: Any) -> Any:
-    if isinstance(model, torch.export.ExportedProgram):
-        return model.module()
-    if not callable(model):
-        raise InputError(
-            f"check takes a function, a module or an ExportedProgram, not a {type(model).__name__}"
-        )
-    return model
-
-
-def _names(function: Any, count: int) -> list[str]:
-    """For the positional arguments: the parameters' own, as far as they have any."""
-    found = signature(function)
-    parameters = found.parameters.values() if found else ()
-    names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-    if any(p.kind == p.POSITIONAL_ONLY for p in parameters):
-        names = []
-    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
-
-
-def _tensor_fact(value: Any) -> str:
-    return "a tensor that requires grad" if getattr(value, "requires_grad", False) else "a tensor"
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and not (value.is_meta or value.is_nested)
-
-
-def _as_tensor(array: Any) -> Tensor | None:
-    return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else None

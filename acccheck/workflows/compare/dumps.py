@@ -1,43 +1,27 @@
-"""Finds the dumped graphs in the folder that the user names, and loads one stage of each.
-
-Pairs the graphs, nodes and inputs of two dumps, or tells that they are of different code.
-"""
+"""Finds the dumped graphs in the folder that the user names, and loads one stage of each."""
 
 from __future__ import annotations
 
 import dataclasses
 import re
 import sys
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ...base import dump_files
-from ...base.dump_files import require_whole
 from ...base.errors import InputError
-from ...graph_check.values import pairing
-from ...graph_check.values import store as catalogue
-from ...graph_check.values.recording import inputs_of, outputs_of, stage_values
-from ...graph_check.values.store import (
-    INPUT,
-    SUMMED,
-    Catalogue,
-    Node,
-    StageValues,
-    Store,
-    ValueEntry,
-)
+from ...graph_check.values.pairing import seen_labels
+from ...graph_check.values.recording import stage_values
+from ...graph_check.values.store import FILE, WIDE, Catalogue, Node, StageValues, Store
 from ...graphs.stage import Stage
 from ...replay.graph_replay import GraphDump
 from ...settings import Globs
-from ...trace import graph_trace
 from ...trace.graph_recorder import record
-from ...trace.graph_trace import Trace
 
 # The dump of a wrong graph also has the graphs on either side of the guilty rewrite.
-STAGES = (*(stage.value for stage in Stage), "before", "after")
+_IN_ORDER = [stage.value for stage in Stage]
+STAGES = (*_IN_ORDER, WIDE, "before", "after")
 _RANK = re.compile(r"_rank(\d+)")
 
 
@@ -45,11 +29,29 @@ _RANK = re.compile(r"_rank(\d+)")
 class Side:
     """One side of a comparison: the values of one graph, from one dump, at one compiler stage."""
 
-    graph: str
-    nodes: tuple[Node, ...]
+    folder: Path
+    catalogue: Catalogue
     stage: StageValues
     store: Store
-    environment: dict[str, Any]
+
+    @property
+    def graph(self) -> str:
+        return self.catalogue.graph
+
+    def at(self, stage: str) -> Side:
+        return dataclasses.replace(self, stage=self.catalogue.stage(stage))
+
+    def faults(self) -> list[str]:
+        """What the verdict found wrong with this stage, or with an earlier one."""
+        count = _IN_ORDER.index(name) + 1 if (name := self.stage.stage) in _IN_ORDER else 0
+        return [text for at, text in self.catalogue.faults.items() if at in _IN_ORDER[:count]]
+
+    def unjudged(self) -> str:
+        """Why this stage is not known to be within rounding of eager. Empty if it is."""
+        if (name := self.stage.stage) == Stage.CODE.value:
+            return self.catalogue.unjudged
+        is_eager = name in (Stage.EAGER.value, WIDE)
+        return "" if is_eager else f"stage {name} has no verdict; {Stage.CODE.value} has"
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ class ComparedDump:
             raise InputError(f"{path} does not exist")
         path = path if path.is_dir() else path.parent
         runs = defaultdict(list)
-        for name in (catalogue.FILE, dump_files.GRAPHS):
+        for name in (FILE, dump_files.GRAPHS):
             for index in sorted(path.rglob(name)):
                 runs[index.parent if index.parent == path else index.parent.parent].append(index)
         if not runs:
@@ -77,25 +79,25 @@ class ComparedDump:
 
     def sides(self, stage: str, wanted: Globs, scratch: Path) -> list[Side]:
         """Loads the wanted graphs at one stage, in the order in which they first ran."""
-        found, names = [], []
+        found = []
         for folder in self.graphs:
-            if (folder / catalogue.FILE).is_file():
-                listed = Catalogue.load(folder)
-                names.append(name := listed.graph)
-                side = Side(
-                    name, listed.nodes, listed.stage(stage), Store(folder), listed.environment
-                )
-                found.append((listed.number, side))
+            if (folder / FILE).is_file():
+                catalogue, store = Catalogue.load(folder), Store(folder)
             else:
-                require_whole(folder)
-                dump = GraphDump.load(folder)
-                names.append(name := dump.snapshot.name)
-                if is_wanted(name, wanted):
-                    found.append((len(found), _replayed(dump, stage, Store(scratch))))
-        sides = [side for _, side in sorted(found, key=lambda pair: pair[0])]
-        if not (sides := [side for side in sides if is_wanted(side.graph, wanted)]):
-            raise InputError(f"--graph matches no graph of {self.folder}: {', '.join(names)}")
+                store = Store(scratch)
+                catalogue = _replayed(folder, stage, wanted, store)
+            found.append(Side(folder.resolve(), catalogue, catalogue.stage(stage), store))
+        found.sort(key=lambda side: side.catalogue.number)
+        if not (sides := [side for side in found if _is_wanted(side.graph, wanted)]):
+            names = ", ".join(side.graph for side in found)
+            raise InputError(f"--graph matches no graph of {self.folder}: {names}")
         return sides
+
+    def describe(self, side: Side) -> str:
+        facts = side.catalogue.environment
+        made = f" (torch {facts.get('torch')}, {facts.get('gpu') or 'CPU'})" if facts else ""
+        chosen = f", chosen from {self.others + 1} runs" if self.others else ""
+        return f"{side.stage.stage} of {self.folder}{made}{chosen}"
 
 
 def stage_named(text: str) -> str:
@@ -107,7 +109,7 @@ def stage_named(text: str) -> str:
     return found[0]
 
 
-def is_wanted(graph: str, globs: Globs) -> bool:
+def _is_wanted(graph: str, globs: Globs) -> bool:
     return globs.matches(graph, graph.partition("#")[0])
 
 
@@ -122,93 +124,28 @@ def _why_none(path: Path) -> str:
     return f"there are no values of a graph in or below {path}. {advice}"
 
 
-def _replayed(dump: GraphDump, stage: str, store: Store) -> Side:
+def _replayed(folder: Path, stage: str, wanted: Globs, store: Store) -> Catalogue:
     """A failure's dump holds graphs and inputs, so its values are computed here, on the CPU."""
-    arguments, missing = dump.snapshot.arguments, ""
-    values = [v for way in (False, True) for v in inputs_of(arguments, store, backward=way)]
+    dump_files.require_whole(folder)
+    dump = GraphDump.load(folder)
+    name, arguments, missing = dump.snapshot.name, dump.snapshot.arguments, ""
+    if not _is_wanted(name, wanted):
+        return Catalogue(name, 0, (), ())
+    values = [v for way in (False, True) for v in store.put_inputs(arguments, backward=way)]
     if stage == Stage.CODE.value:
-        values += outputs_of(dump.actual.values, (), store)
+        values += store.put_outputs(dump.actual.values, dump.actual.values)
         missing = "the dump of a failure has only the wrong outputs of generated code"
-    elif stage not in dump.traces:
+    elif (trace := dump.traces.get(stage)) is None:
         values, missing = [], f"the dump of this failure has only {', '.join(dump.traces)}"
+    elif (run := record(trace.run, arguments, max_bytes=sys.maxsize)).error:
+        values, missing = [], f"run eagerly, this graph raises {run.error}"
     else:
-        try:
-            values += _values_of(dump.traces[stage], arguments, store)
-        except RuntimeError as error:
-            values, missing = [], f"run eagerly, this graph raises {error}"
+        run = dataclasses.replace(run, trace=trace)
+        for backward in (False, True):
+            labels = seen_labels(trace, backward=backward)
+            values += stage_values(run, arguments, labels, store, backward)
     origins = {step.origin.node: step.origin for step in dump.traces["eager"].steps}
-    nodes = tuple(Node(name, name, origin.source or "") for name, origin in origins.items() if name)
-    return Side(dump.snapshot.name, nodes, StageValues(stage, tuple(values), missing), store, {})
-
-
-def _values_of(trace: Trace, arguments: dict[str, Any], store: Store) -> Iterator[ValueEntry]:
-    run = record(trace.run, arguments, max_bytes=sys.maxsize)
-    if run.error:
-        raise RuntimeError(run.error)
-    for backward in (False, True):
-        if labels := pairing.seen_labels(trace, backward=backward):
-            yield from stage_values(dataclasses.replace(run, trace=trace), arguments, labels, store)
-
-
-class Unrelated(Exception):
-    """Two graphs cannot be compared. The message says why."""
-
-
-def paired(first: Sequence[Side], second: Sequence[Side]) -> list[tuple[Side | None, Side | None]]:
-    """Pairs graphs by name. If both sides have equally many left over, those pair up in order."""
-    ours, theirs = _by_name(first), _by_name(second)
-    left = [key for key in ours if key not in theirs], [key for key in theirs if key not in ours]
-    if len(left[0]) == len(left[1]):
-        theirs |= {own: theirs.pop(other) for own, other in zip(*left, strict=True)}
-    return [(ours.get(key), theirs.get(key)) for key in {**ours, **theirs}]
-
-
-def renaming(first: Side, second: Side) -> dict[str, str]:
-    """Maps the first's names of nodes, inputs and labels to the second's. Raises `Unrelated`."""
-    for side in (first, second):
-        if all(value.role == INPUT for value in side.stage.values):
-            why = side.stage.missing or "the graph computes nothing"
-            raise Unrelated(f"it has no values at stage {side.stage.stage}: {why}")
-    names = _nodes(first.nodes, second.nodes)
-    names |= {own + SUMMED: other + SUMMED for own, other in names.items()}
-    for own, other in _inputs(first, second).items():
-        names |= {
-            kind + own: kind + other for kind in ("", graph_trace.INPUT, graph_trace.GRADIENT)
-        }
-    return names
-
-
-def _by_name(sides: Sequence[Side]) -> dict[tuple[str, int], Side]:
-    """Keys each graph by name and occurrence, since names repeat after Dynamo is reset."""
-    turns: Counter[str] = Counter()
-    found = {}
-    for side in sides:
-        found[side.graph, turns[side.graph]] = side
-        turns[side.graph] += 1
-    return found
-
-
-def _nodes(ours: Sequence[Node], theirs: Sequence[Node]) -> dict[str, str]:
-    shared = pairing.paired_nodes(ours, theirs)
-    if 2 * len(shared) < min(len(ours), len(theirs)):
-        raise Unrelated(
-            f"the two graphs are of different code: of their {len(ours)} and {len(theirs)} nodes, "
-            f"only {len(shared)} are the same ops in the same order"
-        )
-    return {node.name: shared.get(node.name, f"{node.name} of the first") for node in ours}
-
-
-def _inputs(first: Side, second: Side) -> dict[str, str]:
-    ours, theirs = (
-        [value.name for value in side.stage.values if value.role == INPUT and not value.backward]
-        for side in (first, second)
-    )
-    left = [name for name in ours if name not in theirs], [n for n in theirs if n not in ours]
-    if len(left[0]) == len(left[1]):
-        return dict(zip(*left, strict=True))
-    if left[0] and left[1]:
-        raise Unrelated(
-            f"the two graphs take different inputs: only the first has {left[0][0]}, "
-            f"and only the second has {left[1][0]}"
-        )
-    return {}
+    nodes = tuple(Node(node, node, origin.source or "") for node, origin in origins.items() if node)
+    fault = {dump.facts["stage"]: f"the graph {name} failed its check"}
+    stages = (StageValues(stage, tuple(values), missing),)
+    return Catalogue(name, 0, nodes, stages, faults=fault, unjudged="the dump is that of a failure")

@@ -1,8 +1,6 @@
-"""PASS, FAIL or SKIP for each tensor of one graph, read from disk one pair at a time.
+"""Compares two sides tensor by tensor, in the order in which the program computed them.
 
-Applies `compare`'s fixed tolerance to two tensors, and aligns tensors of different sizes.
-
-All the rows of a comparison, in the order in which the program computed them.
+A row gets PASS, FAIL or SKIP by a fixed tolerance. One pair of tensors is read from disk at a time.
 """
 
 from __future__ import annotations
@@ -11,18 +9,29 @@ import dataclasses
 import heapq
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...base.errors import InputError
-from ...graph_check.values.pairing import RELATED, is_guess, is_slice, pair
-from ...graph_check.values.store import INNER, INPUT, OUTPUT, RANDOM, RESULT, ValueEntry
+from ...graph_check.values.pairing import RELATED, is_guess, is_slice, pair, paired_nodes
+from ...graph_check.values.store import (
+    INNER,
+    INPUT,
+    OUTPUT,
+    RANDOM,
+    RESULT,
+    SUMMED,
+    WIDE,
+    ValueEntry,
+)
 from ...graphs.stage import Stage
 from ...report.records import FAIL, PASS, SKIP
+from ...trace import graph_trace
 from ...verdict.metrics import (
     abs_difference,
     chunks,
@@ -32,11 +41,15 @@ from ...verdict.metrics import (
     located_chunks,
     psnr_of,
 )
-from .dumps import Side, Unrelated, paired, renaming
+from .dumps import Side
 
 # In the search for a slice: the places tried on a corner of it, and the best of them, in full.
 _PLACES, _FINALISTS, _CORNER = 4096, 8, 4
-
+# A sum that cancels is left with the rounding of its terms, a few eps of their size.
+_NOISE_EPS = 4
+_NOISE = "only rounding noise on both sides, beside the node's other gradients"
+_Key = TypeVar("_Key")
+_Pair = tuple[ValueEntry | None, ValueEntry | None]
 Window = tuple[slice, ...]
 
 
@@ -58,7 +71,8 @@ class DifferenceStats:
     max_abs: float
     max_rel: float
     psnr_db: float
-    relative_rms: float  # of the difference, over that of the first
+    norm: float  # of the difference
+    signal: float  # the norm of the first
     worst: tuple[Element, ...]  # of those that mismatch
 
 
@@ -91,9 +105,8 @@ def difference(
         columns = (column[at].tolist() for column in (a, b, gap, ratio))
         worst += map(Element, map(locate, at.tolist()), *columns)
         worst = heapq.nsmallest(topk, worst, key=lambda e: (-e.absolute, e.position))
-    relative = noise / signal if signal else math.inf if noise else 0.0
     psnr = psnr_of(noise, peak, first.numel())
-    return DifferenceStats(mismatched, max_abs, max_rel, psnr, relative, tuple(worst))
+    return DifferenceStats(mismatched, max_abs, max_rel, psnr, noise, signal, tuple(worst))
 
 
 def best_window(part: Tensor, whole: Tensor) -> Window:
@@ -115,12 +128,6 @@ def _distance(first: Tensor, second: Tensor) -> float:
     return math.hypot(*(float(abs_difference(a, b).norm()) for a, b in chunks(first, second)))
 
 
-# A sum that cancels is left with the rounding of its terms, a few eps of their size.
-_NOISE_EPS = 4
-_NOISE = "only rounding noise on both sides, beside the node's other gradients"
-_Pair = tuple[ValueEntry | None, ValueEntry | None]
-
-
 @dataclass(frozen=True)
 class Thresholds:
     """The user's tolerances, or None for the defaults, and how many wrong elements to list."""
@@ -137,8 +144,10 @@ class Row:
     graph: str
     first: ValueEntry | None
     second: ValueEntry | None
-    status: str
-    reason: str
+    module: str = ""
+    status: str = SKIP
+    reason: str = ""
+    differs: bool = False  # whether any element does, even if that is excused
     difference: DifferenceStats | None = None
     rtol: float | None = None
     atol: float | None = None
@@ -148,6 +157,15 @@ class Row:
         value = self.first or self.second
         assert value is not None
         return value
+
+    @property
+    def node(self) -> tuple[str, bool, str]:
+        """Names the value's node, or the input or output that it is, alike at every stage."""
+        return self.graph, self.value.backward, self.value.node or self.value.name
+
+
+class Unrelated(Exception):
+    """Two graphs cannot be compared. The message says why."""
 
 
 class GraphComparison:
@@ -161,28 +179,34 @@ class GraphComparison:
     def __init__(self, first: Side, second: Side, limits: Thresholds) -> None:
         self._first, self._second, self._limits = first, second, limits
         ours, theirs = first.stage.values, second.stage.values
-        self._renamed = renaming(first, second)
+        self._renamed = _renaming(first, second)
         self.pairs = list(_in_order(ours, theirs, pair(ours, theirs, self._renamed)))
-        self._eps = _coarsest_eps([*ours, *theirs])
+        self._modules = {node.name: node.module for node in first.catalogue.nodes}
+        is_wide = first.stage.stage == second.stage.stage == WIDE  # but its inputs are not
+        self._eps = _coarsest_eps([v for v in ours + theirs if not (is_wide and v.role == INPUT)])
         self._rtol = math.sqrt(self._eps) if limits.rtol is None else limits.rtol
         inputs = [(a, b) for a, b in self.pairs if a and b and a.role == INPUT]
         self._same_forms = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in inputs)
 
     def row(self, a: ValueEntry | None, b: ValueEntry | None) -> Row:
-        skip = Row(self._first.graph, a, b, SKIP, "")
+        skip = Row(self._first.graph, a, b, self._modules.get(a.node, "") if a else "")
         if a is None or b is None:
             return dataclasses.replace(skip, reason=self._why_alone(a, b))
         if not (a.file and b.file):
             side, value = ("second", b) if a.file else ("first", a)
             return dataclasses.replace(skip, reason=f"in the {side}: {value.missing}")
         if a.role == OUTPUT and self._same_forms and (a.shape, a.dtype) != (b.shape, b.dtype):
-            row = dataclasses.replace(skip, status=FAIL, reason="the shapes or dtypes differ")
+            row = dataclasses.replace(
+                skip, status=FAIL, reason="the shapes or dtypes differ", differs=True
+            )
         else:
             row = self._compared(skip, self._first.store.get(a), self._second.store.get(b))
         # Kernels draw the same numbers from one seed, whatever the fusion; eager draws others.
         drawn = (a.random or b.random) and (row.status == FAIL or not self._is_generated())
         if drawn or (row.status == FAIL and self._is_noise(row)):
-            return dataclasses.replace(skip, reason=RANDOM if drawn else _NOISE)
+            return dataclasses.replace(
+                skip, reason=RANDOM if drawn else _NOISE, differs=row.differs
+            )
         return row
 
     def _is_noise(self, row: Row) -> bool:
@@ -224,14 +248,69 @@ class GraphComparison:
         atol = self._limits.atol
         atol = self._rtol * root_mean_square(first) if atol is None else atol
         found = difference(first, second, self._rtol, atol, self._limits.topk)
-        guessed = row.first and row.second and is_guess(row.first, row.second, self._renamed)
-        if guessed and found.mismatched and found.relative_rms > RELATED:
+        assert row.first and row.second
+        node = self._renamed.get(row.first.node, row.first.node)
+        guessed = is_guess(row.first, row.second, node, resized=not self._same_forms)
+        if guessed and found.mismatched and found.norm > RELATED * found.signal:
             return unrelated
         reason = "within the tolerance" if found.max_abs else "identical"
         if found.mismatched:
             reason = f"{found.mismatched} of {first.numel()} elements are beyond the tolerance"
         status = FAIL if found.mismatched else PASS
-        return Row(row.graph, row.first, row.second, status, reason + how, found, self._rtol, atol)
+        outcome = status, reason + how, found.max_abs > 0, found, self._rtol, atol
+        return Row(row.graph, row.first, row.second, row.module, *outcome)
+
+
+def _renaming(first: Side, second: Side) -> dict[str, str]:
+    """Maps the first's names of nodes, inputs and labels to the second's. Raises `Unrelated`."""
+    for side in (first, second):
+        if all(value.role == INPUT for value in side.stage.values):
+            why = side.stage.missing or "the graph computes nothing"
+            raise Unrelated(f"it has no values at stage {side.stage.stage}: {why}")
+    ours, theirs = first.catalogue.nodes, second.catalogue.nodes
+    shared = paired_nodes(ours, theirs)
+    if 2 * len(shared) < min(len(ours), len(theirs)):
+        raise Unrelated(
+            f"the two graphs are of different code: of their {len(ours)} and {len(theirs)} nodes, "
+            f"only {len(shared)} are the same ops in the same order"
+        )
+    names = {node.name: shared.get(node.name, f"{node.name} of the first") for node in ours}
+    names |= {own + SUMMED: other + SUMMED for own, other in names.items()}
+    inputs = (
+        [value.name for value in side.stage.values if value.role == INPUT and not value.backward]
+        for side in (first, second)
+    )
+    own, others = _left_over(*inputs)
+    if own and others and len(own) != len(others):
+        raise Unrelated(
+            f"the two graphs take different inputs: only the first has {own[0]}, "
+            f"and only the second has {others[0]}"
+        )
+    kinds = "", graph_trace.INPUT, graph_trace.GRADIENT
+    return names | {k + a: k + b for a, b in zip(own, others, strict=False) for k in kinds}
+
+
+def _left_over(ours: Collection[_Key], theirs: Collection[_Key]) -> tuple[list[_Key], list[_Key]]:
+    return [key for key in ours if key not in theirs], [key for key in theirs if key not in ours]
+
+
+def _paired(first: Sequence[Side], second: Sequence[Side]) -> list[tuple[Side | None, Side | None]]:
+    """Pairs graphs by name. If both sides have equally many left over, those pair up in order."""
+    ours, theirs = _by_name(first), _by_name(second)
+    left = _left_over(ours, theirs)
+    if len(left[0]) == len(left[1]):
+        theirs |= {own: theirs.pop(other) for own, other in zip(*left, strict=True)}
+    return [(ours.get(key), theirs.get(key)) for key in {**ours, **theirs}]
+
+
+def _by_name(sides: Sequence[Side]) -> dict[tuple[str, int], Side]:
+    """Keys each graph by name and occurrence, since names repeat after Dynamo is reset."""
+    turns: Counter[str] = Counter()
+    found = {}
+    for side in sides:
+        found[side.graph, turns[side.graph]] = side
+        turns[side.graph] += 1
+    return found
 
 
 def _in_order(
@@ -288,19 +367,16 @@ class OrderedRows:
     """
 
     def __init__(self, first: Sequence[Side], second: Sequence[Side], limits: Thresholds) -> None:
-        """Raises InputError if no graph of the one corresponds to a graph of the other."""
         self.left_out: list[str] = []
         self._graphs: list[GraphComparison] = []
         self._skipped: list[Row] = []
-        for ours, theirs in paired(first, second):
+        for ours, theirs in _paired(first, second):
             try:
                 if ours is None or theirs is None:
                     raise Unrelated(f"it is only in the {'first' if ours else 'second'} dump")
                 self._graphs.append(GraphComparison(ours, theirs, limits))
             except Unrelated as why:
                 self._leave_out(ours, theirs, str(why))
-        if not self._graphs:
-            raise InputError(f"nothing can be compared: {'; '.join(self.left_out[:4])}")
 
     def __len__(self) -> int:
         return sum(len(graph.pairs) for graph in self._graphs) + len(self._skipped)
@@ -313,13 +389,15 @@ class OrderedRows:
                         yield graph.row(a, b)
         yield from self._skipped
 
-    def require_same_inputs(self) -> None:
-        """Raises `InputError` if the first graph had different inputs in the two dumps.
+    def require_comparable(self, *, same_inputs: bool) -> None:
+        """Raises `InputError` if no graphs correspond, or the first lacks the `same_inputs`.
 
         A later graph's inputs may rightly differ, by what the graphs before it did.
         """
+        if not self._graphs:
+            raise InputError(f"nothing can be compared: {'; '.join(self.left_out[:4])}")
         graph = self._graphs[0]
-        for a, b in graph.pairs:
+        for a, b in graph.pairs if same_inputs else ():
             if a and b and a.role == INPUT and not a.backward and a.file != b.file:
                 row = graph.row(a, b)
                 if a.file and b.file and row.status != PASS:
@@ -331,6 +409,8 @@ class OrderedRows:
     def _leave_out(self, ours: Side | None, theirs: Side | None, why: str) -> None:
         graph = next(side.graph for side in (ours, theirs) if side)
         self.left_out.append(f"graph {graph}: {why}")
-        self._skipped += (Row(graph, v, None, SKIP, why) for v in ours.stage.values) if ours else ()
+        self._skipped += (
+            (Row(graph, v, None, reason=why) for v in ours.stage.values) if ours else ()
+        )
         if theirs:
-            self._skipped += (Row(graph, None, v, SKIP, why) for v in theirs.stage.values)
+            self._skipped += (Row(graph, None, v, reason=why) for v in theirs.stage.values)

@@ -92,13 +92,60 @@ def test_a_wrong_pass_diverges_at_its_stage_in_both_kinds_of_dump(backend):
 
 
 @once
-def test_two_runs_with_other_options(backend):
+def test_two_runs_with_other_options(backend, capsys):
     plain = dumped(backend)
     status, rows = compare(plain, dumped(backend, dynamic=True, options={"max_fusion_size": 1}))
     assert status == 0 and "aten.relu.default" in with_status(rows, "PASS")
     with relu_bug():
         status, rows = compare(plain, dumped(backend))
     assert status == 1 and with_status(rows, "FAIL")[0] == "aten.relu.default"
+    assert "Rounding does not explain it: the kernel is wrong" in capsys.readouterr().out
+
+
+def rows_of(backend, fn, batch, dtype=torch.bfloat16, **compile):
+    torch.manual_seed(0)
+    x, w = (torch.randn(n, 32).to(backend.device, dtype) for n in (8, 32))
+    torch.compiler.reset()
+    with acccheck.checking(mode="dump", dir=(root := new_folder())) as report:
+        torch.compile(fn, **compile)(x[-batch:].clone(), w)
+    assert not report.failures
+    return root
+
+
+@quickly
+def test_rounding_is_told_from_a_wrong_pass_that_is_within_the_tolerance(backend, capsys):
+    def chain(x, w):
+        return (x.sin() * 3 + 1).sigmoid() @ w
+
+    def scaling(graph):
+        for node in graph.find_nodes(op="call_function", target=torch.ops.aten.mul.Tensor):
+            node.update_arg(1, 3.15)
+
+    plain = rows_of(backend, chain, 8)
+    status, _ = compare(
+        plain, rows_of(backend, chain, 2, options={"emulate_precision_casts": True})
+    )
+    said = capsys.readouterr().out
+    if torch.__version__ >= (2, 13):
+        assert "The bits first differ at sigmoid" in said and "Rounding explains it" in said
+    assert status == 0
+    with uncached(), torch._inductor.config.patch(post_grad_custom_post_pass=scaling):
+        wrong = rows_of(backend, chain, 8)
+    status, rows = compare(plain, wrong)
+    said = capsys.readouterr().out
+    assert status == 1 and not with_status(rows, "FAIL") and "Rounding explains" not in said
+    assert "Wrong by more than rounding: in the second" in said and "stage post_grad" in said
+    assert compare(plain, wrong, "--rtol", "0.1")[0] == 0
+
+
+@once
+def test_an_op_that_mixes_the_rows_of_a_batch_is_not_called_rounding(backend, capsys):
+    def centred(x, w):
+        return (x - x.mean(0) * 1e-5) @ w
+
+    status, _ = compare(*(rows_of(backend, centred, batch, torch.float32) for batch in (8, 4)))
+    said = capsys.readouterr().out
+    assert status == 1 and "nor does the compiler" in said and "Rounding explains" not in said
 
 
 @once

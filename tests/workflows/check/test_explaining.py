@@ -63,16 +63,7 @@ def test_a_module_is_left_uncompiled_where_no_option_helps():
 
     found = acccheck.explain(nn.Sequential(nn.ReLU(), Sums()), torch.randn(300, 70))
     assert found.verdict == "rounding"
-    assert found.options or found.uncompiled == "1"
-
-
-@emulates_casts
-def test_options_are_given_though_a_loss_keeps_its_order_of_summation():
-    model, x = net()
-    terms = torch.randn(300, 70)
-    found = acccheck.explain(lambda x, terms: (model(x), terms.exp().sum(0)), x, terms)
-    assert found.options == {"emulate_precision_casts": True}
-    assert "rounding is left only in output 1" in str(found)
+    assert (found.options, found.uncompiled) == (None, "1")
 
 
 def test_a_mean_near_zero_does_not_lead():
@@ -87,7 +78,44 @@ def test_a_mean_near_zero_does_not_lead():
 
 def test_a_graph_that_cannot_run_without_a_backend_still_gets_its_answer():
     case = cases.load("region_called_twice")
+    (x,) = case.inputs()[0]
     with torch.enable_grad():
-        found = acccheck.explain(case.fn, *case.inputs()[0])
-    assert (found.verdict == "bug") == any(f.level == "graph" for f in found.report.failures)
-    assert found.verdict == "bug" or found.difference < 1e-5
+        plain = [torch.autograd.grad(f(x).sum(), x)[0] for f in (torch.compile(case.fn), case.fn)]
+        found = acccheck.explain(case.fn, x)
+    # Whether this torch has the bug is settled above, with checking off.
+    is_wrong = not torch.allclose(*plain, atol=1e-4)
+    assert (found.verdict == "bug", found.difference > 1e-5) == (is_wrong, is_wrong)
+    assert found.label == "gradient of x" or not is_wrong
+
+
+@emulates_casts
+def test_gradients_lead_where_the_result_is_a_loss_and_the_options_hold_for_them():
+    layer, x = net()[0][0], net()[1]
+
+    def loss(layer, x):
+        return F.gelu(layer(x).sin()).float().square().mean()
+
+    with torch.enable_grad():
+        found = acccheck.explain(loss, layer, x)
+        cured = torch.compile(loss, options=found.options)
+        gradients = [torch.autograd.grad(f(layer, x), layer.weight)[0] for f in (cured, loss)]
+    assert (found.verdict, found.label) == ("rounding", "gradient of layer.weight")
+    assert found.difference > 1e-3 > found.differences["output 0"]
+    assert "2 of 2 gradients" in str(found) and found.options and torch.equal(*gradients)
+
+
+@emulates_casts
+def test_options_say_which_sums_they_leave_as_they_were():
+    model, x = net()
+    terms, shift = torch.randn(300, 70), torch.randn(70, requires_grad=True)
+
+    def with_sums(x, shift):
+        return model(x), terms.exp().sum(0), terms + shift
+
+    with torch.enable_grad():
+        model.requires_grad_(False)
+        found = acccheck.explain(with_sums, x, shift)
+    assert found.options == {"emulate_precision_casts": True}
+    assert found.left == ["output 1", "gradient of shift"]
+    assert "removes it from output 0:" in str(found)
+    assert "rounding is left only in output 1" in str(found) and "1 of 1 gradient" in str(found)

@@ -59,6 +59,14 @@ def test_the_first_divergence_and_its_worst_elements(tmp_path, compare):
     assert "First divergence: p" in compare("--rtol", "0", "--atol", "0")[1]
 
 
+def test_a_dump_without_a_verdict_gives_the_place_and_claims_no_cause(tmp_path, compare):
+    write(tmp_path / "a", {"p": X, "q": X})
+    write(tmp_path / "b", {"p": X, "q": X * 1.000001})
+    status, text = compare()
+    assert status == 0 and "The bits first differ at q" in text and "No divergence" not in text
+    assert "Whether rounding explains it is not known: in the first, an older acccheck" in text
+
+
 def test_a_value_that_is_a_slice_of_another(tmp_path, compare):
     write(tmp_path / "a", {"p": X[:, 2:4], "q": X[:, :3] * 1.01, "r": X[:2].flip(1)})
     write(tmp_path / "b", {"p": X, "q": X, "r": X})
