@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .base.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .api import checking
+    from .api import checking, current_report
     from .base.errors import SettingError
     from .reference.registry import register_reference
     from .report.records import AccuracyError, Failure
@@ -28,6 +28,7 @@ __all__ = [
     "assert_matches",
     "check",
     "checking",
+    "current_report",
     "explain",
     "register_reference",
 ]
@@ -40,6 +41,7 @@ _HOMES = {
     "assert_matches": "workflows.assert_matches",
     "check": "workflows.check",
     "checking": "api",
+    "current_report": "api",
     "explain": "workflows.check",
     "register_reference": "reference.registry",
 }

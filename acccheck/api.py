@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from . import autoload
+from .base.errors import SettingError
 from .report.results import Report
 from .session import activation
 from .settings import Settings
@@ -39,6 +40,17 @@ def checking(**settings: Any) -> Iterator[Report]:
         is_left_out = activation.rank_is_excluded()
     if chosen.strict and chosen.on_fail == "raise" and not is_left_out:
         session.report.raise_on_failure()
+
+
+def current_report() -> Report:
+    """What checking has found so far, in this process or in the `checking()` block that is open.
+
+    A run under ACCCHECK=1 prints its summary as the process ends, which a notebook's never does.
+    The result is a copy, which displays as that summary. Raises SettingError if checking is off.
+    """
+    if (session := activation.read_environment()) is None:
+        raise SettingError("checking is off: set ACCCHECK=1, or use acccheck.checking()")
+    return session.report_so_far()
 
 
 def block_settings(**keywords: Any) -> Settings:

@@ -74,7 +74,7 @@ def _warm_up():
         torch.compile(lambda x: (x @ x).sin())(torch.ones(2, 2))
     torch.compiler.reset()
     torch._dynamo.utils.counters.clear()
-    for module in ("runtime", "inductor.planner.recorder", "hooks.whole_graph"):
+    for module in ("runtime", "inductor.planner.planning", "hooks.whole_graph"):
         importlib.import_module(f"acccheck.{module}")
     gc.freeze()  # or each child's collector would walk all of torch
 

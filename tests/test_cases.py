@@ -1,6 +1,7 @@
 """Real miscompiles fail at the level of kernels, and what only looks like one does not fail."""
 
 import contextlib
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,8 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import acccheck
 from acccheck.base.errors import OutOfBoundsError
 from acccheck.kernel_check.stray_writes import MemoryChecking
+from acccheck.report.records import FailureKind
 from tests import cases
-from tests.backends import CPP, INTERPRETER, everywhere, on
+from tests.backends import CPP, CUDA, INTERPRETER, everywhere, on
 from tests.harness import assert_all_checked, python
 
 
@@ -87,17 +89,35 @@ def report_of_bug(shows_bug, **settings):
     pytest.skip("this torch or processor does not have the bug")
 
 
+# Inductor makes their wrong fusion only for a GPU.
+GPU_ONLY = {"modulation_table_gradient_unwritten"}
+
+
 @on(CPP, INTERPRETER)
-@pytest.mark.parametrize("name", cases.names("kernel"))
+@pytest.mark.parametrize("name", sorted({*cases.names("kernel")} - GPU_ONLY))
 def test_kernel_case_fails_and_its_fallback_is_right(backend, name):
+    assert_kernel_is_named(name, backend)
+
+
+@on(CUDA)
+@pytest.mark.parametrize("name", sorted(GPU_ONLY))
+def test_kernel_case_of_a_gpu_fails_and_its_fallback_is_right(backend, name):
+    assert_kernel_is_named(name, backend)
+
+
+def assert_kernel_is_named(name, backend):
     with loaded(name, backend) as case:
-        expected = run(case, case.fn)
-        report = report_of_bug(lambda: differs(case), stages=False)
+        expected = run(case, case.fn, backend.device)
+        report = report_of_bug(lambda: differs(case, backend.device), stages=False)
         assert {failure.level for failure in report.failures} == {"kernel"}, str(report)
         with acccheck.checking(stages=False, fallback=[f.id for f in report.failures]):
-            repaired = run(case, torch.compile(case.fn, **case.COMPILE))
-        # A fallback writes values into the kernel's buffers, and cannot change their dtype.
-        torch.testing.assert_close(repaired, expected, equal_nan=True, check_dtype=False)
+            repaired = run(case, torch.compile(case.fn, **case.COMPILE), backend.device)
+    # A fallback writes values into the kernel's buffers, and cannot change their dtype.
+    torch.testing.assert_close(repaired, expected, equal_nan=True, check_dtype=False)
+    # Nor does it keep a kernel from reading past its buffers.
+    only_values = {failure.kind for failure in report.failures} == {FailureKind.KERNEL}
+    is_repair = only_values and agree(repaired, expected)
+    assert ("Workaround for all of it" in str(report)) == is_repair, str(report)
 
 
 @on(INTERPRETER)
@@ -145,3 +165,13 @@ def test_borderline_case_gets_a_verdict(backend, name):
         run(case, torch.compile(case.fn, **case.COMPILE))
     assert report.kernels
     assert all(kernel.passed + kernel.failed == kernel.launches for kernel in report.kernels)
+
+
+def test_every_case_has_a_test():
+    folder = Path(cases.__file__).parent
+    tests = "".join(path.read_text() for path in folder.parent.rglob("test_*.py"))
+    kinds = ("kernel", "overrun", "graph", "benign", "borderline", "trace", "autograd")
+    assert all(f'cases.names("{kind}"' in tests for kind in kinds)
+    by_kind = {name for kind in kinds for name in cases.names(kind)}
+    others = {path.stem for path in folder.rglob("[a-z]*.py")} - by_kind
+    assert not [name for name in others if f'"{name}"' not in tests]

@@ -15,7 +15,7 @@ PREFIX = "[ACC-DEBUG]"
 # In red, green and yellow.
 _OUTCOMES = re.compile(
     r"(CHECK ACCURACY FAILED!|MISMATCH FOUND|\bFAIL(?:ED)?\b|NOT REPAIRED|Conclusion: failed)"
-    r"|(Conclusion: verified)"
+    r"|(Conclusion: verified|The fallback worked)"
     r"|(UNDECIDED|NOTHING WAS CHECKED|NOT VERIFIED|Conclusion: (?:partial|undecided|unchecked))"
 )
 
@@ -60,9 +60,9 @@ def printable(text: str) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 launch" and "1,200 launches"."""
+    """Such as "1 launch" and "2 launches"."""
     ending = "" if count == 1 else "es" if noun.endswith(("ch", "s", "x")) else "s"
-    return f"{count:,} {noun}{ending}"
+    return f"{count} {noun}{ending}"
 
 
 def listing(names: Sequence[str], total: int) -> str:

@@ -84,7 +84,7 @@ class SkipReason:
     @cached_property
     def is_undecided(self) -> bool:
         """Whether it is no ordinary skip: the result differs from eager, and was not judged."""
-        # Release 0.1.0 stored an undecided launch as a lack of memory.
+        # The oldest reports store an undecided launch as a lack of memory.
         is_old = self.kind is Reason.MEMORY and self.detail.startswith("it differs from eager")
         return self.kind is Reason.UNDECIDED or is_old
 
@@ -135,7 +135,7 @@ _REMEDIES: dict[Reason | SkipReason, str] = {
     Reason.MEMORY: _MORE_MEMORY,
     Reason.UPSTREAM: "Fix that failure first",
     Reason.WRAPPER: "Compile it once without cpp_wrapper, fx_wrapper or AOTInductor",
-    Reason.NO_PLAN: "Compile it again with checking on",
+    Reason.NO_PLAN: "Compile it again with checking on, after torch.compiler.reset()",
     Reason.GRAPH_EFFECTS: (
         "If it only computes, name it in ACCCHECK_PURE_OPS; or compile the code on each side of it "
         "separately, once"

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..base.log import counted
 from ..base.skips import STAGES_OFF, Reason, SkipReason
 from .conclusion import compared_graphs
 from .results import Report
@@ -45,9 +46,10 @@ class Coverage:
     def left_out(self) -> Iterator[str]:
         """What the figures do not count at all."""
         if self.library_calls:
-            yield f"{self.library_calls:,} library call(s), which ACCCHECK_LIBRARY=1 checks"
+            yield f"{counted(self.library_calls, 'library call')}, which ACCCHECK_LIBRARY=1 checks"
         if self.graphs_switched_off:
-            yield f"the compiler's passes in {self.graphs_switched_off:,} graph(s): {STAGES_OFF}"
+            graphs = counted(self.graphs_switched_off, "graph")
+            yield f"the compiler's passes in {graphs}: {STAGES_OFF}"
 
     @property
     def percent(self) -> float:
@@ -61,7 +63,9 @@ class Coverage:
     def __str__(self) -> str:
         text = f"{self.rounded} of kernel launches checked ({self.checked:,} of {self.launches:,})"
         if self.uncounted_graphs:
-            text += f", not counting {self.uncounted_graphs} unchecked graph(s)"
+            text += f", not counting {counted(self.uncounted_graphs, 'unchecked graph')}"
         if self.graphs:
-            text += f"; {self.compared_graphs:,} of {self.graphs:,} graphs compared with eager"
+            text += (
+                f"; {self.compared_graphs:,} of {counted(self.graphs, 'graph')} compared with eager"
+            )
         return text

@@ -1,6 +1,7 @@
-"""Many processes' reports as one, and what it means that a failure is on some ranks only.
+"""Many processes' reports as one.
 
-Which reports belong together: one folder may hold the ranks of many jobs.
+A folder may hold the ranks of many jobs. `group` tells which reports belong together, `combine`
+adds them up, and `faults` says what it means that a failure is on some ranks only.
 """
 
 from __future__ import annotations
@@ -265,7 +266,7 @@ def attendance(job: Job) -> Iterator[str]:
     """Who reported, and who did not. Nothing for a process on its own."""
     if job.ranks:
         of = f" of {job.world_size:,}" if job.world_size else " (world size unknown)"
-        yield f"Reports from {len(job.ranks):,}{of} ranks"
+        yield f"Reports from {len(job.ranks):,}{of} rank{'s' * (job.world_size != 1)}"
     elif len(job.reports) > 1:
         yield f"Reports from {len(job.reports):,} processes"
     if missing := job.missing_ranks:

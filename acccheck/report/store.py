@@ -29,7 +29,9 @@ MAX_BYTES = 256 * 2**20
 
 
 def save(report: Report, folder: Path) -> None:
-    write_text(folder / FILE_NAME, json.dumps(to_data(report), indent=1) + "\n")
+    """Indenting makes `json` use its slow encoder, which a job that is still running would pay."""
+    text = json.dumps(to_data(report), indent=1 if report.finished else None)
+    write_text(folder / FILE_NAME, f"{text}\n")
 
 
 def to_data(report: Report) -> Any:

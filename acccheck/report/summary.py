@@ -6,35 +6,45 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
-from ..base.log import printable
+from ..base.log import counted, listing, printable
 from .conclusion import FAILED, PARTIAL, UNCHECKED, UNDECIDED, VERIFIED, Conclusion
+from .findings import where
 from .findings import workaround as tried_workarounds
-from .records import Failure, GraphRecord, KernelRecord, RunRecords, Tally
+from .records import Failure, FailureKind, GraphRecord, KernelRecord, RunRecords, Tally
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
 MISMATCH = "MISMATCH FOUND"
 _AGREES = "Every checked launch agrees with its slice of the graph"
 # Of each kind of detail; report.json has them all.
-_MAX_LINES = 10
+_MAX_LINES, _MAX_NAMES = 10, 3
 
 
-def summary(report: RunRecords, conclusion: Conclusion | None = None) -> list[str]:
-    """`conclusion` is for a caller who knows more than the report, such as of missing ranks."""
+def summary(
+    report: RunRecords, conclusion: Conclusion | None = None, *, brief: bool = False
+) -> list[str]:
+    """`conclusion` is for a caller who knows more than the report, such as of missing ranks.
+
+    With `brief`, a run that leaves nothing to do gets three lines: counts, conclusion and report.
+    """
     conclusion = conclusion or Conclusion.of(report)
     generated = [kernel for kernel in report.kernels if kernel.backend != "extern"]
     library = [kernel for kernel in report.kernels if kernel.backend == "extern"]
-    launches = sum(kernel.launches for kernel in generated)
-    lines = [f"Summary: {launches} launches of {len(generated)} kernels: {_counts(generated)}"]
-    if library:
-        lines.append(f"  library calls: {_counts(library)}")
-    if any(graph.launches for graph in report.graphs):
-        lines.append(f"  whole-graph checks: {_counts(report.graphs)}{_calls(report.graphs)}")
-    for details in (_failures, undecided, _replaced, _skips, _ill_conditioned, _first_nan, _notes):
-        lines += capped(details(report))
-    if conclusion.name != FAILED:
-        lines += capped(f"missing: {text}" for text in conclusion.missing)
-    lines += (f"  {line}" for line in _advice(report, conclusion))
-    lines.append(f"  {in_words(report, conclusion)}{_weak(report)} Conclusion: {conclusion.name}.")
+    graphs = [graph for graph in report.graphs if graph.launches and not graph.is_program]
+    launches = counted(sum(kernel.launches for kernel in generated), "launch")
+    lines = [f"Summary: {launches} of {counted(len(generated), 'kernel')}: {_counts(generated)}"]
+    last = " ".join([in_words(report, conclusion), *_remarks(report, conclusion)])
+    is_clean = conclusion.name == VERIFIED and not report.first_nan()
+    if brief and (is_clean or _only_replaces(report, conclusion)):
+        lines[0] += _calls(graphs)
+    else:
+        lines += [f"  library calls: {_counts(library)}"] if library else []
+        lines += [f"  whole-graph checks: {_counts(graphs)}{_calls(graphs)}"] if graphs else []
+        for details in (_failures, undecided, _replaced, _skips, _weak_passes, _first_nan, _notes):
+            lines += capped(details(report))
+        if conclusion.name != FAILED:
+            lines += capped(f"missing: {text}" for text in conclusion.missing)
+        lines += capped(_advice(report))
+    lines.append(f"  {last} Conclusion: {conclusion.name}.")
     if report.folder:
         lines.append(f"  report: {report.folder / 'report.json'}")
     return [printable(line) for line in lines]
@@ -44,7 +54,7 @@ def findings(report: RunRecords) -> Iterator[str]:
     """What differs from eager, without the counts, which change at every launch."""
     for failure in report.distinct_failures():
         yield _describe(failure)
-    yield from undecided(report, counted=False)
+    yield from undecided(report, with_counts=False)
 
 
 def capped(details: Iterable[str]) -> list[str]:
@@ -59,21 +69,36 @@ def workaround(report: RunRecords) -> str:
     return tried_workarounds(report.distinct_failures())
 
 
-def _advice(report: RunRecords, conclusion: Conclusion) -> Iterator[str]:
-    generated = [kernel for kernel in report.kernels if kernel.backend != "extern"]
-    if any(kernel.replaced for kernel in generated):
-        if wrong := [kernel.name for kernel in generated if kernel.failed > kernel.replaced]:
-            yield f"NOT REPAIRED: the fallback leaves out {', '.join(wrong)}, which failed too"
-        elif unseen := sum(not (kernel.replaced or kernel.checked) for kernel in generated):
-            yield (
-                f"NOT KNOWN TO BE REPAIRED: {unseen} other kernels were neither replaced nor "
-                "checked, and one bug can fail several. ACCCHECK=1 checks them"
-            )
+def _advice(report: RunRecords) -> Iterator[str]:
+    if _is_repaired(report):
+        return
+    wrong = [kernel.name for kernel in report.kernels if kernel.failed > kernel.replaced]
+    if wrong and any(kernel.replaced for kernel in report.kernels):
+        yield f"NOT REPAIRED: the fallback leaves out {', '.join(wrong)}, which failed too"
     if line := workaround(report):
-        yield f"Workaround for all of it: {line}"
-    in_16_bits = (o.get("dtype") in ("bfloat16", "float16") for k in generated for o in k.outputs)
-    if conclusion.name in (VERIFIED, PARTIAL) and any(in_16_bits):
-        yield "16-bit kernels round otherwise than eager; acccheck.explain(model, *args) shows how"
+        is_whole = all(tried_workarounds([failure]) for failure in report.distinct_failures())
+        yield f"Workaround for {'all' if is_whole else 'a part'} of it: {line}"
+
+
+def _is_repaired(report: RunRecords) -> bool:
+    """Whether a fallback that is known to give right results has replaced each failed launch."""
+    is_replaced = all(kernel.replaced >= kernel.failed for kernel in report.kernels)
+    is_tried = all(failure.details.get("fallback") for failure in report.distinct_failures())
+    return bool(report.failures) and is_replaced and is_tried
+
+
+def _only_replaces(report: RunRecords, conclusion: Conclusion) -> bool:
+    """Whether checking is off, and ACCCHECK_FALLBACK has reached every launch of its kernels."""
+    whole = [kernel.replaced == kernel.launches for kernel in report.kernels if kernel.replaced]
+    return conclusion.name == UNCHECKED and not conclusion.status() and bool(whole) and all(whole)
+
+
+def _remarks(report: RunRecords, conclusion: Conclusion) -> Iterator[str]:
+    if count := sum(record.ill_conditioned for record in (*report.kernels, *report.graphs)):
+        yield f"Of the passes, {count} {'was' if count == 1 else 'were'} ill-conditioned."
+    dtypes = {output.get("dtype") for kernel in report.kernels for output in kernel.outputs}
+    if conclusion.name in (VERIFIED, PARTIAL) and dtypes & {"bfloat16", "float16"}:
+        yield "16-bit kernels round differently from eager; acccheck.explain shows how."
 
 
 def _counts(tallies: Sequence[Tally]) -> str:
@@ -86,48 +111,43 @@ def _counts(tallies: Sequence[Tally]) -> str:
 
 
 def _calls(graphs: Sequence[GraphRecord]) -> str:
-    """A report from an earlier release has no count of calls."""
-    busiest = max(graphs, key=lambda graph: graph.calls)
-    if not busiest.last_compared:
+    """An older report has no count of calls."""
+    busiest = max(graphs, key=lambda graph: graph.calls, default=None)
+    if not (busiest and busiest.last_compared):
         return ""
     compared, calls = (
         sum(getattr(g, name) for g in graphs) for name in ("compared_calls", "calls")
     )
     last = f"the last was call {busiest.last_compared} of {busiest.name}"
-    return f"; {compared} of {calls} calls compared with eager, {last}"
+    return f"; {compared} of {counted(calls, 'call')} compared with eager, {last}"
 
 
-def _weak(report: RunRecords) -> str:
-    if count := sum(record.ill_conditioned for record in (*report.kernels, *report.graphs)):
-        return f" Of the passes, {count} {'was' if count == 1 else 'were'} ill-conditioned."
-    return ""
+def _share(count: int, kernel: KernelRecord) -> str:
+    return f"{count} of {counted(kernel.launches, 'launch')}"
 
 
 def _failures(report: RunRecords) -> Iterator[str]:
     first: dict[tuple[str, str], Failure] = {}
     for failure in report.failures:
         first.setdefault((failure.graph, failure.id or failure.name), failure)
-    counts = {
-        (kernel.graph, kernel.id): f", {kernel.failed} of {kernel.launches} launches"
-        for kernel in report.kernels
-    }
+    counts = {(k.graph, k.id): f", {_share(k.failed, k)}" for k in report.kernels}
     for key, failure in first.items():
         yield f"{_describe(failure)}{counts.get(key, '')}"
 
 
 def _describe(failure: Failure) -> str:
-    where = f" at {failure.source}" if failure.source else ""
+    source = f" at {failure.source}" if failure.source else ""
     culprit = f" ({failure.culprit})" if failure.culprit else ""
-    what = "CRASHED" if failure.details.get("crashed") else "FAILED"
-    return f"{what} {failure.level} {failure.name}{culprit}{where}"
+    what = "CRASHED" if failure.kind is FailureKind.CRASH else "FAILED"
+    return f"{what} {failure.level} {failure.name}{culprit}{source}{where(failure, ', ')}"
 
 
-def undecided(report: RunRecords, *, counted: bool = True) -> Iterator[str]:
+def undecided(report: RunRecords, *, with_counts: bool = True) -> Iterator[str]:
     for kernel in report.kernels:
         if kernel.undecided:
-            where = f" at {kernel.source}" if kernel.source else ""
-            share = f", {kernel.undecided} of {kernel.launches} launches" if counted else ""
-            yield f"UNDECIDED kernel {kernel.name}{where}{share}: {kernel.differences[0]}"
+            source = f" at {kernel.source}" if kernel.source else ""
+            share = f", {_share(kernel.undecided, kernel)}" if with_counts else ""
+            yield f"UNDECIDED kernel {kernel.name}{source}{share}: {kernel.differences[0]}"
     for graph in report.graphs:
         if graph.undecided:
             yield f"UNDECIDED graph {graph.name}: {graph.differences[0]}"
@@ -136,7 +156,7 @@ def undecided(report: RunRecords, *, counted: bool = True) -> Iterator[str]:
 def _replaced(report: RunRecords) -> Iterator[str]:
     for kernel in report.kernels:
         if kernel.replaced:
-            share = f"{kernel.replaced} of {kernel.launches} launches"
+            share = _share(kernel.replaced, kernel)
             yield f"fallback: the reference replaced the outputs of {kernel.name} in {share}"
 
 
@@ -155,7 +175,7 @@ def _skips(report: RunRecords) -> Iterator[str]:
         yield f"skipped {count}: {reason}"
 
 
-def _ill_conditioned(report: RunRecords) -> Iterator[str]:
+def _weak_passes(report: RunRecords) -> Iterator[str]:
     records: list[KernelRecord | GraphRecord] = [*report.kernels, *report.graphs]
     for record in records:
         if record.ill_conditioned:
@@ -192,7 +212,15 @@ def _notes(report: RunRecords) -> Iterator[str]:
 def in_words(report: RunRecords, conclusion: Conclusion) -> str:
     """Scripts match the beginnings of these sentences."""
     if conclusion.name == FAILED:
-        return f"{MISMATCH}: see the failures above."
+        repair = " The fallback worked: eager's results replaced every output that was found wrong."
+        return f"{MISMATCH}: see the failures above.{repair * _is_repaired(report)}"
+    if _only_replaces(report, conclusion):
+        names = [kernel.name for kernel in report.kernels if kernel.replaced]
+        return (
+            f"The fallback worked: eager's results replaced those of "
+            f"{listing(names[:_MAX_NAMES], len(names))} at every launch. Checking is off; "
+            "ACCCHECK=1 turns it on."
+        )
     if conclusion.name == UNDECIDED:
         return "Something DIFFERS FROM EAGER, and could not be judged: it may be a bug."
     if conclusion.name == UNCHECKED:

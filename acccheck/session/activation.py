@@ -6,6 +6,7 @@ variables ask for. A forked child gets a session of its own, with its parent's s
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import dataclasses
@@ -20,7 +21,7 @@ from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from ..base.parsing import interpreting
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
-from ..report.merge import placement
+from ..report.merge import world_size
 from ..report.summary import NOTHING_CHECKED
 from ..settings import Settings, unknown_variables
 from . import exit_status
@@ -30,6 +31,10 @@ from .state import Session, sets_status
 # `os._exit` is how a watchdog ends a job that hangs, so we must not wait for ever ourselves.
 _SECONDS_FOR_LOCK = 5
 _OMP_PAUSE_SOFT = 1  # from omp.h
+_TOO_LATE = (
+    "Checking was switched on after some code had been compiled. That code RUNS UNCHECKED until it "
+    "is compiled again: call torch.compiler.reset(), or use acccheck.checking(), which does."
+)
 
 
 @dataclasses.dataclass
@@ -47,6 +52,7 @@ class _Process:
     has_read: bool = False  # the environment
     warned: set[str] = dataclasses.field(default_factory=set)
     had_session: bool = False
+    has_unchecked_code: bool = False  # compiled while checking was off, and not yet mentioned
     # How the process ends.
     announced: bool = False  # it is the job's first, and so says if the job compiles nothing
     status_settings: Settings | None = None  # those that ask for an exit status
@@ -75,10 +81,10 @@ def for_call() -> Session | None:
 
 
 def refresh_or_log() -> Session | None:
-    """`refresh` for a program that is under way, which a wrong setting must not stop."""
+    """`read_environment` for a program that is under way, which a wrong setting must not stop."""
     with guard("starting a session"):
         try:
-            return refresh()
+            return read_environment()
         except SettingError as error:
             logger.error(printable(f"{error}. The program runs unchecked."))
     _process.has_read = True
@@ -96,7 +102,28 @@ def requested() -> bool:
 
 
 def refresh() -> Session | None:
-    """Reads the environment, as each compilation does. Raises SettingError."""
+    """`read_environment` for a compilation. If checking is off, its code will have no checks."""
+    session = read_environment()
+    if not (session or rank_is_excluded() or _process.has_unchecked_code):
+        _process.has_unchecked_code = True
+        # Nothing of ours runs as that code does. So look again after each cell, and at the end.
+        atexit.unregister(_notice_late_switch)
+        atexit.register(_notice_late_switch)
+        ipython = sys.modules.get("IPython")
+        if shell := ipython and ipython.get_ipython():
+            shell.events.register("post_run_cell", _notice_late_switch)
+    return session
+
+
+def _notice_late_switch(cell: object = None) -> None:
+    with contextlib.suppress(SettingError):  # the next compilation will say it
+        if _process.has_unchecked_code and requested():
+            _process.has_unchecked_code = False
+            logger.warning(_TOO_LATE)
+
+
+def read_environment() -> Session | None:
+    """Starts, changes or ends the ambient session, and gives `current`. Raises SettingError."""
     if _process.blocks:
         return current()
     interpreting(os.environ)
@@ -109,6 +136,7 @@ def refresh() -> Session | None:
             _post_left_out(settings, is_block=False)
         _warn_of_unknown_variables()
         if settings.active:
+            _notice_late_switch()
             _use_for_ambient(settings)
         _process.ambient_on, _process.has_read = settings.active, True
     return current()
@@ -196,7 +224,7 @@ def _explain_idleness(others: list[exit_status.ProcessResult]) -> None:
     try:
         settings = Settings.from_environment(os.environ)
         if not others:
-            refresh()  # starts a session, whose summary will say so
+            read_environment()  # starts a session, whose summary will say so
         elif settings.active:
             # A launcher such as torchrun, whose workers have had their say.
             command = shlex.join(["acccheck", "report", str(settings.dir)])
@@ -275,6 +303,7 @@ def _after_fork() -> None:
     parent = current()
     _process.had_session = _process.announced = _process.supervised = False
     _process.status = _process.ambient = None
+    _process.has_unchecked_code = False  # the parent says so
     if parent is not None:
         _process.ambient = Session(parent.settings, is_block=bool(_process.blocks))
         _process.blocks, _process.ambient_on = [], True
@@ -290,7 +319,7 @@ def _is_left_out(settings: Settings) -> bool:
     """By ACCCHECK_RANKS. If every rank is, rank 0 says so."""
     if settings.ranks is None or (rank() or 0) in settings.ranks:
         return False
-    size = placement()["world_size"] or 1
+    size = world_size() or 1
     if not rank() and min(settings.ranks) >= size:
         _warn_once(f"{NOTHING_CHECKED}: ACCCHECK_RANKS names no rank of this job, which has {size}")
     return True

@@ -1,10 +1,9 @@
 """Runs our code as a process ends, however it ends, and sets its exit status.
 
-A process and all those that it starts, so that it can answer for them when it ends.
-
-The first process names a temporary file in the environment, which its descendants inherit. Whenever
-a session's conclusion changes, its process appends a line to that file. So the line is there even
-if the process is then killed, and no other job can add one, whatever ACCCHECK_DIR it writes to.
+A process also answers for all those that it starts. The first one names a temporary file in the
+environment, which its descendants inherit. Whenever a session's conclusion changes, its process
+appends a line to that file. So the line is there even if the process is then killed, and no other
+job can add one, whatever ACCCHECK_DIR it writes to.
 """
 
 from __future__ import annotations

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 import itertools
 import math
@@ -55,7 +56,7 @@ Kept = TypeVar("Kept")
 
 
 class CallObserver(Protocol):
-    """Records chosen calls of graphs, and their launches. `intermediates.Observer` is one."""
+    """Records chosen calls of graphs, and their launches. `graph_check/values/` has them."""
 
     def listener(self, checker: Any) -> Any: ...
 
@@ -458,6 +459,13 @@ class Session:
                 self.report.folder = self.folder.path()
             self._post()
 
+    def report_so_far(self) -> Report:
+        """A copy of the report, as if the session ended now."""
+        with self._lock:
+            if self.report.kernels or self.report.graphs:
+                self._try_to_save()
+            return dataclasses.replace(copy.deepcopy(self.report), finished=True)
+
     def _as_it_stands(self) -> Report:
         failures = [*self.report.failures, *self._provisional.values()]
         return dataclasses.replace(self.report, failures=failures)
@@ -489,7 +497,7 @@ class Session:
                 self._post()
         self.forget_state()
         if not quiet:
-            for line in summary(self.report):
+            for line in summary(self.report, brief=True):
                 logger.warning(line)
             for line in self._idle_fallbacks():
                 logger.warning(printable(line))
@@ -541,6 +549,8 @@ def environment() -> dict[str, Any]:
 
     from ..base.devices import accelerator_name
 
+    script = os.path.basename(sys.argv[0]) if sys.argv else None
+    package = getattr(sys.modules.get("__main__"), "__package__", None)  # under `python -m`
     return {
         "acccheck": __version__,
         "torch": str(torch.__version__),
@@ -549,7 +559,7 @@ def environment() -> dict[str, Any]:
         "platform": platform.platform(),
         "cpu": torch.backends.cpu.get_cpu_capability(),
         "gpu": accelerator_name(),
-        "script": os.path.basename(sys.argv[0]) if sys.argv else None,
+        "script": package if script == "__main__.py" and package else script,
         "family": exit_status.name(),
         **placement(),
     }

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 SOURCE = "pytorch/pytorch#193061"
-KIND = "graph"
+KIND = "kernel"
 BACKENDS = ("triton",)
 CULPRIT = "mix-order reduction: the final sum rebinds a view into a concatenation"
 COMPILE = {

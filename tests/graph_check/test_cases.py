@@ -27,7 +27,6 @@ BLAME = {
     "clone_of_slice_into_custom_op": ("post_grad", "decompose_auto_functionalized"),
     "custom_op_clone_removed": ("post_grad", "reinplace_inplaceable_ops"),
     "index_put_self_source": ("post_grad", "reinplace_inplaceable_ops"),
-    "modulation_table_gradient_unwritten": ("generated_code", ""),
     "mutated_input_recomputed": ("partitioner", "min-cut"),
     "nearest_unchanged_size": ("aot_and_decompositions", "upsample_nearest2d"),
     "negative_zero_plus_zeros": ("joint_graph", "constant_fold_uniform_value (remove_no_ops)"),

@@ -113,6 +113,7 @@ class MarkedLaunch:
     statements: list[ast.stmt] = field(default_factory=list)
     made: set[str] = field(default_factory=set)  # variables that its statements assign
     definitions: dict[str, ast.Assign] = field(default_factory=dict)  # of the names that they use
+    rebound: dict[str, ast.expr] = field(default_factory=dict)  # what some of `made` were before
 
     @property
     def is_control_flow(self) -> bool:
@@ -167,6 +168,8 @@ class Body:
                 site.definitions[name] = self._definitions[name]
                 # The memory of a buffer may have a long history of reuse, which is of no interest.
                 names += [] if "buf" in name else loaded(self._definitions[name].value)
+        for name in filter(self._definitions.__contains__, _stored(statement)):
+            site.rebound.setdefault(name, self._definitions[name].value)
         self._note(statement, 2 * step + 1, "")
         if not isinstance(statement, ast.Delete) and not _is_scaffolding(statement):
             site.statements.append(statement)
@@ -285,7 +288,7 @@ class Event:
     writes: dict[str, str] = field(default_factory=dict)  # likewise, the last content of each
     touched: set[str] = field(default_factory=set)  # the variables that it may write to
     fresh: set[str] = field(default_factory=set)  # variables whose old content does not matter
-    picked: dict[str, str] = field(default_factory=dict)  # outputs that get their name later
+    picked: dict[str, str] = field(default_factory=dict)  # outputs that no variable has just then
     completes: list[str] = field(default_factory=list)  # concats that can only be checked whole
 
     @property
@@ -353,7 +356,14 @@ class Timeline:
         return self.layout(name) is None and not name.startswith(("workspace", "semaphores"))
 
     def _fill(self, event: Event) -> None:
-        used = [n for n in loaded(*event.site.statements) if self.available(n, event.before)]
+        used = loaded(*event.site.statements)
+        # A part of a concat counts only in the concat's memory, even if the step has given its
+        # variable another tensor.
+        for name, view in event.site.rebound.items():
+            if self.in_concat(name):
+                event.picked[name] = ast.unparse(view)
+                used += [name, *loaded(view)]
+        used = [name for name in dict.fromkeys(used) if self.available(name, event.before)]
         event.tensors = [name for name in used if not self.is_number(name)]
         made = list(self._written(event))
         inner = {content for content, _ in made}

@@ -253,7 +253,7 @@ def test_the_newest_job_comes_first_and_the_others_can_be_chosen(visit, tmp_path
     [
         (kernel("mul", passed=1), "verified", "Every checked launch agrees"),
         (skipped(Reason.MEMORY.text(MARKUP), "mul"), "partial", "Missing: kernel mul was never"),
-        (skipped(UNDECIDED + MARKUP, "mul"), "undecided", "UNDECIDED kernel mul, 1 of 1 launches"),
+        (skipped(UNDECIDED + MARKUP, "mul"), "undecided", "UNDECIDED kernel mul, 1 of 1 launch"),
     ],
     ids=["verified", "partial", "undecided"],
 )
