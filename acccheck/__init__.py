@@ -14,7 +14,7 @@ from .base.version import __version__ as __version__
 if TYPE_CHECKING:
     from .api import checking, current_report
     from .base.errors import SettingError
-    from .reference.registry import register_reference
+    from .live.intercepts import register_reference
     from .report.records import AccuracyError, Failure
     from .report.results import Report
     from .workflows.assert_matches import assert_matches
@@ -43,7 +43,7 @@ _HOMES = {
     "checking": "api",
     "current_report": "api",
     "explain": "workflows.check",
-    "register_reference": "reference.registry",
+    "register_reference": "live.intercepts",
 }
 
 

@@ -172,7 +172,7 @@ def _long_string(text: str) -> str:
 def _user_references(dump: KernelDump) -> Iterator[str]:
     for name in user_kernels(dump.unit.slice.ops):
         try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(registry.lookup(name))))
+            tree = ast.parse(textwrap.dedent(inspect.getsource(registry.lookup(name).reference)))
         except (OSError, TypeError, SyntaxError, Skip):
             tree = ast.Module([], [])
         if tree.body and isinstance(function := tree.body[0], ast.FunctionDef):

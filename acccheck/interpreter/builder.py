@@ -177,7 +177,7 @@ class Builder(stock.InterpreterBuilder):
         except OutOfBoundsError as error:
             if error.file not in error.reported:
                 raise
-            mask = Handle(mask.data & memory.is_inside(pointer.data), mask.dtype)
+            mask = Handle(memory.is_inside(pointer.data) & mask.data, tl.int1)
         value = super().create_masked_load(_address(pointer), mask, *rest, **options)
         memory.loaded(program.index, pointer, value)
         return value

@@ -106,7 +106,7 @@ class LaunchMemory:
         """`kind` is "load", "store" or "atomic". A plain store gives its `value`."""
         if self._watch:
             self._watch.accesses += 1
-        active = _like(mask.astype(bool, copy=False), pointer)
+        active = _like(np.asarray(mask, bool), pointer)
         pointers = pointer.data[active]
         if not pointers.size:
             return

@@ -72,7 +72,7 @@ class KernelCheck:
         self.guarded_at: set[object] = set()  # the sizes at which it has run between guard bands
         self.repeats: CountSampler | None = None  # while it fails at every launch
         self._settings = settings
-        self._user_kernels = user_kernels(unit.slice.ops)
+        self.user_kernels = user_kernels(unit.slice.ops)
         given = {variable.name for variable in unit.variables}
         self._by_recipe = [symbol for symbol, _ in unit.recipes if symbol not in given]
         self._results = [name for name, _ in sites[-1].step.results]
@@ -109,7 +109,7 @@ class KernelCheck:
 
     def require_references(self) -> None:
         """Raises Skip for a user's kernel that has none, before anything is copied for it."""
-        for name in self._user_kernels:
+        for name in self.user_kernels:
             registry.lookup(name)
 
     @cached_property
@@ -119,7 +119,7 @@ class KernelCheck:
         names = {**code.namespace(device), "reloaded": reloaded}
         reference = code.define(source, names)["reference"]
         literals = self.unit.literals if self.unit.in_float32 else None
-        return Judge(
+        return (registry.HandwrittenJudge if self.user_kernels else Judge)(
             reference,
             settings.tolerance,
             settings.comparator,

@@ -17,8 +17,9 @@ from ..base.log import listing, logger, printable
 from ..base.skips import OUT_OF_TIME
 from ..base.sources import shorten
 from ..dumps import kernel_dump
-from ..plan import Op
+from ..plan import Op, Slice
 from ..plan.slicing import ancestors, earliest_output
+from ..reference import registry
 from ..replay import launcher
 from ..replay.launcher import Overrun
 from ..report.findings import Finding, Place
@@ -51,6 +52,8 @@ def mismatch(schedule: LaunchSchedule, launch: CheckedLaunch, verdict: Verdict) 
             return
         ops = ancestors(part.ops, *(part.outputs[wrong.output] for wrong in verdict.mismatches))
         finding = _finding(schedule, site, launch.invocation, ops, mismatches=verdict.mismatches)
+        if launch.check.user_kernels:
+            finding = _as_handwritten(finding, part)
         with session.describing(finding.as_failure(), site.record):
             finding = _dumped(finding, schedule, launch, verdict)
             # Ahead of the diagnosis, which runs more code from a compiler that has just been wrong.
@@ -136,6 +139,19 @@ def _finding(
     )
 
 
+def _as_handwritten(finding: Finding, part: Slice) -> Finding:
+    """A user's kernel has arguments with names, and no ops that Inductor could have got wrong."""
+    labels = []
+    for wrong in finding.mismatches:
+        ops = ancestors(part.ops, part.outputs[wrong.output])
+        names = [name for op in ops if (name := registry.written_argument(op.call))]
+        labels.append(names[-1] if names else f"output {wrong.output}")
+    differences = [f"Wrong in {', '.join(labels)}."]
+    return dataclasses.replace(
+        finding, kind=FailureKind.HANDWRITTEN, labels=labels, differences=differences, ops=()
+    )
+
+
 def _place(schedule: LaunchSchedule, op: Op | None) -> Place:
     if op is None:
         return Place(backward=schedule.is_backward)
@@ -161,7 +177,7 @@ def _explained(
 ) -> Finding:
     """Adds the guilty op, the pattern of the error, and what a second launch and a fallback do."""
     check = launch.check
-    guilty = _diagnose(schedule, launch, verdict, earlier)
+    guilty = None if check.user_kernels else _diagnose(schedule, launch, verdict, earlier)
     room = check.memory_cap - bytes_to_copy([*verdict.expected, *verdict.masks])
     details = {
         "pattern": _attempt("the pattern", lambda: _pattern(launch, verdict)),

@@ -16,6 +16,7 @@ from ..base.dump_files import find_snapshot
 from ..base.errors import InputError, OutOfBoundsError
 from ..base.launch_watch import LaunchWatch
 from ..base.skips import Skip
+from ..reference import registry
 from ..snapshot import Snapshot
 from ..tolerance import Tolerances
 from ..verdict import Judge, Verdict
@@ -66,7 +67,8 @@ class KernelReplay:
         """The kernel gets a copy of the arguments. The reference only reads them."""
         tolerances = Tolerances.parse(self.tolerance) if self.tolerance else None
         cap = cap_from_environment(self.device)
-        judge = Judge(self.reference, tolerances, max_bytes=cap, literals=self.literals)
+        kind = Judge if registry.is_empty() else registry.HandwrittenJudge
+        judge = kind(self.reference, tolerances, max_bytes=cap, literals=self.literals)
         with torch.no_grad():
             inputs = self.inputs(**self._arguments(snapshot, copy=False))
             actual = self.launch(**self._arguments(snapshot))

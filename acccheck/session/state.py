@@ -114,7 +114,7 @@ class Session:
         self._provisional: dict[int, Failure] = {}  # by thread; see `describing`
         self._next_save, self._pause = 0.0, 1.0
         self._paused = 0.0
-        self._token = exit_status.token()
+        self._token, self._started = exit_status.token(), time.monotonic()
 
     # What the checks keep for the length of a session.
 
@@ -158,12 +158,12 @@ class Session:
             return record
 
     def own_kernel(self, name: str, source: str | None = None) -> KernelRecord:
-        """The record of a user's Triton kernel that is launched outside any compiled graph.
+        """The record of a user's kernel, Function or custom op that no wrapper launches itself.
 
         Count its launches with `count_pass`, `count_failed` and `skip`. Until one is checked the
         run is at best partial, so make the record as soon as a check is promised.
         """
-        return self.kernel(KernelRecord(name=name, backend="triton", id=name, source=source))
+        return self.kernel(KernelRecord(name=name, backend="handwritten", id=name, source=source))
 
     def graph(self, name: str) -> GraphRecord:
         """The report's record of a graph, which is added if there is none."""
@@ -488,6 +488,7 @@ class Session:
     def close(self, *, quiet: bool = False, finished: bool = True) -> None:
         """Saves the report for the last time and, unless `quiet`, logs the summary."""
         self._closing.close()
+        self._list_unused_references()
         self.is_closed = True
         with self._lock:
             self.report.finished = finished
@@ -509,6 +510,13 @@ class Session:
                 self.close(finished=finished)
             finally:
                 self._lock.release()
+
+    def _list_unused_references(self) -> None:
+        """A reference that never ran is a gap. Whoever has registered one has imported this."""
+        registry = sys.modules.get("acccheck.reference.registry")
+        if registry and self.settings.mode == "check":
+            for registration in registry.unused_since(self._started):
+                self.own_kernel(registration.name, registration.source)
 
     def _idle_fallbacks(self) -> Iterator[str]:
         """Warns of names in ACCCHECK_FALLBACK that replaced nothing: the user relies on them."""

@@ -177,3 +177,38 @@ def test_a_watch_sees_launches_stores_and_unwritten_memory(dtype):
     assert (watch.unwritten_read.argument, watch.unwritten_read.access.program) == ("x", (1, 0, 0))
     assert "tl.store(y + " in watch.last_store(y).place
     assert watch.last_store(x) is None
+
+
+@triton.jit
+def by_block_pointer(x, out, size):
+    block = tl.make_block_ptr(x, (size,), (1,), (0,), (8,), (0,))
+    tl.store(out + tl.arange(0, 8), tl.load(block, boundary_check=(0,), padding_option="zero"))
+
+
+@triton.jit
+def by_descriptor(x, out, size):
+    tl.store(out + tl.arange(0, 8), tl.make_tensor_descriptor(x, [size], [1], [8]).load([0]))
+
+
+@triton.jit
+def by_hosts_descriptor(x, out, size):
+    tl.store(out + tl.arange(0, 8), x.load([0]))
+
+
+@pytest.mark.parametrize("kernel", [by_block_pointer, by_descriptor, by_hosts_descriptor])
+def test_block_pointers_and_descriptors_are_held_to_their_storage(kernel):
+    from triton.runtime import interpreter as stock
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    if kernel is by_block_pointer and not hasattr(stock, "BlockPointerHandle"):
+        pytest.skip("this Triton has no block pointers")
+
+    def run(size):
+        x, out = torch.ones(4), torch.empty(8)
+        x = TensorDescriptor(x, [size], [1], [8]) if kernel is by_hosts_descriptor else x
+        launch(kernel, x, out, size)
+        return out.tolist()
+
+    assert run(4) == [1] * 4 + [0] * 4
+    with pytest.raises(OutOfBoundsError, match="past the end of x"):
+        run(5)

@@ -346,7 +346,7 @@ class Formulas:
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
 
         node: Any = formula.node
-        name = registry.kernel_name(table.get_kernel(node.kwargs["kernel_idx"]))
+        name = registry.kernel_function(table.get_kernel(node.kwargs["kernel_idx"])).__name__
         constants = table.get_constant_args(node.kwargs["constant_args_idx"])
         plain = {k: v for k, v in constants.items() if isinstance(v, (int, float, str, type(None)))}
         arguments = self._printer.literal({**plain, **node.kwargs["kwargs"]}, self._refer(formula))
