@@ -27,7 +27,7 @@ _watched_doors: list[Any] = []  # each a `PatchSet`
 # Inherited by child processes, so that compile workers and data loaders end in silence.
 _ANNOUNCED = "_ACCCHECK_ANNOUNCED"
 _OUR_COMMAND = "command"
-_AGAINST_EAGER = "_ACCCHECK_AGAINST_EAGER"  # as in `program/runs.py`, which is not worth importing
+_AGAINST_EAGER = "_ACCCHECK_AGAINST_EAGER"  # as in `program/`, which is not worth importing
 
 
 def install() -> None:
@@ -184,9 +184,7 @@ def _record_calls() -> None:
     from .program.recording import CallRecorder
 
     with guard("preparing to record the program's calls"):
-        # A run that compiles nothing needs the interpreter too, for the user's own kernels.
-        prepare = install_now if _is_on("ACCCHECK_INTERPRET") else lambda: None
-        CallRecorder(RunRequest.parse(os.environ[_AGAINST_EAGER]), prepare).install()
+        CallRecorder(RunRequest.parse(os.environ[_AGAINST_EAGER])).install()
 
 
 def _watch_job() -> None:

@@ -42,7 +42,7 @@ from ..base.devices import is_capturing, is_in_use
 from ..base.guard import guard, swallowed
 from ..base.isolation import unobserved
 from ..base.locks import fork_safe_lock
-from ..base.log import logger, rank
+from ..base.log import counted, logger, rank
 from ..base.patching import Patch, PatchSet
 from ..base.skips import Reason, Skip, reason_for
 from ..base.sources import shorten
@@ -230,10 +230,12 @@ def _is_whole(dtype: torch.dtype | None) -> bool:
     return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
 
 
+# One call or backward pass, as a line of a thread's file holds it.
 CallRecord = dict[str, Any]
 _KEYED = ("before", "after", "owners")  # a record's tables by `StateKey`, stored as pairs
 
 BACKWARD, RESULT = "backward()", "the result"
+_RUN_BACKWARD = "torch.autograd:_engine_run_backward"
 _REACHED = "acccheck"  # in an autograd node's metadata: a compiled function has returned its output
 _FOR_USERS = ("torch.nn.modules.module", "torch.compiler")  # they compile what the user asks
 _NO_CALLERS = ("torch.", "acccheck.", "contextlib")
@@ -279,19 +281,17 @@ class CallRecorder:
 
     `install` replaces `torch.compile`, so that the program needs no edit. What it returns then runs
     eagerly or on the backend that the request names. Dynamo inlines inner compiled functions, so
-    only the outermost are calls in every run. `on_compile` is called before each compilation.
+    only the outermost are calls in every run.
     """
 
-    def __init__(self, request: RunRequest, on_compile: Callable[[], None] = lambda: None) -> None:
-        self._request, self._on_compile = request, on_compile
+    def __init__(self, request: RunRequest) -> None:
+        self._request = request
         self._is_eager = request.kind in (RunKind.EAGER, RunKind.JITTERED)
         self._local, self._numbers = threading.local(), itertools.count(1)
         self._process: tuple[int, str] | None = None  # its id and its name
         self._generators: dict[torch.device, torch.Generator] = {}
         self._kernels: dict[str, Any] = {}  # of the user's custom ops
-        self._backward = PatchSet(
-            [Patch("torch.autograd:_engine_run_backward", self._run_backward)]
-        )
+        self._backward = PatchSet([Patch(_RUN_BACKWARD, self._run_backward)])
 
     def install(self) -> None:
         PatchSet([Patch("torch:compile", self._compile)]).install()
@@ -314,7 +314,6 @@ class CallRecorder:
 
         def wrap(model: Any, options: dict[str, Any]) -> Any:
             with guard("preparing to record backward passes"):
-                self._on_compile()
                 if self._request.folder:
                     self._backward.install()  # only now, since it imports Dynamo
             backend = options.get("backend") or "inductor"
@@ -350,7 +349,8 @@ class CallRecorder:
             if (thread := self._thread()).is_busy or torch._C._current_graph_task_id() >= 0:
                 return function(*args, **kwargs)
             if next(self._numbers) > (limit := self._request.calls or sys.maxsize):
-                logger.warning(f"Stopping the program after {limit} calls, as --calls asks.")
+                made = counted(limit, "call")
+                logger.warning(f"Stopping the program after {made}, as --calls asks.")
                 end_program(0)
             thread.is_busy = True
             try:
@@ -390,10 +390,8 @@ class CallRecorder:
         """`visit` gets each tensor that requires grad."""
         if is_capturing():
             raise Skip(Reason.CAPTURE)
-        custom_ops = dict(torch._library.custom_ops.OPDEFS) | self._kernels
-        state = ReachableState(
-            roots | {f"the op {name}": op for name, op in sorted(custom_ops.items())}
-        )
+        custom_ops = sorted((dict(torch._library.custom_ops.OPDEFS) | self._kernels).items())
+        state = ReachableState(roots | {f"the op {name}": op for name, op in custom_ops})
         for path, tensor in state.tensors.items() if torch.is_grad_enabled() else ():
             with torch._C.DisableTorchFunction():
                 if tensor.requires_grad:

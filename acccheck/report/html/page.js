@@ -26,6 +26,8 @@ const OUTCOMES = {
 
 // The size of a difference means nothing in a mask or an index, so their elements are counted.
 const isDiscrete = (output) => /^(bool|u?int)/.test(output.dtype);
+// So are those of an output that differs only in where it is not finite.
+const isCounted = (output) => isDiscrete(output) || (output.error === 0 && output.differing > 0);
 const severity = (output) => Object.keys(OUTCOMES).indexOf(output.outcome);
 const greatest = (values) => values.reduce((most, value) => (value === null || most > value ? most : value), null);
 const total = (key) => (kernel) => kernel.outputs.reduce((sum, output) => sum + output[key], 0);
@@ -54,11 +56,12 @@ function prepare(kernel, at) {
   const isTipped = (output) => isDiscrete(output) && output.error > 0 && output.outcome !== "tolerance";
   kernel.tipped = passed && kernel.backend !== "extern" ? kernel.outputs.filter(isTipped) : [];
   kernel.error = greatest(kernel.outputs.filter((o) => !(passed && isDiscrete(o) && o.error)).map((o) => o.error));
+  if (kernel.error === 0 && kernel.outputs.some((output) => output.differing)) kernel.error = null; // it is not exact
 }
 
 function difference(output) {
-  if (output.error === 0 && !output.differing) return "exact";
-  if (!isDiscrete(output)) return figure(output.error);
+  if (output.error === 0 && !(output.differing ?? output.nan)) return "exact";
+  if (!isCounted(output)) return figure(output.error);
   return output.differing ? `${count(output.differing)} of ${count(output.elements)}` : output.error ? "differs" : "–";
 }
 
@@ -94,7 +97,7 @@ function nameCell(kernel) {
   if (kernel.first_nan) notes.push(`First NaN: ${kernel.first_nan}`);
   const lines = notes.map((note) => element("div", "warning", note));
   if (kernel.tipped.length) {
-    const why = "Some choices lie at a threshold or a tie, where rounding may tip them either way. Values computed from them differ too.";
+    const why = "Some choices lie at a threshold or a tie, where rounding may tip them either way. Values computed from them may differ too.";
     lines.push(element("div", "muted tipped", why));
   }
   const details = element("div", "muted", about.filter(Boolean).join(" · "));
@@ -105,13 +108,14 @@ function nameCell(kernel) {
 function outputCells(kernel) {
   const worst = [...kernel.outputs].sort((a, b) => severity(b) - severity(a)).slice(0, MAX_OUTPUTS);
   const outputs = kernel.outputs.filter((output) => worst.includes(output));
+  const maker = ({ op }) => Object.assign(element("span", "none op", op?.split(".")[1] ?? ""), { title: op ?? "" });
   const why = (output) => (kernel.tipped.includes(output) ? "tipped by rounding" : OUTCOMES[output.outcome] ?? "–");
   const column = (className, line) => element("td", className, ...outputs.map((o) => element("div", ...line(o))));
   const share = (part) => element("span", "none", ` ${part < 0.01 ? "<1" : Math.floor(100 * part)}%`);
   const tally = (key, className) =>
     column("n", (o) => (o[key] ? [className, count(o[key]), share(o[key] / o.elements)] : ["none", "0"]));
   const cells = [
-    column("output", (o) => ["", `${o.dtype} [${o.shape}]`, element("span", "none", o.op ? ` ${o.op.split(".")[1] ?? o.op}` : "")]),
+    column("output", (o) => ["", `${o.dtype} [${o.shape}]`, maker(o)]),
     column("n error", (o) => [o.outcome === "wrong" ? "wrong" : "", difference(o)]),
     column("why", (o) => [o.outcome === "equal" ? "none" : o.outcome === "wrong" ? "wrong" : "", why(o)]),
     column("n", (o) => ["", o.min === null ? "–" : `${figure(o.min)} … ${figure(o.max)}`]),

@@ -468,3 +468,13 @@ exit(report.run(parser.parse_args()) or "torch" in sys.modules)
 """
     done = python("-c", script, tmp_path, "--html")
     assert done.returncode == 0 and (tmp_path / "report.html").exists(), done.stderr
+
+
+@pytest.mark.parametrize("sample", ["cpp", "triton"])
+def test_a_report_from_before_outputs_had_outcomes(visit, tmp_path, sample):
+    samples = Path(__file__).parents[2] / "formats/format_1"
+    shutil.copytree(samples / sample, tmp_path / "run")
+    page = visit()
+    assert "A kernel computes wrong values" in page.inner_text(".finding")
+    assert page.locator("canvas").count() == page.locator(".failure").count()
+    assert page.locator("circle.failed").count() == 1
