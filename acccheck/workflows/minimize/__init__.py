@@ -58,7 +58,7 @@ def minimize(case: FailureCase, runner: CandidateRunner, seconds: float, say: Sa
 
     Shrinking stops after `seconds`, and progress goes to `say`.
     """
-    shrinker = Shrinker(runner, case.aspects, case.anchor, time.monotonic() + seconds)
+    shrinker = Shrinker(runner, case.aspects, case.anchor, seconds)
     found = rejected_candidates(case.rejected) if case.rejected else _shrunk(case, shrinker, say)
     outcome = "eager runs the saved graph here, without the error that it had in the run"
     try:
@@ -100,7 +100,7 @@ def _reproduced(case: FailureCase, shrinker: Shrinker, say: Say) -> FailingCandi
     """Tries the starts until one shows the failure."""
     outcome = "the dump holds no ops that a script could compile"
     for start in case.starts:
-        what, earlier = "the saved graph", outcome
+        what = "the saved graph"
         try:
             if (subject := start()) is None or not subject.spec.ops:
                 continue
@@ -113,9 +113,10 @@ def _reproduced(case: FailureCase, shrinker: Shrinker, say: Say) -> FailingCandi
                 return shrinker.best
             outcome = f"compiled afresh, {what} does not show the failure"
         except InvalidCandidate as error:
+            if outcome == f"{what} {error}":
+                continue
             outcome = f"{what} {error}"
-        if outcome != earlier:
-            say(outcome)
+        say(outcome)
     raise NoRepro(outcome)
 
 
@@ -182,7 +183,7 @@ def _notes(failing: FailingCandidate, setup: TritonSetup) -> Iterator[str]:
     if failing.seen.aspect is Aspect.STRAY:
         yield "The script needs acccheck, which watches where the kernels read and write."
     if spec.imports:
-        yield "The script imports modules that are not torch's, and does not stand without them."
+        yield "The script imports a module that is not torch's, so pass that on with it."
     if not failing.wrong.clean:
         yield "Some elements differ by rounding alone, so the script may fail even after a fix."
     if not all(block.text for block in blocks):

@@ -13,17 +13,15 @@ import math
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
-from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...dumps.graph_dump import NO_BACKWARD, Subject
 from ...plan import Op
-from ...plan.slicing import ancestors, renumbered
-from ...plan.window import Crop, cropped, plain_copy
+from ...plan.slicing import ancestors
+from ...plan.window import plain_copy
 from . import script
-from .evaluation import EagerFacts, InputBlock, InvalidCandidate, blocks_of, evaluate
+from .evaluation import EagerFacts, InputBlock, InvalidCandidate, blocks_of, evaluate, with_window
 from .runner import Candidate, CandidateRunner, FailingCandidate
 from .script import Aspect, Observation
 from .worker import WrongOutput
@@ -79,39 +77,18 @@ def sizes_of(subject: Subject) -> list[int]:
     return sorted({size for tensor in tensors for size in tensor.shape if size > 1}, reverse=True)
 
 
-def resized(subject: Subject, old: int, new: int, start: int = 0) -> Iterator[Subject]:
-    """Yields guesses at the subject with size `old` cut to `new` elements, from `start` on.
-
-    A number in an op's call may or may not mean that size. The caller takes the first guess that
-    eager can run.
-    """
-    cut = Crop(old, new, start)
-    values = {name: _cropped(value, cut) for name, value in subject.values.items()}
-    guesses = (
-        tuple(renumbered(op, old, new, multiples=multiples) for op in subject.spec.ops)
-        for multiples in (False, True)
-    )
-    for ops in dict.fromkeys([*guesses, subject.spec.ops]):
-        yield Subject(dataclasses.replace(subject.spec, ops=ops), values)
+def resized(subject: Subject, old: int, new: int, start: int) -> Candidate:
+    """The first guess at the subject with a size cut from `old` to `new` that eager can run."""
+    for guess in with_window(subject, lambda window: window.resized(old, new, start)):
+        with contextlib.suppress(InvalidCandidate):
+            return Candidate.of(Subject(subject.with_spec(ops=guess.ops).spec, {**guess.values}))
+    raise InvalidCandidate("cannot run in eager at that size")
 
 
 def contiguous(subject: Subject, names: list[str]) -> Subject:
     """The subject with a contiguous copy in place of each of these inputs."""
     plain = {name: plain_copy(subject.values[name]) for name in names}
     return Subject(subject.spec, subject.values | plain)
-
-
-def _cropped(value: Any, cut: Crop) -> Any:
-    if not isinstance(value, Tensor):
-        return cut.new if type(value) is int and value == cut.old else value
-    dims = {dim: 1 for dim, size in enumerate(value.shape) if size == cut.old}
-    return cropped(value, dims, cut, is_index=_may_index(value, cut.old))
-
-
-def _may_index(tensor: Tensor, size: int) -> bool:
-    if tensor.dtype not in (torch.int32, torch.int64) or not tensor.numel():
-        return False
-    return bool(tensor.min() >= 0 and size // 2 <= tensor.max() < size)
 
 
 # A bug that only some inputs show gets this many seeds. They need no new compilation.
@@ -130,16 +107,16 @@ class Shrinker:
     candidates, and `best` is always the last one that failed in the same way. Once a candidate
     fails clear of any rounding, only such candidates are accepted.
 
-    `anchor` is the guilty file:line, if known. `deadline` is a time of `time.monotonic`.
+    `anchor` is the guilty file:line, if known. Shrinking ends `seconds` after the start has failed.
     """
 
     best: FailingCandidate
 
     def __init__(
-        self, runner: CandidateRunner, aspects: Collection[Aspect], anchor: str, deadline: float
+        self, runner: CandidateRunner, aspects: Collection[Aspect], anchor: str, seconds: float
     ) -> None:
         self._runner, self._aspects = runner, aspects
-        self._anchor, self._deadline = anchor, deadline
+        self._anchor, self._seconds = anchor, seconds
         self._clean, self._started = False, 0.0
         self._tried: set[str] = set()
         self.tries = 0
@@ -197,7 +174,7 @@ class Shrinker:
     def shrink_imports(self) -> None:
         """Drops each of the user's passes and modules that the bug does not need.
 
-        This ignores the deadline, since it decides whether the bug is PyTorch's.
+        This ignores the time limit, since it decides whether the bug is PyTorch's.
         """
         self.imports_that_cause_it.clear()
         for field in ("passes", "imports"):
@@ -210,7 +187,8 @@ class Shrinker:
 
     def shrink_shapes(self) -> None:
         """Cuts each size to 2 or else to half, for as long as the bug stays."""
-        for size in sizes_of(self._subject):
+        # A Triton kernel of the user's has its sizes in its grid and its constants.
+        for size in () if self._subject.spec.launches_triton else sizes_of(self._subject):
             while size > 2 and self._largest_input() > _SMALL_ENOUGH:
                 smaller = dict.fromkeys((2, max(2, size // 2)))
                 size = next(filter(partial(self._resize, size), smaller), 0)
@@ -218,7 +196,7 @@ class Shrinker:
     def shrink_values(self) -> None:
         """Replaces the recorded data with seeded random numbers or short literals.
 
-        This ignores the deadline: it needs no compilation, and it keeps the user's data private.
+        This ignores the time limit: it needs no compilation, and it keeps the user's data private.
         """
         blocks = self.best.candidate.blocks
         ordinary = [_seeded(block, next(script.seeded_texts(block.data))) for block in blocks]
@@ -259,17 +237,11 @@ class Shrinker:
 
     def _resize(self, old: int, new: int) -> bool:
         """Tries a smaller size, keeping the part around the worst element."""
-        if not self._has_time():
-            return False
         wrong = self.best.wrong
         places = [at for at, size in zip(wrong.position, wrong.shape, strict=False) if size == old]
         start = max(0, places[0] - new + 1) if places else 0
-        for guess in resized(self._subject, old, new, start):
-            try:
-                candidate = Candidate.of(guess)
-            except InvalidCandidate:
-                continue
-            return self._keeps_failing(candidate)
+        with contextlib.suppress(InvalidCandidate):
+            return self._has_time() and self._fails(resized(self._subject, old, new, start))
         return False
 
     def _refill(self, blocks: list[InputBlock]) -> bool:
@@ -278,37 +250,25 @@ class Shrinker:
         free = any(b.seeded for b in blocks) and not any(b.seeded for b in now.blocks)
         for seed in range(_SEEDS) if free and not self.is_large else [now.seed]:
             made = script.filled(blocks, seed, now.subject.spec.device)
-            if self._keeps_failing(dataclasses.replace(now, blocks=made, seed=seed)):
-                return True
+            with contextlib.suppress(InvalidCandidate):
+                if self._fails(dataclasses.replace(now, blocks=made, seed=seed)):
+                    return True
         return False
 
     def _offer(self, make: Callable[[], Subject], *, smaller: bool = False) -> bool:
-        if not self._has_time():
-            return False
-        try:
-            subject = make()
-            ops = subject.spec.ops
-            if not (ops and self._is_anchored(subject)):
-                return False
-            if smaller and len(ops) >= len(self._subject.spec.ops):
-                return False
-            candidate = Candidate.of(subject)
-        except InvalidCandidate:
-            return False
-        return self.is_new(candidate) and self._keeps_failing(candidate)
+        most = len(self._subject.spec.ops) - 1 if smaller else math.inf
+        with contextlib.suppress(InvalidCandidate):
+            if self._has_time() and 0 < len((subject := make()).spec.ops) <= most:
+                is_kept = self._is_anchored(subject) and self.is_new(own := Candidate.of(subject))
+                return is_kept and self._fails(own)
+        return False
 
     def _has_time(self) -> bool:
-        now = time.monotonic()
-        return now < self._deadline and not (self.is_large and now > self._started + LARGE_SECONDS)
+        limit = min(self._seconds, LARGE_SECONDS) if self.is_large else self._seconds
+        return time.monotonic() < self._started + limit
 
     def _is_anchored(self, subject: Subject) -> bool:
         return not self._anchor or any(op.source == self._anchor for op in subject.spec.ops)
-
-    def _keeps_failing(self, candidate: Candidate) -> bool:
-        try:
-            return self._fails(candidate)
-        except InvalidCandidate:
-            return False
 
     def _fails(self, candidate: Candidate) -> bool:
         self.tries += 1

@@ -11,10 +11,10 @@ from acccheck.workflows.minimize.search import Shrinker, only
 from tests.workflows.minimize.subjects import LocalRunner, miscompiling, subject
 
 
-def shrunk(whole, aspects=(Aspect.VALUES,), deadline=math.inf):
+def shrunk(whole, aspects=(Aspect.VALUES,), seconds=math.inf):
     """The failing candidate and its script, which must fail; None if the start does not."""
     with LocalRunner() as runner:
-        shrinker = Shrinker(runner, aspects, "", deadline)
+        shrinker = Shrinker(runner, aspects, "", seconds)
         start = only(whole, evaluate(whole), [op.name for op in whole.spec.ops])
         if not shrinker.start(Candidate.of(start)):
             return None
@@ -47,7 +47,7 @@ def test_ops_then_shapes_then_values():
 
 def test_out_of_time_the_values_are_still_replaced():
     with miscompiling(torch.relu, lambda x: x + 1):
-        candidate, _ = shrunk(subject(model, torch.randn(12, 7), torch.randn(7, 20)), deadline=0)
+        candidate, _ = shrunk(subject(model, torch.randn(12, 7), torch.randn(7, 20)), seconds=0)
     assert len(candidate.subject.spec.ops) == 8
     assert all(block.seeded for block in candidate.blocks)
 
