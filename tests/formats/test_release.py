@@ -1,6 +1,6 @@
-"""Wrappers and whole dumps that release 0.1.0 wrote still work. Never regenerate the archive.
+"""Wrappers and whole dumps that earlier releases wrote still work. Never regenerate an archive.
 
-It holds a run of its `model.py` on each backend, scripts and support files included, and the
+Each holds a run of its `model.py` on each backend, scripts and support files included, and the
 wrapper that Inductor generated. The kernel is `relu(x.t() * 2)` with Inductor's planted relu bug,
 and the graph is an `index_put` that a pass gets wrong. The C++ uses no vector instructions.
 """
@@ -18,11 +18,11 @@ from torch._inductor.utils import run_and_get_code
 
 import acccheck
 from acccheck.cli import main
+from acccheck.workflows.minimize.runner import Candidate
 from acccheck.workflows.minimize.starts import read_case
 from tests.backends import CPP, INTERPRETER, on
 from tests.harness import python
 
-ARCHIVE = Path(__file__).with_name("release_0_1_0.tar.xz")
 KERNEL = "triton/triton_poi_fused_mul_relu_t_0"
 GRAPH = "cpp/graph_graph_bug_1_0_post_grad"
 DUMPS = (KERNEL, "cpp/cpp_fused_mul_relu_t_0", GRAPH)
@@ -34,9 +34,9 @@ same_torch = pytest.mark.skipif(
 )
 
 
-@pytest.fixture
-def release(tmp_path):
-    shutil.unpack_archive(ARCHIVE, tmp_path)
+@pytest.fixture(params=["0_1_0", "0_2_0"])
+def release(request, tmp_path):
+    shutil.unpack_archive(Path(__file__).with_name(f"release_{request.param}.tar.xz"), tmp_path)
     return tmp_path
 
 
@@ -83,9 +83,10 @@ def test_stress_runs_the_old_script(release, capsys):
 
 
 @pytest.mark.parametrize("dump", DUMPS)
-def test_minimize_finds_where_to_start(release, dump):
-    case = read_case(release / dump, None)
-    assert case.starts
+def test_minimize_prints_a_function_that_runs(release, dump):
+    starts = filter(None, (start() for start in read_case(release / dump, None).starts))
+    script = Candidate.of(next(starts)).script.for_trial()
+    assert ("index_put" if dump == GRAPH else "relu") in script
 
 
 def test_compare_reads_the_stages_of_a_graph(release, capsys):

@@ -8,7 +8,6 @@ written until the finished script has failed in a fresh process.
 from __future__ import annotations
 
 import contextlib
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 

@@ -7,6 +7,9 @@ import itertools
 import linecache
 import math
 import operator
+import re
+import sys
+import types
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -25,12 +28,14 @@ from ...plan import Op
 from ...plan.slicing import execute
 from ...plan.window import CroppedSlice, dense_order, inverse
 from ...snapshot import MARGIN
+from ...trace.control import CONTROL
 from ...trace.record import record
 
 Found = TypeVar("Found")
 
 
 _OP_TESTS = ("test_schema", "test_faketensor")
+_MODULE = "acccheck_candidate"
 _numbers = itertools.count()
 
 
@@ -57,7 +62,6 @@ class EagerFacts:
 def namespace(device: str) -> dict[str, Any]:
     """The globals that a subject's ops may use. A script defines the same names."""
     return {
-        "__name__": "candidate",
         "torch": torch,
         "aten": torch.ops.aten,
         "prims": torch.ops.prims,
@@ -70,11 +74,21 @@ def namespace(device: str) -> dict[str, Any]:
 
 
 def defined(source: str, device: str) -> dict[str, Any]:
-    """Runs top-level statements, and returns their globals. Triton can read their source."""
+    """Runs top-level statements as a module that Dynamo can import and Triton can read."""
     register_prims()
-    name, scope = f"<candidate {next(_numbers)}>", namespace(device)
-    linecache.cache[name] = len(source), None, f"{source}\n".splitlines(keepends=True), name
-    exec(compile(source, name, "exec", dont_inherit=True), scope)
+    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
+    vars(module).update(namespace(device))
+    file = f"<candidate {next(_numbers)}>"
+    linecache.cache[file] = len(source), None, f"{source}\n".splitlines(keepends=True), file
+    exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    return vars(module)
+
+
+def unrolled(source: str, device: str) -> dict[str, Any]:
+    """As `defined`, with control flow in plain Python, where a recorder sees every op and write."""
+    pattern = rf"torch\.ops\.higher_order\.({'|'.join(CONTROL)})\b"
+    scope = defined(re.sub(pattern, r"run_\1", source), device)
+    scope.update({f"run_{name}": function for name, function in CONTROL.items()})
     return scope
 
 
@@ -177,7 +191,7 @@ def _modes(device: str) -> tuple[bool, int | None]:
 
 
 def _scope(spec: GraphSpec) -> dict[str, Any]:
-    return defined("\n".join([*spec.imports, *spec.subgraphs]), spec.device)
+    return dict(unrolled("\n".join([*spec.imports, *spec.subgraphs]), spec.device))
 
 
 def _step(facts: EagerFacts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:

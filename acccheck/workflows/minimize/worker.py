@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,6 @@ from ...base.worker import serve
 from ...inductor.frontend import uncompiled
 from ...kernel_check.patterns import describe_mismatch
 from ...tolerance import Tolerances
-from ...trace.control import CONTROL
 from ...trace.record import Reference
 from ...verdict import Judge, Mismatch, Verdict
 from ...verdict.metrics import (
@@ -29,7 +27,7 @@ from ...verdict.metrics import (
     is_inexact,
     widest,
 )
-from .evaluation import defined, describe
+from .evaluation import defined, describe, unrolled
 from .script import Aspect
 
 # A script's tolerance is as loose as its bug allows, so that no rounding trips it once the bug is
@@ -139,8 +137,9 @@ class CandidateJudge:
             with uncompiled():  # a script of the user's may compile its model as it is imported
                 defined("\n".join(request["imports"]), device)
             torch.compiler.reset()
-            self._source, self._scope = "", defined(source, device)
-            self._source, self._scope["unrolled"] = source, _unrolled(source, device)
+            self._source, reference = "", unrolled(source, device)["fn"]
+            self._scope = defined(source, device)
+            self._source, self._scope["unrolled"] = source, reference
         return self._scope
 
 
@@ -164,14 +163,6 @@ def _distance(value: Tensor, other: Tensor) -> str:
     ):
         return "0, but zeros have other signs"
     return f"{gap:.3g}"
-
-
-def _unrolled(source: str, device: str) -> Any:
-    """`fn` with its control flow in plain Python, where the verdict sees every op and write."""
-    pattern = rf"torch\.ops\.higher_order\.({'|'.join(CONTROL)})\b"
-    scope = defined(re.sub(pattern, r"run_\1", source), device)
-    scope.update({f"run_{name}": function for name, function in CONTROL.items()})
-    return scope["fn"]
 
 
 def _loosest(results: Sequence[Tensor]) -> Tolerances:

@@ -57,7 +57,7 @@ def test_a_fault_of_one_value_shows_on_the_smallest_window(folder):
 def test_a_fault_that_needs_the_full_size_gets_it(folder):
     with miscompiling(ABS, lambda y: y.abs() + (torch.arange(len(y)) > 150)[:, None]):
         sizes, failing = reproduced(folder)
-    assert sizes == ["128", "2,048", "12,800"]
+    assert sizes == ["128", "2048", "12800"]
     assert failing.wrong.clean and failing.wrong.rtol == 0.01
 
 
