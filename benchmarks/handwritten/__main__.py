@@ -24,6 +24,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 NEWEST = ("liger-kernel==0.8.7", "fla-core==0.6.2")
 CHECKERS = ("acccheck", "assert_close", "twice")
@@ -137,6 +138,8 @@ def faults(args: Any, results: Results) -> None:
 def _wrong_mutants(args: Any, results: Results, name: str, dtype: str) -> Iterator[dict[str, Any]]:
     import torch
 
+    from acccheck.workflows.assert_matches.search import Search
+
     from .catalogue import OPS
     from .mutants import Witness, mutants
 
@@ -145,7 +148,8 @@ def _wrong_mutants(args: Any, results: Results, name: str, dtype: str) -> Iterat
 
         def measure(mutant: Any = mutant) -> dict[str, Any]:
             place = f"{mutant.jitted.fn.__name__}:{mutant.line}"
-            with mutant.planted():
+            # Shrinking a failure takes longer than finding it, and changes no outcome.
+            with mutant.planted(), mock.patch.object(Search, "shrunk", lambda _, trial: trial):
                 status = witness.status()
                 row = check_op(name, dtype, args.seed) if status == "wrong" else {}
             edit = f"{place}: {mutant.old} -> {mutant.new}"

@@ -177,13 +177,15 @@ def hgrn(x: Any, g: Any) -> Any:
 def causal_conv(x: Any, w: Any, b: Any, state: Any) -> Any:
     whole = torch.cat([state, x.transpose(1, 2)], -1)
     result = F.conv1d(whole[..., 1:], w[:, None], b, groups=len(w))
-    return F.silu(result).transpose(1, 2), whole[..., -w.shape[1] :]
+    return F.silu(result).transpose(1, 2), whole[..., whole.shape[-1] + 1 - w.shape[1] :]
 
 
 def _conv_kernel(x: Any, w: Any, b: Any, state: Any) -> Any:
     places = ("fla.modules.causal_conv1d", "fla.modules.conv.causal_conv1d")
     conv = find(*(f"{place}:causal_conv1d" for place in places))
-    return conv(x, w, b, initial_state=state, output_final_state=True, activation="silu")
+    y, state = conv(x, w, b, initial_state=state, output_final_state=True, activation="silu")
+    # No later token reads the state's oldest entry, and up to 0.6.0 its gradient is dropped.
+    return y, state[..., 1:]
 
 
 def _cross_entropy(name: str, **options: Any) -> Op:
