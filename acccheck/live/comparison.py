@@ -44,6 +44,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Arguments = tuple[dict[str, Any], dict[str, Any]]
 
 _INCOMING = "grad_output"
+_OVERWRITTEN = " (overwritten; `overwrites=` allows that)"
 # The verdict keeps a float64 replay of the reference's tensors, and their bounds beside it.
 _BYTES_PER_ELEMENT = 16
 
@@ -186,8 +187,10 @@ class LiveCall:
         with self.guarded():
             tensors = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
             nodes = [value.grad_fn for value in tensors if type(value.grad_fn) is node_type]
-            if not nodes:
+            if not any(value.grad_fn for value in tensors):
                 return None
+            if not nodes:
+                raise Skip(Reason.GRADIENTS, "it writes to a view in place")
             size, waiting = bytes_to_copy(self._copies), self._allowance.waiting
             if size + sum(waiting.values()) > self._session.settings.memory_cap("cpu"):
                 raise Skip(Reason.MEMORY)
@@ -287,7 +290,7 @@ class LiveCall:
 
         labels = ["the result" if count == 1 else f"result {at}" for at in given]
         labels += [self._names[at] for at in written]
-        labels += [f"{self._names[at]}, which it should leave as it is" for at in changed]
+        labels += [self._names[at] + _OVERWRITTEN for at in changed]
         actual = [results[at] for at in given] + [self._given[at] for at in written + changed]
         self._judge(reference, self._copies, actual, labels)
 
@@ -327,7 +330,7 @@ class LiveCall:
 
         actual = [_conformed(gradients[self._names[at]], inputs[at]) for at in wanted]
         labels = [f"the gradient of {self._names[at]}" for at in wanted]
-        labels += [f"{_INCOMING}, which it should leave as it is"] * len(changed)
+        labels += [_INCOMING + _OVERWRITTEN] * len(changed)
         actual += [tangents[at] for at in changed]
         self._judge(reference, [*inputs, *copies], actual, labels)
 

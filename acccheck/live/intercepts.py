@@ -63,7 +63,7 @@ def _intercept(target: Any) -> tuple[Hashable, str, Any]:
     """Makes the target's calls pass by here. Returns its key, its name, and its code."""
     if isinstance(target, type) and issubclass(target, torch.autograd.Function):
         _FUNCTION_PATCH.install()
-        return target, target.__name__, target.forward
+        return target, target.__name__, inspect.unwrap(target.forward)
     op = getattr(target, "_opoverload", None) or getattr(target, "default", target)
     if isinstance(op, torch._ops.OpOverload) and op.namespace not in ("aten", "prims"):
         node = f"GeneratedBackwardFor_{op.namespace}_{op._opname}_{op._overloadname}"

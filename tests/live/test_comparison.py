@@ -79,10 +79,10 @@ def test_a_right_function_is_verified_and_runs_once_with_the_same_bits(dtype):
     ("fault", "label", "backward"),
     [
         ("result", "the result", False),
-        ("input", "x, which it should leave as it is", False),
+        ("input", "x (overwritten; `overwrites=` allows that)", False),
         ("gradient", "the gradient of weight", True),
         ("no gradient", "the gradient of weight", True),
-        ("incoming", "grad_output, which it should leave as it is", True),
+        ("incoming", "grad_output (overwritten; `overwrites=` allows that)", True),
     ],
 )
 def test_a_fault_is_named_in_the_users_words(fault, label, backward, dtype):
@@ -138,6 +138,24 @@ def test_an_unused_reference_or_an_unseen_backward_makes_the_run_partial():
     with acccheck.checking() as report:
         step(function.apply)
     assert report.conclusion == "partial" and "misspelt" in report.missing[0]
+
+
+def test_a_backward_that_autograd_hides_behind_a_view_is_a_gap():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_dirty(x)
+            return x.mul_(2)
+
+        @staticmethod
+        def backward(ctx, dy):
+            return 2 * dy
+
+    acccheck.register_reference(Double, lambda x: x.mul_(2))
+    for view, conclusion in ((lambda x: x, "verified"), (lambda x: x[1:], "partial")):
+        with acccheck.checking() as report:
+            Double.apply(view(torch.ones(4, requires_grad=True) + 1)).sum().backward()
+        assert report.conclusion == conclusion
 
 
 def test_it_raises_after_the_call_if_asked():
