@@ -131,7 +131,7 @@ class ReplayAlone:
             self.values[check][variable.name] = results[variable.position]
         if (check := self.sites[index].ending) and not check.skip_reason:
             arguments = check.complete(self.values.pop(check))
-            expected = check.judge.reference(*check.inputs(arguments))
+            expected = check.judge.reference(*check.inputs(**arguments))
             self.compare(check, arguments, results, expected)
 
     def take(self, index, arguments, position):
@@ -149,7 +149,8 @@ class CloneAndIsclose(ReplayAlone):
         return arguments[position].clone() if written else arguments[position]
 
     def compare(self, check, arguments, results, expected):
-        for got, wanted in zip(check.outputs(arguments, results), expected, strict=True):
+        actual = check.outputs(**arguments | dict(zip(check.results, results, strict=True)))
+        for got, wanted in zip(actual, expected, strict=True):
             torch.isclose(got, wanted, 1e-3, 1e-5, equal_nan=True).all().item()
 
 

@@ -10,7 +10,7 @@ from acccheck.base import devices
 from acccheck.base.copies import poison
 from acccheck.base.isolation import isolated
 from acccheck.base.log import rank
-from acccheck.kernel_check import check
+from acccheck.kernel_check import schedule
 from acccheck.plan import Unit
 from acccheck.report.merge import world_size
 from acccheck.settings import Settings
@@ -43,7 +43,7 @@ def test_a_capture_is_noticed_on_any_accelerator():
 
 def test_a_check_takes_its_device_from_the_launch():
     site = mock.Mock(replaced=False, disabled_reason=None, step=mock.Mock(results=()))
-    own = check.KernelCheck(Unit((0,), device="cuda:0"), [site], Settings(), {})
+    own = schedule.KernelCheck(Unit((0,), device="cuda:0"), [site], Settings(), {})
     with torch._subclasses.FakeTensorMode():
         own.place([torch.empty(2, device="cuda:1"), torch.empty(()), 5])
     assert own.unit.device == "cuda:1"
@@ -51,7 +51,7 @@ def test_a_check_takes_its_device_from_the_launch():
 
 def test_a_device_without_float64_is_judged_and_replaced_from_the_cpu():
     x = torch.linspace(-1, 1, 8)
-    with mock.patch.object(check, "has_float64", return_value=False), relu_bug():
+    with mock.patch.object(schedule, "has_float64", return_value=False), relu_bug():
         report, result = checked(torch.relu, x, fallback="failed")
     assert report.failures
     assert torch.equal(result, x.relu())

@@ -1,10 +1,7 @@
-"""What acccheck asks of a GPU or another accelerator, whichever kind torch was built for.
+"""What acccheck asks of a device, whichever kind torch was built for.
 
-How much memory one check may take when ACCCHECK_MAX_MEMORY is not set.
-
-Torch's flags that let float32 ops compute in TF32 or bfloat16. A dump must keep them.
-
-The older switches, such as `allow_tf32` and `set_float32_matmul_precision`, set these flags too.
+That is its streams, how much of its memory one check may take, and torch's flags that let float32
+ops compute in TF32 or bfloat16.
 """
 
 from __future__ import annotations
@@ -185,7 +182,8 @@ def _text(path: Path) -> str:
     return ""
 
 
-# Each flag below `torch.backends`, with the values that mean its default.
+# Each flag below `torch.backends`, with the values that mean its default. The older switches, such
+# as `allow_tf32` and `set_float32_matmul_precision`, set these too.
 _FULL = ("none", "ieee")
 _FLAGS = {
     "cuda.matmul": _FULL,

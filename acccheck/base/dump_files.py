@@ -1,11 +1,9 @@
-"""The names of the files in a dump's folder. Stored dumps have them, so they never change.
+"""The files of a dump's folder, and how damage in them is found before anything is run.
 
-Finds damage in a dump's folder before anything in it is run or believed.
-
-A damaged dump must never give a verdict: an empty `replay.py` would exit 0, a cut one 1, and a
-snapshot with flipped bytes would be judged like any other. The files that only programs read carry
-checksums. The scripts are there to be edited, so they only have to be complete Python. Dumps from
-before there were checksums get the checks that need none.
+Stored dumps have these names, so they never change. A damaged dump must never give a verdict: an
+empty `replay.py` would exit 0, a cut one 1, and a snapshot with flipped bytes would be judged like
+any other. The files that only programs read carry checksums, unless the dump is an old one. The
+scripts are there to be edited, so they only have to be complete Python.
 
 This file travels with a dump, and needs only the standard library.
 """

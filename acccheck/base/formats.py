@@ -4,7 +4,7 @@ Every stored file is an object with an integer `format`. A release reads its own
 earlier ones. Adding a field with a default needs no new format, because readers ignore the fields
 that they do not know. A change that an older reader would misread does need one.
 
-Writes files so that each is either whole or absent, and reports those that cannot be read.
+A file is written under another name and then renamed, so it is either whole or absent.
 """
 
 from __future__ import annotations

@@ -18,6 +18,7 @@ import contextvars
 import os
 import queue
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
@@ -27,8 +28,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from .devices import placement
 from .interrupts import calling_thread
+from .log import logger
 
 T = TypeVar("T")
+# Seconds before `Progress` first speaks. The wait then doubles, so a long check prints few lines.
+_PATIENCE = 5.0
 
 
 def no_grad_or_autocast() -> contextlib.ExitStack:
@@ -156,3 +160,21 @@ def stop_if_abandoned() -> None:
     thread = threading.current_thread()
     if isinstance(thread, _IsolatedThread) and thread.abandoned.is_set():
         raise _Abandoned
+
+
+class Progress:
+    """Says that a long verdict is still under way, or the user would take the job for hung."""
+
+    def __init__(self, doing: str, steps: int) -> None:
+        self._doing, self._steps, self._done = doing, steps, 0
+        self._started, self._wait = time.monotonic(), _PATIENCE
+
+    def step(self) -> None:
+        """Call it before each step."""
+        stop_if_abandoned()
+        if (elapsed := time.monotonic() - self._started) >= self._wait:
+            self._wait = 2 * elapsed
+            logger.warning(
+                f"still {self._doing}: {self._done} of {self._steps} done in {elapsed:.0f} s"
+            )
+        self._done += 1

@@ -1,9 +1,6 @@
-"""Numbers and sizes as people type them, for the settings and for `replay.py`.
+"""Reads switches, numbers and sizes as people type them into the environment.
 
-Reads words and on/off values as people type them into the environment.
-
-The other settings are in `settings.py`. These are apart because `import torch` reads some of them,
-and because two switches mean something without ACCCHECK=1.
+This is apart from `settings.py` because `import torch` and a dump's `replay.py` need it too.
 """
 
 from __future__ import annotations

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
@@ -16,11 +16,7 @@ from ..plan import Variable, code
 from ..snapshot import MARGIN, Snapshot
 from ..verdict import Verdict
 from .launch_loop import SavedInput
-
-if TYPE_CHECKING:
-    from .check import KernelCheck
-
-Arguments = dict[str, Any]  # the wrapper's variables that a check takes, by name
+from .schedule import Arguments, KernelCheck
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -35,7 +31,7 @@ class CheckedLaunch:
     arguments: Arguments  # as before the launch, but for what the fresh outputs hold
     inputs: Sequence[Any]  # of the reference
     actual: Sequence[torch.Tensor]
-    results: Sequence[Any] = ()  # the wrapper's buffers that hold `actual`
+    results: Arguments = field(default_factory=dict)  # the wrapper's buffers that hold `actual`
     filler: int = 1  # what its integer outputs were poisoned with
     race: Race | None = None  # that the interpreter saw in its last launch
 
@@ -94,9 +90,10 @@ class CheckedLaunch:
 
     def is_repaired_by_fallback(self) -> bool:
         """Tries ACCCHECK_FALLBACK on copies of the output buffers, and judges the result."""
-        check, results = self.check, copy_values(self.results, margin=MARGIN)
-        check.replace(self.inputs, self.arguments, results)
-        return check.judge(self.inputs, check.outputs(self.arguments, results)).passed
+        copies = copy_values(list(self.results.values()), margin=MARGIN)
+        variables = self.arguments | dict(zip(self.results, copies, strict=True))
+        self.check.replace(self.inputs, variables)
+        return self.check.judge(self.inputs, self.check.outputs(**variables)).passed
 
     def with_other_filler(self) -> CheckedLaunch | None:
         """A second launch, if it shows a missing store that the first one's poison may have hidden.

@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -34,10 +34,7 @@ from ..snapshot import Snapshot
 from ..verdict import Verdict
 from .checked_launch import CheckedLaunch
 from .launch_loop import Listener, SavedInputs
-
-if TYPE_CHECKING:
-    from .check import KernelCheck
-    from .schedule import LaunchSchedule, LaunchSite
+from .schedule import KernelCheck, LaunchSchedule, LaunchSite
 
 # Writing or copying this much takes about a second, so the log says so first.
 SLOW_BYTES = 512 << 20

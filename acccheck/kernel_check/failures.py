@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from ..base import dump_files
 from ..base.copies import bytes_to_copy
@@ -28,9 +28,7 @@ from ..verdict import Verdict
 from . import dumping, patterns
 from .checked_launch import CheckedLaunch
 from .culprit import OpFinding, diagnose, with_owners
-
-if TYPE_CHECKING:
-    from .schedule import LaunchSchedule, LaunchSite
+from .schedule import LaunchSchedule, LaunchSite
 
 _ON_COPIES = "That was on copies. The real launch comes next, and may corrupt memory or crash."
 _ANY_ORDER = "A GPU runs a launch's programs in any order, so the result will vary there."
@@ -133,7 +131,10 @@ def _finding(
         invocation=invocation,
         graph=schedule.graph,
         id=site.kernel.id if site.kernel else "",
-        place=_place(schedule, next((op for op in reversed(ops) if op.source), None)),
+        place=_place(
+            schedule,
+            max(reversed(ops), key=lambda op: (bool(op.source), bool(op.module)), default=None),
+        ),
         ops=list(dict.fromkeys(op.target for op in ops if op.target)),
         **{"kind": FailureKind.KERNEL, **facts},
     )
@@ -263,7 +264,10 @@ def _repeats(launch: CheckedLaunch, room: int) -> bool | None:
 def _fallback_works(schedule: LaunchSchedule, launch: CheckedLaunch, room: int) -> bool:
     """It must reach every output of the kernel, wherever the wrapper launches it."""
     sites = (site for site in schedule.sites if site.record is launch.check.blamed_site.record)
-    if any(site.standing_skip for site in sites) or bytes_to_copy(launch.results) > room:
+    if (
+        any(site.standing_skip for site in sites)
+        or bytes_to_copy([*launch.results.values()]) > room
+    ):
         return False
     return launch.is_repaired_by_fallback()
 

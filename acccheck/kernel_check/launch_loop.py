@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -13,10 +13,7 @@ from ..base.guard import swallowed
 from ..base.isolation import modes_are_plain, plain_modes
 from ..base.skips import SkipReason
 from ..plan import Variable
-
-if TYPE_CHECKING:
-    from .check import KernelCheck
-    from .schedule import LaunchSite
+from .schedule import KernelCheck, LaunchSite
 
 
 class LaunchHooks(Protocol):

@@ -23,9 +23,9 @@ from ..base.sampling import CountSampler, Novelty, TimeSampler
 from ..base.skips import Reason, SkipReason
 from ..session.state import Session
 from ..settings import Fallback, Settings
-from .check import KernelCheck, KernelChecking
+from .checking import KernelChecking
 from .launch_loop import LaunchHooks, LaunchLoop, Listener
-from .schedule import LaunchSchedule, LaunchSite, SelectedChecks
+from .schedule import KernelCheck, LaunchSchedule, LaunchSite, SelectedChecks
 from .stray_writes import MemoryChecking
 
 # A launch that overwrites another's value nearly always does so at every call of those sizes, and

@@ -27,7 +27,7 @@ from ..report.records import KernelRecord
 from ..session.context import KernelNaN
 from ..session.state import Session
 from ..trace.graph_trace import widened_values
-from ..trace.ops import HALF_TYPES
+from ..trace.ops import HALF_TYPES, UNINITIALIZED
 from ..verdict import Verdict
 from .checked_launch import CheckedLaunch
 
@@ -35,11 +35,6 @@ from .checked_launch import CheckedLaunch
 MEASURED = frozenset(10**power for power in range(19))
 # For each element of a launch's largest tensor: following a NaN holds a few float32 values whole.
 _TRACING_BYTES = 16
-_UNFILLED = {
-    f"{prefix}empty{suffix}"
-    for prefix in ("aten.", "aten.new_", "prims.")
-    for suffix in ("", "_like", "_strided", "_permuted")
-}
 
 # An output's position, a box of it (empty for all of it), and eager's values there.
 Expected = tuple[int, Box, Tensor]
@@ -56,7 +51,8 @@ def observe(
     try:
         due = is_due or not (verdict.passed or record.failed)
         may_have_nan = verdict.maybe_nan or not verdict.passed
-        if not (due or may_have_nan) or has_undefined(launch):
+        # What `empty` leaves in an output is not the model's, and may be our own poison.
+        if not (due or may_have_nan) or launch.check.has_op(UNINITIALIZED):
             return
         with_nan = [at for at, own in enumerate(launch.actual) if may_have_nan and has_nan([own])]
         is_first = bool(with_nan) and record.first_nan is None
@@ -147,11 +143,6 @@ def _note_first_nan(
     record.first_nan = place | _origin(session, launch, verdict, output)
     if is_runs_first:
         session.save()  # a job seldom outlives its first NaN by long
-
-
-def has_undefined(launch: CheckedLaunch) -> bool:
-    """What `empty` leaves in an output is not the model's, and may be our own poison."""
-    return any(op.target.rpartition(".")[0] in _UNFILLED for op in launch.check.unit.slice.ops)
 
 
 class _Figures:

@@ -22,10 +22,10 @@ from ..plan import LaunchStep
 from ..plan.slicing import scatters
 from ..replay.launcher import find_overruns
 from . import failures
-from .check import KernelCheck, KernelChecking
 from .checked_launch import CheckedLaunch
+from .checking import KernelChecking
 from .launch_loop import SavedInput, SavedInputs
-from .schedule import LaunchSite, SelectedChecks
+from .schedule import KernelCheck, LaunchSite, SelectedChecks
 
 # After a launch, this much is verified besides its own arguments: all the waiting values of a
 # small graph, and in a large one those nearest to its outputs, where a stray store lands.

@@ -20,11 +20,8 @@ from ..reference import eager
 from ..trace import draws, effects, ops
 from ..trace.draws import Draw
 from ..trace.effects import EffectCall
-from .check import KernelCheck
 from .launch_loop import Listener, SavedInput, SavedInputs
-from .schedule import LaunchSchedule, LaunchSite
-
-_MATMULS = tuple(f"aten.{name}." for name in ops.MATMULS)
+from .schedule import KernelCheck, LaunchSchedule, LaunchSite
 
 
 class ValueLogging(Listener):
@@ -74,7 +71,9 @@ class ValueLogging(Listener):
         if self._call:
             self._end_effect(None if site.step.returns is None else results[site.step.returns])
         elif site.kernel and site.step.effect != effects.WAIT:
-            is_library = site.kernel.backend == "extern" or _is_template(site)
+            is_library = not site.is_generated or bool(
+                site.ending and site.ending.has_op(ops.MATMULS)
+            )
             self._log_results(results, arguments if is_library else None)
         else:
             self._land(arguments)
@@ -155,7 +154,7 @@ class ValueLogging(Listener):
         source = code.reference_source(dataclasses.replace(part, ops=ops, outputs=check.draws))
         names = code.namespace(check.unit.device) | {"eager": _Deferring(self._log.draws)}
         reference = code.define(source, names).pop("reference")  # or its globals would be a cycle
-        deferred = reference(*check.inputs(check.complete(variables)))
+        deferred = reference(*check.inputs(**check.complete(variables)))
         by_name = {op.name: op for op in ops}
         for name, (kind, size, seed, compute, scalars) in zip(check.draws, deferred, strict=True):
             draw = LoggedDraw(
@@ -196,11 +195,6 @@ def _may_draw_unseen(site: LaunchSite) -> bool:
         return False
     units = [check.unit for check in site.checks]
     return bool(site.step.skip) or any(
-        unit.skip or any(op.target.startswith("rngprims.") for op in unit.slice.ops)
+        unit.skip or any(op.target.partition(".")[0] == "rngprims" for op in unit.slice.ops)
         for unit in units
     )
-
-
-def _is_template(site: LaunchSite) -> bool:
-    own = site.ending.unit.slice.ops if site.ending else ()
-    return any(op.target.startswith(_MATMULS) for op in own)

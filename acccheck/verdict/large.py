@@ -16,8 +16,7 @@ from torch import Tensor
 from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Fit
-from ..base.isolation import no_grad_or_autocast
-from ..base.progress import Progress
+from ..base.isolation import Progress, no_grad_or_autocast
 from ..trace.tape import Tape
 from .cutter import Piece
 from .decide import Criteria, Decision, Hints, MismatchCollector, decide, undecided, well_formed

@@ -103,7 +103,7 @@ def checked_run(wrapper, watched=None, edited=None, note=None, **settings):
 
     others, checks, objectors = collections.Counter(), [], {}
     patches = [
-        Patch("acccheck.kernel_check.check:KernelCheck.__init__", noted),
+        Patch("acccheck.kernel_check.schedule:KernelCheck.__init__", noted),
         Patch("acccheck.verdict:Judge.__call__", beside),
         # The search for the guilty op compiles, and comes after the kernel is named.
         Patch("acccheck.kernel_check.failures:_diagnose", lambda _: lambda *_: None, optional=True),

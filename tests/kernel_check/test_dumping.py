@@ -13,7 +13,7 @@ import torch
 import acccheck
 from acccheck import cli
 from acccheck.kernel_check import dumping
-from acccheck.kernel_check.check import KernelChecking
+from acccheck.kernel_check.checking import KernelChecking
 from acccheck.report import store
 from acccheck.snapshot import Snapshot
 from tests.backends import CUDA, INTERPRETER, on

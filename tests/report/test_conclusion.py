@@ -6,7 +6,7 @@ import pytest
 import acccheck
 from acccheck.api import block_settings
 from acccheck.base.skips import PARTLY_RANDOM, STAGES_OFF, Reason, SkipReason
-from acccheck.kernel_check.check import LaunchResult
+from acccheck.kernel_check.checking import LaunchResult
 from acccheck.report import merge, store
 from acccheck.report.conclusion import Conclusion
 from acccheck.report.records import GraphRecord

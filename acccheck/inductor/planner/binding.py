@@ -20,8 +20,7 @@ import torch
 from torch._inductor import ir
 from torch.fx import Node
 
-from .buffer_views import Binding, BufferView, locate, weight_bindings
-from .partials import partial_bindings
+from .buffer_views import Binding, BufferView, locate, partial_bindings, weight_bindings
 from .values import FxValue, Mutation, ValueHistory, argument, declared_mutations, is_ordering
 
 aten = torch.ops.aten
@@ -48,6 +47,12 @@ class _Copy:
 
 
 class Binder:
+    """Follows the lowering of one graph, and binds its values to the buffers that hold them.
+
+    `lowered` is called after each FX node, because Inductor repoints a node's `TensorBox` later,
+    when the tensor is mutated. `by_value` and `by_content` then answer in both directions.
+    """
+
     def __init__(self, graph: Any) -> None:
         self.graph = graph
         self.history = ValueHistory()

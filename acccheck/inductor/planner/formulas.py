@@ -1,11 +1,6 @@
-"""How each value of a graph follows from the values before it, as one pure expression.
+"""Writes each value of a post-grad FX graph as one pure Python expression of earlier values.
 
-Writes the nodes of a post-grad FX graph as the calls that a plan stores.
-
-The ops behind a lowering pattern.
-
-Such a pattern replaces some nodes by a Python function that builds Inductor's IR, and that cannot
-run eagerly. The nodes it replaces can, so they are kept.
+These expressions become the ops of a slice. A write to a tensor is spelled as a change to a copy.
 """
 
 from __future__ import annotations
@@ -32,7 +27,10 @@ from .values import FxValue, Mutation
 
 
 def keep(match: Any) -> None:
-    """Call before the matched nodes are erased."""
+    """Keeps the nodes that a lowering pattern is about to erase, to serve as its reference.
+
+    The pattern puts a Python function in their place, which builds Inductor's IR and cannot run.
+    """
     fragment = Graph()
     given = arguments(match.args, match.kwargs)
     copies = {node: fragment.placeholder(f"given_{index}") for index, node in enumerate(given)}
@@ -204,6 +202,8 @@ _SLOT = re.compile("\0(\\d+)\0")
 
 @dataclass
 class Formula:
+    """How one value follows from others. Their names are filled in when a slice is cut."""
+
     node: Node  # whose work this is
     text: str = ""  # with a slot for each of `needs`
     needs: list[FxValue] = field(default_factory=list)
@@ -218,6 +218,8 @@ class Formula:
 
 
 class Formulas:
+    """Derives the `Formula` of any value of one graph, once, from its node, view or mutation."""
+
     def __init__(self, binder: Binder, printer: FxPrinter) -> None:
         self._history, self._opaque, self._printer = binder.history, binder.opaque, printer
         self._graph = binder.graph
@@ -334,7 +336,9 @@ class Formulas:
         written = ops.written_names(op, node.args, node.kwargs, layouts=True)
         if len(written) != 1 or op._schema.arguments[0].name != written[0]:
             raise Skip(Reason.SIDE_EFFECTS, target_name(node))
-        if "index_put" in str(node.target) and self._is_same(args[0], args[2]):
+        if ops.base_name(op) in ("index_put", "_unsafe_index_put") and self._is_same(
+            args[0], args[2]
+        ):
             raise Skip(Reason.NO_REFERENCE, f"{node.target} reads the tensor that it writes")
         first = [Verbatim(target)] if isinstance(args[0], (list, tuple)) else Verbatim(target)
         return self._call(formula, (first, *args[1:]))
@@ -379,7 +383,7 @@ def _packet(node: Node) -> Any:
 
 
 def _is_foreach(node: Any) -> bool:
-    return str(node.target).startswith("aten._foreach_")
+    return isinstance(node.target, torch._ops.OpOverload) and ops.is_foreach(node.target)
 
 
 def _element(node: Node, index: Any) -> tuple[Any, ...]:

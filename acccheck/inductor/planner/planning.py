@@ -1,13 +1,12 @@
-"""From a finished wrapper to its plan.
+"""Gives each wrapper that Inductor generates a plan, and the lines that call its checks.
 
-Watches one graph through lowering and code generation, and changes nothing until the end.
+The patches at the end of this file watch a graph through lowering and code generation, and change
+nothing. When the wrapper's text is complete, `instrument` adds the plan as a literal, and a call
+before and after each launch. Those lines do nothing when checking is off or acccheck is absent, so
+a saved artifact loads anywhere.
 
 Whether a graph is watched is decided by Inductor's config alone, which is part of the cache key.
 The environment would not do: a backward graph compiles later, under the key of its forward.
-
-Our lines in a wrapper: its plan as a literal, and a call before and after each launch.
-
-They do nothing when checking is off or acccheck is absent, so a saved artifact loads anywhere.
 """
 
 from __future__ import annotations
@@ -17,10 +16,11 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch._inductor.virtualized import V
@@ -32,25 +32,38 @@ from ...base.patching import Patch
 from ...base.skips import Reason
 from ...plan import Function, Kernel, LaunchStep, Unit
 from ...plan.definitions import Definition, definitions
+from ...trace import effects, ops
 from ..cache_mark import is_marked
 from ..frontend import changed_options
 from . import formulas
 from .binding import Binder
-from .effect_calls import hand_over
 from .formulas import Formulas, FxPrinter
-from .timeline import BEGIN, END, Body, CodegenLog, Event, Launch, Timeline, bodies, callee
-from .units import Context, UnitBuilder, checked_outputs, members
-from .values import is_ordering
+from .timeline import (
+    BEGIN,
+    END,
+    CodegenLog,
+    ScheduledLaunch,
+    Timeline,
+    WrapperFunction,
+    WrapperStep,
+    bodies,
+    callee,
+    loaded,
+)
+from .units import FunctionContext, UnitBuilder, checked_outputs, members
+from .values import draw_origin, is_ordering
 
 
 class Planner:
     """Plans the functions of one wrapper, and collects the kernels that they launch."""
 
-    def __init__(self, launches: Sequence[Launch], definitions: dict[str, Definition]) -> None:
+    def __init__(
+        self, launches: Sequence[ScheduledLaunch], definitions: dict[str, Definition]
+    ) -> None:
         self.kernels: dict[Kernel, int] = {}
         self._launches, self._definitions = launches, definitions
 
-    def function(self, body: Body, binder: Binder) -> Function:
+    def function(self, body: WrapperFunction, binder: Binder) -> Function:
         with V.set_graph_handler(binder.graph):
             context = self._context(body, binder)
             events = context.timeline.events
@@ -64,11 +77,11 @@ class Planner:
             ]
         return Function(tuple(steps), tuple(units))
 
-    def _context(self, body: Body, binder: Binder) -> Context:
+    def _context(self, body: WrapperFunction, binder: Binder) -> FunctionContext:
         timeline, device = Timeline(body, self._launches, binder), _main_device(binder.graph)
         printer = FxPrinter(binder.graph.module, device, binder.graph.sizevars)
         formulas = Formulas(binder, printer)
-        context = Context(timeline, printer, formulas, self._definitions, str(device))
+        context = FunctionContext(timeline, printer, formulas, self._definitions, str(device))
         for event in timeline.events:
             context.arguments.append({name: i for i, name in enumerate(event.tensors)})
             context.results.append({name: i for i, name in enumerate(_results(timeline, event))})
@@ -78,7 +91,7 @@ class Planner:
                     context.overwrites.setdefault(root, []).append((epoch, event.index))
         return context
 
-    def _step(self, context: Context, event: Event, skip: str) -> LaunchStep:
+    def _step(self, context: FunctionContext, event: WrapperStep, skip: str) -> LaunchStep:
         timeline = context.timeline
         arguments, results = context.arguments[event.index], context.results[event.index]
         # A loop may overwrite what it carries, and nobody tells what is in a workspace.
@@ -119,11 +132,11 @@ class Planner:
             **effect,
         )
 
-    def _function_name(self, event: Event) -> str:
+    def _function_name(self, event: WrapperStep) -> str:
         """Of a user's Triton kernel, as the user wrote it. The wrapper adds a number."""
         return callee(event).rpartition("_")[0] if event.kind == "user" else ""
 
-    def _kernel(self, event: Event) -> int | None:
+    def _kernel(self, event: WrapperStep) -> int | None:
         if event.kind == "nested":
             return None
         name = callee(event)
@@ -141,7 +154,62 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:8]
 
 
-def _unit(context: Context, event: Event) -> Unit | None:
+# Under a checkpoint, a library's draw is made through one of these. With each, the item of its
+# result that is the draw's.
+_WITH_STATE = {"run_and_save_rng_state": "[1]", "graphsafe_run_with_rng_state": ""}
+
+
+class HandOver(NamedTuple):
+    """A call that the whole-graph check may not make again, and so is given with its arguments."""
+
+    name: str  # as `trace/effects.py` gives it
+    call: str  # an expression for the callee, its arguments and its keywords
+    result: str | None  # an expression for what it returns
+    origin: str  # of a draw
+
+
+def hand_over(timeline: Timeline, event: WrapperStep, kernel_name: str) -> HandOver | None:
+    """None for a step that only computes."""
+    statements = event.site.statements if event.kind in ("library", "user") else ()
+    for statement in statements:
+        call = getattr(statement, "value", None)
+        if not isinstance(call, ast.Call):
+            continue
+        callee, given, keywords, item = ast.unparse(call.func), call.args, call.keywords, ""
+        if (wrapper := callee.rpartition(".")[2]) in _WITH_STATE:
+            callee, given, item = ast.unparse(given[0]), given[1:], _WITH_STATE[wrapper]
+            keywords = [keyword for keyword in keywords if keyword.arg != "rng_state"]
+        origin = ""
+        if event.kind == "user" and callee.endswith(".run"):
+            name, callee, keywords = effects.TRITON + kernel_name, callee.removesuffix(".run"), []
+        elif effects.is_effect(op := _op_named(callee)):
+            name = effects.name_of(op)
+            if not ops.is_custom(op):
+                origin = draw_origin(event.launch.nodes[0].node.fx_node)
+        else:
+            continue
+
+        def text(node: ast.expr) -> str:
+            local = filter(timeline.body.is_local, loaded(node))
+            is_ready = all(timeline.available(variable, event.before) for variable in local)
+            return ast.unparse(node) if is_ready else "None"
+
+        args = "".join(f"{text(arg)}, " for arg in given)
+        named = ", ".join(f"{keyword.arg!r}: {text(keyword.value)}" for keyword in keywords)
+        target = statement.targets[0] if isinstance(statement, ast.Assign) else None
+        result = target.id + item if isinstance(target, ast.Name) else None
+        return HandOver(name, f"({callee}, ({args}), {{{named}}})", result, origin)
+    return None
+
+
+def _op_named(callee: str) -> Any:
+    path = callee.removeprefix("torch.ops.")
+    if path.count(".") != 2 or not (path != callee or path.startswith("aten.")):
+        return None
+    return operator.attrgetter(path)(torch.ops)
+
+
+def _unit(context: FunctionContext, event: WrapperStep) -> Unit | None:
     steps: tuple[int, ...] = (event.index,)
     try:
         if event.kind == "nested" or not (outputs := checked_outputs(context, event)):
@@ -155,12 +223,12 @@ def _unit(context: Context, event: Event) -> Unit | None:
         return Unit(steps, skip=swallowed(f"planning step {event.index}", error).text)
 
 
-def _results(timeline: Timeline, event: Event) -> list[str]:
+def _results(timeline: Timeline, event: WrapperStep) -> list[str]:
     names = event.writes.values() if event.kind != "nested" else ()
     return [name for name in names if name in event.picked or timeline.available(name, event.after)]
 
 
-def _covered(context: Context, units: Sequence[Unit]) -> list[set[str]]:
+def _covered(context: FunctionContext, units: Sequence[Unit]) -> list[set[str]]:
     """For each step, the contents that it writes and some unit answers for."""
     events = context.timeline.events
     covered: list[set[str]] = [set() for _ in events]
@@ -175,7 +243,7 @@ def _covered(context: Context, units: Sequence[Unit]) -> list[set[str]]:
     return covered
 
 
-def _skip(context: Context, event: Event, covered: set[str], ends_unit: bool) -> str:
+def _skip(context: FunctionContext, event: WrapperStep, covered: set[str], ends_unit: bool) -> str:
     """A step passes only if every output that anything uses was compared."""
     timeline = context.timeline
     returned = timeline.body.returned
@@ -190,13 +258,13 @@ def _skip(context: Context, event: Event, covered: set[str], ends_unit: bool) ->
     return Reason.UNBOUND.text() if event.writes else Reason.SIDE_EFFECTS.text("it has no output")
 
 
-def _device_of(event: Event) -> torch.device | None:
+def _device_of(event: WrapperStep) -> torch.device | None:
     """None for a library call, which may be a copy from one device to another."""
     nodes = event.launch.nodes if event.kind == "generated" else ()
     return next((node.get_device() for node in nodes), None)
 
 
-def _on_device(context: Context, device: torch.device | None) -> Context:
+def _on_device(context: FunctionContext, device: torch.device | None) -> FunctionContext:
     """The context for the kernels of one device, which their slices then call `DEVICE`."""
     if device is None or str(device) == context.device:
         return context
@@ -228,7 +296,7 @@ _acccheck_enter = _acccheck_attach(globals(), {literal!r})
 
 
 def instrument(
-    source: str, kind: str, launches: Sequence[Launch], binder_of: Callable[[Any], Binder]
+    source: str, kind: str, launches: Sequence[ScheduledLaunch], binder_of: Callable[[Any], Binder]
 ) -> str:
     module, lines = ast.parse(source), source.split("\n")
     planner = Planner(launches, definitions(source, module))
@@ -257,7 +325,7 @@ def abandon(source: str, reason: str) -> str:
 def _insert_calls(
     inserted: defaultdict[int, list[str]],
     number: int,
-    body: Body,
+    body: WrapperFunction,
     function: plan.Function,
     lines: Sequence[str],
 ) -> None:
@@ -286,7 +354,7 @@ class _Compilation:
 
     binders: dict[int, Binder] = field(default_factory=dict)
     traces: dict[int, tuple[Any, CodegenLog]] = field(default_factory=dict)
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[ScheduledLaunch] = field(default_factory=list)
     error: Exception | None = None
     # `invoke_quant` lowers its subgraph's nodes in its own place. It is checked as one node.
     is_inlining: bool = False
@@ -309,10 +377,6 @@ class _Compilation:
                 self.error = error
 
 
-def _is_marked() -> bool:
-    return is_marked()
-
-
 def _recording(graph: Any) -> _Compilation | None:
     while getattr(graph, "parent", None) is not None:
         graph = graph.parent
@@ -321,7 +385,7 @@ def _recording(graph: Any) -> _Compilation | None:
             return None
         # Autotuning compiles small graphs of its own, and times them.
         benchmark = (graph.name or "").startswith("benchmark_")
-        watched = _is_marked() and not (benchmark or graph.cpp_wrapper or graph.fx_wrapper)
+        watched = is_marked() and not (benchmark or graph.cpp_wrapper or graph.fx_wrapper)
         graph._acccheck = _Compilation() if watched else None
     return graph._acccheck  # type: ignore[no-any-return]
 
@@ -368,7 +432,7 @@ def _to_dtype(original: Any) -> Any:
 def _apply_lowering_pattern(original: Any) -> Any:
     @functools.wraps(original)
     def apply(entry: Any, match: Any, *args: Any, **kwargs: Any) -> Any:
-        if _is_marked():
+        if is_marked():
             # Without its fragment the pattern has no reference, which is a skip that says so.
             with guard("keeping the ops of a pattern"), contextlib.suppress(KeyError):
                 formulas.keep(match)

@@ -1,14 +1,11 @@
 """What each step of a wrapper's function reads and writes, in contents and in variables.
 
-A finished wrapper, read as Python: its marked launches, and its variables at each of them.
+During code generation, `CodegenLog` notes which scheduler nodes each launch stands for, and marks
+the launch with comments, which cannot change the planning of memory. `WrapperFunction` then reads
+the finished wrapper as Python: its text is what runs, and changes less between versions of torch
+than the classes behind it. `Timeline` joins the two.
 
-The text is what runs, and it changes less between versions of torch than the classes behind it.
-Time is counted in points: 2*n just before step n, and 2*n + 1 just after.
-
-Which scheduler nodes each launch of a wrapper stands for, noted during code generation.
-
-Nothing is added to a wrapper until it is complete. Then comments mark its launches, and are
-exchanged for our lines in the finished text, where these cannot change memory planning.
+Time is counted in points: 2*n is just before step n, and 2*n + 1 just after.
 """
 
 from __future__ import annotations
@@ -30,7 +27,9 @@ BEGIN, END = "# acccheck begins ", "# acccheck ends "
 
 
 @dataclass
-class Launch:
+class ScheduledLaunch:
+    """One call in a wrapper, with the scheduler nodes that it stands for."""
+
     graph: Any
     call: Any  # the KernelCallLine; None for a call that Inductor did not generate
     # The nodes marked since the last launch that followed marks. A combo kernel marks all of its
@@ -47,7 +46,7 @@ class Launch:
 
 @dataclass
 class CodegenLog:
-    """Of one wrapper. Positions are in its list of lines."""
+    """Notes the launches of one wrapper as it is generated. Positions are in its list of lines."""
 
     marked: list[tuple[int, Any]] = field(default_factory=list)
     externs: dict[int, tuple[int, Any]] = field(default_factory=dict)
@@ -61,21 +60,23 @@ class CodegenLog:
         if work:
             self.externs[work[0]] = (work[-1], node)
 
-    def insert_markers(self, graph: Any, lines: list[Any], launches: list[Launch]) -> None:
+    def insert_markers(self, graph: Any, lines: list[Any], launches: list[ScheduledLaunch]) -> None:
         """Appends to `launches`, whose indices number the markers."""
         marked, result, position, taken = self.marked, [], 0, 0
-        previous = Launch(graph, None, [])
+        previous = ScheduledLaunch(graph, None, [])
         while position < len(lines):
             last = position
             if position in self.externs:
                 last, node = self.externs[position]
                 calls = [line for line in lines[position : last + 1] if _is_call(line)]
-                launch = Launch(graph, calls[0] if calls else None, list(node.get_nodes()))
+                launch = ScheduledLaunch(graph, calls[0] if calls else None, list(node.get_nodes()))
             elif _is_call(lines[position]):
                 first = taken
                 while taken < len(marked) and marked[taken][0] <= position:
                     taken += 1
-                launch = Launch(graph, lines[position], [node for _, node in marked[first:taken]])
+                launch = ScheduledLaunch(
+                    graph, lines[position], [node for _, node in marked[first:taken]]
+                )
                 if not launch.nodes:
                     launch.nodes, launch.shared, previous.shared = previous.nodes, True, True
                 previous = launch
@@ -104,7 +105,7 @@ _SCAFFOLDING = ("assert_", "get_raw_stream")
 
 @dataclass
 class MarkedLaunch:
-    """One marked launch."""
+    """The statements between a launch's two markers in the finished wrapper."""
 
     number: int
     begin: int  # the line of each marker, from 0
@@ -120,8 +121,8 @@ class MarkedLaunch:
         return any(isinstance(s, (ast.If, ast.While, ast.For)) for s in self.statements)
 
 
-class Body:
-    """One function of the wrapper."""
+class WrapperFunction:
+    """One function of the wrapper as Python: its launches, and when each variable is alive."""
 
     def __init__(
         self, function: ast.FunctionDef, sites: list[MarkedLaunch], lines: Sequence[str]
@@ -201,7 +202,7 @@ class Body:
             self.picks[name] = (value.id, ast.unparse(statement.value))
 
 
-def bodies(module: ast.Module, lines: Sequence[str]) -> list[Body]:
+def bodies(module: ast.Module, lines: Sequence[str]) -> list[WrapperFunction]:
     begins: dict[int, int] = {}
     sites = []
     for row, line in enumerate(lines):
@@ -213,7 +214,7 @@ def bodies(module: ast.Module, lines: Sequence[str]) -> list[Body]:
     classes = [node.body for node in module.body if isinstance(node, ast.ClassDef)]
     functions = [node for body in (module.body, *classes) for node in body]
     return [
-        Body(function, own, lines)
+        WrapperFunction(function, own, lines)
         for function in functions
         if isinstance(function, ast.FunctionDef)
         if (own := [s for s in sites if function.lineno <= s.begin < (function.end_lineno or 0)])
@@ -276,12 +277,12 @@ _NESTED = _kinds("Conditional", "Switch", "WhileLoop", "InvokeSubgraph", "Subgra
 
 
 @dataclass
-class Event:
-    """One step."""
+class WrapperStep:
+    """One step of a wrapper: a launch, or a loop or branch that may write."""
 
     index: int
     site: MarkedLaunch
-    launch: Launch
+    launch: ScheduledLaunch
     kind: str  # generated, user, library or nested
     tensors: list[str] = field(default_factory=list)  # the variables that its statements use
     reads: dict[str, str] = field(default_factory=dict)  # from content to variable
@@ -301,18 +302,25 @@ class Event:
 
 
 class Timeline:
-    def __init__(self, body: Body, launches: Sequence[Launch], binder: Binder) -> None:
+    """The steps of one function of a wrapper, in order, with what each reads and writes.
+
+    It answers which step makes a content, and under which variable that can be had at a point.
+    """
+
+    def __init__(
+        self, body: WrapperFunction, launches: Sequence[ScheduledLaunch], binder: Binder
+    ) -> None:
         self.body, self.binder, self.graph = body, binder, binder.graph
-        self.events: list[Event] = []
+        self.events: list[WrapperStep] = []
         self.last_read: dict[str, int] = {}
-        self._writer: dict[str, Event] = {}
+        self._writer: dict[str, WrapperStep] = {}
         self._picked_from: defaultdict[str, list[str]] = defaultdict(list)
         for name, (base, _) in body.picks.items():
             if isinstance(self.buffer(name), ir.MultiOutput):
                 self._picked_from[base].append(name)
         for index, site in enumerate(body.sites):
             launch = launches[site.number]
-            self.events.append(event := Event(index, site, launch, _kind(launch, site)))
+            self.events.append(event := WrapperStep(index, site, launch, _kind(launch, site)))
             self._fill(event)
         for buffer in self.graph.buffers:
             if isinstance(buffer, ir.ConcatKernel):
@@ -337,7 +345,7 @@ class Timeline:
             variable in self.graph.constants and not self.body.is_local(variable)
         )
 
-    def writers(self, content: str) -> list[Event]:
+    def writers(self, content: str) -> list[WrapperStep]:
         """The steps of this function that make a content. A concat has one for each part."""
         return [self._writer[part] for part in self.parts(content) if part in self._writer]
 
@@ -355,7 +363,7 @@ class Timeline:
         """Sizes and the like, as against buffers and workspaces."""
         return self.layout(name) is None and not name.startswith(("workspace", "semaphores"))
 
-    def _fill(self, event: Event) -> None:
+    def _fill(self, event: WrapperStep) -> None:
         used = loaded(*event.site.statements)
         # A part of a concat counts only in the concat's memory, even if the step has given its
         # variable another tensor.
@@ -399,14 +407,14 @@ class Timeline:
                 last.writes[concat] = variable
                 last.completes.append(concat)
 
-    def _is_overwritten(self, content: str, event: Event) -> bool:
+    def _is_overwritten(self, content: str, event: WrapperStep) -> bool:
         """Whether it lies in a concat that the same step goes on to write to, as C++ kernels do."""
         mutated = {self.binder.buffer_of(own) for own in event.writes} - event.writes.keys()
         concats = (name for name in mutated if isinstance(self.buffer(name), ir.ConcatKernel))
         parts = {*self.parts(content)}
         return any(parts <= {*self.parts(concat)} for concat in concats)
 
-    def _written(self, event: Event) -> Iterator[tuple[str, str]]:
+    def _written(self, event: WrapperStep) -> Iterator[tuple[str, str]]:
         """Contents and their variables, in the order in which they are written."""
         launch, site = event.launch, event.site
         if _is_bookkeeping(launch):
@@ -422,7 +430,9 @@ class Timeline:
             if variable in event.tensors or variable in site.made:
                 yield from self._with_picked(event, content, variable)
 
-    def _with_picked(self, event: Event, content: str, variable: str) -> Iterator[tuple[str, str]]:
+    def _with_picked(
+        self, event: WrapperStep, content: str, variable: str
+    ) -> Iterator[tuple[str, str]]:
         if self.layout(variable) is not None:
             yield content, variable
         for name in self._picked_from.get(content, ()):
@@ -438,7 +448,7 @@ class Timeline:
         return isinstance(buffer, (ir.ComputedBuffer, ir.TemplateBuffer, ir.ExternKernelOut))
 
 
-def callee(event: Event) -> str:
+def callee(event: WrapperStep) -> str:
     """What a step calls, as the wrapper spells it."""
     if event.launch.call is not None:
         return str(event.launch.call.kernel_name)
@@ -447,7 +457,7 @@ def callee(event: Event) -> str:
     return named[0].removeprefix("torch.ops.") if named else "library call"
 
 
-def _kind(launch: Launch, site: MarkedLaunch) -> str:
+def _kind(launch: ScheduledLaunch, site: MarkedLaunch) -> str:
     externs = [n.node for n in launch.nodes if isinstance(n, scheduler.ExternKernelSchedulerNode)]
     if not externs:
         return "generated"
@@ -458,11 +468,11 @@ def _kind(launch: Launch, site: MarkedLaunch) -> str:
     return "library"
 
 
-def _is_bookkeeping(launch: Launch) -> bool:
+def _is_bookkeeping(launch: ScheduledLaunch) -> bool:
     return any(isinstance(node.node, _NO_LAUNCH) for node in launch.nodes)
 
 
-def _read(launch: Launch) -> Iterator[str]:
+def _read(launch: ScheduledLaunch) -> Iterator[str]:
     for node in launch.nodes:
         for read in node.read_writes.reads:
             if not isinstance(read, dependencies.WeakDep):

@@ -1,15 +1,7 @@
-"""Units: a step's outputs beside the slice that they should equal.
+"""Builds a unit: the outputs of one step of a wrapper, beside the slice that they should equal.
 
-What the units of one function share, and which steps and outputs make up a unit.
-
-The slice of a unit: back from the values that it wrote to the values that it read.
-
-The wrapper's variables that a unit takes, and the statements that launch it from them.
-
-Which values of a slice its kernel stores in 16 bits and then loads again.
-
-The scheduler knows which buffers a launch both writes and reads. Some of those never leave the
-registers, and so are not rounded; the kernel's source tells which.
+`Slicer` walks back from the values that the step wrote to the values that it read. `UnitVariables`
+collects the wrapper's variables that the unit takes. `UnitBuilder` puts both into a `plan.Unit`.
 """
 
 from __future__ import annotations
@@ -33,18 +25,17 @@ from ...plan import BLOCK, Op, Output, Slice, Unit, Variable, recipe
 from ...plan.definitions import Definition
 from ...plan.slicing import called_subgraphs, drawn_values
 from ...reference import rng
-from ...trace.ops import HALF_TYPES
+from ...trace.ops import HALF_TYPES, UNINITIALIZED
 from .binding import Binder
 from .buffer_views import Binding, Strided
-from .effect_calls import generated_draw
 from .formulas import GENERATOR, Formula, Formulas, FxPrinter, target_name
-from .timeline import Event, Timeline, callee, loaded
-from .values import FxValue, is_half, name_of
+from .timeline import Timeline, WrapperStep, callee, loaded
+from .values import FxValue, generated_draw, is_half, name_of, op_name
 from .widths import Widths, literals_of, read_widths
 
 
 @dataclass
-class Context:
+class FunctionContext:
     """What the units of one function share."""
 
     timeline: Timeline
@@ -76,7 +67,7 @@ class Context:
         return [binding for binding in found if self.view(binding, content)]
 
 
-def checked_outputs(context: Context, event: Event) -> list[Binding]:
+def checked_outputs(context: FunctionContext, event: WrapperStep) -> list[Binding]:
     """The values of the graph that are in memory when a step is done."""
     outputs: list[Binding] = [] if event.writes else list(_assertions(context, event))
     for content in event.writes:
@@ -86,19 +77,19 @@ def checked_outputs(context: Context, event: Event) -> list[Binding]:
     return list(dict.fromkeys(outputs))
 
 
-def _assertions(context: Context, event: Event) -> Iterator[Binding]:
+def _assertions(context: FunctionContext, event: WrapperStep) -> Iterator[Binding]:
     """A launch that only asserts has said, by returning, that its conditions hold."""
     binder = context.timeline.binder
     for output in (output for node in event.launch.nodes for output in node.get_outputs()):
         for node in (b.value.node for b in binder.by_content.get(output.get_name(), ())):
-            if str(node.target).startswith("aten._assert_async"):
+            if op_name(node) == "aten._assert_async":
                 condition = binder.history.seen_by(node, node.args[0])  # type: ignore[arg-type]
                 device = context.printer.literal(output.node.get_device())
                 holds = f"torch.tensor(True, device={device})"
                 yield Binding(condition, (), suffix=".bool().all()", decode=holds, encode=())
 
 
-def members(context: Context, last: Event) -> list[Event]:
+def members(context: FunctionContext, last: WrapperStep) -> list[WrapperStep]:
     """A step, after the steps that made whatever it reads that is no value of the graph."""
     found, todo = {last.index: last}, [last]
     while todo:
@@ -145,7 +136,10 @@ class PendingSlice:
 
 
 class Slicer:
-    """`read` finds what the unit's launches read; `earlier`, whatever memory held before them.
+    """Cuts the slice of the FX graph that leads from what a unit read to what it wrote.
+
+    `read` finds a value among those that the unit's launches read, and `earlier` among whatever
+    memory held before them.
 
     The reference starts from what the launch really read, so that blame stays local. Where that
     is not enough, the kernel has dropped a dependency, rightly (`x * 0`) or not, and the nearest
@@ -253,8 +247,10 @@ def _needs_first(
             yield value
 
 
-class Variables:
-    def __init__(self, context: Context, events: Sequence[Event]) -> None:
+class UnitVariables:
+    """The variables of the wrapper that a unit takes, and the statements that launch it again."""
+
+    def __init__(self, context: FunctionContext, events: Sequence[WrapperStep]) -> None:
         self._context, self._timeline, self._events = context, context.timeline, events
         self._last = events[-1]
         self._variables: dict[str, Variable] = {}
@@ -307,7 +303,7 @@ class Variables:
             made.update(event.writes)
 
     def _bring(
-        self, event: Event, variable: str, content: str | None, made: dict[str, str]
+        self, event: WrapperStep, variable: str, content: str | None, made: dict[str, str]
     ) -> Iterator[str]:
         if content in made:
             if made[content] != variable:
@@ -322,7 +318,7 @@ class Variables:
         if fresh:
             yield f"memory.poison({variable}, filler)"
 
-    def _numbers(self, event: Event, statements: Sequence[ast.AST]) -> Iterator[str]:
+    def _numbers(self, event: WrapperStep, statements: Sequence[ast.AST]) -> Iterator[str]:
         """Sizes that the wrapper works out are worked out again, so that they follow the shapes."""
         body = self._timeline.body
         for name in loaded(*statements):
@@ -364,9 +360,14 @@ def _without_stream(statement: ast.stmt) -> ast.stmt:
 
 
 def reloaded_values(
-    timeline: Timeline, event: Event, cut: PendingSlice, widths: Widths
+    timeline: Timeline, event: WrapperStep, cut: PendingSlice, widths: Widths
 ) -> tuple[str, ...] | None:
-    """Their names in the slice. None if the kernel loads a 16-bit value that the slice lacks."""
+    """Names the values of a slice that its kernel stores in 16 bits and then loads again.
+
+    The scheduler knows which buffers a launch both writes and reads. Some of those never leave the
+    registers, and so are not rounded; the kernel's source tells which. The result is None if the
+    kernel loads a 16-bit value that the slice lacks.
+    """
     own = {output.get_name() for node in event.launch.nodes for output in node.get_outputs()}
     inputs = {content for binding in cut.inputs.values() for content in binding.contents}
     for content in event.reads.keys() - inputs:
@@ -404,7 +405,7 @@ def reloaded_values(
     return None if unexplained else tuple(sorted(names))
 
 
-def _read_parts(timeline: Timeline, event: Event) -> Iterator[str]:
+def _read_parts(timeline: Timeline, event: WrapperStep) -> Iterator[str]:
     for node in event.launch.nodes:
         for read in node.read_writes.reads:
             if not isinstance(read, dependencies.WeakDep):
@@ -417,13 +418,18 @@ def _may_be_half(timeline: Timeline, content: str) -> bool:
 
 
 class UnitBuilder:
-    def __init__(self, context: Context, events: Sequence[Event]) -> None:
+    """Makes the `Unit` of one launch, or of the few that it takes to reach a value of the graph.
+
+    `build` raises `Skip` if the graph offers no reference for them.
+    """
+
+    def __init__(self, context: FunctionContext, events: Sequence[WrapperStep]) -> None:
         self._context, self._timeline, self._events = context, context.timeline, events
         self._last = events[-1]
-        self._variables = Variables(context, events)
+        self._variables = UnitVariables(context, events)
         self._slicer = Slicer(self._timeline.binder, context.formulas, self._read, self._earlier)
         # From each content that the unit reads whole to the first step that does.
-        self._readers: dict[str, Event] = {}
+        self._readers: dict[str, WrapperStep] = {}
         for event in reversed(events):
             for content in event.reads:
                 if all(writer is not event for writer in self._timeline.writers(content)):
@@ -493,7 +499,7 @@ class UnitBuilder:
 
     def _stand_ins(self, value: FxValue) -> Iterator[Binding]:
         # An empty tensor stays an op of the slice, which tells the verdict what is undefined.
-        if value.epoch == 0 and str(value.node.target).startswith(("aten.empty", "aten.new_empty")):
+        if value.epoch == 0 and op_name(value.node).removeprefix("aten.") in UNINITIALIZED:
             return
         for binding in self._timeline.binder.by_value.get(value, ()):
             readable = all(self._context.view(binding, content) for content in binding.contents)
@@ -533,7 +539,7 @@ class UnitBuilder:
                 self._variables.keep_whole_storage(name)
             yield self._viewed(name, variable, binding, content)
 
-    def _is_stale(self, binding: Binding, reader: Event) -> bool:
+    def _is_stale(self, binding: Binding, reader: WrapperStep) -> bool:
         """Whether a later value of the same tensor is written before this one is read."""
         node, epoch, _ = binding.value
         overwrites = self._context.overwrites.get(self._timeline.binder.history.root(node), ())

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.fx import Graph, Node
 
-from ...trace import ops
+from ...graphs import user_code
+from ...trace import draws, ops
 
 _NAME = "acccheck_name"
 
@@ -37,7 +38,7 @@ class Mutation:
 
 
 class ValueHistory:
-    """Learns a graph node by node, in order."""
+    """Learns a graph node by node, and tells which nodes are views and which value each sees."""
 
     def __init__(self) -> None:
         self._position: dict[Node, int] = {}
@@ -188,3 +189,29 @@ def _alias(node: Node) -> tuple[Node | None, bool]:
         if formal.alias_info and formal.alias_info.is_write == writes and isinstance(given, Node):
             return given, writes
     return None, False
+
+
+def op_name(node: Node) -> str:
+    """Such as `aten.add`, whatever the overload."""
+    return str(getattr(node.target, "overloadpacket", node.target))
+
+
+def generated_draw(node: Node) -> tuple[str, bool]:
+    """The `origin` and `keeps_low` of an `Op`."""
+    if op_name(node) not in ("prims.inductor_random", "prims.inductor_randint"):
+        return "", False
+    user, name = node, "clone"
+    while name in draws.PLUMBING and user.users:
+        user = next(iter(user.users))
+        name = ops.base_name(user.target) if user.op == "call_function" else ""
+    return draw_origin(node), name == "lt"
+
+
+def draw_origin(node: Node) -> str:
+    """A draw that a checkpoint has wrapped leaves its metadata on the item with its result."""
+    if isinstance(node.target, torch._ops.HigherOrderOperator) and "from_node" not in node.meta:
+        node = next((user for user in node.users if user.args[1:] == (1,)), node)
+    name, sources = "", node.meta.get("from_node")
+    while sources:
+        name, sources = sources[0].name, sources[0].from_node
+    return draws.origin_key(name, user_code.origin(node).source)

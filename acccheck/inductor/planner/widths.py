@@ -6,11 +6,8 @@ not allow for eager's other roundings, which could hide an error of several tent
 
 Any doubt about the source gives None, and with it the usual, wider allowance.
 
-Follows the 16-bit values through the source of one of Inductor's C++ kernels.
-
-A kernel may load such a value, move it about unchanged, widen it and store it. It may also narrow
-a number in order to store it. If it widens that result again, it is as if it had reloaded it.
-
+A C++ kernel may load a 16-bit value, move it about unchanged, widen it and store it. It may also
+narrow a number in order to store it. If it widens that again, it is as if it had reloaded it.
 Every statement that names a 16-bit type, pointer or variable has to have one of the forms listed
 here. Anything else, such as an atomic add, a matmul template, a round trip that is not stored, or a
 spelling from a later torch, raises `MayRound`.
@@ -32,7 +29,7 @@ class MayRound(Exception):
     """The statement that may round to 16 bits other than at a store."""
 
 
-class Access(NamedTuple):
+class HalfAccess(NamedTuple):
     pointer: str
     is_store: bool
 
@@ -97,7 +94,7 @@ _BROADCAST = re.compile(rf"at::vec::VectorizedN?<{_HALF}(?:, ?\d+)?>\((?P<value>
 _FILLED = re.compile(rf"\w+ \? \w+\(\) : static_cast<decltype\(\w+\(\)\)>\({_TEXT}\)")
 
 
-def read(source: str) -> tuple[list[str], list[Access]]:
+def _read_cpp(source: str) -> tuple[list[str], list[HalfAccess]]:
     """The kernel's parameters, and its loads and stores of 16-bit memory in order."""
     source = re.sub(r"^\s*#.*|//.*", "", source, flags=re.MULTILINE)
     signature = _SIGNATURE.search(source)
@@ -122,7 +119,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.pointers: dict[str, str] = {}  # from a 16-bit pointer, or its alias, to the pointer
-        self.accesses: list[Access] = []
+        self.accesses: list[HalfAccess] = []
         self._variables: ChainMap[str, _Holds] = ChainMap()
         # For each open brace, the variable that gets what is returned inside it, if any.
         self._results: list[str | None] = [None]
@@ -218,12 +215,12 @@ class _Reader:
     def _load(self, memory: str) -> _Holds:
         if memory not in self.pointers:
             return self._variables[memory]
-        self.accesses.append(Access(self.pointers[memory], is_store=False))
+        self.accesses.append(HalfAccess(self.pointers[memory], is_store=False))
         return _Holds.LOADED
 
     def _store(self, memory: str, value: _Holds) -> None:
         if memory in self.pointers:
-            self.accesses.append(Access(self.pointers[memory], is_store=True))
+            self.accesses.append(HalfAccess(self.pointers[memory], is_store=True))
         elif self._is_half(memory):
             self._raise_to(memory, value or _Holds.ROUNDED)
         elif value is _Holds.ROUNDED:
@@ -248,7 +245,7 @@ class Widths:
 
     parameters: tuple[str, ...]
     # Its loads and stores of 16-bit memory, in the order of the source.
-    accesses: tuple[Access, ...]
+    accesses: tuple[HalfAccess, ...]
     # The magnitudes of its floats, which tell whether the compiler rounded a constant.
     literals: tuple[float, ...]
 
@@ -278,14 +275,14 @@ def literals_of(definition: Definition) -> tuple[float, ...]:
     return tuple(sorted({float(text) for text in _FLOAT.findall(definition.body)}))
 
 
-def _cpp(definition: Definition) -> tuple[list[str], list[Access]] | None:
+def _cpp(definition: Definition) -> tuple[list[str], list[HalfAccess]] | None:
     try:
-        return read(definition.source)
+        return _read_cpp(definition.source)
     except MayRound:
         return None
 
 
-def _triton(definition: Definition) -> tuple[list[str], list[Access]] | None:
+def _triton(definition: Definition) -> tuple[list[str], list[HalfAccess]] | None:
     body, arguments = definition.body, _HALF_ARGUMENT.findall(definition.source)
     header = _PARAMETERS.search(body)
     if not header or _MAY_ROUND.search(body) or not all(is_pointer for _, is_pointer in arguments):
@@ -297,7 +294,7 @@ def _triton(definition: Definition) -> tuple[list[str], list[Access]] | None:
                 continue
             if kind != "store" and (kind != "load" or not line.endswith(".to(tl.float32)")):
                 return None
-            accesses.append(Access(pointer, is_store=kind == "store"))
+            accesses.append(HalfAccess(pointer, is_store=kind == "store"))
     if halves != {access.pointer for access in accesses}:
         return None
     return [text.partition(":")[0].strip() for text in header[1].split(",")], accesses

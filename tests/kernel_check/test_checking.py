@@ -3,6 +3,8 @@
 import contextlib
 import gc
 import json
+import os
+import sys
 import weakref
 from unittest import mock
 
@@ -13,7 +15,8 @@ import acccheck
 from acccheck.base.log import logger
 from acccheck.base.skips import Reason
 from acccheck.inductor.planner import binding, units
-from acccheck.kernel_check import check, checked_launch
+from acccheck.kernel_check import checked_launch, schedule
+from acccheck.kernel_check.launch_loop import LaunchLoop
 from acccheck.snapshot import Snapshot
 from tests.backends import CPP, CUDA, INTERPRETER, everywhere, on
 from tests.harness import assert_all_checked, checked, generated, python, relu_bug, uncached
@@ -132,7 +135,7 @@ def test_dump_writes_each_kernel_and_checks_none(backend):
 @anywhere
 @pytest.mark.parametrize(
     "target",
-    [(binding.Binder, "lowered"), (units.UnitBuilder, "build"), (check.KernelCheck, "inputs")],
+    [(binding.Binder, "lowered"), (units.UnitBuilder, "build"), (schedule.KernelCheck, "inputs")],
 )
 @pytest.mark.plants_fault("planted")
 def test_a_fault_of_ours_is_a_skip_that_asks_for_a_report(backend, target):
@@ -172,9 +175,9 @@ def test_sizes_that_disagree_point_at_the_tool(backend):
         report, _ = checked(network, *arguments(backend), **options)
         assert "Likely a real kernel bug" in report.failures[0].message
         assert ".size(0) = 16" in report.failures[0].message
-        real = check.KernelCheck.sizes
+        real = schedule.KernelCheck.sizes
         with mock.patch.object(
-            check.KernelCheck,
+            schedule.KernelCheck,
             "sizes",
             lambda *args: {name: n + 1 for name, n in real(*args).items()},
         ):
@@ -189,7 +192,7 @@ def test_a_size_with_no_recipe_is_a_skip(backend):
 
     with (
         uncached(),
-        mock.patch("acccheck.inductor.planner.timeline.Body.alive", _without_symbols()),
+        mock.patch("acccheck.inductor.planner.timeline.WrapperFunction.alive", _without_symbols()),
     ):
         x = torch.randn(4, device=backend.device)
         report, _ = checked(fn, x, 7, compile={"dynamic": True})
@@ -198,9 +201,9 @@ def test_a_size_with_no_recipe_is_a_skip(backend):
 
 
 def _without_symbols():
-    from acccheck.inductor.planner.timeline import Body
+    from acccheck.inductor.planner.timeline import WrapperFunction
 
-    alive = Body.alive
+    alive = WrapperFunction.alive
     return lambda body, name, point: not name.startswith("s") and alive(body, name, point)
 
 
@@ -270,3 +273,38 @@ def test_a_fallback_is_advised_only_if_it_gave_right_results():
         assert f"Workaround: ACCCHECK_FALLBACK={failure.id}" in failure.message
         report, _ = checked(torch.relu, x, comparator=lambda actual, expected: False)
     assert "ACCCHECK_FALLBACK" not in report.failures[0].message + str(report)
+
+
+def test_a_failure_names_its_module_its_layer_and_its_pass():
+    blocks = [
+        torch.nn.Sequential(torch.nn.Linear(4, 4), act()) for act in (torch.nn.Tanh, torch.nn.ReLU)
+    ]
+    with relu_bug():
+        (failure,) = checked(torch.nn.Sequential(*blocks), torch.randn(3, 4))[0].failures
+    assert failure.module.endswith(".1.1 (ReLU)") and failure.backward is False
+    assert "wrong values in the forward pass of ReLU, in layer 1." in failure.message
+
+
+def test_a_passing_launch_crosses_few_files():
+    files, package = set(), os.path.dirname(acccheck.__file__)
+
+    def traced(hook):
+        def run(*args):
+            sys.setprofile(lambda frame, event, _: files.add(frame.f_code.co_filename))
+            try:
+                hook(*args)
+            finally:
+                sys.setprofile(None)
+
+        return run
+
+    with acccheck.checking(stages=False) as report:
+        fn, inputs = torch.compile(network), arguments(CPP)
+        for _ in range(4):
+            fn(*inputs)
+        hooks = {name: traced(getattr(LaunchLoop, name)) for name in ("before", "after")}
+        with mock.patch.multiple(LaunchLoop, **hooks):
+            fn(*inputs)
+    assert_all_checked(report)
+    ours = sorted(os.path.relpath(file, package) for file in files if file.startswith(package))
+    assert "kernel_check/checking.py" in ours and len(ours) <= 7, ours
