@@ -102,7 +102,7 @@ PARTLY_RANDOM = SkipReason(
 UNSEEN = SkipReason(
     None,
     "no whole-graph check saw it run. That check needs a graph that this process compiled, and "
-    "a backward pass within the graph's first calls",
+    "a backward pass through a call that was compared",
 )
 
 OUT_OF_TIME = (

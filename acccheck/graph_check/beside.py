@@ -3,10 +3,8 @@
 The compiled code runs exactly once, on the caller's thread and with the caller's arguments.
 Whatever wants to look at the call is a `CallListener`, and each of its steps is guarded.
 
-Finds the autograd node of one compiled call, and reads the backward passes that it runs.
-
-Running that backward ourselves would compile it early, use up its donated buffers and repeat its
-effects. So we wait for the program to run it.
+Running the backward ourselves would compile it early, use up its donated buffers and repeat its
+effects. So we find the call's autograd node, and wait for the program to run it.
 """
 
 from __future__ import annotations
@@ -20,6 +18,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..base.devices import is_capturing
 from ..base.guard import guard, swallowed
@@ -85,13 +84,17 @@ class InputHistories:
                 # AOTAutograd copies an input's new value into it, outside its function.
                 options += [(*edge, label, value) for edge in maker.next_functions]
             for node, slot, name, tensor in options:
-                if self._is_new(node) and type(node).__name__ == "CompiledFunctionBackward":
+                if self._is_new(node) and _is_compiled(node):
                     form = {"size": tensor.shape, "dtype": tensor.dtype, "device": tensor.device}
                     yield node, slot, name, {} if is_wrapper(tensor) else form
                     break
 
     def _is_new(self, node: Any) -> bool:
         return node is not None and node._sequence_nr() >= self._first_number
+
+
+def _is_compiled(node: Any) -> bool:
+    return type(node).__name__ == "CompiledFunctionBackward"
 
 
 def _is_leaf(node: Any) -> bool:
@@ -233,7 +236,8 @@ def run_beside(
     listeners: Sequence[CallListener],
 ) -> Any:
     """Returns `compiled(*args)`. The only exception that it may add is AccuracyError."""
-    context = PassContext(is_twin=session.context().is_twin, started=time.perf_counter())
+    context = context_of_call(session)
+    context.started = time.perf_counter()
     inputs: dict[str, Any] = {}
     histories = None
     try:
@@ -256,6 +260,25 @@ def run_beside(
         _tell(listeners, lambda listener: listener.after(values, context, node))
     _end(session, context, listeners)
     return result
+
+
+def context_of_call(session: Session) -> PassContext:
+    """A twin's call also writes to the logs that `Twin` has given it."""
+    outer = session.context()
+    return PassContext(is_twin=True, logs=[*outer.logs]) if outer.is_twin else PassContext()
+
+
+def has_own_generators(result: Any) -> bool:
+    """Whether the call that returned this drew numbers from generators that only AOTAutograd has.
+
+    On a GPU, that is how a checkpoint inside the graph repeats a library's draw in the backward.
+    """
+    with torch._C.DisableTorchFunction():
+        makers: list[Any] = [
+            value.grad_fn for value in tree_leaves(result) if isinstance(value, Tensor)
+        ]
+    compiled = (maker._forward_cls for maker in makers if _is_compiled(maker))
+    return any(function.metadata.num_graphsafe_rng_states for function in compiled)
 
 
 def may_listen() -> bool:

@@ -1,25 +1,22 @@
-"""Which stage of the compiler, and which of its rewrites, first makes a call go wrong.
-
-The first place where two traces of one call part ways.
-
-Cuts the stretch that holds a fault out of a stage's trace, for the dump of a large graph.
-"""
+"""Finds the stage of the compiler, the rewrite and the op that first make a call go wrong."""
 
 from __future__ import annotations
 
 import bisect
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from ..base.guard import swallowed
+from ..base.interrupts import ignoring
 from ..base.skips import OUT_OF_TIME, Reason, Skip
-from ..graphs.stage import REBUILT, Build, Recompiler, Rewrite, Stage
-from ..inductor.stale_cache import difference
+from ..graphs.stage import REBUILT, Build, Rewrite, Setting, Stage
+from ..inductor import post_grad
+from ..report.records import FailureKind
 from ..trace.dataflow import View, renamed_step, segment_trace
 from ..trace.graph_recorder import Run
 from ..trace.graph_trace import GraphOutputs, Origin, Trace, TraceStep
@@ -29,10 +26,371 @@ from .anchors.following import StageRun
 from .comparing import PassComparison
 from .values.pairing import paired_results
 
+if TYPE_CHECKING:
+    from ..inductor.recompile.stage_compiler import StageCompiler
+
 # Two ways to compute one value differ by less than this many units of its dtype, as a norm.
 _NOISE_UNITS = 8
 # An error below this share of the largest one is not what the mismatch came from.
 _SHARE = 0.01
+# A rewrite may be this many times farther from float64 than eager is, and still only round.
+_WORSE_THAN_EAGER = 4
+# Kernels choose between zeros as they like, and torch does not keep a view apart from its base. So
+# in a stage these count only if they are what went wrong in the real call.
+_MINOR = {DifferenceKind.ZERO_SIGN, DifferenceKind.IDENTITY}
+_NO_GUARD = Rewrite("AOTAutograd (no guard on input aliasing or offsets)")
+_AUTOCAST = Rewrite(
+    "AOTAutograd (it traces the backward under the forward's autocast)",
+    (Setting.of_functorch("backward_pass_autocast", "off"),),
+)
+# Our own compilations never use a cache, so a trial of this needs no change.
+NO_CACHES = Setting("TORCHINDUCTOR_FORCE_DISABLE_CACHES=1")
+
+
+@dataclass(frozen=True)
+class Blame:
+    """What is at fault for a call that differs from eager. `failure.py` puts it into words."""
+
+    stage: Stage | None  # None if the stages could not be rebuilt
+    culprit: Rewrite | None = None
+    step: TraceStep | None = None  # the first that differs
+    error: str | None = None  # what the guilty graph raised, or why there is no stage
+    before: Trace | None = None
+    after: Trace | None = None  # None for generated code, which has no trace
+    traces: dict[Stage, Trace] = field(default_factory=dict)  # of every stage that was rebuilt
+    # Of an anchored comparison: the stretch of eager that `before` and `after` stand beside.
+    excerpt: Finding | None = None
+    kind: FailureKind = FailureKind.GRAPH
+    detail: str = ""  # how a cached graph differs from a fresh one, or when a package went wrong
+    is_rounding: bool = False  # for a NaN that eager lacks: whether a legal rounding made it
+    is_wide: bool = False  # whether the difference shows only with both graphs in float32
+    workaround: str | None = None  # a setting that was tried, and repaired the call
+
+    @classmethod
+    def unsearched(cls, stage: Stage | None, found: Comparison, eager: Run, **fields: Any) -> Blame:
+        """For a difference of which only eager's side can be shown."""
+        excerpt = next(iter(found.findings), None)
+        return cls(stage, before=None if excerpt else eager.trace, excerpt=excerpt, **fields)
+
+
+class _OutOfTime(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class _StageTrial:
+    """One stage, with some of its rewrites, run on the call and compared with eager."""
+
+    build: Build
+    run: Run
+    differences: tuple[Difference, ...] = ()
+    wrong: bool = False
+    is_whole: bool = True  # whether all of it could be compared
+    rounds_differently: bool = False  # whether only its own roundings explain its difference
+    # Of an anchored comparison.
+    finding: Finding | None = None
+    followed: StageRun | None = None
+    pairs: dict[str, Any] = field(default_factory=dict)  # from eager's names to the stage's
+
+
+class PassBisector:
+    """Finds what is to blame for one mismatch, where `found` tells how `actual` differs from eager.
+
+    It goes back from the post-grad graph to the last stage that is right, and then bisects the
+    rewrites of the stage after that one. The post-grad passes take one compilation in all, since
+    the graph is copied between them.
+    """
+
+    def __init__(
+        self,
+        compiler: StageCompiler,
+        comparison: PassComparison,
+        actual: GraphOutputs,
+        found: Comparison,
+        compiled: Any = None,
+        has_time: Callable[[], bool] = lambda: True,
+    ) -> None:
+        """`compiled` is Inductor's object for the wrapper that ran, if there was one."""
+        self._compiled, self._has_time = compiled, has_time
+        self._compiler, self._comparison = compiler, comparison
+        self._call, self._eager = comparison.call, comparison.eager
+        self._actual, self._found = actual, found
+        self._ignored = _MINOR - {difference.kind for difference in found.differences}
+        self._trouble: str | None = None
+
+    def blame(self, *, kernel_failed: bool = False) -> Blame | None:
+        """None if the mismatch is only the compiler's other way of rounding.
+
+        If a kernel has failed, all that is left to ask is whether the graph was wrong as well.
+        """
+        # This one tells a bug from rounding, so it is made however late it is.
+        last = self._build_and_try(Stage.POST_GRAD)
+        if self._comparison.is_wide and not (last and last.differences):
+            return None
+        if kernel_failed and not (last and last.wrong):
+            return Blame(Stage.CODE)
+        if last and not last.wrong and last.is_whole and self._is_rounding(last):
+            return None
+        try:
+            return self._search(last)
+        except _OutOfTime:
+            if self._comparison.is_wide:  # only its culprit could tell it from rounding
+                raise Skip(Reason.UNDECIDED, OUT_OF_TIME) from None
+            stage = Stage.CODE if last and last.is_whole and not last.wrong else None
+            error = None if stage else OUT_OF_TIME
+            return Blame.unsearched(stage, self._found, self._eager, error=error)
+
+    def workaround(self, blame: Blame) -> str | None:
+        """The narrowest of the culprit's settings that repairs this call, if there is time."""
+        switches = blame.culprit.switches if blame.culprit and not self._found.rejection else ()
+        return next((s.text for s in switches if self._has_time() and self._repairs(s)), None)
+
+    def _repairs(self, setting: Setting) -> bool:
+        """Whether the post-grad graph is then right, and compiles to code that agrees with it.
+
+        That code is not run if the comparison needs anchors, which only a checked wrapper logs.
+        """
+        compiler, call = self._compiler, self._call
+        with ignoring(Exception):  # a setting may well break the compilation
+            build = compiler.build(call, Stage.POST_GRAD, setting=setting)
+            if (probe := self._tried(build, build.function)).wrong or not probe.is_whole:
+                return False
+            code = compiler.build(call, Stage.CODE, setting=setting)
+            if self._comparison.is_anchored:
+                return True
+            actual = GraphOutputs.of(compiler.run_generated(code, call))
+            left = self._compare(probe.run, actual, self._comparison.scope.labels)
+            return not (left.undecided or _without(self._ignored, left.differences))
+        return False
+
+    def _search(self, last: _StageTrial | None) -> Blame | None:
+        probes = self._stages(last)
+        if last and not (last.wrong or last.is_whole):
+            blame = Blame(None, error="some of their values cannot be compared")
+        elif last and not last.wrong:
+            blame = self._generated_code(last)
+        elif (stage := _first_wrong(probes)) is not None:
+            earlier = [probe for own, probe in probes.items() if own.position < stage.position]
+            blame = self._narrow(stage, probes[stage], earlier[-1] if earlier else None)
+        else:
+            blame = Blame(None, error=self._trouble, before=self._eager.trace)
+        if self._comparison.is_wide and not _is_beyond_rounding(blame):
+            return None
+        blame = dataclasses.replace(blame, is_wide=self._comparison.is_wide)
+        if blame.after is None and self._found.findings:
+            return dataclasses.replace(blame, excerpt=self._found.findings[0], before=None)
+        traces = {} if blame.excerpt else {s: probe.run.trace for s, probe in probes.items()}
+        return dataclasses.replace(blame, traces=traces)
+
+    def _stages(self, last: _StageTrial | None) -> dict[Stage, _StageTrial]:
+        """All stages of a small graph, for its dump. Of a large one, as few as will do."""
+        probes = {Stage.POST_GRAD: last}
+        for stage in reversed(REBUILT[:-1]):
+            if self._comparison.is_anchored and any(p and not p.wrong for p in probes.values()):
+                break
+            if stage is Stage.PARTITIONER and last and last.build.up_to:
+                probes[stage] = self._probe(Stage.POST_GRAD, 0, last.build)
+            else:
+                probes[stage] = self._probe(stage)
+        return {stage: probe for stage in REBUILT if (probe := probes.get(stage))}
+
+    def _probe(
+        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: Any
+    ) -> _StageTrial | None:
+        if not self._has_time():
+            raise _OutOfTime
+        return self._build_and_try(stage, limit, whole, **options)
+
+    def _build_and_try(
+        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: Any
+    ) -> _StageTrial | None:
+        """`whole` is a build of the same stage, which may have a copy of the graph at `limit`."""
+        try:
+            if whole and whole.up_to and limit is not None and limit in whole.copied_at:
+                return self._tried(whole, whole.up_to(limit))
+            build = self._compiler.build(self._call, stage, limit, **options)
+            return self._tried(build, build.function)
+        except Exception as error:
+            reason = swallowed(f"rebuilding {stage.value}", error)
+            self._trouble = f"{stage.value}: {reason}"
+            return None
+
+    def _tried(self, build: Build, function: Callable[..., Any]) -> _StageTrial:
+        is_light = self._comparison.is_anchored and not self._found.rejection
+        run = self._call.trace(function) if is_light else self._call.run(function)
+        if run.error and not (run.op_raised or self._found.rejection):
+            raise Skip(Reason.NO_REFERENCE, run.error)
+        if self._found.rejection:
+            return _StageTrial(build, run, wrong=not run.error)
+        if run.error:
+            return _StageTrial(build, run, wrong=True)
+        probe = _StageTrial(build, run)
+        if self._comparison.is_anchored:
+            found, followed, pairs = self._comparison.of_stage(self._eager, run, self._found.labels)
+            finding = next(iter(found.findings), None)
+            probe = dataclasses.replace(probe, finding=finding, followed=followed, pairs=pairs)
+            probe = dataclasses.replace(probe, is_whole=not (found.gap or found.undecided))
+        else:
+            found = self._compare(self._eager, run.outcome, self._found.labels)
+        if not (differences := _without(self._ignored, found.differences)):
+            return probe
+        if self._rounds_differently(run, differences):
+            return dataclasses.replace(probe, rounds_differently=True)
+        return dataclasses.replace(probe, differences=differences, wrong=True)
+
+    def _rounds_differently(self, run: Run, found: tuple[Difference, ...]) -> bool:
+        """Eager's library ops hide their own roundings; a decomposition shows them."""
+        if not (self._comparison.scope.criteria.automatic and all(map(_is_as_accurate, found))):
+            return False
+        if self._comparison.is_anchored:
+            return not self._comparison.of_stage(run, self._eager)[0].differences
+        return not self._compare(run, self._eager.outcome, [d.label for d in found]).differences
+
+    def _is_rounding(self, last: _StageTrial) -> bool:
+        """Whether the real call agrees with the last graph, which agrees with eager."""
+        if self._found.rejection or not self._comparison.scope.criteria.automatic:
+            return False
+        left: Comparison | None
+        if self._comparison.is_anchored:
+            left = self._comparison.with_real_call(last.run, self._actual)
+        else:
+            left = self._compare(last.run, self._actual, self._found.labels)
+        if left is None:
+            differences = _without({DifferenceKind.ZERO_SIGN}, self._found.differences)
+            if differences and last.rounds_differently:  # and the log that could tell is gone
+                raise Skip(Reason.GRAPH_MEMORY)
+            return not differences
+        # Kernels choose between zeros as they like, in max, min and relu.
+        harmful = _without(self._ignored | {DifferenceKind.ZERO_SIGN}, left.differences)
+        return not (harmful or left.gap or left.rejection)
+
+    def _compare(self, reference: Run, actual: GraphOutputs, labels: Collection[str]) -> Comparison:
+        criteria = self._comparison.scope.criteria
+        return compare(reference, self._call.values, actual, criteria, labels)
+
+    def _generated_code(self, last: _StageTrial) -> Blame:
+        suspects = last.build.left_to_codegen
+        culprit = Rewrite(" or ".join(suspects)) if suspects else None
+        wrong = next(iter(self._found.findings), None)
+        trace = wrong.eager.trace if wrong else last.run.trace.only(self._found.labels[:1])
+        step = self._known_step() or _last_step_with_source(trace)
+        blame = Blame(Stage.CODE, culprit, step, before=last.run.trace)
+        if (cache := self._compiler.caches.hit) and self._compiled and not suspects:
+            with ignoring(Skip):
+                ran = post_grad.graph_of(self._compiled.inductor_post_grad_graph_str, {})
+                fresh = last.build.graphs[-1 if self._call.tangents else 0]
+                if detail := post_grad.difference(ran, fresh):
+                    kind, culprit = FailureKind.CACHE, stale_entry_in(cache)
+                    return dataclasses.replace(blame, kind=kind, culprit=culprit, detail=detail)
+        return blame
+
+    def _known_step(self) -> TraceStep | None:
+        return self._found.rejection[1] if self._found.rejection else self._found.step
+
+    def _narrow(self, stage: Stage, whole: _StageTrial, previous: _StageTrial | None) -> Blame:
+        if stage is Stage.AOT and (blame := self._assumption(whole)):
+            return blame
+        if stage is Stage.PARTITIONER and whole.build.up_to:
+            whole = self._probe(stage) or whole
+        build = whole.build
+        probes: dict[int, _StageTrial | None] = {len(build.rewrites): whole}
+
+        def first_wrong(limits: Sequence[int]) -> int:
+            def is_wrong(limit: int) -> bool:
+                if limit not in probes:
+                    probes[limit] = self._probe(stage, limit, build)
+                return (probe := probes[limit]) is not None and probe.wrong
+
+            return bisect.bisect_left(limits, True, hi=len(limits) - 1, key=is_wrong)
+
+        # First the passes that changed the graph, then the patterns of the guilty one.
+        starts = {end: start for start, end in build.changes}
+        ends = sorted({0, *starts, len(build.rewrites)})
+        at = first_wrong(ends)
+        right = ends[at - 1] if at else -1
+        limits = range(max(right, starts.get(ends[at], right)) + 1, ends[at] + 1) or [ends[at]]
+        count = limits[first_wrong(limits)]
+        after = probes.get(count) or whole
+        before = probes.get(count - 1) or probes.get(right) or previous
+        culprit = build.rewrites[count - 1] if count else None
+        blame = self._between(stage, culprit, before, after)
+        if count == 0 and stage is Stage.AOT:
+            return dataclasses.replace(blame, culprit=_tracing_culprit(blame))
+        return blame
+
+    def _assumption(self, wrong: _StageTrial) -> Blame | None:
+        """AOTAutograd compiles for what it assumes of later calls, and guards on none of it."""
+        call, trials = self._call, list[tuple[Rewrite, dict[str, Any]]]()
+        if self._compiler.overlap_is_new(call):
+            trials.append((_NO_GUARD, {"as_called": True}))
+        if call.tangents and call.autocast != call.backward_autocast:
+            kinds = [{"device_type": k, "dtype": v} for k, v in call.backward_autocast.items()]
+            as_called = Setting.of_functorch("backward_pass_autocast", kinds or "off")
+            trials.append((_AUTOCAST, {"setting": as_called}))
+        for culprit, options in trials:
+            if (fresh := self._probe(Stage.AOT, **options)) and not fresh.wrong:
+                return self._between(Stage.AOT, culprit, fresh, wrong)
+        return None
+
+    def _between(
+        self, stage: Stage, culprit: Rewrite | None, before: _StageTrial | None, after: _StageTrial
+    ) -> Blame:
+        old, new = before.run.trace if before else self._eager.trace, after.run.trace
+        arguments, finding = self._call.values, after.finding
+        if finding and (cut := _excerpt(finding, after)):
+            own = _excerpt(finding, before) if before else None
+            old, new, arguments = own or finding.eager.trace, cut, finding.arguments
+        else:
+            finding = None
+        step = self._known_step()
+        if after.run.error:
+            step = next(reversed(new.steps), None)
+        elif step is None:
+            label = next(iter(new.outputs)) if finding else after.differences[0].label
+            step = first_divergence(old, new, arguments, label)
+        return Blame(stage, culprit, step, after.run.error, old, new, excerpt=finding)
+
+
+def _is_beyond_rounding(blame: Blame) -> bool:
+    """For a difference that shows only in float32. These rewrites may round a constant."""
+    folds = blame.culprit and blame.culprit.folds_constants
+    return blame.stage not in (None, Stage.AOT) and not folds and not blame.error
+
+
+def stale_entry_in(cache: str) -> Rewrite:
+    return Rewrite(f"a stale entry in {cache}", (NO_CACHES,))
+
+
+def _first_wrong(probes: dict[Stage, _StageTrial]) -> Stage | None:
+    """The first of the wrong stages at the end: what a later stage puts right did no harm."""
+    first = None
+    for stage in reversed(probes):
+        if not probes[stage].wrong:
+            break
+        first = stage
+    differing = [s for s in probes if first and s.position >= first.position]
+    # A graph that raises is a finding, but one with the mismatch itself is better evidence.
+    return next((stage for stage in differing if probes[stage].differences), first)
+
+
+def _without(kinds: set[DifferenceKind], found: tuple[Difference, ...]) -> tuple[Difference, ...]:
+    return tuple(difference for difference in found if difference.kind not in kinds)
+
+
+def _is_as_accurate(found: Difference) -> bool:
+    own, eager = found.mismatch.kernel_error, found.mismatch.eager_error
+    return own is not None and eager is not None and own <= _WORSE_THAN_EAGER * eager
+
+
+def _tracing_culprit(blame: Blame) -> Rewrite:
+    """With an empty table, AOTAutograd still functionalizes, and decomposes some ops."""
+    if blame.step and blame.before and blame.after:
+        origin = blame.step.origin
+        kept = {_family(step) for step in blame.after.steps if step.origin == origin}
+        steps = (s for s in blame.before.steps if s.origin == origin and _family(s) not in kept)
+        if gone := dict.fromkeys(_family(s) for s in steps if not (s.op.is_view or s.writes)):
+            return Rewrite(f"{' or '.join(gone)} decomposition")
+    return Rewrite("AOTAutograd (functionalization and its runtime wrappers)")
 
 
 def first_divergence(
@@ -62,19 +420,8 @@ def maker_of(trace: Trace, label: str) -> TraceStep | None:
     return None
 
 
-def last_step_with_source(trace: Trace) -> TraceStep | None:
+def _last_step_with_source(trace: Trace) -> TraceStep | None:
     return next((step for step in reversed(trace.steps) if step.origin.source), None)
-
-
-def replaced_ops(before: Trace, after: Trace, origin: Origin) -> list[str]:
-    """The ops that compute a node in `before` and are gone in `after`."""
-    kept = {_family(step) for step in after.steps if step.origin == origin}
-    steps = [step for step in before.steps if step.origin == origin and not step.op.is_view]
-    return list(dict.fromkeys(str(s.op.overloadpacket) for s in steps if _family(s) not in kept))
-
-
-def _computes(step: TraceStep) -> bool:
-    return bool(step.origin.node) and not step.random and any(step.results)
 
 
 def _noise(actual: Tensor, expected: Tensor) -> float:
@@ -92,7 +439,8 @@ def _cause(before: Trace, after: Trace, origin: Origin) -> TraceStep | None:
         return exchanged[0]
     used = {name for step in old for name in step.uses}
     remaining = {(step.origin, _family(step)) for step in after.steps}
-    lost = (s for s in before.steps if _computes(s) and (s.origin, _family(s)) not in remaining)
+    computed = (s for s in before.steps if s.origin.node and not s.random)
+    lost = (s for s in computed if (s.origin, _family(s)) not in remaining)
     return next((step for step in lost if not used.isdisjoint(step.results)), None)
 
 
@@ -101,14 +449,15 @@ def _family(step: TraceStep) -> str:
     return str(step.op.overloadpacket).rstrip("_")
 
 
-def excerpt(finding: Finding, stage: StageRun, pairs: Mapping[str, Any]) -> Trace | None:
+def _excerpt(finding: Finding, probe: _StageTrial) -> Trace | None:
     """The stage's ops between the anchors of a finding and its wrong value.
 
-    `pairs` leads from eager's names to the stage's. The excerpt takes the finding's arguments, and
-    whatever else it reads becomes a constant. None if the stage has no such value.
+    It takes the finding's arguments, and whatever else it reads becomes a constant. None if the
+    stage has no such value.
     """
-    (label,) = finding.eager.trace.outputs
-    flow = stage.flow
+    if (stage := probe.followed) is None:
+        return None
+    (label,), flow, pairs = finding.eager.trace.outputs, stage.flow, probe.pairs
     target = flow.outputs.get(label) or pairs.get(label) or pairs.get(finding.value)
     if target is None:
         return None
@@ -136,344 +485,3 @@ def excerpt(finding: Finding, stage: StageRun, pairs: Mapping[str, Any]) -> Trac
             if names.get(name) not in finding.arguments
         },
     )
-
-
-# A rewrite may be this many times farther from float64 than eager is, and still only round.
-_WORSE_THAN_EAGER = 4
-_AUTOCAST = Rewrite(
-    "AOTAutograd (it traces the backward under the forward's autocast)",
-    'torch._functorch.config.backward_pass_autocast = "off"',
-)
-
-
-@dataclass(frozen=True)
-class Blame:
-    stage: Stage | None  # None if the stages could not be rebuilt
-    culprit: Rewrite | None = None
-    step: TraceStep | None = None  # the first that differs
-    error: str | None = None  # what the guilty graph raised, or why there is no stage
-    before: Trace | None = None
-    after: Trace | None = None  # None for generated code, which has no trace
-    traces: dict[Stage, Trace] = field(default_factory=dict)  # of every stage that was rebuilt
-    # Of an anchored comparison: the stretch of eager that `before` and `after` stand beside.
-    finding: Finding | None = None
-    stale: str | None = None  # how the cached graph that ran differs from a fresh one
-    shipped: str | None = None  # of an AOTInductor package: the call at which it went wrong
-    not_finite: str | None = None  # for a NaN that eager lacks: its cause and its cure
-
-
-class _OutOfTime(Exception):
-    pass
-
-
-@dataclass(frozen=True)
-class _Probe:
-    """One stage, with some of its rewrites, run on the call and compared with eager."""
-
-    build: Build
-    run: Run
-    differences: tuple[Difference, ...] = ()
-    wrong: bool = False
-    is_whole: bool = True  # whether all of it could be compared
-    rounds_otherwise: bool = False  # whether only its own roundings explain its difference
-    # Of an anchored comparison.
-    finding: Finding | None = None
-    followed: StageRun | None = None
-    pairs: dict[str, Any] = field(default_factory=dict)
-
-
-class PassBisector:
-    """Looks into one mismatch: `found` tells how `actual` differs from eager.
-
-    It goes back from the post-grad graph to the last stage that is right, and then bisects the
-    rewrites of the stage after that one. The post-grad passes take one compilation in all, since
-    the graph is copied between them.
-    """
-
-    def __init__(
-        self,
-        compiler: Recompiler,
-        comparison: PassComparison,
-        actual: GraphOutputs,
-        found: Comparison,
-        compiled: Any = None,
-        has_time: Callable[[], bool] = lambda: True,
-    ) -> None:
-        """`compiled` is Inductor's object for the wrapper that ran, if there was one."""
-        self._compiled, self._has_time = compiled, has_time
-        self._compiler, self._comparison = compiler, comparison
-        self._call, self._eager = comparison.call, comparison.eager
-        self._actual, self._found = actual, found
-        self._trouble: str | None = None
-
-    def blame(self, *, kernel_failed: bool = False) -> Blame | None:
-        """None if the mismatch is only the compiler's other way of rounding.
-
-        If a kernel has failed, all that is left to ask is whether the graph was wrong as well.
-        """
-        # This one tells a bug from rounding, so it is made however late it is.
-        last = self._build_and_try(Stage.POST_GRAD)
-        if self._comparison.is_wide and not (last and last.differences):
-            return None
-        if kernel_failed and not (last and last.wrong):
-            return Blame(Stage.CODE)
-        if last and not last.wrong and last.is_whole and self._is_rounding(last):
-            return None
-        try:
-            return self._search(last)
-        except _OutOfTime:
-            if self._comparison.is_wide:  # only its culprit could tell it from rounding
-                raise Skip(Reason.UNDECIDED, OUT_OF_TIME) from None
-            finding = next(iter(self._found.findings), None)
-            before = None if finding else self._eager.trace
-            traces = {} if finding else {Stage.EAGER: self._eager.trace}
-            stage = Stage.CODE if last and last.is_whole and not last.wrong else None
-            error = None if stage else OUT_OF_TIME
-            return Blame(stage, error=error, before=before, traces=traces, finding=finding)
-
-    def _search(self, last: _Probe | None) -> Blame | None:
-        probes = self._stages(last)
-        traces = {Stage.EAGER: self._eager.trace} | {s: p.run.trace for s, p in probes.items()}
-        if last and not (last.wrong or last.is_whole):
-            blame = Blame(None, error="some of their values cannot be compared")
-        elif last and not last.wrong:
-            blame = self._generated_code(last)
-        elif (stage := _first_wrong(probes)) is not None:
-            earlier = [probe for own, probe in probes.items() if own.position < stage.position]
-            blame = self._narrow(stage, probes[stage], earlier[-1] if earlier else None)
-        else:
-            blame = Blame(None, error=self._trouble, before=self._eager.trace)
-        if self._comparison.is_wide and not _is_beyond_rounding(blame):
-            return None
-        if blame.after is None and self._found.findings:
-            return dataclasses.replace(blame, finding=self._found.findings[0], before=None)
-        return blame if blame.finding else dataclasses.replace(blame, traces=traces)
-
-    def _stages(self, last: _Probe | None) -> dict[Stage, _Probe]:
-        """All stages of a small graph, for its dump. Of a large one, as few as will do."""
-        probes = {Stage.POST_GRAD: last}
-        for stage in reversed(REBUILT[:-1]):
-            if self._comparison.is_anchored and any(p and not p.wrong for p in probes.values()):
-                break
-            if stage is Stage.PARTITIONER and last and last.build.up_to:
-                probes[stage] = self._probe(Stage.POST_GRAD, 0, last.build)
-            else:
-                probes[stage] = self._probe(stage)
-        return {stage: probe for stage in REBUILT if (probe := probes.get(stage))}
-
-    def _probe(
-        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: Any
-    ) -> _Probe | None:
-        if not self._has_time():
-            raise _OutOfTime
-        return self._build_and_try(stage, limit, whole, **options)
-
-    def _build_and_try(
-        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: Any
-    ) -> _Probe | None:
-        """`whole` is a build of the same stage, which may have a copy of the graph at `limit`."""
-        try:
-            if whole and whole.up_to and limit is not None and limit in whole.copied_at:
-                return self._tried(whole, whole.up_to(limit))
-            build = self._compiler.build(self._call, stage, limit, **options)
-            return self._tried(build, build.function)
-        except Exception as error:
-            reason = swallowed(f"rebuilding {stage.value}", error)
-            self._trouble = f"{stage.value}: {reason}"
-            return None
-
-    def _tried(self, build: Build, function: Callable[..., Any]) -> _Probe:
-        is_light = self._comparison.is_anchored and not self._found.rejection
-        run = self._call.trace(function) if is_light else self._call.run(function)
-        if run.error and not (run.op_raised or self._found.rejection):
-            raise Skip(Reason.NO_REFERENCE, run.error)
-        if self._found.rejection:
-            return _Probe(build, run, wrong=not run.error)
-        if run.error:
-            return _Probe(build, run, wrong=True)
-        probe = _Probe(build, run)
-        if self._comparison.is_anchored:
-            found, followed, pairs = self._comparison.of_stage(self._eager, run, self._found.labels)
-            finding = next(iter(found.findings), None)
-            probe = dataclasses.replace(probe, finding=finding, followed=followed, pairs=pairs)
-            probe = dataclasses.replace(probe, is_whole=not (found.gap or found.undecided))
-        else:
-            found = self._compare(self._eager, run.outcome, self._found.labels)
-        differences = found.differences
-        if not self._found.only_zero_signs:  # they are not what went wrong in the real call
-            differences = _without_zero_signs(differences)
-        if not differences:
-            return probe
-        if self._rounds_otherwise(run, differences):
-            return dataclasses.replace(probe, rounds_otherwise=True)
-        return dataclasses.replace(probe, differences=differences, wrong=True)
-
-    def _rounds_otherwise(self, run: Run, found: tuple[Difference, ...]) -> bool:
-        """Eager's library ops hide their own roundings; a decomposition shows them."""
-        if not (self._comparison.scope.criteria.automatic and all(map(_is_as_accurate, found))):
-            return False
-        if self._comparison.is_anchored:
-            return not self._comparison.of_stage(run, self._eager)[0].differences
-        return not self._compare(run, self._eager.outcome, [d.label for d in found]).differences
-
-    def _is_rounding(self, last: _Probe) -> bool:
-        """Whether the real call agrees with the last graph, which agrees with eager."""
-        if self._found.rejection or not self._comparison.scope.criteria.automatic:
-            return False
-        left: Comparison | None
-        if self._comparison.is_anchored:
-            left = self._comparison.with_real_call(last.run, self._actual)
-        else:
-            left = self._compare(last.run, self._actual, self._found.labels)
-        if left is None:
-            differences = _without_zero_signs(self._found.differences)
-            if differences and last.rounds_otherwise:  # and the log that could tell is gone
-                raise Skip(Reason.GRAPH_MEMORY)
-            return not differences
-        # Kernels choose between zeros as they like, in max, min and relu.
-        return not (_without_zero_signs(left.differences) or left.gap or left.rejection)
-
-    def _compare(self, reference: Run, actual: GraphOutputs, labels: list[str]) -> Comparison:
-        criteria = self._comparison.scope.criteria
-        return compare(reference, self._call.values, actual, criteria, labels)
-
-    def _generated_code(self, last: _Probe) -> Blame:
-        suspects = last.build.left_to_codegen
-        culprit = Rewrite(" or ".join(suspects)) if suspects else None
-        step = self._known_step()
-        if step is None and self._found.findings:
-            step = last_step_with_source(self._found.findings[0].eager.trace)
-        elif step is None:
-            step = last_step_with_source(last.run.trace.only(self._found.labels[:1]))
-        blame, cache = (
-            Blame(Stage.CODE, culprit, step, before=last.run.trace),
-            self._compiler.caches.hit,
-        )
-        if cache and self._compiled and not suspects and (texts := last.build.texts()):
-            ran = self._compiled.inductor_post_grad_graph_str
-            if stale := difference(ran, texts[-1 if self._call.tangents else 0]):
-                return dataclasses.replace(blame, culprit=stale_cache_of(cache), stale=stale)
-        return blame
-
-    def _known_step(self) -> TraceStep | None:
-        return self._found.rejection[1] if self._found.rejection else self._found.step
-
-    def _narrow(self, stage: Stage, whole: _Probe, previous: _Probe | None) -> Blame:
-        if stage is Stage.AOT and (blame := self._assumption(whole)):
-            return blame
-        if stage is Stage.PARTITIONER and whole.build.up_to:
-            whole = self._probe(stage) or whole
-        build = whole.build
-        probes: dict[int, _Probe | None] = {len(build.rewrites): whole}
-
-        def first_wrong(limits: Sequence[int]) -> int:
-            def is_wrong(limit: int) -> bool:
-                if limit not in probes:
-                    probes[limit] = self._probe(stage, limit, build)
-                return (probe := probes[limit]) is not None and probe.wrong
-
-            return bisect.bisect_left(limits, True, hi=len(limits) - 1, key=is_wrong)
-
-        # First the passes that changed the graph, then the patterns of the guilty one.
-        starts = {end: start for start, end in build.changes}
-        ends = sorted({0, *starts, len(build.rewrites)})
-        at = first_wrong(ends)
-        right = ends[at - 1] if at else -1
-        limits = range(max(right, starts.get(ends[at], right)) + 1, ends[at] + 1) or [ends[at]]
-        count = limits[first_wrong(limits)]
-        after = probes.get(count) or whole
-        before = probes.get(count - 1) or probes.get(right) or previous
-        culprit = build.rewrites[count - 1] if count else None
-        blame = self._between(stage, culprit and self._with_advice(culprit), before, after)
-        if count == 0 and stage is Stage.AOT:
-            return dataclasses.replace(blame, culprit=_tracing_culprit(blame))
-        return blame
-
-    def _with_advice(self, culprit: Rewrite) -> Rewrite:
-        """Keeps the narrowest of its settings under which the last graph is right, if any."""
-        for setting in filter(None, (culprit.setting, culprit.wider)):
-            # Other advice is a sentence. Nor is a name worth losing for lack of time to try it.
-            if " = " not in setting or not self._has_time():
-                return culprit
-            probe = self._build_and_try(Stage.POST_GRAD, setting=setting)
-            if probe is None or not probe.wrong:
-                return Rewrite(culprit.name, setting)
-        return Rewrite(culprit.name)
-
-    def _assumption(self, wrong: _Probe) -> Blame | None:
-        """AOTAutograd compiles for what it assumes of later calls, and guards on none of it."""
-        trials = []
-        if self._compiler.overlap_is_new(self._call):
-            trials.append(
-                ("as_called", Rewrite("AOTAutograd (no guard on input aliasing or offsets)"))
-            )
-        if self._call.tangents and self._call.autocast != self._call.backward_autocast:
-            trials.append(("backward_as_called", _AUTOCAST))
-        for option, culprit in trials:
-            fresh = self._probe(Stage.AOT, None, None, **{option: True})
-            if fresh and not fresh.wrong:
-                return self._between(Stage.AOT, culprit, fresh, wrong)
-        return None
-
-    def _between(
-        self, stage: Stage, culprit: Rewrite | None, before: _Probe | None, after: _Probe
-    ) -> Blame:
-        old, new = before.run.trace if before else self._eager.trace, after.run.trace
-        arguments, finding = self._call.values, after.finding
-        if finding and after.followed and (cut := excerpt(finding, after.followed, after.pairs)):
-            own = (
-                excerpt(finding, before.followed, before.pairs)
-                if before and before.followed
-                else None
-            )
-            old, new, arguments = own or finding.eager.trace, cut, finding.arguments
-        else:
-            finding = None
-        step = self._known_step()
-        if after.run.error:
-            step = next(reversed(new.steps), None)
-        elif step is None:
-            label = next(iter(new.outputs)) if finding else after.differences[0].label
-            step = first_divergence(old, new, arguments, label)
-        return Blame(stage, culprit, step, after.run.error, old, new, finding=finding)
-
-
-def _is_beyond_rounding(blame: Blame) -> bool:
-    """For a difference that shows only in float32. These rewrites may round a constant."""
-    name = blame.culprit.name if blame.culprit else ""
-    return blame.stage not in (None, Stage.AOT) and "constant_fold" not in name and not blame.error
-
-
-def stale_cache_of(cache: str) -> Rewrite:
-    return Rewrite(f"a stale entry in {cache}", "TORCHINDUCTOR_FORCE_DISABLE_CACHES=1")
-
-
-def _first_wrong(probes: dict[Stage, _Probe]) -> Stage | None:
-    """The first of the wrong stages at the end: what a later stage puts right did no harm."""
-    first = None
-    for stage in reversed(probes):
-        if not probes[stage].wrong:
-            break
-        first = stage
-    differing = [s for s in probes if first and s.position >= first.position]
-    # A graph that raises is a finding, but one with the mismatch itself is better evidence.
-    return next((stage for stage in differing if probes[stage].differences), first)
-
-
-def _without_zero_signs(differences: tuple[Difference, ...]) -> tuple[Difference, ...]:
-    return tuple(own for own in differences if own.kind is not DifferenceKind.ZERO_SIGN)
-
-
-def _is_as_accurate(found: Difference) -> bool:
-    own, eager = found.mismatch.kernel_error, found.mismatch.eager_error
-    return own is not None and eager is not None and own <= _WORSE_THAN_EAGER * eager
-
-
-def _tracing_culprit(blame: Blame) -> Rewrite:
-    """With an empty table, AOTAutograd still functionalizes, and decomposes some ops."""
-    if blame.step and blame.before and blame.after:
-        ops = replaced_ops(blame.before, blame.after, blame.step.origin)
-        computing = [op for op in ops if not op.endswith("_")]
-        if computing:
-            return Rewrite(f"{' or '.join(computing)} decomposition")
-    return Rewrite("AOTAutograd (functionalization and its runtime wrappers)")

@@ -1,13 +1,4 @@
-"""Compares one call of a compiled graph, and its backward passes, with eager.
-
-Notices writes to a call's inputs and outputs between its forward and its backward.
-
-A write through `.data` or `.numpy()` bumps no version counter, so autograd lets it pass, and the
-compiled backward reads the new values. The eager run that it is compared with repeats the forward
-and never sees that write. The two may then differ with no bug anywhere.
-
-What a user should know about a call's outputs, although it may be harmless.
-"""
+"""Compares one call of a compiled graph, and its backward passes, with eager."""
 
 from __future__ import annotations
 
@@ -15,7 +6,7 @@ import dataclasses
 import re
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -29,28 +20,31 @@ from ..base.guard import swallowed
 from ..base.isolation import isolated, unobserved
 from ..base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
-from ..graphs.stage import CompiledGraph, Stage
+from ..graphs.stage import Stage
 from ..inductor import post_grad
 from ..report.records import GraphRecord
 from ..session.context import PassContext
 from ..session.state import Session
 from ..trace.dataflow import Dataflow
 from ..trace.graph_recorder import Run, bytes_of
-from ..trace.graph_trace import GRADIENT, INPUT, GraphOutputs
+from ..trace.graph_trace import GRADIENT, INPUT, Form, GraphOutputs
 from ..trace.subclasses import flattened
-from ..verdict.decide import Criteria
 from ..verdict.graph_comparison import Comparison, DifferenceKind
-from .anchors.segments import Scope
 from .beside import BackwardNode, BackwardPass, CallListener
 from .blame import PassBisector, maker_of
-from .comparing import PassComparison, check_passes, needs_anchors
-from .failure import GraphFinding, report, stale_entry
-from .schedule import BACKWARD, FORWARD, CallSchedule, WaitingCalls
+from .comparing import CompiledGraph, PassComparison, check_passes, needs_anchors, scope_of
+from .failure import REDRAW, WrongCall, stale_plain_entry
+from .schedule import BACKWARD, FORWARD, CallSchedule
 from .surroundings import keep
 
 
 class WriteWatch:
-    """Holds a checksum of each labelled tensor, and keeps none of them alive."""
+    """Notices writes to a call's inputs and outputs between its forward and its backward.
+
+    A write through `.data` or `.numpy()` bumps no version counter, so autograd lets it pass, and
+    the compiled backward reads the new values. The eager run repeats the forward and never sees
+    that write, so the two may differ with no bug anywhere. This keeps none of the tensors alive.
+    """
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         with unobserved():
@@ -117,7 +111,8 @@ def _checksum(storage: torch.UntypedStorage, start: int, end: int) -> list[int]:
     return torch.stack([(part * weights[: len(part)]).sum() for part in parts]).tolist()
 
 
-def notes_on(eager: Run, actual: GraphOutputs) -> Iterator[str]:
+def _notes_on(eager: Run, actual: GraphOutputs) -> Iterator[str]:
+    """What a user should know about a call's outputs, although it may be harmless."""
     for label in sorted(eager.outcome.with_history & actual.detached):
         yield f"LOSES A GRADIENT: {label} requires grad in eager, but not when compiled"
     # torch.compile does not promise eager's strides, and most programs cannot tell. One that
@@ -154,12 +149,15 @@ _NO_KERNEL = re.compile(
 )
 
 
+_Suspect = tuple[PassComparison, Comparison]
+
+
 class _Explained(Skip):
     """A difference from eager has a known cause outside the graph, so it is not undecided."""
 
 
 @dataclasses.dataclass
-class _Forward:
+class _WaitingForward:
     """What a compared forward pass leaves for its backward."""
 
     call: GraphCall
@@ -195,10 +193,14 @@ class CallComparison(CallListener):
         self.current: PassComparison | None = None  # of the pass that is running
         self._checker, self._session, self._schedule = checker, session, schedule
         self._number, self._function = number, function
-        self._waiting = WaitingCalls.of(session)
+        self._waiting = schedule.waiting
         self._failed_launches = session.failed_launches
-        self._known_failures = len(session.report.failures)
-        self._forward: _Forward | None = None
+        # The pass that is running, and the number of failures that the report had before it.
+        self._began: tuple[GraphCall, int] | None = None
+        # Outputs that came out as one object: each with its form, and the judgement that waits.
+        self._merged: list[tuple[TensorWeakRef, Form]] = []
+        self._postponed: tuple[PassComparison, Comparison, GraphOutputs] | None = None
+        self._forward: _WaitingForward | None = None
         self._has_wrong_values = False
         self._own_gradients: set[str] = set()  # of leaves that are no parameters
         self._excuse: str | None = None  # why the backward may rightly differ from eager's
@@ -213,7 +215,20 @@ class CallComparison(CallListener):
         return gap is None or gap.kind is not Reason.GRAPH_MEMORY
 
     def abandon(self) -> None:
-        self._forward = None
+        self._forward = self._postponed = None
+
+    def look_at_merged(self) -> None:
+        """That a view is the very object of its base does harm once one is reshaped in place."""
+        with torch._C.DisableTorchFunction():
+            forms = [(Form.of(t), form) for ref, form in self._merged if (t := ref()) is not None]
+        if (postponed := self._postponed) and any(now != then for now, then in forms):
+            self._postponed, call = None, postponed[0].call
+            self._began = call, len(self._session.report.failures)
+            try:
+                self._schedule.has_failed |= isolated(lambda: self._fails(*postponed), call.devices)
+                self._keep_surroundings()
+            except Exception as error:
+                self.skipped(swallowed("looking into outputs that are one object", error))
 
     def skipped(self, reason: SkipReason) -> None:
         if self.current and (log := self.current.log):
@@ -243,7 +258,7 @@ class CallComparison(CallListener):
                 live = flattened(values)
             borrowed = WeakTensors({name: live[INPUT + name] for name in call.borrowed})
             anchors = forward if forward.is_anchored else None
-            self._forward = _Forward(
+            self._forward = _WaitingForward(
                 call, node, anchors, WriteWatch(values), borrowed, _has_own_hooks()
             )
         self._session.count_compared(self._schedule.record, self._number)
@@ -286,6 +301,17 @@ class CallComparison(CallListener):
             self._schedule.pay_for_comparison(self._number, time.perf_counter() - self._started)
         if self._forward:
             self._waiting.add(self, self._schedule, self._forward.nbytes)
+        elif postponed := self._postponed:
+            size = bytes_of(postponed[0].call.arguments.values()) + postponed[0].nbytes
+            self._waiting.add(self, self._schedule, size)
+        self._keep_surroundings()
+
+    def _keep_surroundings(self) -> None:
+        """Saves Dynamo's graph beside the dump of each failure of this pass, kernels' included."""
+        began, self._began, checker = self._began, None, self._checker
+        if began and (new := self._session.report.failures[began[1] :]):
+            arguments = self._session, new, checker.graph, began[0], checker.compiler
+            isolated(lambda: keep(*arguments), began[0].devices)
 
     def _compare_inlined(self, number: int) -> None:
         """For compiled autograd's graph, which starts from a backward that AOTAutograd has made."""
@@ -314,19 +340,21 @@ class CallComparison(CallListener):
             self.skipped(swallowed("comparing a backward that was handed over", error))
         if self._outcome:
             self._record_coverage(BACKWARD, None, *self._outcome)
+        self._keep_surroundings()
 
-    def _judge_handed_over(self, forward: _Forward) -> None:
+    def _judge_handed_over(self, forward: _WaitingForward) -> None:
         call = self._backward_call(forward, forward.node.made_up_tangents())
         comparison = self._prepare_backward(call, forward.anchors)
+        self._began = call, len(self._session.report.failures)
         with post_grad.with_eager_backward(forward.node.function):
             run = call.trace(self._function)
             if run.error:
                 raise Skip(Reason.GRADIENTS, run.error)
             found = comparison.of_stage(comparison.eager, run)[0]
-            suspect = self._suspect(comparison, found, BACKWARD, None, can_widen=True)
-        self._conclude(found, suspect, run.outcome, BACKWARD, None)
+            suspect = (comparison, found) if found.is_wrong else self._widened(comparison, None)
+        self._conclude(BACKWARD, found, suspect, run.outcome, None)
 
-    def _backward_call(self, forward: _Forward, tangents: Mapping[str, Tensor]) -> GraphCall:
+    def _backward_call(self, forward: _WaitingForward, tangents: Mapping[str, Tensor]) -> GraphCall:
         call = forward.call
         if not forward.borrowed.is_unchanged():
             raise Skip(Reason.GRADIENTS, "a parameter changed between forward and backward")
@@ -342,6 +370,7 @@ class CallComparison(CallListener):
 
     def _begin(self, comparison: PassComparison, context: PassContext) -> None:
         self.current, context.is_compared = comparison, True
+        self._began = comparison.call, len(self._session.report.failures)
         context.rejection = comparison.eager.error
         if comparison.log is not None:
             context.logs.append(comparison.log)
@@ -354,12 +383,14 @@ class CallComparison(CallListener):
         unseen = {INPUT + name for name in call.borrowed - call.lost}
         labels = [label for label in eager.outcome.values if label not in unseen]
         has_backward = call.grad_enabled and bool(call.leaves or call.interior)
-        return PassComparison(call, eager, self._scope(call, labels), has_backward=has_backward)
+        scope = scope_of(self._session.settings, call, labels, is_first_call=self._number == 1)
+        return PassComparison(call, eager, scope, has_backward=has_backward)
 
     def _prepare_backward(self, call: GraphCall, anchors: PassComparison | None) -> PassComparison:
         eager = self._schedule.eager.of(call)
         labels = [label for label in eager.outcome.values if label.startswith(GRADIENT)]
-        return PassComparison(call, eager, self._scope(call, labels), anchors)
+        scope = scope_of(self._session.settings, call, labels, is_first_call=self._number == 1)
+        return PassComparison(call, eager, scope, anchors)
 
     def _uncovered(self, call: GraphCall, eager: Run) -> Iterator[set[str]]:
         """For each result that no call has compared yet, the inputs that it is computed from."""
@@ -368,18 +399,6 @@ class CallComparison(CallListener):
             nodes = flow.needed([view.value])
             if lacking is None or any(node.index in lacking for node in nodes):
                 yield {name.removesuffix("_storage") for node in nodes for name in node.reads}
-
-    def _scope(self, call: GraphCall, labels: Sequence[str]) -> Scope:
-        settings = self._session.settings
-        criteria = Criteria(
-            settings.tolerance,
-            settings.comparator,
-            call.max_bytes,
-            host_bytes=settings.memory_cap("cpu"),
-        )
-        return Scope(
-            labels, criteria, settings.pure_ops, call.lost, is_first_call=self._number == 1
-        )
 
     def _record_coverage(
         self, way: str, wrapper: GraphRecord | None, gap: SkipReason | None, share: float
@@ -398,14 +417,37 @@ class CallComparison(CallListener):
         self, forward: PassComparison, values: Mapping[str, Any], context: PassContext
     ) -> None:
         actual = GraphOutputs.of(values)
-        for note in notes_on(forward.eager, actual):
+        for note in _notes_on(forward.eager, actual):
             self._session.note(self._checker.name, note)
         # A dropout that is switched off returns its very input in eager, which torch does not
         # promise, and a copy by design when it is traced.
         if loose := self._checker.graph.returned_dropouts:
             lost = {pair for pair in forward.eager.outcome.aliases if not loose.isdisjoint(pair)}
             actual = dataclasses.replace(actual, aliases=actual.aliases | lost)
-        self._judge(forward, actual, context)
+        found = forward.finish(actual)
+        kinds = {difference.kind for difference in found.differences}
+        if kinds == {DifferenceKind.IDENTITY} and not found.rejection:
+            self._postpone(forward, found, actual, values)
+            found = dataclasses.replace(found, differences=())
+        self._judge(forward, found, actual, context)
+
+    def _postpone(
+        self,
+        forward: PassComparison,
+        found: Comparison,
+        actual: GraphOutputs,
+        values: Mapping[str, Any],
+    ) -> None:
+        """Any no-op view of an output may come out so, and few programs can tell."""
+        for difference in found.differences:
+            self._session.note(self._checker.name, f"IS NO VIEW: {difference.describe()}")
+            tensor = values[difference.label]
+            self._merged.append((TensorWeakRef(tensor), Form.of(tensor)))
+            weakref.finalize(tensor, id, self).atexit = False  # so that we live as long as it does
+        # Its values are eager's, so the program's own need not be held.
+        alike = dataclasses.replace(forward.eager.outcome, identical=actual.identical)
+        self._postponed = forward, found, alike
+        self._waiting.watching.add(self)
 
     def _judge_backward(
         self, backward: PassComparison, found: Mapping[str, Tensor | None], context: PassContext
@@ -413,7 +455,7 @@ class CallComparison(CallListener):
         values = GraphOutputs.of(found).values
         # Autograd gives a parameter's `.grad` the parameter's own strides, whatever arrives.
         own = GraphOutputs({label: values[label] for label in self._own_gradients & values.keys()})
-        for note in notes_on(backward.eager, own):
+        for note in _notes_on(backward.eager, own):
             self._session.note(self._checker.name, note)
         absent = tuple(label for label, gradient in found.items() if gradient is None)
         for label, expected in backward.eager.outcome.values.items():
@@ -421,47 +463,42 @@ class CallComparison(CallListener):
                 values[label] = torch.zeros(
                     expected.shape, dtype=expected.dtype, device=expected.device
                 )
-        self._judge(backward, GraphOutputs(values), context)
+        actual = GraphOutputs(values)
+        self._judge(backward, backward.finish(actual), actual, context)
 
     def _judge(
-        self, comparison: PassComparison, actual: GraphOutputs, context: PassContext
-    ) -> None:
-        compiled = context.wrapper and context.compiled and context.compiled()
-        found = comparison.finish(actual)
-        if found.rejection and _NO_KERNEL.search(found.rejection[0]):
-            raise Skip(Reason.NO_REFERENCE, found.rejection[0])
-        suspect = self._suspect(
-            comparison, found, _way(context), compiled, can_widen=bool(compiled)
-        )
-        self._conclude(found, suspect, actual, _way(context), compiled)
-
-    def _suspect(
         self,
         comparison: PassComparison,
         found: Comparison,
-        way: str,
-        compiled: Any,
-        *,
-        can_widen: bool,
-    ) -> tuple[PassComparison, Comparison] | None:
-        """What is wrong with the real values or, once for each pass, with those in a wider type."""
-        if found.is_wrong:
-            return comparison, found
-        if not can_widen or self._checker.compiler.freezes or way in self._schedule.widened:
+        actual: GraphOutputs,
+        context: PassContext,
+    ) -> None:
+        if found.rejection and _NO_KERNEL.search(found.rejection[0]):
+            raise Skip(Reason.NO_REFERENCE, found.rejection[0])
+        compiled = context.wrapper and context.compiled and context.compiled()
+        suspect = (comparison, found) if found.is_wrong else None
+        if compiled and not suspect:
+            suspect = self._widened(comparison, compiled)
+        self._conclude(_way(context), found, suspect, actual, compiled)
+
+    def _widened(self, comparison: PassComparison, compiled: Any) -> _Suspect | None:
+        """Once for each pass: what is wrong with its post-grad graph in a wider type."""
+        way = BACKWARD if comparison.call.tangents else FORWARD
+        if self._checker.compiler.freezes or way in self._schedule.widened:
             return None
         self._schedule.widened.add(way)
         return check_passes(comparison, self._checker.graph, self._function, compiled)
 
     def _conclude(
         self,
-        found: Comparison,
-        suspect: tuple[PassComparison, Comparison] | None,
-        actual: GraphOutputs,
         way: str,
+        found: Comparison,
+        suspect: _Suspect | None,
+        actual: GraphOutputs,
         compiled: Any,
     ) -> None:
-        session, schedule = self._session, self._schedule
-        if suspect and self._is_failure(*suspect, actual, compiled):
+        session, schedule, caches = self._session, self._schedule, self._checker.compiler.caches
+        if suspect and self._fails(*suspect, actual, compiled):
             schedule.has_failed, self._outcome = True, (None, 0.0)
             return
         if found.undecided:
@@ -469,40 +506,32 @@ class CallComparison(CallListener):
         share = schedule.add_coverage(way, found.lacking, found.total)
         if found.gap and len(found.lacking) == found.total:
             raise Skip(Reason.GRAPH_RANDOM if found.gap == PARTLY_RANDOM else found.gap)
-        if way == FORWARD and self._has_stale_plain_entry(compiled):
-            self._outcome = None, 0.0
-            return
-        session.count_pass(schedule.record, found.ill_conditioned)
         self._outcome = found.gap if share < 1 else None, share
+        if way == FORWARD and compiled and (stale := caches.take_plain_difference(compiled)):
+            name, is_fresh = self._checker.name, caches.hit is None
+            finding = stale_plain_entry(name, self._number, stale, is_fresh=is_fresh)
+            session.publish(finding.as_failure())
+        else:
+            session.count_pass(schedule.record, found.ill_conditioned)
 
-    def _has_stale_plain_entry(self, compiled: Any) -> bool:
-        """Reports it, once, if a run without acccheck would be served another graph than this."""
-        caches = self._checker.compiler.caches
-        difference = compiled and caches.plain_difference(compiled)
-        caches.plain_entries = []
-        if difference:
-            self._session.publish(stale_entry(self._checker.name, self._number, difference))
-        return bool(difference)
-
-    def _is_failure(
-        self, comparison: PassComparison, found: Comparison, actual: GraphOutputs, compiled: Any
+    def _fails(
+        self,
+        comparison: PassComparison,
+        found: Comparison,
+        actual: GraphOutputs,
+        compiled: Any = None,
     ) -> bool:
         """Looks into a difference. It counts as undecided meanwhile, in case the job is killed."""
-        checker, session, difference = self._checker, self._session, found.headline
+        undecided = SkipReason(Reason.UNDECIDED, found.headline)
         try:
-            with session.suspecting(
-                self._schedule.record, SkipReason(Reason.UNDECIDED, difference)
-            ):
+            with self._session.suspecting(self._schedule.record, undecided):
                 return self._blame(comparison, found, actual, compiled)
         except _Explained:
             self._schedule.has_failed = True
             raise
         except Exception as error:
             reason = swallowed("looking into a difference", error)
-            raise Skip(Reason.UNDECIDED, f"{difference}; then: {reason}") from None
-        finally:
-            failures = session.report.failures[self._known_failures :]
-            keep(session, failures, checker.graph, comparison.call, checker.compiler)
+            raise Skip(Reason.UNDECIDED, f"{found.headline}; then: {reason}") from None
 
     def _blame(
         self, comparison: PassComparison, found: Comparison, actual: GraphOutputs, compiled: Any
@@ -511,27 +540,37 @@ class CallComparison(CallListener):
         kernel_failed = session.failed_launches > self._failed_launches
         with session.diagnosing() as has_time:
             bisector = PassBisector(checker.compiler, comparison, actual, found, compiled, has_time)
-            blame = bisector.blame(kernel_failed=kernel_failed)
-        if blame is None:
-            return False
-        if blame.stage in (None, Stage.CODE) and kernel_failed:
-            raise _Explained(Reason.GRAPH_EXPLAINED)
-        # Only the compiled backward has read such values. A wrong stage is wrong all the same.
-        if blame.stage in (None, Stage.CODE) and self._excuse:
-            raise _Explained(Reason.GRADIENTS, self._excuse)
-        # A decomposition stands for one of eager's kernels, whose scalar and vector code may
-        # themselves give different zeros, as in softshrink. Nor does a graph that only raises in
-        # eager show that a pass changed them.
-        by_a_pass = blame.stage not in (None, Stage.CODE, Stage.AOT) and not blame.error
-        if found.only_zero_signs and not by_a_pass:
-            return False
+            if (blame := bisector.blame(kernel_failed=kernel_failed)) is None:
+                return False
+            if blame.stage in (None, Stage.CODE):  # a wrong stage is wrong whatever else happened
+                self._raise_if_explained(comparison, kernel_failed)
+            # A decomposition stands for one of eager's kernels, whose scalar and vector code may
+            # themselves give different zeros, as in softshrink. Nor does a graph that only raises
+            # in eager show that a pass changed them.
+            by_a_pass = blame.stage not in (None, Stage.CODE, Stage.AOT) and not blame.error
+            if found.only_zero_signs and not by_a_pass:
+                return False
+            blame = dataclasses.replace(blame, workaround=bisector.workaround(blame))
         self._has_wrong_values = any(d.kind is DifferenceKind.VALUES for d in found.differences)
         call, eager = comparison.call, comparison.eager
-        finding = GraphFinding(
-            checker.name, self._number, call, eager, actual, found, blame, comparison.is_wide
+        wrong = WrongCall(
+            checker.name, checker.graph, self._number, call, eager, actual, found, blame
         )
-        report(session, finding, self._schedule.failures, checker.compiler.changed_options())
+        wrong.report(session, self._schedule.failures, checker.compiler.changed_options())
         return True
+
+    def _raise_if_explained(self, comparison: PassComparison, kernel_failed: bool) -> None:
+        if kernel_failed:
+            raise _Explained(Reason.GRAPH_EXPLAINED)
+        if self._excuse:  # only the compiled backward has read such values
+            raise _Explained(Reason.GRADIENTS, self._excuse)
+        if comparison.call.tangents and any(
+            f.culprit == REDRAW for f in self._session.report.failures
+        ):
+            raise _Explained(Reason.GRADIENTS, "checkpointing has recomputed other values")
+        if any(log.is_from_twin for log in comparison.logs):  # it may have drawn other numbers
+            self._session.expect(f"call {self._number} of {self._checker.name}", PARTLY_RANDOM)
+            raise _Explained(PARTLY_RANDOM)
 
 
 def _way(context: PassContext) -> str:

@@ -6,12 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..base.guard import swallowed
-from ..graphs.stage import CompiledGraph
-from ..session.context import PassContext
+import torch
+
+from ..base.guard import guard, swallowed
 from ..session.state import Session
-from .beside import CallListener, may_listen, run_beside
+from .beside import CallListener, context_of_call, has_own_generators, may_listen, run_beside
 from .call_comparison import CallComparison
+from .comparing import CompiledGraph
+from .failure import report_redraw
 from .not_finite import ResultScan
 from .schedule import CallSchedule
 
@@ -37,10 +39,16 @@ class GraphChecker(CompiledGraph):
         if listeners:
             result = run_beside(session, self.graph, compiled, args, listeners)
         else:
-            with session.entering(PassContext(is_twin=session.context().is_twin)):
+            with session.entering(context_of_call(session)):
                 result = compiled(*args)
         if schedule and not (listeners and isinstance(listeners[0], CallComparison)):
             schedule.earn(time.perf_counter() - started)
+        if torch._C._current_graph_task_id() != -1 and session.settings.mode == "check":
+            # Checkpointing has repeated the call, and goes on from what it returns.
+            with guard("looking at a repeated call"):
+                if has_own_generators(result):
+                    report_redraw(session, self.name)
+            session.raise_pending()
         return result
 
     def _listeners(
@@ -52,6 +60,8 @@ class GraphChecker(CompiledGraph):
     ) -> list[CallListener]:
         listeners: list[CallListener] = []
         if session.settings.mode == "check":
+            if schedule.waiting.watching:
+                schedule.waiting.look_at_merged()
             number, is_compared = schedule.count_call(args)
             comparison = None
             if is_compared:

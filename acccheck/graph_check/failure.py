@@ -1,10 +1,9 @@
-"""A wrong graph, as the log and the report tell it."""
+"""Turns a wrong call and its blame into a finding for the report, and into a dump."""
 
 from __future__ import annotations
 
 import dataclasses
-import shlex
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,263 +13,253 @@ from ..base.guard import swallowed
 from ..base.log import logger, printable
 from ..dumps.graph_dump import write_dump
 from ..graphs.call import GraphCall
+from ..graphs.graph import GraphCopy
 from ..graphs.stage import Stage
 from ..inductor.stale_cache import AOT_CACHE
 from ..replay.graph_replay import GraphDump
-from ..report.records import Failure
+from ..report.findings import Finding, Place
+from ..report.records import Failure, FailureKind
 from ..session.context import KernelNaN
 from ..session.state import Session
 from ..snapshot import Snapshot
 from ..trace.graph_recorder import Run
-from ..trace.graph_trace import GraphOutputs
+from ..trace.graph_trace import GraphOutputs, has_halves
 from ..verdict.graph_comparison import Comparison, DifferenceKind
-from .blame import Blame, stale_cache_of
+from .blame import NO_CACHES, Blame, stale_entry_in
 
-UNKNOWN_STAGE, CACHE, PACKAGE = "unknown_stage", "cache", "package"
-NOT_FINITE = "not_finite"
-NOT_ROUNDING = "Rounding does not explain it: suspect a pass of the compiler."
-_CURE = "TORCHINDUCTOR_EMULATE_PRECISION_CASTS=1 makes kernels round to 16 bits as eager does"
-_LISTED = 5  # differences named in the log; a wrong backward can have one for every parameter
+UNKNOWN_STAGE = "unknown_stage"
+REDRAW = "graphsafe_rng_functionalization"
+_NOT_ROUNDING = "Rounding does not explain it: suspect a pass of the compiler."
 
 
 @dataclass(frozen=True)
-class GraphFinding:
-    graph: str
+class WrongCall:
+    """One pass of one call that differs from eager, with all that is known about it."""
+
+    name: str
+    graph: GraphCopy
     invocation: int
     call: GraphCall
     eager: Run
     actual: GraphOutputs
-    comparison: Comparison
+    found: Comparison
     blame: Blame
-    is_wide: bool = False
 
-    @property
-    def stage(self) -> str:
-        if self.blame.not_finite:
-            return NOT_FINITE
-        if self.blame.stale or self.blame.shipped:
-            return CACHE if self.blame.stale else PACKAGE
-        return self.blame.stage.value if self.blame.stage else UNKNOWN_STAGE
+    def report(
+        self, session: Session, known: dict[Hashable, Failure], options: Mapping[str, Any]
+    ) -> None:
+        """Dumps and publishes it, unless it repeats a `known` failure of that stage and culprit.
 
-    @property
-    def culprit(self) -> str | None:
-        if self.blame.not_finite and self.blame.step:
-            return str(self.blame.step.op)
-        return self.blame.culprit.name if self.blame.culprit else None
+        `options` are those of `torch.compile` that give the compilation again.
+        """
+        finding = self._finding()
+        with session.investigating():
+            if (key := (finding.name, finding.culprit)) in known:
+                session.repeat(known[key])
+                return
+            with session.describing(failure := finding.as_failure()):
+                folder = self._dump(session, failure, options)
+                snapshot = f"data_fail_{self.invocation}.pth"
+                known[key] = dataclasses.replace(
+                    finding, dump=folder, snapshot=snapshot
+                ).as_failure()
+                session.publish(known[key])
+
+    def _finding(self) -> Finding:
+        blame, found, step = self.blame, self.found, self.blame.step
+        differences = [difference.describe() for difference in found.differences]
+        eager_error = found.rejection[0] if found.rejection else None
+        if eager_error:
+            differences.append(
+                f"the compiled graph returns numbers, and eager raises {eager_error}"
+            )
+        name, culprit = blame.kind.value, blame.culprit.name if blame.culprit else None
+        if blame.kind is FailureKind.GRAPH:
+            name = blame.stage.value if blame.stage else UNKNOWN_STAGE
+        elif blame.kind is FailureKind.NOT_FINITE and step:
+            culprit = str(step.op)
+        _, code, module = self.graph.user_code(step.origin) if step else ("", "", "")
+        owner = blame.culprit and blame.culprit.owner
+        return Finding(
+            kind=blame.kind,
+            name=name,
+            invocation=self.invocation,
+            graph=self.name,
+            what=found.headline,
+            mismatches=[difference.mismatch for difference in found.differences],
+            labels=[difference.label for difference in found.differences],
+            differences=differences,
+            place=Place(
+                step.origin.source if step else None, code, module, bool(self.call.tangents)
+            ),
+            ops=[str(step.op)] if step else [],
+            culprit=culprit,
+            notes=list(self._notes()),
+            setting=blame.workaround,
+            details={
+                "kinds": sorted({difference.kind.name for difference in found.differences}),
+                "node": step.node if step else None,
+                "dynamo_node": step.origin.node if step else None,
+                "excerpt": blame.excerpt is not None,
+                "setting": None,
+                "owner": dataclasses.asdict(owner) if owner else None,
+                "cause": self._cause_of_nan(),
+                "is_legal": blame.is_rounding,
+                "error": blame.error,
+                "eager_error": eager_error,
+            },
+        )
+
+    def _cause_of_nan(self) -> str | None:
+        if self.blame.is_rounding:
+            return _legal_rounding(has_halves(self.eager.trace))
+        return _NOT_ROUNDING if self.blame.kind is FailureKind.NOT_FINITE else None
+
+    def _notes(self) -> Iterator[str]:
+        blame = self.blame
+        if blame.culprit and blame.culprit.owner:
+            yield f"It is not part of PyTorch, but of {blame.culprit.owner}"
+        if cause := self._cause_of_nan():
+            yield cause
+        elif blame.kind is FailureKind.PACKAGE:
+            yield f"It differs {blame.detail}"
+        elif blame.kind is FailureKind.CACHE:
+            yield f"A fresh compilation is right. Beside it, the cached graph {blame.detail}"
+        elif blame.stage is None:
+            yield f"The stage is unknown, as the stages could not be rebuilt ({blame.error})"
+        elif blame.stage is Stage.CODE:
+            yield "Every graph down to the post-grad one is right; its generated code is not"
+            if blame.culprit:
+                yield "The culprit is only a suspect, since it cannot be tried without that code"
+        elif blame.error:
+            yield f"Run eagerly, the graph of this stage raises {blame.error}"
+        if blame.is_wide:
+            yield "Both graphs ran in float32 for these values; 16-bit rounding hides the fault"
+        if (step := blame.step) and blame.kind is not FailureKind.NOT_FINITE:
+            what = (
+                "Last node of that value"
+                if blame.stage is Stage.CODE
+                else "First node that differs"
+            )
+            what = "Eager raises at" if self.found.rejection else what
+            yield f"{what}: {step.node or 'a wrapper of AOTAutograd'} ({step.op})"
+
+    def _dump(self, session: Session, failure: Failure, options: Mapping[str, Any]) -> Path | None:
+        """Trouble with the dump must not cost the failure."""
+        try:
+            if session.settings.max_snapshots:
+                dump = self._contents(session, failure, options)
+                name, size = f"graph_{self.name}_{failure.name}", dump.stored().size
+                with session.writing(), session.folder.new_dump(name, size) as folder:
+                    write_dump(dump, folder)
+                    return folder
+        except Exception as error:
+            reason = swallowed("dumping a graph", error)
+            logger.warning(printable(f"graph={self.name} is not dumped: {reason}"))
+        return None
+
+    def _contents(
+        self, session: Session, failure: Failure, options: Mapping[str, Any]
+    ) -> GraphDump:
+        blame, call, tolerance = self.blame, self.call, session.settings.tolerance
+        arguments, actual, eager = call.values, self.actual, self.eager
+        labels = [k for k in self.found.labels if k in eager.outcome.values and not eager.is_fake]
+        if part := blame.excerpt:
+            arguments, eager, labels = part.arguments, part.eager, [*part.eager.trace.outputs]
+            actual = GraphOutputs({labels[0]: part.actual})
+        traces = {Stage.EAGER.value: eager.trace} | {s.value: t for s, t in blame.traces.items()}
+        traces |= {k: v for k, v in (("before", blame.before), ("after", blame.after)) if v}
+        snapshot = Snapshot(
+            self.name,
+            self.invocation,
+            arguments,
+            actual=tuple(actual.values[label] for label in labels),
+            expected=tuple(eager.outcome.values[label] for label in labels),
+            whole_storage=True,
+        )
+        facts = {
+            "stage": failure.name,
+            "culprit": failure.culprit,
+            "source": failure.source,
+            **failure.details,
+            "labels": labels,
+            "aliases": sorted(actual.aliases),
+            "devices": sorted(map(str, call.devices)),
+            "tolerance": None if tolerance is None else str(tolerance),
+            "comparator": session.settings.comparator is not None,
+            "requires_grad": sorted(call.leaves | call.interior),
+            "options": dict(options),
+            "precision": devices.changed_flags(),
+        }
+        return GraphDump(snapshot, {k: v.with_stand_ins() for k, v in traces.items()}, facts)
 
 
-def report(
-    session: Session, finding: GraphFinding, known: dict[Hashable, Failure], options: dict[str, Any]
-) -> None:
-    """Dumps and publishes a finding, unless it repeats a `known` one of that stage and culprit."""
-    with session.investigating():
-        if (key := (finding.stage, finding.culprit)) in known:
-            session.repeat(known[key])
-            return
-        failure = _failure(finding, None)
-        with session.describing(failure):
-            if (folder := _dump(session, finding, failure, options)) is not None:
-                failure = dataclasses.replace(
-                    _failure(finding, folder),
-                    snapshot=session.folder.relative(
-                        folder / f"data_fail_{finding.invocation}.pth"
-                    ),
-                    script=session.folder.relative(folder / "replay.py"),
-                )
-            known[key] = failure
-            session.publish(failure)
+def stale_plain_entry(graph: str, invocation: int, difference: str, *, is_fresh: bool) -> Finding:
+    """For a graph that is right in this run, and that a run without acccheck would not get.
 
-
-def stale_entry(graph: str, invocation: int, difference: str) -> Failure:
-    """For a graph that is right in this run, and that a run without acccheck would not get."""
-    culprit = stale_cache_of(AOT_CACHE)
+    If this run's compilation `is_fresh`, it has shown that turning the caches off helps.
+    """
     what = f"a run without acccheck is served a cached graph that {difference}"
-    lines = (
-        f"CHECK ACCURACY FAILED! Graph: {graph}, Stage: {CACHE}, {what}",
-        "  This run has cache keys of its own, and its graph is right",
-        f"  Culprit: {culprit.name}",
-        f"  To turn it off: {culprit.setting}",
-    )
-    details = {"differences": [what], "setting": culprit.setting}
-    message = "\n".join(map(printable, lines))
-    return Failure(
-        "graph", CACHE, invocation, message, graph=graph, culprit=culprit.name, details=details
-    )
-
-
-def legal_rounding(has_halves: bool) -> str:
-    """The cause and the cure of a NaN that rounding explains."""
-    cure = f"{_CURE}; or clamp" if has_halves else "clamp"
-    return f"The cause is a legal rounding, not a miscompile. Cure: {cure} that op's input."
-
-
-def kernel_nan_failure(
-    graph: str, invocation: int, labels: Sequence[str], made: KernelNaN, is_backward: bool
-) -> Failure:
-    """For a NaN in a call that eager cannot repeat. The kernel has passed, so there is no dump."""
-    kind, cause = DifferenceKind.NOT_FINITE, legal_rounding(made.has_halves)
-    what = f"{made.kernel} made a NaN where eager's ops give a number from the same inputs"
-    differences = [f"{label} has a NaN" for label in labels]
-    lines = [
-        f"CHECK ACCURACY FAILED! Graph: {graph}, Stage: {NOT_FINITE}, {what}",
-        *listed(differences),
-        f"  {cause}",
-        *([f"  Made by: {made.op}"] if made.op else []),
-        *([f"  Source: {made.source}"] if made.source else []),
-    ]
-    details = {"differences": [what, *differences], "kinds": [kind.name], "backward": is_backward}
-    return Failure(
-        level="graph",
-        name=NOT_FINITE,
+    return Finding(
+        kind=FailureKind.CACHE,
+        name=FailureKind.CACHE.value,
         invocation=invocation,
-        message="\n".join(map(printable, lines)),
         graph=graph,
+        what=what,
+        differences=[what],
+        culprit=stale_entry_in(AOT_CACHE).name,
+        notes=["This run has cache keys of its own, and its graph is right"],
+        setting=NO_CACHES.text if is_fresh else None,
+    )
+
+
+def report_redraw(session: Session, graph: str) -> None:
+    """For a call that checkpointing has repeated, and that could not draw the same numbers."""
+    what = "repeated by torch.utils.checkpoint, it draws other random numbers than at first"
+    why = (
+        "A draw under a checkpoint inside this graph has a generator of its own, which the "
+        "checkpoint around the graph does not rewind. What follows it gets wrong gradients"
+    )
+    finding = Finding(
+        kind=FailureKind.GRAPH,
+        name=Stage.PARTITIONER.value,
+        graph=graph,
+        what=what,
+        differences=[what],
+        place=Place(backward=True),
+        culprit=REDRAW,
+        notes=[why],
+    )
+    with session.investigating():
+        if not any(f.graph == graph and f.culprit == REDRAW for f in session.report.failures):
+            session.publish(finding.as_failure())
+
+
+def kernel_nan(
+    graph: str, invocation: int, labels: Sequence[str], made: KernelNaN, is_backward: bool
+) -> Finding:
+    """For a NaN in a call that eager cannot repeat. The kernel has passed, so there is no dump."""
+    what = f"{made.kernel} made a NaN where eager's ops give a number from the same inputs"
+    cause = _legal_rounding(made.has_halves)
+    return Finding(
+        kind=FailureKind.NOT_FINITE,
+        name=FailureKind.NOT_FINITE.value,
+        invocation=invocation,
+        graph=graph,
+        what=what,
+        differences=[f"{label} has a NaN" for label in labels],
+        place=Place(made.source, backward=is_backward),
         ops=[made.op] if made.op else [],
-        source=made.source,
         culprit=made.op,
-        details=details | {"cause": cause, "is_legal": True},
+        notes=[cause],
+        details={"kinds": [DifferenceKind.NOT_FINITE.name], "cause": cause, "is_legal": True},
     )
 
 
-def listed(differences: Sequence[str]) -> Iterator[str]:
-    """The lines of a failure's message that name its first few differences."""
-    yield from (f"  {difference}" for difference in differences[:_LISTED])
-    if len(differences) > _LISTED:
-        yield f"  and {len(differences) - _LISTED} more"
-
-
-def _failure(finding: GraphFinding, folder: Path | None) -> Failure:
-    blame, step = finding.blame, finding.blame.step
-    differences = finding.comparison.differences
-    return Failure(
-        level="graph",
-        name=finding.stage,
-        invocation=finding.invocation,
-        message="\n".join(map(printable, _lines(finding, folder))),
-        graph=finding.graph,
-        ops=[str(step.op)] if step else [],
-        source=step.origin.source if step else None,
-        culprit=finding.culprit,
-        mismatches=[dataclasses.asdict(d.mismatch) | {"label": d.label} for d in differences],
-        details={
-            "differences": _descriptions(finding.comparison),
-            "kinds": sorted({difference.kind.name for difference in differences}),
-            "node": step.node if step else None,
-            "dynamo_node": step.origin.node if step else None,
-            "excerpt": blame.finding is not None,
-            "backward": bool(finding.call.tangents),
-            "setting": blame.culprit.setting if blame.culprit else None,
-            "cause": blame.not_finite,
-            "is_legal": blame.not_finite not in (None, NOT_ROUNDING),
-            "error": blame.error,
-            "eager_error": rejection[0] if (rejection := finding.comparison.rejection) else None,
-        },
+def _legal_rounding(has_halves: bool) -> str:
+    cause = "The cause is a legal rounding of that op's input, not a miscompile."
+    skipped = (
+        " Kernels skip eager's 16-bit roundings unless TORCHINDUCTOR_EMULATE_PRECISION_CASTS=1;"
+        " acccheck.explain tries whether that helps."
     )
-
-
-def _descriptions(comparison: Comparison) -> list[str]:
-    found = [difference.describe() for difference in comparison.differences]
-    if comparison.rejection:
-        found.append(
-            f"the compiled graph returns numbers, and eager raises {comparison.rejection[0]}"
-        )
-    return found
-
-
-def _lines(finding: GraphFinding, folder: Path | None) -> Iterator[str]:
-    blame = finding.blame
-    what = finding.comparison.headline
-    yield (
-        f"CHECK ACCURACY FAILED! Graph: {finding.graph}, Stage: {finding.stage}, "
-        f"{what}, dump_path: {folder}"
-    )
-    yield from listed(_descriptions(finding.comparison))
-    if blame.stage is None:
-        yield f"  The stage is unknown, as the stages could not be rebuilt ({blame.error})"
-    elif blame.not_finite:
-        yield f"  {blame.not_finite}"
-    elif blame.shipped:
-        yield f"  The package differs from its ExportedProgram {blame.shipped}"
-    elif blame.stale:
-        yield f"  A fresh compilation is right. Beside it, the cached graph {blame.stale}"
-    elif blame.stage is Stage.CODE:
-        yield "  Every graph down to the post-grad one is right; the code generated from it is not"
-    elif blame.error:
-        yield f"  Run eagerly, the graph of this stage raises {blame.error}"
-    if finding.is_wide:
-        yield "  These values are from both graphs run in float32; 16-bit rounding hides the fault"
-    if blame.culprit:
-        yield f"  Culprit: {blame.culprit.name}"
-    if step := blame.step:
-        what = "Last node of that value" if blame.stage is Stage.CODE else "First node that differs"
-        what = "Eager raises at" if finding.comparison.rejection else what
-        what = "Made by" if blame.not_finite else what
-        phase = ", in the backward" if step.origin.backward else ""
-        yield f"  {what}: {step.node or 'a wrapper of AOTAutograd'} ({step.op}){phase}"
-        if step.origin.source:
-            yield f"  Source: {step.origin.source}"
-    if blame.culprit and blame.culprit.setting:
-        yield f"  To turn it off: {blame.culprit.setting}"
-    if folder is not None:
-        yield f"  Replay: python {shlex.quote(str(folder / 'replay.py'))}"
-
-
-def _dump(
-    session: Session, finding: GraphFinding, failure: Failure, options: dict[str, Any]
-) -> Path | None:
-    """Trouble with the dump must not cost the failure."""
-    try:
-        dump = _contents(finding, failure, options, session)
-        if session.settings.max_snapshots:
-            name, size = f"graph_{finding.graph}_{finding.stage}", dump.stored().size
-            with session.writing(), session.folder.new_dump(name, size) as folder:
-                write_dump(dump, folder)
-                return folder
-    except Exception as error:
-        reason = swallowed("dumping a graph", error)
-        logger.warning(printable(f"graph={finding.graph} is not dumped: {reason}"))
-    return None
-
-
-def _contents(
-    finding: GraphFinding, failure: Failure, options: dict[str, Any], session: Session
-) -> GraphDump:
-    blame, labels = finding.blame, finding.comparison.labels
-    arguments, actual, expected = finding.call.values, finding.actual, finding.eager.outcome
-    traces = {stage.value: trace for stage, trace in blame.traces.items()}
-    if part := blame.finding:
-        arguments, expected, labels = (
-            part.arguments,
-            part.eager.outcome,
-            [*part.eager.trace.outputs],
-        )
-        actual = GraphOutputs({labels[0]: part.actual})
-        traces = {Stage.EAGER.value: part.eager.trace}
-    else:
-        labels = [] if finding.eager.is_fake else [k for k in labels if k in expected.values]
-    traces |= {k: v for k, v in (("before", blame.before), ("after", blame.after)) if v}
-    traces = {name: trace.with_stand_ins() for name, trace in traces.items()}
-    tolerance = session.settings.tolerance
-    snapshot = Snapshot(
-        finding.graph,
-        finding.invocation,
-        arguments,
-        actual=tuple(actual.values[label] for label in labels),
-        expected=tuple(expected.values[label] for label in labels),
-        whole_storage=True,
-    )
-    facts = {
-        "stage": finding.stage,
-        "culprit": finding.culprit,
-        "source": failure.source,
-        **failure.details,
-        "labels": labels,
-        "aliases": sorted(actual.aliases),
-        "devices": sorted(map(str, finding.call.devices)),
-        "tolerance": None if tolerance is None else str(tolerance),
-        "comparator": session.settings.comparator is not None,
-        "requires_grad": sorted(finding.call.leaves | finding.call.interior),
-        "options": options,
-        "precision": devices.changed_flags(),
-    }
-    return GraphDump(snapshot, traces, facts)
+    return cause + skipped * has_halves

@@ -21,8 +21,9 @@ from ..base.interrupts import ignoring
 from ..base.isolation import isolated, unobserved
 from ..base.skips import Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
-from ..graphs.stage import CompiledGraph, Stage
+from ..graphs.stage import Stage
 from ..graphs.value_log import ValueLog
+from ..report.records import FailureKind
 from ..session.context import PassContext
 from ..session.state import Session
 from ..trace.graph_recorder import Run, bytes_of
@@ -31,7 +32,6 @@ from ..trace.graph_trace import (
     OUTPUT,
     GraphOutputs,
     TraceStep,
-    has_halves,
     widened,
     widened_values,
 )
@@ -42,8 +42,9 @@ from .anchors.following import with_real_effects
 from .beside import BackwardNode, BackwardPass, CallListener
 from .blame import Blame, maker_of
 from .call_comparison import CallComparison, WeakTensors
-from .failure import NOT_ROUNDING, GraphFinding, kernel_nan_failure, legal_rounding, report
-from .schedule import BACKWARD, FORWARD, CallSchedule, WaitingCalls
+from .comparing import CompiledGraph, scope_of
+from .failure import WrongCall, kernel_nan
+from .schedule import BACKWARD, FORWARD, CallSchedule
 from .surroundings import keep
 
 # Under a budget only a few small results are scanned, such as a loss.
@@ -169,8 +170,10 @@ class ResultScan(CallListener):
                 raise
             schedule.has_failed = True
             labels = [label for label, kind in odd.items() if kind == "nan"]
-            name, is_backward = self._checker.name, context.is_backward
-            session.publish(kernel_nan_failure(name, self._number, labels, made, is_backward))
+            finding = kernel_nan(
+                self._checker.name, self._number, labels, made, context.is_backward
+            )
+            session.publish(finding.as_failure())
 
     def _call_as_it_began(
         self, context: PassContext, tangents: dict[str, Tensor]
@@ -182,7 +185,7 @@ class ResultScan(CallListener):
             raise Skip(_NOT_KEPT)
         if context.is_backward and not tangents:
             raise Skip(_NOT_KEPT)
-        allowance = WaitingCalls.of(self._session).allowance(main_device(inputs.values()))
+        allowance = self._schedule.waiting.allowance(main_device(inputs.values()))
         call = GraphCall.capture(inputs, allowance, whole=graph.reads_beyond_views)
         backward_autocast = autocast_now(call.devices) if context.is_backward else {}
         call = dataclasses.replace(call, backward_autocast=backward_autocast, **self._modes)
@@ -207,19 +210,24 @@ class ResultScan(CallListener):
             first.first_nan.setdefault("in_eager", not session.report.failures)
 
     def _report(self, call: GraphCall, eager: Run, actual: GraphOutputs, found: Comparison) -> None:
-        session, checker, trace = self._session, self._checker, eager.trace
-        settings, known = session.settings, len(session.report.failures)
-        criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
-        actual = dataclasses.replace(actual, aliases=eager.outcome.aliases)
-        is_legal = not compare(eager, call.values, actual, criteria, found.labels).differences
-        cause = legal_rounding(has_halves(trace)) if is_legal else NOT_ROUNDING
-        step = _maker(eager, call, found.labels[0]) or maker_of(trace, found.labels[0])
-        blame = Blame(
-            Stage.CODE, step=step, before=trace, traces={Stage.EAGER: trace}, not_finite=cause
+        session, checker, label = self._session, self._checker, found.labels[0]
+        known, criteria = (
+            len(session.report.failures),
+            scope_of(session.settings, call, ()).criteria,
         )
-        finding = GraphFinding(checker.name, self._number, call, eager, actual, found, blame)
+        actual = dataclasses.replace(actual, aliases=eager.outcome.aliases)
+        blame = Blame(
+            Stage.CODE,
+            step=_maker(eager, call, label) or maker_of(eager.trace, label),
+            before=eager.trace,
+            kind=FailureKind.NOT_FINITE,
+            is_rounding=not compare(eager, call.values, actual, criteria, found.labels).differences,
+        )
+        wrong = WrongCall(
+            checker.name, checker.graph, self._number, call, eager, actual, found, blame
+        )
         self._schedule.has_failed = True
-        report(session, finding, self._schedule.failures, checker.compiler.changed_options())
+        wrong.report(session, self._schedule.failures, checker.compiler.changed_options())
         keep(session, session.report.failures[known:], checker.graph, call, checker.compiler)
 
 

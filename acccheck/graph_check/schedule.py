@@ -1,7 +1,4 @@
-"""Which calls of a graph are compared with eager, and how much of the graph they have covered.
-
-The compared calls that wait for their backward pass, and the memory that they share.
-"""
+"""Which calls of a graph are compared with eager, and which of those wait for a backward."""
 
 from __future__ import annotations
 
@@ -16,17 +13,19 @@ from ..base.isolation import unobserved
 from ..base.locks import fork_safe_lock
 from ..base.sampling import CountSampler, Novelty, TimeSampler
 from ..base.skips import Reason, SkipReason
-from ..graphs.stage import CompiledGraph
 from ..report.records import Failure, GraphRecord
 from ..session.state import Session
 from ..settings import EVERY_CALL
 from ..trace.graph_trace import sharing_storage
-from .eager_runs import EagerRuns
+from .comparing import CompiledGraph, EagerRuns
 
 
 class WaitingCall(Protocol):
     def abandon(self) -> None:
         """Frees its copies. Its backward pass then goes uncompared."""
+
+    def look_at_merged(self) -> None:
+        """Reports the outputs that came out as one object, if that has done harm by now."""
 
 
 class WaitingCalls:
@@ -45,6 +44,13 @@ class WaitingCalls:
         # For each call, the oldest first: its graph, and the bytes that it holds.
         self._calls: weakref.WeakKeyDictionary[WaitingCall, tuple[object, int]]
         self._calls = weakref.WeakKeyDictionary()
+        # Those that wait to see what becomes of an output. Each belongs to that output.
+        self.watching: weakref.WeakSet[WaitingCall] = weakref.WeakSet()
+        session.on_close(self.look_at_merged)
+
+    def look_at_merged(self) -> None:
+        for call in list(self.watching):
+            call.look_at_merged()
 
     @classmethod
     def of(cls, session: Session) -> WaitingCalls:
@@ -127,7 +133,7 @@ class CallSchedule:
         self.wrappers: dict[str, GraphRecord] = {}  # of the forward and the backward
         self.last_scan: dict[str, Hashable] = {}  # which results of each pass were not finite
         self._session, self._graph, self._freezes = session, checker.graph, checker.compiler.freezes
-        self._waiting = WaitingCalls.of(session)
+        self.waiting = WaitingCalls.of(session)
         self._lock = fork_safe_lock()
         self._calls = CountSampler(FIRST_CALLS, PERIOD)
         budget = session.settings.budget or 0.0
@@ -234,7 +240,7 @@ class CallSchedule:
             return False
         with self._lock:
             places = {place for place, _ in wanted.values()}
-            if number - self._step_start not in places and self._waiting.calls_of(self):
+            if number - self._step_start not in places and self.waiting.calls_of(self):
                 return False
             self._wanted = {k: (place, left - 1) for k, (place, left) in wanted.items() if left > 1}
         return True

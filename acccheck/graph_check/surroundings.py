@@ -123,7 +123,7 @@ def _spec(graph: GraphCopy, call: GraphCall, compiler: Any) -> GraphSpec:
         backward=ONES if call.tangents else NO_BACKWARD,
         precision=devices.changed_flags(),
         warm=compiler.overlap_is_new(call),
-        extensions=(*printed.callees, *extensions(compiler._inductor)),
+        extensions=(*printed.callees, *extensions(compiler.settings)),
     )
 
 

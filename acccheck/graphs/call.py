@@ -1,7 +1,4 @@
-"""One call of a graph, kept so that any stage of the compiler can be given the same one.
-
-Runs an FX graph of any stage eagerly, telling the recorder which node each op belongs to.
-"""
+"""One call of a graph, kept so that any stage of the compiler can be run eagerly on it."""
 
 from __future__ import annotations
 
@@ -25,7 +22,7 @@ from ..base.skips import Reason, Skip
 from ..reference import eager
 from ..trace.control import CONTROL
 from ..trace.graph_recorder import Run, StandInRecorder, active_recorder, bytes_of, record
-from ..trace.graph_trace import GRADIENT, INPUT, Origin, labelled, sharing_storage
+from ..trace.graph_trace import GRADIENT, INPUT, OUTPUT, Origin, labelled, sharing_storage
 from ..trace.recorder import PrivateDraws
 from ..trace.subclasses import Shell, flattened
 
@@ -197,19 +194,20 @@ class GraphCall:
         outcome = dataclasses.replace(run.outcome, values=run.outcome.values | kept)
         return dataclasses.replace(run, outcome=outcome)
 
-    def perform(self, compiled: Callable[..., Any], *, held: int, backward: bool) -> None:
-        """Calls a twin for real, on copies of what it writes, and its backward on random tangents.
+    def perform(
+        self, compiled: Callable[..., Any], *, copied: Collection[str], any_backward: bool = False
+    ) -> dict[str, Any]:
+        """Calls code that we have compiled for real, and gives the labelled values.
 
-        The last `held` inputs are the graph's own attributes, which it is not given.
+        It gets copies of the `copied` inputs. With `any_backward`, its backward runs on random
+        tangents.
         """
-        roots, inputs = self.with_history(self._with_copies(self.written).arguments)
+        roots, inputs = self.with_history(self._with_copies(copied).arguments)
         with self.modes(), PrivateDraws():
-            seen = labelled(compiled(*list(inputs.values())[: len(inputs) - held]), {})
-        if ends := {
-            k: v for k, v in seen.items() if backward and isinstance(v, Tensor) and v.requires_grad
-        }:
-            tangents = random_tangents(list(ends.values()))
-            _gradients(seen, dict(zip(ends, tangents, strict=True)), roots)
+            seen = labelled(compiled(*inputs.values()), inputs)
+        tangents = _made_up_tangents(seen) if any_backward else self.tangents
+        with _autocast(self.backward_autocast):
+            return seen | (_gradients(seen, tangents, roots) if tangents else {})
 
     def with_history(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves that gradients reach, and inputs that autograd sees as it saw the caller's."""
@@ -322,6 +320,13 @@ def random_tangents(ends: Sequence[Tensor]) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
         drawn = (torch.randn(end.shape, generator=generator, device="cpu") for end in ends)
         return [noise.to(end.device, end.dtype) for noise, end in zip(drawn, ends, strict=True)]
+
+
+def _made_up_tangents(values: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Random ones, for each of these labelled outputs that requires a gradient."""
+    outputs = {k: v for k, v in values.items() if k.startswith(OUTPUT)}
+    ends = {k: v for k, v in outputs.items() if isinstance(v, Tensor) and v.requires_grad}
+    return dict(zip(ends, random_tangents(list(ends.values())), strict=True))
 
 
 def _gradients(

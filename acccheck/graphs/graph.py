@@ -1,7 +1,4 @@
-"""A copy of Dynamo's graph, taken before the compiler changes it.
-
-Where a graph's inputs lay in memory when it was compiled. No guard keeps them there.
-"""
+"""Dynamo's graph and the placement of its inputs, as they were before the compiler ran."""
 
 from __future__ import annotations
 
@@ -20,15 +17,24 @@ from torch.utils._pytree import tree_leaves
 
 from ..base.copies import description, has_memory, span, tensor_on
 from ..base.skips import Reason, Skip
+from ..base.sources import shorten
 from ..trace.graph_recorder import active_recorder
 from ..trace.graph_trace import OUTPUT, Origin
 from ..trace.ops import names as words
 from .call import CLONED, ORIGIN, GraphCall, run_graph
+from .user_code import UserCode, origin
 
 # What says where a node came from, or steers a pass. The rest holds the real compilation's
 # fake tensors, and through them its guards.
 _KEPT_META = ("stack_trace", "source_fn_stack", "nn_module_stack", "custom", ORIGIN, CLONED)
-_BEYOND_A_VIEW = ("as_strided", "storage", "set_", "resize")
+# Functions and methods that see or change where a tensor lies in its storage.
+_BEYOND_A_VIEW = words(
+    "as_strided as_strided_ as_strided_copy as_strided_scatter storage untyped_storage set set_ "
+    "storage_offset sym_storage_offset resize resize_ resize_as resize_as_ resize_storage_bytes_"
+)
+_DROPOUTS = words(
+    "dropout dropout1d dropout2d dropout3d alpha_dropout feature_dropout feature_alpha_dropout"
+)
 # Functions of these packages have no state. Torch itself puts those of einops in its graphs.
 _STATELESS = words("torch torchao einops numpy builtins _operator operator math acccheck")
 
@@ -52,7 +58,7 @@ class GraphCopy:
     inlined: frozenset[int] = frozenset()
 
     @classmethod
-    def of(cls, module: fx.GraphModule, source_of: Callable[[fx.Node], str]) -> GraphCopy:
+    def of(cls, module: fx.GraphModule) -> GraphCopy:
         if not isinstance(module, fx.GraphModule):
             raise Skip(Reason.GRAPH_INPUT, "a list of inputs")
         own = copy_graph(module)
@@ -62,11 +68,10 @@ class GraphCopy:
         for prefix, graph in graphs.items():
             for node in graph.nodes:
                 name = f"{prefix}.{node.name}" if prefix else node.name
-                node.meta[ORIGIN] = Origin(name, source_of(node) or None)
+                node.meta[ORIGIN] = Origin(name, shorten(origin(node).source) or None)
         nodes = [n for graph in graphs.values() for n in graph.nodes if n.op.startswith("call")]
-        calls = {getattr(node.target, "__name__", str(node.target)) for node in nodes}
         names = tuple(node.name for node in own.graph.find_nodes(op="placeholder"))
-        beyond = any(word in call for call in calls for word in _BEYOND_A_VIEW)
+        beyond = any(_called_name(node) in _BEYOND_A_VIEW for node in nodes)
         user_function = next(filter(None, map(_user_function, nodes)), None)
         marks = (re.match(r"aot(\d+)_", node.name) for node in nodes if lists)
         inlined = frozenset(int(mark[1]) for mark in marks if mark)
@@ -79,9 +84,14 @@ class GraphCopy:
         for at, node in enumerate(tree_leaves(self.module.graph.output_node().args)):
             while isinstance(node, fx.Node) and node.op == "call_method":
                 node = node.args[0]
-            if "dropout" in getattr(getattr(node, "target", None), "__name__", ""):
+            if isinstance(node, fx.Node) and _called_name(node) in _DROPOUTS:
                 labels.add(f"{OUTPUT}{at}")
         return labels
+
+    def user_code(self, place: Origin) -> UserCode:
+        """The user's line and module behind a step of any stage."""
+        nodes = (node for graph in graphs_of(self.module).values() for node in graph.nodes)
+        return next((origin(n) for n in nodes if n.meta[ORIGIN].node == place.node), UserCode())
 
     def unpacked(self, args: Sequence[Any]) -> Sequence[Any]:
         """The caller's arguments, with each list replaced by the items that the graph uses."""
@@ -131,6 +141,11 @@ def copy_graph(module: fx.GraphModule) -> fx.GraphModule:
 def graphs_of(module: fx.GraphModule) -> dict[str, fx.Graph]:
     """The graph and its subgraphs, by the attribute that holds each."""
     return {k: v.graph for k, v in module.named_modules() if isinstance(v, fx.GraphModule)}
+
+
+def _called_name(node: fx.Node) -> str:
+    """The name of the node's function, method or op, without an overload."""
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
 def _user_function(node: fx.Node) -> str | None:

@@ -1,14 +1,16 @@
-"""The compiler's stages, and the interface through which a difference is traced to one of them."""
+"""The compiler's stages, and the rewrites that they are made of."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
-from .call import GraphCall
-from .graph import GraphCopy
+if TYPE_CHECKING:
+    from torch import fx
+
+    from ..base.sources import Owner
 
 
 class Stage(Enum):
@@ -31,12 +33,31 @@ REBUILT = tuple(Stage)[1:-1]
 
 
 @dataclass(frozen=True)
+class Setting:
+    """A change to the compiler's configuration: as the user writes it, and as we apply it."""
+
+    text: str
+    inductor: Mapping[str, Any] = field(default_factory=dict)
+    functorch: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of_inductor(cls, key: str, value: Any) -> Setting:
+        return cls(f"torch._inductor.config.{key} = {value!r}", inductor={key: value})
+
+    @classmethod
+    def of_functorch(cls, key: str, value: Any) -> Setting:
+        return cls(f"torch._functorch.config.{key} = {value!r}", functorch={key: value})
+
+
+@dataclass(frozen=True)
 class Rewrite:
     """One pass, one use of a pattern, or one entry of the table of decompositions."""
 
     name: str
-    setting: str | None = None  # what turns it off
-    wider: str | None = None  # what turns off more, in case that is not enough
+    switches: tuple[Setting, ...] = ()  # that may turn it off, the narrowest first; none is tried
+    owner: Owner | None = None  # if it is not torch's own
+    # Whether it computes constants ahead of time, and may so round them.
+    folds_constants: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,50 +68,9 @@ class Build:
     rewrites: tuple[Rewrite, ...] = ()  # of its own stage, in order
     # What only the code generator can carry out: control flow, and patterns that lower.
     left_to_codegen: tuple[str, ...] = ()
-    texts: Callable[[], list[str]] = list  # prints its forward graph, and its backward
+    graphs: tuple[fx.GraphModule, ...] = ()  # its forward, and its backward
     # For each pass that changed the graph: the number of rewrites before it, and after it.
     changes: tuple[tuple[int, int], ...] = ()
     # Gives the function as it was after so many rewrites, for the numbers in `copied_at`.
     up_to: Callable[[int], Callable[..., Any]] | None = None
     copied_at: frozenset[int] = frozenset()
-
-
-class Recompiler(Protocol):
-    """Compiles a graph again, up to a stage. `StageCompiler` does so with Inductor."""
-
-    symbolic_dims: dict[str, tuple[int, ...]]  # by input; a symbolic int has dimension 0
-
-    caches: Any  # a `stale_cache.CacheUse`
-    freezes: bool  # whether the real compilation made constants of the parameters
-
-    def build(
-        self,
-        call: GraphCall,
-        stage: Stage,
-        limit: int | None = None,
-        *,
-        as_called: bool = False,
-        backward_as_called: bool = False,
-        setting: str | None = None,
-    ) -> Build:
-        """Compiles up to `stage`, making only the first `limit` of that stage's rewrites.
-
-        Inputs share memory as at the real compilation, or, with `as_called`, as in this call.
-        With `backward_as_called`, the backward is traced under the autocast of the real one.
-        `setting` is a statement of the kind that a `Rewrite` has, and applies to this build.
-        """
-
-    def changed_options(self) -> dict[str, Any]:
-        """The `options` of `torch.compile` that give the real compilation again."""
-
-    def overlap_is_new(self, call: GraphCall) -> bool:
-        """Whether inputs share storages, or lie in them, otherwise than at the real compilation."""
-
-
-@dataclass(frozen=True, eq=False)
-class CompiledGraph:
-    """A graph that Dynamo gave to Inductor, with the means to compile it again up to any stage."""
-
-    name: str
-    graph: GraphCopy
-    compiler: Recompiler

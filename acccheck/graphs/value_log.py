@@ -108,6 +108,7 @@ class ValueLog:
         self.is_entered = False  # whether any wrapper wrote to it
         self.is_whole = True  # whether it has forgotten nothing
         self.is_paused = False
+        self.is_from_twin = False  # whether it has a twin's draws and effects, for a C++ wrapper
         self.library_calls = 0
         self.on_full: Callable[[], None] | None = None
         # Hears of the tensors that a launch is about to overwrite.
@@ -123,16 +124,19 @@ class ValueLog:
         """A forward pass and its backward as one log, in which nothing is paired yet."""
         whole = cls(logs[0].max_bytes)
         for log in logs:
-            whole.calls += log.calls
-            whole.draws.draws += log.draws.draws
-            whole.draws.may_lack_some |= log.draws.may_lack_some
-            whole.expected_calls += log.expected_calls
-            whole.planned |= log.planned
-            whole.is_entered |= log.is_entered
-            for value in log.values():
-                value.is_paired = False
-                whole.add(value)
+            whole.extend(log)
         return whole
+
+    def extend(self, other: ValueLog) -> None:
+        self.calls += other.calls
+        self.draws.draws += other.draws.draws
+        self.draws.may_lack_some |= other.draws.may_lack_some
+        self.expected_calls += other.expected_calls
+        self.planned |= other.planned
+        self.is_entered |= other.is_entered
+        for value in other.values():
+            value.is_paired = False
+            self.add(value)
 
     def accepts(self, value: Any) -> bool:
         is_wanted = has_memory(value) and not self._only_effects

@@ -192,7 +192,7 @@ def _call_graph(original: Any) -> Any:
     def call(graph: Any, inputs: Any) -> Any:
         if post_grad.is_eager():
             return post_grad.run(graph, inputs)
-        if (session := activation.for_call()) is None:
+        if (session := activation.for_call()) is None or is_unhooked():
             return original(graph, inputs)
         if not graph.source_code.endswith(PLANNED):
             with guard("noting a graph without a plan"):

@@ -1,7 +1,4 @@
-"""Wraps what `compile_fx` returns, so that its calls are compared with eager.
-
-Gives a graph that is compiled with `cpp_wrapper` a twin, whose kernels can be checked.
-"""
+"""Wraps what `compile_fx` returns, so that its calls are compared with eager, or get a twin."""
 
 from __future__ import annotations
 
@@ -20,12 +17,10 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from ..base.guard import swallowed
 from ..base.skips import Reason, Skip
-from ..base.sources import shorten
 from ..graph_check.checker import GraphChecker
 from ..graph_check.packages.twin import Twin, require_no_effects
 from ..graph_check.values.recording import Dumper
 from ..graphs.graph import GraphCopy
-from ..graphs.user_code import origin
 from ..inductor import stale_cache
 from ..inductor.aoti import with_python_wrapper
 from ..inductor.recompile.stage_compiler import StageCompiler
@@ -65,7 +60,7 @@ def checker_for(
     name: str, gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
 ) -> GraphChecker:
     """To be made before `gm` is compiled. It holds a copy of the graph, and its stage compiler."""
-    graph = GraphCopy.of(gm, lambda node: shorten(origin(node).source))
+    graph = GraphCopy.of(gm)
     return GraphChecker(name, graph, StageCompiler(graph, gm, example_inputs, options))
 
 
@@ -146,7 +141,7 @@ def with_twin(
     name, duplicate = name_of_graph(), None
     try:
         require_no_effects(graph, inputs, session.settings.pure_ops)
-        duplicate, own = copy.deepcopy(graph), GraphCopy.of(graph, lambda node: "")
+        duplicate, own = copy.deepcopy(graph), GraphCopy.of(graph)
     except Exception as error:
         session.skip_kernels(name, swallowed("copying a graph for its twin", error))
     shipped = compile_shipped()

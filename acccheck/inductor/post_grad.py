@@ -1,72 +1,161 @@
-"""Runs the post-grad graphs behind a compiled function eagerly, with no new compilation.
+"""The post-grad graph behind a compiled function, had without compiling it again.
 
-Inductor keeps each post-grad graph as text, also in its caches. While `eagerly` is in force, that
-text runs in place of the wrapper, inside AOTAutograd's own runtime code. No kernel is launched.
-
-The backward graph that AOTAutograd hands to compiled autograd, which Inductor never sees.
+A `CompiledFxGraph` does not keep its FX graph. All that it has, also in Inductor's caches, is the
+printed form. `graph_of` is the one place that reads it, and all else works on the FX graph.
 """
 
 from __future__ import annotations
 
+import ast
+import builtins
 import contextlib
 import math
 import re
 import threading
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch import fx
 from torch._dynamo.compiled_autograd import extract_bw_module
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.utils._dtype_abbrs import dtype_abbrs
 
-_CLASS = re.compile(r"\A\s*class .*\(torch\.nn\.Module\):")
-_BASE = "(torch.nn.Module):"
+from ..base.skips import Reason, Skip
+from ..graphs.call import run_graph
+from ..graphs.graph import graphs_of
+from ..trace import ops
+
+# The outermost class is named after the traced function, which may be `<lambda>`.
+_CLASS_NAME = re.compile(r"\A\s*class [^(]*")
+_GLOBALS = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
+_EXAMPLES = {short: SimpleNamespace(dtype=dtype) for dtype, short in dtype_abbrs.items()}
+# Whether Inductor pads a matmul is decided by timing it, and so differs between fresh compilations.
+_LAYOUT = ops.names(
+    "constant_pad_nd cat full slice expand reshape view permute clone sym_size sym_stride sym_numel"
+)
 
 
-class _State(threading.local):
+def graph_of(text: str, constants: Mapping[str, Any]) -> fx.GraphModule:
+    """The graph that was printed as `text`. Its example values have only a dtype."""
+    try:
+        return _module(ast.parse(_CLASS_NAME.sub("class Graph", text)).body[0], constants)
+    except (SyntaxError, NameError, AttributeError, IndexError) as error:
+        raise Skip(Reason.NO_REFERENCE, f"a post-grad graph that cannot be read: {error}") from None
+
+
+def _module(definition: Any, constants: Mapping[str, Any]) -> fx.GraphModule:
+    forward, *inner = definition.body
+    graph, attributes = fx.Graph(), {}
+    held = {**constants, **{subgraph.name: _module(subgraph, constants) for subgraph in inner}}
+    tracer = fx.proxy.GraphAppendingTracer(graph)
+    names = {arg.arg: tracer.proxy(graph.placeholder(arg.arg)) for arg in forward.args.args[1:]}
+
+    def value(expression: Any) -> Any:
+        return eval(compile(ast.Expression(expression), "<post-grad>", "eval"), _GLOBALS, names)
+
+    for line in forward.body:
+        match line.value:
+            case ast.Call(function, args, keywords):
+                if isinstance(function, ast.Name):
+                    target = getattr(builtins, function.id, _lowering)
+                else:
+                    target = value(function)
+                kwargs = {str(keyword.arg): value(keyword.value) for keyword in keywords}
+                result = tracer.create_proxy("call_function", target, (*map(value, args),), kwargs)
+            case ast.Attribute(ast.Name("self"), name):
+                attributes[name], result = held.get(name), tracer.proxy(graph.get_attr(name))
+            case ast.Constant(None):  # it frees variables
+                continue
+            case expression:  # the proxies record arithmetic on sizes, and indexing
+                result = value(expression)
+        match line:
+            case ast.AnnAssign(ast.Name(name), ast.Constant(str(form))):
+                names[name] = result
+                result.node.meta["val"] = _EXAMPLES.get(form.partition("[")[0])
+            case ast.Assign([ast.Name(name)]):
+                names[name] = result
+            case ast.Return():
+                graph.output(tracer.create_arg(result))
+    return _LazyGraphModule(attributes, graph)
+
+
+def _lowering(*args: Any, **kwargs: Any) -> None:
+    """Stands for the function of a lowering pattern, which makes Inductor's IR and no tensor."""
+    raise Skip(Reason.NO_REFERENCE, "a lowering pattern")
+
+
+def difference(cached: fx.GraphModule, fresh: fx.GraphModule) -> str | None:
+    """Names an op that the graphs do not have equally often, by its constants or by its dtype."""
+    old, new = (Counter(map(_call, _op_nodes(module))) for module in (cached, fresh))
+    parts = [f"has {call}" for call in old - new][:1] + [f"lacks {call}" for call in new - old][:1]
+    return " and ".join(parts) or _other_dtype(cached, fresh)
+
+
+def _op_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for node in (node for graph in graphs_of(module).values() for node in graph.nodes):
+        if isinstance(node.target, torch._ops.HigherOrderOperator) or (
+            isinstance(node.target, torch._ops.OpOverload)
+            and ops.base_name(node.target) not in _LAYOUT
+        ):
+            yield node
+
+
+def _call(node: fx.Node) -> str:
+    numbers = (repr(v) for v in (*node.args, *node.kwargs.values()) if type(v) in (int, float))
+    return f"{node.target}({', '.join(numbers)})"
+
+
+def _other_dtype(cached: fx.GraphModule, fresh: fx.GraphModule) -> str | None:
+    """A node that a pass has added may have no example value, so both sides must show one."""
+    old, new = (
+        Counter(
+            (node.target, dtype_abbrs[dtype])
+            for node in _op_nodes(module)
+            if (dtype := getattr(node.meta.get("val"), "dtype", None))
+        )
+        for module in (cached, fresh)
+    )
+    wanted = dict((new - old).keys())
+    found = (f"has {op} in {dtype}, not {wanted[op]}" for op, dtype in old - new if op in wanted)
+    return next(found, None)
+
+
+class _EagerSwitch(threading.local):
     is_on = False
 
 
-_state = _State()
+_switch = _EagerSwitch()
 
 
 @contextlib.contextmanager
 def eagerly() -> Iterator[None]:
-    outer, _state.is_on = _state.is_on, True
+    """Inside, each post-grad graph runs in place of its wrapper, and no kernel is launched.
+
+    AOTAutograd's own runtime code is still around it.
+    """
+    outer, _switch.is_on = _switch.is_on, True
     try:
         yield
     finally:
-        _state.is_on = outer
+        _switch.is_on = outer
 
 
 def is_eager() -> bool:
-    return _state.is_on
+    return _switch.is_on
 
 
-def run(graph: Any, inputs: list[Any]) -> list[Any]:
-    """Stands in for a call of a `CompiledFxGraph`. It raises if the text is no plain Python."""
-
-    class Printed:
-        def __call__(self, *args: Any) -> Any:
-            return self.forward(*args)
-
-        def __getattribute__(self, name: str) -> Any:
-            if name in graph.constants:
-                return graph.constants[name]
-            found = super().__getattribute__(name)
-            return found() if isinstance(found, type) and name != "__class__" else found
-
-        forward: Any
-
-    text = _CLASS.sub(f"class Graph{_BASE}", graph.inductor_post_grad_graph_str)
-    names = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
-    names |= {"Printed": Printed}
-    exec(compile(text.replace(_BASE, "(Printed):"), "<post-grad graph>", "exec"), names)
-    return list(names["Graph"]()(*inputs))  # type: ignore[operator]
+def run(compiled: Any, inputs: list[Any]) -> list[Any]:
+    """Stands in for a call of a `CompiledFxGraph`."""
+    module = graph_of(compiled.inductor_post_grad_graph_str, compiled.constants or {})
+    return list(run_graph(module, *inputs, backward=compiled.fx_kwargs.get("is_backward", False)))
 
 
 @contextlib.contextmanager
 def with_eager_backward(function: Any) -> Iterator[None]:
-    """As `post_grad.eagerly`, with that graph as the backward of this `CompiledFunction`."""
+    """As `eagerly`, for a `CompiledFunction` whose backward only compiled autograd has seen."""
     module, original = extract_bw_module(function), function._backward_impl
 
     def backward(ctx: Any, inputs: list[Any]) -> Any:

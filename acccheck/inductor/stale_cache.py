@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import re
 import threading
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,19 +18,13 @@ from torch._dynamo.utils import counters
 from torch._inductor.codecache import FxGraphCache
 
 from ..base.guard import guard
+from ..base.interrupts import ignoring
 from ..base.patching import Patch
+from ..base.skips import Skip
 from .cache_mark import unmarked
+from .post_grad import difference, graph_of
 
 AOT_CACHE, FX_CACHE = "the AOTAutograd cache", "Inductor's FX graph cache"
-
-_CALL = re.compile(r"= (torch\.ops\.[\w.]+)\((.*?)\)(?:;|$)", re.MULTILINE)
-_TYPED_CALL = re.compile(r': "(\w+)\[[^"]*" = torch\.ops\.([\w.]+)\(')
-_LIST = re.compile(r"\[.*?]")
-_NUMBER = re.compile(r"(?<![\w.])-?\d[\w.+-]*")
-# Whether Inductor pads a matmul is decided by timing it, and so differs between fresh compilations.
-_LAYOUT = re.compile(
-    r"\.(constant_pad_nd|cat|full|slice|expand|reshape|view|permute|clone|sym_\w+)\."
-)
 
 
 @dataclass
@@ -43,56 +35,34 @@ class CacheUse:
     # The guards and the post-grad graph of each forward that a plain run could be served.
     plain_entries: list[tuple[str | None, str]] = field(default_factory=list)
 
-    def plain_difference(self, compiled: Any) -> str | None:
-        """How the entry for a plain run differs from this compiled forward graph, if it does."""
+    def take_plain_difference(self, compiled: Any) -> str | None:
+        """How the entry for a plain run differs from this compiled forward. It says so once."""
+        own = compiled.inductor_post_grad_graph_str
         texts = [text for guards, text in self.plain_entries if guards == compiled.guards_expr]
-        found = [difference(text, compiled.inductor_post_grad_graph_str) for text in texts]
-        return found[0] if found and all(found) else None
+        self.plain_entries = []
+        with ignoring(Skip):
+            if texts and own not in texts:
+                found = [difference(graph_of(text, {}), graph_of(own, {})) for text in texts]
+                return found[0] if all(found) else None
+        return None
 
 
-class _Current(threading.local):
+class _Watching(threading.local):
     use: CacheUse | None = None
 
 
-_current = _Current()
+_watching = _Watching()
 
 
 @contextlib.contextmanager
 def watching(use: CacheUse) -> Iterator[None]:
     """Goes round one call of `compile_fx`."""
-    before, outer, _current.use = _hits(), _current.use, use
+    before, outer, _watching.use = _hits(), _watching.use, use
     try:
         yield
     finally:
-        _current.use = outer
+        _watching.use = outer
     use.hit = next((name for name, count in _hits().items() if count > before[name]), None)
-
-
-def difference(cached: str, fresh: str) -> str | None:
-    """Names an op that two printed graphs do not have equally often, by constants or by dtype."""
-    if not (cached and fresh):
-        return None
-    old, new = _calls(cached), _calls(fresh)
-    if old == new:
-        return _other_dtype(cached, fresh)
-    parts = [f"has {call}" for call in old - new][:1] + [f"lacks {call}" for call in new - old][:1]
-    return " and ".join(parts)
-
-
-def _calls(text: str) -> Counter[str]:
-    return Counter(
-        f"{op.removeprefix('torch.ops.')}({', '.join(_NUMBER.findall(_LIST.sub('', args)))})"
-        for op, args in _CALL.findall(text)
-        if not _LAYOUT.search(op)
-    )
-
-
-def _other_dtype(cached: str, fresh: str) -> str | None:
-    """A node that a pass has added may be printed with no dtype, so both sides must show one."""
-    old, new = (Counter(_TYPED_CALL.findall(text)) for text in (cached, fresh))
-    wanted = {op: dtype for dtype, op in new - old if not _LAYOUT.search(op)}
-    found = (f"has {op} in {dtype}, not {wanted[op]}" for dtype, op in old - new if op in wanted)
-    return next(found, None)
 
 
 def _hits() -> dict[str, int]:
@@ -106,7 +76,7 @@ def _also_unmarked(original: Any) -> Any:
     @functools.wraps(original)
     def autograd_cache_key(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        if (use := _current.use) is not None:
+        if (use := _watching.use) is not None:
             with guard("reading the cache of a plain run"):
                 with unmarked():
                     key = original(*args, **kwargs)[0]

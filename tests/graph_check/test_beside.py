@@ -152,7 +152,7 @@ def test_meta_tensors_pass_through():
         "checker.CallComparison",
         "checker.ResultScan",
         "beside.InputHistories",
-        "backward.BackwardNode",
+        "beside.BackwardNode",
         "beside.BackwardPass",
         "not_finite.extremes",
         "call_comparison.WriteWatch",

@@ -58,6 +58,7 @@ def test_a_wrong_pass(setting, stage, dynamic):
     assert failure.source.endswith(line_of("torch.sin"))
     assert failure.ops == ["aten.cos.default"]
     assert failure.details["setting"] == f"torch._inductor.config.{setting} = None"
+    assert "not part of PyTorch, but of your code (" in failure.message
 
 
 @pytest.mark.parametrize("setting", ["joint_custom_post_pass", "post_grad_custom_post_pass"])
@@ -169,3 +170,50 @@ def test_a_harmless_sign_does_not_take_the_blame_for_a_later_pass():
     wrong = replacing(aten.sin.default, aten.tan.default)
     (failure,) = relu_report(post_grad_custom_post_pass=wrong).failures
     assert failure.name == "post_grad"
+
+
+def test_torchs_own_pass_has_no_owner_and_a_failure_names_its_module_and_layer():
+    layers = torch.nn.Sequential(torch.nn.Tanh(), torch.nn.Softplus(), torch.nn.Tanh())
+    table = select_decomp_table() | {aten.log1p.default: torch.sqrt}
+    with checking() as report:
+        torch.compile(layers, backend=without_codegen(decompositions=table))(torch.randn(3))
+    (failure,) = report.failures
+    assert "in the forward pass of Softplus, in layer 1" in failure.message
+    assert failure.details["owner"] is None
+
+
+@pytest.mark.parametrize("trouble", ["crash", "wrong code", "wrong graph"])
+def test_a_setting_that_does_not_repair_the_call_is_not_printed(trouble):
+    def generated(outputs, *_):
+        if trouble == "crash" and calls:
+            raise RuntimeError("only the pass lets this run")
+        calls.append(1)
+        return [outputs[0] + (trouble == "wrong code")]
+
+    calls, wrong = [], {"joint_custom_pre_pass": replacing(aten.sin.default, aten.cos.default)}
+    if trouble == "wrong graph":
+        wrong["post_grad_custom_post_pass"] = replacing(aten.sin.default, aten.tan.default)
+    failure = failure_of(without_codegen(generated, **wrong))
+    assert failure.name == "joint_graph"
+    assert failure.details["setting"] is None and "To turn it off" not in failure.message
+
+
+def with_no_op_view(x):
+    hidden = x.sin()
+    return hidden, hidden.view(-1)
+
+
+def one_object(outputs, *_):
+    return [outputs[0], outputs[0]]
+
+
+@pytest.mark.parametrize("reshapes", [False, True])
+def test_a_view_that_is_its_very_base_fails_only_once_it_is_reshaped_in_place(reshapes):
+    with checking() as report:
+        backend = without_codegen(one_object)
+        hidden, flat = torch.compile(with_no_op_view, backend=backend)(torch.ones(4))
+        if hidden is not flat:
+            pytest.skip("this torch rebuilds the view")
+        flat.unsqueeze_(0) if reshapes else flat.add_(1)
+    assert report.conclusion == ("failed" if reshapes else "verified"), str(report)
+    assert "IS NO VIEW" in str(report)

@@ -5,11 +5,13 @@ import io
 import runpy
 import uuid
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import acccheck
+from acccheck.inductor.frontend import assigned
 from acccheck.replay import graph_replay
 from tests import cases
 from tests.backends import CPP, INTERPRETER, on, on_triton
@@ -37,6 +39,11 @@ BLAME = {
     "triton_same_tensor_twice": ("aot_and_decompositions", "functionalization"),
     "while_loop_cond_mutation": ("generated_code", "while_loop"),
 }
+HAS_WORKAROUND = (
+    "addmm_decompose_drops_beta",
+    "custom_op_clone_removed",
+    "noop_output_aliases_input",
+)
 
 
 @pytest.mark.parametrize("name", cases.names("graph", "cpp"))
@@ -58,6 +65,27 @@ def assert_blamed(name, backend):
     assert failure.name == stage and culprit in (failure.culprit or ""), failure.message
     assert f"{name}.py:" in failure.source
     assert graph_replay.main((report.folder / failure.script).parent, []) == 1
+    if setting := failure.details["setting"]:
+        with loaded(name, backend) as case, applied(setting):
+            options = case.COMPILE.get("options", {}).keys() - assigned(setting).keys()
+            kept = {"options": {key: case.COMPILE["options"][key] for key in options}}
+            with mock.patch.object(case, "COMPILE", case.COMPILE | kept):
+                assert not differs(case, backend.device), setting
+    assert setting or name not in HAS_WORKAROUND
+
+
+@contextlib.contextmanager
+def applied(setting):
+    """Runs a printed workaround, as the user would."""
+    modules = torch._inductor.config, torch._functorch.config
+    saved = [module.save_config() for module in modules]
+    torch.compiler.reset()
+    try:
+        exec(setting, {"torch": torch})
+        yield
+    finally:
+        for module, values in zip(modules, saved, strict=True):
+            module.load_config(values)
 
 
 # The stage, and a part of the message.

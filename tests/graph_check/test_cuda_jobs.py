@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import acccheck
 from tests.graph_check.programs import replacing
 from tests.harness import generated, uncached
+from tests.test_cases import report_of_bug
 from tools import simcuda
 
 pytestmark = pytest.mark.cuda
@@ -179,3 +180,21 @@ def test_a_copy_to_the_host_that_does_not_block_is_compared_once_it_has_arrived(
     with acccheck.checking(library=True) as report:
         torch.compile(lambda x: (x.sin() * 2).to("cpu", non_blocking=True))(x)
     assert report.conclusion == "verified"
+
+
+def shuffled(x):
+    return checkpoint(
+        lambda h: h.sin() * torch.randperm(len(h), device=h.device), x, use_reentrant=False
+    )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_cannot_repeat_a_graphs_draw_is_a_failure(reentrant):
+    def is_wrong():
+        x, step = torch.ones(16, device="cuda", requires_grad=True), torch.compile(shuffled)
+        squares = checkpoint(lambda x: step(x).square(), x, use_reentrant=reentrant)
+        squares.sum().backward()
+        return not torch.allclose(x.grad, 2 * squares / x.tan())
+
+    (failure,) = report_of_bug(is_wrong).failures
+    assert failure.culprit == "graphsafe_rng_functionalization"

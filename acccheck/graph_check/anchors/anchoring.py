@@ -22,7 +22,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.comparing import is_equal, is_finite, plain
+from ...base.comparing import is_equal
 from ...base.copies import has_memory
 from ...base.interrupts import ignoring, reraise_interrupt
 from ...base.isolation import stop_if_abandoned
@@ -117,13 +117,8 @@ class Anchoring:
         own = [node for node in self._nodes if self._anchors.is_own(node)]
         lacking = frozenset(node.index for node in own if node not in self._anchors.verified)
         suspects = {id(found): found for found in self._anchors.suspects.values()}
-        # A NaN on the way does no harm unless it reaches a result.
-        not_finite = merged(self._anchors.remarks).not_finite
-        if not_finite and all(is_finite(plain(actual[k])) for k in self._outputs if k in actual):
-            not_finite = ()
         return merged(
             [*suspects.values(), *self._anchors.results, *self._anchors.remarks],
-            not_finite=not_finite,
             gap=self._anchors.gap if lacking else None,
             lacking=lacking if self._anchors.gap else frozenset(),
             total=len(own),

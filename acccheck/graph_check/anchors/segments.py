@@ -381,7 +381,7 @@ class Anchors:
             assert real.tensor is not None
             tensor = Form.of(known.value).holding(real.tensor)
             is_same = is_equal(tensor, known.value)
-            if self._may_replace(known, tensor, is_same=is_same):
+            if self._may_replace(known, tensor, is_same=is_same) and not _is_echo(known, real):
                 self.partners[known.name] = real.number
                 anchor = self.anchor(known, real, tensor, is_same=is_same)
                 anchor.replaced = None if is_same else known.value
@@ -510,8 +510,8 @@ class Anchors:
         if found.differences and self._clears_suspects(segment, known, view, actual):
             found = Comparison()
         self.verify(known)
-        if found.undecided or found.ill_conditioned or found.not_finite:
-            self.remarks.append(dataclasses.replace(found, differences=()))
+        if found.undecided or found.ill_conditioned:
+            self.remarks.append(dataclasses.replace(found, differences=(), not_finite=()))
         if not found.differences:
             return Comparison()
         finding = Finding(segment.run(expected), segment.arguments, actual, key, view.value)
@@ -534,6 +534,16 @@ class Anchors:
             k: v for k, v in self.suspects.items() if not any(v is s for s in suspects)
         }
         return True
+
+
+def _is_echo(known: Known, real: Logged) -> bool:
+    """Whether the value is computed from an anchor for which this very tensor only nearly fits.
+
+    That the two then agree, as after `* 1`, is no evidence. It must keep that anchor's doubt.
+    """
+    return real.is_paired and any(
+        leaf.partner is real and leaf.replaced is not None for leaf in known.ancestry()
+    )
 
 
 def _agrees_at_once(label: str, actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:

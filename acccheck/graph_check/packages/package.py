@@ -1,11 +1,8 @@
 """Checks an AOTInductor package against the ExportedProgram that it was compiled from.
 
 The faults that users meet lie in the C++ wrapper, in sizes and in constants. So besides having a
-twin's kernels checked, we call the package itself: several times, and at other sizes.
-
-Calls a package, in a process of its own if it can: a wrong C++ wrapper may crash.
-
-Inputs for an exported program at other sizes that it allows.
+twin's kernels checked, we call the package itself: several times, at other sizes, and in a process
+of its own if it can, since a wrong C++ wrapper may crash.
 """
 
 from __future__ import annotations
@@ -31,26 +28,25 @@ from ...base.devices import main_device
 from ...base.guard import swallowed
 from ...base.interrupts import reraise_interrupt
 from ...base.isolation import plain_modes
-from ...base.log import printable
-from ...base.skips import PARTLY_RANDOM, Reason, Skip, SkipReason
-from ...base.sources import shorten
+from ...base.skips import Reason, Skip, SkipReason
 from ...base.worker import Worker, WorkerDied, serve
 from ...graphs.call import GraphCall
 from ...graphs.graph import GraphCopy
 from ...graphs.stage import Stage
-from ...graphs.user_code import origin
 from ...inductor import aoti
-from ...report.records import Failure
+from ...report.findings import Finding
+from ...report.records import FailureKind
 from ...session.state import Session
 from ...trace.graph_recorder import error_text
 from ...trace.graph_trace import INPUT, OUTPUT, GraphOutputs
 from ...trace.recorder import PrivateDraws
-from ...verdict.decide import Criteria
-from ...verdict.graph_comparison import DifferenceKind, compare
+from ...trials.layouts import repeated
 from ..blame import Blame
-from ..failure import PACKAGE, GraphFinding, report
+from ..comparing import PassComparison, scope_of
+from ..failure import WrongCall
 from .twin import CheckedKernels, as_twin, require_no_effects
 
+_PACKAGE = FailureKind.PACKAGE
 _SECONDS_PER_CALL = 1800
 # What a call returned and its inputs as it left them, or what it raised.
 Outcome = tuple[list[Any], list[Any]] | str
@@ -182,12 +178,10 @@ def _elements(fakes: Sequence[Any], sizes: dict[Any, int]) -> int:
 
 
 def _resized(value: Any, fake: Any, sizes: dict[Any, int]) -> Any:
-    if not (dims := symbolic_dims(fake)):
+    if not symbolic_dims(fake):
         return value
     shape, stride = ([_value(n, sizes) for n in numbers] for numbers in (fake.shape, fake.stride()))
-    for dim in dims:
-        positions = torch.arange(shape[dim], device=value.device) % value.shape[dim]
-        value = value.index_select(dim, positions)
+    value = repeated(value, shape)
     return value if 0 in stride else value.new_empty_strided(shape, stride).copy_(value)
 
 
@@ -212,7 +206,7 @@ class PackageCheck:
 
     @property
     def name(self) -> str:
-        return self.package.name if isinstance(self.package, Path) else PACKAGE
+        return self.package.name if isinstance(self.package, Path) else _PACKAGE.value
 
     def run(self) -> None:
         try:
@@ -226,7 +220,7 @@ class PackageCheck:
         self._has_custom_ops = not _is_free_of_effects(module, self.inputs)
         if not self.custom_ops:
             require_no_effects(module, self.inputs, self.session.settings.pure_ops)
-        self._graph = GraphCopy.of(module, lambda node: shorten(origin(node).source))
+        self._graph = GraphCopy.of(module)
         calls = [self.inputs] * _REPEATS + list(self._allowed_sizes())
         twins = self._twin_outcomes(calls)
         if isinstance(self.package, Path):
@@ -283,13 +277,13 @@ class PackageCheck:
 
     def _agrees(self, calls: Sequence[Sequence[Any]], outcome: tuple[list[Any], list[Any]]) -> bool:
         """Compares the last of these calls with the program's."""
-        session, settings = self.session, self.session.settings
+        session = self.session
         call, function = self._as_one_call(calls[-1:])
-        eager = call.run(function)
+        eager = call.trace(function)
         is_stateful = not eager.trace.written.isdisjoint(self._graph.names[len(self.inputs) :])
         if is_stateful and len(calls) > 1:
             call, function = self._as_one_call(calls)
-            eager = call.run(function)
+            eager = call.trace(function)
         if eager.error:
             raise Skip(Reason.NO_REFERENCE, eager.error)
         outputs, inputs = outcome
@@ -298,23 +292,22 @@ class PackageCheck:
         values |= {INPUT + name: x for name, x in zip(self._graph.names, inputs, strict=False)}
         # A package returns a copy where the program returns an input or a buffer.
         actual = GraphOutputs(GraphOutputs.of(values).values, eager.outcome.aliases)
-        criteria = Criteria(settings.tolerance, settings.comparator, call.max_bytes)
-        found = compare(eager, call.values, actual, criteria)
-        wrong = [d for d in found.differences if d.kind is not DifferenceKind.ZERO_SIGN]
+        scope = scope_of(
+            session.settings, call, [k for k in eager.outcome.values if k in actual.values]
+        )
+        found = PassComparison(call, eager, scope).finish(actual)
         if found.undecided:
             raise Skip(Reason.UNDECIDED, found.undecided)
-        if not wrong:
-            if eager.random:
-                session.expect(f"{self.name} (its results)", PARTLY_RANDOM)
+        if not found.is_wrong or found.only_zero_signs:
+            if found.gap:
+                session.expect(f"{self.name} (its results)", found.gap)
             session.count_pass(session.graph(self.name), found.ill_conditioned)
             return True
         if is_stateful and len(calls) == 1 and not isinstance(self.package, Path):
             raise Skip(Reason.UNDECIDED, _USED)
-        traces = {Stage.EAGER: eager.trace}
-        blame = Blame(Stage.CODE, before=eager.trace, traces=traces, shipped=self._when(calls))
-        found = dataclasses.replace(found, differences=tuple(wrong))
-        finding = GraphFinding(self.name, len(calls), call, eager, actual, found, blame)
-        report(session, finding, {}, dict(self.options))
+        blame = Blame.unsearched(Stage.CODE, found, eager, kind=_PACKAGE, detail=self._when(calls))
+        wrong = WrongCall(self.name, self._graph, len(calls), call, eager, actual, found, blame)
+        wrong.report(session, {}, self.options)
         return False
 
     def _as_one_call(self, calls: Sequence[Sequence[Any]]) -> tuple[GraphCall, Callable[..., Any]]:
@@ -344,10 +337,13 @@ class PackageCheck:
 
     def _report_error(self, calls: Sequence[Sequence[Any]], error: str) -> None:
         what = f"{self._when(calls)}, which the ExportedProgram accepts, the package {error}"
-        message = printable(f"CHECK ACCURACY FAILED! Graph: {self.name}, Stage: {PACKAGE}, {what}")
-        details = {"differences": [what]}
+        place: dict[str, Any] = {
+            "invocation": len(calls),
+            "graph": self.name,
+            "differences": [what],
+        }
         self.session.publish(
-            Failure("graph", PACKAGE, len(calls), message, graph=self.name, details=details)
+            Finding(kind=_PACKAGE, name=_PACKAGE.value, what=what, **place).as_failure()
         )
 
 

@@ -1,6 +1,7 @@
 """Runs a graph's twin on copies of a real call's inputs, so that its kernels are checked.
 
-Whether the kernels inside a C++ wrapper are those that its twin had checked.
+A C++ wrapper cannot call us. The twin has the Python wrapper, and `CheckedKernels` proves that the
+shipped kernels have the same text as the twin's. What is shipped stays as it would be without us.
 """
 
 from __future__ import annotations
@@ -22,6 +23,7 @@ from ...base.sampling import CountSampler
 from ...base.skips import Reason, Skip, SkipReason
 from ...graphs.call import GraphCall, random_tangents
 from ...graphs.graph import GraphCopy, graphs_of
+from ...graphs.value_log import ValueLog
 from ...inductor import frontend
 from ...plan.definitions import definitions
 from ...session.context import PassContext
@@ -51,7 +53,9 @@ class Twin:
         """Call it before the shipped graph, which may write to `args`. It never raises."""
         try:
             calls = session.state_for(self, lambda: CountSampler(1, _PERIOD_UNDER_A_BUDGET))
-            if may_listen() and (calls.takes() or session.settings.budget is None):
+            if may_listen() and (
+                calls.takes(bool(session.context().logs)) or session.settings.budget is None
+            ):
                 self._capture_and_run(session, self._graph.bind(args))
         except Exception as error:
             session.skip_kernels(self._name, swallowed("running a twin", error))
@@ -63,9 +67,16 @@ class Twin:
         backward = call.grad_enabled and not frontend.has_compiled_autograd()
         # The backward is compiled at its first call, under the caller's settings of Inductor.
         context = contextvars.copy_context()
-        isolated(lambda: context.run(self._run, session, call, backward), call.devices)
+        log = ValueLog(call.max_bytes, only_effects=True)
+        waiting = session.context().logs  # of the shipped call, if that is compared with eager
+        logs = [log] if waiting else []
+        isolated(lambda: context.run(self._run, session, call, backward, logs), call.devices)
+        # The twin drew from copies of the generators, so the shipped call will draw the same.
+        for other in waiting if log.draws.draws or log.calls else ():
+            other.extend(log)
+            other.is_from_twin = True
 
-    def _run(self, session: Session, call: GraphCall, backward: bool) -> None:
+    def _run(self, session: Session, call: GraphCall, backward: bool, logs: list[ValueLog]) -> None:
         trace = self._trace = self._trace or self._both_passes(call)
         for effect in trace.effects:
             if "::" in effect.name and not effect.name.startswith(("aten::", effects.TRITON)):
@@ -74,8 +85,13 @@ class Twin:
                 raise Skip(Reason.GRAPH_EFFECTS, "its backward draws random numbers")
         if (call := call.writing(frozenset(trace.written & call.arguments.keys()))).lost:
             raise Skip(Reason.GRAPH_MEMORY)
-        with as_twin(session):
-            call.perform(self._compiled, held=len(self._graph.held), backward=backward)
+        count = len(call.names) - len(self._graph.held)  # the graph has its own attributes
+
+        def twin(*inputs: Any) -> Any:
+            return self._compiled(*inputs[:count])
+
+        with as_twin(session, *logs):
+            call.perform(twin, copied=call.written, any_backward=backward)
 
     def _both_passes(self, call: GraphCall) -> Trace:
         run = call.trace(self._graph)
@@ -87,9 +103,9 @@ class Twin:
         return run.trace
 
 
-def as_twin(session: Session) -> contextlib.AbstractContextManager[None]:
+def as_twin(session: Session, *logs: ValueLog) -> contextlib.AbstractContextManager[None]:
     """Inside, the wrappers that run are noted as twins, and failures wait to be raised."""
-    return session.entering(PassContext(is_twin=True))
+    return session.entering(PassContext(is_twin=True, logs=[*logs]))
 
 
 def _require_pure(name: str, pure: Collection[str]) -> None:

@@ -26,7 +26,7 @@ from ...base.skips import Reason, Skip, SkipReason, reason_for
 from ...base.sources import shorten
 from ...graphs import user_code
 from ...graphs.call import ORIGIN, GraphCall, autocast_now
-from ...graphs.stage import REBUILT, CompiledGraph, Stage
+from ...graphs.stage import REBUILT, Stage
 from ...graphs.value_log import ValueLog
 from ...plan.slicing import ancestors, earliest_output
 from ...session.context import PassContext
@@ -40,7 +40,7 @@ from ..anchors.following import with_real_effects
 from ..anchors.segments import Scope
 from ..beside import BackwardNode, BackwardPass, CallListener
 from ..blame import PassBisector
-from ..comparing import PassComparison
+from ..comparing import CompiledGraph, PassComparison
 from .launches import Launches
 from .pairing import describe, seen_labels
 from .store import FULL, RESULT, WIDE, Allowance, Catalogue, Node, StageValues, Store, ValueEntry

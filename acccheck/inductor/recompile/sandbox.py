@@ -3,13 +3,6 @@
 After a failure we compile again, to find the guilty pass (`stage_compiler`) or op (`probing`). The
 user's own compilations must not notice: not in their caches, counters, graph numbers or random
 numbers, and not on the other ranks.
-
-State that a serving engine sets only while it compiles, and that its passes read.
-
-Keeps a graph that acccheck has compiled from drawing on the program's default generator.
-
-On CUDA, checkpointed draws get generators of their own. AOTAutograd seeds those at a function's
-first call, from the default generator and with every dispatch mode switched off.
 """
 
 from __future__ import annotations
@@ -146,14 +139,14 @@ def _patched(module: Any, wanted: Mapping[str, Any]) -> Any:
     return module.patch({k: v for k, v in known.items() if getattr(module, k) is not v})
 
 
-# Each global, and whether the passes write to it.
+# State that a serving engine sets only while it compiles, and whether its passes write to it.
 _GLOBALS = {
     "vllm.compilation.passes.inductor_pass:_pass_context": True,
     "vllm.config.vllm:_current_vllm_config": False,
 }
 
 
-def as_now() -> list[Patch]:
+def snapshot_engine_globals() -> list[Patch]:
     """Patches that bring back the values of this moment, for a later compilation of ours."""
     patches = []
     for target, is_written in _GLOBALS.items():
@@ -174,6 +167,12 @@ class _FromACopy(TorchFunctionMode):
 
 
 def _initialize(original: Any) -> Any:
+    """Keeps a graph that we have compiled from drawing on the program's default generator.
+
+    On CUDA, checkpointed draws get generators of their own. AOTAutograd seeds those at a function's
+    first call, from the default generator and with every dispatch mode switched off.
+    """
+
     @functools.wraps(original)
     def initialize_rng_states(*args: Any, **kwargs: Any) -> Any:
         if calling_thread() is threading.current_thread():

@@ -1,9 +1,7 @@
-"""Compiles Dynamo's graph again, up to a stage, into something that runs eagerly.
+"""Compiles Dynamo's graph again, up to any rewrite of any stage.
 
 It has a fake mode and a ShapeEnv of its own and uses no cache, so the real compilation's guards
 and artifacts never notice.
-
-Patches that let a compilation make only the first few rewrites of one stage.
 """
 
 from __future__ import annotations
@@ -36,17 +34,16 @@ from ...base.isolation import stop_if_abandoned
 from ...base.patching import Patch, PatchSet
 from ...graphs.call import CLONED, ORIGIN, GraphCall, run_graph
 from ...graphs.graph import GraphCopy, InputPlacement, copy_graph, graphs_of
-from ...graphs.stage import Build, Rewrite, Stage
+from ...graphs.stage import Build, Rewrite, Setting, Stage
 from ...trace.subclasses import is_wrapper
-from ..frontend import assigned, changed_options, settings_of
+from ..extensions import pass_owner
+from ..frontend import changed_options, settings_of
 from ..stale_cache import CacheUse
-from . import sandbox as engines
-from .sandbox import boxed, sandbox
+from .sandbox import boxed, sandbox, snapshot_engine_globals, unhooked
 
 _COMPILE_FX = "torch._inductor.compile_fx"
 _PASSES = "torch._inductor.fx_passes"
 _OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
-_CONFIG = "torch._inductor.config."
 # Passes that no observer sees, and parts of a pass that have a name of their own.
 _UNOBSERVED = (
     "pre_grad:numpy_compat_normalization",
@@ -66,15 +63,16 @@ _REQUIRED = (
     "decompose_scan_to_while_loop",
     "decompose_map_to_while_loop",
 )
-# Passes that a setting of their own turns off. `disabled_passes` reaches the other observed ones.
-_SWITCHES = {
-    "constant_fold_uniform_value": "joint_graph_constant_folding = False",
-    "reorder_for_locality": "reorder_for_locality = False",
-    "sink_cat_after_pointwise": "pattern_matcher = False",
-    "numpy_compat_normalization": "pattern_matcher = False",
-    "linear_permute_fusion": "permute_fusion = False",
-    "permute_linear_fusion": "permute_fusion = False",
-    "permute_matmul_fusion": "permute_fusion = False",
+_CONSTANT_FOLDING = "constant_fold_uniform_value"
+# Passes that a flag of their own turns off. `disabled_passes` reaches the other observed ones.
+_FLAGS = {
+    _CONSTANT_FOLDING: "joint_graph_constant_folding",
+    "reorder_for_locality": "reorder_for_locality",
+    "sink_cat_after_pointwise": "pattern_matcher",
+    "numpy_compat_normalization": "pattern_matcher",
+    "linear_permute_fusion": "permute_fusion",
+    "permute_linear_fusion": "permute_fusion",
+    "permute_matmul_fusion": "permute_fusion",
 }
 
 
@@ -137,7 +135,7 @@ class RewriteGate:
 
         def decompose(op: Any, /, *args: Any, **kwargs: Any) -> Any:
             if op not in allowed:
-                allowed[op] = self._admit(Rewrite(f"{op} decomposition"))
+                allowed[op] = self._admit(Rewrite(f"{op} decomposition", (), pass_owner(table[op])))
             return table[op](*args, **kwargs) if allowed[op] else NotImplemented
 
         return {op: functools.partial(decompose, op) for op in table}
@@ -146,7 +144,7 @@ class RewriteGate:
         custom = config.custom_partitioner_fn
         if custom is None or self._stage.position > Stage.PARTITIONER.position:
             return {}
-        rewrite = Rewrite(type(custom).__name__, f"{_CONFIG}custom_partitioner_fn = None")
+        rewrite = Rewrite(type(custom).__name__, _off("custom_partitioner_fn"), pass_owner(custom))
         if self._stage is Stage.PARTITIONER and self._admit(rewrite):
             return {}
         return {"custom_partitioner_fn": None}
@@ -190,7 +188,7 @@ class RewriteGate:
                 return original(*args, **kwargs)
             known = inspect.signature(default_partition).parameters
             return default_partition(*args, **{k: v for k, v in kwargs.items() if k in known})
-        cse = Rewrite("min-cut partitioner (fx_graph_cse)", "torch._functorch.config.cse = False")
+        cse = Rewrite("min-cut partitioner (fx_graph_cse)", (Setting.of_functorch("cse", False),))
         with functorch_config.patch(cse=functorch_config.cse and self._admit(cse)):
             return original(*args, **kwargs)
 
@@ -207,8 +205,8 @@ class RewriteGate:
     def _unobserved(self, name: str, original: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
         if getattr(subject, "graph", subject) is not self._graph:
             return original(subject, *args, **kwargs)
-        switch = _SWITCHES.get(name)
-        with self._running(self._inside(Rewrite(name, switch and _CONFIG + switch))) as admitted:
+        switches = _off(_FLAGS[name], False) if name in _FLAGS else ()
+        with self._running(self._inside(Rewrite(name, switches))) as admitted:
             return original(subject, *args, **kwargs) if admitted else subject
 
     def _pattern(self, original: Any, entry: Any, match: Any, graph: Any, node: Any) -> None:
@@ -246,15 +244,16 @@ class RewriteGate:
     def _inside(self, part: Rewrite) -> Rewrite:
         if not self._passes:
             return part
-        return Rewrite(f"{self._passes[0].name} ({part.name})", self._passes[0].setting)
+        outer = self._passes[0]
+        name, owner = f"{outer.name} ({part.name})", part.owner or outer.owner
+        return dataclasses.replace(outer, name=name, owner=owner)
 
     def _pattern_rewrite(self, entry: Any) -> Rewrite:
-        module, name = _pattern_names(entry)
+        (module, name), owner = _pattern_names(entry), pass_owner(entry)
         if self._passes and not self._passes[0].name.startswith("pass_pattern"):
-            return self._inside(Rewrite(name))
-        widest = f"{_CONFIG}pattern_matcher = False"
-        narrowest = self._passes[0].setting if self._passes else widest
-        return Rewrite(f"{module} ({name})", narrowest, widest)
+            return self._inside(Rewrite(name, (), owner))
+        narrow = self._passes[0].switches if self._passes else ()
+        return Rewrite(f"{module} ({name})", narrow + _off("pattern_matcher", False), owner)
 
 
 def _contents(graph: Any) -> list[Any]:
@@ -272,16 +271,20 @@ def _observed_rewrite(name: str, function: Any) -> Rewrite:
     if own == "group_batch_fusion_passes" or name == "group_batch_fusion_passes":
         # Inductor files the post-grad one under the name of the user's custom pass.
         options = "pre" if name == "group_batch_fusion_passes" else "post"
-        return Rewrite(
-            "group_batch_fusion_passes", f"{_CONFIG}{options}_grad_fusion_options = {{}}"
-        )
-    if name in config.post_grad_fusion_options:
-        return Rewrite(name, f"remove {name!r} from {_CONFIG}post_grad_fusion_options")
+        return Rewrite("group_batch_fusion_passes", _off(f"{options}_grad_fusion_options", {}))
+    if name in (fusions := config.post_grad_fusion_options):
+        others = {key: options for key, options in fusions.items() if key != name}
+        return Rewrite(name, _off("post_grad_fusion_options", others))
     if "custom" in name and hasattr(config, name):
-        return Rewrite(f"{name} ({own})", f"{_CONFIG}{name} = None")
+        return Rewrite(f"{name} ({own})", _off(name), pass_owner(function))
     if name in _REQUIRED:
         return Rewrite(name)
-    return Rewrite(name, _CONFIG + _SWITCHES.get(name, f"disabled_passes = {name!r}"))
+    switches = _off(_FLAGS[name], False) if name in _FLAGS else _off("disabled_passes", name)
+    return Rewrite(name, switches, folds_constants=name == _CONSTANT_FOLDING)
+
+
+def _off(key: str, value: Any = None) -> tuple[Setting, ...]:
+    return (Setting.of_inductor(key, value),)
 
 
 def _pattern_names(entry: Any) -> tuple[str, str]:
@@ -305,6 +308,10 @@ _FUNCTORCH_OVERRIDES = {
     "donated_buffer": False,
     "force_non_lazy_backward_lowering": True,  # while the gate's patches are in
 }
+# These time candidates on random tensors, which would move the program's generators.
+_UNTIMED = dict.fromkeys(
+    ("max_autotune", "max_autotune_gemm", "benchmark_fusion", "benchmark_combo_kernel"), False
+)
 # How long to wait for a compilation on another thread.
 _LOCK_SECONDS = 120
 
@@ -324,12 +331,12 @@ class StageCompiler:
         options: Mapping[str, Any],
     ) -> None:
         self._graph = graph
-        self._decompositions = options.get("decompositions")
-        self._inductor = settings_of(config) | dict(options.get("config_patches") or {})
+        self._options = {k: options[k] for k in ("decompositions", "inner_compile") if k in options}
+        self.settings = settings_of(config) | dict(options.get("config_patches") or {})
         self._functorch = settings_of(functorch_config)
-        self._engine = engines.as_now()
+        self._engine = snapshot_engine_globals()
         self.caches = CacheUse()
-        self.freezes = bool(self._inductor["freezing"])
+        self.freezes = bool(self.settings["freezing"])  # whether parameters became constants
         nodes = original.graph.find_nodes(op="placeholder")
         traced = [
             n.meta.get("example_value", x) for n, x in zip(nodes, example_inputs, strict=False)
@@ -346,9 +353,10 @@ class StageCompiler:
 
     def changed_options(self) -> dict[str, Any]:
         """The plain settings of Inductor that are not at their defaults, for `torch.compile`."""
-        return changed_options(self._inductor)
+        return changed_options(self.settings)
 
     def overlap_is_new(self, call: GraphCall) -> bool:
+        """Whether inputs share storages, or lie in them, differently from the real compilation."""
         return self._placement.differs(call)
 
     def build(
@@ -358,38 +366,38 @@ class StageCompiler:
         limit: int | None = None,
         *,
         as_called: bool = False,
-        backward_as_called: bool = False,
-        setting: str | None = None,
+        setting: Setting | None = None,
     ) -> Build:
+        """Compiles up to `stage`, making only the first `limit` of that stage's rewrites.
+
+        Inputs share memory as at the real compilation, or, with `as_called`, as in this call. A
+        build of `Stage.CODE` launches real kernels, and is only for `run_generated`.
+        """
         if stage is Stage.EAGER:
             return Build(self._graph)
-        if stage is Stage.CODE:
-            raise ValueError("generated code is not rebuilt")
-        values = call.arguments
+        values, setting = call.arguments, setting or Setting("")
         if not as_called and self.overlap_is_new(call):
             values = self._placement.stand_ins(call)
-        settings = self._inductor | _INDUCTOR_OVERRIDES, self._functorch | _FUNCTORCH_OVERRIDES
-        for own, module in zip(settings, (config, functorch_config), strict=True):
-            own.update(assigned(setting, module))
-        if backward_as_called:
-            kinds = [{"device_type": k, "dtype": v} for k, v in call.backward_autocast.items()]
-            settings[1]["backward_pass_autocast"] = kinds or "off"
+        settings = (
+            {**self.settings, **_INDUCTOR_OVERRIDES, **setting.inductor},
+            {**self._functorch, **_FUNCTORCH_OVERRIDES, **setting.functorch},
+        )
         with sandbox(*settings, wait_seconds=_LOCK_SECONDS), PatchSet(self._engine), call.modes():
-
-            def attempt() -> Build:
-                # The default partitioner would save a DTensor's mesh as if that were a tensor.
-                gate = RewriteGate(stage, limit, needs_min_cut=bool(call.shells))
-                return self._build(call, values, gate, stage)
-
             try:
-                return attempt()
-            except TensorifyScalarRestartAnalysis:
-                return attempt()  # torch has noted which floats to take as constants
+                return self._build(call, values, stage, limit)
+            except TensorifyScalarRestartAnalysis:  # torch has noted which floats are constants
+                return self._build(call, values, stage, limit)
             finally:
                 TensorifyState.clear()  # or it would do so in the program's next compilation too
 
+    def run_generated(self, build: Build, call: GraphCall) -> dict[str, Any]:
+        """The labelled values of a build of `Stage.CODE`, which gets copies of all the inputs."""
+        tensors = [name for name, value in call.arguments.items() if isinstance(value, Tensor)]
+        with unhooked():
+            return call.perform(build.function, copied=tensors)
+
     def _build(
-        self, call: GraphCall, values: dict[str, Any], gate: RewriteGate, stage: Stage
+        self, call: GraphCall, values: dict[str, Any], stage: Stage, limit: int | None
     ) -> Build:
         module = self._marked_copy()
         origins = {
@@ -399,6 +407,11 @@ class StageCompiler:
         }
         _give_example_values(module, *self._fakes(call, values))
         mode, inputs = self._fakes(call, values)
+        if stage is Stage.CODE:
+            code = inductor.compile_fx(module, inputs, config_patches=_UNTIMED, **self._options)
+            return Build(code)
+        # The default partitioner would save a DTensor's mesh as if that were a tensor.
+        gate = RewriteGate(stage, limit, needs_min_cut=bool(call.shells))
         graphs: list[fx.GraphModule] = []
         chosen: list[int | None] = [None]
 
@@ -434,20 +447,20 @@ class StageCompiler:
                 with V.set_fake_mode(mode):
                     function = runnable(inductor._recursive_pre_grad_passes(module, inputs))
             else:
-                table = self._decompositions
+                table = self._options.get("decompositions")
                 table = gate.decompositions(select_decomp_table() if table is None else table)
                 function = inductor.compile_fx(
                     module, inputs, inner_compile=inner_compile, decompositions=table
                 )
-
-        def texts() -> list[str]:
-            return [] if gate.lowering_patterns else [m.print_readable(False) for m in graphs]
-
         left = [*_control_flow(graphs), *gate.lowering_patterns]
-        if self._inductor["freezing"] and not call.grad_enabled:
+        if self.freezes and not call.grad_enabled:
             left.append("freezing")
         build = Build(
-            up_to(None), tuple(gate.rewrites), tuple(dict.fromkeys(left)), texts, (*gate.changes,)
+            up_to(None),
+            tuple(gate.rewrites),
+            tuple(dict.fromkeys(left)),
+            (*graphs,),
+            (*gate.changes,),
         )
         if stage is not Stage.POST_GRAD:
             return build
@@ -528,4 +541,5 @@ def _control_flow(modules: Sequence[fx.GraphModule]) -> list[str]:
         for module in modules
         for node in module.graph.nodes
         if isinstance(node.target, torch._ops.HigherOrderOperator)
+        if any(operand.op == "get_attr" for operand in node.all_input_nodes)  # its subgraph
     ]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from torch import Tensor
 
+from ...graph_check.comparing import CompiledGraph
 from ...graph_check.values.pairing import RELATED, is_guess, pair
 from ...graph_check.values.recording import Observer, Recording
 from ...graph_check.values.store import (
@@ -21,7 +22,7 @@ from ...graph_check.values.store import (
     Node,
     Store,
 )
-from ...graphs.stage import CompiledGraph, Stage
+from ...graphs.stage import Stage
 from ...report.records import FAIL, PASS, SKIP, NodeRecord
 from ...session.context import PassContext
 from ...session.state import Session

@@ -119,3 +119,24 @@ def test_a_kernel_may_go_on_with_a_value_that_it_stored_as_a_float16_zero(factor
     real = StageRun(kernel.trace, call.values, eager.trace, (), 1 << 30)
     anchoring = Anchoring(eager, call.values, real.log, Scope(labels, Criteria()))
     assert anchoring.finish(real.run(labels)).is_wrong != is_right
+
+
+def test_a_value_keeps_the_doubt_of_an_anchor_that_is_only_a_neighbour():
+    """The log has only the quotient, which is near enough to take the place of the dividend."""
+    torch.manual_seed(0)
+    x, mask, w = torch.rand(8, 8) + 1, torch.ones(8, 1), torch.eye(8)
+
+    def chain(x):
+        for _ in range(16):
+            x = x * 1.01
+        return x
+
+    def eager(x, mask, w):
+        return (chain(x) * mask / 0.9778) @ w
+
+    def fused(divisor):
+        return lambda x, mask, w: (chain(x.float()) * mask / divisor).bfloat16() @ w
+
+    args = [tensor.bfloat16() for tensor in (x, mask, w)]
+    assert not compared(eager, fused(0.9778), *args).differences
+    assert compared(eager, fused(0.8), *args).differences

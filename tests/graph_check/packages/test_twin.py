@@ -7,6 +7,7 @@ from acccheck.graph_check.packages.twin import CheckedKernels, Twin, require_no_
 from acccheck.graphs import call
 from acccheck.graphs.graph import GraphCopy
 from acccheck.session import activation
+from acccheck.trace.recorder import PrivateDraws
 from tests.harness import generated, relu_bug
 
 CPP_WRAPPER = {"cpp_wrapper": True}
@@ -72,7 +73,7 @@ def beside_a_twin(fn, *args, **settings):
     """Eager stands in for the twin's compiled code, which is all that these tests need."""
 
     def backend(module, examples):
-        twin = Twin("f", GraphCopy.of(module, lambda node: ""), module)
+        twin = Twin("f", GraphCopy.of(module), module)
         return lambda *inputs: twin.run_beside(activation.current(), inputs) or module(*inputs)
 
     with acccheck.checking(**settings) as report:
@@ -118,3 +119,13 @@ def test_a_wrong_kernel_under_a_cpp_wrapper_is_named_and_the_call_is_unchanged()
         "backward",
     }
     assert "NONE OF ITS KERNELS" not in str(report)
+
+
+@pytest.mark.parametrize("other_numbers", [False, True])
+def test_a_cpp_wrappers_draws_are_taken_from_its_twin(other_numbers, monkeypatch):
+    if other_numbers:
+        monkeypatch.setattr(PrivateDraws, "_generator", lambda *_: torch.Generator())
+    with acccheck.checking() as report:
+        step = torch.compile(lambda x: torch.rand_like(x) + x, options=CPP_WRAPPER)
+        step(torch.ones(8))
+    assert report.conclusion == ("partial" if other_numbers else "verified"), str(report)
