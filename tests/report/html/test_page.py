@@ -478,3 +478,18 @@ def test_a_report_from_before_outputs_had_outcomes(visit, tmp_path, sample):
     assert "A kernel computes wrong values" in page.inner_text(".finding")
     assert page.locator("canvas").count() == page.locator(".failure").count()
     assert page.locator("circle.failed").count() == 1
+
+
+@pytest.mark.parametrize(("tried", "said"), [(True, "all of it"), (False, "a part of it")])
+def test_the_workaround_says_whether_it_covers_every_failure(visit, tmp_path, tried, said):
+    failures = [failure("a", details={"fallback": True}), failure("b", details={"fallback": tried})]
+    saved(Report(failures=failures), tmp_path)
+    assert visit().inner_text(".verdict .command span") == f"Workaround for {said}"
+
+
+def test_a_kernel_outside_any_graph_is_not_said_to_be_free_of_nans(visit, tmp_path):
+    measured = kernel(passed=1, judged=1, measured=1, outputs=[output()])
+    saved(
+        finished(kernel("first", passed=1), measured, kernel("own", graph="", passed=1)), tmp_path
+    )
+    assert "leaving aside 1 kernel that could not be measured" in visit().inner_text(".notes")
