@@ -11,6 +11,7 @@ import operator
 import os
 import re
 import sys
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -115,7 +116,7 @@ def default_cap(device: torch.device | str, *, held: bool = False) -> int:
     `held` is for memory that stays taken while the program runs on.
     """
     if not _has_own_memory(device := torch.device(device)):
-        return host_cap()
+        return _host_cap_during(int(time.monotonic()))
     with ignoring(RuntimeError):  # a backend outside PyTorch need not implement it
         free, total = _free_and_total(device)
         share = _IN_VLLM if "vllm" in sys.modules else _HELD if held else 1
@@ -145,6 +146,12 @@ def _free_and_total(device: torch.device) -> tuple[int, int]:
     free, total = torch.accelerator.get_memory_info(device)
     reserved = torch.accelerator.memory_reserved(device)
     return free + reserved - torch.accelerator.memory_allocated(device), total
+
+
+@functools.lru_cache(maxsize=1)
+def _host_cap_during(second: int) -> int:
+    """Reading the system's files takes longer than a small model's call."""
+    return host_cap()
 
 
 def host_cap(root: Path = Path("/")) -> int:
