@@ -22,8 +22,7 @@ from .kernel_check.launch_loop import LaunchHooks, LaunchLoop, Listener
 from .kernel_check.sampling import BudgetedCalls, WholeCalls, note_capture, note_replays
 from .kernel_check.schedule import LaunchSchedule
 from .session import activation
-from .session.context import Launches
-from .session.state import Session
+from .session.state import LaunchChoice, Session
 
 __all__ = ["attach"]
 
@@ -95,7 +94,7 @@ class _FunctionChecks:
         is_own = context.is_backward == schedule.is_backward
         if is_own:
             context.wrapper = schedule.record
-        if context.launches is Launches.NONE:
+        if context.launches is LaunchChoice.NONE:
             note_replays(self.session, schedule.graph)
             return None
         if is_capturing():
@@ -115,7 +114,7 @@ class _FunctionChecks:
                 listeners.append(ValueLogging(schedule, log))
         if self.settings.trace_crash:
             listeners.append(CrashTracing(schedule))
-        if self._budget is None or context.launches is Launches.ALL:
+        if self._budget is None or context.launches is LaunchChoice.ALL:
             return LaunchLoop(schedule.sites, [self._whole.checking(sizes), *listeners])
         return self._budget.begin(sizes, listeners)
 

@@ -26,8 +26,7 @@ from ..base.isolation import unobserved
 from ..base.skips import Reason, Skip, SkipReason
 from ..graphs.call import BASE, random_tangents
 from ..graphs.graph import GraphCopy
-from ..session.context import PassContext
-from ..session.state import Session
+from ..session.state import PassContext, Session
 from ..trace.graph_trace import GRADIENT, INPUT, labelled
 from ..trace.subclasses import flattened, is_wrapper
 

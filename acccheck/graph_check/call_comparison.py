@@ -23,8 +23,7 @@ from ..graphs.call import GraphCall, autocast_now
 from ..graphs.stage import Stage
 from ..inductor import post_grad
 from ..report.records import GraphRecord
-from ..session.context import PassContext
-from ..session.state import Session
+from ..session.state import PassContext, Session
 from ..trace.dataflow import Dataflow
 from ..trace.graph_recorder import Run, bytes_of
 from ..trace.graph_trace import GRADIENT, INPUT, Form, GraphOutputs

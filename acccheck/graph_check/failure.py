@@ -19,8 +19,7 @@ from ..inductor.stale_cache import AOT_CACHE
 from ..replay.graph_replay import GraphDump
 from ..report.findings import Finding, Place
 from ..report.records import Failure, FailureKind
-from ..session.context import KernelNaN
-from ..session.state import Session
+from ..session.state import KernelNaN, Session
 from ..snapshot import Snapshot
 from ..trace.graph_recorder import Run
 from ..trace.graph_trace import GraphOutputs, has_halves

@@ -24,8 +24,7 @@ from ..graphs.call import GraphCall, autocast_now
 from ..graphs.stage import Stage
 from ..graphs.value_log import ValueLog
 from ..report.records import FailureKind
-from ..session.context import PassContext
-from ..session.state import Session
+from ..session.state import PassContext, Session
 from ..trace.graph_recorder import Run, bytes_of
 from ..trace.graph_trace import (
     INPUT,

@@ -14,7 +14,7 @@ from ..base.interrupts import ignoring
 from ..base.patching import Patch
 from ..kernel_check.sampling import ReplaySampler, allows_replays
 from ..session import activation
-from ..session.context import Launches
+from ..session.state import LaunchChoice
 
 
 def _run_in_tree(original: Any) -> Any:
@@ -22,7 +22,7 @@ def _run_in_tree(original: Any) -> Any:
     def run(manager: Any, inputs: Any, function: Any) -> Any:
         session = activation.current()
         # The tree calls itself when it starts a new path.
-        if session is None or (context := session.context()).launches is Launches.NONE:
+        if session is None or (context := session.context()).launches is LaunchChoice.NONE:
             return original(manager, inputs, function)
         direct = manager.ids_to_funcs[function].model
         if not allows_replays(session.settings):
@@ -35,7 +35,10 @@ def _run_in_tree(original: Any) -> Any:
             may_end = may_end or not manager.running_forwards_with_pending_backwards
             step = manager.get_curr_generation()
             is_direct = sampler.chooses(function, step, may_end, context.is_compared)
-        outer, context.launches = context.launches, Launches.ALL if is_direct else Launches.NONE
+        outer, context.launches = (
+            context.launches,
+            LaunchChoice.ALL if is_direct else LaunchChoice.NONE,
+        )
         try:
             return sampler.run(direct, inputs) if is_direct else original(manager, inputs, function)
         finally:

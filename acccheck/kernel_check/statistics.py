@@ -24,8 +24,7 @@ from ..base.sources import shorten
 from ..plan import Op
 from ..plan.slicing import ancestors, function_of
 from ..report.records import KernelRecord
-from ..session.context import KernelNaN
-from ..session.state import Session
+from ..session.state import KernelNaN, Session
 from ..trace.graph_trace import widened_values
 from ..trace.ops import HALF_TYPES, UNINITIALIZED
 from ..verdict import Verdict

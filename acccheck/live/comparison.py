@@ -33,8 +33,7 @@ from ..reference.registry import HandwrittenJudge, Registration
 from ..report.findings import Finding, Place
 from ..report.records import FailureKind, KernelRecord
 from ..session import activation
-from ..session.context import Launches
-from ..session.state import Session
+from ..session.state import LaunchChoice, Session
 from ..trace import ops
 from ..trace.record import Reference, SizeLimits, TooLarge, record
 from ..trace.recorder import ThreadLocalMode
@@ -155,7 +154,7 @@ class LiveCall:
         if is_capturing():
             raise Skip(Reason.CAPTURE)
         is_due = settings.budget is None or not self._record().checked or self._allowance.affords()
-        if not is_due or self._session.context().launches is Launches.NONE:
+        if not is_due or self._session.context().launches is LaunchChoice.NONE:
             raise Skip(Reason.BUDGET)
         if not all(map(_is_plain, tensors)):
             raise Skip(Reason.NO_REFERENCE, "a tensor is of a subclass, or under vmap")

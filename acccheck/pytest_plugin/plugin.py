@@ -18,8 +18,7 @@ from ..api import block_settings
 from ..base.errors import SettingError
 from ..base.log import counted, printable
 from ..report import merge, store
-from ..report.conclusion import Conclusion, Gap
-from ..report.coverage import Coverage
+from ..report.conclusion import Conclusion, Coverage, Gap
 from ..report.records import Failure
 from ..report.results import Report
 from ..report.summary import summary

@@ -1,12 +1,14 @@
-"""What a run amounts to: one of five conclusions, what it lacks, and its exit status."""
+"""What a run amounts to: one of five conclusions, what it has covered, and what it lacks."""
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..base.skips import UNSEEN, SkipReason
+from ..base.log import counted
+from ..base.skips import STAGES_OFF, UNSEEN, Reason, SkipReason
 from .records import RunRecords, Tally
 
 FAILED, UNDECIDED, UNCHECKED = "failed", "undecided", "unchecked"
@@ -125,7 +127,7 @@ def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
 
 def graph_gaps(report: RunRecords) -> Iterator[Gap]:
     by_reason: defaultdict[SkipReason, list[str]] = defaultdict(list)
-    for name, gap in compared_graphs(report):
+    for name, gap in _compared_graphs(report):
         if gap and not gap.is_undecided:
             by_reason[gap].append(name)
     # The backward of a skipped graph is unseen too, and the graph's own reason says more.
@@ -138,7 +140,7 @@ def graph_gaps(report: RunRecords) -> Iterator[Gap]:
         yield _gap(f"{_listed('graph', names)} never compared with eager in full", reason)
 
 
-def compared_graphs(report: RunRecords) -> list[tuple[str, SkipReason | None]]:
+def _compared_graphs(report: RunRecords) -> list[tuple[str, SkipReason | None]]:
     """Each forward and backward graph that ran, with why it was never compared in full, if so."""
     parts = [graph for graph in report.graphs if graph.compared is not None]
     found = [(p.title, None if p.compared else p.gap_reason() or UNSEEN) for p in parts]
@@ -166,6 +168,68 @@ def _gap(what: str, reason: SkipReason) -> Gap:
 
 def _listed(noun: str, names: Sequence[str]) -> str:
     if len(names) == 1:
-        return f"{names[0]} was" if names[0].startswith("the ") else f"{noun} {names[0]} was"
+        return f"{noun} {names[0]} was" if noun == "kernel" else f"{names[0]} was"
     more = ", ..." if len(names) > _MAX_NAMES else ""
     return f"{len(names):,} {noun}s ({', '.join(names[:_MAX_NAMES])}{more}) were"
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """How much of what ran was checked, as `--acccheck-min-coverage` and the page count it.
+
+    Library calls and whole graphs count only where the settings asked to check them.
+    """
+
+    checked: int
+    launches: int
+    uncounted_graphs: int
+    library_calls: int  # that nobody asked to check
+    compared_graphs: int  # forward and backward graphs, of which every value was compared
+    graphs: int
+    graphs_switched_off: int
+
+    @classmethod
+    def of(cls, report: RunRecords) -> Coverage:
+        unasked = sum(k.skips().get(SkipReason(Reason.LIBRARY), 0) for k in report.kernels)
+        gaps = [gap for _, gap in _compared_graphs(report)]
+        return cls(
+            sum(kernel.checked for kernel in report.kernels),
+            sum(kernel.launches for kernel in report.kernels) - unasked,
+            sum(bool(graph.uncounted()) for graph in report.graphs),
+            unasked,
+            gaps.count(None),
+            len(gaps) - gaps.count(STAGES_OFF),
+            gaps.count(STAGES_OFF),
+        )
+
+    def reaches(self, percent: float) -> bool:
+        """Launches and graphs each must: a kernel's check cannot see a wrong compiler pass."""
+        enough_graphs = 100 * self.compared_graphs >= percent * self.graphs
+        return self.percent >= percent and enough_graphs and not self.uncounted_graphs
+
+    def left_out(self) -> Iterator[str]:
+        """What the figures do not count at all."""
+        if self.library_calls:
+            yield f"{counted(self.library_calls, 'library call')}, which ACCCHECK_LIBRARY=1 checks"
+        if self.graphs_switched_off:
+            graphs = counted(self.graphs_switched_off, "graph")
+            yield f"the compiler's passes in {graphs}: {STAGES_OFF}"
+
+    @property
+    def percent(self) -> float:
+        return 100 * self.checked / self.launches if self.launches else 0.0
+
+    @property
+    def rounded(self) -> str:
+        """Downwards: one skip in a million must not read as 100%."""
+        return f"{math.floor(self.percent * 10) / 10:g}%"
+
+    def __str__(self) -> str:
+        text = f"{self.rounded} of kernel launches checked ({self.checked:,} of {self.launches:,})"
+        if self.uncounted_graphs:
+            text += f", not counting {counted(self.uncounted_graphs, 'unchecked graph')}"
+        if self.graphs:
+            text += (
+                f"; {self.compared_graphs:,} of {counted(self.graphs, 'graph')} compared with eager"
+            )
+        return text

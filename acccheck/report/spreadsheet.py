@@ -13,6 +13,8 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")
 
 
 class Sheet:
+    """Writes a row of headings to `file`, and then a row for each call of `add`."""
+
     def __init__(self, file: TextIO, headings: Iterable[str]) -> None:
         self._writer = csv.writer(file, quoting=csv.QUOTE_ALL)
         self._writer.writerow(headings)

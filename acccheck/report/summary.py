@@ -14,7 +14,6 @@ from .records import Failure, FailureKind, GraphRecord, KernelRecord, RunRecords
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
 MISMATCH = "MISMATCH FOUND"
-_AGREES = "Every checked launch agrees with its slice of the graph"
 # Of each kind of detail; report.json has them all.
 _MAX_LINES, _MAX_NAMES = 10, 3
 
@@ -231,6 +230,8 @@ def in_words(report: RunRecords, conclusion: Conclusion) -> str:
         return "No mismatch so far, but the process DID NOT FINISH."
     if not any(kernel.passed for kernel in report.kernels):
         return f"{NOTHING_CHECKED} at the level of kernels; only whole graphs were."
-    if conclusion.name == PARTIAL:
-        return f"{_AGREES}, but the run is NOT VERIFIED."
-    return f"{_AGREES}."
+    has_own = any(kernel.passed and kernel.backend == "handwritten" for kernel in report.kernels)
+    agrees = (
+        f"Every checked launch agrees with its {'reference' if has_own else 'slice of the graph'}"
+    )
+    return f"{agrees}, but the run is NOT VERIFIED." if conclusion.name == PARTIAL else f"{agrees}."

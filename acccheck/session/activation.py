@@ -38,7 +38,7 @@ _TOO_LATE = (
 
 
 @dataclasses.dataclass
-class _Process:
+class _ProcessState:
     """What is in force in this process, and what decides its exit status.
 
     It is not per thread, since a backward pass belongs to the block that started it.
@@ -61,7 +61,7 @@ class _Process:
     status: int | None = None  # once it has ended
 
 
-_process = _Process()
+_process = _ProcessState()
 # Held to change which session is in force. Two threads may load their first graphs at once.
 _lock = fork_safe_lock()
 

@@ -1,4 +1,4 @@
-"""A stretch of checking under one set of settings, with its report and its folder."""
+"""A stretch of checking under one set of settings, with its report and its running passes."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from ..base.guard import guard
 from ..base.interrupts import calling_thread, reraise_interrupt
@@ -39,7 +41,6 @@ from ..report.results import Report
 from ..report.summary import findings, summary
 from ..settings import Globs, Settings
 from . import exit_status
-from .context import PassContext
 
 # Past this many failures a run is plainly broken, and each further one gets less log and disk.
 MANY_FAILURES = 50
@@ -65,7 +66,51 @@ class CallObserver(Protocol):
     def launched(self, schedule: Any, launch: Any, wrong: Iterable[int] | None, /) -> None: ...
 
 
-class _Current(threading.local):
+class LaunchChoice(Enum):
+    """Which launches of a wrapper are checked under ACCCHECK_BUDGET."""
+
+    SAMPLED = auto()  # those that the wrapper's own budget chooses
+    ALL = auto()  # a CUDA graph tree has been bypassed for this call, and its budget pays
+    NONE = auto()  # a CUDA graph tree is warming up or recording, in a memory pool of its own
+
+
+class KernelNaN(NamedTuple):
+    """A launch that made a NaN where the eager replay of its slice has a number."""
+
+    kernel: str
+    op: str | None
+    source: str | None
+    has_halves: bool
+
+
+@dataclass(eq=False)
+class PassContext:
+    """One forward or backward pass of a compiled graph, as the wrappers inside it see it.
+
+    AOTAutograd stands between the whole-graph check and Inductor's wrappers, and passes on no
+    argument of ours. So the check makes its context the thread's current one while the pass runs
+    (`Session.entering`), and a wrapper asks the session for it. A compiled function that is called
+    in the middle of a pass, by a custom op or by checkpointing, gets a context of its own.
+    """
+
+    # From the caller, for the wrappers.
+    is_backward: bool = False
+    is_compared: bool = False  # so it must run launch by launch, and not as a CUDA graph
+    logs: list[Any] = field(default_factory=list)  # each `ValueLog` that the launches write to
+    recording: Any = None  # of the session's observer
+    rejection: str | None = None  # what eager has raised for this call
+    is_twin: bool = False  # of a graph with a C++ wrapper; see `graph_check/packages/twin.py`
+    launches: LaunchChoice = LaunchChoice.SAMPLED
+    # When work beside the pass began, and the seconds that the compiled code itself took.
+    started: float = 0.0
+    own_time: float = 0.0
+    # From the wrappers, for the caller.
+    wrapper: GraphRecord | None = None  # the one that was entered last
+    compiled: Any = None  # gives the `CompiledFxGraph` that returned last
+    kernel_nan: KernelNaN | None = None  # the first
+
+
+class _ThreadState(threading.local):
     def __init__(self) -> None:
         self.context = PassContext()  # for wrappers that no whole-graph check has called
 
@@ -73,7 +118,7 @@ class _Current(threading.local):
 class _Entering:
     """A class, since every call of every graph pays for it and a generator costs thrice as much."""
 
-    def __init__(self, current: _Current, context: PassContext) -> None:
+    def __init__(self, current: _ThreadState, context: PassContext) -> None:
         self._current, self._context = current, context
 
     def __enter__(self) -> None:
@@ -101,7 +146,7 @@ class Session:
         self.folder = RunFolder(settings.dir, settings.max_disk)
         self.observer: CallObserver | None = None
         self.is_closed = False
-        self._current = _Current()
+        self._current = _ThreadState()
         # A thread that needs both takes `_investigation` first.
         self._lock, self._investigation = fork_safe_lock(), fork_safe_lock()
         self._state: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()

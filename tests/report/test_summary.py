@@ -1,7 +1,7 @@
 import pytest
 
 from acccheck.base.skips import Reason
-from acccheck.report.coverage import Coverage
+from acccheck.report.conclusion import Coverage
 from acccheck.report.records import GraphRecord
 from acccheck.report.results import Report
 from acccheck.report.summary import NOTHING_CHECKED, summary

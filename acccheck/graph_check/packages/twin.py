@@ -26,8 +26,7 @@ from ...graphs.graph import GraphCopy, graphs_of
 from ...graphs.value_log import ValueLog
 from ...inductor import frontend
 from ...plan.definitions import definitions
-from ...session.context import PassContext
-from ...session.state import Session
+from ...session.state import PassContext, Session
 from ...trace import draws, effects, ops
 from ...trace.graph_trace import Trace
 from ..beside import may_listen

@@ -29,8 +29,7 @@ from ...graphs.call import ORIGIN, GraphCall, autocast_now
 from ...graphs.stage import REBUILT, Stage
 from ...graphs.value_log import ValueLog
 from ...plan.slicing import ancestors, earliest_output
-from ...session.context import PassContext
-from ...session.state import Session, environment
+from ...session.state import PassContext, Session, environment
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import INPUT, GraphOutputs, NameRef, Trace, TraceStep
 from ...trace.ops import is_custom

@@ -23,6 +23,8 @@ _NAME = "acccheck_name"
 
 
 class FxValue(NamedTuple):
+    """What a node's tensor holds after `epoch` writes to its memory."""
+
     node: Node
     epoch: int
     # As a kernel recomputes it, where the same kernel also reads it from a buffer.
@@ -31,6 +33,8 @@ class FxValue(NamedTuple):
 
 @dataclass(frozen=True)
 class Mutation:
+    """A write by `node` to the tensor of `target`."""
+
     node: Node
     target: Node
     # Which of a foreach op's tensors, or of a user kernel's arguments, the target is.

@@ -21,7 +21,7 @@ import jinja2
 
 from ...base.log import counted, printable
 from .. import findings, merge, summary
-from ..coverage import Coverage
+from ..conclusion import Coverage
 from ..results import Report
 
 # Failures whose dumps are opened, in each job. Each adds up to 200 kB to the page.

@@ -24,8 +24,7 @@ from ...graph_check.values.store import (
 )
 from ...graphs.stage import Stage
 from ...report.records import FAIL, PASS, SKIP, NodeRecord
-from ...session.context import PassContext
-from ...session.state import Session
+from ...session.state import PassContext, Session
 from ...verdict.metrics import greatest_error, psnr_db, relative_error
 
 _NO_TENSOR = "no tensor of its own goes into the outputs"
