@@ -9,15 +9,17 @@ import sys
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..api import block_settings
 from ..base import formats
 from ..base.errors import InputError
 from ..base.parsing import interpreting
-from ..workflows.sweep import driver, state, tables
-from ..workflows.sweep.cells import DEFAULT_DTYPES, DTYPES, LAYOUTS, Cell, CellResult, Status
-from ..workflows.sweep.driver import Target
-from ..workflows.sweep.worker import batched
+from ..workflows.sweep import results
+from ..workflows.sweep.results import DEFAULT_DTYPES, DTYPES, LAYOUTS, Cell, CellResult, Status
+
+if TYPE_CHECKING:  # the driver imports torch, which other commands do without
+    from ..workflows.sweep.driver import Target
 
 _STATE, _TABLE, _CSV = "state.jsonl", "table.txt", "results.csv"
 
@@ -57,13 +59,13 @@ def run(args: argparse.Namespace) -> int:
     folder = args.out or settings.dir / f"sweep_{driver.backend(device, interpret)}"
     folder = folder.expanduser().absolute()
     environment = driver.worker_environment(interpret, args.jobs)
-    target = Target(str(device), args.seed % 2**63, args.timeout, environment)
+    target = driver.Target(str(device), args.seed % 2**63, args.timeout, environment)
     setup = {**driver.describe(device, interpret), "seed": args.seed}
 
     with _exclusive(folder):
         if args.restart:
-            state.set_aside(folder / _STATE)
-        progress = state.State(folder / _STATE, setup)
+            results.set_aside(folder / _STATE)
+        progress = results.SweepState(folder / _STATE, setup)
         try:
             _sweep(cells, progress, target, folder, args)
         except KeyboardInterrupt:
@@ -83,9 +85,15 @@ def exit_status(outcomes: Sequence[CellResult | None]) -> int:
 
 
 def _sweep(
-    cells: list[Cell], progress: state.State, target: Target, folder: Path, args: argparse.Namespace
+    cells: list[Cell],
+    progress: results.SweepState,
+    target: Target,
+    folder: Path,
+    args: argparse.Namespace,
 ) -> None:
     from tqdm import tqdm
+
+    from ..workflows.sweep import driver
 
     done = {c for c, outcome in progress.outcomes.items() if outcome.status.clean or not args.retry}
     todo = [cell for cell in cells if cell not in done]
@@ -98,15 +106,15 @@ def _sweep(
                     bar.write(f"{outcome.status.value.upper()} {' '.join(cell)}", file=sys.stderr)
             bar.update(len(outcomes))
 
-        driver.sweep(batched(todo, args.batch), target, folder, args.jobs, record)
+        driver.sweep(driver.batched(todo, args.batch), target, folder, args.jobs, record)
 
 
 def _write(
     cells: list[Cell], outcomes: Mapping[Cell, CellResult], folder: Path, heading: str
 ) -> None:
-    formats.write_text(folder / _TABLE, f"{heading}\n\n{tables.as_table(cells, outcomes)}")
-    formats.write_text(folder / _CSV, tables.as_csv(cells, outcomes))
-    print(f"{heading}\n\n{tables.as_table(cells, outcomes, findings_only=True)}")
+    formats.write_text(folder / _TABLE, f"{heading}\n\n{results.as_table(cells, outcomes)}")
+    formats.write_text(folder / _CSV, results.as_csv(cells, outcomes))
+    print(f"{heading}\n\n{results.as_table(cells, outcomes, findings_only=True)}")
     print(f"Every cell is in {_TABLE} and {_CSV}, in {folder}")
 
 

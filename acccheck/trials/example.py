@@ -42,6 +42,10 @@ class Dimension(NamedTuple):
     name: str
     size: int
     axes: tuple[Axis, ...]
+    step: int = 1  # its sizes are multiples of this
+
+    def at_least(self, size: int) -> int:
+        return -(-size // self.step) * self.step
 
 
 class Example:
@@ -83,15 +87,14 @@ class Example:
             for at, tensor in enumerate(tensors)
         ]
         for at, domain in enumerate(self.domains):
-            is_kept = domain.kind is ValueKind.CONSTANT and self._is_meant_constant(at, tape)
-            if is_kept or not self._is_free(at):
+            if not self._is_free(at) or self._is_no_data(at, tape):
                 domain.kind = ValueKind.PATTERN
         self._products = {at: p for at, n in enumerate(numbers) if (p := self._product_of(n))}
-        self.dimensions = self._dimensions()
+        self.dimensions = [self._dimension(axes, tape) for axes in self._groups()]
 
     def inputs(self, trial: Trial, seed: int) -> tuple[list[Tensor], list[int]]:
         """Raises ValueError if there are none. What the trial leaves alone is not copied."""
-        shapes = self._shapes([(d, trial[d.name]) for d in self.dimensions if d.name in trial])
+        shapes = self._shapes_in(trial)
         main = self.dtype
         tensors = []
         for at, (name, tensor) in enumerate(zip(self.names, self.tensors, strict=True)):
@@ -99,7 +102,11 @@ class Example:
             generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
             style = trial.get(f"{name}.values")
             if style is None and "values" in trial:
-                style = trial["values"] if domain.kind is ValueKind.NOISE else "fresh"
+                # The first tensor is the data, which may be positive only as `torch.rand` made it.
+                takes_style = domain.kind is ValueKind.NOISE or (not at and domain.takes_styles)
+                style = trial["values"] if takes_style else "fresh"
+                if domain.kind is ValueKind.CONSTANT and trial["values"] == "tiny":
+                    style = None  # an optimizer's zero state, beside which an epsilon shows
             if domain.kind is ValueKind.MASK and trial.get("masks") in MASKS:
                 style = trial["masks"]
             sizes = list(zip(self._sizes(at), self._sizes(at, shapes), strict=True))
@@ -115,6 +122,13 @@ class Example:
                 dtype = getattr(torch, trial["dtype"])
             tensors.append(new.to(tensor.device, dtype))
         return tensors, self._numbers(shapes)
+
+    def elements(self, trial: Trial) -> int:
+        """Those of its largest argument."""
+        return max(map(math.prod, self._shapes_in(trial)[: self._arguments]))
+
+    def _shapes_in(self, trial: Trial) -> list[tuple[int, ...]]:
+        return self._shapes([(d, trial[d.name]) for d in self.dimensions if d.name in trial])
 
     @property
     def dtype(self) -> torch.dtype | None:
@@ -145,12 +159,13 @@ class Example:
                 return None if self._with(at, torch.full_like(tensor, size - 1)) is None else size
         return None
 
-    def _is_meant_constant(self, at: int, tape: Tape) -> bool:
-        """Whether it is a mask that hides nothing, or zeros for a kernel to add its result to."""
+    def _is_no_data(self, at: int, tape: Tape) -> bool:
+        """Whether it is a mask that hides nothing, or memory for a result, which may need zeros."""
         tensor = self.tensors[at]
         if at not in overwritten(tape):
-            return tensor.dim() > 1 and not tensor.requires_grad
-        results = self._with(at, tensor + 1)
+            is_constant = self.domains[at].kind is ValueKind.CONSTANT
+            return is_constant and tensor.dim() > 1 and not tensor.requires_grad
+        results = self._with(at, (tensor == 0).to(tensor.dtype))
         return results is not None and all(map(torch.equal, results, self._results))
 
     def _product_of(self, number: int) -> tuple[int, slice] | None:
@@ -183,7 +198,7 @@ class Example:
                     raise ValueError(f"{self._name((at, dim))} would not be a whole number")
         return [tuple(shape) for shape in shapes]
 
-    def _dimensions(self) -> list[Dimension]:
+    def _groups(self) -> list[list[Axis]]:
         by_size: dict[int, list[Axis]] = {}
         for at, tensor in enumerate(self.tensors[: self._arguments]):
             for dim, size in enumerate(tensor.shape):
@@ -201,11 +216,19 @@ class Example:
                 if all(part in stuck for part in parts) and self._may_change(axes):
                     groups.append(axes)
                     stuck = [group for group in stuck if group not in parts]
-        return [
-            Dimension(self._name(axes[0]), self._size(axes[0]), tuple(axes))
-            for axes in groups
-            if not any(map(self._is_fixed, axes))
-        ]
+        return [axes for axes in groups if not any(map(self._is_fixed, axes))]
+
+    def _dimension(self, axes: Sequence[Axis], tape: Tape) -> Dimension:
+        """A size that the reference cuts in halves stays even, though it may take an odd one."""
+        size = self._size(axes[0])
+        step = size // math.gcd(*map(self._size, axes))
+        for view in (own for own in tape.steps if own.kind is OpKind.VIEW):
+            whole, part = (tape.values[slot].shape for slot in (view.reads[0], view.results[0]))
+            if [pair for pair in zip(whole, part, strict=False) if pair[0] != pair[1]] == [
+                (size, size / 2)
+            ]:
+                step = math.lcm(step, 2 if len(whole) == len(part) else 1)
+        return Dimension(self._name(axes[0]), size, tuple(axes), step)
 
     def _is_fixed(self, axis: Axis) -> bool:
         marks = self.names[axis[0]], self._name(axis), self._size(axis)
@@ -254,6 +277,9 @@ class Example:
     def _doubled(self, axes: Sequence[Axis], fill: float = 0) -> Sequence[Tensor] | None:
         shapes = self._shapes([(Dimension("", 1, tuple(axes)), 2)])
         tensors = [repeated(t.detach(), s) for t, s in zip(self.tensors, shapes, strict=True)]
+        for at, domain in enumerate(self.domains):
+            if domain.kind is ValueKind.OFFSETS and tensors[at][-1] == self._size(axes[0]):
+                tensors[at] = 2 * tensors[at]
         for at, dim in axes if fill else ():
             tensors[at].narrow(dim, self._size((at, dim)), self._size((at, dim))).fill_(fill)
         recorded = self._probe(tensors, self._numbers(shapes))

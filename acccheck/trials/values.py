@@ -68,6 +68,38 @@ def _ties(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
     return torch.randint(-3, 4, (count,), generator=generator).double() / 2
 
 
+def _moderate(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
+    """Integers stay below ten, so that a cast or a product of a few is in range."""
+    if dtype.is_floating_point:
+        return 2 * _normal(count, dtype, generator)
+    low, high = (0, 2) if dtype == torch.bool else (-9 if dtype.is_signed else 0, 10)
+    return torch.randint(low, high, (count,), generator=generator).double()
+
+
+def _unit(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
+    values = torch.rand(count, dtype=torch.float64, generator=generator) * 0.96 + 0.02
+    return values if dtype.is_floating_point else values.round()
+
+
+def _positive(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
+    values = _unit(count, torch.float64, generator)
+    return 4 * values if dtype.is_floating_point else (6 * values).ceil()
+
+
+def _nonzero(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
+    signs = torch.randint(2, (count,), generator=generator) * 2 - 1 if dtype.is_signed else 1
+    return _positive(count, dtype, generator) * signs
+
+
+def _special(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
+    """Half of the floats are among those at which ops change their behaviour."""
+    specials = math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, -0.5, 2.5, 1e-3, -40, 100
+    picks = torch.randint(2 * len(specials), (count,), generator=generator)
+    picked = torch.tensor(specials, dtype=torch.float64)[picks % len(specials)]
+    values = _moderate(count, dtype, generator)
+    return picked.where(picks < len(specials), values) if dtype.is_floating_point else values
+
+
 def _with(*specials: float) -> _Draw:
     def mixed(count: int, dtype: torch.dtype, generator: Generator) -> Tensor:
         choices = torch.tensor(specials, dtype=torch.float64)
@@ -93,20 +125,28 @@ _DRAWS: dict[str, _Draw] = {
     "inf": _with(math.inf, -math.inf),
     "nan": _with(math.nan),
 }
+# Those above suit any kernel. These are for the operands of single ops, each with its own domain.
 DISTRIBUTIONS = tuple(_DRAWS)
+_DRAWS |= {
+    "moderate": _moderate,
+    "unit": _unit,
+    "positive": _positive,
+    "nonzero": _nonzero,
+    "special": _special,
+}
 
 
 # How `Domain.draw` changes noise, given its deviation, and the words for each change.
 STYLES: dict[str, tuple[str, Callable[[Tensor, float], Tensor]]] = {
     "fresh": ("other values like the example's", lambda x, deviation: x),
     "offset": ("values whose mean is not zero", lambda x, deviation: x + 2 * deviation),
-    "negative": ("values far below zero", lambda x, deviation: x - x.max() - 8 * deviation),
+    "negative": ("negative values", lambda x, deviation: x - x.max() - 8 * deviation),
     # Their exponentials overflow float32, and their squares overflow float16.
     "large": ("values in the hundreds", lambda x, deviation: x * (100 / deviation)),
     # Their squares are about the size of a norm's epsilon.
     "tiny": ("values a thousand times smaller", lambda x, deviation: x / 1000),
-    # Here mean(x * x) - mean(x) ** 2 has no correct digit in float32.
-    "far": ("a mean of 4,096 deviations", lambda x, deviation: x + 4096 * deviation),
+    # Their exponentials underflow, and mean(x * x) - mean(x) ** 2 has no right digit in float32.
+    "far": ("values 4,096 deviations below zero", lambda x, deviation: x - 4096 * deviation),
     "ties": (
         "equal values, and a row of zeros",
         lambda x, deviation: (2 * _without_first_row(x) / deviation).round() * deviation / 2,
@@ -322,9 +362,8 @@ def _is_sorted(values: Tensor, dim: int) -> bool:
 
 
 def _is_normalized(values: Tensor, normalized: Tensor, dtype: torch.dtype) -> bool:
-    return torch.allclose(
-        normalized, values, 0, 8 * torch.finfo(dtype).eps * float(values.abs().max())
-    )
+    rounding = 8 * torch.finfo(dtype).eps * values.abs().max()
+    return bool((normalized - values).abs().max() <= rounding)
 
 
 def _is_distinct(rows: Tensor, count: int, is_needed: bool) -> bool:

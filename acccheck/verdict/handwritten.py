@@ -17,6 +17,7 @@ so an output as a whole must also be no further off than the envelope's own samp
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,17 +69,21 @@ def judge_handwritten(
     """
     forms: list[Tensor] = []
 
-    def widened(*given: Any) -> list[Tensor]:
-        with _PlainAttention(), _BuiltFunctions():
+    def widened(operand_unit: float, *given: Any) -> list[Tensor]:
+        with _PlainAttention(), _OtherFormulas(operand_unit):
             outputs = reference(*given)
-        forms.extend([outputs] if isinstance(outputs, Tensor) else outputs)
+        forms[:] = [outputs] if isinstance(outputs, Tensor) else outputs
         return [output.float() if output.dtype in HALF_TYPES else output for output in forms]
 
-    _, tape = record(widened, inputs, of_graph=True)
+    _, tape = record(functools.partial(widened, 0.0), inputs, of_graph=True)
     if len(forms) != len(actual):
         raise ValueError(f"the reference gives {len(forms)} outputs for {len(actual)}")
     criteria = Criteria(max_bytes=max_bytes or default_cap(main_device([*actual, *inputs])))
     halves = {value.dtype for value in tape.values}.intersection(HALF_TYPES)
+    narrow = torch.bfloat16 if torch.bfloat16 in halves else torch.float16
+    if halves and _chains_matmuls(tape):
+        unit = torch.finfo(narrow).eps / 2
+        _, tape = record(functools.partial(widened, unit), inputs, of_graph=True)
     alike = {torch.float32, *halves}
     formed = [
         at
@@ -87,7 +92,6 @@ def judge_handwritten(
     ]
     with no_grad_or_autocast():
         actual = [output.detach() for output in actual]
-        narrow = torch.bfloat16 if torch.bfloat16 in halves else torch.float16
         truth, rounded = _allow_roundings(tape, inputs, narrow)
         judged = list(truth)
         for at in formed:
@@ -139,15 +143,35 @@ def _attention(
     return aten._scaled_dot_product_attention_math(query, key, value, attn_mask, *args, **kwargs)[0]  # type: ignore[no-any-return]
 
 
-class _BuiltFunctions(ThreadLocalMode):
+class _OtherFormulas(ThreadLocalMode):
+    """Marks the values that a kernel gets by another formula, with an error of another kind.
+
+    Where matmuls follow each other, a kernel moves factors across them: attention scales its
+    queries in place of its scores, and its backward sums over the rounded output. `operand_unit` is
+    then the error of a matmul's left operand, even if that is an input.
+    """
+
     supports_higher_order_operators = True
 
+    def __init__(self, operand_unit: float) -> None:
+        super().__init__()
+        self._operand_unit = operand_unit
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._operand_unit and ops.base_name(op) in ops.MATMULS and args[-2].is_floating_point():
+            left = within(args[-2], args[-2].float().abs() * self._operand_unit)
+            args = (*args[:-2], left, args[-1])
         result = op(*args, **kwargs or {})
         if op not in _BUILT_NEAR_ONE or result.is_complex():
             return result
         radius = torch.full_like(result, eps.unit(result.dtype), dtype=torch.float32)
         return within(result, radius)
+
+
+def _chains_matmuls(tape: Tape) -> bool:
+    matmuls = [step for step in tape.steps if step.name in ops.MATMULS]
+    bits = sum(1 << step.index for step in matmuls)
+    return any(tape.history(slot).steps & bits for step in matmuls for slot in step.reads)
 
 
 def _allow_roundings(
@@ -177,7 +201,9 @@ def _allow_roundings(
         for storages in (from_halves, computed, reached):
             if not storages.isdisjoint(read.values()):
                 storages |= made
-        if step.may_round:
+        if step.kind is OpKind.BOUNDED and from_halves.issuperset(made):
+            reached |= made
+        elif step.may_round:
             computed |= made
     for slot in tape.outputs:
         # A formula such as silu is one op in the reference, and several in a kernel.

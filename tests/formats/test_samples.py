@@ -23,8 +23,7 @@ from acccheck.replay.graph_replay import GraphDump
 from acccheck.report import store
 from acccheck.snapshot import Snapshot
 from acccheck.workflows.minimize import starts
-from acccheck.workflows.sweep.cells import Cell, CellResult, Status
-from acccheck.workflows.sweep.state import State
+from acccheck.workflows.sweep.results import Cell, CellResult, Status, SweepState
 from tests.harness import python
 
 SAMPLES = Path(__file__).with_name("format_1")
@@ -104,7 +103,7 @@ def test_dumped_values_open_whole(tmp_path, capsys):
 
 
 def test_a_sweep_resumes(tmp_path):
-    state = State(Path(shutil.copy(SAMPLES / "sweep.jsonl", tmp_path)), {"torch": "2.13.0"})
+    state = SweepState(Path(shutil.copy(SAMPLES / "sweep.jsonl", tmp_path)), {"torch": "2.13.0"})
     assert state.outcomes == {
         Cell("neg", "float32", "strided"): CellResult(Status.PASS),
         Cell("relu", "float32", "dynamic"): CellResult(

@@ -202,6 +202,7 @@ def _failure(search: Search, trial: Trial, name: str, number: int) -> Failure:
         kind=result.kind,
         name=name,
         id=name,
+        invocation=0,
         what=f"{result.reason}, " + (f"with {' and '.join(changes)}" if trial else f"on {given}"),
         mismatches=list(result.mismatches.values()),
         labels=list(result.mismatches),
@@ -338,9 +339,9 @@ def _names(given: Any) -> list[Any]:
 
 
 def _name_of(function: Any) -> str:
-    """Such as `rms_norm`, or the class of a module or of an `autograd.Function`."""
+    """A function's name, a custom op's, or the class of a module or an `autograd.Function`."""
     function = getattr(function, "func", None) or getattr(function, "__self__", None) or function
-    return getattr(function, "__name__", type(function).__name__)
+    return getattr(function, "__name__", getattr(function, "_name", type(function).__name__))
 
 
 def _require_known(keyword: str, given: Iterable[Any], known: Sequence[Any]) -> None:

@@ -328,14 +328,11 @@ class Attempt:
             self._stop(TrialStatus.UNDECIDED, verdict.undecided)
         for name, value in actual.items():
             if isinstance(value, Tensor):
-                if (
-                    self._trial.keys() <= {"call"}
-                    and value.itemsize > expected[name].itemsize
-                    and name not in gradients
-                ):
-                    self._stop(
-                        TrialStatus.FAILED, f"{name} is {value.dtype}, not {expected[name].dtype}"
-                    )
+                # A loss or a statistic may stay in float32. An activation may not, in the example.
+                is_wider = value.itemsize > expected[name].itemsize and not self._trial
+                if is_wider and name not in gradients and value.dim() >= self._tensors[0].dim():
+                    what = f"{name} is {value.dtype}, not {expected[name].dtype}"
+                    self._stop(TrialStatus.FAILED, what)
             elif isinstance(value, float) and value != expected[name]:
                 why = (
                     f"{name} is {value} for {expected[name]}. Only tensors can be allowed rounding"

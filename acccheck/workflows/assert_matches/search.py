@@ -34,7 +34,8 @@ _CHEAP, _DEAR = 0.15, 1.0
 # Every size grows to about this, if it can be afforded. It grows on while a block is at least half
 # as large, so that it passes the cap of a block that follows it.
 _USUAL_REACH = 2048
-_MIXED_TRIALS = 8
+# Trials with several changes at once, and the most elements of a tensor in them.
+_MIXED_TRIALS, _MIXED_ELEMENTS = 8, 2**15
 # So many tensors get each change by themselves. Later ones, such as a long list's, are like them.
 _SINGLED_OUT = 6
 
@@ -133,9 +134,9 @@ class Search:
         if len(trial.get("requires_grad", ())) > 1:
             singles = ({**trial, "requires_grad": (name,)} for name in trial["requires_grad"])
             trial = next(filter(self._fails, singles), trial)
-        for name, size, _ in self.example.dimensions if trial else ():
-            while trial.get(name, 0) > size + 1:
-                middle = (trial[name] + size) // 2
+        for name, size, _, step in self.example.dimensions if trial.keys() - {"call"} else ():
+            while trial.get(name, 0) > size + step:
+                middle = (trial[name] + size) // (2 * step) * step
                 if self._fails(smaller := {**trial, name: middle}):
                     trial = smaller
                 else:
@@ -169,9 +170,8 @@ class Search:
 
     def _values(self) -> Iterator[Trial]:
         noise = self._named(ValueKind.NOISE)
-        # The first tensor is the data, which may be positive only because `torch.rand` made it.
         first = self.call.names[:1] if self.example.domains[0].takes_styles else []
-        if noise:
+        if noise or first:
             yield {"values": "offset"}
             yield {"values": "tiny"}
             # Where a function has a kink, its gradient is a matter of convention.
@@ -179,8 +179,8 @@ class Search:
         for name in dict.fromkeys([*first, *noise[:3]]):
             yield {f"{name}.values": "large"}
             yield {f"{name}.values": "negative"}
-        if first and self.example.dtype == torch.float32:
-            yield {f"{first[0]}.values": "far"}
+        if first:
+            yield {f"{first[0]}.values": "far", "requires_grad": ()}
         if self._named(ValueKind.MASK):
             yield from ({"masks": style} for style in MASKS)
         for (at, label), is_default in self.example.labels.items():
@@ -242,7 +242,7 @@ class Search:
 
     def _make_cheap(self) -> None:
         """Halves the largest size that the kernel lets go, for as long as the base is dear."""
-        sizes = {name: size for name, size, _ in self.example.dimensions}
+        sizes = {own.name: own.size for own in self.example.dimensions}
         while sizes and self.result(self._base).cost > _CHEAP:
             name = max(sizes, key=sizes.__getitem__)
             sizes[name] //= 2
@@ -253,53 +253,52 @@ class Search:
 
     def _sizes(self) -> Iterator[Trial]:
         least: dict[str, int] = {}
-        for name, size, _ in self.example.dimensions:
-            size = self._base.get(name, size)
-            smaller = dict.fromkeys([size * 3 // 4, size - 1, size // 2, 3, 2, 1])
-            yield from ({name: own} for own in smaller if 0 < own < size)
+        for dimension in self.example.dimensions:
+            name, size = dimension.name, self._base.get(dimension.name, dimension.size)
+            sizes = size * 3 // 4, size - dimension.step, size // 2, 3, 2, 1
+            smaller = [n for n in dict.fromkeys(map(dimension.at_least, sizes)) if 0 < n < size]
+            yield from ({name: own} for own in smaller)
             # Sizes of one and two hide too much to stand beside a large one.
-            taken = (own for own in sorted(smaller) if 2 < own < size)
-            small = next((n for n in taken if self.passes({**self._base, **least, name: n})), size)
-            least |= {name: small} if small != size else {}
+            for own in sorted(smaller):
+                if own > 2 and self.passes({**self._base, **least, name: own}):
+                    least[name] = own
+                    break
         for dimension in self.example.dimensions:
             self._grow(dimension, {**self._base, **least})
 
     def _grow(self, dimension: Dimension, small: Trial) -> None:
         """Tries ever larger sizes. Where the kernel refuses an odd one, a rounder one stands in."""
         name, own = dimension.name, self._base.get(dimension.name, dimension.size)
-        start = small.get(name, own)
-        costs = self._costs[name] = {start: self.result(small).cost}
-        beside = [n for n in edges(self._blocks or [16]) if n > own and n % 2 and n % 4 != 3]
+        costs = self._costs[name] = {small.get(name, own): self.result(small).cost}
+        beside = [n for n in edges(self._blocks or [16]) if own < n < _USUAL_REACH and n % 4 == 1]
         near = sorted({own + 1, 2 * own, dimension.size + 1, *beside})
+        # No multiples of any block, and each beyond a likely cap: 149, 581, 2309 and so on.
         ladder = [2**power + 2 ** (power - 3) + 5 for power in range(7, 18, 2)]
         refusals = 0
         for size in (*near, *(size for size in ladder if size > near[-1])):
-            last = max(costs)
-            is_beyond = last > max(_USUAL_REACH, 2 * max(self._blocks, default=0))
-            if is_beyond or refusals > 2 or self._predicted(costs, size) > _DEAR:
+            is_beyond = max(costs) > max(_USUAL_REACH, 2 * max(self._blocks, default=0))
+            if is_beyond or refusals > 2 or (size > own + 1 and _predicted(costs, size) > _DEAR):
                 break
             refusals += 1
-            for n in dict.fromkeys([size, -(-size // 16) * 16, 2 ** (size - 1).bit_length()]):
-                if n != dimension.size and self.passes(trial := {**small, name: n}):
+            rounder = size, -(-size // 16) * 16, 2 ** (size - 1).bit_length()
+            for n in dict.fromkeys(map(dimension.at_least, rounder)):
+                if self.passes(trial := {**small, name: n}):
                     costs[n], refusals = self.result(trial).cost, 0
                     break
 
-    @staticmethod
-    def _predicted(costs: dict[int, float], size: int) -> float:
-        """By the power law through the largest size so far, and one of at most half of it."""
-        last = max(costs)
-        before = max((n for n in costs if 2 * n <= last), default=0)
-        power = math.log(costs[last] / costs[before], last / before) if before else 1.0
-        return float(costs[last] * (size / last) ** max(power, 1.0 if size > 4 * last else 0.75))
-
     def _mixed_sizes(self, dice: random.Random) -> Trial:
         """For each dimension a size that passed, such that together they are affordable."""
-        chosen, factor = {}, 1.0
+        least = {name: min(costs) for name, costs in self._costs.items()}
+        chosen, factor = dict[str, int](), 1.0
         for name, costs in dice.sample(list(self._costs.items()), len(self._costs)):
-            least = costs[min(costs)]
-            fitting = [n for n, cost in costs.items() if cost * factor <= _DEAR / 2] or [min(costs)]
+            fitting = [
+                size
+                for size, cost in costs.items()
+                if cost * factor <= _DEAR / 2
+                and self.example.elements(least | chosen | {name: size}) <= _MIXED_ELEMENTS
+            ] or [least[name]]
             chosen[name] = dice.choice(fitting[len(fitting) // 3 :])
-            factor *= costs[chosen[name]] / least
+            factor *= costs[chosen[name]] / costs[least[name]]
         sizes = {dimension.name: dimension.size for dimension in self.example.dimensions}
         return {
             name: size for name, size in chosen.items() if size != sizes[name] or name in self._base
@@ -352,3 +351,14 @@ def _mixes(change: Trial) -> bool:
     return len(change) == 1 and not any(
         key.endswith((".values", ")")) or value == "distant" for key, value in change.items()
     )
+
+
+def _predicted(costs: dict[int, float], size: int) -> float:
+    """The cost at a larger size. What exceeds the least grows by a power, from 1 to 3."""
+    first, last = min(costs), max(costs)
+    extra = {n: cost - costs[first] for n, cost in costs.items() if cost > costs[first]}
+    if last not in extra:
+        return costs[last]
+    before = max((n for n in extra if 4 * first <= n <= last / 2), default=0)
+    power = math.log(extra[last] / extra[before], last / before) if before else 1
+    return costs[first] + extra[last] * math.pow(size / last, min(max(power, 1), 3))

@@ -1,6 +1,6 @@
 """Checks acccheck itself: each launch in a wrapper must be in its plan and in the report.
 
-Counts the launches in a wrapper's source, independently of the planner that it checks.
+The launches in a wrapper's source are counted here, independently of the planner.
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 import pytest
 
-from acccheck.workflows.sweep.cells import BatchResult, Cell, CellResult, Status
-from acccheck.workflows.sweep.worker import batched, resolve
+from acccheck.workflows.sweep.driver import batched, resolve
+from acccheck.workflows.sweep.results import BatchResult, Cell, CellResult, Status
 
 BATCH = [Cell(f"op{n}", "float32", "contiguous") for n in range(16)]
 

@@ -3,7 +3,7 @@ import torch
 
 from acccheck.workflows.sweep import catalogue
 from acccheck.workflows.sweep.catalogue import FAMILIES, OPS
-from acccheck.workflows.sweep.cells import Cell
+from acccheck.workflows.sweep.results import Cell
 
 
 def eager(op, dtype, layout, **options):

@@ -1,8 +1,7 @@
 import pytest
 
 from acccheck.base.errors import InputError
-from acccheck.workflows.sweep.cells import Cell, CellResult, Status
-from acccheck.workflows.sweep.state import State, set_aside
+from acccheck.workflows.sweep.results import Cell, CellResult, Status, SweepState, set_aside
 
 SETUP = {"torch": "2.13"}
 FIRST = {Cell("abs", "bool", "strided"): CellResult(Status.FAIL, "two\nlines é", "evidence/a")}
@@ -11,17 +10,17 @@ SECOND = {Cell("neg", "bool", "strided"): CellResult(Status.PASS)}
 
 def test_a_file_cut_off_in_its_last_batch_loses_that_batch_alone(tmp_path):
     path = tmp_path / "state.jsonl"
-    state = State(path, SETUP)
+    state = SweepState(path, SETUP)
     state.record(FIRST)
     before = path.stat().st_size
     state.record(SECOND)
     whole = path.read_bytes()
     for length in range(before, len(whole)):
         path.write_bytes(whole[:length])
-        resumed = State(path, SETUP)
+        resumed = SweepState(path, SETUP)
         assert resumed.outcomes == FIRST
         resumed.record(SECOND)
-        assert State(path, SETUP).outcomes == FIRST | SECOND
+        assert SweepState(path, SETUP).outcomes == FIRST | SECOND
 
 
 @pytest.mark.parametrize(
@@ -40,7 +39,7 @@ def test_a_file_that_cannot_be_resumed_is_explained_and_kept(tmp_path, content, 
     path = tmp_path / "state.jsonl"
     path.write_bytes(content)
     with pytest.raises(InputError, match=f"{message}.*--restart"):
-        State(path, SETUP)
+        SweepState(path, SETUP)
     assert path.read_bytes() == content
 
 

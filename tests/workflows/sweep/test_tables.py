@@ -3,8 +3,7 @@ import io
 
 import pytest
 
-from acccheck.workflows.sweep.cells import Cell, CellResult, Status
-from acccheck.workflows.sweep.tables import as_csv, as_table
+from acccheck.workflows.sweep.results import Cell, CellResult, Status, as_csv, as_table
 
 CELLS = [
     Cell(op, dtype, layout)

@@ -7,7 +7,7 @@ import sys
 import torch
 
 from acccheck.workflows.sweep import worker
-from acccheck.workflows.sweep.cells import Cell, Status
+from acccheck.workflows.sweep.results import Cell, Status
 
 
 def test_a_sweep_in_the_interpreter_checks_a_dynamic_graph(tmp_path):
