@@ -66,7 +66,7 @@ def _warm_up():
     from acccheck import autoload
 
     autoload.install_now()
-    from acccheck.inductor.recompile.sandbox import unhooked
+    from acccheck.inductor.sandbox import unhooked
     from tests.harness import uncached
 
     # No gradients: once autograd has started its threads, a forked child cannot use it.

@@ -171,7 +171,7 @@ def interrupted(place):
         ("acccheck.graphs.call.GraphCall.run", 0),
         ("acccheck.verdict.Judge.__call__", 0),
         ("torch.save", 1),
-        ("acccheck.inductor.recompile.probing._unwatched", 1),
+        ("acccheck.inductor.probing._unwatched", 1),
     ],
     ids=["whole graph", "verdict", "snapshot", "diagnosis"],
 )

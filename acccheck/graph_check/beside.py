@@ -235,7 +235,12 @@ def run_beside(
     listeners: Sequence[CallListener],
 ) -> Any:
     """Returns `compiled(*args)`. The only exception that it may add is AccuracyError."""
-    context = context_of_call(session)
+    outer = session.context()
+    # A twin's call also writes to the logs that `Twin` has given it.
+    context = PassContext(is_twin=True, logs=[*outer.logs]) if outer.is_twin else PassContext()
+    if not listeners:
+        with session.entering(context):
+            return compiled(*args)
     context.started = time.perf_counter()
     inputs: dict[str, Any] = {}
     histories = None
@@ -259,12 +264,6 @@ def run_beside(
         _tell(listeners, lambda listener: listener.after(values, context, node))
     _end(session, context, listeners)
     return result
-
-
-def context_of_call(session: Session) -> PassContext:
-    """A twin's call also writes to the logs that `Twin` has given it."""
-    outer = session.context()
-    return PassContext(is_twin=True, logs=[*outer.logs]) if outer.is_twin else PassContext()
 
 
 def has_own_generators(result: Any) -> bool:

@@ -15,19 +15,19 @@ from ..base.guard import swallowed
 from ..base.interrupts import ignoring
 from ..base.skips import OUT_OF_TIME, Reason, Skip
 from ..graphs.stage import REBUILT, Build, Rewrite, Setting, Stage
-from ..inductor import post_grad
+from ..inductor import post_grad, stale_cache
 from ..report.records import FailureKind
 from ..trace.dataflow import View, renamed_step, segment_trace
 from ..trace.graph_recorder import Run
 from ..trace.graph_trace import GraphOutputs, Origin, Trace, TraceStep
-from ..verdict.graph_comparison import Comparison, Difference, DifferenceKind, Finding, compare
+from ..verdict.graph_comparison import Comparison, Difference, DifferenceKind, Excerpt, compare
 from ..verdict.metrics import relative_error
 from .anchors.following import StageRun
 from .comparing import PassComparison
 from .values.pairing import paired_results
 
 if TYPE_CHECKING:
-    from ..inductor.recompile.stage_compiler import StageCompiler
+    from ..inductor.stage_compiler import StageCompiler
 
 # Two ways to compute one value differ by less than this many units of its dtype, as a norm.
 _NOISE_UNITS = 8
@@ -59,7 +59,7 @@ class Blame:
     after: Trace | None = None  # None for generated code, which has no trace
     traces: dict[Stage, Trace] = field(default_factory=dict)  # of every stage that was rebuilt
     # Of an anchored comparison: the stretch of eager that `before` and `after` stand beside.
-    excerpt: Finding | None = None
+    excerpt: Excerpt | None = None
     kind: FailureKind = FailureKind.GRAPH
     detail: str = ""  # how a cached graph differs from a fresh one, or when a package went wrong
     is_rounding: bool = False  # for a NaN that eager lacks: whether a legal rounding made it
@@ -69,7 +69,7 @@ class Blame:
     @classmethod
     def unsearched(cls, stage: Stage | None, found: Comparison, eager: Run, **fields: Any) -> Blame:
         """For a difference of which only eager's side can be shown."""
-        excerpt = next(iter(found.findings), None)
+        excerpt = next(iter(found.excerpts), None)
         return cls(stage, before=None if excerpt else eager.trace, excerpt=excerpt, **fields)
 
 
@@ -88,7 +88,7 @@ class _StageTrial:
     is_whole: bool = True  # whether all of it could be compared
     rounds_differently: bool = False  # whether only its own roundings explain its difference
     # Of an anchored comparison.
-    finding: Finding | None = None
+    excerpt: Excerpt | None = None
     followed: StageRun | None = None
     pairs: dict[str, Any] = field(default_factory=dict)  # from eager's names to the stage's
 
@@ -177,8 +177,8 @@ class PassBisector:
         if self._comparison.is_wide and not _is_beyond_rounding(blame):
             return None
         blame = dataclasses.replace(blame, is_wide=self._comparison.is_wide)
-        if blame.after is None and self._found.findings:
-            return dataclasses.replace(blame, excerpt=self._found.findings[0], before=None)
+        if blame.after is None and self._found.excerpts:
+            return dataclasses.replace(blame, excerpt=self._found.excerpts[0], before=None)
         traces = {} if blame.excerpt else {s: probe.run.trace for s, probe in probes.items()}
         return dataclasses.replace(blame, traces=traces)
 
@@ -227,8 +227,8 @@ class PassBisector:
         probe = _StageTrial(build, run)
         if self._comparison.is_anchored:
             found, followed, pairs = self._comparison.of_stage(self._eager, run, self._found.labels)
-            finding = next(iter(found.findings), None)
-            probe = dataclasses.replace(probe, finding=finding, followed=followed, pairs=pairs)
+            excerpt = next(iter(found.excerpts), None)
+            probe = dataclasses.replace(probe, excerpt=excerpt, followed=followed, pairs=pairs)
             probe = dataclasses.replace(probe, is_whole=not (found.gap or found.undecided))
         else:
             found = self._compare(self._eager, run.outcome, self._found.labels)
@@ -271,7 +271,7 @@ class PassBisector:
     def _generated_code(self, last: _StageTrial) -> Blame:
         suspects = last.build.left_to_codegen
         culprit = Rewrite(" or ".join(suspects)) if suspects else None
-        wrong = next(iter(self._found.findings), None)
+        wrong = next(iter(self._found.excerpts), None)
         trace = wrong.eager.trace if wrong else last.run.trace.only(self._found.labels[:1])
         step = self._known_step() or _last_step_with_source(trace)
         blame = Blame(Stage.CODE, culprit, step, before=last.run.trace)
@@ -279,7 +279,7 @@ class PassBisector:
             with ignoring(Skip):
                 ran = post_grad.graph_of(self._compiled.inductor_post_grad_graph_str, {})
                 fresh = last.build.graphs[-1 if self._call.tangents else 0]
-                if detail := post_grad.difference(ran, fresh):
+                if detail := stale_cache.difference(ran, fresh):
                     kind, culprit = FailureKind.CACHE, stale_entry_in(cache)
                     return dataclasses.replace(blame, kind=kind, culprit=culprit, detail=detail)
         return blame
@@ -336,19 +336,19 @@ class PassBisector:
         self, stage: Stage, culprit: Rewrite | None, before: _StageTrial | None, after: _StageTrial
     ) -> Blame:
         old, new = before.run.trace if before else self._eager.trace, after.run.trace
-        arguments, finding = self._call.values, after.finding
-        if finding and (cut := _excerpt(finding, after)):
-            own = _excerpt(finding, before) if before else None
-            old, new, arguments = own or finding.eager.trace, cut, finding.arguments
+        arguments, excerpt = self._call.values, after.excerpt
+        if excerpt and (cut := _cut_like(excerpt, after)):
+            own = _cut_like(excerpt, before) if before else None
+            old, new, arguments = own or excerpt.eager.trace, cut, excerpt.arguments
         else:
-            finding = None
+            excerpt = None
         step = self._known_step()
         if after.run.error:
             step = next(reversed(new.steps), None)
         elif step is None:
-            label = next(iter(new.outputs)) if finding else after.differences[0].label
+            label = next(iter(new.outputs)) if excerpt else after.differences[0].label
             step = first_divergence(old, new, arguments, label)
-        return Blame(stage, culprit, step, after.run.error, old, new, excerpt=finding)
+        return Blame(stage, culprit, step, after.run.error, old, new, excerpt=excerpt)
 
 
 def _is_beyond_rounding(blame: Blame) -> bool:
@@ -369,7 +369,7 @@ def _first_wrong(probes: dict[Stage, _StageTrial]) -> Stage | None:
             break
         first = stage
     differing = [s for s in probes if first and s.position >= first.position]
-    # A graph that raises is a finding, but one with the mismatch itself is better evidence.
+    # A graph that raises is wrong, but one with the mismatch itself is better evidence.
     return next((stage for stage in differing if probes[stage].differences), first)
 
 
@@ -449,21 +449,21 @@ def _family(step: TraceStep) -> str:
     return str(step.op.overloadpacket).rstrip("_")
 
 
-def _excerpt(finding: Finding, probe: _StageTrial) -> Trace | None:
-    """The stage's ops between the anchors of a finding and its wrong value.
+def _cut_like(excerpt: Excerpt, probe: _StageTrial) -> Trace | None:
+    """The stage's ops between the anchors of eager's excerpt and its wrong value.
 
-    It takes the finding's arguments, and whatever else it reads becomes a constant. None if the
+    It takes the excerpt's arguments, and whatever else it reads becomes a constant. None if the
     stage has no such value.
     """
     if (stage := probe.followed) is None:
         return None
-    (label,), flow, pairs = finding.eager.trace.outputs, stage.flow, probe.pairs
-    target = flow.outputs.get(label) or pairs.get(label) or pairs.get(finding.value)
+    (label,), flow, pairs = excerpt.eager.trace.outputs, stage.flow, probe.pairs
+    target = flow.outputs.get(label) or pairs.get(label) or pairs.get(excerpt.value)
     if target is None:
         return None
-    names = {name: name for name in finding.arguments if name in flow.given}
+    names = {name: name for name in excerpt.arguments if name in flow.given}
     constants = {**flow.given, **stage.served}
-    for name, value in finding.arguments.items():
+    for name, value in excerpt.arguments.items():
         own: View | None = pairs.get(name)
         if own and own.value != target.value and isinstance(value, Tensor):
             constants[own.value] = flow.forms[own.value].holding(value)
@@ -471,17 +471,17 @@ def _excerpt(finding: Finding, probe: _StageTrial) -> Trace | None:
     nodes = flow.needed([target.value], constants.keys())
     trace = segment_trace((node for node in nodes if not node.effect), {label: target})
     # The stage's own names must not be taken for eager's.
-    clashes = (name for name in trace.memory if name in finding.arguments and name not in names)
+    clashes = (name for name in trace.memory if name in excerpt.arguments and name not in names)
     names |= {name: f"{name}_here" for name in clashes}
     return dataclasses.replace(
         trace,
-        inputs=tuple(names[n] for n in trace.inputs if names.get(n) in finding.arguments),
+        inputs=tuple(names[n] for n in trace.inputs if names.get(n) in excerpt.arguments),
         steps=tuple(renamed_step(step, names) for step in trace.steps),
         outputs={label: names.get(target.name, target.name)},
         memory={names.get(name, name): number for name, number in trace.memory.items()},
         constants={
             names.get(name, name): constants[name]
             for name in trace.inputs
-            if names.get(name) not in finding.arguments
+            if names.get(name) not in excerpt.arguments
         },
     )

@@ -183,14 +183,14 @@ class CallComparison(CallListener):
 
     def __init__(
         self,
-        checker: CompiledGraph,
+        subject: CompiledGraph,
         session: Session,
         schedule: CallSchedule,
         number: int,
         function: Callable[..., Any],
     ) -> None:
         self.current: PassComparison | None = None  # of the pass that is running
-        self._checker, self._session, self._schedule = checker, session, schedule
+        self._subject, self._session, self._schedule = subject, session, schedule
         self._number, self._function = number, function
         self._waiting = schedule.waiting
         self._failed_launches = session.failed_launches
@@ -239,7 +239,7 @@ class CallComparison(CallListener):
     def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
         self._waiting.make_way_for(self._schedule)
         allowance = self._waiting.allowance(main_device(inputs.values()))
-        call = GraphCall.capture(inputs, allowance, whole=self._checker.graph.reads_beyond_views)
+        call = GraphCall.capture(inputs, allowance, whole=self._subject.graph.reads_beyond_views)
         self._own_gradients = {
             GRADIENT + name for name in call.leaves if type(inputs[name]) is Tensor
         }
@@ -295,7 +295,7 @@ class CallComparison(CallListener):
         outcome, self._outcome, self.current = self._outcome, None, None
         if outcome:
             self._record_coverage(_way(context), context.wrapper, *outcome)
-            for number in sorted(self._checker.graph.inlined):
+            for number in sorted(self._subject.graph.inlined):
                 self._compare_inlined(number)
             self._schedule.pay_for_comparison(self._number, time.perf_counter() - self._started)
         if self._forward:
@@ -307,16 +307,16 @@ class CallComparison(CallListener):
 
     def _keep_surroundings(self) -> None:
         """Saves Dynamo's graph beside the dump of each failure of this pass, kernels' included."""
-        began, self._began, checker = self._began, None, self._checker
+        began, self._began, subject = self._began, None, self._subject
         if began and (new := self._session.report.failures[began[1] :]):
-            arguments = self._session, new, checker.graph, began[0], checker.compiler
+            arguments = self._session, new, subject.graph, began[0], subject.compiler
             isolated(lambda: keep(*arguments), began[0].devices)
 
     def _compare_inlined(self, number: int) -> None:
         """For compiled autograd's graph, which starts from a backward that AOTAutograd has made."""
         session = self._session
         if not (schedules := _by_number(session).get(number)):
-            session.expect(f"backward inlined in {self._checker.name}", _INLINED)
+            session.expect(f"backward inlined in {self._subject.name}", _INLINED)
         for schedule in list(schedules or ()):
             if BACKWARD not in schedule.wrappers:
                 name = f"{BACKWARD} of {schedule.record.name}"
@@ -403,7 +403,7 @@ class CallComparison(CallListener):
         self, way: str, wrapper: GraphRecord | None, gap: SkipReason | None, share: float
     ) -> None:
         """Tells the report whether this pass now counts as compared with eager."""
-        name, wrappers = self._checker.name, self._schedule.wrappers
+        name, wrappers = self._subject.name, self._schedule.wrappers
         if wrapper:
             wrappers[way] = wrapper
         elif gap and way not in wrappers:
@@ -417,10 +417,10 @@ class CallComparison(CallListener):
     ) -> None:
         actual = GraphOutputs.of(values)
         for note in _notes_on(forward.eager, actual):
-            self._session.note(self._checker.name, note)
+            self._session.note(self._subject.name, note)
         # A dropout that is switched off returns its very input in eager, which torch does not
         # promise, and a copy by design when it is traced.
-        if loose := self._checker.graph.returned_dropouts:
+        if loose := self._subject.graph.returned_dropouts:
             lost = {pair for pair in forward.eager.outcome.aliases if not loose.isdisjoint(pair)}
             actual = dataclasses.replace(actual, aliases=actual.aliases | lost)
         found = forward.finish(actual)
@@ -439,7 +439,7 @@ class CallComparison(CallListener):
     ) -> None:
         """Any no-op view of an output may come out so, and few programs can tell."""
         for difference in found.differences:
-            self._session.note(self._checker.name, f"IS NO VIEW: {difference.describe()}")
+            self._session.note(self._subject.name, f"IS NO VIEW: {difference.describe()}")
             tensor = values[difference.label]
             self._merged.append((TensorWeakRef(tensor), Form.of(tensor)))
             weakref.finalize(tensor, id, self).atexit = False  # so that we live as long as it does
@@ -455,7 +455,7 @@ class CallComparison(CallListener):
         # Autograd gives a parameter's `.grad` the parameter's own strides, whatever arrives.
         own = GraphOutputs({label: values[label] for label in self._own_gradients & values.keys()})
         for note in _notes_on(backward.eager, own):
-            self._session.note(self._checker.name, note)
+            self._session.note(self._subject.name, note)
         absent = tuple(label for label, gradient in found.items() if gradient is None)
         for label, expected in backward.eager.outcome.values.items():
             if label in absent or label.startswith(tuple(f"{own}__" for own in absent)):
@@ -483,10 +483,10 @@ class CallComparison(CallListener):
     def _widened(self, comparison: PassComparison, compiled: Any) -> _Suspect | None:
         """Once for each pass: what is wrong with its post-grad graph in a wider type."""
         way = BACKWARD if comparison.call.tangents else FORWARD
-        if self._checker.compiler.freezes or way in self._schedule.widened:
+        if self._subject.compiler.freezes or way in self._schedule.widened:
             return None
         self._schedule.widened.add(way)
-        return check_passes(comparison, self._checker.graph, self._function, compiled)
+        return check_passes(comparison, self._subject.graph, self._function, compiled)
 
     def _conclude(
         self,
@@ -496,7 +496,7 @@ class CallComparison(CallListener):
         actual: GraphOutputs,
         compiled: Any,
     ) -> None:
-        session, schedule, caches = self._session, self._schedule, self._checker.compiler.caches
+        session, schedule, caches = self._session, self._schedule, self._subject.compiler.caches
         if suspect and self._fails(*suspect, actual, compiled):
             schedule.has_failed, self._outcome = True, (None, 0.0)
             return
@@ -507,7 +507,7 @@ class CallComparison(CallListener):
             raise Skip(Reason.GRAPH_RANDOM if found.gap == PARTLY_RANDOM else found.gap)
         self._outcome = found.gap if share < 1 else None, share
         if way == FORWARD and compiled and (stale := caches.take_plain_difference(compiled)):
-            name, is_fresh = self._checker.name, caches.hit is None
+            name, is_fresh = self._subject.name, caches.hit is None
             finding = stale_plain_entry(name, self._number, stale, is_fresh=is_fresh)
             session.publish(finding.as_failure())
         else:
@@ -535,10 +535,10 @@ class CallComparison(CallListener):
     def _blame(
         self, comparison: PassComparison, found: Comparison, actual: GraphOutputs, compiled: Any
     ) -> bool:
-        checker, session = self._checker, self._session
+        subject, session = self._subject, self._session
         kernel_failed = session.failed_launches > self._failed_launches
         with session.diagnosing() as has_time:
-            bisector = PassBisector(checker.compiler, comparison, actual, found, compiled, has_time)
+            bisector = PassBisector(subject.compiler, comparison, actual, found, compiled, has_time)
             if (blame := bisector.blame(kernel_failed=kernel_failed)) is None:
                 return False
             if blame.stage in (None, Stage.CODE):  # a wrong stage is wrong whatever else happened
@@ -553,9 +553,9 @@ class CallComparison(CallListener):
         self._has_wrong_values = any(d.kind is DifferenceKind.VALUES for d in found.differences)
         call, eager = comparison.call, comparison.eager
         wrong = WrongCall(
-            checker.name, checker.graph, self._number, call, eager, actual, found, blame
+            subject.name, subject.graph, self._number, call, eager, actual, found, blame
         )
-        wrong.report(session, self._schedule.failures, checker.compiler.changed_options())
+        wrong.report(session, self._schedule.failures, subject.compiler.changed_options())
         return True
 
     def _raise_if_explained(self, comparison: PassComparison, kernel_failed: bool) -> None:
@@ -568,7 +568,7 @@ class CallComparison(CallListener):
         ):
             raise _Explained(Reason.GRADIENTS, "checkpointing has recomputed other values")
         if any(log.is_from_twin for log in comparison.logs):  # it may have drawn other numbers
-            self._session.expect(f"call {self._number} of {self._checker.name}", PARTLY_RANDOM)
+            self._session.expect(f"call {self._number} of {self._subject.name}", PARTLY_RANDOM)
             raise _Explained(PARTLY_RANDOM)
 
 

@@ -45,7 +45,7 @@ from .anchors.following import StageRun
 from .anchors.segments import CarryOver, Scope
 
 if TYPE_CHECKING:
-    from ..inductor.recompile.stage_compiler import StageCompiler
+    from ..inductor.stage_compiler import StageCompiler
 
 # For each element that eager computes: the stage's graph has about three values for one of eager's.
 _BYTES_IN_FLOAT32 = 16

@@ -1,7 +1,8 @@
 """Scans every call of a graph for a NaN or an infinity that eager would not have.
 
 One bad batch can bring it, so it cannot wait for a call that is compared with eager. The compiled
-code is never run again to find out.
+code is never run again to find out. Eager runs from end to end, without anchors: when a scaled
+gradient overflows, some value on the way is always infinite on one side only, and harms nothing.
 """
 
 from __future__ import annotations
@@ -71,13 +72,13 @@ class ResultScan(CallListener):
 
     def __init__(
         self,
-        checker: CompiledGraph,
+        subject: CompiledGraph,
         session: Session,
         schedule: CallSchedule,
         number: int,
         comparison: CallComparison | None,
     ) -> None:
-        self._checker, self._session, self._schedule = checker, session, schedule
+        self._subject, self._session, self._schedule = subject, session, schedule
         self._number, self._comparison = number, comparison
         self._failed_launches = session.failed_launches
         self._inputs = WeakTensors({})
@@ -88,7 +89,7 @@ class ResultScan(CallListener):
         self._backward_passes = 0
 
     def skipped(self, reason: SkipReason) -> None:
-        self._session.note(self._checker.name, f"{_UNKNOWN}: {reason}")
+        self._session.note(self._subject.name, f"{_UNKNOWN}: {reason}")
 
     def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
         self._inputs = WeakTensors(inputs)
@@ -170,7 +171,7 @@ class ResultScan(CallListener):
             schedule.has_failed = True
             labels = [label for label, kind in odd.items() if kind == "nan"]
             finding = kernel_nan(
-                self._checker.name, self._number, labels, made, context.is_backward
+                self._subject.name, self._number, labels, made, context.is_backward
             )
             session.publish(finding.as_failure())
 
@@ -179,7 +180,7 @@ class ResultScan(CallListener):
     ) -> tuple[GraphCall, list[ValueLog]]:
         if self._comparison and (current := self._comparison.current) and not current.call.lost:
             return current.call, current.logs
-        graph, inputs = self._checker.graph, self._inputs.if_unchanged()
+        graph, inputs = self._subject.graph, self._inputs.if_unchanged()
         if inputs is None or graph.lists or not self._schedule.eager.can_run_late:
             raise Skip(_NOT_KEPT)
         if context.is_backward and not tangents:
@@ -209,7 +210,7 @@ class ResultScan(CallListener):
             first.first_nan.setdefault("in_eager", not session.report.failures)
 
     def _report(self, call: GraphCall, eager: Run, actual: GraphOutputs, found: Comparison) -> None:
-        session, checker, label = self._session, self._checker, found.labels[0]
+        session, subject, label = self._session, self._subject, found.labels[0]
         known, criteria = (
             len(session.report.failures),
             scope_of(session.settings, call, ()).criteria,
@@ -223,11 +224,11 @@ class ResultScan(CallListener):
             is_rounding=not compare(eager, call.values, actual, criteria, found.labels).differences,
         )
         wrong = WrongCall(
-            checker.name, checker.graph, self._number, call, eager, actual, found, blame
+            subject.name, subject.graph, self._number, call, eager, actual, found, blame
         )
         self._schedule.has_failed = True
-        wrong.report(session, self._schedule.failures, checker.compiler.changed_options())
-        keep(session, session.report.failures[known:], checker.graph, call, checker.compiler)
+        wrong.report(session, self._schedule.failures, subject.compiler.changed_options())
+        keep(session, session.report.failures[known:], subject.graph, call, subject.compiler)
 
 
 def _maker(eager: Run, call: GraphCall, label: str) -> TraceStep | None:

@@ -123,16 +123,20 @@ class CallSchedule:
     All the threads that call the graph share its schedule.
     """
 
-    def __init__(self, session: Session, checker: CompiledGraph) -> None:
-        self.record = session.graph(checker.name)
-        self.eager = EagerRuns(checker.graph, checker.compiler.caches)
+    def __init__(self, session: Session, subject: CompiledGraph) -> None:
+        self.record = session.graph(subject.name)
+        self.eager = EagerRuns(subject.graph, subject.compiler.caches)
         self.closed = False  # every later call would be skipped for the same reason
         self.has_failed = False
         self.widened: set[str] = set()  # the passes that have been compared in a wider type
         self.failures: dict[Hashable, Failure] = {}  # under `Session.investigating`
         self.wrappers: dict[str, GraphRecord] = {}  # of the forward and the backward
         self.last_scan: dict[str, Hashable] = {}  # which results of each pass were not finite
-        self._session, self._graph, self._freezes = session, checker.graph, checker.compiler.freezes
+        self._session, self._graph, self._freezes = (
+            session,
+            subject.graph,
+            subject.compiler.freezes,
+        )
         self.waiting = WaitingCalls.of(session)
         self._lock = fork_safe_lock()
         self._calls = CountSampler(FIRST_CALLS, PERIOD)

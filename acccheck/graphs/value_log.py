@@ -6,7 +6,7 @@ import copy
 import functools
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import Tensor
 
 from ..base.comparing import pieces, plain
 from ..base.copies import has_memory
-from ..trace.graph_trace import Form
-from .logged_draws import DrawLog
+from ..trace import draws
+from ..trace.graph_trace import Effect, Form
+from ..trace.tape import round_scalar
 
 # Elements that stand for a tensor while its partner is sought.
 _SAMPLES = 48
@@ -89,6 +90,116 @@ class LoggedCall:
     written: tuple[int, ...] = ()  # the operands that a Triton kernel is known to write
     overlaps: frozenset[tuple[int, int]] = frozenset()  # between operands
     origin: str = ""  # of a library draw, as `draws.origin_key` gives it
+
+
+@dataclass(eq=False)
+class LoggedDraw:
+    """Random numbers of the call. Those of a generated kernel are computed again when needed."""
+
+    kind: str
+    shape: tuple[int, ...]  # a generated kernel has its dimensions in the order of the memory
+    compute: Callable[[], Tensor]
+    is_backward: bool
+    origin: str = ""  # as `draws.origin_key` gives it; empty if a pass has lost it
+    index: int | None = None  # of its seed; None for a library call
+    scalars: dict[str, Any] = field(default_factory=dict)
+    seed: tuple[int, ...] = ()  # that a generated kernel read
+    # Whether a mask keeps the elements whose numbers are low, as `bernoulli` does, and not those
+    # whose numbers are high, as dropout does.
+    keeps_low: bool = False
+    literals: tuple[float, ...] = ()  # the floats in the kernel's source
+    threshold: tuple[float, torch.dtype] | None = None  # that eager compares the numbers with
+    # Of a library call: its tensor parameters, and its name if `compute` gives its result in place
+    # of numbers.
+    operands: Sequence[Tensor] = ()
+    formula: str = ""
+
+    def numbers(self) -> Tensor:
+        """Numbers next to a 16-bit threshold are moved away from it, to the kernel's side.
+
+        A kernel may round the threshold or the numbers, or neither. No mask then depends on that.
+        """
+        numbers = self.compute()
+        if self.threshold is None or self.threshold[1].itemsize > 2 or self.keeps_low:
+            return numbers
+        exact, dtype = self.threshold
+        rounded, margin = round_scalar(exact, dtype), exact * torch.finfo(dtype).eps * 1.5
+        is_kept = numbers > (rounded if rounded in self.literals else exact)
+        return torch.where(
+            is_kept, numbers.clamp(min=exact + margin), numbers.clamp(max=exact - margin)
+        )
+
+    def results_for(self, effect: Effect, forms: Mapping[str, Form]) -> list[Tensor]:
+        """The values of the effect's results, which `draws.Drawer` describes."""
+        own = [forms[name] for name in effect.results]
+        if self.formula:
+            numbers, result, flag = own
+            drawn = result.holding(self.compute().to(result.dtype))
+            return [numbers.empty().fill_(0.5), drawn, flag.empty().fill_(True)]
+        values = self.numbers()
+        if self.keeps_low and "threshold" in effect.scalars:
+            values = values < 1 - effect.scalars["threshold"]
+        values = self._laid_out(values.to(own[0].dtype), own[0], effect)
+        return [values, *(form.empty().zero_() for form in own[1:])]
+
+    def _laid_out(self, numbers: Tensor, form: Form, effect: Effect) -> Tensor:
+        if self.index is None:
+            return form.holding(numbers)
+        sizes, wanted = [size for size in self.shape if size != 1], in_memory_order(form)
+        # `normal_` lays out its numbers only after it has drawn them, so their sizes tell nothing.
+        if sizes == wanted or sorted(sizes) != sorted(wanted) or effect.formula == "normal":
+            return numbers.contiguous().as_strided(form.shape, form.stride)
+        # The compiler has traced this tensor with other strides than eager gives it.
+        order = []
+        for size in (size for size in form.shape if size != 1):
+            order.append(sizes.index(size))
+            sizes[order[-1]] = -1
+        return form.holding(numbers.squeeze().permute(order))
+
+
+class DrawLog:
+    """Collects the draws of one pass, and numbers those of generated kernels by their seeds."""
+
+    def __init__(self) -> None:
+        self.draws: list[LoggedDraw] = []
+        self.may_lack_some = False  # whether some launch of the pass could draw unseen
+        self._seeds: dict[tuple[int, ...], int] = {}
+        self._used: set[tuple[int, ...]] = set()  # the seeds that some kernel has read
+
+    @property
+    def has_holes(self) -> bool:
+        """Whether a kernel that has not run yet has an earlier seed than one that has."""
+        is_used = [seed in self._used for seed in self._seeds]
+        return is_used != sorted(is_used, reverse=True)
+
+    def follow(self, forward: Iterable[LoggedDraw]) -> None:
+        """A backward that computes one of the forward's draws again makes no new draw."""
+        self._used.update(draw.seed for draw in forward)
+
+    def add_seeds(self, seeds: Tensor) -> None:
+        """Inductor makes all of a graph's seeds at once, in the order of its draws."""
+        for seed in seeds.flatten().tolist():
+            self._seeds.setdefault((seed,), len(self._seeds))
+
+    def add_generated(self, draw: LoggedDraw) -> None:
+        draw.index = self._seeds.setdefault(draw.seed, len(self._seeds))
+        if draw.seed not in self._used:
+            self._used.add(draw.seed)
+            self.draws.append(draw)
+
+    def add_library(self, draw: draws.Draw, result: Tensor, origin: str, is_backward: bool) -> None:
+        """`result` is the last that the call gave, which for a dropout is the mask."""
+        if draw.scalars.get("low") == torch.iinfo(torch.int64).min:  # Inductor's seeds
+            return
+        # A mask is kept as the numbers that would have given it.
+        is_mask = draw.name in draws.MASKS
+        kept = result == 0 if is_mask else result.clone()
+        compute = kept.float if is_mask else lambda: kept
+        logged = LoggedDraw(draw.kind, tuple(kept.shape), compute, is_backward, origin)
+        logged.scalars, logged.keeps_low = draw.scalars, is_mask
+        logged.operands = list(draw.tensors.values())
+        logged.formula = draw.name if draw.has_formula else ""
+        self.draws.append(logged)
 
 
 class ValueLog:
@@ -247,3 +358,9 @@ def _places(count: int, device: torch.device) -> Tensor:
     places = [int(count * (n * golden % 1)) for n in range(1, _SAMPLES + 1)]
     with torch.inference_mode(False):
         return torch.tensor(places if count > _SAMPLES else range(count), device=device)
+
+
+def in_memory_order(form: Form) -> list[int]:
+    """The sizes other than 1, from the largest stride to the smallest."""
+    ranked = sorted(zip(form.stride, form.shape, strict=True), reverse=True)
+    return [size for _, size in ranked if size != 1]

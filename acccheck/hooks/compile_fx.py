@@ -12,7 +12,6 @@ import functools
 import inspect
 import multiprocessing
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from ..graph_check.packages.twin import CheckedKernels
 from ..inductor import aoti, post_grad
 from ..inductor.cache_mark import is_marked, marked
 from ..inductor.frontend import has_python_wrapper
-from ..inductor.recompile.sandbox import is_unhooked, unhooked
+from ..inductor.sandbox import is_unhooked, unhooked
 from ..session import activation
 from ..session.exit_status import end_program
 from ..session.state import Session
@@ -68,9 +67,8 @@ def _checking_patches() -> PatchSet | None:
     try:
         if version < OLDEST_TORCH:
             raise MissingTarget("it is too old")
-        from ..inductor import stale_cache
+        from ..inductor import sandbox, stale_cache
         from ..inductor.planner import planning
-        from ..inductor.recompile import sandbox
         from . import cuda_graphs, packages
 
         call = Patch("torch._inductor.output_code:CompiledFxGraph.__call__", _call_graph)
@@ -107,7 +105,13 @@ def _compile_fx(original: Any) -> Any:
             (_, graph), (_, inputs), *rest = signature.bind(*args, **kwargs).arguments.items()
             options = dict(rest)
             patches, needs_twin = _patches(session, graph, options.get("config_patches") or {})
-            around = _prepare(session, graph, inputs, options)
+            compilation = None
+            if session and (
+                needs_twin or (session.settings.stages and session.settings.mode != "off")
+            ):
+                from .whole_graph import Compilation
+
+                compilation = Compilation(session, inputs, options)
         except Exception as error:
             reason = swallowed("preparing a compilation", error)
             if session:
@@ -115,17 +119,17 @@ def _compile_fx(original: Any) -> Any:
             with unhooked():
                 return original(*args, **kwargs)
 
-        def compile_marked() -> Any:
+        def compile_graph(module: Any, settings: Any) -> Any:
             with unhooked():
-                return original(graph, inputs, **{**options, "config_patches": patches})
+                return original(module, inputs, **{**options, "config_patches": settings})
 
-        if not (session and needs_twin):
-            return around(compile_marked)
-        from .whole_graph import with_twin
-
-        return around(
-            lambda: with_twin(session, compile_marked, compile_fx, graph, inputs, options)
-        )
+        if compilation is None:
+            return compile_graph(graph, patches)
+        if needs_twin:
+            return compilation.checked(
+                functools.partial(compilation.with_twin, compile_graph), graph, patches
+            )
+        return compilation.checked(compile_graph, graph, patches)
 
     return compile_fx
 
@@ -142,17 +146,6 @@ def _patches(session: Session | None, graph: Any, given: Any) -> tuple[dict[str,
         session.note("with a C++ wrapper", "gets the Python wrapper, which ACCCHECK_FALLBACK needs")
         return marked(aoti.with_python_wrapper(given), graph), False
     return given, True
-
-
-def _prepare(
-    session: Session | None, graph: Any, inputs: Any, options: Any
-) -> Callable[[Callable[[], Any]], Any]:
-    """Gives a function that runs the compilation, and returns what the caller is to get."""
-    if session is None or session.settings.mode == "off" or not session.settings.stages:
-        return lambda compile_graph: compile_graph()
-    from . import whole_graph
-
-    return whole_graph.prepare(graph, inputs, options)
 
 
 def _generate_code(original: Any) -> Any:

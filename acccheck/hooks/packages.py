@@ -15,7 +15,7 @@ from ..base.guard import guard, swallowed
 from ..base.interrupts import ignoring
 from ..base.patching import Patch
 from ..base.skips import SkipReason
-from ..inductor.recompile.sandbox import is_unhooked, unhooked
+from ..inductor.sandbox import is_unhooked, unhooked
 from ..session import activation
 from ..session.state import Session
 

@@ -1,85 +1,155 @@
-"""Wraps what `compile_fx` returns, so that its calls are compared with eager, or get a twin."""
+"""Wraps what `compile_fx` returns, and decides what runs beside each of its calls."""
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
 import copy
 import functools
 import inspect
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._guards import CompileContext, TracingContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-from ..base.guard import swallowed
+from ..base.guard import guard, swallowed
 from ..base.skips import Reason, Skip
-from ..graph_check.checker import GraphChecker
+from ..graph_check import beside
+from ..graph_check.call_comparison import CallComparison
+from ..graph_check.comparing import CompiledGraph
+from ..graph_check.failure import report_redraw
+from ..graph_check.not_finite import ResultScan
 from ..graph_check.packages.twin import Twin, require_no_effects
+from ..graph_check.schedule import CallSchedule
 from ..graph_check.values.recording import Dumper
 from ..graphs.graph import GraphCopy
 from ..inductor import stale_cache
 from ..inductor.aoti import with_python_wrapper
-from ..inductor.recompile.stage_compiler import StageCompiler
+from ..inductor.cache_mark import marked
+from ..inductor.stage_compiler import StageCompiler
 from ..session import activation
 from ..session.state import Session
 
+# Compiles a graph with these settings of Inductor, and with the caller's other arguments.
+Compile = Callable[[Any, Mapping[str, Any]], Any]
 _direct_calls = itertools.count()
-_given_name = contextvars.ContextVar("acccheck_graph_name", default="")
 
 
-def prepare(
-    gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
-) -> Callable[[Callable[[], Any]], Any]:
-    """Gives a function that runs the compilation of `gm`, and makes the result check itself."""
-    name = name_of_graph()
+class Compilation:
+    """One call of `compile_fx` while checking is on. `options` are its other arguments."""
 
-    def finish(compile_graph: Callable[[], Any]) -> Any:
-        with stale_cache.watching(checker.compiler.caches):
-            compiled = compile_graph()
+    def __init__(self, session: Session, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
+        self._session, self._inputs, self._options = session, inputs, options
+        self._name = name_of_graph()
+
+    def checked(self, compile_fx: Compile, gm: Any, patches: Any, name: str = "") -> Any:
+        """Compiles the graph, and makes the result compare its calls with eager."""
+        settings, name, graph = self._session.settings, name or self._name, None
+        try:
+            if settings.stages and settings.mode != "off":
+                own = GraphCopy.of(gm)  # before the compiler changes it
+                graph = CompiledGraph(
+                    name, own, StageCompiler(own, gm, self._inputs, self._options)
+                )
+        except Exception as error:
+            _skip(name, error)
+        if graph is None:
+            return compile_fx(gm, patches)
+        with stale_cache.watching(graph.compiler.caches):
+            compiled = compile_fx(gm, patches)
         try:
             if not inspect.isfunction(compiled):  # the files of AOTInductor, or the graph itself
                 raise Skip(Reason.WRAPPER)
-            return _checking(checker, compiled)
+            return _checking(graph, compiled)
         except Exception as error:
             _skip(name, error)
             return compiled
 
-    try:
-        checker = checker_for(name, gm, example_inputs, options)
-    except Exception as error:
-        _skip(name, error)
-        return lambda compile_graph: compile_graph()
-    return finish
+    def with_twin(self, compile_fx: Compile, gm: Any, patches: Any) -> Any:
+        """Compiles the graph and its twin. The result runs the twin on copies first."""
+        session, name, duplicate = self._session, self._name, None
+        try:
+            require_no_effects(gm, self._inputs, session.settings.pure_ops)
+            duplicate, own = copy.deepcopy(gm), GraphCopy.of(gm)
+        except Exception as error:
+            session.skip_kernels(name, swallowed("copying a graph for its twin", error))
+        shipped = compile_fx(gm, patches)
+        if duplicate is None:
+            return shipped
+        try:
+            # The CUDA graph trees belong to the program's own calls.
+            patches = marked(with_python_wrapper(patches) | {"triton.cudagraphs": False}, duplicate)
+            twin = Twin(name, own, self.checked(compile_fx, duplicate, patches, f"twin of {name}"))
+        except Exception as error:
+            session.skip_kernels(name, swallowed("compiling a twin", error))
+            return shipped
+
+        @functools.wraps(shipped)
+        def call(*args: Any) -> Any:
+            if (now := activation.current()) and not is_being_traced():
+                twin.run_beside(now, args)
+            return shipped(*args)
+
+        return _hidden_from_dynamo(call)
 
 
-def checker_for(
-    name: str, gm: Any, example_inputs: Sequence[Any], options: Mapping[str, Any]
-) -> GraphChecker:
-    """To be made before `gm` is compiled. It holds a copy of the graph, and its stage compiler."""
-    graph = GraphCopy.of(gm)
-    return GraphChecker(name, graph, StageCompiler(graph, gm, example_inputs, options))
+def _checking(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """The only exception that the result may add to those of `compiled` is AccuracyError."""
 
-
-def _checking(checker: GraphChecker, compiled: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
+        session, schedule, listeners = None, None, []
         try:
-            session = None if kwargs else _session_that_compares()
+            if (session := None if kwargs else _session_that_compares()) and beside.may_listen():
+                schedule = session.state_for(graph, lambda: CallSchedule(session, graph))
+                listeners = _listeners(graph, session, schedule, compiled, args)
         except Exception as error:
-            _skip(checker.name, error)
-            session = None
-        return checker.call(session, compiled, args) if session else compiled(*args, **kwargs)
+            _skip(graph.name, error)
+        if session is None:
+            return compiled(*args, **kwargs)
+        started = time.perf_counter()
+        result = beside.run_beside(session, graph.graph, compiled, args, listeners)
+        if schedule and not (listeners and isinstance(listeners[0], CallComparison)):
+            schedule.earn(time.perf_counter() - started)
+        if torch._C._current_graph_task_id() != -1 and session.settings.mode == "check":
+            # Checkpointing has repeated the call, and goes on from what it returns.
+            with guard("looking at a repeated call"):
+                if beside.has_own_generators(result):
+                    report_redraw(session, graph.name)
+            session.raise_pending()
+        return result
 
-    return hidden_from_dynamo(call)
+    return _hidden_from_dynamo(call)
 
 
-def hidden_from_dynamo(call: Callable[..., Any]) -> Callable[..., Any]:
-    """For our wrapper of what `compile_fx` has returned."""
-    # With these, Dynamo would unwrap the function down to the one inside `compiled`.
+def _listeners(
+    graph: CompiledGraph,
+    session: Session,
+    schedule: CallSchedule,
+    compiled: Callable[..., Any],
+    args: Sequence[Any],
+) -> list[beside.CallListener]:
+    """The schedule chooses the calls that are compared with eager. All are scanned for NaNs."""
+    listeners: list[beside.CallListener] = []
+    if session.settings.mode == "check":
+        if schedule.waiting.watching:
+            schedule.waiting.look_at_merged()
+        number, is_compared = schedule.count_call(args)
+        comparison = None
+        if is_compared:
+            comparison = CallComparison(graph, session, schedule, number, compiled)
+            listeners.append(comparison)
+        if comparison or schedule.takes_a_scan():
+            listeners.append(ResultScan(graph, session, schedule, number, comparison))
+    if session.observer and (recorder := session.observer.listener(graph)):
+        listeners.append(recorder)
+    return listeners
+
+
+def _hidden_from_dynamo(call: Callable[..., Any]) -> Callable[..., Any]:
+    # With these, Dynamo would unwrap the function down to the one that we have wrapped.
     for name in [name for name in vars(call) if name.startswith("_torchdynamo")]:
         delattr(call, name)
     return torch.compiler.disable(call)  # type: ignore[no-any-return]
@@ -102,20 +172,8 @@ def is_being_traced() -> bool:
     )
 
 
-@contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
-    """Inside, a graph that is compiled gets this name."""
-    token = _given_name.set(name)
-    try:
-        yield
-    finally:
-        _given_name.reset(token)
-
-
 def name_of_graph() -> str:
     """The function's name, and Dynamo's number for this compilation of it."""
-    if name := _given_name.get():
-        return name
     number = CompileContext.current_compile_id()
     context = TracingContext.try_get()
     if number is None or context is None or not context.traced_code:
@@ -127,41 +185,3 @@ def _skip(name: str, error: Exception) -> None:
     reason = swallowed("preparing a whole-graph check", error)
     if session := activation.current():
         session.skip(session.graph(name), reason)
-
-
-def with_twin(
-    session: Session,
-    compile_shipped: Callable[[], Any],
-    compile_fx: Callable[..., Any],
-    graph: Any,
-    inputs: Any,
-    options: Mapping[str, Any],
-) -> Any:
-    """Compiles both. The result runs the twin on copies, and then the shipped graph."""
-    name, duplicate = name_of_graph(), None
-    try:
-        require_no_effects(graph, inputs, session.settings.pure_ops)
-        duplicate, own = copy.deepcopy(graph), GraphCopy.of(graph)
-    except Exception as error:
-        session.skip_kernels(name, swallowed("copying a graph for its twin", error))
-    shipped = compile_shipped()
-    if duplicate is None:
-        return shipped
-    try:
-        patches = with_python_wrapper(options.get("config_patches") or {})
-        patches["triton.cudagraphs"] = False  # the trees belong to the program's own calls
-        with naming(f"twin of {name}"):
-            twin = Twin(
-                name, own, compile_fx(duplicate, inputs, **{**options, "config_patches": patches})
-            )
-    except Exception as error:
-        session.skip_kernels(name, swallowed("compiling a twin", error))
-        return shipped
-
-    @functools.wraps(shipped)
-    def call(*args: Any) -> Any:
-        if (now := activation.current()) and not is_being_traced():
-            twin.run_beside(now, args)
-        return shipped(*args)
-
-    return hidden_from_dynamo(call)

@@ -15,7 +15,7 @@ from torch import Tensor, fx
 
 from ..base.copies import copy_values
 from ..trace.recorder import PrivateDraws
-from .recompile.sandbox import unhooked
+from .sandbox import unhooked
 
 _ASSIGNED = re.compile(r"^\s+(\w+) = ", re.MULTILINE)
 _PYTHON_WRAPPER = {"cpp_wrapper": False, "fx_wrapper": False}

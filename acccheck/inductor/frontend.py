@@ -1,7 +1,4 @@
-"""What the workflows need of Dynamo and Inductor, beyond `torch.compile` itself.
-
-The settings of Inductor that someone has changed, as `torch.compile(options=...)` takes them.
-"""
+"""What the workflows need of Dynamo and of Inductor's settings, beyond `torch.compile` itself."""
 
 from __future__ import annotations
 

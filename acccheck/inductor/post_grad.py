@@ -12,7 +12,6 @@ import contextlib
 import math
 import re
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -25,17 +24,11 @@ from torch.utils._dtype_abbrs import dtype_abbrs
 
 from ..base.skips import Reason, Skip
 from ..graphs.call import run_graph
-from ..graphs.graph import graphs_of
-from ..trace import ops
 
 # The outermost class is named after the traced function, which may be `<lambda>`.
 _CLASS_NAME = re.compile(r"\A\s*class [^(]*")
 _GLOBALS = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
 _EXAMPLES = {short: SimpleNamespace(dtype=dtype) for dtype, short in dtype_abbrs.items()}
-# Whether Inductor pads a matmul is decided by timing it, and so differs between fresh compilations.
-_LAYOUT = ops.names(
-    "constant_pad_nd cat full slice expand reshape view permute clone sym_size sym_stride sym_numel"
-)
 
 
 def graph_of(text: str, constants: Mapping[str, Any]) -> fx.GraphModule:
@@ -85,42 +78,6 @@ def _module(definition: Any, constants: Mapping[str, Any]) -> fx.GraphModule:
 def _lowering(*args: Any, **kwargs: Any) -> None:
     """Stands for the function of a lowering pattern, which makes Inductor's IR and no tensor."""
     raise Skip(Reason.NO_REFERENCE, "a lowering pattern")
-
-
-def difference(cached: fx.GraphModule, fresh: fx.GraphModule) -> str | None:
-    """Names an op that the graphs do not have equally often, by its constants or by its dtype."""
-    old, new = (Counter(map(_call, _op_nodes(module))) for module in (cached, fresh))
-    parts = [f"has {call}" for call in old - new][:1] + [f"lacks {call}" for call in new - old][:1]
-    return " and ".join(parts) or _other_dtype(cached, fresh)
-
-
-def _op_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
-    for node in (node for graph in graphs_of(module).values() for node in graph.nodes):
-        if isinstance(node.target, torch._ops.HigherOrderOperator) or (
-            isinstance(node.target, torch._ops.OpOverload)
-            and ops.base_name(node.target) not in _LAYOUT
-        ):
-            yield node
-
-
-def _call(node: fx.Node) -> str:
-    numbers = (repr(v) for v in (*node.args, *node.kwargs.values()) if type(v) in (int, float))
-    return f"{node.target}({', '.join(numbers)})"
-
-
-def _other_dtype(cached: fx.GraphModule, fresh: fx.GraphModule) -> str | None:
-    """A node that a pass has added may have no example value, so both sides must show one."""
-    old, new = (
-        Counter(
-            (node.target, dtype_abbrs[dtype])
-            for node in _op_nodes(module)
-            if (dtype := getattr(node.meta.get("val"), "dtype", None))
-        )
-        for module in (cached, fresh)
-    )
-    wanted = dict((new - old).keys())
-    found = (f"has {op} in {dtype}, not {wanted[op]}" for op, dtype in old - new if op in wanted)
-    return next(found, None)
 
 
 class _EagerSwitch(threading.local):

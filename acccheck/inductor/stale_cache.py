@@ -10,21 +10,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+from torch import fx
 from torch._dynamo.utils import counters
 from torch._inductor.codecache import FxGraphCache
+from torch.utils._dtype_abbrs import dtype_abbrs
 
 from ..base.guard import guard
 from ..base.interrupts import ignoring
 from ..base.patching import Patch
 from ..base.skips import Skip
+from ..graphs.graph import graphs_of
+from ..trace import ops
 from .cache_mark import unmarked
-from .post_grad import difference, graph_of
+from .post_grad import graph_of
 
 AOT_CACHE, FX_CACHE = "the AOTAutograd cache", "Inductor's FX graph cache"
+# Whether Inductor pads a matmul is decided by timing it, and so differs between fresh compilations.
+_LAYOUT = ops.names(
+    "constant_pad_nd cat full slice expand reshape view permute clone sym_size sym_stride sym_numel"
+)
 
 
 @dataclass
@@ -56,13 +66,49 @@ _watching = _Watching()
 
 @contextlib.contextmanager
 def watching(use: CacheUse) -> Iterator[None]:
-    """Goes round one call of `compile_fx`."""
+    """Goes around one call of `compile_fx`."""
     before, outer, _watching.use = _hits(), _watching.use, use
     try:
         yield
     finally:
         _watching.use = outer
     use.hit = next((name for name, count in _hits().items() if count > before[name]), None)
+
+
+def difference(cached: fx.GraphModule, fresh: fx.GraphModule) -> str | None:
+    """Names an op that the graphs do not have equally often, by its constants or by its dtype."""
+    old, new = (Counter(map(_call, _op_nodes(module))) for module in (cached, fresh))
+    parts = [f"has {call}" for call in old - new][:1] + [f"lacks {call}" for call in new - old][:1]
+    return " and ".join(parts) or _other_dtype(cached, fresh)
+
+
+def _op_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for node in (node for graph in graphs_of(module).values() for node in graph.nodes):
+        if isinstance(node.target, torch._ops.HigherOrderOperator) or (
+            isinstance(node.target, torch._ops.OpOverload)
+            and ops.base_name(node.target) not in _LAYOUT
+        ):
+            yield node
+
+
+def _call(node: fx.Node) -> str:
+    numbers = (repr(v) for v in (*node.args, *node.kwargs.values()) if type(v) in (int, float))
+    return f"{node.target}({', '.join(numbers)})"
+
+
+def _other_dtype(cached: fx.GraphModule, fresh: fx.GraphModule) -> str | None:
+    """A node that a pass has added may have no example value, so both sides must show one."""
+    old, new = (
+        Counter(
+            (node.target, dtype_abbrs[dtype])
+            for node in _op_nodes(module)
+            if (dtype := getattr(node.meta.get("val"), "dtype", None))
+        )
+        for module in (cached, fresh)
+    )
+    wanted = dict((new - old).keys())
+    found = (f"has {op} in {dtype}, not {wanted[op]}" for op, dtype in old - new if op in wanted)
+    return next(found, None)
 
 
 def _hits() -> dict[str, int]:

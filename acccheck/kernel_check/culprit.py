@@ -304,7 +304,7 @@ def diagnose(
         return dataclasses.replace(finding, note=note)
 
     def are_wrong(probes: Sequence[Slice]) -> list[bool]:
-        from ..inductor.recompile.probing import ProbeCompiler
+        from ..inductor.probing import ProbeCompiler
 
         # A window's shapes are fixed: the launch's symbols no longer describe them.
         compiler = ProbeCompiler(unit, arguments if window is whole else {}, values, options)

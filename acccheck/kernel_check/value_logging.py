@@ -13,8 +13,7 @@ from torch import Tensor
 
 from ..base.copies import has_memory, storage_key
 from ..base.skips import Skip, SkipReason
-from ..graphs.logged_draws import DrawLog, LoggedDraw
-from ..graphs.value_log import Logged, LoggedCall, ValueLog
+from ..graphs.value_log import DrawLog, Logged, LoggedCall, LoggedDraw, ValueLog
 from ..plan import code, slicing
 from ..reference import eager
 from ..trace import draws, effects, ops

@@ -167,7 +167,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Finding:
+class Excerpt:
     """A wrong value of an anchored comparison, with the few ops of eager that lead to it."""
 
     eager: Run  # its one output has the label of the difference
@@ -187,7 +187,7 @@ class Comparison:
     # The values with a NaN or an infinity where eager has a number, whatever the verdict on them.
     not_finite: tuple[Difference, ...] = ()
     # The rest is of an anchored comparison.
-    findings: tuple[Finding, ...] = ()
+    excerpts: tuple[Excerpt, ...] = ()
     step: TraceStep | None = None  # the call whose scalar argument differs
     rejection: tuple[str, TraceStep] | None = None  # what eager raised, and where
     gap: SkipReason | None = None  # why some nodes were not compared
@@ -218,13 +218,13 @@ class Comparison:
 
 
 def merged(parts: Sequence[Comparison], **fields: Any) -> Comparison:
-    """All the differences and findings of the parts, and the first of whatever else they say."""
+    """All the differences and excerpts of the parts, and the first of whatever else they say."""
     for name in ("ill_conditioned", "undecided", "step", "rejection", "gap", "lacking", "total"):
         if first := next(filter(None, (getattr(part, name) for part in parts)), None):
             fields.setdefault(name, first)
     fields.setdefault("not_finite", tuple(own for part in parts for own in part.not_finite))
     differences = tuple(difference for part in parts for difference in part.differences)
-    return Comparison(differences, findings=tuple(f for p in parts for f in p.findings), **fields)
+    return Comparison(differences, excerpts=tuple(f for p in parts for f in p.excerpts), **fields)
 
 
 def compare_forms(reference: Run, actual: GraphOutputs, labels: Collection[str]) -> Comparison:

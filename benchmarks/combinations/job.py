@@ -65,7 +65,11 @@ class Job:
         steps = 5 if self.chosen.batches == "one" and len(self.parts) == 1 else 4
         steps *= 4 if self.chosen.length == "long" else 1
         # A backward that keeps its graph cannot reuse the memory of what the forward saved.
-        with torch._functorch.config.patch(donated_buffer=self.chosen.backward == "once"):
+        settings = {"donated_buffer": self.chosen.backward == "once"}
+        # Torch gives wrong gradients if a checkpoint repeats a graph with generators of its own.
+        if self.chosen.outer_checkpoint != "no" and self.chosen.mode != "capture":
+            settings["graphsafe_rng_functionalization"] = False
+        with torch._functorch.config.patch(settings):
             for step in range(steps):
                 self._step(step)
                 self.watch.look(f"after step {step}")

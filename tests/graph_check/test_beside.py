@@ -148,20 +148,20 @@ def test_meta_tensors_pass_through():
 @pytest.mark.parametrize(
     "target",
     [
-        "checker.CallSchedule",
-        "checker.CallComparison",
-        "checker.ResultScan",
-        "beside.InputHistories",
-        "beside.BackwardNode",
-        "beside.BackwardPass",
-        "not_finite.extremes",
-        "call_comparison.WriteWatch",
+        "hooks.whole_graph.CallSchedule",
+        "hooks.whole_graph.CallComparison",
+        "hooks.whole_graph.ResultScan",
+        "graph_check.beside.InputHistories",
+        "graph_check.beside.BackwardNode",
+        "graph_check.beside.BackwardPass",
+        "graph_check.not_finite.extremes",
+        "graph_check.call_comparison.WriteWatch",
     ],
 )
 @pytest.mark.plants_fault("planted")
 def test_no_fault_of_ours_reaches_the_job(target):
     x = torch.zeros(2, requires_grad=True)
-    with checking(), mock.patch(f"acccheck.graph_check.{target}", side_effect=KeyError("planted")):
+    with checking(), mock.patch(f"acccheck.{target}", side_effect=KeyError("planted")):
         compiled(lambda x: x.sin())(x).sum().backward()
     assert x.grad.tolist() == [1, 1]
 

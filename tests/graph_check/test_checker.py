@@ -313,7 +313,7 @@ def test_an_effect_that_no_wrapper_has_shown_is_a_skip(fn, reason):
 @pytest.mark.parametrize(
     "target",
     [
-        "acccheck.hooks.whole_graph.checker_for",
+        "acccheck.hooks.whole_graph.StageCompiler",
         "acccheck.graphs.call.GraphCall.capture",
         "acccheck.graph_check.comparing.compare",
     ],
@@ -329,7 +329,7 @@ def test_a_fault_of_ours_is_a_skip(target):
 @pytest.mark.plants_fault("planted")
 def test_a_mismatch_stands_when_the_stages_cannot_be_rebuilt():
     broken = mock.patch(
-        "acccheck.inductor.recompile.stage_compiler.StageCompiler.build",
+        "acccheck.inductor.stage_compiler.StageCompiler.build",
         side_effect=KeyError("planted"),
     )
     with checking() as report, broken:

@@ -6,7 +6,7 @@ from torch._dynamo.utils import counters, preserve_rng_state
 from torch._inductor import config
 
 from acccheck.base.isolation import isolated
-from acccheck.inductor.recompile.sandbox import is_unhooked, sandbox
+from acccheck.inductor.sandbox import is_unhooked, sandbox
 
 
 def test_settings_and_counters_are_the_sandboxs_own():

@@ -34,7 +34,7 @@ from ...trace.graph_recorder import Run, error_text
 from ...trace.graph_trace import GRADIENT, Form
 from ...verdict.graph_comparison import Comparison, merged
 from .effects import EffectChecks
-from .segments import ALIKE, CANDIDATES, Anchors, CarryOver, Known, Scope, unit_of
+from .segments import ALIKE, CANDIDATES, Anchors, CarryOver, EagerValue, Scope, unit_of
 
 # Tensors that are closer than this have something to do with each other.
 _RELATED = 0.3
@@ -176,7 +176,7 @@ class Anchoring:
             if sum(forms[name].nbytes for name in held) > cap:
                 raise Skip(Reason.GRAPH_MEMORY)
 
-    def _operand(self, name: str) -> Known | None:
+    def _operand(self, name: str) -> EagerValue | None:
         if (
             name not in self._anchors.known
             and self._anchors.forward
@@ -191,7 +191,7 @@ class Anchoring:
             if known and known.node:
                 known.value = None
 
-    def _compute(self, node: FlowNode, operands: Sequence[Known]) -> None:
+    def _compute(self, node: FlowNode, operands: Sequence[EagerValue]) -> None:
         try:
             results = self._results_of(node, operands, node.run([k.value for k in operands]))
         except (RuntimeError, IndexError, ValueError) as error:
@@ -206,13 +206,13 @@ class Anchoring:
         self._anchors.known.update((known.name, known) for known in settled)
 
     def _results_of(
-        self, node: FlowNode, operands: Sequence[Known], values: Sequence[Any]
-    ) -> list[Known]:
+        self, node: FlowNode, operands: Sequence[EagerValue], values: Sequence[Any]
+    ) -> list[EagerValue]:
         units = (*(known.unit for known in operands), *map(unit_of, values))
         unit = max(units, default=0.0)
         has_drifted = any(known.has_drifted for known in operands)
         return [
-            Known(name, value, node, tuple(operands), unit=unit, has_drifted=has_drifted)
+            EagerValue(name, value, node, tuple(operands), unit=unit, has_drifted=has_drifted)
             for name, value in zip(node.makes, values, strict=True)
         ]
 
@@ -225,8 +225,8 @@ class Anchoring:
             self._anchors.is_over = True
 
     def _from_real_operands(
-        self, node: FlowNode, operands: Sequence[Known], results: Sequence[Known]
-    ) -> list[Known] | None:
+        self, node: FlowNode, operands: Sequence[EagerValue], results: Sequence[EagerValue]
+    ) -> list[EagerValue] | None:
         """Finds the real call of a library op whose result has no anchor, and judges operands."""
         first = results[0].value
         if not self.log.accepts(first):
@@ -256,21 +256,21 @@ class Anchoring:
     def _is_result(
         self,
         node: FlowNode,
-        operands: Sequence[Known],
-        tensors: Mapping[Known, Tensor],
+        operands: Sequence[EagerValue],
+        tensors: Mapping[EagerValue, Tensor],
         again: Sequence[Any],
         real: Tensor,
     ) -> bool:
         """Whether the real tensor is what eager's op gives `again`, from these real operands."""
         if is_equal(real, again[0]):
             return True
-        given = [Known(k.name, tensors[k]) if k in tensors else k for k in operands]
+        given = [EagerValue(k.name, tensors[k]) if k in tensors else k for k in operands]
         is_alike = distance(sample_of(real), sample_of(again[0])) < ALIKE
         return bool(is_alike) and self._anchors.is_near(
             self._results_of(node, given, again)[0], real
         )
 
-    def _meet(self, node: FlowNode, known: Known, real: Logged, tensor: Tensor) -> Known:
+    def _meet(self, node: FlowNode, known: EagerValue, real: Logged, tensor: Tensor) -> EagerValue:
         label = f"{known.name}, an operand of {ops.base_name(node.op)},"
         found = self._anchors.judge(label, known, View.whole(known.name), tensor, real.key)
         anchor = self._anchors.known[known.name] = self._anchors.anchor(known, real, tensor)
@@ -281,7 +281,9 @@ class Anchoring:
             anchor.eagers_own, self._anchors.suspects[anchor] = known, found
         return anchor
 
-    def _following(self, known: Known, eagers_own: Known, operands: Iterable[Known]) -> Known:
+    def _following(
+        self, known: EagerValue, eagers_own: EagerValue, operands: Iterable[EagerValue]
+    ) -> EagerValue:
         anchor = self._anchors.settle(known)
         for operand in operands:
             if operand in self._anchors.suspects:
@@ -291,15 +293,15 @@ class Anchoring:
                 )
         return anchor
 
-    def _reload(self, known: Known) -> bool:
+    def _reload(self, known: EagerValue) -> bool:
         if known.partner and (live := known.partner.revisit()) is not None:
             known.value = self.flow.forms[known.name].holding(live)
         return known.value is not None
 
 
 def _sources_for(
-    operands: Sequence[Known], sources: Sequence[Logged], is_expected: bool
-) -> dict[Known, Logged]:
+    operands: Sequence[EagerValue], sources: Sequence[Logged], is_expected: bool
+) -> dict[EagerValue, Logged]:
     """Which real operand each of eager's unanchored ones is. Empty unless some operand fits."""
     taken = {known.partner for known in operands}
     free = [real for real in sources if real not in taken and real.tensor is not None]
@@ -311,7 +313,7 @@ def _sources_for(
         for other, real in enumerate(free)
         if real.form.kind == Form.of(known.value).kind
     ]
-    found: dict[Known, Logged] = {}
+    found: dict[EagerValue, Logged] = {}
     gaps = []
     for gap, at, other in sorted(ranked):
         if tensors[at] not in found and free[other] not in found.values():

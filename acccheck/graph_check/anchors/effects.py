@@ -1,13 +1,17 @@
-"""Compares the operands of each effect with the real call's, and serves eager the real results.
+"""Gives eager the draws and the results of effects that the compiled call had.
 
-Finds, for each effect of an eager trace, the call or the draw that the compiled run made.
+Eager must not draw or call anything a second time. So each effect of its trace is paired with the
+real call or draw, their operands are compared, and eager goes on from the real results.
 """
 
 from __future__ import annotations
 
 import fnmatch
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+import math
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,15 +19,108 @@ from torch import Tensor
 
 from ...base.interrupts import reraise_interrupt
 from ...base.skips import PARTLY_RANDOM, Reason, SkipReason
-from ...graphs.logged_draws import DrawPairing, LoggedDraw, made_up, origin_of
-from ...graphs.value_log import Logged, LoggedCall, ValueLog, distance, sample_of
+from ...graphs.value_log import (
+    DrawLog,
+    Logged,
+    LoggedCall,
+    LoggedDraw,
+    ValueLog,
+    distance,
+    in_memory_order,
+    sample_of,
+)
 from ...trace import draws, effects
 from ...trace.dataflow import FlowNode
 from ...trace.graph_recorder import error_text
 from ...trace.graph_trace import Effect, Form, TraceStep
 from ...verdict.graph_comparison import Comparison, Difference, DifferenceKind
 from ...verdict.metrics import wrong_form
-from .segments import ALIKE, Anchors, Known, unit_of
+from .segments import ALIKE, Anchors, EagerValue, unit_of
+
+
+class DrawPairing:
+    """Finds the logged draw for each draw of a trace.
+
+    Two draws can be partners only if they have the same kind, size and direction. Among such, those
+    with the same origin form a group, and those whose origin the other side lacks form one more.
+    A group is paired in order, and not at all unless it is equally long on both sides.
+    """
+
+    def __init__(self, log: DrawLog, effects: Iterable[Effect], forms: Mapping[str, Form]) -> None:
+        self._log, self._forms = log, forms
+        self._effects = distinct_draws(effects)
+        self._state: Hashable = None
+        self._pairs: dict[int | None, LoggedDraw] = {}
+
+    @property
+    def explains_the_log(self) -> bool:
+        """Whether every number that the finished pass drew is served to some draw of the trace."""
+        return not self._log.may_lack_some and len(self.pairs(is_final=True)) == len(
+            self._log.draws
+        )
+
+    def pairs(self, *, is_final: bool) -> Mapping[int | None, LoggedDraw]:
+        """By the effect's seed. Until the pass `is_final`, a group is paired as far as it goes."""
+        if self._state != (state := (len(self._log.draws), is_final)):
+            self._state, self._pairs = state, {}
+            for own, logged in self._groups():
+                if len(own) == len(logged) or (len(own) > len(logged) and not is_final):
+                    self._pair(own, logged)
+        return self._pairs
+
+    def _pair(self, own: Sequence[Effect], logged: Sequence[LoggedDraw]) -> None:
+        for effect, draw in zip(own, logged, strict=False):
+            if draw.formula in ("", effect.formula):
+                self._pairs[effect.seed] = draw
+                if "threshold" in effect.scalars:
+                    draw.threshold = effect.scalars["threshold"], effect.scalars["dtype"]
+
+    def _groups(self) -> Iterable[tuple[list[Effect], list[LoggedDraw]]]:
+        logged = sorted(self._log.draws, key=lambda d: math.inf if d.index is None else d.index)
+        theirs = [((d.kind, math.prod(d.shape), d.is_backward), d.origin) for d in logged]
+        ours = [(self._family(effect), origin_of(effect)) for effect in self._effects]
+        shared = set(ours) & set(theirs)
+        groups: defaultdict[Hashable, Any] = defaultdict(lambda: ([], []))
+        for key, effect in zip(ours, self._effects, strict=True):
+            groups[key if key in shared else (key[0], "")][0].append(effect)
+        for key, draw in zip(theirs, logged, strict=True):
+            groups[key if key in shared else (key[0], "")][1].append(draw)
+        return groups.values()
+
+    def _family(self, effect: Effect) -> Hashable:
+        return effect.name, math.prod(self._forms[effect.results[0]].shape), effect.origin.backward
+
+
+def distinct_draws(effects: Iterable[Effect]) -> list[Effect]:
+    """The first draw of each seed, in the order of the seeds. A backward may repeat a draw."""
+    first: dict[Any, Effect] = {}
+    for effect in effects:
+        if effect.name in draws.KINDS:
+            first.setdefault(effect.seed, effect)
+    return [first[seed] for seed in sorted(first)]
+
+
+def origin_of(effect: Effect) -> str:
+    return draws.origin_key(effect.origin.node, effect.origin.source)
+
+
+def made_up(effect: Effect, form: Form, salt: str) -> LoggedDraw:
+    """Numbers for a draw that no kernel has made. They go by its seed and the `salt` alone."""
+    bounds = effect.scalars.get("low", 0), effect.scalars.get("high", 1)
+    seed = zlib.crc32(f"{salt} {effect.seed}".encode())
+    compute = functools.partial(made_up_numbers, effect.name, form, seed, *bounds)
+    place = effect.origin.backward, origin_of(effect), effect.seed
+    return LoggedDraw(effect.name, tuple(in_memory_order(form)), compute, *place, effect.scalars)
+
+
+def made_up_numbers(kind: str, form: Form, seed: int, low: int, high: int) -> Tensor:
+    generator, shape = torch.Generator().manual_seed(seed), in_memory_order(form)
+    if not form.dtype.is_floating_point:
+        numbers = torch.randint(low, high, shape, generator=generator, device="cpu")
+    else:
+        draw = torch.rand if kind == draws.UNIFORM else torch.randn
+        numbers = draw(shape, generator=generator, dtype=torch.float32, device="cpu")
+    return numbers.to(form.device, form.dtype)
 
 
 class EffectServer:
@@ -118,6 +215,8 @@ _PURE_OPS = ("vllm_ir::*", "_c::*")
 
 
 class EffectChecks:
+    """Serves each effect to an anchored comparison, once its operands agree with the real ones."""
+
     def __init__(self, anchors: Anchors) -> None:
         self._anchors, flow = anchors, anchors.flow
         own = [node.effect for node in flow.live() if node.effect and anchors.is_own(node)]
@@ -139,7 +238,7 @@ class EffectChecks:
         effect = node.effect
         return bool(effect and self._anchors.is_own(node) and self._server.is_to_come(effect))
 
-    def serve(self, node: FlowNode, known: Mapping[str, Known | None]) -> None:
+    def serve(self, node: FlowNode, known: Mapping[str, EagerValue | None]) -> None:
         effect = node.effect
         assert effect is not None
         if effect.name in draws.KINDS:
@@ -172,7 +271,7 @@ class EffectChecks:
                 SkipReason(Reason.GRAPH_EFFECTS, f"{effect.name}, which was rewritten")
             )
 
-    def _serve_draw(self, node: FlowNode, roots: Sequence[Known | None]) -> None:
+    def _serve_draw(self, node: FlowNode, roots: Sequence[EagerValue | None]) -> None:
         anchors, effect, name = self._anchors, node.effect, node.makes[0]
         assert effect is not None
         if anchors.forward and not anchors.is_own(node):
@@ -188,7 +287,7 @@ class EffectChecks:
             anchors.carry.draws[name] = draw
         anchors.verified.add(node)
         values = draw.results_for(effect, anchors.flow.forms)
-        anchors.known.update((k, Known(k, v)) for k, v in zip(node.makes, values, strict=True))
+        anchors.known.update((k, EagerValue(k, v)) for k, v in zip(node.makes, values, strict=True))
         if effect.name == draws.NORMAL and draw.index is not None:
             known = anchors.known[name]
             known.is_soft, known.is_normal, known.unit = True, True, torch.finfo(torch.float32).eps
@@ -196,7 +295,7 @@ class EffectChecks:
         if draw.operands and len(draw.operands) == len(roots) and anchors.is_own(node):
             self._compare_operands(node, roots, [Logged(t, is_own=True) for t in draw.operands])
 
-    def _is_rejected(self, node: FlowNode, roots: Sequence[Known | None]) -> bool:
+    def _is_rejected(self, node: FlowNode, roots: Sequence[EagerValue | None]) -> bool:
         """Whether eager's kernel refuses the values of a draw's parameters."""
         assert node.effect is not None
         if not (roots and node.effect.trial) or None in roots:
@@ -213,7 +312,7 @@ class EffectChecks:
         return self._anchors.is_over
 
     def _compare_operands(
-        self, node: FlowNode, roots: Sequence[Known | None], operands: Sequence[Logged]
+        self, node: FlowNode, roots: Sequence[EagerValue | None], operands: Sequence[Logged]
     ) -> None:
         effect = node.effect
         assert effect is not None
@@ -271,7 +370,9 @@ class EffectChecks:
             name in self._anchors.scope.really_called or self._server.may_have_run(name)
         )
 
-    def _run_effect(self, node: FlowNode, roots: Sequence[Known], tensors: list[Tensor]) -> None:
+    def _run_effect(
+        self, node: FlowNode, roots: Sequence[EagerValue], tensors: list[Tensor]
+    ) -> None:
         assert node.effect is not None and node.effect.run is not None
         results = node.effect.run([tensor.clone() for tensor in tensors])
         unit = max((known.unit for known in roots), default=0.0)
@@ -281,7 +382,7 @@ class EffectChecks:
         for name, result in zip(node.makes, results, strict=True):
             value, own = self._anchors.flow.forms[name].holding(result), max(unit, unit_of(result))
             # What replaced it rounds in its own way, and no replay can look inside the op.
-            known = Known(name, value, is_soft=bool(own), unit=own, is_opaque=True)
+            known = EagerValue(name, value, is_soft=bool(own), unit=own, is_opaque=True)
             known = self._anchors.settle(known)
             self._anchors.known[name] = known
             if self._anchors.carry and not known.partner:

@@ -15,20 +15,20 @@ from torch import Tensor
 
 from ...base.isolation import stop_if_abandoned
 from ...base.skips import Reason, Skip
-from ...graphs.logged_draws import (
-    DrawPairing,
-    LoggedDraw,
-    distinct_draws,
-    made_up,
-    made_up_numbers,
-    origin_of,
-)
-from ...graphs.value_log import Logged, LoggedCall, ValueLog
+from ...graphs.value_log import Logged, LoggedCall, LoggedDraw, ValueLog
 from ...trace import draws, ops
 from ...trace.dataflow import Dataflow, FlowNode, View
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import Effect, Trace
-from .effects import EffectServer, served_results
+from .effects import (
+    DrawPairing,
+    EffectServer,
+    distinct_draws,
+    made_up,
+    made_up_numbers,
+    origin_of,
+    served_results,
+)
 
 
 class StageRun:

@@ -1,13 +1,6 @@
-"""What an anchored comparison knows so far: eager's values, their partners, and its findings.
+"""The state of an anchored comparison: eager's values, their anchors, and the segments between.
 
-Eager's values between anchors, and the verdict on a real value at the end of such a segment.
-
-The anchors of a forward pass, kept for its backward in as little memory as can be.
-
-The tensors that the compiled forward saved are alive anyway, so they are read from there. Eager
-computes the rest again from those, and a library call then gives the very bits that it gave before.
-Copies are kept only of what effects returned and, while there is room, of what kernels computed,
-which spares the backward a replay of the whole residual stream.
+`anchoring.py` explains the method, and drives it.
 """
 
 from __future__ import annotations
@@ -26,15 +19,14 @@ from ...base.comparing import is_equal
 from ...base.copies import has_memory, storage_key
 from ...base.interrupts import ignoring
 from ...base.skips import Reason, SkipReason
-from ...graphs.logged_draws import LoggedDraw
-from ...graphs.value_log import Logged, ValueLog, digest
+from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest
 from ...trace import eps, ops
 from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import GRADIENT, Form, GraphOutputs, NameRef, Trace, TraceStep
 from ...trace.record import within
 from ...verdict.decide import Criteria
-from ...verdict.graph_comparison import Comparison, Finding, compare, judge_trace, newly_not_finite
+from ...verdict.graph_comparison import Comparison, Excerpt, compare, judge_trace, newly_not_finite
 from ...verdict.metrics import flipped_zeros
 from ...verdict.replay import FAILURES
 
@@ -48,7 +40,7 @@ _NORMAL_UNITS = 32
 
 
 @dataclass(eq=False)
-class Known:
+class EagerValue:
     """A value of the eager run: an input, an anchor, or the result of a node.
 
     A result refers to its operands, and an anchor to nothing. So an anchor stays in memory for just
@@ -58,7 +50,7 @@ class Known:
     name: str
     value: Any  # of a result, None once no later node reads it
     node: FlowNode | None = None
-    operands: tuple[Known, ...] = ()
+    operands: tuple[EagerValue, ...] = ()
     partner: Logged | None = None  # of an anchor
     # An anchor that a kernel has computed. Other kernels may have used it unrounded, or computed it
     # again, so it is known only to within a rounding.
@@ -69,9 +61,9 @@ class Known:
     # Eager's own value, where that differs. The anchor may be a neighbour of it, such as x + 1e-3.
     replaced: Tensor | None = None
     unit: float = 0.0  # the epsilon of the coarsest type that has rounded since the last anchors
-    has_drifted: bool = False  # a backward pass has computed it again, and rounded otherwise
+    has_drifted: bool = False  # a backward pass has computed it again, and rounded differently
     # For an anchor that follows from a suspect: eager's own value, in case the suspect is none.
-    eagers_own: Known | None = None
+    eagers_own: EagerValue | None = None
 
     @functools.cached_property
     def radius(self) -> Tensor | None:
@@ -97,7 +89,7 @@ class Known:
             parts.append((size + of_row) * max(_OPAQUE_UNITS * unit, _LEAST_OPAQUE_ERROR))
         return functools.reduce(torch.add, parts) if parts else None
 
-    def ancestry(self, *, undoing: bool = False) -> Iterator[Known]:
+    def ancestry(self, *, undoing: bool = False) -> Iterator[EagerValue]:
         """This value and all that it was computed from, back to inputs and anchors."""
         seen, todo = set(), [self]
         while todo:
@@ -115,11 +107,11 @@ class Segment:
 
     label: str
     trace: Trace
-    leaves: dict[str, Known]
+    leaves: dict[str, EagerValue]
 
     @classmethod
     def of(
-        cls, flow: Dataflow, label: str, known: Known, view: View, *, undoing: bool = False
+        cls, flow: Dataflow, label: str, known: EagerValue, view: View, *, undoing: bool = False
     ) -> Segment:
         found = list(known.ancestry(undoing=undoing))
         indices = sorted({own.node.index for own in found if own.node})
@@ -185,7 +177,7 @@ def _with_doubts(trace: Trace, inputs: tuple[str, ...], doubts: list[tuple[bool,
     return Trace(inputs, (*steps, *trace.steps), trace.outputs, memory)
 
 
-class _Entry(NamedTuple):
+class _Carried(NamedTuple):
     real: Logged
     is_soft: bool
     is_served: bool
@@ -193,11 +185,19 @@ class _Entry(NamedTuple):
 
 
 class CarryOver:
+    """The anchors of a forward pass, kept for its backward in as little memory as can be.
+
+    The tensors that the compiled forward saved are alive anyway, so they are read from there. Eager
+    computes the rest again from those, and a library call then gives the very bits that it gave
+    before. Copies are kept only of what effects returned and, while there is room, of what kernels
+    computed, which spares the backward a replay of the whole residual stream.
+    """
+
     def __init__(self, max_bytes: float) -> None:
         self.nodes = 0  # how many of a backward run's nodes are the forward's
         self.draws: dict[str, LoggedDraw] = {}
         self.given: set[str] = set()  # the values that the backward need not compute
-        self._entries: dict[str, _Entry] = {}
+        self._entries: dict[str, _Carried] = {}
         self._copies: dict[str, Tensor] = {}
         self._live: dict[str, Tensor] = {}
         self._forms: dict[str, Form] = {}
@@ -221,7 +221,7 @@ class CarryOver:
         self, name: str, real: Logged, *, is_soft: bool, is_served: bool, is_same: bool = True
     ) -> None:
         assert real.tensor is not None
-        self._entries[name] = _Entry(real.without_copy(), is_soft, is_served, is_same)
+        self._entries[name] = _Carried(real.without_copy(), is_soft, is_served, is_same)
         self._claims[real.number] += 1
         if (is_served or real.sources is None) and name not in self._copies:
             self._copies[name] = real.tensor
@@ -268,13 +268,13 @@ class CarryOver:
         for name in [k for k, tensor in self._live.items() if storage_key(tensor) in storages]:
             self._copies[name] = self._live.pop(name).clone()
 
-    def take(self, name: str) -> Known | None:
+    def take(self, name: str) -> EagerValue | None:
         if name not in self.given:
             return None
         tensor = self._live.pop(name).clone() if name in self._live else self._copies.pop(name)
         return self._anchor(name, self._forms[name].holding(tensor))
 
-    def as_before(self, known: Known) -> Known:
+    def as_before(self, known: EagerValue) -> EagerValue:
         """For a value that eager has computed again: the forward's anchor, if there was one."""
         entry, copy = self._entries.get(known.name), self._copies.pop(known.name, None)
         if entry is None or known.has_drifted:
@@ -287,9 +287,9 @@ class CarryOver:
     def differs(self, name: str, real: Logged) -> bool:
         return name not in self._entries or self._entries[name].real.digest != real.digest
 
-    def _anchor(self, name: str, tensor: Tensor, replaced: Tensor | None = None) -> Known:
+    def _anchor(self, name: str, tensor: Tensor, replaced: Tensor | None = None) -> EagerValue:
         is_soft = self._entries[name].is_soft
-        return Known(
+        return EagerValue(
             name,
             tensor,
             is_soft=is_soft,
@@ -348,7 +348,7 @@ class Anchors:
         self.output_values = set(outputs.values())
         self._signed = {name for label, name in outputs.items() if not label.startswith(GRADIENT)}
         self.known = {
-            name: Known(name, value)
+            name: EagerValue(name, value)
             for name, value in self.flow.given.items()
             if name.removesuffix("_storage") not in scope.missing
         }
@@ -357,7 +357,7 @@ class Anchors:
         self.gap = SkipReason(Reason.GRAPH_MEMORY) if scope.missing else None
         self.results: list[Comparison] = []
         self.remarks: list[Comparison] = []  # on values that did not fail
-        self.suspects: dict[Known, Comparison] = {}  # by the anchors that follow from them
+        self.suspects: dict[EagerValue, Comparison] = {}  # by the anchors that follow from them
         self.verified: set[FlowNode] = set()
         self.is_over = False  # whether enough is known to be wrong
         self.reached = 0  # the latest library call of the log that has a partner
@@ -373,10 +373,10 @@ class Anchors:
     def lack(self, reason: SkipReason) -> None:
         self.gap = self.gap or reason
 
-    def settle(self, known: Known) -> Known:
+    def settle(self, known: EagerValue) -> EagerValue:
         """The anchor that takes the place of a new value, or else the value itself."""
-        if not (self.log.accepts(known.value) and self.scope.criteria.automatic):
-            return self._settle_exactly(known)
+        if not self.log.accepts(known.value):
+            return known
         for real in self._candidates(known):
             assert real.tensor is not None
             tensor = Form.of(known.value).holding(real.tensor)
@@ -388,11 +388,12 @@ class Anchors:
                 if known.name in self.output_values and not is_same:
                     self._look_alikes[known.name] = self._others_that_fit(known, real)
                 return anchor
-        if self.forward and known.node and not self.is_own(known.node):
+        is_repeated = known.node and not self.is_own(known.node)
+        if self.forward and is_repeated and self.scope.criteria.automatic:
             return self.forward.as_before(known)
         return known
 
-    def _others_that_fit(self, known: Known, chosen: Logged) -> list[Tensor]:
+    def _others_that_fit(self, known: EagerValue, chosen: Logged) -> list[Tensor]:
         """The gradients of two layers' biases can be within rounding of each other.
 
         Either may become the anchor of an output, and the output is right if it is the other one.
@@ -401,7 +402,7 @@ class Anchors:
         tensors = (Form.of(known.value).holding(real.tensor) for real in near)  # type: ignore[arg-type]
         return [own for own in tensors if self._may_replace(known, own, is_same=False)]
 
-    def _candidates(self, known: Known) -> Iterator[Logged]:
+    def _candidates(self, known: EagerValue) -> Iterator[Logged]:
         """A graph launches the same kernels at every call, so last time's partner comes first."""
         number = self.partners.get(known.name, -1)
         if number is None:
@@ -414,55 +415,48 @@ class Anchors:
             self.partners[known.name] = None
         yield from (real for real in near if real is not last)
 
-    def _settle_exactly(self, known: Known) -> Known:
-        """Under a tolerance of the user's own, no rounding of ours may be taken for granted."""
-        for real in self.log.nearest(known.value, 0)[:1] if self.log.accepts(known.value) else ():
-            tensor = Form.of(known.value).holding(real.tensor)  # type: ignore[arg-type]
-            if is_equal(tensor, known.value) and not self._has_other_zeros(known, tensor):
-                return self.anchor(known, real, tensor)
-        return known
-
-    def _may_replace(self, known: Known, tensor: Tensor, *, is_same: bool) -> bool:
+    def _may_replace(self, known: EagerValue, tensor: Tensor, *, is_same: bool) -> bool:
         is_undefined = known.node and ops.is_uninitialized(known.node.op)
         if is_undefined or self._has_other_zeros(known, tensor):
             return False
-        if is_same or (tensor.is_floating_point() and self.is_near(known, tensor)):
-            return True
+        # Under a tolerance of the user's own, no rounding of ours may be taken for granted.
+        if is_same or not self.scope.criteria.automatic:
+            return is_same
+        if tensor.is_floating_point():
+            return self.is_near(known, tensor)
         # Rounding may have flipped a mask or a choice of experts, and all that follows from it.
-        if tensor.is_floating_point() or not known.unit:
-            return False
-        if (tensor != known.value).sum() > 4 + tensor.numel() * ALIKE:
+        if not known.unit or (tensor != known.value).sum() > 4 + tensor.numel() * ALIKE:
             return False
         found = self._segment(known).judge(tensor, known.value, self.scope.criteria)
         return not (found.differences or found.undecided)
 
-    def is_near(self, known: Known, tensor: Tensor) -> bool:
+    def is_near(self, known: EagerValue, tensor: Tensor) -> bool:
         """Whether the verdict's cheap rules take this tensor for the value, NaNs and all."""
         is_rounding = self._segment(known).passes_at_once(tensor, self.scope.criteria)
         return is_rounding and newly_not_finite(tensor, known.value) is None
 
-    def _segment(self, known: Known) -> Segment:
+    def _segment(self, known: EagerValue) -> Segment:
         return Segment.of(self.flow, known.name, known, View.whole(known.name))
 
-    def _has_other_zeros(self, known: Known, tensor: Tensor) -> bool:
+    def _has_other_zeros(self, known: EagerValue, tensor: Tensor) -> bool:
         return known.name in self._signed and flipped_zeros(tensor, known.value) is not None
 
     def anchor(
         self,
-        known: Known,
+        known: EagerValue,
         real: Logged,
         tensor: Tensor,
         *,
         hard: bool = False,
         is_same: bool = True,
-    ) -> Known:
+    ) -> EagerValue:
         """Replaces a value that has been found right by the real one."""
         self.verify(known)
         if real.sources is not None and not real.is_paired:
             self.reached = max(self.reached, real.position)
         real.is_paired, self.pairs[known.name] = True, real.key
         unit = 0.0 if hard or real.sources is not None else unit_of(tensor)
-        anchor = Known(known.name, tensor, partner=real, is_soft=bool(unit), unit=unit)
+        anchor = EagerValue(known.name, tensor, partner=real, is_soft=bool(unit), unit=unit)
         if self.forward and known.node and not self.is_own(known.node):
             anchor.has_drifted = self.forward.differs(known.name, real)
         if self.carry:
@@ -477,9 +471,9 @@ class Anchors:
                 self.lack(SkipReason(Reason.GRAPH_MEMORY))
             else:
                 tensor = self.flow.forms[name].holding(real.tensor)
-                self.known[name] = self.anchor(Known(name, None), real, tensor, hard=True)
+                self.known[name] = self.anchor(EagerValue(name, None), real, tensor, hard=True)
 
-    def verify(self, known: Known) -> None:
+    def verify(self, known: EagerValue) -> None:
         todo = [known]
         while todo:
             known = todo.pop()
@@ -488,7 +482,7 @@ class Anchors:
                 todo += known.operands
 
     def judge(
-        self, label: str, known: Known, view: View, actual: Tensor, key: Any = None
+        self, label: str, known: EagerValue, view: View, actual: Tensor, key: Any = None
     ) -> Comparison:
         """Judges a real tensor that is certainly this view of this value."""
         expected, criteria = view.of(known.value), self.scope.criteria
@@ -514,10 +508,12 @@ class Anchors:
             self.remarks.append(dataclasses.replace(found, differences=(), not_finite=()))
         if not found.differences:
             return Comparison()
-        finding = Finding(segment.run(expected), segment.arguments, actual, key, view.value)
-        return Comparison(found.differences, findings=(finding,))
+        finding = Excerpt(segment.run(expected), segment.arguments, actual, key, view.value)
+        return Comparison(found.differences, excerpts=(finding,))
 
-    def _clears_suspects(self, segment: Segment, known: Known, view: View, actual: Tensor) -> bool:
+    def _clears_suspects(
+        self, segment: Segment, known: EagerValue, view: View, actual: Tensor
+    ) -> bool:
         """Whether the value is right after all, if eager keeps its own values for the suspects.
 
         A pass may move a factor across a matmul, and then only its operand and result differ. Or
@@ -536,7 +532,7 @@ class Anchors:
         return True
 
 
-def _is_echo(known: Known, real: Logged) -> bool:
+def _is_echo(known: EagerValue, real: Logged) -> bool:
     """Whether the value is computed from an anchor for which this very tensor only nearly fits.
 
     That the two then agree, as after `* 1`, is no evidence. It must keep that anchor's doubt.

@@ -1,5 +1,7 @@
 """The anchored comparison, with a second eager run in the compiled call's place."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,7 +58,7 @@ def test_a_small_fault_in_a_deep_network_fails_where_it_is(dtype, factor):
         for f in (1, factor)
     )
     assert not (right.differences or right.undecided or right.gap)
-    finding = wrong.findings[0]
+    finding = wrong.excerpts[0]
     assert "an operand of mm" in wrong.labels[0]
     assert len(finding.eager.trace.steps) < 10
 
@@ -124,19 +126,18 @@ def test_a_kernel_may_go_on_with_a_value_that_it_stored_as_a_float16_zero(factor
 def test_a_value_keeps_the_doubt_of_an_anchor_that_is_only_a_neighbour():
     """The log has only the quotient, which is near enough to take the place of the dividend."""
     torch.manual_seed(0)
-    x, mask, w = torch.rand(8, 8) + 1, torch.ones(8, 1), torch.eye(8)
+    x, mask = torch.rand(8, 8) + 1, torch.ones(8, 1)
 
-    def chain(x):
-        for _ in range(16):
-            x = x * 1.01
-        return x
+    def long_product(x):
+        """Its roundings allow a little more than 2%."""
+        return functools.reduce(torch.mul, [x / x] * 12, x)
 
-    def eager(x, mask, w):
-        return (chain(x) * mask / 0.9778) @ w
+    def eager(x, mask):
+        return long_product(x) * mask / 0.9778
 
     def fused(divisor):
-        return lambda x, mask, w: (chain(x.float()) * mask / divisor).bfloat16() @ w
+        return lambda x, mask: (x.float() * mask / divisor).bfloat16()
 
-    args = [tensor.bfloat16() for tensor in (x, mask, w)]
+    args = [tensor.bfloat16() for tensor in (x, mask)]
     assert not compared(eager, fused(0.9778), *args).differences
     assert compared(eager, fused(0.8), *args).differences

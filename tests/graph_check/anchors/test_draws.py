@@ -2,7 +2,8 @@
 
 import torch
 
-from acccheck.graphs.logged_draws import DrawLog, DrawPairing, LoggedDraw
+from acccheck.graph_check.anchors.effects import DrawPairing
+from acccheck.graphs.value_log import DrawLog, LoggedDraw
 from acccheck.trace.graph_trace import Effect, Form, Origin
 
 FORM = Form.of(torch.empty(2, 3))

@@ -217,7 +217,8 @@ def test_an_infinity_that_a_legal_rounding_makes_is_noted_beside_a_mask(way):
     mask[0] = torch.finfo(mask.dtype).min
     found = way(function(x.dtype), function(torch.float32), [x, mask])
     assert not found.differences
-    assert [difference.kind.name for difference in found.not_finite] == ["NOT_FINITE"]
+    # Only a run from end to end can tell whether eager's results would be finite.
+    assert [d.kind.name for d in found.not_finite] == ["NOT_FINITE"] * (way is whole)
 
 
 @pytest.mark.parametrize("is_finished", [False, True])

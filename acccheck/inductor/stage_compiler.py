@@ -29,17 +29,17 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from ...base.interrupts import ignoring
-from ...base.isolation import stop_if_abandoned
-from ...base.patching import Patch, PatchSet
-from ...graphs.call import CLONED, ORIGIN, GraphCall, run_graph
-from ...graphs.graph import GraphCopy, InputPlacement, copy_graph, graphs_of
-from ...graphs.stage import Build, Rewrite, Setting, Stage
-from ...trace.subclasses import is_wrapper
-from ..extensions import pass_owner
-from ..frontend import changed_options, settings_of
-from ..stale_cache import CacheUse
+from ..base.interrupts import ignoring
+from ..base.isolation import stop_if_abandoned
+from ..base.patching import Patch, PatchSet
+from ..graphs.call import CLONED, ORIGIN, GraphCall, run_graph
+from ..graphs.graph import GraphCopy, InputPlacement, copy_graph, graphs_of
+from ..graphs.stage import Build, Rewrite, Setting, Stage
+from ..trace.subclasses import is_wrapper
+from .extensions import pass_owner
+from .frontend import changed_options, settings_of
 from .sandbox import boxed, sandbox, snapshot_engine_globals, unhooked
+from .stale_cache import CacheUse
 
 _COMPILE_FX = "torch._inductor.compile_fx"
 _PASSES = "torch._inductor.fx_passes"

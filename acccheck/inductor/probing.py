@@ -18,10 +18,10 @@ from torch._dynamo.source import LocalSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 
-from ...plan import Slice, Unit, code
-from ...plan.slicing import all_values, as_lowered, can_compile, function_of
-from .. import frontend
-from ..extensions import extensions
+from ..plan import Slice, Unit, code
+from ..plan.slicing import all_values, as_lowered, can_compile, function_of
+from . import frontend
+from .extensions import extensions
 from .sandbox import boxed, sandbox
 
 _OVERRIDES = {

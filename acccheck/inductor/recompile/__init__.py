@@ -1,1 +1,0 @@
-"""Compiling a graph or a slice again, without the user's program noticing."""
