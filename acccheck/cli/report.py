@@ -19,7 +19,7 @@ from ..base.log import coloured, printable
 from ..base.parsing import is_strict
 from ..report import merge, store
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
-from ..report.merge import Job, group
+from ..report.merge import Job
 from ..report.nodes import as_text
 from ..report.results import Report
 from ..report.summary import summary
@@ -44,19 +44,13 @@ def run(args: argparse.Namespace) -> int:
     folder, page = _paths(args)
     strict = is_strict(os.environ)
     reports, unread = _load(folder)
-    jobs = group(reports)
-    combined = [merge.combine(job.reports) for job in jobs]
-    conclusions = list(map(merge.conclude, jobs, combined))
-    whole = _overall(conclusions, unread)
+    jobs = merge.group(reports)
+    whole = _overall(jobs, unread)
     status = whole.status(strict=strict) or (2 if unread else 0)
     if args.json:
-        data = _as_data(jobs, conclusions, whole) | {"status": status, "unread": unread}
-        print(json.dumps(data, indent=1))
+        print(json.dumps(_as_data(jobs, whole) | {"status": status, "unread": unread}, indent=1))
     else:
-        texts = [
-            _as_text(*each, args.kernels) for each in zip(jobs, combined, conclusions, strict=True)
-        ]
-        print(coloured("\n\n".join(texts), sys.stdout))
+        print(coloured("\n\n".join(_as_text(job, args.kernels) for job in jobs), sys.stdout))
         if len(jobs) > 1 or unread:
             print(f"Conclusion of the whole folder: {whole.name}.")
     for problem in unread:
@@ -69,18 +63,16 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _overall(conclusions: Sequence[Conclusion], unread: Sequence[str]) -> Conclusion:
+def _overall(jobs: Sequence[Job], unread: Sequence[str]) -> Conclusion:
     """The worst job's: one that could check nothing is not made good by another that could."""
     lost = Conclusion(UNCHECKED, tuple(Gap(f"a report is left out: {why}") for why in unread))
-    whole = Conclusion.together([*conclusions, lost])
-    if not whole.status() and any(conclusion.status() for conclusion in conclusions):
+    whole = Conclusion.together([*(job.conclusion for job in jobs), lost])
+    if not whole.status() and any(job.conclusion.status() for job in jobs):
         return Conclusion(UNCHECKED, whole.gaps)
     return whole
 
 
-def _as_data(
-    jobs: Sequence[Job], conclusions: Sequence[Conclusion], whole: Conclusion
-) -> dict[str, Any]:
+def _as_data(jobs: Sequence[Job], whole: Conclusion) -> dict[str, Any]:
     """The keys of report.json, over all jobs. A failure's paths are relative to its `folder`."""
     reports = [report for job in jobs for report in job.reports]
     data: dict[str, Any] = store.to_data(merge.combine(reports))
@@ -89,11 +81,11 @@ def _as_data(
         failure.update(folder=str(owner.folder), rank=owner.rank)
     data["jobs"] = [
         {
-            "conclusion": conclusion.name,
+            "conclusion": job.conclusion.name,
             "folders": [str(report.folder) for report in job.reports],
             "missing_ranks": sorted(job.missing_ranks),
         }
-        for job, conclusion in zip(jobs, conclusions, strict=True)
+        for job in jobs
     ]
     return data | {"conclusion": whole.name, "missing": whole.missing}
 
@@ -124,8 +116,8 @@ def _load(folder: Path) -> tuple[list[Report], list[str]]:
     return reports, unread
 
 
-def _as_text(job: Job, report: Report, conclusion: Conclusion, kernels: bool) -> str:
-    faults = merge.faults(job)
+def _as_text(job: Job, kernels: bool) -> str:
+    report, faults = job.combined, merge.faults(job)
     lines = [line for fault in faults for line in fault.failure.message.splitlines()]
     if kernels:
         lines.append(f"{'passed':>8} {'failed':>8} {'skipped':>8}  kernel (graph)")
@@ -135,7 +127,7 @@ def _as_text(job: Job, report: Report, conclusion: Conclusion, kernels: bool) ->
             for k in report.kernels
         )
     lines += as_text(report.nodes, whole=False) if report.nodes else ()
-    lines += [*summary(report, conclusion), *merge.attendance(job)]
+    lines += [*summary(report, job.conclusion), *merge.attendance(job)]
     for fault in faults:
         if spread := fault.spread():
             lines.append(f"  {fault.failure.stable_id} failed {spread}")

@@ -142,11 +142,10 @@ class CheckingPlugin:
         yield from (f"  It leaves out {what}" for what in coverage.left_out())
         if lost := self._lost_workers:
             yield f"These figures lack the tests of {counted(lost, 'crashed worker')}."
-        for failure in report.distinct_failures():
-            yield f"{'Known' if self._is_known(failure) else 'New'} failure: {failure.stable_id}"
         undecided = report.undecided()
-        for entry in undecided:
-            yield f"{'Known' if self._is_known(entry) else 'New'} undecided: {entry.stable_id}"
+        for word, entries in (("failure", report.distinct_failures()), ("undecided", undecided)):
+            for entry in entries:
+                yield f"{'Known' if self._is_known(entry) else 'New'} {word}: {entry.stable_id}"
         for pattern in self._known:
             if not any(_matches(pattern, failure) for failure in (*report.failures, *undecided)):
                 yield f"Listed as known, but did not fail: {pattern}"

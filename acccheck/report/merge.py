@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import itertools
 import os
 import platform
@@ -61,6 +62,16 @@ class Job:
     """The reports of a distributed job, of pytest's workers, or of a process and its children."""
 
     reports: tuple[Report, ...]
+
+    @functools.cached_property
+    def combined(self) -> Report:
+        return combine(self.reports)
+
+    @functools.cached_property
+    def conclusion(self) -> Conclusion:
+        missing = self.missing_ranks
+        gaps = [Gap(f"{name_ranks(missing)} wrote no report. {_ALL_RANKS}")] if missing else []
+        return Conclusion.of(self.combined, gaps)
 
     @property
     def started(self) -> float:
@@ -162,13 +173,6 @@ def combine(reports: Sequence[Report]) -> Report:
         environment=dict(reports[0].environment) if reports else {},
         finished=False if False in ends else None if None in ends else True,
     )
-
-
-def conclude(job: Job, combined: Report) -> Conclusion:
-    """`combined` is `combine(job.reports)`, which is slow to make for a thousand ranks."""
-    missing = job.missing_ranks
-    gaps = [Gap(f"{name_ranks(missing)} wrote no report. {_ALL_RANKS}")] if missing else []
-    return Conclusion.of(combined, gaps)
 
 
 def _add_graph(total: GraphRecord, graph: GraphRecord) -> None:

@@ -73,8 +73,7 @@ def _hash(*parts: object) -> str:
 
 
 def _run(job: merge.Job, anchor: str) -> dict[str, Any]:
-    report = merge.combine(job.reports)
-    nan, conclusion = report.first_nan(), merge.conclude(job, report)
+    report, conclusion = job.combined, job.conclusion
     cards = {
         fault.failure.stable_id: _card(fault, report, anchor, at < MAX_EXHIBITS)
         for at, fault in enumerate(merge.faults(job))
@@ -94,7 +93,7 @@ def _run(job: merge.Job, anchor: str) -> dict[str, Any]:
         "attendance": list(merge.attendance(job)),
         "cards": list(cards.values()),
         "skips": skips.most_common(),
-        "first_nan": nan and summary.describe_nan(nan),
+        "first_nan": (first := report.first_nan()) and summary.describe_nan(first),
         "rows": [
             {
                 **vars(kernel),
