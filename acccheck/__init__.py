@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from .report.records import AccuracyError, Failure
     from .report.results import Report
     from .workflows.assert_matches import assert_matches
-    from .workflows.check import check, explain
+    from .workflows.check import check
+    from .workflows.check.explaining import explain
 
 __all__ = [
     "AccuracyError",
@@ -42,7 +43,7 @@ _HOMES = {
     "check": "workflows.check",
     "checking": "api",
     "current_report": "api",
-    "explain": "workflows.check",
+    "explain": "workflows.check.explaining",
     "register_reference": "live.intercepts",
 }
 

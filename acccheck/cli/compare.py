@@ -26,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--stages",
         nargs=2,
         metavar=("A", "B"),
-        help="of eager, pre_grad, aot_and_decompositions, joint_graph, partitioner, post_grad, "
-        "generated_code and wide; with two dumps, A is of the first and B of the second",
+        help="of eager, pre_grad, aot_and_decompositions, joint_graph, partitioner, post_grad "
+        "and generated_code; with two dumps, A is of the first and B of the second",
     )
     parser.add_argument(
         "--rtol", type=float, help="default: half the digits of the graph's narrowest type"

@@ -20,7 +20,7 @@ from ...base.sources import shorten
 from ...plan import Op
 from ...plan.slicing import ancestors, copied_value, tuple_item
 from ...trace.graph_trace import Trace, TraceStep
-from ...trace.ops import UNINITIALIZED, base_name, leaves
+from ...trace.ops import BY_ADDRESS, UNINITIALIZED, base_name, leaves
 from .pairing import describe, is_view, named_results
 from .store import RESULT, Store, ValueEntry
 
@@ -231,7 +231,7 @@ def _after_writes(trace: Trace, name: str, count: int) -> str | None:
 
 def _follows_elements(step: TraceStep) -> bool:
     """A view whose value does not depend on how its base lies in memory."""
-    return is_view(step) and len(step.uses) == 1 and base_name(step.op) != "as_strided"
+    return is_view(step) and len(step.uses) == 1 and base_name(step.op) not in BY_ADDRESS
 
 
 def _view(step: TraceStep, base: Tensor) -> list[Tensor]:

@@ -36,7 +36,7 @@ from ...trace.ops import names
 from ...verdict.graph_comparison import wider
 from ...verdict.metrics import finite_norm, relative_error
 from .outputs import EagerComparison
-from .run import prepare, require_compiled
+from . import prepare, require_compiled
 from .subject import RunResult, UserModel, callable_of, split
 
 SAME, ROUNDING, BUG = "same", "rounding", "bug"

@@ -77,8 +77,8 @@ class Causes:
         if self.is_in_the_program(row):
             return (
                 "Rounding does not explain it, and nor does the compiler: eager differs as much, "
-                "even in a wider type. Look for other code or random numbers, or an op that mixes "
-                "the rows of a batch."
+                "even in a wider type. Look for other code or random numbers, an op that mixes the "
+                "rows of a batch, or a change in eager itself."
             )
         if self.faults:
             if any(value and value.passed is False for value in (row.first, row.second)):

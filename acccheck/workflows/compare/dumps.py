@@ -13,15 +13,15 @@ from ...base import dump_files
 from ...base.errors import InputError
 from ...graph_check.values.pairing import seen_labels
 from ...graph_check.values.recording import stage_values
-from ...graph_check.values.store import FILE, WIDE, Catalogue, Node, StageValues, Store
+from ...graph_check.values.store import FILE, Catalogue, Node, StageValues, Store
 from ...graphs.stage import Stage
 from ...replay.graph_replay import GraphDump
 from ...settings import Globs
 from ...trace.graph_recorder import record
 
-# The dump of a wrong graph also has the graphs on either side of the guilty rewrite.
 _IN_ORDER = [stage.value for stage in Stage]
-STAGES = (*_IN_ORDER, WIDE, "before", "after")
+# The dump of a wrong graph also has the graphs on either side of the guilty rewrite.
+STAGES = (*_IN_ORDER, "before", "after")
 _RANK = re.compile(r"_rank(\d+)")
 
 
@@ -50,7 +50,7 @@ class Side:
         """Why this stage is not known to be within rounding of eager. Empty if it is."""
         if (name := self.stage.stage) == Stage.CODE.value:
             return self.catalogue.unjudged
-        is_eager = name in (Stage.EAGER.value, WIDE)
+        is_eager = name == Stage.EAGER.value
         return "" if is_eager else f"stage {name} has no verdict; {Stage.CODE.value} has"
 
 

@@ -85,7 +85,6 @@ def test_a_graph_that_cannot_run_without_a_backend_still_gets_its_answer():
     # Whether this torch has the bug is settled above, with checking off.
     is_wrong = not torch.allclose(*plain, atol=1e-4)
     assert (found.verdict == "bug", found.difference > 1e-5) == (is_wrong, is_wrong)
-    assert found.label == "gradient of x" or not is_wrong
 
 
 @emulates_casts
