@@ -18,7 +18,7 @@ from acccheck import cli
 from acccheck.base import dump_files, formats
 from acccheck.dumps import graph_dump, kernel_dump
 from acccheck.dumps.kernel_dump import write_dump
-from acccheck.graph_check.values.store import Catalogue
+from acccheck.graph_check.values import Catalogue
 from acccheck.replay.graph_replay import GraphDump
 from acccheck.report import store
 from acccheck.snapshot import Snapshot

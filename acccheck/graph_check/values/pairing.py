@@ -22,7 +22,7 @@ from torch import Tensor
 from ...trace import graph_trace
 from ...trace.graph_trace import Origin, Trace, TraceStep
 from ...trace.ops import base_name, is_uninitialized, names
-from .store import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, TANGENT, Node, ValueEntry
+from . import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, TANGENT, Node, ValueEntry
 
 # Two unrelated tensors of one size differ by 1.4 times either, as a norm. A guess is believed
 # only well below that.

@@ -12,8 +12,7 @@ import dataclasses
 import operator
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, fx
@@ -28,6 +27,8 @@ from ...graphs import user_code
 from ...graphs.call import ORIGIN, GraphCall, autocast_now
 from ...graphs.stage import REBUILT, Stage
 from ...graphs.value_log import ValueLog
+from ...kernel_check.checked_launch import CheckedLaunch
+from ...kernel_check.schedule import LaunchSchedule
 from ...plan.slicing import ancestors, earliest_output
 from ...session.state import PassContext, Session, environment
 from ...trace.graph_recorder import Run
@@ -40,22 +41,20 @@ from ..anchors.segments import Scope
 from ..beside import BackwardNode, BackwardPass, CallListener
 from ..blame import PassBisector
 from ..comparing import CompiledGraph, PassComparison
-from .launches import Launches
+from . import FULL, RESULT, WIDE, Catalogue, Node, StageValues, Store, ValueEntry
+from .launches import LaunchedValues
 from .pairing import describe, seen_labels
-from .store import FULL, RESULT, WIDE, Allowance, Catalogue, Node, StageValues, Store, ValueEntry
-
-if TYPE_CHECKING:
-    from ...kernel_check.checked_launch import CheckedLaunch
-    from ...kernel_check.schedule import LaunchSchedule
 
 _EAGER, _CODE = Stage.EAGER.value, Stage.CODE.value
+_OF_VALUES = (DifferenceKind.FORM, DifferenceKind.VALUES)  # the differences that `compare` can see
 
 
-class Observer(abc.ABC):
+class RecordingObserver(abc.ABC):
     """Chooses the calls to record, and passes their launches on. `Session.observer` holds one."""
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self._bytes_left = session.settings.max_disk
         self._built: dict[Hashable, Callable[..., Any]] = {}
 
     @abc.abstractmethod
@@ -72,6 +71,12 @@ class Observer(abc.ABC):
         if recording := self.session.context().recording:
             with recording.guarded(_CODE):
                 recording.launched(schedule, launch, wrong)
+
+    def reserve(self, size: int) -> bool:
+        """Whether so many more bytes of tensors may be written."""
+        is_granted = size <= self._bytes_left
+        self._bytes_left -= size * is_granted
+        return is_granted
 
     def build(self, graph: CompiledGraph, call: GraphCall, stage: Stage) -> Callable[..., Any]:
         """The forward and the backward pass share a build, as do calls with like inputs."""
@@ -99,8 +104,10 @@ class Recording(CallListener):
     stages: Sequence[Stage] = ()
     runs_custom_ops = False  # again, which a program that is only watched must not see
 
-    def __init__(self, observer: Observer, graph: CompiledGraph, store: Store) -> None:
-        self.graph, self.store, self._observer = graph, store, observer
+    def __init__(
+        self, observer: RecordingObserver, graph: CompiledGraph, store: Store, number: int
+    ) -> None:
+        self.graph, self.store, self.number, self._observer = graph, store, number, observer
         self.session = observer.session
         names = (_EAGER, *(stage.value for stage in self.stages), _CODE, WIDE)
         self._values: dict[str, list[ValueEntry]] = {name: [] for name in names}
@@ -108,14 +115,14 @@ class Recording(CallListener):
         self._logs: list[ValueLog] = []  # of the real call's draws and effects
         self._is_over = False
         # Of the pass that is running.
-        self._launches = Launches(store, backward=False)
+        self._launches = LaunchedValues(store, backward=False)
         self._call: GraphCall | None = None
         self._eager: Run | None = None
 
     def catalogue(self) -> Catalogue:
         nodes = tuple(dict.fromkeys(_nodes(self.graph.graph.module)))
         stages = (StageValues(k, (*v,), self._missing.get(k, "")) for k, v in self._values.items())
-        return Catalogue(self.graph.name, 0, nodes, tuple(stages))
+        return Catalogue(self.graph.name, self.number, nodes, tuple(stages))
 
     @contextlib.contextmanager
     def guarded(self, *stages: str) -> Iterator[None]:
@@ -139,7 +146,7 @@ class Recording(CallListener):
         if self._is_over:
             return
         context.recording, context.is_compared = self, True
-        self._launches, self._eager = Launches(self.store, backward=True), None
+        self._launches, self._eager = LaunchedValues(self.store, backward=True), None
         if forward := self._call:
             tangents = {label: tangent.clone() for label, tangent in backward.tangents().items()}
             autocast = autocast_now(forward.devices)
@@ -180,7 +187,7 @@ class Recording(CallListener):
 
     def _finish(self, actual: GraphOutputs, backward: bool) -> None:
         """Stores what a pass has computed, at every stage."""
-        launched, random = self._launches.unplaced(), frozenset[str]()
+        launched, random = self._launches.outputs, frozenset[str]()
         labels = [label for label in actual.values if not label.startswith(INPUT)]
         if (call := self._call) and self._eager:
             eager = self._served(call, self._eager)
@@ -196,7 +203,7 @@ class Recording(CallListener):
                         own = stage_values(run, call.values, labels, self.store, backward)
                         self._values[stage.value] += own
                     if stage is Stage.POST_GRAD:
-                        launched = self._launches.placed(run.trace)
+                        launched = list(self._launches.placed(run.trace))
             with self.guarded(WIDE):
                 self._values[WIDE] += _wide_values(eager, call, labels, self.store, backward)
         outputs = self.store.put_outputs(actual.values, labels, random)
@@ -272,13 +279,13 @@ def _also_returning(trace: Trace, names: Iterable[str]) -> Trace:
     return dataclasses.replace(trace, steps=tuple(steps), outputs=outputs, memory=memory)
 
 
-class Dumper(Observer):
+class Dumper(RecordingObserver):
     """Under ACCCHECK=dump, writes the first call of each graph to a folder of its own."""
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
         # The other half is for the folders of the kernels, some of which come later.
-        self._allowance = Allowance(session.settings.max_disk // 2, session.folder.reserve)
+        self._bytes_left = session.settings.max_disk // 2
         self._met: weakref.WeakSet[CompiledGraph] = weakref.WeakSet()
         self._count = 0
 
@@ -288,8 +295,11 @@ class Dumper(Observer):
                 self._met.add(graph)
                 self._count += 1
                 folder = self.session.folder.subfolder(f"values_{graph.name}")
-                return _DumpedCall(self, graph, Store(folder, self._allowance), folder, self._count)
+                return _DumpedCall(self, graph, Store(folder, self.reserve), self._count)
         return None
+
+    def reserve(self, size: int) -> bool:
+        return super().reserve(size) and self.session.folder.reserve(size)
 
 
 class _DumpedCall(Recording):
@@ -301,11 +311,8 @@ class _DumpedCall(Recording):
 
     stages = REBUILT
 
-    def __init__(
-        self, observer: Observer, graph: CompiledGraph, store: Store, folder: Path, number: int
-    ) -> None:
-        super().__init__(observer, graph, store)
-        self._folder, self._number = folder, number
+    def __init__(self, dumper: Dumper, graph: CompiledGraph, store: Store, number: int) -> None:
+        super().__init__(dumper, graph, store, number)
         self._comparison: PassComparison | None = None
         self._faults: dict[str, str] = {}
         self._unjudged = ""
@@ -351,9 +358,7 @@ class _DumpedCall(Recording):
     def _judge(self, comparison: PassComparison, actual: GraphOutputs, backward: bool) -> None:
         found = comparison.finish(actual)
         self._unjudged = self._unjudged or found.undecided or str(found.gap or "")
-        if not any(
-            own.kind in (DifferenceKind.FORM, DifferenceKind.VALUES) for own in found.differences
-        ):
+        if {own.kind for own in found.differences}.isdisjoint(_OF_VALUES):
             return
         bisector = PassBisector(self.graph.compiler, comparison, actual, found)
         if not (blame := bisector.blame(kernel_failed=_CODE in self._faults)):
@@ -374,15 +379,12 @@ class _DumpedCall(Recording):
             return
         catalogue = dataclasses.replace(
             self.catalogue(),
-            number=self._number,
             environment=environment(),
             faults=self._faults,
             unjudged=self._unjudged or self._missing.get(_EAGER, ""),
         )
         with self.session.folder.writing():
-            catalogue.save(self._folder)
-            logger.info(printable(f"graph={catalogue.graph} dumped to {self._folder}"))
-        reasons = [stage.missing for stage in catalogue.stages]
-        reasons += (v.missing for s in catalogue.stages for v in s.values if v.missing == FULL)
-        for reason in dict.fromkeys(filter(None, reasons)):
+            catalogue.save(self.store.folder)
+            logger.info(printable(f"graph={catalogue.graph} dumped to {self.store.folder}"))
+        for reason in [*self._missing.values(), *[FULL] * self.store.is_full]:
             self.session.note(catalogue.graph, f"is dumped only in part: {reason}")

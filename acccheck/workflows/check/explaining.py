@@ -35,8 +35,8 @@ from ...trace.graph_trace import GRADIENT, OUTPUT, has_halves
 from ...trace.ops import names
 from ...verdict.graph_comparison import wider
 from ...verdict.metrics import finite_norm, relative_error
-from .outputs import EagerComparison
 from . import prepare, require_compiled
+from .outputs import EagerComparison
 from .subject import RunResult, UserModel, callable_of, split
 
 SAME, ROUNDING, BUG = "same", "rounding", "bug"
@@ -286,7 +286,7 @@ class _Explainer:
     def _without_a_module(self) -> dict[str, float] | None:
         """Tries the one guilty module uncompiled. If that is a cure, gives what still differs."""
         found = self._found
-        top = next((name for name in found.modules[:1] if name in self._model.module_names), None)
+        top = next((name for name in found.modules[:1] if name in self._model.modules), None)
         is_alone = top and found.added[top] > 0.9 * math.hypot(*found.added.values())
         # The graph breaks round it, which makes two compilations.
         if top and is_alone and found.compilations + 2 <= _COMPILATIONS:

@@ -11,17 +11,9 @@ from pathlib import Path
 from torch import Tensor
 
 from ...graph_check.comparing import CompiledGraph
+from ...graph_check.values import RANDOM, RESULT, SUMMED, WIDE, Node, Store
 from ...graph_check.values.pairing import RELATED, is_guess, pair
-from ...graph_check.values.recording import Observer, Recording
-from ...graph_check.values.store import (
-    RANDOM,
-    RESULT,
-    SUMMED,
-    WIDE,
-    Allowance,
-    Node,
-    Store,
-)
+from ...graph_check.values.recording import Recording, RecordingObserver
 from ...graphs.stage import Stage
 from ...report.records import FAIL, PASS, SKIP, NodeRecord
 from ...session.state import PassContext, Session
@@ -52,7 +44,7 @@ def measured(
     )
 
 
-class NodeTable(Observer):
+class NodeTable(RecordingObserver):
     """Records the values of every call of every graph, and makes a row for each node.
 
     The values wait on disk in `folder`, since a model's intermediates may not fit in memory. A
@@ -63,7 +55,7 @@ class NodeTable(Observer):
         super().__init__(session)
         self.passes: list[tuple[_CheckedCall, bool]] = []  # in the order in which they ran
         self.rejected: list[NodeRecord] = []  # the rows that the user's comparator has failed
-        self._store = Store(folder, Allowance(session.settings.max_disk))
+        self._store = Store(folder, self.reserve)
         self._calls: Counter[str] = Counter()
 
     def listener(self, graph: CompiledGraph) -> Recording:
@@ -77,15 +69,11 @@ class NodeTable(Observer):
 
 class _CheckedCall(Recording):
     runs_custom_ops = True
-
-    def __init__(self, table: NodeTable, graph: CompiledGraph, store: Store, number: int) -> None:
-        super().__init__(table, graph, store)
-        self.title = graph.name if number == 1 else f"{graph.name}, call {number}"
-        self._passes = table.passes
+    _observer: NodeTable
 
     def end(self, context: PassContext, has_raised: bool) -> None:
         if context.recording is self and not has_raised:
-            self._passes.append((self, context.is_backward))
+            self._observer.passes.append((self, context.is_backward))
 
 
 class _PassRows:
@@ -93,6 +81,7 @@ class _PassRows:
 
     def __init__(self, call: _CheckedCall, backward: bool, rejected: list[NodeRecord]) -> None:
         self._call, self._backward, self._rejected = call, backward, rejected
+        self._title = call.graph.name + f", call {call.number}" * (call.number > 1)
         self._catalogue = catalogue = call.catalogue()
         self._eager, self._code, wide = (
             [value for value in catalogue.stage(stage).values if value.backward == backward]
@@ -122,7 +111,7 @@ class _PassRows:
     def _row(self, node: Node) -> NodeRecord:
         """The row of a node. If it has several results, the worst one is shown."""
         row = NodeRecord(name=node.name, op=node.op, source=node.source or None, status=SKIP)
-        row.module, row.graph, row.backward = node.module, self._call.title, self._backward
+        row.module, row.graph, row.backward = node.module, self._title, self._backward
         rows = [self._result(row, at) for at in self._results.get(node.name, ())]
         why = next((s.missing for s in self._catalogue.stages if s.missing and s.stage != WIDE), "")
         row.reason = why or ("an item of a tuple" if node.op == "getitem" else _NO_TENSOR)

@@ -20,7 +20,8 @@ from ...base.guard import swallowed
 from ...base.interrupts import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graph_check.failure import UNKNOWN_STAGE
-from ...graph_check.values.store import RANDOM
+from ...graph_check.values import RANDOM
+from ...inductor import frontend
 from ...report.conclusion import graph_gaps
 from ...report.findings import Finding, Place
 from ...report.records import FAIL, PASS, SKIP, FailureKind, NodeRecord
@@ -138,8 +139,9 @@ class EagerComparison:
     def _guilty_stage(self) -> str | None:
         """Looks into the differences. None if they are harmless, or come of a known failure."""
         report, traced = self._session.report, None
-        with ignoring(Exception):  # a nested compile region has no backward without a backend
-            traced = self._model.traced()
+        # A nested compile region has no backward without a backend.
+        with ignoring(Exception), frontend.graphs_only():
+            traced = self._model.compiled()
         if traced:
             differing = _differing(self._eager, traced)
             if differing and self._is_wrongly_traced(traced, differing):

@@ -134,12 +134,11 @@ class UserModel:
         function = inspect.unwrap(getattr(inner, "forward", getattr(inner, "func", inner)))
         code = getattr(function, "__code__", None)
         self.source = code and shorten(f"{code.co_filename}:{code.co_firstlineno}")
-        self.module_names = {
-            *dict(inner.named_modules() if isinstance(inner, torch.nn.Module) else ())
-        }
+        self.modules = dict(inner.named_modules() if isinstance(inner, torch.nn.Module) else ())
         self._names, self._keywords = _names(callable_of(model), len(args)), list(kwargs)
         self._arguments = dict(zip(self._names, args, strict=True)) | dict(kwargs)
         self._externals = _ExternalTensors()
+        # The leaves that are no argument or parameter, so that every run numbers them alike.
         self._other_leaves: dict[int, Tensor] = {}
         self._backward = options.backward and torch.is_grad_enabled()
         self.no_gradients = ""  # why, if eager's backward pass raised
@@ -153,7 +152,7 @@ class UserModel:
         """Runs without compiling. Call it first: it finds what the other runs must restore."""
         with self._fresh_copy() as copy, frontend.uncompiled():
             with self._externals.besides(value for _, value in contents(copy.roots)):
-                values = copy.forward(copy.model)
+                values = self._forward(copy, copy.model)
                 try:
                     values |= self._gradients(copy, values)
                 except (RuntimeError, NotImplementedError) as error:
@@ -170,78 +169,45 @@ class UserModel:
             if leaving:
                 module = getattr(copy.model, "_orig_mod", copy.model).get_submodule(leaving)
                 module.forward = torch.compiler.disable(module.forward)
-            values = copy.forward(self._compile(copy.model), ready)
+            model = copy.model
+            if not frontend.is_compiled(model):
+                model = torch.compile(model, **self._options.compile)
+            values = self._forward(copy, model, ready)
             return copy.result(values | self._gradients(copy, values))
-
-    def traced(self) -> RunResult:
-        """Runs Dynamo's graphs with no backend, which shows a fault in tracing alone."""
-        with frontend.graphs_only():
-            return self.compiled()
 
     def recorded(self, max_bytes: int) -> Run:
         """Runs eagerly and records the ATen ops, which the verdict needs. May raise `Skip`."""
         with self._fresh_copy() as copy, frontend.uncompiled():
 
             def observe(_: object) -> dict[str, Any]:
-                values = copy.forward(copy.model)
+                values = self._forward(copy, copy.model)
                 values |= self._gradients(copy, values)
                 return {k: v for k, v in values.items() if isinstance(v, Tensor)}
 
             run = record(observe, {}, max_bytes=max_bytes)
             return replace(run, outcome=copy.result(run.outcome.values).outcome)
 
-    def _compile(self, model: Any) -> Any:
-        return (
-            model if frontend.is_compiled(model) else torch.compile(model, **self._options.compile)
-        )
-
-    def _gradients(self, copy: _ModelCopy, values: Mapping[str, Any]) -> dict[str, Tensor]:
-        if not self._backward:
-            return {}
-        outputs = [v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)]
-        return _gradients_of(outputs, copy.leaves, self._other_leaves, copy.first)
-
     @contextlib.contextmanager
     def _fresh_copy(self) -> Iterator[_ModelCopy]:
-        first = torch.autograd._get_sequence_nr()
-        # An exported program is not copied: each of its modules is new, on the program's tensors.
-        exported = isinstance(self._model, torch.export.ExportedProgram)
-        name = _MODEL + "_" * (_MODEL in self._arguments)
-        roots, leaves = copied(self._arguments | ({} if exported else {name: self._model}))
-        model = callable_of(self._model) if exported else roots[name]
-        if exported:
-            leaves |= {f"{name}.{k}": v for k, v in model.named_parameters() if v.requires_grad}
-        earlier = [copied({"": call})[0][""] for call in self._options.earlier]
-        args, kwargs = [roots[k] for k in self._names], {k: roots[k] for k in self._keywords}
-        state = {name: model} if exported else {}
+        copy = _ModelCopy(self._model, self._arguments, self._options.earlier)
         try:
-            with same_random_numbers(), _same_python_state(roots):
-                yield _ModelCopy(model, args, kwargs, earlier, roots, state, leaves, first)
+            with same_random_numbers(), _same_python_state(copy.roots):
+                yield copy
         finally:
             self._externals.restore()
 
-
-@dataclass(frozen=True)
-class _ModelCopy:
-    """The copies of the model and its arguments that one run works on."""
-
-    model: Any
-    args: list[Any]
-    kwargs: dict[str, Any]
-    earlier: list[tuple[Any, ...]]
-    roots: dict[str, Any]  # the copies
-    borrowed: dict[str, Any]  # what the run may change, though it is no copy
-    leaves: dict[str, Tensor]
-    first: int
-
-    def forward(self, model: Any, ready: Callable[[], object] = lambda: None) -> dict[str, Any]:
-        for args in self.earlier:
-            model(*args, **self.kwargs)
+    def _forward(
+        self, copy: _ModelCopy, model: Any, ready: Callable[[], object] = lambda: None
+    ) -> dict[str, Any]:
+        """Makes the call, and labels all that is in its results and its arguments afterwards."""
+        kwargs = {name: copy.roots[name] for name in self._keywords}
+        for args in copy.earlier:
+            model(*args, **kwargs)
         ready()
-        result = model(*self.args, **self.kwargs)
+        result = model(*(copy.roots[name] for name in self._names), **kwargs)
         results = result if isinstance(result, (tuple, list)) else [result]
         outputs = {f"{OUTPUT}{index}": value for index, value in enumerate(results)}
-        inputs = {INPUT + name: value for name, value in (self.roots | self.borrowed).items()}
+        inputs = {INPUT + name: value for name, value in (copy.roots | copy.borrowed).items()}
         found: dict[str, Any] = {f"{OUTPUT}count": len(results)}
         met: set[int] = set()  # an optimizer leads to the model's parameters a second time
         for label, value in contents(outputs | inputs, into_code=True):
@@ -251,6 +217,44 @@ class _ModelCopy:
                 met.add(id(value))
             found[label] = value
         return found
+
+    def _gradients(self, copy: _ModelCopy, values: Mapping[str, Any]) -> dict[str, Tensor]:
+        """Backpropagates fixed random tangents from the outputs, without touching any `.grad`."""
+        outputs = [v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)]
+        ends = [
+            v for v in outputs if self._backward and v.requires_grad and v.layout == torch.strided
+        ]
+        own = set(map(id, copy.leaves.values()))
+        reached = {id(leaf): leaf for leaf in _leaves_of(ends, copy.first) if id(leaf) not in own}
+        self._other_leaves.update(reached)
+        numbered = enumerate(self._other_leaves.items())
+        roots = copy.leaves | {f"outside tensor {n}": v for n, (k, v) in numbered if k in reached}
+        if not (ends and roots):
+            return {}
+        with torch.autograd.set_multithreading_enabled(False):
+            tangents = random_tangents(ends)
+            found = torch.autograd.grad(ends, [*roots.values()], tangents, allow_unused=True)
+        pairs = zip(roots.items(), found, strict=True)
+        return {GRADIENT + k: torch.zeros_like(v) if own is None else own for (k, v), own in pairs}
+
+
+class _ModelCopy:
+    """The copies of the model and its arguments that one run works on."""
+
+    def __init__(self, model: Any, arguments: dict[str, Any], earlier: Sequence[Any]) -> None:
+        self.first = torch.autograd._get_sequence_nr()  # older autograd nodes are the caller's
+        self.earlier = [copied({"": call})[0][""] for call in earlier]
+        self.borrowed: dict[str, Any] = {}  # what the run may change, though it is no copy
+        name = _MODEL + "_" * (_MODEL in arguments)
+        if isinstance(model, torch.export.ExportedProgram):
+            # It is not copied: each of its modules is new, on the program's own tensors.
+            self.roots, self.leaves = copied(arguments)
+            self.model = self.borrowed[name] = callable_of(model)
+            parameters = self.model.named_parameters(name)
+            self.leaves |= {path: value for path, value in parameters if value.requires_grad}
+        else:
+            self.roots, self.leaves = copied(arguments | {name: model})
+            self.model = self.roots[name]
 
     def result(self, values: Mapping[str, Any]) -> RunResult:
         """Collects the run's values, and copies those that are about to be restored."""
@@ -462,38 +466,6 @@ def _is_plain(value: Any) -> bool:
 
 def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
-
-
-# Gradients, without touching any `.grad`
-
-
-def _gradients_of(
-    outputs: Sequence[Tensor], leaves: Mapping[str, Tensor], others: dict[int, Tensor], first: int
-) -> dict[str, Tensor]:
-    """Backpropagates fixed random tangents from the outputs, and returns the gradients by label.
-
-    `first` is the sequence number of the run's first autograd node; older nodes are the caller's.
-    `others` collects the leaves that are no argument or parameter, such as globals, so that every
-    run numbers them alike.
-    """
-    ends = [tensor for tensor in outputs if tensor.requires_grad and tensor.layout == torch.strided]
-    own = set(map(id, leaves.values()))
-    reached = {id(leaf): leaf for leaf in _leaves_of(ends, first) if id(leaf) not in own}
-    others.update(reached)
-    roots = dict(leaves) | {
-        f"outside tensor {number}": leaf
-        for number, (key, leaf) in enumerate(others.items())
-        if key in reached
-    }
-    if not (ends and roots):
-        return {}
-    with torch.autograd.set_multithreading_enabled(False):
-        tangents = random_tangents(ends)
-        found = torch.autograd.grad(ends, list(roots.values()), tangents, allow_unused=True)
-    return {
-        GRADIENT + name: torch.zeros_like(root) if gradient is None else gradient
-        for (name, root), gradient in zip(roots.items(), found, strict=True)
-    }
 
 
 def _leaves_of(ends: Sequence[Tensor], first: int) -> list[Tensor]:

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from ...base.formats import atomic
 from ...base.log import counted
-from ...graph_check.values.store import INPUT, WIDE, ValueEntry
+from ...graph_check.values import INPUT, WIDE, ValueEntry
 from ...report.records import FAIL, PASS, SKIP
 from ...report.spreadsheet import Sheet
 from .dumps import Side
@@ -162,7 +162,7 @@ class Outcome:
 
 def _beyond_tolerance(row: Row) -> Iterator[str]:
     found = row.difference
-    yield f"  {row.reason}" + (f"; rtol {row.rtol:.3g}, atol {row.atol:.3g}" if found else "")
+    yield f"  {row.reason}" + (f"; rtol {found.rtol:.3g}, atol {found.atol:.3g}" if found else "")
     for element in found.worst[:_SHOWN] if found else ():
         yield f"  at {list(element.position)}: {element.first:.9g} and {element.second:.9g}"
 
@@ -183,7 +183,7 @@ def _write(number: int, row: Row, results: Sheet, top: Sheet) -> None:
     place = number, row.graph, way, value.node or value.name, value.source
     if found := row.difference:
         psnr = round(found.psnr_db, 1) if math.isfinite(found.psnr_db) else found.psnr_db
-        figures = found.mismatched, found.max_abs, found.max_rel, psnr, row.rtol, row.atol
+        figures = found.mismatched, found.max_abs, found.max_rel, psnr, found.rtol, found.atol
         for rank, (at, *numbers) in enumerate(found.worst, 1):
             top.add((*place, rank, str(list(at)), *numbers))
     sides = (*_side(row.first), *_side(row.second))

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from ...base import dump_files
 from ...base.errors import InputError
+from ...graph_check.values import FILE, INPUT, Catalogue, Node, StageValues, Store
 from ...graph_check.values.pairing import seen_labels
 from ...graph_check.values.recording import stage_values
-from ...graph_check.values.store import FILE, Catalogue, Node, StageValues, Store
 from ...graphs.stage import Stage
 from ...replay.graph_replay import GraphDump
 from ...settings import Globs
@@ -40,6 +40,9 @@ class Side:
 
     def at(self, stage: str) -> Side:
         return dataclasses.replace(self, stage=self.catalogue.stage(stage))
+
+    def inputs(self) -> list[str]:
+        return [v.name for v in self.stage.values if v.role == INPUT and not v.backward]
 
     def faults(self) -> list[str]:
         """What the verdict found wrong with this stage, or with an earlier one."""

@@ -5,11 +5,9 @@ A row gets PASS, FAIL or SKIP by a fixed tolerance. One pair of tensors is read 
 
 from __future__ import annotations
 
-import dataclasses
 import heapq
 import itertools
 import math
-from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -18,29 +16,12 @@ import torch
 from torch import Tensor
 
 from ...base.errors import InputError
+from ...graph_check.values import INNER, INPUT, OUTPUT, RANDOM, RESULT, SUMMED, WIDE, ValueEntry
 from ...graph_check.values.pairing import RELATED, is_guess, is_slice, pair, paired_nodes
-from ...graph_check.values.store import (
-    INNER,
-    INPUT,
-    OUTPUT,
-    RANDOM,
-    RESULT,
-    SUMMED,
-    WIDE,
-    ValueEntry,
-)
 from ...graphs.stage import Stage
 from ...report.records import FAIL, PASS, SKIP
 from ...trace import graph_trace
-from ...verdict.metrics import (
-    abs_difference,
-    chunks,
-    finite_abs,
-    finite_norm,
-    is_inexact,
-    located_chunks,
-    psnr_of,
-)
+from ...verdict import metrics
 from .dumps import Side
 
 # In the search for a slice: the places tried on a corner of it, and the best of them, in full.
@@ -67,6 +48,8 @@ class Element(NamedTuple):
 class DifferenceStats:
     """The figures of one row of the comparison."""
 
+    rtol: float
+    atol: float
     mismatched: int
     max_abs: float
     max_rel: float
@@ -78,9 +61,9 @@ class DifferenceStats:
 
 def root_mean_square(tensor: Tensor) -> float:
     """The RMS, with NaN and infinity as zero. Integers give zero: they do not round."""
-    if not is_inexact(tensor) or not tensor.numel():
+    if not metrics.is_inexact(tensor) or not tensor.numel():
         return 0.0
-    return finite_norm(tensor) / math.sqrt(tensor.numel())
+    return metrics.finite_norm(tensor) / math.sqrt(tensor.numel())
 
 
 def difference(
@@ -90,11 +73,11 @@ def difference(
 
     Integers must be equal. A NaN equals a NaN, and is infinitely far from any number.
     """
-    exact = not (is_inexact(first) or is_inexact(second))
+    exact = not (metrics.is_inexact(first) or metrics.is_inexact(second))
     mismatched, max_abs, max_rel, noise, signal, peak = 0, 0.0, 0.0, 0.0, 0.0, 0.0
     worst: list[Element] = []
-    for locate, (a, b) in located_chunks(first, second):
-        gap, size = abs_difference(a, b), finite_abs(a)
+    for locate, (a, b) in metrics.located_chunks(first, second):
+        gap, size = metrics.abs_difference(a, b), metrics.finite_abs(a)
         ratio = (gap / size).nan_to_num_(0, math.inf)
         wrong = (gap > (0 if exact else atol + rtol * size)).nonzero().flatten()
         mismatched += len(wrong)
@@ -105,8 +88,10 @@ def difference(
         columns = (column[at].tolist() for column in (a, b, gap, ratio))
         worst += map(Element, map(locate, at.tolist()), *columns)
         worst = heapq.nsmallest(topk, worst, key=lambda e: (-e.absolute, e.position))
-    psnr = psnr_of(noise, peak, first.numel())
-    return DifferenceStats(mismatched, max_abs, max_rel, psnr, noise, signal, tuple(worst))
+    psnr = metrics.psnr_of(noise, peak, first.numel())
+    return DifferenceStats(
+        rtol, atol, mismatched, max_abs, max_rel, psnr, noise, signal, tuple(worst)
+    )
 
 
 def best_window(part: Tensor, whole: Tensor) -> Window:
@@ -125,11 +110,12 @@ def best_window(part: Tensor, whole: Tensor) -> Window:
 
 
 def _distance(first: Tensor, second: Tensor) -> float:
-    return math.hypot(*(float(abs_difference(a, b).norm()) for a, b in chunks(first, second)))
+    return math.hypot(
+        *(float(metrics.abs_difference(a, b).norm()) for a, b in metrics.chunks(first, second))
+    )
 
 
-@dataclass(frozen=True)
-class Thresholds:
+class Thresholds(NamedTuple):
     """The user's tolerances, or None for the defaults, and how many wrong elements to list."""
 
     rtol: float | None = None
@@ -137,7 +123,7 @@ class Thresholds:
     topk: int = 10
 
 
-@dataclass(frozen=True)
+@dataclass
 class Row:
     """The outcome for one pair of values. A side is None if only the other has the value."""
 
@@ -149,8 +135,6 @@ class Row:
     reason: str = ""
     differs: bool = False  # whether any element does, even if that is excused
     difference: DifferenceStats | None = None
-    rtol: float | None = None
-    atol: float | None = None
 
     @property
     def value(self) -> ValueEntry:
@@ -164,50 +148,63 @@ class Row:
         return self.graph, self.value.backward, self.value.node or self.value.name
 
 
-class Unrelated(Exception):
-    """Two graphs cannot be compared. The message says why."""
-
-
 class GraphComparison:
     """Pairs the values of one graph across two sides, and compares a pair on request.
 
     The default `rtol` is the square root of the epsilon of the graph's narrowest type. This is a
-    fixed tolerance and not the verdict, and errors add up from node to node. Raises `Unrelated` if
-    the two sides are of different graphs.
+    fixed tolerance and not the verdict, and errors add up from node to node. If the two graphs
+    cannot be compared at all, `left_out` says why.
     """
 
-    def __init__(self, first: Side, second: Side, limits: Thresholds) -> None:
-        self._first, self._second, self._limits = first, second, limits
+    def __init__(self, first: Side, second: Side, limits: Thresholds, left_out: str = "") -> None:
+        self.name, self._first, self._second, self._limits = first.graph, first, second, limits
         ours, theirs = first.stage.values, second.stage.values
-        self._renamed = _renaming(first, second)
-        self.pairs = list(_in_order(ours, theirs, pair(ours, theirs, self._renamed)))
+        self.left_out, self._renamed = (left_out, {}) if left_out else _renaming(first, second)
+        pairs = {} if self.left_out else pair(ours, theirs, self._renamed)
+        self.pairs = list(_in_order(ours, theirs, pairs))
         self._modules = {node.name: node.module for node in first.catalogue.nodes}
-        is_wide = first.stage.stage == second.stage.stage == WIDE  # but its inputs are not
+        is_wide = first.stage.stage == WIDE  # but its inputs are not
         self._eps = _coarsest_eps([v for v in ours + theirs if not (is_wide and v.role == INPUT)])
-        self._rtol = math.sqrt(self._eps) if limits.rtol is None else limits.rtol
         inputs = [(a, b) for a, b in self.pairs if a and b and a.role == INPUT]
         self._same_forms = all((a.shape, a.dtype) == (b.shape, b.dtype) for a, b in inputs)
 
     def row(self, a: ValueEntry | None, b: ValueEntry | None) -> Row:
-        skip = Row(self._first.graph, a, b, self._modules.get(a.node, "") if a else "")
+        row = Row(self.name, a, b, self._modules.get(a.node, "") if a else "")
         if a is None or b is None:
-            return dataclasses.replace(skip, reason=self._why_alone(a, b))
+            row.reason = self.left_out or self._why_alone(row)
+            return row
         if not (a.file and b.file):
-            side, value = ("second", b) if a.file else ("first", a)
-            return dataclasses.replace(skip, reason=f"in the {side}: {value.missing}")
+            row.reason = f"in the second: {b.missing}" if a.file else f"in the first: {a.missing}"
+            return row
         if a.role == OUTPUT and self._same_forms and (a.shape, a.dtype) != (b.shape, b.dtype):
-            row = dataclasses.replace(
-                skip, status=FAIL, reason="the shapes or dtypes differ", differs=True
-            )
+            row.status, row.reason, row.differs = FAIL, "the shapes or dtypes differ", True
         else:
-            row = self._compared(skip, self._first.store.get(a), self._second.store.get(b))
+            self._measure(row, a, b)
         # Kernels draw the same numbers from one seed, whatever the fusion; eager draws others.
-        drawn = (a.random or b.random) and (row.status == FAIL or not self._is_generated())
+        is_generated = self._first.stage.stage == self._second.stage.stage == Stage.CODE.value
+        drawn = (a.random or b.random) and (row.status == FAIL or not is_generated)
         if drawn or (row.status == FAIL and self._is_noise(row)):
-            return dataclasses.replace(
-                skip, reason=RANDOM if drawn else _NOISE, differs=row.differs
-            )
+            row.status, row.reason, row.difference = SKIP, RANDOM if drawn else _NOISE, None
         return row
+
+    def _measure(self, row: Row, a: ValueEntry, b: ValueEntry) -> None:
+        row.reason = (
+            f"the node was rewritten, and these are unrelated: {[*a.shape]} and {[*b.shape]}"
+        )
+        if (aligned := _aligned(self._first.store.get(a), self._second.store.get(b))) is None:
+            return
+        (first, second, how), (rtol, atol, topk) = aligned, self._limits
+        rtol = math.sqrt(self._eps) if rtol is None else rtol
+        atol = rtol * root_mean_square(first) if atol is None else atol
+        found = difference(first, second, rtol, atol, topk)
+        guessed = is_guess(a, b, self._renamed.get(a.node, a.node), resized=not self._same_forms)
+        if guessed and found.mismatched and found.norm > RELATED * found.signal:
+            return
+        reason = "within the tolerance" if found.max_abs else "identical"
+        if found.mismatched:
+            reason = f"{found.mismatched} of {first.numel()} elements are beyond the tolerance"
+        row.status, row.reason = FAIL if found.mismatched else PASS, reason + how
+        row.difference, row.differs = found, found.max_abs > 0
 
     def _is_noise(self, row: Row) -> bool:
         """A gradient that is zero but for rounding, as a bias's is before a norm or a softmax."""
@@ -221,96 +218,44 @@ class GraphComparison:
         size = max(root_mean_square(store.get(a)), root_mean_square(self._second.store.get(b)))
         return size < _NOISE_EPS * self._eps * scale and row.difference.max_abs < math.inf
 
-    def _is_generated(self) -> bool:
-        return self._first.stage.stage == self._second.stage.stage == Stage.CODE.value
-
-    def _why_alone(self, a: ValueEntry | None, b: ValueEntry | None) -> str:
-        side, other = ("first", self._second) if a else ("second", self._first)
-        value = a or b
-        assert value is not None
+    def _why_alone(self, row: Row) -> str:
+        side, other = ("first", self._second.stage) if row.first else ("second", self._first.stage)
         why = "the compiler rewrote, removed or added it"
-        if not any(v.backward == value.backward for v in other.stage.values):
-            why = other.stage.missing or "the other has no backward pass"
-        elif other.stage.missing:
-            why = other.stage.missing
-        elif value.role == INNER:
-            why = f"the other computes {value.node} by other ops"
-        return f"only in the {side}: {why}"
-
-    def _compared(self, row: Row, first: Tensor, second: Tensor) -> Row:
-        shapes = f"{list(first.shape)} and {list(second.shape)}"
-        unrelated = dataclasses.replace(
-            row, reason=f"the node was rewritten, and these are unrelated: {shapes}"
-        )
-        if (aligned := _aligned(first, second)) is None:
-            return unrelated
-        first, second, how = aligned
-        atol = self._limits.atol
-        atol = self._rtol * root_mean_square(first) if atol is None else atol
-        found = difference(first, second, self._rtol, atol, self._limits.topk)
-        assert row.first and row.second
-        node = self._renamed.get(row.first.node, row.first.node)
-        guessed = is_guess(row.first, row.second, node, resized=not self._same_forms)
-        if guessed and found.mismatched and found.norm > RELATED * found.signal:
-            return unrelated
-        reason = "within the tolerance" if found.max_abs else "identical"
-        if found.mismatched:
-            reason = f"{found.mismatched} of {first.numel()} elements are beyond the tolerance"
-        status = FAIL if found.mismatched else PASS
-        outcome = status, reason + how, found.max_abs > 0, found, self._rtol, atol
-        return Row(row.graph, row.first, row.second, row.module, *outcome)
+        if not any(value.backward == row.value.backward for value in other.values):
+            why = "the other has no backward pass"
+        elif row.value.role == INNER:
+            why = f"the other computes {row.value.node} by other ops"
+        return f"only in the {side}: {other.missing or why}"
 
 
-def _renaming(first: Side, second: Side) -> dict[str, str]:
-    """Maps the first's names of nodes, inputs and labels to the second's. Raises `Unrelated`."""
+def _renaming(first: Side, second: Side) -> tuple[str, dict[str, str]]:
+    """Why two graphs do not correspond, or else the second's name for each of the first's."""
     for side in (first, second):
         if all(value.role == INPUT for value in side.stage.values):
             why = side.stage.missing or "the graph computes nothing"
-            raise Unrelated(f"it has no values at stage {side.stage.stage}: {why}")
+            return f"it has no values at stage {side.stage.stage}: {why}", {}
     ours, theirs = first.catalogue.nodes, second.catalogue.nodes
-    shared = paired_nodes(ours, theirs)
-    if 2 * len(shared) < min(len(ours), len(theirs)):
-        raise Unrelated(
-            f"the two graphs are of different code: of their {len(ours)} and {len(theirs)} nodes, "
-            f"only {len(shared)} are the same ops in the same order"
-        )
+    if 2 * len(shared := paired_nodes(ours, theirs)) < min(len(ours), len(theirs)):
+        counts = f"of their {len(ours)} and {len(theirs)} nodes, only {len(shared)}"
+        return f"the graphs are of different code: {counts} are the same ops in the same order", {}
+    own, others = _left_over(first.inputs(), second.inputs())
+    if own and others and len(own) != len(others):
+        only = f"only the first has {own[0]}, and only the second has {others[0]}"
+        return f"the graphs take different inputs: {only}", {}
     names = {node.name: shared.get(node.name, f"{node.name} of the first") for node in ours}
     names |= {own + SUMMED: other + SUMMED for own, other in names.items()}
-    inputs = (
-        [value.name for value in side.stage.values if value.role == INPUT and not value.backward]
-        for side in (first, second)
-    )
-    own, others = _left_over(*inputs)
-    if own and others and len(own) != len(others):
-        raise Unrelated(
-            f"the two graphs take different inputs: only the first has {own[0]}, "
-            f"and only the second has {others[0]}"
-        )
     kinds = "", graph_trace.INPUT, graph_trace.GRADIENT
-    return names | {k + a: k + b for a, b in zip(own, others, strict=False) for k in kinds}
+    return "", names | {k + a: k + b for a, b in zip(own, others, strict=False) for k in kinds}
 
 
 def _left_over(ours: Collection[_Key], theirs: Collection[_Key]) -> tuple[list[_Key], list[_Key]]:
     return [key for key in ours if key not in theirs], [key for key in theirs if key not in ours]
 
 
-def _paired(first: Sequence[Side], second: Sequence[Side]) -> list[tuple[Side | None, Side | None]]:
-    """Pairs graphs by name. If both sides have equally many left over, those pair up in order."""
-    ours, theirs = _by_name(first), _by_name(second)
-    left = _left_over(ours, theirs)
-    if len(left[0]) == len(left[1]):
-        theirs |= {own: theirs.pop(other) for own, other in zip(*left, strict=True)}
-    return [(ours.get(key), theirs.get(key)) for key in {**ours, **theirs}]
-
-
 def _by_name(sides: Sequence[Side]) -> dict[tuple[str, int], Side]:
     """Keys each graph by name and occurrence, since names repeat after Dynamo is reset."""
-    turns: Counter[str] = Counter()
-    found = {}
-    for side in sides:
-        found[side.graph, turns[side.graph]] = side
-        turns[side.graph] += 1
-    return found
+    names = [side.graph for side in sides]
+    return {(side.graph, names[:at].count(side.graph)): side for at, side in enumerate(sides)}
 
 
 def _in_order(
@@ -351,12 +296,8 @@ def _coarsest_eps(values: Sequence[ValueEntry]) -> float:
     The rounding of float8 is made alike at every stage, and so does not count.
     """
     dtypes = {getattr(torch, value.dtype, None) for value in values}
-    inexact = [
-        dtype
-        for dtype in dtypes
-        if isinstance(dtype, torch.dtype) and (dtype.is_floating_point or dtype.is_complex)
-    ]
-    return max((torch.finfo(dtype).eps for dtype in inexact if dtype.itemsize > 1), default=0.0)
+    wide = (dtype for dtype in dtypes if isinstance(dtype, torch.dtype) and dtype.itemsize > 1)
+    return max((torch.finfo(t).eps for t in wide if t.is_floating_point or t.is_complex), default=0)
 
 
 class OrderedRows:
@@ -367,19 +308,22 @@ class OrderedRows:
     """
 
     def __init__(self, first: Sequence[Side], second: Sequence[Side], limits: Thresholds) -> None:
-        self.left_out: list[str] = []
+        ours, theirs = _by_name(first), _by_name(second)
+        # Graphs pair by name. If both sides have equally many left over, those pair up in order.
+        if len((left := _left_over(ours, theirs))[0]) == len(left[1]):
+            theirs |= {own: theirs.pop(other) for own, other in zip(*left, strict=True)}
         self._graphs: list[GraphComparison] = []
-        self._skipped: list[Row] = []
-        for ours, theirs in _paired(first, second):
-            try:
-                if ours is None or theirs is None:
-                    raise Unrelated(f"it is only in the {'first' if ours else 'second'} dump")
-                self._graphs.append(GraphComparison(ours, theirs, limits))
-            except Unrelated as why:
-                self._leave_out(ours, theirs, str(why))
+        for key, side in (ours | theirs).items():
+            only = "" if key in ours and key in theirs else "first" if key in ours else "second"
+            sides = ours.get(key, side.at("")), theirs.get(key, side.at(""))
+            why = only and f"it is only in the {only} dump"
+            self._graphs.append(GraphComparison(*sides, limits, why))
+        self.left_out = [
+            f"graph {own.name}: {own.left_out}" for own in self._graphs if own.left_out
+        ]
 
     def __len__(self) -> int:
-        return sum(len(graph.pairs) for graph in self._graphs) + len(self._skipped)
+        return sum(len(graph.pairs) for graph in self._graphs)
 
     def __iter__(self) -> Iterator[Row]:
         for backward, graphs in ((False, self._graphs), (True, self._graphs[::-1])):
@@ -387,30 +331,18 @@ class OrderedRows:
                 for a, b in graph.pairs:
                     if any(value and value.backward == backward for value in (a, b)):
                         yield graph.row(a, b)
-        yield from self._skipped
 
     def require_comparable(self, *, same_inputs: bool) -> None:
         """Raises `InputError` if no graphs correspond, or the first lacks the `same_inputs`.
 
         A later graph's inputs may rightly differ, by what the graphs before it did.
         """
-        if not self._graphs:
+        if not (graph := next((own for own in self._graphs if not own.left_out), None)):
             raise InputError(f"nothing can be compared: {'; '.join(self.left_out[:4])}")
-        graph = self._graphs[0]
-        for a, b in graph.pairs if same_inputs else ():
-            if a and b and a.role == INPUT and not a.backward and a.file != b.file:
-                row = graph.row(a, b)
-                if a.file and b.file and row.status != PASS:
-                    raise InputError(
-                        f"the dumps were made from different inputs: {a.name} of graph {row.graph} "
-                        f"({row.reason}). Give both runs the same seed, data and weights"
-                    )
-
-    def _leave_out(self, ours: Side | None, theirs: Side | None, why: str) -> None:
-        graph = next(side.graph for side in (ours, theirs) if side)
-        self.left_out.append(f"graph {graph}: {why}")
-        self._skipped += (
-            (Row(graph, v, None, reason=why) for v in ours.stage.values) if ours else ()
-        )
-        if theirs:
-            self._skipped += (Row(graph, None, v, reason=why) for v in theirs.stage.values)
+        inputs = ((a, b) for a, b in graph.pairs if a and b and a.role == INPUT and not a.backward)
+        for a, b in inputs if same_inputs else ():
+            if a.file and b.file and a.file != b.file and (row := graph.row(a, b)).status != PASS:
+                raise InputError(
+                    f"the dumps were made from different inputs: {a.name} of graph {row.graph} "
+                    f"({row.reason}). Give both runs the same seed, data and weights"
+                )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from acccheck.cli import main
-from acccheck.graph_check.values.store import Catalogue, Node, StageValues, Store, ValueEntry
+from acccheck.graph_check.values import Catalogue, Node, StageValues, Store, ValueEntry
 
 X = torch.randn(4, 6, generator=torch.Generator().manual_seed(0))
 
