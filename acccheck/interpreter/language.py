@@ -164,7 +164,7 @@ def _member(owner: Any, name: str) -> Any:
     owner = plain(owner)
     if not isinstance(owner, tl.tensor):
         return _callee(getattr(owner, name))
-    member = getattr(tl if name in ("reduce", "associative_scan") else tl.tensor, name)
+    member = getattr(tl, name, None) or getattr(tl.tensor, name)
     return MethodType(_callee(member), owner)
 
 

@@ -1,4 +1,4 @@
-"""CUDA's math library and the inline PTX that Inductor emits, of which the interpreter has none.
+"""CUDA's math library and the common inline PTX, of which Triton's interpreter has none.
 
 Results are computed in float64 and rounded once, so they are at least as accurate as a GPU's.
 """
@@ -69,6 +69,7 @@ _IN_FLOAT64: dict[str, _Function] = {
     "exp10": lambda x: np.power(10.0, x),
     "fast_cosf": np.cos,
     "fast_dividef": np.divide,
+    "fast_exp10f": lambda x: np.power(10.0, x),
     "fast_expf": np.exp,
     "fast_log2f": np.log2,
     "fast_logf": np.log,
@@ -88,6 +89,7 @@ _IN_FLOAT64: dict[str, _Function] = {
     "round": _round_half_away,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "rsqrt_rn": lambda x: 1 / np.sqrt(x),
+    "saturatef": lambda x: np.fmin(np.fmax(x, 0), 1),
     "scalbn": _ldexp,
     "sqrt_rn": np.sqrt,
     "sub_rn": np.subtract,
@@ -137,9 +139,17 @@ def _power_of_two_above(x: np.ndarray) -> np.ndarray:
     return np.select([np.isnan(x), np.isinf(x), x == 0], [255, 254, 0], code)
 
 
+_APPROXIMATE: dict[str, _Function] = {
+    **{"ex2": np.exp2, "lg2": np.log2, "rcp": np.reciprocal, "rsqrt": _IN_FLOAT64["rsqrt"]},
+    **{"cos": np.cos, "sin": np.sin, "sqrt": np.sqrt, "tanh": np.tanh},
+}
 _PTX: dict[str, _Function] = {
     "fma.rn.f32 $0, $1, $2, $3;": floats.fma,
-    "rcp.approx.ftz.f32 $0, $1;": lambda x: _flushed(1 / _flushed(x)),
+    **{f"{name}.approx.f32 $0, $1;": function for name, function in _APPROXIMATE.items()},
+    **{
+        f"{name}.approx.ftz.f32 $0, $1;": lambda x, f=function: _flushed(f(_flushed(x)))
+        for name, function in _APPROXIMATE.items()
+    },
     "cvt.rp.satfinite.ue8m0x2.f32 $0, 0.0, $1;": _power_of_two_above,
 }
 

@@ -34,9 +34,7 @@ from ..report.findings import Finding, Place
 from ..report.records import FailureKind, KernelRecord
 from ..session import activation
 from ..session.state import LaunchChoice, Session
-from ..trace import ops
 from ..trace.record import Reference, SizeLimits, TooLarge, record
-from ..trace.recorder import ThreadLocalMode
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # A call's positional arguments and its keywords, both by name. A kernel has only keywords.
@@ -214,15 +212,13 @@ class LiveCall:
 
     @untraced
     def check_gradients(self, tangents: tuple[list[Any], list[Any]] | None, returned: Any) -> None:
-        try:
-            if tangents:
-                gradients = returned if isinstance(returned, (tuple, list)) else [returned]
-                by_name = dict(zip(self._order, gradients, strict=False))
-                self._conclude(self._compare_gradients, *tangents, by_name)
-        finally:
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
-                self._copies = []
-                self._allowance.waiting.pop(self, None)
+        if tangents:
+            gradients = returned if isinstance(returned, (tuple, list)) else [returned]
+            by_name = dict(zip(self._order, gradients, strict=False))
+            self._conclude(self._compare_gradients, *tangents, by_name)
+        if not torch._C._autograd._get_current_graph_task_keep_graph():
+            self._copies = []
+            self._allowance.waiting.pop(self, None)
 
     def _conclude(self, compare: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         with self.guarded(), self._allowance.paying():
@@ -247,20 +243,21 @@ class LiveCall:
         versions = {at: x._version for at, x in enumerate(scratch) if isinstance(x, Tensor)}
 
         def run(*given: Any) -> list[Tensor]:
-            with _NoDraws():
-                results.extend(self._run(given)[0])
+            results.extend(self._run(given)[0])
             return []
 
         elements = self._session.settings.memory_cap(self._device) // _BYTES_PER_ELEMENT
         try:
-            record(run, scratch, SizeLimits(elements, elements), of_graph=True)
+            _, tape = record(run, scratch, SizeLimits(elements, elements), of_graph=True)
         except TooLarge:
             raise Skip(Reason.MEMORY) from None
-        except (Skip, MemoryError, torch.OutOfMemoryError):
+        except (MemoryError, torch.OutOfMemoryError):
             raise
         except Exception as error:
             reraise_interrupt(error)
             raise Skip(Reason.NO_REFERENCE, f"the one registered raised {error!r}") from None
+        if tape.random:
+            raise Skip(Reason.UNKNOWN_RNG, "the reference draws random numbers")
         if len(results) < count:
             raise Skip(Reason.NO_REFERENCE, "it has too few results; None leaves one unchecked")
         given = [at for at, value in enumerate(results) if isinstance(value, Tensor)]
@@ -371,15 +368,6 @@ class LiveCall:
                 **facts,
             )
             session.publish(finding.as_failure())
-
-
-class _NoDraws(ThreadLocalMode):
-    supports_higher_order_operators = True
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if ops.draws(op, args, kwargs or {}):
-            raise Skip(Reason.UNKNOWN_RNG, "the reference draws random numbers")
-        return op(*args, **kwargs or {})
 
 
 def _is_in_wrapper() -> bool:

@@ -6,7 +6,7 @@ Here they are edits of a function's syntax tree.
 Whether a mutant is wrong at all is decided without acccheck's verdict. It runs beside the unchanged
 kernel on two inputs, the example and an uneven one. It is `wrong` if it goes outside a tensor, or
 if the error of a result or gradient against the float64 reference is over three times the unchanged
-kernel's, and over the floor below. The rest are `equivalent`, or `invalid` if they raise.
+kernel's, and over the floor below. The rest are `equivalent`, or `invalid` if they raise or hang.
 """
 
 import ast
@@ -15,6 +15,7 @@ import copy
 import inspect
 import linecache
 import random
+import signal
 import sys
 import textwrap
 from collections.abc import Callable, Iterator
@@ -33,6 +34,7 @@ from .checkers import values
 
 # A relative error in the L2 norm: about a hundred roundings of float32, and two of bfloat16.
 _FLOORS = {torch.float32: 1e-5, torch.bfloat16: 2**-7}
+_MOST_SECONDS = 10  # of CPU time for both inputs; an edit of a loop may never end
 _OPERATORS: dict[type, type] = {
     **{ast.Add: ast.Sub, ast.Sub: ast.Add, ast.Mult: ast.Add, ast.Div: ast.Mult},
     **{ast.BitAnd: ast.BitOr, ast.FloorDiv: ast.Mod, ast.Mod: ast.FloorDiv},
@@ -171,6 +173,8 @@ class Witness:
             yield torch.stack([(got - truth).norm() / truth.norm() for got, truth in pairs])
 
     def status(self) -> str:
+        signal.signal(signal.SIGVTALRM, _time_out)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _MOST_SECONDS)
         try:
             pairs = zip(self._errors(), self._limits, strict=True)
             return "equivalent" if all((own <= limit).all() for own, limit in pairs) else "wrong"
@@ -178,6 +182,12 @@ class Witness:
             return "wrong"
         except Exception:
             return "invalid"
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+
+def _time_out(*_: object) -> None:
+    raise TimeoutError
 
 
 def _on_fresh_memory(kernel: Callable[..., Any], args: Any) -> list[torch.Tensor]:

@@ -133,3 +133,14 @@ def test_quick_operators_agree_with_tritons_typing_rules(name):
                 actual = method(left, right)
             assert actual.type == expected.type
             np.testing.assert_array_equal(actual.handle.data, expected.handle.data, strict=True)
+
+
+@triton.jit
+def methods(x):
+    asm: tl.constexpr = "tanh.approx.f32 $0, $1;"
+    return tl.inline_asm_elementwise(asm, "=f,f", [x.abs().sqrt()], tl.float32, True, 1).exp()
+
+
+def test_math_functions_as_methods_and_as_inline_assembly():
+    x = torch.linspace(-3, 3, 8)
+    torch.testing.assert_close(elementwise(methods, x), x.abs().sqrt().tanh().exp())
