@@ -316,7 +316,7 @@ def _overwrites(step: TapeStep) -> bool:
 
 def _special_label(step: TapeStep) -> int | None:
     if step.name in ("eq", "ne") and type(step.args[1]) is int:
-        return step.args[1]
+        return step.args[1] if step.name == "ne" or step.args[1] < 0 else None
     if (padding := step.option("padding_idx")) is not None and padding >= 0:
         return padding  # type: ignore[no-any-return]
     return step.option("ignore_index")  # type: ignore[no-any-return]

@@ -381,6 +381,10 @@ def _has_equal_slices(values: Tensor, dim: int) -> bool:
 
 def _with_equal_halves(values: Tensor, shape: Sequence[int]) -> Tensor:
     """The values repeated to this shape, with the halves of each row equal if they were."""
+    for dim, size in enumerate(shape[:-1]):
+        # Each repetition starts elsewhere, or an index that wraps would find the right value.
+        places, length = torch.arange(size, device=values.device), max(values.size(dim), 1)
+        values = values.index_select(dim, (places + places // length * 2) % length)
     halves = values.chunk(2, -1) if values.dim() else ()
     if len(halves) < 2 or not halves[0].equal(halves[1]) or shape[-1] % 2:
         return repeated(values, shape)

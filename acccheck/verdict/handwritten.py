@@ -10,6 +10,8 @@ replaced by those that a kernel may make for inputs of these types, and `decide`
   arithmetic is float32.
 - Where nothing is rounded to 16 bits, the kernel's algorithm may lose a few more bits than the
   reference's does.
+- It may also get a small element by cancellation, where the reference has a plain zero. So one that
+  is smaller than the output's median may be off by two units of that median.
 
 An element is thus allowed every rounding at its worst. Real roundings are smaller and go both ways,
 so an output as a whole must also be no further off than the envelope's own samples are.
@@ -52,6 +54,10 @@ _BUILT_NEAR_ONE = (aten.tanh.default, aten.expm1.default, aten.log1p.default)
 _ENOUGH_ELEMENTS = 32
 # The pairs of samples that must all be nearer to the truth than the kernel is.
 _PAIRS = 9
+# Two units of float32: enough that 16 bits no longer hold a value.
+_HAIR = 2.0**-22
+_WIDE = (torch.float32, torch.float64)
+_FACTORS = ops.MATMULS | {"mul", "div"}
 _COPIES = (OpKind.VIEW, OpKind.MOVE, OpKind.EMPTY)
 
 
@@ -69,21 +75,20 @@ def judge_handwritten(
     """
     forms: list[Tensor] = []
 
-    def widened(operand_unit: float, *given: Any) -> list[Tensor]:
-        with _PlainAttention(), _OtherFormulas(operand_unit):
+    def widened(is_chain: bool, *given: Any) -> list[Tensor]:
+        with _PlainAttention(), _OtherFormulas(is_chain):
             outputs = reference(*given)
         forms[:] = [outputs] if isinstance(outputs, Tensor) else outputs
         return [output.float() if output.dtype in HALF_TYPES else output for output in forms]
 
-    _, tape = record(functools.partial(widened, 0.0), inputs, of_graph=True)
+    _, tape = record(functools.partial(widened, False), inputs, of_graph=True)
     if len(forms) != len(actual):
         raise ValueError(f"the reference gives {len(forms)} outputs for {len(actual)}")
     criteria = Criteria(max_bytes=max_bytes or default_cap(main_device([*actual, *inputs])))
     halves = {value.dtype for value in tape.values}.intersection(HALF_TYPES)
     narrow = torch.bfloat16 if torch.bfloat16 in halves else torch.float16
     if halves and _chains_matmuls(tape):
-        unit = torch.finfo(narrow).eps / 2
-        _, tape = record(functools.partial(widened, unit), inputs, of_graph=True)
+        _, tape = record(functools.partial(widened, True), inputs, of_graph=True)
     alike = {torch.float32, *halves}
     formed = [
         at
@@ -93,12 +98,24 @@ def judge_handwritten(
     with no_grad_or_autocast():
         actual = [output.detach() for output in actual]
         truth, rounded = _allow_roundings(tape, inputs, narrow)
-        judged = list(truth)
+        judged, typical = list(truth), [_typical(value) for value in truth]
         for at in formed:
-            judged[at] = _before_rounding(actual[at], truth[at])
-            if at not in rounded and tape.history(tape.outputs[at]).inexact:
-                nearer = truth[at] + (judged[at] - truth[at]) / _OTHER_ALGORITHM
-                judged[at] = nearer.where(nearer.isfinite(), judged[at])
+            judged[at] = value = _before_rounding(actual[at], truth[at])
+            is_inexact = tape.history(tape.outputs[at]).inexact
+            if is_inexact and at not in rounded:
+                nearer = truth[at] + (value - truth[at]) / _OTHER_ALGORITHM
+                judged[at] = nearer.where(nearer.isfinite(), value)
+            if value.dtype in _WIDE and (is_inexact or not typical[at]):
+                # An output that is all zeros has no size of its own.
+                size = typical[at] or max(typical)
+                is_coarse = at in rounded or (rounded and not typical[at])
+                unit = (
+                    torch.finfo(narrow).eps
+                    if is_coarse
+                    else _OTHER_ALGORITHM * eps.unit(value.dtype)
+                )
+                cancels = (truth[at].abs() < size) & ((value - truth[at]).abs() <= 2 * unit * size)
+                judged[at] = truth[at].where(cancels, judged[at])
         decision = decide(tape, inputs, judged, truth, criteria, outputs=formed)
         masks = {at: wrong.mask for at, wrong in decision.wrong.items()}
         if decision.suspects and not masks:
@@ -147,20 +164,19 @@ class _OtherFormulas(ThreadLocalMode):
     """Marks the values that a kernel gets by another formula, with an error of another kind.
 
     Where matmuls follow each other, a kernel moves factors across them: attention scales its
-    queries in place of its scores, and its backward sums over the rounded output. `operand_unit` is
-    then the error of a matmul's left operand, even if that is an input.
+    queries in place of its scores, and its backward sums over the rounded output. With `is_chain`,
+    a matmul's right operand is moved by a hair, so that it may be rounded even if it is an input.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, operand_unit: float) -> None:
+    def __init__(self, is_chain: bool) -> None:
         super().__init__()
-        self._operand_unit = operand_unit
+        self._is_chain = is_chain
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._operand_unit and ops.base_name(op) in ops.MATMULS and args[-2].is_floating_point():
-            left = within(args[-2], args[-2].float().abs() * self._operand_unit)
-            args = (*args[:-2], left, args[-1])
+        if self._is_chain and ops.base_name(op) in ops.MATMULS and args[-1].is_floating_point():
+            args = (*args[:-1], args[-1] * (1 + _HAIR))
         result = op(*args, **kwargs or {})
         if op not in _BUILT_NEAR_ONE or result.is_complex():
             return result
@@ -195,15 +211,17 @@ def _allow_roundings(
         made = {tape.values[slot].storage for slot in step.results}
         for slot, storage in read.items():
             is_narrow = storage in from_halves and storage in computed
+            if step.name in _FACTORS and storage not in from_halves:
+                # A float32 factor of 16-bit data, such as a weight, is often cast to its type.
+                is_exact = (operands[slot].to(narrow) == operands[slot]).all()
+                is_narrow = not (is_exact or from_halves.isdisjoint(read.values()))
             if is_narrow and _may_round(step, operands[slot], results[0], narrow):
                 points[step.index, slot] = narrow
                 reached |= made
         for storages in (from_halves, computed, reached):
             if not storages.isdisjoint(read.values()):
                 storages |= made
-        if step.kind is OpKind.BOUNDED and from_halves.issuperset(made):
-            reached |= made
-        elif step.may_round:
+        if step.may_round:
             computed |= made
     for slot in tape.outputs:
         # A formula such as silu is one op in the reference, and several in a kernel.
@@ -231,8 +249,15 @@ def _may_round(step: TapeStep, operand: Tensor, result: Tensor, narrow: torch.dt
         return False
     if step.name in ("mul", "div") and operand.shape == result.shape and not result.is_complex():
         # A factor that is a power of two, such as a weight of one, only passes the value on.
-        return not torch.equal(operand.frexp().mantissa.abs(), result.frexp().mantissa.abs())
+        before, after = (own.float().frexp().mantissa.abs() for own in (operand, result))
+        return not torch.allclose(before, after, 2 * _HAIR, 0)
     return True
+
+
+def _typical(values: Tensor) -> float:
+    """The median magnitude of the floats that are not zero, which no outlier moves."""
+    sizes = eps.finite(values).abs() if values.dtype in _WIDE else values.new_zeros(0)
+    return float(sizes[sizes != 0].median()) if sizes.numel() and sizes.any() else 0.0
 
 
 def _before_rounding(actual: Tensor, truth: Tensor) -> Tensor:

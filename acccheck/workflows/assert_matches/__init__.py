@@ -103,7 +103,7 @@ def assert_matches(
     It compares the results, the arguments afterwards, and every gradient: on `args`, and then on
     inputs derived from them. The arguments, the modules and torch's generators stay as they were.
 
-    - `vary`: False, or some of "values", "gradients", "sizes", "dtypes", "configs" and "layouts".
+    - `vary`: False, or some of "gradients", "sizes", "values", "dtypes", "configs" and "layouts".
     - `overwrites`: the arguments that `fn` may destroy, by name, and "grad_output" or "result".
     - `fixed`: what `fn` takes only as it is: an argument, such as "cos"; one of its sizes, such as
       "q.size(3)"; or every size that equals a number.
@@ -166,6 +166,15 @@ def _check_example(
         keys = ["values", "masks", "dtype", "requires_grad", INCOMING, "config", "call"]
         keys += (f"{own}.{key}" for own in names for key in ("values", "layout", "label"))
         _require_known("only", only, [*keys, *(d.name for d in search.example.dimensions)])
+        choices: dict[str, Any] = {
+            "values": STYLES,
+            "masks": MASKS,
+            "layout": LAYOUTS,
+            "call": _CALLS,
+        }
+        choices |= {"dtype": ("float32", "float16", "bfloat16"), INCOMING: _INCOMING}
+        for key, value in only.items():
+            _require_known("only", [value], [*choices.get(key.rpartition(".")[2], [value])])
         _require(search, only, name, "that input")
         return
     _require(search, {"call": 2}, name, "a second call")
@@ -286,6 +295,10 @@ def _summary(searches: Sequence[Search]) -> Iterator[str]:
     for trial, _ in passed:
         for key, value in trial.items():
             tried.setdefault(key, {})[value] = None
+    floats = zip(search.call.names[: search.call.arguments], search.call.tensors, strict=False)
+    gradients = {name for _, result in passed for name in result.gradients}
+    if without := [name for name, t in floats if t.is_floating_point() and name not in gradients]:
+        yield f"No gradient was compared for: {', '.join(without)}"
     if len(searches) > 1:
         yield f"Your own inputs: {len(searches) - 1}"
     if tried.keys() <= {"call"}:

@@ -18,6 +18,7 @@ from torch.autograd.function import BackwardCFunction
 from ...base.comparing import is_equal, is_finite, plain, same
 from ...base.copies import copy_values, raw_bytes, span
 from ...base.errors import OutOfBoundsError
+from ...base.isolation import plain_modes
 from ...base.launch_watch import UNWRITTEN_BYTE, LaunchWatch
 from ...kernel_check.patterns import describe, describe_mismatch
 from ...report.records import FailureKind
@@ -71,7 +72,7 @@ class TrialResult:
     cost: float = 0.0
 
 
-class _Stop(Exception):
+class _Stop(BaseException):
     """Ends an attempt with the status that it has by then."""
 
 
@@ -102,7 +103,7 @@ class Attempt:
         self._wanted = sorted(set(wanted).difference(call.unpaired)) if is_on else []
         self._incoming: dict[str, Tensor] = {}
         self._raw: dict[str, Tensor] = {}  # what the kernel gave, in the memory that it wrote to
-        self._optional: set[str] = set()  # the results that only one of the two need return
+        self._optional: set[str] = set()  # the results and gradients that the kernel need not give
         self._draws: tuple[list[Any], list[Any]] = [], []
         self.result = TrialResult(watch=LaunchWatch(config=trial.get("config", 0)))
 
@@ -220,7 +221,7 @@ class Attempt:
                 self._optional.update(_arguments_among(returned))
                 if (results.keys() ^ due.keys()) - self._optional:
                     ours, theirs = (", ".join(own) or "nothing" for own in (results, due))
-                    raise TypeError(f"it gives {ours}, and the reference gives {theirs}")
+                    self._stop(TrialStatus.FAILED, f"it gives {ours}, not {theirs}")
                 results = {name: value for name, value in results.items() if name in due}
                 self._raw = {n: t.detach() for n, t in results.items() if isinstance(t, Tensor)}
                 actual = results | {name: t.clone() for name, t in self._raw.items()}
@@ -240,14 +241,17 @@ class Attempt:
             if name not in self._overwrites and not is_equal(now, before.detach()):
                 keyword = name if name in call.names else RESULT if name in actual else INCOMING
                 self._overwrote(name, now, before.detach(), keyword)
+        # A gradient may lie in an argument's memory, which is about to be put back.
+        raw = {name: t.detach() for name, t in gradients.items() if t is not None}
+        self._raw |= raw
+        actual |= gradients | {name: tensor.clone() for name, tensor in raw.items()}
         for at, before in gaps.items():
             copies[at].copy_(self._tensors[at].detach())
             if not torch.equal(memory[at], before):
                 result.kind = FailureKind.STRAY_ACCESS
                 what = f"it writes between the elements of {call.names[at]}"
                 self._stop(TrialStatus.FAILED, what, self._last_store(copies[at]))
-        self._raw |= {name: t for name, t in gradients.items() if t is not None}
-        return actual | gradients
+        return actual
 
     def _backward(
         self, results: Mapping[str, Any], due: Mapping[str, Any], leaves: Sequence[Tensor]
@@ -275,15 +279,22 @@ class Attempt:
             self.result.backward = True
             found = torch.autograd.grad(outputs, leaves, [*incoming.values()], allow_unused=True)
             self.result.backward = None
-        # A kernel owes the gradients that the example asks for. One without any backward is for
-        # inference, though its module's parameters require gradients as all do.
+        # A kernel owes the gradients that the example asks for. One without a backward of its own
+        # may be for inference, though its module's parameters require gradients as all do. Autograd
+        # then follows only the ops round its launches, and what that gives need not be right.
         has_backward = any(map(_is_handwritten, _graph_of(outputs)))
         is_for_training = has_backward or any(at < self._call.arguments for at in self._asked)
-        return {
-            f"the gradient of {self._call.names[at]}": gradient
-            for at, gradient in zip(self._wanted, found, strict=True)
-            if (at in self._asked and is_for_training) or (gradient is not None and has_backward)
-        }, incoming
+        gradients = {}
+        for at, gradient in zip(self._wanted, found, strict=True):
+            name, is_owed = (
+                _gradient_of(self._call.names[at]),
+                is_for_training and at in self._asked,
+            )
+            if is_owed or gradient is not None:
+                gradients[name] = gradient
+            if not (is_owed or has_backward):
+                self._optional.add(name)
+        return gradients, incoming
 
     def _expected(self, tensors: Sequence[Tensor], incoming: Sequence[Tensor]) -> dict[str, Any]:
         names = self._call.names
@@ -297,12 +308,12 @@ class Attempt:
                 with torch.autograd.set_multithreading_enabled(False):
                     found = torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True)
                 pairs = zip(self._wanted, found, strict=True)
-                values |= {f"the gradient of {names[at]}": gradient for at, gradient in pairs}
+                values |= {_gradient_of(names[at]): gradient for at, gradient in pairs}
         return values
 
     def _judge(self, actual: dict[str, Any]) -> None:
         result, count = self.result, len(self._tensors)
-        gradients = {f"the gradient of {name}": at for at, name in enumerate(self._call.names)}
+        gradients = {_gradient_of(name): at for at, name in enumerate(self._call.names)}
         absent = [name for name, value in actual.items() if value is None]
         actual |= {name: torch.zeros_like(self._tensors[gradients[name]]) for name in absent}
         names = [name for name, value in actual.items() if isinstance(value, Tensor)]
@@ -320,10 +331,16 @@ class Attempt:
                 if expected:
                     raise
                 self._stop(TrialStatus.REJECTED, _text(error), error=error)
-        result.compared = list(actual)
-        result.gradients = [self._call.names[gradients[n]] for n in names if n in gradients]
-        if verdict.mismatches:
-            self._explain(verdict, names, actual, absent)
+        wrong = {names[own.output]: own for own in verdict.mismatches}
+        unowed = self._optional.intersection(wrong, gradients)
+        result.mismatches = {name: own for name, own in wrong.items() if name not in unowed}
+        result.compared = [name for name in actual if name not in unowed]
+        result.gradients = [
+            self._call.names[gradients[n]] for n in result.compared if n in gradients
+        ]
+        if result.mismatches:
+            result.backward = result.mismatches.keys() <= gradients.keys()
+            self._explain(verdict, actual, absent)
         if verdict.undecided:
             self._stop(TrialStatus.UNDECIDED, verdict.undecided)
         for name, value in actual.items():
@@ -344,12 +361,10 @@ class Attempt:
         if not any(bool((value == value).any()) for value in values):
             self._stop(TrialStatus.REJECTED, "it gives no tensor that holds a number")
 
-    def _explain(
-        self, verdict: Verdict, names: Sequence[str], actual: Mapping[str, Any], absent: list[str]
-    ) -> None:
+    def _explain(self, verdict: Verdict, actual: Mapping[str, Any], absent: list[str]) -> None:
         """Fails, unless the input proves to be one on which the two need not agree."""
         result, trial = self.result, self._trial
-        wrong = result.mismatches = {names[own.output]: own for own in verdict.mismatches}
+        wrong = result.mismatches
         first, mismatch = next(iter(wrong.items()))
         if self._draws[KERNEL] != self._draws[REFERENCE] and self._draws[REFERENCE]:
             why = f"{first} differs, and the kernel does not draw the reference's random numbers"
@@ -365,25 +380,25 @@ class Attempt:
         if "far" in trial.values() and all((m.kernel_error or 1) < 0.01 for m in wrong.values()):
             self._stop(TrialStatus.REJECTED, "it is ill-conditioned there")
         lines = []
-        for at, (name, own) in enumerate(wrong.items()):
-            if name in absent:
-                lines.append(f"{name}: there is none")
-                continue
-            lines.append(f"{name}: {describe_mismatch(verdict, at, actual[name])}")
-            if own.samples:
+        for name, own in wrong.items():
+            at = verdict.mismatches.index(own)
+            pattern = (
+                "there is none" if name in absent else describe_mismatch(verdict, at, actual[name])
+            )
+            lines.append(f"{name}: {pattern}")
+            if own.samples and name not in absent:
                 values = ", ".join(
-                    f"{got:.6g} for {right:.6g} at {list(place)}"
+                    f"{got:.6g} for {right:.6g}" + (f" at {list(place)}" if place else "")
                     for place, got, right in own.samples[:3]
                 )
-                lines.append(f"  {own.mismatched:,} of {own.total:,} are wrong, such as {values}")
-            if own.kernel_error and math.isfinite(own.kernel_error):
-                errors = f"{own.kernel_error:.1e}, and the reference's is {own.eager_error:.1e}"
-                lines.append(f"  its relative error against a float32 run is {errors}")
+                lines.append(f"  wrong: {own.mismatched:,} of {own.total:,}, such as {values}")
+                if actual[name].is_floating_point() and math.isfinite(own.kernel_error or 0):
+                    usual = f"; the reference's is {own.eager_error:.1e}" if own.eager_error else ""
+                    lines.append(f"  relative RMS error: {own.kernel_error:.1e}{usual}")
         if first in self._raw:
             lines += self._last_store(self._raw[first])
             if (read := result.watch.unwritten_read) and not is_finite(actual[first]):
                 lines.append(f"The kernel {read}")
-        result.backward = first.startswith("the gradient")
         self._stop(TrialStatus.FAILED, f"{first} is wrong", lines)
 
     def _overwrote(self, name: str, now: Tensor, before: Tensor, keyword: str) -> None:
@@ -502,6 +517,10 @@ def seeded(seed: int, tensors: Sequence[Tensor]) -> Iterator[None]:
         yield
 
 
+def _gradient_of(name: str) -> str:
+    return f"the gradient of {name}"
+
+
 def _arguments_among(returned: Returned) -> list[str]:
     """A launcher may or may not return the argument that it has written to."""
     results = returned.results.items()
@@ -510,7 +529,8 @@ def _arguments_among(returned: Returned) -> list[str]:
 
 def _uneven(like: Tensor, seed: int) -> Tensor:
     """An incoming gradient, mostly positive. It is never near zero, where it would hide a fault."""
-    sizes, signs = torch.rand(2, *like.shape, generator=torch.Generator().manual_seed(seed))
+    with plain_modes():  # the draw is not the kernel's
+        sizes, signs = torch.rand(2, *like.shape, generator=torch.Generator().manual_seed(seed))
     values = (0.3 + 0.6 * sizes) * torch.where(signs < 0.6, 1, -1)
     return values.to(like.device, like.dtype)
 

@@ -66,6 +66,7 @@ class PairedCall:
                 self.tensors.append(leaf)
         self.arguments = len(self.tensors)
         self._modules: list[nn.Module] = []
+        self._generators: list[torch.Generator] = []
         others = [leaf for leaf in self._leaves if not isinstance(leaf, Tensor)]
         found = (
             {id(held.tensor): held for own in (function, *others) for held in self._held_by(own)}
@@ -105,6 +106,8 @@ class PairedCall:
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         held = {at: own for at, p in enumerate(self.held, self.arguments) if (own := p[side])}
         with contextlib.ExitStack() as stack:
+            for generator in self._generators:
+                stack.callback(generator.set_state, generator.get_state())
             for module in self._modules:
                 for table in (vars(module), module._buffers, module._parameters):
                     stack.callback(_restore, table, dict(table))
@@ -121,6 +124,8 @@ class PairedCall:
         inner: Mapping[str, Any] = {}
         if isinstance(value, Tensor):
             yield Held(name, value)
+        elif isinstance(value, torch.Generator):
+            self._generators.append(value)
         elif isinstance(value, nn.Module):
             for path, module in value.named_modules():
                 self._modules.append(module)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import random
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -21,8 +22,8 @@ from ...trials.values import MASKS, ValueKind
 from .attempt import INCOMING, Attempt, TrialResult, TrialStatus
 from .call import PairedCall
 
-# What `vary=` can choose from, in the order in which it is tried.
-VARIATIONS = ("values", "gradients", "sizes", "dtypes", "configs", "layouts")
+# What `vary=` can choose from, in the order in which it is tried. `Search` has a method for each.
+VARIATIONS = ("gradients", "sizes", "values", "dtypes", "configs", "layouts")
 _NARROWER = {
     torch.float64: ("float32", "float16", "bfloat16"),
     torch.float32: ("float16", "bfloat16"),
@@ -73,10 +74,10 @@ class Search:
 
     @functools.cached_property
     def example(self) -> Example:
-        call = self.call
-        return Example(
-            call.names, call.tensors, call.numbers, call.arguments, self._probe, self._fixed
-        )
+        call, fixed = self.call, [*self._fixed]
+        if any(call.tensors[at].requires_grad for at in call.unpaired):
+            fixed += call.names[call.arguments :]  # it is unknown which of them belong together
+        return Example(call.names, call.tensors, call.numbers, call.arguments, self._probe, fixed)
 
     def result(self, trial: Trial) -> TrialResult:
         key = tuple(sorted(trial.items()))
@@ -106,17 +107,9 @@ class Search:
             self._base["values"] = "fresh"
         if "sizes" in kinds:
             self._make_cheap()
-        steps = (
-            self._values,
-            self._gradients,
-            self._sizes,
-            self._dtypes,
-            self._configs,
-            self._layouts,
-        )
         choices: list[Trial] = []
-        for kind, step in zip(VARIATIONS, steps, strict=True):
-            for change in step() if kind in kinds else ():
+        for kind in (kind for kind in VARIATIONS if kind in kinds):
+            for change in getattr(self, f"_{kind}")():
                 if self.passes({**self._base, **change}) and _mixes(change):
                     choices.append(change)
         dice = random.Random(self._seed)
@@ -157,10 +150,13 @@ class Search:
     def _probe(
         self, tensors: Sequence[Tensor], numbers: Sequence[int]
     ) -> tuple[list[Tensor], Tape] | None:
-        with ignoring(Exception), torch.no_grad():
+        with ignoring(Exception), torch.no_grad(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             attempt = Attempt(self.call, {}, (tensors, numbers), (), self._seed)
             results, tape = attempt.forward_of_reference()
-            return [value for value in results.values() if isinstance(value, Tensor)], tape
+            # An `out=` argument of another size would be resized, and so is no proof.
+            if [tape.values[slot].shape for slot in tape.outputs] == [t.shape for t in tensors]:
+                return [value for value in results.values() if isinstance(value, Tensor)], tape
         return None
 
     def _named(self, *kinds: ValueKind) -> list[str]:
@@ -216,29 +212,20 @@ class Search:
     def _gradients(self) -> Iterator[Trial]:
         if not torch.is_grad_enabled():
             return
-        call, given = self.call, []
+        call = self.call
         floats = [at for at in range(call.arguments) if call.tensors[at].is_floating_point()]
-        for name in (call.names[at] for at in floats[:_SINGLED_OUT]):
-            yield (single := {"requires_grad": (name,)})
-            if self.passes({**self._base, **single}):
-                given.append(name)
+        singles = [call.names[at] for at in floats[:_SINGLED_OUT]]
+        given = [name for name in singles if self.passes({**self._base, "requires_grad": (name,)})]
         given += (call.names[at] for at in floats[_SINGLED_OUT:] if call.tensors[at].requires_grad)
         yield {"requires_grad": ()}
         trial = {**self._base, "requires_grad": tuple(given)}
         if self.passes(trial) and self.result(trial).gradients:
-            self._base["requires_grad"] = tuple(given)
-            if "values" in self._base:
-                yield from (change for change in self._values() if "requires_grad" not in change)
+            self._base = trial
         result = self.result(self._base)
         if result.gradients:
-            has_several = len(result.compared) - len(result.gradients) > 1
-            for how in (
-                "ones",
-                "padded",
-                "transposed",
-                *(("first", "last") if has_several else ()),
-            ):
-                yield {INCOMING: how}
+            yield from ({INCOMING: how} for how in ("ones", "padded", "transposed"))
+            if len(result.compared) - len(result.gradients) > 1:
+                yield from ({INCOMING: how} for how in ("first", "last"))
 
     def _make_cheap(self) -> None:
         """Halves the largest size that the kernel lets go, for as long as the base is dear."""
