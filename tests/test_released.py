@@ -148,7 +148,7 @@ FLAGS = {
     "run": "-m",
     "report": "--kernels --html",
     "replay": "path",
-    "minimize": "path --seconds",
+    "minimize": "path --seconds --emit-test --import",
     "stress": "path --seed",
     "compare": "--stages --rtol --atol --topk --graph --output",
     "sweep": "--ops --dtypes --layouts --list --device --interpret --jobs --out --retry --restart "

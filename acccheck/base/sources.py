@@ -71,7 +71,9 @@ def owner_of(code: object) -> Owner | None:
         if package not in _NOT_FOREIGN and package not in sys.stdlib_module_names:
             file, line = function.__code__.co_filename, function.__code__.co_firstlineno
             is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-            is_script = module == "__main__"
+            # A loose file is found only from its own folder, so it goes by its path.
+            is_loose = not is_installed and module == Path(file).stem
+            is_script = module == "__main__" or is_loose
             package = package if is_installed and not is_script else ""
             return Owner(file if is_script else module, f"{file}:{line}", package)
     return None

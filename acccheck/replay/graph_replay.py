@@ -28,6 +28,7 @@ from ..trace.graph_trace import GraphOutputs, NameRef, Origin, Trace, TraceStep
 from ..trace.ops import map_leaves
 from ..verdict.decide import Criteria
 from ..verdict.graph_comparison import Comparison, compare
+from .kernel_replay import choose_device
 
 FORMAT = FileFormat("a graph dump", 1)
 _NAMED = (torch.dtype, torch.layout, torch.memory_format)
@@ -190,7 +191,8 @@ def main(folder: Path, arguments: Sequence[str]) -> int:
 def _replay(folder: Path, arguments: Sequence[str]) -> int:
     if len(arguments) > 1:
         raise InputError("usage: python replay.py [data_fail_N.pth]")
-    device = _device(read_index(folder)["facts"]["devices"])
+    recorded = (name for name in read_index(folder)["facts"]["devices"] if name != "cpu")
+    device = choose_device(next(recorded, "cpu"), triton=False).type
     dump = GraphDump.load(folder / Path(arguments[0]).name if arguments else folder, device)
     facts = dump.facts
     devices.set_flags(facts.get("precision", {}))
@@ -241,14 +243,6 @@ def _rejected(folder: Path, eager: Run, dump: GraphDump, device: str) -> int:
         return _AGREES
     print(f"{'after.py' if 'after' in dump.traces else 'generated code'}: MISMATCH: it returns")
     return _MISMATCH
-
-
-def _device(recorded: Sequence[str]) -> str:
-    kind = next((name.partition(":")[0] for name in recorded if name != "cpu"), "cpu")
-    if torch.get_device_module(kind).is_available():
-        return kind
-    print(f"No {kind} device here: running on the CPU.")
-    return "cpu"
 
 
 def _run(folder: Path, name: str, dump: GraphDump, device: str) -> Run:

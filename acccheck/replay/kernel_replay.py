@@ -1,4 +1,4 @@
-"""What `replay.py` does when it is run. This file travels with it, so its imports are relative."""
+"""The `main` that a kernel's `replay.py` runs."""
 
 from __future__ import annotations
 
@@ -53,6 +53,11 @@ def require_cpu(recorded: str) -> None:
 
 @dataclass(frozen=True)
 class KernelReplay:
+    """Launches a dumped kernel on a snapshot's arguments, and judges it against its reference.
+
+    The functions are those that `replay.py` defines, so a user's edits there take effect.
+    """
+
     kernel: str
     device: torch.device
     tolerance: str | None

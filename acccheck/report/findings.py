@@ -156,7 +156,7 @@ class Finding:
         yield from self.notes
         if self.dump and self.snapshot and self.has_script:
             yield f"Replay: {shlex.join(['python', str(self.dump / SCRIPT), self.snapshot])}"
-            if self.kind in (FailureKind.KERNEL, FailureKind.GRAPH):
+            if self.kind in (FailureKind.KERNEL, FailureKind.STRAY_ACCESS, FailureKind.GRAPH):
                 command = shlex.join(["acccheck", "minimize", str(self.dump / self.snapshot)])
                 yield f"Shrink it to a bug report: {command}"
         if self.setting:

@@ -97,7 +97,7 @@ def _shrunk(case: FailureCase, shrinker: Shrinker, say: Say) -> Iterator[Failing
 
 def _reproduced(case: FailureCase, shrinker: Shrinker, say: Say) -> FailingCandidate:
     """Tries the starts until one shows the failure."""
-    outcome = "the dump holds no ops that a script could compile"
+    outcome = "the dump holds nothing that can be tried here"
     for start in case.starts:
         what = "the saved graph"
         try:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import linecache
-import math
-import operator
 import re
 import sys
 import types
@@ -34,6 +32,16 @@ from ...trace.record import record
 Found = TypeVar("Found")
 
 
+# What the ops of a subject may name, each with the statement that defines it in a script.
+GLOBALS = {
+    "math": "import math",
+    "operator": "import operator",
+    "inf": "from math import inf",
+    "nan": "from math import nan",
+    "torch": "import torch",
+    "aten": "aten = torch.ops.aten",
+    "prims": "prims = torch.ops.prims",
+}
 _OP_TESTS = ("test_schema", "test_faketensor")
 _MODULE = "acccheck_candidate"
 _numbers = itertools.count()
@@ -60,17 +68,8 @@ class EagerFacts:
 
 
 def namespace(device: str) -> dict[str, Any]:
-    """The globals that a subject's ops may use. A script defines the same names."""
-    return {
-        "torch": torch,
-        "aten": torch.ops.aten,
-        "prims": torch.ops.prims,
-        "math": math,
-        "operator": operator,
-        "inf": math.inf,
-        "nan": math.nan,
-        "DEVICE": device,
-    }
+    exec("\n".join(GLOBALS.values()), names := {"DEVICE": device})
+    return names
 
 
 def defined(source: str, device: str) -> dict[str, Any]:

@@ -193,11 +193,9 @@ def _failed_comparison(stderr: str) -> str:
 
 def _stray_access(folder: Path, subject: Subject, status: int) -> str:
     """What the script's own report says of a stray access or a race, or else of how it died."""
-    # A race in the user's kernel is there in eager too, where nothing watches for it.
-    kinds = [
-        FailureKind.STRAY_ACCESS,
-        *([] if subject.spec.launches_triton else [FailureKind.RACE]),
-    ]
+    # A race in a kernel of the user's is there in eager too, where nothing watches for it.
+    is_all_torchs = not (subject.spec.launches_triton or subject.spec.imports)
+    kinds = [FailureKind.STRAY_ACCESS, *([FailureKind.RACE] if is_all_torchs else [])]
     for path in folder.glob(f"*/{store.FILE_NAME}"):
         for failure in store.load(path).failures:
             if failure.kind in kinds:

@@ -21,7 +21,7 @@ from ...base import devices
 from ...dumps.graph_dump import NO_BACKWARD, ONES, Subject
 from ...plan.slicing import names_in, needs_inductor, statement
 from ...trace.printer import definition
-from .evaluation import EagerFacts, InputBlock, namespace
+from .evaluation import GLOBALS, EagerFacts, InputBlock, namespace
 
 REPRO, INPUTS = "repro.py", "repro_inputs.pth"
 # Blank lines give way to keep a script within this many lines, and values are inlined up to this
@@ -32,16 +32,6 @@ _HEADER = "# torch.compile disagrees with eager: exits 1 on the bug, and 0 once 
 _STRAY_HEADER = "# A compiled kernel strays: fails on the bug, and exits 0 once it is fixed."
 _RAMP = "({0}.flatten() * torch.linspace(1, 2, {0}.numel(), device={0}.device)).sum()"
 _SAME_MEMORY = "{}.untyped_storage().data_ptr() == {}.untyped_storage().data_ptr()"
-_DEFINITIONS = {
-    "math": "import math",
-    "operator": "import operator",
-    "inf": "from math import inf",
-    "nan": "from math import nan",
-    "torch": "import torch",
-    "acccheck": "import acccheck",
-    "aten": "aten = torch.ops.aten",
-    "prims": "prims = torch.ops.prims",
-}
 
 
 class Aspect(str, enum.Enum):
@@ -265,7 +255,9 @@ class Script:
         )
         if "os" in used:
             yield "import os"
-        yield from (line for name, line in _DEFINITIONS.items() if name in used)
+        yield from (line for name, line in GLOBALS.items() if name in used)
+        if "acccheck" in used:
+            yield "import acccheck"
         if needs_inductor(text):
             yield "import torch._inductor.inductor_prims"
         if "DEVICE" in used:
