@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from acccheck.dumps import support
+from acccheck.base.dump_files import SUPPORT
+from acccheck.dumps import copy_support
 from acccheck.tolerance import Tolerances
 from acccheck.verdict import Judge, draw
 from tests.verdict import kernels as k
@@ -310,11 +311,11 @@ def test_one_wrong_element_of_a_tensor_that_is_compared_in_chunks():
 
 
 def test_the_package_works_under_another_name(tmp_path):
-    support.copy_support(tmp_path)
+    copy_support(tmp_path)
     script = (
         "import sys; sys.modules['acccheck'] = None\n"
         "import torch\n"
-        f"from {support.PACKAGE}.verdict import Judge\n"
+        f"from {SUPPORT}.verdict import Judge\n"
         "x = torch.ones(3)\n"
         "assert not Judge(lambda x: (x.exp(),))([x], [x]).passed\n"
     )
