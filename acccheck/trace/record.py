@@ -32,53 +32,10 @@ from .ops import OpKind, map_leaves, results_of
 from .recorder import OpCall, Recorder, ThreadLocalFakeMode
 from .tape import DRAW, Tape, TapeStep, TensorMeta
 
-
-@dataclass(frozen=True)
-class ByPosition:
-    """A tensor whose elements are `function(row-major positions, *operands)`.
-
-    Ranges and Inductor's random numbers are such, and any box of them can be computed alone.
-    """
-
-    function: Callable[..., Tensor]
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    device: torch.device
-
-    def __call__(self, *operands: object) -> Tensor:
-        return self.box(boxes.whole(self.shape), *operands)
-
-    def box(self, box: Box, *operands: object) -> Tensor:
-        with _disable_current_modes():  # a replay must not add rounding noise in here
-            result = torch.empty(boxes.shape_of(box), dtype=self.dtype, device=self.device)
-            steps = [self._steps(box, dim).expand(result.shape) for dim in range(len(box))]
-            for part, *terms in pieces(result, *steps) if result.numel() else ():
-                first = torch.zeros((), dtype=torch.int64, device=self.device)
-                part.copy_(self.function(sum(terms, first), *operands))
-            return result
-
-    def _steps(self, box: Box, dim: int) -> Tensor:
-        """What the index in one dimension adds to each position."""
-        indices = torch.arange(*box[dim], device=self.device) * math.prod(self.shape[dim + 1 :])
-        return indices.view(-1, *[1] * (len(box) - dim - 1))
-
-
-def position_function(step: TapeStep, tape: Tape) -> ByPosition | None:
-    """If the step makes such a value. A draw's operands are the step's arguments."""
-    if step.name == DRAW:
-        function = step.op.args[0]
-        return function if isinstance(function, ByPosition) else None
-    value = tape.values[step.results[0]]
-    if step.name != "arange" or value.continuous or any(type(a) is not int for a in step.args):
-        return None
-    start, stride = step.option("start") or 0, step.option("step") or 1
-    return ByPosition(lambda at, *_: at * stride + start, value.shape, value.dtype, value.device)
-
-
 Reference = Callable[..., Sequence[Tensor]]
 
-# A `torch.tensor(...)` up to this size is kept as a list, so that the tape holds no tensor. Beyond
-# it, making the tensor from a list at every launch takes longer than a few ops do.
+# A `torch.tensor(...)` up to this size is kept as a list, so that the tape holds no tensor. The
+# size changes no verdict, and is small since every replay makes a tensor of the list again.
 _LITERAL_ELEMENTS = 256
 
 
@@ -157,6 +114,48 @@ def draw(function: Callable[..., Tensor], *args: Any) -> Tensor:
         raise ValueError("the shape of a draw is not known without its data")
     recorder.append_draw(functools.partial(draw, function), args, result)
     return result
+
+
+@dataclass(frozen=True)
+class ByPosition:
+    """A tensor whose elements are `function(row-major positions, *operands)`.
+
+    Ranges and Inductor's random numbers are such, and any box of them can be computed alone.
+    """
+
+    function: Callable[..., Tensor]
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+    def __call__(self, *operands: object) -> Tensor:
+        return self.box(boxes.whole(self.shape), *operands)
+
+    def box(self, box: Box, *operands: object) -> Tensor:
+        with _disable_current_modes():  # a replay must not add rounding noise in here
+            result = torch.empty(boxes.shape_of(box), dtype=self.dtype, device=self.device)
+            steps = [self._steps(box, dim).expand(result.shape) for dim in range(len(box))]
+            for part, *terms in pieces(result, *steps) if result.numel() else ():
+                first = torch.zeros((), dtype=torch.int64, device=self.device)
+                part.copy_(self.function(sum(terms, first), *operands))
+            return result
+
+    def _steps(self, box: Box, dim: int) -> Tensor:
+        """What the index in one dimension adds to each position."""
+        indices = torch.arange(*box[dim], device=self.device) * math.prod(self.shape[dim + 1 :])
+        return indices.view(-1, *[1] * (len(box) - dim - 1))
+
+
+def position_function(step: TapeStep, tape: Tape) -> ByPosition | None:
+    """If the step makes such a value. A draw's operands are the step's arguments."""
+    if step.name == DRAW:
+        function = step.op.args[0]
+        return function if isinstance(function, ByPosition) else None
+    value = tape.values[step.results[0]]
+    if step.name != "arange" or value.continuous or any(type(a) is not int for a in step.args):
+        return None
+    start, stride = step.option("start") or 0, step.option("step") or 1
+    return ByPosition(lambda at, *_: at * stride + start, value.shape, value.dtype, value.device)
 
 
 def within(center: Tensor, radius: Tensor) -> Tensor:

@@ -17,13 +17,18 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import plain, same
-from ..base.interrupts import reraise_interrupt
+from ..base.interrupts import ignoring
 from ..trace.ops import ATTENTION, OpKind
 from ..trace.tape import Tape, TapeStep
 from .replay import FAILURES, Replay
 
 # Ops that pick along a dimension; their last result is the indices.
 _PICKERS = ("argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median", "mode")
+
+# What undefined memory is filled with in turn, as (floats, integers). A NaN reaches whatever
+# arithmetic depends on it; the large values, which float16 can still hold, reach what a
+# comparison does. An integer may be an index, so it gets the least value that is not zero.
+_FILLS = ((math.nan, 1), (1e4, 1), (-1e4, 1))
 
 
 def picks(step: TapeStep, tape: Tape) -> bool:
@@ -114,11 +119,6 @@ def claim_of(tape: Tape, output: int, actual: Tensor) -> Claim | None:
     return Claim(step, value.shape, positions, actual)
 
 
-# What undefined memory is filled with in turn, as (floats, integers). A NaN reaches whatever
-# arithmetic depends on it; the large values reach what a comparison does.
-_FILLS = ((math.nan, 1), (1e4, 1), (-1e4, 1))
-
-
 def has_undefined(tape: Tape) -> bool:
     return any(step.kind is OpKind.EMPTY or _is_attention(step) for step in tape.steps)
 
@@ -131,11 +131,9 @@ def undefined_elements(tape: Tape, inputs: Sequence[Any]) -> list[Tensor | None]
     if tainted:
         zeroed = Replay(tape, inputs, None).run()
         for fill in _FILLS:
-            try:
+            filled = zeroed
+            with ignoring(*FAILURES):
                 filled = _Filled(tape, inputs, fill).run()
-            except FAILURES as error:
-                reraise_interrupt(error)
-                continue
             for at in tainted:
                 changed = ~same(plain(filled[at]), plain(zeroed[at]))
                 changed = changed.any(-1) if zeroed[at].is_complex() else changed

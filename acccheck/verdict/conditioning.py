@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import plain, same
-from ..base.interrupts import reraise_interrupt
+from ..base.interrupts import ignoring
 from ..trace import eps
 from ..trace.graph_trace import NameRef
 from ..trace.ops import EXACT_KINDS, OpKind
@@ -63,7 +63,7 @@ def _is_plainly_near(first: Tensor, second: Tensor) -> bool:
 
 
 def magnifying_op(tape: Tape, inputs: Sequence[Any], outputs: Sequence[int]) -> str | None:
-    """The op on the way to these outputs where a jittered replay first parts from eager's.
+    """The op on the way to these outputs where a jittered replay first differs from eager's.
 
     None if it never does, as when the outputs differ by a tie, or if nothing comes of it.
     """
@@ -73,23 +73,20 @@ def magnifying_op(tape: Tape, inputs: Sequence[Any], outputs: Sequence[int]) -> 
     if not tape.rounding_points and all(step.kind in EXACT_KINDS for step in tape.steps):
         return None
     signs = Signs(tape)
-    for pair in range(3):
-        try:
-            found = _parting(Jitter(tape, inputs, torch.float32, signs, pair, 1), inputs, ancestors)
-        except FAILURES as error:
-            reraise_interrupt(error)
-            continue
-        if found is not None:
-            return str(found.op)
+    for pair in range(3):  # one of each kind of noise
+        with ignoring(*FAILURES):
+            jittered = Jitter(tape, inputs, torch.float32, signs, pair, 1)
+            if found := _first_divergence(jittered, inputs, ancestors):
+                return str(found.op)
     return None
 
 
-def _parting(jittered: Jitter, inputs: Sequence[Any], ancestors: int) -> TapeStep | None:
-    tape, first, parted = jittered.tape, None, set[int]()
+def _first_divergence(jittered: Jitter, inputs: Sequence[Any], ancestors: int) -> TapeStep | None:
+    tape, first, diverged = jittered.tape, None, set[int]()
     eager_steps = Replay(tape, inputs, None).steps()
     for (step, _, eager), (_, _, other) in zip(eager_steps, jittered.steps(), strict=True):
         if step.kind is OpKind.VIEW:
-            parted.update(step.results if step.reads[0] in parted else ())
+            diverged.update(step.results if step.reads[0] in diverged else ())
         elif step.kind is OpKind.DISCRETE and tape.history(step.results[0]).drawn:
             # A dropout mask that differs is one more random mask: go on with eager's.
             for mask, eagers in zip(other, eager, strict=True):
@@ -101,9 +98,9 @@ def _parting(jittered: Jitter, inputs: Sequence[Any], ancestors: int) -> TapeSte
         ):
             first = first or step
             overflows = not all(plain(t).isfinite().all() for t in (*other, *eager))
-            if overflows or _follows_16_bits(step, tape) or _magnifies(step, tape, parted):
+            if overflows or _follows_16_bits(step, tape) or _magnifies(step, tape, diverged):
                 return first
-            parted.update(step.results)
+            diverged.update(step.results)
     return None
 
 
@@ -112,11 +109,11 @@ def _follows_16_bits(step: TapeStep, tape: Tape) -> bool:
     return any(before >> index & 1 for index, _ in tape.rounding_points)
 
 
-def _magnifies(step: TapeStep, tape: Tape, parted: Collection[int]) -> bool:
+def _magnifies(step: TapeStep, tape: Tape, diverged: Collection[int]) -> bool:
     """Whether the step can turn an error of a few units of some terms into a large one."""
     carry = rule_of(step).carry
     if step.kind in (OpKind.MOVE, OpKind.CAST, OpKind.ROUNDED):
         return not tape.values[step.results[0]].continuous or rule_of(step).shows_sign
     if carry is Carry.MULTIPLIES:
-        return type(step.args[1]) is NameRef and step.args[1].name in parted  # a noisy divisor
+        return type(step.args[1]) is NameRef and step.args[1].name in diverged  # a noisy divisor
     return carry not in _LINEAR

@@ -43,6 +43,9 @@ _MANY = 0.002
 # envelope grants twice the estimate, and 16 times that for a long sum of equal terms.
 _FAR = 32
 
+# Eager's outputs and the masks are kept for the dump if they take at most this share of the cap.
+_KEPT_SHARE = 0.5
+
 
 @dataclass(frozen=True)
 class Criteria:
@@ -313,10 +316,6 @@ def _beyond(actual: Tensor, eager: Tensor, rtol: float, atol: float) -> Tensor:
     if actual.element_size() < 4:
         actual, eager = actual.float(), eager.float()
     return ~torch.isclose(actual, eager, rtol, atol, equal_nan=True)
-
-
-# Eager's outputs and the masks are kept for the dump if they take at most this share of the cap.
-_KEPT_SHARE = 0.5
 
 
 class MismatchCollector:

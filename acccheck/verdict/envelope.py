@@ -32,13 +32,14 @@ from .jitter import Jitter, Signs, overflowing_replays
 from .metrics import WrongElements, gaps, relative_error
 from .partition import Operands, Partition, Tile
 from .replay import FAILURES, Replay
-from .roundings import Bias, may_hide_a_scale, scaled_outputs
 
 # Pairs of samples before a failure. A flip that needs three coins to fall right is missed by 24
 # pairs once in 1,000; so a few suspects get up to 96, which also covers the 6-sigma element of a
-# large tensor. Once a tenth of an output is still wrong after 9 pairs, no more will save it.
+# large tensor. Once a tenth of an output is still wrong after 9 pairs, no more will save it,
+# nor after 24 if more is wrong than the 1 in 1,000 that they miss, doubled.
 _ENOUGH_FOR_MANY, _ENOUGH, _MOST_PAIRS = 9, 24, 96
 _MANY_SUSPECTS, _FEW_SUSPECTS = 0.1, 0.002
+_HANDFUL = 8  # so few elements are never many, however small the output
 # An element that is far beyond its estimate, and this many times outside its envelope, needs only
 # the pairs that cover each kind of noise once. Where the kernel may round to 16 bits inside, the
 # estimate is less sure, and it needs more.
@@ -47,6 +48,12 @@ _FAR_OUTSIDE, _ENOUGH_IF_FAR, _ENOUGH_IF_FAR_AND_ROUNDED = 4, 4, 6
 # Float64 copies of what a replay keeps alive, and of each output. They cover the measured peaks
 # of a sum, an exp and a layer norm.
 _REPLAY_COPIES, _OUTPUT_COPIES = 5, 6
+
+# Elements in a window. Below these, a replay's time is that of dispatching its ops.
+_CPU_WINDOW, _GPU_WINDOW = 1 << 15, 1 << 20
+# After an output has failed, this many more windows are tried, to count its wrong elements. The
+# number is a choice between time and the accuracy of that count.
+_COUNTED_WINDOWS = 4
 
 
 def bytes_needed(tape: Tape) -> int:
@@ -188,11 +195,6 @@ class EnvelopeSampler:
             at: Envelope(actual[at], eager[at], truth[at], tape.history(tape.outputs[at]).inexact)
             for at in doubted
         }
-        self._biases = {
-            at: Bias(actual[at], eager[at], truth[at])
-            for at in doubted
-            if may_hide_a_scale(tape, actual[at])
-        }
 
     def wrong_elements(
         self, far: Mapping[int, Tensor], settled: Collection[int]
@@ -226,18 +228,12 @@ class EnvelopeSampler:
             )
             first, second = first or second, second or first
             if first and second:
-                self._add_pair(wrong.keys() | self._biases.keys(), first, second)
+                for at in wrong:
+                    self.envelopes[at].add_pair(first[at], second[at])
                 sampled = True
         wrong = self._wrong()
         self.unsampled = self._error if wrong and not sampled else None
         return wrong
-
-    def _add_pair(self, outputs: set[int], first: list[Tensor], second: list[Tensor]) -> None:
-        for at in outputs:
-            self.envelopes[at].add_pair(first[at], second[at])
-            if at in self._biases:
-                self._biases[at].add(first[at])
-                self._biases[at].add(second[at])
 
     def _sample(self, replay: Replay) -> list[Tensor] | None:
         """The replay's outputs; None if it raises, as when noise moves an index out of range."""
@@ -268,18 +264,13 @@ class EnvelopeSampler:
             wrong = wrong & self._doubted[at]
             if wrong.any():
                 masks[at] = wrong
-            elif at in self._biases and self._biases[at].is_off():
-                masks[at] = self._biases[at].differs
         return masks
 
     def _is_hopeless(self, at: int, wrong: Tensor, pairs: int) -> bool:
         if pairs not in (_ENOUGH_FOR_MANY, _ENOUGH):
             return False
         limit = _MANY_SUSPECTS if pairs == _ENOUGH_FOR_MANY else _FEW_SUSPECTS
-        # A handful of elements is never many, however small the output.
-        return int(wrong.count_nonzero()) > max(limit * wrong.numel(), 8) and (
-            pairs == _ENOUGH or bool((self.envelopes[at].wrong() & self._doubted[at]).any())
-        )
+        return int(wrong.count_nonzero()) > max(limit * wrong.numel(), _HANDFUL)
 
     def _is_far(self, at: int, far: Tensor, pairs: int) -> bool:
         enough = _ENOUGH_IF_FAR_AND_ROUNDED if self._tape.rounding_points else _ENOUGH_IF_FAR
@@ -289,12 +280,6 @@ class EnvelopeSampler:
         error = (plain(self._actual[at]).double() - plain(envelope.truth).double()).abs()
         beyond = ~(error <= _FAR_OUTSIDE * envelope.allowance())
         return bool((beyond & far & self._doubted[at] & envelope.wrong()).any())
-
-
-# Elements in a window. Below these, a replay's time is that of dispatching its ops.
-_CPU_WINDOW, _GPU_WINDOW = 1 << 15, 1 << 20
-# After an output has failed, this many more windows are tried, to count its wrong elements.
-_COUNTED_WINDOWS = 4
 
 
 class Unsampled(Exception):
@@ -467,7 +452,7 @@ def _try(
     if trial.unsampled:
         raise Unsampled(f"every replay with rounding noise raised {trial.unsampled}")
     for guess in _likely_roundings(tape, window.own_roundings(suspects.roundings)):
-        wrong |= scaled_outputs(
+        wrong |= roundings.scaled_outputs(
             tape, inputs, actual, guess, [at for at in masks if at not in wrong]
         )
     found = {}

@@ -52,16 +52,27 @@ _FLIP_RADIUS = 0.625
 # only leave an element to the envelope, which does count.
 _SCATTERED_TERMS = 16
 
+# Where an error tensor arises: at a step, by its index, or at a rounding.
+Source = int | RoundingPoint
+
+_REORDERED = (OpKind.SUM, OpKind.MOMENTS, OpKind.BOUNDED)
+
+# The envelope grants twice the spread of its samples, and so does `Spread`.
+_SPREADS = 2
+# Errors are this much larger while they are squared, or float32 would lose those below 1e-19.
+# It is the inverse of float32's rounding error, so an error squares wherever its value does.
+_LIFT = 2.0**24
+# A GPU adds the terms of a 16-bit scatter by atomics. A rounding error is uniform, so its variance
+# is a third of the worst error's square.
+_ATOMIC_SHARE = 1 / 3
+_WIDE = (torch.float32, torch.float64)
+
 
 class Error(NamedTuple):
     """``relative * |value| + absolute``; the tensor broadcasts to the value's shape."""
 
     relative: float = 0.0
     absolute: Tensor | None = None
-
-
-# Where an error tensor arises: at a step, by its index, or at a rounding.
-Source = int | RoundingPoint
 
 
 class Estimate(Replay):
@@ -240,9 +251,6 @@ class Estimate(Replay):
             self.alarms.append(value.abs().max() > 2.0**52)  # float64 cannot tell neighbours apart
         radius = jump.abs() * (_FLIP_RADIUS if is_float else 0.5)
         return Band(torch.add(value, jump, alpha=0.5), relative, _plus(absolute, radius))
-
-
-_REORDERED = (OpKind.SUM, OpKind.MOMENTS, OpKind.BOUNDED)
 
 
 class _Carrier:
@@ -605,15 +613,6 @@ def _times(error: Tensor | None, factor: Any) -> Tensor | None:
     if error is None:
         return None
     return error * (factor if getattr(factor, "dtype", None) == torch.bool else abs(factor))
-
-
-# The envelope grants twice the spread of its samples, and so does `Spread`.
-_SPREADS = 2
-# Errors are this much larger while they are squared, or float32 would lose those below 1e-19.
-_LIFT = 2.0**24
-# A GPU adds the terms of a 16-bit scatter by atomics, whose roundings are a third of the worst.
-_ATOMIC_SHARE = 1 / 3
-_WIDE = (torch.float32, torch.float64)
 
 
 def has_spread(tape: Tape) -> bool:

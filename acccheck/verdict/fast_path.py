@@ -31,8 +31,8 @@ from .replay import FAILURES, Replay
 # None of these constants can change a verdict. They decide only what is worth preparing.
 # Sizes that a site remembers, the oldest going first. Serving engines have a few dozen buckets.
 SIGNATURES = 32
-# Generating code costs about two decisions, so it pays once the same sizes have come twice. Where
-# the reference itself can serve, it saves only half of a small run, and waits longer.
+# Generating code costs more than a decision, so it waits until the same sizes have come twice.
+# Where the reference itself can serve, it saves only half of a small run, and waits longer.
 _SIGHTINGS, _SIGHTINGS_IF_PLAIN = 2, 4
 # Nothing bounds the memory of a program, and the estimate may take another course at far larger
 # sizes. So a program serves launches up to twice those that it was made for, or as large as a tile.
@@ -257,7 +257,7 @@ class FastPath:
         self._prunings += 1
         sources = [s for s in whole.sources if self._muted is None or s in self._muted]
         groups = [sources] if self._prunings <= _PRUNINGS else []
-        # Keep room to spare where there is some, or the next launch would miss.
+        # Keep half of the estimate to spare where that fits, or the next launch would miss.
         share, muted = 0.5 if suffices(frozenset(), 0.5) else 1, frozenset[Source]()
         for _ in range(_PRUNING_TRIALS):
             if not groups:
@@ -326,7 +326,7 @@ def _round_eager(
     bands = list(map(Band, values, allowances))
     for at, value in enumerate(values if criteria.tolerances else ()):
         if fixed := criteria.fixed(value.dtype):
-            # Rounding to 16 bits in the short comparison must not widen the user's tolerance.
+            # The short comparison rounds up to four times, which must not widen the tolerance.
             share = 1 - 4 * torch.finfo(plain(value).dtype).eps
             bands[at] = Band(value, fixed[0] * share, plain(value).new_full((), fixed[1] * share))
     return bands

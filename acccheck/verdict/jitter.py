@@ -32,263 +32,8 @@ _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SCALE = 2.0**-32
 _PRODUCTS = ("prod", "cumprod")
 
-
-class Overflow(enum.Enum):
-    """What a sum gives where it can overflow. If it cannot give that, it gives an infinity."""
-
-    NONE = "the exact sum, as an order that alternates the signs does"
-    UP = "+inf, as when the positive terms come first"
-    DOWN = "-inf"
-    NAN = "NaN, as when one lane has +inf and another -inf"
-
-
-def _flushed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """With a zero of its own sign for a denormal of the type that ``dtype`` is computed in."""
-    return torch.hardshrink(tensor, eps.tiny(dtype) * (1 - eps.unit(dtype) / 2)).copysign(tensor)
-
-
-def _underflowed(tensor: Tensor) -> Tensor:
-    """A float64 tensor with float32's denormals rounded to the few digits that they have."""
-    small = tensor - _flushed(tensor, torch.float32)
-    spacing = eps.tiny(torch.float32) * eps.unit(torch.float32)
-    return tensor + eps.finite((small / spacing).round() * spacing - small)
-
-
-def _widened_exactly(tensor: Tensor) -> Tensor:
-    """A float32 or bfloat16 tensor as float64, even on threads that read denormals as zero."""
-    bits = tensor.resolve_neg().float().view(torch.int32)
-    magnitude = bits & 0x7FFFFFFF
-    is_denormal = (magnitude < 0x800000) & (magnitude > 0)
-    if not is_denormal.any():
-        return tensor.double()
-    exact = magnitude.double() * torch.where(bits < 0, -1, 1) * 2.0**-149
-    return tensor.double().copy_(torch.where(is_denormal, exact, tensor.double()))
-
-
-def _with_other_nans(tensor: Tensor, negative: Tensor, all_ones: bool) -> Tensor:
-    """With these signs for its NaNs. A CPU's NaN has one bit of payload, and CUDA's has all."""
-    integer = _INTEGERS[tensor.element_size()]
-    limits = torch.iinfo(integer)
-    quiet = torch.tensor(math.nan, dtype=tensor.dtype, device="cpu").view(integer).item()
-    pattern = limits.max if all_ones else int(quiet) & limits.max
-    nans = torch.where(negative, pattern + limits.min, pattern).to(integer)
-    changed = tensor.clone()
-    changed.view(integer).copy_(torch.where(tensor.isnan(), nans, changed.view(integer)))
-    return changed
-
-
-def _can_overflow(step: TapeStep) -> bool:
-    """Whether the order of the step's terms or factors can decide that it overflows."""
-    is_sum = step.kind is OpKind.SUM and step.name in {*REDUCTIONS, *SCATTERS, "cumsum"}
-    return is_sum or step.kind is OpKind.MOMENTS or step.name in {*MATMULS, *_PRODUCTS}
-
-
-def _overflowed(
-    replay: Replay,
-    step: TapeStep,
-    operands: dict[int, Tensor],
-    results: list[Tensor],
-    how: Overflow,
-) -> list[Tensor]:
-    """The results of a replay's step, changed where some order of its terms overflows."""
-    tape, dtype = replay.tape, replay.tape.values[step.results[0]].dtype
-    floats = {slot: t for slot, t in operands.items() if t.is_floating_point()}
-    if not (dtype.is_floating_point and floats) or any(t.is_complex() for t in operands.values()):
-        return results
-    if any(t.layout != torch.strided or not t.numel() for t in (*operands.values(), *results)):
-        return results
-    in_own_type = dtype == torch.float64 or (dtype in HALF_TYPES and step.name in SCATTERS)
-    limit = torch.finfo(dtype if in_own_type else torch.float32).max  # the accumulator's
-    if step.name in _PRODUCTS:
-        return [_of_product(replay, step, operands, results[0], limit, how)]
-    peak = max(float(eps.finite(t).abs().max()) for t in floats.values())
-    terms = max(t.numel() for t in operands.values())
-    if 4 * peak * max(peak, 1) * (terms + 1) < limit:
-        return results
-    if step.kind is OpKind.MOMENTS:
-        return _of_moments(step, operands[step.reads[0]], results, limit, how)
-
-    def scaled(change: Any) -> Tensor:
-        factors = step.uses[-2:] if step.name in MATMULS else ()
-        changed = {
-            slot: change(tensor) * (math.sqrt(_SCALE) if slot in factors else _SCALE)
-            for slot, tensor in floats.items()
-        }
-        return replay.call(step, operands | changed)[0]
-
-    result = scaled(lambda t: t) / _SCALE if dtype == torch.float64 else results[0]
-    total, size = scaled(eps.finite), scaled(lambda t: eps.finite(t).abs()).abs()
-    limit *= _SCALE / (eps.terms_of(step, tape) if step.name == "mean" else 1)
-    return [_choose(result, (size + total) / 2 > limit, (size - total) / 2 > limit, how)]
-
-
-class _Overflowing(Replay):
-    def __init__(self, tape: Tape, inputs: Sequence[Any], how: Overflow) -> None:
-        super().__init__(tape, inputs, torch.float64)
-        self._how = how
-
-    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
-        results = super().compute(step, operands)
-        if not _can_overflow(step):
-            return results
-        return _overflowed(self, step, operands, results, self._how)
-
-
-def overflowing_replays(tape: Tape, inputs: Sequence[Any]) -> Iterator[Replay]:
-    """Replays with no noise whose sums overflow wherever they can. Their NaNs are right ones."""
-    if any(map(_can_overflow, tape.steps)):
-        for how in (Overflow.NAN, Overflow.UP, Overflow.DOWN):
-            yield _Overflowing(tape, inputs, how)
-
-
-def _choose(result: Tensor, up: Tensor, down: Tensor, how: Overflow) -> Tensor:
-    """`up` and `down` are where the positive terms alone overflow, and the negative ones."""
-    if how is Overflow.NONE:
-        return result
-    choices = [(down, -math.inf), (up, math.inf)]
-    chosen = result
-    for possible, infinity in reversed(choices) if how is Overflow.DOWN else choices:
-        chosen = chosen.masked_fill(possible & result.isfinite(), infinity)
-    if how is not Overflow.NAN:
-        return chosen
-    both = (up | (result == math.inf)) & (down | (result == -math.inf))
-    return chosen.masked_fill(both, math.nan)
-
-
-def _of_product(
-    replay: Replay,
-    step: TapeStep,
-    operands: dict[int, Tensor],
-    result: Tensor,
-    limit: float,
-    how: Overflow,
-) -> Tensor:
-    """The large factors overflow, and that infinity may then meet a zero.
-
-    A reduction may group any factors, and a scan only neighbours.
-    """
-    slot = step.reads[0]
-    sizes = operands[slot].abs().double()
-    if how is Overflow.NONE or not sizes.dim():
-        return result
-    if step.name == "prod":
-        large, small = (
-            replay.call(step, {slot: part})[0] for part in (sizes.clamp(min=1), sizes.clamp(max=1))
-        )
-    else:
-        dim = step.args[1]
-        # No run of finite factors makes up for a zero, which has this for its logarithm.
-        logs = sizes.log().clamp(min=-1e6).cumsum(dim)
-        large = (logs - logs.cummin(dim).values.clamp(max=0)).cummax(dim).values.exp()
-        small = (logs - logs.cummax(dim).values.clamp(min=0)).cummin(dim).values.exp()
-    if how is Overflow.NAN:
-        return result.masked_fill((large > limit) & (small < 1 / limit), math.nan)
-    return torch.where((large > limit) & (result != 0), result * math.inf, result)
-
-
-def _of_moments(
-    step: TapeStep, source: Tensor, results: list[Tensor], limit: float, how: Overflow
-) -> list[Tensor]:
-    """Two passes overflow in the sum or in the squares, and Welford's algorithm in a difference.
-
-    Either may then subtract one infinity from another, or multiply one by a weight of zero.
-    """
-    rows, shape = eps.rows_of(step, source), results[0].shape
-    up, down = (((sign * rows).clamp(min=0).sum(-1) > limit).view(shape) for sign in (1, -1))
-    span = (rows.amax(-1) - rows.amin(-1)).view(shape)
-    squares = (rows - rows.mean(-1, keepdim=True)).square().sum(-1).view(shape)
-    wild = (up | down | (span.square() > limit) | (squares > limit)) & span.isfinite()
-    variance = _choose(results[0], wild, wild & (how is Overflow.NAN), how)
-    apart = (span > limit) & span.isfinite()
-    return [variance, *(_choose(mean, up | apart, down | apart, how) for mean in results[1:])]
-
-
 # A running sum spends seven eighths of its additions in its last three binades.
 _BINADES = 3
-
-
-def _sum_error(
-    step: TapeStep,
-    tape: Tape,
-    operands: dict[int, Tensor],
-    result: Tensor,
-    call: Callable[[dict[int, Tensor]], Tensor],
-) -> Tensor:
-    """The error that a sum, cumsum, pool or scatter-add may have at each element."""
-    dtype = tape.values[step.results[0]].dtype
-    unit, terms = eps.unit(dtype), eps.terms_of(step, tape)
-    if step.name in REDUCTIONS:
-        rows = eps.rows_of(step, operands[step.reads[0]])
-        error = _row_error(rows.abs() if rows.is_complex() else rows.to(result.dtype), unit)
-        error += rows.abs().clamp(max=eps.tiny(dtype)).sum(-1)  # partial sums may be flushed
-        return error.view(result.shape) / (terms if step.name == "mean" else 1)
-
-    def of_operands(change: Callable[[Tensor], Tensor]) -> Tensor:
-        changed = {
-            slot: change(tensor).to(tensor.dtype) if tape.values[slot].continuous else tensor
-            for slot, tensor in operands.items()
-        }
-        return call(changed).abs()
-
-    count = result.real.new_tensor(terms)
-    if step.name in SCATTERS:
-        count = (of_operands(lambda tensor: tensor != 0) - 1).clamp(min=0)
-        if dtype in HALF_TYPES:
-            unit = torch.finfo(dtype).eps / 2  # an atomic add rounds every time
-    # Equal terms all round the same way, and then the error grows with their number: each addition
-    # loses up to a quarter of a unit of a partial sum, which is half of the result on average. The
-    # other amounts are those of `eps.sum_units`, for each element's own count.
-    of_result = count.sqrt() / 2 + count.clamp(max=eps.OPAQUE_TERMS) / 8
-    size = of_operands(torch.abs)
-    flushed = torch.minimum(size, count.to(size.dtype) * eps.tiny(dtype))
-    return unit * (size * count.clamp(max=1.5) + of_result * result.abs()) + flushed
-
-
-def _moment_errors(step: TapeStep, tape: Tape, source: Tensor, variance: Tensor) -> list[Tensor]:
-    """The errors of the variance and the mean, by Welford's algorithm or in two passes."""
-    dtype = tape.values[step.results[0]].dtype
-    unit, tiny = eps.unit(dtype), eps.tiny(dtype)
-    rows = eps.rows_of(step, source.abs() if source.is_complex() else source)
-    terms = rows.size(-1)
-    mean = rows.mean(-1)
-    squares = (rows - mean[:, None]).square()
-    of_mean = _row_error(rows, unit) / terms + eps.FUNCTION * unit * mean.abs()
-    # Welford's algorithm adds each deviation's share of the mean, and that may be flushed.
-    of_mean += rows.abs().amax(-1).clamp(max=terms * tiny)
-    # Welford's running mean is off by a unit or so of itself, and that meets each deviation.
-    of_variance = (
-        _row_error(squares, unit) / terms
-        + eps.FUNCTION * unit * variance.flatten()
-        + 2 * unit * mean.abs() * squares.mean(-1).sqrt()
-        + of_mean.square()
-        + squares.clamp(max=tiny).mean(-1)
-    )
-    return [of_variance.view(variance.shape), of_mean.view(variance.shape)]
-
-
-def _row_error(rows: Tensor, unit: float) -> Tensor:
-    terms = rows.size(-1)
-    of_magnitudes, of_partials = eps.sum_units(terms)
-    partial = rows.cumsum(-1).abs().amax(-1)
-    error = unit * (of_magnitudes * rows.abs().sum(-1) + of_partials * partial)
-    return error + _drift(rows, partial * min(1, eps.LONGEST_RUN / terms), unit)
-
-
-def _drift(rows: Tensor, partial: Tensor, unit: float) -> Tensor:
-    """The error of adding terms that round alike, such as 4,000 times 0.1.
-
-    An accumulator is a multiple of its own spacing, so each addition loses what the term has beyond
-    a multiple of that. These losses cancel for random terms and add up for repeated ones. Summing
-    them gives the worst case where it is real, and costs other data no sensitivity.
-    """
-    spacing = torch.exp2(partial.log2().floor())[:, None] * unit
-    drift = torch.zeros_like(partial)
-    for _ in range(_BINADES):
-        lost = rows - (rows / spacing).round() * spacing
-        drift = torch.maximum(drift, eps.finite(lost.sum(-1).abs()))
-        spacing = spacing / 2
-    return drift
-
 
 # Primes, so that the signs repeat at no size that a tensor is likely to have.
 _FEW_SIGNS, _MANY_SIGNS = 8191, 524287
@@ -299,6 +44,15 @@ _WIDE_TYPES = (torch.float32, torch.float64)
 _PAIRS_AT_FULL_SIZE = 6
 # In the first pairs all sums overflow alike. Later each has its own coin.
 _PAIRS_OVERFLOWING_ALIKE = 4
+
+
+class Overflow(enum.Enum):
+    """What a sum gives where it can overflow. If it cannot give that, it gives an infinity."""
+
+    NONE = "the exact sum, as an order that alternates the signs does"
+    UP = "+inf, as when the positive terms come first"
+    DOWN = "-inf"
+    NAN = "NaN, as when one lane has +inf and another -inf"
 
 
 class Signs:
@@ -526,7 +280,7 @@ class Jitter(Replay):
     def _opaque_error(self, step: TapeStep, result: Tensor, dtype: torch.dtype) -> Tensor:
         terms, unit, size = eps.terms_of(step, self.tape), eps.unit(dtype), result.abs()
         own = (eps.FUNCTION + eps.sum_units(terms)[1]) * unit
-        # Half of the drift in `_sum_error`, since a library has two accumulators or more.
+        # Half of the drift in `_sum_error`, which holds for two accumulators or more.
         drift = min(terms, eps.OPAQUE_TERMS) / 16 * unit if step.name in MATMULS else 0.0
         coarse = eps.reduced_precision(step, result.device) if dtype == torch.float32 else 0.0
         if dtype in HALF_TYPES and step.name not in MATMULS and not self.tape.in_float32:
@@ -539,7 +293,8 @@ class Jitter(Replay):
         if rule.log_of_sum:
             return error + own
         if self._coherent and rule.centres:
-            # It subtracts a mean whose terms may all round alike, so a whole channel shifts.
+            # It subtracts a mean whose terms may all round alike, so a whole channel shifts
+            # by the drift of `_sum_error`.
             return error + _mean_nearby(size, 1) * (own + terms / 8 * unit)
         # A fused backward, such as a softmax's, mixes each row.
         return error + _mean_nearby(size, 2 if rule.mixes else int(takes_gradient(step.op))) * own
@@ -606,3 +361,248 @@ def _pointwise_units(rule: OpRule, operands: dict[int, Tensor], result: Tensor) 
         sizes = [t.abs() for t in operands.values() if t.shape == result.shape and _can_err(t)]
         error = error + eps.FUNCTION * sum(sizes[:1])
     return error
+
+
+def _sum_error(
+    step: TapeStep,
+    tape: Tape,
+    operands: dict[int, Tensor],
+    result: Tensor,
+    call: Callable[[dict[int, Tensor]], Tensor],
+) -> Tensor:
+    """The error that a sum, cumsum, pool or scatter-add may have at each element."""
+    dtype = tape.values[step.results[0]].dtype
+    unit, terms = eps.unit(dtype), eps.terms_of(step, tape)
+    if step.name in REDUCTIONS:
+        rows = eps.rows_of(step, operands[step.reads[0]])
+        error = _row_error(rows.abs() if rows.is_complex() else rows.to(result.dtype), unit)
+        error += rows.abs().clamp(max=eps.tiny(dtype)).sum(-1)  # partial sums may be flushed
+        return error.view(result.shape) / (terms if step.name == "mean" else 1)
+
+    def of_operands(change: Callable[[Tensor], Tensor]) -> Tensor:
+        changed = {
+            slot: change(tensor).to(tensor.dtype) if tape.values[slot].continuous else tensor
+            for slot, tensor in operands.items()
+        }
+        return call(changed).abs()
+
+    count = result.real.new_tensor(terms)
+    if step.name in SCATTERS:
+        count = (of_operands(lambda tensor: tensor != 0) - 1).clamp(min=0)
+        if dtype in HALF_TYPES:
+            unit = torch.finfo(dtype).eps / 2  # an atomic add rounds every time
+    # Equal terms all round the same way, and then the error grows with their number: each addition
+    # loses up to a quarter of a unit of a partial sum, which is half of the result on average. The
+    # other amounts are those of `eps.sum_units`, for each element's own count.
+    of_result = count.sqrt() / 2 + count.clamp(max=eps.OPAQUE_TERMS) / 8
+    size = of_operands(torch.abs)
+    flushed = torch.minimum(size, count.to(size.dtype) * eps.tiny(dtype))
+    return unit * (size * count.clamp(max=1.5) + of_result * result.abs()) + flushed
+
+
+def _moment_errors(step: TapeStep, tape: Tape, source: Tensor, variance: Tensor) -> list[Tensor]:
+    """The errors of the variance and the mean, by Welford's algorithm or in two passes."""
+    dtype = tape.values[step.results[0]].dtype
+    unit, tiny = eps.unit(dtype), eps.tiny(dtype)
+    rows = eps.rows_of(step, source.abs() if source.is_complex() else source)
+    terms = rows.size(-1)
+    mean = rows.mean(-1)
+    squares = (rows - mean[:, None]).square()
+    of_mean = _row_error(rows, unit) / terms + eps.FUNCTION * unit * mean.abs()
+    # Welford's algorithm adds each deviation's share of the mean, and that may be flushed.
+    of_mean += rows.abs().amax(-1).clamp(max=terms * tiny)
+    # Welford's running mean is off by a unit or so of itself, and that meets each deviation.
+    of_variance = (
+        _row_error(squares, unit) / terms
+        + eps.FUNCTION * unit * variance.flatten()
+        + 2 * unit * mean.abs() * squares.mean(-1).sqrt()
+        + of_mean.square()
+        + squares.clamp(max=tiny).mean(-1)
+    )
+    return [of_variance.view(variance.shape), of_mean.view(variance.shape)]
+
+
+def _row_error(rows: Tensor, unit: float) -> Tensor:
+    terms = rows.size(-1)
+    of_magnitudes, of_partials = eps.sum_units(terms)
+    partial = rows.cumsum(-1).abs().amax(-1)
+    error = unit * (of_magnitudes * rows.abs().sum(-1) + of_partials * partial)
+    return error + _drift(rows, partial * min(1, eps.LONGEST_RUN / terms), unit)
+
+
+def _drift(rows: Tensor, partial: Tensor, unit: float) -> Tensor:
+    """The error of adding terms that round alike, such as 4,000 times 0.1.
+
+    An accumulator is a multiple of its own spacing, so each addition loses what the term has beyond
+    a multiple of that. These losses cancel for random terms and add up for repeated ones. Summing
+    them gives the worst case where it is real, and costs other data no sensitivity.
+    """
+    spacing = torch.exp2(partial.log2().floor())[:, None] * unit
+    drift = torch.zeros_like(partial)
+    for _ in range(_BINADES):
+        lost = rows - (rows / spacing).round() * spacing
+        drift = torch.maximum(drift, eps.finite(lost.sum(-1).abs()))
+        spacing = spacing / 2
+    return drift
+
+
+def _flushed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """With a zero of its own sign for a denormal of the type that ``dtype`` is computed in."""
+    return torch.hardshrink(tensor, eps.tiny(dtype) * (1 - eps.unit(dtype) / 2)).copysign(tensor)
+
+
+def _underflowed(tensor: Tensor) -> Tensor:
+    """A float64 tensor with float32's denormals rounded to the few digits that they have."""
+    small = tensor - _flushed(tensor, torch.float32)
+    spacing = eps.tiny(torch.float32) * eps.unit(torch.float32)
+    return tensor + eps.finite((small / spacing).round() * spacing - small)
+
+
+def _widened_exactly(tensor: Tensor) -> Tensor:
+    """A float32 or bfloat16 tensor as float64, even on threads that read denormals as zero."""
+    bits = tensor.resolve_neg().float().view(torch.int32)
+    magnitude = bits & 0x7FFFFFFF
+    is_denormal = (magnitude < 0x800000) & (magnitude > 0)
+    if not is_denormal.any():
+        return tensor.double()
+    exact = magnitude.double() * torch.where(bits < 0, -1, 1) * 2.0**-149
+    return tensor.double().copy_(torch.where(is_denormal, exact, tensor.double()))
+
+
+def _with_other_nans(tensor: Tensor, negative: Tensor, all_ones: bool) -> Tensor:
+    """With these signs for its NaNs. A CPU's NaN has one bit of payload, and CUDA's has all."""
+    integer = _INTEGERS[tensor.element_size()]
+    limits = torch.iinfo(integer)
+    quiet = torch.tensor(math.nan, dtype=tensor.dtype, device="cpu").view(integer).item()
+    pattern = limits.max if all_ones else int(quiet) & limits.max
+    nans = torch.where(negative, pattern + limits.min, pattern).to(integer)
+    changed = tensor.clone()
+    changed.view(integer).copy_(torch.where(tensor.isnan(), nans, changed.view(integer)))
+    return changed
+
+
+def _can_overflow(step: TapeStep) -> bool:
+    """Whether the order of the step's terms or factors can decide that it overflows."""
+    is_sum = step.kind is OpKind.SUM and step.name in {*REDUCTIONS, *SCATTERS, "cumsum"}
+    return is_sum or step.kind is OpKind.MOMENTS or step.name in {*MATMULS, *_PRODUCTS}
+
+
+def _overflowed(
+    replay: Replay,
+    step: TapeStep,
+    operands: dict[int, Tensor],
+    results: list[Tensor],
+    how: Overflow,
+) -> list[Tensor]:
+    """The results of a replay's step, changed where some order of its terms overflows."""
+    tape, dtype = replay.tape, replay.tape.values[step.results[0]].dtype
+    floats = {slot: t for slot, t in operands.items() if t.is_floating_point()}
+    if not (dtype.is_floating_point and floats) or any(t.is_complex() for t in operands.values()):
+        return results
+    if any(t.layout != torch.strided or not t.numel() for t in (*operands.values(), *results)):
+        return results
+    in_own_type = dtype == torch.float64 or (dtype in HALF_TYPES and step.name in SCATTERS)
+    limit = torch.finfo(dtype if in_own_type else torch.float32).max  # the accumulator's
+    if step.name in _PRODUCTS:
+        return [_of_product(replay, step, operands, results[0], limit, how)]
+    peak = max(float(eps.finite(t).abs().max()) for t in floats.values())
+    terms = max(t.numel() for t in operands.values())
+    # No term exceeds the square of a difference of two operands, which is 4 times the peak's.
+    if 4 * peak * max(peak, 1) * (terms + 1) < limit:
+        return results
+    if step.kind is OpKind.MOMENTS:
+        return _of_moments(step, operands[step.reads[0]], results, limit, how)
+
+    def scaled(change: Any) -> Tensor:
+        factors = step.uses[-2:] if step.name in MATMULS else ()
+        changed = {
+            slot: change(tensor) * (math.sqrt(_SCALE) if slot in factors else _SCALE)
+            for slot, tensor in floats.items()
+        }
+        return replay.call(step, operands | changed)[0]
+
+    result = scaled(lambda t: t) / _SCALE if dtype == torch.float64 else results[0]
+    total, size = scaled(eps.finite), scaled(lambda t: eps.finite(t).abs()).abs()
+    limit *= _SCALE / (eps.terms_of(step, tape) if step.name == "mean" else 1)
+    return [_choose(result, (size + total) / 2 > limit, (size - total) / 2 > limit, how)]
+
+
+class _Overflowing(Replay):
+    def __init__(self, tape: Tape, inputs: Sequence[Any], how: Overflow) -> None:
+        super().__init__(tape, inputs, torch.float64)
+        self._how = how
+
+    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+        results = super().compute(step, operands)
+        if not _can_overflow(step):
+            return results
+        return _overflowed(self, step, operands, results, self._how)
+
+
+def overflowing_replays(tape: Tape, inputs: Sequence[Any]) -> Iterator[Replay]:
+    """Replays with no noise whose sums overflow wherever they can. Their NaNs are right ones."""
+    if any(map(_can_overflow, tape.steps)):
+        for how in (Overflow.NAN, Overflow.UP, Overflow.DOWN):
+            yield _Overflowing(tape, inputs, how)
+
+
+def _choose(result: Tensor, up: Tensor, down: Tensor, how: Overflow) -> Tensor:
+    """`up` and `down` are where the positive terms alone overflow, and the negative ones."""
+    if how is Overflow.NONE:
+        return result
+    choices = [(down, -math.inf), (up, math.inf)]
+    chosen = result
+    for possible, infinity in reversed(choices) if how is Overflow.DOWN else choices:
+        chosen = chosen.masked_fill(possible & result.isfinite(), infinity)
+    if how is not Overflow.NAN:
+        return chosen
+    both = (up | (result == math.inf)) & (down | (result == -math.inf))
+    return chosen.masked_fill(both, math.nan)
+
+
+def _of_product(
+    replay: Replay,
+    step: TapeStep,
+    operands: dict[int, Tensor],
+    result: Tensor,
+    limit: float,
+    how: Overflow,
+) -> Tensor:
+    """The large factors overflow, and that infinity may then meet a zero.
+
+    A reduction may group any factors, and a scan only neighbours.
+    """
+    slot = step.reads[0]
+    sizes = operands[slot].abs().double()
+    if how is Overflow.NONE or not sizes.dim():
+        return result
+    if step.name == "prod":
+        large, small = (
+            replay.call(step, {slot: part})[0] for part in (sizes.clamp(min=1), sizes.clamp(max=1))
+        )
+    else:
+        dim = step.args[1]
+        # No run of finite factors makes up for a zero, which has this for its logarithm.
+        logs = sizes.log().clamp(min=-1e6).cumsum(dim)
+        large = (logs - logs.cummin(dim).values.clamp(max=0)).cummax(dim).values.exp()
+        small = (logs - logs.cummax(dim).values.clamp(min=0)).cummin(dim).values.exp()
+    if how is Overflow.NAN:
+        return result.masked_fill((large > limit) & (small < 1 / limit), math.nan)
+    return torch.where((large > limit) & (result != 0), result * math.inf, result)
+
+
+def _of_moments(
+    step: TapeStep, source: Tensor, results: list[Tensor], limit: float, how: Overflow
+) -> list[Tensor]:
+    """Two passes overflow in the sum or in the squares, and Welford's algorithm in a difference.
+
+    Either may then subtract one infinity from another, or multiply one by a weight of zero.
+    """
+    rows, shape = eps.rows_of(step, source), results[0].shape
+    up, down = (((sign * rows).clamp(min=0).sum(-1) > limit).view(shape) for sign in (1, -1))
+    span = (rows.amax(-1) - rows.amin(-1)).view(shape)
+    squares = (rows - rows.mean(-1, keepdim=True)).square().sum(-1).view(shape)
+    wild = (up | down | (span.square() > limit) | (squares > limit)) & span.isfinite()
+    variance = _choose(results[0], wild, wild & (how is Overflow.NAN), how)
+    apart = (span > limit) & span.isfinite()
+    return [variance, *(_choose(mean, up | apart, down | apart, how) for mean in results[1:])]

@@ -19,6 +19,11 @@ from torch import Tensor
 from ..base.boxes import Box
 from ..base.comparing import located_pieces, plain, same
 
+_SAMPLES = 5  # as many as fit a log line
+_CHUNK = 1 << 18  # elements widened to float64 at a time, which take 2 MB
+
+Locate = Callable[[int], tuple[int, ...]]
+
 
 class Sample(NamedTuple):
     """One wrong element. A complex one is given by parts: its position ends in 0 or 1."""
@@ -109,12 +114,6 @@ class Verdict:
 def _number(value: float) -> str:
     # Nine digits tell any two float32 values apart.
     return f"{value:.9g}" if isinstance(value, float) else str(value)
-
-
-_SAMPLES = 5  # as many as fit a log line
-_CHUNK = 1 << 18  # elements widened to float64 at a time, which take 2 MB
-
-Locate = Callable[[int], tuple[int, ...]]
 
 
 def psnr_db(actual: Tensor, expected: Tensor) -> float:

@@ -60,6 +60,13 @@ CARRIED = {
     "var_mean": aten.var_mean.correction,
 }
 
+# The running estimate grants about half of what jittered replays would, and leaves out the drift of
+# a long sum of equal terms, which is at most 16 times its allowance for that sum. That makes
+# 32, which is doubled here since a tile fails on it.
+_FAR = 64
+# In these pairs the elements err on their own twice, and all alike once.
+_PAIRS = 3
+
 
 class Tile(NamedTuple):
     """Boxes of some of the tape's outputs, which one piece of the tape computes."""
@@ -266,13 +273,6 @@ class Partition:
             (whole, self.cutter.continued(step, [(start, whole), *parts(box)]))
             for start, box in zip(starts, cuts, strict=True)
         ]
-
-
-# The running estimate grants about half of what jittered replays would, and leaves out the drift of
-# a long sum of equal terms, which is at most 16 times its allowance for that sum.
-_FAR = 64
-# In these pairs the elements err on their own twice, and all alike once.
-_PAIRS = 3
 
 
 class Bound(enum.Enum):

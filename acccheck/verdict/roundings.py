@@ -8,8 +8,8 @@ enough. There are three tools:
   rounds only the values that it stores and loads again, which the reference marks with `reloaded`,
   and the constants that the compiler rounded for it.
 - `candidates` searches the roundings that are left for those that fit the kernel's outputs.
-- Where none fit, `Bias` and `scaled_outputs` find a common factor, such as 1.001, that is smaller
-  than each element's 16-bit allowance.
+- Where none fit, `scaled_outputs` finds a common factor, such as 1.001, that is smaller than
+  each element's 16-bit allowance.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..base.comparing import Band, inside, plain, same
-from ..base.interrupts import reraise_interrupt
+from ..base.interrupts import ignoring
 from ..trace import eps
 from ..trace.ops import HALF_TYPES, MATMULS, SCATTERS, OpKind
 from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, round_scalar
@@ -38,6 +38,18 @@ _MOST_TRIALS, _MOST_ELEMENTS = 400, 1 << 31
 _PROGRESS = 0.02
 # One last bit in 1,000 elements differs by float32 noise alone, and adds about this share.
 _NEGLIGIBLE = 5e-5
+
+# A factor is found when this many distinct values are outside this many times the estimate, and
+# the factor brings all but this share of them back. These are margins, chosen and not derived: the
+# zoo's kernels must pass with them, and `benchmarks.faults --kinds scale` shows what they catch.
+_WITNESSES, _WIDENING, _LEFT_OVER = 16, 8, 0.25
+# Less than this can be the float32 error of one long sum that all elements are divided by.
+_SMALLEST_FACTOR = 2.0**-11
+# A rounding shifts an output as a whole if it rounds this few values, or if this share of its
+# effect goes one way. All subsets of such roundings are tried, so there may be only a few: 8 make
+# 255 replays. Roundings that go either way by chance have a share of one over the root of their
+# number, which is 0.25 at 16 values.
+_FEW_VALUES, _ONE_WAY, _MOST_SHIFTING = 16, 0.3, 8
 
 
 def candidates(
@@ -195,56 +207,6 @@ def _has_exact_scalars(tape: Tape, step: TapeStep, literals: Collection[float]) 
     )
 
 
-# A mean error counts beyond this many times the greatest in any sample, and only in outputs large
-# enough for chance to average out.
-_BIAS_MARGIN, _ENOUGH_ELEMENTS = 3, 64
-
-# A factor is found when this many distinct values are outside this many times the estimate, and
-# the factor brings all but this share of them back.
-_WITNESSES, _WIDENING, _LEFT_OVER = 16, 8, 0.25
-# Less than this can be the float32 error of one long sum that all elements are divided by.
-_SMALLEST_FACTOR = 2.0**-11
-# A rounding shifts an output as a whole if it rounds this few values, or if this share of its
-# effect goes one way. All subsets of such roundings are tried, so there may be only a few.
-_FEW_VALUES, _ONE_WAY, _MOST_SHIFTING = 16, 0.3, 8
-
-
-def may_hide_a_scale(tape: Tape, actual: Tensor, elements: int = _ENOUGH_ELEMENTS) -> bool:
-    """A graph's small factors are found by running it in float32, whatever its size."""
-    return (
-        not tape.of_graph
-        and actual.numel() >= elements
-        and actual.layout == torch.strided
-        and actual.dtype in (*HALF_TYPES, torch.float32)
-        and any(value.dtype in HALF_TYPES for value in tape.values)
-    )
-
-
-class Bias:
-    """An output's mean error away from zero, against that of the jittered samples.
-
-    Roundings go up as often as down, so over many elements they leave a far smaller mean error.
-    """
-
-    def __init__(self, actual: Tensor, eager: Tensor, truth: Tensor) -> None:
-        self._dtype, self._truth = actual.dtype, eps.finite(truth.double())
-        self._weights = self._truth.sign() * (actual.isfinite() & eager.isfinite())
-        self._total = float((self._truth * self._weights).sum()) or 1.0
-        self._actual = self._excess(actual)
-        self._usual = max(self._excess(eager), self._excess(truth), eps.unit(actual.dtype))
-        self.differs = ~same(actual, truth.to(actual.dtype))
-
-    def add(self, sample: Tensor) -> None:
-        self._usual = max(self._usual, self._excess(sample))
-
-    def is_off(self) -> bool:
-        return self._actual > _BIAS_MARGIN * self._usual
-
-    def _excess(self, tensor: Tensor) -> float:
-        error = eps.finite(tensor.to(self._dtype) - self._truth)
-        return abs(float((error * self._weights).sum())) / self._total
-
-
 def scaled_outputs(
     tape: Tape,
     inputs: Sequence[Any],
@@ -257,26 +219,28 @@ def scaled_outputs(
     Rounding a constant or a broadcast value gives such a factor too, and is legal, so an output
     counts only if no choice of those roundings gives it.
     """
-    outputs = [at for at in outputs if may_hide_a_scale(tape, actual[at], _WITNESSES)]
-    if not outputs or not tape.rounding_points or not _knows_every_rounding(tape):
+    outputs = [
+        at
+        for at in outputs
+        if actual[at].layout == torch.strided and actual[at].dtype in (*HALF_TYPES, torch.float32)
+    ]
+    # A graph's small factors are found by running it in float32.
+    has_halves = any(dtype in HALF_TYPES for dtype in tape.rounding_points.values())
+    if tape.of_graph or not (outputs and has_halves and _knows_every_rounding(tape)):
         return {}
-    try:
+    with ignoring(*FAILURES):
         bands = _wide_bands(tape, inputs, roundings)
         masks = {at: ~inside(actual[at], bands[at]) for at in outputs}
         masks = {at: m for at, m in masks.items() if _factor_explains(actual[at], bands[at], m)}
         shifting = _shifting_points(tape, inputs, roundings, {at: bands[at].value for at in masks})
         if len(shifting) > _MOST_SHIFTING:
             return {}
-        for size in range(1, len(shifting) + 1):
-            for toggled in itertools.combinations(shifting, size):
-                bands = _wide_bands(tape, inputs, roundings.symmetric_difference(toggled))
-                masks = {
-                    at: m for at, m in masks.items() if not _explains(actual[at], bands[at], m)
-                }
-    except FAILURES as error:
-        reraise_interrupt(error)
-        return {}
-    return masks
+        subsets = (itertools.combinations(shifting, size + 1) for size in range(len(shifting)))
+        for toggled in itertools.chain.from_iterable(subsets):
+            bands = _wide_bands(tape, inputs, roundings.symmetric_difference(toggled))
+            masks = {at: m for at, m in masks.items() if not _explains(actual[at], bands[at], m)}
+        return masks
+    return {}
 
 
 def _knows_every_rounding(tape: Tape) -> bool:

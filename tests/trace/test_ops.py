@@ -79,3 +79,12 @@ def test_an_index_depends_on_data_only_if_it_is_a_mask():
     assert ops.depends_on_data(aten.index.Tensor, (X, [None, X > 0]))
     assert not ops.depends_on_data(aten.index.Tensor, (X > 0, [None, X.long()]))
     assert ops.depends_on_data(aten.nonzero.default, (X,))
+
+
+def test_every_attention_op_is_in_its_family():
+    """A new torch may bring another, whose unused results would be compared."""
+    found = {name.split("::")[1].split(".")[0] for name in torch._C._dispatch_get_all_op_names()}
+    fused = {
+        name for name in found if name.startswith("_scaled_dot_product_") and "math" not in name
+    }
+    assert len(fused) > 8 and fused <= ops.ATTENTION | ops.ATTENTION_BACKWARD

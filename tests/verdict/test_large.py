@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from acccheck.base import progress
+from acccheck.base import isolation
 from acccheck.reference import attention, memory, rng
 from acccheck.tolerance import Tolerances
 from acccheck.verdict import Judge, decide
@@ -198,6 +198,20 @@ def test_a_wrong_dtype_and_the_users_own_tests():
     assert (judge([x], near).passed, shapes) == (True, [x.shape])
 
 
+@pytest.mark.parametrize(
+    "reference",
+    [lambda x: x[x > 0].exp(), lambda x: x + 0 * torch.rand_like(x)],
+    ids=["needs its data", "draws"],
+)
+def test_what_cannot_be_planned_from_shapes_is_judged_whole_if_it_fits(reference):
+    x = inputs_of(torch.float32)[0]
+    with mock.patch("acccheck.verdict.judge._CPU_ELEMENTS", 4096):
+        assert Judge(reference)([x], reference(x))
+        assert Judge(reference)([x], reference(x) * 1.01).mismatches
+    with pytest.raises(MemoryError):
+        Judge(reference, max_bytes=CAP // 8)([x], reference(x))
+
+
 def test_an_index_out_of_range_raises():
     x, _, target = inputs_of(BF16)
     target[-1] = COLUMNS
@@ -237,6 +251,6 @@ def test_the_gradient_of_eagers_own_loss():
 
 def test_a_long_verdict_says_what_it_is_doing(capsys):
     x = inputs_of(BF16)[0]
-    with mock.patch.object(progress, "_PATIENCE", 0):
+    with mock.patch.object(isolation, "_PATIENCE", 0):
         assert Judge(as_tuple(torch.relu), max_bytes=CAP)([x], [x.relu()]).passed
     assert "[ACC-DEBUG] still checking a large launch" in capsys.readouterr().err

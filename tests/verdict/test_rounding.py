@@ -370,3 +370,18 @@ def test_a_kernel_may_round_a_wider_scalar_tensor_to_its_16_bit_operand():
 
     assert verdict(factor).passed and verdict(factor.bfloat16()).passed
     assert not verdict(factor * 1.02).passed
+
+
+def test_the_precision_of_matmuls_excuses_no_other_op():
+    """Interpolation is no matmul, though it has `linear` in its name."""
+    x, flags = randn(1, 2, 8, 8).abs() + 1, torch.backends.mkldnn.matmul
+
+    def upsampled(x):
+        return F.interpolate(x, scale_factor=2, mode="bilinear")
+
+    before, flags.fp32_precision = flags.fp32_precision, "tf32"
+    try:
+        assert verdict(lambda x: x @ x, [x], (x @ x) * 1.0005)
+        assert not verdict(upsampled, [x], upsampled(x) * 1.0005)
+    finally:
+        flags.fp32_precision = before
