@@ -217,17 +217,23 @@ class CallComparison(CallListener):
         self._forward = self._postponed = None
 
     def look_at_merged(self) -> None:
+        for merged in self._merged:
+            self._look_at(*merged)
+
+    def _look_at(self, output: TensorWeakRef, form: Form) -> None:
         """That a view is the very object of its base does harm once one is reshaped in place."""
-        with torch._C.DisableTorchFunction():
-            forms = [(Form.of(t), form) for ref, form in self._merged if (t := ref()) is not None]
-        if (postponed := self._postponed) and any(now != then for now, then in forms):
-            self._postponed, call = None, postponed[0].call
-            self._began = call, len(self._session.report.failures)
-            try:
-                self._schedule.has_failed |= isolated(lambda: self._fails(*postponed), call.devices)
-                self._keep_surroundings()
-            except Exception as error:
-                self.skipped(swallowed("looking into outputs that are one object", error))
+        postponed, tensor = self._postponed, output()
+        if postponed is None or tensor is None or self._session.is_closed:
+            return
+        try:
+            with unobserved():  # not `isolated`: at exit, this thread may hold the session's lock
+                if Form.of(tensor) != form:
+                    self._postponed = None
+                    self._began = postponed[0].call, len(self._session.report.failures)
+                    self._schedule.has_failed |= self._fails(*postponed)
+                    self._keep_surroundings()
+        except Exception as error:
+            self.skipped(swallowed("looking into outputs that are one object", error))
 
     def skipped(self, reason: SkipReason) -> None:
         if self.current and (log := self.current.log):
@@ -309,8 +315,8 @@ class CallComparison(CallListener):
         """Saves Dynamo's graph beside the dump of each failure of this pass, kernels' included."""
         began, self._began, subject = self._began, None, self._subject
         if began and (new := self._session.report.failures[began[1] :]):
-            arguments = self._session, new, subject.graph, began[0], subject.compiler
-            isolated(lambda: keep(*arguments), began[0].devices)
+            with unobserved():
+                keep(self._session, new, subject.graph, began[0], subject.compiler)
 
     def _compare_inlined(self, number: int) -> None:
         """For compiled autograd's graph, which starts from a backward that AOTAutograd has made."""
@@ -442,7 +448,8 @@ class CallComparison(CallListener):
             self._session.note(self._subject.name, f"IS NO VIEW: {difference.describe()}")
             tensor = values[difference.label]
             self._merged.append((TensorWeakRef(tensor), Form.of(tensor)))
-            weakref.finalize(tensor, id, self).atexit = False  # so that we live as long as it does
+            # This keeps us alive with the tensor. At exit it runs while torch still has its ops.
+            weakref.finalize(tensor, self._look_at, *self._merged[-1])
         # Its values are eager's, so the program's own need not be held.
         alike = dataclasses.replace(forward.eager.outcome, identical=actual.identical)
         self._postponed = forward, found, alike
