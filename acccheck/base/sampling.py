@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import random
 from collections.abc import Hashable
 
@@ -91,3 +92,7 @@ class TimeSampler:
     def affords(self, overdraft: float = 0.0) -> bool:
         """Whether there is credit for another check. With a share of zero there never is."""
         return self._share > 0 and self._credit + overdraft >= self._cost
+
+    def seconds_to_earn(self) -> float:
+        """How long the job must work until it `affords` another check."""
+        return (self._cost - self._credit) / self._share if self._share else math.inf

@@ -142,6 +142,8 @@ class CallSchedule:
         self._calls = CountSampler(FIRST_CALLS, PERIOD)
         budget = session.settings.budget or 0.0
         self._comparing, self._scanning = (TimeSampler(budget * s) for s in (_COMPARING, _SCANNING))
+        # The seconds that calls may take before either is afforded, and those not yet earned.
+        self._rest = self.rested = 0.0
         self._scalars, self._magnitudes, self._overlaps = (Novelty(PATTERNS) for _ in range(3))
         self._scalar_names: list[str] | None = None
         self._frozen: Hashable = None
@@ -184,8 +186,25 @@ class CallSchedule:
 
     def earn(self, seconds: float) -> None:
         """For a call that was not compared."""
-        self._comparing.earn(seconds)
-        self._scanning.earn(seconds)
+        samplers, seconds, self.rested = (self._comparing, self._scanning), seconds + self.rested, 0
+        for sampler in samplers:
+            sampler.earn(seconds)
+        if self._session.settings.budget is not None and self._calls.calls > _SCANNED_CALLS:
+            self._rest = min(sampler.seconds_to_earn() for sampler in samplers)
+
+    def rests(self, session: Session | None) -> bool:
+        """Counts a call that the budget leaves no look at, if this is one. It must be quick.
+
+        The caller adds the call's time to `rested`.
+        """
+        if self.rested >= self._rest or session is not self._session or self._wanted:
+            return False
+        context = session.context()
+        # Inside another pass, a call needs a context of its own. Checkpointing's is not counted.
+        if context.started or context.is_twin or torch._C._current_graph_task_id() != -1:
+            return False
+        session.count_call(self.record)
+        return True
 
     def pay_for_comparison(self, number: int, seconds: float) -> None:
         if number > 1:

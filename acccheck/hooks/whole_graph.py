@@ -7,6 +7,7 @@ import functools
 import inspect
 import itertools
 import time
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -97,13 +98,21 @@ class Compilation:
 
 def _checking(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..., Any]:
     """The only exception that the result may add to those of `compiled` is AccuracyError."""
+    latest: Callable[[], CallSchedule | None] | None = None  # a weak reference
 
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal latest
+        if latest and (known := latest()) and known.rests(activation.current()):
+            started = time.perf_counter()
+            result = compiled(*args, **kwargs)
+            known.rested += time.perf_counter() - started
+            return result
         session, schedule, listeners = None, None, []
         try:
             if (session := None if kwargs else _session_that_compares()) and beside.may_listen():
                 schedule = session.state_for(graph, lambda: CallSchedule(session, graph))
+                latest = weakref.ref(schedule)
                 listeners = _listeners(graph, session, schedule, compiled, args)
         except Exception as error:
             _skip(graph.name, error)

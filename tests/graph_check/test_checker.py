@@ -13,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 import acccheck
 from acccheck.base.skips import Reason
-from acccheck.graph_check import schedule
+from acccheck.graph_check import beside, call_comparison, not_finite, schedule
 from acccheck.graphs import call
+from acccheck.hooks import whole_graph
 from acccheck.replay import graph_replay
 from tests.graph_check.programs import checking, replacing, tally, without_codegen
 from tests.harness import uncached
@@ -265,6 +266,28 @@ def test_later_calls_wait_for_the_budget():
         for _ in range(20):
             step(torch.ones(2))
     assert tally(report) == (1, 0, [])
+
+
+def test_calls_that_a_budget_passes_over_are_counted_and_pay_for_later_ones(monkeypatch):
+    def slow(outputs, *_):
+        clock[0] += 1.0
+        return outputs
+
+    def now():
+        clock[0] += 0.25  # so that every look at a call costs more than a call earns
+        return clock[0]
+
+    clock, chosen = [0.0], mock.Mock(wraps=whole_graph._listeners)
+    for module in (whole_graph, beside, call_comparison, not_finite):
+        monkeypatch.setattr(module, "time", mock.Mock(perf_counter=now))
+    monkeypatch.setattr(whole_graph, "_listeners", chosen)
+    with checking(budget="10%") as report:
+        step = compiled(lambda x: x * 2, slow)
+        for _ in range(400):
+            step(torch.ones(2))
+    (graph,) = report.graphs
+    assert graph.calls == 400 and graph.last_compared > 200
+    assert chosen.call_count < 200
 
 
 def test_a_new_offset_is_checked_where_the_graph_can_see_it():
