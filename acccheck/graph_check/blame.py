@@ -150,16 +150,16 @@ class PassBisector:
 
         That code is not run if the comparison needs anchors, which only a checked wrapper logs.
         """
-        compiler, call = self._compiler, self._call
+        compiler, call, labels = self._compiler, self._call, self._comparison.scope.labels
         with ignoring(Exception):  # a setting may well break the compilation
             build = compiler.build(call, Stage.POST_GRAD, setting=setting)
-            if (probe := self._tried(build, build.function)).wrong or not probe.is_whole:
+            if (probe := self._tried(build, build.function, labels)).wrong or not probe.is_whole:
                 return False
             code = compiler.build(call, Stage.CODE, setting=setting)
-            if self._comparison.is_anchored:
-                return True
+            if self._comparison.is_anchored:  # only that code shows which outputs are one object
+                return DifferenceKind.IDENTITY in self._ignored
             actual = GraphOutputs.of(compiler.run_generated(code, call))
-            left = self._compare(probe.run, actual, self._comparison.scope.labels)
+            left = self._compare(probe.run, actual, labels)
             return not (left.undecided or _without(self._ignored, left.differences))
         return False
 
@@ -215,7 +215,10 @@ class PassBisector:
             self._trouble = f"{stage.value}: {reason}"
             return None
 
-    def _tried(self, build: Build, function: Callable[..., Any]) -> _StageTrial:
+    def _tried(
+        self, build: Build, function: Callable[..., Any], labels: Collection[str] = ()
+    ) -> _StageTrial:
+        """Of a small graph it compares `labels`, or else the values that were found wrong."""
         is_light = self._comparison.is_anchored and not self._found.rejection
         run = self._call.trace(function) if is_light else self._call.run(function)
         if run.error and not (run.op_raised or self._found.rejection):
@@ -231,7 +234,7 @@ class PassBisector:
             probe = dataclasses.replace(probe, excerpt=excerpt, followed=followed, pairs=pairs)
             probe = dataclasses.replace(probe, is_whole=not (found.gap or found.undecided))
         else:
-            found = self._compare(self._eager, run.outcome, self._found.labels)
+            found = self._compare(self._eager, run.outcome, labels or self._found.labels)
         if not (differences := _without(self._ignored, found.differences)):
             return probe
         if self._rounds_differently(run, differences):

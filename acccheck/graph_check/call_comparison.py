@@ -430,10 +430,11 @@ class CallComparison(CallListener):
             lost = {pair for pair in forward.eager.outcome.aliases if not loose.isdisjoint(pair)}
             actual = dataclasses.replace(actual, aliases=actual.aliases | lost)
         found = forward.finish(actual)
-        kinds = {difference.kind for difference in found.differences}
-        if kinds == {DifferenceKind.IDENTITY} and not found.rejection:
-            self._postpone(forward, found, actual, values)
-            found = dataclasses.replace(found, differences=())
+        merged = tuple(d for d in found.differences if d.kind is DifferenceKind.IDENTITY)
+        if merged:
+            self._postpone(forward, Comparison(merged), actual, values)
+            others = tuple(d for d in found.differences if d.kind is not DifferenceKind.IDENTITY)
+            found = dataclasses.replace(found, differences=others)
         self._judge(forward, found, actual, context)
 
     def _postpone(
