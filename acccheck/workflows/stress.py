@@ -186,7 +186,7 @@ class Stress:
     def snapshot(self, cell: StressCell, device: str) -> Snapshot:
         """Arguments that the reference has run on, so that no bad index reaches the kernel."""
         old, unit = self.dumped.snapshot, self.dumped.dump.unit
-        uses = integer_uses(self._recorded(old, device))
+        uses = integer_uses(self._recorded(self.dumped.arguments(device), device))
         indices = names_in(*(unit.inputs[at] for at, step in uses if restricts_integers(step)))
         integers = {
             n for n, t in old.arguments.items() if has_memory(t) and not t.is_floating_point()
@@ -197,17 +197,17 @@ class Stress:
         # Indices like the recorded ones come first, and then smaller ones.
         for limit in (cell.size, 1) if cell.symbol and kept else ():
             with contextlib.suppress(_Unsuitable):
-                self._recorded(snapshot, device)
+                self._recorded(snapshot.arguments_on(device), device)
                 return snapshot
             for flat in (_flat(arguments[name]) for name in kept):
                 flat.copy_(flat.long() % limit)
-        self._recorded(snapshot, device)
+        self._recorded(snapshot.arguments_on(device), device)
         return snapshot
 
-    def _recorded(self, snapshot: Snapshot, device: str) -> Tape:
+    def _recorded(self, arguments: dict[str, Any], device: str) -> Tape:
         reference = function_of(self.dumped.dump.unit.slice, device)
         try:
-            return record(reference, self.dumped.inputs(snapshot.arguments_on(device)))[1]
+            return record(reference, self.dumped.inputs(arguments))[1]
         except (IndexError, RuntimeError, ZeroDivisionError, ValueError) as error:
             reason = " ".join(str(error).split())[:100]
             raise _Unsuitable(f"eager rejects these inputs: {reason}") from None

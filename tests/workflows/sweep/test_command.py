@@ -13,6 +13,7 @@ import pytest
 
 from acccheck.base.errors import InputError
 from acccheck.cli import sweep as command
+from acccheck.workflows.sweep import driver
 from acccheck.workflows.sweep.driver import Target
 
 OPS = ["abs", "ceil", "floor", "exp", "sin", "cos"]  # in the catalogue's order
@@ -21,7 +22,7 @@ OPS = ["abs", "ceil", "floor", "exp", "sin", "cos"]  # in the catalogue's order
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
     fake = (sys.executable, "-S", str(Path(__file__).with_name("fake_worker.py")))
-    monkeypatch.setattr(command, "Target", lambda *a: dataclasses.replace(Target(*a), command=fake))
+    monkeypatch.setattr(driver, "Target", lambda *a: dataclasses.replace(Target(*a), command=fake))
 
     def run(*options, **faults):
         monkeypatch.setenv("FAKE_FAULTS", json.dumps(faults))
