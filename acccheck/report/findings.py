@@ -65,7 +65,7 @@ class Finding:
 
     kind: FailureKind
     name: str  # the kernel, the stage or the function
-    invocation: int = 1
+    invocation: int = 1  # 0 for a call that is no part of a job
     graph: str = ""
     id: str = ""  # a kernel's
     # The end of the first line. Without it, the mismatches are described there.
@@ -134,7 +134,7 @@ class Finding:
                 [mismatch.describe() for mismatch in shown if not self.what] or [self.what]
             )
         ]
-        if self.kind is FailureKind.HANDWRITTEN and not self.snapshot:
+        if not self.snapshot and (self.kind is FailureKind.HANDWRITTEN or not self.invocation):
             return lines
         saved = f"saved input snapshot to {self.snapshot}" if self.snapshot else "no snapshot saved"
         return [*lines, f"{launch} FAIL: {saved}"] if is_kernel else lines

@@ -5,7 +5,8 @@ the other modules that travel with it, and those relatively.
 """
 
 from ..trace.record import draw
+from .handwritten import judge_handwritten
 from .judge import Judge
 from .metrics import Mismatch, Sample, Verdict, psnr_db
 
-__all__ = ["Judge", "Mismatch", "Sample", "Verdict", "draw", "psnr_db"]
+__all__ = ["Judge", "Mismatch", "Sample", "Verdict", "draw", "judge_handwritten", "psnr_db"]

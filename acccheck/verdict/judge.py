@@ -14,11 +14,12 @@ from torch import Tensor
 
 from ..base import boxes
 from ..base.boxes import Box
-from ..base.comparing import Fit
+from ..base.comparing import Fit, is_equal
 from ..base.devices import default_cap, main_device
 from ..base.interrupts import ignoring
 from ..base.isolation import Progress, no_grad_or_autocast
 from ..tolerance import Tolerances
+from ..trace.ops import ATTENTION, HALF_TYPES
 from ..trace.record import Reference, SizeLimits, TooLarge, record, record_shapes
 from ..trace.tape import Tape
 from .cutter import Piece
@@ -36,6 +37,7 @@ from .decide import (
 )
 from .envelope import bytes_needed
 from .fast_path import SIGNATURES, FastPath, signature
+from .handwritten import judge_handwritten
 from .metrics import Verdict
 from .partition import Bound, Operands, Partition, eager_outputs
 from .roundings import drop_impossible_roundings
@@ -156,6 +158,8 @@ class Judge:
         if len(launch.tape.outputs) != len(actual):
             count = len(launch.tape.outputs)
             raise ValueError(f"the reference gives {count} outputs for {len(actual)}")
+        if criteria.automatic and not self.of_graph and _is_own_attention(launch, actual):
+            return judge_handwritten(self.reference, inputs, actual, criteria.max_bytes)
         with no_grad_or_autocast():
             actual = [output.detach() for output in actual]
             if isinstance(launch, _LargeLaunch) and self.comparator is None:
@@ -249,6 +253,18 @@ def _eager_outputs(launch: _Recorded | _LargeLaunch, inputs: Sequence[Any]) -> t
     for at, box, value in launch.expected(inputs):
         boxes.narrowed(outputs[at], box).copy_(value)
     return outputs
+
+
+def _is_own_attention(launch: _Recorded | _LargeLaunch, actual: Sequence[Tensor]) -> bool:
+    """Whether a kernel stands for torch's fused attention on 16-bit data, and is not that op.
+
+    Inductor generates no such kernel. Somebody wrote it, and it rounds where its author chose.
+    """
+    tape = launch.tape
+    if len(actual) > 1 or not any(step.name in ATTENTION for step in tape.steps):
+        return False
+    has_halves = any(value.dtype in HALF_TYPES for value in tape.values)
+    return has_halves and isinstance(launch, _Recorded) and not is_equal(*actual, *launch.eager)
 
 
 def _is_worth_tiling(partition: Partition, criteria: Criteria) -> bool:

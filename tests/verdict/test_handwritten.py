@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from acccheck.verdict.handwritten import judge_handwritten
+from acccheck.verdict import Judge, judge_handwritten
 
 BF16, FP16 = torch.bfloat16, torch.float16
 
@@ -47,6 +47,13 @@ def test_flash_attention_passes_and_one_with_another_scale_fails(reference):
     assert passes(reference, inputs, flash(*inputs, 64**-0.5))
     assert passes(reference, inputs, spelled_attention(*inputs))
     assert not passes(reference, inputs, flash(*inputs, 63**-0.5))
+
+
+def test_a_plain_judge_knows_that_nobody_generates_attention():
+    inputs = randn(*[(1, 2, 64, 64)] * 3)
+    for reference in F.scaled_dot_product_attention, upcast(F.scaled_dot_product_attention):
+        assert Judge(reference)(inputs, flash(*inputs, 64**-0.5))
+        assert not Judge(reference)(inputs, flash(*inputs, 63**-0.5))
 
 
 def test_a_cross_entropy_that_drops_two_percent_of_the_logits_fails():
