@@ -17,9 +17,9 @@ from ..base.skips import OUT_OF_TIME, Reason, Skip
 from ..graphs.stage import REBUILT, Build, Rewrite, Setting, Stage
 from ..inductor import post_grad, stale_cache
 from ..report.records import FailureKind
-from ..trace.dataflow import View, renamed_step, segment_trace
+from ..trace.dataflow import View, segment_trace
 from ..trace.graph_recorder import Run
-from ..trace.graph_trace import GraphOutputs, Origin, Trace, TraceStep
+from ..trace.graph_trace import GraphOutputs, Origin, Trace, TraceStep, renamed_step
 from ..verdict.graph_comparison import Comparison, Difference, DifferenceKind, Excerpt, compare
 from ..verdict.metrics import relative_error
 from .anchors.following import StageRun

@@ -20,9 +20,9 @@ from ..base.copies import copy_values, description, has_memory, span, storage_ke
 from ..base.isolation import stop_if_abandoned, unobserved
 from ..base.skips import Reason, Skip
 from ..reference import eager
-from ..trace.control import CONTROL
 from ..trace.graph_recorder import Run, StandInRecorder, active_recorder, bytes_of, record
 from ..trace.graph_trace import GRADIENT, INPUT, OUTPUT, Origin, labelled, sharing_storage
+from ..trace.plain_ops import CONTROL
 from ..trace.recorder import PrivateDraws
 from ..trace.subclasses import Shell, flattened
 

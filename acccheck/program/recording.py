@@ -49,9 +49,8 @@ from ..base.sources import shorten
 from ..session import activation
 from ..session.exit_status import end_program
 from ..trace import ops
-from ..trace.eps import reduced_precision
 from ..trace.ops import OpKind
-from ..trace.rules import classify, rule_of
+from ..trace.rules import classify, reduced_precision, rule_of
 from . import RunKind, RunRequest
 from .digests import GRADIENT, UNCOMPILED, Digest, ReachableState, StateKey, digests_of, is_same
 
@@ -196,7 +195,7 @@ class JitterMode(TorchDispatchMode):
     def _moved(self, tensor: Tensor, step: _ClassifiedOp) -> Tensor:
         device, unit = tensor.device, torch.finfo(tensor.dtype).eps
         if tensor.dtype == torch.float32:
-            unit = reduced_precision(step, device) or unit  # type: ignore[arg-type]
+            unit = reduced_precision(step, device) or unit
         self._facts["is_coarse"] = self._facts.get("is_coarse") or unit > _FINE
         if tensor.itemsize == 1:
             return tensor

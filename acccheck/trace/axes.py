@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 
-from . import eps
+from . import rules
 from .ops import OpKind, has_tag, is_foreach, names
 from .tape import Tape, TapeStep
 
@@ -50,7 +50,7 @@ class _OpShapes(NamedTuple):
 
     def dims(self) -> list[int]:
         """Those that the op's `dim` or `dims` argument names."""
-        return eps.reduced_dims(self.step, len(self.operands[0]))
+        return rules.reduced_dims(self.step, len(self.operands[0]))
 
     def axes(self, free: Collection[int], operands: Sequence[Labels]) -> OpAxes:
         """For an op whose results all start with the same dimensions."""

@@ -26,11 +26,11 @@ from ..base.copies import copy_values, description, has_memory
 from ..base.interrupts import reraise_interrupt
 from ..base.skips import Reason, Skip, reason_for
 from . import asserts, draws, effects, ops
-from .control import CONTROL
 from .draws import Draw
 from .effects import EffectCall
 from .graph_trace import Effect, Form, GraphOutputs, NameRef, Origin, Trace, TraceStep
 from .ops import leaves, map_leaves
+from .plain_ops import CONTROL
 from .recorder import OpCall, Recorder, ThreadLocalFakeMode
 
 aten = torch.ops.aten

@@ -1,4 +1,4 @@
-"""Eager's fused ops, such as `native_layer_norm`, written in plain ops for the verdict.
+"""Ops that a recorder cannot look into, such as `native_layer_norm`, written in plain ops.
 
 The verdict cannot look inside a fused op. It can only sample how the op magnifies rounding, which
 is slow, and cannot cut it into tiles. In plain ops, each element's error follows from its own
@@ -6,6 +6,9 @@ operands in one pass. These are not torch's decompositions, which are under test
 they compute in float32 and round only their results.
 
 A foreach op becomes one plain op for each tensor, so that the usual rules apply to it.
+
+Control flow, such as `cond`, becomes plain Python (`CONTROL`), since torch's own eager versions
+trace, or refuse a dispatch mode.
 """
 
 from __future__ import annotations
@@ -18,7 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .ops import HALF_TYPES, base_name, is_foreach, names, takes
+from .ops import HALF_TYPES, base_name, is_foreach, leaves, names, takes
 
 aten = torch.ops.aten
 
@@ -310,3 +313,63 @@ def unrolled(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[An
         value = {"value": own.pop()} if len(own) == 4 else {}
         results.append(plain(*own, **value, **kwargs))
     return results if op._schema.returns else None
+
+
+Body = Callable[..., Any]
+
+
+def _cond(predicate: Any, if_true: Body, if_false: Body, operands: Sequence[Any]) -> Any:
+    return (if_true if predicate else if_false)(*operands)
+
+
+def _while_loop(condition: Body, body: Body, carried: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    # The op never returns its inputs, even after no iteration.
+    carried = [value.clone() if isinstance(value, torch.Tensor) else value for value in carried]
+    while leaves(condition(*carried, *fixed))[0]:
+        carried = body(*carried, *fixed)
+    return tuple(carried)
+
+
+def _while_loop_stacked(
+    condition: Body, body: Body, carried: Sequence[Any], fixed: Sequence[Any]
+) -> Any:
+    history = []
+    while leaves(condition(*carried, *fixed))[0]:
+        carried = body(*carried, *fixed)
+        history.append(carried)
+    return _stacked(history or [carried])
+
+
+def _scan(body: Body, carry: Sequence[Any], xs: Sequence[Any], fixed: Sequence[Any]) -> Any:
+    rows = []
+    for index in range(len(xs[0])):
+        results = leaves(body(*carry, *(x[index] for x in xs), *fixed))
+        carry, row = results[: len(carry)], results[len(carry) :]
+        rows.append(row)
+    return (*carry, *_stacked(rows))
+
+
+def _stacked(rows: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+    return tuple(
+        None if column[0] is None else torch.stack([torch.as_tensor(value) for value in column])
+        for column in zip(*rows, strict=True)
+    )
+
+
+def _call(body: Body, *operands: Any) -> Any:
+    return body(*operands)
+
+
+# By the name of the higher-order op.
+CONTROL: dict[str, Body] = {
+    "cond": _cond,
+    "while_loop": _while_loop,
+    "while_loop_stack_output": _while_loop_stacked,
+    "scan": _scan,
+    "map_impl": lambda body, xs, fixed: _scan(body, (), xs, fixed),
+    "invoke_subgraph": lambda body, _, *operands: body(*operands),
+    "invoke_quant": _call,
+    "invoke_quant_packed": _call,
+    "tag_activation_checkpoint": _call,
+    "wrap_activation_checkpoint": _call,
+}

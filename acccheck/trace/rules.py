@@ -1,18 +1,20 @@
-"""The table of op rules: how far each op may be off, and how it passes an error on.
+"""How far each op may be from its exact result on real hardware, and how it passes an error on.
 
-The jittered replays (`verdict/jitter.py`) and the running estimate (`verdict/estimate.py`) both go
-by this table, so a new op usually needs one entry here and nothing else. They name single ops only
-for what no rule can say, such as that a `mean` divides its sum's error. The jitter applies all of a
-rule. The estimate leaves out the parts that are costly to compute, and so grants less.
+Amounts are in units. A unit is the type's epsilon, relative: at least twice the error of one
+correct rounding. The jittered replays (`verdict/jitter.py`) move results by these amounts, and the
+envelope doubles their spread. The running estimate (`verdict/estimate.py`) uses them once, and
+leaves out the parts that are costly to compute, so it allows no more than the envelope would.
 
-An op with no entry is a view, a copy, a pointwise formula or a library op, going by its schema and
-tags. Amounts are in units, which `eps.py` defines.
+Both go by the table of rules here, so a new op usually needs one entry and nothing else. They name
+single ops only for what no rule can say, such as that a `mean` divides its sum's error. An op with
+no entry is a view, a copy, a pointwise formula or a library op, going by its schema and tags.
 """
 
 from __future__ import annotations
 
 import enum
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -20,8 +22,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
+from .graph_trace import Step
 from .ops import (
+    ATTENTION,
+    ATTENTION_BACKWARD,
     CONVOLUTIONS,
+    FUSED_MATMULS,
     MATMULS,
     REDUCTIONS,
     SCATTERS,
@@ -33,6 +39,31 @@ from .ops import (
     is_foreach,
     names,
 )
+
+# Add, subtract and multiply. A fused multiply-add leaves one such rounding out.
+ROUNDED = 1.0
+# CUDA's and SLEEF's functions are documented to 4 units in the last place or better, and so are
+# Triton's approximate division, x * (1/c), and a small power as repeated multiplication.
+FUNCTION = 4.0
+
+# The longest run of additions into one accumulator. Inductor cascades longer C++ sums in runs of
+# 4,096 per lane, and splits them over threads and blocks on a GPU; this leaves a factor of 16.
+LONGEST_RUN = 1 << 16
+# The terms assumed for an op whose insides are unknown, and the most that get a worst-case term.
+# It is the length of one of Inductor's C++ runs, and a large model's hidden size.
+OPAQUE_TERMS = 4096
+# TF32 keeps 10 bits of each operand, and `tl.dot` drops the rest without rounding.
+_TF32_UNIT = 2.0**-10
+# Hopper's float8 tensor cores keep 14 bits of their accumulator.
+SHORT_UNIT = 2.0**-14
+
+# The ops that torch's precision flags for convolutions govern, and those for matmuls.
+_AS_CONVOLUTIONS = CONVOLUTIONS | names(
+    """_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward mkldnn_rnn_layer
+    mkldnn_rnn_layer_backward"""
+)
+_AS_MATMULS = MATMULS | FUSED_MATMULS | ATTENTION | ATTENTION_BACKWARD
+_AS_MATMULS |= names("_native_multi_head_attention _transformer_encoder_layer_fwd")
 
 # An amount, from the dividend and the divisor (tensors or numbers), the result and the unit.
 Slack = Callable[[Any, Any, Tensor, float], Tensor]
@@ -363,3 +394,65 @@ def _usual_kind(op: Any) -> OpKind:
     if has_tag(op, torch.Tag.view_copy):
         return OpKind.MOVE
     return OpKind.FORMULA if has_tag(op, torch.Tag.pointwise) else OpKind.OPAQUE
+
+
+def unit(dtype: torch.dtype) -> float:
+    """The unit of the type that a kernel computes ``dtype`` in: 16-bit types go by float32."""
+    double = dtype in (torch.float64, torch.complex128)
+    return torch.finfo(torch.float64 if double else torch.float32).eps
+
+
+def tiny(dtype: torch.dtype) -> float:
+    """The least normal number of that same type. Anything smaller may be flushed to zero."""
+    double = dtype in (torch.float64, torch.complex128)
+    return torch.finfo(torch.float64 if double else torch.float32).tiny
+
+
+def sum_units(terms: int) -> tuple[float, float]:
+    """A sum's error in any order, as units of the sum of magnitudes and of the result.
+
+    Added one by one, n terms of random sign have an RMS error of 0.2 units of their magnitudes'
+    sum, with long tails; n terms of one sign have 0.12 * sqrt(n) units of the result.
+    """
+    run = max(1, min(terms, LONGEST_RUN))
+    return min(1.5, run / 2) * math.sqrt(run / max(terms, 1)), math.sqrt(run) / 2
+
+
+def reduced_dims(step: Step, rank: int) -> list[int]:
+    dims = step.option("dim")
+    dims = step.option("dims") if dims is None else dims
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % rank for dim in dims) if dims and rank else list(range(rank))
+
+
+def rows_of(step: Step, source: Tensor) -> Tensor:
+    """A matrix with the terms of one result of a reduction in each row."""
+    dims = reduced_dims(step, source.dim())
+    kept = [dim for dim in range(source.dim()) if dim not in dims]
+    return source.permute([*kept, *dims]).reshape(math.prod(source.size(dim) for dim in kept), -1)
+
+
+def reduced_precision(step: _Classified, device: torch.device) -> float:
+    """The unit of TF32 or bfloat16 if torch's flags let this float32 op use it, or else 0."""
+    if step.kind is not OpKind.OPAQUE:
+        return 0.0
+    cuda, backends = device.type == "cuda", torch.backends
+    if step.name in _AS_CONVOLUTIONS:
+        flags = backends.cudnn.conv if cuda else backends.mkldnn.conv  # type: ignore[attr-defined]
+    elif step.name in _AS_MATMULS:
+        flags = backends.cuda.matmul if cuda else backends.mkldnn.matmul  # type: ignore[attr-defined]
+    else:
+        return 0.0
+    return {"tf32": _TF32_UNIT, "bf16": 2.0**-8}.get(flags.fp32_precision, 0.0)
+
+
+def precision_flags() -> tuple[str, ...]:
+    """All that `reduced_precision` reads of torch's state."""
+    backends: Any = torch.backends
+    flags = backends.cudnn.conv, backends.cuda.matmul, backends.mkldnn.conv, backends.mkldnn.matmul
+    return tuple(own.fp32_precision for own in flags)
+
+
+def finite(tensor: Tensor) -> Tensor:
+    """An amount of error, with none where it is NaN or infinite: those excuse nothing."""
+    return tensor.nan_to_num(0.0, 0.0, 0.0)

@@ -18,12 +18,14 @@ from .ops import (
     COMPARISONS,
     EXACT_KINDS,
     HALF_TYPES,
+    MATMULS,
+    SCALED_MATMULS,
     OpKind,
     has_tag,
     names,
     results_of,
 )
-from .rules import Carry, rule_named, rule_of
+from .rules import OPAQUE_TERMS, SHORT_UNIT, Carry, reduced_precision, rule_named, rule_of
 
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
 # The outputs count as a step after the last, and a step's Python scalars as the slot SCALARS.
@@ -205,6 +207,39 @@ class Tape:
             or rule.shows_sign
             or rule.carry is Carry.WRAPS
         )
+
+    def terms_of(self, step: TapeStep) -> int:
+        """How many terms go into one element of the step's result."""
+        if not step.reads:
+            return 1
+        source, result = self.values[step.reads[0]], self.values[step.results[0]]
+        if step.name in MATMULS:
+            return self.values[step.uses[-2]].shape[-1]
+        if step.name == "cumsum":
+            return source.shape[step.option("dim")] if source.shape else 1
+        if step.name in ("sum", "mean", "var", "var_mean"):
+            return source.numel // max(result.numel, 1)
+        return min(max(self.values[slot].numel for slot in step.reads), OPAQUE_TERMS)
+
+    def operand_unit(self, step: TapeStep, slot: int) -> float:
+        """How coarsely a library op may take this operand, where that is coarser than its unit."""
+        value = self.values[slot]
+        if value.dtype in HALF_TYPES and not self.in_float32:
+            return torch.finfo(value.dtype).eps / 2  # attention rounds its probabilities, and so on
+        return reduced_precision(step, value.device) if value.dtype == torch.float32 else 0.0
+
+    def short_accumulator(self, step: TapeStep) -> float:
+        """A float8 matmul's accumulator error, relative to its partial sums; 0 for other ops.
+
+        Hopper's tensor cores cut the accumulator to 14 bits after every 32 terms. Unless
+        `use_fast_accum` is set, the library moves it to float32 after every 128.
+        """
+        if step.name not in SCALED_MATMULS:
+            return 0.0
+        left = self.values[step.args[0].name]
+        if step.option("use_fast_accum"):
+            return math.ceil(left.shape[-1] / 32) * SHORT_UNIT
+        return 0.0 if left.device.type == "cpu" else 4 * SHORT_UNIT
 
     def peak_elements(self) -> int:
         """The most elements alive in a replay: what it has made, and the operands of one step."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..base.comparing import plain, same
 from ..base.interrupts import ignoring
-from ..trace import eps
+from ..trace import rules
 from ..trace.graph_trace import NameRef
 from ..trace.ops import EXACT_KINDS, OpKind
 from ..trace.rules import Carry, rule_of
@@ -44,9 +44,9 @@ def differs_visibly(first: Tensor, second: Tensor) -> bool:
     first, second = first.to(wide), second.to(wide)
     if (differs & ~(first.isfinite() & second.isfinite())).any():
         return True
-    size = eps.finite(torch.maximum(first.abs(), second.abs()))
+    size = rules.finite(torch.maximum(first.abs(), second.abs()))
     peak = size.max()  # dividing by it keeps the squares in range
-    size, gap = size / peak, eps.finite(first / peak - second / peak).abs()
+    size, gap = size / peak, rules.finite(first / peak - second / peak).abs()
     typical = float(size.norm()) / max(1, int(size.count_nonzero())) ** 0.5
     shows = gap > (size * _OF_ELEMENT).clamp(min=typical * _OF_TYPICAL)
     return bool((gap * shows).square().sum() >= _OF_OUTPUT * size.square().sum())

@@ -23,7 +23,7 @@ from ..base.comparing import Band, any_set, has_nan, outside, plain, same
 from ..base.devices import HOST_CAP
 from ..base.interrupts import ignoring
 from ..tolerance import Tolerances
-from ..trace import eps
+from ..trace import rules
 from ..trace.tape import RoundingPoint, Tape, TensorMeta
 from . import roundings
 from .ambiguous import has_undefined, undefined_elements
@@ -244,7 +244,7 @@ def allowance_round_eager(tape: Tape, slot: int) -> float:
     """A few units for computed float32 and float64; for the rest, half a unit is equality."""
     dtype = tape.values[slot].dtype
     wide = dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)
-    return eps.FUNCTION * eps.unit(dtype) if wide and tape.history(slot).inexact else 0.0
+    return rules.FUNCTION * rules.unit(dtype) if wide and tape.history(slot).inexact else 0.0
 
 
 def repaired(tape: Tape, inputs: Sequence[Any], eager: Sequence[Tensor]) -> tuple[Tensor, ...]:

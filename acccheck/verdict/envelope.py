@@ -23,7 +23,7 @@ from ..base.boxes import Box
 from ..base.comparing import any_set, plain, same
 from ..base.interrupts import reraise_interrupt
 from ..base.skips import Reason, reason_for
-from ..trace import eps
+from ..trace import rules
 from ..trace.ops import HALF_TYPES, OpKind
 from ..trace.tape import SCALARS, RoundingPoint, Tape
 from . import roundings
@@ -68,7 +68,7 @@ class Envelope:
         self.dtype, self.truth = actual.dtype, truth
         self._actual, self._eager = plain(actual), plain(eager)
         self._centre = self._widen(truth)
-        self._unit = eps.unit(self.dtype) if inexact else 0.0
+        self._unit = rules.unit(self.dtype) if inexact else 0.0
         self._low = self._high = self._known(self._centre)
         self.cleared = same(self._actual, self._eager) | same(
             self._actual, self._round(self._centre)
@@ -97,9 +97,9 @@ class Envelope:
 
     def allowance(self) -> Tensor:
         low, high = (end.double() for end in self._ends())
-        radius = eps.finite((high - low) / 2)
+        radius = rules.finite((high - low) / 2)
         if self.dtype in HALF_TYPES:
-            return radius + eps.finite(self._centre.abs()) * (torch.finfo(self.dtype).eps / 2)
+            return radius + rules.finite(self._centre.abs()) * (torch.finfo(self.dtype).eps / 2)
         return radius
 
     def _check_range(self) -> None:
@@ -112,7 +112,7 @@ class Envelope:
         # Where eager itself is outside, the op is less accurate than assumed: go by eager's error.
         strays = ((self._eager < low) | (self._eager > high)) & self._eager.isfinite()
         reach = 2 * (self._eager - self._centre).abs()
-        self.cleared |= strays & ((self._actual - self._centre).abs() <= eps.finite(reach))
+        self.cleared |= strays & ((self._actual - self._centre).abs() <= rules.finite(reach))
 
     def _ends(self) -> tuple[Tensor, Tensor]:
         width = self._high - self._low
@@ -120,7 +120,7 @@ class Envelope:
             return self._low - width // 2, self._high + width // 2
         margin = width / 2
         if self._unit:
-            margin += self._high.abs() * self._unit + eps.tiny(self.dtype)
+            margin += self._high.abs() * self._unit + rules.tiny(self.dtype)
         return self._low - margin, self._high + margin
 
     def _at_pole(self, first: Tensor, second: Tensor) -> Tensor:
@@ -165,7 +165,7 @@ class _IndexGap:
         self._low, self._high = torch.fmin(self._low, gap), torch.fmax(self._high, gap)
 
     def cleared(self) -> Tensor:
-        margin = eps.finite((self._high - self._low) / 2)
+        margin = rules.finite((self._high - self._low) / 2)
         return self._valid & (self._low - margin <= 0) & (self._high + margin >= 0)
 
 

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import Band, plain
-from ..trace import eps
+from ..trace import rules
 from ..trace.asserts import may_assert
 from ..trace.graph_trace import NameRef
 from ..trace.ops import (
@@ -132,7 +132,7 @@ class Estimate(Replay):
         self._errors[point] = self._strict[point] = Error()
         # One correctly rounded op gives every kernel the same bits. Sums and products of
         # 16-bit values often lie exactly on a tie, and do not flip.
-        certain = inherited == Error(eps.ROUNDED * eps.unit(torch.float32))
+        certain = inherited == Error(rules.ROUNDED * rules.unit(torch.float32))
         error = None if certain or point in self._muted else _total(tensor, inherited)
         if error is not None:
             # Nearly always none; a whole step where the value is that close to a tie.
@@ -240,13 +240,13 @@ class Estimate(Replay):
 
     def _band(self, value: Tensor, error: Error, flipped: Tensor | None) -> Band:
         relative, absolute = error if value.dtype in (torch.float32, torch.float64) else Error()
-        absolute = None if absolute is None else eps.finite(absolute)
+        absolute = None if absolute is None else rules.finite(absolute)
         if flipped is None:
             return Band(value, relative, absolute)
         is_float, size = value.is_floating_point(), value.element_size()
         dtype = torch.float64 if size == 8 or (size == 4 and not is_float) else torch.float32
         value = plain(value).to(dtype)
-        jump = eps.finite(plain(flipped).to(dtype) - value)
+        jump = rules.finite(plain(flipped).to(dtype) - value)
         if size == 8 and not is_float:
             self.alarms.append(value.abs().max() > 2.0**52)  # float64 cannot tell neighbours apart
         radius = jump.abs() * (_FLIP_RADIUS if is_float else 0.5)
@@ -272,7 +272,7 @@ class _Carrier:
         self._replay, self._step, self._operands = replay, step, operands
         self._errors = {slot: _error(errors, step.index, slot) for slot in step.reads}
         self._tape, self._rule, self._is_strict = replay.tape, rule_of(step), is_strict
-        self._unit = eps.unit(self._tape.values[step.results[0]].dtype)
+        self._unit = rules.unit(self._tape.values[step.results[0]].dtype)
         self._overwrites = bool(step.writes)  # whether calling the op again would change an operand
 
     def errors_of(self, results: list[Tensor]) -> list[Error]:
@@ -281,7 +281,7 @@ class _Carrier:
             return self._moved(results)
         if rule.carry is Carry.MOMENTS:
             return self._moments(results)
-        own = Error(eps.FUNCTION * self._unit)
+        own = Error(rules.FUNCTION * self._unit)
         if len(results) > 1 or is_foreach(step.op):
             return [own] * len(results)
         method = _METHODS.get(rule.carry)
@@ -388,11 +388,11 @@ class _Carrier:
         """How far the results move when the operands do."""
         nudged = {slot: self._operands[slot] + amount for slot, amount in amounts.items()}
         moved = self._replay.call(self._step, self._operands | nudged)
-        return [eps.finite((new - old).abs()) for new, old in zip(moved, results, strict=True)]
+        return [rules.finite((new - old).abs()) for new, old in zip(moved, results, strict=True)]
 
     def _clipped(self, amounts: dict[int, Tensor], result: Tensor) -> Tensor:
         left = [amount - (result - self._operands[s]).abs() for s, amount in amounts.items()]
-        return eps.finite(functools.reduce(torch.fmax, left).clamp(min=0))
+        return rules.finite(functools.reduce(torch.fmax, left).clamp(min=0))
 
     def _picked(self, absolute: Tensor, indices: Tensor) -> Tensor | None:
         source, dim = self._operands[self._step.reads[0]], self._step.option("dim")
@@ -405,7 +405,7 @@ class _Carrier:
 
     def _rounded(self, result: Tensor, inherited: Error) -> Error:
         """The error after one correct rounding."""
-        own = eps.ROUNDED * self._unit
+        own = rules.ROUNDED * self._unit
         if not self._is_strict or inherited.relative or self._step.kind is not OpKind.ROUNDED:
             return Error(self.both(inherited.relative, own), inherited.absolute)
         # Exact arithmetic leaves no room at a threshold: `x * 2 + 1 > 7` is false at 3.
@@ -424,7 +424,7 @@ class _Carrier:
         if (alpha := self._step.option("alpha")) in (None, 1):
             second = self.total(value, error)
         else:
-            product = Error(self.both(error.relative, eps.ROUNDED * self._unit), error.absolute)
+            product = Error(self.both(error.relative, rules.ROUNDED * self._unit), error.absolute)
             is_float = isinstance(value, Tensor) and value.is_floating_point()
             second = _times(self.total(value, product), alpha) if is_float else None
         total = self.plus(first, second)
@@ -440,19 +440,19 @@ class _Carrier:
             return self._rounded(result, Error(relative, absolute))
         absolute = self.plus(of_left.absolute, _times(of_right.absolute, result))
         absolute = None if absolute is None else absolute / abs(right)
-        return Error(relative + eps.FUNCTION / 2 * self._unit, absolute)
+        return Error(relative + rules.FUNCTION / 2 * self._unit, absolute)
 
     def _fused(self, result: Tensor) -> Error:
         """`left * right * value + addend`."""
         factors = [self._argument(at) for at in range(3) if at != self._rule.operand]
         (left, of_left), (right, of_right) = factors
-        relative = self.both(of_left.relative, of_right.relative) + eps.ROUNDED * self._unit
+        relative = self.both(of_left.relative, of_right.relative) + rules.ROUNDED * self._unit
         absolute = self.plus(_times(of_left.absolute, right), _times(of_right.absolute, left))
         product = self.total(left * right, Error(relative, absolute))
         if (value := self._step.option("value")) not in (None, 1):
             product = _times(product, value)
         addend = self.total(*self._argument(self._rule.operand))
-        return Error(eps.ROUNDED * self._unit, self.plus(product, addend))
+        return Error(rules.ROUNDED * self._unit, self.plus(product, addend))
 
     def _power(self, result: Tensor) -> Error:
         source, error = self._argument(0)
@@ -460,15 +460,15 @@ class _Carrier:
         if not isinstance(power, (int, float)):
             return self._function(result)
         slope = None if error.absolute is None else (result / source).abs() * abs(power)
-        absolute = None if slope is None else eps.finite(slope * error.absolute)
-        return Error(eps.FUNCTION * self._unit + abs(power) * error.relative, absolute)
+        absolute = None if slope is None else rules.finite(slope * error.absolute)
+        return Error(rules.FUNCTION * self._unit + abs(power) * error.relative, absolute)
 
     def _exponential(self, result: Tensor) -> Error:
         source, error = self._argument(0)
         exponent = self.total(source, Error(error.relative + self._unit / 2, error.absolute))
         grown = result + self._rule.through_exp if self._rule.through_exp else result
-        absolute = None if exponent is None else eps.finite(exponent * grown)
-        return Error(eps.FUNCTION * self._unit, absolute)
+        absolute = None if exponent is None else rules.finite(exponent * grown)
+        return Error(rules.FUNCTION * self._unit, absolute)
 
     def _function(self, result: Tensor) -> Error:
         source, error = self._argument(0)
@@ -476,7 +476,7 @@ class _Carrier:
             error = Error(0.0, error.absolute)
         if (amount := self.total(source, error)) is not None:
             (amount,) = self._nudged({self._step.args[0].name: amount}, [result])
-        return Error(eps.FUNCTION * self._unit, amount)
+        return Error(rules.FUNCTION * self._unit, amount)
 
     def _wrapped(self, result: Tensor) -> Error:
         dividend, error = self._argument(0)
@@ -486,7 +486,7 @@ class _Carrier:
             absolute = self.plus(absolute, slack)
         if absolute is not None and len(self._step.args) > 1:
             absolute = absolute.clamp(max=abs(self._argument(1)[0]) / 2)
-        return Error(eps.FUNCTION * self._unit, absolute)
+        return Error(rules.FUNCTION * self._unit, absolute)
 
     def _bounded(self, result: Tensor) -> Error:
         (_, of_center), (radius, _) = self._argument(0), self._argument(1)
@@ -494,8 +494,8 @@ class _Carrier:
 
     def _reduced(self, result: Tensor) -> Error:
         source, error = self._argument(0)
-        terms, slot = eps.terms_of(self._step, self._tape), self._step.reads[0]
-        of_magnitudes, of_result = eps.sum_units(terms)
+        terms, slot = self._tape.terms_of(self._step), self._step.reads[0]
+        of_magnitudes, of_result = rules.sum_units(terms)
         shrink = min(1.0, _DEVIATIONS / math.sqrt(terms))
         weight = of_magnitudes * self._unit + error.relative * shrink
         absolute = self._replay.call(self._step, {slot: source.abs()})[0] * weight
@@ -510,8 +510,8 @@ class _Carrier:
     def _accumulated(self, result: Tensor) -> Error:
         """A cumsum, a pool, a scatter-add or a matmul: the same op on the terms' magnitudes."""
         step = self._step
-        terms = _SCATTERED_TERMS if step.name in SCATTERS else eps.terms_of(step, self._tape)
-        of_magnitudes, of_result = eps.sum_units(terms)
+        terms = _SCATTERED_TERMS if step.name in SCATTERS else self._tape.terms_of(step)
+        of_magnitudes, of_result = rules.sum_units(terms)
         sizes = {slot: t.abs() for slot, t in self._operands.items() if t.is_floating_point()}
         absolute = self._replay.call(step, self._with_floats(sizes))[0].abs()
         relative = max(error.relative for error in self._errors.values())
@@ -523,8 +523,8 @@ class _Carrier:
         return Error(of_result * self._unit, absolute)
 
     def _moments(self, results: list[Tensor]) -> list[Error]:
-        of_magnitudes, of_result = eps.sum_units(eps.terms_of(self._step, self._tape))
-        relative = (of_result + eps.FUNCTION) * self._unit
+        of_magnitudes, of_result = rules.sum_units(self._tape.terms_of(self._step))
+        relative = (of_result + rules.FUNCTION) * self._unit
         if len(results) == 1:
             return [Error(relative)]
         deviation = results[0].sqrt() * (of_magnitudes * self._unit)
@@ -562,7 +562,7 @@ def _error(errors: dict[int | RoundingPoint, Error], index: int, slot: int) -> E
 
 
 def _within_reach(value: Tensor, error: Tensor, reach: float = _REACH) -> list[Tensor]:
-    error = eps.finite(error)
+    error = rules.finite(error)
     return [torch.add(value, error, alpha=own) for own in (-reach, reach)]
 
 
@@ -587,7 +587,7 @@ def _two_pass_moments(step: TapeStep, operands: dict[int, Tensor]) -> list[Tenso
     source = operands[step.reads[0]]
     if not (source.is_cpu and source.dtype == torch.float32 and source.dim() and source.numel()):
         return None
-    dims, correction = eps.reduced_dims(step, source.dim()), step.option("correction")
+    dims, correction = rules.reduced_dims(step, source.dim()), step.option("correction")
     terms = math.prod(source.size(dim) for dim in dims)
     if (freedom := terms - (1 if correction is None else correction)) <= 0:
         return None
@@ -654,7 +654,7 @@ class Spread(Estimate):
         for slot, value in zip(self.tape.outputs, outputs, strict=True):
             relative, absolute = self._error_at(end, slot)
             if absolute is not None:  # a denormal may be flushed
-                absolute = (absolute * _SPREADS).clamp_(min=eps.tiny(value.dtype))
+                absolute = (absolute * _SPREADS).clamp_(min=rules.tiny(value.dtype))
             error = Error(relative * _SPREADS, absolute)
             bands.append(self._band(value, error, self._flip(end, slot)))
         return bands
@@ -691,7 +691,7 @@ class Spread(Estimate):
             if others:
                 jump = functools.reduce(torch.fmax, ((o - results[0]).abs() for o in others))
                 relative, absolute = self._made[0] if self._made else Error()
-                jump = eps.finite(jump) * _FLIP_RADIUS
+                jump = rules.finite(jump) * _FLIP_RADIUS
                 self._made[:1] = [Error(relative, carrier.plus(absolute, jump))]
         elif others:
             flipped[:1] = [others[0] if len(others) == 1 else _first_other(results[0], others)]
@@ -801,7 +801,7 @@ class _Independent(_Carrier):
         return functools.reduce(_hypot, moves, None)
 
     def _of_formula(self, result: Tensor) -> Error:
-        rule, own = self._rule, eps.FUNCTION * self._unit
+        rule, own = self._rule, rules.FUNCTION * self._unit
         moved = self._moved_by(self._floats, result, 0.0 if rule.exact else 2 * self._unit)
         if rule.cancels and self._floats:
             moved = _hypot_total(self._operands[self._floats[0]], Error(own, moved))
@@ -812,13 +812,15 @@ class _Independent(_Carrier):
     def _of_terms(self, results: list[Tensor]) -> list[Error]:
         """A sum or a matmul: the same op on the squares of the terms' errors gives the variance."""
         step, tape = self._step, self._tape
-        terms = 1 if step.name in SCATTERS else eps.terms_of(step, tape)
-        units = eps.sum_units(terms)[1] + (eps.ROUNDED if step.kind is OpKind.SUM else eps.FUNCTION)
+        terms = 1 if step.name in SCATTERS else tape.terms_of(step)
+        units = rules.sum_units(terms)[1] + (
+            rules.ROUNDED if step.kind is OpKind.SUM else rules.FUNCTION
+        )
         own, multiplied = units * self._unit, self._factors()
         factors = multiplied[1:]  # their relative errors count as those of the first
         shared = [self._errors[slot].relative for slot in factors]
         if step.kind is OpKind.OPAQUE:
-            shared += (eps.operand_unit(step, tape, slot) for slot in self._floats[:2])
+            shared += (tape.operand_unit(step, slot) for slot in self._floats[:2])
         squares = {slot: self._operands[slot].square() for slot in factors}
         of_terms = {
             slot: _squared(self._amount(slot, math.hypot(own, *shared)))
@@ -861,10 +863,10 @@ class _Independent(_Carrier):
 
     def _of_moments(self, results: list[Tensor]) -> list[Error]:
         step, slot = self._step, self._step.reads[0]
-        source, terms = self._operands[slot], eps.terms_of(step, self._tape)
-        own = (eps.sum_units(terms)[1] + eps.FUNCTION) * self._unit
-        dims = eps.reduced_dims(step, source.dim())
-        amount = eps.finite(self._amount(slot, own)) * _LIFT  # type: ignore[arg-type]
+        source, terms = self._operands[slot], self._tape.terms_of(step)
+        own = (rules.sum_units(terms)[1] + rules.FUNCTION) * self._unit
+        dims = rules.reduced_dims(step, source.dim())
+        amount = rules.finite(self._amount(slot, own)) * _LIFT  # type: ignore[arg-type]
         of_terms = 2 * (source - source.mean(dims, keepdim=True)) * amount, amount
         norms = (torch.linalg.vector_norm(part, dim=dims) / (_LIFT * terms) for part in of_terms)
         return [Error(own, n.view(r.shape)) for r, n in zip(results, norms, strict=False)]
@@ -874,12 +876,12 @@ class _Independent(_Carrier):
         step, is_log = self._step, self._rule.log_of_sum
         source, dim = self._operands[step.reads[0]], step.option("dim")
         terms = source.size(dim) if source.dim() else 1
-        own = (eps.sum_units(terms)[1] + eps.FUNCTION) * self._unit
+        own = (rules.sum_units(terms)[1] + rules.FUNCTION) * self._unit
         shares = result.exp() if is_log else result
-        amount = eps.finite(self._amount(step.reads[0], 2 * self._unit)).clamp_(max=_LIFT)  # type: ignore[arg-type]
+        amount = rules.finite(self._amount(step.reads[0], 2 * self._unit)).clamp_(max=_LIFT)  # type: ignore[arg-type]
         of_row = (amount * shares).square_().sum(dim, keepdim=True) + own**2
         moved = torch.addcmul(of_row, amount.square_(), 1 - 2 * shares).abs_().sqrt_()
-        return [Error(eps.FUNCTION * self._unit, moved if is_log else moved * result)]
+        return [Error(rules.FUNCTION * self._unit, moved if is_log else moved * result)]
 
     def _sampled(self, results: list[Tensor]) -> list[Error]:
         """An unknown op runs again, with each element of its operands off by its error.
@@ -888,15 +890,15 @@ class _Independent(_Carrier):
         average, and so the next matmul or sum gets the errors of its terms right.
         """
         step, tape = self._step, self._tape
-        own = (eps.FUNCTION + eps.sum_units(eps.terms_of(step, tape))[1]) * self._unit
+        own = (rules.FUNCTION + rules.sum_units(tape.terms_of(step))[1]) * self._unit
         moved = dict(self._operands)
         for slot in (slot for slot in self._floats if moved[slot].dtype in _WIDE):
-            amount = self._amount(slot, max(own, eps.operand_unit(step, tape, slot)))
-            noise = eps.finite(amount) * _signs(moved[slot], step.index + slot)  # type: ignore[arg-type]
+            amount = self._amount(slot, max(own, tape.operand_unit(step, slot)))
+            noise = rules.finite(amount) * _signs(moved[slot], step.index + slot)  # type: ignore[arg-type]
             moved[slot] = moved[slot] + noise
         pairs = zip(self._replay.evaluate(step, moved), results, strict=True)
         return [
-            Error(own, eps.finite((new - old).abs())) if old.dtype in _WIDE else Error()
+            Error(own, rules.finite((new - old).abs())) if old.dtype in _WIDE else Error()
             for new, old in pairs
         ]
 
@@ -914,7 +916,7 @@ def _hypot_total(value: Any, error: Error) -> Tensor | None:
 
 
 def _squared(error: Any) -> Tensor:
-    return eps.finite(error).mul_(_LIFT).square_()
+    return rules.finite(error).mul_(_LIFT).square_()
 
 
 def _signs(like: Tensor, seed: int) -> Tensor:

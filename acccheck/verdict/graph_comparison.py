@@ -22,7 +22,7 @@ from ..base.copies import copy_values
 from ..base.devices import main_device
 from ..base.interrupts import ignoring, reraise_interrupt
 from ..base.skips import SkipReason
-from ..trace import eps
+from ..trace import rules
 from ..trace.graph_recorder import Run, bytes_of
 from ..trace.graph_trace import GRADIENT, INPUT, GraphOutputs, NameRef, Trace, TraceStep
 from ..trace.ops import is_library, leaves, map_leaves
@@ -502,7 +502,7 @@ class _Structure:
 
         steps = [(s.op, map_leaves((s.args, s.kwargs), numbered)) for s in trace.steps]
         ends = [[numbers[name] for name in own] for own in (trace.outputs.values(), trace.written)]
-        text = repr((steps, ends[0], sorted(ends[1]), len(numbers), eps.precision_flags()))
+        text = repr((steps, ends[0], sorted(ends[1]), len(numbers), rules.precision_flags()))
         return cls(text, _function_of(trace))
 
 

@@ -31,7 +31,7 @@ from ..base.comparing import plain, same
 from ..base.devices import default_cap, main_device
 from ..base.interrupts import ignoring
 from ..base.isolation import no_grad_or_autocast
-from ..trace import eps, ops
+from ..trace import ops, rules
 from ..trace.ops import HALF_TYPES, OpKind
 from ..trace.record import record, within
 from ..trace.recorder import ThreadLocalMode
@@ -112,7 +112,7 @@ def judge_handwritten(
                 unit = (
                     torch.finfo(narrow).eps
                     if is_coarse
-                    else _OTHER_ALGORITHM * eps.unit(value.dtype)
+                    else _OTHER_ALGORITHM * rules.unit(value.dtype)
                 )
                 cancels = (truth[at].abs() < size) & ((value - truth[at]).abs() <= 2 * unit * size)
                 judged[at] = truth[at].where(cancels, judged[at])
@@ -180,7 +180,7 @@ class _OtherFormulas(ThreadLocalMode):
         result = op(*args, **kwargs or {})
         if op not in _BUILT_NEAR_ONE or result.is_complex():
             return result
-        radius = torch.full_like(result, eps.unit(result.dtype), dtype=torch.float32)
+        radius = torch.full_like(result, rules.unit(result.dtype), dtype=torch.float32)
         return within(result, radius)
 
 
@@ -256,7 +256,7 @@ def _may_round(step: TapeStep, operand: Tensor, result: Tensor, narrow: torch.dt
 
 def _typical(values: Tensor) -> float:
     """The median magnitude of the floats that are not zero, which no outlier moves."""
-    sizes = eps.finite(values).abs() if values.dtype in _WIDE else values.new_zeros(0)
+    sizes = rules.finite(values).abs() if values.dtype in _WIDE else values.new_zeros(0)
     return float(sizes[sizes != 0].median()) if sizes.numel() and sizes.any() else 0.0
 
 
@@ -282,13 +282,13 @@ def _off_as_a_whole(
     """
 
     def errors(at: int, values: Tensor) -> Tensor:
-        error = eps.finite(values.to(actual[at].dtype).float() - truth[at])
-        weight = eps.finite(truth[at]).abs().sum()
+        error = rules.finite(values.to(actual[at].dtype).float() - truth[at])
+        weight = rules.finite(truth[at]).abs().sum()
         return torch.stack([error.abs().sum(), (error * truth[at].sign()).nansum().abs()]) / weight
 
     excess = {}
     for at, output in actual.items():
-        sizes = eps.finite(plain(truth[at]).float()).abs()
+        sizes = rules.finite(plain(truth[at]).float()).abs()
         if output.is_floating_point() and output.element_size() > 1 and sizes.any():
             shares = sizes / sizes.max()
             if shares.sum() ** 2 >= _ENOUGH_ELEMENTS * shares.square().sum():

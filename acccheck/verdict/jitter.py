@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..trace import eps
+from ..trace import rules
 from ..trace.graph_trace import NameRef
 from ..trace.ops import HALF_TYPES, MATMULS, REDUCTIONS, SCATTERS, OpKind, takes_gradient
 from ..trace.rules import OpRule, Slack, rule_of
@@ -207,7 +207,7 @@ class Jitter(Replay):
         """A remainder's dividend off by its slack, or for a Python number the divisor, as much."""
         dividend, divisor = step.bind(operands)[0][:2]
         slack = slack_of(
-            dividend, divisor, result, eps.unit(self.tape.values[step.results[0]].dtype)
+            dividend, divisor, result, rules.unit(self.tape.values[step.results[0]].dtype)
         )
         if isinstance(dividend, Tensor):
             return {step.args[0].name: self._shift(dividend.to(result.dtype), slack)}
@@ -235,12 +235,12 @@ class Jitter(Replay):
     def _disturb(
         self, step: TapeStep, operands: dict[int, Tensor], result: Tensor, dtype: torch.dtype
     ) -> Tensor:
-        unit = eps.unit(dtype)
-        single = unit == eps.unit(torch.float32)
+        unit = rules.unit(dtype)
+        single = unit == rules.unit(torch.float32)
         if step.kind in (OpKind.CAST, OpKind.ROUNDED):
             if step.kind is OpKind.CAST and not self._loses_bits(step):
                 return result
-            moved = self._scale(result, eps.ROUNDED * unit)
+            moved = self._scale(result, rules.ROUNDED * unit)
             if self.wide == torch.float64 and single and not result.is_complex():
                 moved = torch.where(result.float() == result, result, moved)  # nothing to round
         elif step.kind is OpKind.SUM:
@@ -248,7 +248,7 @@ class Jitter(Replay):
                 return result
             error = _sum_error(step, self.tape, operands, result, lambda o: self.call(step, o)[0])
             if dtype == torch.float64:  # the terms' magnitudes may add up to more than it holds
-                largest = eps.FUNCTION * unit * torch.finfo(dtype).max
+                largest = rules.FUNCTION * unit * torch.finfo(dtype).max
                 error = error.nan_to_num(largest, largest)
             moved = self._shift(result, error)
         elif step.kind is OpKind.OPAQUE:
@@ -256,7 +256,7 @@ class Jitter(Replay):
         else:
             error = unit * _pointwise_units(rule_of(step), operands, result)
             if step.kind is OpKind.FORMULA:
-                error += result.abs().clamp(max=eps.tiny(dtype))  # it may flush on the way
+                error += result.abs().clamp(max=rules.tiny(dtype))  # it may flush on the way
             moved = self._shift(result, error)
         moved = self._limit_range(moved) if single else moved
         # The sign of a zero that a sum or a formula gives depends on how that is written. In a
@@ -269,25 +269,25 @@ class Jitter(Replay):
         return old.itemsize >= 4 and (not old.is_floating_point or old.itemsize > new.itemsize > 2)
 
     def _operand_error(self, step: TapeStep, slot: int) -> float:
-        unit = eps.unit(self.tape.values[slot].dtype)
+        unit = rules.unit(self.tape.values[slot].dtype)
         if step.kind is OpKind.FORMULA and not rule_of(step).cancels:
-            return 2 * eps.ROUNDED * unit
-        terms = eps.terms_of(step, self.tape) if step.kind is OpKind.OPAQUE else 1
+            return 2 * rules.ROUNDED * unit
+        terms = self.tape.terms_of(step) if step.kind is OpKind.OPAQUE else 1
         # Operands off by sqrt(n) units move a dot product as its n partial sums do.
-        own = (eps.FUNCTION + eps.sum_units(terms)[1]) * unit
-        return max(own, eps.operand_unit(step, self.tape, slot))
+        own = (rules.FUNCTION + rules.sum_units(terms)[1]) * unit
+        return max(own, self.tape.operand_unit(step, slot))
 
     def _opaque_error(self, step: TapeStep, result: Tensor, dtype: torch.dtype) -> Tensor:
-        terms, unit, size = eps.terms_of(step, self.tape), eps.unit(dtype), result.abs()
-        own = (eps.FUNCTION + eps.sum_units(terms)[1]) * unit
+        terms, unit, size = self.tape.terms_of(step), rules.unit(dtype), result.abs()
+        own = (rules.FUNCTION + rules.sum_units(terms)[1]) * unit
         # Half of the drift in `_sum_error`, which holds for two accumulators or more.
-        drift = min(terms, eps.OPAQUE_TERMS) / 16 * unit if step.name in MATMULS else 0.0
-        coarse = eps.reduced_precision(step, result.device) if dtype == torch.float32 else 0.0
+        drift = min(terms, rules.OPAQUE_TERMS) / 16 * unit if step.name in MATMULS else 0.0
+        coarse = rules.reduced_precision(step, result.device) if dtype == torch.float32 else 0.0
         if dtype in HALF_TYPES and step.name not in MATMULS and not self.tape.in_float32:
             coarse = torch.finfo(dtype).eps / 2
         error = size * max(own + drift, coarse)
-        error += size.clamp(max=terms * eps.tiny(dtype))  # products may be flushed
-        if short := eps.short_accumulator(step, self.tape):
+        error += size.clamp(max=terms * rules.tiny(dtype))  # products may be flushed
+        if short := self.tape.short_accumulator(step):
             error += (size + _mean_nearby(size, 1)) * short
         rule = rule_of(step)
         if rule.log_of_sum:
@@ -319,7 +319,7 @@ class Jitter(Replay):
         noise = self._noise(tensor)
         if tensor.is_complex():
             noise = torch.complex(noise, self._noise(tensor))
-        return torch.addcmul(tensor, eps.finite(amount), noise, value=self._amplitude())
+        return torch.addcmul(tensor, rules.finite(amount), noise, value=self._amplitude())
 
     def _amplitude(self) -> float:
         if self._coherent or self._pair < _PAIRS_AT_FULL_SIZE:
@@ -336,7 +336,7 @@ def _mean_nearby(size: Tensor, dims: int) -> Tensor | float:
     """The mean over each element's own row or plane. A vector, such as a bias, has no rows."""
     if not dims or (dims == 1 and size.dim() < 2):
         return 0.0
-    return eps.finite(size).mean(list(range(size.dim()))[-dims:], keepdim=True)
+    return rules.finite(size).mean(list(range(size.dim()))[-dims:], keepdim=True)
 
 
 def _with_zeros_of(exact: Tensor, moved: Tensor) -> Tensor:
@@ -352,14 +352,14 @@ def _can_err(tensor: Tensor) -> bool:
 def _pointwise_units(rule: OpRule, operands: dict[int, Tensor], result: Tensor) -> Tensor:
     """The error of a function or a formula, in units."""
     size = result.abs()
-    error = size * eps.FUNCTION
+    error = size * rules.FUNCTION
     if rule.floor and (floor := rule.floor(result)) is not None:
         error = error + floor
     if rule.through_exp is not None:
-        error = error + eps.finite(size * (size + rule.through_exp).log().abs())
+        error = error + rules.finite(size * (size + rule.through_exp).log().abs())
     if rule.cancels:
         sizes = [t.abs() for t in operands.values() if t.shape == result.shape and _can_err(t)]
-        error = error + eps.FUNCTION * sum(sizes[:1])
+        error = error + rules.FUNCTION * sum(sizes[:1])
     return error
 
 
@@ -372,11 +372,11 @@ def _sum_error(
 ) -> Tensor:
     """The error that a sum, cumsum, pool or scatter-add may have at each element."""
     dtype = tape.values[step.results[0]].dtype
-    unit, terms = eps.unit(dtype), eps.terms_of(step, tape)
+    unit, terms = rules.unit(dtype), tape.terms_of(step)
     if step.name in REDUCTIONS:
-        rows = eps.rows_of(step, operands[step.reads[0]])
+        rows = rules.rows_of(step, operands[step.reads[0]])
         error = _row_error(rows.abs() if rows.is_complex() else rows.to(result.dtype), unit)
-        error += rows.abs().clamp(max=eps.tiny(dtype)).sum(-1)  # partial sums may be flushed
+        error += rows.abs().clamp(max=rules.tiny(dtype)).sum(-1)  # partial sums may be flushed
         return error.view(result.shape) / (terms if step.name == "mean" else 1)
 
     def of_operands(change: Callable[[Tensor], Tensor]) -> Tensor:
@@ -393,28 +393,28 @@ def _sum_error(
             unit = torch.finfo(dtype).eps / 2  # an atomic add rounds every time
     # Equal terms all round the same way, and then the error grows with their number: each addition
     # loses up to a quarter of a unit of a partial sum, which is half of the result on average. The
-    # other amounts are those of `eps.sum_units`, for each element's own count.
-    of_result = count.sqrt() / 2 + count.clamp(max=eps.OPAQUE_TERMS) / 8
+    # other amounts are those of `rules.sum_units`, for each element's own count.
+    of_result = count.sqrt() / 2 + count.clamp(max=rules.OPAQUE_TERMS) / 8
     size = of_operands(torch.abs)
-    flushed = torch.minimum(size, count.to(size.dtype) * eps.tiny(dtype))
+    flushed = torch.minimum(size, count.to(size.dtype) * rules.tiny(dtype))
     return unit * (size * count.clamp(max=1.5) + of_result * result.abs()) + flushed
 
 
 def _moment_errors(step: TapeStep, tape: Tape, source: Tensor, variance: Tensor) -> list[Tensor]:
     """The errors of the variance and the mean, by Welford's algorithm or in two passes."""
     dtype = tape.values[step.results[0]].dtype
-    unit, tiny = eps.unit(dtype), eps.tiny(dtype)
-    rows = eps.rows_of(step, source.abs() if source.is_complex() else source)
+    unit, tiny = rules.unit(dtype), rules.tiny(dtype)
+    rows = rules.rows_of(step, source.abs() if source.is_complex() else source)
     terms = rows.size(-1)
     mean = rows.mean(-1)
     squares = (rows - mean[:, None]).square()
-    of_mean = _row_error(rows, unit) / terms + eps.FUNCTION * unit * mean.abs()
+    of_mean = _row_error(rows, unit) / terms + rules.FUNCTION * unit * mean.abs()
     # Welford's algorithm adds each deviation's share of the mean, and that may be flushed.
     of_mean += rows.abs().amax(-1).clamp(max=terms * tiny)
     # Welford's running mean is off by a unit or so of itself, and that meets each deviation.
     of_variance = (
         _row_error(squares, unit) / terms
-        + eps.FUNCTION * unit * variance.flatten()
+        + rules.FUNCTION * unit * variance.flatten()
         + 2 * unit * mean.abs() * squares.mean(-1).sqrt()
         + of_mean.square()
         + squares.clamp(max=tiny).mean(-1)
@@ -424,10 +424,10 @@ def _moment_errors(step: TapeStep, tape: Tape, source: Tensor, variance: Tensor)
 
 def _row_error(rows: Tensor, unit: float) -> Tensor:
     terms = rows.size(-1)
-    of_magnitudes, of_partials = eps.sum_units(terms)
+    of_magnitudes, of_partials = rules.sum_units(terms)
     partial = rows.cumsum(-1).abs().amax(-1)
     error = unit * (of_magnitudes * rows.abs().sum(-1) + of_partials * partial)
-    return error + _drift(rows, partial * min(1, eps.LONGEST_RUN / terms), unit)
+    return error + _drift(rows, partial * min(1, rules.LONGEST_RUN / terms), unit)
 
 
 def _drift(rows: Tensor, partial: Tensor, unit: float) -> Tensor:
@@ -441,21 +441,23 @@ def _drift(rows: Tensor, partial: Tensor, unit: float) -> Tensor:
     drift = torch.zeros_like(partial)
     for _ in range(_BINADES):
         lost = rows - (rows / spacing).round() * spacing
-        drift = torch.maximum(drift, eps.finite(lost.sum(-1).abs()))
+        drift = torch.maximum(drift, rules.finite(lost.sum(-1).abs()))
         spacing = spacing / 2
     return drift
 
 
 def _flushed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """With a zero of its own sign for a denormal of the type that ``dtype`` is computed in."""
-    return torch.hardshrink(tensor, eps.tiny(dtype) * (1 - eps.unit(dtype) / 2)).copysign(tensor)
+    return torch.hardshrink(tensor, rules.tiny(dtype) * (1 - rules.unit(dtype) / 2)).copysign(
+        tensor
+    )
 
 
 def _underflowed(tensor: Tensor) -> Tensor:
     """A float64 tensor with float32's denormals rounded to the few digits that they have."""
     small = tensor - _flushed(tensor, torch.float32)
-    spacing = eps.tiny(torch.float32) * eps.unit(torch.float32)
-    return tensor + eps.finite((small / spacing).round() * spacing - small)
+    spacing = rules.tiny(torch.float32) * rules.unit(torch.float32)
+    return tensor + rules.finite((small / spacing).round() * spacing - small)
 
 
 def _widened_exactly(tensor: Tensor) -> Tensor:
@@ -505,7 +507,7 @@ def _overflowed(
     limit = torch.finfo(dtype if in_own_type else torch.float32).max  # the accumulator's
     if step.name in _PRODUCTS:
         return [_of_product(replay, step, operands, results[0], limit, how)]
-    peak = max(float(eps.finite(t).abs().max()) for t in floats.values())
+    peak = max(float(rules.finite(t).abs().max()) for t in floats.values())
     terms = max(t.numel() for t in operands.values())
     # No term exceeds the square of a difference of two operands, which is 4 times the peak's.
     if 4 * peak * max(peak, 1) * (terms + 1) < limit:
@@ -522,8 +524,8 @@ def _overflowed(
         return replay.call(step, operands | changed)[0]
 
     result = scaled(lambda t: t) / _SCALE if dtype == torch.float64 else results[0]
-    total, size = scaled(eps.finite), scaled(lambda t: eps.finite(t).abs()).abs()
-    limit *= _SCALE / (eps.terms_of(step, tape) if step.name == "mean" else 1)
+    total, size = scaled(rules.finite), scaled(lambda t: rules.finite(t).abs()).abs()
+    limit *= _SCALE / (tape.terms_of(step) if step.name == "mean" else 1)
     return [_choose(result, (size + total) / 2 > limit, (size - total) / 2 > limit, how)]
 
 
@@ -598,7 +600,7 @@ def _of_moments(
 
     Either may then subtract one infinity from another, or multiply one by a weight of zero.
     """
-    rows, shape = eps.rows_of(step, source), results[0].shape
+    rows, shape = rules.rows_of(step, source), results[0].shape
     up, down = (((sign * rows).clamp(min=0).sum(-1) > limit).view(shape) for sign in (1, -1))
     span = (rows.amax(-1) - rows.amin(-1)).view(shape)
     squares = (rows - rows.mean(-1, keepdim=True)).square().sum(-1).view(shape)

@@ -22,7 +22,7 @@ from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Band, any_set
 from ..base.interrupts import ignoring, reraise_interrupt
-from ..trace import eps
+from ..trace import rules
 from ..trace.axes import term_dims
 from ..trace.ops import OpKind, takes
 from ..trace.record import position_function, record
@@ -236,7 +236,7 @@ class Partition:
             split, pieces = Split.TERMS, self._by_terms(step, *terms)
         elif self._is_carried(step):
             split, source = Split.OPERAND, step.reads[0]
-            dims = eps.reduced_dims(step, len(self._tape.values[source].shape))
+            dims = rules.reduced_dims(step, len(self._tape.values[source].shape))
             op, options = CARRIED[step.name], dict[str, Any](keepdim=True)
             options |= {"correction": 0} if step.kind is OpKind.MOMENTS else {}
             options |= {"dtype": step.option("dtype")} if step.option("dtype") else {}
@@ -312,7 +312,7 @@ class Operands:
         for slot in slots:
             center, radius = self._value(slot, sampled=False)
             if self._cutter.makers[slot].kind is not OpKind.MOVE and radius is not None:
-                limit = torch.finfo(center.dtype).max * eps.unit(center.dtype)
+                limit = torch.finfo(center.dtype).max * rules.unit(center.dtype)
                 if not bool((radius < limit).all() & center.isfinite().all()):
                     return []
         has_rules = all(_is_well_estimated(tape, slot) for slot in slots)
@@ -389,7 +389,7 @@ def _is_well_estimated(tape: Tape, slot: int) -> bool:
 
 
 def _radius(band: Band) -> Tensor:
-    relative = eps.finite(band.value.double().abs() * band.relative)
+    relative = rules.finite(band.value.double().abs() * band.relative)
     return relative if band.absolute is None else relative + band.absolute
 
 
@@ -408,7 +408,9 @@ def _bounded_outputs(tape: Tape, inputs: Sequence[Any], sampled: bool) -> list[_
     for pair, direction in itertools.product(range(_PAIRS), (1, -1)):
         with ignoring(*FAILURES):  # noise may move an index out of range
             sample = Jitter(tape, inputs, torch.float32, signs, pair, direction).run()
-            gaps = (eps.finite((new - old).abs()) for new, old in zip(sample, centers, strict=True))
+            gaps = (
+                rules.finite((new - old).abs()) for new, old in zip(sample, centers, strict=True)
+            )
             radii = list(map(torch.maximum, radii, gaps))
     return list(map(_Bounded, centers, radii))
 
@@ -442,7 +444,7 @@ class _RunningReduction:
 
     def __init__(self, tape: Tape, step: TapeStep) -> None:
         self._step, self._source = step, tape.values[step.reads[0]].shape
-        self._dims = eps.reduced_dims(step, len(self._source))
+        self._dims = rules.reduced_dims(step, len(self._source))
         # For each box of the results: how many terms it has taken in, and what they gave.
         self._totals: dict[boxes.Box, tuple[int, Sequence[_Bounded]]] = {}
 

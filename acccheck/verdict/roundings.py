@@ -26,7 +26,7 @@ from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..base.comparing import Band, inside, plain, same
 from ..base.interrupts import ignoring
-from ..trace import eps
+from ..trace import rules
 from ..trace.ops import HALF_TYPES, MATMULS, SCATTERS, OpKind
 from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, round_scalar
 from .estimate import Estimate
@@ -126,7 +126,7 @@ def _distance(
         error = float(
             (got - wanted).abs().sqrt().nan_to_num(1, 1).masked_fill(same(got, wanted), 0).sum()
         )
-        size = float(eps.finite(got).abs().sqrt().sum())
+        size = float(rules.finite(got).abs().sqrt().sum())
         distance += math.log(error + _NEGLIGIBLE * size + math.ulp(0))
     return distance
 
@@ -248,7 +248,7 @@ def _knows_every_rounding(tape: Tape) -> bool:
     return not any(
         (step.kind is OpKind.OPAQUE and step.name not in MATMULS)
         or (step.kind is OpKind.SUM and step.name in SCATTERS)
-        or eps.reduced_precision(step, tape.values[step.results[0]].device)
+        or rules.reduced_precision(step, tape.values[step.results[0]].device)
         for step in tape.steps
     )
 
@@ -258,7 +258,7 @@ def _wide_bands(
 ) -> list[Band]:
     bands = Estimate(tape, inputs, roundings).bands()
     # A flipped rounding is a whole step already, so only the relative part needs the margin.
-    least = eps.FUNCTION * eps.unit(torch.float32)
+    least = rules.FUNCTION * rules.unit(torch.float32)
     return [band._replace(relative=_WIDENING * (band.relative + least)) for band in bands]
 
 
@@ -286,7 +286,7 @@ def _shifting_points(
     shifting = []
     for point in tape.rounding_points if values else ():
         toggled = Replay(tape, inputs, torch.float32, roundings ^ {point}).run()
-        effects = [eps.finite((toggled[at] - v) * v.sign()).double() for at, v in values.items()]
+        effects = [rules.finite((toggled[at] - v) * v.sign()).double() for at, v in values.items()]
         few = point[1] == SCALARS or tape.values[point[1]].numel <= _FEW_VALUES
         if any(abs(e.sum()) > (0 if few else _ONE_WAY) * e.abs().sum() for e in effects):
             shifting.append(point)

@@ -20,7 +20,7 @@ from ...base.copies import has_memory, storage_key
 from ...base.interrupts import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest
-from ...trace import eps, ops
+from ...trace import ops, rules
 from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import GRADIENT, Form, GraphOutputs, NameRef, Trace, TraceStep
@@ -83,7 +83,7 @@ class EagerValue:
         if self.is_normal:
             parts.append(torch.full_like(self.value, _NORMAL_UNITS * unit))
         if self.is_opaque and self.value.numel():
-            size = eps.finite(self.value.abs())
+            size = rules.finite(self.value.abs())
             # On a GPU `median` refuses to run where the program asks for deterministic algorithms.
             of_row = size.sort().values[..., size.size(-1) // 2, None] if size.dim() else 0
             parts.append((size + of_row) * max(_OPAQUE_UNITS * unit, _LEAST_OPAQUE_ERROR))

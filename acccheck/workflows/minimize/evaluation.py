@@ -26,7 +26,7 @@ from ...plan import Op
 from ...plan.slicing import execute
 from ...plan.window import CroppedSlice, dense_order, inverse
 from ...snapshot import MARGIN
-from ...trace.control import CONTROL
+from ...trace.plain_ops import CONTROL
 from ...trace.record import record
 
 Found = TypeVar("Found")
