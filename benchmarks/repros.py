@@ -13,6 +13,7 @@ delete a case's result.json to minimize it again.
 import argparse
 import json
 import os
+import random
 import re
 import resource
 import subprocess
@@ -42,7 +43,9 @@ def main():
     args = parser.parse_intermixed_args()
     rows = []
     print(row(COLUMNS), row(["---"] * len(COLUMNS)), sep="\n")
-    for file in sorted(args.cases.absolute().rglob("*.py")):
+    files = sorted(args.cases.absolute().rglob("*.py"))
+    random.Random(0).shuffle(files)  # so that a run that is cut short is a fair sample
+    for file in files:
         text = file.read_text()
         if file.stem in args.names or (
             not args.names and re.search('KIND = "(kernel|graph)', text)

@@ -59,7 +59,7 @@ def printed(fn):
     graphs = []
 
     def backend(module, _):
-        graphs.append(GraphCopy.of(module, lambda _: ""))
+        graphs.append(GraphCopy.of(module))
         return module
 
     torch.compile(fn, backend=backend, fullgraph=True)(torch.randn(3, 4, requires_grad=True))

@@ -55,8 +55,8 @@ def draft(
     names = list(dict.fromkeys(map(op_name, evidence.ops)))
     subject = " + ".join(f"`{name}`" for name in names) if len(names) <= _OPS_IN_TITLE else ""
     symptom = _SYMPTOMS[evidence.aspect].format("gradient" if evidence.is_gradient else "result")
-    title = f"{symptom} for {subject}" if subject else f"{symptom}, from {case.title}"
-    summary = evidence.summary and f": {printable(evidence.summary)}"
+    title = f"{symptom} for {subject}" if subject else f"{symptom}, from {case.place}"
+    summary = evidence.summary and f" ({printable(evidence.summary)})"
     options = [f"{key} = {value!r}" for key, value in case.options.items()] + list(_variables())
     how = "Found and minimized" if evidence.is_minimized else "Found"
     sections = [
@@ -68,7 +68,7 @@ def draft(
         *notes,
         "\n".join(_table(evidence.ablation)) if evidence.ablation else "",
         evidence.workaround and f"The script passes with `{printable(evidence.workaround)}`.",
-        f"In the program where it was found, {printable(case.diagnosis)}.",
+        f"In the program where it was found, acccheck traced it to {printable(case.place)}.",
         "Settings that were not at their defaults there:" + ("" if options else " none."),
         _fenced("\n".join(map(printable, options))) if options else "",
         f"{how} with acccheck {__version__}.",

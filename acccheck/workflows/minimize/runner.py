@@ -151,7 +151,7 @@ class CandidateRunner:
         spec, path = candidate.subject.spec, Path(self._folder.name, "blocks.pth")
         torch.save([block.data for block in candidate.blocks], path)
         request = {
-            "imports": spec.imports,
+            "imports": "\n".join(spec.imports),
             "source": candidate.script.for_trial(),
             "blocks": str(path),
             "device": spec.device,
@@ -170,7 +170,7 @@ class CandidateRunner:
     def _ask(self, request: dict[str, Any], interpreted: bool) -> Any:
         if self._worker is None or self._state != (interpreted, request["imports"]):
             self._end_worker()
-            command = [sys.executable, "-c", f"from {__package__}.worker import main; main()"]
+            command = [sys.executable, "-m", f"{__package__}.worker"]
             self._worker = Worker(command, _environment(interpreted), Path(os.devnull))
             self._state = interpreted, request["imports"]
         try:

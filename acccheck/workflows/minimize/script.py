@@ -29,7 +29,9 @@ REPRO, INPUTS = "repro.py", "repro_inputs.pth"
 _MAX_LINES, _WIDTH = 30, 100
 
 _HEADER = "# torch.compile disagrees with eager: exits 1 on the bug, and 0 once it is fixed."
-_STRAY_HEADER = "# A compiled kernel strays: fails on the bug, and exits 0 once it is fixed."
+_STRAY_HEADER = (
+    "# A compiled kernel strays or races: fails on the bug, and exits 0 once it is fixed."
+)
 _RAMP = "({0}.flatten() * torch.linspace(1, 2, {0}.numel(), device={0}.device)).sum()"
 _SAME_MEMORY = "{}.untyped_storage().data_ptr() == {}.untyped_storage().data_ptr()"
 

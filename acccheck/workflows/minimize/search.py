@@ -19,7 +19,7 @@ from torch import Tensor
 from ...dumps.graph_dump import NO_BACKWARD, Subject
 from ...plan import Op
 from ...plan.slicing import ancestors
-from ...plan.window import plain_copy
+from ...plan.window import CroppedSlice, plain_copy
 from . import script
 from .evaluation import EagerFacts, InputBlock, InvalidCandidate, blocks_of, evaluate, with_window
 from .runner import Candidate, CandidateRunner, FailingCandidate
@@ -71,17 +71,15 @@ def _with_containers(ops: Iterable[Op], facts: EagerFacts, kept: set[str]) -> se
     return kept
 
 
-def sizes_of(subject: Subject) -> list[int]:
-    """The distinct sizes of the inputs' dimensions, the largest first."""
-    tensors = [value for value in subject.values.values() if isinstance(value, Tensor)]
-    return sorted({size for tensor in tensors for size in tensor.shape if size > 1}, reverse=True)
+def cut_to(subject: Subject, window: CroppedSlice) -> Subject:
+    return Subject(subject.spec, {**window.values}).with_spec(ops=window.ops)
 
 
 def resized(subject: Subject, old: int, new: int, start: int) -> Candidate:
     """The first guess at the subject with a size cut from `old` to `new` that eager can run."""
     for guess in with_window(subject, lambda window: window.resized(old, new, start)):
         with contextlib.suppress(InvalidCandidate):
-            return Candidate.of(Subject(subject.with_spec(ops=guess.ops).spec, {**guess.values}))
+            return Candidate.of(cut_to(subject, guess))
     raise InvalidCandidate("cannot run in eager at that size")
 
 
@@ -187,8 +185,9 @@ class Shrinker:
 
     def shrink_shapes(self) -> None:
         """Cuts each size to 2 or else to half, for as long as the bug stays."""
-        # A Triton kernel of the user's has its sizes in its grid and its constants.
-        for size in () if self._subject.spec.launches_triton else sizes_of(self._subject):
+        if self._subject.spec.launches_triton:  # the sizes are in its grid and its constants too
+            return
+        for size in sorted({n for tensor in self._tensors for n in tensor.shape}, reverse=True):
             while size > 2 and self._largest_input() > _SMALL_ENOUGH:
                 smaller = dict.fromkeys((2, max(2, size // 2)))
                 size = next(filter(partial(self._resize, size), smaller), 0)
@@ -212,9 +211,12 @@ class Shrinker:
     def _subject(self) -> Subject:
         return self.best.candidate.subject
 
+    @property
+    def _tensors(self) -> list[Tensor]:
+        return [value for value in self._subject.values.values() if isinstance(value, Tensor)]
+
     def _largest_input(self) -> int:
-        tensors = [value for value in self._subject.values.values() if isinstance(value, Tensor)]
-        return max(map(Tensor.numel, tensors), default=0)
+        return max(map(Tensor.numel, self._tensors), default=0)
 
     def _drop_outputs(self) -> None:
         def keep(outputs: Collection[str]) -> bool:

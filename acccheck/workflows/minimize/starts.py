@@ -22,6 +22,7 @@ from ...dumps.graph_dump import ONES, RAMP, GraphSpec, Subject
 from ...dumps.kernel_dump import LoadedDump
 from ...inductor.extensions import extensions
 from ...inductor.frontend import uncompiled
+from ...plan import Slice
 from ...plan.slicing import ancestors, function_of, standalone, subslice, user_kernels
 from ...plan.window import CroppedSlice, slice_window
 from ...replay.graph_replay import read_index
@@ -31,6 +32,8 @@ from .script import Aspect
 
 # None where it would only repeat another start.
 Start = Callable[[], Subject | None]
+# The shape of the wrong output, and the position of its worst element.
+_Focus = tuple[tuple[int, ...], tuple[int, ...]]
 # A failure with larger tensors than this is first looked for on windows of the sizes below. The
 # last is just past where a float32 stops counting every whole number.
 _MAX_WHOLE = 2**20
@@ -84,8 +87,7 @@ class FailureCase:
     Each of its `starts` builds a subject on demand, since the later ones may be very large.
     """
 
-    title: str  # where it went wrong, for people
-    diagnosis: str  # what the run found, as a clause for the issue
+    place: str  # what the run traced it to, for people
     snapshot: Path
     starts: Sequence[Start]
     device: str
@@ -159,12 +161,10 @@ def _graph_case(folder: Path, given: Path | None, whole: Subject | None) -> Fail
     sources = [op.source for op in whole.spec.ops] if whole and source else []
     anchor = next((own for own in sources if own.endswith(source)), "")
     kinds = facts.get("kinds", ("ALIASING", "ZERO_SIGN"))  # the oldest dumps do not say
-    place = f"the stage `{stage}`" + (f", at `{culprit}`" if culprit else "")
     return FailureCase(
-        title=place,
-        diagnosis=f"the difference from eager was traced to {place}",
+        place=f"the stage `{stage}`" + (f", at `{culprit}`" if culprit else ""),
         snapshot=snapshot,
-        starts=[s for graph in _of_graph(whole, (), ()) for s in _in_graph(graph, [anchor])],
+        starts=list(_starts(whole, lambda: None, [anchor], ((), ()))),
         device=whole.spec.device if whole else ", ".join(facts.get("devices", ())),
         aspects=tuple(dict.fromkeys([Aspect.VALUES, *filter(None, map(_ASPECTS.get, kinds))])),
         anchor=anchor,
@@ -199,22 +199,17 @@ def _kernel_case(dumped: LoadedDump, whole: Subject | None, users: dict[str, Any
     window = slice_window(part, inputs, device, dumped.snapshot.worst)
     shape = next((form.shape for form in window.layouts.get(window.focus, ())), ())
     lines = [op.source for op in suspects or part.ops] or [""]
-    starts: list[Start] = []
-    for size, graph in zip(_by_size(window), _of_graph(whole, shape, window.position), strict=True):
-        # The user's own ops read better than a slice's, and have fewer sizes written into them.
-        nearby, *wider = _in_graph(graph, lines)
-        starts += [nearby, functools.partial(_from_slice, dumped, spec, size), *wider]
+    in_slice = functools.cache(functools.partial(_of_slice, part, inputs, spec))
+    starts = list(_starts(whole, in_slice, lines, (shape, window.position)))
     user_kernel = next(iter(user_kernels(part.ops)), "")
     # A snapshot without results is from before a launch that strayed, raced or crashed.
     is_stray = not (dumped.snapshot.actual or dumped.snapshot.worst)
     is_stray &= dumped.snapshot.invocation > 0 and dumped.path.name != FIRST_LAUNCH
     if is_stray and user_kernel and not spec.interpreted:
         starts = []  # only the interpreter would see the kernel stray in eager too
-    culprit = suspects[0].target if len(suspects) == 1 else ""
+    culprit = f", at `{suspects[0].target}`" if len(suspects) == 1 else ""
     return FailureCase(
-        title=culprit or f"the kernel {dump.kernel}",
-        diagnosis=f"the kernel `{dump.kernel}` failed its check"
-        + (culprit and f", at `{culprit}`"),
+        place=f"the kernel `{dump.kernel}`{culprit}",
         snapshot=dumped.path,
         starts=starts,
         device=device,
@@ -226,51 +221,48 @@ def _kernel_case(dumped: LoadedDump, whole: Subject | None, users: dict[str, Any
     )
 
 
-def _by_size(whole: CroppedSlice) -> list[Callable[[], CroppedSlice | None]]:
-    """Functions that give ever larger windows, then the whole; None if one saves little."""
+def _starts(
+    whole: Subject | None, in_slice: Start, lines: Sequence[str], focus: _Focus
+) -> Iterator[Start]:
+    """At each size: the ops near the suspected lines, the kernel's slice, and the whole graph.
 
-    def narrowed(elements: int) -> CroppedSlice | None:
-        if whole.largest <= max(_MAX_WHOLE, 2 * elements):
-            return None
-        window = whole.narrowed(elements)
-        return window if 2 * window.largest <= whole.largest else None
+    The user's own ops come first, since they read better than a slice's.
+    """
 
-    return [*(functools.partial(narrowed, elements) for elements in _WINDOWS), lambda: whole]
-
-
-def _of_graph(whole: Subject | None, shape: Sequence[int], position: Sequence[int]) -> list[Start]:
-    """The graph at each size. The wrong element is taken to be in its last value of that shape."""
-
-    # Windows are found on fake tensors, which a Triton kernel must not be given.
-    if whole is None or whole.spec.launches_triton:
-        return [*[lambda: None] * len(_WINDOWS), lambda: whole]
-
-    def at(index: int, window: CroppedSlice) -> Subject | None:
-        alike = [name for name, own in window.layouts.items() if [f.shape for f in own] == [shape]]
-        if alike and position:
-            window = dataclasses.replace(window, focus=alike[-1], position=tuple(position))
-        if (found := _by_size(window)[index]()) is None:
-            return None
-        return Subject(dataclasses.replace(whole.spec, ops=found.ops), {**found.values})
-
-    sized = (functools.partial(at, index) for index in range(len(_WINDOWS)))
-    return [
-        *(functools.cache(functools.partial(with_window, whole, f)) for f in sized),
-        lambda: whole,
-    ]
-
-
-def _in_graph(sized: Start, lines: Sequence[str]) -> list[Start]:
-    """The ops near the suspected lines, then the whole graph, then that with uneven gradients."""
-
-    def part(reach: float, backward: str = "") -> Subject | None:
+    def part(sized: Start, reach: float = math.inf, backward: str = "") -> Subject | None:
         if (graph := sized()) is None or (backward and graph.spec.backward != ONES):
             return None
         graph, ops = graph.with_spec(backward=backward or graph.spec.backward), graph.spec.ops
         near = [op.name for op in ops if any(_distance(op.source, s) <= reach for s in lines)]
         return search.only(graph, evaluate(graph), near)
 
-    return [lambda: part(_NEARBY), lambda: part(math.inf), lambda: part(math.inf, RAMP)]
+    for elements in (*_WINDOWS, None):
+        graph = functools.cache(functools.partial(_window, lambda: whole, elements, focus))
+        yield functools.partial(part, graph, _NEARBY)
+        yield functools.partial(part, functools.partial(_window, in_slice, elements, focus))
+        yield functools.partial(part, graph)
+        yield functools.partial(part, graph, backward=RAMP)
+
+
+def _window(start: Start, elements: int | None, focus: _Focus) -> Subject | None:
+    """The subject cut to about so many elements; None if that would save little."""
+    if (subject := start()) is None or elements is None:
+        return subject
+
+    def narrowed(whole: CroppedSlice) -> Subject | None:
+        if whole.largest <= max(_MAX_WHOLE, 2 * elements):
+            return None
+        # The wrong element is taken to be in the last value of its shape.
+        alike = [
+            name for name, own in whole.layouts.items() if [f.shape for f in own] == [focus[0]]
+        ]
+        if alike and focus[1]:
+            whole = dataclasses.replace(whole, focus=alike[-1], position=focus[1])
+        window = whole.narrowed(elements)
+        return search.cut_to(subject, window) if 2 * window.largest <= whole.largest else None
+
+    # Windows are found on fake tensors, which a Triton kernel must not be given.
+    return None if subject.spec.launches_triton else with_window(subject, narrowed)
 
 
 def _distance(first: str, second: str) -> float:
@@ -280,20 +272,12 @@ def _distance(first: str, second: str) -> float:
     return abs(int(line) - int(other_line)) if file and file == other else math.inf
 
 
-def _from_slice(
-    dumped: LoadedDump, spec: GraphSpec, sized: Callable[[], CroppedSlice | None]
-) -> Subject | None:
-    if (window := sized()) is None:
-        return None
-    part = dataclasses.replace(dumped.dump.unit.slice, ops=window.ops)
+def _of_slice(part: Slice, inputs: Sequence[Any], spec: GraphSpec) -> Subject:
+    """The slice in plain torch. What only acccheck can compute, such as a draw, is an input."""
     plain = {op.name: ops for op in part.ops if (ops := standalone(op, part.symbols))}
-    kept = subslice(
-        part, [name for name in part.outputs if name in plain], lambda n: n not in plain
-    )
-    ops = [op for own in kept.ops for op in plain[own.name]]
+    kept = subslice(part, [n for n in part.outputs if n in plain], lambda n: n not in plain)
     names = (*kept.inputs, *part.symbols)
     given = dataclasses.replace(part, ops=ancestors(part.ops, *names), outputs=names)
-    values = function_of(given, spec.device)(*window.values.values())
-    spec = dataclasses.replace(spec, ops=tuple(ops), outputs=kept.outputs)
-    subject = Subject(spec, dict(zip(names, values, strict=True)))
-    return search.only(subject, evaluate(subject), [op.name for op in ops])
+    values = dict(zip(names, function_of(given, spec.device)(*inputs), strict=True))
+    ops = tuple(op for own in kept.ops for op in plain[own.name])
+    return Subject(spec, values).with_spec(ops=ops, outputs=kept.outputs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,6 +35,7 @@ from .script import Aspect
 _LOOSEST, _LOOSEST_NARROW = 1e-2, 5e-2
 # Nothing larger is widened to float64 in one piece.
 _MAX_WHOLE = 2**22
+_Observe = Callable[..., list[Tensor]]
 _BACKENDS = ("eager", "aot_eager")
 
 
@@ -53,94 +54,88 @@ class WrongOutput:
     clean: bool = True
 
 
-class CandidateJudge:
+def answer(request: dict[str, Any]) -> dict[str, Any]:
+    """Any error is the candidate's: a function that does not compile or run is of no use."""
+    try:
+        blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
+        scope = _defined(request["imports"], request["source"], request["device"])
+        observe = functools.partial(_observe, scope, request)
+        if request.get("ablate"):
+            return {"rows": list(_ablation(scope, observe, blocks))}
+        return {"wrong": list(map(dataclasses.asdict, _judged(scope, observe, blocks, request)))}
+    except Exception as error:
+        return {"error": describe(error)}
+
+
+@functools.lru_cache(maxsize=1)
+def _defined(imports: str, source: str, device: str) -> dict[str, Any]:
+    """Executes the source. The last one is kept, compiled, for tries on other values."""
+    with uncompiled():  # a script of the user's may compile its model as it is imported
+        defined(imports, device)
+    torch.compiler.reset()
+    reference, scope = unrolled(source, device)["fn"], defined(source, device)
+    scope["unrolled"] = reference
+    return scope
+
+
+def _judged(
+    scope: dict[str, Any], observe: _Observe, blocks: list[Tensor], request: dict[str, Any]
+) -> list[WrongOutput]:
     """Runs a candidate compiled and eagerly, and finds the observations that differ.
 
     Values are judged by the checker's own verdict. A difference counts only if
     `torch.testing.assert_close` can see it too, since that is all that `repro.py` has.
     """
+    aspects = [Aspect(aspect) for aspect, _ in request["observations"]]
+    actual, expected = observe(scope["compiled"], *blocks), observe(scope["fn"], *blocks)
+    wrong = [
+        _exactly(index, aspect, actual[index], expected[index])
+        for index, aspect in enumerate(aspects)
+        if aspect is not Aspect.VALUES
+    ]
+    chosen = [
+        index
+        for index, aspect in enumerate(aspects)
+        if aspect is Aspect.VALUES and not _is_equal(actual[index], expected[index])
+    ]
 
-    def __init__(self) -> None:
-        self._source, self._scope = "", dict[str, Any]()
+    def reference(*given: Tensor) -> Sequence[Tensor]:
+        seen = observe(scope["unrolled"], *given)
+        return [seen[index] for index in chosen]
 
-    def answer(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Any error is the candidate's: a function that does not compile or run is of no use."""
-        try:
-            if request.get("ablate"):
-                return {"rows": list(self._ablation(request))}
-            return {"wrong": list(map(dataclasses.asdict, self.try_out(request)))}
-        except Exception as error:
-            return {"error": describe(error)}
+    fixed = Tolerances.parse(request["tolerance"]) if request["tolerance"] else None
+    judge = Judge(reference, fixed, max_bytes=request["max_bytes"])
+    if request["is_opaque"] and chosen:
+        # The verdict cannot follow rounding through a Triton launch. Only a gross error counts.
+        results = [expected[index] for index in chosen]
+        fixed = fixed or _loosest(results)
+        judge = Judge(lambda *_: results, fixed, max_bytes=request["max_bytes"])
+    verdict = judge(blocks, [actual[index] for index in chosen]) if chosen else Verdict(True)
+    if verdict.undecided:
+        raise RuntimeError(verdict.undecided)
+    small = all(tensor.numel() <= _MAX_WHOLE for tensor in (*blocks, *expected))
+    suspect = verdict.mismatches and small and not fixed
+    precise = _in_float64(reference, blocks) if suspect else ()
+    for at, (mismatch, mask) in enumerate(zip(verdict.mismatches, verdict.masks, strict=True)):
+        index = chosen[mismatch.output]
+        if not (precise and _equal_within(mask, actual[index], precise[mismatch.output])):
+            summary = describe_mismatch(verdict, at, actual[index])
+            wrong.append(_assessed(index, summary, mismatch, mask, actual[index], expected[index]))
+    found = sorted(filter(None, wrong), key=lambda own: own.index)
+    # Without the verdict, nothing is known of which elements only round.
+    return [dataclasses.replace(own, clean=own.clean or request["is_opaque"]) for own in found]
 
-    def try_out(self, request: dict[str, Any]) -> list[WrongOutput]:
-        blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
-        scope = self._defined(request)
-        aspects = [Aspect(aspect) for aspect, _ in request["observations"]]
 
-        observe = functools.partial(_observe, scope, request)
-        actual, expected = observe(scope["compiled"], *blocks), observe(scope["fn"], *blocks)
-        wrong = [
-            _exactly(index, aspect, actual[index], expected[index])
-            for index, aspect in enumerate(aspects)
-            if aspect is not Aspect.VALUES
-        ]
-        chosen = [
-            index
-            for index, aspect in enumerate(aspects)
-            if aspect is Aspect.VALUES and not _is_equal(actual[index], expected[index])
-        ]
-
-        def reference(*given: Tensor) -> Sequence[Tensor]:
-            seen = observe(scope["unrolled"], *given)
-            return [seen[index] for index in chosen]
-
-        fixed = Tolerances.parse(request["tolerance"]) if request["tolerance"] else None
-        judge = Judge(reference, fixed, max_bytes=request["max_bytes"])
-        if request["is_opaque"] and chosen:
-            # The verdict cannot follow rounding through a Triton launch. Only a gross error counts.
-            results = [expected[index] for index in chosen]
-            fixed = fixed or _loosest(results)
-            judge = Judge(lambda *_: results, fixed, max_bytes=request["max_bytes"])
-        verdict = judge(blocks, [actual[index] for index in chosen]) if chosen else Verdict(True)
-        if verdict.undecided:
-            raise RuntimeError(verdict.undecided)
-        small = all(tensor.numel() <= _MAX_WHOLE for tensor in (*blocks, *expected))
-        suspect = verdict.mismatches and small and not fixed
-        precise = _in_float64(reference, blocks) if suspect else ()
-        for at, (mismatch, mask) in enumerate(zip(verdict.mismatches, verdict.masks, strict=True)):
-            index = chosen[mismatch.output]
-            if not (precise and _equal_within(mask, actual[index], precise[mismatch.output])):
-                summary = describe_mismatch(verdict, at, actual[index])
-                wrong.append(
-                    _assessed(index, summary, mismatch, mask, actual[index], expected[index])
-                )
-        found = sorted(filter(None, wrong), key=lambda own: own.index)
-        # Without the verdict, nothing is known of which elements only round.
-        return [dataclasses.replace(own, clean=own.clean or request["is_opaque"]) for own in found]
-
-    def _ablation(self, request: dict[str, Any]) -> Iterator[list[str]]:
-        """For the one observation under each backend: how far it is from eager and from float64."""
-        blocks = torch.load(request["blocks"], weights_only=True, mmap=True)
-        scope = self._defined(request)
-        observe = functools.partial(_observe, scope, request)
-        (eager,) = observe(scope["fn"], *blocks)
-        precise = _in_float64(functools.partial(observe, scope["unrolled"]), blocks)
-        functions = {name: torch.compile(scope["fn"], backend=name) for name in _BACKENDS}
-        for name, function in {"": scope["fn"], **functions, "inductor": scope["compiled"]}.items():
-            (value,) = observe(function, *blocks)
-            yield [name, _distance(value, eager), _distance(value, *precise) if precise else ""]
-
-    def _defined(self, request: dict[str, Any]) -> dict[str, Any]:
-        """Executes the source, unless it is the last one again, which is compiled already."""
-        source, device = request["source"], request["device"]
-        if source != self._source:
-            with uncompiled():  # a script of the user's may compile its model as it is imported
-                defined("\n".join(request["imports"]), device)
-            torch.compiler.reset()
-            self._source, reference = "", unrolled(source, device)["fn"]
-            self._scope = defined(source, device)
-            self._source, self._scope["unrolled"] = source, reference
-        return self._scope
+def _ablation(
+    scope: dict[str, Any], observe: _Observe, blocks: list[Tensor]
+) -> Iterator[list[str]]:
+    """For the one observation under each backend: how far it is from eager and from float64."""
+    (eager,) = observe(scope["fn"], *blocks)
+    precise = _in_float64(functools.partial(observe, scope["unrolled"]), blocks)
+    functions = {name: torch.compile(scope["fn"], backend=name) for name in _BACKENDS}
+    for name, function in {"": scope["fn"], **functions, "inductor": scope["compiled"]}.items():
+        (value,) = observe(function, *blocks)
+        yield [name, _distance(value, eager), _distance(value, *precise) if precise else ""]
 
 
 def _observe(
@@ -280,5 +275,5 @@ def _rounded_down(number: float) -> float:
     return float(f"{digits[0]}e{exponent}") if exponent else 0.0
 
 
-def main() -> None:
-    serve(CandidateJudge().answer)
+if __name__ == "__main__":
+    serve(answer)

@@ -9,7 +9,7 @@ import torch
 from acccheck.dumps.graph_dump import GraphSpec, Subject
 from acccheck.graph_check.surroundings import PrintedGraph
 from acccheck.workflows.minimize.runner import CandidateRunner
-from acccheck.workflows.minimize.worker import CandidateJudge
+from acccheck.workflows.minimize.worker import _defined, answer
 
 
 def subject(fn, *values, **spec):
@@ -41,4 +41,5 @@ class LocalRunner(CandidateRunner):
     """With the worker in this process."""
 
     def _ask(self, request, interpreted):
-        return json.loads(json.dumps(CandidateJudge().answer(json.loads(json.dumps(request)))))
+        _defined.cache_clear()  # `torch.compile` may be another function by now
+        return json.loads(json.dumps(answer(json.loads(json.dumps(request)))))

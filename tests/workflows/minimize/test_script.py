@@ -69,9 +69,7 @@ def test_a_cut_takes_values_as_they_are_when_read_and_drops_random_ops():
 
 def test_the_issue_has_versions_and_settings_and_keeps_text_inside_its_fence(tmp_path):
     snapshot = tmp_path / "data_fail_1.pth"
-    case = FailureCase(
-        "op", "op\n# forged", snapshot, [], "cpu", options={"a.b": 2}, setting="c = 1"
-    )
+    case = FailureCase("op\n# forged", snapshot, [], "cpu", options={"a.b": 2}, setting="c = 1")
     evidence = issue.Evidence(Aspect.VALUES, "one row", ["aten.amax.default"], is_gradient=True)
     page = issue.draft(case, evidence, "x = '```'\n", "not close", [])
     assert page.startswith("# [inductor] torch.compile gives a wrong gradient for `amax` on cpu")
