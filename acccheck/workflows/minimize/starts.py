@@ -279,5 +279,5 @@ def _of_slice(part: Slice, inputs: Sequence[Any], spec: GraphSpec) -> Subject:
     names = (*kept.inputs, *part.symbols)
     given = dataclasses.replace(part, ops=ancestors(part.ops, *names), outputs=names)
     values = dict(zip(names, function_of(given, spec.device)(*inputs), strict=True))
-    ops = tuple(op for own in kept.ops for op in plain[own.name])
-    return Subject(spec, values).with_spec(ops=ops, outputs=kept.outputs)
+    lines = tuple(op for own in kept.ops for op in plain[own.name])
+    return Subject(spec, values).with_spec(ops=lines, outputs=kept.outputs)
