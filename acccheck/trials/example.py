@@ -237,8 +237,8 @@ class Example:
     def _split(self, axes: list[Axis]) -> list[list[Axis]]:
         """Tells apart the sizes that are equal by chance, as in a square matrix.
 
-        Those that start at the same place in their tensors stay together even so. Attention's
-        reference takes more keys than queries, and most kernels do not.
+        Among three or more matrices, those at the same place in their tensors stay together even
+        so. Attention's reference takes more keys than queries, and most kernels do not.
         """
         size = self._size(axes[0])
         if size == 1 or size in self.numbers or len(axes) > _MOST_AXES:
@@ -249,6 +249,8 @@ class Example:
                 if len(part) < len(rest) and set(part) <= set(rest) and self._accepts(part):
                     found.append(list(part))
                     rest = [axis for axis in rest if axis not in part]
+        if len({at for at, _ in axes if self.tensors[at].dim() > 1}) < 3:
+            return [*found, rest]
         by_place: dict[int, list[Axis]] = {}
         for group in (*found, rest):
             at, dim = group[0]

@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..base.comparing import plain, same
+from ..base.comparing import same
 from ..base.devices import default_cap, main_device
 from ..base.interrupts import ignoring
 from ..base.isolation import no_grad_or_autocast
@@ -98,30 +98,26 @@ def judge_handwritten(
     with no_grad_or_autocast():
         actual = [output.detach() for output in actual]
         truth, rounded = _allow_roundings(tape, inputs, narrow)
-        judged, typical = list(truth), [_typical(value) for value in truth]
+        typical = [_typical(value) for value in truth]
+        judged = list(truth)
         for at in formed:
-            judged[at] = value = _before_rounding(actual[at], truth[at])
             is_inexact = tape.history(tape.outputs[at]).inexact
-            if is_inexact and at not in rounded:
-                nearer = truth[at] + (value - truth[at]) / _OTHER_ALGORITHM
-                judged[at] = nearer.where(nearer.isfinite(), value)
-            if value.dtype in _WIDE and (is_inexact or not typical[at]):
-                # An output that is all zeros has no size of its own.
-                size = typical[at] or max(typical)
-                is_coarse = at in rounded or (rounded and not typical[at])
-                unit = (
-                    torch.finfo(narrow).eps
-                    if is_coarse
-                    else _OTHER_ALGORITHM * rules.unit(value.dtype)
-                )
-                cancels = (truth[at].abs() < size) & ((value - truth[at]).abs() <= 2 * unit * size)
-                judged[at] = truth[at].where(cancels, judged[at])
+            # An output that is all zeros has no size of its own, and goes by the others.
+            size = (typical[at] if is_inexact else 0.0) if typical[at] else max(typical)
+            is_rounded = at in rounded or (bool(rounded) and not typical[at])
+            judged[at] = _discounted(
+                actual[at], truth[at], is_inexact, size, narrow if is_rounded else None
+            )
         decision = decide(tape, inputs, judged, truth, criteria, outputs=formed)
         masks = {at: wrong.mask for at, wrong in decision.wrong.items()}
         if decision.suspects and not masks:
             decision.actual = actual
             return Verdict(False, undecided=undecided(decision, range(len(actual)))[1])
-        rest = {at: actual[at] for at in rounded if at in formed and at not in masks}
+        rest = {
+            at: actual[at]
+            for at in rounded
+            if at in formed and at not in masks and typical[at] > torch.finfo(narrow).tiny
+        }
         for at in _off_as_a_whole(tape, inputs, rest, truth, narrow):
             masks[at] = ~same(actual[at], truth[at].to(actual[at].dtype))
         wrong = [at for at in range(len(actual)) if at in masks or at not in formed]
@@ -260,6 +256,26 @@ def _typical(values: Tensor) -> float:
     return float(sizes[sizes != 0].median()) if sizes.numel() and sizes.any() else 0.0
 
 
+def _discounted(
+    actual: Tensor, truth: Tensor, is_inexact: bool, typical: float, narrow: torch.dtype | None
+) -> Tensor:
+    """An output without the part of its error that another algorithm explains.
+
+    `narrow` is the type of the roundings that reach it, if any do.
+    """
+    value = _before_rounding(actual, truth)
+    if value.dtype not in _WIDE:
+        return value
+    error = value - truth
+    unit = torch.finfo(narrow).eps if narrow else _OTHER_ALGORITHM * rules.unit(value.dtype)
+    # Below its least normal number, float16 rounds in even steps.
+    size = max(typical, torch.finfo(narrow).tiny) if narrow else typical
+    cancels = (truth.abs() < size) & (error.abs() <= 2 * unit * size)
+    if is_inexact and not narrow:
+        value = (truth + error / _OTHER_ALGORITHM).where(error.isfinite(), value)
+    return truth.where(cancels, value)
+
+
 def _before_rounding(actual: Tensor, truth: Tensor) -> Tensor:
     """Of the float32 values that round to a 16-bit output, those nearest to the truth."""
     if actual.dtype not in HALF_TYPES:
@@ -288,12 +304,11 @@ def _off_as_a_whole(
 
     excess = {}
     for at, output in actual.items():
-        sizes = rules.finite(plain(truth[at]).float()).abs()
-        if output.is_floating_point() and output.element_size() > 1 and sizes.any():
-            shares = sizes / sizes.max()
-            if shares.sum() ** 2 >= _ENOUGH_ELEMENTS * shares.square().sum():
-                excess[at] = errors(at, output)
-                excess[at][1] -= torch.finfo(narrow).eps / 2
+        sizes = rules.finite(truth[at]).abs()
+        shares = sizes / sizes.max()
+        if shares.sum() ** 2 >= _ENOUGH_ELEMENTS * shares.square().sum():
+            excess[at] = errors(at, output)
+            excess[at][1] -= torch.finfo(narrow).eps / 2
     signs = Signs(tape)
     for number in range(2 * _PAIRS):
         if not excess:

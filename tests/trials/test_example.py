@@ -26,7 +26,7 @@ def rotary(x, cos):
 @pytest.mark.parametrize(
     ("reference", "shapes", "expected"),
     [
-        (torch.mm, [(8, 8), (8, 8)], [axes("00"), axes("01 10 11")]),
+        (torch.mm, [(8, 8), (8, 8)], [axes("00"), axes("11"), axes("01 10")]),
         (F.scaled_dot_product_attention, [(8, 8)] * 3, [axes("00 10 20"), axes("01 11 21")]),
         (rotary, [(3, 8), (3, 4)], [axes("00 10"), axes("01 11", 2)]),
         (lambda x: torch.cat(x.chunk(2, 1)[::-1], 1), [(3, 8)], [axes("00"), axes("01", 2)]),

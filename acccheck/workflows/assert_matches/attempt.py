@@ -35,7 +35,7 @@ from .call import KERNEL, REFERENCE, PairedCall, Returned
 # What `overwrites=` calls the gradients that a backward pass is given, and the forward's results.
 INCOMING, RESULT = "grad_output", "result"
 # About how many seconds one core takes for a load or store in the interpreter, with the arithmetic
-# round it; and, with the backward and the verdict, for an op of the reference and for each element
+# round it; and, with the verdict, for an op of the reference and for each element
 # that it makes. The cost is counted and not timed, so that every run tries the same inputs.
 _ACCESS_COST, _STEP_COST, _ELEMENT_COST = 6e-4, 2e-3, 1e-7
 # A tensor that spans more bytes than this is copied without what lies between its elements.
@@ -113,6 +113,7 @@ class Attempt:
             with self._raising_is(TrialStatus.REJECTED):
                 due, tape = self.forward_of_reference()
             elements = sum(value.numel for value in tape.values)
+            elements *= 3 if self._wanted else 1  # a backward makes twice as many
             self.result.cost = len(tape.steps) * _STEP_COST + elements * _ELEMENT_COST
             self.result.draws = tape.random
             self.result.has_backward = any(getattr(v, "requires_grad", False) for v in due.values())

@@ -30,7 +30,7 @@ _NARROWER = {
     torch.float16: ("bfloat16",),
 }
 # In the estimated seconds of `TrialResult.cost`. A dearer example is made smaller first, and no
-# size is tried that would cost more than the second figure.
+# size is tried that would cost more than the second figure, which more than two dimensions share.
 _CHEAP, _DEAR = 0.15, 1.0
 # Every size grows to about this, if it can be afforded. It grows on while a block is at least half
 # as large, so that it passes the cap of a block that follows it.
@@ -177,6 +177,10 @@ class Search:
             yield {f"{name}.values": "negative"}
         if first:
             yield {f"{first[0]}.values": "far", "requires_grad": ()}
+        if len(noise) > 1:
+            # All their dot products lie below the -10000 with which some kernels mask.
+            opposed = {f"{noise[0]}.values": "offset", f"{noise[1]}.values": "far"}
+            yield {**opposed, "requires_grad": ()}
         if self._named(ValueKind.MASK):
             yield from ({"masks": style} for style in MASKS)
         for (at, label), is_default in self.example.labels.items():
@@ -186,7 +190,7 @@ class Search:
             else:
                 why = "it has no ignore_index, and takes that for a class"
                 self.results[tuple(change.items())] = TrialResult(TrialStatus.REFUSED, why)
-        if self.result({**self._base, "values": "offset"}).status is TrialStatus.PASSED:
+        if self.passes({**self._base, "values": "offset"}):
             yield {"call": "interleaved"}
 
     def _knows(self, at: int, label: int) -> bool:
@@ -261,10 +265,11 @@ class Search:
         near = sorted({own + 1, 2 * own, dimension.size + 1, *beside})
         # No multiples of any block, and each beyond a likely cap: 149, 581, 2309 and so on.
         ladder = [2**power + 2 ** (power - 3) + 5 for power in range(7, 18, 2)]
-        refusals = 0
+        share = _DEAR * min(1, 2 / len(self.example.dimensions))
+        refusals, dear = 0, max(share, 3 * self.result(small).cost)
         for size in (*near, *(size for size in ladder if size > near[-1])):
             is_beyond = max(costs) > max(_USUAL_REACH, 2 * max(self._blocks, default=0))
-            if is_beyond or refusals > 2 or (size > own + 1 and _predicted(costs, size) > _DEAR):
+            if is_beyond or refusals > 2 or (size > own + 1 and _predicted(costs, size) > dear):
                 break
             refusals += 1
             rounder = size, -(-size // 16) * 16, 2 ** (size - 1).bit_length()
@@ -315,6 +320,7 @@ class Search:
         count = max(result.watch.config_count for result in self.results.values())
         dice = random.Random(self._seed)
         for config in range(1, count):
+            self.passes({"config": config})  # the example may be larger than the base
             yield {"config": config}
             yield {"config": config, **self._mixed_sizes(dice)}
 

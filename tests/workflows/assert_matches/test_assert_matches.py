@@ -207,6 +207,15 @@ def test_values_that_the_example_lacks(kernel, reference, trial):
     assert trial_of(kernel, reference, torch.randn(4, 32), vary=["values"]) == trial
 
 
+def test_a_finite_number_is_no_mask():
+    def attention(fill):
+        future = lambda q: torch.ones(len(q), len(q), dtype=torch.bool).triu(1)  # noqa: E731
+        return lambda q, k, v: (q @ k.T).masked_fill(future(q), fill).softmax(1) @ v
+
+    found = trial_of(attention(-1e4), attention(-math.inf), [*torch.randn(3, 8, 4)], vary="values")
+    assert "far" in found.values()
+
+
 def loss(divides_by):
     def kernel(logits, labels):
         hits = torch.arange(logits.size(1)) == labels[:, None]
