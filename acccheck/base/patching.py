@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib
-import inspect
+import contextlib
+import functools
+import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
-
-_INHERITED = object()
+from unittest import mock
 
 
 class MissingTarget(LookupError):
@@ -27,14 +27,16 @@ class Patch:
     # For what exists in some supported versions only.
     optional: bool = False
 
+    @classmethod
+    def around(cls, target: str, hook: Callable[..., Any]) -> Patch:
+        """Replaces a function or method by one that calls `hook(original, *args, **kwargs)`."""
+        return cls(target, lambda old: functools.wraps(old)(lambda *a, **k: hook(old, *a, **k)))
+
     def locate(self) -> tuple[Any, str] | None:
         module, _, path = self.target.partition(":")
-        *parents, name = path.split(".")
+        parents, _, name = path.rpartition(".")
         try:
-            owner = importlib.import_module(module)
-            for parent in parents:
-                owner = getattr(owner, parent)
-            getattr(owner, name)
+            getattr(owner := pkgutil.resolve_name(f"{module}:{parents}"), name)
         except (ImportError, AttributeError) as error:
             if self.optional:
                 return None
@@ -50,31 +52,20 @@ class PatchSet:
 
     def __init__(self, patches: Iterable[Patch]) -> None:
         self._patches = tuple(patches)
-        self._originals: list[tuple[Any, str, Any]] | None = None
-
-    @property
-    def installed(self) -> bool:
-        return self._originals is not None
+        self._undoing, self.installed = contextlib.ExitStack(), False
 
     def install(self) -> None:
         if self.installed:
             return
         located = [(patch, place) for patch in self._patches if (place := patch.locate())]
-        self._originals = []
+        self.installed = True
         for patch, (owner, name) in located:
-            current = getattr(owner, name)
-            # A class must get back its own staticmethod or classmethod, not the bound function.
-            original = vars(owner).get(name, _INHERITED) if inspect.isclass(owner) else current
-            self._originals.append((owner, name, original))
-            setattr(owner, name, patch.wrap(current))
+            replacement = patch.wrap(getattr(owner, name))
+            self._undoing.enter_context(mock.patch.object(owner, name, replacement))
 
     def undo(self) -> None:
-        for owner, name, original in reversed(self._originals or []):
-            if original is _INHERITED:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-        self._originals = None
+        self._undoing.close()
+        self.installed = False
 
     def __enter__(self) -> PatchSet:
         self.install()

@@ -103,7 +103,7 @@ class BudgetedCalls:
         sites, paid = self._schedule.sites, self._choose(sizes)
         replacing = self._replacing() if self._has_fallback else []
         if not (paid or replacing):
-            self._schedule.session.skip_call(self._unsampled)
+            self._schedule.session.count_skips(self._unsampled)
             return LaunchLoop(sites, others) if others else None
         if paid:
             _wait(paid[0])  # the work of earlier graphs is not this one's

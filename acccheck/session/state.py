@@ -296,28 +296,23 @@ class Session:
         """Counts a skip, and logs it the first time."""
         if reason.is_undecided:
             self._undecided(record, reason)
-            return
-        with self._lock:
-            if reason.text in record.skip_reasons:  # as at nearly every library call
-                record.skipped += 1
-                record.skip_reasons[reason.text] += 1
-                return
-            new = record.count_skip(reason)
-        if new:
+        elif self.count_skips(((record, reason, 1),)):
             say = logger.debug if reason.is_chosen else logger.warning
             level = "kernel" if isinstance(record, KernelRecord) else "graph"
             say(printable(f"{level}={record.name} skipped: {reason}"))
 
-    def skip_call(self, launches: Iterable[tuple[KernelRecord, SkipReason, int]]) -> None:
-        """Counts all the launches of a call that the budget leaves unchecked, and logs nothing."""
+    def count_skips(self, skips: Iterable[tuple[Tally, SkipReason, int]]) -> bool:
+        """Counts each of these skips so many times, in silence. Returns whether a reason is new."""
+        is_new = False
         with self._lock:
-            for record, reason, times in launches:
+            for record, reason, times in skips:
                 # Nearly every call under a budget ends here, and `count_skip` costs thrice this.
                 if (text := reason.text) in record.skip_reasons:
                     record.skipped += times
                     record.skip_reasons[text] += times
                 else:
-                    record.count_skip(reason, times)
+                    is_new |= record.count_skip(reason, times)
+        return is_new
 
     def skip_kernels(self, graph: str, reason: SkipReason) -> None:
         """For a graph whose launches are neither checked nor counted."""

@@ -27,7 +27,7 @@ class Job:
             sites=sites,
             checks=self.checks,
             settings=SimpleNamespace(fallback=Fallback(), stages=False),
-            session=SimpleNamespace(skip_call=list),
+            session=SimpleNamespace(count_skips=list),
         )
         self.calls = sampling.BudgetedCalls(schedule, share, None)
         self.calls._checking = lambda wanted, _: SimpleNamespace(needs=wanted)

@@ -66,7 +66,7 @@ def test_no_count_is_lost(session):
         for _ in range(500):
             session.count_pass(record)
             session.skip(record, unsampled)
-            session.skip_call([(record, unsampled, 2)])
+            session.count_skips([(record, unsampled, 2)])
             session.recount_as_failed(record, unsampled, None)
             session.repeat(wrong())
         return session.state_for(session, list)

@@ -390,22 +390,18 @@ def _recording(graph: Any) -> _Compilation | None:
     return graph._acccheck  # type: ignore[no-any-return]
 
 
-def _run_node(original: Any) -> Any:
-    @functools.wraps(original)
-    def run_node(graph: Any, node: Any) -> Any:
-        if (recording := _recording(graph)) is None or recording.is_inlining:
-            return original(graph, node)
-        if is_ordering(node):
-            recording.note(recording.binder(graph).enter, node)
-        recording.is_inlining = str(node.target) == "invoke_quant"
-        try:
-            result = original(graph, node)
-        finally:
-            recording.is_inlining = False
-        recording.note(recording.binder(graph).lowered, node, result)
-        return result
-
-    return run_node
+def _run_node(original: Any, graph: Any, node: Any) -> Any:
+    if (recording := _recording(graph)) is None or recording.is_inlining:
+        return original(graph, node)
+    if is_ordering(node):
+        recording.note(recording.binder(graph).enter, node)
+    recording.is_inlining = str(node.target) == "invoke_quant"
+    try:
+        result = original(graph, node)
+    finally:
+        recording.is_inlining = False
+    recording.note(recording.binder(graph).lowered, node, result)
+    return result
 
 
 def _copy_input(original: Any) -> Any:
@@ -418,76 +414,54 @@ def _copy_input(original: Any) -> Any:
     return staticmethod(copy_input)
 
 
-def _to_dtype(original: Any) -> Any:
-    @functools.wraps(original)
-    def to_dtype(source: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(source, *args, **kwargs)
-        if recording := _recording(V.graph):
-            recording.note(recording.binder(V.graph).cast, source, result)
-        return result
-
-    return to_dtype
+def _to_dtype(original: Any, source: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(source, *args, **kwargs)
+    if recording := _recording(V.graph):
+        recording.note(recording.binder(V.graph).cast, source, result)
+    return result
 
 
-def _apply_lowering_pattern(original: Any) -> Any:
-    @functools.wraps(original)
-    def apply(entry: Any, match: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_marked():
-            # Without its fragment the pattern has no reference, which is a skip that says so.
-            with guard("keeping the ops of a pattern"), contextlib.suppress(KeyError):
-                formulas.keep(match)
-        return original(entry, match, *args, **kwargs)
-
-    return apply
+def _apply_lowering_pattern(
+    original: Any, entry: Any, match: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if is_marked():
+        # Without its fragment the pattern has no reference, which is a skip that says so.
+        with guard("keeping the ops of a pattern"), contextlib.suppress(KeyError):
+            formulas.keep(match)
+    return original(entry, match, *args, **kwargs)
 
 
-def _mark_run(original: Any) -> Any:
-    @functools.wraps(original)
-    def mark_run(node: Any) -> Any:
-        if recording := _recording(V.graph):
-            wrapper = V.graph.wrapper_code
-            recording.note(recording.trace(wrapper).mark, len(wrapper.lines), node)
-        return original(node)
-
-    return mark_run
-
-
-def _codegen_extern_call(original: Any) -> Any:
-    @functools.wraps(original)
-    def codegen_extern_call(scheduler: Any, node: Any) -> Any:
-        if not (recording := _recording(V.graph)):
-            return original(scheduler, node)
+def _mark_run(original: Any, node: Any) -> Any:
+    if recording := _recording(V.graph):
         wrapper = V.graph.wrapper_code
-        start = len(wrapper.lines)
-        result = original(scheduler, node)
-        recording.note(recording.trace(wrapper).extern, start, wrapper.lines, node)
-        return result
-
-    return codegen_extern_call
+        recording.note(recording.trace(wrapper).mark, len(wrapper.lines), node)
+    return original(node)
 
 
-def _run_wrapper_ir_passes(original: Any) -> Any:
-    @functools.wraps(original)
-    def run_wrapper_ir_passes(wrapper: Any, *args: Any, **kwargs: Any) -> Any:
-        # The markers are comments that hug a launch, so the planning of memory does not see them.
-        if recording := _recording(V.graph):
-            trace = recording.trace(wrapper)
-            recording.note(trace.insert_markers, V.graph, wrapper.lines, recording.launches)
-        return original(wrapper, *args, **kwargs)
-
-    return run_wrapper_ir_passes
+def _codegen_extern_call(original: Any, scheduler: Any, node: Any) -> Any:
+    if not (recording := _recording(V.graph)):
+        return original(scheduler, node)
+    wrapper = V.graph.wrapper_code
+    start = len(wrapper.lines)
+    result = original(scheduler, node)
+    recording.note(recording.trace(wrapper).extern, start, wrapper.lines, node)
+    return result
 
 
-def _codegen(original: Any) -> Any:
-    @functools.wraps(original)
-    def codegen(graph: Any, *args: Any, **kwargs: Any) -> Any:
-        result = original(graph, *args, **kwargs)
-        if recording := vars(graph).get("_acccheck"):
-            graph._acccheck = None
-            result[0].value = _planned(graph, result[0].value, recording)
-        return result
+def _run_wrapper_ir_passes(original: Any, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+    # The markers are comments that hug a launch, so the planning of memory does not see them.
+    if recording := _recording(V.graph):
+        trace = recording.trace(wrapper)
+        recording.note(trace.insert_markers, V.graph, wrapper.lines, recording.launches)
+    return original(wrapper, *args, **kwargs)
 
-    return codegen
+
+def _codegen(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
+    result = original(graph, *args, **kwargs)
+    if recording := vars(graph).get("_acccheck"):
+        graph._acccheck = None
+        result[0].value = _planned(graph, result[0].value, recording)
+    return result
 
 
 def _planned(graph: Any, source: str, recording: _Compilation) -> str:
@@ -503,14 +477,16 @@ def _planned(graph: Any, source: str, recording: _Compilation) -> str:
 
 
 PATCHES = (
-    Patch("torch._inductor.graph:GraphLowering.run_node", _run_node),
-    Patch("torch._inductor.graph:GraphLowering.codegen", _codegen),
+    Patch.around("torch._inductor.graph:GraphLowering.run_node", _run_node),
+    Patch.around("torch._inductor.graph:GraphLowering.codegen", _codegen),
     Patch("torch._inductor.ir:ExternKernel.copy_input", _copy_input),
-    Patch("torch._inductor.lowering:to_dtype", _to_dtype),
-    Patch("torch._inductor.pattern_matcher:LoweringPatternEntry.apply", _apply_lowering_pattern),
-    Patch("torch._inductor.scheduler:BaseSchedulerNode.mark_run", _mark_run),
-    Patch("torch._inductor.scheduler:Scheduler.codegen_extern_call", _codegen_extern_call),
-    Patch(
+    Patch.around("torch._inductor.lowering:to_dtype", _to_dtype),
+    Patch.around(
+        "torch._inductor.pattern_matcher:LoweringPatternEntry.apply", _apply_lowering_pattern
+    ),
+    Patch.around("torch._inductor.scheduler:BaseSchedulerNode.mark_run", _mark_run),
+    Patch.around("torch._inductor.scheduler:Scheduler.codegen_extern_call", _codegen_extern_call),
+    Patch.around(
         "torch._inductor.codegen.wrapper:PythonWrapperCodegen.run_wrapper_ir_passes",
         _run_wrapper_ir_passes,
     ),
