@@ -168,7 +168,7 @@ def _gap(what: str, reason: SkipReason) -> Gap:
 
 def _listed(noun: str, names: Sequence[str]) -> str:
     if len(names) == 1:
-        return f"{noun} {names[0]} was" if noun == "kernel" else f"{names[0]} was"
+        return f"{names[0]} was" if names[0].startswith("the ") else f"{noun} {names[0]} was"
     more = ", ..." if len(names) > _MAX_NAMES else ""
     return f"{len(names):,} {noun}s ({', '.join(names[:_MAX_NAMES])}{more}) were"
 

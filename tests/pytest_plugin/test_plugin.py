@@ -233,6 +233,6 @@ def test_a_graph_that_was_not_compared_fails_a_gate(run, flags, strict, red):
         tests, "--acccheck", *flags, preamble=ACTING + UNVERIFIED, ACCCHECK_STRICT=strict
     )
     assert (process.returncode, results["test_it"]) == (int(red), "passed")
-    assert ("missing: f#0/0 was never compared" in results.get("coverage", "")) == red
+    assert ("missing: graph f#0/0 was never compared" in results.get("coverage", "")) == red
     assert "0 of 1 graph compared with eager" in process.stdout
     assert "Conclusion: partial." in process.stdout
