@@ -61,12 +61,21 @@ class Variable:
 
 @dataclass(frozen=True)
 class Output:
+    """Where a launch leaves one output of its slice."""
+
     value: str  # reads it from the last step's results
     store: tuple[str, ...]  # statements that put `value` in its place
 
 
 @dataclass(frozen=True)
 class Unit:
+    """One check: some launches, and the slice of the graph that they stand for.
+
+    It is one launch, unless that launch's output is no value of the graph. `variables` say what to
+    take from the wrapper and when. `inputs` turn those into the slice's arguments, and `outputs`
+    read what the kernel made of them. A unit that cannot be checked has the reason in `skip`.
+    """
+
     steps: tuple[int, ...]
     skip: str = ""
     slice: Slice = Slice()
@@ -97,6 +106,8 @@ class Unit:
 
 @dataclass(frozen=True)
 class LaunchStep:
+    """One launch of a wrapper, with what the wrapper hands to the checker before and after it."""
+
     kernel: int | None  # None for what is no launch but may write, such as a loop
     arguments: tuple[str, ...] = ()  # expressions handed over before the launch
     results: tuple[tuple[str, str], ...] = ()  # name and expression of those handed over after it
@@ -116,6 +127,8 @@ class LaunchStep:
 
 @dataclass(frozen=True)
 class Kernel:
+    """What a launch calls: a generated kernel, one of the user's, or a library."""
+
     name: str
     id: str
     backend: str  # triton, cpp or extern
@@ -132,6 +145,11 @@ class Function:
 
 @dataclass(frozen=True)
 class Plan:
+    """All the checks of one wrapper. It is stored in that as JSON, and so is cached with it.
+
+    The names and defaults of the fields, here and in the classes above, are the stored format.
+    """
+
     graph: str
     kernels: tuple[Kernel, ...]
     functions: tuple[Function, ...]

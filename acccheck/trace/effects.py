@@ -29,6 +29,8 @@ _FILLS = ops.names("uniform normal exponential cauchy geometric log_normal rando
 
 
 class EffectCall(NamedTuple):
+    """One call that must not run twice, in the form in which eager's and the wrapper's agree."""
+
     name: str  # such as "mylib::rope", the same for in-place and `out=` variants
     operands: list[Tensor]
     scalars: dict[str, Any]  # the arguments that are numbers or text

@@ -45,7 +45,7 @@ _CASTS = {torch.float32: Tensor.float, torch.bfloat16: Tensor.bfloat16, torch.fl
 _Call = tuple[Any, Sequence[Any], dict[str, Any]]
 
 
-class Listing(NamedTuple):
+class FunctionText(NamedTuple):
     """The text of a function. Arguments of ops enter as objects in the namespace, never as text."""
 
     parameters: tuple[str, ...]
@@ -60,7 +60,7 @@ class Listing(NamedTuple):
         return namespace.pop("estimate")
 
 
-def listing(tape: Tape, arity: int) -> Listing:
+def function_text(tape: Tape, arity: int) -> FunctionText:
     """A function of `arity` inputs, which runs the steps that the tape's outputs need."""
     namespace: dict[str, Any] = {}
     taken_by: dict[str, int] = {}
@@ -90,7 +90,7 @@ def listing(tape: Tape, arity: int) -> Listing:
     namespace |= {f"v{slot}": tensor for slot, tensor in tape.constants.items() if slot in read}
     given = {position: f"v{slot}" for slot, position in tape.inputs.items()}
     parameters = tuple(given.get(at, f"a{at}") for at in range(arity))
-    return Listing(parameters, tuple(lines), namespace, taken_by)
+    return FunctionText(parameters, tuple(lines), namespace, taken_by)
 
 
 def _assignments(step: TapeStep, call: str, spell: Callable[[Any], str]) -> list[str]:

@@ -71,6 +71,8 @@ class Piece:
 
 
 class Cost(NamedTuple):
+    """What it takes to compute a piece, counted in elements."""
+
     work: int  # elements read and written
     largest: int  # elements of the largest tensor that is made, or widened
     sizes: dict[int, int]  # the same for each step, by its index

@@ -287,6 +287,8 @@ class Unsampled(Exception):
 
 
 class Suspects(NamedTuple):
+    """The elements that the cheaper rules have left, with what those rules learned."""
+
     masks: Mapping[int, Tensor]  # of each output's `plain` elements
     far: Mapping[int, Tensor]  # those that are far beyond the estimate, where that is reliable
     roundings: frozenset[RoundingPoint]  # the 16-bit roundings that the kernel seems to make
