@@ -3,7 +3,7 @@
     python -m benchmarks.handwritten kinds FOLDER   # files with reference, right, wrong, example()
     python -m benchmarks.handwritten released       # released bugs, and the releases that fix them
     python -m benchmarks.handwritten ops            # the ops of the newest releases
-    python -m benchmarks.handwritten faults         # faults planted in those of them that pass
+    python -m benchmarks.handwritten faults         # faults planted in those that have passed
     python -m benchmarks.handwritten table
 
 The releases are installed below --wheels by pip, as they are needed. Each result is a line of
@@ -107,32 +107,30 @@ def released(args: Any, results: Results) -> None:
                 results.get("released", args.seed, f"{bug.op}: {bug.what}", side, measure=measure)
 
 
-def ops(args: Any, results: Results) -> list[tuple[str, str]]:
-    """Returns the ops that pass, each with the type."""
+def ops(args: Any, results: Results) -> None:
     from .catalogue import OPS
 
     use_releases(args.wheels, *NEWEST)
-    passing = []
     for name in fnmatch.filter(OPS, args.only):
         for dtype in DTYPES:
-            row = results.get(
+            results.get(
                 *("ops", args.seed, name, dtype),
                 measure=lambda name=name, dtype=dtype: check_op(name, dtype, args.seed),
             )
-            passing += [] if row["acccheck"] or row.get("undecided") else [(name, dtype)]
-    return passing
 
 
 def faults(args: Any, results: Results) -> None:
     """The ops take turns, until each type has half of --count wrong mutants."""
-    passing = ops(args, results)
-    for dtype in DTYPES:
-        queue = collections.deque(_wrong_mutants(args, results, *x) for x in passing if dtype in x)
-        count = 0
-        while queue and count < args.count // 2:
-            if next(source := queue.popleft(), None):
-                queue.append(source)
-                count += 1
+    use_releases(args.wheels, *NEWEST)
+    rows = [row for row in results.of("ops", args.seed) if fnmatch.fnmatch(row["key"][2], args.only)]
+    passing = [row["key"][2:] for row in rows if not (row["acccheck"] or row.get("undecided"))]
+    queue = collections.deque((own[1], _wrong_mutants(args, results, *own)) for own in passing)
+    counts: collections.Counter[str] = collections.Counter()
+    while queue:
+        dtype, source = queue.popleft()
+        if counts[dtype] < args.count // 2 and next(source, None):
+            queue.append((dtype, source))
+            counts[dtype] += 1
 
 
 def _wrong_mutants(args: Any, results: Results, name: str, dtype: str) -> Iterator[dict[str, Any]]:
