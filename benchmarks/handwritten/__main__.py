@@ -122,7 +122,9 @@ def ops(args: Any, results: Results) -> None:
 def faults(args: Any, results: Results) -> None:
     """The ops take turns, until each type has half of --count wrong mutants."""
     use_releases(args.wheels, *NEWEST)
-    rows = [row for row in results.of("ops", args.seed) if fnmatch.fnmatch(row["key"][2], args.only)]
+    rows = [
+        row for row in results.of("ops", args.seed) if fnmatch.fnmatch(row["key"][2], args.only)
+    ]
     passing = [row["key"][2:] for row in rows if not (row["acccheck"] or row.get("undecided"))]
     queue = collections.deque((own[1], _wrong_mutants(args, results, *own)) for own in passing)
     counts: collections.Counter[str] = collections.Counter()
@@ -159,14 +161,20 @@ def _wrong_mutants(args: Any, results: Results, name: str, dtype: str) -> Iterat
 
 
 def table(args: Any, results: Results) -> None:
-    print("| failed by | of | acccheck | `assert_close` | twice the baseline's error |")
-    print("|---|---|---|---|---|")
+    """A checker gets no credit for the mutants of an op that it fails unchanged."""
+
+    def cell(part: str, group: str, checker: str) -> str:
+        rows = [r for r in results.of(part, args.seed) if r["key"][3] == group and checker in r]
+        if part == "faults":
+            rows = [r for r in rows if not results.rows[("ops", *r["key"][1:4])][checker]]
+        return f"{sum(row[checker] for row in rows)} of {len(rows)}"
+
+    print("| failed by | acccheck | `assert_close` | twice the baseline's error |")
+    print("|---|---|---|---|")
     sides = {"kinds": ("wrong", "right"), "released": ("wrong", "right")}
     for part, groups in (sides | {"ops": DTYPES, "faults": DTYPES}).items():
         for group in groups:
-            rows = [r for r in results.of(part, args.seed) if r["key"][3] == group and "twice" in r]
-            counts = " | ".join(str(sum(row[name] for row in rows)) for name in CHECKERS)
-            print(f"| {part}, {group} | {len(rows)} | {counts} |")
+            print(f"| {part}, {group} | {' | '.join(cell(part, group, x) for x in CHECKERS)} |")
     print(dict(collections.Counter(row["status"] for row in results.of("faults", args.seed))))
     if seconds := [row["seconds"] for row in results.of("ops", args.seed) if not row["acccheck"]]:
         print(f"CPU seconds of a pass: median {statistics.median(seconds)}, most {max(seconds)}")
