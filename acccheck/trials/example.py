@@ -15,6 +15,7 @@ from ..base.comparing import is_finite
 from ..trace import ops
 from ..trace.asserts import may_assert
 from ..trace.ops import OpKind
+from ..trace.rules import rule_of
 from ..trace.tape import Tape, TapeStep
 from .layouts import repeated
 from .values import MASKS, Domain, ValueKind
@@ -22,11 +23,13 @@ from .values import MASKS, Domain, ValueKind
 # How one input differs from the example, such as {"x.size(1)": 48, "dtype": "float16"}. The empty
 # one is the example itself, and leaving a key out undoes that one change.
 Trial = Mapping[str, Any]
+# The arguments that are an int, a float or a bool, by name.
+Numbers = Mapping[str, Any]
 # One dimension of one tensor, both by position.
 Axis = tuple[int, int]
 # Runs the reference on copies of these tensors, with these numbers. It gives all that the call
 # computed, and a tape whose outputs are those copies; or None if the reference raises.
-Probe = Callable[[Sequence[Tensor], Sequence[int]], tuple[Sequence[Tensor], Tape] | None]
+Probe = Callable[[Sequence[Tensor], Numbers], tuple[Sequence[Tensor], Tape] | None]
 
 # Telling equal sizes apart tries subsets of them, and gives up beyond this many.
 _MOST_AXES = 8
@@ -49,7 +52,7 @@ class Dimension(NamedTuple):
 
 
 class Example:
-    """The tensors and whole numbers of one call, and what may change about them.
+    """The tensors and numbers of one call, and what may change about them.
 
     Nothing says what a kernel takes, so the reference is asked. It shows which sizes belong
     together, which integers are indices and into what, and which labels it treats specially. Where
@@ -63,7 +66,7 @@ class Example:
         self,
         names: Sequence[str],
         tensors: Sequence[Tensor],
-        numbers: Sequence[int],
+        numbers: Numbers,
         arguments: int,
         probe: Probe,
         fixed: Collection[str | int] = (),
@@ -81,6 +84,10 @@ class Example:
             for at, step in uses
             if (label := _special_label(step)) is not None and self._is_free(at)
         }
+        # The arguments that the reference takes a softmax of, in which -inf is a mask.
+        softmaxes = (s for s in tape.steps if rule_of(s).normalizes or s.name == "logsumexp")
+        shapes = {tape.values[step.reads[0]].shape for step in softmaxes}
+        self.logits = [names[at] for at in range(arguments) if tensors[at].shape in shapes][:1]
         overwriting = {at for at, step in uses if _overwrites(step)}
         self.domains = [
             Domain(tensor, self._sizes(at), self._bound(at), at in overwriting)
@@ -89,10 +96,10 @@ class Example:
         for at, domain in enumerate(self.domains):
             if not self._is_free(at) or self._is_no_data(at, tape):
                 domain.kind = ValueKind.PATTERN
-        self._products = {at: p for at, n in enumerate(numbers) if (p := self._product_of(n))}
+        self._products = {name: p for name, n in numbers.items() if (p := self._product_of(n))}
         self.dimensions = [self._dimension(axes, tape) for axes in self._groups()]
 
-    def inputs(self, trial: Trial, seed: int) -> tuple[list[Tensor], list[int]]:
+    def inputs(self, trial: Trial, seed: int) -> tuple[list[Tensor], Numbers]:
         """Raises ValueError if there are none. What the trial leaves alone is not copied."""
         shapes = self._shapes_in(trial)
         main = self.dtype
@@ -114,6 +121,11 @@ class Example:
             changes = follows or style is not None
             if shapes[at] != tensor.shape or (changes and domain.kind is not ValueKind.PATTERN):
                 new = domain.draw(shapes[at], style or "fresh", generator, sizes)
+            if domain.kind is ValueKind.INDEX and "masked" in trial.values():
+                # A label must not be one of the masked classes.
+                new = torch.full_like(
+                    new, min(now for old, now in sizes if old == domain.bound) - 1
+                )
             if (label := trial.get(f"{name}.label")) is not None:
                 new = new.clone(memory_format=torch.contiguous_format)
                 new.view(-1)[1::3] = label
@@ -121,7 +133,20 @@ class Example:
             if dtype == main and "dtype" in trial and name not in self._fixed:
                 dtype = getattr(torch, trial["dtype"])
             tensors.append(new.to(tensor.device, dtype))
-        return tensors, self._numbers(shapes)
+        numbers = self._numbers(shapes)
+        return tensors, {name: trial.get(f"{name}.value", n) for name, n in numbers.items()}
+
+    def options(self) -> Iterator[Trial]:
+        """Another value for each float and each flag that makes a difference to the reference."""
+        for name, number in self.numbers.items():
+            if type(number) is not int and name not in self._fixed:
+                other = not number if type(number) is bool else 0.75 * number or 0.125
+                recorded = self._probe(self.tensors, {**self.numbers, name: other})
+                if recorded and not recorded[1].random and not self._is_unchanged(recorded[0]):
+                    yield {f"{name}.value": other}
+
+    def _is_unchanged(self, results: Sequence[Tensor]) -> bool:
+        return len(results) == len(self._results) and all(map(torch.equal, results, self._results))
 
     def elements(self, trial: Trial) -> int:
         """Those of its largest argument."""
@@ -166,22 +191,22 @@ class Example:
             is_constant = self.domains[at].kind is ValueKind.CONSTANT
             return is_constant and tensor.dim() > 1 and not tensor.requires_grad
         results = self._with(at, (tensor == 0).to(tensor.dtype))
-        return results is not None and all(map(torch.equal, results, self._results))
+        return results is not None and self._is_unchanged(results)
 
-    def _product_of(self, number: int) -> tuple[int, slice] | None:
+    def _product_of(self, number: Any) -> tuple[int, slice] | None:
         """The tensor and the run of its axes whose size a number may be, as `n_cols` or `numel`."""
         for length in range(1, 1 + max(tensor.dim() for tensor in self.tensors)):
             for at, tensor in enumerate(self.tensors[: self._arguments]):
                 for dim in range(tensor.dim() - length + 1):
-                    if 1 < number == math.prod(tensor.shape[dim : dim + length]):
+                    if type(number) is int and 1 < number == math.prod(
+                        tensor.shape[dim : dim + length]
+                    ):
                         return at, slice(dim, dim + length)
         return None
 
-    def _numbers(self, shapes: Sequence[Sequence[int]]) -> list[int]:
-        numbers = list(self.numbers)
-        for position, (at, dims) in self._products.items():
-            numbers[position] = math.prod(shapes[at][dims])
-        return numbers
+    def _numbers(self, shapes: Sequence[Sequence[int]]) -> Numbers:
+        sizes = {name: math.prod(shapes[at][dims]) for name, (at, dims) in self._products.items()}
+        return {**self.numbers, **sizes}
 
     def _size(self, axis: Axis) -> int:
         return self.tensors[axis[0]].size(axis[1])
@@ -241,7 +266,7 @@ class Example:
         so. Attention's reference takes more keys than queries, and most kernels do not.
         """
         size = self._size(axes[0])
-        if size == 1 or size in self.numbers or len(axes) > _MOST_AXES:
+        if size == 1 or size in self.numbers.values() or len(axes) > _MOST_AXES:
             return [axes]
         rest, found = list(axes), []
         for count in range(1, len(axes)):
@@ -262,7 +287,7 @@ class Example:
         if not self._accepts(axes):
             # A number may equal the size by chance, as `dim=2` does.
             products, size = self._products, self._size(axes[0])
-            self._products = {at: p for at, p in products.items() if self.numbers[at] != size}
+            self._products = {name: p for name, p in products.items() if self.numbers[name] != size}
             if self._products == products or not self._accepts(axes):
                 self._products = products
                 return False

@@ -147,6 +147,10 @@ STYLES: dict[str, tuple[str, Callable[[Tensor, float], Tensor]]] = {
     "tiny": ("values a thousand times smaller", lambda x, deviation: x / 1000),
     # Their exponentials underflow, and mean(x * x) - mean(x) ** 2 has no right digit in float32.
     "far": ("values 4,096 deviations below zero", lambda x, deviation: x - 4096 * deviation),
+    "masked": (
+        "-inf at the start of each row",
+        lambda x, deviation: x.index_fill(-1, torch.arange(x.size(-1) * 7 // 8), -math.inf),
+    ),
     "ties": (
         "equal values, and a row of zeros",
         lambda x, deviation: (2 * _without_first_row(x) / deviation).round() * deviation / 2,

@@ -76,7 +76,7 @@ def judge_handwritten(
     forms: list[Tensor] = []
 
     def widened(is_chain: bool, *given: Any) -> list[Tensor]:
-        with _PlainAttention(), _OtherFormulas(is_chain):
+        with PlainAttention(), _OtherFormulas(is_chain):
             outputs = reference(*given)
         forms[:] = [outputs] if isinstance(outputs, Tensor) else outputs
         return [output.float() if output.dtype in HALF_TYPES else output for output in forms]
@@ -140,7 +140,7 @@ def judge_handwritten(
         )
 
 
-class _PlainAttention(TorchFunctionMode):
+class PlainAttention(TorchFunctionMode):
     """Spells attention out as matmuls and a softmax, so that errors can be followed through it."""
 
     def __torch_function__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import ast
 import difflib
+import functools
 import inspect
 import linecache
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from ...base import launch_watch
@@ -160,11 +161,12 @@ def _check_example(
         for dim, size in enumerate(tensor.shape)
     }
     _require_known("overwrites", overwrites, [*names, INCOMING, RESULT])
-    _require_known("fixed", fixed, [*names, *axes, *axes.values()])
+    _require_known("fixed", fixed, [*names, *search.call.numbers, *axes, *axes.values()])
     _require(search, {}, name, "the example")
     if only is not None:
         keys = ["values", "masks", "dtype", "requires_grad", INCOMING, "config", "call"]
         keys += (f"{own}.{key}" for own in names for key in ("values", "layout", "label"))
+        keys += (f"{own}.value" for own in search.call.numbers)
         _require_known("only", only, [*keys, *(d.name for d in search.example.dimensions)])
         choices: dict[str, Any] = {
             "values": STYLES,
@@ -235,6 +237,8 @@ def _words(search: Search, key: str, value: Any) -> str:
             return STYLES[value][0] + (subject and f" in {subject}")
         case "layout":
             return f"{subject} {LAYOUTS[value][1]}"
+        case "value":
+            return f"{subject} = {value}, not {search.call.numbers[subject]}"
         case "label":
             return f"some of {subject} equal to {value}"
         case "masks":
@@ -250,11 +254,7 @@ def _words(search: Search, key: str, value: Any) -> str:
 
 def _nearby(search: Search, trial: Trial) -> str:
     """The other sizes that passed, if a size is all that the failure needs."""
-    names = (
-        [d.name for d in search.example.dimensions if d.name in trial]
-        if "call" not in trial
-        else []
-    )
+    names = [d.name for d in search.example.dimensions if d.name in trial]
     if len(names) != 1:
         return ""
     name, sizes = names[0], set()
@@ -334,7 +334,7 @@ def _summary(searches: Sequence[Search]) -> Iterator[str]:
 
 
 def _gaps(search: Search) -> Iterator[str]:
-    """The gradients that the example asks for, and that were not compared."""
+    """What differs and was not judged, and the example's gradients that were not compared."""
     call, result = search.call, search.result({})
     for at, tensor in enumerate(call.tensors):
         if tensor.requires_grad and result.has_backward and call.names[at] not in result.gradients:
@@ -343,6 +343,9 @@ def _gaps(search: Search) -> Iterator[str]:
                 other = "reference" if call.held[at - call.arguments][KERNEL] else "kernel"
                 why = f"the {other} has no parameter of that name, or with those values"
             yield f"the gradient of {call.names[at]} was not compared: {why}"
+    for key, own in search.results.items():
+        if own.status is TrialStatus.UNDECIDED:
+            yield f"only={dict(key)} could not be judged: {own.reason}"
     for gap in result.gaps:
         yield f"the reference has a gradient for {gap}; pass that tensor as an argument"
 
@@ -353,7 +356,9 @@ def _names(given: Any) -> list[Any]:
 
 def _name_of(function: Any) -> str:
     """A function's name, a custom op's, or the class of a module or an `autograd.Function`."""
-    function = getattr(function, "func", None) or getattr(function, "__self__", None) or function
+    function = function.func if isinstance(function, functools.partial) else function
+    if isinstance(owner := getattr(function, "__self__", None), type | nn.Module):
+        function = owner
     return getattr(function, "__name__", getattr(function, "_name", type(function).__name__))
 
 

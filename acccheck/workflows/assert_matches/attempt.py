@@ -26,10 +26,10 @@ from ...trace import ops
 from ...trace.record import record
 from ...trace.recorder import PrivateDraws, ThreadLocalMode
 from ...trace.tape import Tape
-from ...trials.example import Trial, overwritten
+from ...trials.example import Numbers, Trial, overwritten
 from ...trials.layouts import in_order, laid_out, with_strides
 from ...verdict import Mismatch, Verdict
-from ...verdict.handwritten import judge_handwritten
+from ...verdict.handwritten import PlainAttention, judge_handwritten
 from .call import KERNEL, REFERENCE, PairedCall, Returned
 
 # What `overwrites=` calls the gradients that a backward pass is given, and the forward's results.
@@ -88,7 +88,7 @@ class Attempt:
         self,
         call: PairedCall,
         trial: Trial,
-        inputs: tuple[Sequence[Tensor], Sequence[int]],
+        inputs: tuple[Sequence[Tensor], Numbers],
         overwrites: Collection[str],
         seed: int,
     ) -> None:
@@ -135,7 +135,8 @@ class Attempt:
                         self.result.gaps.append(f"a tensor of {_form(node.variable)}")
                 return [t.detach() for t in returned.tensors]
 
-        with seeded(self._seed, self._tensors):
+        # Spelled out, attention shows what it will cost to judge.
+        with seeded(self._seed, self._tensors), PlainAttention():
             after, tape = record(forward, self._tensors)
         names = self._call.names
         return results | {
@@ -375,8 +376,11 @@ class Attempt:
         own_values = all(a is b for a, b in zip(self._tensors, self._call.tensors, strict=True))
         pairs = zip(verdict.mismatches, verdict.masks, strict=True)
         due = [verdict.expected[m.output][mask] for m, mask in pairs if mask is not None]
-        if not own_values and due and not any(map(is_finite, due)):
-            self._stop(TrialStatus.REJECTED, f"{first} is not finite")
+        is_lost = bool(due) and not any(map(is_finite, due))
+        if "masked" in trial.values():  # only the logarithm of a masked probability may be infinite
+            is_lost |= not all((plain(value) < math.inf).all() for value in verdict.expected)
+        if is_lost and not own_values:
+            self._stop(TrialStatus.REJECTED, "its values are not finite")
         # So far from zero, any kernel may lose the digits that the inputs themselves lack.
         if "far" in trial.values() and all((m.kernel_error or 1) < 0.01 for m in wrong.values()):
             self._stop(TrialStatus.REJECTED, "it is ill-conditioned there")

@@ -18,6 +18,7 @@ from ...base.errors import InputError
 KERNEL, REFERENCE = 0, 1
 # Functions and objects are searched this deep for the modules and tensors that they use.
 _DEPTH = 4
+_NUMBERS = (int, float, bool)
 
 
 class Held(NamedTuple):
@@ -38,7 +39,7 @@ class Returned(NamedTuple):
 
 
 class PairedCall:
-    """The example's arguments as flat lists of `tensors` and whole `numbers`, with their names.
+    """The example's arguments as a flat list of `tensors`, with their `names`, and `numbers`.
 
     After the first `arguments` tensors come those that the two functions hold. Two parameters that
     correspond count as one tensor, so that the reference runs with the kernel's values. For the
@@ -55,14 +56,17 @@ class PairedCall:
         args = [tuple(arg) if isinstance(arg, torch.Size) else arg for arg in args]
         paths, self._structure = pytree.tree_flatten_with_path((args, dict(kwargs)))
         self._leaves = [leaf for _, leaf in paths]
-        self.numbers = [leaf for leaf in self._leaves if type(leaf) is int]
+        self.numbers: dict[str, Any] = {}
         self.tensors: list[Tensor] = []
         self.names: list[str] = []
         parameters = _parameter_names(functions, len(args))
         for (_, first, *rest), leaf in paths:
-            if isinstance(leaf, Tensor) and not any(leaf is known for known in self.tensors):
-                name = parameters[first.idx] if hasattr(first, "idx") else first.key  # type: ignore[attr-defined]
-                self.names.append(f"{name}{pytree.keystr(tuple(rest))}")
+            name = parameters[first.idx] if hasattr(first, "idx") else first.key  # type: ignore[attr-defined]
+            name += pytree.keystr(tuple(rest))
+            if type(leaf) in _NUMBERS:
+                self.numbers[name] = leaf
+            elif isinstance(leaf, Tensor) and not any(leaf is known for known in self.tensors):
+                self.names.append(name)
                 self.tensors.append(leaf)
         self.arguments = len(self.tensors)
         self._modules: list[nn.Module] = []
@@ -94,13 +98,13 @@ class PairedCall:
 
     @contextlib.contextmanager
     def run(
-        self, side: int, tensors: Sequence[Tensor], numbers: Sequence[int]
+        self, side: int, tensors: Sequence[Tensor], numbers: Mapping[str, Any]
     ) -> Iterator[Returned]:
         """Calls the `KERNEL` or the `REFERENCE`. A backward pass belongs inside the block."""
         given = {id(own): new for own, new in zip(self.tensors, tensors, strict=True)}
-        counts = iter(numbers)
+        counts = iter(numbers.values())
         leaves = [
-            next(counts) if type(leaf) is int else given.get(id(leaf), leaf)
+            next(counts) if type(leaf) in _NUMBERS else given.get(id(leaf), leaf)
             for leaf in self._leaves
         ]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)

@@ -16,7 +16,7 @@ from ...base.comparing import is_equal
 from ...base.errors import OutOfBoundsError
 from ...base.interrupts import ignoring
 from ...trace.tape import Tape
-from ...trials.example import Dimension, Example, Trial
+from ...trials.example import Dimension, Example, Numbers, Trial
 from ...trials.layouts import LAYOUTS, edges
 from ...trials.values import MASKS, ValueKind
 from .attempt import INCOMING, Attempt, TrialResult, TrialStatus
@@ -121,7 +121,9 @@ class Search:
     def shrunk(self, trial: Trial) -> Trial:
         """A trial that still fails, with the fewest changes and with sizes near the example's."""
         trial = dict(trial)
-        for key in list(trial):
+        # Gradients that were turned off stay off, since they may be a matter of convention there.
+        is_training = any(tensor.requires_grad for tensor in self.call.tensors)
+        for key in [key for key, value in trial.items() if value != () or not is_training]:
             if self._fails(simpler := {k: value for k, value in trial.items() if k != key}):
                 trial = simpler
         if len(trial.get("requires_grad", ())) > 1:
@@ -148,7 +150,7 @@ class Search:
         return Attempt(call, trial, inputs, self._overwrites, self._seed)
 
     def _probe(
-        self, tensors: Sequence[Tensor], numbers: Sequence[int]
+        self, tensors: Sequence[Tensor], numbers: Numbers
     ) -> tuple[list[Tensor], Tape] | None:
         with ignoring(Exception), torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -181,8 +183,13 @@ class Search:
             # All their dot products lie below the -10000 with which some kernels mask.
             opposed = {f"{noise[0]}.values": "offset", f"{noise[1]}.values": "far"}
             yield {**opposed, "requires_grad": ()}
+        # A mask must also hide whole blocks, which takes a long row.
+        masks = [{f"{name}.values": "masked"} for name in self.example.logits if name in noise]
         if self._named(ValueKind.MASK):
             yield from ({"masks": style} for style in MASKS)
+            masks.append({"masks": "left"})
+        yield from ({**mask, **sizes} for mask in masks for sizes in ({}, *self._long()))
+        yield from self.example.options()
         for (at, label), is_default in self.example.labels.items():
             change = {f"{self.call.names[at]}.label": label}
             if not is_default or self._knows(at, label):
@@ -195,7 +202,7 @@ class Search:
 
     def _knows(self, at: int, label: int) -> bool:
         """Whether the kernel means to ignore this label: with no other, its data has no effect."""
-        constants = [*self.call.numbers, *self.call.tensors[at].unique().tolist()]
+        constants = [*self.call.numbers.values(), *self.call.tensors[at].unique().tolist()]
         constants += (n for own in self.result({}).watch.launches for n in own.constants.values())
         if any(type(constant) is int and constant == label for constant in constants):
             return True
@@ -313,8 +320,6 @@ class Search:
                 yield from ({"dtype": dtype, **sizes} for sizes in self._long())
                 large = {f"{name}.values": "large" for name in self._named(ValueKind.NOISE)[:1]}
                 yield {"dtype": dtype, **(large if "values" in self._base else {})}
-        if "values" in self._base and self._named(ValueKind.MASK):
-            yield from ({"masks": "left", **sizes} for sizes in self._long())
 
     def _configs(self) -> Iterator[Trial]:
         count = max(result.watch.config_count for result in self.results.values())

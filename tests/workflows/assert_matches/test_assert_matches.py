@@ -216,10 +216,35 @@ def test_a_finite_number_is_no_mask():
     assert "far" in found.values()
 
 
+def test_logits_may_start_with_a_whole_block_of_minus_infinity():
+    def blockwise(x):
+        parts = [(part, part.amax(1, keepdim=True)) for part in x.split(64, 1)]
+        sums = [(part - top).exp().sum(1, keepdim=True).log() + top for part, top in parts]
+        return torch.cat(sums, 1).logsumexp(1)
+
+    found = trial_of(
+        blockwise, lambda x: x.logsumexp(1), torch.randn(3, 32), vary=["sizes", "values"]
+    )
+    assert found == {"x.values": "masked", "x.size(1)": 74}
+
+
+def test_floats_and_flags_are_varied_if_the_reference_heeds_them():
+    def reference(x, scale, negate, in_place):
+        return x * scale * (-1 if negate else 1)
+
+    def kernel(x, scale, negate, in_place):
+        return (x.mul_ if in_place else x.mul)(-scale if negate else scale)
+
+    args, only = (torch.randn(8), 1.0, False, False), {"vary": ["values"]}
+    assert tried(assert_matches(kernel, reference, args, **only), "negate.value") == {True}
+    unscaled = failure(lambda x, scale, *flags: kernel(x, 1, *flags), reference, args, **only)
+    assert "with scale = 0.75, not 1.0" in unscaled.message
+
+
 def loss(divides_by):
     def kernel(logits, labels):
         hits = torch.arange(logits.size(1)) == labels[:, None]
-        losses = logits.logsumexp(1) - (logits * hits).sum(1)
+        losses = logits.logsumexp(1) - logits.where(hits, 0).sum(1)
         return (
             losses.mean()
             if divides_by is None
