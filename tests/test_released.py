@@ -25,7 +25,8 @@ from acccheck.workflows.check.outputs import TRACING
 from tests.harness import python
 
 EXPORTS = {
-    "acccheck": "AccuracyError Failure Report SettingError check checking register_reference",
+    "acccheck": """AccuracyError Failure Report SettingError assert_matches check checking
+        register_reference""",
     "acccheck.verdict": "Judge Mismatch Sample Verdict draw psnr_db",
     "acccheck.runtime": "attach",
 }
@@ -40,6 +41,8 @@ SIGNATURES = {
     "acccheck:Report.first_nan": "",
     "acccheck:Report.raise_on_failure": "",
     "acccheck:Report.table": "",
+    "acccheck:assert_matches": """fn reference args kwargs= * vary= overwrites= fixed= inputs= only=
+        seed=""",
     "acccheck:check": "model *args **kwargs",
     "acccheck:checking": "**settings",
     "acccheck:register_reference": "kernel reference=",

@@ -328,7 +328,7 @@ class Domain:
         values = own.flatten()[(uniform * own.numel()).long()]
         if self.bound:
             indices = (uniform * count).long()
-            indices.view(-1)[-1] = count - 1
+            indices.view(-1)[0], indices.view(-1)[-1] = 0, count - 1
             # Negative ones, such as an ignored label, stay as common as they were.
             return indices.where((values >= 0) | (indices == count - 1), values)
         if count:

@@ -57,6 +57,7 @@ _PAIRS = 9
 # Two units of float32: enough that 16 bits no longer hold a value.
 _HAIR = 2.0**-22
 _WIDE = (torch.float32, torch.float64)
+_DOUBLE = (torch.float64, torch.complex128)
 _FACTORS = ops.MATMULS | {"mul", "div"}
 _COPIES = (OpKind.VIEW, OpKind.MOVE, OpKind.EMPTY)
 
@@ -74,9 +75,10 @@ def judge_handwritten(
     the other way round. A failure's `expected` has the values of a float32 run.
     """
     forms: list[Tensor] = []
+    has_doubles = any(t.dtype in _DOUBLE for t in ops.tensors_in([*inputs, *actual]))
 
     def widened(is_chain: bool, *given: Any) -> list[Tensor]:
-        with PlainAttention(), _OtherFormulas(is_chain):
+        with PlainAttention(), _OtherFormulas(is_chain, has_doubles):
             outputs = reference(*given)
         forms[:] = [outputs] if isinstance(outputs, Tensor) else outputs
         return [output.float() if output.dtype in HALF_TYPES else output for output in forms]
@@ -162,15 +164,19 @@ class _OtherFormulas(ThreadLocalMode):
     Where matmuls follow each other, a kernel moves factors across them: attention scales its
     queries in place of its scores, and its backward sums over the rounded output. With `is_chain`,
     a matmul's right operand is moved by a hair, so that it may be rounded even if it is an input.
+
+    Unless the kernel `has_doubles`, it owes no float64 accuracy, so the reference gets float32.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, is_chain: bool) -> None:
+    def __init__(self, is_chain: bool, has_doubles: bool) -> None:
         super().__init__()
-        self._is_chain = is_chain
+        self._is_chain, self._has_doubles = is_chain, has_doubles
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self._has_doubles and op is not aten.lift_fresh.default:
+            args, kwargs = ops.map_leaves((args, kwargs), _single)
         if self._is_chain and ops.base_name(op) in ops.MATMULS and args[-1].is_floating_point():
             args = (*args[:-1], args[-1] * (1 + _HAIR))
         result = op(*args, **kwargs or {})
@@ -178,6 +184,12 @@ class _OtherFormulas(ThreadLocalMode):
             return result
         radius = torch.full_like(result, rules.unit(result.dtype), dtype=torch.float32)
         return within(result, radius)
+
+
+def _single(value: Any) -> Any:
+    if isinstance(value, Tensor) and value.dtype == torch.float64:
+        return value.float()
+    return torch.float32 if value is torch.float64 else value
 
 
 def _chains_matmuls(tape: Tape) -> bool:

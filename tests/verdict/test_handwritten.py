@@ -14,9 +14,9 @@ def randn(*shapes, dtype=BF16):
     return [torch.randn(shape, generator=generator).to(dtype) for shape in shapes]
 
 
-def upcast(reference):
+def upcast(reference, dtype=torch.float32):
     def wide(*inputs):
-        return reference(*(x.float() if x.is_floating_point() else x for x in inputs)).to(
+        return reference(*(x.to(dtype) if x.is_floating_point() else x for x in inputs)).to(
             inputs[0].dtype
         )
 
@@ -26,7 +26,8 @@ def upcast(reference):
 def passes(reference, inputs, actual):
     """The verdict, which must be the same whether or not the reference upcasts."""
     plain, wide = (judge_handwritten(r, inputs, [actual]) for r in (reference, upcast(reference)))
-    assert plain.passed == wide.passed
+    double = judge_handwritten(upcast(reference, torch.float64), inputs, [actual])
+    assert plain.passed == wide.passed == double.passed
     assert plain.passed or plain.mismatches
     return plain.passed
 
@@ -118,6 +119,17 @@ def test_float32_may_take_another_formula_but_not_be_off_in_the_third_digit(scal
     x = randn(512, dtype=torch.float32)[0] * scale
     assert passes(torch.tanh, [x], 2 * (2 * x).sigmoid() - 1)
     assert not passes(torch.sigmoid, [x], x.sigmoid() * 1.0005)
+
+
+def test_only_a_kernel_on_float64_owes_its_accuracy():
+    a, b = randn((8, 256), (256, 8), dtype=torch.float32)
+    scale = torch.tensor(0.1, dtype=torch.float64)
+
+    def reference(a, b):
+        return (a.double() @ b.double()) * scale + torch.tensor([1.0], dtype=torch.float64)
+
+    assert judge_handwritten(reference, [a, b], [a @ b * 0.1 + 1])
+    assert not judge_handwritten(reference, [a.double(), b.double()], [(a @ b * 0.1 + 1).double()])
 
 
 def test_a_copy_is_exact_and_a_float32_kernel_may_not_return_16_bits():

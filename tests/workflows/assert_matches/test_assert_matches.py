@@ -373,6 +373,16 @@ def test_results_pair_by_position_and_key():
     assert "it gives nothing, not result" in failure(lambda x: None, torch.exp, x).message
 
 
+def test_a_reference_may_work_in_float64():
+    def reference(x, weight):
+        return F.layer_norm(x.double(), weight.shape, weight.double())
+
+    def kernel(x, weight):
+        return F.layer_norm(x, weight.shape) * weight
+
+    assert assert_matches(kernel, reference, matrix_and_row(True), vary=["dtypes"]).ok
+
+
 def test_only_a_reduced_result_may_stay_in_float32():
     x = torch.randn(4, 8).bfloat16()
     assert assert_matches(lambda x: x.float().sum(1), lambda x: x.sum(1), x, vary=False).ok
