@@ -111,10 +111,9 @@ class FailureCase:
                 "launches it too, so a fault in the kernel itself shows no difference from eager."
             )
         if self.extensions is None:
-            yield (
-                "The dump does not hold the whole graph. If your program has lowerings, passes or "
-                "custom ops of its own, name their modules with --import."
-            )
+            yield "The dump does not hold the whole graph."
+        if not (self.extensions or self.modules):
+            yield "If your program extends or patches the compiler, name its module with --import."
         in_force = {own.what for own in extensions()}
         for module, own in {own.owner.module: own for own in self.extensions or ()}.items():
             if own.owner.import_name not in sys.modules:
