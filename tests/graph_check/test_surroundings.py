@@ -10,8 +10,10 @@ from torch.utils.checkpoint import checkpoint
 from acccheck.dumps.graph_dump import ONES, GraphSpec, Subject
 from acccheck.graph_check.surroundings import PrintedGraph
 from acccheck.graphs.graph import GraphCopy
+from acccheck.workflows.minimize.evaluation import defined
 from acccheck.workflows.minimize.runner import Candidate
 from acccheck.workflows.minimize.script import Aspect
+from tests.backends import INTERPRETER, on
 from tests.workflows.minimize.subjects import LocalRunner
 
 
@@ -102,3 +104,17 @@ def test_a_function_of_the_users_is_called_through_its_module():
     graph, _ = printed(lambda x: tripled(x))
     assert graph.ops[0].call.startswith(f"{__name__}.tripled(")
     assert [callee.owner.module for callee in graph.callees] == [__name__]
+
+
+@on(INTERPRETER)
+def test_a_triton_kernel_is_copied_into_the_script(backend):
+    from tests.cases import triton_same_tensor_twice as case
+
+    graph, (name,) = printed(lambda x: case.fn(x.detach().flatten().repeat(3)[:32]))
+    spec = GraphSpec(graph.ops, graph.outputs, tuple(graph.definitions))
+    x = torch.randn(3, 4)
+    source = Candidate.of(Subject(spec, {name: x})).script.for_trial()
+    assert spec.launches_triton and "tests" not in source
+    torch.testing.assert_close(
+        defined(source, "cpu")["fn"](x), x.flatten().repeat(3)[:32].sin() * 3 + 1
+    )
