@@ -40,16 +40,19 @@ _NEEDS = {
     ("scaler", "overflows"): lambda c: c["precision"] == "float16 autocast",
     ("offload", "save_on_cpu"): lambda c: c["mode"] != "capture",
     ("offload", "own hooks"): lambda c: c["mode"] != "capture",
-    ("outer_checkpoint", "yes"): lambda c: _can_repeat_its_draws(c),
-    ("outer_checkpoint", "reentrant"): lambda c: _can_repeat_its_draws(c),
+    ("outer_checkpoint", "yes"): lambda c: c["mode"] != "capture" or not _has_generators(c),
+    ("outer_checkpoint", "reentrant"): lambda c: not _has_generators(c),
     ("autograd", "compiled"): lambda c: c["writes"] != "in backward",
 }
 
 
-def _can_repeat_its_draws(chosen):
-    """A capture needs the graph's own generators, which a checkpoint around it does not rewind."""
-    parts = chosen["mode"], chosen["draw"], chosen["inner_checkpoint"]
-    return parts != ("capture", "randperm", "yes")
+def _has_generators(chosen):
+    """Whether torch gives the graph generators of its own, which no checkpoint around it rewinds.
+
+    A job turns those off, but not for a capture, nor for what autograd's own thread compiles.
+    """
+    parts = chosen["device"], chosen["draw"], chosen["inner_checkpoint"]
+    return parts == ("cuda", "randperm", "yes")
 
 
 def combination(number, **overrides):

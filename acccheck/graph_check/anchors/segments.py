@@ -385,7 +385,7 @@ class Anchors:
                 self.partners[known.name] = real.number
                 anchor = self.anchor(known, real, tensor, is_same=is_same)
                 anchor.replaced = None if is_same else known.value
-                if known.name in self.output_values and not is_same:
+                if known.name in self.output_values:
                     self._look_alikes[known.name] = self._others_that_fit(known, real)
                 return anchor
         is_repeated = known.node and not self.is_own(known.node)
@@ -455,7 +455,10 @@ class Anchors:
         if real.sources is not None and not real.is_paired:
             self.reached = max(self.reached, real.position)
         real.is_paired, self.pairs[known.name] = True, real.key
-        unit = 0.0 if hard or real.sources is not None else unit_of(tensor)
+        # A library's result has been rounded for certain. But unless eager's op is a library's too,
+        # it may only look like a value that a kernel has computed.
+        is_exact = hard or (real.sources is not None and (not known.node or known.node.is_library))
+        unit = 0.0 if is_exact else unit_of(tensor)
         anchor = EagerValue(known.name, tensor, partner=real, is_soft=bool(unit), unit=unit)
         if self.forward and known.node and not self.is_own(known.node):
             anchor.has_drifted = self.forward.differs(known.name, real)

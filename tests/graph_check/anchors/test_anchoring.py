@@ -141,3 +141,18 @@ def test_a_value_keeps_the_doubt_of_an_anchor_that_is_only_a_neighbour():
     args = [tensor.bfloat16() for tensor in (x, mask)]
     assert not compared(eager, fused(0.9778), *args).differences
     assert compared(eager, fused(0.8), *args).differences
+
+
+def test_an_output_may_round_differently_from_a_library_result_that_equals_eagers():
+    """As the gradient of a bias does, if a convolution's bias has the same one."""
+    torch.manual_seed(0)
+    x, ones = torch.randn(2, 16).bfloat16(), torch.ones(1, 2).bfloat16()
+
+    def fused(factor):
+        return lambda x, ones: (ones @ x)[0].float() * 0 + x.float().sum(0) * factor
+
+    def eager(x, ones):
+        return x.sum(0).float()
+
+    assert not compared(eager, fused(1), x, ones).differences
+    assert compared(eager, fused(1.03), x, ones).differences
