@@ -60,7 +60,7 @@ class FunctionText(NamedTuple):
         return namespace.pop("estimate")
 
 
-def function_text(tape: Tape, arity: int) -> FunctionText:
+def text_of(tape: Tape, arity: int) -> FunctionText:
     """A function of `arity` inputs, which runs the steps that the tape's outputs need."""
     namespace: dict[str, Any] = {}
     taken_by: dict[str, int] = {}

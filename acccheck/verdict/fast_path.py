@@ -22,7 +22,7 @@ from ..base.isolation import no_grad_or_autocast
 from ..trace.asserts import may_assert
 from ..trace.record import Reference, record
 from ..trace.tape import RoundingPoint, Tape
-from .codegen import FunctionText, RowTiling, folded, function_text
+from .codegen import FunctionText, RowTiling, folded, text_of
 from .conditioning import differs_visibly, magnifying_op
 from .decide import Criteria, Decision, Hints, allowance_round_eager, decide
 from .estimate import Estimate, Source, estimate_of, has_spread
@@ -68,12 +68,10 @@ class BandProgram(NamedTuple):
         tape, forms = _traced(bands, inputs)
         tape, shapes = folded(tape), [reference.values[slot].shape for slot in reference.outputs]
         if (tiling := RowTiling.of(tape, shapes)) is None:
-            return cls(_dtypes(reference), forms, function_text(tape, len(inputs)).function())
+            return cls(_dtypes(reference), forms, text_of(tape, len(inputs)).function())
         start, end = tiling.cut(tape)
-        by_tiles = tiling, function_text(end, len(end.inputs)).function()
-        return cls(
-            _dtypes(reference), forms, function_text(start, len(inputs)).function(), by_tiles
-        )
+        by_tiles = tiling, text_of(end, len(end.inputs)).function()
+        return cls(_dtypes(reference), forms, text_of(start, len(inputs)).function(), by_tiles)
 
     def fit(self, arguments: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         if [output.dtype for output in actual] != self.dtypes:
@@ -389,10 +387,7 @@ class _SizeSample(NamedTuple):
         slots = list(tape.outputs)
         for at, (_, has_absolute) in enumerate(forms):
             del slots[at + 1 : at + 1 + has_absolute]
-        exact, code = (
-            {step.index for step in tape.needed_for(slots)},
-            function_text(tape, len(inputs)),
-        )
+        exact, code = {step.index for step in tape.needed_for(slots)}, text_of(tape, len(inputs))
         return cls(*_described(inputs, pinned), _dtypes(reference), forms, code, exact)
 
 
