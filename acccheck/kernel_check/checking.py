@@ -23,9 +23,9 @@ from .checked_launch import CheckedLaunch
 from .launch_loop import Listener, SavedInputs
 from .schedule import KernelCheck, LaunchSite, SelectedChecks
 
-# A failing verdict costs many times a passing one, and the same failure tells nothing new. So after
-# this many in a row, about one launch in as many is judged, until one of them passes.
-_REPEATS = 16
+# A failing verdict costs 100 to 200 passing ones, and the same failure tells nothing new. So after
+# this many in a row, one launch in this period or less is judged, until one of them passes.
+_REPEATS, _REPEAT_PERIOD = 16, 256
 # Launches with these skips are taken to be wrong, so that no later check gets their blame.
 _PRESUMED_WRONG = (SkipReason(Reason.UPSTREAM), SkipReason(Reason.REPEATED))
 
@@ -153,7 +153,7 @@ class KernelChecking(Listener):
         elif self._follows_a_failure(check):
             self._skips[check] = SkipReason(Reason.UPSTREAM)
         else:
-            check.repeats = check.repeats or CountSampler(_REPEATS, _REPEATS)
+            check.repeats = check.repeats or CountSampler(_REPEATS, _REPEAT_PERIOD)
             for site in check.sites:
                 if not site.disabled_reason:
                     self._fail(site)

@@ -116,6 +116,7 @@ class FastPath:
         self.ill_conditioned: str | None = None  # the op that made the last decision prove little
         self._roundings: frozenset[RoundingPoint] = frozenset()  # that a decision tries first
         self._searches = 0  # launches that would have gained from better roundings
+        self._has_failed = False  # whether the last decision did
         # The roundings that the estimate makes in the programs. None while eager's values serve.
         self._estimated: frozenset[RoundingPoint] | None = None
         self._muted: frozenset[Source] | None = None
@@ -166,10 +167,13 @@ class FastPath:
         # A search for roundings that keeps finding none is made at the 1st, 2nd, 4th... need.
         search = not failed and (self._searches + 1).bit_count() == 1
         hints = Hints(self._roundings.intersection(tape.rounding_points), search, failed)
+        if self._has_failed and not failed:  # it will probably fail, and need not do so twice
+            hints = Hints()
         decision = decide(tape, inputs, actual, eager, criteria, hints)
         self._searches += decision.missed_many and bool(tape.rounding_points)
         if hints != Hints() and (decision.suspects or decision.wrong.keys() - failed.keys()):
             decision = decide(tape, inputs, actual, eager, criteria, Hints(failed_outputs=failed))
+        self._has_failed = bool(decision.wrong)
         if decision.unlike_eager:
             self._roundings = decision.roundings
         if decision.passed and not failed:

@@ -243,15 +243,15 @@ def test_a_kernel_that_keeps_failing_is_sampled_until_it_passes():
     x, is_right = torch.linspace(-1, 1, 8), False
     with acccheck.checking(stages=False, comparator=lambda actual, expected: is_right) as report:
         fn = torch.compile(torch.sin)
-        for _ in range(100):
+        for _ in range(600):
             fn(x)
         (kernel,) = report.kernels
-        assert 17 < kernel.failed < 30 and not kernel.passed
-        assert kernel.skip_reasons == {Reason.REPEATED.text(): 100 - kernel.failed}
+        assert 18 < kernel.failed < 22 and not kernel.passed
+        assert kernel.skip_reasons == {Reason.REPEATED.text(): 600 - kernel.failed}
         is_right = True
-        for _ in range(40):
+        for _ in range(300):
             fn(x)
-    assert kernel.passed >= 24 and kernel.launches == 140
+    assert kernel.passed >= 44 and kernel.launches == 900
 
 
 @pytest.mark.parametrize("settings", [{"on_fail": "raise"}, {"fallback": "failed"}, {}])
