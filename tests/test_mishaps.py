@@ -21,6 +21,7 @@ from acccheck import cli
 from acccheck.base import isolation
 from acccheck.base.errors import InputError
 from acccheck.base.isolation import stop_if_abandoned
+from acccheck.base.skips import Reason, SkipReason
 from acccheck.dumps import support_bytes
 from acccheck.dumps.run_folder import RunFolder
 from acccheck.report import store
@@ -202,7 +203,9 @@ def test_a_kernel_that_fails_on_every_launch_stops_adding_to_disk_and_log(tmp_pa
     early, late = run.stdout.splitlines()
     assert early == late, run.stderr
     report = only_report(tmp_path)
-    assert (report.kernels[0].failed, len(report.failures)) == (100, 2)
+    (kernel,) = report.kernels
+    assert (kernel.launches, kernel.passed, len(report.failures)) == (100, 0, 2)
+    assert kernel.skips() == {SkipReason(Reason.REPEATED): 100 - kernel.failed}
     assert len(list(report.folder.rglob("data_fail_*.pth"))) == 2
 
 

@@ -349,8 +349,8 @@ def _is_marker(line: str) -> bool:
 
 
 @dataclass
-class _Compilation:
-    """Shared by a graph and its subgraphs."""
+class _CompilationNotes:
+    """What the patches have noted of one graph and its subgraphs, for `instrument` to plan from."""
 
     binders: dict[int, Binder] = field(default_factory=dict)
     traces: dict[int, tuple[Any, CodegenLog]] = field(default_factory=dict)
@@ -377,7 +377,7 @@ class _Compilation:
                 self.error = error
 
 
-def _recording(graph: Any) -> _Compilation | None:
+def _recording(graph: Any) -> _CompilationNotes | None:
     while getattr(graph, "parent", None) is not None:
         graph = graph.parent
     if "_acccheck" not in vars(graph):
@@ -386,7 +386,7 @@ def _recording(graph: Any) -> _Compilation | None:
         # Autotuning compiles small graphs of its own, and times them.
         benchmark = (graph.name or "").startswith("benchmark_")
         watched = is_marked() and not (benchmark or graph.cpp_wrapper or graph.fx_wrapper)
-        graph._acccheck = _Compilation() if watched else None
+        graph._acccheck = _CompilationNotes() if watched else None
     return graph._acccheck  # type: ignore[no-any-return]
 
 
@@ -464,7 +464,7 @@ def _codegen(original: Any, graph: Any, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-def _planned(graph: Any, source: str, recording: _Compilation) -> str:
+def _planned(graph: Any, source: str, recording: _CompilationNotes) -> str:
     kind = "backward" if graph.is_backward else "inference" if graph.is_inference else "forward"
     try:
         if recording.error:
