@@ -11,7 +11,8 @@ replaced by those that a kernel may make for inputs of these types, and `decide`
 - Where nothing is rounded to 16 bits, the kernel's algorithm may lose a few more bits than the
   reference's does.
 - It may also get a small element by cancellation, where the reference has a plain zero. So one that
-  is smaller than the output's median may be off by two units of that median.
+  is smaller than the output's median may be off by two units of that median, or by a few float32
+  units of the largest element.
 
 An element is thus allowed every rounding at its worst. Real roundings are smaller and go both ways,
 so an output as a whole must also be no further off than the envelope's own samples are.
@@ -177,6 +178,8 @@ class _OtherFormulas(ThreadLocalMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self._has_doubles and op is not aten.lift_fresh.default:
             args, kwargs = ops.map_leaves((args, kwargs), _single)
+        if self._is_chain and op is aten._softmax_backward_data.default and args[0].dim() > 1:
+            return _attention_backward(*args)
         if self._is_chain and ops.base_name(op) in ops.MATMULS and args[-1].is_floating_point():
             args = (*args[:-1], args[-1] * (1 + _HAIR))
         result = op(*args, **kwargs or {})
@@ -184,6 +187,18 @@ class _OtherFormulas(ThreadLocalMode):
             return result
         radius = torch.full_like(result, rules.unit(result.dtype), dtype=torch.float32)
         return within(result, radius)
+
+
+def _attention_backward(grad: Tensor, shares: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
+    """A softmax's backward, whose sum over a row has the rounding error of a typical term.
+
+    Flash attention takes that sum from its rounded output, so the error is there even where the
+    terms cancel. Adding a typical term and taking it away again gives the sum such a rounding.
+    """
+    grad, shares = grad.float(), shares.float()
+    typical = grad.abs().mean((-2, -1), keepdim=True)
+    total = (grad * shares).sum(dim, keepdim=True) + typical - typical
+    return (shares * (grad - total)).to(dtype)
 
 
 def _single(value: Any) -> Any:
@@ -282,7 +297,10 @@ def _discounted(
     unit = torch.finfo(narrow).eps if narrow else _OTHER_ALGORITHM * rules.unit(value.dtype)
     # Below its least normal number, float16 rounds in even steps.
     size = max(typical, torch.finfo(narrow).tiny) if narrow else typical
-    cancels = (truth.abs() < size) & (error.abs() <= 2 * unit * size)
+    # Where most elements are nearly zero, as after a saturated softmax, the largest ones cancel.
+    peak = float(rules.finite(truth).abs().max()) if truth.numel() else 0.0
+    reach = 2 * max(unit * size, rules.FUNCTION * rules.unit(value.dtype) * peak)
+    cancels = (truth.abs() < size) & (error.abs() <= reach)
     if is_inexact and not narrow:
         value = (truth + error / _OTHER_ALGORITHM).where(error.isfinite(), value)
     return truth.where(cancels, value)

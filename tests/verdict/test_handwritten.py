@@ -50,6 +50,22 @@ def test_flash_attention_passes_and_one_with_another_scale_fails(reference):
     assert not passes(reference, inputs, flash(*inputs, 63**-0.5))
 
 
+def test_flash_attention_may_take_the_sum_in_its_backward_from_its_rounded_output():
+    inputs = randn(*[(2, 96, 32)] * 4)
+    inputs[1:3] = inputs[1] + 2, inputs[2] + 4
+    q, k, v, incoming = (x.float() for x in inputs)
+    p = (q @ k.mT * 32**-0.5).softmax(-1)
+    total = (incoming * (p @ v).to(BF16)).sum(-1, keepdim=True)
+    dq = (p * (incoming @ v.mT - total)).to(BF16).float() @ k * 32**-0.5
+
+    def gradient(q, k, v, incoming):
+        q = q.detach().requires_grad_()
+        return torch.autograd.grad(F.scaled_dot_product_attention(q, k, v), q, incoming)[0]
+
+    assert judge_handwritten(gradient, inputs, [dq.to(BF16)])
+    assert not judge_handwritten(gradient, inputs, [(dq / 2).to(BF16)])
+
+
 def test_a_plain_judge_knows_that_nobody_generates_attention():
     inputs = randn(*[(1, 2, 64, 64)] * 3)
     for reference in F.scaled_dot_product_attention, upcast(F.scaled_dot_product_attention):
