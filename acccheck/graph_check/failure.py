@@ -133,7 +133,7 @@ class WrongCall:
         elif blame.error:
             yield f"Run eagerly, the graph of this stage raises {blame.error}"
         if blame.is_wide:
-            yield "Both graphs ran in float32 for these values; 16-bit rounding hides the fault"
+            yield "The values are of both graphs run in float32; 16-bit rounding hides the fault"
         if (step := blame.step) and blame.kind is not FailureKind.NOT_FINITE:
             what = (
                 "Last node of that value"
