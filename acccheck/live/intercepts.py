@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch._library.utils import fill_defaults
-from torch.autograd.function import _is_setup_context_defined, _SingleLevelFunction
+from torch.autograd.function import _is_setup_context_defined
 
 from ..base.patching import Patch, PatchSet
 from ..base.skips import Reason, Skip
@@ -29,6 +29,8 @@ from .comparison import Arguments, LiveCall, begin, untraced
 _Function = Callable[..., Any]
 # Below autograd and the dispatch modes, and above every backend. Hardly any op has a kernel there.
 _ABOVE_BACKENDS = torch._C.DispatchKey.BackendSelect
+
+_TORCHS_APPLY = vars(torch._C._FunctionBase)["apply"]
 
 _ops: dict[str, tuple[Any, torch.library.Library]] = {}  # by the name of the op's autograd node
 
@@ -146,9 +148,10 @@ def _begin_op(op: Any, args: Sequence[Any], kwargs: Any) -> LiveCall | None:
 
 
 @_transparent
-def _apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def apply(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for torch's own, and Dynamo knows it by this name."""
     call = _begin_function(function, args, kwargs)
-    result = super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    result = _TORCHS_APPLY(function, *args, **kwargs)
     if call:
         _end_function(call, function, result)
     return result
@@ -220,7 +223,13 @@ _KERNEL_PATCHES = PatchSet(
         Patch("triton.runtime.autotuner:Autotuner._bench", _unchecked),
     ]
 )
-# `Function.apply` ends here. A patch of the user's own class would miss `op = Norm.apply`.
+# In older versions `Function.apply` is Python that calls its base class's. A patch there also sees
+# `op = Norm.apply` that was bound before the registration.
+_OWNER = (
+    "Function"
+    if vars(torch.autograd.Function)["apply"] is _TORCHS_APPLY
+    else "_SingleLevelFunction"
+)
 _FUNCTION_PATCH = PatchSet(
-    [Patch("torch.autograd.function:_SingleLevelFunction.apply", lambda _: classmethod(_apply))]
+    [Patch(f"torch.autograd.function:{_OWNER}.apply", lambda _: classmethod(apply))]
 )

@@ -175,6 +175,7 @@ def hgrn(x: Any, g: Any) -> Any:
 
 
 def causal_conv(x: Any, w: Any, b: Any, state: Any) -> Any:
+    assert state.shape[-1] == w.shape[1]
     whole = torch.cat([state, x.transpose(1, 2)], -1)
     result = F.conv1d(whole[..., 1:], w[:, None], b, groups=len(w))
     return F.silu(result).transpose(1, 2), whole[..., whole.shape[-1] + 1 - w.shape[1] :]
