@@ -1,6 +1,6 @@
-"""The names of release 0.1.0, which programs, scripts and stored files rely on.
+"""The released names, which programs, scripts and stored files rely on.
 
-The values are written out as they were in that release. Add to them, but never change one.
+The values are written out as they were released. Add to them, but never change one.
 A signature lists its parameters in order, with `=` after those that have a default.
 """
 
