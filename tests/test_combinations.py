@@ -167,6 +167,6 @@ def test_every_value_is_drawn_and_an_override_changes_no_other():
     for name, values in choices.CHOICES.items():
         assert {combination[name] for combination in drawn} == set(values)
     for number, combination in enumerate(drawn):
-        assert choices.combination(number, draw="randn") == combination | {"draw": "randn"}
+        assert choices.combination(number, mask="inside") == combination | {"mask": "inside"}
     with pytest.raises(ValueError, match="draw is one of"):
         choices.combination(0, draw="dice")

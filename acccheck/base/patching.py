@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 
 class MissingTarget(LookupError):
@@ -60,8 +60,15 @@ class PatchSet:
         located = [(patch, place) for patch in self._patches if (place := patch.locate())]
         self.installed = True
         for patch, (owner, name) in located:
-            replacement = patch.wrap(getattr(owner, name))
-            self._undoing.enter_context(mock.patch.object(owner, name, replacement))
+            current = getattr(owner, name)
+            # A class must get back its own staticmethod or classmethod, not the bound function.
+            # `mock.patch` would undo by deleting, which a function's `__code__` does not allow.
+            own = dict(vars(owner)) if inspect.isclass(owner) else {name: current}
+            setattr(owner, name, patch.wrap(current))
+            if name in own:
+                self._undoing.callback(setattr, owner, name, own[name])
+            else:
+                self._undoing.callback(delattr, owner, name)
 
     def undo(self) -> None:
         self._undoing.close()

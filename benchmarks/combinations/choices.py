@@ -56,7 +56,7 @@ def _has_generators(chosen):
 
 
 def combination(number, **overrides):
-    """Each choice has a seed of its own, so that overriding one leaves the others as they were."""
+    """Each choice has a seed of its own, so an override changes only the choices that need it."""
     chosen = {}
     for name, weights in CHOICES.items():
         values = [value for value in weights if _NEEDS.get((name, value), lambda _: True)(chosen)]
