@@ -31,7 +31,7 @@ def attach(names: dict[str, Any], literal: str) -> Callable[..., LaunchHooks | N
     """Called once, as a wrapper is loaded, with its globals and its plan as JSON.
 
     The wrapper calls the result at the start of each of its functions. What that returns has
-    `before` and `after`, which the wrapper calls round each launch.
+    `before` and `after`, which the wrapper calls around each launch.
     """
     return Wrapper(names, literal).enter
 

@@ -92,7 +92,8 @@ class Snapshot:
             "worst": self.worst,
             "arguments": {name: memory.describe(value) for name, value in self.arguments.items()},
             "memory": [
-                _View(block, torch.uint8, 0, (len(block),), (1,)) for block in memory.blocks
+                _TensorOnBlock(block, torch.uint8, 0, (len(block),), (1,))
+                for block in memory.blocks
             ],
             "actual": [memory.result(value) for value in self.actual],
             "expected": [memory.result(value) for value in self.expected],
@@ -150,7 +151,7 @@ class Snapshot:
 
 
 @dataclass(frozen=True)
-class _View:
+class _TensorOnBlock:
     """Is saved as a tensor on a block of bytes: torch.save refuses aliases of different dtypes."""
 
     block: torch.UntypedStorage
@@ -198,7 +199,7 @@ class _Memory:
         if not (self.include(value) and (found := self._find(value))):
             return _compact(value)
         block, offset = self.blocks[found[0]], found[1]
-        return _View(block, value.dtype, offset, tuple(value.shape), value.stride())
+        return _TensorOnBlock(block, value.dtype, offset, tuple(value.shape), value.stride())
 
     def _add(self, tensor: torch.Tensor, start: int, end: int) -> None:
         block = tensor.untyped_storage()[start:end]

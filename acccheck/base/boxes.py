@@ -47,7 +47,7 @@ def narrowed(tensor: Tensor, box: Box) -> Tensor:
 
 
 def merged(boxes: Iterable[Box]) -> list[Box]:
-    """Disjoint boxes that cover these. Those that overlap give way to the box round them."""
+    """Disjoint boxes that cover these. Those that overlap give way to the box around them."""
     done: list[Box] = []
     for box in dict.fromkeys(boxes):
         while (other := next((b for b in done if _overlap(b, box)), None)) is not None:

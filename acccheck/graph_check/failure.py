@@ -33,7 +33,11 @@ _NOT_ROUNDING = "Rounding does not explain it: suspect a pass of the compiler."
 
 @dataclass(frozen=True)
 class WrongCall:
-    """One pass of one call that differs from eager, with all that is known about it."""
+    """One pass of one call that differs from eager, with all that is known about it.
+
+    It holds the call's inputs, both results, their differences and the stage that is to blame.
+    `report` turns those into a finding for the log, and a dump that replays.
+    """
 
     name: str
     graph: GraphCopy

@@ -281,7 +281,7 @@ def _whole(name: str, shell: Shell | None, values: Mapping[str, Any]) -> Any:
 def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
     """The setting is the whole process's, so it is touched only if the program has switched it.
 
-    Lightning's true half precision does that round each forward, and not round the backward.
+    Lightning's true half precision does that around each forward, and not around the backward.
     """
     with contextlib.ExitStack() as stack:
         if dtype != (current := torch.get_default_dtype()):

@@ -87,6 +87,12 @@ def through_torch(function: Callable[..., torch.Tensor]) -> Callable[[np.ndarray
 
 
 class Builder(stock.InterpreterBuilder):
+    """Carries out each operation of a kernel on numpy arrays, and gives a GPU's result.
+
+    It extends the builder of Triton's own interpreter, and replaces the operations in which that
+    one differs from compiled code, such as those on bfloat16.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         # As Inductor compiles: device asserts are on, and integers wrap without a check.

@@ -17,7 +17,7 @@ from .schedule import KernelCheck, LaunchSite
 
 
 class LaunchHooks(Protocol):
-    """What a wrapper calls round each launch. Neither raises: a fault of ours becomes a skip."""
+    """What a wrapper calls around each launch. Neither raises: a fault of ours becomes a skip."""
 
     def before(self, index: int, *arguments: Any) -> None: ...
 
@@ -46,7 +46,7 @@ class Listener:
 
 
 class LaunchLoop:
-    """The hooks that a wrapper calls round each launch of one call.
+    """The hooks that a wrapper calls around each launch of one call.
 
     Checking kernels, tracing a crash and logging values for the whole-graph check are listeners.
     The loop does what they all need: it turns the user's modes off, saves a launch's inputs before

@@ -165,7 +165,7 @@ class BudgetedCalls:
 
 
 class _Timed:
-    """Goes round a call's loop, and tells our time from the graph's own.
+    """Goes around a call's loop, and tells our time from the graph's own.
 
     Our time at the `free` steps is left out. `pay` gets the two times when the last launch ends.
     """

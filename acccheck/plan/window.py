@@ -1,4 +1,4 @@
-"""Rewrites a list of ops to run on a small part of their inputs, round one wrong element.
+"""Rewrites a list of ops to run on a small part of their inputs, around one wrong element.
 
 Most compiler faults do not depend on size, and on such a window they show in milliseconds. Both the
 search for the guilty op and `acccheck minimize` begin with one. The ops are not run to find it:

@@ -78,7 +78,7 @@ class Carry(enum.Enum):
     REARRANGES = "the op moves the errors as it moves the values"
     CLIPS = "an element has the error of the operands that it is within reach of"
     PICKS = "the values have the errors of the elements at the indices"
-    NUDGES = "the op runs again on operands that are off by their errors"
+    FINITE_DIFFERENCE = "the op runs again on operands that are off by their errors"
     FLATTENS = "the same, but its own error outweighs a relative one in the operand"
     JUMPS = "the result flips where one operand's error crosses a threshold"
     COMPARES = "the result flips where the two operands are within their errors of each other"
@@ -205,13 +205,13 @@ _TABLE: list[tuple[str | frozenset[str], OpRule]] = [
     (
         # These fill in a number, which must not be taken for an error.
         "masked_fill index_fill _unsafe_masked_index constant_pad_nd nan_to_num as_strided_scatter",
-        OpRule(OpKind.MOVE, Carry.NUDGES),
+        OpRule(OpKind.MOVE, Carry.FINITE_DIFFERENCE),
     ),
     (
         "relu maximum minimum fmax fmin clamp clamp_min clamp_max hardtanh",
         OpRule(OpKind.MOVE, Carry.CLIPS, compares=True),
     ),
-    ("amax amin aminmax", OpRule(OpKind.MOVE, Carry.NUDGES, compares=True)),
+    ("amax amin aminmax", OpRule(OpKind.MOVE, Carry.FINITE_DIFFERENCE, compares=True)),
     # Exact ops that jump.
     ("floor ceil trunc round floor_divide heaviside", OpRule(OpKind.DISCRETE, Carry.JUMPS)),
     ("sign", OpRule(OpKind.DISCRETE, Carry.JUMPS, both_ways=True)),
@@ -238,13 +238,13 @@ _TABLE: list[tuple[str | frozenset[str], OpRule]] = [
     ("pow", OpRule(OpKind.FUNCTION, Carry.POWER, through_exp=0)),
     ("exp", OpRule(OpKind.FUNCTION, Carry.EXP, through_exp=0)),
     ("expm1", OpRule(OpKind.FUNCTION, Carry.EXP, through_exp=1, floor=_expm1_floor)),
-    ("erfc sinh cosh", OpRule(OpKind.FUNCTION, Carry.NUDGES, through_exp=0)),
+    ("erfc sinh cosh", OpRule(OpKind.FUNCTION, Carry.FINITE_DIFFERENCE, through_exp=0)),
     ("sigmoid", OpRule(OpKind.FUNCTION, Carry.FLATTENS, through_exp=0)),
     ("tanh", OpRule(OpKind.FUNCTION, Carry.FLATTENS)),
     ("erf", OpRule(OpKind.FUNCTION, Carry.FLATTENS, floor=_erf_floor)),
     (
         "exp2 log log2 log10 log1p sin cos tan asin acos atan atan2 asinh acosh atanh hypot",
-        OpRule(OpKind.FUNCTION, Carry.NUDGES),
+        OpRule(OpKind.FUNCTION, Carry.FINITE_DIFFERENCE),
     ),
     # Formulas.
     ("fma", OpRule(OpKind.FORMULA, Carry.FUSES, operand=2)),
@@ -278,7 +278,10 @@ _VARIANTS: list[tuple[str | frozenset[str], OpRule]] = [
         "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
         OpRule(OpKind.DISCRETE, fixed_point=True),  # of integers
     ),
-    (SCATTERS, OpRule(OpKind.MOVE, Carry.NUDGES)),  # that overwrite, or keep the extremum
+    (
+        SCATTERS,
+        OpRule(OpKind.MOVE, Carry.FINITE_DIFFERENCE),
+    ),  # that overwrite, or keep the extremum
     (
         """gelu gelu_backward silu_backward mish mish_backward elu_backward softplus
         softplus_backward log_sigmoid_forward log_sigmoid_backward sigmoid_backward tanh_backward
@@ -287,7 +290,11 @@ _VARIANTS: list[tuple[str | frozenset[str], OpRule]] = [
     ),
 ]
 
-_DEFAULT_CARRY = {OpKind.VIEW: Carry.VIEWS, OpKind.MOVE: Carry.NUDGES, OpKind.BOUNDED: Carry.BOUNDS}
+_DEFAULT_CARRY = {
+    OpKind.VIEW: Carry.VIEWS,
+    OpKind.MOVE: Carry.FINITE_DIFFERENCE,
+    OpKind.BOUNDED: Carry.BOUNDS,
+}
 
 # The library ops that have the fields of these names in `OpRule`.
 _LOG_OF_SUM = names(

@@ -45,7 +45,7 @@ _DEVIATIONS = 3
 # The envelope grants a flip only if a sample makes it, and few samples err the same way in every
 # op, as the estimate assumes. So only this share of an error counts towards crossing a threshold.
 _REACH = 0.5
-# The band round the middle of a flip, as a share of the jump. Half would just reach both values;
+# The band around the middle of a flip, as a share of the jump. Half would just reach both values;
 # the rest is for the rounding of the flipped one. The envelope, which doubles its range, has 1.
 _FLIP_RADIUS = 0.625
 # The terms taken to meet in one element of a scatter, since counting them takes a pass. Too few
@@ -190,7 +190,10 @@ class Estimate(Replay):
     def _unless_muted(self, step: TapeStep, made: list[Error]) -> list[Error]:
         if step.index in self._muted:
             return [Error(error.relative) for error in made]
-        costly = step.kind not in EXACT_KINDS or rule_of(step).carry in (Carry.NUDGES, Carry.PICKS)
+        costly = step.kind not in EXACT_KINDS or rule_of(step).carry in (
+            Carry.FINITE_DIFFERENCE,
+            Carry.PICKS,
+        )
         if costly and any(error.absolute is not None for error in made):
             self._sources.append(step.index)
         return made
@@ -537,7 +540,7 @@ _METHODS = {
     Carry.FUSES: _Carrier._fused,
     Carry.POWER: _Carrier._power,
     Carry.EXP: _Carrier._exponential,
-    Carry.NUDGES: _Carrier._function,
+    Carry.FINITE_DIFFERENCE: _Carrier._function,
     Carry.FLATTENS: _Carrier._function,
     Carry.WRAPS: _Carrier._wrapped,
     Carry.BOUNDS: _Carrier._bounded,
@@ -768,7 +771,7 @@ class _Independent(_Carrier):
             jumping = step.args[rule.operand] if rule.carry is Carry.JUMPS else None
             passed = [slot for slot in self._floats if NameRef(slot) != jumping]
             return [Error(0.0, self._moved_by(passed, results[0], 0.0))]
-        is_formula = rule.carry in (Carry.NOTHING, Carry.NUDGES, Carry.FLATTENS)
+        is_formula = rule.carry in (Carry.NOTHING, Carry.FINITE_DIFFERENCE, Carry.FLATTENS)
         if step.kind in (OpKind.FORMULA, OpKind.FUNCTION) and is_formula and len(results) == 1:
             return [self._of_formula(results[0])]
         if step.kind is OpKind.MOVE and rule.carry is not Carry.SAME and len(self._floats) > 1:

@@ -2,7 +2,7 @@
 
 Whatever a site has needed, a later launch is checked in one way. A `BandProgram` computes a band of
 right values for each output from the launch's own inputs, and `all_inside` turns those into one
-flag, which is the only thing read from the device. The bands lie round eager's values while the
+flag, which is the only thing read from the device. The bands lie around eager's values while the
 kernel matches those, and else come from the running error estimate.
 """
 

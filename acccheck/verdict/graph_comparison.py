@@ -145,7 +145,7 @@ class DifferenceKind(Enum):
     FORM = "has another shape or dtype than in eager"
     VALUES = "differs from eager by more than rounding"
     NOT_FINITE = "has a NaN or an infinity where eager is finite"
-    CALL = "is passed otherwise than in eager"  # to a custom op
+    CALL = "is passed differently from eager"  # to a custom op
     ALIASING = "shares memory differently than in eager"
     IDENTITY = "is the very same tensor as another output, where eager gives a view"
     HISTORY = "requires grad in eager, but not when compiled"

@@ -215,7 +215,11 @@ _PURE_OPS = ("vllm_ir::*", "_c::*")
 
 
 class EffectChecks:
-    """Serves each effect to an anchored comparison, once its operands agree with the real ones."""
+    """Serves each effect to an anchored comparison, once its operands agree with the real ones.
+
+    A custom op, a collective or a random draw must not run twice. So where eager comes to one, its
+    operands are compared with those of the compiled call, and eager goes on from the real results.
+    """
 
     def __init__(self, anchors: Anchors) -> None:
         self._anchors, flow = anchors, anchors.flow

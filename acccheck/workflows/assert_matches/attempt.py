@@ -301,7 +301,7 @@ class Attempt:
     def _expected(self, tensors: Sequence[Tensor], incoming: Sequence[Tensor]) -> dict[str, Any]:
         names = self._call.names
         self._draws[REFERENCE].clear()
-        with _DrawLog(self._draws[REFERENCE]), self._reference(tensors) as (returned, leaves):
+        with _RandomOps(self._draws[REFERENCE]), self._reference(tensors) as (returned, leaves):
             values = dict(returned.results)
             after = zip(names, returned.tensors, strict=True)
             values |= {f"{name} after the call": tensor.detach() for name, tensor in after}
@@ -455,7 +455,7 @@ class _NoLeaf(torch.autograd.Function):
         return gradient
 
 
-class _DrawLog(ThreadLocalMode):
+class _RandomOps(ThreadLocalMode):
     """Lists the random ops that run. Two runs with the same list have drawn the same numbers."""
 
     supports_higher_order_operators = True
@@ -474,7 +474,7 @@ class _DrawLog(ThreadLocalMode):
         return op(*args, **kwargs)
 
 
-class _Observer(_DrawLog):
+class _Observer(_RandomOps):
     """Fills what a kernel allocates, and serves it the random numbers that the recorder would.
 
     Integers may be indices, and either filling may be their right value. So they start as 0, and as
