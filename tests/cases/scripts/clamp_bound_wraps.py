@@ -1,5 +1,5 @@
-"""Eager refuses a bound that int8 cannot hold; compiled, the bound wraps and every element becomes
-one number."""
+"""Eager refuses a bound that int8 cannot hold, or in newer versions ignores it. Compiled, the bound
+wraps and every element becomes one number."""
 
 import torch
 
@@ -14,13 +14,12 @@ def fn(x):
     return x.clamp(-500, 500)
 
 
-def raises(f):
+def outcome(f):
     try:
-        f(torch.arange(-12, 12, dtype=torch.int8))
+        return f(torch.arange(-12, 12, dtype=torch.int8)).tolist()
     except RuntimeError:
-        return True
-    return False
+        return "raises"
 
 
 if __name__ == "__main__":
-    print("same" if raises(torch.compile(fn)) == raises(fn) else "differs")
+    print("same" if outcome(torch.compile(fn)) == outcome(fn) else "differs")
