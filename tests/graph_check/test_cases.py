@@ -15,6 +15,7 @@ from acccheck.inductor.frontend import assigned
 from acccheck.replay import graph_replay
 from tests import cases
 from tests.backends import CPP, INTERPRETER, on, on_triton
+from tests.cases.scripts import clamp_bound_wraps
 from tests.test_cases import differs, loaded, report_of_bug
 
 # The stage, and a part of the culprit's name.
@@ -97,7 +98,9 @@ SCRIPTS = {
     "budget_redraws_dropout": ("partitioner", "min-cut"),
     "cached_custom_op_schema": ("cache", "lacks cases.square_into"),
     "cached_opaque_in_checkpoint": ("cache", "has aten.div.Tensor(0.5)"),
-    "clamp_bound_wraps": ("generated_code", "without overflow"),
+    "clamp_bound_wraps": ("generated_code", "without overflow")
+    if clamp_bound_wraps.outcome(clamp_bound_wraps.fn) == "raises"
+    else ("cpp_fused_clamp_0", "aten.clamp_min"),
     "conv_input_gradient_strides": (None, "HAS OTHER STRIDES"),
     "copysign_output_strides": (None, "HAS OTHER STRIDES"),
     "frozen_weights_after_load": ("generated_code", "freezing"),

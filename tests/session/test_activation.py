@@ -29,6 +29,7 @@ print(first.conclusion, first.kernels[0].passed, acccheck.current_report().kerne
 def test_a_late_switch_gets_a_notice_and_one_call_shows_the_report():
     run = python("-c", NOTEBOOK)
     assert run.stdout == "verified 1 2\n", run.stderr
-    off, on, notice, reset, *summary = run.stderr.splitlines()
+    lines = [line for line in run.stderr.splitlines() if " torch/" not in line]  # torch's own log
+    off, on, notice, reset, *summary = lines
     assert (off, on, reset) == ("off", "on", "reset") and "RUNS UNCHECKED" in notice
     assert len(summary) == 3 and summary[1].endswith("Conclusion: verified.")
