@@ -65,14 +65,18 @@ def text_of(tape: Tape, arity: int) -> FunctionText:
     namespace: dict[str, Any] = {}
     taken_by: dict[str, int] = {}
 
-    def spell(leaf: Any) -> str:
+    def name_of(leaf: Any) -> str:
         if type(leaf) is NameRef:
             return f"v{leaf.name}"
-        if isinstance(leaf, (list, tuple)) and any(type(item) is NameRef for item in leaf):
-            return f"[{', '.join(map(spell, leaf))}]"
         name = f"k{len(namespace)}"
         namespace[name], taken_by[name] = leaf, step.index
         return name
+
+    def spell(argument: Any) -> str:
+        """It must not call itself: that cycle would keep the tensors in `namespace` alive."""
+        if isinstance(argument, (list, tuple)) and any(type(x) is NameRef for x in argument):
+            return f"[{', '.join(map(name_of, argument))}]"
+        return name_of(argument)
 
     steps, kept = tape.needed_for(tape.outputs), {*tape.inputs, *tape.constants, *tape.outputs}
     last_use: dict[int, float] = {
