@@ -394,11 +394,11 @@ class Anchors:
         return known
 
     def _others_that_fit(self, known: EagerValue, chosen: Logged) -> list[Tensor]:
-        """The gradients of two layers' biases can be within rounding of each other.
+        """The gradients of many layers' biases can be within rounding of each other.
 
-        Either may become the anchor of an output, and the output is right if it is the other one.
+        Any may become the anchor of an output, and the output is right if it is another of them.
         """
-        near = (v for v in self.log.nearest(known.value, ALIKE)[:CANDIDATES] if v is not chosen)
+        near = (v for v in self.log.nearest(known.value, ALIKE) if v is not chosen)
         tensors = (Form.of(known.value).holding(real.tensor) for real in near)  # type: ignore[arg-type]
         return [own for own in tensors if self._may_replace(known, own, is_same=False)]
 

@@ -96,7 +96,8 @@ def test_a_value_that_is_written_through_a_view_is_followed():
 def test_an_output_is_right_even_if_a_look_alike_became_its_anchor(factor, is_right, monkeypatch):
     def kernels(x):
         wide = x.float() * 1.01
-        return (wide.sum(0) * factor).bfloat16(), (wide + wide.abs() * 2e-4).sum(0).bfloat16()
+        alike = [(wide + wide.abs() * k * 4e-5).sum(0).bfloat16() for k in range(1, 6)]
+        return (wide.sum(0) * factor).bfloat16(), *alike
 
     nearest = ValueLog.nearest
     monkeypatch.setattr(ValueLog, "nearest", lambda *args: nearest(*args)[::-1])
@@ -105,7 +106,7 @@ def test_an_output_is_right_even_if_a_look_alike_became_its_anchor(factor, is_ri
     eager = call.run(lambda x: (x * 1.01).sum(0))
     real = StageRun(call.run(kernels).trace, call.values, eager.trace, (), 1 << 30)
     anchoring = Anchoring(eager, call.values, real.log, Scope(["output 0"], Criteria()))
-    assert anchoring.finish(real.run(["output 0", "output 1"])).is_wrong != is_right
+    assert anchoring.finish(real.run([f"output {k}" for k in range(6)])).is_wrong != is_right
 
 
 @pytest.mark.parametrize(("factor", "is_right"), [(1.0, True), (0.5, False)])
