@@ -9,7 +9,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .base.version import __version__ as __version__
+from .base import __version__ as __version__
 
 if TYPE_CHECKING:
     from .api import checking, current_report

@@ -14,8 +14,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .base.errors import SettingError
-from .base.interrupts import reraise_interrupt
+from .base.errors import SettingError, reraise_interrupt
 from .base.parsing import (
     QUOTES,
     SWITCH_WORDS,

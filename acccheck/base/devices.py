@@ -18,8 +18,7 @@ from typing import Any
 
 import torch
 
-from .errors import SettingError
-from .interrupts import ignoring
+from .errors import SettingError, ignoring
 from .parsing import parse_cap
 
 

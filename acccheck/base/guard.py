@@ -14,7 +14,7 @@ import os
 import traceback
 from collections.abc import Iterator
 
-from .interrupts import ignoring, reraise_interrupt
+from .errors import ignoring, reraise_interrupt
 from .log import logger
 from .skips import Reason, Skip, SkipReason, reason_for
 

@@ -27,7 +27,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from .devices import placement
-from .interrupts import calling_thread
+from .errors import calling_thread
 from .log import logger
 
 T = TypeVar("T")

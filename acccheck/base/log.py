@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from .interrupts import ignoring
+from .errors import ignoring
 
 PREFIX = "[ACC-DEBUG]"
 # In red, green and yellow.

@@ -13,10 +13,10 @@ import traceback
 from collections.abc import Sequence
 
 from .. import autoload
+from ..base import __version__
 from ..base.errors import InputError
 from ..base.guard import swallowed
 from ..base.log import printable
-from ..base.version import __version__
 
 # Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only to run.
 COMMANDS = (

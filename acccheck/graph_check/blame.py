@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..base.errors import ignoring
 from ..base.guard import swallowed
-from ..base.interrupts import ignoring
 from ..base.skips import OUT_OF_TIME, Reason, Skip
 from ..graphs.stage import REBUILT, Build, Rewrite, Setting, Stage
 from ..inductor import post_grad, stale_cache

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ..base.devices import crowds_the_job, main_device
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..base.isolation import isolated
 from ..base.skips import Reason, Skip
 from ..graphs.call import GraphCall

@@ -18,7 +18,7 @@ from torch import Tensor
 from ..base.comparing import extremes, is_finite, nonfinite_kind
 from ..base.copies import has_memory
 from ..base.devices import main_device
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..base.isolation import isolated, unobserved
 from ..base.skips import Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
+from ..base.errors import ignoring
 from ..base.guard import guard
-from ..base.interrupts import ignoring
 from ..base.patching import Patch
 from ..kernel_check.sampling import ReplaySampler, allows_replays
 from ..session import activation

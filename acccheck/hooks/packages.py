@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.copies import has_memory
+from ..base.errors import ignoring
 from ..base.guard import guard, swallowed
-from ..base.interrupts import ignoring
 from ..base.patching import Patch
 from ..base.skips import SkipReason
 from ..inductor.sandbox import is_unhooked, unhooked

@@ -26,7 +26,7 @@ from torch._inductor import config, metrics
 from torch._inductor.codecache import PyCodeCache
 from torch.overrides import TorchFunctionMode
 
-from ..base.interrupts import calling_thread
+from ..base.errors import calling_thread
 from ..base.isolation import stop_if_abandoned
 from ..base.patching import Patch, PatchSet
 

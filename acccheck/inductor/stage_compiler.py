@@ -29,7 +29,7 @@ from torch._inductor.virtualized import V
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..base.isolation import stop_if_abandoned
 from ..base.patching import Patch, PatchSet
 from ..graphs.call import CLONED, ORIGIN, GraphCall, run_graph

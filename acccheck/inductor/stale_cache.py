@@ -21,8 +21,8 @@ from torch._dynamo.utils import counters
 from torch._inductor.codecache import FxGraphCache
 from torch.utils._dtype_abbrs import dtype_abbrs
 
+from ..base.errors import ignoring
 from ..base.guard import guard
-from ..base.interrupts import ignoring
 from ..base.patching import Patch
 from ..base.skips import Skip
 from ..graphs.graph import graphs_of

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..base.copies import has_memory
 from ..base.devices import wait_for
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable
 from ..base.sampling import CountSampler, Novelty, TimeSampler

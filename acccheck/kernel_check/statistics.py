@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ..base.boxes import Box, narrowed
 from ..base.comparing import has_nan, pieces, plain, same
+from ..base.errors import ignoring
 from ..base.guard import swallowed
-from ..base.interrupts import ignoring
 from ..base.sources import shorten
 from ..plan import Op
 from ..plan.slicing import ancestors, function_of

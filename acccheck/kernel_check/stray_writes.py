@@ -12,9 +12,8 @@ from typing import Any
 import torch
 
 from ..base.copies import has_memory, raw_bytes, span, storage_key
-from ..base.errors import OutOfBoundsError
+from ..base.errors import OutOfBoundsError, ignoring
 from ..base.guard import guard, swallowed
-from ..base.interrupts import ignoring
 from ..base.isolation import plain_modes
 from ..base.launch_watch import LaunchWatch, Race
 from ..base.skips import Reason, SkipReason

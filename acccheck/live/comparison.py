@@ -21,9 +21,8 @@ from ..base import launch_watch
 from ..base.comparing import is_equal
 from ..base.copies import bytes_to_copy, copy_values, has_memory, storage_key
 from ..base.devices import is_capturing, main_device
-from ..base.errors import OutOfBoundsError
+from ..base.errors import OutOfBoundsError, calling_thread, reraise_interrupt
 from ..base.guard import swallowed
-from ..base.interrupts import calling_thread, reraise_interrupt
 from ..base.isolation import isolated, unobserved
 from ..base.sampling import TimeSampler
 from ..base.skips import Reason, Skip

@@ -28,7 +28,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._pytree import tree_leaves
 
 from ..base.copies import has_memory
-from ..base.interrupts import ignoring, reraise_interrupt
+from ..base.errors import ignoring, reraise_interrupt
 from ..base.log import logger
 from ..trace.asserts import may_assert
 from ..trace.axes import axes_of

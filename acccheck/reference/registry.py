@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from ..base.interrupts import reraise_interrupt
+from ..base.errors import reraise_interrupt
 from ..base.skips import Reason, Skip
 from ..verdict import Judge, Verdict
 from ..verdict.handwritten import judge_handwritten

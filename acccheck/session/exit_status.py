@@ -23,7 +23,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NoReturn
 
-from ..base.interrupts import ignoring, reraise_interrupt
+from ..base.errors import ignoring, reraise_interrupt
 from ..base.log import logger, printable
 from ..report.conclusion import FAILED, UNCHECKED, UNDECIDED, VERIFIED, Conclusion, Gap
 from ..report.summary import MISMATCH, NOTHING_CHECKED, capped

@@ -18,12 +18,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from ..base import __version__
+from ..base.errors import calling_thread, reraise_interrupt
 from ..base.guard import guard
-from ..base.interrupts import calling_thread, reraise_interrupt
 from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from ..base.skips import SkipReason
-from ..base.version import __version__
 from ..dumps.run_folder import RunFolder
 from ..report import store
 from ..report.conclusion import Conclusion

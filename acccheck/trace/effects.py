@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from ..base.interrupts import reraise_interrupt
+from ..base.errors import reraise_interrupt
 from ..base.skips import Reason, Skip
 from . import ops
 from .graph_trace import Form, overlaps

@@ -23,7 +23,7 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 
 from ..base.comparing import any_set
 from ..base.copies import copy_values, description, has_memory
-from ..base.interrupts import reraise_interrupt
+from ..base.errors import reraise_interrupt
 from ..base.skips import Reason, Skip, reason_for
 from . import asserts, draws, effects, ops
 from .draws import Draw

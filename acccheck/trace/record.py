@@ -25,7 +25,7 @@ from torch.utils._python_dispatch import (
 from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import any_set, pieces
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from . import ops, plain_ops, rules
 from .graph_trace import NameRef
 from .ops import OpKind, map_leaves, results_of

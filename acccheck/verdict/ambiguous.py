@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import plain, same
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..trace.ops import ATTENTION, OpKind
 from ..trace.tape import Tape, TapeStep
 from .replay import FAILURES, Replay

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import plain, same
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..trace import rules
 from ..trace.graph_trace import NameRef
 from ..trace.ops import EXACT_KINDS, OpKind

@@ -21,7 +21,7 @@ from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Band, any_set, has_nan, outside, plain, same
 from ..base.devices import HOST_CAP
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..tolerance import Tolerances
 from ..trace import rules
 from ..trace.tape import RoundingPoint, Tape, TensorMeta

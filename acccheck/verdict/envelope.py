@@ -21,7 +21,7 @@ from torch import Tensor
 from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import any_set, plain, same
-from ..base.interrupts import reraise_interrupt
+from ..base.errors import reraise_interrupt
 from ..base.skips import Reason, reason_for
 from ..trace import rules
 from ..trace.ops import HALF_TYPES, OpKind

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import Band, Fit, all_inside, has_nan, plain
-from ..base.interrupts import ignoring, reraise_interrupt
+from ..base.errors import ignoring, reraise_interrupt
 from ..base.isolation import no_grad_or_autocast
 from ..trace.asserts import may_assert
 from ..trace.record import Reference, record

@@ -20,7 +20,7 @@ from torch import Tensor
 from ..base.comparing import is_equal, is_finite, plain
 from ..base.copies import copy_values
 from ..base.devices import main_device
-from ..base.interrupts import ignoring, reraise_interrupt
+from ..base.errors import ignoring, reraise_interrupt
 from ..base.skips import SkipReason
 from ..trace import rules
 from ..trace.graph_recorder import Run, bytes_of

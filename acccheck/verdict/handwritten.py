@@ -30,7 +30,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..base.comparing import same
 from ..base.devices import default_cap, main_device
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..base.isolation import no_grad_or_autocast
 from ..trace import ops, rules
 from ..trace.ops import HALF_TYPES, OpKind

@@ -16,7 +16,7 @@ from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Fit, is_equal
 from ..base.devices import default_cap, main_device
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..base.isolation import Progress, no_grad_or_autocast
 from ..tolerance import Tolerances
 from ..trace.ops import ATTENTION, HALF_TYPES

@@ -21,7 +21,7 @@ from torch import Tensor
 from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import Band, any_set
-from ..base.interrupts import ignoring, reraise_interrupt
+from ..base.errors import ignoring, reraise_interrupt
 from ..trace import rules
 from ..trace.axes import term_dims
 from ..trace.ops import OpKind, takes

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import same
-from ..base.interrupts import reraise_interrupt
+from ..base.errors import reraise_interrupt
 from ..base.isolation import stop_if_abandoned
 from ..trace import asserts
 from ..trace.ops import HALF_TYPES, OpKind, has_tag, map_leaves, names, results_of

@@ -25,7 +25,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 from ..base.comparing import Band, inside, plain, same
-from ..base.interrupts import ignoring
+from ..base.errors import ignoring
 from ..trace import rules
 from ..trace.ops import HALF_TYPES, MATMULS, SCATTERS, OpKind
 from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, round_scalar

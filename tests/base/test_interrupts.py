@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
+from acccheck.base.errors import ignoring
 from acccheck.base.guard import guard
-from acccheck.base.interrupts import ignoring
 from acccheck.base.skips import Reason, Skip
 from acccheck.dumps.run_folder import RunFolder
 

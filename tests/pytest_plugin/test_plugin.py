@@ -45,7 +45,7 @@ def test_without_the_flag_nothing_is_loaded(run):
     tests = """
         def test_it():
             ours = {name for name in sys.modules if name.startswith(("acccheck", "torch"))}
-            assert ours - {"acccheck.base", "acccheck.base.version"} == {
+            assert ours - {"acccheck.base"} == {
                 "acccheck", "acccheck.pytest_plugin"
             }
     """

@@ -24,7 +24,7 @@ from torch import Tensor
 
 from ...base.comparing import is_equal
 from ...base.copies import has_memory
-from ...base.interrupts import ignoring, reraise_interrupt
+from ...base.errors import ignoring, reraise_interrupt
 from ...base.isolation import stop_if_abandoned
 from ...base.skips import Reason, Skip, SkipReason
 from ...graphs.value_log import Logged, ValueLog, distance, sample_of

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.interrupts import reraise_interrupt
+from ...base.errors import reraise_interrupt
 from ...base.skips import PARTLY_RANDOM, Reason, SkipReason
 from ...graphs.value_log import (
     DrawLog,

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...base.comparing import is_equal
 from ...base.copies import has_memory, storage_key
-from ...base.interrupts import ignoring
+from ...base.errors import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest
 from ...trace import ops, rules

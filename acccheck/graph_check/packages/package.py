@@ -25,8 +25,8 @@ from ...base import devices
 from ...base.comparing import is_equal
 from ...base.copies import copy_values
 from ...base.devices import main_device
+from ...base.errors import reraise_interrupt
 from ...base.guard import swallowed
-from ...base.interrupts import reraise_interrupt
 from ...base.isolation import plain_modes
 from ...base.skips import Reason, Skip, SkipReason
 from ...base.worker import Worker, WorkerDied, serve

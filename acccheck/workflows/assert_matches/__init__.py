@@ -19,8 +19,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ...base import launch_watch
-from ...base.errors import InputError
-from ...base.interrupts import ignoring
+from ...base.errors import InputError, ignoring
 from ...base.log import counted, listing, logger, printable
 from ...report.conclusion import PARTIAL, VERIFIED
 from ...report.findings import Finding, Place, undecided_entry

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor
 
 from ...base.comparing import is_equal
-from ...base.errors import OutOfBoundsError
-from ...base.interrupts import ignoring
+from ...base.errors import OutOfBoundsError, ignoring
 from ...trace.tape import Tape
 from ...trials.example import Dimension, Example, Numbers, Trial
 from ...trials.layouts import LAYOUTS, edges

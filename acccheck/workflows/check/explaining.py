@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ...base.boxes import narrowed
 from ...base.comparing import plain
+from ...base.errors import ignoring
 from ...base.guard import guard
-from ...base.interrupts import ignoring
 from ...base.log import counted, listing, printable
 from ...graphs.user_code import module_path
 from ...inductor.frontend import applied, assigned, numerics_options

@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ...base.comparing import is_equal, plain
 from ...base.devices import main_device
+from ...base.errors import ignoring
 from ...base.guard import swallowed
-from ...base.interrupts import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graph_check.failure import UNKNOWN_STAGE
 from ...graph_check.values import RANDOM

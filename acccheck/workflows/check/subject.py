@@ -26,8 +26,7 @@ from ...base.comparing import is_equal
 from ...base.contents import contents, fact, global_names, is_users_class
 from ...base.copies import copy_values, has_memory, raw_bytes
 from ...base.devices import is_in_use
-from ...base.errors import InputError
-from ...base.interrupts import reraise_interrupt
+from ...base.errors import InputError, reraise_interrupt
 from ...base.isolation import unobserved
 from ...base.sources import shorten
 from ...graphs.call import GraphCall, random_tangents

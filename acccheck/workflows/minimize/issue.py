@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 from torch.utils import collect_env
 
+from ...base import __version__
 from ...base.log import printable
-from ...base.version import __version__
 from .script import Aspect
 from .starts import FailureCase
 

@@ -20,8 +20,8 @@ from typing import Any
 
 import torch
 
+from ...base import __version__
 from ...base.errors import InputError
-from ...base.version import __version__
 from ...base.worker import Worker, WorkerDied
 from .results import BatchResult, Cell, CellResult, Status
 
