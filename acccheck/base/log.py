@@ -59,6 +59,17 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def say(*lines: str, file: TextIO | None = None) -> None:
+    """Prints lines of a command's own output, which may quote users' text."""
+    for line in lines:
+        print(printable(line), file=file, flush=True)
+
+
+def one_line(error: BaseException, width: int = 200) -> str:
+    """An exception's type and message, cut to fit a line. Inductor's can quote a whole kernel."""
+    return " ".join(f"{type(error).__name__}: {error}".split())[:width]
+
+
 def counted(count: int, noun: str) -> str:
     """Such as "1 launch" and "2 launches"."""
     ending = "" if count == 1 else "es" if noun.endswith(("ch", "s", "x")) else "s"
