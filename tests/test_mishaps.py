@@ -22,8 +22,7 @@ from acccheck.base import isolation
 from acccheck.base.errors import InputError
 from acccheck.base.isolation import stop_if_abandoned
 from acccheck.base.skips import Reason, SkipReason
-from acccheck.dumps import support_bytes
-from acccheck.dumps.run_folder import RunFolder
+from acccheck.dumps import RunFolder, support_bytes
 from acccheck.report import store
 from acccheck.session.state import MANY_FAILURES
 from acccheck.snapshot import Snapshot

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..base.errors import InputError
 from ..base.log import printable
-from ..dumps.run_folder import new_folder
+from ..dumps import new_folder
 from ..settings import Globs
 
 

@@ -29,8 +29,7 @@ from ..base.parsing import interpreting
 from ..base.sources import Extension, owner_of
 from ..dumps.graph_dump import NO_BACKWARD, ONES, TRITON_IMPORT, TRITON_LAUNCH, GraphSpec, save
 from ..graphs.call import GraphCall
-from ..graphs.graph import GraphCopy
-from ..graphs.user_code import origin
+from ..graphs.graph import GraphCopy, origin
 from ..inductor.extensions import extensions
 from ..plan import Op
 from ..plan.slicing import statement

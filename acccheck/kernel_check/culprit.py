@@ -25,7 +25,7 @@ from ..plan import Op, Slice, Unit
 from ..plan.slicing import all_values, ancestors, can_probe, function_of, names_in, subslice
 from ..plan.window import SLACK, slice_window
 from ..settings import Settings
-from ..trace.record import record
+from ..trace.tape import record
 from ..verdict import Judge
 
 # Compiles the probes and tells, for each, whether it is wrong.

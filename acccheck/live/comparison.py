@@ -33,7 +33,7 @@ from ..report.findings import Finding, Place
 from ..report.records import FailureKind, KernelRecord
 from ..session import activation
 from ..session.state import LaunchChoice, Session
-from ..trace.record import Reference, SizeLimits, TooLarge, record
+from ..trace.tape import Reference, SizeLimits, TooLarge, record
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # A call's positional arguments and its keywords, both by name. A kernel has only keywords.

@@ -32,9 +32,8 @@ from ..base.errors import ignoring, reraise_interrupt
 from ..base.log import logger
 from ..trace.asserts import may_assert
 from ..trace.axes import axes_of
-from ..trace.record import record_shapes
 from ..trace.recorder import ThreadLocalFakeMode
-from ..trace.tape import Tape, TapeStep, TensorMeta
+from ..trace.tape import Tape, TapeStep, TensorMeta, record_shapes
 from . import Op, Slice
 from .slicing import (
     earliest_output,

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import verdict
-from ..trace.record import ByPosition
+from ..trace.tape import ByPosition
 
 CPP = "cpp"
 TRITON = "triton"

@@ -24,7 +24,7 @@ from ..base.guard import guard
 from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from ..base.skips import SkipReason
-from ..dumps.run_folder import RunFolder
+from ..dumps import RunFolder
 from ..report import store
 from ..report.conclusion import Conclusion
 from ..report.findings import undecided_entry

@@ -23,7 +23,6 @@ from ..base.boxes import Box
 from ..trace.axes import OpAxes, axes_of, scattered_dims
 from ..trace.graph_trace import NameRef
 from ..trace.ops import BY_ADDRESS, OpKind, base_name, has_tag, names
-from ..trace.record import copy_of_center, position_function
 from ..trace.tape import (
     DRAW,
     SCALARS,
@@ -32,6 +31,8 @@ from ..trace.tape import (
     Tape,
     TapeStep,
     TensorMeta,
+    copy_of_center,
+    position_function,
 )
 
 aten = torch.ops.aten

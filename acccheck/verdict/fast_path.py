@@ -20,8 +20,7 @@ from ..base.comparing import Band, Fit, all_inside, has_nan, plain
 from ..base.errors import ignoring, reraise_interrupt
 from ..base.isolation import no_grad_or_autocast
 from ..trace.asserts import may_assert
-from ..trace.record import Reference, record
-from ..trace.tape import RoundingPoint, Tape
+from ..trace.tape import Reference, RoundingPoint, Tape, record
 from .codegen import FunctionText, RowTiling, folded, text_of
 from .conditioning import differs_visibly, magnifying_op
 from .decide import Criteria, Decision, Hints, allowance_round_eager, decide

@@ -20,8 +20,7 @@ from ..base.errors import ignoring
 from ..base.isolation import Progress, no_grad_or_autocast
 from ..tolerance import Tolerances
 from ..trace.ops import ATTENTION, HALF_TYPES
-from ..trace.record import Reference, SizeLimits, TooLarge, record, record_shapes
-from ..trace.tape import Tape
+from ..trace.tape import Reference, SizeLimits, Tape, TooLarge, record, record_shapes
 from .cutter import Piece
 from .decide import (
     Comparator,

@@ -25,8 +25,7 @@ from ..base.errors import ignoring, reraise_interrupt
 from ..trace import rules
 from ..trace.axes import term_dims
 from ..trace.ops import OpKind, takes
-from ..trace.record import position_function, record
-from ..trace.tape import Tape, TapeStep
+from ..trace.tape import Tape, TapeStep, position_function, record
 from .ambiguous import picks
 from .cutter import Cost, Cutter, Part, Piece, PieceInput, bounded_dtype, can_cut
 from .estimate import Spread, estimate_of

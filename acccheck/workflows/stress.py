@@ -31,8 +31,7 @@ from ..plan import Variable, code
 from ..plan.slicing import function_of, names_in
 from ..snapshot import MARGIN, Snapshot
 from ..tolerance import Tolerances
-from ..trace.record import record
-from ..trace.tape import Tape
+from ..trace.tape import Tape, record
 from ..trials.example import integer_uses, restricts_integers
 from ..trials.layouts import edges, repeated
 from ..trials.values import DISTRIBUTIONS, draw

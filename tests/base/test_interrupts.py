@@ -8,7 +8,7 @@ import pytest
 from acccheck.base.errors import ignoring
 from acccheck.base.guard import guard
 from acccheck.base.skips import Reason, Skip
-from acccheck.dumps.run_folder import RunFolder
+from acccheck.dumps import RunFolder
 
 
 def plain(number, frame):

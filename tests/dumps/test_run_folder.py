@@ -1,7 +1,7 @@
 import os
 import re
 
-from acccheck.dumps.run_folder import RunFolder
+from acccheck.dumps import RunFolder
 
 
 def test_nothing_is_made_until_it_is_needed(tmp_path):

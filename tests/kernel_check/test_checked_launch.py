@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from acccheck.dumps.run_folder import RunFolder
+from acccheck.dumps import RunFolder
 from acccheck.kernel_check.checked_launch import CheckedLaunch
 from acccheck.snapshot import Snapshot
 from acccheck.verdict import Judge

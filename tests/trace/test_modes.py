@@ -8,12 +8,13 @@ import torch.nn.functional as F
 from torch._inductor import inductor_prims
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
-from acccheck.trace import graph_recorder, record
+from acccheck.trace import graph_recorder
 from acccheck.trace.recorder import PrivateDraws
+from acccheck.trace.tape import record, record_shapes
 
 
 def taped(function, x):
-    outputs, tape = record.record(lambda x: (function(x),), [x])
+    outputs, tape = record(lambda x: (function(x),), [x])
     return outputs[0], tape.random
 
 
@@ -24,7 +25,7 @@ def traced(function, x):
 
 
 def shapes_only(function, x):
-    record.record_shapes(lambda x: (function(x),), [x])
+    record_shapes(lambda x: (function(x),), [x])
 
 
 def on_another_thread(work):
@@ -102,6 +103,6 @@ def test_a_compiled_function_is_recorded_op_by_op():
 
     compiled, x = torch.compile(lambda x: x.sin(), backend=backend), torch.ones(2)
     compiled(x)
-    tape = record.record(lambda x: (compiled(x),), [x])[1]
+    tape = record(lambda x: (compiled(x),), [x])[1]
     assert [step.name for step in tape.steps] == ["sin"]
     assert len(calls) == 1

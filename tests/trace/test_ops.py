@@ -3,7 +3,8 @@ import torch
 from torch import fx
 
 from acccheck.inductor.planner.values import declared_mutations
-from acccheck.trace import graph_recorder, ops, record
+from acccheck.trace import graph_recorder, ops
+from acccheck.trace.tape import record
 
 aten = torch.ops.aten
 
@@ -31,7 +32,7 @@ def test_both_recorders_and_the_planner_know_what_an_op_really_writes(op, arrang
 
     inputs = tensors()
     before = [tensor.clone() for tensor in inputs]
-    tape = record.record(program, inputs)[1]
+    tape = record(program, inputs)[1]
     assert {at for at in range(3) if not torch.equal(inputs[at], before[at])} == changed
     assert {
         at for s, at in tape.inputs.items() if tape.values[s].storage in tape.written

@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from acccheck.base import isolation
-from acccheck.reference import attention, memory, rng
+from acccheck.reference import eager, memory, rng
 from acccheck.tolerance import Tolerances
 from acccheck.verdict import Judge, decide
 from tests.verdict import kernels as k
@@ -65,7 +65,7 @@ def flex(x, y, _):
     q, kv = x.view(1, 2, -1, 16)[:, :, :136], y.view(1, 1, -1, 16)[:, :, :136]
     counts, columns = torch.full((1, 1, 2), 2), torch.arange(2).expand(1, 1, 2, 2)
     mask = (136, 136, counts, columns, None, None, 128, 128, lambda b, h, i, j: i >= j)
-    return attention.flex_attention(q, kv, kv * 0.5, lambda s, *_: s, mask, 0.25, {})[:2]
+    return eager.flex_attention(q, kv, kv * 0.5, lambda s, *_: s, mask, 0.25, {})[:2]
 
 
 KERNELS = {

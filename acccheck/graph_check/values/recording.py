@@ -23,8 +23,8 @@ from ...base.isolation import isolated
 from ...base.log import logger, printable
 from ...base.skips import Reason, Skip, SkipReason, reason_for
 from ...base.sources import shorten
-from ...graphs import user_code
 from ...graphs.call import ORIGIN, GraphCall, autocast_now
+from ...graphs.graph import module_path, origin
 from ...graphs.stage import REBUILT, Stage
 from ...graphs.value_log import ValueLog
 from ...kernel_check.checked_launch import CheckedLaunch
@@ -227,9 +227,9 @@ def _nodes(module: fx.GraphModule) -> Iterator[Node]:
             if isinstance(body := operator.attrgetter(node.target)(module), fx.GraphModule):
                 yield from _nodes(body)
         elif node.op.startswith("call"):
-            origin, op = node.meta[ORIGIN], getattr(node.target, "__name__", str(node.target))
-            path = user_code.module_path(user_code.origin(node).module)
-            yield Node(origin.node, op, origin.source or "", path)
+            place, op = node.meta[ORIGIN], getattr(node.target, "__name__", str(node.target))
+            path = module_path(origin(node).module)
+            yield Node(place.node, op, place.source or "", path)
 
 
 def stage_values(

@@ -20,7 +20,7 @@ from torch._inductor import dependencies
 from torch.fx import Node
 
 from ...base.skips import Reason, Skip
-from ...graphs.user_code import origin
+from ...graphs.graph import origin
 from ...plan import BLOCK, Op, Output, Slice, Unit, Variable, recipe
 from ...plan.definitions import Definition
 from ...plan.slicing import called_subgraphs, drawn_values

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.fx import Graph, Node
 
-from ...graphs import user_code
+from ...graphs.graph import origin
 from ...trace import draws, ops
 
 _NAME = "acccheck_name"
@@ -218,4 +218,4 @@ def draw_origin(node: Node) -> str:
     name, sources = "", node.meta.get("from_node")
     while sources:
         name, sources = sources[0].name, sources[0].from_node
-    return draws.origin_key(name, user_code.origin(node).source)
+    return draws.origin_key(name, origin(node).source)

@@ -23,9 +23,8 @@ from ...base.launch_watch import UNWRITTEN_BYTE, LaunchWatch
 from ...kernel_check.patterns import describe, describe_mismatch
 from ...report.records import FailureKind
 from ...trace import ops
-from ...trace.record import record
 from ...trace.recorder import PrivateDraws, ThreadLocalMode
-from ...trace.tape import Tape
+from ...trace.tape import Tape, record
 from ...trials.example import Numbers, Trial, overwritten
 from ...trials.layouts import in_order, laid_out, with_strides
 from ...verdict import Mismatch, Verdict

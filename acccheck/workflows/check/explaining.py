@@ -17,7 +17,7 @@ from ...base.comparing import plain
 from ...base.errors import ignoring
 from ...base.guard import guard
 from ...base.log import counted, listing, printable
-from ...graphs.user_code import module_path
+from ...graphs.graph import module_path
 from ...inductor.frontend import applied, assigned, numerics_options
 from ...kernel_check.checked_launch import CheckedLaunch
 from ...kernel_check.schedule import LaunchSchedule

@@ -27,7 +27,7 @@ from ...plan.slicing import execute
 from ...plan.window import CroppedSlice, dense_order, inverse
 from ...snapshot import MARGIN
 from ...trace.plain_ops import CONTROL
-from ...trace.record import record
+from ...trace.tape import record
 
 Found = TypeVar("Found")
 

@@ -16,7 +16,7 @@ from ...base.worker import serve
 from ...inductor.frontend import uncompiled
 from ...kernel_check.patterns import describe_mismatch
 from ...tolerance import Tolerances
-from ...trace.record import Reference
+from ...trace.tape import Reference
 from ...verdict import Judge, Mismatch, Verdict
 from ...verdict.metrics import (
     abs_difference,

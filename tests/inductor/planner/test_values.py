@@ -5,7 +5,7 @@ import operator
 import torch
 from torch.fx import Graph
 
-from acccheck.graphs.user_code import origin
+from acccheck.graphs.graph import origin
 from acccheck.inductor.planner.values import FxValue, ValueHistory, declared_mutations
 
 aten = torch.ops.aten
