@@ -15,7 +15,8 @@ from torch._inductor import config
 
 import acccheck
 from acccheck import cli
-from acccheck.report import store
+from acccheck.report.records import REPORT_FILE
+from acccheck.report.results import Report
 from tests.forks import needs_fork, program
 from tests.harness import cold_cache, python, relu_bug, reports_below
 
@@ -79,7 +80,7 @@ def job(function, folder, **environment):
 
 
 def by_rank(folder):
-    reports = [store.load(path / store.FILE_NAME) for path, _ in reports_below(folder / "out")]
+    reports = [Report.load(path / REPORT_FILE) for path, _ in reports_below(folder / "out")]
     assert all(report.folder.name.endswith(f"_rank{report.rank}") for report in reports)
     assert all(report.environment["world_size"] == 2 for report in reports)
     assert len({report.rank for report in reports}) == len(reports)

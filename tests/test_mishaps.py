@@ -23,7 +23,8 @@ from acccheck.base.errors import InputError
 from acccheck.base.isolation import stop_if_abandoned
 from acccheck.base.skips import Reason, SkipReason
 from acccheck.dumps import RunFolder, support_bytes
-from acccheck.report import store
+from acccheck.report.records import REPORT_FILE
+from acccheck.report.results import MAX_BYTES, Report
 from acccheck.session.state import MANY_FAILURES
 from acccheck.snapshot import Snapshot
 from tests.forks import needs_fork, program
@@ -42,12 +43,12 @@ def wrong(x):
 
 def only_report(tmp_path):
     ((folder, _),) = reports_below(tmp_path / "out")
-    return store.load(folder / store.FILE_NAME)
+    return Report.load(folder / REPORT_FILE)
 
 
 def bytes_below(folder):
     files = (path for path in folder.rglob("*") if path.is_file())
-    return sum(path.stat().st_size for path in files if path.name != store.FILE_NAME)
+    return sum(path.stat().st_size for path in files if path.name != REPORT_FILE)
 
 
 def limit(kind, value):
@@ -268,8 +269,8 @@ def test_odd_names_and_paths_stay_text_in_the_log_and_the_script(tmp_path):
 
 
 def test_an_oversized_report_is_refused_unread(tmp_path, capsys):
-    with (tmp_path / store.FILE_NAME).open("wb") as file:
-        file.truncate(store.MAX_BYTES + 1)
+    with (tmp_path / REPORT_FILE).open("wb") as file:
+        file.truncate(MAX_BYTES + 1)
     with mock.patch.object(Path, "read_bytes", side_effect=AssertionError):
         assert cli.main(["report", str(tmp_path)]) == 2
     assert "larger than a report may be (256 MB)" in capsys.readouterr().err

@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 from ..base.errors import InputError
-from ..report import store
+from ..report.records import REPORT_FILE
 from ..report.results import Report
 
 _PROGRAM = Path(__file__).with_name("demo_model.py")
@@ -57,11 +57,11 @@ def _check(root: Path, *flags: str) -> Report:
     environment = {k: v for k, v in os.environ.items() if "ACCCHECK" not in k}
     environment.update(ACCCHECK="1", ACCCHECK_INTERPRET="1", ACCCHECK_DIR=str(root.absolute()))
     environment.pop("TORCH_DEVICE_BACKEND_AUTOLOAD", None)
-    before = set(root.glob(f"*/{store.FILE_NAME}"))
+    before = set(root.glob(f"*/{REPORT_FILE}"))
     command = [sys.executable, "-m", f"{__package__}.{_PROGRAM.stem}", *flags]
     process = subprocess.run(command, env=environment, check=False)
     if process.returncode:
         raise InputError(f"{_PROGRAM.name} ended with status {process.returncode}")
-    if not (new := set(root.glob(f"*/{store.FILE_NAME}")) - before):
+    if not (new := set(root.glob(f"*/{REPORT_FILE}")) - before):
         raise InputError(f"the run left no report below {root}")
-    return store.load(max(new))
+    return Report.load(max(new))

@@ -17,12 +17,12 @@ from ..base.errors import InputError
 from ..base.formats import write_text
 from ..base.log import coloured, printable
 from ..base.parsing import is_strict
-from ..report import merge, store
+from ..report import merge
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
 from ..report.merge import Job
-from ..report.nodes import as_text
-from ..report.results import Report
+from ..report.results import Report, find_reports
 from ..report.summary import summary
+from ..report.tables import as_text
 
 _PAGE = "report.html"
 
@@ -75,7 +75,7 @@ def _overall(jobs: Sequence[Job], unread: Sequence[str]) -> Conclusion:
 def _as_data(jobs: Sequence[Job], whole: Conclusion) -> dict[str, Any]:
     """The keys of report.json, over all jobs. A failure's paths are relative to its `folder`."""
     reports = [report for job in jobs for report in job.reports]
-    data: dict[str, Any] = store.to_data(merge.combine(reports))
+    data: dict[str, Any] = merge.combine(reports).to_data()
     owners = [report for report in reports for _ in report.failures]
     for failure, owner in zip(data["failures"], owners, strict=True):
         failure.update(folder=str(owner.folder), rank=owner.rank)
@@ -106,9 +106,9 @@ def _paths(args: argparse.Namespace) -> tuple[Path, Path | None]:
 def _load(folder: Path) -> tuple[list[Report], list[str]]:
     """One rank's damaged report must not hide the others."""
     reports, unread = [], []
-    for path in store.find(folder):
+    for path in find_reports(folder):
         try:
-            reports.append(store.load(path))
+            reports.append(Report.load(path))
         except InputError as error:
             unread.append(str(error))
     if not reports:

@@ -25,9 +25,8 @@ from ..dumps.kernel_dump import replay_script, write_dump
 from ..plan import Unit
 from ..plan.definitions import Definition, definitions
 from ..replay import launcher
-from ..report import store
 from ..report.findings import Finding, Place
-from ..report.records import FailureKind, KernelRecord, is_backward_wrapper
+from ..report.records import REPORT_FILE, FailureKind, KernelRecord, is_backward_wrapper
 from ..report.results import Report
 from ..session.state import Session, environment
 from ..snapshot import Snapshot
@@ -228,7 +227,7 @@ class _LaunchInFlight:
             if fits:
                 snapshot.save(folder / FIRST_LAUNCH)
         assert site.record is not None
-        store.save(_crash_report(site.record, snapshot.invocation, folder), folder)
+        _crash_report(site.record, snapshot.invocation, folder).save(folder)
 
     def clear(self) -> None:
         """A GPU reports a bad address only when it is waited for, and the launch then stays."""
@@ -243,7 +242,7 @@ class _LaunchInFlight:
             return
         self._devices = None
         with self._session.folder.writing():
-            for name in (store.FILE_NAME, FIRST_LAUNCH, SCRIPT, UNIT):
+            for name in (REPORT_FILE, FIRST_LAUNCH, SCRIPT, UNIT):
                 (self._folder / name).unlink(missing_ok=True)
 
     def close(self) -> None:

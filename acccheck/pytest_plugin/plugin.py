@@ -17,9 +17,9 @@ from .. import autoload
 from ..api import block_settings
 from ..base.errors import SettingError
 from ..base.log import counted, printable
-from ..report import merge, store
+from ..report import merge
 from ..report.conclusion import Conclusion, Coverage, Gap
-from ..report.records import Failure
+from ..report.records import REPORT_FILE, Failure
 from ..report.results import Report
 from ..report.summary import summary
 from ..session import activation
@@ -93,7 +93,7 @@ class CheckingPlugin:
         if sent := getattr(node, "workeroutput", {}).pop("acccheck", None):
             data, folder, unowned = json.loads(sent)
             self._unowned += [Failure(**entry) for entry in unowned]
-            self._reports.append(store.from_data(data, folder and Path(folder)))
+            self._reports.append(Report.from_data(data, folder and Path(folder)))
         elif not hasattr(node, "workeroutput"):
             self._lost_workers += 1
 
@@ -105,7 +105,7 @@ class CheckingPlugin:
             self._session.close(quiet=True, finished=False)
         report = self._session.report
         if (output := getattr(session.config, "workeroutput", None)) is not None:
-            sent = [store.to_data(report), report.folder, list(map(vars, self._unowned))]
+            sent = [report.to_data(), report.folder, list(map(vars, self._unowned))]
             output["acccheck"] = json.dumps(sent, default=str)
             return
         self._reports.append(report)
@@ -134,9 +134,7 @@ class CheckingPlugin:
 
     def _remarks(self, report: Report) -> Iterator[str]:
         if report.folder is None:
-            yield from (
-                f"  report: {r.folder / store.FILE_NAME}" for r in self._reports if r.folder
-            )
+            yield from (f"  report: {r.folder / REPORT_FILE}" for r in self._reports if r.folder)
         coverage = Coverage.of(report)
         yield f"Coverage: {coverage}"
         yield from (f"  It leaves out {what}" for what in coverage.left_out())

@@ -18,6 +18,7 @@ _OTHER_REASONS = "other reasons"
 _UNCOUNTED = "skipped: NONE OF ITS KERNELS IS CHECKED: "
 # An undecided launch gives the size of its difference. Later ones are counted without it.
 _MAX_DIFFERENCES = 3
+REPORT_FILE = "report.json"
 PASS, FAIL, SKIP = "PASS", "FAIL", "SKIP"
 # The figures in an entry of `KernelRecord.outputs`. An extreme is None if nothing was finite.
 OUTPUT_COUNTS = ("elements", "nan", "inf", "zeros")
@@ -324,6 +325,9 @@ class RunRecords:
     # False until the process, or the `checking()` block, ends normally. None if it is not known.
     finished: bool | None = None
     strict: bool | None = None  # for `raise_on_failure`; None leaves it to ACCCHECK_STRICT
+
+    def tallies(self) -> list[KernelRecord | GraphRecord]:
+        return [*self.kernels, *self.graphs]
 
     def distinct_failures(self) -> list[Failure]:
         """The first failure of each fault."""

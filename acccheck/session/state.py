@@ -25,11 +25,11 @@ from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from ..base.skips import SkipReason
 from ..dumps import RunFolder
-from ..report import store
 from ..report.conclusion import Conclusion
 from ..report.findings import undecided_entry
 from ..report.merge import placement, world_size
 from ..report.records import (
+    REPORT_FILE,
     AccuracyError,
     Failure,
     GraphRecord,
@@ -495,7 +495,7 @@ class Session:
                 self.report.environment = {k: v or known.get(k) for k, v in environment().items()}
                 if self.report.rank is None:
                     self.report.rank = rank()
-                store.save(self._as_it_stands(), self.folder.path())
+                self._as_it_stands().save(self.folder.path())
                 self.report.folder = self.folder.path()
             self._post()
 
@@ -521,7 +521,7 @@ class Session:
                 binding=sets_status(self.settings, is_block=self._is_block),
                 finished=bool(report.finished),
                 findings=list(itertools.islice(findings(report), _POSTED)),
-                report=str(report.folder / store.FILE_NAME) if report.folder else None,
+                report=str(report.folder / REPORT_FILE) if report.folder else None,
             )
             relatives.post(self._token, standing)
 

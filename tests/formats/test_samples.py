@@ -20,7 +20,8 @@ from acccheck.dumps import graph_dump, kernel_dump
 from acccheck.dumps.kernel_dump import write_dump
 from acccheck.graph_check.values import Catalogue
 from acccheck.replay.graph_replay import GraphDump
-from acccheck.report import store
+from acccheck.report.records import REPORT_FILE
+from acccheck.report.results import Report
 from acccheck.snapshot import Snapshot
 from acccheck.workflows.minimize import starts
 from acccheck.workflows.sweep.results import Cell, CellResult, Status, SweepState
@@ -47,9 +48,9 @@ def content(path):
 
 @pytest.mark.parametrize(("run", "status"), [("cpp", 1), ("triton", 1), ("dump", 0)])
 def test_a_report_opens_whole(run, status, tmp_path):
-    path = SAMPLES / run / store.FILE_NAME
-    store.save(dataclasses.replace(store.load(path), folder=None), tmp_path)
-    assert holds(content(tmp_path / store.FILE_NAME), content(path))
+    path = SAMPLES / run / REPORT_FILE
+    dataclasses.replace(Report.load(path), folder=None).save(tmp_path)
+    assert holds(content(tmp_path / REPORT_FILE), content(path))
     assert cli.main(["report", str(SAMPLES / run)]) == status
 
 

@@ -14,7 +14,7 @@ import acccheck
 from acccheck import cli
 from acccheck.kernel_check import dumping
 from acccheck.kernel_check.checking import KernelChecking
-from acccheck.report import store
+from acccheck.report.results import Report
 from acccheck.snapshot import Snapshot
 from tests.backends import CUDA, INTERPRETER, on
 from tests.harness import assert_all_checked, checked, python
@@ -73,7 +73,7 @@ def test_each_launch_is_on_disk_with_its_inputs_and_nothing_is_left(backend, tmp
     assert_all_checked(report)
     torch.testing.assert_close(result, network(x, w), rtol=1e-4, atol=1e-4)
     assert [path.name for path in report.folder.iterdir()] == ["report.json"]
-    failures = [store.load(folder / "report.json").failures[0] for folder in folders]
+    failures = [Report.load(folder / "report.json").failures[0] for folder in folders]
     assert [failure.invocation for failure in failures] == [1, 1, 1, 2, 1]
     assert "relu" in failures[2].name
     (before,) = Snapshot.load(folders[2] / failures[2].snapshot).arguments.values()
@@ -94,7 +94,7 @@ def test_the_first_launch_of_several_that_are_checked_together_replays(backend, 
 def test_inputs_past_the_cap_on_disk_leave_the_name(backend, tmp_path):
     with copies_in_flight(tmp_path) as folders:
         checked(torch.sin, torch.ones(99, device=backend.device), trace_crash=True, max_disk=10)
-    (failure,) = store.load(folders[0] / "report.json").failures
+    (failure,) = Report.load(folders[0] / "report.json").failures
     assert "sin" in failure.name
     assert failure.snapshot is None
 
@@ -105,7 +105,7 @@ def test_a_device_that_fails_keeps_the_launch_that_broke_it(backend):
     faults = [None, None, RuntimeError("an illegal memory access")]
     with mock.patch.object(dumping, "wait_for", side_effect=faults):
         report, _ = checked(network, x, w, trace_crash=True)
-    (failure,) = store.load(report.folder / dumping.IN_FLIGHT / "report.json").failures
+    (failure,) = Report.load(report.folder / dumping.IN_FLIGHT / "report.json").failures
     assert "relu" in failure.name
 
 

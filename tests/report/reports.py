@@ -1,8 +1,7 @@
 """Reports made up for tests, with no compilation."""
 
 from acccheck.base.skips import Reason
-from acccheck.report import store
-from acccheck.report.records import Failure, GraphRecord, KernelRecord
+from acccheck.report.records import REPORT_FILE, Failure, GraphRecord, KernelRecord
 from acccheck.report.results import Report
 
 # Only the fields that every writer of format 1 must give.
@@ -65,8 +64,8 @@ def of_rank(rank, *, fails=False, started=1000.0, **environment):
 
 def saved(report, folder):
     folder.mkdir(parents=True, exist_ok=True)
-    store.save(report, folder)
-    return folder / store.FILE_NAME
+    report.save(folder)
+    return folder / REPORT_FILE
 
 
 UNDECIDED = Reason.UNDECIDED.text("it differs from eager by up to 0.25")

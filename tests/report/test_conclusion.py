@@ -7,9 +7,9 @@ import acccheck
 from acccheck.api import block_settings
 from acccheck.base.skips import PARTLY_RANDOM, STAGES_OFF, Reason, SkipReason
 from acccheck.kernel_check.checking import LaunchResult
-from acccheck.report import merge, store
+from acccheck.report import merge
 from acccheck.report.conclusion import Conclusion
-from acccheck.report.records import GraphRecord
+from acccheck.report.records import REPORT_FILE, GraphRecord
 from acccheck.report.results import Report
 from acccheck.report.summary import summary
 from acccheck.session import activation
@@ -70,7 +70,7 @@ RUNS = {
 def test_a_run_has_one_conclusion_everywhere(tmp_path, report, name, status, said):
     path = saved(report, tmp_path)
     assert report.conclusion == json.loads(path.read_text())["conclusion"] == name
-    conclusion = Conclusion.of(store.load(path))
+    conclusion = Conclusion.of(Report.load(path))
     assert conclusion == Conclusion.of(report)
     assert conclusion.status() == status
     assert conclusion.status(strict=True) == {"verified": 0, "failed": 1}.get(name, 2)
@@ -97,7 +97,7 @@ def test_undecided_launches_are_loud_bounded_saved_at_once_and_never_other_reaso
         for number in range(30):
             record.count_skip(SkipReason(Reason.INTERNAL, str(number)))
         session.skip(record, SkipReason(Reason.UNDECIDED, "by 0.5"))
-        stored = json.loads((session.report.folder / store.FILE_NAME).read_text())
+        stored = json.loads((session.report.folder / REPORT_FILE).read_text())
         assert (stored["conclusion"], stored["finished"]) == ("undecided", False)
         for number in range(999):
             session.skip(record, SkipReason(Reason.UNDECIDED, f"by {number}"))

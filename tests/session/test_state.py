@@ -11,8 +11,7 @@ import pytest
 
 from acccheck.base.skips import Reason, SkipReason
 from acccheck.graph_check.schedule import PATTERNS, CallSchedule
-from acccheck.report import store
-from acccheck.report.records import AccuracyError, Failure, KernelRecord
+from acccheck.report.records import REPORT_FILE, AccuracyError, Failure, KernelRecord
 from acccheck.session.state import Session
 from acccheck.settings import Settings
 
@@ -54,7 +53,7 @@ def wrong(level="kernel", name="add"):
 
 
 def stored_failures(session):
-    stored = json.loads((session.report.folder / store.FILE_NAME).read_text())
+    stored = json.loads((session.report.folder / REPORT_FILE).read_text())
     return [failure["name"] for failure in stored["failures"]]
 
 

@@ -6,12 +6,11 @@ to `results.csv` and `topk.csv`, and words the conclusion.
 
 from __future__ import annotations
 
-import contextlib
-import io
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import BinaryIO
 
 from tqdm import tqdm
 
@@ -19,7 +18,7 @@ from ...base.formats import atomic
 from ...base.log import counted
 from ...graph_check.values import INPUT, WIDE, ValueEntry
 from ...report.records import FAIL, PASS, SKIP
-from ...report.spreadsheet import Sheet
+from ...report.tables import csv_line
 from .dumps import Side
 from .rows import OrderedRows, Row, Thresholds
 
@@ -105,10 +104,9 @@ class Outcome:
         self._differing: Row | None = None
         self._changed: Row | None = None
         self._failed: Row | None = None
-        with (
-            _sheet(folder / RESULTS, _RESULT_HEADINGS) as results,
-            _sheet(folder / TOP, _TOP_HEADINGS) as top,
-        ):
+        with atomic(folder / RESULTS) as results, atomic(folder / TOP) as top:
+            results.write(csv_line(_RESULT_HEADINGS).encode())
+            top.write(csv_line(_TOP_HEADINGS).encode())
             for number, row in enumerate(tqdm(rows, unit="tensor", disable=None, leave=False), 1):
                 _write(number, row, results, top)
                 self._counts[row.status] += 1
@@ -167,17 +165,7 @@ def _beyond_tolerance(row: Row) -> Iterator[str]:
         yield f"  at {list(element.position)}: {element.first:.9g} and {element.second:.9g}"
 
 
-@contextlib.contextmanager
-def _sheet(path: Path, headings: Iterable[str]) -> Iterator[Sheet]:
-    with atomic(path) as file:
-        text = io.TextIOWrapper(file, "utf-8", newline="")  # type: ignore[type-var]
-        try:
-            yield Sheet(text, headings)
-        finally:
-            text.detach()
-
-
-def _write(number: int, row: Row, results: Sheet, top: Sheet) -> None:
+def _write(number: int, row: Row, results: BinaryIO, top: BinaryIO) -> None:
     value, figures = row.value, tuple[object, ...]([None] * 6)
     way = "backward" if value.backward else "forward"
     place = number, row.graph, way, value.node or value.name, value.source
@@ -185,9 +173,9 @@ def _write(number: int, row: Row, results: Sheet, top: Sheet) -> None:
         psnr = round(found.psnr_db, 1) if math.isfinite(found.psnr_db) else found.psnr_db
         figures = found.mismatched, found.max_abs, found.max_rel, psnr, found.rtol, found.atol
         for rank, (at, *numbers) in enumerate(found.worst, 1):
-            top.add((*place, rank, str(list(at)), *numbers))
+            top.write(csv_line((*place, rank, str(list(at)), *numbers)).encode())
     sides = (*_side(row.first), *_side(row.second))
-    results.add((*place, value.role, row.status, row.reason, *figures, *sides))
+    results.write(csv_line((*place, value.role, row.status, row.reason, *figures, *sides)).encode())
 
 
 def _side(value: ValueEntry | None) -> tuple[str, ...]:

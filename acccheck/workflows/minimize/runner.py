@@ -18,8 +18,8 @@ from ...base.devices import cap_from_environment
 from ...base.worker import Worker, WorkerDied
 from ...dumps.graph_dump import Subject
 from ...plan.slicing import reads_storage
-from ...report import store
-from ...report.records import FailureKind
+from ...report.records import REPORT_FILE, FailureKind
+from ...report.results import Report
 from .evaluation import EagerFacts, InputBlock, InvalidCandidate, blocks_of, evaluate
 from .script import INPUTS, REPRO, Aspect, Observation, Script, TritonSetup
 from .worker import WrongOutput
@@ -196,8 +196,8 @@ def _stray_access(folder: Path, subject: Subject, status: int) -> str:
     # A race in a kernel of the user's is there in eager too, where nothing watches for it.
     is_all_torchs = not (subject.spec.launches_triton or subject.spec.imports)
     kinds = [FailureKind.STRAY_ACCESS, *([FailureKind.RACE] if is_all_torchs else [])]
-    for path in folder.glob(f"*/{store.FILE_NAME}"):
-        for failure in store.load(path).failures:
+    for path in folder.glob(f"*/{REPORT_FILE}"):
+        for failure in Report.load(path).failures:
             if failure.kind in kinds:
                 return failure.message.partition("\n")[0]
     return f"the process was killed by signal {-status}" if status < 0 else ""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import os
 import textwrap
@@ -17,7 +16,7 @@ from ...base import formats
 from ...base.errors import InputError
 from ...base.formats import FileFormat, decoding, parse_json
 from ...base.log import printable
-from ...report.spreadsheet import Sheet
+from ...report.tables import csv_line
 
 LAYOUTS = ("contiguous", "strided", "dynamic")
 DEFAULT_DTYPES = ("float32", "bfloat16", "float16", "int64", "bool")
@@ -150,13 +149,12 @@ _DETAIL_WIDTH, _NAMED = 400, 3
 
 
 def as_csv(cells: Sequence[Cell], outcomes: Mapping[Cell, CellResult]) -> str:
-    text = io.StringIO()
-    sheet = Sheet(text, [*Cell._fields, "status", "detail", "evidence"])
+    text = csv_line([*Cell._fields, "status", "detail", "evidence"])
     for cell in cells:
         found = outcomes.get(cell)
         rest = (found.status.value, found.detail, found.evidence) if found else ("not run", "", "")
-        sheet.add((*cell, *rest))
-    return text.getvalue()
+        text += csv_line((*cell, *rest))
+    return text
 
 
 def as_table(

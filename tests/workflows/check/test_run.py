@@ -12,7 +12,7 @@ from torch import nn
 
 import acccheck
 from acccheck.base.errors import InputError
-from acccheck.report import store
+from acccheck.report.results import Report
 from tests import cases
 from tests.backends import CPP, CUDA, INTERPRETER, everywhere, on
 from tests.graph_check.programs import replacing
@@ -72,7 +72,7 @@ def test_each_node_has_a_row_in_graph_order(backend):
     assert report.nodes[1].reason.startswith("fused into")
     assert report.nodes[2].source.endswith(f"test_run.py:{layers.__code__.co_firstlineno + 3}")
     assert all(row.psnr_db > 100 for row in report.nodes if row.status == "PASS")
-    assert store.load(report.folder / "report.json").nodes == report.nodes
+    assert Report.load(report.folder / "report.json").nodes == report.nodes
 
 
 @quickly

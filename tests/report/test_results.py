@@ -6,16 +6,15 @@ import os
 import pytest
 
 from acccheck.base.errors import InputError
-from acccheck.report import store
 from acccheck.report.records import GraphRecord
-from acccheck.report.results import Report
+from acccheck.report.results import MAX_BYTES, Report, find_reports
 from tests.report.reports import MINIMAL, failure, first_nan, kernel, output, saved
 
 
 def load(tmp_path, content):
     path = tmp_path / "report.json"
     path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
-    return store.load(path)
+    return Report.load(path)
 
 
 def test_a_report_comes_back_as_it_was_saved(tmp_path):
@@ -27,7 +26,7 @@ def test_a_report_comes_back_as_it_was_saved(tmp_path):
         rank=3,
         folder=tmp_path,
     )
-    assert vars(store.load(saved(report, tmp_path))) == vars(report)
+    assert vars(Report.load(saved(report, tmp_path))) == vars(report)
 
 
 def test_the_file_is_strict_json(tmp_path):
@@ -85,16 +84,16 @@ def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
 
 def test_an_oversized_file_is_refused(tmp_path):
     path = saved(Report(), tmp_path)
-    os.truncate(path, store.MAX_BYTES + 1)
+    os.truncate(path, MAX_BYTES + 1)
     with pytest.raises(InputError, match="larger than a report may be"):
-        store.load(path)
+        Report.load(path)
 
 
 def test_finding_reports(tmp_path):
     with pytest.raises(InputError, match="there is no report"):
-        store.find(tmp_path)
+        find_reports(tmp_path)
     with pytest.raises(InputError, match="does not exist"):
-        store.find(tmp_path / "gone")
+        find_reports(tmp_path / "gone")
     paths = [saved(Report(), tmp_path / name) for name in ("a/deep", "b")]
-    assert store.find(tmp_path) == paths
-    assert store.find(paths[1]) == paths[1:]
+    assert find_reports(tmp_path) == paths
+    assert find_reports(paths[1]) == paths[1:]

@@ -1,6 +1,5 @@
 import math
 
-from acccheck.report import store
 from acccheck.report.records import NodeRecord
 from acccheck.report.results import Report
 
@@ -29,9 +28,9 @@ def test_a_long_table_prints_its_failures_and_its_loss():
 
 def test_infinite_figures_survive_the_file(tmp_path):
     report = Report(nodes=[row("a", math.inf, psnr_db=math.inf, max_error=0.0), row("b")])
-    store.save(report, tmp_path)
-    assert store.load(tmp_path / "report.json").nodes == report.nodes
-    assert "nodes" not in store.to_data(Report())
+    report.save(tmp_path)
+    assert Report.load(tmp_path / "report.json").nodes == report.nodes
+    assert "nodes" not in Report().to_data()
 
 
 def test_a_fall_in_psnr_alone_is_no_loss_of_accuracy():
