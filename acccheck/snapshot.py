@@ -12,17 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .base.copies import (
-    by_storage,
-    copy_values,
-    description,
-    extent,
-    has_memory,
-    poison,
-    span,
-    storage_key,
-    tensor_on,
-)
+from .base import copies
+from .base.copies import has_memory, span, storage_key
 from .base.dump_files import require_archive
 from .base.errors import InputError
 from .base.formats import FileFormat, atomic, decoding, reading
@@ -91,10 +82,7 @@ class Snapshot:
             "fresh": sorted(self.fresh),
             "worst": self.worst,
             "arguments": {name: memory.describe(value) for name, value in self.arguments.items()},
-            "memory": [
-                _TensorOnBlock(block, torch.uint8, 0, (len(block),), (1,))
-                for block in memory.blocks
-            ],
+            "memory": [_TensorOnBlock(b, torch.uint8, 0, (len(b),), (1,)) for b in memory.blocks],
             "actual": [memory.result(value) for value in self.actual],
             "expected": [memory.result(value) for value in self.expected],
         }
@@ -111,13 +99,11 @@ class Snapshot:
         path = Path(path)
         data = _read(path)
         with decoding(path):
+            arguments = {k: _rebuild(v, data["memory"]) for k, v in data["arguments"].items()}
             return cls(
                 name=str(data["name"]),
                 invocation=int(data["invocation"]),
-                arguments={
-                    name: _rebuild(value, data["memory"])
-                    for name, value in data["arguments"].items()
-                },
+                arguments=arguments,
                 actual=tuple(data["actual"]),
                 expected=tuple(data["expected"]),
                 whole_storage=bool(data["whole_storage"]),
@@ -135,10 +121,12 @@ class Snapshot:
         for place, on_cpu in (("cpu", True), (device, False)):
             if copy or torch.device(place).type != "cpu":
                 names = [name for name in placed if (name in self._host_names()) == on_cpu]
-                values = copy_values([placed[name] for name in names], device=place, margin=None)
+                values = copies.copy_values(
+                    [placed[name] for name in names], device=place, margin=None
+                )
                 placed.update(zip(names, values, strict=True))
         for name in self.fresh if copy else ():
-            poison(placed[name])
+            copies.poison(placed[name])
         return placed
 
     def _host_names(self) -> frozenset[str]:
@@ -147,7 +135,7 @@ class Snapshot:
         return frozenset(n for n, v in self.arguments.items() if torch.is_tensor(v) and v.is_cpu)
 
     def _memory(self) -> _Memory:
-        return _Memory(list(self.arguments.values()), None if self.whole_storage else MARGIN)
+        return _Memory(self.arguments, None if self.whole_storage else MARGIN)
 
 
 @dataclass(frozen=True)
@@ -161,30 +149,25 @@ class _TensorOnBlock:
     stride: Sequence[int]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        layout = self.offset, self.size, self.stride
-        return torch._utils._rebuild_tensor_v3, (
-            self.block,
-            *layout,
-            False,
-            OrderedDict(),
-            self.dtype,
-        )
+        # The two values after the layout are `requires_grad` and the backward hooks.
+        layout: Any = self.offset, self.size, self.stride, False, OrderedDict()
+        return torch._utils._rebuild_tensor_v3, (self.block, *layout, self.dtype)
 
 
 class _Memory:
     """The parts of storages that go into the file. Each block is a view, on its own device."""
 
-    def __init__(self, arguments: Sequence[Any], margin: int | None) -> None:
+    def __init__(self, arguments: dict[str, Any], margin: int | None) -> None:
         self.blocks: list[torch.UntypedStorage] = []
         self._places: list[tuple[object, int, int]] = []  # the storage, start and end of each
-        for indices in by_storage(arguments):
-            tensors = [arguments[index] for index in indices]
-            self._add(tensors[0], *extent(tensors, margin))
+        for group in copies.by_storage(arguments):
+            tensors = list(group.values())
+            self._add(tensors[0], *copies.extent(tensors, margin))
 
     def describe(self, argument: Any) -> Any:
         if (found := self._find(argument)) is None:
             return _compact(argument)
-        return {"memory": found[0], "offset": found[1], **description(argument)}
+        return {"memory": found[0], "offset": found[1], **copies.description(argument)}
 
     def include(self, result: Any) -> bool:
         """Whether a result can be saved as it lies. If so, a block holds it from now on."""
@@ -230,7 +213,7 @@ def _rebuild(value: Any, blocks: list[torch.Tensor]) -> Any:
     last = sum((n - 1) * step for n, step in zip(value["size"], value["stride"], strict=True))
     if all(value["size"]) and (value["offset"] + last + 1) * value["dtype"].itemsize > len(memory):
         raise ValueError("a tensor reaches beyond its memory")
-    return tensor_on(memory, **layout)
+    return copies.tensor_on(memory, **layout)
 
 
 def _compact(value: Any) -> Any:

@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
+
+Key = TypeVar("Key")
 
 # Kernels are compiled for aligned pointers; this covers AVX-512 and Triton's 16 bytes.
 _ALIGNMENT = 64
@@ -70,11 +72,11 @@ def copy_values(
     for index, value in enumerate(values):
         if isinstance(value, torch.Tensor) and not (has_memory(value) or value.is_meta):
             copies[index] = value.detach().to(device or value.device, copy=True)
-    for indices in by_storage(values):
-        tensors = [values[index] for index in indices]
+    for group in by_storage(dict(enumerate(values))):
+        tensors = list(group.values())
         start, end = extent(tensors, margin)
         memory = raw_bytes(tensors[0], start, end).to(device or tensors[0].device, copy=True)
-        for index, tensor in zip(indices, tensors, strict=True):
+        for index, tensor in group.items():
             offset = (span(tensor)[0] - start) // tensor.element_size() if tensor.numel() else 0
             copies[index] = tensor_on(memory, offset=offset, **description(tensor))
     return copies
@@ -82,17 +84,27 @@ def copy_values(
 
 def bytes_to_copy(values: Sequence[Any], margin: int | None = 0) -> int:
     """What `copy_values` allocates for these values."""
-    extents = (extent([values[i] for i in indices], margin) for indices in by_storage(values))
+    extents = (extent([*group.values()], margin) for group in by_storage(dict(enumerate(values))))
     return sum(end - start for start, end in extents)
 
 
-def by_storage(values: Sequence[Any]) -> list[list[int]]:
-    """The positions of the tensors among the values, in one group for each storage."""
-    groups: defaultdict[object, list[int]] = defaultdict(list)
-    for index, value in enumerate(values):
+def by_storage(values: Mapping[Key, Any]) -> list[dict[Key, torch.Tensor]]:
+    """The tensors among the values, under their keys, in one group for each storage."""
+    groups: defaultdict[object, dict[Key, torch.Tensor]] = defaultdict(dict)
+    for key, value in values.items():
         if has_memory(value):
-            groups[value.device, storage_key(value)].append(index)
+            groups[value.device, storage_key(value)][key] = value
     return list(groups.values())
+
+
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """All of a tensor's storage as a flat view, made with an ordinary op that a recorder sees."""
+    return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.element_size(),), (1,), 0)
+
+
+def same_view(whole: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """The view that lies in `whole` where `tensor` lies in its own storage."""
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:

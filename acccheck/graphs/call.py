@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -15,8 +14,9 @@ from torch import Tensor, fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._python_dispatch import _disable_current_modes
 
+from ..base import copies
 from ..base.comparing import is_equal
-from ..base.copies import copy_values, description, has_memory, span, storage_key, tensor_on
+from ..base.copies import bytes_to_copy, has_memory
 from ..base.isolation import stop_if_abandoned, unobserved
 from ..base.skips import Reason, Skip
 from ..reference import eager
@@ -74,25 +74,26 @@ class GraphCall:
         leaves = frozenset(name for name in grads if live[name].is_leaf)
         with unobserved():
             shells, flat = {name: Shell.of(value) for name, value in live.items()}, flattened(live)
-            _require_plain(flat)
+            if others := [value for value in flat.values() if not _is_plain(value)]:
+                raise Skip(Reason.GRAPH_INPUT, type(others[0]).__name__)
             tensors = {k: _plain(v) for k, v in flat.items() if isinstance(v, Tensor)}
         parameters = flattened({k: v for k, v in live.items() if isinstance(v, torch.nn.Parameter)})
+        borrowed = _borrowable(tensors, parameters.keys(), max_bytes)
+        with unobserved():
+            aliases = {name: _alias(tensors[name]) for name in borrowed}
+        is_small = bytes_of(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4)
         call = cls(
-            flat | tensors,
+            flat | tensors | aliases,
+            borrowed,
             shells=shells if any(shells.values()) else {},
             leaves=leaves,
             interior=frozenset(grads - leaves),
-            keeps_offsets=whole
-            or bytes_of(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4),
+            keeps_offsets=whole or is_small,
             grad_enabled=torch.is_grad_enabled(),
             autocast=autocast_now(value.device for value in tensors.values()),
             max_bytes=max_bytes,
         )
-        borrowed = _borrowable(tensors, parameters.keys(), max_bytes)
-        with unobserved():
-            aliases = {name: _alias(tensors[name]) for name in borrowed}
-            call = call._with_copies(tensors.keys() - borrowed)
-        return dataclasses.replace(call, arguments=call.arguments | aliases, borrowed=borrowed)
+        return call._with_copies(tensors.keys() - borrowed)
 
     @property
     def devices(self) -> set[torch.device]:
@@ -113,28 +114,22 @@ class GraphCall:
 
         If they do not all fit, those are copied that the first of the `wanted` groups need.
         """
-        needed = written & self.borrowed
-        if not needed:
-            return dataclasses.replace(self, written=written)
-        lost: frozenset[str] = frozenset()
+        needed = copied = written & self.borrowed
         if 2 * self._size_of(needed) > self.max_bytes:
-            chosen: set[str] = set()
+            chosen: frozenset[str] = frozenset()
             for group in wanted:
-                if 2 * self._size_of(more := chosen | (group & needed)) <= self.max_bytes:
+                if 2 * self._size_of(more := chosen | (needed & group)) <= self.max_bytes:
                     chosen = more
-            needed, lost = frozenset(chosen or needed), needed - (chosen or needed)
-        with unobserved():
-            call = self._with_copies(needed)
-        return dataclasses.replace(
-            call, written=written, borrowed=self.borrowed - needed, lost=lost
-        )
+            copied = chosen or needed
+        call = self._with_copies(copied) if copied else self
+        return replace(call, written=written, borrowed=self.borrowed - copied, lost=needed - copied)
 
     def with_tangents(self, tangents: Mapping[str, Tensor]) -> GraphCall:
         """For a backward pass. Large tangents are not copied, since it only reads them."""
         with unobserved():
             is_small = bytes_of(flattened(tangents).values()) <= self.max_bytes / 4
             own = {k: v.clone() if is_small else v for k, v in tangents.items()}
-        return dataclasses.replace(self, tangents=own)
+        return replace(self, tangents=own)
 
     def merged(self, values: Mapping[str, Any]) -> list[list[str]]:
         """The groups of inputs that AOTAutograd takes as views of one base."""
@@ -149,9 +144,7 @@ class GraphCall:
     def trace(self, function: Callable[..., Any]) -> Run:
         """As `run`, but on fake tensors if those will do and a real run would take much memory."""
         try:
-            return dataclasses.replace(self, max_bytes=min(self.max_bytes, _REAL_RUN_BYTES)).run(
-                function
-            )
+            return replace(self, max_bytes=min(self.max_bytes, _REAL_RUN_BYTES)).run(function)
         except Skip as skip:
             if skip.reason.kind is not Reason.GRAPH_MEMORY:
                 raise
@@ -166,11 +159,8 @@ class GraphCall:
             with self.modes():
                 roots, inputs = self.with_history(values)
                 seen = labelled(function(*inputs.values()), inputs)
-            if not self.tangents:
-                return seen
             tangents = {k: _whole(_tangent_name(k), shell, values) for k, shell in shells.items()}
-            with _autocast(self.backward_autocast):
-                return seen | _gradients(seen, tangents, roots)
+            return seen | self._gradients(seen, tangents, roots)
 
         run = record(
             observe,
@@ -191,8 +181,7 @@ class GraphCall:
             if run.trace.outputs.get(label := INPUT + name) == name
             and is_equal(run.outcome.values[label], self.arguments[name])
         }
-        outcome = dataclasses.replace(run.outcome, values=run.outcome.values | kept)
-        return dataclasses.replace(run, outcome=outcome)
+        return replace(run, outcome=replace(run.outcome, values=run.outcome.values | kept))
 
     def perform(
         self, compiled: Callable[..., Any], *, copied: Collection[str], any_backward: bool = False
@@ -206,8 +195,7 @@ class GraphCall:
         with self.modes(), PrivateDraws():
             seen = labelled(compiled(*inputs.values()), inputs)
         tangents = _made_up_tangents(seen) if any_backward else self.tangents
-        with _autocast(self.backward_autocast):
-            return seen | (_gradients(seen, tangents, roots) if tangents else {})
+        return seen | self._gradients(seen, tangents, roots)
 
     def with_history(self, values: Mapping[str, Any]) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The leaves that gradients reach, and inputs that autograd sees as it saw the caller's."""
@@ -219,36 +207,62 @@ class GraphCall:
         wanted = self.leaves | self.interior
         roots = {name: inputs[name].requires_grad_() for name in inputs if name in wanted}
         with torch.enable_grad():
-            interior = {name: _Interior.apply(roots[name]) for name in self.interior}
+            interior = {name: Interior.apply(roots[name]) for name in self.interior}
             for names in self.merged(values):
                 interior |= _views_of_one_base({n: values[n] for n in names}, self.interior)
         return roots, inputs | interior
 
-    @contextlib.contextmanager
-    def modes(self) -> Iterator[None]:
-        """The grad mode, autocast and default dtype of the caller's forward, on this thread."""
-        with (
-            torch.set_grad_enabled(self.grad_enabled),
-            _default_dtype(self.default_dtype),
-            _autocast(self.autocast),
-        ):
-            yield
+    def modes(self) -> contextlib.ExitStack:
+        """The grad mode, autocast and default dtype of the caller's forward, on this thread.
+
+        The default dtype is the whole process's, so it is touched only if the program has switched
+        it. Lightning's true half precision does that around each forward, and not the backward.
+        """
+        stack = autocast(self.autocast)
+        stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+        if self.default_dtype != (current := torch.get_default_dtype()):
+            stack.callback(torch.set_default_dtype, current)
+            torch.set_default_dtype(self.default_dtype)
+        return stack
+
+    def _gradients(
+        self, seen: Mapping[str, Any], tangents: Mapping[str, Tensor], roots: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Runs the backward from the labelled values that have tangents, if any has."""
+        if not tangents:
+            return {}
+        ends, arriving = [], []
+        for label, tangent in tangents.items():
+            end = seen[label.removeprefix(BASE)]
+            if label.startswith(BASE) and end._base is not None:
+                end = end._base
+            if end.shape != tangent.shape:
+                raise Skip(Reason.GRADIENTS, f"the {label} has another shape in eager")
+            if end.requires_grad:
+                ends.append(end)
+                arriving.append(tangent)
+        found: Any = [None] * len(roots)
+        if ends:
+            with autocast(self.backward_autocast):
+                found = torch.autograd.grad(ends, list(roots.values()), arriving, allow_unused=True)
+        return {
+            GRADIENT + name: torch.zeros_like(root) if gradient is None else gradient
+            for (name, root), gradient in zip(roots.items(), found, strict=True)
+        }
 
     def _size_of(self, names: Collection[str]) -> int:
-        tensors = [self.arguments[name] for name in names]
-        return bytes_of(tensors) if self.keeps_offsets else _spanned(tensors)
+        margin = None if self.keeps_offsets else 0
+        return bytes_to_copy([self.arguments[name] for name in names], margin)
 
     def _with_copies(self, names: Collection[str]) -> GraphCall:
-        tensors, size = [self.arguments[name] for name in names], self._size_of(names)
         # Each run takes a second copy, to write to.
-        if 2 * size > self.max_bytes:
+        if 2 * (size := self._size_of(names)) > self.max_bytes:
             raise Skip(Reason.GRAPH_MEMORY)
-        copies = copy_values(tensors, margin=None if self.keeps_offsets else 0)
-        return dataclasses.replace(
-            self,
-            arguments=self.arguments | dict(zip(names, copies, strict=True)),
-            max_bytes=self.max_bytes - size,
-        )
+        with unobserved():
+            tensors = [self.arguments[name] for name in names]
+            own = copies.copy_values(tensors, margin=None if self.keeps_offsets else 0)
+        arguments = self.arguments | dict(zip(names, own, strict=True))
+        return replace(self, arguments=arguments, max_bytes=self.max_bytes - size)
 
 
 def autocast_now(devices: Iterable[torch.device]) -> dict[str, torch.dtype]:
@@ -257,44 +271,35 @@ def autocast_now(devices: Iterable[torch.device]) -> dict[str, torch.dtype]:
     return {p: torch.get_autocast_dtype(p) for p in places if torch.is_autocast_enabled(p)}
 
 
-@contextlib.contextmanager
-def _autocast(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for place, dtype in dtypes.items():
-            stack.callback(torch.set_autocast_enabled, place, torch.is_autocast_enabled(place))
-            torch.set_autocast_enabled(place, True)
-            stack.callback(torch.set_autocast_dtype, place, torch.get_autocast_dtype(place))
-            torch.set_autocast_dtype(place, dtype)
-        # A thread that leaves its outermost block clears the caller's cache of casts.
-        torch.autocast_increment_nesting()
-        stack.callback(torch.autocast_decrement_nesting)
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        torch.set_autocast_cache_enabled(False)
-        yield
+def autocast(dtypes: Mapping[str, torch.dtype]) -> contextlib.ExitStack:
+    """Turns on what `autocast_now` gave, and neither uses nor clears torch's cache of casts.
+
+    It takes effect at the call, so use it only in a `with` statement.
+    """
+    stack = contextlib.ExitStack()
+    for place, dtype in dtypes.items():
+        stack.callback(torch.set_autocast_enabled, place, torch.is_autocast_enabled(place))
+        torch.set_autocast_enabled(place, True)
+        stack.callback(torch.set_autocast_dtype, place, torch.get_autocast_dtype(place))
+        torch.set_autocast_dtype(place, dtype)
+    # A thread that leaves its outermost block clears the caller's cache of casts.
+    torch.autocast_increment_nesting()
+    stack.callback(torch.autocast_decrement_nesting)
+    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    torch.set_autocast_cache_enabled(False)
+    return stack
 
 
 def _whole(name: str, shell: Shell | None, values: Mapping[str, Any]) -> Any:
     return shell.around(name, values) if shell else values[name]
 
 
-@contextlib.contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
-    """The setting is the whole process's, so it is touched only if the program has switched it.
-
-    Lightning's true half precision does that around each forward, and not around the backward.
-    """
-    with contextlib.ExitStack() as stack:
-        if dtype != (current := torch.get_default_dtype()):
-            stack.callback(torch.set_default_dtype, current)
-            torch.set_default_dtype(dtype)
-        yield
-
-
-class _Interior(torch.autograd.Function):
+class Interior(torch.autograd.Function):
     """The same memory, as a tensor that is neither a leaf nor a view, and so may be written to."""
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)  # a missing gradient stays None
         return leaf.detach()
 
     @staticmethod
@@ -303,15 +308,10 @@ class _Interior(torch.autograd.Function):
 
 
 def _views_of_one_base(tensors: Mapping[str, Tensor], tracked: frozenset[str]) -> dict[str, Tensor]:
-    first = next(iter(tensors.values()))
-    count = first.untyped_storage().nbytes() // first.element_size()
-    base = first.detach().as_strided((count,), (1,), 0).detach()
+    base = copies.whole_storage(next(iter(tensors.values())).detach()).detach()
     if not tracked.isdisjoint(tensors):
-        base = _Interior.apply(base.requires_grad_())
-    return {
-        name: base.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        for name, tensor in tensors.items()
-    }
+        base = Interior.apply(base.requires_grad_())
+    return {name: copies.same_view(base, tensor) for name, tensor in tensors.items()}
 
 
 def random_tangents(ends: Sequence[Tensor]) -> list[Tensor]:
@@ -329,48 +329,19 @@ def _made_up_tangents(values: Mapping[str, Any]) -> dict[str, Tensor]:
     return dict(zip(ends, random_tangents(list(ends.values())), strict=True))
 
 
-def _gradients(
-    seen: Mapping[str, Any], tangents: Mapping[str, Tensor], roots: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    ends, arriving = [], []
-    for label, tangent in tangents.items():
-        end = seen[label.removeprefix(BASE)]
-        if label.startswith(BASE) and end._base is not None:
-            end = end._base
-        if end.shape != tangent.shape:
-            raise Skip(Reason.GRADIENTS, f"the {label} has another shape in eager")
-        if end.requires_grad:
-            ends.append(end)
-            arriving.append(tangent)
-    found: Any = [None] * len(roots)
-    if ends:
-        found = torch.autograd.grad(ends, list(roots.values()), arriving, allow_unused=True)
-    return {
-        GRADIENT + name: torch.zeros_like(root) if gradient is None else gradient
-        for (name, root), gradient in zip(roots.items(), found, strict=True)
-    }
-
-
 def _tangent_name(label: str) -> str:
     return "tangent_" + label.replace(" ", "_")
 
 
-def _require_plain(live: Mapping[str, Any]) -> None:
-    for value in live.values():
-        if isinstance(value, Tensor):
-            plain = type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
-            plain = plain and not (value.is_nested or value.is_quantized)
-            plain = plain and not (value.is_meta or value.is_mkldnn)
-            plain = plain and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-        else:
-            plain = value is None or isinstance(value, (int, float)) or _is_distributed(value)
-        if not plain:
-            raise Skip(Reason.GRAPH_INPUT, type(value).__name__)
-
-
-def _is_distributed(value: Any) -> bool:
-    """A device mesh, a placement or a process group. A graph only reads those."""
-    return type(value).__module__.startswith(("torch.distributed.", "torch._C._distributed"))
+def _is_plain(value: Any) -> bool:
+    if not isinstance(value, Tensor):
+        # A graph only reads a device mesh, a placement or a process group.
+        shared = type(value).__module__.startswith(("torch.distributed.", "torch._C._distributed"))
+        return value is None or isinstance(value, (int, float)) or shared
+    if type(value).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return False
+    is_special = value.is_nested or value.is_quantized or value.is_meta or value.is_mkldnn
+    return not (is_special or torch._C._functorch.is_functorch_wrapped_tensor(value))
 
 
 def _plain(tensor: Tensor) -> Tensor:
@@ -378,23 +349,14 @@ def _plain(tensor: Tensor) -> Tensor:
     return tensor if type(tensor) is Tensor else tensor.detach().as_subclass(Tensor)
 
 
-def _spanned(tensors: Collection[Tensor]) -> int:
-    """The bytes that `copy_values` takes without a margin."""
-    extents: dict[int, tuple[int, int]] = {}
-    for tensor in filter(has_memory, tensors):
-        start, end = span(tensor)
-        low, high = extents.get(storage_key(tensor), (start, end))
-        extents[storage_key(tensor)] = min(low, start), max(high, end)
-    return sum(end - start for start, end in extents.values())
-
-
 def _borrowable(
     tensors: Mapping[str, Tensor], parameters: Set[str], max_bytes: int
 ) -> frozenset[str]:
     """None of a small call; the parameters of a large one; and all, if the rest are large too."""
-    if _spanned(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4):
+    if bytes_to_copy([*tensors.values()]) <= min(_COPY_ALL_BYTES, max_bytes / 4):
         return frozenset()
-    is_large = _spanned([v for k, v in tensors.items() if k not in parameters]) > max_bytes / 4
+    others = [tensor for name, tensor in tensors.items() if name not in parameters]
+    is_large = bytes_to_copy(others) > max_bytes / 4
     names = {k for k, v in tensors.items() if (is_large or k in parameters) and has_memory(v)}
     mixed = [group for group in sharing_storage(tensors) if not names.issuperset(group)]
     return frozenset(names.difference(*mixed))
@@ -402,7 +364,9 @@ def _borrowable(
 
 def _alias(tensor: Tensor) -> Tensor:
     """The same memory, with no hooks, history or version counter in common."""
-    return tensor_on(tensor, offset=int(tensor.storage_offset()), **description(tensor))
+    return copies.tensor_on(
+        tensor, offset=int(tensor.storage_offset()), **copies.description(tensor)
+    )
 
 
 ORIGIN = "acccheck_origin"  # the key in a node's meta
@@ -430,7 +394,7 @@ class GraphInterpreter(fx.Interpreter):
         outer = recorder.node, recorder.origin
         origin = node.meta.get(ORIGIN, Origin())
         recorder.node = node.name
-        recorder.origin = dataclasses.replace(origin, backward=True) if self._backward else origin
+        recorder.origin = replace(origin, backward=True) if self._backward else origin
         if isinstance(generator := node.kwargs.get("rng_state"), fx.Node):
             recorder.generator = generator.name.partition("_")[2]
         first = torch.autograd._get_sequence_nr()

@@ -129,8 +129,7 @@ class CheckedLaunch:
             and variable.step == site.index
             and variable.position not in site.written
         }
-        names = list(self.arguments)
-        groups = ([names[i] for i in group] for group in by_storage(list(self.arguments.values())))
+        groups = by_storage(self.arguments)
         return [name for group in groups if not read_only.issuperset(group) for name in group]
 
     def _copied(self, names: Sequence[str]) -> Arguments:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from ..base import copies
 from ..base.copies import poison as poison  # stored launch code calls `memory.poison`
 
 
@@ -35,9 +36,7 @@ def mutated(
     `whole_storage` is for `as_strided`, which counts its offset from the start of the storage.
     """
     if whole_storage:
-        count = tensor.untyped_storage().nbytes() // tensor.element_size()
-        storage = tensor.as_strided((count,), (1,), 0).clone()
-        copy = storage.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        copy = copies.same_view(copies.whole_storage(tensor).clone(), tensor)
     else:
         copy = tensor.clone() if stride is None else with_strides(tensor, stride)
     change(copy)

@@ -11,7 +11,7 @@ import inspect
 import os
 import re
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.copies import by_storage, description, extent, raw_bytes, span, tensor_on
+from ..base.copies import by_storage, bytes_to_copy, description, extent, raw_bytes, span, tensor_on
 from ..base.errors import OutOfBoundsError
 from ..base.patching import Patch, PatchSet
 
@@ -222,57 +222,51 @@ class Overrun:
         )
 
 
-class _Guarded:
-    """A copy of the part of one storage that holds these tensors, between two bands."""
-
-    def __init__(self, names: Sequence[str], tensors: Sequence[Tensor], band: int) -> None:
-        start, end = extent(tensors, 0)
-        self.name, self.size, self._band = names[0], end - start, band
-        self.element_size = tensors[0].element_size()
-        memory = tensors[0].new_full((2 * band + self.size,), _FILLER, dtype=torch.uint8)
-        memory[band:-band] = raw_bytes(tensors[0], start, end)
-        self.bands = memory.as_strided((2, band), (band + self.size, 1))
-        self.copies = {
-            name: tensor_on(
-                memory,
-                offset=(band + span(tensor)[0] - start) // tensor.element_size(),
-                **description(tensor),
-            )
-            for name, tensor in zip(names, tensors, strict=True)
-        }
-
-    def overruns(self) -> Iterator[Overrun]:
-        before, after = ((band != _FILLER).nonzero() for band in self.bands)
-        if len(after):
-            yield Overrun(self.name, self.size, self.element_size, int(after[-1]) + 1)
-        if len(before):
-            yield Overrun(self.name, self.size, self.element_size, int(before[0]) - self._band)
-
-
 def find_overruns(
     launch: Callable[[dict[str, Any]], object],
     arguments: dict[str, Any],
     written: Collection[str],
     max_bytes: int,
 ) -> Sequence[Overrun | OutOfBoundsError]:
-    """`written` names the arguments that the launch may write. None of them changes."""
-    names, values = list(arguments), list(arguments.values())
-    groups = [g for g in by_storage(values) if any(names[at] in written for at in g)]
-    groups = [g for g in groups if all(values[at].numel() for at in g)]
-    sizes = [end - start for start, end in (extent([values[at] for at in g], 0) for g in groups)]
-    bands = [min(max(_SHORTEST, size - size % _SHORTEST + _SHORTEST), _LONGEST) for size in sizes]
-    if not groups or sum(sizes) + 2 * sum(bands) > max_bytes:
+    """`written` names the arguments that the launch may write. None of them changes.
+
+    The launch gets a copy of the part of each storage that holds them, between two bands.
+    """
+    groups = [group for group in by_storage(arguments) if group.keys() & written]
+    groups = [group for group in groups if all(map(Tensor.numel, group.values()))]
+    sizes = [bytes_to_copy([*group.values()]) for group in groups]
+    widths = [min(size - size % _SHORTEST + _SHORTEST, _LONGEST) for size in sizes]
+    if not groups or sum(sizes) + 2 * sum(widths) > max_bytes:
         return []
-    guarded = [
-        _Guarded([names[at] for at in group], [values[at] for at in group], band)
-        for group, band in zip(groups, bands, strict=True)
-    ]
+    copies, bands = dict(arguments), []
+    for group, size, width in zip(groups, sizes, widths, strict=True):
+        first, *_ = tensors = list(group.values())
+        start, end = extent(tensors, 0)
+        memory = first.new_full((2 * width + size,), _FILLER, dtype=torch.uint8)
+        memory[width:-width] = raw_bytes(first, start, end)
+        bands.append(memory.as_strided((2, width), (width + size, 1)))
+        for name, tensor in group.items():
+            offset = (width + span(tensor)[0] - start) // tensor.element_size()
+            copies[name] = tensor_on(memory, offset=offset, **description(tensor))
     try:
-        launch(arguments | {k: v for own in guarded for k, v in own.copies.items()})
+        launch(copies)
     except OutOfBoundsError as error:
         error.reported.add(error.file)
         return [error.with_traceback(None)]
-    ends = [end for own in guarded for end in own.bands.aminmax()]
+    ends = [end for both in bands for end in both.aminmax()]
     if set(torch.stack([end.to(ends[0].device) for end in ends]).tolist()) == {_FILLER}:
         return []
-    return [overrun for own in guarded for overrun in own.overruns()]
+    return [
+        Overrun(name, size, arguments[name].element_size(), distance)
+        for (name, *_), size, both in zip(groups, sizes, bands, strict=True)
+        for distance in _farthest_writes(*both)
+    ]
+
+
+def _farthest_writes(before: Tensor, after: Tensor) -> list[int]:
+    """The `Overrun.distance` for each of a buffer's two bands that has changed."""
+    distances = (
+        (after != _FILLER).nonzero()[-1:] + 1,
+        (before != _FILLER).nonzero()[:1] - len(before),
+    )
+    return torch.cat(distances).flatten().tolist()

@@ -12,7 +12,6 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -22,7 +21,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ..base.copies import has_memory, overlap, span, storage_key
+from ..base.copies import by_storage, has_memory, overlap, same_view, span, whole_storage
 from ..base.skips import Reason, Skip
 from . import asserts, ops
 from .ops import HALF_TYPES, is_uninitialized, leaves, map_leaves
@@ -298,7 +297,7 @@ class Trace:
     def _start(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         constants = self.with_stand_ins().constants if self.effects else self.constants
         values = {**constants, **{name: arguments[name] for name in self.inputs}}
-        return values | _writable({name: values[name] for name in self.written})
+        return values | _writable({name: values[name] for name in sorted(self.written)})
 
     def _perform(self, values: dict[str, Any]) -> Iterator[TraceStep]:
         for step, dead in zip(self.steps, self._dead_after, strict=True):
@@ -315,20 +314,14 @@ class Trace:
 def _writable(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Copies that keep layout and overlap, made with ordinary ops, which a verdict can follow."""
     copies = {name: value.clone() for name, value in tensors.items() if not has_memory(value)}
-    groups: defaultdict[int, list[str]] = defaultdict(list)
-    for name in tensors.keys() - copies.keys():
-        groups[storage_key(tensors[name])].append(name)
-    for names in groups.values():
-        first = min((tensors[name] for name in sorted(names)), key=Tensor.element_size)
-        count = first.untyped_storage().nbytes() // first.element_size()
-        whole = first.as_strided((count,), (1,), 0).clone()
-        for name in names:
-            tensor = tensors[name]
-            ratio = tensor.element_size() // first.element_size()
-            typed = whole
+    for group in by_storage(tensors):
+        first = min(group.values(), key=Tensor.element_size)
+        whole = whole_storage(first).clone()
+        for name, tensor in group.items():
+            typed, ratio = whole, tensor.element_size() // first.element_size()
             if tensor.dtype != first.dtype:
-                typed = whole[: count - count % ratio].view(tensor.dtype)
-            copies[name] = typed.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+                typed = whole[: len(whole) // ratio * ratio].view(tensor.dtype)
+            copies[name] = same_view(typed, tensor)
     return copies
 
 
@@ -385,11 +378,9 @@ def labelled(result: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
 
 def sharing_storage(values: Mapping[str, Any]) -> list[list[str]]:
     """The groups of two or more tensors that live in one storage."""
-    groups: defaultdict[object, list[str]] = defaultdict(list)
-    for name, value in values.items():
-        if has_memory(value) and value.numel():
-            groups[value.device, storage_key(value)].append(name)
-    return [names for names in groups.values() if len(names) > 1]
+    groups = (group for group in by_storage(values) if len(group) > 1)
+    filled = ([name for name, tensor in group.items() if tensor.numel()] for group in groups)
+    return [names for names in filled if len(names) > 1]
 
 
 def overlaps(values: Mapping[str, Any]) -> list[tuple[str, str]]:
