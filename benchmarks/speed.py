@@ -4,7 +4,8 @@
 
 One process compiles the model once for each variant, and the variants take turns in short rounds.
 A ratio is of total times; the range after it is the quartiles of the rounds' own ratios. On a CPU
-time is that of the one thread, and on a GPU it is wall time with the device waited for.
+time is that of the whole process, since whole-graph checks run on a thread of their own. On a GPU
+it is wall time with the device waited for.
 """
 
 import argparse
@@ -177,7 +178,7 @@ class Variant:
             yield
 
     def time(self, calls, device):
-        clock = time.thread_time if device == "cpu" else time.perf_counter
+        clock = time.process_time if device == "cpu" else time.perf_counter
         wait = getattr(torch, device).synchronize
         with self.in_force():
             wait()
