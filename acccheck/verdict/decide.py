@@ -55,6 +55,7 @@ class Criteria:
     comparator: Comparator | None = None
     max_bytes: int = HOST_CAP
     # Without sampling, the dearest rule is left out. A value then passes or stays undecided.
+    # Where the fast path has a program for the launch, its answer is then the last.
     sampling: bool = True
     # Whether these sizes are likely to come again, so that a fast path is worth making at once.
     will_repeat: bool = False
@@ -99,6 +100,7 @@ class Decision:
     undecided: str | None = None  # why the suspects that are left could not be judged
     roundings: frozenset[RoundingPoint] = frozenset()  # those under which the estimate came nearest
     missed_many: bool = False  # whether the estimate left many suspects even so
+    has_estimate: bool = False  # whether there was room for the estimate, and it gave bands
     estimate_sufficed: bool = True  # whether the estimate took in all of every output
     far: dict[int, Tensor] = field(default_factory=dict)
     # For each wrong output, whether most of the estimate's suspects were wrong indeed.
@@ -191,6 +193,7 @@ def _within_estimate(decision: Decision) -> None:
             if not best.missed:
                 break
     decision.missed_many, decision.estimate_sufficed = best.has_many, not best.missed
+    decision.has_estimate = bool(best.bands)
     decision.keep_suspects(best.masks)
     for at in (
         decision.suspects if best.bands and not (best.has_many and may_lack_roundings) else ()

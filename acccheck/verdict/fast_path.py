@@ -130,11 +130,12 @@ class FastPath:
         self._plain: BandProgram | None = None
         self._most_elements = 0  # of a launch that the plain program serves
 
-    def accepts(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
+    def accepts(self, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Fit | None:
+        """Whether the outputs lie in their bands. None if no program can tell."""
         try:
             program, arguments = self._program_for(inputs, actual)
             if program is None:
-                return Fit.OUTSIDE
+                return None
             has_modes = torch.is_grad_enabled() or torch._C._is_any_autocast_enabled()
             if has_modes and program is not self._plain:  # the reference may depend on those
                 with no_grad_or_autocast():
@@ -143,10 +144,10 @@ class FastPath:
                 fit = program.fit(arguments, actual)
         except FAILURES as error:
             reraise_interrupt(error)
-            return Fit.OUTSIDE  # recording the reference will tell whether the error is its own
+            return None  # recording the reference will tell whether the error is its own
         # Only eager can tell whether a NaN comes of this kernel's own choice of roundings.
         if fit is Fit.INSIDE_MAYBE_NAN and self._estimated and has_nan(actual):
-            return Fit.OUTSIDE
+            return None
         return fit
 
     def decide(
@@ -175,7 +176,8 @@ class FastPath:
         self._has_failed = bool(decision.wrong)
         if decision.unlike_eager:
             self._roundings = decision.roundings
-        if decision.passed and not failed:
+        # A graph's bands are the same however its launches fare.
+        if (decision.passed or tape.of_graph) and not failed:
             self._learn(decision)
         return decision
 
@@ -203,9 +205,11 @@ class FastPath:
     def _learn(self, decision: Decision) -> None:
         tape, inputs, actual = decision.tape, decision.inputs, decision.actual
         unlike = decision.unlike_eager
-        visible = [at for at in unlike if differs_visibly(actual[at], decision.eager[at])]
+        passing = unlike if decision.passed else ()
+        visible = [at for at in passing if differs_visibly(actual[at], decision.eager[at])]
         self.ill_conditioned = magnifying_op(tape, inputs, visible) if visible else None
-        if (unlike and not decision.estimate_sufficed) or self._criteria.comparator is not None:
+        is_of_use = decision.estimate_sufficed or (tape.of_graph and decision.has_estimate)
+        if (unlike and not is_of_use) or self._criteria.comparator is not None:
             return
         if (unlike or tape.of_graph) and self._estimated != decision.roundings:
             self._estimated = decision.roundings

@@ -54,6 +54,7 @@ _BYTES_PER_ELEMENT = 256
 # A whole replay is stopped when all that it has made would take the cap in float64.
 _WIDEST = 8
 _PASSED = Verdict(True)
+_NOT_SAMPLED = Verdict(False, undecided="it is outside its band, and no replay was asked for")
 
 
 class Judge:
@@ -150,9 +151,11 @@ class Judge:
     def _judge(
         self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria | None = None
     ) -> Verdict:
-        if self._known_large(inputs) is None and (fit := self._fast.accepts(inputs, actual)):
+        if fit := None if self._known_large(inputs) else self._fast.accepts(inputs, actual):
             return self._pass if fit is Fit.INSIDE else replace(self._pass, maybe_nan=True)
         criteria = criteria or self._criteria(inputs, actual)
+        if fit is Fit.OUTSIDE and not criteria.sampling:
+            return _NOT_SAMPLED
         launch = self._prepare(inputs, criteria)
         if len(launch.tape.outputs) != len(actual):
             count = len(launch.tape.outputs)
@@ -340,6 +343,8 @@ class _LargeLaunch:
                 if out in failed_outputs
             }
             if not (found := tile.fast.accepts(given, own)):
+                if found is Fit.OUTSIDE and not criteria.sampling:
+                    return _NOT_SAMPLED
                 decision = self._decide(tile, operands, given, own, criteria, known)
                 if decision.wrong:
                     collected.add(decision, tile.outputs, tile.boxes)

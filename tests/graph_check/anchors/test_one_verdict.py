@@ -141,6 +141,17 @@ def test_the_shortcuts_accept_only_what_the_decision_accepts(program, dtype, see
     assert False in answers
 
 
+def test_a_quick_test_that_keeps_failing_is_no_longer_recorded():
+    program, quick = ["norm", "bias"], Criteria(sampling=False)
+    judge, inputs = Judge(eager(program), of_graph=True), inputs_of(0, torch.float32)
+    right, wrong = (compiled(program, torch.tensor(by))(*inputs) for by in (1.0, 2.0))
+    assert all(judge.under(quick, inputs, wrong).undecided for _ in range(2))
+    with mock.patch.object(decide, "RULES", None):
+        assert judge.under(quick, inputs, wrong).undecided
+        assert judge.under(quick, inputs, right).passed
+    assert judge.under(Criteria(), inputs, wrong).mismatches
+
+
 @seeded(20)
 @given(PROGRAMS, DTYPES, SEEDS)
 def test_the_spread_grants_about_what_sampling_would(program, dtype, seed):
