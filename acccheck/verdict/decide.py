@@ -101,7 +101,7 @@ class Decision:
     roundings: frozenset[RoundingPoint] = frozenset()  # those under which the estimate came nearest
     missed_many: bool = False  # whether the estimate left many suspects even so
     has_estimate: bool = False  # whether there was room for the estimate, and it gave bands
-    estimate_sufficed: bool = True  # whether the estimate took in all of every output
+    estimate_sufficed: bool = False  # whether the estimate took in all of every output
     far: dict[int, Tensor] = field(default_factory=dict)
     # For each wrong output, whether most of the estimate's suspects were wrong indeed.
     estimate_was_right: dict[int, bool] = field(default_factory=dict)
@@ -182,7 +182,6 @@ def _within_estimate(decision: Decision) -> None:
     """
     tape = decision.tape
     if bytes_needed(tape) > _ESTIMATE_SAVING * decision.criteria.max_bytes:
-        decision.estimate_sufficed = False
         return
     best = _estimated(decision, decision.roundings)
     may_lack_roundings = bool(tape.rounding_points) and not has_spread(tape)
