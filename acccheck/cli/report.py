@@ -117,7 +117,7 @@ def _load(folder: Path) -> tuple[list[Report], list[str]]:
 
 
 def _as_text(job: Job, kernels: bool) -> str:
-    report, faults = job.combined, merge.faults(job)
+    report, faults = job.combined, list(job.faults())
     lines = [line for fault in faults for line in fault.failure.message.splitlines()]
     if kernels:
         lines.append(f"{'passed':>8} {'failed':>8} {'skipped':>8}  kernel (graph)")
@@ -127,10 +127,10 @@ def _as_text(job: Job, kernels: bool) -> str:
             for k in report.kernels
         )
     lines += as_text(report.nodes, whole=False) if report.nodes else ()
-    lines += [*summary(report, job.conclusion), *merge.attendance(job)]
+    lines += [*summary(report, job.conclusion), *job.attendance()]
     for fault in faults:
-        if spread := fault.spread():
-            lines.append(f"  {fault.failure.stable_id} failed {spread}")
+        if fault.spread:
+            lines.append(f"  {fault.failure.stable_id} failed {fault.spread}")
             lines.append(f"    evidence: {fault.report.folder}")
     return "\n".join(map(printable, lines))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 
 import pytest
 
@@ -42,12 +43,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def _percent(text: str) -> float:
-    problem = argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 95%")
-    try:
+    with contextlib.suppress(ValueError):
         value = float(text.strip().removesuffix("%"))
-    except ValueError:
-        raise problem from None
-    # A bare 0.9 could mean 90% or 0.9%, and the second would let nearly anything pass.
-    if not 0 <= value <= 100 or (0 < value <= 1 and "%" not in text):
-        raise problem
-    return value
+        # A bare 0.9 could mean 90% or 0.9%, and the second would let nearly anything pass.
+        if 0 <= value <= 100 and ("%" in text or not 0 < value <= 1):
+            return value
+    raise argparse.ArgumentTypeError(f"{text!r} is not a percentage such as 95%")

@@ -51,6 +51,8 @@ class CheckingPlugin:
         config.add_cleanup(self._block.close)
         self._reports: list[Report] = []  # of this process and of its workers, once they end
         self._lost_workers = 0
+        self._lines: list[str] = []  # the closing lines,
+        self._red_lines: list[str] = []  # and those that say why the run fails
         self._unowned: list[Failure] = []  # what went wrong while no test ran
 
     def _is_known(self, failure: Failure) -> bool:
@@ -109,52 +111,48 @@ class CheckingPlugin:
             output["acccheck"] = json.dumps(sent, default=str)
             return
         self._reports.append(report)
-        if session.exitstatus != pytest.ExitCode.OK or session.config.option.collectonly:
-            return
-        report = merge.combine(self._reports)
-        if shortfalls := list(self._shortfalls(report)):
-            missing = self._conclusion(report).refusal()[1:]
-            _fail_as_a_test(session, "\n".join(map(printable, shortfalls + missing)))
-        if shortfalls or self._unowned:
-            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+        if not session.config.option.collectonly:
+            self._conclude(session, merge.combine(self._reports))
 
-    def pytest_terminal_summary(self, terminalreporter: Any, config: pytest.Config) -> None:
-        if config.option.collectonly:
-            return
-        report = merge.combine(self._reports)
-        terminalreporter.section("acccheck")
-        for line in (*summary(report, self._conclusion(report)), *self._remarks(report)):
+    def _conclude(self, session: pytest.Session, report: Report) -> None:
+        """Words the closing lines, and fails the run if less was checked than the user demands."""
+        lost = Gap(f"the tests of {counted(self._lost_workers, 'crashed worker')}. Run them again")
+        conclusion = Conclusion.of(report, [lost] if self._lost_workers else [])
+        coverage, shortfalls = Coverage(report), []
+        refusal, *missing = conclusion.refusal()
+        if self._minimum and not coverage.reaches(self._minimum):
+            shortfalls.append(f"FAILED --acccheck-min-coverage={self._minimum:g}%: {coverage}")
+        if self._session.settings.strict and conclusion.status(strict=True):
+            shortfalls.append(f"FAILED: {refusal}")
+        self._lines = [*summary(report, conclusion), *self._remarks(report, coverage)]
+        self._red_lines = [*_outside_tests(self._unowned), *shortfalls]
+        if session.exitstatus == pytest.ExitCode.OK and self._red_lines:
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            if shortfalls:
+                _fail_as_a_test(session, "\n".join(map(printable, shortfalls + missing)))
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        if self._lines:
+            terminalreporter.section("acccheck")
+        for line in self._lines:
             terminalreporter.line(printable(line))
-        for line in (*_outside_tests(self._unowned), *self._shortfalls(report)):
+        for line in self._red_lines:
             terminalreporter.line(printable(line), red=True, bold=True)
 
-    def _conclusion(self, report: Report) -> Conclusion:
-        lost = Gap(f"the tests of {counted(self._lost_workers, 'crashed worker')}. Run them again")
-        return Conclusion.of(report, [lost] if self._lost_workers else [])
-
-    def _remarks(self, report: Report) -> Iterator[str]:
+    def _remarks(self, report: Report, coverage: Coverage) -> Iterator[str]:
         if report.folder is None:
             yield from (f"  report: {r.folder / REPORT_FILE}" for r in self._reports if r.folder)
-        coverage = Coverage.of(report)
         yield f"Coverage: {coverage}"
         yield from (f"  It leaves out {what}" for what in coverage.left_out())
         if lost := self._lost_workers:
             yield f"These figures lack the tests of {counted(lost, 'crashed worker')}."
-        undecided = report.undecided()
-        for word, entries in (("failure", report.distinct_failures()), ("undecided", undecided)):
+        failures, undecided = report.distinct_failures(), report.undecided()
+        for word, entries in (("failure", failures), ("undecided", undecided)):
             for entry in entries:
                 yield f"{'Known' if self._is_known(entry) else 'New'} {word}: {entry.stable_id}"
         for pattern in self._known:
-            if not any(_matches(pattern, failure) for failure in (*report.failures, *undecided)):
+            if not any(_matches(pattern, failure) for failure in failures + undecided):
                 yield f"Listed as known, but did not fail: {pattern}"
-
-    def _shortfalls(self, report: Report) -> Iterator[str]:
-        """Where less was checked than the user demands."""
-        coverage, conclusion = Coverage.of(report), self._conclusion(report)
-        if self._minimum and not coverage.reaches(self._minimum):
-            yield f"FAILED --acccheck-min-coverage={self._minimum:g}%: {coverage}"
-        if self._session.settings.strict and conclusion.status(strict=True):
-            yield f"FAILED: {conclusion.refusal()[0]}"
 
 
 def _known_patterns(config: pytest.Config) -> list[str]:

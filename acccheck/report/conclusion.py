@@ -9,27 +9,21 @@ from dataclasses import dataclass
 
 from ..base.log import counted
 from ..base.skips import STAGES_OFF, UNSEEN, Reason, SkipReason
-from .records import RunRecords, Tally
+from .records import GraphRecord, RunRecords, Tally
 
 FAILED, UNDECIDED, UNCHECKED = "failed", "undecided", "unchecked"
 PARTIAL, VERIFIED = "partial", "verified"
 
 # Names in one line of text; the report has the rest.
 _MAX_NAMES = 3
-_CUT_OFF = SkipReason(
-    None, "its graph raised, or the process ended, before it had run. Let one call finish"
-)
-_NOT_LAUNCHED = SkipReason(
-    None, "no call reached it. Use inputs that take every branch of the graph"
-)
-_REFERENCE_UNUSED = SkipReason(
-    None, "it has a registered reference, but no launch was compared with it. Launch it once"
-)
+_CUT_OFF = "its graph raised, or the process ended, before it had run. Let one call finish"
+_NOT_LAUNCHED = "no call reached it. Use inputs that take every branch of the graph"
+_UNUSED = "it has a registered reference, but no launch was compared with it. Launch it once"
 _UNFINISHED = (
     "a process did not finish: it was killed, ended with an error, or is still running, so its "
     "last launches may be missing. Let it end normally (for a pool: close() and join())"
 )
-_OLDER_REPORT = (
+_OLDER = (
     "an older acccheck wrote this report, and did not record whether the process finished or "
     "each backward was checked. Run the program again"
 )
@@ -61,35 +55,31 @@ class Conclusion:
     @classmethod
     def of(cls, report: RunRecords, more_gaps: Iterable[Gap] = ()) -> Conclusion:
         """`more_gaps` are those that the report cannot know of, such as ranks that wrote none."""
-        records = (*report.kernels, *report.graphs)
-        gaps = (*more_gaps, *_unfinished(report), *_kernel_gaps(report), *graph_gaps(report))
+        end = [] if report.finished else [Gap(_OLDER if report.finished is None else _UNFINISHED)]
+        gaps = (*more_gaps, *end, *_kernel_gaps(report), *graph_gaps(report))
         # A launch counts as failed even if the process died while describing it.
-        if report.failures or any(record.failed for record in records):
+        if report.failures or any(record.failed for record in report.tallies()):
             return cls(FAILED, gaps)
-        if any(record.undecided for record in records):
+        if any(record.undecided for record in report.tallies()):
             return cls(UNDECIDED, gaps)
-        if not any(record.passed for record in records):
+        if not any(record.passed for record in report.tallies()):
             return cls(UNCHECKED, gaps)
         return cls(PARTIAL if gaps else VERIFIED, gaps)
 
     @classmethod
     def together(cls, parts: Sequence[Conclusion]) -> Conclusion:
-        """Of the processes of one job. One that compiled nothing takes nothing away."""
-        names = {part.name for part in parts}
+        """The conclusion of a job's processes. One that compiled nothing takes nothing away."""
+        names = {part.name for part in parts} - {UNCHECKED}
         gaps = tuple(dict.fromkeys(gap for part in parts for gap in part.gaps))
-        for name in (FAILED, UNDECIDED):
-            if name in names:
-                return cls(name, gaps)
-        if names <= {UNCHECKED}:
-            return cls(UNCHECKED, gaps)
-        return cls(PARTIAL if gaps else VERIFIED, gaps)
+        wrong = (name for name in (FAILED, UNDECIDED) if name in names)
+        return cls(next(wrong, PARTIAL if gaps else VERIFIED) if names else UNCHECKED, gaps)
 
     def status(self, *, strict: bool = False) -> int:
+        """The exit status that it stands for."""
         if self.name in (VERIFIED, FAILED):
             return int(self.name == FAILED)
-        if self.name == UNCHECKED and any(gap.unasked for gap in self.gaps):
-            return 2
-        return 2 if strict or self.name == UNDECIDED else 0
+        could_not = self.name == UNCHECKED and any(gap.unasked for gap in self.gaps)
+        return 2 if strict or could_not or self.name == UNDECIDED else 0
 
     @property
     def missing(self) -> list[str]:
@@ -101,23 +91,18 @@ class Conclusion:
         return [headline, *(f"  missing: {text}" for text in self.missing)]
 
 
-def _unfinished(report: RunRecords) -> Iterator[Gap]:
-    if not report.finished:
-        yield Gap(_OLDER_REPORT if report.finished is None else _UNFINISHED)
-
-
 def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
     """Library calls are not generated code. The whole-graph check covers how they are called."""
-    by_reason: defaultdict[SkipReason, list[str]] = defaultdict(list)
+    by_reason: defaultdict[SkipReason, list[tuple[str, bool]]] = defaultdict(list)
     for kernel in report.kernels:
         if kernel.backend != "extern" and not (kernel.checked or kernel.undecided):
-            unlaunched = _CUT_OFF if kernel.graph else _REFERENCE_UNUSED
-            by_reason[_main_reason(kernel) or unlaunched].append(kernel.name)
+            reason = _main_reason(kernel) or SkipReason(None, _CUT_OFF if kernel.graph else _UNUSED)
+            by_reason[reason].append((kernel.name, bool(kernel.graph)))
     entered = {(kernel.graph, kernel.id) for kernel in report.kernels}
     for graph in report.graphs:
         for kernel_id in graph.branch_kernels:
             if (graph.name, kernel_id) not in entered:
-                by_reason[_NOT_LAUNCHED].append(kernel_id)
+                by_reason[SkipReason(None, _NOT_LAUNCHED)].append((kernel_id, True))
     for reason, names in by_reason.items():
         yield _gap(f"{_listed('kernel', names)} never checked", reason)
     for graph in report.graphs:
@@ -126,33 +111,32 @@ def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
 
 
 def graph_gaps(report: RunRecords) -> Iterator[Gap]:
-    by_reason: defaultdict[SkipReason, list[str]] = defaultdict(list)
-    for name, gap in _compared_graphs(report):
+    shares = {graph.title: graph.share for graph in report.graphs if graph.share}
+    by_reason: defaultdict[SkipReason, list[tuple[str, bool]]] = defaultdict(list)
+    for graph, gap in _compared_graphs(report):
         if gap and not gap.is_undecided:
-            by_reason[gap].append(name)
+            title = graph.title
+            share = f" ({int(100 * shares[title])}% compared)" if title in shares else ""
+            by_reason[gap].append((title + share, graph.compared is None or title == graph.part_of))
     # The backward of a skipped graph is unseen too, and the graph's own reason says more.
     # So does the end of a process that was killed before it could save that graph's check.
     if len(by_reason) > 1 or report.finished is False:
         by_reason.pop(UNSEEN, None)
-    shares = {graph.title: graph.share for graph in report.graphs if graph.share}
     for reason, names in by_reason.items():
-        names = [f"{n} ({int(100 * shares[n])}% compared)" if n in shares else n for n in names]
         yield _gap(f"{_listed('graph', names)} never compared with eager in full", reason)
 
 
-def _compared_graphs(report: RunRecords) -> list[tuple[str, SkipReason | None]]:
+def _compared_graphs(report: RunRecords) -> Iterator[tuple[GraphRecord, SkipReason | None]]:
     """Each forward and backward graph that ran, with why it was never compared in full, if so."""
     parts = [graph for graph in report.graphs if graph.compared is not None]
-    found = [(p.title, None if p.compared else p.gap_reason() or UNSEEN) for p in parts]
+    for part in parts:
+        yield part, None if part.compared else SkipReason.parse(part.gap) if part.gap else UNSEEN
     # A graph may be skipped before any of its code runs, and an older report has no parts.
     explained = {part.part_of for part in parts if not part.compared}
     linked = {part.part_of for part in parts}
     for graph in report.graphs:
-        if graph.skipped and not graph.checked and graph.name not in explained:
-            found.append((graph.name, _main_reason(graph)))
-        elif graph.checked and graph.name not in linked:
-            found.append((graph.name, None))
-    return found
+        if graph.launches and graph.name not in (linked if graph.checked else explained):
+            yield graph, None if graph.checked else _main_reason(graph)
 
 
 def _main_reason(record: Tally) -> SkipReason | None:
@@ -163,44 +147,39 @@ def _main_reason(record: Tally) -> SkipReason | None:
 
 def _gap(what: str, reason: SkipReason) -> Gap:
     text = ". ".join(filter(None, [f"{what}: {reason}", reason.remedy]))
-    return Gap(text, unasked=not (reason.is_chosen or reason in (_NOT_LAUNCHED, _REFERENCE_UNUSED)))
+    return Gap(text, unasked=not (reason.is_chosen or reason.text in (_NOT_LAUNCHED, _UNUSED)))
 
 
-def _listed(noun: str, names: Sequence[str]) -> str:
+def _listed(noun: str, subjects: Sequence[tuple[str, bool]]) -> str:
+    """Each name comes with whether the compiler gave it. Only such a name needs the noun.
+
+    The others are the user's, or are phrases such as "the backward of forward#0/0".
+    """
+    names = [name for name, _ in subjects]
     if len(names) == 1:
-        return f"{names[0]} was" if names[0].startswith("the ") else f"{noun} {names[0]} was"
+        return f"{noun} {names[0]} was" if subjects[0][1] else f"{names[0]} was"
     more = ", ..." if len(names) > _MAX_NAMES else ""
     return f"{len(names):,} {noun}s ({', '.join(names[:_MAX_NAMES])}{more}) were"
 
 
-@dataclass(frozen=True)
 class Coverage:
     """How much of what ran was checked, as `--acccheck-min-coverage` and the page count it.
 
-    Library calls and whole graphs count only where the settings asked to check them.
+    Library calls and whole graphs count only where the settings asked to check them. A forward and
+    its backward are two graphs, and one counts as compared only if all its values were.
     """
 
-    checked: int
-    launches: int
-    uncounted_graphs: int
-    library_calls: int  # that nobody asked to check
-    compared_graphs: int  # forward and backward graphs, of which every value was compared
-    graphs: int
-    graphs_switched_off: int
-
-    @classmethod
-    def of(cls, report: RunRecords) -> Coverage:
-        unasked = sum(k.skips().get(SkipReason(Reason.LIBRARY), 0) for k in report.kernels)
-        gaps = [gap for _, gap in _compared_graphs(report)]
-        return cls(
-            sum(kernel.checked for kernel in report.kernels),
-            sum(kernel.launches for kernel in report.kernels) - unasked,
-            sum(bool(graph.uncounted()) for graph in report.graphs),
-            unasked,
-            gaps.count(None),
-            len(gaps) - gaps.count(STAGES_OFF),
-            gaps.count(STAGES_OFF),
-        )
+    def __init__(self, report: RunRecords) -> None:
+        kernels, gaps = report.kernels, [gap for _, gap in _compared_graphs(report)]
+        self.library_calls = sum(k.skips().get(SkipReason(Reason.LIBRARY), 0) for k in kernels)
+        self.launches = sum(kernel.launches for kernel in kernels) - self.library_calls
+        self.checked = sum(kernel.checked for kernel in kernels)
+        self.percent = 100 * self.checked / self.launches if self.launches else 0.0
+        # It is rounded down, since one skip in a million must not read as 100%.
+        self.rounded = f"{math.floor(self.percent * 10) / 10:g}%"
+        self.uncounted_graphs = sum(bool(graph.uncounted()) for graph in report.graphs)
+        self.compared_graphs, self.graphs_switched_off = gaps.count(None), gaps.count(STAGES_OFF)
+        self.graphs = len(gaps) - self.graphs_switched_off
 
     def reaches(self, percent: float) -> bool:
         """Launches and graphs each must: a kernel's check cannot see a wrong compiler pass."""
@@ -215,21 +194,11 @@ class Coverage:
             graphs = counted(self.graphs_switched_off, "graph")
             yield f"the compiler's passes in {graphs}: {STAGES_OFF}"
 
-    @property
-    def percent(self) -> float:
-        return 100 * self.checked / self.launches if self.launches else 0.0
-
-    @property
-    def rounded(self) -> str:
-        """Downwards: one skip in a million must not read as 100%."""
-        return f"{math.floor(self.percent * 10) / 10:g}%"
-
     def __str__(self) -> str:
         text = f"{self.rounded} of kernel launches checked ({self.checked:,} of {self.launches:,})"
         if self.uncounted_graphs:
             text += f", not counting {counted(self.uncounted_graphs, 'unchecked graph')}"
         if self.graphs:
-            text += (
-                f"; {self.compared_graphs:,} of {counted(self.graphs, 'graph')} compared with eager"
-            )
+            graphs = counted(self.graphs, "graph")
+            text += f"; {self.compared_graphs:,} of {graphs} compared with eager"
         return text

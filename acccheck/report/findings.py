@@ -6,10 +6,9 @@ alike, and whoever needs a fact later takes it from the `Failure`'s fields, neve
 
 from __future__ import annotations
 
-import dataclasses
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 # parameter. The log names this many; report.json has them all.
 _MAX_OUTPUTS, _MAX_DIFFERENCES, _MAX_OPS = 3, 5, 12
 
+_PASSES = {None: "", False: "the forward pass", True: "the backward pass"}
 _WHAT_HAPPENED = {
     FailureKind.KERNEL: "A kernel computes wrong values",
     FailureKind.HANDWRITTEN: "A hand-written kernel differs from its reference",
@@ -95,7 +95,7 @@ class Finding:
             "setting": self.setting,
             "fallback": self.has_fallback or None,
         }
-        mismatches = [dataclasses.asdict(mismatch) for mismatch in self.mismatches]
+        mismatches = [asdict(mismatch) for mismatch in self.mismatches]
         for mismatch, label in zip(mismatches, self.labels, strict=False):
             mismatch["label"] = label
         failure = Failure(
@@ -113,7 +113,7 @@ class Finding:
             details={**self.details, **{k: v for k, v in facts.items() if v is not None}},
         )
         lines = (*self.opening(), *(f"  {line}" for line in self._explanation(failure)))
-        return dataclasses.replace(failure, message="\n".join(map(printable, lines)))
+        return replace(failure, message="\n".join(map(printable, lines)))
 
     def opening(self) -> list[str]:
         """The message's first lines, whose fixed parts scripts match."""
@@ -122,22 +122,18 @@ class Finding:
             return [f"{launch} CRASHED: {self.what}"]
         if self.kind is FailureKind.PROGRAM:
             return [f"CHECK ACCURACY FAILED! Program: {self.what}"]
-        is_kernel = self.kind.level == "kernel"
-        subject = (
-            f"Kernel: {self.name}" if is_kernel else f"Graph: {self.graph}, Stage: {self.name}"
-        )
-        shown = self.mismatches[: _MAX_OUTPUTS if is_kernel else 1]
+        subject, shown = f"Graph: {self.graph}, Stage: {self.name}", 1
+        if is_kernel := self.kind.level == "kernel":
+            subject, shown = f"Kernel: {self.name}", _MAX_OUTPUTS
+        described = [mismatch.describe() for mismatch in self.mismatches[:shown] if not self.what]
         dump = f"dump_path: {self.dump}" if self.dump else ""
-        lines = [
-            f"CHECK ACCURACY FAILED! {', '.join(filter(None, (subject, what, dump)))}"
-            for what in (
-                [mismatch.describe() for mismatch in shown if not self.what] or [self.what]
-            )
-        ]
-        if not self.snapshot and (self.kind is FailureKind.HANDWRITTEN or not self.invocation):
-            return lines
-        saved = f"saved input snapshot to {self.snapshot}" if self.snapshot else "no snapshot saved"
-        return [*lines, f"{launch} FAIL: {saved}"] if is_kernel else lines
+        parts = (filter(None, (subject, what, dump)) for what in described or [self.what])
+        lines = [f"CHECK ACCURACY FAILED! {', '.join(own)}" for own in parts]
+        if is_kernel and self.snapshot:
+            lines.append(f"{launch} FAIL: saved input snapshot to {self.snapshot}")
+        elif is_kernel and self.invocation and self.kind is not FailureKind.HANDWRITTEN:
+            lines.append(f"{launch} FAIL: no snapshot saved")
+        return lines
 
     def _explanation(self, failure: Failure) -> Iterator[str]:
         place, is_kernel = self.place, self.kind.level == "kernel"
@@ -184,18 +180,13 @@ def headline(failure: Failure) -> str:
 def where(failure: Failure, prefix: str = " ") -> str:
     """Such as " in the backward pass of LlamaMLP, in layer 3". Empty if nothing is known."""
     path, _, class_name = failure.module.removesuffix(")").partition(" (")
-    indices = [
-        part for part in path.replace("[", ".").replace("]", "").split(".") if part.isdigit()
-    ]
-    module = " of ".join(filter(None, (_pass_name(failure.backward), class_name or path)))
+    steps = path.replace("[", ".").replace("]", "").split(".")
+    indices = [step for step in steps if step.isdigit()]
+    module = " of ".join(filter(None, (_PASSES[failure.backward], class_name or path)))
     # Dynamo calls a model that was passed as an argument `args[0]`.
     layer = [f"layer {index}" for index in indices[path.startswith("args[") :][:1]]
     text = ", ".join(f"in {part}" for part in (module, *layer) if part)
     return text and prefix + text
-
-
-def _pass_name(backward: bool | None) -> str:
-    return "" if backward is None else f"the {'backward' if backward else 'forward'} pass"
 
 
 def workaround(failures: Sequence[Failure]) -> str:
@@ -215,9 +206,7 @@ def undecided_entry(record: KernelRecord | GraphRecord, reason: str) -> Failure:
     )
     entry = Failure(level, record.name, 0, message, record.name, record.name)
     entry.details["undecided"] = True
-    if isinstance(record, KernelRecord):
-        entry.details["backward"] = is_backward_wrapper(record.graph)
-        return dataclasses.replace(
-            entry, id=record.id, graph=record.graph, ops=record.ops, source=record.source
-        )
-    return entry
+    if isinstance(record, GraphRecord):
+        return entry
+    entry.details["backward"] = is_backward_wrapper(record.graph)
+    return replace(entry, id=record.id, graph=record.graph, ops=record.ops, source=record.source)

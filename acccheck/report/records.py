@@ -133,7 +133,11 @@ class AccuracyError(AssertionError):
 
 @dataclass(kw_only=True)
 class Tally:
-    """Counts of outcomes; `ill_conditioned` is a part of `passed`, `undecided` of `skipped`."""
+    """Counts how the checks of one kernel or one graph ended.
+
+    `ill_conditioned` is a part of `passed`, and `undecided` is a part of `skipped`. A field that is
+    added here or in a subclass also needs a rule for merging reports, in `merge.py`.
+    """
 
     passed: int = 0
     failed: int = 0
@@ -157,29 +161,20 @@ class Tally:
 
     @property
     def differences(self) -> list[str]:
-        """What was said of the first few that are undecided."""
+        """Describes the first few differences that could not be judged."""
         return [reason.text for reason in self.skips() if reason.is_undecided]
 
     def skips(self) -> dict[SkipReason, int]:
         """`skip_reasons`, which is the stored text, as values."""
         return {SkipReason.parse(text): count for text, count in list(self.skip_reasons.items())}
 
-    def add(self, other: Tally) -> None:
-        self.passed += other.passed
-        self.failed += other.failed
-        self.skipped += other.skipped
-        self.ill_conditioned += other.ill_conditioned
-        for reason, count in other.skip_reasons.items():
-            self.skip_reasons[reason] = self.skip_reasons.get(reason, 0) + count
-        self.ill_conditioned_ops += [
-            op for op in other.ill_conditioned_ops if op not in self.ill_conditioned_ops
-        ]
-
     def count_skip(self, reason: SkipReason, times: int = 1) -> bool:
         """Returns whether the reason is new."""
         text, counts = reason.text, self.skip_reasons
-        if text not in counts and self._is_full(reason):
-            text = _overflow(reason)
+        if text not in counts:
+            kept = self.differences if reason.is_undecided else counts
+            limit = _MAX_DIFFERENCES if reason.is_undecided else _MAX_REASONS
+            text = text if len(kept) < limit else _overflow(reason)
         before = counts.get(text, 0)
         self.skipped += times
         counts[text] = before + times
@@ -196,11 +191,6 @@ class Tally:
         self.skip_reasons[text] -= 1
         if not self.skip_reasons[text]:
             del self.skip_reasons[text]
-
-    def _is_full(self, reason: SkipReason) -> bool:
-        if reason.is_undecided:
-            return len(self.differences) >= _MAX_DIFFERENCES
-        return len(self.skip_reasons) >= _MAX_REASONS
 
 
 def _overflow(reason: SkipReason) -> str:
@@ -224,21 +214,25 @@ class KernelRecord(Tally):
     outputs: list[dict[str, Any]] = field(default_factory=list)
     first_nan: dict[str, Any] | None = None
 
-    def add_outputs(self, outputs: list[dict[str, Any]], launches: int = 1) -> None:
-        self.measured += launches
-        self.outputs = [_both(*pair) for pair in zip_longest(self.outputs, outputs)]
+    def add_outputs(self, outputs: list[dict[str, Any]]) -> None:
+        """Adds the figures of one more launch."""
+        self.measured += 1
+        self.outputs = outputs_together([self.outputs, outputs])
 
 
-def _both(old: dict[str, Any] | None, new: dict[str, Any] | None) -> dict[str, Any]:
-    if old is None or new is None:
-        return old or new or {}
-    both = {**new, **{key: old[key] + new[key] for key in OUTPUT_COUNTS}}
+def outputs_together(launches: Sequence[list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """The figures of each of a kernel's outputs, over the figures of several launches."""
+    return [_together(list(filter(None, column))) for column in zip_longest(*launches)]
+
+
+def _together(entries: list[dict[str, Any]]) -> dict[str, Any]:
+    total = entries[-1] | {key: sum(entry[key] for entry in entries) for key in OUTPUT_COUNTS}
     for key, extreme in OUTPUT_EXTREMES.items():
-        both[key] = extreme((v for v in (old[key], new[key]) if v is not None), default=None)
-    if "outcome" in old and "outcome" in new:  # older reports have neither field
-        both["differing"] = old["differing"] + new["differing"]
-        both["outcome"] = max(old["outcome"], new["outcome"], key=OUTPUT_OUTCOMES.index)
-    return both
+        total[key] = extreme((own[key] for own in entries if own[key] is not None), default=None)
+    if all("outcome" in entry for entry in entries):  # older reports have neither field
+        total["differing"] = sum(entry["differing"] for entry in entries)
+        total["outcome"] = max((entry["outcome"] for entry in entries), key=OUTPUT_OUTCOMES.index)
+    return total
 
 
 @dataclass(kw_only=True)
@@ -272,13 +266,10 @@ class GraphRecord(Tally):
 
     @property
     def title(self) -> str:
-        if not self.part_of:
-            return self.name
-        is_backward = is_backward_wrapper(self.name)
-        return f"the backward of {self.part_of}" if is_backward else self.part_of
-
-    def gap_reason(self) -> SkipReason | None:
-        return SkipReason.parse(self.gap) if self.gap else None
+        """The one name by which people know it. A wrapper goes by Dynamo's graph."""
+        if self.part_of and is_backward_wrapper(self.name):
+            return f"the backward of {self.part_of}"
+        return self.part_of or self.name
 
     def uncounted(self) -> list[SkipReason]:
         """Why its launches were neither checked nor counted, if they were not."""
@@ -337,7 +328,7 @@ class RunRecords:
         return list(first.values())
 
     def title_of(self, graph: str) -> str:
-        """The one name by which people know a graph, given its own or that of a wrapper of it."""
+        """The `GraphRecord.title` of the graph or the wrapper with this name."""
         return next((record.title for record in self.graphs if record.name == graph), graph)
 
     def first_nan(self) -> KernelRecord | None:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 
 from ..base.log import counted, listing, printable
 from .conclusion import FAILED, PARTIAL, UNCHECKED, UNDECIDED, VERIFIED, Conclusion
-from .findings import where
-from .findings import workaround as tried_workarounds
-from .records import Failure, FailureKind, GraphRecord, KernelRecord, RunRecords, Tally
+from .findings import where, workaround
+from .records import REPORT_FILE, Failure, FailureKind, GraphRecord, KernelRecord, RunRecords, Tally
 
 NOTHING_CHECKED = "NOTHING WAS CHECKED"
 MISMATCH = "MISMATCH FOUND"
@@ -21,7 +19,9 @@ _MAX_LINES, _MAX_NAMES = 10, 3
 def summary(
     report: RunRecords, conclusion: Conclusion | None = None, *, brief: bool = False
 ) -> list[str]:
-    """`conclusion` is for a caller who knows more than the report, such as of missing ranks.
+    """The lines that sum a report up.
+
+    `conclusion` is for a caller who knows more than the report, such as which ranks are missing.
 
     With `brief`, a run that leaves nothing to do gets three lines: counts, conclusion and report.
     """
@@ -38,14 +38,11 @@ def summary(
     else:
         lines += [f"  library calls: {_counts(library)}"] if library else []
         lines += [f"  whole-graph checks: {_counts(graphs)}{_calls(graphs)}"] if graphs else []
-        for details in (_failures, undecided, _replaced, _skips, _weak_passes, _first_nan, _notes):
-            lines += capped(details(report))
-        if conclusion.name != FAILED:
-            lines += capped(f"missing: {text}" for text in conclusion.missing)
-        lines += capped(_advice(report))
+        for details in _details(report, conclusion):
+            lines += capped(details)
     lines.append(f"  {last} Conclusion: {conclusion.name}.")
     if report.folder:
-        lines.append(f"  report: {report.folder / 'report.json'}")
+        lines.append(f"  report: {report.folder / REPORT_FILE}")
     return [printable(line) for line in lines]
 
 
@@ -57,25 +54,45 @@ def findings(report: RunRecords) -> Iterator[str]:
 
 
 def capped(details: Iterable[str]) -> list[str]:
-    details = iter(details)
-    lines = [f"  {line}" for line in islice(details, _MAX_LINES)]
-    rest = sum(1 for _ in details)
-    return [*lines, f"  ... and {rest} more"] if rest else lines
+    """The first few of these lines, indented, and how many more there are."""
+    lines = [f"  {line}" for line in details]
+    rest = len(lines) - _MAX_LINES
+    return [*lines[:_MAX_LINES], f"  ... and {rest} more"] if rest > 0 else lines
 
 
-def workaround(report: RunRecords) -> str:
-    """One line for all failures, since one bug can fail several kernels. Empty if there is none."""
-    return tried_workarounds(report.distinct_failures())
+def _details(report: RunRecords, conclusion: Conclusion) -> Iterator[Iterable[str]]:
+    """The lines of each kind of detail, in the summary's order."""
+    yield _failures(report)
+    yield undecided(report)
+    yield (
+        f"fallback: the reference replaced the outputs of {k.name} in {_share(k.replaced, k)}"
+        for k in report.kernels
+        if k.replaced
+    )
+    skips = skip_counts(report.kernels) + skip_counts(report.graphs, "whole graph: ")
+    yield (f"skipped {count}: {reason}" for reason, count in skips.most_common())
+    yield (
+        f"ill-conditioned: {record.name} passed, but rounding alone decides some values "
+        f"of {', '.join(record.ill_conditioned_ops)}"
+        for record in report.tallies()
+        if record.ill_conditioned
+    )
+    if kernel := report.first_nan():
+        yield [f"first NaN: {describe_nan(kernel)}"]
+    yield (f"graph {graph.title}: {note}" for graph in report.graphs for note in graph.notes)
+    if conclusion.name != FAILED:
+        yield (f"missing: {text}" for text in conclusion.missing)
+    if not _is_repaired(report):
+        yield _advice(report)
 
 
 def _advice(report: RunRecords) -> Iterator[str]:
-    if _is_repaired(report):
-        return
     wrong = [kernel.name for kernel in report.kernels if kernel.failed > kernel.replaced]
     if wrong and any(kernel.replaced for kernel in report.kernels):
         yield f"NOT REPAIRED: the fallback leaves out {', '.join(wrong)}, which failed too"
-    if line := workaround(report):
-        is_whole = all(tried_workarounds([failure]) for failure in report.distinct_failures())
+    # All failures share one line, since one bug can fail several kernels.
+    if line := workaround(failures := report.distinct_failures()):
+        is_whole = all(workaround([failure]) for failure in failures)
         yield f"Workaround for {'all' if is_whole else 'a part'} of it: {line}"
 
 
@@ -93,7 +110,7 @@ def _only_replaces(report: RunRecords, conclusion: Conclusion) -> bool:
 
 
 def _remarks(report: RunRecords, conclusion: Conclusion) -> Iterator[str]:
-    if count := sum(record.ill_conditioned for record in (*report.kernels, *report.graphs)):
+    if count := sum(record.ill_conditioned for record in report.tallies()):
         yield f"Of the passes, {count} {'was' if count == 1 else 'were'} ill-conditioned."
     dtypes = {output.get("dtype") for kernel in report.kernels for output in kernel.outputs}
     if conclusion.name in (VERIFIED, PARTIAL) and dtypes & {"bfloat16", "float16"}:
@@ -101,10 +118,8 @@ def _remarks(report: RunRecords, conclusion: Conclusion) -> Iterator[str]:
 
 
 def _counts(tallies: Sequence[Tally]) -> str:
-    counts = ", ".join(
-        f"{sum(getattr(tally, outcome) for tally in tallies)} {outcome}"
-        for outcome in ("passed", "failed", "skipped")
-    )
+    outcomes = ("passed", "failed", "skipped")
+    counts = ", ".join(f"{sum(getattr(own, name) for own in tallies)} {name}" for name in outcomes)
     unjudged = sum(tally.undecided for tally in tallies)
     return f"{counts}, of which {unjudged} UNDECIDED" if unjudged else counts
 
@@ -114,9 +129,7 @@ def _calls(graphs: Sequence[GraphRecord]) -> str:
     busiest = max(graphs, key=lambda graph: graph.calls, default=None)
     if not (busiest and busiest.last_compared):
         return ""
-    compared, calls = (
-        sum(getattr(g, name) for g in graphs) for name in ("compared_calls", "calls")
-    )
+    compared, calls = sum(g.compared_calls for g in graphs), sum(g.calls for g in graphs)
     last = f"the last was call {busiest.last_compared} of {busiest.name}"
     return f"; {compared} of {counted(calls, 'call')} compared with eager, {last}"
 
@@ -152,41 +165,13 @@ def undecided(report: RunRecords, *, with_counts: bool = True) -> Iterator[str]:
             yield f"UNDECIDED graph {graph.name}: {graph.differences[0]}"
 
 
-def _replaced(report: RunRecords) -> Iterator[str]:
-    for kernel in report.kernels:
-        if kernel.replaced:
-            share = _share(kernel.replaced, kernel)
-            yield f"fallback: the reference replaced the outputs of {kernel.name} in {share}"
-
-
-def skip_reasons(record: Tally) -> dict[str, int]:
-    """Without the undecided, which have lines of their own."""
-    return {why.text: count for why, count in record.skips().items() if not why.is_undecided}
-
-
-def _skips(report: RunRecords) -> Iterator[str]:
-    reasons: Counter[str] = Counter()
-    for kernel in report.kernels:
-        reasons.update(skip_reasons(kernel))
-    for graph in report.graphs:
-        reasons.update({f"whole graph: {why}": n for why, n in skip_reasons(graph).items()})
-    for reason, count in reasons.most_common():
-        yield f"skipped {count}: {reason}"
-
-
-def _weak_passes(report: RunRecords) -> Iterator[str]:
-    records: list[KernelRecord | GraphRecord] = [*report.kernels, *report.graphs]
+def skip_counts(records: Iterable[Tally], prefix: str = "") -> Counter[str]:
+    """How often each reason was given, without the undecided, which have lines of their own."""
+    counts: Counter[str] = Counter()
     for record in records:
-        if record.ill_conditioned:
-            yield (
-                f"ill-conditioned: {record.name} passed, but rounding alone decides some values "
-                f"of {', '.join(record.ill_conditioned_ops)}"
-            )
-
-
-def _first_nan(report: RunRecords) -> Iterator[str]:
-    if kernel := report.first_nan():
-        yield f"first NaN: {describe_nan(kernel)}"
+        skips = record.skips().items()
+        counts.update({prefix + why.text: count for why, count in skips if not why.is_undecided})
+    return counts
 
 
 def describe_nan(kernel: KernelRecord) -> str:
@@ -202,14 +187,8 @@ def describe_nan(kernel: KernelRecord) -> str:
     return f"output {nan.get('output')} of {launch}, {cause}"
 
 
-def _notes(report: RunRecords) -> Iterator[str]:
-    for graph in report.graphs:
-        for note in graph.notes:
-            yield f"graph {report.title_of(graph.name)}: {note}"
-
-
 def in_words(report: RunRecords, conclusion: Conclusion) -> str:
-    """Scripts match the beginnings of these sentences."""
+    """The conclusion as a sentence. Scripts match the beginnings of these sentences."""
     if conclusion.name == FAILED:
         repair = " The fallback worked: eager's results replaced every output that was found wrong."
         return f"{MISMATCH}: see the failures above.{repair * _is_repaired(report)}"
@@ -231,7 +210,6 @@ def in_words(report: RunRecords, conclusion: Conclusion) -> str:
     if not any(kernel.passed for kernel in report.kernels):
         return f"{NOTHING_CHECKED} at the level of kernels; only whole graphs were."
     has_own = any(kernel.passed and kernel.backend == "handwritten" for kernel in report.kernels)
-    agrees = (
-        f"Every checked launch agrees with its {'reference' if has_own else 'slice of the graph'}"
-    )
-    return f"{agrees}, but the run is NOT VERIFIED." if conclusion.name == PARTIAL else f"{agrees}."
+    reference = "reference" if has_own else "slice of the graph"
+    caveat = ", but the run is NOT VERIFIED" if conclusion.name == PARTIAL else ""
+    return f"Every checked launch agrees with its {reference}{caveat}."

@@ -1,14 +1,14 @@
 import pytest
 
-from acccheck.report.merge import Job, combine, faults, name_ranks
+from acccheck.report.merge import Job, combine, name_ranks
 from acccheck.report.records import GraphRecord
 from acccheck.report.results import Report
 from tests.report.reports import failure, first_nan, kernel, of_rank, output
 
 
 def spread(reports):
-    (fault,) = faults(Job(tuple(reports)))
-    return fault.spread()
+    (fault,) = Job(reports).faults()
+    return fault.spread
 
 
 @pytest.mark.parametrize(

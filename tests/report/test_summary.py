@@ -50,9 +50,9 @@ def test_the_first_nan_is_the_earliest_in_time_not_in_launch_order():
 
 
 def test_coverage_leaves_out_library_calls_and_rounds_down():
-    coverage = Coverage.of(Report([kernel(passed=99_998, failed=1, skipped=1), LIBRARY]))
+    coverage = Coverage(Report([kernel(passed=99_998, failed=1, skipped=1), LIBRARY]))
     assert str(coverage) == "99.9% of kernel launches checked (99,999 of 100,000)"
-    assert Coverage.of(Report()).percent == 0
+    assert Coverage(Report()).percent == 0
 
 
 def test_one_line_works_round_all_failures_and_a_part_of_it_is_no_repair():

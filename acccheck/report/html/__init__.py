@@ -11,7 +11,6 @@ import dataclasses
 import hashlib
 import shlex
 import time
-from collections import Counter
 from collections.abc import Collection, Sequence
 from importlib import resources
 from pathlib import Path
@@ -76,11 +75,10 @@ def _run(job: merge.Job, anchor: str) -> dict[str, Any]:
     report, conclusion = job.combined, job.conclusion
     cards = {
         fault.failure.stable_id: _card(fault, report, anchor, at < MAX_EXHIBITS)
-        for at, fault in enumerate(merge.faults(job))
+        for at, fault in enumerate(job.faults())
     }
     titles = {graph.name: graph.title for graph in report.graphs}
     graphs = [graph for graph in report.graphs if not graph.is_program]
-    skips = sum((Counter(summary.skip_reasons(k)) for k in report.kernels), Counter())
     return {
         "id": anchor,
         "title": _title(job),
@@ -89,10 +87,10 @@ def _run(job: merge.Job, anchor: str) -> dict[str, Any]:
         "conclusion": conclusion,
         "in_words": summary.in_words(report, conclusion),
         "undecided": list(summary.undecided(report)),
-        "coverage": Coverage.of(dataclasses.replace(report, graphs=graphs)),
-        "attendance": list(merge.attendance(job)),
+        "coverage": Coverage(dataclasses.replace(report, graphs=graphs)),
+        "attendance": list(job.attendance()),
         "cards": list(cards.values()),
-        "skips": skips.most_common(),
+        "skips": summary.skip_counts(report.kernels).most_common(),
         "first_nan": (first := report.first_nan()) and summary.describe_nan(first),
         "rows": [
             {
@@ -115,7 +113,7 @@ def _card(fault: merge.Fault, report: Report, run: str, opens_dump: bool) -> dic
     card: dict[str, Any] = {
         "id": f"{run}-{_hash(failure.stable_id)}",
         "failure": failure,
-        "spread": fault.spread(),
+        "spread": fault.spread,
         "later": sorted(same - {failure.invocation}),
         "times": sum(kernel.failed for kernel in report.kernels if kernel.id == failure.id != ""),
     }
@@ -124,9 +122,9 @@ def _card(fault: merge.Fault, report: Report, run: str, opens_dump: bool) -> dic
         snapshot = [Path(failure.snapshot).name] if failure.snapshot else []
         card["replay"] = shlex.join(["python", str(folder.absolute() / failure.script), *snapshot])
     if (failure.script or failure.snapshot) and opens_dump:
-        from .exhibits import gather  # it imports torch, which only a dump needs
+        from .exhibits import Exhibits  # it imports torch, which only a dump needs
 
-        card["exhibits"] = gather(failure, folder)
+        card["exhibits"] = Exhibits(failure, folder)
     return card
 
 

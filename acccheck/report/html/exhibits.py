@@ -6,10 +6,11 @@ read becomes a sentence on the page.
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -110,56 +111,46 @@ def _matrix(shape: list[int]) -> tuple[int, int]:
 _MAX_LINES, _MAX_WIDTH = 400, 1000
 
 
-@dataclass(frozen=True)
 class Listing:
     """Coloured code of bounded length. Each line comes with whether it is marked as a suspect."""
 
-    title: str
-    lines: list[tuple[Markup, bool]]
-    omitted: int
-
-
-def listing(
-    title: str, language: str, lines: Sequence[str], marked: Collection[int] = ()
-) -> Listing:
-    start = max(0, min(min(marked, default=0) - _MAX_LINES // 2, len(lines) - _MAX_LINES))
-    shown = [printable(line.expandtabs(4)[:_MAX_WIDTH]) for line in lines[start:][:_MAX_LINES]]
-    lexer = get_lexer_by_name(language, stripnl=False)
-    # Pygments escapes the text, and closes its tags at the end of each line.
-    coloured = highlight("\n".join(shown), lexer, HtmlFormatter(nowrap=True)).splitlines()
-    rows = [(Markup(html), at in marked) for at, html in enumerate(coloured, start)]
-    return Listing(title, rows, len(lines) - len(shown))
+    def __init__(
+        self, title: str, lines: Sequence[str], marked: Collection[int] = (), lexer: str = "python"
+    ) -> None:
+        start = max(0, min(min(marked, default=0) - _MAX_LINES // 2, len(lines) - _MAX_LINES))
+        shown = [printable(line.expandtabs(4)[:_MAX_WIDTH]) for line in lines[start:][:_MAX_LINES]]
+        language = get_lexer_by_name(lexer, stripnl=False)
+        # Pygments escapes the text, and closes its tags at the end of each line.
+        coloured = highlight("\n".join(shown), language, HtmlFormatter(nowrap=True)).splitlines()
+        self.lines = [(Markup(html), at in marked) for at, html in enumerate(coloured, start)]
+        self.title, self.omitted = title, len(lines) - len(shown)
 
 
 # A heat map takes about ten times its output's bytes while it is made.
-_MAX_SNAPSHOT_BYTES = 2**29
-_MAX_MAPS = 3
+_MAX_SNAPSHOT_BYTES, _MAX_MAPS = 2**29, 3
 
 
-@dataclass
 class Exhibits:
-    """All that one dump shows. `missing` says what it could not, and why."""
+    """All that the dump of one failure shows. `missing` says what it could not show, and why."""
 
-    listings: list[Listing] = field(default_factory=list)
-    maps: dict[int, HeatMap] = field(default_factory=dict)  # by place in `Failure.mismatches`
-    missing: list[str] = field(default_factory=list)
+    def __init__(self, failure: Failure, folder: Path | None) -> None:
+        self.listings: list[Listing] = []
+        self.maps: dict[int, HeatMap] = {}  # by place in `Failure.mismatches`
+        self.missing: list[str] = []
+        code = _graphs if failure.level == "graph" else _kernel
+        with self._attempt("code"):
+            self.listings += code(failure, _inside(folder, failure.script).parent)
+        with self._attempt("heat map"):
+            self.maps.update(_maps(failure, _inside(folder, failure.snapshot)))
 
-
-def gather(failure: Failure, folder: Path | None) -> Exhibits:
-    exhibits = Exhibits()
-
-    def attempt(what: str, name: str | None, add: Callable[[Path], None]) -> None:
+    @contextlib.contextmanager
+    def _attempt(self, what: str) -> Iterator[None]:
         try:
-            add(_inside(folder, name))
+            yield
         except InputError as error:
-            exhibits.missing.append(f"No {what}: {error}.")
+            self.missing.append(f"No {what}: {error}.")
         except (OSError, LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
-            exhibits.missing.append(f"No {what}: the dump is damaged ({error!r}).")
-
-    code = _graphs if failure.level == "graph" else _kernel
-    attempt("code", failure.script, lambda at: exhibits.listings.extend(code(failure, at.parent)))
-    attempt("heat map", failure.snapshot, lambda at: exhibits.maps.update(_maps(failure, at)))
-    return exhibits
+            self.missing.append(f"No {what}: the dump is damaged ({error!r}).")
 
 
 def _inside(folder: Path | None, name: str | None) -> Path:
@@ -194,7 +185,7 @@ def _kernel(failure: Failure, folder: Path) -> Iterator[Listing]:
     yield _users_lines(part.ops, guilty)
     lines = [f"{op.name} = {op.call}" for op in part.ops] + [f"return {', '.join(part.outputs)}"]
     marked = [at for at, op in enumerate(part.ops) if op in guilty]
-    yield listing("FX slice, the reference", "python", lines, marked)
+    yield Listing("FX slice, the reference", lines, marked)
     lines = []
     for source in described.sources:
         comment = "//" if source.definition.backend == "cpp" else "#"
@@ -202,7 +193,7 @@ def _kernel(failure: Failure, folder: Path) -> Iterator[Listing]:
         lines += [f"{comment} {config or source.name}"]
         lines += source.definition.body.strip("\n").splitlines()
     cpp = any(source.definition.backend == "cpp" for source in described.sources)
-    yield listing("Kernel", "cpp" if cpp else "python", lines or described.unit.launch)
+    yield Listing("Kernel", lines or described.unit.launch, lexer="cpp" if cpp else "python")
 
 
 def _guilty(failure: Failure, ops: Sequence[Op]) -> list[Op]:
@@ -221,7 +212,7 @@ def _users_lines(ops: Sequence[Op], guilty: Sequence[Op]) -> Listing:
         if any(source == other.source for other in guilty):
             marked.append(len(lines))
         lines.append(op.code)
-    return listing("Your code", "python", lines or ["# no line of yours is recorded"], marked)
+    return Listing("Your code", lines or ["# no line of yours is recorded"], marked)
 
 
 def _graphs(failure: Failure, folder: Path) -> Iterator[Listing]:
@@ -236,17 +227,17 @@ def _graphs(failure: Failure, folder: Path) -> Iterator[Listing]:
         steps = traces[names[0]]
         on_line = [at for at, step in enumerate(steps) if step["origin"][1] == failure.source]
         guilty = [at for at in on_line if steps[at]["op"] in failure.ops] or on_line
-        yield listing("The graph", "python", list(map(_statement, steps)), guilty)
+        yield Listing("The graph", list(map(_statement, steps)), guilty)
         return
     for name, marked in zip(names, changed, strict=True):
         title = f"Graph {name} the culprit" if name in ("before", "after") else f"Graph at {name}"
-        yield listing(title, "python", list(map(_statement, traces[name])), marked)
+        yield Listing(title, list(map(_statement, traces[name])), marked)
 
 
 def _changed_steps(before: list[Any], after: list[Any]) -> tuple[set[int], set[int]]:
     """The positions of the steps that each graph has and the other lacks."""
-    old, new = set(range(len(before))), set(range(len(after)))
     matcher = difflib.SequenceMatcher(None, _comparable(before), _comparable(after), autojunk=False)
+    old, new = set(range(len(before))), set(range(len(after)))
     for in_old, in_new, size in matcher.get_matching_blocks():
         old.difference_update(range(in_old, in_old + size))
         new.difference_update(range(in_new, in_new + size))
