@@ -7,6 +7,7 @@ Triton kernels run in the interpreter, unless --cpp is given or only its C++ is 
 """
 
 import argparse
+import contextlib
 import linecache
 import os
 import subprocess
@@ -107,8 +108,9 @@ def minimized(snapshot, runner):
 
     start = time.monotonic()
     try:
-        repro = minimize(starts.read_case(snapshot.parent, snapshot), runner, 600, lambda _: None)
-        lines = f"{len(repro.text.splitlines())} lines"
+        with contextlib.redirect_stdout(None):
+            minimize(starts.read_case(snapshot.parent, snapshot), runner, 600, emit_test=False)
+        lines = f"{len(snapshot.with_name('repro.py').read_text().splitlines())} lines"
     except NoRepro:
         lines = "NONE"
     return lines, f"{time.monotonic() - start:.0f} s"

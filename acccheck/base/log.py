@@ -81,6 +81,12 @@ def listing(names: Sequence[str], total: int) -> str:
     return ", ".join(names) + (f" and {total - len(names):,} more" if total > len(names) else "")
 
 
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    """The lines of a table, with its columns two spaces apart."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
 def coloured(text: str, stream: TextIO) -> str:
     """Marks the words that tell the outcome, if the stream is a terminal that wants colour."""
     is_terminal = hasattr(stream, "isatty") and stream.isatty()  # a program's own may lack it

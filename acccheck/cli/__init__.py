@@ -6,7 +6,7 @@ Exit status: 0 nothing is wrong, 1 a mismatch, 2 undecided, or could not do the 
 from __future__ import annotations
 
 import argparse
-import importlib
+import contextlib
 import os
 import sys
 import traceback
@@ -16,30 +16,16 @@ from .. import autoload
 from ..base import __version__
 from ..base.errors import InputError
 from ..base.guard import swallowed
-from ..base.log import printable
-
-# Each is a module here with `add_arguments(parser)` and `run(args)`, and imports torch only to run.
-COMMANDS = (
-    "demo",
-    "run",
-    "report",
-    "replay",
-    "minimize",
-    "stress",
-    "compare",
-    "sweep",
-)
+from ..base.log import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        if args.command == "run":
-            return int(args.module_of_command.run(args))
-        with autoload.unannounced():
-            return int(args.module_of_command.run(args))
+        with contextlib.nullcontext() if args.command == "run" else autoload.unannounced():
+            return int(args.run(args))
     except InputError as error:
-        print(f"acccheck {args.command}: {printable(str(error))}", file=sys.stderr)
+        say(f"acccheck {args.command}: {error}", file=sys.stderr)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except KeyboardInterrupt:
@@ -53,13 +39,25 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
+    # These import torch only to run a command. They are not imported above, since the process of
+    # `acccheck run`'s program loads this package too.
+    from . import compare, demo, dumps, report, run, sweep
+
     parser = argparse.ArgumentParser(prog="acccheck", description=__doc__)
     parser.add_argument("--version", action="version", version=f"acccheck {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = importlib.import_module(f".{name}", __name__)
-        about = module.__doc__ or ""
-        command = commands.add_parser(name, help=about.splitlines()[0], description=about)
-        module.add_arguments(command)
-        command.set_defaults(module_of_command=module)
+    for name, function, add_arguments in (
+        ("demo", demo.run, demo.add_arguments),
+        ("run", run.run, run.add_arguments),
+        ("report", report.run, report.add_arguments),
+        ("replay", dumps.replay, dumps.add_path),
+        ("minimize", dumps.minimize, dumps.add_minimize_arguments),
+        ("stress", dumps.stress, dumps.add_stress_arguments),
+        ("compare", compare.run, compare.add_arguments),
+        ("sweep", sweep.run, sweep.add_arguments),
+    ):
+        about = function.__doc__ or ""
+        command = commands.add_parser(name, help=about.partition("\n")[0], description=about)
+        add_arguments(command)
+        command.set_defaults(run=function)
     return parser

@@ -1,7 +1,4 @@
-"""See acccheck at work, with no download and no GPU.
-
-Checks a small transformer's Triton kernels, then meets a planted bug and replays its dump.
-"""
+"""`acccheck demo`."""
 
 from __future__ import annotations
 
@@ -24,6 +21,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    """See acccheck at work, with no download and no GPU.
+
+    Checks a small transformer's Triton kernels, then meets a planted bug and replays its dump.
+    """
     _heading("1. A small transformer under torch.compile, on Triton kernels run by the CPU")
     clean = _check(args.dir)
     if not clean.ok or not any(kernel.passed for kernel in clean.kernels):

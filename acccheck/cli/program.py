@@ -27,7 +27,8 @@ def main() -> None:
     sys.argv = words
     with contextlib.suppress(ValueError):
         sys.path.remove("")  # which `python -c` adds
-    sys.path.insert(0, first_on_path(words[0], is_module=kind == "module"))
+    beside_script = os.path.dirname(os.path.realpath(words[0]))
+    sys.path.insert(0, os.getcwd() if kind == "module" else beside_script)
     try:
         if kind == "module":
             runpy.run_module(words[0], run_name="__main__", alter_sys=True)
@@ -37,7 +38,3 @@ def main() -> None:
         if is_error(end):
             activation.cut_short()
         raise
-
-
-def first_on_path(name: str, *, is_module: bool) -> str:
-    return os.getcwd() if is_module else os.path.dirname(os.path.realpath(name))

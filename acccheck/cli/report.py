@@ -1,7 +1,4 @@
-"""Show what a run found.
-
-FOLDER is a run's folder, or one above it: then every job below is shown, its ranks merged.
-"""
+"""`acccheck report`."""
 
 from __future__ import annotations
 
@@ -15,7 +12,7 @@ from typing import Any
 
 from ..base.errors import InputError
 from ..base.formats import write_text
-from ..base.log import coloured, printable
+from ..base.log import coloured, printable, say
 from ..base.parsing import is_strict
 from ..report import merge
 from ..report.conclusion import UNCHECKED, Conclusion, Gap
@@ -28,19 +25,19 @@ _PAGE = "report.html"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", metavar="FOLDER", type=Path, nargs="?")
-    parser.add_argument("--kernels", action="store_true", help="list every kernel")
-    parser.add_argument("--json", action="store_true", help="print the merged result as JSON")
-    parser.add_argument(
-        "--html",
-        metavar="FILE",
-        nargs="?",
-        const="",
-        help=f"also write one self-contained page; by default FOLDER/{_PAGE}",
-    )
+    add = parser.add_argument
+    add("folder", metavar="FOLDER", type=Path, nargs="?")
+    add("--kernels", action="store_true", help="list every kernel")
+    add("--json", action="store_true", help="print the merged result as JSON")
+    about = f"also write one self-contained page; by default FOLDER/{_PAGE}"
+    add("--html", metavar="FILE", nargs="?", const="", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
+    """Show what a run found.
+
+    FOLDER is a run's folder, or one above it: then every job below is shown, its ranks merged.
+    """
     folder, page = _paths(args)
     strict = is_strict(os.environ)
     reports, unread = _load(folder)
@@ -53,13 +50,18 @@ def run(args: argparse.Namespace) -> int:
         print(coloured("\n\n".join(_as_text(job, args.kernels) for job in jobs), sys.stdout))
         if len(jobs) > 1 or unread:
             print(f"Conclusion of the whole folder: {whole.name}.")
-    for problem in unread:
-        print(f"acccheck report: left out: {printable(problem)}", file=sys.stderr)
+    say(*(f"acccheck report: left out: {problem}" for problem in unread), file=sys.stderr)
     if whole.status(strict=strict) != whole.status():
         print(f"acccheck report: {whole.refusal()[0]}", file=sys.stderr)
     if page:
-        _write_page(jobs, unread, page)
-        print(printable(f"Page: {page}"), file=sys.stderr if args.json else sys.stdout)
+        from ..report.html import render
+
+        text = render(jobs, unread)
+        try:
+            write_text(page, text)
+        except OSError as error:
+            raise InputError(f"cannot write {page}: {error.strerror}") from None
+        say(f"Page: {page}", file=sys.stderr if args.json else sys.stdout)
     return status
 
 
@@ -133,13 +135,3 @@ def _as_text(job: Job, kernels: bool) -> str:
             lines.append(f"  {fault.failure.stable_id} failed {fault.spread}")
             lines.append(f"    evidence: {fault.report.folder}")
     return "\n".join(map(printable, lines))
-
-
-def _write_page(jobs: list[Job], unread: list[str], path: Path) -> None:
-    from ..report.html import render
-
-    text = render(jobs, unread)
-    try:
-        write_text(path, text)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None

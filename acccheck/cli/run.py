@@ -1,8 +1,4 @@
-"""Run a Python program with checking on.
-
-It takes the ACCCHECK_* variables, and works where torch's autoloading is turned off. The exit
-status is that of the job's conclusion, over every process that the program starts.
-"""
+"""`acccheck run`."""
 
 from __future__ import annotations
 
@@ -28,7 +24,6 @@ from ..program import VARIABLE, RunKind, RunRequest, sandbox
 from ..report.conclusion import FAILED, Conclusion
 from ..session import activation, exit_status
 from ..settings import Settings
-from .program import first_on_path
 
 # The program's process imports this very acccheck, wherever it is installed.
 _BOOTSTRAP = (
@@ -52,28 +47,24 @@ _REFUSAL = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = (
-        "acccheck run [-h] [--against-eager [--allow-writes]] [--calls N] "
-        "(script.py | -m module) ..."
-    )
-    parser.add_argument(
-        "--against-eager",
-        action="store_true",
-        help="also compare the program with its own eager run; it then runs four times or more",
-    )
-    parser.add_argument(
-        "--allow-writes",
-        action="store_true",
-        help="let the extra runs of --against-eager reach the real files and the network",
-    )
-    parser.add_argument(
-        "--calls", type=int, metavar="N", help="stop after N calls of compiled functions"
-    )
-    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="the script and its arguments")
+    options = "[-h] [--against-eager [--allow-writes]] [--calls N]"
+    parser.usage = f"acccheck run {options} (script.py | -m module) ..."
+    add = parser.add_argument
+    about = "also compare the program with its own eager run; it then runs four times or more"
+    add("--against-eager", action="store_true", help=about)
+    about = "let the extra runs of --against-eager reach the real files and the network"
+    add("--allow-writes", action="store_true", help=about)
+    add("--calls", type=int, metavar="N", help="stop after N calls of compiled functions")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    add("program", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
+    """Run a Python program with checking on.
+
+    It takes the ACCCHECK_* variables, and works where torch's autoloading is turned off. The exit
+    status is that of the job's conclusion, over every process that the program starts.
+    """
     words = args.program if args.module is None else [*args.module, *args.program]
     words = words[1:] if words[:1] == ["--"] else words
     if not words:
@@ -86,26 +77,15 @@ def run(args: argparse.Namespace) -> int:
         os.environ["ACCCHECK"] = "1"
     strict = Settings.from_environment(os.environ).strict
     interpreting(os.environ)
-    is_module = args.module is not None
-    sys.path.insert(0, first_on_path(words[0], is_module=is_module))
-    _require(words[0], is_module)
-    del sys.path[0]
-    relatives = exit_status.join()
-    try:
-        command = _command(words, is_module)
+    command = _command(words, is_module=args.module is not None)
+    with contextlib.closing(exit_status.join()) as relatives:
         if args.against_eager:
             sys.argv = words  # this process's report names the program, as the others do
             program = _against_eager(command, args.calls, is_apart=not args.allow_writes)
         else:
-            request = (
-                {VARIABLE: RunRequest(RunKind.REAL, calls=args.calls).as_text()}
-                if args.calls
-                else {}
-            )
-            program = _Process(command, {**os.environ, **request}).finish()
+            request = RunRequest(RunKind.REAL, calls=args.calls) if args.calls else None
+            program = _Process(command, os.environ, request).finish()
         standings = [*relatives.descendants(), *relatives.own()]
-    finally:
-        relatives.close()
     whole = Conclusion.together([standing.conclusion for standing in standings])
     status = whole.status(strict=strict)
     # One session that ended in the program's own process has printed its summary, and that is all.
@@ -118,14 +98,6 @@ def run(args: argparse.Namespace) -> int:
         ending = program.returncode if program.returncode > 0 else f"signal {-program.returncode}"
         print(f"acccheck run: the program ended with: {ending}", file=sys.stderr)
     return status or (2 if program.returncode else 0)
-
-
-def _require(name: str, is_module: bool) -> None:
-    if not is_module and not os.path.exists(name):
-        raise InputError(f"{name} does not exist")
-    # Only the top package is looked up: finding what is below would import it unchecked.
-    if is_module and not (name[:1].isidentifier() and importlib.util.find_spec(name.split(".")[0])):
-        raise InputError(f"there is no module named {name}")
 
 
 def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> _Process:
@@ -145,14 +117,10 @@ def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> 
     real = {"PYTHONHASHSEED": str(secrets.randbits(32)), **os.environ}
     extra = {k: v for k, v in real.items() if k == _NEEDED or not any(w in k for w in _OURS)}
 
-    def start(words: list[str], request: RunRequest, log: Path) -> _Process:
-        with log.open("wb") as file, inputs.rewound(is_last=False):
-            own = {**extra, VARIABLE: request.as_text()}
-            return _Process(words, own, stdout=file, stderr=file)
-
     def execute(request: RunRequest, log: Path, seconds: float | None) -> int:
-        run = start([*apart, *command], request, log).finish(seconds)
-        if run.was_signalled:
+        with log.open("wb") as file, inputs.rewound(is_last=False):
+            run = _Process([*apart, *command], extra, request, file)
+        if run.finish(seconds).was_signalled:
             raise KeyboardInterrupt
         if is_apart and (reason := (folder / sandbox.REFUSAL).read_text()):
             raise InputError(_REFUSAL.format(reason))
@@ -170,7 +138,7 @@ def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> 
         runs = ProgramRuns(folder, execute, calls)
         request = runs.prepare()
         with inputs.rewound(is_last=True):
-            program = _Process(command, {**real, VARIABLE: request.as_text()})
+            program = _Process(command, real, request)
         program.finish()
         results = exit_status.join().descendants()
         with activation.block(settings, quiet=True) as session:
@@ -179,7 +147,16 @@ def _against_eager(command: list[str], calls: int | None, *, is_apart: bool) -> 
     return program
 
 
-def _command(words: list[str], is_module: bool) -> list[str]:
+def _command(words: list[str], *, is_module: bool) -> list[str]:
+    """The command line of the program's process. A program that does not exist is refused."""
+    name = words[0]
+    if not is_module and not os.path.exists(name):
+        raise InputError(f"{name} does not exist")
+    # Only the top package is looked up: finding what is below would import it unchecked.
+    sys.path.insert(0, os.getcwd())
+    if is_module and not (name[:1].isidentifier() and importlib.util.find_spec(name.split(".")[0])):
+        raise InputError(f"there is no module named {name}")
+    del sys.path[0]
     home, kind = Path(__file__).parents[2], "module" if is_module else "script"
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     if getattr(sys.__stdout__, "write_through", False):
@@ -192,8 +169,11 @@ class _Process(subprocess.Popen[bytes]):
 
     was_signalled = False  # whether someone has asked this process to stop meanwhile
 
-    def __init__(self, command: list[str], environment: Mapping[str, str], **streams: Any) -> None:
-        super().__init__(command, close_fds=False, env=environment, **streams)
+    def __init__(
+        self, command: list[str], env: Mapping[str, str], asked: RunRequest | None, log: Any = None
+    ) -> None:
+        env = {**env, VARIABLE: asked.as_text()} if asked else env
+        super().__init__(command, close_fds=False, env=env, stdout=log, stderr=log)
 
     def finish(self, seconds: float | None = None) -> _Process:
         """Waits for it and passes signals on. After `seconds` it is told to end."""

@@ -24,7 +24,7 @@ from acccheck.report.records import REPORT_FILE
 from acccheck.report.results import Report
 from acccheck.snapshot import Snapshot
 from acccheck.workflows.minimize import starts
-from acccheck.workflows.sweep.results import Cell, CellResult, Status, SweepState
+from acccheck.workflows.sweep import Cell, CellResult, Status, SweepState
 from tests.harness import python
 
 SAMPLES = Path(__file__).with_name("format_1")

@@ -11,8 +11,7 @@ from acccheck.dumps.graph_dump import ONES, GraphSpec, Subject
 from acccheck.graph_check.surroundings import PrintedGraph
 from acccheck.graphs.graph import GraphCopy
 from acccheck.workflows.minimize.evaluation import defined
-from acccheck.workflows.minimize.runner import Candidate
-from acccheck.workflows.minimize.script import Aspect
+from acccheck.workflows.minimize.script import Aspect, Candidate
 from tests.backends import INTERPRETER, on
 from tests.workflows.minimize.subjects import LocalRunner
 
@@ -113,7 +112,7 @@ def test_a_triton_kernel_is_copied_into_the_script(backend):
     graph, (name,) = printed(lambda x: case.fn(x.detach().flatten().repeat(3)[:32]))
     spec = GraphSpec(graph.ops, graph.outputs, tuple(graph.definitions))
     x = torch.randn(3, 4)
-    source = Candidate.of(Subject(spec, {name: x})).script.for_trial()
+    source = Candidate.of(Subject(spec, {name: x})).for_trial()
     assert spec.launches_triton and "tests" not in source
     torch.testing.assert_close(
         defined(source, "cpu")["fn"](x), x.flatten().repeat(3)[:32].sin() * 3 + 1

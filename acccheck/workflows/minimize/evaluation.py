@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import linecache
 import re
 import sys
 import types
+import uuid
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +16,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.library import opcheck
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ...base.copies import copy_values, has_memory, raw_bytes, span, storage_key
-from ...dumps.graph_dump import TRITON_LAUNCH, GraphSpec, Subject
+from ...base.log import one_line
+from ...dumps.graph_dump import TRITON_LAUNCH, Subject
 from ...inductor.frontend import register_prims
 from ...plan import Op
 from ...plan.slicing import execute
@@ -43,8 +45,6 @@ GLOBALS = {
     "prims": "prims = torch.ops.prims",
 }
 _OP_TESTS = ("test_schema", "test_faketensor")
-_MODULE = "acccheck_candidate"
-_numbers = itertools.count()
 
 
 class InvalidCandidate(Exception):
@@ -59,26 +59,27 @@ class EagerFacts:
     """The names of a subject's inputs and ops, sorted by what an eager run showed them to be."""
 
     tensors: set[str] = field(default_factory=set)  # inputs and ops that are one tensor
-    numbers: set[str] = field(default_factory=set)
+    plain: set[str] = field(default_factory=set)  # tensors and numbers, which can become inputs
     with_grad: set[str] = field(default_factory=set)
     effects: set[str] = field(default_factory=set)  # ops that write, or that change a mode
     random: set[str] = field(default_factory=set)
     written: set[str] = field(default_factory=set)  # inputs, where autograd would see the write
     taken: dict[str, Any] = field(default_factory=dict)
 
-
-def namespace(device: str) -> dict[str, Any]:
-    exec("\n".join(GLOBALS.values()), names := {"DEVICE": device})
-    return names
+    def classify(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self.tensors.add(name)
+        if isinstance(value, (Tensor, int, float)):
+            self.plain.add(name)
 
 
 def defined(source: str, device: str) -> dict[str, Any]:
     """Runs top-level statements as a module that Dynamo can import and Triton can read."""
     register_prims()
-    module = sys.modules[_MODULE] = types.ModuleType(_MODULE)
-    vars(module).update(namespace(device))
-    file = f"<candidate {next(_numbers)}>"
-    linecache.cache[file] = len(source), None, f"{source}\n".splitlines(keepends=True), file
+    module = sys.modules["acccheck_candidate"] = types.ModuleType("acccheck_candidate")
+    source = "\n".join([*GLOBALS.values(), f"DEVICE = {device!r}", source, ""])
+    file = f"<candidate {uuid.uuid4()}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     return vars(module)
 
@@ -97,15 +98,13 @@ def evaluate(subject: Subject, kept: Collection[str] = ()) -> EagerFacts:
     The result's `taken` has the values that the ops in `kept` read from outside that set, each as
     it was at its first use.
     """
-    return _on_new_thread(subject.spec, lambda: _evaluate(subject, kept))
+    return _on_new_thread(subject, lambda scope: _evaluate(subject, scope, kept))
 
 
 def with_window(subject: Subject, action: Callable[[CroppedSlice], Found]) -> Found:
     """Calls `action` with the whole subject as a window, in the subject's modes."""
-    spec = subject.spec
-    return _on_new_thread(
-        spec, lambda: action(CroppedSlice(spec.ops, subject.values, _scope(spec)))
-    )
+    ops, values = subject.spec.ops, subject.values
+    return _on_new_thread(subject, lambda scope: action(CroppedSlice(ops, values, scope)))
 
 
 def misdeclared_ops(subject: Subject) -> list[str]:
@@ -120,53 +119,48 @@ def misdeclared_ops(subject: Subject) -> list[str]:
 
         def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
             if op.namespace not in ("aten", "prim", "prims", "higher_order"):
-                for test, error in torch.library.opcheck(
-                    op, args, kwargs, test_utils=_OP_TESTS, raise_exception=False
-                ).items():
+                errors = opcheck(op, args, kwargs, test_utils=_OP_TESTS, raise_exception=False)
+                for test, error in errors.items():
                     if isinstance(error, Exception):
                         found[op] = f"{op} fails {test} of torch.library.opcheck: {error!s:.300}"
             return op(*args, **(kwargs or {}))
 
-    def run() -> None:
+    def run(scope: dict[str, Any]) -> None:
         with Checking():
-            _evaluate(subject, ())
+            _evaluate(subject, scope, ())
 
     with contextlib.suppress(InvalidCandidate):
-        _on_new_thread(subject.spec, run)
+        _on_new_thread(subject, run)
     return list(found.values())
 
 
-def _on_new_thread(spec: GraphSpec, action: Callable[[], Found]) -> Found:
-    """Runs ops in the subject's modes. Any mode that they leave switched ends with the thread."""
+def _on_new_thread(subject: Subject, action: Callable[[dict[str, Any]], Found]) -> Found:
+    """Calls `action` with the globals that the subject's ops need, in the subject's modes.
+
+    Any mode that the ops leave switched ends with the thread.
+    """
+    spec = subject.spec
 
     def run() -> Found:
+        torch.set_grad_enabled(not spec.no_grad)
         dtype = getattr(torch, spec.autocast.removeprefix("torch."), None)
-        with (
-            torch.set_grad_enabled(not spec.no_grad),
-            torch.autocast(spec.device, dtype, enabled=bool(dtype)),
-        ):
-            return action()
+        with torch.autocast(spec.device, dtype, enabled=bool(dtype)):
+            return action(dict(unrolled("\n".join([*spec.imports, *spec.subgraphs]), spec.device)))
 
     with ThreadPoolExecutor(1) as pool:
         try:
             return pool.submit(run).result()
         except Exception as error:
-            raise InvalidCandidate(f"cannot run in eager ({describe(error)})") from None
+            raise InvalidCandidate(f"cannot run in eager ({one_line(error)})") from None
 
 
-def describe(error: BaseException) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:200]
-
-
-def _evaluate(subject: Subject, kept: Collection[str]) -> EagerFacts:
+def _evaluate(subject: Subject, scope: dict[str, Any], kept: Collection[str]) -> EagerFacts:
     spec, facts = subject.spec, EagerFacts(with_grad=set(subject.spec.requires_grad))
-    scope = _scope(spec)
-    copies = copy_values(list(subject.values.values()), margin=None)
-    scope.update(zip(subject.values, copies, strict=True))
     # The inputs that no dropped op has changed: these keep their memory, and so their overlaps.
     original = dict(subject.values)
-    for name in subject.values:
-        _classify(facts, name, scope[name])
+    for name, copy in zip(original, copy_values([*original.values()], margin=None), strict=True):
+        scope[name] = copy
+        facts.classify(name, copy)
     last_use = {name: op.name for op in spec.ops for name in (op.name, *op.uses)}
     modes = _modes(spec.device)
     for op in spec.ops:
@@ -189,58 +183,34 @@ def _modes(device: str) -> tuple[bool, int | None]:
     return torch.is_autocast_enabled(device), torch._C._functorch.maybe_current_level()
 
 
-def _scope(spec: GraphSpec) -> dict[str, Any]:
-    return dict(unrolled("\n".join([*spec.imports, *spec.subgraphs]), spec.device))
-
-
 def _step(facts: EagerFacts, op: Op, scope: dict[str, Any], subject: Subject) -> set[str]:
     """Runs one op and notes its facts. Returns the inputs that it wrote to."""
+
+    def run() -> tuple[()]:
+        facts.classify(op.name, execute(op, scope))
+        return ()
+
     used = [leaf for leaf in tree_leaves([scope[name] for name in op.uses]) if has_memory(leaf)]
     inputs = {name: scope[name] for name in subject.values if has_memory(scope[name])}
     versions = {id(tensor): tensor._version for tensor in (*used, *inputs.values())}
     state = torch.get_rng_state()
-    quiet = _guarded(lambda: execute(op, scope), subject.spec.device)
-    if not (quiet and torch.equal(state, torch.get_rng_state())):
+    # On a GPU the op is recorded, so that a bad index raises instead of tripping a fatal device
+    # assert. The record also tells whether it drew from that device's generator.
+    draws = run() if subject.spec.device == "cpu" else record(run, [])[1].random
+    if draws or not torch.equal(state, torch.get_rng_state()):
         facts.random.add(op.name)
     # A Triton kernel may write to any of its tensors, and leaves their versions alone.
-    changed = {
-        storage_key(tensor)
-        for tensor in used
-        if tensor._version != versions[id(tensor)] or op.target == TRITON_LAUNCH
-    }
+    is_launch = op.target == TRITON_LAUNCH
+    changed = {storage_key(t) for t in used if is_launch or t._version != versions[id(t)]}
     if torch.is_grad_enabled():
         facts.written.update(name for name, t in inputs.items() if t._version != versions[id(t)])
     result = scope[op.name]
-    _classify(facts, op.name, result)
     if changed or result is None or isinstance(result, torch.autocast):
         facts.effects.add(op.name)
     differentiable = not isinstance(result, Tensor) or result.is_floating_point()
     if differentiable and facts.with_grad.intersection(op.uses) and op.target != "detach":
         facts.with_grad.add(op.name)
     return {name for name, tensor in inputs.items() if storage_key(tensor) in changed}
-
-
-def _guarded(action: Callable[[], Any], device: str) -> bool:
-    """Runs an op, and returns False if it drew random numbers on a GPU.
-
-    There it is recorded, so that a bad index raises instead of tripping a fatal device assert.
-    """
-    if device == "cpu":
-        action()
-        return True
-
-    def run() -> tuple[()]:
-        action()
-        return ()
-
-    return not record(run, [])[1].random
-
-
-def _classify(facts: EagerFacts, name: str, value: Any) -> None:
-    if isinstance(value, Tensor):
-        facts.tensors.add(name)
-    elif isinstance(value, (int, float)):
-        facts.numbers.add(name)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ import os
 import re
 import textwrap
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from torch.utils import collect_env
 
 from ...base import __version__
 from ...base.log import printable
-from .script import Aspect
+from .script import INPUTS, Aspect, FailingCandidate, TritonSetup
 from .starts import FailureCase
 
 # Variables with these prefixes steer the compiler; those that hold paths stay private.
@@ -23,64 +22,73 @@ REMINDER = (
     "PyTorch wants a person to read, check and file each report. Run the script yourself, try the "
     "latest nightly, and search the tracker first."
 )
-_SYMPTOMS = {
-    Aspect.VALUES: "gives a wrong {}",
-    Aspect.ALIASING: "gives a {} that aliases differently from eager's",
-    Aspect.ZERO_SIGN: "gives a {} whose zeros have the wrong sign",
-    Aspect.FINITE: "gives a {} with NaN or inf where eager is finite",
-    Aspect.HISTORY: "gives a {} whose `requires_grad` is not eager's",
-    Aspect.RAISES: "returns a {} where eager raises",
-    Aspect.STRAY: "makes a kernel stray outside its tensors, or race",
+# For a failure that was recorded in the interpreter.
+_SETUP_NOTES = {
+    TritonSetup.NATIVE: ". The script shows the same with C++.",
+    TritonSetup.STOCK: ". The script runs that on a CPU, in Triton's interpreter; for a GPU, drop "
+    "those lines and `cpu_backend`, and move the inputs.",
+    TritonSetup.CORRECTED: ", on a CPU, in Triton's interpreter as corrected by acccheck. The "
+    "script's first lines say how to run it.",
 }
 _OPS_IN_TITLE = 4
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """What the script of a report shows."""
-
-    aspect: Aspect
-    summary: str
-    ops: Sequence[str]
-    is_gradient: bool = False
-    is_minimized: bool = False
-    ablation: Sequence[Sequence[str]] = ()  # as `CandidateRunner.ablation` gives it
-    workaround: str = ""  # a statement with which the script has passed
+def notes(failing: FailingCandidate) -> Iterator[str]:
+    """What whoever runs the script, or passes it on, should know."""
+    if failing.spec.interpreted:
+        yield f"It was found with Inductor's Triton code{_SETUP_NOTES[failing.setup]}"
+    if failing.seen.aspect is Aspect.STRAY:
+        yield "The script needs acccheck, which watches where the kernels read and write."
+    if failing.spec.imports:
+        yield "The script imports a module that is not torch's, so pass that on with it."
+    if not failing.wrong.clean:
+        yield "Some elements differ by rounding alone, so the script may fail even after a fix."
+    if not all(block.text for block in failing.blocks):
+        yield f"Random inputs do not show it: attach `{INPUTS}`, with values from the real run."
+    elif not all(block.seeded for block in failing.blocks):
+        yield "The script has some numbers from the real run in its text."
 
 
 def draft(
-    case: FailureCase, evidence: Evidence, script: str, error: str, notes: Sequence[str]
+    case: FailureCase,
+    failing: FailingCandidate,
+    ablation: Sequence[Sequence[str]],
+    workaround: str,
+    is_minimized: bool,
 ) -> str:
-    """The report for a bug that `script` shows, by ending with `error`."""
-    names = list(dict.fromkeys(map(op_name, evidence.ops)))
+    """The report for a bug whose script has failed in a fresh process.
+
+    `ablation` is from `CandidateRunner`, and the script has passed with the statement `workaround`.
+    """
+    names = list(dict.fromkeys(_op_name(op.target) for op in failing.spec.ops))
     subject = " + ".join(f"`{name}`" for name in names) if len(names) <= _OPS_IN_TITLE else ""
-    symptom = _SYMPTOMS[evidence.aspect].format("gradient" if evidence.is_gradient else "result")
+    symptom = failing.seen.aspect.value.format("gradient" if failing.seen.is_gradient else "result")
     title = f"{symptom} for {subject}" if subject else f"{symptom}, from {case.place}"
-    summary = evidence.summary and f" ({printable(evidence.summary)})"
+    summary = failing.wrong.summary and f" ({printable(failing.wrong.summary)})"
     options = [f"{key} = {value!r}" for key, value in case.options.items()] + list(_variables())
-    how = "Found and minimized" if evidence.is_minimized else "Found"
+    how = "Found and minimized" if is_minimized else "Found"
     sections = [
-        f"# [inductor] torch.compile {printable(title)} on {printable(case.device)}",
+        f"# [inductor] torch.compile {printable(title)} on {printable(failing.spec.device)}",
         f"<!-- A draft for the form pt2-bug-report. {REMINDER} -->",
         "### 🐛 Describe the bug",
         f"`torch.compile` {symptom}{summary}. The script fails on the bug.",
-        _fenced(script, "python"),
-        *notes,
-        "\n".join(_table(evidence.ablation)) if evidence.ablation else "",
-        evidence.workaround and f"The script passes with `{printable(evidence.workaround)}`.",
+        _fenced(failing.repro(), "python"),
+        *notes(failing),
+        "\n".join(_table(ablation)) if ablation else "",
+        workaround and f"The script passes with `{printable(workaround)}`.",
         f"In the program where it was found, acccheck traced it to {printable(case.place)}.",
         "Settings that were not at their defaults there:" + ("" if options else " none."),
         _fenced("\n".join(map(printable, options))) if options else "",
         f"{how} with acccheck {__version__}.",
         "### Error logs",
-        _fenced(error),
+        _fenced(failing.wrong.message),
         "### Versions",
         _fenced(collect_env.get_pretty_env_info()),
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
 
 
-def op_name(target: str) -> str:
+def _op_name(target: str) -> str:
     """`relu` for `aten.relu.default`."""
     return target.removeprefix("aten.").removeprefix("prims.").partition(".")[0]
 
@@ -121,14 +129,14 @@ if __name__ == "__main__":
 """
 
 
-def as_test(repro: str, subject: str) -> str:
-    """The script as a test in the style of `test/inductor`. `subject` is what it is named after."""
+def as_test(failing: FailingCandidate) -> str:
+    """The script as a test in the style of `test/inductor`, named after its last op."""
+    repro = failing.repro()
     lines = repro.splitlines()
     first = next(node for node in ast.parse(repro).body if isinstance(node, ast.FunctionDef))
     start = first.lineno - 1 - len(first.decorator_list)
     imports, body = "\n".join(lines[1:start]), "\n".join(lines[start:])
-    body = body.replace("torch.testing.assert_close(", "self.assertEqual(").replace(
-        "\n\n\n", "\n\n"
-    )
-    name = "_".join(re.findall("[a-z0-9]+", subject.lower())) or "compiled"
-    return _TEST.format(imports=imports.rstrip(), name=name, body=textwrap.indent(body, " " * 8))
+    body = body.replace("torch.testing.assert_close(", "self.assertEqual(")
+    body = textwrap.indent(body.replace("\n\n\n", "\n\n"), " " * 8)
+    name = "_".join(re.findall("[a-z0-9]+", _op_name(failing.spec.ops[-1].target).lower()))
+    return _TEST.format(imports=imports.rstrip(), name=name or "compiled", body=body)

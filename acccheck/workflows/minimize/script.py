@@ -6,22 +6,22 @@ Inputs are printed as seeded random numbers where those fail too, so that no wei
 from __future__ import annotations
 
 import ast
-import dataclasses
 import enum
 import itertools
 import string
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from ...base import devices
+from ...base.log import counted
 from ...dumps.graph_dump import NO_BACKWARD, ONES, Subject
-from ...plan.slicing import names_in, needs_inductor, statement
+from ...plan.slicing import names_in, needs_inductor, reads_storage, statement
 from ...trace.printer import definition
-from .evaluation import GLOBALS, EagerFacts, InputBlock, namespace
+from .evaluation import GLOBALS, EagerFacts, InputBlock, blocks_of, defined, evaluate
 
 REPRO, INPUTS = "repro.py", "repro_inputs.pth"
 # Blank lines give way to keep a script within this many lines, and values are inlined up to this
@@ -33,23 +33,31 @@ _STRAY_HEADER = (
     "# A compiled kernel strays or races: fails on the bug, and exits 0 once it is fixed."
 )
 _RAMP = "({0}.flatten() * torch.linspace(1, 2, {0}.numel(), device={0}.device)).sum()"
+_LOAD = "torch.load(os.path.join(os.path.dirname(__file__), {!r}))[{}]"
 _SAME_MEMORY = "{}.untyped_storage().data_ptr() == {}.untyped_storage().data_ptr()"
 
 
-class Aspect(str, enum.Enum):
-    """The kind of thing that is wrong. Shrinking keeps to one, lest it drift to another bug."""
+class Aspect(enum.Enum):
+    """The kind of thing that is wrong. Shrinking keeps to one, lest it drift to another bug.
 
-    VALUES = "values"
-    ALIASING = "aliasing"
-    ZERO_SIGN = "sign of zero"
-    FINITE = "NaNs and infinities"
-    HISTORY = "whether it requires grad"
-    RAISES = "whether it raises"
-    STRAY = "an access outside a tensor, or a race"
+    Each value says what `torch.compile` then does, with {} for "result" or "gradient".
+    """
+
+    VALUES = "gives a wrong {}"
+    ALIASING = "gives a {} that aliases differently from eager's"
+    ZERO_SIGN = "gives a {} whose zeros have the wrong sign"
+    FINITE = "gives a {} with NaN or inf where eager is finite"
+    HISTORY = "gives a {} whose `requires_grad` is not eager's"
+    RAISES = "returns a {} where eager raises"
+    STRAY = "makes a kernel stray outside its tensors, or race"
 
     @property
     def is_of_values(self) -> bool:
         return self in (Aspect.VALUES, Aspect.ZERO_SIGN, Aspect.FINITE)
+
+
+# What a script compares, where that is not the observed value itself.
+_COMPARED = {Aspect.ZERO_SIGN: "{0}.where({0} == 0, 0).signbit()", Aspect.FINITE: "{0}.isfinite()"}
 
 
 class TritonSetup(enum.Enum):
@@ -80,30 +88,74 @@ class Observation:
     is_gradient: bool = False
 
 
-class Script:
-    """Prints one candidate, for a trial or for people.
+@dataclass(frozen=True)
+class WrongOutput:
+    """How an observation differs by more than rounding, and a tolerance at which that shows."""
 
-    Both texts have the same `fn`, the function to compile, and nearly the same `run`, which makes
-    the inputs and calls it. So what failed in a trial is what `repro.py` runs.
+    summary: str = ""
+    rtol: float = 0.0  # zero for what must be exact
+    atol: float = 0.0
+    shape: tuple[int, ...] = ()
+    position: tuple[int, ...] = ()  # of the worst element
+    message: str = ""  # of assert_close
+    # False if some elements that only round, as at a threshold, are beyond the tolerance too.
+    clean: bool = True
+
+
+@dataclass
+class Candidate:
+    """A subject that eager can run, with its inputs in the form that a script makes them.
+
+    It is printed for a trial and, once it has failed, for people. Both texts have the same `fn`,
+    the function to compile, and nearly the same `run`, which makes the inputs and calls it. So what
+    failed in a trial is what `repro.py` runs.
     """
 
-    def __init__(self, subject: Subject, facts: EagerFacts, blocks: Sequence[InputBlock]) -> None:
-        self._spec, self._values = subject.spec, subject.values
-        self._facts, self._blocks = facts, blocks
-        taken = names_in(*(op.name for op in self._spec.ops), *self._spec.imports)
-        taken.update(map(_name_of, self._spec.subgraphs))
+    subject: Subject
+    facts: EagerFacts
+    blocks: Sequence[InputBlock]
+    seed: int
+
+    def __post_init__(self) -> None:
+        spec = self.spec = self.subject.spec
+        taken = names_in(*(op.name for op in spec.ops), *spec.imports)
+        taken.update(map(_name_of, spec.subgraphs))
         free = (name for name in _short_names() if name not in taken)
-        self._sizes = self._find_sizes()
-        self._names = {name: next(free) for name in self._values if name not in self._sizes}
+        self._sizes = self._find_sizes() if spec.dynamic else {}
+        self._names = {name: next(free) for name in self.subject.values if name not in self._sizes}
         # Autograd lets nothing write to a leaf, so the function is given a copy of it.
-        copied = facts.written.intersection(self._spec.requires_grad)
+        copied = self.facts.written.intersection(spec.requires_grad)
         self._given = {old: f"{n}_copy" if old in copied else n for old, n in self._names.items()}
+
+    @staticmethod
+    def of(subject: Subject) -> Candidate:
+        """Runs the subject eagerly, and raises `InvalidCandidate` if that fails."""
+        whole = reads_storage(subject.spec.ops)
+        return Candidate(subject, evaluate(subject), blocks_of(subject.values, whole=whole), 0)
+
+    def failing(self, seen: Observation, wrong: WrongOutput) -> FailingCandidate:
+        """Its script gets the kind of kernels that the failing run had."""
+        setup = TritonSetup.CORRECTED if self.spec.interpreted else TritonSetup.NATIVE
+        return FailingCandidate(
+            self.subject, self.facts, self.blocks, self.seed, seen, wrong, setup
+        )
+
+    def filled(self, blocks: Sequence[InputBlock], seed: int) -> Candidate:
+        """With the data that the blocks' expressions give under this seed, as in the script."""
+        names = defined("", self.spec.device)
+        torch.manual_seed(seed)
+        made = [replace(b, data=eval(b.text, names)) if b.text else b for b in blocks]
+        return Candidate(self.subject, self.facts, made, seed)
+
+    def size(self) -> str:
+        numbers = sum(block.data.numel() for block in self.blocks)
+        return f"{counted(len(self.spec.ops), 'op')} on {counted(numbers, 'number')}"
 
     def observations(self, aspects: Collection[Aspect]) -> list[Observation]:
         """All that a caller could see go wrong in these aspects: outputs, inputs and gradients."""
-        spec, single = self._spec, len(self._spec.outputs) == 1
+        spec, single = self.spec, len(self.spec.outputs) == 1
         outputs = {"out" if single else f"out[{i}]": op for i, op in enumerate(spec.outputs)}
-        inputs = {new: "" for old, new in self._given.items() if old in self._facts.tensors}
+        inputs = {new: "" for old, new in self._given.items() if old in self.facts.tensors}
         gradients = [f"{self._names[name]}.grad" for name in spec.requires_grad if spec.backward]
         found = []
         for aspect in aspects:
@@ -123,94 +175,43 @@ class Script:
 
     def for_trial(self) -> str:
         """Text that defines `fn`, `compiled` and `run(f, *blocks)`, which returns its locals."""
-        texts = [f"blocks[{index}].clone()" for index in range(len(self._blocks))]
+        texts = [f"blocks[{index}].clone()" for index in range(len(self.blocks))]
         run = definition("run", ["f", "*blocks"], [*self._run_body(texts), "return locals()"])
         # Other shapes make another text, so that they are no recompilation with dynamic shapes.
-        forms = [(block.data.shape, block.data.dtype) for block in self._blocks]
+        forms = [(block.data.shape, block.data.dtype) for block in self.blocks]
         compiled = f"compiled = {self._compile(TritonSetup.NATIVE)}  # {forms}"
         return "\n".join([*self._preamble(), *self._functions(), run, compiled])
 
-    def repro(
-        self,
-        seen: Observation,
-        rtol: float,
-        atol: float,
-        seed: int,
-        setup: TritonSetup,
-        setting: str = "",
-    ) -> str:
-        """The text of `repro.py`, which asserts that `seen` is the same as in eager.
-
-        `setting` is a statement that is to be tried as a workaround.
-        """
-        saved = itertools.count()
-        load = f"torch.load(os.path.join(os.path.dirname(__file__), {INPUTS!r}))[{{}}]"
-        texts = [block.text or load.format(next(saved)) for block in self._blocks]
-        body = [f"torch.manual_seed({seed})"] if any(b.seeded for b in self._blocks) else []
-        result = seen.expression
-        if seen.aspect is Aspect.ZERO_SIGN:
-            result = f"{result}.where({result} == 0, 0).signbit()"
-        if seen.aspect is Aspect.FINITE:
-            result = f"{result}.isfinite()"
-        body += self._run_body(texts)
-        if result == "out" and body[-1].startswith("out = "):
-            result = body.pop().removeprefix("out = ")
-        if seen.aspect is Aspect.RAISES:
-            body += ["try:", f"    {result}", "except Exception:", "    return True"]
-            result = "False"
-        limits = f", rtol={rtol:g}, atol={atol:g}, equal_nan=True" if rtol else ""
-        header, test = _HEADER, f"torch.testing.assert_close(run(compiled), run(fn){limits})"
-        if seen.aspect is Aspect.STRAY:
-            watching = 'with acccheck.checking(stages=False, on_fail="raise"):'
-            header, test = _STRAY_HEADER, f"run(fn)\n{watching}\n    run(compiled)"
-        sections = [
-            *self._functions(),
-            definition("run", ["f"], [*body, f"return {result}"]),
-            f"compiled = {self._compile(setup)}\n{test}",
-        ]
-        preamble = list(self._preamble())
-        head = [header, *self._imports("\n".join([*preamble, *sections]), setup), *preamble]
-        head += (
-            ["import torch._functorch.config, torch._inductor.config", setting] if setting else []
-        )
-        texts = [gap.join(["\n".join(head), *sections]) + "\n" for gap in ("\n\n\n", "\n\n", "\n")]
-        return next((text for text in texts if text.count("\n") <= _MAX_LINES), texts[0])
-
     def _find_sizes(self) -> dict[str, tuple[str, int]]:
         """Under dynamic shapes, a number that is some tensor's size is read off that tensor."""
-        tensors = {k: v for k, v in self._values.items() if isinstance(v, Tensor)}
+        values = self.subject.values
+        tensors = {k: v for k, v in values.items() if isinstance(v, Tensor)}
         places = {n: (k, d) for k, v in reversed(tensors.items()) for d, n in enumerate(v.shape)}
-        sizes = {k: places[v] for k, v in self._values.items() if type(v) is int and v in places}
-        return sizes if self._spec.dynamic else {}
+        return {k: places[v] for k, v in values.items() if type(v) is int and v in places}
 
     def _preamble(self) -> Iterator[str]:
-        spec = self._spec
+        spec = self.spec
         yield from spec.imports
         yield from (source for source in spec.subgraphs if _is_import(source))
         yield from devices.statements(spec.precision)
-        if (
-            spec.device == "cpu"
-            and not spec.interpreted
-            and spec.threads != torch.get_num_threads()
-        ):
+        is_cpp = spec.device == "cpu" and not spec.interpreted
+        if is_cpp and spec.threads != torch.get_num_threads():
             yield f"torch.set_num_threads({spec.threads})"
 
     def _functions(self) -> list[str]:
-        spec = self._spec
+        spec = self.spec
         sizes = [f"{name} = {tensor}.size({dim})" for name, (tensor, dim) in self._sizes.items()]
         ending = f"return {', '.join(spec.outputs)}" if spec.outputs else ""
-        statements = [
-            *ast.parse("\n".join(sizes)).body,
-            *map(statement, spec.ops),
-            *ast.parse(ending).body,
-        ]
-        body = _inlined(_renamed(statements, self._names), self._facts.effects)
-        main = definition("fn", self._names.values(), body)
+        statements = [*ast.parse("\n".join(sizes)).body, *map(statement, spec.ops)]
+        statements += ast.parse(ending).body
+        for node in (node for line in statements for node in _variables(line)):
+            node.id = self._names.get(node.id, node.id)
+        main = definition("fn", self._names.values(), _inlined(statements, self.facts.effects))
         return [*itertools.filterfalse(_is_import, spec.subgraphs), main]
 
     def _run_body(self, texts: Sequence[str]) -> Iterator[str]:
-        spec, names = self._spec, self._names
-        for index, (block, text) in enumerate(zip(self._blocks, texts, strict=True)):
+        spec, names = self.spec, self._names
+        for index, (block, text) in enumerate(zip(self.blocks, texts, strict=True)):
             if len(block.views) > 1:
                 yield f"pool{index} = {text}"
                 text = f"pool{index}"
@@ -229,16 +230,16 @@ class Script:
 
     def _call(self, form: str) -> str:
         arguments = (
-            form.format(new) if old in self._facts.tensors else repr(self._values[old])
+            form.format(new) if old in self.facts.tensors else repr(self.subject.values[old])
             for old, new in self._given.items()
         )
-        spec = self._spec
+        spec = self.spec
         function = f"torch.autocast({spec.device!r}, {spec.autocast})(f)" if spec.autocast else "f"
         function = f"torch.no_grad()({function})" if spec.no_grad else function
         return f"{function}({', '.join(arguments)})"
 
     def _compile(self, setup: TritonSetup) -> str:
-        spec, options = self._spec, dict(self._spec.options)
+        spec, options = self.spec, dict(self.spec.options)
         if setup is TritonSetup.STOCK:
             options["cpu_backend"] = "triton"
         if spec.imports:  # the cache's key does not cover a user's lowerings
@@ -249,21 +250,56 @@ class Script:
         arguments = ["fn", "fullgraph=True", *(["dynamic=True"] if spec.dynamic else [])]
         return f"torch.compile({', '.join(arguments)}{listed and f', options={{{listed}}}'})"
 
-    def _imports(self, text: str, setup: TritonSetup) -> Iterator[str]:
-        used = {node.id for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Name)}
-        yield from setup.value
-        used -= {TritonSetup.STOCK: {"os", "torch"}, TritonSetup.CORRECTED: {"os"}}.get(
-            setup, set()
-        )
-        if "os" in used:
-            yield "import os"
-        yield from (line for name, line in GLOBALS.items() if name in used)
-        if "acccheck" in used:
-            yield "import acccheck"
+
+@dataclass
+class FailingCandidate(Candidate):
+    """A candidate that shows the bug, with the observation that is wrong and how."""
+
+    seen: Observation
+    wrong: WrongOutput
+    setup: TritonSetup
+
+    def repro(self, setting: str = "") -> str:
+        """The text of `repro.py`, which asserts that `seen` is the same as in eager.
+
+        `setting` is a statement that is to be tried as a workaround.
+        """
+        saved, aspect, wrong = itertools.count(), self.seen.aspect, self.wrong
+        texts = [block.text or _LOAD.format(INPUTS, next(saved)) for block in self.blocks]
+        body = [f"torch.manual_seed({self.seed})"] if any(b.seeded for b in self.blocks) else []
+        body += self._run_body(texts)
+        result = _COMPARED.get(aspect, "{0}").format(self.seen.expression)
+        if result == "out" and body[-1].startswith("out = "):
+            result = body.pop().removeprefix("out = ")
+        if aspect is Aspect.RAISES:
+            body += ["try:", f"    {result}", "except Exception:", "    return True"]
+            result = "False"
+        limits = f", rtol={wrong.rtol:g}, atol={wrong.atol:g}, equal_nan=True" if wrong.rtol else ""
+        header, test = _HEADER, f"torch.testing.assert_close(run(compiled), run(fn){limits})"
+        if aspect is Aspect.STRAY:
+            watching = 'with acccheck.checking(stages=False, on_fail="raise"):'
+            header, test = _STRAY_HEADER, f"run(fn)\n{watching}\n    run(compiled)"
+        run = definition("run", ["f"], [*body, f"return {result}"])
+        sections = [*self._functions(), run, f"compiled = {self._compile(self.setup)}\n{test}"]
+        preamble = list(self._preamble())
+        head = [header, *self._imports("\n".join([*preamble, *sections])), *preamble]
+        if setting:
+            head += ["import torch._functorch.config, torch._inductor.config", setting]
+        texts = [gap.join(["\n".join(head), *sections]) + "\n" for gap in ("\n\n\n", "\n\n", "\n")]
+        return next((text for text in texts if text.count("\n") <= _MAX_LINES), texts[0])
+
+    def _imports(self, text: str) -> list[str]:
+        """The lines of the setup, and those that define the other globals that `text` names."""
+        used = {node.id for node in _variables(ast.parse(text))}
+        if self.setup is TritonSetup.STOCK:  # which imports parts of torch
+            used.discard("torch")
+        known = {"os": "import os", **GLOBALS, "acccheck": "import acccheck"}
+        lines = [*self.setup.value, *(line for name, line in known.items() if name in used)]
         if needs_inductor(text):
-            yield "import torch._inductor.inductor_prims"
+            lines.append("import torch._inductor.inductor_prims")
         if "DEVICE" in used:
-            yield f"DEVICE = {self._spec.device!r}"
+            lines.append(f"DEVICE = {self.spec.device!r}")
+        return list(dict.fromkeys(lines))
 
 
 def needed_definitions(definitions: Sequence[str], calls: Iterable[str]) -> tuple[str, ...]:
@@ -296,19 +332,12 @@ def _short_names() -> Iterator[str]:
     yield from (f"x{number}" for number in itertools.count())
 
 
-def _renamed(statements: Sequence[ast.stmt], names: Mapping[str, str]) -> list[ast.stmt]:
-    for node in (node for line in statements for node in ast.walk(line)):
-        if isinstance(node, ast.Name):
-            node.id = names.get(node.id, node.id)
-    return list(statements)
-
-
 def _inlined(statements: Sequence[ast.stmt], effects: Collection[str]) -> list[str]:
     """Inlines each value that is read only once, as far as the line has room.
 
     `effects` names the assignments that have a side effect. No value moves past one of those.
     """
-    reads = Counter(node.id for line in statements for node in _loads(line))
+    reads = Counter(node.id for line in statements for node in _variables(line, ast.Load))
     done: list[ast.stmt] = []
     movable: dict[str, ast.Assign] = {}
     for line in statements:
@@ -316,7 +345,7 @@ def _inlined(statements: Sequence[ast.stmt], effects: Collection[str]) -> list[s
         is_effect = not name or name in effects
         if isinstance(line, ast.Assign) and name and not reads[name]:
             line = ast.Expr(line.value)
-        for node in _loads(line):
+        for node in _variables(line, ast.Load):
             source = movable.get(node.id)
             if source and len(f"    {_text(line)}{_text(source.value)}") <= _WIDTH:
                 _Replace(node, source.value).visit(line)
@@ -330,11 +359,10 @@ def _inlined(statements: Sequence[ast.stmt], effects: Collection[str]) -> list[s
 
 
 def _text(node: ast.AST) -> str:
-    text = ast.unparse(node)
-    bare = (
-        isinstance(node, ast.Return) and isinstance(node.value, ast.Tuple) and node.value.elts[1:]
-    )
-    return f"return {text[8:-1]}" if bare and text.startswith("return (") else text
+    match node:
+        case ast.Return(value=ast.Tuple(elts=[_, _, *_] as items)):  # needs no parentheses
+            return f"return {', '.join(map(ast.unparse, items))}"
+    return ast.unparse(node)
 
 
 def _assigned(line: ast.stmt) -> str:
@@ -344,9 +372,8 @@ def _assigned(line: ast.stmt) -> str:
     return ""
 
 
-def _loads(line: ast.stmt) -> list[ast.Name]:
-    names = (node for node in ast.walk(line) if isinstance(node, ast.Name))
-    return [name for name in names if isinstance(name.ctx, ast.Load)]
+def _variables(tree: ast.AST, context: type = ast.expr_context) -> list[ast.Name]:
+    return [n for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, context)]
 
 
 class _Replace(ast.NodeTransformer):
@@ -370,10 +397,9 @@ def seeded_texts(data: Tensor) -> Iterator[str]:
         yield f"torch.randint(2, {shape}{tail})"
     elif data.is_complex() or not data.numel():
         yield f"torch.{'randn' if data.numel() else 'zeros'}({shape}{tail})"
+    elif data.is_floating_point() and data.element_size() == 1:  # float8 has no generators
+        yield f"torch.randn({shape}{_keywords(data.float())}).to({data.dtype})"
     elif data.is_floating_point():
-        if data.element_size() == 1:  # float8 has no generators
-            yield f"torch.randn({shape}{_keywords(data.float())}).to({data.dtype})"
-            return
         yield f"torch.randn({shape}{tail})"
         low, high = float(data.min()), float(data.max())
         if low < high and high - low < torch.finfo(data.dtype).max / 2:
@@ -395,16 +421,6 @@ def literal_texts(data: Tensor) -> Iterator[str]:
     elif 0 < data.numel() <= _MAX_LITERAL:
         digits = (2, _DIGITS.get(data.element_size(), 17))
         yield from dict.fromkeys(f"torch.tensor({_nested(data.tolist(), n)}{tail})" for n in digits)
-
-
-def filled(blocks: Sequence[InputBlock], seed: int, device: str) -> tuple[InputBlock, ...]:
-    """The blocks with the data that their expressions give under this seed, as in the script."""
-    torch.manual_seed(seed)
-    names = namespace(device)
-    return tuple(
-        dataclasses.replace(block, data=eval(block.text, names)) if block.text else block
-        for block in blocks
-    )
 
 
 def _nested(value: object, digits: int) -> str:

@@ -8,23 +8,21 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import dataclasses
 import math
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
 from ...dumps.graph_dump import NO_BACKWARD, Subject
-from ...plan import Op
 from ...plan.slicing import ancestors
 from ...plan.window import CroppedSlice, plain_copy
 from . import script
 from .evaluation import EagerFacts, InputBlock, InvalidCandidate, blocks_of, evaluate, with_window
-from .runner import Candidate, CandidateRunner, FailingCandidate
-from .script import Aspect, Observation
-from .worker import WrongOutput
+from .runner import CandidateRunner
+from .script import Aspect, Candidate, FailingCandidate, Observation, WrongOutput
 
 
 def only(subject: Subject, facts: EagerFacts, names: Collection[str]) -> Subject:
@@ -33,60 +31,30 @@ def only(subject: Subject, facts: EagerFacts, names: Collection[str]) -> Subject
     `facts` must be this subject's. Random ops always go, since compiled code draws other numbers.
     """
     spec = subject.spec
-    kept = _with_containers(spec.ops, facts, set(names) - facts.random)
+    # A tuple or a size cannot be an input: its op stays, or its readers go too if it is random.
+    lost = facts.random - facts.plain
+    kept = {op.name for op in spec.ops if op.name in names and lost.isdisjoint(op.uses)}
+    kept -= facts.random
+    for op in reversed(spec.ops):
+        if op.name in kept:
+            kept.update(name for name in op.uses if name not in facts.plain)
     read_inside = {used for op in spec.ops if op.name in kept for used in op.uses}
     read_outside = {used for op in spec.ops if op.name not in kept for used in op.uses}
     ends = (read_outside - read_inside - facts.effects) | set(spec.outputs)
     outputs = tuple(op.name for op in spec.ops if op.name in kept & ends & facts.tensors)
     ops = ancestors([op for op in spec.ops if op.name in kept], *outputs, *facts.effects)
     values = evaluate(subject, {op.name for op in ops}).taken
-    with_grad = tuple(name for name in values if name in facts.with_grad & facts.tensors)
-    smaller = dataclasses.replace(
-        spec,
+    return Subject(spec, values).with_spec(
         ops=ops,
         outputs=outputs,
         subgraphs=script.needed_definitions(spec.subgraphs, (op.call for op in ops)),
-        requires_grad=with_grad,
+        requires_grad=tuple(name for name in values if name in facts.with_grad & facts.tensors),
         backward=spec.backward if facts.with_grad.intersection(outputs) else NO_BACKWARD,
     )
-    return Subject(smaller, values)
-
-
-def returning(subject: Subject, facts: EagerFacts, outputs: Iterable[str]) -> Subject:
-    """The subject with only these outputs, and without the ops that only the others needed."""
-    narrowed = subject.with_spec(outputs=tuple(outputs))
-    needed = ancestors(subject.spec.ops, *narrowed.spec.outputs, *facts.effects)
-    return only(narrowed.with_spec(ops=needed), facts, {op.name for op in needed})
-
-
-def _with_containers(ops: Iterable[Op], facts: EagerFacts, kept: set[str]) -> set[str]:
-    """A tuple or a size cannot be an input: its op stays, or its readers go too if it is random."""
-    plain, ops = facts.tensors | facts.numbers, list(ops)
-    for op in ops:
-        if not plain.issuperset(facts.random.intersection(op.uses)):
-            kept.discard(op.name)
-    for op in reversed(ops):
-        if op.name in kept:
-            kept.update(name for name in op.uses if name not in plain)
-    return kept
 
 
 def cut_to(subject: Subject, window: CroppedSlice) -> Subject:
     return Subject(subject.spec, {**window.values}).with_spec(ops=window.ops)
-
-
-def resized(subject: Subject, old: int, new: int, start: int) -> Candidate:
-    """The first guess at the subject with a size cut from `old` to `new` that eager can run."""
-    for guess in with_window(subject, lambda window: window.resized(old, new, start)):
-        with contextlib.suppress(InvalidCandidate):
-            return Candidate.of(cut_to(subject, guess))
-    raise InvalidCandidate("cannot run in eager at that size")
-
-
-def contiguous(subject: Subject, names: list[str]) -> Subject:
-    """The subject with a contiguous copy in place of each of these inputs."""
-    plain = {name: plain_copy(subject.values[name]) for name in names}
-    return Subject(subject.spec, subject.values | plain)
 
 
 # A bug that only some inputs show gets this many seeds. They need no new compilation.
@@ -132,7 +100,7 @@ class Shrinker:
         return True
 
     def is_new(self, candidate: Candidate) -> bool:
-        return candidate.script.for_trial() not in self._tried
+        return candidate.for_trial() not in self._tried
 
     def restart_from(self, failing: FailingCandidate) -> None:
         self.best, self._clean, self.has_shrunk_ops = failing, failing.wrong.clean, False
@@ -140,17 +108,14 @@ class Shrinker:
 
     @property
     def is_large(self) -> bool:
-        return max(self._largest_input(), math.prod(self.best.wrong.shape)) > _LARGE
+        return max(map(math.prod, [*self._shapes(), self.best.wrong.shape])) > _LARGE
 
     def shrink_ops(self) -> None:
         """Drops outputs, and then runs of ops that halve in length, as delta debugging does."""
         self._drop_outputs()
-        chunk = max(1, len(self._subject.spec.ops) // 2)
-        while True:
-            progress = self._drop_chunks(chunk)
-            if chunk == 1 and not progress:
-                break
-            chunk = max(1, min(chunk // 2, len(self._subject.spec.ops) // 2))
+        chunk = max(1, len(self.best.spec.ops) // 2)
+        while self._drop_chunks(chunk) or chunk > 1:
+            chunk = max(1, min(chunk, len(self.best.spec.ops)) // 2)
         self._drop_outputs()
         self.has_shrunk_ops = self._has_time()
 
@@ -158,16 +123,18 @@ class Shrinker:
         """Drops each compile option, mode and unusual layout that the bug does not need."""
         plain = {"dynamic": False, "warm": False, "no_grad": False, "autocast": "", "options": {}}
         for name, value in plain.items():
-            if getattr(self._subject.spec, name) != value:
-                self._offer(partial(self._subject.with_spec, **{name: value}))
-        for key in list(self._subject.spec.options):
-            rest = {k: v for k, v in self._subject.spec.options.items() if k != key}
-            self._offer(partial(self._subject.with_spec, options=rest))
-        if self._subject.spec.requires_grad:
-            self._offer(lambda: self._subject.with_spec(requires_grad=(), backward=NO_BACKWARD))
-        for block in self.best.candidate.blocks:
+            if getattr(self.best.spec, name) != value:
+                self._offer(self.best.subject.with_spec(**{name: value}))
+        for key in self.best.spec.options:
+            rest = {k: v for k, v in self.best.spec.options.items() if k != key}
+            self._offer(self.best.subject.with_spec(options=rest))
+        if self.best.spec.requires_grad:
+            self._offer(self.best.subject.with_spec(requires_grad=(), backward=NO_BACKWARD))
+        for block in self.best.blocks:
             if list(block.views.values()) != ["{}"]:
-                self._offer(partial(contiguous, self._subject, list(block.views)))
+                values = self.best.subject.values
+                copies = {name: plain_copy(values[name]) for name in block.views}
+                self._offer(Subject(self.best.spec, values | copies))
 
     def shrink_imports(self) -> None:
         """Drops each of the user's passes and modules that the bug does not need.
@@ -176,19 +143,19 @@ class Shrinker:
         """
         self.imports_that_cause_it.clear()
         for field in ("passes", "imports"):
-            for entry in getattr(self._subject.spec, field):
-                rest = tuple(own for own in getattr(self._subject.spec, field) if own != entry)
-                subject = self._subject.with_spec(**{field: rest})
+            for entry in getattr(self.best.spec, field):
+                rest = tuple(own for own in getattr(self.best.spec, field) if own != entry)
+                subject = self.best.subject.with_spec(**{field: rest})
                 with contextlib.suppress(InvalidCandidate):  # the script names something of it
-                    if not self._fails(dataclasses.replace(self.best.candidate, subject=subject)):
+                    if not self._fails(replace(self.best, subject=subject)):
                         self.imports_that_cause_it.add(entry)
 
     def shrink_shapes(self) -> None:
         """Cuts each size to 2 or else to half, for as long as the bug stays."""
-        if self._subject.spec.launches_triton:  # the sizes are in its grid and its constants too
+        if self.best.spec.launches_triton:  # the sizes are in its grid and its constants too
             return
-        for size in sorted({n for tensor in self._tensors for n in tensor.shape}, reverse=True):
-            while size > 2 and self._largest_input() > _SMALL_ENOUGH:
+        for size in sorted({n for shape in self._shapes() for n in shape}, reverse=True):
+            while size > 2 and max(map(math.prod, self._shapes())) > _SMALL_ENOUGH:
                 smaller = dict.fromkeys((2, max(2, size // 2)))
                 size = next(filter(partial(self._resize, size), smaller), 0)
 
@@ -197,72 +164,69 @@ class Shrinker:
 
         This ignores the time limit: it needs no compilation, and it keeps the user's data private.
         """
-        blocks = self.best.candidate.blocks
-        ordinary = [_seeded(block, next(script.seeded_texts(block.data))) for block in blocks]
-        if not blocks or self._refill(ordinary):
+        blocks = self.best.blocks
+        if not blocks or self._refill([next(_fillings(block)) for block in blocks]):
             return
         for index, block in enumerate(blocks):
-            for other in _other_fillings(block):
-                now = self.best.candidate.blocks
+            now = self.best.blocks
+            for other in _fillings(block):
                 if self._refill([*now[:index], other, *now[index + 1 :]]):
                     break
 
-    @property
-    def _subject(self) -> Subject:
-        return self.best.candidate.subject
-
-    @property
-    def _tensors(self) -> list[Tensor]:
-        return [value for value in self._subject.values.values() if isinstance(value, Tensor)]
-
-    def _largest_input(self) -> int:
-        return max(map(Tensor.numel, self._tensors), default=0)
+    def _shapes(self) -> list[tuple[int, ...]]:
+        return [v.shape for v in self.best.subject.values.values() if isinstance(v, Tensor)]
 
     def _drop_outputs(self) -> None:
-        def keep(outputs: Collection[str]) -> bool:
-            facts = self.best.candidate.facts
-            return self._offer(lambda: returning(self._subject, facts, outputs))
-
-        outputs = self._subject.spec.outputs
-        if len(outputs) > 1 and not (self.best.seen.output and keep([self.best.seen.output])):
+        outputs, wrong = self.best.spec.outputs, self.best.seen.output
+        if len(outputs) > 1 and not (wrong and self._keep_outputs([wrong])):
             for name in outputs:
-                keep([other for other in self._subject.spec.outputs if other != name])
+                self._keep_outputs(other for other in self.best.spec.outputs if other != name)
+
+    def _keep_outputs(self, outputs: Iterable[str]) -> bool:
+        """Tries only these outputs, without the ops that only the others needed."""
+        outputs = tuple(outputs)
+        ops = ancestors(self.best.spec.ops, *outputs, *self.best.facts.effects)
+        narrowed = self.best.subject.with_spec(outputs=outputs, ops=ops)
+        return self._keep_ops(narrowed, {op.name for op in ops}, most=len(ops))
 
     def _drop_chunks(self, size: int) -> bool:
-        names, progress = [op.name for op in self._subject.spec.ops], False
+        names, progress = [op.name for op in self.best.spec.ops], False
         for start in reversed(range(0, len(names), size)):
-            present = {op.name for op in self._subject.spec.ops}
+            present = {op.name for op in self.best.spec.ops}
             if (rest := present.difference(names[start : start + size])) != present:
-                cut = partial(only, self._subject, self.best.candidate.facts, rest)
-                progress |= self._offer(cut, smaller=True)
+                progress |= self._keep_ops(self.best.subject, rest, most=len(present) - 1)
         return progress
 
+    def _keep_ops(self, subject: Subject, names: Collection[str], most: int) -> bool:
+        """Tries only these ops and those that they need, if that leaves no more than `most`."""
+        with contextlib.suppress(InvalidCandidate):
+            if self._has_time():
+                part = only(subject, self.best.facts, names)
+                return 0 < len(part.spec.ops) <= most and self._offer(part)
+        return False
+
     def _resize(self, old: int, new: int) -> bool:
-        """Tries a smaller size, keeping the part around the worst element."""
-        wrong = self.best.wrong
+        """Tries a smaller size that keeps the part around the worst element."""
+        wrong, subject = self.best.wrong, self.best.subject
         places = [at for at, size in zip(wrong.position, wrong.shape, strict=False) if size == old]
         start = max(0, places[0] - new + 1) if places else 0
         with contextlib.suppress(InvalidCandidate):
-            return self._has_time() and self._fails(resized(self._subject, old, new, start))
+            return self._has_time() and self._fails(_resized(subject, old, new, start))
         return False
 
     def _refill(self, blocks: list[InputBlock]) -> bool:
-        now = self.best.candidate
         # Other seeds would take away the luck of the blocks that are seeded already.
-        free = any(b.seeded for b in blocks) and not any(b.seeded for b in now.blocks)
-        for seed in range(_SEEDS) if free and not self.is_large else [now.seed]:
-            made = script.filled(blocks, seed, now.subject.spec.device)
+        free = any(b.seeded for b in blocks) and not any(b.seeded for b in self.best.blocks)
+        for seed in range(_SEEDS) if free and not self.is_large else [self.best.seed]:
             with contextlib.suppress(InvalidCandidate):
-                if self._fails(dataclasses.replace(now, blocks=made, seed=seed)):
+                if self._fails(self.best.filled(blocks, seed)):
                     return True
         return False
 
-    def _offer(self, make: Callable[[], Subject], *, smaller: bool = False) -> bool:
-        most = len(self._subject.spec.ops) - 1 if smaller else math.inf
+    def _offer(self, subject: Subject) -> bool:
         with contextlib.suppress(InvalidCandidate):
-            if self._has_time() and 0 < len((subject := make()).spec.ops) <= most:
-                is_kept = self._is_anchored(subject) and self.is_new(own := Candidate.of(subject))
-                return is_kept and self._fails(own)
+            if self._has_time() and self._is_anchored(subject):
+                return self.is_new(candidate := Candidate.of(subject)) and self._fails(candidate)
         return False
 
     def _has_time(self) -> bool:
@@ -274,7 +238,7 @@ class Shrinker:
 
     def _fails(self, candidate: Candidate) -> bool:
         self.tries += 1
-        self._tried.add(candidate.script.for_trial())
+        self._tried.add(candidate.for_trial())
         for failing in self._runner.run(candidate, self._aspects):
             if failing.wrong.clean or not self._clean:
                 self.best, self._clean = failing, failing.wrong.clean
@@ -282,13 +246,17 @@ class Shrinker:
         return False
 
 
-def _seeded(block: InputBlock, text: str) -> InputBlock:
-    return dataclasses.replace(block, text=text, seeded=True)
+def _resized(subject: Subject, old: int, new: int, start: int) -> Candidate:
+    """The first guess at the subject with a size cut from `old` to `new` that eager can run."""
+    for guess in with_window(subject, lambda window: window.resized(old, new, start)):
+        with contextlib.suppress(InvalidCandidate):
+            return Candidate.of(cut_to(subject, guess))
+    raise InvalidCandidate("cannot run in eager at that size")
 
 
-def _other_fillings(block: InputBlock) -> Iterator[InputBlock]:
-    yield from (_seeded(block, text) for text in script.seeded_texts(block.data))
-    yield from (dataclasses.replace(block, text=t) for t in script.literal_texts(block.data))
+def _fillings(block: InputBlock) -> Iterator[InputBlock]:
+    yield from (replace(block, text=text, seeded=True) for text in script.seeded_texts(block.data))
+    yield from (replace(block, text=text) for text in script.literal_texts(block.data))
 
 
 def rejected_candidates(whole: Subject) -> Iterator[FailingCandidate]:
@@ -299,30 +267,27 @@ def rejected_candidates(whole: Subject) -> Iterator[FailingCandidate]:
     ops = whole.spec.ops
 
     def raises(count: int) -> bool:
-        try:
+        with contextlib.suppress(InvalidCandidate):
             evaluate(whole.with_spec(ops=ops[:count]))
-        except InvalidCandidate:
-            return True
-        return False
+            return False
+        return True
 
     if (count := bisect.bisect_left(range(len(ops) + 1), True, key=raises)) > len(ops):
         return
     *before, last = ops[:count]
-    silent = dataclasses.replace(last, call="None")
+    silent = replace(last, call="None")
     for kept in dict.fromkeys([(last,), (*before, last)]):
         facts = evaluate(whole.with_spec(ops=(*before, silent)), {op.name for op in kept})
-        if not (facts.tensors | facts.numbers).issuperset(facts.taken):
+        if not facts.plain.issuperset(facts.taken):
             continue
         subject = Subject(whole.spec, facts.taken).with_spec(
             ops=kept, outputs=(last.name,), requires_grad=(), backward=NO_BACKWARD
         )
         facts.effects.discard(last.name)
         # Other values may be valid ones, so the script keeps these: in its text, if they are few.
-        blocks = tuple(
-            dataclasses.replace(block, text=next(script.literal_texts(block.data), ""))
-            for block in blocks_of(facts.taken, whole=False)
-        )
+        blocks = blocks_of(facts.taken, whole=False)
+        blocks = [replace(b, text=next(script.literal_texts(b.data), "")) for b in blocks]
         plain = [subject.with_spec(imports=(), passes=())] if subject.spec.imports else []
         for own in (*plain, subject):
             seen = Observation(Aspect.RAISES, "out")
-            yield FailingCandidate(Candidate(own, facts, blocks), seen, WrongOutput(0, ""))
+            yield Candidate(own, facts, blocks, 0).failing(seen, WrongOutput())

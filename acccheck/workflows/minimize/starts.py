@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import importlib.machinery
 import math
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from ...base.dump_files import FIRST_LAUNCH, is_graph_dump
 from ...base.errors import InputError
 from ...base.formats import decoding
+from ...base.log import one_line
 from ...base.sources import Extension
 from ...dumps import graph_dump
 from ...dumps.graph_dump import ONES, RAMP, GraphSpec, Subject
@@ -27,7 +28,7 @@ from ...plan.slicing import ancestors, function_of, standalone, subslice, user_k
 from ...plan.window import CroppedSlice, slice_window
 from ...replay.graph_replay import read_index
 from . import search
-from .evaluation import describe, evaluate, with_window
+from .evaluation import evaluate, with_window
 from .script import Aspect
 
 # None where it would only repeat another start.
@@ -68,15 +69,14 @@ class UserModule:
         top, statement = name.partition(".")[0], f"import {name}"
         if importlib.machinery.PathFinder.find_spec(top, [str(folder)]):
             statement = f"import sys; sys.path.insert(0, {str(folder)!r})\n{statement}"
-        before, arguments = set(extensions()), sys.argv
+        before = set(extensions())
         try:
-            sys.argv = arguments[:1]  # as in the worker and in `repro.py`
-            with uncompiled():  # a script may compile its model as it is imported
+            # The module sees no arguments, as in the worker and in `repro.py`. If it is a script,
+            # it may compile its model as it is imported.
+            with mock.patch.object(sys, "argv", sys.argv[:1]), uncompiled():
                 exec(statement, {})
         except (Exception, SystemExit) as error:
-            raise InputError(f"--import {given} failed: {describe(error)}") from None
-        finally:
-            sys.argv = arguments
+            raise InputError(f"--import {given} failed: {one_line(error)}") from None
         return cls(name, statement, tuple(own for own in extensions() if own not in before))
 
 
@@ -90,11 +90,10 @@ class FailureCase:
     place: str  # what the run traced it to, for people
     snapshot: Path
     starts: Sequence[Start]
-    device: str
-    aspects: tuple[Aspect, ...] = (Aspect.VALUES,)
-    anchor: str = ""  # the guilty file:line
-    tolerance: str = ""
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)
+    aspects: tuple[Aspect, ...]
+    anchor: str  # the guilty file:line, if it is known
+    tolerance: str
+    options: dict[str, Any]
     setting: str = ""  # a statement that may be a workaround
     is_legal: bool = False  # whether the run put it down to a legal rounding
     rejected: Subject | None = None  # the whole graph, if eager raises on it
@@ -137,17 +136,15 @@ def read_case(folder: Path, given: Path | None, imports: Sequence[str] = ()) -> 
         triton_on_cpu.install()  # the user's kernels run in eager too
     modules = tuple(map(UserModule.imported, imports))
     known = whole.spec.extensions if whole else ()
-    users = {
-        "imports": tuple(module.statement for module in modules),
-        "passes": tuple(
-            (own.option, f"{own.owner.import_name}.{own.expression}")
-            for own in known
-            if own.expression and own.owner.import_name in (module.name for module in modules)
-        ),
-    }
+    passes = tuple(
+        (own.option, f"{own.owner.import_name}.{own.expression}")
+        for own in known
+        if own.expression and own.owner.import_name in (module.name for module in modules)
+    )
+    users = {"imports": tuple(module.statement for module in modules), "passes": passes}
     whole = whole and whole.with_spec(**users)
     case = _kernel_case(dumped, whole, users) if dumped else _graph_case(folder, given, whole)
-    return dataclasses.replace(case, modules=modules, extensions=known if whole else None)
+    return replace(case, modules=modules, extensions=known if whole else None)
 
 
 def _graph_case(folder: Path, given: Path | None, whole: Subject | None) -> FailureCase:
@@ -164,7 +161,6 @@ def _graph_case(folder: Path, given: Path | None, whole: Subject | None) -> Fail
         place=f"the stage `{stage}`" + (f", at `{culprit}`" if culprit else ""),
         snapshot=snapshot,
         starts=list(_starts(whole, lambda: None, [anchor], ((), ()))),
-        device=whole.spec.device if whole else ", ".join(facts.get("devices", ())),
         aspects=tuple(dict.fromkeys([Aspect.VALUES, *filter(None, map(_ASPECTS.get, kinds))])),
         anchor=anchor,
         tolerance=facts.get("tolerance") or "",
@@ -179,16 +175,15 @@ def _kernel_case(dumped: LoadedDump, whole: Subject | None, users: dict[str, Any
     dump, part = dumped.dump, dumped.dump.unit.slice
     suspects = [op for op in part.ops if op.name in dump.suspects]
     device = graph_dump.require_device(dump.unit.device)
+    # Inductor itself turns padding off while it compiles for a CPU.
+    ignored = "comprehensive_padding" if device == "cpu" else ""
     spec = GraphSpec(
         (),
         (),
         part.subgraphs,
         device,
         interpreted=device == "cpu" and dumped.is_triton,
-        # Inductor itself turns padding off while it compiles for a CPU.
-        options={
-            k: v for k, v in dump.options.items() if (k, device) != ("comprehensive_padding", "cpu")
-        },
+        options={key: value for key, value in dump.options.items() if key != ignored},
         precision=dump.precision,
         threads=dump.threads,
         dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
@@ -198,7 +193,7 @@ def _kernel_case(dumped: LoadedDump, whole: Subject | None, users: dict[str, Any
     window = slice_window(part, inputs, device, dumped.snapshot.worst)
     shape = next((form.shape for form in window.layouts.get(window.focus, ())), ())
     lines = [op.source for op in suspects or part.ops] or [""]
-    in_slice = functools.cache(functools.partial(_of_slice, part, inputs, spec))
+    in_slice = cache(partial(_of_slice, part, inputs, spec))
     starts = list(_starts(whole, in_slice, lines, (shape, window.position)))
     user_kernel = next(iter(user_kernels(part.ops)), "")
     # A snapshot without results is from before a launch that strayed, raced or crashed.
@@ -211,7 +206,6 @@ def _kernel_case(dumped: LoadedDump, whole: Subject | None, users: dict[str, Any
         place=f"the kernel `{dump.kernel}`{culprit}",
         snapshot=dumped.path,
         starts=starts,
-        device=device,
         aspects=(Aspect.STRAY if is_stray else Aspect.VALUES,),
         anchor=lines[0] if len({op.source for op in suspects}) == 1 else "",
         tolerance=dump.tolerance,
@@ -236,27 +230,26 @@ def _starts(
         return search.only(graph, evaluate(graph), near)
 
     for elements in (*_WINDOWS, None):
-        graph = functools.cache(functools.partial(_window, lambda: whole, elements, focus))
-        yield functools.partial(part, graph, _NEARBY)
-        yield functools.partial(part, functools.partial(_window, in_slice, elements, focus))
-        yield functools.partial(part, graph)
-        yield functools.partial(part, graph, backward=RAMP)
+        graph = cache(partial(_window, lambda: whole, elements, focus))
+        yield partial(part, graph, _NEARBY)
+        yield partial(part, partial(_window, in_slice, elements, focus))
+        yield partial(part, graph)
+        yield partial(part, graph, backward=RAMP)
 
 
 def _window(start: Start, elements: int | None, focus: _Focus) -> Subject | None:
     """The subject cut to about so many elements; None if that would save little."""
     if (subject := start()) is None or elements is None:
         return subject
+    shape, position = focus
 
     def narrowed(whole: CroppedSlice) -> Subject | None:
         if whole.largest <= max(_MAX_WHOLE, 2 * elements):
             return None
         # The wrong element is taken to be in the last value of its shape.
-        alike = [
-            name for name, own in whole.layouts.items() if [f.shape for f in own] == [focus[0]]
-        ]
-        if alike and focus[1]:
-            whole = dataclasses.replace(whole, focus=alike[-1], position=focus[1])
+        for name, own in whole.layouts.items() if position else ():
+            if [form.shape for form in own] == [shape]:
+                whole = replace(whole, focus=name, position=position)
         window = whole.narrowed(elements)
         return search.cut_to(subject, window) if 2 * window.largest <= whole.largest else None
 
@@ -276,7 +269,7 @@ def _of_slice(part: Slice, inputs: Sequence[Any], spec: GraphSpec) -> Subject:
     plain = {op.name: ops for op in part.ops if (ops := standalone(op, part.symbols))}
     kept = subslice(part, [n for n in part.outputs if n in plain], lambda n: n not in plain)
     names = (*kept.inputs, *part.symbols)
-    given = dataclasses.replace(part, ops=ancestors(part.ops, *names), outputs=names)
+    given = replace(part, ops=ancestors(part.ops, *names), outputs=names)
     values = dict(zip(names, function_of(given, spec.device)(*inputs), strict=True))
     lines = tuple(op for own in kept.ops for op in plain[own.name])
     return Subject(spec, values).with_spec(ops=lines, outputs=kept.outputs)

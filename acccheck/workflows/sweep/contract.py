@@ -26,8 +26,9 @@ def count_launches(wrapper_source: str) -> Counter[str]:
     once, however often it runs.
     """
     nodes = list(ast.walk(ast.parse(wrapper_source)))
-    kernels = {name for node in nodes if (name := _defined_kernel(node))}
-    called = (_callee(node.func) for node in nodes if isinstance(node, ast.Call))
+    kernels = set(filter(None, map(_defined_kernel, nodes)))
+    # A C++ kernel is called, and a Triton kernel is run.
+    called = (ast.unparse(n.func).removesuffix(".run") for n in nodes if isinstance(n, ast.Call))
     return Counter(name for name in called if name in kernels)
 
 
@@ -47,25 +48,14 @@ def _defined_kernel(node: ast.AST) -> str:
     return ""
 
 
-def _callee(function: ast.expr) -> str:
-    """A C++ kernel is called; a Triton kernel is run."""
-    match function:
-        case ast.Name(id=name) | ast.Attribute(value=ast.Name(id=name), attr="run"):
-            return name
-    return ""
-
-
 def violations(wrapper_sources: Sequence[str], report: Report) -> list[str]:
     """Describes each kernel whose launches the wrappers, plans and report count differently.
 
     The report must be of one call of each wrapper. The wrappers must have no branch or loop, so
     that each statement ran once.
     """
-    written: Counter[str] = Counter()
-    planned: Counter[str] = Counter()
-    for source in wrapper_sources:
-        written += count_launches(source)
-        planned.update(_planned_launches(source))
+    written = sum(map(count_launches, wrapper_sources), Counter[str]())
+    planned = Counter(name for source in wrapper_sources for name in _planned_launches(source))
     reported: Counter[str] = Counter()
     for kernel in report.kernels:
         if kernel.backend != "extern":
@@ -79,15 +69,11 @@ def violations(wrapper_sources: Sequence[str], report: Report) -> list[str]:
 
 
 def _planned_launches(source: str) -> Iterator[str]:
-    for found in _plans(source):
-        for function in found.functions:
-            kernels = (found.kernels[s.kernel] for s in function.steps if s.kernel is not None)
-            yield from (k.name for k in kernels if k.backend != "extern" and not k.user)
-
-
-def _plans(source: str) -> Iterator[plan.Plan]:
     """A plan is a JSON literal of the wrapper."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Constant) and isinstance(node.value, str) and node.value[:1] == "{":
             with contextlib.suppress(ValueError, KeyError, TypeError):
-                yield formats.from_data(plan.Plan, json.loads(node.value))
+                found = formats.from_data(plan.Plan, json.loads(node.value))
+                steps = (step for function in found.functions for step in function.steps)
+                kernels = (found.kernels[step.kernel] for step in steps if step.kernel is not None)
+                yield from (k.name for k in kernels if k.backend != "extern" and not k.user)

@@ -12,16 +12,15 @@ import torch
 
 from ... import autoload
 from ...api import block_settings
+from ...base.log import one_line
 from ...base.skips import Reason
 from ...base.worker import serve
 from ...inductor.frontend import wrapper_sources
 from ...report.records import Failure
 from ...report.results import Report
 from ...session import activation
-from ...settings import Fallback, Globs, Settings
-from . import catalogue, contract
-from .catalogue import OPS
-from .results import BatchResult, Cell, CellResult, Status
+from ...settings import Fallback, Globs
+from . import Cell, CellResult, Status, catalogue, contract
 
 # Of an exception's text. Inductor's can quote a whole kernel.
 _MESSAGE_LENGTH = 600
@@ -29,22 +28,16 @@ _MESSAGE_LENGTH = 600
 _SAMPLES = 3
 
 
-def settings(folder: Path) -> Settings:
-    """The user's settings, less those that would skip a launch or change its outputs."""
-    chosen = block_settings(dir=folder, on_fail="log", library=True)
-    return dataclasses.replace(chosen, kernels=Globs(), budget=None, fallback=Fallback())
-
-
-def run(batch: Sequence[Cell], device: str, seed: int, folder: Path) -> BatchResult:
-    """Checks the ops of the batch that eager supports, and lists the others with eager's error.
+def run(batch: Sequence[Cell], device: str, seed: int, folder: Path) -> list[CellResult]:
+    """An outcome for each cell. Those that eager supports are one graph, and share its outcome.
 
     The report and any dumps are written to `folder`.
     """
     autoload.install_now()
-    refusals = {cell: text for cell in batch if (text := _eager_refusal(cell, device, seed))}
-    cells = [cell for cell in batch if cell not in refusals]
-    outcome = _check(cells, device, seed, folder) if cells else CellResult(Status.UNSUPPORTED)
-    return BatchResult(outcome, tuple((cell.op, text) for cell, text in refusals.items()))
+    refusals = {cell: _eager_refusal(cell, device, seed) for cell in batch}
+    if cells := [cell for cell in batch if not refusals[cell]]:
+        outcome = _check(cells, device, seed, folder)
+    return [CellResult(Status.UNSUPPORTED, why) if why else outcome for why in refusals.values()]
 
 
 def _eager_refusal(cell: Cell, device: str, seed: int) -> str:
@@ -52,43 +45,40 @@ def _eager_refusal(cell: Cell, device: str, seed: int) -> str:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            catalogue.fused(OPS[cell.op], tensors)
+            catalogue.fused(catalogue.OPS[cell.op].function, tensors)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError) as error:
-        return _message(error)
+        return one_line(error, _MESSAGE_LENGTH)
     return ""
 
 
 def _check(cells: Sequence[Cell], device: str, seed: int, folder: Path) -> CellResult:
-    violations, raised = [], ""
-    with activation.block(settings(folder), quiet=True) as session:
+    """Compiles the ops as one function. They share no input, so each gets a loop of its own."""
+    ops, dynamic = [catalogue.OPS[cell.op].function for cell in cells], cells[0].layout == "dynamic"
+
+    @torch.compile(dynamic=dynamic, fullgraph=True)
+    def batch(inputs: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        return [catalogue.fused(op, tensors) for op, tensors in zip(ops, inputs, strict=True)]
+
+    # The user's settings, less those that would skip a launch or change its outputs.
+    settings = block_settings(dir=folder, on_fail="log", library=True)
+    settings = dataclasses.replace(settings, kernels=Globs(), budget=None, fallback=Fallback())
+    with activation.block(settings, quiet=True) as session:
         try:
-            violations = _compile_and_call(cells, device, seed, session.report)
+            torch.manual_seed(seed)
+            sources = wrapper_sources(batch, [catalogue.arguments(c, device, seed) for c in cells])
+            violations = contract.violations(sources, session.report)
+            trouble = CellResult(Status.UNPLANNED, "; ".join(violations))
+            if dynamic and session.report.ok:
+                batch([catalogue.arguments(cell, device, seed, second_call=True) for cell in cells])
         except Exception as error:
-            raised = _message(error)
-    return _outcome(session.report, violations, raised)
-
-
-def _compile_and_call(cells: Sequence[Cell], device: str, seed: int, report: Report) -> list[str]:
-    """Returns the violations of the contract between wrappers and plans."""
-    dynamic = cells[0].layout == "dynamic"
-    compiled = torch.compile(catalogue.program(cells), dynamic=dynamic, fullgraph=True)
-    torch.manual_seed(seed)
-    sources = wrapper_sources(compiled, [catalogue.arguments(c, device, seed) for c in cells])
-    violations = contract.violations(sources, report)
-    if dynamic and report.ok:
-        compiled([catalogue.arguments(cell, device, seed, second_call=True) for cell in cells])
-    return violations
-
-
-def _outcome(report: Report, violations: Sequence[str], raised: str) -> CellResult:
+            trouble = CellResult(Status.ERROR, one_line(error, _MESSAGE_LENGTH))
+    report = session.report
     if report.failures:
         return CellResult(Status.FAIL, _describe(report.failures[0]))
-    if raised:
-        return CellResult(Status.ERROR, raised)
-    if violations:
-        return CellResult(Status.UNPLANNED, "; ".join(violations))
+    if trouble.detail:
+        return trouble
     if skips := _skips(report):
         return CellResult(Status.SKIP, "; ".join(skips))
     if not any(record.passed for record in (*report.kernels, *report.graphs)):
@@ -113,29 +103,20 @@ def _describe(failure: Failure) -> str:
 
 def _skips(report: Report) -> list[str]:
     """Unchecked launches, other than library calls such as the seeds'; and faults of ours."""
-    internal = Reason.INTERNAL
-    kernels = (
-        reason
-        for kernel in report.kernels
-        for reason in kernel.skips()
-        if kernel.backend != "extern" or reason.kind is internal
-    )
-    graphs = (r for graph in report.graphs for r in graph.skips() if r.kind is internal)
-    return sorted({reason.text for reason in (*kernels, *graphs)})
+    generated = [kernel for kernel in report.kernels if kernel.backend != "extern"]
+    anywhere = (reason for own in (*report.kernels, *report.graphs) for reason in own.skips())
+    faults = {reason.text for reason in anywhere if reason.kind is Reason.INTERNAL}
+    return sorted(faults | {reason.text for kernel in generated for reason in kernel.skips()})
 
 
-def _message(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())}"[:_MESSAGE_LENGTH]
-
-
-def _answer(request: dict[str, Any]) -> dict[str, Any]:
+def _answer(request: dict[str, Any]) -> list[CellResult]:
     batch = [Cell(*cell) for cell in request["batch"]]
     print("sweep:", batch[0].dtype, batch[0].layout, *(cell.op for cell in batch), flush=True)
     result = run(batch, request["device"], request["seed"], Path(request["folder"]))
     if torch.cuda.is_initialized():
         # After a device assert this raises: the process ends, and no later op takes the blame.
         torch.cuda.synchronize(request["device"])
-    return dataclasses.asdict(result)
+    return result
 
 
 if __name__ == "__main__":

@@ -8,8 +8,7 @@ import torch
 
 from acccheck.dumps.graph_dump import GraphSpec, Subject
 from acccheck.graph_check.surroundings import PrintedGraph
-from acccheck.workflows.minimize.runner import CandidateRunner
-from acccheck.workflows.minimize.worker import _defined, answer
+from acccheck.workflows.minimize.runner import CandidateRunner, _defined, answer
 
 
 def subject(fn, *values, **spec):
@@ -40,6 +39,6 @@ def miscompiling(function, wrong):
 class LocalRunner(CandidateRunner):
     """With the worker in this process."""
 
-    def _ask(self, request, interpreted):
+    def _ask(self, request, spec):
         _defined.cache_clear()  # `torch.compile` may be another function by now
         return json.loads(json.dumps(answer(json.loads(json.dumps(request)))))

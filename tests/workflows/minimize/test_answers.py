@@ -12,7 +12,8 @@ from acccheck.cli import main
 from acccheck.dumps import graph_dump, kernel_dump
 from acccheck.plan import Op, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
-from acccheck.workflows.minimize import runner, starts
+from acccheck.workflows import minimize as workflow
+from acccheck.workflows.minimize import starts
 from acccheck.workflows.minimize.evaluation import misdeclared_ops
 from tests.workflows.minimize.subjects import LocalRunner, miscompiling, subject
 
@@ -32,14 +33,14 @@ class InProcess(LocalRunner):
         is_wrong = self.trigger in text and "config.cure = " not in text
         return miscompiling(torch.exp if is_wrong else None, torch.cos)
 
-    def _ask(self, request, interpreted):
-        with self._compiler(request["source"]):
-            return super()._ask(request, interpreted)
+    def _ask(self, request, spec):
+        with self._compiler(request["text"][1]):
+            return super()._ask(request, spec)
 
-    def run_script(self, failing, setup, setting=""):
-        with self._compiler(failing.text(setup, setting)):
+    def run_script(self, failing, setting=""):
+        with self._compiler(failing.repro(setting)):
             try:
-                exec(failing.text(setup), {})
+                exec(failing.repro(), {})
             except AssertionError as error:
                 return str(error)
         return ""
@@ -48,7 +49,7 @@ class InProcess(LocalRunner):
 @pytest.fixture
 def minimize(tmp_path, monkeypatch, capsys):
     """Dumps a failure of `exp`, runs the command, and gives its status and what it said."""
-    monkeypatch.setattr(runner, "CandidateRunner", InProcess)
+    monkeypatch.setattr(workflow, "CandidateRunner", InProcess)
     monkeypatch.setattr("torch.utils.collect_env.get_pretty_env_info", str)
     monkeypatch.setattr(sys, "path", sys.path[:])
     monkeypatch.setitem(lowering.lowerings, EXP, lowering.lowerings[EXP])

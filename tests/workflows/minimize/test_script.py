@@ -3,9 +3,8 @@ import torch
 
 from acccheck.workflows.minimize import issue
 from acccheck.workflows.minimize import script as values
-from acccheck.workflows.minimize.evaluation import blocks_of, evaluate, namespace
-from acccheck.workflows.minimize.runner import Candidate
-from acccheck.workflows.minimize.script import Aspect
+from acccheck.workflows.minimize.evaluation import blocks_of, defined, evaluate
+from acccheck.workflows.minimize.script import Aspect, Candidate, Observation, WrongOutput
 from acccheck.workflows.minimize.search import only
 from acccheck.workflows.minimize.starts import FailureCase
 from tests.workflows.minimize.subjects import subject
@@ -40,7 +39,7 @@ def test_full_literals_are_exact(dtype):
         dtype
     )
     *_, text = values.literal_texts(data)
-    assert torch.equal(eval(text, namespace("cpu")).view(torch.uint8), data.view(torch.uint8))
+    assert torch.equal(eval(text, defined("", "cpu")).view(torch.uint8), data.view(torch.uint8))
 
 
 def test_no_read_moves_past_a_write():
@@ -49,8 +48,8 @@ def test_no_read_moves_past_a_write():
         x.add_(1)
         return doubled.sin() + x.sum()
 
-    x, scope = torch.randn(3, 4), namespace("cpu")
-    script = Candidate.of(subject(fn, x)).script.for_trial()
+    x, scope = torch.randn(3, 4), defined("", "cpu")
+    script = Candidate.of(subject(fn, x)).for_trial()
     exec(script.rpartition("\n")[0], scope)
     assert torch.equal(scope["fn"](x.clone()), fn(x.clone()))
     assert "a[1:, ::2] * -2" in script
@@ -69,10 +68,16 @@ def test_a_cut_takes_values_as_they_are_when_read_and_drops_random_ops():
 
 def test_the_issue_has_versions_and_settings_and_keeps_text_inside_its_fence(tmp_path):
     snapshot = tmp_path / "data_fail_1.pth"
-    case = FailureCase("op\n# forged", snapshot, [], "cpu", options={"a.b": 2}, setting="c = 1")
-    evidence = issue.Evidence(Aspect.VALUES, "one row", ["aten.amax.default"], is_gradient=True)
-    page = issue.draft(case, evidence, "x = '```'\n", "not close", [])
+    case = FailureCase("op\n# forged", snapshot, [], (), "", "", {"a.b": 2}, setting="c = 1")
+    candidate = Candidate.of(subject(lambda x: torch.amax(x), torch.ones(3), options={"x": "```"}))
+    seen = Observation(Aspect.VALUES, "a.grad", is_gradient=True)
+    failing = candidate.failing(seen, WrongOutput("one row", message="not close"))
+    page = issue.draft(case, failing, (), "", is_minimized=False)
     assert page.startswith("# [inductor] torch.compile gives a wrong gradient for `amax` on cpu")
     assert f"PyTorch version: {torch.__version__}" in page and "a.b = 2" in page
     assert "minimized" not in page and "c = 1" not in page and "a person" in page
-    assert "````python\nx = '```'\n````" in page and "\n# forged" not in page
+    assert (
+        "'```'" in page
+        and f"````python\n{failing.repro()}````" in page
+        and "\n# forged" not in page
+    )

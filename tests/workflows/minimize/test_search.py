@@ -5,8 +5,7 @@ import torch
 
 from acccheck.dumps.graph_dump import ONES
 from acccheck.workflows.minimize.evaluation import evaluate
-from acccheck.workflows.minimize.runner import Candidate
-from acccheck.workflows.minimize.script import Aspect, TritonSetup
+from acccheck.workflows.minimize.script import Aspect, Candidate
 from acccheck.workflows.minimize.search import Shrinker, only
 from tests.workflows.minimize.subjects import LocalRunner, miscompiling, subject
 
@@ -22,7 +21,7 @@ def shrunk(whole, aspects=(Aspect.VALUES,), seconds=math.inf):
         shrinker.shrink_settings()
         shrinker.shrink_shapes()
         shrinker.shrink_values()
-    candidate, text = shrinker.best.candidate, shrinker.best.text(TritonSetup.NATIVE)
+    candidate, text = shrinker.best, shrinker.best.repro()
     if all(block.text for block in candidate.blocks):
         with pytest.raises(AssertionError):
             exec(text, {})

@@ -1,6 +1,9 @@
 """A large failure is looked for on windows first, and at its full size if it needs that."""
 
+import contextlib
+import io
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,7 @@ from acccheck.base import formats
 from acccheck.dumps import graph_dump, kernel_dump
 from acccheck.plan import Op, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
-from acccheck.workflows.minimize import _reproduced, starts, worker
+from acccheck.workflows.minimize import _reproduced, runner, starts
 from acccheck.workflows.minimize.script import Aspect
 from acccheck.workflows.minimize.search import Shrinker
 from tests.workflows.minimize.subjects import LocalRunner, miscompiling, subject
@@ -31,7 +34,7 @@ def folder(tmp_path, monkeypatch):
     """The dump of a failure that was too large to keep eager's results."""
     monkeypatch.setattr(starts, "_MAX_WHOLE", 1000)
     monkeypatch.setattr(starts, "_WINDOWS", (128, 2048, 2**20))
-    monkeypatch.setattr(worker, "_MAX_WHOLE", 4096)
+    monkeypatch.setattr(runner, "_MAX_WHOLE", 4096)
     x = torch.randn(200, 64)
     x[WORST] = 500.0
     unit = Unit((0,), slice=PART, variables=(Variable("x", 0, 0),), inputs=("x",))
@@ -42,11 +45,10 @@ def folder(tmp_path, monkeypatch):
 
 def reproduced(folder: Path):
     """The sizes that were tried until one failed, and that one."""
-    case, said = starts.read_case(folder, None), []
-    with LocalRunner() as runner:
-        shrinker = Shrinker(runner, case.aspects, "", math.inf)
-        failing = _reproduced(case, shrinker, said.append)
-    return [line.split()[-2] for line in said if line.startswith("trying")], failing
+    case, said = starts.read_case(folder, None), io.StringIO()
+    with LocalRunner() as local, contextlib.redirect_stdout(said):
+        failing = _reproduced(case, Shrinker(local, case.aspects, "", math.inf))
+    return re.findall(r"(?m)^trying .* (\d+) numbers", said.getvalue()), failing
 
 
 def test_a_fault_of_one_value_shows_on_the_smallest_window(folder):
@@ -68,7 +70,7 @@ def test_the_users_own_ops_are_cut_around_the_same_element(folder):
     (folder / "surroundings.json").write_text(formats.to_json(stored))
     with miscompiling(torch.abs, lambda y: y.masked_fill(y == 1000, 0).abs()):
         sizes, failing = reproduced(folder)
-    assert sizes == ["128"] and failing.candidate.subject.spec.ops[-1].call == "torch.abs(mul)"
+    assert sizes == ["128"] and failing.spec.ops[-1].call == "torch.abs(mul)"
 
 
 @pytest.mark.parametrize(

@@ -21,6 +21,4 @@ for line in sys.stdin:
     if fault == "hang":
         signal.pause()
     Path(request["folder"], "report.json").write_text("{}")
-    print(
-        json.dumps({"outcome": {"status": fault, "detail": "why"}, "unsupported": []}), flush=True
-    )
+    print(json.dumps([[fault, "why", ""]] * len(ops)), flush=True)

@@ -1,7 +1,7 @@
 import pytest
 
+from acccheck.workflows.sweep import Cell, CellResult, Status
 from acccheck.workflows.sweep.driver import batched, resolve
-from acccheck.workflows.sweep.results import BatchResult, Cell, CellResult, Status
 
 BATCH = [Cell(f"op{n}", "float32", "contiguous") for n in range(16)]
 
@@ -14,9 +14,8 @@ def resolved(trouble, refused=()):
         ops = {cell.op for cell in cells}
         attempts.append(ops)
         status = next((s for needed, s in trouble.items() if set(needed) <= ops), Status.PASS)
-        return BatchResult(
-            CellResult(status, "why"), tuple((op, "no") for op in refused if op in ops)
-        )
+        refusals = {c: CellResult(Status.UNSUPPORTED, "no") for c in cells if c.op in refused}
+        return dict.fromkeys(cells, CellResult(status, "why")) | refusals
 
     outcomes = resolve(BATCH, attempt)
     assert set(outcomes) == set(BATCH)

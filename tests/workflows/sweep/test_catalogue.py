@@ -1,15 +1,14 @@
 import pytest
 import torch
 
-from acccheck.workflows.sweep import catalogue
+from acccheck.workflows.sweep import Cell, catalogue
 from acccheck.workflows.sweep.catalogue import FAMILIES, OPS
-from acccheck.workflows.sweep.results import Cell
 
 
 def eager(op, dtype, layout, **options):
     torch.manual_seed(0)
     return catalogue.fused(
-        OPS[op], catalogue.arguments(Cell(op, dtype, layout), "cpu", 0, **options)
+        OPS[op].function, catalogue.arguments(Cell(op, dtype, layout), "cpu", 0, **options)
     )
 
 

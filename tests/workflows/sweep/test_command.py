@@ -2,7 +2,6 @@
 
 import argparse
 import csv
-import dataclasses
 import json
 import signal
 import sys
@@ -14,7 +13,6 @@ import pytest
 from acccheck.base.errors import InputError
 from acccheck.cli import sweep as command
 from acccheck.workflows.sweep import driver
-from acccheck.workflows.sweep.driver import Target
 
 OPS = ["abs", "ceil", "floor", "exp", "sin", "cos"]  # in the catalogue's order
 
@@ -22,7 +20,7 @@ OPS = ["abs", "ceil", "floor", "exp", "sin", "cos"]  # in the catalogue's order
 @pytest.fixture
 def sweep(tmp_path, monkeypatch):
     fake = (sys.executable, "-S", str(Path(__file__).with_name("fake_worker.py")))
-    monkeypatch.setattr(driver, "Target", lambda *a: dataclasses.replace(Target(*a), command=fake))
+    monkeypatch.setattr(driver, "_WORKER", fake)
 
     def run(*options, **faults):
         monkeypatch.setenv("FAKE_FAULTS", json.dumps(faults))

@@ -1,7 +1,7 @@
 import pytest
 
 from acccheck.base.errors import InputError
-from acccheck.workflows.sweep.results import Cell, CellResult, Status, SweepState, set_aside
+from acccheck.workflows.sweep import Cell, CellResult, Status, SweepState, set_aside
 
 SETUP = {"torch": "2.13"}
 FIRST = {Cell("abs", "bool", "strided"): CellResult(Status.FAIL, "two\nlines é", "evidence/a")}

@@ -6,8 +6,7 @@ import sys
 
 import torch
 
-from acccheck.workflows.sweep import worker
-from acccheck.workflows.sweep.results import Cell, Status
+from acccheck.workflows.sweep import Cell, Status, worker
 
 
 def test_a_sweep_in_the_interpreter_checks_a_dynamic_graph(tmp_path):
@@ -30,7 +29,7 @@ def test_a_wrong_cpp_kernel_fails_with_evidence(tmp_path, monkeypatch):
         torch._inductor.config.patch(fx_graph_cache=False),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        outcome = worker.run([Cell("floor", "float32", "contiguous")], "cpu", 0, tmp_path).outcome
+        (outcome,) = worker.run([Cell("floor", "float32", "contiguous")], "cpu", 0, tmp_path)
     assert outcome.status is Status.FAIL
     assert outcome.detail.startswith("kernel cpp_fused_floor")
     assert list(tmp_path.rglob("data_fail_1.pth"))
