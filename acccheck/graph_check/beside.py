@@ -117,20 +117,16 @@ class BackwardNode:
         ends = [torch.empty(**form) for form in forms.values()]
         return dict(zip(forms, random_tangents(ends), strict=True))
 
-    def route_through(self, around: Callable[..., Any]) -> None:
-        """Has each backward pass call `around(self, apply, args)` in place of `apply(*args)`.
 
-        The engine looks the method up on the node itself. Compiled autograd never calls it,
-        whereas it would trace a hook, and compile again whenever one came or went.
-        """
-        node = self.node()
-        name = "apply_boxed" if getattr(self.function, "boxed_grads_call", False) else "apply"
-        setattr(node, name, functools.partial(_apply, self, around, getattr(type(node), name)))
+def route_backward(node: Any, around: Callable[..., Any]) -> None:
+    """Has each backward pass of an `autograd.Function`'s node go through `around`.
 
-
-@torch.compiler.disable
-def _apply(node: BackwardNode, around: Callable[..., Any], method: Any, *args: Any) -> Any:
-    return around(node, functools.partial(method, node.node()), args)
+    It is called as `around(method, weakref.ref(node), *args)`, and must call `method(node, *args)`.
+    The engine looks the method up on the node itself. Compiled autograd never calls it, whereas it
+    would trace a hook, and compile again whenever one came or went.
+    """
+    name = "apply_boxed" if getattr(node._forward_cls, "boxed_grads_call", False) else "apply"
+    setattr(node, name, functools.partial(around, getattr(type(node), name), weakref.ref(node)))
 
 
 class BackwardPass:
@@ -257,7 +253,7 @@ def run_beside(
         values = labelled(result, inputs)
         node = histories.node_of(values) if histories else None
         if node is not None:
-            node.route_through(functools.partial(_run_backward, session, listeners))
+            route_backward(node.node(), functools.partial(_run_backward, session, listeners, node))
     except Exception as error:
         _skip_all(listeners, error)
     else:
@@ -290,13 +286,16 @@ def may_listen() -> bool:
     return not (is_repeat or is_capturing())
 
 
+@torch.compiler.disable
 def _run_backward(
     session: Session,
     listeners: Sequence[CallListener],
     node: BackwardNode,
-    apply: Callable[..., Any],
-    args: Sequence[Any],
+    method: Callable[..., Any],
+    reference: Callable[[], Any],
+    *args: Any,
 ) -> Any:
+    apply = functools.partial(method, reference())
     backward, started = None, time.perf_counter()
     try:
         backward = None if session.is_closed or is_capturing() else BackwardPass(node, args)

@@ -57,7 +57,7 @@ class Job:
             self.device, 2.0**22, 2.0**8, 2.0**-8, 2, enabled=chosen.scaler == "overflows"
         )
         self.model.gain.register_hook(_count_hook)
-        self.captured = None
+        self.captured, self.outputs = None, []
 
     def run(self):
         gc.disable()
@@ -128,6 +128,7 @@ class Job:
             if at == 0 or batches != "one dropped":
                 self._backward(*map(sum, zip(*waiting, strict=True)))
             waiting.clear()
+            self.outputs.clear()
             before = comparisons()
         return results
 
@@ -145,6 +146,11 @@ class Job:
             else:
                 reentrant = self.chosen.outer_checkpoint == "reentrant"
                 x, scores = checkpoint(self._compiled_parts, x, use_reentrant=reentrant)
+        # Torch's CUDA graph trees overwrite an output that only autograd holds, unless the graph's
+        # saved tensors are alive beside it. A second backward would then read wrong values.
+        offloads_from_tree = self.chosen.mode == "reduce-overhead" and self.chosen.offload != "none"
+        if offloads_from_tree and self.chosen.backward != "once":
+            self.outputs.append(x)
         losses = x.float().square().mean(), scores.float().logsumexp(-1).mean()
         named = {"output": x, "scores": scores, "loss": losses[0], "second loss": losses[1]}
         results.update({f"{name}, {key}": value.detach().clone() for key, value in named.items()})

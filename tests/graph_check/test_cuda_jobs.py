@@ -122,6 +122,36 @@ def test_under_cuda_graph_trees_the_whole_graph_check_is_as_sharp(budget):
     assert [failure.name for failure in wrong.failures] == ["post_grad"]
 
 
+def test_an_output_that_a_tree_would_overwrite_between_two_backward_passes_stays_right():
+    def block(x, weight):
+        return (x @ weight).tanh() @ weight
+
+    def gradient(step):
+        torch.manual_seed(0)
+        weights = [nn.Parameter(torch.randn(16, 16, device="cuda") / 4) for _ in range(2)]
+        kept = []  # they move the offloaded tensors, so the backward is recorded again
+        for _ in range(4):
+            torch.compiler.cudagraph_mark_step_begin()
+            weights[0].grad = weights[1].grad = None
+            x = torch.randn(8, 16, device="cuda", requires_grad=True) * 2
+            with torch.autograd.graph.save_on_cpu():
+                x = step(step(x, weights[0]), weights[1])
+            x = x.square().mean()  # now only autograd holds the graph's output
+            x.backward(retain_graph=True)
+            x.backward(retain_graph=True)
+            kept.append(weights[0].grad.clone())
+        return torch.stack(kept)
+
+    expected = gradient(block)
+    with torch._functorch.config.patch(donated_buffer=False):
+        if torch.allclose(gradient(torch.compile(block, mode="reduce-overhead")), expected, 0.01):
+            pytest.skip("this torch keeps the output")
+        with acccheck.checking() as report:
+            actual = gradient(torch.compile(block, mode="reduce-overhead"))
+    torch.testing.assert_close(actual, expected)
+    assert report.conclusion == "verified"
+
+
 def test_an_optimizer_can_be_compiled_after_a_step_that_went_past_the_tree():
     weight = torch.ones(8, device="cuda", requires_grad=True)
     optimizer = torch.optim.SGD([weight], lr=0.25, foreach=True)
