@@ -14,7 +14,7 @@ from .base import __version__ as __version__
 if TYPE_CHECKING:
     from .api import checking, current_report
     from .base.errors import SettingError
-    from .live.intercepts import register_reference
+    from .live import register_reference
     from .report.records import AccuracyError, Failure
     from .report.results import Report
     from .workflows.assert_matches import assert_matches
@@ -44,7 +44,7 @@ _HOMES = {
     "checking": "api",
     "current_report": "api",
     "explain": "workflows.check.explaining",
-    "register_reference": "live.intercepts",
+    "register_reference": "live",
 }
 
 

@@ -8,14 +8,14 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import is_fake
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_leaves
 
 from ..base import launch_watch
 from ..base.comparing import is_equal
@@ -27,20 +27,23 @@ from ..base.isolation import isolated, unobserved
 from ..base.sampling import TimeSampler
 from ..base.skips import Reason, Skip
 from ..graph_check.beside import may_listen
+from ..graphs.call import autocast, autocast_now
 from ..kernel_check.patterns import describe_mismatch
-from ..reference.registry import HandwrittenJudge, Registration
+from ..reference import registry
 from ..report.findings import Finding, Place
 from ..report.records import FailureKind, KernelRecord
 from ..session import activation
 from ..session.state import LaunchChoice, Session
-from ..trace.tape import Reference, SizeLimits, TooLarge, record
+from ..trace.tape import SizeLimits, TooLarge
+from ..trials import call
+from ..trials.call import INCOMING, FlatCall, Tensors
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # A call's positional arguments and its keywords, both by name. A kernel has only keywords.
 Arguments = tuple[dict[str, Any], dict[str, Any]]
 
-_INCOMING = "grad_output"
 _OVERWRITTEN = " (overwritten; `overwrites=` allows that)"
+_RESULT = "result {}".format
 # The verdict keeps a float64 replay of the reference's tensors, and their bounds beside it.
 _BYTES_PER_ELEMENT = 16
 
@@ -76,19 +79,21 @@ class _Allowance:
             self._sampler.pay(self._since - started)
 
 
+@untraced
 def begin(
-    registration: Registration | None, bind: Callable[[], Arguments], *, backward_only: bool = False
+    key: Hashable, bind: Callable[[], Arguments], *, is_backward: bool = False
 ) -> LiveCall | None:
-    """Saves what a call is about to get. None if it is not to be checked."""
-    session = registration and activation.for_call()
+    """Saves what a call is about to get. None if it is not to be checked.
+
+    `key` is that of its registration, if it has one. With `is_backward`, only that pass is checked.
+    """
+    if not (registration := registry.find(key)) or not (session := activation.for_call()):
+        return None
     is_ours = calling_thread() is not threading.current_thread()  # as in a graph's eager run
-    if not (registration and session) or session.settings.mode != "check" or is_ours:
-        return None
-    if not (may_listen() or is_capturing()):
-        return None
-    call = LiveCall(session, registration, backward_only)
-    with call.guarded():
-        return call if call.save(*bind()) else None
+    if session.settings.mode == "check" and not is_ours and (may_listen() or is_capturing()):
+        live = LiveCall(session, registration, is_backward)
+        with live.guarded():
+            return live if live.save(*bind()) else None
     return None
 
 
@@ -100,14 +105,13 @@ class LiveCall:
     copies wait in the host's memory, and only the call's autograd node holds them.
     """
 
-    def __init__(self, session: Session, registration: Registration, is_backward: bool) -> None:
-        self._session, self._registration, self._is_backward = session, registration, is_backward
+    def __init__(
+        self, session: Session, registered: registry.Registration, is_backward: bool
+    ) -> None:
+        self._session, self._registration, self._is_backward = session, registered, is_backward
         self._allowance = session.state_for(LiveCall, lambda: _Allowance(session.settings.budget))
         self._watch: launch_watch.LaunchWatch | None = None
-        self._autocast: dict[str, Any] = {}
-        for kind in ("cpu", getattr(torch.accelerator.current_accelerator(), "type", "cpu")):
-            if torch.is_autocast_enabled(kind):
-                self._autocast[kind] = torch.get_autocast_dtype(kind)
+        self._autocast = autocast_now(filter(None, [torch.accelerator.current_accelerator()]))
 
     def _record(self) -> KernelRecord:
         name = self._registration.name + (" (backward)" if self._is_backward else "")
@@ -131,17 +135,16 @@ class LiveCall:
             positional, keywords = {}, self._registration.taken(arguments)
         elif names is not None:
             positional = dict(list(positional.items())[: len(names)])
-        paths, self._spec = tree_flatten_with_path((positional, keywords))
-        self._names = [f"{path[1].key}{keystr(path[2:])}" for path, _ in paths]  # type: ignore[attr-defined]
-        self._given = [value for _, value in paths]
-        tensors = [value for value in self._given if isinstance(value, Tensor)]
-        if any(value.is_meta or is_fake(value) for value in tensors):
+        self._flat = call.FlatArguments(positional, keywords)
+        self._given = {name: x for name, x in self._flat.leaves.items() if isinstance(x, Tensor)}
+        self._flat.leaves |= dict.fromkeys(self._given)  # it outlives the forward pass
+        if any(value.is_meta or is_fake(value) for value in self._given.values()):
             if self._is_backward:
                 self._record()  # We never see a backward that is traced, so that is a gap.
             return False
-        self._device = main_device(tensors)
-        self._admit(tensors)
-        self._copies = copy_values(self._given)
+        self._device = main_device(self._given.values())
+        self._admit(list(self._given.values()))
+        self._copies = _copied(self._given)
         return True
 
     def _admit(self, tensors: Sequence[Tensor]) -> None:
@@ -175,48 +178,47 @@ class LiveCall:
         if self._watch and self._watch.race:
             self._conclude(self._fail, kind=FailureKind.RACE, what=str(self._watch.race))
         else:
-            self._conclude(self._compare_results, tree_leaves(result))
+            self._conclude(self._compare_results, _labelled(tree_leaves(result)))
 
     def wait_for_backward(self, result: Any, node_type: type) -> Any:
         """Returns the call's autograd node, if its backward is to be checked."""
-        self._is_backward, given, self._given = True, self._given, []
+        self._is_backward, given, self._given = True, self._given, {}
         with self.guarded():
-            tensors = [value for value in tree_leaves(result) if isinstance(value, Tensor)]
-            nodes = [value.grad_fn for value in tensors if type(value.grad_fn) is node_type]
-            if not any(value.grad_fn for value in tensors):
-                return None
+            nodes = [x.grad_fn for x in tree_leaves(result) if isinstance(x, Tensor) and x.grad_fn]
             if not nodes:
+                return None
+            if node_type not in map(type, nodes):
                 raise Skip(Reason.GRADIENTS, "it writes to a view in place")
-            size, waiting = bytes_to_copy(self._copies), self._allowance.waiting
+            size, waiting = bytes_to_copy(list(self._copies.values())), self._allowance.waiting
             if size + sum(waiting.values()) > self._session.settings.memory_cap("cpu"):
                 raise Skip(Reason.MEMORY)
-            self._devices = [getattr(value, "device", None) for value in given]
-            self._wanted = [at for at, x in enumerate(given) if getattr(x, "requires_grad", False)]
+            self._devices = {name: tensor.device for name, tensor in given.items()}
+            self._wanted = [name for name, tensor in given.items() if tensor.requires_grad]
             if self._device.type != "cpu":
-                self._copies = copy_values(self._copies, device="cpu")
+                self._copies = _copied(self._copies, "cpu")
             waiting[self] = size
             self._record()  # a gap, until a backward pass has been seen
-            return nodes[0]
+            return next(node for node in nodes if type(node) is node_type)
         return None
 
     @untraced
-    def copy_tangents(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]] | None:
+    def copy_tangents(self, args: Sequence[Any]) -> tuple[Tensors, Tensors] | None:
         """The incoming gradients and their copies. None if this backward is not to be checked."""
-        if self._copies and not self._session.is_closed:
+        if self in self._allowance.waiting and not self._session.is_closed:
             with self.guarded():
-                tangents = tree_leaves(args)
-                self._admit([tangent for tangent in tangents if tangent is not None])
-                return tangents, copy_values(tangents)
+                tangents = {call.incoming_of(k): t for k, t in _labelled(tree_leaves(args)).items()}
+                self._admit(list(tangents.values()))
+                return tangents, _copied(tangents)
         return None
 
     @untraced
-    def check_gradients(self, tangents: tuple[list[Any], list[Any]] | None, returned: Any) -> None:
+    def check_gradients(self, tangents: tuple[Tensors, Tensors] | None, returned: Any) -> None:
         if tangents:
             gradients = returned if isinstance(returned, (tuple, list)) else [returned]
             by_name = dict(zip(self._order, gradients, strict=False))
             self._conclude(self._compare_gradients, *tangents, by_name)
         if not torch._C._autograd._get_current_graph_task_keep_graph():
-            self._copies = []
+            self._copies = {}
             self._allowance.waiting.pop(self, None)
 
     def _conclude(self, compare: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
@@ -226,129 +228,99 @@ class LiveCall:
         if self._session.settings.on_fail == "raise" and not _is_in_wrapper():
             self._session.raise_pending()
 
-    def _run(self, values: Sequence[Any], written: Collection[int] = ()) -> tuple[Any, Any]:
-        """The reference's results, and its arguments afterwards. It gets clones of `written`."""
-        values = [value.clone() if at in written else value for at, value in enumerate(values)]
-        positional, keywords = tree_unflatten(values, self._spec)
-        with contextlib.ExitStack() as stack:
-            for kind, dtype in () if self._is_kernel else self._autocast.items():
-                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
-            result = self._registration.run(*positional.values(), **keywords)
-        return tree_leaves(result), values
+    def _run_reference(self, tensors: Tensors) -> dict[str, Any]:
+        with autocast({} if self._is_kernel else self._autocast):
+            results = tree_leaves(self._flat.apply(self._registration.run, tensors))
+        return {_RESULT(at): value for at, value in enumerate(results)}
 
-    def _rehearse(self, values: Sequence[Any], count: int) -> tuple[list[int], list[int]]:
-        """Which of the `count` results the reference gives, and which arguments it writes."""
-        scratch, results = copy_values(values), []
-        versions = {at: x._version for at, x in enumerate(scratch) if isinstance(x, Tensor)}
+    def _rehearse(
+        self, reference: FlatCall, tensors: Tensors
+    ) -> tuple[dict[str, bool | None], list[str]]:
+        """Which results the reference gives, and which arguments it writes to.
 
-        def run(*given: Any) -> list[Tensor]:
-            results.extend(self._run(given)[0])
-            return []
-
+        A result has whether it requires a gradient, or None if it is not to be compared.
+        """
         elements = self._session.settings.memory_cap(self._device) // _BYTES_PER_ELEMENT
         try:
-            _, tape = record(run, scratch, SizeLimits(elements, elements), of_graph=True)
-        except TooLarge:
+            limits = SizeLimits(elements, elements)
+            returned, written, tape = reference.rehearse(tensors, limits=limits, of_graph=True)
+        except (TooLarge, MemoryError, torch.OutOfMemoryError):
             raise Skip(Reason.MEMORY) from None
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
         except Exception as error:
             reraise_interrupt(error)
             raise Skip(Reason.NO_REFERENCE, f"the one registered raised {error!r}") from None
         if tape.random:
             raise Skip(Reason.UNKNOWN_RNG, "the reference draws random numbers")
-        if len(results) < count:
-            raise Skip(Reason.NO_REFERENCE, "it has too few results; None leaves one unchecked")
-        given = [at for at, value in enumerate(results) if isinstance(value, Tensor)]
-        return given, [at for at in versions if scratch[at]._version != versions[at]]
+        return {k: getattr(v, "requires_grad", None) for k, v in returned.results.items()}, written
 
-    def _compare_results(self, results: list[Any]) -> None:
-        count = max((at + 1 for at, x in enumerate(results) if isinstance(x, Tensor)), default=0)
-        given, written = self._rehearse(self._copies, count)
-        given = given if count else []  # as when a kernel's reference is `lambda: out.copy_(...)`
+    def _compare_results(self, results: Tensors) -> None:
+        due, written = self._rehearse(reference := FlatCall(self._run_reference), self._copies)
+        if results.keys() - due.keys():
+            raise Skip(Reason.NO_REFERENCE, "it has too few results; None leaves one unchecked")
+        # A kernel has no results, though its reference may be `lambda: out.copy_(...)`.
+        given = [label for label in due if results and due[label] is not None]
         if not (given or written):
             raise Skip(Reason.NO_REFERENCE, "the one registered writes and returns no tensor")
-        if not all(at < count and isinstance(results[at], Tensor) for at in given):
+        if not results.keys() >= set(given):
             raise Skip(Reason.NO_REFERENCE, "the one registered returns a tensor too many")
-        shared = {storage_key(self._given[at]) for at in written}
-        changed = [
-            at
-            for at, value in enumerate(self._given)
-            if has_memory(value) and storage_key(value) not in shared
-            if self._names[at] not in self._registration.overwrites
-            if not is_equal(value.detach(), self._copies[at])
-        ]
-
-        def reference(*values: Any) -> list[Tensor]:
-            expected, values = self._run(values, written)
-            return [expected[at] for at in given] + [values[at] for at in written + changed]
-
-        labels = ["the result" if count == 1 else f"result {at}" for at in given]
-        labels += [self._names[at] for at in written]
-        labels += [self._names[at] + _OVERWRITTEN for at in changed]
-        actual = [results[at] for at in given] + [self._given[at] for at in written + changed]
-        self._judge(reference, self._copies, actual, labels)
+        actual = {label: results[label] for label in given}
+        words = {_RESULT(0): "the result"} if list(results) == [_RESULT(0)] else {}
+        shared = {storage_key(self._given[name]) for name in written}
+        for name, tensor in self._given.items():
+            is_kept = has_memory(tensor) and storage_key(tensor) not in shared
+            is_kept = is_kept and name not in self._registration.overwrites
+            if name in written or (is_kept and not is_equal(tensor.detach(), self._copies[name])):
+                actual[call.after_call(name)] = tensor
+                words[call.after_call(name)] = name if name in written else name + _OVERWRITTEN
+        self._judge(reference, self._copies, actual, words)
 
     def _compare_gradients(
-        self, tangents: list[Any], copies: list[Any], gradients: dict[str, Any]
+        self, tangents: Tensors, copies: Tensors, gradients: dict[str, Any]
     ) -> None:
-        pairs = zip(self._copies, self._devices, strict=True)
-        inputs = [
-            value.to(device) if isinstance(value, Tensor) else value for value, device in pairs
-        ]
-        given, written = self._rehearse(inputs, 0)
-        arrived = [at for at, tangent in enumerate(copies) if tangent is not None]
-        if any(copies[at].any() for at in arrived if at not in given):
+        inputs = {name: copy.to(self._devices[name]) for name, copy in self._copies.items()}
+        wanted = [name for name in self._wanted if name in gradients]
+        due, _ = self._rehearse(reference := FlatCall(self._run_reference, wanted), inputs)
+        has_gradient = {call.incoming_of(label): own for label, own in due.items()}
+        if any(has_gradient.get(label) is None and copy.any() for label, copy in copies.items()):
             raise Skip(Reason.GRADIENTS, "one arrives at a result that the reference leaves out")
-        wanted = [at for at in self._wanted if self._names[at] in gradients]
         if not wanted:
             raise Skip(Reason.GRADIENTS, "the reference takes no argument that needs one")
-        may_change = _INCOMING in self._registration.overwrites
-        changed = [at for at in arrived if not (may_change or is_equal(tangents[at], copies[at]))]
-
-        def reference(*values: Any) -> list[Tensor]:
-            leaves, incoming = list(values[: len(inputs)]), values[len(inputs) :]
-            with torch.enable_grad():
-                for at in wanted:
-                    leaves[at] = leaves[at].detach().requires_grad_()
-                results = self._run(leaves, written)[0]
-            ends = [at for at in arrived if at in given and results[at].requires_grad]
-            if not ends:
-                raise Skip(Reason.GRADIENTS, "the reference's results have none")
-            found = torch.autograd.grad(
-                [results[at] for at in ends],
-                [leaves[at] for at in wanted],
-                [incoming[at] for at in ends],
-                materialize_grads=True,
-            )
-            return [*found, *(incoming[at] for at in changed)]
-
-        actual = [_conformed(gradients[self._names[at]], inputs[at]) for at in wanted]
-        labels = [f"the gradient of {self._names[at]}" for at in wanted]
-        labels += [_INCOMING + _OVERWRITTEN] * len(changed)
-        actual += [tangents[at] for at in changed]
-        self._judge(reference, [*inputs, *copies], actual, labels)
+        if not any(map(has_gradient.get, copies)):
+            raise Skip(Reason.GRADIENTS, "the reference's results have none")
+        actual = {
+            call.gradient_of(name): _conformed(gradients[name], inputs[name]) for name in wanted
+        }
+        kept = () if INCOMING in self._registration.overwrites else tangents
+        changed = {
+            call.after_call(k): tangents[k] for k in kept if not is_equal(tangents[k], copies[k])
+        }
+        words = dict.fromkeys(changed, INCOMING + _OVERWRITTEN)
+        self._judge(reference, {**inputs, **copies}, actual | changed, words)
 
     def _judge(
-        self, reference: Reference, inputs: list[Any], actual: list[Tensor], labels: list[str]
+        self, reference: FlatCall, inputs: Tensors, actual: Tensors, words: dict[str, str]
     ) -> None:
-        settings, actual = self._session.settings, [value.detach() for value in actual]
-        judge = HandwrittenJudge(
-            reference, settings.tolerance, settings.comparator, settings.max_memory
-        )
-        verdict = judge(inputs, actual)
+        """Compares labelled values. `words` has other names for some of them, for the log."""
+
+        def expected(*tensors: Tensor) -> list[Tensor]:
+            values = reference.values(inputs, tensors)
+            return [values[label] for label in actual]
+
+        settings, outputs = self._session.settings, [value.detach() for value in actual.values()]
+        options = settings.tolerance, settings.comparator, settings.max_memory
+        verdict = registry.HandwrittenJudge(expected, *options)(list(inputs.values()), outputs)
         if verdict.undecided:
             raise Skip(Reason.UNDECIDED, verdict.undecided)
         if verdict.passed:
             self._session.count_pass(self._record(), verdict.ill_conditioned)
             return
-        names, differences = [], []
-        for at, wrong in enumerate(verdict.mismatches):
-            names.append(labels[wrong.output])
-            pattern = describe_mismatch(verdict, at, actual[wrong.output])
-            differences.append(f"Wrong in {names[-1]}: {pattern}.")
-        kind, mismatches = FailureKind.HANDWRITTEN, verdict.mismatches
-        self._fail(kind=kind, mismatches=mismatches, labels=names, differences=differences)
+        names, wrong = [words.get(label, label) for label in actual], verdict.mismatches
+        differences = [
+            f"Wrong in {names[own.output]}: {describe_mismatch(verdict, at, outputs[own.output])}."
+            for at, own in enumerate(wrong)
+        ]
+        kind, labels = FailureKind.HANDWRITTEN, [names[own.output] for own in wrong]
+        self._fail(kind=kind, mismatches=wrong, labels=labels, differences=differences)
 
     def _fail(self, **facts: Any) -> None:
         session, record = self._session, self._record()
@@ -357,7 +329,7 @@ class LiveCall:
             if earlier := [each for each in session.report.failures if each.id == record.id]:
                 session.repeat(earlier[0])
                 return
-            pairs = zip(self._names, self._copies, strict=True)
+            pairs = (self._flat.leaves | self._copies).items()
             finding = Finding(
                 name=record.name,
                 id=record.id,
@@ -367,6 +339,14 @@ class LiveCall:
                 **facts,
             )
             session.publish(finding.as_failure())
+
+
+def _labelled(results: Iterable[Any]) -> dict[str, Tensor]:
+    return {_RESULT(at): value for at, value in enumerate(results) if isinstance(value, Tensor)}
+
+
+def _copied(tensors: Tensors, device: str | None = None) -> dict[str, Tensor]:
+    return dict(zip(tensors, copy_values(list(tensors.values()), device=device), strict=True))
 
 
 def _is_in_wrapper() -> bool:
@@ -389,7 +369,4 @@ def _conformed(gradient: Tensor | None, argument: Tensor) -> Tensor:
 
 
 def _brief(value: Any) -> str:
-    if not has_memory(value):
-        return reprlib.repr(value)
-    strides = "" if value.is_contiguous() else f" with strides {value.stride()}"
-    return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}{strides}"
+    return call.tensor_form(value) if has_memory(value) else reprlib.repr(value)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import runpy
@@ -24,6 +25,7 @@ from torch import Generator, Tensor
 from ..base.copies import description, has_memory, overlap, raw_bytes, span, storage_key, tensor_on
 from ..base.dump_files import SCRIPT
 from ..base.errors import InputError
+from ..base.log import one_line
 from ..base.worker import Worker, WorkerDied, serve
 from ..dumps.kernel_dump import LoadedDump
 from ..kernel_check.patterns import describe_mismatch
@@ -32,9 +34,8 @@ from ..plan.slicing import function_of, names_in
 from ..snapshot import MARGIN, Snapshot
 from ..tolerance import Tolerances
 from ..trace.tape import Tape, record
+from ..trials import DISTRIBUTIONS, draw, edges, repeated
 from ..trials.example import integer_uses, restricts_integers
-from ..trials.layouts import edges, repeated
-from ..trials.values import DISTRIBUTIONS, draw
 from ..verdict import Judge
 
 PASSED, FAILED, SKIPPED, CRASHED = "ok", "FAIL", "-", "CRASH"
@@ -104,22 +105,18 @@ class Stress:
             return "it uses memory whose size the dump has no recipe for"
         if self._counts():
             return "some of its arguments hold counts that follow from the shape"
-        tensors = [value for value in self.dumped.snapshot.arguments.values() if has_memory(value)]
-        for at, first in enumerate(tensors):
-            if any(
-                storage_key(first) == storage_key(t) and overlap(first, t) for t in tensors[:at]
-            ):
-                return "its arguments overlap, in a way that the dump has no recipe for"
+        pairs = itertools.combinations(self._tensors.values(), 2)
+        if any(storage_key(a) == storage_key(b) and overlap(a, b) for a, b in pairs):
+            return "its arguments overlap, in a way that the dump has no recipe for"
         return ""
 
     def results(self) -> Iterator[tuple[StressCell, StressResult]]:
         """Runs each cell in the child process, which starts again after a crash."""
         dump, crashes = self.dumped.dump, 0
         read = names_in(*dump.unit.inputs)
-        unread = (v for v in dump.unit.variables if v.dtype and not v.fresh and v.name not in read)
-        if any(v.early for v in dump.unit.variables) and any(
-            v.dtype != "workspace" for v in unread
-        ):
+        buffers = (v for v in dump.unit.variables if v.dtype and v.dtype != "workspace")
+        has_unread = any(not v.fresh and v.name not in read for v in buffers)
+        if has_unread and any(v.early for v in dump.unit.variables):
             # New values for a buffer, and for what it was made from, would not belong together.
             raise InputError(
                 f"{dump.kernel} cannot be given other values: its reference starts further back in "
@@ -151,11 +148,15 @@ class Stress:
         except _Unsuitable as why:
             return StressResult(SKIPPED, str(why))
         except Exception as error:
-            return StressResult(CRASHED, " ".join(f"{type(error).__name__}: {error}".split())[:200])
+            return StressResult(CRASHED, one_line(error))
 
     @functools.cached_property
     def _script(self) -> dict[str, Any]:
         return runpy.run_path(str(self.dumped.path.with_name(SCRIPT)))
+
+    @property
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: x for name, x in self.dumped.snapshot.arguments.items() if has_memory(x)}
 
     def _launch(self, script: dict[str, Any], cell: StressCell) -> StressResult:
         """Saves the inputs on which the kernel is wrong."""
@@ -187,9 +188,7 @@ class Stress:
         old, unit = self.dumped.snapshot, self.dumped.dump.unit
         uses = integer_uses(self._recorded(self.dumped.arguments(device), device))
         indices = names_in(*(unit.inputs[at] for at, step in uses if restricts_integers(step)))
-        integers = {
-            n for n, t in old.arguments.items() if has_memory(t) and not t.is_floating_point()
-        }
+        integers = {name for name, x in self._tensors.items() if not x.is_floating_point()}
         kept = integers.intersection(indices) | self._counts()
         arguments = self._arguments(cell, kept)
         snapshot = Snapshot(old.name, 0, arguments, (), (), old.whole_storage, old.on_cpu)
@@ -218,11 +217,9 @@ class Stress:
             numbers = {k: v for k, v in recorded.items() if not isinstance(v, Tensor)}
             numbers[cell.symbol] = cell.size
             largest = max(v.numel() for v in recorded.values() if isinstance(v, Tensor))
-            arguments = numbers | {
-                v.name: _allocated(v, recorded[v.name], numbers, max(_MAX_ELEMENTS, 4 * largest))
-                for v in variables
-                if v.name not in numbers
-            }
+            limit, arguments = max(_MAX_ELEMENTS, 4 * largest), dict(numbers)
+            for own in (own for own in variables if own.name not in numbers):
+                arguments[own.name] = _allocated(own, recorded[own.name], numbers, limit)
         for variable in variables:
             tensor = arguments[variable.name]
             if not has_memory(tensor) or variable.dtype == "workspace" or variable.fresh:
@@ -242,12 +239,8 @@ class Stress:
         """The weights of Welford's partial sums, which must add up to the length of a row."""
         if not any("welford" in source.definition.source for source in self.dumped.dump.sources):
             return set()
-        return {
-            name
-            for name, value in self.dumped.snapshot.arguments.items()
-            if has_memory(value) and value.is_floating_point() and value.element_size() >= 4
-            if bool(((value > 0) & (value == value.round())).all())
-        }
+        wide = {k: x for k, x in self._tensors.items() if x.is_floating_point() and x.itemsize >= 4}
+        return {name for name, x in wide.items() if ((x > 0) & (x == x.round())).all()}
 
 
 def _ask(worker: Worker, cell: StressCell | None) -> StressResult:
@@ -260,9 +253,8 @@ def _ask(worker: Worker, cell: StressCell | None) -> StressResult:
 def _allocated(variable: Variable, old: Tensor, numbers: dict[str, Any], limit: int) -> Tensor:
     """A tensor with a margin on both sides, so that a stray access is wrong but not fatal."""
     names = code.namespace("cpu") | numbers
-    size, stride = (
-        [int(eval(n, names)) for n in texts] for texts in (variable.size, variable.stride)
-    )
+    size = [int(eval(text, names)) for text in variable.size]
+    stride = [int(eval(text, names)) for text in variable.stride]
     if min([*size, *stride], default=0) < 0:
         raise _Unsuitable("a size would be negative")
     reach = 1 + sum(max(0, n - 1) * step for n, step in zip(size, stride, strict=True))

@@ -1,4 +1,4 @@
-"""References of autograd Functions and custom ops. Those of Triton kernels: test_intercepts.py."""
+"""References of Functions and custom ops. Those of Triton kernels: test_triton_launches.py."""
 
 import gc
 import itertools

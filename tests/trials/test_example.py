@@ -1,17 +1,20 @@
-"""Which sizes change together, as the reference shows."""
+"""Which sizes change together, as the reference shows, and which values an argument may take."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from acccheck.workflows.assert_matches.call import PairedCall
-from acccheck.workflows.assert_matches.search import Search
+from acccheck.trials.call import PairedCall
+from acccheck.trials.example import Domain, Example
 
 
 def dimensions(reference, *shapes, numbers=()):
     args = [*(torch.randn(shape) for shape in shapes), *numbers]
-    example = Search(PairedCall((reference, reference), args, {}), (), (), 0, lambda: None).example
-    return {(own.axes, own.step) for own in example.dimensions}
+    call = PairedCall((reference, reference), args, {})
+    return {
+        (tuple((list(call.tensors).index(axis.tensor), axis.dim) for axis in own.axes), own.step)
+        for own in Example(call).dimensions.values()
+    }
 
 
 def axes(text, step=1):
@@ -40,3 +43,45 @@ def test_dimensions(reference, shapes, expected):
 
 def test_a_number_that_equals_a_size_by_chance_does_not_fix_it():
     assert axes("00") in dimensions(torch.softmax, (2, 3, 5), numbers=[2])
+
+
+def generator():
+    return torch.Generator().manual_seed(0)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=generator())
+
+
+def ones(values):
+    return torch.allclose(values, torch.ones_like(values))
+
+
+@pytest.mark.parametrize(
+    ("example", "holds"),
+    [
+        (noise(4, 16).softmax(1).bfloat16(), lambda x: ones(x.sum(1)) and (x > 0).all()),
+        (noise(4, 16).log_softmax(1), lambda x: ones(x.exp().sum(1))),
+        (torch.nn.functional.normalize(noise(4, 16)), lambda x: ones(x.norm(dim=1))),
+        (noise(4, 16).sigmoid(), lambda x: ((x > 0) & (x < 1)).all()),
+        (-noise(4, 16).abs().cumsum(1), lambda x: (x.diff() <= 0).all()),
+        (noise(4, 8).cos().repeat(1, 2), lambda x: x[:, :12].equal(x[:, 12:])),
+        (torch.ones(4, 16), lambda x: len(x.unique()) > 100 and (x > 0).all()),
+        (noise(4, 16).argsort(), lambda x: x.sort().values.diff().all()),
+    ],
+)
+def test_new_values_keep_what_a_kernel_may_rely_on(example, holds):
+    values = Domain(example).draw((7, 24), "fresh", generator())
+    assert values.shape == (7, 24) and holds(values)
+
+
+def test_integers_stay_within_the_sizes_that_limit_them():
+    def drawn(example, size, **facts):
+        domain = Domain(torch.tensor(example), [24], **facts)
+        return domain.draw((4,), "fresh", generator(), [(24, size)]).tolist()
+
+    assert max(drawn([3, 20, 7, 9], 5, bound=24)) == 4
+    assert drawn([0, 6, 12, 24], 48) == [0, 12, 24, 48]
+    assert set(drawn([24, 5, 9, 2], 3)) <= {1, 2, 3}
+    with pytest.raises(ValueError, match="too few distinct"):
+        drawn([3, 20, 7, 9], 3, bound=24, is_distinct=True)

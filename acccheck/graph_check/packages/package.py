@@ -40,7 +40,7 @@ from ...session.state import Session
 from ...trace.graph_recorder import error_text
 from ...trace.graph_trace import INPUT, OUTPUT, GraphOutputs
 from ...trace.recorder import PrivateDraws
-from ...trials.layouts import repeated
+from ...trials import repeated
 from ..blame import Blame
 from ..comparing import PassComparison, scope_of
 from ..failure import WrongCall

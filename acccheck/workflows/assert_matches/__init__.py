@@ -1,6 +1,6 @@
 """`assert_matches`: checks any callable on tensors against a PyTorch function, with no tolerance.
 
-`call.py` takes the example apart, `search.py` chooses inputs with the help of `trials/`, and
+`trials/` takes the example apart and derives inputs from it, `search.py` chooses among those, and
 `attempt.py` runs and judges one. This file has the entry point, and the words for what was found.
 """
 
@@ -9,10 +9,10 @@ from __future__ import annotations
 import ast
 import difflib
 import functools
-import inspect
 import linecache
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,21 +25,30 @@ from ...report.conclusion import PARTIAL, VERIFIED
 from ...report.findings import Finding, Place, undecided_entry
 from ...report.records import AccuracyError, Failure, KernelRecord
 from ...report.results import Report
-from ...trials.example import Trial
-from ...trials.layouts import LAYOUTS
-from ...trials.values import MASKS, STYLES
-from .attempt import INCOMING, RESULT, TrialStatus
-from .call import KERNEL, PairedCall
-from .search import VARIATIONS, Found, Search
+from ...trials import LAYOUTS
+from ...trials.call import INCOMING, KERNEL, RESULT, PairedCall
+from ...trials.example import MASKS, STYLES, Trial, axes_of
+from .attempt import PASSED, REFUSED, UNDECIDED
+from .search import FLOATS, VARIATIONS, Found, Search
 
-_INCOMING = {
-    "ones": "an incoming gradient of ones, expanded from one number",
-    "padded": "an incoming gradient that is a slice of a wider tensor",
-    "transposed": "an incoming gradient that is transposed in memory",
-    "first": "a gradient for the first result only",
-    "last": "a gradient for the last result only",
+# The keys of a trial that take only some values, by their last word, with a phrase for each value.
+_CHOICES: dict[str, Mapping[Any, str]] = {
+    "values": {style: words for style, (words, _) in STYLES.items()},
+    "layout": {layout: words for layout, (_, words) in LAYOUTS.items()},
+    "masks": MASKS,
+    "dtype": {name: name for name in FLOATS[1:]},
+    "call": {
+        2: "a second call",
+        "interleaved": "another call between its forward and its backward",
+    },
+    INCOMING: {
+        "ones": "an incoming gradient of ones, expanded from one number",
+        "padded": "an incoming gradient that is a slice of a wider tensor",
+        "transposed": "an incoming gradient that is transposed in memory",
+        "first": "a gradient for the first result only",
+        "last": "a gradient for the last result only",
+    },
 }
-_CALLS = {2: "a second call", "interleaved": "another call between its forward and its backward"}
 # So many reasons for a refusal are printed. `MatchReport.trials` has them all.
 _MOST_REASONS = 8
 
@@ -51,24 +60,16 @@ class MatchReport(Report):
     takes; its outcome; and the reason, unless it passed.
     """
 
-    def __init__(self, name: str, searches: Sequence[Search]) -> None:
-        self.trials = [
-            (dict(trial), result.status.value, result.reason)
-            for search in searches
-            for trial, result in search.results.items()
-        ]
-        passed = sum(status == TrialStatus.PASSED.value for _, status, _ in self.trials)
-        counts = {"passed": passed, "skipped": len(self.trials) - passed}
-        record = KernelRecord(name=name, backend="handwritten", id=name, **counts)  # type: ignore[arg-type]
+    def __init__(self, searches: Sequence[Search]) -> None:
+        results = (pair for search in searches for pair in search.results.items())
+        self.trials = [(dict(trial), result.status, result.reason) for trial, result in results]
+        record = _record(searches[0])
+        record.passed = sum(status == PASSED for _, status, _ in self.trials)
+        record.skipped = len(self.trials) - record.passed
         super().__init__([record], finished=True)
         self._missing = list(dict.fromkeys(gap for own in searches for gap in _gaps(own)))
-        heading = f"{name} matches its reference in {counted(passed, 'trial')}."
-        lines = [*_summary(searches), *(f"missing: {gap}" for gap in self._missing)]
-        self._lines = [
-            heading,
-            *(f"  {line}" for line in lines),
-            f"  Conclusion: {self.conclusion}.",
-        ]
+        heading = f"{record.name} matches its reference in {counted(record.passed, 'trial')}."
+        self._lines = [heading, *_summary(searches), *(f"missing: {gap}" for gap in self._missing)]
 
     @property
     def conclusion(self) -> str:
@@ -79,7 +80,7 @@ class MatchReport(Report):
         return self._missing
 
     def __str__(self) -> str:
-        return "\n".join(map(printable, self._lines))
+        return "\n  ".join(map(printable, [*self._lines, f"Conclusion: {self.conclusion}."]))
 
     __repr__ = __str__
     _repr_html_ = None  # type: ignore[assignment]
@@ -119,7 +120,7 @@ def assert_matches(
     kinds = VARIATIONS if vary is True else _names(vary or ())
     overwrites, fixed, name = _names(overwrites), _names(fixed), _name_of(fn)
     _require_known("vary", kinds, VARIATIONS)
-    searches, failure = [], None
+    searches: list[Search] = []
     with tqdm(desc=f"Checking {name}", unit=" inputs", disable=None, leave=False, delay=1) as bar:
         for number, own in enumerate([args, *inputs]):
             if not isinstance(own, Tensor | tuple | list):
@@ -127,158 +128,127 @@ def assert_matches(
             call = PairedCall(
                 (fn, reference), [own] if isinstance(own, Tensor) else own, kwargs or {}
             )
-            search = Search(call, overwrites, fixed, seed, bar.update)
-            searches.append(search)
+            searches.append(search := Search(name, call, overwrites, fixed, seed, bar.update))
+            given = f"inputs[{number - 1}]" if number else "the example"
             try:
                 if number:
-                    _require(search, {}, name, f"inputs[{number - 1}]")
+                    _require(search, {}, given)
                 else:
-                    _check_example(search, name, kinds, overwrites, fixed, only)
+                    _check_example(search, kinds, only)
             except Found as found:
-                failure = _failure(search, search.shrunk(found.trial), name, number)
-                break
-    if failure:
-        raise AccuracyError([failure])
-    report = MatchReport(name, searches)
+                failure = _failure(search, search.shrunk(*found.args), given, sys._getframe(1))
+                raise AccuracyError([failure]) from None
+    report = MatchReport(searches)
     logger.info(str(report))
     return report
 
 
-def _check_example(
-    search: Search,
-    name: str,
-    kinds: Collection[str],
-    overwrites: Collection[str],
-    fixed: Collection[str | int],
-    only: Trial | None,
-) -> None:
+def _check_example(search: Search, kinds: Collection[str], only: Trial | None) -> None:
     __tracebackhide__ = True
-    names, tensors = search.call.names, search.call.tensors
-    axes = {
-        f"{own}.size({dim})": size
-        for own, tensor in zip(names, tensors, strict=True)
-        for dim, size in enumerate(tensor.shape)
-    }
-    _require_known("overwrites", overwrites, [*names, INCOMING, RESULT])
-    _require_known("fixed", fixed, [*names, *search.call.numbers, *axes, *axes.values()])
-    _require(search, {}, name, "the example")
-    if only is not None:
-        keys = ["values", "masks", "dtype", "requires_grad", INCOMING, "config", "call"]
-        keys += (f"{own}.{key}" for own in names for key in ("values", "layout", "label"))
-        keys += (f"{own}.value" for own in search.call.numbers)
-        _require_known("only", only, [*keys, *(d.name for d in search.example.dimensions)])
-        choices: dict[str, Any] = {
-            "values": STYLES,
-            "masks": MASKS,
-            "layout": LAYOUTS,
-            "call": _CALLS,
-        }
-        choices |= {"dtype": ("float32", "float16", "bfloat16"), INCOMING: _INCOMING}
-        for key, value in only.items():
-            _require_known("only", [value], [*choices.get(key.rpartition(".")[2], [value])])
-        _require(search, only, name, "that input")
+    call, axes = search.call, axes_of(search.call.tensors)
+    sizes = [*map(str, axes), *(axis.size for axis in axes)]
+    _require_known("overwrites", search.overwrites, [*call.tensors, INCOMING, RESULT])
+    _require_known("fixed", search.fixed, [*call.tensors, *call.numbers, *sizes])
+    _require(search, {}, "the example")
+    if only is None:
+        _require(search, {"call": 2}, "a second call")
+        if kinds:
+            search.vary(kinds)
         return
-    _require(search, {"call": 2}, name, "a second call")
-    if kinds:
-        search.vary(kinds)
+    keys = ["values", "masks", "dtype", "requires_grad", INCOMING, "config", "call"]
+    keys += (f"{name}.{key}" for name in call.tensors for key in ("values", "layout", "label"))
+    keys += (f"{name}.value" for name in call.numbers)
+    _require_known("only", only, [*keys, *search.example.dimensions])
+    _require_known("only", only.get("requires_grad", ()), list(call.tensors))
+    for key, value in only.items():
+        _require_known("only", [value], list(_CHOICES.get(key.rpartition(".")[2], [value])))
+    _require(search, only, "that input")
 
 
-def _require(search: Search, trial: Trial, name: str, what: str) -> None:
+def _require(search: Search, trial: Trial, what: str) -> None:
     """For the inputs that the user has chosen: anything but a pass is an error."""
     __tracebackhide__ = True
     if search.passes(trial):
         return
     result = search.result(trial)
-    if result.status is TrialStatus.UNDECIDED:
-        record = KernelRecord(name=name, backend="handwritten", id=name)
-        raise AccuracyError([undecided_entry(record, result.reason)])
-    is_kernel = result.status is TrialStatus.REFUSED
-    text = f"{name if is_kernel else 'the reference'} does not take {what}: {result.reason}"
-    on_cpu = all(tensor.is_cpu for tensor in search.call.tensors)
+    if result.status == UNDECIDED:
+        raise AccuracyError([undecided_entry(_record(search), result.reason)])
+    is_kernel = result.status == REFUSED
+    text = f"{search.name if is_kernel else 'the reference'} does not take {what}: {result.reason}"
+    on_cpu = all(tensor.is_cpu for tensor in search.call.tensors.values())
     if is_kernel and on_cpu and "triton" in sys.modules and not launch_watch.is_served.is_set():
         text += "\nTo run Triton kernels without a GPU, set ACCCHECK_INTERPRET=1."
     raise InputError(text) from result.error
 
 
-def _failure(search: Search, trial: Trial, name: str, number: int) -> Failure:
+def _record(search: Search) -> KernelRecord:
+    return KernelRecord(name=search.name, backend="handwritten", id=search.name)
+
+
+def _failure(search: Search, trial: Trial, given: str, caller: FrameType) -> Failure:
     result = search.result(trial)
-    changes = [_words(search, key, value) for key, value in trial.items()]
-    given = f"inputs[{number - 1}]" if number else "the example"
-    notes = [*result.lines, f"Input: {', '.join(result.inputs)}"]
+    notes = [*result.lines, f"Input: {result.inputs}"]
     if trial:
         notes.append(f"The example itself passes.{_nearby(search, trial)}")
-        notes += ["To try just this input, as a regression test:", f"    {_pasted(search, trial)}"]
-    finding = Finding(
+        notes += ["To try just this input, as a regression test:", f"    {_pasted(caller, trial)}"]
+    return Finding(
         kind=result.kind,
-        name=name,
-        id=name,
+        name=search.name,
+        id=search.name,
         invocation=0,
-        what=f"{result.reason}, " + (f"with {' and '.join(changes)}" if trial else f"on {given}"),
+        what=f"{result.reason}, " + (f"with {_changes(search, trial)}" if trial else f"on {given}"),
         mismatches=list(result.mismatches.values()),
         labels=list(result.mismatches),
         place=Place(backward=result.backward),
         notes=notes,
         details={"trial": dict(trial)},
-    )
-    return finding.as_failure()
+    ).as_failure()
 
 
-def _words(search: Search, key: str, value: Any) -> str:
-    """One change to the example, as a phrase."""
-    subject, _, aspect = key.rpartition(".")
-    if key == "call":
-        return _CALLS[value]
-    for dimension in search.example.dimensions:
-        if dimension.name == key:
-            return f"{key} = {value}, not {dimension.size}"
-    match aspect:
-        case "values":
-            return STYLES[value][0] + (subject and f" in {subject}")
-        case "layout":
-            return f"{subject} {LAYOUTS[value][1]}"
-        case "value":
-            return f"{subject} = {value}, not {search.call.numbers[subject]}"
-        case "label":
-            return f"some of {subject} equal to {value}"
-        case "masks":
-            return MASKS[value]
-        case "dtype":
-            return f"{value}, not {str(search.example.dtype).removeprefix('torch.')}"
-        case "requires_grad":
-            return f"requires_grad on {', '.join(value) or 'no argument'}"
-        case "config":
-            return f"autotune config {value}"
-    return _INCOMING[value]
+def _changes(search: Search, trial: Trial) -> str:
+    """How a trial differs from the example, as a phrase."""
+    example, phrases = search.example, []
+    for key, value in trial.items():
+        subject, _, aspect = key.rpartition(".")
+        words = _CHOICES[aspect][value] if aspect in _CHOICES else value
+        if key in example.dimensions:
+            words = f"{key} = {value}, not {example.dimensions[key].size}"
+        elif aspect == "requires_grad":
+            words = ", ".join(value) or "no argument"
+        forms = {
+            "values": f"{words} in {subject}" if subject else words,
+            "layout": f"{subject} {words}",
+            "value": f"{subject} = {words}, not {search.call.numbers.get(subject)}",
+            "label": f"some of {subject} equal to {words}",
+            "dtype": f"{words}, not {example.dtype}",
+            "requires_grad": f"requires_grad on {words}",
+            "config": f"autotune config {words}",
+        }
+        phrases.append(forms.get(aspect, words))
+    return " and ".join(phrases)
 
 
 def _nearby(search: Search, trial: Trial) -> str:
     """The other sizes that passed, if a size is all that the failure needs."""
-    names = [d.name for d in search.example.dimensions if d.name in trial]
+    names = trial.keys() & search.example.dimensions
     if len(names) != 1:
         return ""
-    name, sizes = names[0], set()
-    for key, result in search.results.items():
-        own = dict(key)
-        is_alike = all(own.get(other) == trial[other] for other in trial if other != name)
-        if result.status is TrialStatus.PASSED and name in own and is_alike:
-            sizes.add(own[name])
+    name, passed = names.pop(), [own for own, _ in search.trials(passed=True)]
+    alike = (own for own in passed if all(own.get(k) == trial[k] for k in trial if k != name))
+    sizes = {own[name] for own in alike if name in own}
     nearest = sorted(sorted(sizes, key=lambda size: abs(size - trial[name]))[:5])
     passing = f" So does {name} = {', '.join(map(str, nearest))}." if nearest else ""
     return f"{passing} If the kernel is for one size only, pass fixed=[{name!r}]."
 
 
-def _pasted(search: Search, trial: Trial) -> str:
+def _pasted(caller: FrameType, trial: Trial) -> str:
     """The user's own call, with `only=`."""
-    frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__name__", "").startswith(__package__):
-        frame = frame.f_back
     call: Any = ast.parse("acccheck.assert_matches(fn, reference, args)", mode="eval").body
     with ignoring(SyntaxError):
-        for node in ast.walk(ast.parse("".join(linecache.getlines(frame.f_code.co_filename)))):
-            is_here = (
-                isinstance(node, ast.Call) and node.lineno <= frame.f_lineno <= node.end_lineno
-            )
-            if is_here and ast.unparse(node.func).endswith("assert_matches"):  # type: ignore[attr-defined]
+        tree = ast.parse("".join(linecache.getlines(caller.f_code.co_filename)))
+        for node in (node for node in ast.walk(tree) if isinstance(node, ast.Call)):
+            is_here = node.lineno <= caller.f_lineno <= (node.end_lineno or node.lineno)
+            if is_here and ast.unparse(node.func).endswith("assert_matches"):
                 call = node
     call.keywords = [own for own in call.keywords if own.arg not in ("only", "vary", "inputs")]
     call.keywords.append(ast.keyword("only", ast.parse(repr(dict(trial)), mode="eval").body))
@@ -286,48 +256,35 @@ def _pasted(search: Search, trial: Trial) -> str:
 
 
 def _summary(searches: Sequence[Search]) -> Iterator[str]:
-    search, tried = searches[0], dict[str, dict[Any, None]]()
-    outcomes = [(dict(key), result) for key, result in search.results.items()]
-    passed = [(trial, result) for trial, result in outcomes if result.status is TrialStatus.PASSED]
-    compared = dict.fromkeys(name for _, result in passed for name in result.compared)
-    yield f"Compared: {listing(list(compared)[:12], len(compared))}"
-    for trial, _ in passed:
-        for key, value in trial.items():
-            tried.setdefault(key, {})[value] = None
-    floats = zip(search.call.names[: search.call.arguments], search.call.tensors, strict=False)
-    gradients = {name for _, result in passed for name in result.gradients}
-    if without := [name for name, t in floats if t.is_floating_point() and name not in gradients]:
+    search, passed = searches[0], searches[0].trials(passed=True)
+    compared = list(dict.fromkeys(label for _, result in passed for label in result.compared))
+    yield f"Compared: {listing(compared[:12], len(compared))}"
+    floats = (name for name, tensor in search.call.arguments.items() if tensor.is_floating_point())
+    if without := [name for name in floats if not any(name in own.gradients for _, own in passed)]:
         yield f"No gradient was compared for: {', '.join(without)}"
     if len(searches) > 1:
         yield f"Your own inputs: {len(searches) - 1}"
-    if tried.keys() <= {"call"}:
+    tried = list(dict.fromkeys(change for trial, _ in passed for change in trial.items()))
+    keys = {key for key, _ in tried}
+    if keys <= {"call"}:
         yield "No input was derived from the example."
         return
-    for key, values in sorted(tried.items()):
-        shown = [("+".join(v) or "none") if isinstance(v, tuple) else v for v in values]
+    for key in sorted(keys):
+        shown = [("+".join(v) or "none") if type(v) is tuple else v for k, v in tried if k == key]
         ordered = sorted(shown) if all(type(value) is int for value in shown) else shown
         yield f"Tried {key}: {', '.join(map(str, ordered))}"
-    changing = {axis for dimension in search.example.dimensions for axis in dimension.axes}
-    call = search.call
-    if kept := [
-        f"{call.names[at]}.size({dim})"
-        for at, tensor in enumerate(call.tensors[: call.arguments])
-        for dim in range(tensor.dim())
-        if (at, dim) not in changing
-    ]:
+    changing = {axis for own in search.example.dimensions.values() for axis in own.axes}
+    if kept := [str(axis) for axis in axes_of(search.call.arguments) if axis not in changing]:
         yield f"Kept, as the reference or `fixed` demands: {', '.join(kept)}"
-    # What a trial has in common with one that passed is not why it was turned down.
-    reasons: dict[tuple[TrialStatus, str], list[str]] = {}
-    for trial, result in outcomes:
-        own = [
-            _words(search, k, value) for k, value in trial.items() if value not in tried.get(k, ())
-        ]
-        if own and result.status is not TrialStatus.PASSED:
+    reasons: dict[tuple[str, str], list[str]] = {}
+    for trial, result in search.trials(passed=False):
+        # What a trial has in common with one that passed is not why it was turned down.
+        if words := _changes(search, dict(own for own in trial.items() if own not in tried)):
             group = reasons.setdefault((result.status, result.reason), [])
-            group += (words for words in [" and ".join(own)] if words not in group)
+            group += [] if words in group else [words]
     for (status, reason), group in list(reasons.items())[:_MOST_REASONS]:
         more = f"; and {len(group) - 3} more" if len(group) > 3 else ""
-        yield f"{status.value.capitalize()}: {'; '.join(group[:3])}{more} ({reason})"
+        yield f"{status.capitalize()}: {'; '.join(group[:3])}{more} ({reason})"
     if len(reasons) > _MOST_REASONS:
         yield f"{len(reasons) - _MOST_REASONS} more reasons are in the report's `trials`."
 
@@ -335,18 +292,18 @@ def _summary(searches: Sequence[Search]) -> Iterator[str]:
 def _gaps(search: Search) -> Iterator[str]:
     """What differs and was not judged, and the example's gradients that were not compared."""
     call, result = search.call, search.result({})
-    for at, tensor in enumerate(call.tensors):
-        if tensor.requires_grad and result.has_backward and call.names[at] not in result.gradients:
+    for name, tensor in call.tensors.items():
+        if tensor.requires_grad and result.has_backward and name not in result.gradients:
             why = "the kernel has no backward"
-            if at in call.unpaired:
-                other = "reference" if call.held[at - call.arguments][KERNEL] else "kernel"
+            if name in call.unpaired:
+                other = "reference" if name in call.held[KERNEL] else "kernel"
                 why = f"the {other} has no parameter of that name, or with those values"
-            yield f"the gradient of {call.names[at]} was not compared: {why}"
-    for key, own in search.results.items():
-        if own.status is TrialStatus.UNDECIDED:
-            yield f"only={dict(key)} could not be judged: {own.reason}"
-    for gap in result.gaps:
-        yield f"the reference has a gradient for {gap}; pass that tensor as an argument"
+            yield f"the gradient of {name} was not compared: {why}"
+    for trial, own in search.trials(passed=False):
+        if own.status == UNDECIDED:
+            yield f"only={trial} could not be judged: {own.reason}"
+    for form in result.unknown:
+        yield f"the reference has a gradient for a tensor of {form}; pass it as an argument"
 
 
 def _names(given: Any) -> list[Any]:

@@ -5,29 +5,23 @@ from __future__ import annotations
 import functools
 import math
 import random
-import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ...base.comparing import is_equal
-from ...base.errors import OutOfBoundsError, ignoring
-from ...trace.tape import Tape
-from ...trials.example import Dimension, Example, Numbers, Trial
-from ...trials.layouts import LAYOUTS, edges
-from ...trials.values import MASKS, ValueKind
-from .attempt import INCOMING, Attempt, TrialResult, TrialStatus
-from .call import PairedCall
+from ...base.errors import OutOfBoundsError
+from ...trials import LAYOUTS, edges
+from ...trials.call import INCOMING, PairedCall
+from ...trials.example import MASKS, Dimension, Example, Trial, ValueKind
+from .attempt import FAILED, IMPOSSIBLE, PASSED, REFUSED, Attempt, TrialResult
 
 # What `vary=` can choose from, in the order in which it is tried. `Search` has a method for each.
 VARIATIONS = ("gradients", "sizes", "values", "dtypes", "configs", "layouts")
-_NARROWER = {
-    torch.float64: ("float32", "float16", "bfloat16"),
-    torch.float32: ("float16", "bfloat16"),
-    torch.float16: ("bfloat16",),
-}
+# The float types, the widest first. An example is also tried in those after its own.
+FLOATS = ("float64", "float32", "float16", "bfloat16")
 # In the estimated seconds of `TrialResult.cost`. A dearer example is made smaller first, and no
 # size is tried that would cost more than the second figure, which more than two dimensions share.
 _CHEAP, _DEAR = 0.15, 1.0
@@ -41,12 +35,10 @@ _SINGLED_OUT = 6
 
 
 class Found(Exception):
-    """A trial has failed."""
-
-    def __init__(self, trial: Trial) -> None:
-        self.trial = trial
+    """Its one argument is a trial that has failed."""
 
 
+@dataclass
 class Search:
     """Tries the example, and then inputs that differ from it in one way, or in a few.
 
@@ -55,28 +47,21 @@ class Search:
     `shrunk` undoes again whatever a failure does not need.
     """
 
-    def __init__(
-        self,
-        call: PairedCall,
-        overwrites: Collection[str],
-        fixed: Collection[str | int],
-        seed: int,
-        progress: Callable[[], object],
-    ) -> None:
-        self.call, self._overwrites, self._fixed, self._seed = call, overwrites, fixed, seed
-        self._progress = progress
-        self.results: dict[tuple[tuple[str, Any], ...], TrialResult] = {}
-        self._base: dict[str, Any] = {}
-        self._blocks: set[int] = set()
-        # For each dimension, the sizes that passed, with what they cost beside small other sizes.
-        self._costs: dict[str, dict[int, float]] = {}
+    name: str  # the kernel's
+    call: PairedCall
+    overwrites: Collection[str]
+    fixed: Collection[str | int]
+    seed: int
+    progress: Callable[[], object]
+    results: dict[tuple[tuple[str, Any], ...], TrialResult] = field(default_factory=dict)
+    _base: dict[str, Any] = field(default_factory=dict)
+    _blocks: set[int] = field(default_factory=set)
+    # For each dimension, the sizes that passed, with what they cost beside small other sizes.
+    _costs: dict[str, dict[int, float]] = field(default_factory=dict)
 
     @functools.cached_property
     def example(self) -> Example:
-        call, fixed = self.call, [*self._fixed]
-        if any(call.tensors[at].requires_grad for at in call.unpaired):
-            fixed += call.names[call.arguments :]  # it is unknown which of them belong together
-        return Example(call.names, call.tensors, call.numbers, call.arguments, self._probe, fixed)
+        return Example(self.call, self.fixed, self.seed)
 
     def result(self, trial: Trial) -> TrialResult:
         key = tuple(sorted(trial.items()))
@@ -84,22 +69,26 @@ class Search:
             try:
                 attempt = self._attempt(trial)
             except ValueError as error:
-                self.results[key] = TrialResult(TrialStatus.IMPOSSIBLE, str(error))
-                return self.results[key]
+                return self.results.setdefault(key, TrialResult(IMPOSSIBLE, str(error)))
             is_interleaved = trial.get("call") == "interleaved"
             other = self._attempt({**trial, "values": "offset"}) if is_interleaved else None
-            self.results[key] = attempt.run(other.forward_of_kernel if other else None)
-            self._progress()
+            self.results[key] = attempt.run(self.overwrites, lambda: other and other.forward())
+            self.progress()
         return self.results[key]
+
+    def trials(self, passed: bool) -> list[tuple[dict[str, Any], TrialResult]]:
+        """Those so far that passed, or else the others."""
+        results = self.results.items()
+        return [(dict(key), own) for key, own in results if (own.status == PASSED) == passed]
 
     def passes(self, trial: Trial) -> bool:
         """Raises `Found` for a failure."""
         result = self.result(trial)
-        if result.status is TrialStatus.FAILED:
+        if result.status == FAILED:
             raise Found(trial)
         constants = (n for launch in result.watch.launches for n in launch.constants.values())
         self._blocks.update(n for n in constants if type(n) is int and n > 4 and n.bit_count() == 1)
-        return result.status is TrialStatus.PASSED
+        return result.status == PASSED
 
     def vary(self, kinds: Collection[str]) -> None:
         if "values" in kinds and self.passes({"values": "fresh"}):
@@ -111,7 +100,7 @@ class Search:
             for change in getattr(self, f"_{kind}")():
                 if self.passes({**self._base, **change}) and _mixes(change):
                     choices.append(change)
-        dice = random.Random(self._seed)
+        dice = random.Random(self.seed)
         for _ in range(_MIXED_TRIALS):
             changes = dice.sample(choices, min(3, len(choices)))
             mixed = {key: value for change in changes for key, value in change.items()}
@@ -121,14 +110,14 @@ class Search:
         """A trial that still fails, with the fewest changes and with sizes near the example's."""
         trial = dict(trial)
         # Gradients that were turned off stay off, since they may be a matter of convention there.
-        is_training = any(tensor.requires_grad for tensor in self.call.tensors)
+        is_training = any(tensor.requires_grad for tensor in self.call.tensors.values())
         for key in [key for key, value in trial.items() if value != () or not is_training]:
             if self._fails(simpler := {k: value for k, value in trial.items() if k != key}):
                 trial = simpler
         if len(trial.get("requires_grad", ())) > 1:
             singles = ({**trial, "requires_grad": (name,)} for name in trial["requires_grad"])
             trial = next(filter(self._fails, singles), trial)
-        for name, size, _, step in self.example.dimensions if trial.keys() - {"call"} else ():
+        for name, (size, _, step) in self.example.dimensions.items():
             while trial.get(name, 0) > size + step:
                 middle = (trial[name] + size) // (2 * step) * step
                 if self._fails(smaller := {**trial, name: middle}):
@@ -138,36 +127,23 @@ class Search:
         return trial
 
     def _fails(self, trial: Trial) -> bool:
-        return self.result(trial).status is TrialStatus.FAILED
+        return self.result(trial).status == FAILED
 
     def _attempt(self, trial: Trial) -> Attempt:
-        is_example = trial.keys() <= {"call"}
-        call = self.call
-        inputs = (
-            (call.tensors, call.numbers) if is_example else self.example.inputs(trial, self._seed)
-        )
-        return Attempt(call, trial, inputs, self._overwrites, self._seed)
+        call, is_example = self.call, trial.keys() <= {"call"}
+        inputs = (call.tensors, call.numbers) if is_example else self.example.inputs(trial)
+        return Attempt(call, trial, inputs, self.seed)
 
-    def _probe(
-        self, tensors: Sequence[Tensor], numbers: Numbers
-    ) -> tuple[list[Tensor], Tape] | None:
-        with ignoring(Exception), torch.no_grad(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            attempt = Attempt(self.call, {}, (tensors, numbers), (), self._seed)
-            results, tape = attempt.forward_of_reference()
-            # An `out=` argument of another size would be resized, and so is no proof.
-            if [tape.values[slot].shape for slot in tape.outputs] == [t.shape for t in tensors]:
-                return [value for value in results.values() if isinstance(value, Tensor)], tape
-        return None
-
-    def _named(self, *kinds: ValueKind) -> list[str]:
-        """The arguments whose values are of these kinds."""
-        pairs = zip(self.call.names[: self.call.arguments], self.example.domains, strict=False)
-        return [name for name, domain in pairs if domain.kind in kinds][:_SINGLED_OUT]
+    def _named(self, kind: ValueKind) -> list[str]:
+        """The arguments whose values are of this kind."""
+        domains = self.example.domains
+        return [name for name in self.call.arguments if domains[name].kind is kind][:_SINGLED_OUT]
 
     def _values(self) -> Iterator[Trial]:
         noise = self._named(ValueKind.NOISE)
-        first = self.call.names[:1] if self.example.domains[0].takes_styles else []
+        first = [
+            name for name in [*self.call.tensors][:1] if self.example.domains[name].takes_styles
+        ]
         if noise or first:
             yield {"values": "offset"}
             yield {"values": "tiny"}
@@ -183,36 +159,33 @@ class Search:
             opposed = {f"{noise[0]}.values": "offset", f"{noise[1]}.values": "far"}
             yield {**opposed, "requires_grad": ()}
         # A mask must also hide whole blocks, which takes a long row.
-        masks = [{f"{name}.values": "masked"} for name in self.example.logits if name in noise]
+        masks = [{f"{name}.values": "masked"} for name in noise if name == self.example.logits]
         if self._named(ValueKind.MASK):
             yield from ({"masks": style} for style in MASKS)
             masks.append({"masks": "left"})
         yield from ({**mask, **sizes} for mask in masks for sizes in ({}, *self._long()))
         yield from self.example.options()
-        for (at, label), is_default in self.example.labels.items():
-            change = {f"{self.call.names[at]}.label": label}
-            if not is_default or self._knows(at, label):
-                yield change
+        for (name, label), is_default in self.example.labels.items():
+            if not is_default or self._knows(name, label):
+                yield {f"{name}.label": label}
             else:
                 why = "it has no ignore_index, and takes that for a class"
-                self.results[tuple(change.items())] = TrialResult(TrialStatus.REFUSED, why)
+                self.results[((f"{name}.label", label),)] = TrialResult(REFUSED, why)
         if self.passes({**self._base, "values": "offset"}):
             yield {"call": "interleaved"}
 
-    def _knows(self, at: int, label: int) -> bool:
+    def _knows(self, name: str, label: int) -> bool:
         """Whether the kernel means to ignore this label: with no other, its data has no effect."""
-        constants = [*self.call.numbers.values(), *self.call.tensors[at].unique().tolist()]
+        constants = [*self.call.numbers.values(), *self.call.tensors[name].unique().tolist()]
         constants += (n for own in self.result({}).watch.launches for n in own.constants.values())
         if any(type(constant) is int and constant == label for constant in constants):
             return True
         outputs = []
         for style in ("fresh", "offset"):
-            tensors, numbers = self.example.inputs({**self._base, "values": style}, self._seed)
-            tensors[at] = torch.full_like(tensors[at], label)
+            tensors, numbers = self.example.inputs({**self._base, "values": style})
+            tensors[name] = torch.full_like(tensors[name], label)
             try:
-                outputs.append(
-                    Attempt(self.call, {}, (tensors, numbers), (), 0).forward_of_kernel()
-                )
+                outputs.append(Attempt(self.call, {}, (tensors, numbers), 0).forward())
             except OutOfBoundsError:
                 return False
             except Exception:  # such as a division by the number of rows that count
@@ -222,11 +195,10 @@ class Search:
     def _gradients(self) -> Iterator[Trial]:
         if not torch.is_grad_enabled():
             return
-        call = self.call
-        floats = [at for at in range(call.arguments) if call.tensors[at].is_floating_point()]
-        singles = [call.names[at] for at in floats[:_SINGLED_OUT]]
+        floats = [name for name, t in self.call.arguments.items() if t.is_floating_point()]
+        singles, others = floats[:_SINGLED_OUT], floats[_SINGLED_OUT:]
         given = [name for name in singles if self.passes({**self._base, "requires_grad": (name,)})]
-        given += (call.names[at] for at in floats[_SINGLED_OUT:] if call.tensors[at].requires_grad)
+        given += (name for name in others if self.call.tensors[name].requires_grad)
         yield {"requires_grad": ()}
         trial = {**self._base, "requires_grad": tuple(given)}
         if self.passes(trial) and self.result(trial).gradients:
@@ -239,7 +211,7 @@ class Search:
 
     def _make_cheap(self) -> None:
         """Halves the largest size that the kernel lets go, for as long as the base is dear."""
-        sizes = {own.name: own.size for own in self.example.dimensions}
+        sizes = {name: own.size for name, own in self.example.dimensions.items()}
         while sizes and self.result(self._base).cost > _CHEAP:
             name = max(sizes, key=sizes.__getitem__)
             sizes[name] //= 2
@@ -250,8 +222,8 @@ class Search:
 
     def _sizes(self) -> Iterator[Trial]:
         least: dict[str, int] = {}
-        for dimension in self.example.dimensions:
-            name, size = dimension.name, self._base.get(dimension.name, dimension.size)
+        for name, dimension in self.example.dimensions.items():
+            size = self._base.get(name, dimension.size)
             sizes = size * 3 // 4, size - dimension.step, size // 2, 3, 2, 1
             smaller = [n for n in dict.fromkeys(map(dimension.at_least, sizes)) if 0 < n < size]
             yield from ({name: own} for own in smaller)
@@ -260,12 +232,12 @@ class Search:
                 if own > 2 and self.passes({**self._base, **least, name: own}):
                     least[name] = own
                     break
-        for dimension in self.example.dimensions:
-            self._grow(dimension, {**self._base, **least})
+        for name, dimension in self.example.dimensions.items():
+            self._grow(name, dimension, {**self._base, **least})
 
-    def _grow(self, dimension: Dimension, small: Trial) -> None:
+    def _grow(self, name: str, dimension: Dimension, small: Trial) -> None:
         """Tries ever larger sizes. Where the kernel refuses an odd one, a rounder one stands in."""
-        name, own = dimension.name, self._base.get(dimension.name, dimension.size)
+        own = self._base.get(name, dimension.size)
         costs = self._costs[name] = {small.get(name, own): self.result(small).cost}
         beside = [n for n in edges(self._blocks or [16]) if own < n < _USUAL_REACH and n % 4 == 1]
         near = sorted({own + 1, 2 * own, dimension.size + 1, *beside})
@@ -289,30 +261,26 @@ class Search:
         least = {name: min(costs) for name, costs in self._costs.items()}
         chosen, factor = dict[str, int](), 1.0
         for name, costs in dice.sample(list(self._costs.items()), len(self._costs)):
-            fitting = [
-                size
-                for size, cost in costs.items()
-                if cost * factor <= _DEAR / 2
-                and self.example.elements(least | chosen | {name: size}) <= _MIXED_ELEMENTS
-            ] or [least[name]]
-            chosen[name] = dice.choice(fitting[len(fitting) // 3 :])
+            cheap = (size for size, cost in costs.items() if cost * factor <= _DEAR / 2)
+            fitting = [n for n in cheap if self._is_small(least | chosen | {name: n})]
+            chosen[name] = dice.choice(fitting[len(fitting) // 3 :] or [least[name]])
             factor *= costs[chosen[name]] / costs[least[name]]
-        sizes = {dimension.name: dimension.size for dimension in self.example.dimensions}
-        return {
-            name: size for name, size in chosen.items() if size != sizes[name] or name in self._base
-        }
+        dimensions = self.example.dimensions
+        return {k: n for k, n in chosen.items() if n != dimensions[k].size or k in self._base}
+
+    def _is_small(self, sizes: Trial) -> bool:
+        shapes = self.example.shapes(sizes)
+        return all(math.prod(shapes[name]) <= _MIXED_ELEMENTS for name in self.call.arguments)
 
     def _long(self) -> Iterator[Trial]:
         """For each dimension its longest affordable size, beside the least of the others."""
         least = {name: min(costs) for name, costs in self._costs.items()}
         for name, costs in self._costs.items():
-            fitting = [
-                n for n, cost in costs.items() if cost <= _DEAR / 2 and n <= 2 * _USUAL_REACH
-            ]
+            fitting = [n for n in costs if costs[n] <= _DEAR / 2 and n <= 2 * _USUAL_REACH]
             yield {**least, name: max(fitting, default=least[name])}
 
     def _dtypes(self) -> Iterator[Trial]:
-        for dtype in _NARROWER.get(self.example.dtype, ()):  # type: ignore[arg-type]
+        for dtype in FLOATS[FLOATS.index(self.example.dtype) + 1 :] if self.example.dtype else ():
             yield {"dtype": dtype}
             if self.passes({**self._base, "dtype": dtype}):
                 # A 16-bit accumulator shows in a long sum, and float16 overflows in a square.
@@ -322,23 +290,20 @@ class Search:
 
     def _configs(self) -> Iterator[Trial]:
         count = max(result.watch.config_count for result in self.results.values())
-        dice = random.Random(self._seed)
+        dice = random.Random(self.seed)
         for config in range(1, count):
             self.passes({"config": config})  # the example may be larger than the base
             yield {"config": config}
             yield {"config": config, **self._mixed_sizes(dice)}
 
     def _layouts(self) -> Iterator[Trial]:
-        call = self.call
         if self.result({}).draws:  # which number an element gets depends on where it lies
             return
-        tensors = list(
-            zip(call.names[: min(call.arguments, _SINGLED_OUT)], call.tensors, strict=False)
-        )
+        dimensions = self.example.dimensions.items()
         for layout, (dims, _) in LAYOUTS.items():
-            for at, (name, tensor) in enumerate(tensors):
-                if tensor.dim() >= dims and tensor.numel() > 1 and name not in self._fixed:
-                    rows = (d.name for d in self.example.dimensions if (at, 0) in d.axes)
+            for name, tensor in list(self.call.arguments.items())[:_SINGLED_OUT]:
+                if tensor.dim() >= dims and tensor.numel() > 1 and name not in self.fixed:
+                    rows = (key for key, own in dimensions if (name, 0, len(tensor)) in own.axes)
                     more = dict.fromkeys(rows, 4) if layout == "distant" and len(tensor) < 3 else {}
                     yield {f"{name}.layout": layout, **more}
 

@@ -10,7 +10,6 @@ import dataclasses
 import os
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +28,10 @@ from ...report.records import FailureKind
 from ...report.results import Report
 from ...session import activation
 from ...settings import EVERY_CALL, Settings
+from ...trials.call import same_random_numbers
 from .nodes import NodeTable
 from .outputs import EagerComparison
-from .subject import Options, UserModel, callable_of, same_random_numbers, split
+from .subject import Options, UserModel, callable_of, split
 
 
 def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:
@@ -62,7 +62,7 @@ def check(model: Any, /, *args: Any, **kwargs: Any) -> Report:
         )
     options, kwargs = split(callable_of(program), kwargs)
     settings = prepare(options)
-    if raises := settings.on_fail == "raise":  # that waits until the report is whole
+    if raises := settings.on_fail == "raise":  # That waits until the report is whole.
         settings = dataclasses.replace(settings, on_fail="log")
     if is_package:
         report = _check_package(model, program, args, kwargs, options, settings)
@@ -127,12 +127,7 @@ def _check_model(model: UserModel, settings: Settings) -> Report:
 
 
 def _check_package(
-    package: Any,
-    program: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    options: Options,
-    settings: Settings,
+    package: Any, program: Any, args: Any, kwargs: Any, options: Options, settings: Settings
 ) -> Report:
     if not aoti.is_loaded_package(package):
         package = Path(package).expanduser()

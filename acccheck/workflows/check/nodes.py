@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import Tensor
@@ -21,27 +21,19 @@ from ...verdict.metrics import greatest_error, psnr_db, relative_error
 
 _NO_TENSOR = "no tensor of its own goes into the outputs"
 _REWRITTEN = "the compiler rewrote or removed it"
-_RANK = {SKIP: 0, PASS: 1, FAIL: 2}
 
 
 def measured(
     row: NodeRecord, actual: Tensor, eager: Tensor, wider: Tensor | None = None
 ) -> NodeRecord:
     """The row with its shape, dtype and errors. Tensors of different shapes give no errors."""
-    row = dataclasses.replace(
-        row, shape=list(actual.shape), dtype=str(actual.dtype).removeprefix("torch.")
-    )
-    if actual.shape != eager.shape or actual.is_complex() != eager.is_complex():
-        return row
-    eager = eager.to(actual.device)
-    wider = wider if wider is not None and wider.shape == actual.shape else None
-    return dataclasses.replace(
-        row,
-        psnr_db=psnr_db(actual, eager),
-        max_error=greatest_error(actual, eager),
-        wide_psnr_db=None if wider is None else psnr_db(actual, wider),
-        wide_error=None if wider is None else relative_error(actual, wider),
-    )
+    row = replace(row, shape=list(actual.shape), dtype=str(actual.dtype).removeprefix("torch."))
+    if actual.shape == eager.shape and actual.is_complex() == eager.is_complex():
+        eager = eager.to(actual.device)
+        row.psnr_db, row.max_error = psnr_db(actual, eager), greatest_error(actual, eager)
+        if wider is not None and wider.shape == actual.shape:
+            row.wide_psnr_db, row.wide_error = psnr_db(actual, wider), relative_error(actual, wider)
+    return row
 
 
 class NodeTable(RecordingObserver):
@@ -115,10 +107,8 @@ class _PassRows:
         rows = [self._result(row, at) for at in self._results.get(node.name, ())]
         why = next((s.missing for s in self._catalogue.stages if s.missing and s.stage != WIDE), "")
         row.reason = why or ("an item of a tuple" if node.op == "getitem" else _NO_TENSOR)
-        row = max(rows, key=_badness, default=row)
-        if reason := self._blamed(node):
-            row.status, row.reason = FAIL, reason
-        return row
+        row, blame = max(rows, key=_badness, default=row), self._blamed(node)
+        return replace(row, status=FAIL, reason=blame) if blame else row
 
     def _blamed(self, node: Node) -> str | None:
         for value in self._code:
@@ -134,20 +124,19 @@ class _PassRows:
         expected, store = self._eager[at], self._call.store
         if (actual := self._actual.get(at)) is None:
             lacking = self._catalogue.stage(Stage.CODE.value).missing
-            return dataclasses.replace(row, reason=lacking or _REWRITTEN)
+            return replace(row, reason=lacking or _REWRITTEN)
         if not actual.file or not (expected.file or expected.random):
-            return dataclasses.replace(row, reason=actual.missing or expected.missing)
-        row = dataclasses.replace(row, status=PASS, reason=f"{actual.kernel} passed")
+            return replace(row, reason=actual.missing or expected.missing)
+        row = replace(row, status=PASS, reason=f"{actual.kernel} passed")
         if not actual.passed:
             row.status, row.reason = SKIP, f"a view of a wrong output of {actual.kernel}"
         if expected.random:
-            return dataclasses.replace(row, reason=f"{row.reason}; {RANDOM}")
+            return replace(row, reason=f"{row.reason}; {RANDOM}")
         got, wanted = store.get(actual), store.get(expected)
         got = got.view(wanted.shape) if got.numel() == wanted.numel() else got
-        if is_guess(expected, actual, expected.node) and not (
-            got.shape == wanted.shape and relative_error(got, wanted) <= RELATED
-        ):
-            return dataclasses.replace(row, status=SKIP, reason=_REWRITTEN)
+        is_unsure = is_guess(expected, actual, expected.node)
+        if is_unsure and not (got.shape == wanted.shape and relative_error(got, wanted) <= RELATED):
+            return replace(row, status=SKIP, reason=_REWRITTEN)
         row = measured(row, got, wanted, store.get(self._wide[at]) if at in self._wide else None)
         comparator = self._call.session.settings.comparator
         if comparator and row.psnr_db is not None and not comparator(got, wanted):
@@ -158,4 +147,4 @@ class _PassRows:
 
 def _badness(row: NodeRecord) -> tuple[int, float, float]:
     figures = (math.inf if psnr is None else psnr for psnr in (row.psnr_db, row.wide_psnr_db))
-    return _RANK[row.status], -next(figures), -next(figures)
+    return (SKIP, PASS, FAIL).index(row.status), -next(figures), -next(figures)

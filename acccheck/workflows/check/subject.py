@@ -9,11 +9,9 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-import random
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from types import CellType, FunctionType
+from types import FunctionType
 from typing import Any
 
 import numpy
@@ -23,21 +21,19 @@ from torch.nn import Parameter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ...base.comparing import is_equal
-from ...base.contents import contents, fact, global_names, is_users_class
+from ...base.contents import contents, fact, is_users_class
 from ...base.copies import copy_values, has_memory, raw_bytes
-from ...base.devices import is_in_use
-from ...base.errors import InputError, reraise_interrupt
+from ...base.errors import InputError, ignoring, reraise_interrupt
 from ...base.isolation import unobserved
 from ...base.sources import shorten
-from ...graphs.call import GraphCall, random_tangents
+from ...graphs.call import Interior, random_tangents
 from ...inductor import frontend
 from ...trace.graph_recorder import Run, record
 from ...trace.graph_trace import GRADIENT, INPUT, OUTPUT, GraphOutputs
 from ...trace.ops import leaves, written_tensors
+from ...trials import call
 
 _OF_COMPILE = ("fullgraph", "dynamic", "backend", "mode", "options")
-_Parameter = inspect.Parameter
-_MODEL = "model"
 
 
 @dataclass(frozen=True)
@@ -53,7 +49,9 @@ class Options:
 
 def split(function: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
     """Returns `check`'s options and the model's keywords. An ambiguous keyword is an error."""
-    named, takes_any = _parameters(function)
+    parameters = call.parameters_of(function)
+    named = {p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
+    named -= set(getattr(function, "keywords", ()))  # those that a `partial` has bound
     own = {f.name: keywords[f.name] for f in fields(Options) if f.name in keywords}
     for name in own.keys() & named:
         raise InputError(
@@ -61,7 +59,7 @@ def split(function: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str
             f"with functools.partial(model, {name}=...), or wrap it in a function"
         )
     direct = {name: keywords[name] for name in _OF_COMPILE if name in keywords.keys() - named}
-    for name in direct if takes_any else ():
+    for name in direct if any(p.kind is p.VAR_KEYWORD for p in parameters) else ():
         raise InputError(
             f"{name}= may be meant for torch.compile or for the model's **kwargs. Write "
             f"compile={{{name!r}: ...}} for the one, or functools.partial(model, {name}=...)"
@@ -71,32 +69,11 @@ def split(function: Any, keywords: Mapping[str, Any]) -> tuple[Options, dict[str
             raise InputError(f"{name}= takes a dict of keywords")
     for name in direct.keys() & own.get("compile", {}).keys():
         raise InputError(f"{name} is given twice: by itself and in compile=")
-    if not all(isinstance(call, tuple) for call in own.get("earlier", ())):
+    if not all(isinstance(args, tuple) for args in own.get("earlier", ())):
         raise InputError("earlier= takes a list with a tuple of arguments for each call")
     rest = {name: value for name, value in keywords.items() if name not in (*own, *direct)}
     own["compile"] = {**own.get("compile", {}), **direct}
     return Options(**own), rest
-
-
-def _signature(function: Any) -> inspect.Signature | None:
-    function = getattr(function, "_orig_mod", function)
-    try:
-        return inspect.signature(
-            function.forward if isinstance(function, torch.nn.Module) else function
-        )
-    except (TypeError, ValueError):  # a builtin
-        return None
-
-
-def _parameters(function: Any) -> tuple[set[str], bool]:
-    """The keywords that it names, less those a `partial` has bound; and whether it takes any."""
-    found = _signature(function)
-    kinds = {name: p.kind for name, p in found.parameters.items()} if found else {}
-    by_keyword = (_Parameter.POSITIONAL_OR_KEYWORD, _Parameter.KEYWORD_ONLY)
-    named = {name for name, kind in kinds.items() if kind in by_keyword}
-    return named.difference(getattr(function, "keywords", ())), (
-        _Parameter.VAR_KEYWORD in kinds.values()
-    )
 
 
 @dataclass(frozen=True)
@@ -134,8 +111,9 @@ class UserModel:
         code = getattr(function, "__code__", None)
         self.source = code and shorten(f"{code.co_filename}:{code.co_firstlineno}")
         self.modules = dict(inner.named_modules() if isinstance(inner, torch.nn.Module) else ())
-        self._names, self._keywords = _names(callable_of(model), len(args)), list(kwargs)
-        self._arguments = dict(zip(self._names, args, strict=True)) | dict(kwargs)
+        names = [name for name in call.positional_names(callable_of(model)) if name not in kwargs]
+        names += (f"args[{at}]" for at in range(len(names), len(args)))
+        self._positional, self._keywords = dict(zip(names, args, strict=False)), dict(kwargs)
         self._externals = _ExternalTensors()
         # The leaves that are no argument or parameter, so that every run numbers them alike.
         self._other_leaves: dict[int, Tensor] = {}
@@ -150,11 +128,12 @@ class UserModel:
     def eager(self) -> RunResult:
         """Runs without compiling. Call it first: it finds what the other runs must restore."""
         with self._fresh_copy() as copy, frontend.uncompiled():
-            with self._externals.besides(value for _, value in contents(copy.roots)):
+            self._externals.inside = {_storage(own) for own in copy.objects if has_memory(own)}
+            with self._externals:
                 values = self._forward(copy, copy.model)
                 try:
                     values |= self._gradients(copy, values)
-                except (RuntimeError, NotImplementedError) as error:
+                except RuntimeError as error:
                     reraise_interrupt(error)
                     self._backward, self.no_gradients = False, str(error).partition("\n")[0]
             return copy.result(values)
@@ -165,10 +144,10 @@ class UserModel:
         `leaving` names a submodule to leave uncompiled.
         """
         with self._fresh_copy() as copy:
-            if leaving:
-                module = getattr(copy.model, "_orig_mod", copy.model).get_submodule(leaving)
-                module.forward = torch.compiler.disable(module.forward)
             model = copy.model
+            if leaving:
+                module = getattr(model, "_orig_mod", model).get_submodule(leaving)
+                module.forward = torch.compiler.disable(module.forward)
             if not frontend.is_compiled(model):
                 model = torch.compile(model, **self._options.compile)
             values = self._forward(copy, model, ready)
@@ -188,12 +167,15 @@ class UserModel:
 
     @contextlib.contextmanager
     def _fresh_copy(self) -> Iterator[_ModelCopy]:
-        copy = _ModelCopy(self._model, self._arguments, self._options.earlier)
-        try:
-            with same_random_numbers(), _same_python_state(copy.roots):
-                yield copy
-        finally:
-            self._externals.restore()
+        """Copying a function copies no closure or global, so what it reaches there is put back."""
+        copy = _ModelCopy(self._model, self._positional | self._keywords, self._options.earlier)
+        own = {id(value) for value in copy.objects if not isinstance(value, FunctionType)}
+        reached = {id(v): v for _, v in contents(copy.roots, into_code=True) if id(v) not in own}
+        users = (v for v in reached.values() if is_users_class(type(v)) and not torch.is_tensor(v))
+        state = [*reached.values(), *(getattr(value, "__dict__", None) for value in users)]
+        with call.same_random_numbers(), call.putting_back(state) as stack:
+            stack.callback(self._externals.restore)
+            yield copy
 
     def _forward(
         self, copy: _ModelCopy, model: Any, ready: Callable[[], object] = lambda: None
@@ -203,29 +185,24 @@ class UserModel:
         for args in copy.earlier:
             model(*args, **kwargs)
         ready()
-        result = model(*(copy.roots[name] for name in self._names), **kwargs)
+        result = model(*(copy.roots[name] for name in self._positional), **kwargs)
         results = result if isinstance(result, (tuple, list)) else [result]
         outputs = {f"{OUTPUT}{index}": value for index, value in enumerate(results)}
         inputs = {INPUT + name: value for name, value in (copy.roots | copy.borrowed).items()}
         found: dict[str, Any] = {f"{OUTPUT}count": len(results)}
-        met: set[int] = set()  # an optimizer leads to the model's parameters a second time
+        first: dict[int, str] = {}  # an optimizer leads to the model's parameters a second time
         for label, value in contents(outputs | inputs, into_code=True):
-            if label.startswith(INPUT) and isinstance(value, Tensor):
-                if id(value) in met:
-                    continue
-                met.add(id(value))
-            found[label] = value
+            is_input = label.startswith(INPUT) and isinstance(value, Tensor)
+            if not is_input or first.setdefault(id(value), label) == label:
+                found[label] = value
         return found
 
     def _gradients(self, copy: _ModelCopy, values: Mapping[str, Any]) -> dict[str, Tensor]:
         """Backpropagates fixed random tangents from the outputs, without touching any `.grad`."""
-        outputs = [v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)]
-        ends = [
-            v for v in outputs if self._backward and v.requires_grad and v.layout == torch.strided
-        ]
-        own = set(map(id, copy.leaves.values()))
-        reached = {id(leaf): leaf for leaf in _leaves_of(ends, copy.first) if id(leaf) not in own}
-        self._other_leaves.update(reached)
+        outputs = (v for k, v in values.items() if self._backward and k.startswith(OUTPUT))
+        ends = [v for v in outputs if call.requires_grad(v) and v.layout == torch.strided]
+        reached = copy.outside_leaves(ends)
+        self._other_leaves |= reached
         numbered = enumerate(self._other_leaves.items())
         roots = copy.leaves | {f"outside tensor {n}": v for n, (k, v) in numbered if k in reached}
         if not (ends and roots):
@@ -241,32 +218,48 @@ class _ModelCopy:
     """The copies of the model and its arguments that one run works on."""
 
     def __init__(self, model: Any, arguments: dict[str, Any], earlier: Sequence[Any]) -> None:
-        self.first = torch.autograd._get_sequence_nr()  # older autograd nodes are the caller's
-        self.earlier = [copied({"": call})[0][""] for call in earlier]
+        self._first = torch.autograd._get_sequence_nr()  # older autograd nodes are the caller's
+        self.earlier = [copied({"": args})[0][""] for args in earlier]
         self.borrowed: dict[str, Any] = {}  # what the run may change, though it is no copy
-        name = _MODEL + "_" * (_MODEL in arguments)
+        name = "model_" if "model" in arguments else "model"
         if isinstance(model, torch.export.ExportedProgram):
             # It is not copied: each of its modules is new, on the program's own tensors.
             self.roots, self.leaves = copied(arguments)
             self.model = self.borrowed[name] = callable_of(model)
-            parameters = self.model.named_parameters(name)
-            self.leaves |= {path: value for path, value in parameters if value.requires_grad}
+            self.leaves |= {k: v for k, v in self.model.named_parameters(name) if v.requires_grad}
         else:
             self.roots, self.leaves = copied(arguments | {name: model})
             self.model = self.roots[name]
 
+    @property
+    def objects(self) -> Iterator[Any]:
+        return (value for _, value in contents(self.roots))
+
+    def outside_leaves(self, ends: Sequence[Tensor]) -> dict[int, Tensor]:
+        """By id, the leaves of `ends` that are no copies.
+
+        Those behind the caller's own graph are left out, since a backward pass would free it.
+        """
+        new = call.autograd_nodes((end.grad_fn for end in ends), self._first)
+        behind = set(call.autograd_nodes(n for n in new if n._sequence_nr() < self._first))
+        found = (node.variable for node in new if call.is_leaf(node) and node not in behind)
+        own = set(map(id, self.leaves.values()))
+        return {id(leaf): leaf for leaf in found if id(leaf) not in own}
+
     def result(self, values: Mapping[str, Any]) -> RunResult:
         """Collects the run's values, and copies those that are about to be restored."""
-        arrays = {k: _as_tensor(v) for k, v in values.items() if isinstance(v, numpy.ndarray)}
-        tensors = {k: v for k, v in (dict(values) | arrays).items() if _is_real(v)}
-        outcome = GraphOutputs.of(tensors)
-        own = {id(value) for _, value in contents(self.roots)}
+        tensors, facts = {}, {}
+        for label, value in values.items():
+            facts[label] = fact(value)
+            if isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
+                value = torch.from_numpy(value.copy())
+            if isinstance(value, Tensor) and not (value.is_meta or value.is_nested):
+                tensors[label] = value
+                facts[label] = "a tensor that requires grad" if value.requires_grad else "a tensor"
+        outcome, own = GraphOutputs.of(tensors), set(map(id, () if self.borrowed else self.objects))
         with unobserved():
-            kept = {
-                k: v if id(values.get(k)) in own and not self.borrowed else v.detach().clone()
-                for k, v in outcome.values.items()
-            }
-        facts = {k: _tensor_fact(v) if k in tensors else fact(v) for k, v in values.items()}
+            shared = (label for label in outcome.values if id(values.get(label)) not in own)
+            kept = outcome.values | {k: outcome.values[k].detach().clone() for k in shared}
         return RunResult(GraphOutputs(kept, outcome.aliases), facts)
 
 
@@ -274,35 +267,9 @@ def callable_of(model: Any) -> Any:
     if isinstance(model, torch.export.ExportedProgram):
         return model.module()
     if not callable(model):
-        raise InputError(
-            f"check takes a function, a module or an ExportedProgram, not a {type(model).__name__}"
-        )
+        kind = type(model).__name__
+        raise InputError(f"check takes a function, a module or an ExportedProgram, not a {kind}")
     return model
-
-
-def _names(function: Any, count: int) -> list[str]:
-    """For the positional arguments: the parameters' own, as far as they have any."""
-    found = _signature(function)
-    parameters = found.parameters.values() if found else ()
-    names = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
-    if any(p.kind == p.POSITIONAL_ONLY for p in parameters):
-        names = []
-    return [names[index] if index < len(names) else f"args[{index}]" for index in range(count)]
-
-
-def _tensor_fact(value: Any) -> str:
-    return "a tensor that requires grad" if getattr(value, "requires_grad", False) else "a tensor"
-
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, Tensor) and not (value.is_meta or value.is_nested)
-
-
-def _as_tensor(array: Any) -> Tensor | None:
-    return torch.from_numpy(array.copy()) if array.dtype.kind in "biufc" else None
-
-
-# Copying, and putting back what is no copy
 
 
 def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -313,13 +280,20 @@ def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]
     """
     objects = {id(value): (path, value) for path, value in reversed(list(contents(roots)))}
     tensors = {p: v for p, v in reversed(objects.values()) if type(v) in (Tensor, Parameter)}
-    leaves, copies = _copied_tensors(tensors)
-    memo = {id(tensors[path]): tensor for path, tensor in copies.items()}
-    try:
+    memo, leaves = dict[int, Any](), {}
+    with unobserved(), torch.enable_grad():
+        values = copy_values(list(tensors.values()), margin=None)
+        for (path, tensor), data in zip(tensors.items(), values, strict=True):
+            leaf = Parameter(data, False) if type(tensor) is Parameter else data.detach()
+            if tensor.requires_grad:
+                leaves[path] = leaf.requires_grad_()
+            if tensor.is_leaf and tensor.grad is not None:
+                leaf.grad = tensor.grad.clone()
+            memo[id(tensor)] = own = leaf if tensor.is_leaf else Interior.apply(leaf)
+            vars(own).update(vars(tensor))  # such as the marks of `mark_dynamic`
+    with ignoring(Exception):
         return copy.deepcopy(dict(roots), dict(memo)), leaves
-    except Exception as error:
-        reraise_interrupt(error)
-        memo |= {key: value for key, (_, value) in objects.items() if _has_no_copy(value)}
+    memo |= {key: value for key, (_, value) in objects.items() if not _has_copy(value)}
     try:
         return copy.deepcopy(dict(roots), memo), leaves
     except Exception as error:
@@ -330,80 +304,12 @@ def copied(roots: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Tensor]]
         ) from None
 
 
-def _copied_tensors(tensors: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    tracked = frozenset(path for path, tensor in tensors.items() if tensor.requires_grad)
-    interior = frozenset(path for path in tracked if not tensors[path].is_leaf)
-    with unobserved():
-        values = dict(zip(tensors, copy_values(list(tensors.values()), margin=None), strict=True))
-        leaves, copies = GraphCall(
-            tensors, leaves=tracked - interior, interior=interior
-        ).with_history(values)
-        for path, tensor in tensors.items():
-            if isinstance(tensor, Parameter):
-                copies[path] = Parameter(values[path], tensor.requires_grad)
-                leaves |= {path: copies[path]} if path in leaves else {}
-            if path not in interior and tensor.grad is not None:
-                copies[path].grad = tensor.grad.clone()
-            vars(copies[path]).update(vars(tensor))  # such as the marks of `mark_dynamic`
-    return leaves, copies
-
-
-def _has_no_copy(value: Any) -> bool:
-    """Whether `deepcopy` would refuse it, as it does a lock, a file or a process group."""
-    if isinstance(value, (Tensor, torch.nn.Module)) or hasattr(type(value), "__deepcopy__"):
-        return False
-    try:
-        value.__reduce_ex__(4)
-    except Exception as error:
-        reraise_interrupt(error)
-        return True
+def _has_copy(value: Any) -> bool:
+    """False if `deepcopy` would refuse it, as it does a lock, a file or a process group."""
+    is_known = isinstance(value, (Tensor, torch.nn.Module)) or hasattr(type(value), "__deepcopy__")
+    with ignoring(Exception):
+        return is_known or bool(value.__reduce_ex__(4))
     return False
-
-
-@contextlib.contextmanager
-def same_random_numbers() -> Iterator[None]:
-    states = random.getstate(), numpy.random.get_state()
-    gpus = range(torch.accelerator.device_count()) if is_in_use() else ()
-    kind = torch.accelerator.current_accelerator() or torch.device("cuda")
-    try:
-        with torch.random.fork_rng(list(gpus), device_type=kind.type):
-            yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
-
-
-@contextlib.contextmanager
-def _same_python_state(roots: Mapping[str, Any]) -> Iterator[None]:
-    """Puts back the closures, globals and containers that the user's code reaches from `roots`.
-
-    Copying a function copies none of those.
-    """
-    own = {id(value) for _, value in contents(roots) if not isinstance(value, FunctionType)}
-    reached = {id(v): v for _, v in contents(roots, into_code=True) if id(v) not in own}
-    with contextlib.ExitStack() as stack:
-        for value in reached.values():
-            _save(value, stack.callback)
-        yield
-
-
-def _save(value: Any, later: Callable[..., object]) -> None:
-    if isinstance(value, CellType):
-        with contextlib.suppress(ValueError):  # it is empty
-            later(setattr, value, "cell_contents", value.cell_contents)
-    elif isinstance(value, FunctionType):
-        later(value.__globals__.update, {n: value.__globals__[n] for n in global_names(value)})
-    elif type(value) in (dict, OrderedDict, defaultdict, Counter, set):
-        later(_refill, value, value.update, value.copy())
-    elif type(value) in (list, deque):
-        later(_refill, value, value.extend, value.copy())
-    elif is_users_class(type(value)) and not isinstance(value, Tensor):
-        _save(getattr(value, "__dict__", {}), later)
-
-
-def _refill(container: Any, fill: Callable[[Any], None], saved: Any) -> None:
-    container.clear()
-    fill(saved)
 
 
 class _ExternalTensors(TorchDispatchMode):
@@ -418,14 +324,9 @@ class _ExternalTensors(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._inside: set[int] = set()  # storages
+        self.inside: set[int] = set()  # the run's own storages, which need no restoring
         self._met: dict[int, tuple[Tensor, Tensor | None, int]] = {}  # with .grad and version
         self._bytes: dict[int, tuple[Tensor, Tensor]] = {}
-
-    def besides(self, tensors: Iterable[Any]) -> _ExternalTensors:
-        """Marks these tensors as the run's own, which need no restoring."""
-        self._inside = set(map(_storage, filter(has_memory, tensors)))
-        return self
 
     def restore(self) -> None:
         with unobserved():
@@ -441,50 +342,24 @@ class _ExternalTensors(TorchDispatchMode):
         kwargs = kwargs or {}
         given = [value for value in leaves((args, kwargs)) if _is_plain(value)]
         for tensor in given:
-            if _storage(tensor) not in self._inside and not tensor.is_inference():
+            if _storage(tensor) not in self.inside and not tensor.is_inference():
                 gradient = tensor.grad if tensor.is_leaf else None
                 self._met.setdefault(id(tensor), (tensor, gradient, tensor._version))
-        if isinstance(op, torch._ops.OpOverload):
-            for tensor in filter(_is_plain, written_tensors(op, args, kwargs)):
-                self._save(tensor)
+        written = written_tensors(op, args, kwargs) if isinstance(op, torch._ops.OpOverload) else ()
+        for tensor in filter(_is_plain, written):
+            if (key := _storage(tensor)) not in self.inside and key not in self._bytes:
+                with torch.inference_mode(False):
+                    memory = raw_bytes(tensor, 0, tensor.untyped_storage().nbytes())
+                    self._bytes[key] = memory, memory.clone()
         result = op(*args, **kwargs)
         made = {_storage(value) for value in leaves(result) if _is_plain(value)}
-        self._inside |= made.difference(map(_storage, given))
+        self.inside |= made.difference(map(_storage, given))
         return result
-
-    def _save(self, tensor: Tensor) -> None:
-        if (key := _storage(tensor)) not in self._inside and key not in self._bytes:
-            with torch.inference_mode(False):
-                memory = raw_bytes(tensor, 0, tensor.untyped_storage().nbytes())
-                self._bytes[key] = memory, memory.clone()
 
 
 def _is_plain(value: Any) -> bool:
-    return type(value) in (Tensor, torch.nn.Parameter) and has_memory(value)
+    return type(value) in (Tensor, Parameter) and has_memory(value)
 
 
 def _storage(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
-
-
-def _leaves_of(ends: Sequence[Tensor], first: int) -> list[Tensor]:
-    """The leaves of `ends`, except those behind the caller's graph, which backward would free."""
-    new = _reachable((end.grad_fn for end in ends), first)
-    older = [node for node in new if not _is_leaf(node) and node._sequence_nr() < first]
-    behind = set(_reachable(older, 0))
-    return [node.variable for node in new if _is_leaf(node) and node not in behind]
-
-
-def _reachable(starts: Iterable[Any], first: int) -> list[Any]:
-    found: dict[Any, None] = {}
-    stack = list(starts)
-    while stack:
-        if (node := stack.pop()) is not None and node not in found:
-            found[node] = None
-            if node._sequence_nr() >= first:
-                stack += (following for following, _ in node.next_functions)
-    return list(found)
-
-
-def _is_leaf(node: Any) -> bool:
-    return type(node).__name__ == "AccumulateGrad"

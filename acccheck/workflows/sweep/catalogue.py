@@ -21,8 +21,7 @@ from torch import Tensor
 
 from ...base.errors import InputError
 from ...settings import Globs
-from ...trials.layouts import laid_out
-from ...trials.values import draw
+from ...trials import draw, laid_out
 from . import DTYPES, LAYOUTS, Cell
 
 aten = torch.ops.aten
