@@ -14,7 +14,6 @@ import contextlib
 import functools
 import inspect
 import threading
-import weakref
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ from torch.autograd.function import _is_setup_context_defined
 from ..base.patching import Patch, PatchSet
 from ..base.skips import Reason, Skip
 from ..base.sources import owner_of, shorten
+from ..graph_check.beside import route_backward
 from ..reference import registry
 from ..reference.registry import Registration
 from .comparison import Arguments, LiveCall, begin, untraced
@@ -162,13 +162,10 @@ def _begin_function(function: Any, args: Sequence[Any], kwargs: Any) -> LiveCall
 
 @untraced
 def _end_function(call: LiveCall, function: Any, result: Any) -> None:
-    """The engine looks `apply` up on the node itself. Compiled autograd would trace a hook."""
     if function.__name__ not in _ops:
         call.check_results(result)
     if node := call.wait_for_backward(result, function._backward_cls):
-        name = "apply_boxed" if getattr(function, "boxed_grads_call", False) else "apply"
-        method = getattr(type(node), name)
-        setattr(node, name, functools.partial(_run_backward, call, method, weakref.ref(node)))
+        route_backward(node, functools.partial(_run_backward, call))
 
 
 @_transparent
