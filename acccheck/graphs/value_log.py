@@ -56,6 +56,11 @@ class Logged:
         assert self.tensor is not None
         return digest(self.tensor)
 
+    def like(self, form: Form) -> Tensor:
+        """Its copy, in another shape or layout."""
+        assert self.tensor is not None
+        return form.holding(self.tensor)
+
     def without_copy(self) -> Logged:
         other = copy.copy(self)
         other.drop_copy()

@@ -23,7 +23,7 @@ from ..trace.tape import Tape, TapeStep
 from .replay import FAILURES, Replay
 
 # Ops that pick along a dimension; their last result is the indices.
-_PICKERS = ("argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median", "mode")
+PICKERS = ("argmax", "argmin", "max", "min", "sort", "topk", "kthvalue", "median", "mode")
 
 # What undefined memory is filled with in turn, as (floats, integers). A NaN reaches whatever
 # arithmetic depends on it; the large values, which float16 can still hold, reach what a
@@ -34,7 +34,7 @@ _FILLS = ((math.nan, 1), (1e4, 1), (-1e4, 1))
 def picks(step: TapeStep, tape: Tape) -> bool:
     """Whether the step gives the indices of values that it picked."""
     return (
-        step.name in _PICKERS
+        step.name in PICKERS
         and not step.writes
         and (step.name in ("argmax", "argmin") or len(step.results) == 2)
         and tape.values[step.reads[0]].numel > 1

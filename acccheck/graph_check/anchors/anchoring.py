@@ -15,8 +15,9 @@ on with its own. It is caught at the next place where the two runs certainly mee
 
 from __future__ import annotations
 
+import dataclasses
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ from ...trace.graph_recorder import Run, error_text
 from ...trace.graph_trace import GRADIENT, Form
 from ...verdict.graph_comparison import Comparison, merged
 from .effects import EffectChecks
-from .segments import ALIKE, CANDIDATES, Anchors, CarryOver, EagerValue, Scope, unit_of
+from .segments import ALIKE, CANDIDATES, Ancestry, Anchors, CarryOver, EagerValue, Scope, unit_of
 
 # Tensors that are closer than this have something to do with each other.
 _RELATED = 0.3
@@ -97,9 +98,9 @@ class Anchoring:
         )
         for name in self._anchors.output_values.difference(self._last_reader):
             known = self._anchors.known.get(name)
-            if known and known.partner and known.value is not None and not known.eagers_own:
+            if known and known.partner and known not in self._anchors.suspects:
                 known.partner.drop_copy()  # the call's own output serves as well
-                known.value = None
+                self._anchors.known[name] = dataclasses.replace(known, value=None, replaces=None)
 
     def finish(self, actual: Mapping[str, Tensor]) -> Comparison:
         self._effects.end_pass()
@@ -212,7 +213,7 @@ class Anchoring:
         unit = max(units, default=0.0)
         has_drifted = any(known.has_drifted for known in operands)
         return [
-            EagerValue(name, value, node, tuple(operands), unit=unit, has_drifted=has_drifted)
+            EagerValue(name, value, node, operands, unit, has_drifted)
             for name, value in zip(node.makes, values, strict=True)
         ]
 
@@ -237,11 +238,11 @@ class Anchoring:
         for real in calls[: 2 * CANDIDATES]:
             if not (sources := _sources_for(operands, real.sources or (), is_expected)):
                 continue
-            tensors = {k: Form.of(k.value).holding(v.tensor) for k, v in sources.items()}  # type: ignore[arg-type]
+            tensors = {k: v.like(Form.of(k.value)) for k, v in sources.items()}
             again: list[Any] = []
             with ignoring(RuntimeError, IndexError):
                 again = node.run([tensors.get(known, known.value) for known in operands])
-            result = Form.of(first).holding(real.tensor)  # type: ignore[arg-type]
+            result = real.like(Form.of(first))
             if again and self._is_result(node, operands, tensors, again, result):
                 anchors = {k: self._meet(node, k, sources[k], tensors[k]) for k in sources}
                 made = self._results_of(
@@ -265,38 +266,43 @@ class Anchoring:
         if is_equal(real, again[0]):
             return True
         given = [EagerValue(k.name, tensors[k]) if k in tensors else k for k in operands]
+        known = self._results_of(node, given, again)[0]
         is_alike = distance(sample_of(real), sample_of(again[0])) < ALIKE
-        return bool(is_alike) and self._anchors.is_near(
-            self._results_of(node, given, again)[0], real
-        )
+        return bool(is_alike) and self._anchors.is_near(known, real, known.ancestry())
 
     def _meet(self, node: FlowNode, known: EagerValue, real: Logged, tensor: Tensor) -> EagerValue:
-        label = f"{known.name}, an operand of {ops.base_name(node.op)},"
-        found = self._anchors.judge(label, known, View.whole(known.name), tensor, real.key)
-        anchor = self._anchors.known[known.name] = self._anchors.anchor(known, real, tensor)
+        anchors, label = self._anchors, f"{known.name}, an operand of {ops.base_name(node.op)},"
+        found = anchors.judge(label, known, View.whole(known.name), tensor, real.key)
+        # A real operand is no guess, and needs undoing only if it is wrong.
+        own = _eagers_own(known, anchors.suspects) if found.differences else None
+        anchor = anchors.known[known.name] = anchors.anchor(known, real, tensor, own)
         if found.differences:
-            others = {id(own) for own in self._anchors.suspects.values()}
-            is_known = label in self._anchors.scope.known_wrong
-            self._anchors.is_over = is_known or len(others) >= _SUSPECTS
-            anchor.eagers_own, self._anchors.suspects[anchor] = known, found
+            others = {id(own) for own in anchors.suspects.values()}
+            anchors.is_over = label in anchors.scope.known_wrong or len(others) >= _SUSPECTS
+            anchors.suspects[anchor] = found
         return anchor
 
     def _following(
         self, known: EagerValue, eagers_own: EagerValue, operands: Iterable[EagerValue]
     ) -> EagerValue:
-        anchor = self._anchors.settle(known)
-        for operand in operands:
-            if operand in self._anchors.suspects:
-                anchor.eagers_own, self._anchors.suspects[anchor] = (
-                    eagers_own,
-                    self._anchors.suspects[operand],
-                )
+        """The result of a library call is as suspect as its operands."""
+        anchor, suspects = self._anchors.settle(known), self._anchors.suspects
+        for operand in filter(suspects.__contains__, operands):
+            anchor.replaces = _eagers_own(eagers_own, suspects).final()
+            suspects[anchor] = suspects[operand]
         return anchor
 
     def _reload(self, known: EagerValue) -> bool:
         if known.partner and (live := known.partner.revisit()) is not None:
             known.value = self.flow.forms[known.name].holding(live)
         return known.value is not None
+
+
+def _eagers_own(known: EagerValue, suspects: Collection[EagerValue]) -> Ancestry:
+    """How eager computes a value if it goes on from no suspect."""
+    ancestry = known.ancestry()
+    has_suspects = any(leaf in suspects for leaf in ancestry.leaves.values())
+    return (has_suspects and ancestry.undone()) or ancestry
 
 
 def _sources_for(
@@ -309,7 +315,7 @@ def _sources_for(
     ranked = [
         (float(distance(real.sample, sample_of(known.value))), at, other)
         for at, known in enumerate(tensors)
-        if known.node or known.is_opaque
+        if known.node or known.radius is not None
         for other, real in enumerate(free)
         if real.form.kind == Form.of(known.value).kind
     ]

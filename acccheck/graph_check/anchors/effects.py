@@ -29,7 +29,7 @@ from ...graphs.value_log import (
     in_memory_order,
     sample_of,
 )
-from ...trace import draws, effects
+from ...trace import draws, effects, rules
 from ...trace.dataflow import FlowNode
 from ...trace.graph_recorder import error_text
 from ...trace.graph_trace import Effect, Form, TraceStep
@@ -212,6 +212,12 @@ def served_results(effect: Effect, call: LoggedCall) -> list[Any]:
 
 # Serving engines lower these ops away in their own passes. They only compute.
 _PURE_OPS = ("vllm_ir::*", "_c::*")
+# How far a custom op is taken to be from whatever a pass has replaced it with: in units of an
+# element and of the median of its row, and at least what a short float32 sum may be off by.
+_OPAQUE_UNITS, _LEAST_OPAQUE_ERROR = 2, 2.0**-19
+# A kernel's normal numbers come from a cosine, which has an absolute error. The angle of a
+# Box-Muller pair is up to 6.3, and its radius up to 5.7.
+_NORMAL_UNITS, _FLOAT32_UNIT = 32, torch.finfo(torch.float32).eps
 
 
 class EffectChecks:
@@ -294,7 +300,8 @@ class EffectChecks:
         anchors.known.update((k, EagerValue(k, v)) for k, v in zip(node.makes, values, strict=True))
         if effect.name == draws.NORMAL and draw.index is not None:
             known = anchors.known[name]
-            known.is_soft, known.is_normal, known.unit = True, True, torch.finfo(torch.float32).eps
+            known.is_soft, known.unit = True, max(unit_of(known.value), _FLOAT32_UNIT)
+            known.radius = torch.full_like(known.value, _NORMAL_UNITS * known.unit)
         self._compare_scalars(node, draw.scalars)
         if draw.operands and len(draw.operands) == len(roots) and anchors.is_own(node):
             self._compare_operands(node, roots, [Logged(t, is_own=True) for t in draw.operands])
@@ -386,11 +393,21 @@ class EffectChecks:
         for name, result in zip(node.makes, results, strict=True):
             value, own = self._anchors.flow.forms[name].holding(result), max(unit, unit_of(result))
             # What replaced it rounds in its own way, and no replay can look inside the op.
-            known = EagerValue(name, value, is_soft=bool(own), unit=own, is_opaque=True)
+            known = EagerValue(name, value, unit=own, is_soft=bool(own), radius=_radius(value, own))
             known = self._anchors.settle(known)
             self._anchors.known[name] = known
             if self._anchors.carry and not known.partner:
-                self._anchors.carry.add(name, Logged(value), is_soft=True, is_served=True)
+                self._anchors.carry.add(known, Logged(value), is_served=True)
+
+
+def _radius(result: Tensor, unit: float) -> Tensor | None:
+    """How far the result of a custom op may be from that of whatever has replaced the op."""
+    if not (unit_of(result) and result.numel()) or result.is_complex():
+        return None
+    size = rules.finite(result.abs())
+    # On a GPU `median` refuses to run where the program asks for deterministic algorithms.
+    of_row = size.sort().values[..., size.size(-1) // 2, None] if size.dim() else 0
+    return (size + of_row) * max(_OPAQUE_UNITS * unit, _LEAST_OPAQUE_ERROR)
 
 
 def _step(effect: Effect) -> TraceStep:

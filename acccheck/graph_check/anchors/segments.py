@@ -6,9 +6,8 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,11 +19,12 @@ from ...base.copies import has_memory, storage_key
 from ...base.errors import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest
-from ...trace import ops, rules
+from ...trace import ops
 from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import GRADIENT, Form, GraphOutputs, NameRef, Trace, TraceStep
 from ...trace.tape import within
+from ...verdict.ambiguous import PICKERS
 from ...verdict.decide import Criteria
 from ...verdict.graph_comparison import Comparison, Excerpt, compare, judge_trace, newly_not_finite
 from ...verdict.metrics import flipped_zeros
@@ -32,93 +32,79 @@ from ...verdict.replay import FAILURES
 
 aten = torch.ops.aten
 
-# How far a custom op is taken to be from whatever a pass has replaced it with: in units of an
-# element and of the median of its row, and at least what a short float32 sum may be off by.
-_OPAQUE_UNITS, _LEAST_OPAQUE_ERROR = 2, 2.0**-19
-# The angle of a Box-Muller pair is up to 6.3, and its radius up to 5.7.
-_NORMAL_UNITS = 32
+_LEAST_FLOAT16 = 2.0**-24
 
 
 @dataclass(eq=False)
 class EagerValue:
     """A value of the eager run: an input, an anchor, or the result of a node.
 
-    A result refers to its operands, and an anchor to nothing. So an anchor stays in memory for just
-    as long as some value that has not been compared depends on it.
+    A result refers to its operands, back to the nearest anchors. So an anchor stays in memory for
+    just as long as some value that has not been compared depends on it.
     """
 
     name: str
     value: Any  # of a result, None once no later node reads it
     node: FlowNode | None = None
-    operands: tuple[EagerValue, ...] = ()
-    partner: Logged | None = None  # of an anchor
-    # An anchor that a kernel has computed. Other kernels may have used it unrounded, or computed it
-    # again, so it is known only to within a rounding.
-    is_soft: bool = False
-    # The result of a custom op that eager ran. Nothing is known of the roundings inside it.
-    is_opaque: bool = False
-    is_normal: bool = False  # random numbers from a cosine, which has an absolute error
-    # Eager's own value, where that differs. The anchor may be a neighbour of it, such as x + 1e-3.
-    replaced: Tensor | None = None
+    operands: Sequence[EagerValue] = ()
     unit: float = 0.0  # the epsilon of the coarsest type that has rounded since the last anchors
     has_drifted: bool = False  # a backward pass has computed it again, and rounded differently
-    # For an anchor that follows from a suspect: eager's own value, in case the suspect is none.
-    eagers_own: EagerValue | None = None
+    # The rest is for a value that no node has computed.
+    partner: Logged | None = None  # the logged tensor that this anchor is
+    # It comes from a kernel. Other kernels may have used it unrounded, or computed it again, so it
+    # is known only to within a rounding.
+    is_soft: bool = False
+    radius: Tensor | None = None  # how much further off it may be, if it is of a draw or custom op
+    # How eager had computed the value that this anchor replaced, if the two differ.
+    replaces: Ancestry | None = None
 
-    @functools.cached_property
-    def radius(self) -> Tensor | None:
-        """How far from an anchor the value may be that later kernels used, beyond a rounding."""
-        if not unit_of(self.value) or self.value.is_complex():
-            return None
-        parts = []
-        if self.replaced is not None:
-            parts.append((self.replaced - self.value).abs_())
-        elif self.is_soft:  # the same steps then serve the calls in which it differs from eager's
-            parts.append(torch.zeros_like(self.value))
-        if self.is_soft and self.value.dtype == torch.float16:
-            # A stored zero may be a value that underflowed, which a fused kernel went on with.
-            limits = torch.finfo(torch.float16)
-            parts.append(torch.full_like(self.value, limits.tiny * limits.eps))
-        unit = max(unit_of(self.value), self.unit)
-        if self.is_normal:
-            parts.append(torch.full_like(self.value, _NORMAL_UNITS * unit))
-        if self.is_opaque and self.value.numel():
-            size = rules.finite(self.value.abs())
-            # On a GPU `median` refuses to run where the program asks for deterministic algorithms.
-            of_row = size.sort().values[..., size.size(-1) // 2, None] if size.dim() else 0
-            parts.append((size + of_row) * max(_OPAQUE_UNITS * unit, _LEAST_OPAQUE_ERROR))
-        return functools.reduce(torch.add, parts) if parts else None
-
-    def ancestry(self, *, undoing: bool = False) -> Iterator[EagerValue]:
-        """This value and all that it was computed from, back to inputs and anchors."""
-        seen, todo = set(), [self]
+    def ancestry(self) -> Ancestry:
+        seen, todo = {self}, [self]
         while todo:
-            known = todo.pop()
-            known = known.eagers_own if undoing and known.eagers_own else known
-            if known not in seen:
-                seen.add(known)
-                todo += known.operands
-                yield known
+            new = set(todo.pop().operands) - seen
+            seen |= new
+            todo += new
+        nodes = frozenset(own.node.index for own in seen if own.node)
+        return Ancestry(nodes, {own.name: own for own in seen if not own.node})
+
+
+class Ancestry(NamedTuple):
+    """The nodes that a value was computed by, and the inputs and anchors that they start from."""
+
+    nodes: frozenset[int]
+    leaves: dict[str, EagerValue]
+
+    def undone(self) -> Ancestry | None:
+        """The same with eager's own values in place of the anchors, if any of those differ.
+
+        An anchor is only a guess. A tensor that is within rounding of `x` may be `x / 0.98`, and
+        eager would then divide it a second time.
+        """
+        parts = [leaf.replaces for leaf in self.leaves.values() if leaf.replaces]
+        leaves = {name: leaf for part in (self, *parts) for name, leaf in part.leaves.items()}
+        return Ancestry(self.nodes.union(*(p.nodes for p in parts)), leaves) if parts else None
+
+    def final(self) -> Ancestry:
+        """One that cannot be undone, or each anchor would keep all the earlier ones in memory."""
+        leaves = {k: dataclasses.replace(v, replaces=None) for k, v in self.leaves.items()}
+        return Ancestry(self.nodes, leaves)
 
 
 @dataclass(frozen=True)
 class Segment:
-    """The ops that lead from the nearest anchors to one value, as a trace with one output."""
+    """The ops that lead from some anchors to one value, as a trace with one output."""
 
     label: str
     trace: Trace
     leaves: dict[str, EagerValue]
 
     @classmethod
-    def of(
-        cls, flow: Dataflow, label: str, known: EagerValue, view: View, *, undoing: bool = False
-    ) -> Segment:
-        found = list(known.ancestry(undoing=undoing))
-        indices = sorted({own.node.index for own in found if own.node})
-        if (key := (cls, label, view.name, *indices)) not in flow.derived:
-            flow.derived[key] = segment_trace((flow.nodes[at] for at in indices), {label: view})
-        trace, leaves = flow.derived[key], {own.name: own for own in found if not own.node}
-        return cls(label, trace, {name: leaves[name] for name in trace.inputs})
+    def of(cls, flow: Dataflow, ancestry: Ancestry, label: str, view: View) -> Segment:
+        if (key := (cls, label, view.name, ancestry.nodes)) not in flow.derived:
+            nodes = (flow.nodes[at] for at in sorted(ancestry.nodes))
+            flow.derived[key] = segment_trace(nodes, {label: view})
+        trace = flow.derived[key]
+        return cls(label, trace, {name: ancestry.leaves[name] for name in trace.inputs})
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -134,22 +120,24 @@ class Segment:
         run = dataclasses.replace(self.run(expected), trace=trace)
         return compare(run, arguments, GraphOutputs({self.label: actual}), criteria)
 
-    def passes_at_once(self, actual: Tensor, criteria: Criteria) -> bool:
-        """Whether the verdict's rules pass every element without any jittered replay."""
-        quick = dataclasses.replace(criteria, sampling=False)
+    def passes(self, actual: Tensor, criteria: Criteria) -> bool:
         with ignoring(MemoryError, *FAILURES):
-            return judge_trace(*self._with_uncertain_anchors(), [actual], quick).passed
+            return judge_trace(*self._with_uncertain_anchors(), [actual], criteria).passed
         return False
 
     def _with_uncertain_anchors(self) -> tuple[Trace, dict[str, Any]]:
         """The trace and its arguments, with steps that tell the verdict how sure each input is."""
         arguments, doubts = {}, []
         for name, known in self.leaves.items():
-            is_soft = known.is_soft and bool(unit_of(known.value))
-            doubts.append((is_soft, known.radius is not None))
+            is_soft, radius = known.is_soft and bool(unit_of(known.value)), known.radius
+            if is_soft and known.value.dtype == torch.float16:
+                # A stored zero may be a value that underflowed, which a fused kernel went on with.
+                least = torch.full_like(known.value, _LEAST_FLOAT16)
+                radius = least if radius is None else least + radius
+            doubts.append((is_soft, radius is not None))
             arguments[f"{name} stored" if any(doubts[-1]) else name] = known.value
-            if known.radius is not None:
-                arguments[f"{name} radius"] = known.radius
+            if radius is not None:
+                arguments[f"{name} radius"] = radius
         if (key := tuple(doubts)) not in self.trace.derived:
             self.trace.derived[key] = _with_doubts(self.trace, tuple(arguments), doubts)
         return self.trace.derived[key], arguments
@@ -217,11 +205,10 @@ class CarryOver:
         other._entries, other._copies = dict(self._entries), dict(self._copies)
         return other
 
-    def add(
-        self, name: str, real: Logged, *, is_soft: bool, is_served: bool, is_same: bool = True
-    ) -> None:
+    def add(self, anchor: EagerValue, real: Logged, *, is_served: bool) -> None:
         assert real.tensor is not None
-        self._entries[name] = _Carried(real.without_copy(), is_soft, is_served, is_same)
+        name, is_same = anchor.name, anchor.replaces is None
+        self._entries[name] = _Carried(real.without_copy(), anchor.is_soft, is_served, is_same)
         self._claims[real.number] += 1
         if (is_served or real.sources is None) and name not in self._copies:
             self._copies[name] = real.tensor
@@ -280,22 +267,19 @@ class CarryOver:
         if entry is None or known.has_drifted:
             return known
         if copy is not None:  # the forward has judged this very tensor
-            return self._anchor(known.name, Form.of(known.value).holding(copy), known.value)
+            anchor = self._anchor(known.name, Form.of(known.value).holding(copy))
+            if not is_equal(anchor.value, known.value):
+                anchor.replaces = known.ancestry().final()
+            return anchor
         is_same = digest(known.value) == entry.real.digest
         return self._anchor(known.name, known.value) if is_same else known
 
     def differs(self, name: str, real: Logged) -> bool:
         return name not in self._entries or self._entries[name].real.digest != real.digest
 
-    def _anchor(self, name: str, tensor: Tensor, replaced: Tensor | None = None) -> EagerValue:
-        is_soft = self._entries[name].is_soft
-        return EagerValue(
-            name,
-            tensor,
-            is_soft=is_soft,
-            replaced=replaced,
-            unit=unit_of(tensor) if is_soft else 0.0,
-        )
+    def _anchor(self, name: str, tensor: Tensor) -> EagerValue:
+        unit = unit_of(tensor) if self._entries[name].is_soft else 0.0
+        return EagerValue(name, tensor, unit=unit, is_soft=bool(unit))
 
 
 # Samples that are this close are worth a look at the whole tensors, for this many candidates.
@@ -340,6 +324,7 @@ class Anchors:
     ) -> None:
         self.flow, self.log, self.scope = Dataflow.of(run.trace, arguments), log, scope
         self.forward, self.carry = forward, carry
+        self._quick = dataclasses.replace(scope.criteria, sampling=False)
         # From a value to the number of the logged tensor that last replaced it, or else to None.
         self.partners: dict[str, int | None] = (
             self.flow.derived.setdefault(Anchors, {}) if scope.is_real else {}
@@ -375,16 +360,9 @@ class Anchors:
 
     def settle(self, known: EagerValue) -> EagerValue:
         """The anchor that takes the place of a new value, or else the value itself."""
-        if not self.log.accepts(known.value):
-            return known
-        for real in self._candidates(known):
-            assert real.tensor is not None
-            tensor = Form.of(known.value).holding(real.tensor)
-            is_same = is_equal(tensor, known.value)
-            if self._may_replace(known, tensor, is_same=is_same) and not _is_echo(known, real):
+        for real, tensor in self._candidates(known):
+            if anchor := self._anchor_if_right(known, real, tensor):
                 self.partners[known.name] = real.number
-                anchor = self.anchor(known, real, tensor, is_same=is_same)
-                anchor.replaced = None if is_same else known.value
                 if known.name in self.output_values:
                     self._look_alikes[known.name] = self._others_that_fit(known, real)
                 return anchor
@@ -393,50 +371,69 @@ class Anchors:
             return self.forward.as_before(known)
         return known
 
+    def _candidates(self, known: EagerValue) -> Iterator[tuple[Logged, Tensor]]:
+        """A graph launches the same kernels at every call, so last time's partner comes first."""
+        number = self.partners.get(known.name, -1)
+        if number is None or not self.log.accepts(known.value):
+            return
+        form, last = Form.of(known.value), self.log.numbered(number)
+        if last and last.form.kind == form.kind:
+            yield last, last.like(form)
+        near = self.log.nearest(known.value, ALIKE)
+        if _picks(known):  # a sort may give its ties in quite another order
+            alike, own = self.log.values(form.kind), digest(known.value)
+            near += (v for v in alike if not v.is_paired and v.digest == own and v not in near)
+        if last not in near[:CANDIDATES]:
+            self.partners[known.name] = None
+        yield from ((real, real.like(form)) for real in near[:CANDIDATES] if real is not last)
+
+    def _anchor_if_right(
+        self, known: EagerValue, real: Logged, tensor: Tensor
+    ) -> EagerValue | None:
+        is_undefined = known.node and ops.is_uninitialized(known.node.op)
+        if is_undefined or self._has_other_zeros(known, tensor):
+            return None
+        # If this tensor has only nearly fitted an operand, then that it fits again is no evidence.
+        leaves = known.ancestry().leaves.values() if real.is_paired else ()
+        is_echo = any(leaf.partner is real and leaf.replaces for leaf in leaves)
+        if not is_echo and is_equal(tensor, known.value):
+            return self.anchor(known, real, tensor)
+        nearest = known.ancestry()
+        # Only `judge` undoes a suspect, since that acquits it.
+        may_undo = self.suspects.keys().isdisjoint(nearest.leaves.values())
+        for ancestry in (not is_echo and nearest, may_undo and nearest.undone()):
+            if ancestry and self.is_near(known, tensor, ancestry):
+                return self.anchor(known, real, tensor, ancestry)
+        return None
+
     def _others_that_fit(self, known: EagerValue, chosen: Logged) -> list[Tensor]:
         """The gradients of many layers' biases can be within rounding of each other.
 
         Any may become the anchor of an output, and the output is right if it is another of them.
         """
         near = (v for v in self.log.nearest(known.value, ALIKE) if v is not chosen)
-        tensors = (Form.of(known.value).holding(real.tensor) for real in near)  # type: ignore[arg-type]
-        return [own for own in tensors if self._may_replace(known, own, is_same=False)]
+        tensors = (real.like(Form.of(known.value)) for real in near)
+        return [
+            own
+            for own in tensors
+            if not self._has_other_zeros(known, own) and self.is_near(known, own, known.ancestry())
+        ]
 
-    def _candidates(self, known: EagerValue) -> Iterator[Logged]:
-        """A graph launches the same kernels at every call, so last time's partner comes first."""
-        number = self.partners.get(known.name, -1)
-        if number is None:
-            return
-        last = self.log.numbered(number)
-        if last and last.form.kind == Form.of(known.value).kind:
-            yield last
-        near = self.log.nearest(known.value, ALIKE)[:CANDIDATES]
-        if last not in near:
-            self.partners[known.name] = None
-        yield from (real for real in near if real is not last)
-
-    def _may_replace(self, known: EagerValue, tensor: Tensor, *, is_same: bool) -> bool:
-        is_undefined = known.node and ops.is_uninitialized(known.node.op)
-        if is_undefined or self._has_other_zeros(known, tensor):
-            return False
+    def is_near(self, known: EagerValue, tensor: Tensor, ancestry: Ancestry) -> bool:
+        """Whether the verdict takes this tensor for the value, NaNs and all."""
         # Under a tolerance of the user's own, no rounding of ours may be taken for granted.
-        if is_same or not self.scope.criteria.automatic:
-            return is_same
-        if tensor.is_floating_point():
-            return self.is_near(known, tensor)
-        # Rounding may have flipped a mask or a choice of experts, and all that follows from it.
-        if not known.unit or (tensor != known.value).sum() > 4 + tensor.numel() * ALIKE:
+        if not self.scope.criteria.automatic:
             return False
-        found = self._segment(known).judge(tensor, known.value, self.scope.criteria)
-        return not (found.differences or found.undecided)
-
-    def is_near(self, known: EagerValue, tensor: Tensor) -> bool:
-        """Whether the verdict's cheap rules take this tensor for the value, NaNs and all."""
-        is_rounding = self._segment(known).passes_at_once(tensor, self.scope.criteria)
+        # Rounding or a tie may have changed a mask or a choice of experts, and all that follows
+        # from it. Only that is worth jittered replays.
+        is_choice = not tensor.is_floating_point()
+        if is_choice and not _picks(known):
+            flips = (tensor != known.value).sum()
+            if not known.unit or flips > 4 + tensor.numel() * ALIKE:
+                return False
+        segment = Segment.of(self.flow, ancestry, known.name, View.whole(known.name))
+        is_rounding = segment.passes(tensor, self.scope.criteria if is_choice else self._quick)
         return is_rounding and newly_not_finite(tensor, known.value) is None
-
-    def _segment(self, known: EagerValue) -> Segment:
-        return Segment.of(self.flow, known.name, known, View.whole(known.name))
 
     def _has_other_zeros(self, known: EagerValue, tensor: Tensor) -> bool:
         return known.name in self._signed and flipped_zeros(tensor, known.value) is not None
@@ -446,11 +443,11 @@ class Anchors:
         known: EagerValue,
         real: Logged,
         tensor: Tensor,
+        replaces: Ancestry | None = None,
         *,
         hard: bool = False,
-        is_same: bool = True,
     ) -> EagerValue:
-        """Replaces a value that has been found right by the real one."""
+        """Replaces a value by the real one. It takes the value's ancestry if the two differ."""
         self.verify(known)
         if real.sources is not None and not real.is_paired:
             self.reached = max(self.reached, real.position)
@@ -459,13 +456,12 @@ class Anchors:
         # it may only look like a value that a kernel has computed.
         is_exact = hard or (real.sources is not None and (not known.node or known.node.is_library))
         unit = 0.0 if is_exact else unit_of(tensor)
-        anchor = EagerValue(known.name, tensor, partner=real, is_soft=bool(unit), unit=unit)
+        anchor = EagerValue(known.name, tensor, unit=unit, partner=real, is_soft=bool(unit))
+        anchor.replaces = replaces and replaces.final()
         if self.forward and known.node and not self.is_own(known.node):
             anchor.has_drifted = self.forward.differs(known.name, real)
         if self.carry:
-            self.carry.add(
-                known.name, real, is_soft=anchor.is_soft, is_served=hard, is_same=is_same
-            )
+            self.carry.add(anchor, real, is_served=hard)
         return anchor
 
     def adopt(self, names: Sequence[str], values: Sequence[Logged]) -> None:
@@ -473,7 +469,7 @@ class Anchors:
             if real.tensor is None:
                 self.lack(SkipReason(Reason.GRAPH_MEMORY))
             else:
-                tensor = self.flow.forms[name].holding(real.tensor)
+                tensor = real.like(self.flow.forms[name])
                 self.known[name] = self.anchor(EagerValue(name, None), real, tensor, hard=True)
 
     def verify(self, known: EagerValue) -> None:
@@ -496,16 +492,20 @@ class Anchors:
         ):
             self.verify(known)
             return Comparison()
-        segment = Segment.of(self.flow, label, known, view)
-        found = segment.judge(actual, expected, dataclasses.replace(criteria, sampling=False))
+        ancestry = known.ancestry()
+        segment = Segment.of(self.flow, ancestry, label, view)
+        found = segment.judge(actual, expected, self._quick)
         if found.undecided:
             # A value on the way may have lacked its anchor by chance, so the next call looks again.
-            for own in known.ancestry():
-                if self.partners.get(own.name, -1) is None:
-                    del self.partners[own.name]
+            for name in (name for at in ancestry.nodes for name in self.flow.nodes[at].makes):
+                if self.partners.get(name, -1) is None:
+                    del self.partners[name]
             found = segment.judge(actual, expected, criteria)
-        if found.differences and self._clears_suspects(segment, known, view, actual):
-            found = Comparison()
+        if found.differences and (undone := ancestry.undone()):
+            own = Segment.of(self.flow, undone, label, view).judge(actual, None, criteria)
+            if not (own.differences or own.undecided):
+                found = own
+                self._acquit(ancestry.leaves.values())
         self.verify(known)
         if found.undecided or found.ill_conditioned:
             self.remarks.append(dataclasses.replace(found, differences=(), not_finite=()))
@@ -514,35 +514,20 @@ class Anchors:
         finding = Excerpt(segment.run(expected), segment.arguments, actual, key, view.value)
         return Comparison(found.differences, excerpts=(finding,))
 
-    def _clears_suspects(
-        self, segment: Segment, known: EagerValue, view: View, actual: Tensor
-    ) -> bool:
-        """Whether the value is right after all, if eager keeps its own values for the suspects.
+    def _acquit(self, anchors: Iterable[EagerValue]) -> None:
+        """What follows from these has agreed with eager's own values, so none of them is wrong.
 
         A pass may move a factor across a matmul, and then only its operand and result differ. Or
-        the call that the suspect came from was another one, with the same weight.
+        the call that a suspect came from was another one, with the same weight.
         """
-        if not any(leaf.eagers_own for leaf in segment.leaves.values()):
-            return False
-        suspects = [self.suspects[k] for k in segment.leaves.values() if k in self.suspects]
-        own = Segment.of(self.flow, segment.label, known, view, undoing=True)
-        found = own.judge(actual, None, self.scope.criteria)
-        if found.differences or found.undecided:
-            return False
-        self.suspects = {
-            k: v for k, v in self.suspects.items() if not any(v is s for s in suspects)
-        }
-        return True
+        cleared = {id(self.suspects[own]) for own in anchors if own in self.suspects}
+        self.suspects = {k: v for k, v in self.suspects.items() if id(v) not in cleared}
 
 
-def _is_echo(known: EagerValue, real: Logged) -> bool:
-    """Whether the value is computed from an anchor for which this very tensor only nearly fits.
-
-    That the two then agree, as after `* 1`, is no evidence. It must keep that anchor's doubt.
-    """
-    return real.is_paired and any(
-        leaf.partner is real and leaf.replaced is not None for leaf in known.ancestry()
-    )
+def _picks(known: EagerValue) -> bool:
+    """Whether the value is the indices of a sort or the like."""
+    is_index = known.node is not None and known.value.dtype == torch.int64
+    return is_index and ops.base_name(known.node.op) in PICKERS  # type: ignore[union-attr]
 
 
 def _agrees_at_once(label: str, actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
