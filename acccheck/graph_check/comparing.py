@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ..base.copies import has_memory
 from ..base.devices import crowds_the_job, main_device
 from ..base.errors import ignoring
 from ..base.isolation import isolated
@@ -291,11 +292,11 @@ class EagerRuns:
         self.can_run_late = False  # whether it is known to have no effect, draw or write
         self._graph, self._caches = graph, caches
         self._kept: dict[Hashable, Run] = {}
+        self._by_address = graph.reads_beyond_views
 
     def of(self, call: GraphCall) -> Run:
         """With the backward if the call has tangents. It raises Skip where there is no run."""
-        key = _form_of(call)
-        if (run := self._kept.get(key)) is not None:
+        if (run := self._kept.get(_form_of(call, self._by_address))) is not None:
             return run
         run = call.trace(self.function)
         if run.error and call.tangents:
@@ -307,6 +308,8 @@ class EagerRuns:
             self.undefined = _undefined_outputs(run.trace)
             self.can_run_late = not (self.written or run.trace.effects)
         if needs_anchors(run) and not run.error and not _depends_on_data(run.trace):
+            self._by_address |= any(ops.base_name(s.op) in ops.BY_ADDRESS for s in run.trace.steps)
+            key = _form_of(call, self._by_address)
             self._kept = dict([*self._kept.items(), (key, _without_values(run))][-_KEPT:])
         return run
 
@@ -318,16 +321,17 @@ class EagerRuns:
         return self._graph
 
 
-def _form_of(call: GraphCall) -> Hashable:
-    """All that a trace of the call can depend on, but for the elements of its tensors."""
+def _form_of(call: GraphCall, by_address: bool) -> Hashable:
+    """All that a trace of the call can depend on, but for the elements of its tensors.
+
+    Where an input starts in its storage matters to a trace that goes `by_address`, and to inputs
+    that share a storage. Otherwise the batches that are cut from one tensor can share a trace.
+    """
     values = call.values
-    forms = tuple(
-        (name, Form.of(value), value.layout == torch.strided and value.storage_offset())
-        if isinstance(value, Tensor)
-        else (name, repr(value))
-        for name, value in values.items()
-    )
-    shared = tuple(map(tuple, sharing_storage(values)))
+    forms = tuple((k, Form.of(v) if isinstance(v, Tensor) else repr(v)) for k, v in values.items())
+    groups = sharing_storage(values)
+    groups += ([k] for k, v in values.items() if by_address and has_memory(v))
+    shared = tuple(tuple((k, values[k].storage_offset()) for k in names) for names in groups)
     autocast = tuple(call.autocast.items()), tuple(call.backward_autocast.items())
     return forms, shared, autocast, call.leaves, call.interior, call.borrowed, call.default_dtype
 

@@ -178,6 +178,6 @@ def test_a_large_graph_is_recorded_once_for_each_form_of_its_inputs():
         mock.patch.object(call_comparison.GraphCall, "trace", autospec=True) as traced,
     ):
         traced.side_effect, step = trace, compiled(deep)
-        for _ in range(4):
-            step(torch.randn(5, requires_grad=True)).backward()
+        for batch in torch.randn(4, 5):  # each starts at another place in the storage
+            step(batch.requires_grad_()).backward()
     assert traced.call_count == 2 and tally(report) == (8, 0, [])

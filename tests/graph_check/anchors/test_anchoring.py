@@ -124,24 +124,50 @@ def test_a_kernel_may_go_on_with_a_value_that_it_stored_as_a_float16_zero(factor
     assert anchoring.finish(real.run(labels)).is_wrong != is_right
 
 
-def test_a_value_keeps_the_doubt_of_an_anchor_that_is_only_a_neighbour():
-    """The log has only the quotient, which is near enough to take the place of the dividend."""
+@pytest.mark.parametrize(
+    "then", [lambda y: y, lambda y: y * 1 + 0, torch.square], ids=["output", "echo", "later"]
+)
+@pytest.mark.parametrize(
+    "step", [lambda y, size: y / size, lambda y, size: y + 1.5 * (1 - size)], ids=["scale", "shift"]
+)
+def test_an_anchor_that_was_only_a_neighbour_is_undone(step, then):
+    """The log has only the value after a small step, which passes as the value before it.
+
+    Eager's roundings bring some of its elements nearer to that neighbour than to the truth.
+    """
     torch.manual_seed(0)
-    x, mask = torch.rand(8, 8) + 1, torch.ones(8, 1)
+    args = [torch.rand(64, 64) + 1.5, *(1 + torch.randn(14, 64, 64) / 50)]
+    args = [tensor.bfloat16() for tensor in args]
 
-    def long_product(x):
-        """Its roundings allow a little more than 2%."""
-        return functools.reduce(torch.mul, [x / x] * 12, x)
+    def eager(*factors):
+        return then(step(functools.reduce(torch.mul, factors), 0.9778))
 
-    def eager(x, mask):
-        return long_product(x) * mask / 0.9778
+    def fused(size):
+        def kernels(*factors):
+            product = functools.reduce(torch.mul, [factor.float() for factor in factors])
+            return then(step(product, size).bfloat16())
 
-    def fused(divisor):
-        return lambda x, mask: (x.float() * mask / divisor).bfloat16()
+        return kernels
 
-    args = [tensor.bfloat16() for tensor in (x, mask)]
     assert not compared(eager, fused(0.9778), *args).differences
-    assert compared(eager, fused(0.8), *args).differences
+    assert compared(eager, fused(0.85), *args).differences
+
+
+@pytest.mark.parametrize(("factor", "is_right"), [(1.0, True), (1.001, False)])
+def test_eager_goes_on_from_the_real_order_of_ties(factor, is_right):
+    """Tokens are sorted by their expert. With the order left open, any row could pass for any."""
+    torch.manual_seed(0)
+    experts, x, weight = torch.randint(4, (32,)), torch.randn(32, 8), torch.randn(8, 8)
+
+    def eager(experts, x, weight):
+        return x[experts.sort().indices].sin() @ weight
+
+    def unstable(experts, x, weight):
+        order = (experts * 32 - torch.arange(32)).sort().indices
+        return (x[order].sin() * factor) @ weight
+
+    found = compared(eager, unstable, experts, x, weight)
+    assert found.is_wrong != is_right and not found.ill_conditioned
 
 
 def test_an_output_may_round_differently_from_a_library_result_that_equals_eagers():
