@@ -81,10 +81,8 @@ def _intercept(target: Any) -> tuple[Hashable, str, Any]:
         return op, op.name(), target
     function = registry.kernel_function(target)
     if not isinstance(target, str) and (function is target or not inspect.isfunction(function)):
-        raise TypeError(
-            "expected a Triton kernel or its name, an autograd.Function or a custom op, "
-            f"not {target!r}"
-        )
+        expected = "a Triton kernel or its name, an autograd.Function or a custom op"
+        raise TypeError(f"expected {expected}, not {target!r}")
     _KERNEL_PATCHES.install()
     if isinstance(target, str):
         return target, target, None
@@ -156,7 +154,7 @@ def _begin_function(function: Any, args: Sequence[Any], kwargs: Any) -> LiveCall
     if function.__name__ in _ops:
         # Torch makes a Function for each custom op, whose last argument holds the keywords.
         op = _ops[function.__name__][0]
-        return begin(op, lambda: _node_arguments(op, args), is_backward=True)
+        return begin(op, lambda: _node_arguments(op, args), backward=True)
     return begin(function, lambda: _function_arguments(function, args, kwargs))
 
 

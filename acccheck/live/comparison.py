@@ -29,7 +29,7 @@ from ..base.skips import Reason, Skip
 from ..graph_check.beside import may_listen
 from ..graphs.call import autocast, autocast_now
 from ..kernel_check.patterns import describe_mismatch
-from ..reference import registry
+from ..reference.registry import HandwrittenJudge, Registration, find
 from ..report.findings import Finding, Place
 from ..report.records import FailureKind, KernelRecord
 from ..session import activation
@@ -43,6 +43,11 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Arguments = tuple[dict[str, Any], dict[str, Any]]
 
 _OVERWRITTEN = " (overwritten; `overwrites=` allows that)"
+# For each result of a reference, whether it requires a gradient; None if it is not to be compared.
+_Due = dict[str, bool | None]
+# A value of the real call: its label in `FlatCall.values`, its name in the log, and the tensor.
+_Actual = tuple[str, str, Tensor]
+
 _RESULT = "result {}".format
 # The verdict keeps a float64 replay of the reference's tensors, and their bounds beside it.
 _BYTES_PER_ELEMENT = 16
@@ -80,18 +85,16 @@ class _Allowance:
 
 
 @untraced
-def begin(
-    key: Hashable, bind: Callable[[], Arguments], *, is_backward: bool = False
-) -> LiveCall | None:
+def begin(key: Hashable, bind: Callable[[], Arguments], backward: bool = False) -> LiveCall | None:
     """Saves what a call is about to get. None if it is not to be checked.
 
-    `key` is that of its registration, if it has one. With `is_backward`, only that pass is checked.
+    `key` is that of its registration, if it has one. With `backward`, only that pass is checked.
     """
-    if not (registration := registry.find(key)) or not (session := activation.for_call()):
+    if not (registration := find(key)) or not (session := activation.for_call()):
         return None
     is_ours = calling_thread() is not threading.current_thread()  # as in a graph's eager run
     if session.settings.mode == "check" and not is_ours and (may_listen() or is_capturing()):
-        live = LiveCall(session, registration, is_backward)
+        live = LiveCall(session, registration, backward)
         with live.guarded():
             return live if live.save(*bind()) else None
     return None
@@ -105,10 +108,8 @@ class LiveCall:
     copies wait in the host's memory, and only the call's autograd node holds them.
     """
 
-    def __init__(
-        self, session: Session, registered: registry.Registration, is_backward: bool
-    ) -> None:
-        self._session, self._registration, self._is_backward = session, registered, is_backward
+    def __init__(self, session: Session, registration: Registration, is_backward: bool) -> None:
+        self._session, self._registration, self._is_backward = session, registration, is_backward
         self._allowance = session.state_for(LiveCall, lambda: _Allowance(session.settings.budget))
         self._watch: launch_watch.LaunchWatch | None = None
         self._autocast = autocast_now(filter(None, [torch.accelerator.current_accelerator()]))
@@ -233,17 +234,12 @@ class LiveCall:
             results = tree_leaves(self._flat.apply(self._registration.run, tensors))
         return {_RESULT(at): value for at, value in enumerate(results)}
 
-    def _rehearse(
-        self, reference: FlatCall, tensors: Tensors
-    ) -> tuple[dict[str, bool | None], list[str]]:
-        """Which results the reference gives, and which arguments it writes to.
-
-        A result has whether it requires a gradient, or None if it is not to be compared.
-        """
+    def _rehearse(self, reference: FlatCall, tensors: Tensors) -> _Due:
+        """Finds out what the reference returns and writes to. It keeps none of those tensors."""
         elements = self._session.settings.memory_cap(self._device) // _BYTES_PER_ELEMENT
         try:
             limits = SizeLimits(elements, elements)
-            returned, written, tape = reference.rehearse(tensors, limits=limits, of_graph=True)
+            returned, tape = reference.rehearse(tensors, limits=limits, of_graph=True)
         except (TooLarge, MemoryError, torch.OutOfMemoryError):
             raise Skip(Reason.MEMORY) from None
         except Exception as error:
@@ -251,76 +247,69 @@ class LiveCall:
             raise Skip(Reason.NO_REFERENCE, f"the one registered raised {error!r}") from None
         if tape.random:
             raise Skip(Reason.UNKNOWN_RNG, "the reference draws random numbers")
-        return {k: getattr(v, "requires_grad", None) for k, v in returned.results.items()}, written
+        return {label: getattr(x, "requires_grad", None) for label, x in returned.results.items()}
 
     def _compare_results(self, results: Tensors) -> None:
-        due, written = self._rehearse(reference := FlatCall(self._run_reference), self._copies)
+        reference = FlatCall(self._run_reference)
+        due = self._rehearse(reference, self._copies)
         if results.keys() - due.keys():
             raise Skip(Reason.NO_REFERENCE, "it has too few results; None leaves one unchecked")
         # A kernel has no results, though its reference may be `lambda: out.copy_(...)`.
-        given = [label for label in due if results and due[label] is not None]
+        given, written = [k for k in due if results and due[k] is not None], reference.written
         if not (given or written):
             raise Skip(Reason.NO_REFERENCE, "the one registered writes and returns no tensor")
         if not results.keys() >= set(given):
             raise Skip(Reason.NO_REFERENCE, "the one registered returns a tensor too many")
-        actual = {label: results[label] for label in given}
-        words = {_RESULT(0): "the result"} if list(results) == [_RESULT(0)] else {}
+        is_single = list(results) == [_RESULT(0)]
+        actual = [(label, "the result" if is_single else label, results[label]) for label in given]
+        actual += [(call.after_call(name), name, self._given[name]) for name in written]
         shared = {storage_key(self._given[name]) for name in written}
         for name, tensor in self._given.items():
-            is_kept = has_memory(tensor) and storage_key(tensor) not in shared
-            is_kept = is_kept and name not in self._registration.overwrites
-            if name in written or (is_kept and not is_equal(tensor.detach(), self._copies[name])):
-                actual[call.after_call(name)] = tensor
-                words[call.after_call(name)] = name if name in written else name + _OVERWRITTEN
-        self._judge(reference, self._copies, actual, words)
+            if has_memory(tensor) and storage_key(tensor) not in shared:
+                actual += self._overwritten(name, name, tensor, self._copies[name])
+        self._judge(reference, self._copies, actual)
 
-    def _compare_gradients(
-        self, tangents: Tensors, copies: Tensors, gradients: dict[str, Any]
-    ) -> None:
+    def _compare_gradients(self, tangents: Tensors, copies: Tensors, gradients: Tensors) -> None:
         inputs = {name: copy.to(self._devices[name]) for name, copy in self._copies.items()}
-        wanted = [name for name in self._wanted if name in gradients]
-        due, _ = self._rehearse(reference := FlatCall(self._run_reference, wanted), inputs)
-        has_gradient = {call.incoming_of(label): own for label, own in due.items()}
-        if any(has_gradient.get(label) is None and copy.any() for label, copy in copies.items()):
+        reference = FlatCall(self._run_reference, [own for own in self._wanted if own in gradients])
+        due = {call.incoming_of(k): own for k, own in self._rehearse(reference, inputs).items()}
+        if any(due.get(label) is None and copy.any() for label, copy in copies.items()):
             raise Skip(Reason.GRADIENTS, "one arrives at a result that the reference leaves out")
-        if not wanted:
+        if not reference.wanted:
             raise Skip(Reason.GRADIENTS, "the reference takes no argument that needs one")
-        if not any(map(has_gradient.get, copies)):
+        if not any(map(due.get, copies)):
             raise Skip(Reason.GRADIENTS, "the reference's results have none")
-        actual = {
-            call.gradient_of(name): _conformed(gradients[name], inputs[name]) for name in wanted
-        }
-        kept = () if INCOMING in self._registration.overwrites else tangents
-        changed = {
-            call.after_call(k): tangents[k] for k in kept if not is_equal(tangents[k], copies[k])
-        }
-        words = dict.fromkeys(changed, INCOMING + _OVERWRITTEN)
-        self._judge(reference, {**inputs, **copies}, actual | changed, words)
+        labels = {call.gradient_of(name): name for name in reference.wanted}
+        actual = [(k, k, _conformed(gradients[name], inputs[name])) for k, name in labels.items()]
+        for label, tangent in tangents.items():
+            actual += self._overwritten(label, INCOMING, tangent, copies[label])
+        self._judge(reference, {**inputs, **copies}, actual)
 
-    def _judge(
-        self, reference: FlatCall, inputs: Tensors, actual: Tensors, words: dict[str, str]
-    ) -> None:
-        """Compares labelled values. `words` has other names for some of them, for the log."""
+    def _overwritten(self, name: str, keyword: str, now: Tensor, before: Tensor) -> list[_Actual]:
+        """A tensor that the reference leaves alone is compared only if the call has changed it."""
+        is_fine = keyword in self._registration.overwrites or is_equal(now.detach(), before)
+        return [] if is_fine else [(call.after_call(name), keyword + _OVERWRITTEN, now)]
 
+    def _judge(self, reference: FlatCall, inputs: Tensors, actual: Sequence[_Actual]) -> None:
         def expected(*tensors: Tensor) -> list[Tensor]:
             values = reference.values(inputs, tensors)
-            return [values[label] for label in actual]
+            return [values[label] for label, _, _ in actual]
 
-        settings, outputs = self._session.settings, [value.detach() for value in actual.values()]
+        settings, outputs = self._session.settings, [value.detach() for _, _, value in actual]
         options = settings.tolerance, settings.comparator, settings.max_memory
-        verdict = registry.HandwrittenJudge(expected, *options)(list(inputs.values()), outputs)
+        verdict = HandwrittenJudge(expected, *options)(list(inputs.values()), outputs)
         if verdict.undecided:
             raise Skip(Reason.UNDECIDED, verdict.undecided)
         if verdict.passed:
             self._session.count_pass(self._record(), verdict.ill_conditioned)
             return
-        names, wrong = [words.get(label, label) for label in actual], verdict.mismatches
-        differences = [
-            f"Wrong in {names[own.output]}: {describe_mismatch(verdict, at, outputs[own.output])}."
-            for at, own in enumerate(wrong)
-        ]
-        kind, labels = FailureKind.HANDWRITTEN, [names[own.output] for own in wrong]
-        self._fail(kind=kind, mismatches=wrong, labels=labels, differences=differences)
+        names, differences = [], []
+        for at, wrong in enumerate(verdict.mismatches):
+            names.append(actual[wrong.output][1])
+            pattern = describe_mismatch(verdict, at, outputs[wrong.output])
+            differences.append(f"Wrong in {names[-1]}: {pattern}.")
+        kind, mismatches = FailureKind.HANDWRITTEN, verdict.mismatches
+        self._fail(kind=kind, mismatches=mismatches, labels=names, differences=differences)
 
     def _fail(self, **facts: Any) -> None:
         session, record = self._session, self._record()

@@ -107,7 +107,7 @@ class FlatCall:
     it writes to. The verdict then calls `values`, as often as it likes:
 
         call = FlatCall(lambda tensors: {"result": tensors["x"].exp()}, wanted=["x"])
-        returned, written, tape = call.rehearse({"x": x})
+        returned, tape = call.rehearse({"x": x})
         expected = call.values(["x", incoming_of("result")], [x, dy])
         expected["result"], expected[after_call("x")], expected[gradient_of("x")]
     """
@@ -118,6 +118,7 @@ class FlatCall:
     # For the length of a run, each of these has the data of the tensor with its name.
     held: Mapping[str, Held] = dataclasses.field(default_factory=dict)
     state: Sequence[Any] = ()  # what is put back after a run
+    written: Collection[str] = ()  # the tensors that it writes to, once it has been rehearsed
 
     @contextlib.contextmanager
     def run(self, tensors: Tensors) -> Iterator[Returned]:
@@ -142,11 +143,11 @@ class FlatCall:
             echoed = {label for label, result in results.items() if id(result) in own_ids}
             yield Returned(results, {name: t.detach() for name, t in given.items()}, leaves, echoed)
 
-    def rehearse(self, tensors: Tensors, **options: Any) -> tuple[Returned, list[str], Tape]:
+    def rehearse(self, tensors: Tensors, **options: Any) -> tuple[Returned, Tape]:
         """Records a forward pass on copies, with the `options` of `record`.
 
-        Also gives the tensors that it wrote to, which are `cloned` from now on. The recorder raises
-        for a bad index where a GPU would assert.
+        The tensors that prove to be `written` are `cloned` from now on. The recorder raises for a
+        bad index where a GPU would assert.
         """
         passes = []
 
@@ -159,9 +160,9 @@ class FlatCall:
         copies = [t if name in self.cloned else copy_values([t])[0] for name, t in tensors.items()]
         _, tape = record(forward, copies, **options)
         steps = dict(zip(tensors, map(tape.ancestors, tape.outputs), strict=True))
-        written = [name for name in tensors if len(steps[name]) > (name in self.cloned)]
-        self.cloned = {*self.cloned, *written}
-        return passes[0], written, tape
+        self.written = [name for name in tensors if len(steps[name]) > (name in self.cloned)]
+        self.cloned = {*self.cloned, *self.written}
+        return passes[0], tape
 
     def values(self, names: Iterable[str], tensors: Sequence[Tensor]) -> dict[str, Any]:
         """The results, every tensor after the call, and the gradients for those that come in."""
@@ -178,10 +179,10 @@ class PairedCall:
     count as one tensor, so that the reference runs with the kernel's values.
     """
 
-    def __init__(
-        self, functions: Sequence[Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-    ) -> None:
-        self._functions = functions
+    def __init__(self, functions: Sequence[Any], args: Any, kwargs: Mapping[str, Any]) -> None:
+        if not isinstance(args, Tensor | tuple | list):
+            raise InputError(f"the arguments must be a tuple, not {type(args).__name__}")
+        self._functions, args = functions, [args] if isinstance(args, Tensor) else args
         args = [tuple(arg) if isinstance(arg, torch.Size) else arg for arg in args]
         enough = (names for names in map(positional_names, functions) if len(names) >= len(args))
         names = next(enough, [f"args[{at}]" for at in range(len(args))])

@@ -33,6 +33,10 @@ Trial = Mapping[str, Any]
 # The arguments that are an int, a float or a bool, by name.
 Numbers = Mapping[str, Any]
 Shapes = Mapping[str, Sequence[int]]
+# Each size of the other tensors of a call, as it is in the example and as it is in a trial.
+_Sizes = Sequence[tuple[int, int]]
+# All that the reference computes from some inputs. None if it does not take them.
+_Computed = list[Tensor] | None
 
 # Telling equal sizes apart tries subsets of them, and gives up beyond this many.
 _MOST_AXES = 8
@@ -152,6 +156,8 @@ class Example:
             self.domains[name] = Domain(tensor, self._sizes(name), self._bound(name), is_distinct)
             if not self._is_free(name) or self._is_no_data(name, name in written):
                 self.domains[name].kind = ValueKind.PATTERN
+        # The first tensor is the data, which may be positive only as `torch.rand` made it.
+        self.data = [name for name in list(tensors)[:1] if self.domains[name].takes_styles]
         self._products = {name: p for name, n in call.numbers.items() if (p := self._product_of(n))}
         self.dimensions = {str(axes[0]): _dimension(axes, tape) for axes in self._groups()}
 
@@ -165,18 +171,16 @@ class Example:
         domain, style = self.domains[name], trial.get(f"{name}.values")
         new = old = domain.example
         if style is None and "values" in trial:
-            # The first tensor is the data, which may be positive only as `torch.rand` made it.
-            is_data = name == next(iter(self._tensors)) and domain.takes_styles
-            style = trial["values"] if is_data or domain.kind is ValueKind.NOISE else "fresh"
+            is_noise = name in self.data or domain.kind is ValueKind.NOISE
+            style = trial["values"] if is_noise else "fresh"
             if domain.kind is ValueKind.CONSTANT and trial["values"] == "tiny":
                 style = None  # an optimizer's zero state, beside which an epsilon shows
         if domain.kind is ValueKind.MASK:
             style = trial.get("masks", style)
         sizes = list(zip(self._sizes(name), self._sizes(name, shapes), strict=True))
         follows = not old.is_floating_point() and any(was != now for was, now in sizes)
-        if shapes[name] != old.shape or (
-            (follows or style) and domain.kind is not ValueKind.PATTERN
-        ):
+        changes = (follows or style) and domain.kind is not ValueKind.PATTERN
+        if changes or shapes[name] != old.shape:
             generator = Generator().manual_seed(zlib.crc32(f"{self._seed} {name}".encode()))
             new = domain.draw(shapes[name], style or "fresh", generator, sizes)
         if domain.kind is ValueKind.INDEX and "masked" in trial.values():
@@ -199,22 +203,20 @@ class Example:
                     yield {f"{name}.value": other}
 
     def shapes(self, trial: Trial) -> Shapes:
-        return self._shapes(
-            [(own, trial[key]) for key, own in self.dimensions.items() if key in trial]
-        )
+        changed = (name for name in self.dimensions if name in trial)
+        return self._shapes([(self.dimensions[name], trial[name]) for name in changed])
 
     def _rehearse(self, tensors: Tensors, numbers: Numbers) -> tuple[list[Tensor], list[str], Tape]:
         """All that the reference computes from these inputs, what it writes to, and its tape."""
-        with torch.no_grad(), same_random_numbers(self._seed), warnings.catch_warnings():
+        reference = self._call.side(REFERENCE, numbers)
+        with torch.no_grad(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with PlainAttention():
-                returned, written, tape = self._call.side(REFERENCE, numbers).rehearse(tensors)
-        values = returned.values(name for name in written if name not in self._call.unpaired)
-        return [value for value in values.values() if isinstance(value, Tensor)], written, tape
+            with same_random_numbers(self._seed), PlainAttention():
+                returned, tape = reference.rehearse(tensors)
+        written = [name for name in reference.written if name not in self._call.unpaired]
+        return list(ops.tensors_in(list(returned.values(written).values()))), written, tape
 
-    def _probe(
-        self, tensors: Tensors, numbers: Numbers, may_draw: bool = True
-    ) -> list[Tensor] | None:
+    def _probe(self, tensors: Tensors, numbers: Numbers, may_draw: bool = True) -> _Computed:
         """What the reference computes with these in place of the example's. None if it raises."""
         tensors = {**self._tensors, **tensors}
         with ignoring(Exception):
@@ -331,12 +333,10 @@ class Example:
 
     def _may_change(self, axes: Sequence[ExampleAxis]) -> bool:
         """Whether the reference takes these axes at twice their size, and reads the new half."""
-        products, size = self._products, axes[0].size
+        products, numbers, size = self._products, self._call.numbers, axes[0].size
         if self._doubled(axes) is None:
             # A number may equal the size by chance, as `dim=2` does.
-            self._products = {
-                k: run for k, run in products.items() if self._call.numbers[k] != size
-            }
+            self._products = {name: run for name, run in products.items() if numbers[name] != size}
             if self._products == products or self._doubled(axes) is None:
                 self._products = products
                 return False
@@ -347,7 +347,7 @@ class Example:
         pairs = zip(results or (), self._results, strict=False)
         return results is None or any(a.shape != b.shape or not is_finite(a) for a, b in pairs)
 
-    def _doubled(self, axes: Sequence[ExampleAxis], with_nan: bool = False) -> list[Tensor] | None:
+    def _doubled(self, axes: Sequence[ExampleAxis], with_nan: bool = False) -> _Computed:
         """What the reference computes if the new half of each axis repeats the old, or is NaN."""
         shapes = self._shapes([(Dimension(1, axes), 2)])
         tensors = {name: repeated(t.detach(), shapes[name]) for name, t in self._tensors.items()}
@@ -415,11 +415,7 @@ class Domain:
     """
 
     def __init__(
-        self,
-        example: Tensor,
-        sizes: Sequence[int] = (),
-        bound: int | None = None,
-        is_distinct: bool = False,
+        self, example: Tensor, sizes: Sequence[int], bound: int | None, is_distinct: bool
     ) -> None:
         self.example, self.bound, self._is_distinct = example, bound, is_distinct
         self.kind, self.is_rigid = ValueKind.PATTERN, False
@@ -463,14 +459,8 @@ class Domain:
         is_plain = not (self._normalized or self._sorted) and self.example.element_size() > 1
         return ValueKind.NOISE if is_plain and levels[0] < 0 < levels[-1] else ValueKind.RANGE
 
-    def draw(
-        self,
-        shape: Sequence[int],
-        style: str,
-        generator: Generator,
-        sizes: Sequence[tuple[int, int]] = (),
-    ) -> Tensor:
-        """New values on the CPU. `sizes` has each size of the other arguments, as (old, new).
+    def draw(self, shape: Sequence[int], style: str, generator: Generator, sizes: _Sizes) -> Tensor:
+        """New values on the CPU.
 
         `style` is one of `STYLES`, or for a mask one of `MASKS`. Raises ValueError if there are no
         such values.
@@ -509,9 +499,7 @@ class Domain:
         is_float = self.kind in (ValueKind.NOISE, ValueKind.RANGE)
         return is_float and not (self._sorted or self._normalized or self.example.itemsize == 1)
 
-    def _integers(
-        self, uniform: Tensor, generator: Generator, sizes: Sequence[tuple[int, int]]
-    ) -> Tensor:
+    def _integers(self, uniform: Tensor, generator: Generator, sizes: _Sizes) -> Tensor:
         own, top = self._own, int(self._levels[-1])
         if self.kind is ValueKind.OFFSETS:
             offsets = own * min(new for old, new in sizes if old == top) // top

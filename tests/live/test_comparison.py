@@ -198,6 +198,22 @@ def test_the_reference_runs_under_the_calls_autocast():
     assert report.conclusion == "verified"
 
 
+@pytest.mark.parametrize(("momentum", "labels"), [(0.1, []), (0.2, ["mean"])])
+def test_a_write_of_the_reference_that_no_version_counter_shows(momentum, labels):
+    class Norm(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, mean, variance):
+            mean.lerp_(x.mean(0), momentum)
+            variance.lerp_(x.var(0), 0.1)
+            return F.batch_norm(x, None, None, training=True)
+
+    acccheck.register_reference(Norm, lambda x, m, v: F.batch_norm(x, m, v, training=True))
+    with acccheck.checking() as report:
+        Norm.apply(torch.randn(16, 4), torch.ones(4), torch.ones(4))
+    assert [m["label"] for failure in report.failures for m in failure.mismatches] == labels
+    assert report.conclusion == ("failed" if labels else "verified")
+
+
 def op_with(fault=None):
     @torch.library.custom_op(f"live_test::scaled{next(_numbers)}", mutates_args=())
     def op(x: torch.Tensor, weight: torch.Tensor, *, shift: float = 1.0) -> torch.Tensor:

@@ -71,13 +71,13 @@ def ones(values):
     ],
 )
 def test_new_values_keep_what_a_kernel_may_rely_on(example, holds):
-    values = Domain(example).draw((7, 24), "fresh", generator())
+    values = Domain(example, (), None, False).draw((7, 24), "fresh", generator(), ())
     assert values.shape == (7, 24) and holds(values)
 
 
 def test_integers_stay_within_the_sizes_that_limit_them():
-    def drawn(example, size, **facts):
-        domain = Domain(torch.tensor(example), [24], **facts)
+    def drawn(example, size, bound=None, is_distinct=False):
+        domain = Domain(torch.tensor(example), [24], bound, is_distinct)
         return domain.draw((4,), "fresh", generator(), [(24, size)]).tolist()
 
     assert max(drawn([3, 20, 7, 9], 5, bound=24)) == 4

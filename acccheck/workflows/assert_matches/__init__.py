@@ -123,12 +123,9 @@ def assert_matches(
     searches: list[Search] = []
     with tqdm(desc=f"Checking {name}", unit=" inputs", disable=None, leave=False, delay=1) as bar:
         for number, own in enumerate([args, *inputs]):
-            if not isinstance(own, Tensor | tuple | list):
-                raise InputError(f"the arguments must be a tuple, not {type(own).__name__}")
-            call = PairedCall(
-                (fn, reference), [own] if isinstance(own, Tensor) else own, kwargs or {}
-            )
-            searches.append(search := Search(name, call, overwrites, fixed, seed, bar.update))
+            call = PairedCall((fn, reference), own, kwargs or {})
+            search = Search(name, call, overwrites, fixed, seed, bar.update)
+            searches.append(search)
             given = f"inputs[{number - 1}]" if number else "the example"
             try:
                 if number:

@@ -39,6 +39,7 @@ REFUSED, REJECTED = "refused by the kernel", "not valid for the reference"
 _ACCESS_COST, _STEP_COST, _ELEMENT_COST = 6e-4, 2e-3, 1e-7
 # A tensor that spans more bytes than this is copied without what lies between its elements.
 _WIDE_SPAN = 2**28
+_Values = Mapping[str, Any]  # by label
 
 
 @dataclass
@@ -88,15 +89,13 @@ class Attempt:
         self._observer = _KernelObserver(integer=int(trial.get("call") == 2))
         self._incoming: dict[str, Tensor] = {}
         self._raw: dict[str, Tensor] = {}  # what the kernel gave, in the memory that it wrote to
-        self._optional: set[str] = set()  # the results and gradients that the kernel need not give
+        self._optional: set[str] = set()  # the gradients that need not be right
         self.result = TrialResult(watch=LaunchWatch(config=trial.get("config", 0)))
 
     def run(self, overwrites: Collection[str], between: Callable[[], object]) -> TrialResult:
         """`between` is called after the kernel's forward, and before its backward."""
         with contextlib.suppress(_Stop):
-            returned, written = self._rehearse()
-            written = [name for name in written if name not in {*overwrites, *self._pair.unpaired}]
-            self._judge(self._run_kernel(returned.values(written), written, overwrites, between))
+            self._judge(self._run_kernel(self._rehearse(), overwrites, between))
         return self.result
 
     def forward(self) -> list[Tensor]:
@@ -109,22 +108,22 @@ class Attempt:
         with call.same_random_numbers(self._seed), self._observer, self._kernel.run(copies) as own:
             yield own
 
-    def _rehearse(self) -> tuple[Returned, list[str]]:
-        """The reference's forward pass, and the tensors that it writes to."""
+    def _rehearse(self) -> Returned:
+        """The reference's forward pass, which shows what the kernel must give."""
         result = self.result
         # Spelled out, attention shows what it will cost to judge.
         with self._raising_is(REJECTED), call.same_random_numbers(self._seed), PlainAttention():
-            returned, written, tape = self._reference.rehearse(self._tensors)
+            returned, tape = self._reference.rehearse(self._tensors)
         elements = sum(value.numel for value in tape.values)
         elements *= 3 if self._gradients else 1  # a backward makes twice as many
         result.cost = len(tape.steps) * _STEP_COST + elements * _ELEMENT_COST
-        result.draws, self._optional = tape.random, returned.echoed
+        result.draws = tape.random
         result.has_backward = any(map(call.requires_grad, returned.results.values()))
         held = (own.tensor for side in self._pair.held for own in side.values())
         known = set(map(id, (*returned.leaves.values(), *held)))
         leaves = (n.variable for n in _nodes_of(returned.results.values()) if call.is_leaf(n))
         result.unknown = [call.tensor_form(leaf) for leaf in leaves if id(leaf) not in known]
-        return returned, written
+        return returned
 
     def _copies(self) -> dict[str, Tensor]:
         """Those that are the example's own keep their strides, alignment and shared memory."""
@@ -143,14 +142,11 @@ class Attempt:
         return dict(zip(self._tensors, rest, strict=True)) | copies
 
     def _run_kernel(
-        self,
-        due: Mapping[str, Any],
-        written: Collection[str],
-        overwrites: Collection[str],
-        between: Callable[[], object],
+        self, rehearsed: Returned, overwrites: Collection[str], between: Callable[[], object]
     ) -> dict[str, Any]:
         """Returns what is left for the verdict: results, written arguments and gradients."""
-        result = self.result
+        result, exempt = self.result, {*overwrites, *self._pair.unpaired}
+        written = [name for name in self._reference.written if name not in exempt]
         try:
             copies = self._copies()
         except ValueError as error:
@@ -159,11 +155,8 @@ class Attempt:
         padded = (n for n in copies if self._trial.get(f"{n}.layout") in ("padded", "stepped"))
         memory = {name: _memory(copies[name]).clone() for name in padded}
         with self._raising_is(REFUSED), result.watch, self._running(copies) as returned:
-            values = returned.values(written)
-            if (values.keys() ^ due.keys()) - self._optional - returned.echoed:
-                ours, theirs = (", ".join(own) or "nothing" for own in (values, due))
-                self._stop(FAILED, f"it gives {ours}, not {theirs}")
-            values = {label: value for label, value in values.items() if label in due}
+            due = rehearsed.values(written)
+            values = self._paired(returned.values(written), due, rehearsed.echoed | returned.echoed)
             self._raw = {k: t.detach() for k, t in values.items() if isinstance(t, Tensor)}
             actual = values | {label: t.clone() for label, t in self._raw.items()}
             between()
@@ -174,7 +167,7 @@ class Attempt:
             result.kind = FailureKind.RACE
             self._stop(FAILED, "it has a race", f"The kernel {race}")
         for name in copies:
-            if name not in {*overwrites, *written, *self._pair.unpaired}:
+            if name not in exempt and name not in written:
                 self._require_intact(name, name, copies[name], self._tensors[name].detach())
         for label in () if RESULT in overwrites else self._raw:
             self._require_intact(label, RESULT, self._raw[label], actual[label])
@@ -191,7 +184,24 @@ class Attempt:
                 self._stop(FAILED, what, *self._last_store(copies[name]))
         return actual
 
-    def _tangents(self, values: Mapping[str, Any], due: Mapping[str, Any]) -> dict[str, Tensor]:
+    def _paired(self, values: _Values, due: _Values, optional: set[str]) -> dict[str, Any]:
+        """The kernel's values that the reference has too. Fails if their structures differ.
+
+        A launcher may or may not return the argument that it has written to.
+        """
+        if (values.keys() ^ due.keys()) - optional:
+            ours, theirs = (", ".join(own) or "nothing" for own in (values, due))
+            self._stop(FAILED, f"it gives {ours}, not {theirs}")
+        values = {label: value for label, value in values.items() if label in due}
+        for label, value in values.items():
+            # A number can be compared with a tensor that has no dimensions.
+            is_number = not torch.is_tensor(value) and not getattr(due[label], "ndim", 0)
+            if not (is_number or (torch.is_tensor(value) and torch.is_tensor(due[label]))):
+                kinds = (type(own).__name__ for own in (value, due[label]))
+                self._stop(FAILED, f"the type of {label} is {', not '.join(kinds)}")
+        return values
+
+    def _tangents(self, values: _Values, due: _Values) -> dict[str, Tensor]:
         """The incoming gradients for the kernel. `_incoming` keeps copies for the reference."""
         how, incoming = self._trial.get(INCOMING, ""), {}
         labels = [label for label in values if self._gradients and call.requires_grad(due[label])]
@@ -225,7 +235,7 @@ class Attempt:
         self._optional = set() if has_backward else found.keys() - owed
         return {label: own for label, own in found.items() if label in owed or own is not None}
 
-    def _judge(self, given: Mapping[str, Any]) -> None:
+    def _judge(self, given: _Values) -> None:
         result, inputs = self.result, {**self._tensors, **self._incoming}
         absent = [label for label, value in given.items() if value is None]
         zeros = {label: torch.zeros_like(self._tensors[self._gradients[label]]) for label in absent}
@@ -307,11 +317,12 @@ class Attempt:
                 continue
             at = verdict.mismatches.index(own)
             yield f"{label}: {describe_mismatch(verdict, at, actual[label])}"
-            if values := ", ".join(
+            examples = [
                 f"{got:.6g} for {right:.6g}" + (f" at {list(place)}" if place else "")
                 for place, got, right in own.samples[:3]
-            ):
-                yield f"  wrong: {own.mismatched:,} of {own.total:,}, such as {values}"
+            ]
+            if examples:
+                yield f"  wrong: {own.mismatched:,} of {own.total:,}, such as {', '.join(examples)}"
                 if actual[label].is_floating_point() and math.isfinite(own.kernel_error or 0):
                     usual = f"; the reference's is {own.eager_error:.1e}" if own.eager_error else ""
                     yield f"  relative RMS error: {own.kernel_error:.1e}{usual}"

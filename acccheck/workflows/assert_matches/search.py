@@ -98,7 +98,8 @@ class Search:
         choices: list[Trial] = []
         for kind in (kind for kind in VARIATIONS if kind in kinds):
             for change in getattr(self, f"_{kind}")():
-                if self.passes({**self._base, **change}) and _mixes(change):
+                # Sizes are mixed in separately, by what they cost.
+                if self.passes({**self._base, **change}) and kind != "sizes" and _mixes(change):
                     choices.append(change)
         dice = random.Random(self.seed)
         for _ in range(_MIXED_TRIALS):
@@ -140,10 +141,7 @@ class Search:
         return [name for name in self.call.arguments if domains[name].kind is kind][:_SINGLED_OUT]
 
     def _values(self) -> Iterator[Trial]:
-        noise = self._named(ValueKind.NOISE)
-        first = [
-            name for name in [*self.call.tensors][:1] if self.example.domains[name].takes_styles
-        ]
+        noise, first = self._named(ValueKind.NOISE), self.example.data
         if noise or first:
             yield {"values": "offset"}
             yield {"values": "tiny"}
@@ -152,8 +150,7 @@ class Search:
         for name in dict.fromkeys([*first, *noise[:3]]):
             yield {f"{name}.values": "large"}
             yield {f"{name}.values": "negative"}
-        if first:
-            yield {f"{first[0]}.values": "far", "requires_grad": ()}
+        yield from ({f"{name}.values": "far", "requires_grad": ()} for name in first)
         if len(noise) > 1:
             # All their dot products lie below the -10000 with which some kernels mask.
             opposed = {f"{noise[0]}.values": "offset", f"{noise[1]}.values": "far"}
@@ -310,9 +307,8 @@ class Search:
 
 def _mixes(change: Trial) -> bool:
     """Whether a change is worth making together with others. The extreme ones are not."""
-    return len(change) == 1 and not any(
-        key.endswith((".values", ")")) or value == "distant" for key, value in change.items()
-    )
+    is_extreme = "distant" in change.values() or any(key.endswith(".values") for key in change)
+    return len(change) == 1 and not is_extreme
 
 
 def _predicted(costs: dict[int, float], size: int) -> float:
