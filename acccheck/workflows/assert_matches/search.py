@@ -22,9 +22,9 @@ from .attempt import FAILED, IMPOSSIBLE, PASSED, REFUSED, Attempt, TrialResult
 VARIATIONS = ("gradients", "sizes", "values", "dtypes", "configs", "layouts")
 # The float types, the widest first. An example is also tried in those after its own.
 FLOATS = ("float64", "float32", "float16", "bfloat16")
-# In the estimated seconds of `TrialResult.cost`. A dearer example is made smaller first, and no
+# In the estimated seconds of `TrialResult.cost`. A costlier example is made smaller first, and no
 # size is tried that would cost more than the second figure, which more than two dimensions share.
-_CHEAP, _DEAR = 0.15, 1.0
+_CHEAP, _COSTLY = 0.15, 1.0
 # Every size grows to about this, if it can be afforded. It grows on while a block is at least half
 # as large, so that it passes the cap of a block that follows it.
 _USUAL_REACH = 2048
@@ -207,7 +207,7 @@ class Search:
                 yield from ({INCOMING: how} for how in ("first", "last"))
 
     def _make_cheap(self) -> None:
-        """Halves the largest size that the kernel lets go, for as long as the base is dear."""
+        """Halves the largest size that the kernel lets go, for as long as the base is costly."""
         sizes = {name: own.size for name, own in self.example.dimensions.items()}
         while sizes and self.result(self._base).cost > _CHEAP:
             name = max(sizes, key=sizes.__getitem__)
@@ -240,11 +240,11 @@ class Search:
         near = sorted({own + 1, 2 * own, dimension.size + 1, *beside})
         # No multiples of any block, and each beyond a likely cap: 149, 581, 2309 and so on.
         ladder = [2**power + 2 ** (power - 3) + 5 for power in range(7, 18, 2)]
-        share = _DEAR * min(1, 2 / len(self.example.dimensions))
-        refusals, dear = 0, max(share, 3 * self.result(small).cost)
+        share = _COSTLY * min(1, 2 / len(self.example.dimensions))
+        refusals, limit = 0, max(share, 3 * self.result(small).cost)
         for size in (*near, *(size for size in ladder if size > near[-1])):
             is_beyond = max(costs) > max(_USUAL_REACH, 2 * max(self._blocks, default=0))
-            if is_beyond or refusals > 2 or (size > own + 1 and _predicted(costs, size) > dear):
+            if is_beyond or refusals > 2 or (size > own + 1 and _predicted(costs, size) > limit):
                 break
             refusals += 1
             rounder = size, -(-size // 16) * 16, 2 ** (size - 1).bit_length()
@@ -258,7 +258,7 @@ class Search:
         least = {name: min(costs) for name, costs in self._costs.items()}
         chosen, factor = dict[str, int](), 1.0
         for name, costs in dice.sample(list(self._costs.items()), len(self._costs)):
-            cheap = (size for size, cost in costs.items() if cost * factor <= _DEAR / 2)
+            cheap = (size for size, cost in costs.items() if cost * factor <= _COSTLY / 2)
             fitting = [n for n in cheap if self._is_small(least | chosen | {name: n})]
             chosen[name] = dice.choice(fitting[len(fitting) // 3 :] or [least[name]])
             factor *= costs[chosen[name]] / costs[least[name]]
@@ -273,7 +273,7 @@ class Search:
         """For each dimension its longest affordable size, beside the least of the others."""
         least = {name: min(costs) for name, costs in self._costs.items()}
         for name, costs in self._costs.items():
-            fitting = [n for n in costs if costs[n] <= _DEAR / 2 and n <= 2 * _USUAL_REACH]
+            fitting = [n for n in costs if costs[n] <= _COSTLY / 2 and n <= 2 * _USUAL_REACH]
             yield {**least, name: max(fitting, default=least[name])}
 
     def _dtypes(self) -> Iterator[Trial]:

@@ -21,7 +21,6 @@ from ...graphs.graph import module_path
 from ...inductor.frontend import applied, assigned, numerics_options
 from ...kernel_check.checked_launch import CheckedLaunch
 from ...kernel_check.schedule import LaunchSchedule
-from ...plan import Op
 from ...plan.slicing import ancestors
 from ...report.conclusion import PARTIAL, VERIFIED
 from ...report.findings import workaround
@@ -145,24 +144,23 @@ class _Explainer:
             self._comparison.publish()
         require_compiled(report := session.report)
         # A NaN that comes of a legal rounding is a failure, but no bug of the compiler.
-        legal = (
-            f.kind is FailureKind.NOT_FINITE and f.details["is_legal"] for f in report.failures
-        )
+        failures = report.failures
+        legal = [f.kind is FailureKind.NOT_FINITE and f.details["is_legal"] for f in failures]
         differences = self._differences(self._actual)
-        self._found = Explanation(ROUNDING if all(legal) else BUG, report, differences=differences)
+        verdict = BUG if not all(legal) else ROUNDING if differences else SAME
+        self._found = Explanation(verdict, report, differences=differences)
 
     def answer(self) -> Explanation:
-        found, run = self._found, None
+        found = self._found
+        reference = self._comparison.reference if found.differences else None
+        run = reference if isinstance(reference, Run) else None
         if found.differences:
-            run = reference if isinstance(reference := self._comparison.reference, Run) else None
             self._measure(run)
-        elif found.verdict != BUG:
-            return dataclasses.replace(found, verdict=SAME)
-        if not found.draws:
+        if found.verdict != SAME and not found.draws:
             found.added = self._shares.added(backward=found.label.startswith(GRADIENT))
             found.modules = list(found.added)
         if found.verdict == ROUNDING:
-            self._note_doubts()
+            self._note_doubts()  # which may change the verdict
         if found.verdict == ROUNDING:
             self._find_cure(run)
         elif found.differences:
@@ -179,15 +177,14 @@ class _Explainer:
 
         By itself, a gradient that is zero but for rounding would seem to differ the most.
         """
-        norms = {
-            k: finite_norm(plain(v)) for k, v in self._expected.items() if k.startswith(GRADIENT)
-        }
+        labels = (label for label in self._expected if label.startswith(GRADIENT))
+        norms = {label: finite_norm(plain(self._expected[label])) for label in labels}
         total = math.hypot(*norms.values()) or 1.0
         gaps = {k: v * norms[k] if norms[k] else v for k, v in differences.items() if k in norms}
         return max(gaps, key=gaps.__getitem__, default=""), math.hypot(*gaps.values()) / total
 
     def _leading(self, differences: Mapping[str, float]) -> str:
-        """The largest result. A loss is one number and has its luck, so it yields to gradients."""
+        """The largest result that differs, unless that is a loss and the gradients differ more."""
         results = [label for label in differences if label.startswith(OUTPUT)]
         gradient, together = self._gradients(differences)
         label = max(results or differences, key=lambda label: self._expected[label].numel())
@@ -199,10 +196,10 @@ class _Explainer:
         wrong = {k: v for k, v in found.differences.items() if k in self._comparison.wrong}
         found.label = label = self._leading(wrong or found.differences)
         found.difference = found.differences[label]
-        if any(own.startswith(GRADIENT) for own in self._expected):
-            has_more = any(own.startswith(GRADIENT) for own in found.differences)
-            extent = f"It shows in {self._extent(found.differences)}."
-            found.extent = extent if has_more else "The gradients are exactly eager's."
+        if any(own.startswith(GRADIENT) for own in found.differences):
+            found.extent = f"It shows in {self._extent(found.differences)}."
+        elif any(own.startswith(GRADIENT) for own in self._expected):
+            found.extent = "The gradients are exactly eager's."
         found.draws = reference is not None and label in reference.random
         got, wanted = self._actual.outcome.values[label], self._expected[label]
         if reference is None or found.draws or not plain(wanted).is_floating_point():
@@ -288,7 +285,7 @@ class _Explainer:
         found = self._found
         top = next((name for name in found.modules[:1] if name in self._model.modules), None)
         is_alone = top and found.added[top] > 0.9 * math.hypot(*found.added.values())
-        # The graph breaks round it, which makes two compilations.
+        # The graph breaks around it, which makes two compilations.
         if top and is_alone and found.compilations + 2 <= _COMPILATIONS:
             found.compilations += 1
             if (left := self._trial({}, top)) is not None and found.label not in left:
@@ -346,9 +343,11 @@ class _ModuleShares:
                     error = relative_error(got, value) * _left_by_cancelling(value, launch.inputs)
                     errors[at] = max(errors[at], min(1.0, error))
         for at, error in errors.items():
-            weights = _weights(ancestors(part.ops, part.outputs[at]))
-            for name, weight in weights.items():
-                squares[name] += error**2 * weight / weights.total()
+            # A fused kernel's difference is shared out among the ops that compute.
+            ops = (op for op in ancestors(part.ops, part.outputs[at]) if op.target)
+            computing = [op for op in ops if _MOVES.isdisjoint(op.target.split("."))]
+            for op in computing:
+                squares[module_path(op.module)] += error**2 / len(computing)
 
 
 def _left_by_cancelling(value: Tensor, inputs: Sequence[Any]) -> float:
@@ -359,9 +358,3 @@ def _left_by_cancelling(value: Tensor, inputs: Sequence[Any]) -> float:
         return 1.0
     own, *others = (finite_norm(x) / math.sqrt(x.numel()) for x in (value, *terms))
     return own / max(others) if own < max(others) else 1.0
-
-
-def _weights(ops: Sequence[Op]) -> Counter[str]:
-    """A fused kernel's difference is shared out among the ops that compute."""
-    computing = (op for op in ops if op.target and _MOVES.isdisjoint(op.target.split(".")))
-    return Counter(module_path(op.module) for op in computing)

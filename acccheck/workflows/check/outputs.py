@@ -35,13 +35,11 @@ from .nodes import measured
 from .subject import RunResult, UserModel, has_form
 
 TRACING = "dynamo"
-_NOTES = {
-    TRACING: (
-        "Dynamo's graphs differ from your code before any backend sees them",
-        'To see it without acccheck: torch.compile(model, backend="eager")',
-    ),
-    UNKNOWN_STAGE: ("No check of a graph or a kernel shows the cause",),
-}
+_TRACING_NOTES = (
+    "Dynamo's graphs differ from your code before any backend sees them",
+    'To see it without acccheck: torch.compile(model, backend="eager")',
+)
+_UNKNOWN_NOTES = ("No check of a graph or a kernel shows the cause",)
 _STATEFUL = SkipReason(
     None, "your code gives another result each time it runs eagerly: it keeps state outside"
 )
@@ -101,7 +99,7 @@ class EagerComparison:
                 differences=differences,
                 place=Place(self._model.source),
                 culprit="Dynamo tracing" if stage == TRACING else None,
-                notes=_NOTES[stage],
+                notes=_TRACING_NOTES if stage == TRACING else _UNKNOWN_NOTES,
             )
             session.publish(finding.as_failure())
 
@@ -131,9 +129,8 @@ class EagerComparison:
             # Kernels choose between zeros as they like; a graph that changes one fails by itself.
             if own.kind is not DifferenceKind.ZERO_SIGN or run is not self._actual:
                 differences.setdefault(own.label, own)
-        skipped = {
-            k: SkipReason(Reason.UNDECIDED, found.undecided) for k in unequal if found.undecided
-        }
+        undecided = SkipReason(Reason.UNDECIDED, found.undecided or "")
+        skipped = dict.fromkeys(unequal if found.undecided else (), undecided)
         return differences, skipped | dict.fromkeys(reference.random, _RANDOM)
 
     def _guilty_stage(self) -> str | None:
@@ -224,8 +221,9 @@ def _agree(a: Any, b: Any) -> bool:
 
 
 def _repeats(actual: Tensor, expected: Tensor) -> bool:
+    """Whether the same eager ops may have given both. Only a GPU adds in a varying order."""
     if not has_form(actual, expected) or flipped_zeros(actual, expected) is not None:
         return False
-    if is_equal(actual, expected) or expected.is_cpu or not plain(expected).is_floating_point():
+    if expected.is_cpu or not plain(expected).is_floating_point():
         return is_equal(actual, expected)
     return relative_error(actual, expected) <= _RERUN_EPS * torch.finfo(expected.dtype).eps

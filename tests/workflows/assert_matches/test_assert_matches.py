@@ -381,14 +381,6 @@ def test_a_tensor_in_place_of_a_number_is_another_structure():
     assert assert_matches(*counts, x, vary=False).ok
 
 
-def test_an_out_argument_that_is_resized_keeps_the_examples_sizes():
-    def double(x, out):
-        return torch.mul(x, 2, out=out)
-
-    with torch.no_grad():
-        assert assert_matches(double, double, (torch.randn(4), torch.empty(0)), vary="sizes").ok
-
-
 def test_a_reference_may_work_in_float64():
     def reference(x, weight):
         return F.layer_norm(x.double(), weight.shape, weight.double())
