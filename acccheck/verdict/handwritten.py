@@ -220,9 +220,7 @@ def _allow_roundings(
     Returns the outputs of a float32 run, and the positions of those that a rounding reaches.
     """
     # A cast to float8 may still saturate.
-    points = {
-        point: dtype for point, dtype in tape.rounding_points.items() if dtype not in HALF_TYPES
-    }
+    points = {at: dtype for at, dtype in tape.rounding_points.items() if dtype not in HALF_TYPES}
     # The storages that come from 16-bit data, that 16 bits may not hold, and that a point reaches.
     from_halves = {value.storage for value in tape.values if value.dtype in HALF_TYPES}
     computed: set[int] = set()
@@ -231,13 +229,13 @@ def _allow_roundings(
     for step, operands, results in replay.steps():
         read = {slot: tape.values[slot].storage for slot in step.reads}
         made = {tape.values[slot].storage for slot in step.results}
-        for slot, storage in read.items():
-            is_narrow = storage in from_halves and storage in computed
-            if step.name in _FACTORS and storage not in from_halves:
+        has_halves = not from_halves.isdisjoint(read.values())
+        for slot, storage in read.items() if has_halves else ():
+            operand, is_narrow = operands[slot].to_dense(), storage in computed
+            if storage not in from_halves:
                 # A float32 factor of 16-bit data, such as a weight, is often cast to its type.
-                is_exact = (operands[slot].to(narrow) == operands[slot]).all()
-                is_narrow = not (is_exact or from_halves.isdisjoint(read.values()))
-            if is_narrow and _may_round(step, operands[slot], results[0], narrow):
+                is_narrow = step.name in _FACTORS and not (operand.to(narrow) == operand).all()
+            if is_narrow and _may_round(step, operand, results[0].to_dense(), narrow):
                 points[step.index, slot] = narrow
                 reached |= made
         for storages in (from_halves, computed, reached):

@@ -214,6 +214,26 @@ def test_a_write_of_the_reference_that_no_version_counter_shows(momentum, labels
     assert report.conclusion == ("failed" if labels else "verified")
 
 
+@pytest.mark.parametrize(("factor", "conclusion"), [(1, "verified"), (1.1, "failed")])
+def test_an_argument_may_be_sparse(factor, conclusion):
+    class Spread(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, edges, x):
+            ctx.edges = edges.to_dense()
+            return ctx.edges @ x
+
+        @staticmethod
+        def backward(ctx, dy):
+            return None, factor * ctx.edges.T @ dy
+
+    acccheck.register_reference(Spread, lambda edges, x: edges @ x)
+    torch.manual_seed(0)
+    edges, x = torch.randn(2, 8, 8)
+    with acccheck.checking() as report:
+        Spread.apply(edges.relu().to_sparse(), x.requires_grad_()).sum().backward()
+    assert report.conclusion == conclusion and report.kernels[0].passed == 1
+
+
 def op_with(fault=None):
     @torch.library.custom_op(f"live_test::scaled{next(_numbers)}", mutates_args=())
     def op(x: torch.Tensor, weight: torch.Tensor, *, shift: float = 1.0) -> torch.Tensor:
