@@ -41,7 +41,7 @@ from ..trace.graph_trace import (
 from ..trace.recorder import ThreadLocalFakeMode
 from ..verdict.decide import Criteria
 from ..verdict.graph_comparison import Comparison, DifferenceKind, compare, compare_forms, merged
-from .anchors.anchoring import Anchoring
+from .anchors import Anchoring
 from .anchors.following import StageRun
 from .anchors.segments import CarryOver, Scope
 

@@ -56,6 +56,12 @@ class Logged:
         assert self.tensor is not None
         return digest(self.tensor)
 
+    @functools.cached_property
+    def _marks(self) -> Tensor:
+        """A few elements by their places, since the digest is blind to order."""
+        assert self.tensor is not None
+        return _taken(self.tensor)
+
     def like(self, form: Form) -> Tensor:
         """Its copy, in another shape or layout."""
         assert self.tensor is not None
@@ -69,7 +75,7 @@ class Logged:
 
     def drop_copy(self) -> None:
         """From here on it can only be had from the call's own memory, by `revisit`."""
-        _ = self.sample, self.digest
+        _ = self._marks, self.digest
         self.tensor = None
 
     def revisit(self) -> Tensor | None:
@@ -80,7 +86,7 @@ class Logged:
         if storage is None or storage.nbytes() < (last + 1) * dtype.itemsize:
             return None
         live = torch.empty(0, dtype=dtype, device=device).set_(storage, self._offset, shape, stride)  # type: ignore[call-overload]
-        is_same = torch.equal(sample_of(live), self.sample) and digest(live) == self.digest
+        is_same = torch.equal(_taken(live), self._marks) and digest(live) == self.digest
         return live if is_same else None
 
 
@@ -327,17 +333,27 @@ class ValueLog:
         return [alike[at] for *_, at in ranked]
 
 
+def has_same_bits(first: Tensor, second: Tensor) -> bool:
+    """For tensors of one shape and dtype. It tells zeros apart by their sign, and equates NaNs."""
+    return torch.equal(_words(first), _words(second))
+
+
 def sample_of(tensor: Tensor) -> Tensor:
     """The same few elements of every tensor of this many, whatever its shape and layout."""
     if not tensor.numel():
         return torch.zeros(1, dtype=torch.float64, device="cpu")
-    tensor = tensor.detach().resolve_conj().resolve_neg()
-    places = _places(tensor.numel(), tensor.device)
-    if word := _WORDS.get(tensor.element_size()):
-        taken = tensor.view(word).take(places).view(tensor.dtype)
-    else:
-        taken = tensor.take(places)
+    taken = _taken(tensor).view(tensor.dtype)
     return plain(taken.cpu()).double().flatten().nan_to_num_(1e300, 1e300, -1e300)
+
+
+def _taken(tensor: Tensor) -> Tensor:
+    return _words(tensor).take(_places(tensor.numel(), tensor.device))
+
+
+def _words(tensor: Tensor) -> Tensor:
+    """The bits of its elements as integers, which every op takes. A complex128 fits in none."""
+    tensor = tensor.detach().resolve_conj().resolve_neg()
+    return tensor.view(_WORDS.get(tensor.element_size(), tensor.dtype))
 
 
 def distance(samples: Tensor, other: Tensor) -> Tensor:
@@ -352,9 +368,7 @@ def distance(samples: Tensor, other: Tensor) -> Tensor:
 
 def digest(tensor: Tensor) -> Hashable:
     """The sum of a tensor's bits, which is the same for any order of its elements."""
-    words = plain(tensor.detach().resolve_neg())
-    words = words.view(_WORDS[words.element_size()])
-    return tensor.numel(), int(sum(part.sum() for (part,) in pieces(words)))
+    return tensor.numel(), int(sum(part.sum() for (part,) in pieces(_words(plain(tensor)))))
 
 
 @functools.lru_cache(maxsize=256)

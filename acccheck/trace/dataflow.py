@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -47,6 +48,7 @@ class FlowNode:
     reads: tuple[str, ...]
     makes: tuple[str, ...]
     origin: Origin
+    sizes: tuple[int, ...]  # the bytes of each tensor that it makes
     is_guess: bool = False  # see `Trace.guessed_from`
     effect: Effect | None = None
     operands: tuple[View, ...] = ()  # of the effect
@@ -55,7 +57,7 @@ class FlowNode:
     def op(self) -> Any:
         return self.steps[-1].op if self.steps else None
 
-    @property
+    @functools.cached_property
     def is_library(self) -> bool:
         return self.op is not None and ops.is_library(self.op)
 
@@ -121,12 +123,13 @@ class Dataflow:
 
     def live(self, labels: Iterable[str] | None = None) -> list[FlowNode]:
         """The nodes that these outputs need, or all do, and the effects that return nothing."""
-        sinks = [node for node in self.nodes if node.effect and not node.makes]
-        outputs = (
-            self.outputs[label].value for label in (self.outputs if labels is None else labels)
-        )
-        needed = self.needed([*outputs, *(name for node in sinks for name in node.reads)])
-        return sorted({*needed, *sinks}, key=lambda node: node.index)
+        labels = tuple(self.outputs if labels is None else labels)
+        if (key := (FlowNode, labels)) not in self.derived:
+            sinks = [node for node in self.nodes if node.effect and not node.makes]
+            wanted = [self.outputs[label].value for label in labels]
+            needed = self.needed([*wanted, *(name for node in sinks for name in node.reads)])
+            self.derived[key] = sorted({*needed, *sinks}, key=lambda node: node.index)
+        return self.derived[key]  # type: ignore[no-any-return]
 
     def _share_written_inputs(self, trace: Trace) -> None:
         """Inputs that share a storage and are written become views of one value: all of it."""
@@ -213,11 +216,11 @@ class Dataflow:
         origin: Origin,
         **effect: Any,
     ) -> None:
-        names = tuple(dict.fromkeys(reads)), tuple(makes)
-        self.nodes.append(
-            FlowNode(len(self.nodes), steps, *names, origin, self._is_guess, **effect)
-        )
-        self.makers.update(dict.fromkeys(names[1], self.nodes[-1]))
+        reads, makes, index = tuple(dict.fromkeys(reads)), tuple(makes), len(self.nodes)
+        sizes = tuple(self.forms[name].nbytes for name in makes if name in self.forms)
+        node = FlowNode(index, steps, reads, makes, origin, sizes, self._is_guess, **effect)
+        self.nodes.append(node)
+        self.makers.update(dict.fromkeys(makes, node))
 
 
 def perform(steps: Iterable[TraceStep], values: dict[str, Any]) -> dict[str, Any]:

@@ -82,10 +82,10 @@ class StageRun:
                 if node.is_library:
                     logged[name].sources = [logged[read] for read in node.reads if read in logged]
                 log.add(logged[name])
-            held += self._bytes(node.makes)
+            held += sum(node.sizes)
             for name in {*node.reads, *node.makes} - kept - flow.given.keys():
                 if last_reader[name] is node:
-                    held -= self._bytes([name])
+                    held -= flow.forms[name].nbytes if name in flow.forms else 0
                     del values[name]
                     logged.pop(name, None)
             if held > log.max_bytes:
@@ -106,9 +106,6 @@ class StageRun:
                     break
                 names.update(node.makes)
         return draw
-
-    def _bytes(self, names: Sequence[str]) -> int:
-        return sum(self.flow.forms[name].nbytes for name in names if name in self.flow.forms)
 
     def _serve(
         self, node: FlowNode, effect: Effect, values: Mapping[str, Any]

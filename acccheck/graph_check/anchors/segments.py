@@ -1,11 +1,12 @@
 """The state of an anchored comparison: eager's values, their anchors, and the segments between.
 
-`anchoring.py` explains the method, and drives it.
+`__init__.py` explains the method, and drives it.
 """
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,7 +19,7 @@ from ...base.comparing import is_equal
 from ...base.copies import has_memory, storage_key
 from ...base.errors import ignoring
 from ...base.skips import Reason, SkipReason
-from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest
+from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest, has_same_bits
 from ...trace import ops
 from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
 from ...trace.graph_recorder import Run
@@ -86,8 +87,9 @@ class Ancestry(NamedTuple):
 
     def final(self) -> Ancestry:
         """One that cannot be undone, or each anchor would keep all the earlier ones in memory."""
-        leaves = {k: dataclasses.replace(v, replaces=None) for k, v in self.leaves.items()}
-        return Ancestry(self.nodes, leaves)
+        linked = (leaf for leaf in self.leaves.values() if leaf.replaces)
+        cut = {leaf.name: dataclasses.replace(leaf, replaces=None) for leaf in linked}
+        return Ancestry(self.nodes, self.leaves | cut)
 
 
 @dataclass(frozen=True)
@@ -145,8 +147,13 @@ class Segment:
 
 def unit_of(value: Any) -> float:
     """The epsilon of a tensor's type. A cast to float8 is no rounding that a kernel may skip."""
-    is_float = isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
-    return torch.finfo(value.dtype).eps if is_float and value.element_size() > 1 else 0.0
+    return _unit(value.dtype) if isinstance(value, Tensor) else 0.0
+
+
+@functools.cache
+def _unit(dtype: torch.dtype) -> float:
+    is_float = dtype.is_floating_point or dtype.is_complex
+    return torch.finfo(dtype).eps if is_float and dtype.itemsize > 1 else 0.0
 
 
 def _with_doubts(trace: Trace, inputs: tuple[str, ...], doubts: list[tuple[bool, bool]]) -> Trace:
@@ -352,8 +359,7 @@ class Anchors:
         return self.forward is None or node.index >= self.forward.nodes
 
     def is_huge(self, node: FlowNode) -> bool:
-        sizes = (self.flow.forms[name].nbytes for name in node.makes if name in self.flow.forms)
-        return max(sizes, default=0) > self.scope.criteria.max_bytes / 3
+        return max(node.sizes, default=0) > self.scope.criteria.max_bytes / 3
 
     def lack(self, reason: SkipReason) -> None:
         self.gap = self.gap or reason
@@ -488,7 +494,7 @@ class Anchors:
         self.pairs[label] = key
         right = [expected, *map(view.of, self._look_alikes.get(known.name, ()))]
         if not isinstance(expected, Tensor) or any(
-            _agrees_at_once(label, actual, own, criteria) for own in right
+            _agrees_at_once(actual, own, criteria) for own in right
         ):
             self.verify(known)
             return Comparison()
@@ -530,12 +536,9 @@ def _picks(known: EagerValue) -> bool:
     return is_index and ops.base_name(known.node.op) in PICKERS  # type: ignore[union-attr]
 
 
-def _agrees_at_once(label: str, actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
+def _agrees_at_once(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:
     if not (has_memory(actual) and has_memory(expected)) or criteria.comparator:
         return False
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         return True  # its form is reported apart from its values
-    has_signs = not label.startswith(GRADIENT)  # see `compare`
-    return is_equal(actual, expected) and not (
-        has_signs and flipped_zeros(actual, expected) is not None
-    )
+    return has_same_bits(actual, expected)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from acccheck.graph_check.anchors.anchoring import Anchoring
+from acccheck.graph_check.anchors import Anchoring
 from acccheck.graph_check.anchors.following import StageRun
 from acccheck.graph_check.anchors.segments import Scope
 from acccheck.graphs.value_log import ValueLog

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from acccheck.graph_check.anchors.anchoring import Anchoring
+from acccheck.graph_check.anchors import Anchoring
 from acccheck.graph_check.anchors.following import StageRun
 from acccheck.graph_check.anchors.segments import Scope
 from acccheck.graph_check.comparing import PassComparison
