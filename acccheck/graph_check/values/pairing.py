@@ -8,12 +8,12 @@ node made it and which nodes take it, and `pair` matches two such lists. The tab
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import math
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ RELATED = 0.5
 _PARTS = names("select slice unbind split split_with_sizes")
 _COPIES = names("clone _to_copy convert_element_type constant_pad_nd")
 _Group = list[tuple[int, ValueEntry]]  # values, each with its position in the whole list
+_Pair = tuple[int, int]  # a position on each side
 
 
 # Describing the values of a trace
@@ -124,8 +125,8 @@ def _with_sums_apart(steps: Iterator[TraceStep]) -> list[TraceStep]:
         ]
         if step.op._schema.name in ("aten::add", "aten::add_") and len(terms) == 2:
             earlier, later = (origin for _, origin in sorted(terms, key=lambda term: term[0]))
-            apart = dataclasses.replace(later, node=later.node.removesuffix(SUMMED) + SUMMED)
-            step = dataclasses.replace(step, origin=later if earlier.node == later.node else apart)
+            apart = replace(later, node=later.node.removesuffix(SUMMED) + SUMMED)
+            step = replace(step, origin=later if earlier.node == later.node else apart)
         makers.update(dict.fromkeys(step.results, (position, step.origin)))
         placed.append(step)
     return placed
@@ -146,16 +147,18 @@ def pair(
     """
     if renamed:
         first = [_translated(value, renamed) for value in first]
-    pairs, theirs = {}, _groups(second)
+    candidates, theirs = [], _groups(second)
     for key, ours in _groups(first).items():
-        found = dict(_results(ours, theirs[key]))
-        for own, other in _same_ops(ours, theirs[key]):
-            if own not in found and other not in found.values():
-                found[own] = other
-        pairs.update(found)
-    pairs.update(_parts_of_batches(first, second, pairs))
-    inverse = {other: own for own, other in pairs.items()}
-    return pairs | {own: other for other, own in _parts_of_batches(second, first, inverse)}
+        candidates += [*_results(ours, theirs[key]), *_same_ops(ours, theirs[key])]
+    candidates += _parts_of_batches(first, second)
+    candidates += ((own, other) for other, own in _parts_of_batches(second, first))
+    # The surest candidates come first, and each value is paired once at most.
+    pairs, taken = {}, set()
+    for own, other in candidates:
+        if own not in pairs and other not in taken:
+            pairs[own] = other
+            taken.add(other)
+    return pairs
 
 
 def paired_results(
@@ -180,7 +183,7 @@ def paired_results(
     # A backward graph may compute a forward value again.
     with_gradients = {value.node for value in old.values() if value.backward}
     again = {
-        name: dataclasses.replace(value, backward=False)
+        name: replace(value, backward=False)
         for name, value in new.items()
         if value.backward and value.node not in with_gradients
     }
@@ -233,21 +236,20 @@ def is_slice(part: Sequence[int], whole: Sequence[int]) -> bool:
 
 def _translated(value: ValueEntry, renamed: Mapping[str, str]) -> ValueEntry:
     name, node, *users = (renamed.get(n, n) for n in (value.name, value.node, *value.users))
-    return dataclasses.replace(value, name=name, node=node, users=tuple(users))
+    return replace(value, name=name, node=node, users=tuple(users))
 
 
 def _groups(values: Sequence[ValueEntry]) -> defaultdict[tuple[bool, bool, str], _Group]:
     groups = defaultdict(list)
     for index, value in enumerate(values):
         at_edge = value.role in (INPUT, OUTPUT)
-        groups[value.backward, at_edge, value.name if at_edge else value.node].append(
-            (index, value)
-        )
+        key = value.backward, at_edge, value.name if at_edge else value.node
+        groups[key].append((index, value))
     return groups
 
 
-def _results(ours: _Group, others: _Group) -> Iterator[tuple[int, int]]:
-    """The best pairs first; of equal ones the later, since a node's result is its last value."""
+def _results(ours: _Group, others: _Group) -> list[_Pair]:
+    """The best pair comes first, and of equals the later: a node's result is its last value."""
     ours, others = ([item for item in group if item[1].role != INNER] for group in (ours, others))
     ranked = []
     for own, a in ours:
@@ -257,14 +259,10 @@ def _results(ours: _Group, others: _Group) -> Iterator[tuple[int, int]]:
             if a.role != RESULT or ((shared or only) and _may_be_one(a, b)):
                 form = (a.shape == b.shape, a.dtype == b.dtype) if _known(a, b) else (True, True)
                 ranked.append((set(a.users) == set(b.users), shared, form, own, other))
-    taken: set[tuple[bool, int]] = set()
-    for *_, own, other in sorted(ranked, reverse=True):
-        if taken.isdisjoint(both := {(False, own), (True, other)}):
-            taken |= both
-            yield own, other
+    return [(own, other) for *_, own, other in sorted(ranked, reverse=True)]
 
 
-def _same_ops(ours: _Group, others: _Group) -> Iterator[tuple[int, int]]:
+def _same_ops(ours: _Group, others: _Group) -> Iterator[_Pair]:
     ours, others = ([item for item in group if not item[1].view] for group in (ours, others))
     if [a.op for _, a in ours] == [b.op for _, b in others]:
         for (own, a), (other, b) in zip(ours, others, strict=True):
@@ -272,23 +270,16 @@ def _same_ops(ours: _Group, others: _Group) -> Iterator[tuple[int, int]]:
                 yield own, other
 
 
-def _parts_of_batches(
-    values: Sequence[ValueEntry], others: Sequence[ValueEntry], pairs: Mapping[int, int]
-) -> list[tuple[int, int]]:
+def _parts_of_batches(ours: Sequence[ValueEntry], others: Sequence[ValueEntry]) -> Iterator[_Pair]:
     """Batch fusion makes many results as one. Its slices are known only by the nodes they go to."""
-    taken, found = set(pairs.values()), []
     parts = defaultdict(list)
     for at, b in enumerate(others):
         for user in (b.users or [b.node]) if b.view else ():
             parts[b.backward, user].append(at)
-    for own, a in enumerate(values):
-        if a.role == RESULT and not a.moved and own not in pairs:
+    for own, a in enumerate(ours):
+        if a.role == RESULT and not a.moved:
             near = (at for user in a.users for at in parts[a.backward, user])
-            fitting = (at for at in near if at not in taken and _may_be_one(a, others[at]))
-            if (other := next(fitting, None)) is not None:
-                taken.add(other)
-                found.append((own, other))
-    return found
+            yield from ((own, at) for at in near if _may_be_one(a, others[at]))
 
 
 def _known(a: ValueEntry, b: ValueEntry) -> bool:
@@ -297,9 +288,5 @@ def _known(a: ValueEntry, b: ValueEntry) -> bool:
 
 
 def _may_be_one(a: ValueEntry, b: ValueEntry) -> bool:
-    return (
-        not _known(a, b)
-        or math.prod(a.shape) == math.prod(b.shape)
-        or is_slice(a.shape, b.shape)
-        or is_slice(b.shape, a.shape)
-    )
+    is_part = is_slice(a.shape, b.shape) or is_slice(b.shape, a.shape)
+    return not _known(a, b) or math.prod(a.shape) == math.prod(b.shape) or is_part

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from acccheck.verdict import psnr_db
-from acccheck.workflows.compare.rows import best_window, difference
+from acccheck.workflows.compare import DifferenceStats, best_window
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 50, 1 << 20])
@@ -14,7 +14,7 @@ def test_the_size_of_the_pieces_does_not_matter(monkeypatch, chunk):
     first = torch.randn(3, 1, 9, 8)[..., ::2]
     second = first + 0.01 * torch.randn_like(first)
     gaps = (second.double() - first.double()).abs()
-    found = difference(first, second, 1e-3, 5e-3, 4)
+    found = DifferenceStats(first, second, 1e-3, 5e-3, 4)
     assert found.mismatched == (gaps > 5e-3 + 1e-3 * first.abs()).sum()
     assert [gaps[e.position] for e in found.worst] == gaps.flatten().topk(4).values.tolist()
     assert [e.second for e in found.worst] == [second[e.position] for e in found.worst]
@@ -36,12 +36,12 @@ def test_the_size_of_the_pieces_does_not_matter(monkeypatch, chunk):
 )
 def test_every_kind_of_number(first, second, dtype, mismatched):
     pair = (torch.tensor(values, dtype=dtype) for values in (first, second))
-    found = difference(*pair, 0.1, 0.1, 5)
+    found = DifferenceStats(*pair, 0.1, 0.1, 5)
     assert found.mismatched == len(found.worst) == mismatched
 
 
 def test_float32_values_are_subtracted_in_float64():
-    assert difference(torch.tensor([3e38]), torch.tensor([-3e38]), 0, 0, 1).max_abs < math.inf
+    assert DifferenceStats(torch.tensor([3e38]), torch.tensor([-3e38]), 0, 0, 1).max_abs < math.inf
 
 
 @pytest.mark.parametrize("window", [(slice(0, 6), slice(8, 16)), (slice(1, 4), slice(5, 18))])
