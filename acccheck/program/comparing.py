@@ -11,10 +11,10 @@ import collections
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import RunKind, digests
 from .digests import GRADIENT, MEMORY, TANGENT, Digest, StateKey, distance, is_same, is_tensor
@@ -27,6 +27,8 @@ _NEAR, _FAR, _UNRELATED = 1e-4, 0.05, 0.5
 # Rounding explains a difference of up to this many times what the jitter made of the same value.
 _MARGIN = 4
 _EXCEPTION = StateKey("the exception")
+# What it means that there is no digest of such an aspect.
+_ABSENT = {MEMORY: "its own", GRADIENT: "None", TANGENT: "None"}
 _LAST_NAME = re.compile(r"\.<?([^\W\d]\w*)>?[^.]*$")
 
 _ROUNDING = "its numbers are far from eager's, but rounding alone may do that"
@@ -38,6 +40,7 @@ _UNMEASURED = "it differs from eager, and the jittered run did not get to it"
 
 # A process's name, the tag that sets it apart, a thread's name, and its place among its namesakes.
 _ThreadId = tuple[str, str, str, int]
+_State = dict[StateKey, Digest]
 
 
 @dataclass(frozen=True)
@@ -74,9 +77,8 @@ def compare(eager: Path, other: Path, kind: RunKind, jittered: Path | None = Non
     for thread in sorted(files[0] | files[1]):
         stream = _ThreadComparison(thread, kind, result)
         found.append(stream.compare(*(read_records(run.get(thread)) for run in files)))
-    result.divergence = min(
-        filter(None, found), key=lambda own: (bool(own.doubt), own.call["call"]), default=None
-    )
+    ranked = sorted(filter(None, found), key=lambda own: (bool(own.doubt), own.call["call"]))
+    result.divergence = ranked[0] if ranked else None
     result.is_near &= not (result.divergence or result.left_out)
     return result
 
@@ -97,32 +99,81 @@ def _threads(folder: Path) -> dict[_ThreadId, Path]:
     return found
 
 
+class _Step(NamedTuple):
+    """One call or backward pass, as each of three runs has recorded it."""
+
+    got: CallRecord  # the run that is being judged
+    wanted: CallRecord  # the eager run
+    jittered: CallRecord  # empty if that run did not get here
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.wanted["function"] == BACKWARD)
+
+    def read_keys(self) -> list[StateKey]:
+        """The keys of the state on entry, less Python values that the running code never names.
+
+        Many objects hold the time or a temporary path, which no call's result depends on.
+        """
+        eagers, names = self.wanted["before"], set(self.wanted.get("names", ()))
+
+        def is_read(key: StateKey) -> bool:
+            last = _LAST_NAME.search(key.path)
+            return not (names and last) or last[1] in names or is_tensor(eagers.get(key))
+
+        own = self.got["before"]
+        return [k for k in eagers | own if not is_same(own.get(k), eagers.get(k)) and is_read(k)]
+
+    def changed_keys(self) -> list[StateKey]:
+        """The keys that either call has changed, less those where the compiler may differ."""
+        got, wanted, _ = self
+        if "error" in wanted or "error" in got:
+            return [_EXCEPTION]
+        keys = list(wanted["after"] | got["after"])
+        pairs = ((own, wanted["before"].get(key)) for key, own in got["before"].items())
+        # Whether `reshape` or `contiguous` copies depends on strides, which Inductor may choose.
+        if any(is_tensor(a) and is_tensor(b) and a["strides"] != b["strides"] for a, b in pairs):
+            return [key for key in keys if key.aspect != MEMORY]
+        # A dropout that is switched off returns its input in eager, and a copy when it is traced.
+        if wanted.get("drops"):
+            return [key for key in keys if not (key.aspect == MEMORY and wanted["after"].get(key))]
+        return keys
+
+    def loses_draws(self) -> bool:
+        """Whether the call leaves torch's generator in another state, though it found the same."""
+        (start, end), (own_start, own_end) = self.wanted["generators"], self.got["generators"]
+        is_alike = start["torch"] == own_start["torch"] and start["numpy"] == end["numpy"]
+        return is_alike and end["torch"] != own_end["torch"]
+
+
+def _state_after(record: CallRecord) -> _State:
+    exception = {_EXCEPTION: record.get("error", [None])[0]}
+    return record["before"] | record["after"] | exception if record else {}
+
+
 class _Differences:
-    """The keys at which two sets of digests differ, sorted by what rounding can account for."""
+    """The keys at which a run's state differs from eager's, sorted by what rounding can explain.
+
+    `states` are in the order of a `_Step`. If the two runs round alike (`is_exact`), the jitter
+    excuses only a value that it shows to be undefined.
+    """
 
     def __init__(
-        self,
-        keys: Iterable[StateKey],
-        got: Mapping[StateKey, Digest],
-        wanted: Mapping[StateKey, Digest],
-        jittered: Mapping[StateKey, Digest] | None,
-        near: float,
-        rounds: bool = True,
+        self, keys: list[StateKey], states: list[_State], near: float, is_exact: bool = False
     ) -> None:
-        """Without `rounds`, the jitter excuses only a value that it shows to be undefined."""
-        self._got, self._wanted = got, wanted
+        self._got, self._wanted, jittered = states
         self.gaps: dict[StateKey, float] = {}  # infinite for what is no number
         self.loose: list[StateKey] = []  # beyond `near`, but the jitter moves them as far
         self.wrong: list[StateKey] = []
         for key in keys:
-            own, eagers = got.get(key), wanted.get(key)
+            own, eagers = self._got.get(key), self._wanted.get(key)
             if is_same(own, eagers):
                 continue
             gap = self.gaps[key] = _gap(own, eagers)
             if gap > near:
                 moved = jittered.get(key) if jittered else eagers
                 is_undefined = distance(moved, eagers) == math.inf
-                is_loose = gap <= _MARGIN * _gap(moved, eagers) if rounds else is_undefined
+                is_loose = is_undefined if is_exact else gap <= _MARGIN * _gap(moved, eagers)
                 (self.loose if is_loose else self.wrong).append(key)
 
     def far(self, keys: Iterable[StateKey], among: Iterable[StateKey]) -> list[StateKey]:
@@ -146,18 +197,16 @@ class _Differences:
         return is_absent and digests.is_zeros(self._got.get(key))
 
     def texts(self, keys: Iterable[StateKey], prefix: str = "") -> list[str]:
-        texts = []
-        for key in keys:
-            own, eagers = self._got.get(key), self._wanted.get(key)
-            absent = "its own" if key.aspect == MEMORY else "None"
-            if key.aspect in (MEMORY, GRADIENT, TANGENT):
-                own, eagers = (absent if value is None else value for value in (own, eagers))
-            if key == _EXCEPTION:
-                own, eagers = (f"raises {error}" if error else "returns" for error in (own, eagers))
-                texts.append(f"it {own}, and eager {eagers}")
-            else:
-                texts.append(f"{prefix}{key} {digests.describe(own, eagers)}")
-        return texts
+        return [prefix + _sentence(key, self._got.get(key), self._wanted.get(key)) for key in keys]
+
+
+def _sentence(key: StateKey, *both: Digest) -> str:
+    """Says how a run's digest differs from eager's."""
+    if key == _EXCEPTION:
+        own, eagers = (f"raises {error}" if error else "returns" for error in both)
+        return f"it {own}, and eager {eagers}"
+    shown = (_ABSENT.get(key.aspect) if digest is None else digest for digest in both)
+    return f"{key} {digests.describe(*shown)}"
 
 
 def _gap(got: Digest, wanted: Digest) -> float:
@@ -169,7 +218,6 @@ def _gap(got: Digest, wanted: Digest) -> float:
 class _ThreadComparison:
     """Compares the calls and backward passes of one thread, in order.
 
-    Each record of the other run (`got`) is set beside eager's (`wanted`) and the jittered run's.
     What a call leaves behind feeds the next, so this keeps track of why the runs may differ by now.
     """
 
@@ -199,12 +247,11 @@ class _ThreadComparison:
             if was_backward and wanted["function"] != BACKWARD:
                 self._inherited.clear()
             was_backward = wanted["function"] == BACKWARD
-            if not (jittered and jittered["function"] == wanted["function"]):
-                jittered = None
+            is_in_step = jittered and jittered["function"] == wanted["function"]
             if unseen := wanted.get("unseen") or got.get("unseen"):
                 self._leave_out(got, unseen)
                 self._inherited.add(unseen)
-            elif divergence := self._judge(wanted, got, jittered):
+            elif divergence := self._judge(_Step(got, wanted, jittered if is_in_step else {})):
                 return divergence
         return None
 
@@ -237,35 +284,32 @@ class _ThreadComparison:
         call = self._calls[unmatched[0]["call"]]
         return CallDivergence(self._process, call, [text], "the program may go by the clock")
 
-    def _judge(
-        self, wanted: CallRecord, got: CallRecord, jittered: CallRecord | None
-    ) -> CallDivergence | None:
-        if wanted["function"] == BACKWARD and (error := got.get("error") or wanted.get("error")):
+    def _judge(self, step: _Step) -> CallDivergence | None:
+        got, wanted, jittered = step
+        if step.is_backward and (error := got.get("error") or wanted.get("error")):
             self._leave_out(got, f"its backward raised {error[0]}")
             return None
         values = (*wanted["before"].values(), *wanted["after"].values())
         self._is_coarse |= any(is_tensor(value) and value["is_half"] for value in values)
-        self._is_coarse |= bool(jittered and jittered.get("is_coarse"))
+        self._is_coarse |= bool(jittered.get("is_coarse"))
         near = _FAR if self._is_coarse else _NEAR
 
-        starts = got["before"], wanted["before"], jittered["before"] if jittered else None
-        entry = _Differences(_read_keys(wanted, got), *starts, near)
-        if wanted["function"] != BACKWARD:
-            self._began_apart |= bool(entry.gaps)
+        entry = _Differences(step.read_keys(), [own.get("before", {}) for own in step], near)
+        self._began_apart |= bool(entry.gaps) and not step.is_backward
         # The same ops on the same values round alike. A backward pass may use atomics.
-        is_exact = self._is_exact and not entry.gaps and wanted["function"] != BACKWARD
-        changed, ends = _changed_keys(wanted, got), (_after(got), _after(wanted), _after(jittered))
-        found = _Differences(changed, *ends, _FAR if self._is_real else near, not is_exact)
+        is_exact = self._is_exact and not entry.gaps and not step.is_backward
+        changed, ends = step.changed_keys(), [_state_after(record) for record in step]
+        found = _Differences(changed, ends, _FAR if self._is_real else near, is_exact)
         self._comparison.is_near &= not (found.loose or found.wrong)
 
         # What differed already when the call began, and is not just earlier calls' rounding.
         python = [key for key in entry.gaps if not is_tensor(wanted["before"].get(key))]
         tensors = [p for p in (entry.wrong if self._has_drifted else entry.gaps) if p not in python]
-        excuses = self._excuses_of(wanted, got, jittered, entry, found)
+        excuses = self._excuses(step, entry, found)
         if found.wrong and wanted.get("asks"):
             return self._doubt(got, found.texts(found.wrong), f"it asks {wanted['asks']}")
         if self._has_redrawn and (tensors or python):
-            excuses |= {_DRAWS, *[_CHOICE] * bool(python)}
+            excuses |= {_DRAWS, _CHOICE} if python else {_DRAWS}
         elif found.wrong and (tensors or python):
             return self._doubt(got, entry.texts(tensors + python, "on entry, "), _INPUTS)
         elif entry.far(tensors, wanted["before"]) if self._has_drifted else tensors:
@@ -275,19 +319,18 @@ class _ThreadComparison:
             texts = found.texts(blamed)
             if blamed[0] == _EXCEPTION:
                 texts[0] += f": {(got.get('error') or wanted['error'])[1]}"
-            number = (wanted["owners"] | got["owners"]).get(blamed[0], got["call"])
+            call = self._calls[(wanted["owners"] | got["owners"]).get(blamed[0], got["call"])]
             # That check knows each op's rounding, but not what a custom op keeps or gives back.
             is_judged = got["was_checked"] and jittered and not jittered.get("has_custom_ops")
             doubt = _JUDGED if is_judged and all(map(found.is_numbers, blamed)) else None
-            is_backward = got["function"] == BACKWARD
-            return CallDivergence(self._process, self._calls[number], texts, doubt, is_backward)
+            return CallDivergence(self._process, call, texts, doubt, step.is_backward)
         if found.wrong or found.far(found.loose, changed):
             is_redrawn = _DRAWS in excuses and self._has_redrawn and not self._is_exact
             if is_redrawn and all(map(found.is_numbers, found.wrong)):
                 self._comparison.redrawn.add((self._thread, got["call"]))
             else:
                 self._leave_out(got, min(excuses, default=_ROUNDING))
-        if _loses_draws(wanted, got):  # as Dynamo does by design for a lazy module's weights
+        if step.loses_draws():  # as Dynamo does by design for a lazy module's weights
             self._comparison.is_near = False
             if self._is_exact:
                 self._leave_out(got, "it leaves torch's generator in another state than eager")
@@ -296,28 +339,21 @@ class _ThreadComparison:
             self._inherited |= excuses
         return None
 
-    def _excuses_of(
-        self,
-        wanted: CallRecord,
-        got: CallRecord,
-        jittered: CallRecord | None,
-        entry: _Differences,
-        found: _Differences,
-    ) -> set[str]:
+    def _excuses(self, step: _Step, entry: _Differences, found: _Differences) -> set[str]:
         """What may make this call differ from eager by more than the jitter shows."""
-        excuses = set(self._inherited) if wanted["function"] == BACKWARD else set()
+        got, wanted, jittered = step
+        excuses = set(self._inherited) if step.is_backward else set()
         (start, end), (own_start, own_end) = wanted["generators"], got["generators"]
         drawn = [name for name in start if start[name] != end[name]]
         is_shifted = any(start[name] != own_start[name] for name in drawn)
         # Dynamo draws for NumPy from torch's generator.
-        draws = drawn or (jittered and jittered.get("draws"))
-        if is_shifted or ("numpy" in drawn if self._is_exact else draws):
+        if is_shifted or ("numpy" in drawn if self._is_exact else drawn or jittered.get("draws")):
             excuses.add(_DRAWS)
             self._has_redrawn |= end != own_end or self._is_real
         has_rounded = len(found.gaps) > len(found.wrong)
         if self._is_exact and not (entry.gaps or has_rounded):
             return excuses
-        if jittered is None or "unseen" in jittered or "error" in jittered.keys() - wanted.keys():
+        if not jittered or "unseen" in jittered or "error" in jittered.keys() - wanted.keys():
             return {*excuses, _UNMEASURED}
         may_flip = self._is_coarse or _DRAWS in excuses or entry.gaps or self._is_exact
         if jittered.get("is_open") or (jittered.get("decides") and may_flip):
@@ -331,13 +367,13 @@ class _ThreadComparison:
             return [*links, *filter(found.is_filled_in, found.wrong)]
         return [key for key in found.wrong if found.gaps[key] > least]
 
-    def _least(self, jittered: CallRecord | None) -> float:
+    def _least(self, jittered: CallRecord) -> float:
         """The smallest difference to blame, where the jitter may fall short of rounding by chance.
 
         In 16 bits it is only a few times the rounding. And Adam soon sets all runs about equally
         far apart, after which it is chance in which of them a ReLU flips.
         """
-        if self._began_apart and jittered and jittered.get("differentiates"):
+        if self._began_apart and jittered.get("differentiates"):
             return _UNRELATED
         if self._is_coarse:
             return _UNRELATED if self._is_real else 2 * _FAR
@@ -350,45 +386,3 @@ class _ThreadComparison:
         self._leave_out(record, why)
         self._inherited.add(why)
         return None
-
-
-def _read_keys(wanted: CallRecord, got: CallRecord) -> list[StateKey]:
-    """Those that differ on entry, less Python values that the running code never names.
-
-    Many objects hold the time or a temporary path, which no call's result depends on.
-    """
-    own, eagers, names = got["before"], wanted["before"], set(wanted.get("names", ()))
-
-    def is_read(key: StateKey) -> bool:
-        last = _LAST_NAME.search(key.path)
-        return not (names and last) or last[1] in names or is_tensor(eagers.get(key))
-
-    return [p for p in eagers | own if not is_same(own.get(p), eagers.get(p)) and is_read(p)]
-
-
-def _after(record: CallRecord | None) -> dict[StateKey, Digest]:
-    if record is None:
-        return {}
-    return record["before"] | record["after"] | {_EXCEPTION: record.get("error", [None])[0]}
-
-
-def _loses_draws(wanted: CallRecord, got: CallRecord) -> bool:
-    """Whether the call leaves torch's generator in another state, though it found the same."""
-    (start, end), (own_start, own_end) = wanted["generators"], got["generators"]
-    is_alike = start["torch"] == own_start["torch"] and start["numpy"] == end["numpy"]
-    return is_alike and end["torch"] != own_end["torch"]
-
-
-def _changed_keys(wanted: CallRecord, got: CallRecord) -> list[StateKey]:
-    """Those that either call has changed, less those in which the compiler is free to differ."""
-    if "error" in wanted or "error" in got:
-        return [_EXCEPTION]
-    keys = list(wanted["after"] | got["after"])
-    pairs = ((own, wanted["before"].get(key)) for key, own in got["before"].items())
-    # Whether `reshape` or `contiguous` copies goes by the strides, which Inductor may choose.
-    if any(is_tensor(a) and is_tensor(b) and a["strides"] != b["strides"] for a, b in pairs):
-        return [key for key in keys if key.aspect != MEMORY]
-    # A dropout that is switched off returns its input in eager, and a copy when it is traced.
-    if wanted.get("drops"):
-        return [p for p in keys if not (p.aspect == MEMORY and wanted["after"].get(p))]
-    return keys

@@ -1,9 +1,9 @@
-"""In a process of the user's program: wraps `torch.compile`, and writes down each call.
+"""Wraps `torch.compile` in each process of the user's program, and writes down each call.
 
 A run's folder gets a file for each thread that calls a compiled function, with a line of JSON for
 each call and for each backward pass that follows. A line has the digests `before` the call, and
 those that have changed `after` it. In the two eager runs it also has facts about what, besides a
-bug, could make another run's call differ: see `reading` and `JitterMode`.
+bug, could make another run's call differ: see `noting_reads` and `JitterMode`.
 
 This code is in the real run too, so it keeps none of the user's tensors and lets no error of its
 own out.
@@ -71,22 +71,18 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 
 
 @contextlib.contextmanager
-def reading(facts: dict[str, Any]) -> Iterator[None]:
+def noting_reads(facts: dict[str, Any]) -> Iterator[None]:
     """Notes the names in the Python code that runs inside, and whether it asks the world outside.
 
     The program's own profiler, if it has one, is left alone, and nothing is noted.
     """
     profile = cProfile.Profile()
     with contextlib.ExitStack() as stack:
+        stack.callback(lambda: facts.update(_read_by(profile.getstats())))
         with contextlib.suppress(ValueError):  # from Python 3.12, another thread's is in the way
             if sys.getprofile() is None:
                 stack.enter_context(profile)
-        try:
-            yield
-        finally:
-            stack.close()
-            if entries := profile.getstats():
-                facts |= _read_by(entries)
+        yield
 
 
 def _read_by(entries: list[Any]) -> dict[str, Any]:
@@ -94,7 +90,7 @@ def _read_by(entries: list[Any]) -> dict[str, Any]:
     builtins = [entry.code for entry in entries if isinstance(entry.code, str)]
     asks = "the network" if any(map(_NETWORK.search, builtins)) else None
     for entry in entries:
-        if isinstance(code := entry.code, types.CodeType) and not _is_pythons(code.co_filename):
+        if isinstance(code := entry.code, types.CodeType) and not _is_stdlib(code.co_filename):
             texts = (text for text in code.co_consts if isinstance(text, str))
             names.update(code.co_names, code.co_freevars, filter(str.isidentifier, texts))
             called = (call.code for call in entry.calls or () if isinstance(call.code, str))
@@ -104,7 +100,7 @@ def _read_by(entries: list[Any]) -> dict[str, Any]:
     return {"names": sorted(names), "asks": asks, "drops": any(map(_DROPOUT.match, builtins))}
 
 
-def _is_pythons(file: str) -> bool:
+def _is_stdlib(file: str) -> bool:
     is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
     return is_standard and not file.startswith(_INSTALLED)
 
@@ -139,6 +135,7 @@ class JitterMode(TorchDispatchMode):
     def __init__(self, facts: dict[str, Any], generators: dict[torch.device, Any]) -> None:
         super().__init__()
         self._facts, self._generators = facts, generators
+        facts.update(is_coarse=False, decides=False, differentiates=False, draws=False)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -154,15 +151,13 @@ class JitterMode(TorchDispatchMode):
         if ops.is_composite(op):
             with self:
                 return op.decompose(*args, **kwargs)
-        if torch._C._current_graph_task_id() >= 0:
-            self._facts["differentiates"] = True
         step = _ClassifiedOp(ops.base_name(op), classify(op, args, kwargs))
-        if ops.draws(op, args, kwargs):
-            self._facts["draws"] = True
+        self._facts["differentiates"] |= torch._C._current_graph_task_id() >= 0
+        self._facts["draws"] |= ops.draws(op, args, kwargs)
         floats = [tensor for tensor in ops.tensors_in(args) if _has_floats(tensor)]
         to_whole = step.kind is OpKind.CAST and _is_whole(kwargs.get("dtype"))
         if floats and (to_whole or step.kind is OpKind.DISCRETE or ops.depends_on_data(op, args)):
-            self._facts["decides"] = self._facts.get("decides") or step.name not in _GENTLE
+            self._facts["decides"] |= step.name not in _GENTLE
         rounds = to_whole or step.kind is OpKind.DISCRETE or step.kind not in ops.EXACT_KINDS
         if floats and rounds and not ops.is_custom(op) and not ops.depends_on_data(op, args):
             result = self._jittered(op, step, args, kwargs)
@@ -196,7 +191,7 @@ class JitterMode(TorchDispatchMode):
         device, unit = tensor.device, torch.finfo(tensor.dtype).eps
         if tensor.dtype == torch.float32:
             unit = reduced_precision(step, device) or unit
-        self._facts["is_coarse"] = self._facts.get("is_coarse") or unit > _FINE
+        self._facts["is_coarse"] |= unit > _FINE
         if tensor.itemsize == 1:
             return tensor
         if device not in self._generators:
@@ -285,7 +280,6 @@ class CallRecorder:
 
     def __init__(self, request: RunRequest) -> None:
         self._request = request
-        self._is_eager = request.kind in (RunKind.EAGER, RunKind.JITTERED)
         self._local, self._numbers = threading.local(), itertools.count(1)
         self._process: tuple[int, str] | None = None  # its id and its name
         self._generators: dict[torch.device, torch.Generator] = {}
@@ -322,12 +316,11 @@ class CallRecorder:
             compiled: Any = original(model, **options)
             if compiled is model:  # compiling is turned off
                 return compiled
-            is_module = isinstance(compiled, torch.nn.Module)
-            function = compiled.forward if is_module else compiled
-            wrapped = self._wrapped(function, model, getattr(backend, "__name__", str(backend)))
-            if is_module:
-                compiled.forward = wrapped
-            return compiled if is_module else wrapped
+            name = getattr(backend, "__name__", str(backend))
+            if not isinstance(compiled, torch.nn.Module):
+                return self._wrapped(compiled, model, name)
+            compiled.forward = self._wrapped(compiled.forward, model, name)
+            return compiled
 
         return compile
 
@@ -338,7 +331,7 @@ class CallRecorder:
         return thread
 
     def _wrapped(self, compiled: Any, model: Any, backend: str) -> Callable[..., Any]:
-        function = model if self._is_eager else compiled
+        function = model if self._request.kind in (RunKind.EAGER, RunKind.JITTERED) else compiled
 
         @functools.wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -424,9 +417,10 @@ class CallRecorder:
                 self._append(record)
 
     def _probing(self, record: CallRecord) -> contextlib.AbstractContextManager[object]:
-        if self._request.kind is RunKind.JITTERED:
+        """Adds the facts that only the two eager runs can find out."""
+        if (kind := self._request.kind) is RunKind.JITTERED:
             return JitterMode(record, self._generators)
-        return reading(record) if self._request.kind is RunKind.EAGER else contextlib.nullcontext()
+        return noting_reads(record) if kind is RunKind.EAGER else contextlib.nullcontext()
 
     def _run_backward(self, original: Callable[..., Any]) -> Any:
         """A backward pass is recorded like a call, from its losses to the gradients."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -72,8 +72,8 @@ class ProgramRuns:
             self._jittered = self._run(RunKind.JITTERED, _PATIENCE * (time.monotonic() - started))
             # That run is only a yardstick. A call that needed it and lacks it is left out.
             self._crashes.pop(self._jittered, None)
-            if not self._try(RunKind.AOT).is_near and self._try(RunKind.DYNAMO).divergence:
-                self._try(RunKind.EAGER)
+            if not self._compare(RunKind.AOT).is_near and self._compare(RunKind.DYNAMO).divergence:
+                self._compare(RunKind.EAGER)
         return self._request(RunKind.REAL)
 
     def _request(self, kind: RunKind) -> RunRequest:
@@ -92,16 +92,15 @@ class ProgramRuns:
             logger.warning(printable(f"When {self._crashes[folder].text}"))
         return folder
 
-    def _try(self, kind: RunKind) -> RunComparison:
-        return self._compare(kind, self._run(kind))
-
-    def _compare(self, kind: RunKind, folder: Path) -> RunComparison:
+    def _compare(self, kind: RunKind) -> RunComparison:
+        """Compares a run with the first. It makes the run too, unless that is the real one."""
+        folder = self._folders[-1] if kind is RunKind.REAL else self._run(kind)
         self._comparisons[kind] = compare(self._folders[0], folder, kind, self._jittered)
         return self._comparisons[kind]
 
     def report(self, session: Session, *, real_run_failed: bool) -> None:
-        """Compares the real run, which has ended. A fault that it found is not told twice."""
-        real = self._compare(RunKind.REAL, self._folders[-1])
+        """Compares the real run, which has ended. A fault that it found is not repeated."""
+        real = self._compare(RunKind.REAL)
         for kind in _BLAME:
             if found := kind in self._comparisons and self._comparisons[kind].divergence:
                 if not (real_run_failed and kind is RunKind.REAL):
@@ -113,7 +112,12 @@ class ProgramRuns:
         agreed = collections.Counter(n for call, n in real.calls.items() if call not in left_out)
         for name, count in agreed.items():
             _record(session, name).passed += count
-        if gaps := list(self._gaps(real, left_out)):
+        gaps = [f"when {crash.text}" for crash in self._crashes.values()]
+        for why, count in collections.Counter(left_out.values()).most_common():
+            gaps.append(f"{count} of {counted(len(real.calls), 'call')} left out, as {why}")
+        if not real.calls:
+            gaps.append("it called nothing from torch.compile")
+        if gaps:
             session.expect(_record(session).name, SkipReason(None, "; ".join(gaps)))
         if redrawn := len(real.redrawn - left_out.keys()):
             session.note(
@@ -124,15 +128,8 @@ class ProgramRuns:
         total = f" of {len(real.calls)}" if left_out else ""
         logger.warning(f"Against eager: {agreed.total()}{total} calls of compiled functions agree.")
 
-    def _gaps(self, real: RunComparison, left_out: dict[object, str]) -> Iterator[str]:
-        yield from (f"when {crash.text}" for crash in self._crashes.values())
-        for why, count in collections.Counter(left_out.values()).most_common():
-            yield f"{count} of {counted(len(real.calls), 'call')} left out, as {why}"
-        if not real.calls:
-            yield "it called nothing from torch.compile"
-
     def _report_divergence(self, session: Session, kind: RunKind, found: CallDivergence) -> None:
-        """It is a failure unless something else than the compiler may have caused it."""
+        """It is a failure unless something other than the compiler may have caused it."""
         number, rerun = found.call["call"], self._comparisons.get(RunKind.EAGER)
         # The blame rests on the later runs too, so each must have got as far as this call.
         later = (crash for folder, crash in self._crashes.items() if folder != self._folders[0])
