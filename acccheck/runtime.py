@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import json
 import os
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -15,19 +16,28 @@ from . import plan
 from .base import formats
 from .base.devices import is_capturing
 from .base.guard import guard, swallowed
+from .base.log import logger, printable
 from .base.parsing import interpreting
 from .base.skips import Reason, Skip, SkipReason
 from .kernel_check.dumping import CrashTracing
-from .kernel_check.launch_loop import LaunchHooks, LaunchLoop, Listener
-from .kernel_check.sampling import BudgetedCalls, WholeCalls, note_capture, note_replays
+from .kernel_check.launch_loop import LaunchLoop, Listener
+from .kernel_check.sampling import CallSampler
 from .kernel_check.schedule import LaunchSchedule
 from .session import activation
 from .session.state import LaunchChoice, Session
 
 __all__ = ["attach"]
 
+# For a capture that is not Inductor's: the framework's module, and its switch.
+_SWITCHES = {
+    "vllm": "Run vLLM with -cc.cudagraph_mode=NONE (not --enforce-eager, which stops compiling)",
+    "sglang": "Run SGLang with --debug-cuda-graph (turning its graphs off stops compiling)",
+    "torchtitan": "Set torchtitan's training.disable_cuda_graphs",
+}
+_SAMPLED = "runs as a CUDA graph. The replays that ACCCHECK_BUDGET leaves out are not counted."
 
-def attach(names: dict[str, Any], literal: str) -> Callable[..., LaunchHooks | None]:
+
+def attach(names: dict[str, Any], literal: str) -> Callable[..., LaunchLoop | None]:
     """Called once, as a wrapper is loaded, with its globals and its plan as JSON.
 
     The wrapper calls the result at the start of each of its functions. What that returns has
@@ -45,10 +55,10 @@ class Wrapper:
 
     def __init__(self, names: dict[str, Any], literal: str) -> None:
         self._names, self._literal = names, literal
-        self._functions: dict[int, _FunctionChecks] = {}
+        self._functions: dict[int, CallSampler] = {}
         self._entered = False
 
-    def enter(self, function: int, *sizes: int) -> LaunchHooks | None:
+    def enter(self, function: int, *sizes: int) -> LaunchLoop | None:
         """Begins a call, given the values of its symbolic sizes. None leaves it unchecked."""
         if not self._entered:
             self._entered = True
@@ -56,18 +66,23 @@ class Wrapper:
         if (session := activation.current()) is None:
             return None
         try:
-            return self._function(session, function).begin(sizes)
+            return _begin(self._sampler(session, function), sizes)
         except Exception as error:
             reason = swallowed("entering a graph", error)
             name = self._names.get("__name__", "").rpartition(".")[2][:8]
             session.skip_kernels(name, reason)
             return None
 
-    def _function(self, session: Session, number: int) -> _FunctionChecks:
-        known = self._functions.get(number)
-        if known is None or known.session is not session or known.settings is not session.settings:
-            schedule = LaunchSchedule(session, self._plan, number, self._names)
-            known = self._functions[number] = _FunctionChecks(schedule)
+    def _sampler(self, session: Session, function: int) -> CallSampler:
+        known = self._functions.get(function)
+        if (
+            known
+            and known.schedule.session is session
+            and known.schedule.settings is session.settings
+        ):
+            return known
+        schedule = LaunchSchedule(session, self._plan, function, self._names)
+        known = self._functions[function] = CallSampler(schedule)
         return known
 
     @cached_property
@@ -78,45 +93,45 @@ class Wrapper:
         return formats.from_data(plan.Plan, data)
 
 
-class _FunctionChecks:
-    """One function of the wrapper, under one session's settings."""
+def _begin(sampler: CallSampler, sizes: tuple[int, ...]) -> LaunchLoop | None:
+    schedule = sampler.schedule
+    context = schedule.session.context()
+    # Checkpointing runs a forward in the middle of a backward pass.
+    is_own = context.is_backward == schedule.is_backward
+    if is_own:
+        context.wrapper = schedule.record
+    if context.launches is LaunchChoice.NONE:
+        schedule.session.note(schedule.graph, _SAMPLED)
+        return None
+    if is_capturing():
+        _skip_capture(schedule.session, schedule)
+        return None
+    listeners: list[Listener] = []
+    for log in context.logs if is_own else ():
+        if not log.is_paused:
+            from .kernel_check.value_logging import ValueLogging
 
-    def __init__(self, schedule: LaunchSchedule) -> None:
-        self.session, self.settings, self._schedule = schedule.session, schedule.settings, schedule
-        self._whole = WholeCalls(schedule)
-        share = None if self.settings.mode == "dump" else self.settings.budget
-        self._budget = None if share is None else BudgetedCalls(schedule, share, self._whole)
+            listeners.append(ValueLogging(schedule, log))
+    if schedule.settings.trace_crash:
+        listeners.append(CrashTracing(schedule))
+    return sampler.begin(sizes, listeners, is_paid=context.launches is LaunchChoice.ALL)
 
-    def begin(self, sizes: tuple[int, ...]) -> LaunchHooks | None:
-        schedule = self._schedule
-        context = self.session.context()
-        # Checkpointing runs a forward in the middle of a backward pass.
-        is_own = context.is_backward == schedule.is_backward
-        if is_own:
-            context.wrapper = schedule.record
-        if context.launches is LaunchChoice.NONE:
-            note_replays(self.session, schedule.graph)
-            return None
-        if is_capturing():
-            has_fallback = self.settings.fallback.failed or any(s.replaced for s in schedule.sites)
-            note_capture(self.session, schedule.graph, has_fallback=has_fallback)
-            for site in schedule.sites:
-                if site.record:
-                    self.session.skip(
-                        site.record, site.disabled_reason or SkipReason(Reason.CAPTURE)
-                    )
-            return None
-        listeners: list[Listener] = []
-        for log in context.logs if is_own else ():
-            if not log.is_paused:
-                from .kernel_check.value_logging import ValueLogging
 
-                listeners.append(ValueLogging(schedule, log))
-        if self.settings.trace_crash:
-            listeners.append(CrashTracing(schedule))
-        if self._budget is None or context.launches is LaunchChoice.ALL:
-            return LaunchLoop(schedule.sites, [self._whole.checking(sizes), *listeners])
-        return self._budget.begin(sizes, listeners)
+def _skip_capture(session: Session, schedule: LaunchSchedule) -> None:
+    """Says what the replays of a graph that the program is capturing will lack."""
+    default = "Run some real steps without that capture"
+    switch = next((text for name, text in _SWITCHES.items() if name in sys.modules), default)
+    name = f"{schedule.graph} (as replayed)"
+    if schedule.has_fallback and not session.graph(name).notes:
+        text = (
+            f"ACCCHECK_FALLBACK DOES NOT APPLY to graph {schedule.graph}: the program captures it "
+            f"as a CUDA graph, whose replays use the compiled kernels. {switch}."
+        )
+        logger.error(printable(text))
+    session.skip_kernels(name, SkipReason(Reason.CAPTURE, f"its replays run no Python. {switch}"))
+    for site in schedule.sites:
+        if site.kernel:
+            session.skip(site.record, site.disabled_reason or SkipReason(Reason.CAPTURE))
 
 
 def _activate() -> None:

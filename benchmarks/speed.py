@@ -173,8 +173,8 @@ class Variant:
             blocks = [self.session] if self.session else []
             stack.enter_context(mock.patch.object(activation._process, "blocks", blocks))
             if self.hooks:
-                begin = lambda function, _: self.hooks(function._schedule)  # noqa: E731
-                stack.enter_context(mock.patch.object(runtime._FunctionChecks, "begin", begin))
+                begin = lambda sampler, _: self.hooks(sampler.schedule)  # noqa: E731
+                stack.enter_context(mock.patch.object(runtime, "_begin", begin))
             yield
 
     def time(self, calls, device):

@@ -13,7 +13,6 @@ from acccheck.base.log import rank
 from acccheck.kernel_check import schedule
 from acccheck.plan import Unit
 from acccheck.report.merge import world_size
-from acccheck.settings import Settings
 from acccheck.verdict import Judge
 from tests.backends import INTERPRETER, on
 from tests.harness import checked, edited_wrappers, relu_bug
@@ -43,7 +42,7 @@ def test_a_capture_is_noticed_on_any_accelerator():
 
 def test_a_check_takes_its_device_from_the_launch():
     site = mock.Mock(replaced=False, disabled_reason=None, step=mock.Mock(results=()))
-    own = schedule.KernelCheck(Unit((0,), device="cuda:0"), [site], Settings(), {})
+    own = schedule.KernelCheck(Unit((0,), device="cuda:0"), mock.Mock(sites=[site]))
     with torch._subclasses.FakeTensorMode():
         own.place([torch.empty(2, device="cuda:1"), torch.empty(()), 5])
     assert own.unit.device == "cuda:1"

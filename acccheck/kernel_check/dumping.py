@@ -21,18 +21,15 @@ from ..base.guard import guard
 from ..base.log import logger, printable, rank
 from ..base.skips import SkipReason
 from ..dumps import copy_support, kernel_dump
-from ..dumps.kernel_dump import replay_script, write_dump
+from ..dumps.kernel_dump import KernelDump, KernelSource
 from ..plan import Unit
 from ..plan.definitions import Definition, definitions
-from ..replay import launcher
-from ..report.findings import Finding, Place
-from ..report.records import REPORT_FILE, FailureKind, KernelRecord, is_backward_wrapper
+from ..report.records import REPORT_FILE, FailureKind, KernelRecord
 from ..report.results import Report
 from ..session.state import Session, environment
 from ..snapshot import Snapshot
 from ..verdict import Verdict
-from .checked_launch import CheckedLaunch
-from .launch_loop import Listener, SavedInputs
+from .launch_loop import CheckedLaunch, Listener, SavedInputs
 from .schedule import KernelCheck, LaunchSchedule, LaunchSite
 
 # Writing or copying this much takes about a second, so the log says so first.
@@ -42,11 +39,10 @@ _OVERHEAD = 1 << 12
 IN_FLIGHT = "in_flight"
 
 
-def dump_first_launch(schedule: LaunchSchedule, launch: CheckedLaunch) -> None:
+def dump_first_launch(launch: CheckedLaunch) -> None:
     record = launch.check.blamed_site.record
-    if record and record.backend == "extern" and not schedule.settings.library:
-        return
-    if record and not record.folder and (path := save(schedule, launch, FIRST_LAUNCH)):
+    is_wanted = record.backend != "extern" or launch.check.session.settings.library
+    if is_wanted and not record.folder and (path := save(launch, FIRST_LAUNCH)):
         logger.info(printable(f"kernel={record.name} dumped to {path.parent}"))
 
 
@@ -55,21 +51,19 @@ def announce(kernel: str, text: str) -> None:
     logger.warning(printable(f"kernel={kernel} {text}"))
 
 
-def save(
-    schedule: LaunchSchedule, launch: CheckedLaunch, name: str, verdict: Verdict | None = None
-) -> Path | None:
+def save(launch: CheckedLaunch, name: str, verdict: Verdict | None = None) -> Path | None:
     """Writes a snapshot to the check's folder. None if that cannot take it, as it has then said.
 
     A replay needs only the arguments, so the results are left out where room is short.
     """
-    session, whole = schedule.session, launch.snapshot(verdict)
+    session, whole = launch.check.session, launch.snapshot(verdict)
     versions = {
         "": whole,
         "eager's results": dataclasses.replace(whole, expected=()),
         "the results": dataclasses.replace(whole, actual=(), expected=()),
     }
     with session.writing():
-        path = _folder(schedule, launch.check) / name
+        path = _folder(launch.check) / name
         fitting = (k for k, v in versions.items() if session.folder.has_room(v.size + _OVERHEAD))
         left_out = next(fitting, "the results")
         snapshot = versions[left_out]
@@ -83,41 +77,35 @@ def save(
     return None
 
 
-def _folder(schedule: LaunchSchedule, check: KernelCheck) -> Path:
+def _folder(check: KernelCheck) -> Path:
     """One for each place that launches a kernel, since each has a slice of its own."""
     if check.folder is None:
-        description = description_of(schedule, check)
-        with schedule.session.folder.new_dump(check.blamed_site.name) as folder:
-            write_dump(folder, description)
-        check.folder = folder
-        if (record := check.blamed_site.record) and not record.folder:
-            record.folder = schedule.session.folder.relative(folder)
+        record, description = check.blamed_site.record, _description(check)
+        with check.session.folder.new_dump(record.name) as folder:
+            kernel_dump.write_dump(folder, description)
+        check.folder, record.folder = folder, record.folder or check.session.folder.relative(folder)
     return check.folder
 
 
-def description_of(schedule: LaunchSchedule, check: KernelCheck) -> kernel_dump.KernelDump:
-    known = _definitions_in(check.names["__file__"])
-    sources, unit = [], check.unit
-    for name in dict.fromkeys(site.name for site in check.sites):
-        if definition := known.get(name):
-            config = {}
-            if definition.backend == "triton":
-                config = launcher.launch_config(check.names[name])
-            if definition.members:
-                multi = check.names[name]
-                picked = multi.picked_kernel or 0
-                definition = known[definition.members[picked]]
-                unit = _with_arguments(unit, name, multi.arg_index[picked])
-            sources.append(kernel_dump.KernelSource(name, definition, config))
-    blamed_site, tolerance = check.blamed_site, schedule.settings.tolerance
-    return kernel_dump.KernelDump(
-        kernel=blamed_site.name,
-        id=blamed_site.kernel.id if blamed_site.kernel else blamed_site.name,
+def _description(check: KernelCheck) -> KernelDump:
+    schedule, unit, sources = check.schedule, check.unit, []
+    known = _definitions_in(schedule.names["__file__"])
+    for name, site in {site.name: site for site in check.sites if site.name in known}.items():
+        definition = known[name]
+        if definition.members:
+            multi = schedule.names[name]
+            picked = multi.picked_kernel or 0
+            definition = known[definition.members[picked]]
+            unit = _with_arguments(unit, name, multi.arg_index[picked])
+        sources.append(KernelSource(name, definition, schedule.launch_config(site)))
+    return KernelDump(
+        kernel=check.blamed_site.name,
+        id=check.blamed_site.record.id,
         graph=schedule.graph,
         unit=unit,
         sources=tuple(sources),
-        tolerance=str(tolerance) if tolerance else "",
-        options=compile_options(check),
+        tolerance=str(schedule.settings.tolerance) if schedule.settings.tolerance else "",
+        options=schedule.options,
         precision=changed_flags(),
     )
 
@@ -126,11 +114,6 @@ def description_of(schedule: LaunchSchedule, check: KernelCheck) -> kernel_dump.
 @functools.lru_cache(maxsize=8)
 def _definitions_in(path: str) -> dict[str, Definition]:
     return definitions(Path(path).read_text(encoding="utf-8"))
-
-
-def compile_options(check: KernelCheck) -> dict[str, Any]:
-    """Inductor's changed settings, which the wrapper has kept since it was compiled."""
-    return dict(check.names.get("_acccheck_options", {}))
 
 
 def _with_arguments(unit: Unit, kernel: str, parts: list[slice]) -> Unit:
@@ -158,33 +141,29 @@ class CrashTracing(Listener):
     def __init__(self, schedule: LaunchSchedule) -> None:
         """Make it before the call's launches are counted."""
         self._schedule, self.needs = schedule, set(schedule.checks)
-        self._launched = {id(s.record): s.record.launches for s in schedule.sites if s.record}
+        self._launched = {site.record.id: site.record.launches for site in schedule.sites}
         session, thread = schedule.session, threading.get_ident()
         by_thread: dict[int, _LaunchInFlight] = session.state_for(CrashTracing, dict)
-        self._record = by_thread[thread] = by_thread.get(thread) or _LaunchInFlight(session)
+        self._on_disk = by_thread[thread] = by_thread.get(thread) or _LaunchInFlight(session)
 
     def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
-        kernel = site.kernel
-        if not (kernel and self._schedule.settings.kernels.matches(kernel.name, kernel.id)):
+        if not (site.kernel and self._schedule.settings.kernels.matches(site.name, site.record.id)):
             return
-        self._launched[id(site.record)] += 1
-        invocation = self._launched[id(site.record)]
+        invocation = self._launched[site.record.id] = self._launched[site.record.id] + 1
         named = dict(zip(site.step.arguments, arguments, strict=True))
         if site.step.call is not None:
             del named[site.step.arguments[site.step.call]]
-        snapshot, description = Snapshot(site.name, invocation, named), None
+        snapshot, dump = Snapshot(site.name, invocation, named), None
         if check := next((check for check in site.checks if not check.unit.skip), None):
             with guard(f"describing {site.name} for a replay"):
-                description, snapshot = (
-                    description_of(self._schedule, check),
-                    CheckedLaunch.ahead(check, invocation, saved[check]).snapshot(),
-                )
+                launch = CheckedLaunch.ahead(check, invocation, saved)
+                dump, snapshot = _description(check), launch.snapshot()
         devices = {str(value.device) for value in arguments if torch.is_tensor(value)}
         with self._schedule.session.folder.writing():
-            self._record.write(site, snapshot, description, devices)
+            self._on_disk.write(site, snapshot, dump, devices)
 
     def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
-        self._record.clear()
+        self._on_disk.clear()
 
     def give_up(self, site: LaunchSite, reason: SkipReason) -> None:
         why = f"has launches that a crash would not be traced to: {reason}"
@@ -202,11 +181,7 @@ class _LaunchInFlight:
         session.on_close(self.close)
 
     def write(
-        self,
-        site: LaunchSite,
-        snapshot: Snapshot,
-        script: kernel_dump.KernelDump | None,
-        devices: set[str],
+        self, site: LaunchSite, snapshot: Snapshot, dump: KernelDump | None, devices: set[str]
     ) -> None:
         self.clear()  # an earlier launch may have raised
         if self._device_failed:
@@ -218,16 +193,14 @@ class _LaunchInFlight:
                 return
             copy_support(self._folder)
         folder, self._devices = self._folder, devices
-        fits = snapshot.size <= self._session.settings.max_disk
         # Without room for the inputs, the name is still worth having.
         with self._session.folder.writing():
-            if script:
-                kernel_dump.describe(folder, script)
-                write_text(folder / SCRIPT, replay_script(script))
-            if fits:
+            if dump:
+                kernel_dump.describe(folder, dump)
+                write_text(folder / SCRIPT, kernel_dump.replay_script(dump))
+            if snapshot.size <= self._session.settings.max_disk:
                 snapshot.save(folder / FIRST_LAUNCH)
-        assert site.record is not None
-        _crash_report(site.record, snapshot.invocation, folder).save(folder)
+        _crash_report(site, snapshot.invocation, folder).save(folder)
 
     def clear(self) -> None:
         """A GPU reports a bad address only when it is waited for, and the launch then stays."""
@@ -248,24 +221,18 @@ class _LaunchInFlight:
     def close(self) -> None:
         """A launch that raised is kept if the program ends of an error; Ctrl-C is not one."""
         error = sys.exc_info()[1] or getattr(sys, "last_value", None)
-        crashed = self._device_failed or (
-            self._devices is not None and isinstance(error, Exception)
-        )
-        if self._folder and not crashed:
+        has_raised = self._devices is not None and isinstance(error, Exception)
+        if self._folder and not (has_raised or self._device_failed):
             shutil.rmtree(self._folder, ignore_errors=True)
 
 
-def _crash_report(record: KernelRecord, invocation: int, folder: Path) -> Report:
-    inputs = folder / FIRST_LAUNCH
-    finding = Finding(
-        kind=FailureKind.CRASH,
-        name=record.name,
-        invocation=invocation,
-        graph=record.graph,
-        id=record.id,
+def _crash_report(site: LaunchSite, invocation: int, folder: Path) -> Report:
+    inputs, record = folder / FIRST_LAUNCH, site.record
+    finding = site.finding(
+        FailureKind.CRASH,
+        invocation,
+        site.ops,
         what="the process ended during this launch, unless it is still running",
-        place=Place(record.source, backward=is_backward_wrapper(record.graph)),
-        ops=record.ops,
         notes=[f"Its inputs: {inputs if inputs.exists() else 'too large, or the disk was full'}"],
         dump=folder,
         snapshot=FIRST_LAUNCH if inputs.exists() else None,

@@ -1,27 +1,36 @@
-"""One call of a wrapper: what is saved at each launch, and who is told of it."""
+"""One call of a wrapper: who is told of each launch, and the values that are saved for them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence, Set
-from dataclasses import dataclass
-from typing import Any, Protocol
+import contextlib
+from collections.abc import Iterable, Sequence, Set
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 
-from ..base.copies import address, copy_of, copy_values, like_a_kernel, overlap, poison
+from ..base.comparing import has_nan, plain
+from ..base.copies import (
+    address,
+    by_storage,
+    bytes_to_copy,
+    copy_of,
+    copy_values,
+    like_a_kernel,
+    overlap,
+    poison,
+    takes_nan,
+)
 from ..base.guard import swallowed
 from ..base.isolation import modes_are_plain, plain_modes
+from ..base.launch_watch import Race
 from ..base.skips import SkipReason
-from ..plan import Variable
-from .schedule import KernelCheck, LaunchSite
+from ..plan import Variable, code
+from ..snapshot import MARGIN, Snapshot
+from ..verdict import Verdict
+from .schedule import Arguments, KernelCheck, LaunchSite
 
-
-class LaunchHooks(Protocol):
-    """What a wrapper calls around each launch. Neither raises: a fault of ours becomes a skip."""
-
-    def before(self, index: int, *arguments: Any) -> None: ...
-
-    def after(self, index: int, *results: Any) -> None: ...
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Listener:
@@ -50,7 +59,7 @@ class LaunchLoop:
 
     Checking kernels, tracing a crash and logging values for the whole-graph check are listeners.
     The loop does what they all need: it turns the user's modes off, saves a launch's inputs before
-    anything overwrites them, and turns a fault of ours into a skip.
+    anything overwrites them, and turns a fault of ours into a skip. So neither hook raises.
 
     Only the wrapper's frame refers to the loop, and nothing in it forms a cycle. So every tensor
     that it holds is freed as the graph returns.
@@ -61,61 +70,56 @@ class LaunchLoop:
         self._needs = set().union(*(listener.needs for listener in listeners))
         self._judged = next((own.needs for own in listeners if own.judges), frozenset())
         self._saved = SavedInputs()
-        self._are_modes_plain = modes_are_plain()
+        self._without_modes = contextlib.nullcontext if modes_are_plain() else plain_modes
 
     def before(self, index: int, *arguments: Any) -> None:
-        if not self._are_modes_plain:
-            return self._with_plain_modes(self.before, index, arguments)
         site, saved = self._sites[index], self._saved
-        try:
-            for check, variable in site.before:
-                if check in self._needs:
-                    saved.keep(check, variable, arguments[variable.position])
-            for check in site.checks:
-                if not check.is_placed:
-                    check.place(arguments)
-            if saved.waiting:
-                saved.protect([arguments[at] for at in site.written], site.name)
-        except Exception as error:
-            self._lose_saved(site, error)
-        for listener in self._listeners:
+        with self._without_modes():
             try:  # not `guard`, whose cost would show at every launch
-                listener.before(site, arguments, saved)
-            except Exception as error:
-                listener.give_up(site, swallowed(f"preparing {site.name}", error))
-        if site.step.fresh and not self._judged.isdisjoint(site.checks):
-            try:  # to fill the fresh outputs, so that a missing store shows
-                saved.filler = next(site.fillers)
-                with like_a_kernel():
-                    for position in site.step.fresh:
-                        poison(arguments[position], saved.filler)
+                self._keep(site.before, arguments)
+                for check in site.checks:
+                    if not check.is_placed:
+                        check.place(arguments)
+                if saved.waiting:
+                    saved.protect([arguments[at] for at in site.written], site.name)
             except Exception as error:
                 self._lose_saved(site, error)
+            for listener in self._listeners:
+                try:
+                    listener.before(site, arguments, saved)
+                except Exception as error:
+                    listener.give_up(site, swallowed(f"preparing {site.name}", error))
+            if site.step.fresh and not self._judged.isdisjoint(site.checks):
+                self._poison(site, arguments)
 
     def after(self, index: int, *results: Any) -> None:
-        if not self._are_modes_plain:
-            return self._with_plain_modes(self.after, index, results)
         site, saved = self._sites[index], self._saved
-        try:
-            for check, variable in site.after:
-                if check in self._needs:
-                    saved.keep(check, variable, results[variable.position])
-        except Exception as error:
-            self._lose_saved(site, error)
-        for listener in self._listeners:
+        with self._without_modes():
             try:
-                listener.after(site, results, saved)
+                self._keep(site.after, results)
             except Exception as error:
-                listener.give_up(site, swallowed(f"checking {site.name}", error))
+                self._lose_saved(site, error)
+            for listener in self._listeners:
+                try:
+                    listener.after(site, results, saved)
+                except Exception as error:
+                    listener.give_up(site, swallowed(f"checking {site.name}", error))
         saved.waiting.pop(site.ending, None)
 
-    def _with_plain_modes(self, hook: Callable[..., None], index: int, values: Any) -> None:
-        self._are_modes_plain = True
+    def _keep(self, wanted: Iterable[tuple[KernelCheck, Variable]], values: Sequence[Any]) -> None:
+        for check, variable in wanted:
+            if check in self._needs:
+                self._saved.keep(check, variable, values[variable.position])
+
+    def _poison(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
+        """Fills the fresh outputs, so that a missing store shows."""
         try:
-            with plain_modes():
-                hook(index, *values)
-        finally:
-            self._are_modes_plain = False
+            self._saved.filler = next(site.fillers)
+            with like_a_kernel():
+                for position in site.step.fresh:
+                    poison(arguments[position], self._saved.filler)
+        except Exception as error:
+            self._lose_saved(site, error)
 
     def _lose_saved(self, site: LaunchSite, error: Exception) -> None:
         """The launch will go ahead, and may overwrite any of the values that have been saved."""
@@ -179,3 +183,116 @@ def _copy(group: list[SavedInput], written: torch.Tensor, writer: str) -> None:
     for item, copy in zip(group, copies, strict=True):
         item.overwriter = writer if _is_hit(item, written) else ""
         item.value, item.storage = copy, None
+
+
+@dataclass(slots=True)
+class CheckedLaunch:
+    """The evidence of one run of a check: the values that its launches took, and what they gave.
+
+    It refers to the job's own tensors and copies none, so it is of use only until the next launch.
+    """
+
+    check: KernelCheck
+    invocation: int
+    kept: Sequence[SavedInput]
+    arguments: Arguments  # as before the launch, but for what the fresh outputs hold
+    inputs: Sequence[Any] = ()  # of the reference
+    actual: Sequence[torch.Tensor] = ()
+    results: Arguments = field(default_factory=dict)  # the wrapper's buffers that hold `actual`
+    filler: int = 1  # what its integer outputs were poisoned with
+    race: Race | None = None  # that the interpreter saw in its last launch
+
+    @classmethod
+    def ahead(cls, check: KernelCheck, invocation: int, saved: SavedInputs) -> CheckedLaunch:
+        """For a launch that has yet to run. Zeros stand for what only later launches take."""
+        arguments = {item.variable.name: item.value for item in saved[check]}
+        names = {**code.namespace(check.unit.device), **arguments}
+        for symbol, recipe in check.unit.recipes:
+            with contextlib.suppress(NameError):
+                names.setdefault(symbol, eval(recipe, names))
+        for variable in check.unit.variables:
+            if variable.name not in arguments:
+                arguments[variable.name] = _stand_in(variable, names)
+        return cls(check, invocation, saved[check], check.complete(arguments))
+
+    def snapshot(self, verdict: Verdict | None = None) -> Snapshot:
+        return Snapshot(
+            self.check.blamed_site.name,
+            self.invocation,
+            self.arguments,
+            whole_storage=self._margin is None,
+            fresh=frozenset(item.variable.name for item in self.kept if item.variable.fresh),
+        ).with_results(self.actual, verdict)
+
+    def bytes_to_copy(self, names: Iterable[str]) -> int:
+        return bytes_to_copy([self.arguments[name] for name in names], self._margin)
+
+    def repeats(self) -> bool:
+        """Whether a second launch on copies of the same inputs gives the same bits."""
+        return all(map(_same_bits, self.actual, self._again(list(self.arguments), self.filler)))
+
+    def with_other_filler(self) -> CheckedLaunch | None:
+        """A second launch, if it shows a missing store that the first one's poison may have hidden.
+
+        An integer's poison may be the right value. Any poison is lost if the launch began with
+        autotuning, whose trials write to the real outputs. Where the memory cap has no room for a
+        second launch, the next real one has a sound poison.
+        """
+        fresh = [item.value for item in self.kept if item.variable.fresh]
+        if all(map(takes_nan, fresh)) and not (fresh and self.check.was_autotuned):
+            return None
+        # The other half is for the verdict on that launch.
+        room, filler = self.check.memory_cap // 2, 1 - self.filler
+        names = [*self.arguments] if self.bytes_to_copy(self.arguments) <= room else self.written()
+        if self.bytes_to_copy(names) > room:
+            return None
+        again = self._again(names, filler)
+        if all(map(_is_stored_alike, self.actual, again)):
+            return None
+        return replace(self, actual=again, filler=filler)
+
+    def written(self) -> list[str]:
+        """The arguments that the launch may write, with those that share their storages."""
+        site, *others = self.check.sites
+        read_only = {
+            variable.name
+            for variable in self.check.unit.variables
+            if not (others or variable.after)
+            and variable.step == site.index
+            and variable.position not in site.written
+        }
+        groups = by_storage(self.arguments)
+        return [name for group in groups if not read_only.issuperset(group) for name in group]
+
+    @property
+    def _margin(self) -> int | None:
+        return None if any(item.variable.whole_storage for item in self.kept) else MARGIN
+
+    def _again(self, names: Sequence[str], filler: int) -> Sequence[torch.Tensor]:
+        """The outputs of a second launch, which is given copies of these arguments."""
+        copies = copy_values([self.arguments[name] for name in names], margin=self._margin)
+        return self.check.launch(self.arguments | dict(zip(names, copies, strict=True)), filler)
+
+
+def _stand_in(variable: Variable, names: dict[str, Any]) -> Any:
+    if not variable.dtype:
+        return names[variable.name]
+    size, stride = ([eval(n, names) for n in shape] for shape in (variable.size, variable.stride))
+    dtype = getattr(torch, variable.dtype.removeprefix("torch."))
+    return torch.empty_strided(size, stride, dtype=dtype, device=names["DEVICE"]).zero_()
+
+
+def _is_stored_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Atomic additions need not repeat, so of floats only the places of the NaNs are compared."""
+    if takes_nan(first):
+        return not has_nan([second]) or torch.equal(plain(first).isnan(), plain(second).isnan())
+    return _same_bits(first, second)
+
+
+def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
+    def bits(tensor: torch.Tensor) -> torch.Tensor:
+        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return tensor.view(_INTEGERS[tensor.element_size()])
+
+    return torch.equal(bits(first), bits(second))

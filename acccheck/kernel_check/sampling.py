@@ -6,26 +6,25 @@ graph trees. By default all do. A capture by the program itself cannot be avoide
 
 from __future__ import annotations
 
+import functools
 import math
-import sys
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import islice
 from time import perf_counter
 from typing import Any
 
 from ..base.copies import has_memory
 from ..base.devices import wait_for
 from ..base.errors import ignoring
+from ..base.launch_watch import is_served
 from ..base.locks import fork_safe_lock
-from ..base.log import logger, printable
 from ..base.sampling import CountSampler, Novelty, TimeSampler
-from ..base.skips import Reason, SkipReason
-from ..session.state import Session
 from ..settings import Fallback, Settings
-from .checking import KernelChecking
-from .launch_loop import LaunchHooks, LaunchLoop, Listener
-from .schedule import KernelCheck, LaunchSchedule, LaunchSite, SelectedChecks
+from .checking import UNSAMPLED, KernelChecking
+from .launch_loop import LaunchLoop, Listener
+from .schedule import KernelCheck, LaunchSchedule, LaunchSite
 from .stray_writes import MemoryChecking
 
 # A launch that overwrites another's value nearly always does so at every call of those sizes, and
@@ -40,33 +39,60 @@ _PART_OF_BUDGET = 1 / 2
 # Each launch of a sampled call costs something, checked or not. With at least this part of the
 # checks in a sample, that stays below about a fifth of its cost.
 _LEAST_SAMPLE = 1 / 8
-_UNSAMPLED = SkipReason(Reason.BUDGET)
 
 
-class WholeCalls:
-    """Begins the calls that run every check, and has some of them watched for stray writes."""
+class CallSampler:
+    """Begins the calls of one function of a wrapper, each with the checks that it is to run.
+
+    Without a budget that is all of them. Some calls that run all are watched for stray writes too.
+    """
 
     def __init__(self, schedule: LaunchSchedule) -> None:
-        self._schedule = schedule
-        self._selection: SelectedChecks | None = None
+        self.schedule, settings = schedule, schedule.settings
         self._watched = CountSampler(_FIRST_CALLS, _WATCH_PERIOD)
         self._sizes = Novelty(_WATCHED_SIZES)
+        share = None if settings.mode == "dump" else settings.budget
+        self._budget = None if share is None else GraphBudget(schedule, share)
+        # What a call that runs no check adds to the counts.
+        launches = [site for site in schedule.sites if site.kernel]
+        records = {site.record.id: site.record for site in launches}
+        counts = Counter((site.record.id, site.standing_skip or UNSAMPLED) for site in launches)
+        self._unsampled = [(records[key], why, times) for (key, why), times in counts.items()]
 
-    def checking(self, sizes: Hashable) -> KernelChecking:
-        if (selection := self._selection) is None or not selection.lasts:
-            selection = self._selection = SelectedChecks(self._schedule)
-        is_due = self._watched.takes(self._sizes.is_new(sizes))
-        is_watched = is_due and self._schedule.settings.mode == "check"
-        return _checking(selection, sizes if is_watched else None)
+    def begin(self, sizes: Hashable, others: list[Listener], is_paid: bool) -> LaunchLoop | None:
+        """None for a call with no listener, whose launches are then counted already.
+
+        `is_paid` says that another budget, that of a CUDA graph tree, pays for all its checks.
+        """
+        sites, budget = self.schedule.sites, None if is_paid else self._budget
+        if budget is None:
+            return LaunchLoop(sites, [self._checking(None, sizes), *others])
+        paid = budget.choose(sizes)
+        replacing = budget.replacing() if self.schedule.has_fallback else []
+        if not (paid or replacing):
+            self.schedule.session.count_skips(self._unsampled)
+            return LaunchLoop(sites, others) if others else None
+        if paid:
+            _wait(paid[0])  # the work of earlier graphs is not this one's
+        started, chosen = perf_counter(), {*paid, *replacing}
+        listeners = [
+            self._checking(None if len(chosen) == budget.count else chosen, sizes),
+            *others,
+        ]
+        if not paid:
+            return LaunchLoop(sites, listeners)
+        free = {step for check in replacing for step in check.unit.steps}
+        pay = functools.partial(budget.pay, budget.calls, len(paid))
+        return _TimedLoop(sites, listeners, free, started, pay)
+
+    def _checking(self, chosen: set[KernelCheck] | None, sizes: Hashable) -> KernelChecking:
+        is_watched = chosen is None and self._watched.takes(self._sizes.is_new(sizes))
+        if self.schedule.settings.mode == "check" and (is_watched or is_served.is_set()):
+            return MemoryChecking(self.schedule, chosen, sizes if is_watched else None)
+        return KernelChecking(self.schedule, chosen)
 
 
-def _checking(selection: SelectedChecks, watched_sizes: Hashable | None = None) -> KernelChecking:
-    if watched_sizes is None and not selection.interpreted:
-        return KernelChecking(selection)
-    return MemoryChecking(selection, watched_sizes)
-
-
-class BudgetedCalls:
+class GraphBudget:
     """Chooses which checks a call can afford, so that checking adds about `share` to its time.
 
     The first calls are checked whole and cost nothing, since they also compile the references. A
@@ -77,122 +103,87 @@ class BudgetedCalls:
     Each graph keeps its own account. A shared one would go to whichever graph is called most.
     """
 
-    def __init__(self, schedule: LaunchSchedule, share: float, whole: WholeCalls) -> None:
-        self._schedule, self._whole = schedule, whole
+    def __init__(self, schedule: LaunchSchedule, share: float) -> None:
+        self._settings = schedule.settings
         self._time = TimeSampler(share * (_PART_OF_BUDGET if schedule.settings.stages else 1))
         self._sizes, self._lock = Novelty(_LATER_SIZES), fork_safe_lock()
         self._sizes_on_credit = _WATCHED_SIZES
-        self._groups = _groups(check for check in schedule.checks if not check.skip_reason)
+        self._checks = [check for check in schedule.checks if not check.skip_reason]
+        self._groups, self.count = deque(_groups(self._checks)), len(self._checks)
         self._least = self._sample = math.ceil(_LEAST_SAMPLE * len(self._groups))
-        self._calls = self._last_sampled = self._next = 0
+        self.calls = self._last_sampled = 0
         self._own = self._whole_cost = self._last_call = 0.0  # in seconds
-        self._has_fallback = schedule.settings.fallback.failed or any(
-            check.replaces for check in schedule.checks
-        )
-        launches = [site for site in schedule.sites if site.record]
-        records = {id(site.record): site.record for site in launches}
-        counts = Counter((id(s.record), s.standing_skip or _UNSAMPLED) for s in launches)
-        self._unsampled = [
-            (record, reason, times)
-            for (key, reason), times in counts.items()
-            if (record := records[key])
-        ]
 
-    def begin(self, sizes: Hashable, others: Sequence[Listener]) -> LaunchHooks | None:
-        """None for a call with no listener, whose launches are then counted already."""
-        sites, paid = self._schedule.sites, self._choose(sizes)
-        replacing = self._replacing() if self._has_fallback else []
-        if not (paid or replacing):
-            self._schedule.session.count_skips(self._unsampled)
-            return LaunchLoop(sites, others) if others else None
-        if paid:
-            _wait(paid[0])  # the work of earlier graphs is not this one's
-        started = perf_counter()
-        checking = self._checking({*paid, *replacing}, sizes)
-        loop = LaunchLoop(sites, [checking, *others])
-        if not paid:
-            return loop
-        free = {step for check in replacing for step in check.unit.steps}
-        is_free, is_whole = self._calls <= _FIRST_CALLS, len(paid) == sum(map(len, self._groups))
-
-        def pay(cost: float, own: float) -> None:
-            self._own, self._last_call = own, self._last_call + cost
-            self._whole_cost = cost if is_whole else self._whole_cost
-            self._time.pay(0.0 if is_free else cost)
-
-        return _Timed(loop, sites, checking, free, perf_counter() - started, pay)
-
-    def _choose(self, sizes: Hashable) -> list[KernelCheck]:
+    def choose(self, sizes: Hashable) -> list[KernelCheck]:
+        """Counts a call, and gives the checks that it can afford."""
         with self._lock:
-            self._calls += 1
+            self.calls += 1
             # The graph may have been timed at larger sizes, but it cannot outlast the clock.
             now, time = perf_counter(), self._time
             time.earn(max(0.0, min(self._own, now - self._last_call)))
             self._last_call = now
-            is_first = self._calls <= _FIRST_CALLS
+            is_first = self.calls <= _FIRST_CALLS
             overdraft = math.inf if self._sizes_on_credit > 0 else self._whole_cost
             if not (is_first or time.affords(overdraft)):
                 return []
             if (is_new := self._sizes.is_new(sizes)) or is_first:
                 self._sizes_on_credit -= is_new
-                return [check for group in self._groups for check in group]
-            if not (time.affords() and self._groups):
+                return self._checks
+            if not time.affords():
                 return []
-            count = len(self._groups)
-            sample = (
-                2 * self._sample if self._calls == self._last_sampled + 1 else self._sample // 2
-            )
-            self._sample, self._last_sampled = min(max(sample, self._least), count), self._calls
-            first, self._next = self._next, (self._next + self._sample) % count
-            return [c for at in range(self._sample) for c in self._groups[(first + at) % count]]
+            sample = 2 * self._sample if self.calls == self._last_sampled + 1 else self._sample // 2
+            self._sample = min(max(sample, self._least), len(self._groups))
+            self._last_sampled = self.calls
+            chosen = [check for group in islice(self._groups, self._sample) for check in group]
+            self._groups.rotate(-self._sample)
+            return chosen
 
-    def _checking(self, wanted: set[KernelCheck], sizes: Hashable) -> KernelChecking:
-        checks = self._schedule.checks
-        if all(check in wanted or check.skip_reason for check in checks):
-            return self._whole.checking(sizes)
-        left_out = {c: c.skip_reason or _UNSAMPLED for c in checks if c not in wanted}
-        return _checking(SelectedChecks(self._schedule, left_out))
+    def pay(self, call: int, count: int, cost: float, own: float) -> None:
+        """That call has spent `cost` seconds on so many checks, and `own` on the graph's work."""
+        self._own, self._last_call = own, self._last_call + cost
+        self._whole_cost = cost if count == self.count else self._whole_cost
+        self._time.pay(cost if call > _FIRST_CALLS else 0.0)
 
-    def _replacing(self) -> list[KernelCheck]:
-        """A fallback that applied only now and then would let wrong values through."""
-        on_failure = self._schedule.settings.fallback.failed
+    def replacing(self) -> list[KernelCheck]:
+        """These run at every call: a fallback that applied now and then would let faults by."""
 
         def replaces(check: KernelCheck) -> bool:
-            has_failed = any(site.record and site.record.failed for site in check.sites)
-            return check.replaces or (on_failure and has_failed)
+            has_failed = any(site.record.failed for site in check.sites)
+            return check.replaces or (self._settings.fallback.failed and has_failed)
 
-        return [check for group in self._groups if any(map(replaces, group)) for check in group]
+        with self._lock:
+            return [check for group in self._groups if any(map(replaces, group)) for check in group]
 
 
-class _Timed:
-    """Goes around a call's loop, and tells our time from the graph's own.
+class _TimedLoop(LaunchLoop):
+    """Tells our time from the graph's own, and gives both to `pay` when the last launch ends.
 
-    Our time at the `free` steps is left out. `pay` gets the two times when the last launch ends.
+    Our time at the `free` steps is left out.
     """
 
     def __init__(
         self,
-        loop: LaunchLoop,
         sites: Sequence[LaunchSite],
-        checking: KernelChecking,
+        listeners: Sequence[Listener],
         free: set[int],
-        spent: float,
+        started: float,
         pay: Callable[[float, float], None],
     ) -> None:
-        self._loop, self._sites, self._running = loop, sites, checking.needs
+        super().__init__(sites, listeners)
         self._free, self._pay = free, pay
         self._last = next(site.index for site in reversed(sites) if site.kernel)
-        self._spent, self._own, self._resumed = spent, 0.0, perf_counter()
+        self._resumed = perf_counter()
+        self._spent, self._own = self._resumed - started, 0.0
 
     def before(self, index: int, *arguments: Any) -> None:
-        self._time(self._loop.before, index, arguments, earns=True)
+        self._time(super().before, index, arguments, earns=True)
 
     def after(self, index: int, *results: Any) -> None:
         site = self._sites[index]
-        if site.ending and site.ending in self._running:
+        if site.ending and site.ending in self._judged:
             _wait(site.ending)  # the check would, and be charged for the job's own kernels
         # The body of a loop or branch earns for itself.
-        self._time(self._loop.after, index, results, earns=site.kernel is not None)
+        self._time(super().after, index, results, earns=site.kernel is not None)
         if index == self._last:
             self._pay(self._spent, self._own)
 
@@ -210,27 +201,13 @@ def _wait(check: KernelCheck) -> None:
         wait_for(check.unit.device)
 
 
-def _groups(checks: Iterable[KernelCheck]) -> list[list[KernelCheck]]:
+def _groups(checks: Iterable[KernelCheck]) -> list[frozenset[KernelCheck]]:
     """Checks that share a launch run together, or one would take another's blame."""
-    groups: list[list[KernelCheck]] = []
-    at_step: dict[int, list[KernelCheck]] = {}
+    at_step: dict[int, frozenset[KernelCheck]] = {}
     for check in checks:
-        met = {id(at_step[step]): at_step[step] for step in check.unit.steps if step in at_step}
-        group = [*(member for other in met.values() for member in other), check]
-        for other in met.values():
-            other.clear()
-        groups.append(group)
+        group = frozenset([check]).union(*(at_step.get(step, ()) for step in check.unit.steps))
         at_step.update({step: group for member in group for step in member.unit.steps})
-    return [group for group in groups if group]
-
-
-# For a capture that is not Inductor's: the framework's module, and its switch.
-_SWITCHES = {
-    "vllm": "Run vLLM with -cc.cudagraph_mode=NONE (not --enforce-eager, which stops compiling)",
-    "sglang": "Run SGLang with --debug-cuda-graph (turning its graphs off stops compiling)",
-    "torchtitan": "Set torchtitan's training.disable_cuda_graphs",
-}
-_SAMPLED = "runs as a CUDA graph. The replays that ACCCHECK_BUDGET leaves out are not counted."
+    return list(dict.fromkeys(at_step.values()))
 
 
 def allows_replays(settings: Settings) -> bool:
@@ -278,22 +255,3 @@ class ReplaySampler:
         self._results += (weakref.ref(own.untyped_storage()) for own in results if has_memory(own))
         self._spent += perf_counter() - started
         return results
-
-
-def note_replays(session: Session, graph: str) -> None:
-    session.note(graph, _SAMPLED)
-
-
-def note_capture(session: Session, graph: str, *, has_fallback: bool) -> None:
-    """Says what the replays of a graph that the program is capturing will lack."""
-    default = "Run some real steps without that capture"
-    switch = next((text for name, text in _SWITCHES.items() if name in sys.modules), default)
-    name = f"{graph} (as replayed)"
-    if has_fallback and not session.graph(name).notes:
-        logger.error(
-            printable(
-                f"ACCCHECK_FALLBACK DOES NOT APPLY to graph {graph}: the program captures it as a "
-                f"CUDA graph, whose replays use the compiled kernels. {switch}."
-            )
-        )
-    session.skip_kernels(name, SkipReason(Reason.CAPTURE, f"its replays run no Python. {switch}"))

@@ -10,25 +10,26 @@ import dataclasses
 import math
 import sys
 import time
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from ..base.boxes import Box, narrowed
 from ..base.comparing import has_nan, pieces, plain, same
 from ..base.errors import ignoring
-from ..base.guard import swallowed
+from ..base.guard import guard
 from ..base.sources import shorten
 from ..plan import Op
 from ..plan.slicing import ancestors, function_of
-from ..report.records import KernelRecord
-from ..session.state import KernelNaN, Session
+from ..session.state import KernelNaN
 from ..trace.graph_trace import widened_values
 from ..trace.ops import HALF_TYPES, UNINITIALIZED
 from ..verdict import Verdict
-from .checked_launch import CheckedLaunch
+from .launch_loop import CheckedLaunch
 
 # Judged launches 1, 10, 100...: six measurements of each kernel in a run of 100,000 steps.
 MEASURED = frozenset(10**power for power in range(19))
@@ -39,15 +40,14 @@ _TRACING_BYTES = 16
 Expected = tuple[int, Box, Tensor]
 
 
-def observe(
-    session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict, is_due: bool
-) -> None:
+def observe(launch: CheckedLaunch, verdict: Verdict, is_due: bool) -> None:
     """Adds a launch's output statistics to its kernel's record when due, and notes a first NaN.
 
     Call it before the launch is counted, and before a fallback overwrites the outputs. A fault in
     it is logged, not raised.
     """
-    try:
+    session, record = launch.check.session, launch.check.blamed_site.record
+    with guard(f"measuring {record.name}"):
         due = is_due or not (verdict.passed or record.failed)
         may_have_nan = verdict.maybe_nan or not verdict.passed
         # What `empty` leaves in an output is not the model's, and may be our own poison.
@@ -56,13 +56,19 @@ def observe(
         with_nan = [at for at, own in enumerate(launch.actual) if may_have_nan and has_nan([own])]
         is_first = bool(with_nan) and record.first_nan is None
         if due or is_first:
-            session.add_outputs(record, _measure(launch, verdict))
+            outputs = _measure(launch, verdict)
+            with session.lock:
+                record.add_outputs(outputs)
         if is_first:
-            _note_first_nan(session, record, launch, verdict, with_nan[0])
+            is_runs_first, at = session.report.first_nan() is None, with_nan[0]
+            # It is noted first: if looking into it fails, that is not tried at every launch.
+            place = {"time_ns": time.time_ns(), "invocation": launch.invocation, "output": at}
+            record.first_nan = place
+            record.first_nan = place | _origin(launch, verdict, at)
+            if is_runs_first:
+                session.save()  # a job seldom outlives its first NaN by long
         if with_nan and verdict.passed and not (context := session.context()).kernel_nan:
-            context.kernel_nan = _kernel_nan(session, record, launch, verdict)
-    except Exception as error:
-        swallowed(f"measuring {record.name}", error)
+            context.kernel_nan = _kernel_nan(launch, verdict)
 
 
 def describe(actual: Sequence[Tensor], expected: Iterable[Expected]) -> list[dict[str, Any]]:
@@ -71,12 +77,10 @@ def describe(actual: Sequence[Tensor], expected: Iterable[Expected]) -> list[dic
     `error` is the greatest difference from eager over eager's greatest magnitude. It and the
     range are of finite elements, and None where there are none.
     """
-    rows = [_Figures() for _ in actual]
+    rows = [_Figures(output) for output in actual]
     for at, box, value in expected:
-        rows[at].add(narrowed(actual[at], box), value)
-    return [
-        _entry(output, *row.counts, *row.peaks) for output, row in zip(actual, rows, strict=True)
-    ]
+        rows[at].add(box, value)
+    return [row.entry() for row in rows]
 
 
 def _measure(launch: CheckedLaunch, verdict: Verdict) -> list[dict[str, Any]]:
@@ -106,9 +110,7 @@ def _expected(launch: CheckedLaunch, verdict: Verdict) -> Iterable[Expected]:
     return launch.check.judge.expected_boxes(launch.inputs)
 
 
-def _kernel_nan(
-    session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict
-) -> KernelNaN | None:
+def _kernel_nan(launch: CheckedLaunch, verdict: Verdict) -> KernelNaN | None:
     """Describes a NaN that has passed as rounding, at a place where the slice has a number.
 
     The op is the one that makes it when the slice, like the kernel, does not round to 16 bits.
@@ -119,29 +121,15 @@ def _kernel_nan(
             break
     else:
         return None
-    unit, op = launch.check.unit, None
-    if _has_room(session, launch):
-        wide = list(
-            widened_values(dict(zip(unit.slice.inputs, launch.inputs, strict=True))).values()
-        )
+    unit, record, op = launch.check.unit, launch.check.blamed_site.record, None
+    if _has_room(launch):
+        wide = [*widened_values(dict(zip(unit.slice.inputs, launch.inputs, strict=True))).values()]
         with ignoring(RuntimeError):  # an op may insist on the type that the slice gave it
             if has_nan([function_of(unit.slice, unit.device)(*wide)[output]]):
                 op = _op_that_made_nan(launch, wide, output)
     has_halves = any(getattr(own, "dtype", None) in HALF_TYPES for own in launch.inputs)
     source = shorten(op.source) if op else record.source
     return KernelNaN(record.name, op.target if op else None, source or None, has_halves)
-
-
-def _note_first_nan(
-    session: Session, record: KernelRecord, launch: CheckedLaunch, verdict: Verdict, output: int
-) -> None:
-    """The launch is noted first: if looking into it fails, that is not tried at every launch."""
-    is_runs_first = session.report.first_nan() is None
-    place = {"time_ns": time.time_ns(), "invocation": launch.invocation, "output": output}
-    record.first_nan = place
-    record.first_nan = place | _origin(session, launch, verdict, output)
-    if is_runs_first:
-        session.save()  # a job seldom outlives its first NaN by long
 
 
 class _Figures:
@@ -151,10 +139,12 @@ class _Figures:
     -actual, actual, the difference from eager, and eager's magnitude.
     """
 
-    def __init__(self) -> None:
-        self.counts, self.peaks = [0, 0, 0, 0], [-math.inf] * 4
+    def __init__(self, output: Tensor) -> None:
+        self._output, self._peaks = output, [-math.inf] * 4
+        self._counts = Counter(nan=0, inf=0, zeros=0, differing=0)
 
-    def add(self, actual: Tensor, expected: Tensor) -> None:
+    def add(self, box: Box, expected: Tensor) -> None:
+        actual = narrowed(self._output, box)
         comparable = actual.shape == expected.shape and actual.is_complex() == expected.is_complex()
         both = plain(actual), plain(expected if comparable else actual).to(actual.device)
         is_narrow = all(t.is_floating_point() and t.element_size() < 4 for t in both)
@@ -165,54 +155,45 @@ class _Figures:
             counts = got.count_nonzero(), difference.count_nonzero()
             nonzero, differing, low, high, *ends = torch.stack([*counts, *ranges]).tolist()
             peaks = [-low, high, max(-ends[0], ends[1]), max(-ends[2], ends[3])]
-            self.counts[2] += got.numel() - int(nonzero)
             if not all(map(math.isfinite, (low, high, *ends))):
-                self.counts[0] += int(got.isnan().sum())
-                self.counts[1] += int(got.isinf().sum())
+                self._counts.update(nan=int(got.isnan().sum()), inf=int(got.isinf().sum()))
                 differing = (~same(got, wanted)).sum()
                 measures = (-got, got, difference.abs(), wanted.abs())
                 peaks = [float(m.nan_to_num(*[-math.inf] * 3).max()) for m in measures]
-            self.counts[3] += int(differing)
+            self._counts.update(zeros=got.numel() - int(nonzero), differing=int(differing))
             if not comparable:
                 peaks[2] = -math.inf
-            self.peaks = list(map(max, self.peaks, peaks))
+            self._peaks = list(map(max, self._peaks, peaks))
+
+    def entry(self) -> dict[str, Any]:
+        output, (lowest, highest, difference, scale) = self._output, self._peaks
+        # Where eager gives only zeros, any difference is all of the value.
+        error = min(abs(difference) / (scale or difference or 1), sys.float_info.max)
+        return {
+            "dtype": str(output.dtype).removeprefix("torch."),
+            "shape": list(output.shape),
+            "elements": output.numel() * (2 if output.is_complex() else 1),
+            **self._counts,
+            "min": -lowest if math.isfinite(highest) else None,
+            "max": highest if math.isfinite(highest) else None,
+            "error": error if difference >= 0 else None,
+        }
 
 
-def _entry(output: Tensor, *figures: float) -> dict[str, Any]:
-    nan, inf, zeros, differing, lowest, highest, difference, scale = figures
-    finite = math.isfinite(highest)
-    # Where eager gives only zeros, any difference is all of the value.
-    error = min(abs(difference) / (scale or difference or 1), sys.float_info.max)
-    return {
-        "dtype": str(output.dtype).removeprefix("torch."),
-        "shape": list(output.shape),
-        "elements": output.numel() * (2 if output.is_complex() else 1),
-        "nan": int(nan),
-        "inf": int(inf),
-        "zeros": int(zeros),
-        "differing": int(differing),
-        "min": -lowest if finite else None,
-        "max": highest if finite else None,
-        "error": error if difference >= 0 else None,
-    }
-
-
-def _origin(
-    session: Session, launch: CheckedLaunch, verdict: Verdict, output: int
-) -> dict[str, Any]:
+def _origin(launch: CheckedLaunch, verdict: Verdict, output: int) -> dict[str, Any]:
     """Where a NaN arose: in the `kernel` if eager has none, else in an `op` or an `input`."""
     if not any(at == output and has_nan([v]) for at, _, v in _expected(launch, verdict)):
         return {"origin": "kernel"}
-    if not _has_room(session, launch):
+    if not _has_room(launch):
         return {"origin": "input"} if has_nan(launch.inputs) else {}
     if (op := _op_that_made_nan(launch, launch.inputs, output)) is None:
         return {"origin": "input"}
     return {"origin": "op", "op": op.target, "source": shorten(op.source) or None}
 
 
-def _has_room(session: Session, launch: CheckedLaunch) -> bool:
+def _has_room(launch: CheckedLaunch) -> bool:
     largest = max(t.numel() for t in (*launch.inputs, *launch.actual) if torch.is_tensor(t))
-    return largest * _TRACING_BYTES <= session.settings.memory_cap(launch.check.unit.device)
+    return largest * _TRACING_BYTES <= launch.check.memory_cap
 
 
 def _op_that_made_nan(launch: CheckedLaunch, inputs: Sequence[Any], output: int) -> Op | None:
@@ -222,16 +203,11 @@ def _op_that_made_nan(launch: CheckedLaunch, inputs: Sequence[Any], output: int)
     while name in ops:
         needed = [use for use in ops[name].uses if use in ops or use in unit.slice.inputs]
         # One op's operands at a time: all the values of a slice may not fit in memory.
-        part = dataclasses.replace(
-            unit.slice, ops=ancestors(unit.slice.ops, *needed), outputs=tuple(needed)
-        )
+        earlier = ancestors(unit.slice.ops, *needed)
+        part = dataclasses.replace(unit.slice, ops=earlier, outputs=tuple(needed))
         operands = zip(needed, function_of(part, unit.device)(*inputs), strict=True)
-        tainted = next((use for use, value in operands if has_nan(_tensors(value))), None)
+        tainted = next((use for use, value in operands if has_nan(tree_leaves(value))), None)
         if tainted is None:
             return ops[name]
         name = tainted
     return None
-
-
-def _tensors(value: Any) -> Sequence[Any]:
-    return value if isinstance(value, (list, tuple)) else [value]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import heapq
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,16 +15,15 @@ from ..base.copies import has_memory, raw_bytes, span, storage_key
 from ..base.errors import OutOfBoundsError, ignoring
 from ..base.guard import guard, swallowed
 from ..base.isolation import plain_modes
-from ..base.launch_watch import LaunchWatch, Race
+from ..base.launch_watch import LaunchWatch, Race, is_served
 from ..base.skips import Reason, SkipReason
 from ..plan import LaunchStep
 from ..plan.slicing import scatters
 from ..replay.launcher import find_overruns
 from . import failures
-from .checked_launch import CheckedLaunch
 from .checking import KernelChecking
-from .launch_loop import SavedInput, SavedInputs
-from .schedule import KernelCheck, LaunchSite, SelectedChecks
+from .launch_loop import CheckedLaunch, SavedInputs
+from .schedule import KernelCheck, LaunchSchedule, LaunchSite
 
 # After a launch, this much is verified besides its own arguments: all the waiting values of a
 # small graph, and in a large one those nearest to its outputs, where a stray store lands.
@@ -42,20 +41,31 @@ class MemoryChecking(KernelChecking):
     accesses outside its tensors.
     """
 
-    def __init__(self, selection: SelectedChecks, sizes: Hashable | None = None) -> None:
-        super().__init__(selection)
-        self._sizes, self._interpreted = sizes, selection.interpreted
+    def __init__(
+        self,
+        schedule: LaunchSchedule,
+        chosen: Container[KernelCheck] | None,
+        sizes: Hashable | None,
+    ) -> None:
+        super().__init__(schedule, chosen)
+        self._sizes = sizes
+        # The launches that the interpreter is to watch, each with the check that can dump it. A
+        # user's kernel is among them even without a reference.
+        self._interpreted: dict[LaunchSite, KernelCheck] = {}
+        for check in schedule.checks if is_served.is_set() else ():
+            if not check.skip_reason and (chosen is None or check in chosen):
+                for site in check.sites:
+                    if site.is_triton and not site.disabled_reason:
+                        self._interpreted.setdefault(site, check)
         self.needs = self._running.union(self._interpreted.values())
         self._watch: LaunchWatch | None = None  # while an interpreted launch runs
         self._checksums = None if sizes is None else BufferChecksums()
-        if sizes is not None:
-            self._busy = set(range(len(self._schedule.sites)))
 
     def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
         super().before(site, arguments, saved)
         self._audit(lambda checksums: checksums.before(site.index, site.step, arguments))
         if self._sizes is not None and site.ending and site.ending not in self._skips:
-            self.rehearse(site.ending, saved[site.ending])
+            self.rehearse(site.ending, saved)
         if site in self._interpreted:
             written = {storage_key(t) for at in site.written if has_memory(t := arguments[at])}
             # Weakly: if the launch raises, a cycle through the watch would hold its tensors.
@@ -65,8 +75,6 @@ class MemoryChecking(KernelChecking):
             self._watch.start()
 
     def after(self, site: LaunchSite, results: Sequence[Any], saved: SavedInputs) -> None:
-        if site.index not in self._busy:
-            return
         race, self._watch = self._watch.stop() if self._watch else None, None
         # First, since a launch that wrote to its inputs has spoiled them.
         self._audit(lambda checksums: checksums.after(site.index))
@@ -75,9 +83,9 @@ class MemoryChecking(KernelChecking):
             self._fail_interpreted(site, saved, race)
         # Last, since a fallback may have replaced the results.
         self._audit(lambda checksums: checksums.record(site.index, site.step, results))
-        self._answer(site)
+        self._count_until(site.index)
 
-    def rehearse(self, check: KernelCheck, kept: Sequence[SavedInput]) -> None:
+    def rehearse(self, check: KernelCheck, saved: SavedInputs) -> None:
         """A unit of several launches is left out: its last one needs what the others have made.
 
         So is a user's kernel, which may write through addresses that no copy would replace.
@@ -90,13 +98,12 @@ class MemoryChecking(KernelChecking):
         check.guarded_at.add(self._sizes)
         # A kernel that raises will do so in the real launch too, where the program sees it.
         with guard(f"launching {site.name} between guard bands"), ignoring(RuntimeError):
-            launch = CheckedLaunch.ahead(check, self._results[site].invocation, kept)
-            arguments = {**check.sizes(launch.arguments), **launch.arguments}
+            launch = CheckedLaunch.ahead(check, self._invocations[site], saved)
             run = functools.partial(check.launch, filler=1)
-            if found := find_overruns(run, arguments, launch.written(), check.memory_cap):
-                launch.arguments |= check.block()  # autotuning has chosen it by now
+            if found := find_overruns(run, launch.arguments, launch.written(), check.memory_cap):
+                launch.arguments = check.complete(launch.arguments)  # now with the autotuned block
                 self._fail(site)
-                failures.misplaced_access(self._schedule, site, launch, found)
+                failures.misplaced_access(site, launch, found)
 
     def _on_stray(self, site: LaunchSite, saved: SavedInputs, error: OutOfBoundsError) -> None:
         with guard(f"reporting a stray access of {site.name}"), plain_modes():
@@ -107,9 +114,8 @@ class MemoryChecking(KernelChecking):
         self, site: LaunchSite, saved: SavedInputs, found: Race | OutOfBoundsError
     ) -> None:
         if self._fail(site):
-            check = self._interpreted[site]
-            launch = CheckedLaunch.ahead(check, self._results[site].invocation, saved[check])
-            failures.misplaced_access(self._schedule, site, launch, [found])
+            launch = CheckedLaunch.ahead(self._interpreted[site], self._invocations[site], saved)
+            failures.misplaced_access(site, launch, [found])
 
     def _audit(self, action: Callable[[BufferChecksums], Sequence[Clobbered] | None]) -> None:
         try:
@@ -129,12 +135,11 @@ class MemoryChecking(KernelChecking):
             return
         if self._fail(suspects[-1]):
             maker = None if clobbered.maker is None else sites[clobbered.maker].name
-            invocation = self._results[suspects[-1]].invocation
-            failures.clobbering(self._schedule, suspects, invocation, clobbered.content, maker)
+            invocation = self._invocations[suspects[-1]]
+            failures.clobbering(self._session, suspects, invocation, clobbered.content, maker)
 
 
-@dataclass(frozen=True)
-class Clobbered:
+class Clobbered(NamedTuple):
     """A value that changed while it waited."""
 
     content: str

@@ -16,7 +16,7 @@ import sys
 from collections.abc import Iterator
 
 from ..base.errors import SettingError
-from ..base.guard import guard, swallowed
+from ..base.guard import guard
 from ..base.locks import fork_safe_lock
 from ..base.log import logger, printable, rank
 from ..base.parsing import interpreting
@@ -29,7 +29,7 @@ from .exit_status import at_end, is_error
 from .state import Session, sets_status
 
 # `os._exit` is how a watchdog ends a job that hangs, so we must not wait for ever ourselves.
-_SECONDS_FOR_LOCK = 5
+_PATIENCE = 5  # seconds, for a session that another thread keeps locked
 _OMP_PAUSE_SOFT = 1  # from omp.h
 _TOO_LATE = (
     "Checking was switched on after some code had been compiled. That code RUNS UNCHECKED until it "
@@ -239,12 +239,12 @@ def _close_sessions(*, finished: bool) -> None:
     sessions = [*reversed(_process.blocks), _process.ambient]
     _process.blocks, _process.ambient = [], None
     for session in filter(None, sessions):
-        is_used = bool(session.report.kernels or session.report.graphs)
-        if is_used or _process.had_session:
+        if (session.is_used or _process.had_session) and session.lock.acquire(timeout=_PATIENCE):
             try:
-                session.close_within(_SECONDS_FOR_LOCK, finished=finished)
-            except Exception as error:  # what it posted before still sets the status
-                swallowed("closing a session", error)
+                with guard("closing a session"):  # what it posted before still sets the status
+                    session.close(finished=finished)
+            finally:
+                session.lock.release()
 
 
 def _conclude(own: list[exit_status.ProcessResult], others: list[exit_status.ProcessResult]) -> int:

@@ -45,7 +45,7 @@ from . import exit_status
 # Past this many failures a run is plainly broken, and each further one gets less log and disk.
 MANY_FAILURES = 50
 # The most seconds of counts that a killed job loses. A thousand ranks write 17 reports a second.
-_LONGEST_PAUSE = 60.0
+_LONGEST_INTERVAL = 60.0
 # Whole-graph checks that are saved at once, so that a short job that is killed still shows them.
 _FIRST_GRAPHS = 8
 # Of a session's failures and gaps, those that it passes on to the process that started it.
@@ -60,8 +60,6 @@ class CallObserver(Protocol):
     """Records chosen calls of graphs, and their launches. `graph_check/values/` has them."""
 
     def listener(self, checker: Any) -> Any: ...
-
-    def wants(self, schedule: Any) -> bool: ...
 
     def launched(self, schedule: Any, launch: Any, wrong: Iterable[int] | None, /) -> None: ...
 
@@ -135,8 +133,8 @@ class Session:
     and, under ACCCHECK_ON_FAIL=raise, raises once the graph has returned.
 
     Any thread may call it: a server runs one model from many, and autograd runs a GPU's backward
-    pass on its own. So anyone may read `report`, but counts change only through these methods,
-    which take the lock.
+    pass on its own. So anyone may read `report`, but its counts change only under `lock`,
+    which these methods take themselves.
     """
 
     def __init__(self, settings: Settings, *, is_block: bool = True) -> None:
@@ -148,17 +146,19 @@ class Session:
         self.is_closed = False
         self._current = _ThreadState()
         # A thread that needs both takes `_investigation` first.
-        self._lock, self._investigation = fork_safe_lock(), fork_safe_lock()
+        self.lock, self._investigation = fork_safe_lock(), fork_safe_lock()
         self._state: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
         self._closing = contextlib.ExitStack()
         self._kernels: dict[tuple[str, str], KernelRecord] = {}
         self._graphs: dict[str, GraphRecord] = {}
-        self._failed_launches = self._undecided_checks = self._covered = self._taken = 0
+        # How often a launch has failed, repeats included. A rise shows that a call went wrong.
+        self.failed_launches = 0
+        self._undecided_checks = self._covered = self._taken = 0
         self._unraised: list[tuple[threading.Thread, Failure]] = []
         self._untaken: dict[tuple[bool, str], Failure] = {}  # see `take_findings`
         self._provisional: dict[int, Failure] = {}  # by thread; see `describing`
-        self._next_save, self._pause = 0.0, 1.0
-        self._paused = 0.0
+        self._next_save, self._save_interval = 0.0, 1.0
+        self._paused = 0.0  # the seconds that searches for a culprit have taken
         self._token, self._started = exit_status.token(), time.monotonic()
 
     # What the checks keep for the length of a session.
@@ -174,13 +174,13 @@ class Session:
         """What a check keeps from call to call. It is made once, and lives no longer than `key`."""
         kept: Kept | None = self._state.get(key)
         if kept is None:
-            with self._lock:
+            with self.lock:
                 kept = self._state.setdefault(key, make())
         return kept
 
     def forget_state(self) -> None:
         """The next call of each graph is then checked as if it were its first."""
-        with self._lock:
+        with self.lock:
             self._state.clear()
 
     def on_close(self, action: Callable[[], object]) -> None:
@@ -189,14 +189,14 @@ class Session:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """For writing to the run's folder, one thread at a time. A full disk is only logged."""
-        with self._lock, self.folder.writing():
+        with self.lock, self.folder.writing():
             yield
 
     # The report's records, and their counts.
 
     def kernel(self, new: KernelRecord) -> KernelRecord:
         """The report's record of a kernel; `new` becomes it if there is none."""
-        with self._lock:
+        with self.lock:
             record = self._kernels.setdefault((new.graph, new.id), new)
             if record is new:
                 self.report.kernels.append(new)
@@ -212,7 +212,7 @@ class Session:
 
     def graph(self, name: str) -> GraphRecord:
         """The report's record of a graph, which is added if there is none."""
-        with self._lock:
+        with self.lock:
             if name not in self._graphs:
                 self._graphs[name] = GraphRecord(name=name)
                 self.report.graphs.append(self._graphs[name])
@@ -226,7 +226,7 @@ class Session:
         `gap` is the reason that the report gives until then. `branch_kernels` must be checked too,
         although a call may not reach them.
         """
-        with self._lock:
+        with self.lock:
             record = self.graph(name)
             if record.compared is None:
                 record.cover(gap)
@@ -237,28 +237,28 @@ class Session:
         self, wrapper: GraphRecord, graph: str, gap: SkipReason | None, share: float = 0.0
     ) -> None:
         """Notes that a whole-graph check of `graph` saw this wrapper run, and what it left out."""
-        with self._lock:
+        with self.lock:
             if not wrapper.compared:
                 wrapper.part_of = graph
                 wrapper.cover(gap, share)
                 self._covered += 1
                 if self._covered <= _FIRST_GRAPHS:
-                    self._try_to_save()
+                    self.save()
 
     def count_call(self, graph: GraphRecord) -> int:
         """Returns the number of this call of the graph."""
-        with self._lock:
+        with self.lock:
             graph.calls += 1
             return graph.calls
 
     def count_compared(self, graph: GraphRecord, number: int) -> None:
-        with self._lock:
+        with self.lock:
             graph.compared_calls += 1
             graph.last_compared = max(graph.last_compared, number)
 
     def count_pass(self, record: Tally, ill_conditioned_op: str | None = None) -> int:
         """Returns how many have passed now."""
-        with self._lock:
+        with self.lock:
             record.passed += 1
             if ill_conditioned_op:
                 record.ill_conditioned += 1
@@ -267,30 +267,8 @@ class Session:
             return record.passed
 
     def count_failed(self, record: KernelRecord) -> None:
-        with self._lock:
+        with self.lock:
             record.failed += 1
-
-    def recount_as_failed(
-        self, record: KernelRecord, skip: SkipReason | None, ill_conditioned_op: str | None
-    ) -> None:
-        """For a launch that was counted as this skip or, if there is none, as a pass."""
-        with self._lock:
-            record.take_back(skip, ill_conditioned_op)
-            record.failed += 1
-
-    def count_replaced(self, record: KernelRecord) -> None:
-        with self._lock:
-            record.replaced += 1
-
-    def count_judged(self, record: KernelRecord) -> int:
-        """Returns how many of the kernel's launches have reached a verdict now."""
-        with self._lock:
-            record.judged += 1
-            return record.judged
-
-    def add_outputs(self, record: KernelRecord, outputs: list[dict[str, Any]]) -> None:
-        with self._lock:
-            record.add_outputs(outputs)
 
     def skip(self, record: KernelRecord | GraphRecord, reason: SkipReason) -> None:
         """Counts a skip, and logs it the first time."""
@@ -304,7 +282,7 @@ class Session:
     def count_skips(self, skips: Iterable[tuple[Tally, SkipReason, int]]) -> bool:
         """Counts each of these skips so many times, in silence. Returns whether a reason is new."""
         is_new = False
-        with self._lock:
+        with self.lock:
             for record, reason, times in skips:
                 # Nearly every call under a budget ends here, and `count_skip` costs thrice this.
                 if (text := reason.text) in record.skip_reasons:
@@ -320,18 +298,13 @@ class Session:
 
     def note(self, graph: str, text: str) -> None:
         """Says, once, what limits the coverage of a graph."""
-        with self._lock:
+        with self.lock:
             notes = self.graph(graph).notes
             if text not in notes:
                 notes.append(text)
                 logger.warning(printable(f"graph={graph} {text}"))
 
     # Failures, and differences that could not be judged.
-
-    @property
-    def failed_launches(self) -> int:
-        """How often a launch has failed, repeats included. A rise shows that a call went wrong."""
-        return self._failed_launches
 
     @property
     def has_many_failures(self) -> bool:
@@ -354,7 +327,7 @@ class Session:
         try:
             yield lambda: self._paused + time.monotonic() - started < limit
         finally:
-            with self._lock:
+            with self.lock:
                 self._paused += time.monotonic() - started
 
     def publish(self, failure: Failure, *, log: Sequence[str] | None = None) -> None:
@@ -364,7 +337,7 @@ class Session:
         """
         for line in failure.message.split("\n") if log is None else log:
             logger.error(printable(line))
-        with self._lock:
+        with self.lock:
             self.report.failures.append(failure)
             self._provisional.pop(threading.get_ident(), None)
             self.repeat(failure)
@@ -377,11 +350,11 @@ class Session:
 
         A kernel's record is left to `count_failed`, since one check may span several launches.
         """
-        with self._lock:
+        with self.lock:
             if failure.level == "graph":
                 self.graph(failure.graph).failed += 1
             else:
-                self._failed_launches += 1
+                self.failed_launches += 1
             self._queue(failure, is_undecided=False)
 
     def presume_failed(self, record: KernelRecord) -> bool:
@@ -389,9 +362,9 @@ class Session:
 
         If so, the launch explains a wrong result of its graph as a failed one would.
         """
-        with self._lock:
+        with self.lock:
             is_known = self.settings.on_fail != "raise" and (False, record.id) in self._untaken
-            self._failed_launches += is_known
+            self.failed_launches += is_known
             return is_known
 
     @contextlib.contextmanager
@@ -400,10 +373,10 @@ class Session:
 
         A dump and a diagnosis can take minutes, and a kill or Ctrl-C may come first.
         """
-        with self._lock:
+        with self.lock:
             self._provisional[threading.get_ident()] = failure
             if not self.has_many_failures:
-                self._try_to_save()
+                self.save()
         try:
             yield
         except BaseException as error:
@@ -416,32 +389,31 @@ class Session:
     @contextlib.contextmanager
     def suspecting(self, record: GraphRecord, reason: SkipReason) -> Iterator[None]:
         """Saves a difference as undecided while the body looks into it, in case a kill comes."""
-        with self._lock:
+        with self.lock:
             record.count_skip(reason)
-            self._try_to_save()
+            self.save()
+        is_interrupted = False
         try:
             yield
-        except Exception as error:
-            reraise_interrupt(error)
-            self._withdraw(record, reason)
+        except BaseException as error:
+            is_interrupted = _is_interrupt(error)
             raise
-        self._withdraw(record, reason)
-
-    def _withdraw(self, record: GraphRecord, reason: SkipReason) -> None:
-        with self._lock:
-            record.take_back(reason, None)
-            self._try_to_save()
+        finally:
+            if not is_interrupted:
+                with self.lock:
+                    record.take_back(reason, None)
+                    self.save()
 
     def _undecided(self, record: KernelRecord | GraphRecord, reason: SkipReason) -> None:
         """It may be a bug, so it is logged, saved and raised as a failure is."""
-        with self._lock:
+        with self.lock:
             new = record.count_skip(reason)
             self._undecided_checks += 1
             self._queue(undecided_entry(record, record.differences[0]), is_undecided=True)
             if new and reason.text in record.skip_reasons:  # else it is one of many
                 logger.error(undecided_entry(record, reason.text).message)
                 if self._undecided_checks <= MANY_FAILURES:
-                    self._try_to_save()
+                    self.save()
                 self._next_save = 0.0  # in any case, when its graph returns
 
     def _queue(self, finding: Failure, *, is_undecided: bool) -> None:
@@ -455,7 +427,7 @@ class Session:
 
         Those that are new get `test` in their details, as the test in which they happened.
         """
-        with self._lock:
+        with self.lock:
             new, self._taken = self.report.failures[self._taken :], len(self.report.failures)
             untaken, self._untaken = self._untaken.items(), {}
             repeats = [entry for (is_undecided, _), entry in untaken if not is_undecided]
@@ -468,7 +440,7 @@ class Session:
         """Called when a graph has returned: raising inside it would strand other ranks."""
         if not self._unraised or self.context().is_twin:
             return
-        with self._lock:
+        with self.lock:
             # Another thread that is still in its graph will raise its own.
             me = calling_thread()
             mine = [entry for entry in self._unraised if entry[0] is me or not entry[0].is_alive()]
@@ -481,15 +453,13 @@ class Session:
     def checkpoint(self) -> None:
         """Saves at growing intervals: long jobs end by a signal, which runs no exit handler."""
         if (now := time.monotonic()) >= self._next_save:
-            self._next_save, self._pause = now + self._pause, min(2 * self._pause, _LONGEST_PAUSE)
-            self._try_to_save()
-
-    def _try_to_save(self) -> None:
-        with guard("saving the report"):  # the user's call must not pay for a lack of memory
+            self._next_save = now + self._save_interval
+            self._save_interval = min(2 * self._save_interval, _LONGEST_INTERVAL)
             self.save()
 
     def save(self) -> None:
-        with self._lock:
+        """It does not raise, since the user's call must not pay for a lack of memory."""
+        with self.lock, guard("saving the report"):
             with self.folder.writing():
                 known = self.report.environment  # the process group may be gone by now
                 self.report.environment = {k: v or known.get(k) for k, v in environment().items()}
@@ -499,11 +469,16 @@ class Session:
                 self.report.folder = self.folder.path()
             self._post()
 
+    @property
+    def is_used(self) -> bool:
+        """Whether it has met any compiled code. Until then it writes nothing to disk."""
+        return bool(self.report.kernels or self.report.graphs)
+
     def report_so_far(self) -> Report:
         """A copy of the report, as if the session ended now."""
-        with self._lock:
-            if self.report.kernels or self.report.graphs:
-                self._try_to_save()
+        with self.lock:
+            if self.is_used:
+                self.save()
             return dataclasses.replace(copy.deepcopy(self.report), finished=True)
 
     def _as_it_stands(self) -> Report:
@@ -530,10 +505,10 @@ class Session:
         self._closing.close()
         self._list_unused_references()
         self.is_closed = True
-        with self._lock:
+        with self.lock:
             self.report.finished = finished
-            if self.report.kernels or self.report.graphs:
-                self._try_to_save()  # the summary must appear even so
+            if self.is_used:
+                self.save()
             else:
                 self._post()
         self.forget_state()
@@ -542,14 +517,6 @@ class Session:
                 logger.warning(line)
             for line in self._idle_fallbacks():
                 logger.warning(printable(line))
-
-    def close_within(self, seconds: float, *, finished: bool) -> None:
-        """Closes it as the process ends, unless another thread keeps it locked for that long."""
-        if self._lock.acquire(timeout=seconds):
-            try:
-                self.close(finished=finished)
-            finally:
-                self._lock.release()
 
     def _list_unused_references(self) -> None:
         """A reference that never ran is a gap. Whoever has registered one has imported this."""

@@ -362,7 +362,7 @@ def test_a_mismatch_stands_when_the_stages_cannot_be_rebuilt():
 
 def test_a_mismatch_that_a_kernel_explains_is_not_reported_again():
     def failing_kernel(outputs, *_):
-        acccheck.session.activation.current()._failed_launches += 1
+        acccheck.session.activation.current().failed_launches += 1
         return [outputs[0] + 1]
 
     with checking() as report:

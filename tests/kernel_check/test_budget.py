@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from acccheck.kernel_check import sampling
-from acccheck.settings import Fallback
+from acccheck.settings import Settings
 
 
 class Job:
@@ -19,39 +19,46 @@ class Job:
             mock.Mock(skip_reason=None, replaces=False, unit=mock.Mock(steps=(n,), device="cpu"))
             for n in range(len(costs))
         ]
+        record = SimpleNamespace(id="kernel")
         sites = [
-            SimpleNamespace(index=n, kernel="kernel", record=None, ending=check)
-            for n, check in enumerate(self.checks)
+            SimpleNamespace(
+                index=n, kernel="kernel", record=record, ending=None, standing_skip=None
+            )
+            for n in range(len(costs))
         ]
         schedule = SimpleNamespace(
             sites=sites,
             checks=self.checks,
-            settings=SimpleNamespace(fallback=Fallback(), stages=False),
+            has_fallback=False,
+            settings=Settings(mode="check", stages=False, budget=share),
             session=SimpleNamespace(count_skips=list),
         )
-        self.calls = sampling.BudgetedCalls(schedule, share, None)
-        self.calls._checking = lambda wanted, _: SimpleNamespace(needs=wanted)
+        self.calls = sampling.CallSampler(schedule)
+        self.calls._checking = lambda chosen, _: SimpleNamespace(
+            needs=chosen or set(self.checks), judges=True, turn=0
+        )
         self.now = self.worked = self.spent = 0.0
         self.checked = Counter()
         assert [len(chosen) for chosen in self.run(2)] == [len(costs)] * 2
         self.worked = self.spent = 0.0
         self.checked.clear()
 
-    def loop(self, sites, listeners):
-        def after(index):
-            if self.checks[index] in listeners[0].needs:
-                self.now += self.costs[index]
-                self.spent += self.costs[index]
-                self.chosen.append(index)
-
-        return SimpleNamespace(before=lambda index: None, after=after)
+    def launched(self, loop, index):
+        if self.checks[index] in loop._needs:
+            self.now += self.costs[index]
+            self.spent += self.costs[index]
+            self.chosen.append(index)
 
     def run(self, calls, sizes=lambda call: ()):
-        with mock.patch.multiple(sampling, perf_counter=lambda: self.now, LaunchLoop=self.loop):
+        hooks = {"before": lambda *_: None, "after": lambda *args: self.launched(*args)}
+        with (
+            mock.patch.object(sampling, "perf_counter", lambda: self.now),
+            mock.patch.multiple(sampling.LaunchLoop, **hooks),
+        ):
             return [self.call(sizes(call)) for call in range(calls)]
 
     def call(self, sizes):
-        self.chosen, hooks = [], self.calls.begin(sizes, [])
+        self.chosen, hooks = [], self.calls.begin(sizes, [], is_paid=False)
         self.now += self.own
         self.worked += self.own
         for index in range(len(self.costs)) if hooks else ():

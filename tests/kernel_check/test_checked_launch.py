@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from acccheck.dumps import RunFolder
-from acccheck.kernel_check.checked_launch import CheckedLaunch
+from acccheck.kernel_check.schedule import KernelCheck
 from acccheck.snapshot import Snapshot
 from acccheck.verdict import Judge
 from tests.backends import on_triton
@@ -51,7 +51,7 @@ def test_a_missing_integer_store_is_found_though_the_inputs_are_too_large_to_cop
     x[:, value] = 1
     with (
         edited_wrappers(lambda source: source.replace("xindex < xnumel", "xindex < xnumel - 1")),
-        mock.patch.object(CheckedLaunch, "bytes_to_repeat", 2**60),
+        mock.patch.object(KernelCheck, "memory_cap", x.nbytes),
     ):
         report, _ = checked(lambda x: x.argmax(1), x)
     (failure,) = report.failures

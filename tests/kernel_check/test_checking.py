@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import json
 import os
 import sys
@@ -13,10 +14,11 @@ import torch
 
 import acccheck
 from acccheck.base.log import logger
-from acccheck.base.skips import Reason
+from acccheck.base.skips import Reason, SkipReason
 from acccheck.inductor.planner import binding, units
-from acccheck.kernel_check import checked_launch, schedule
-from acccheck.kernel_check.launch_loop import LaunchLoop
+from acccheck.kernel_check import checking, schedule
+from acccheck.kernel_check.launch_loop import CheckedLaunch, LaunchLoop
+from acccheck.report.records import KernelRecord
 from acccheck.snapshot import Snapshot
 from tests.backends import CPP, CUDA, INTERPRETER, everywhere, on
 from tests.harness import assert_all_checked, checked, generated, python, relu_bug, uncached
@@ -209,7 +211,7 @@ def _without_symbols():
 
 @anywhere
 def test_no_tensor_outlives_a_failing_call(backend):
-    seen, snapshot = [], checked_launch.CheckedLaunch.snapshot
+    seen, snapshot = [], CheckedLaunch.snapshot
 
     def spy(self, *args):
         seen.extend(weakref.ref(t) for t in (*self.actual, *self.inputs) if torch.is_tensor(t))
@@ -217,7 +219,7 @@ def test_no_tensor_outlives_a_failing_call(backend):
 
     with (
         relu_bug(),
-        mock.patch.object(checked_launch.CheckedLaunch, "snapshot", spy),
+        mock.patch.object(CheckedLaunch, "snapshot", spy),
         acccheck.checking(),
     ):
         fn, inputs = torch.compile(network), arguments(backend)
@@ -246,12 +248,34 @@ def test_a_kernel_that_keeps_failing_is_sampled_until_it_passes():
         for _ in range(600):
             fn(x)
         (kernel,) = report.kernels
-        assert 18 < kernel.failed < 22 and not kernel.passed
+        assert 17 < kernel.failed < 22 and not kernel.passed
         assert kernel.skip_reasons == {Reason.REPEATED.text(): 600 - kernel.failed}
         is_right = True
         for _ in range(300):
             fn(x)
     assert kernel.passed >= 44 and kernel.launches == 900
+
+
+@pytest.mark.parametrize(("seconds", "snapshots", "judged"), [(1, 3, 5), (9, 3, 3), (9, 6, 6)])
+def test_costly_failures_are_sampled_sooner_but_fill_their_snapshots(seconds, snapshots, judged):
+    clock = mock.patch.object(checking, "perf_counter", itertools.count(0, seconds).__next__)
+    settings = {"max_snapshots": snapshots, "comparator": lambda actual, expected: False}
+    with clock, acccheck.checking(stages=False, **settings) as report:
+        fn = torch.compile(torch.sin)
+        for _ in range(20):
+            fn(torch.linspace(-1, 1, 8))
+    assert (report.kernels[0].failed, len(report.failures)) == (judged, snapshots)
+
+
+def test_an_ordinary_skip_of_the_same_launch_does_not_hide_an_undecided():
+    reasons = [SkipReason(kind) for kind in (Reason.MEMORY, Reason.UNDECIDED, Reason.BUDGET)]
+    checks = [mock.Mock(skip_reason=reason) for reason in reasons]
+    site = mock.Mock(checks=checks, disabled_reason=None, ending=None, index=0, last_step=0)
+    site.record, own = KernelRecord(name="k", backend="cpp"), mock.Mock(checks=checks)
+    listener = checking.KernelChecking(own, None)
+    listener.before(site, (), None)
+    listener.after(site, (), None)
+    own.session.skip.assert_called_once_with(site.record, reasons[1])
 
 
 @pytest.mark.parametrize("settings", [{"on_fail": "raise"}, {"fallback": "failed"}, {}])

@@ -87,7 +87,7 @@ def test_checks_that_share_a_launch_are_sampled_together():
     groups = sampling._groups(mock.Mock(unit=mock.Mock(steps=own)) for own in steps)
     assert [sorted(check.unit.steps for check in group) for group in groups] == [
         [(0,)],
-        [(4,)],
         [(1, 3), (2,), (2, 5), (3, 5)],
+        [(4,)],
         [(6,)],
     ]

@@ -6,7 +6,6 @@ import pytest
 import acccheck
 from acccheck.api import block_settings
 from acccheck.base.skips import PARTLY_RANDOM, STAGES_OFF, Reason, SkipReason
-from acccheck.kernel_check.checking import LaunchResult
 from acccheck.report import merge
 from acccheck.report.conclusion import Conclusion
 from acccheck.report.records import REPORT_FILE, GraphRecord
@@ -108,13 +107,6 @@ def test_undecided_launches_are_loud_bounded_saved_at_once_and_never_other_reaso
     assert not session.report.ok
     with pytest.raises(acccheck.AccuracyError, match=r"by 0\.5"):
         session.report.raise_on_failure()
-
-
-def test_an_ordinary_skip_of_the_same_launch_does_not_hide_an_undecided():
-    outcome = LaunchResult(invocation=1, waiting=3)
-    for reason in (MEMORY, UNDECIDED, BUDGET, ""):
-        outcome.add_skip(SkipReason.parse(reason))
-    assert outcome.skip.text == UNDECIDED
 
 
 def test_every_undecided_launch_raises_when_asked():

@@ -66,14 +66,14 @@ def test_no_count_is_lost(session):
             session.count_pass(record)
             session.skip(record, unsampled)
             session.count_skips([(record, unsampled, 2)])
-            session.recount_as_failed(record, unsampled, None)
+            session.count_failed(record)
             session.repeat(wrong())
         return session.state_for(session, list)
 
     first, *others = in_threads(work)
     (record,), each = session.report.kernels, 500 * THREADS
     assert (record.passed, record.failed, session.failed_launches) == (each, each, each)
-    assert (record.skipped, record.skips()) == (2 * each, {unsampled: 2 * each})
+    assert (record.skipped, record.skips()) == (3 * each, {unsampled: 3 * each})
     assert all(state is first for state in others)
 
 

@@ -28,7 +28,7 @@ from ...graphs.call import ORIGIN, GraphCall, autocast_now
 from ...graphs.graph import module_path, origin
 from ...graphs.stage import REBUILT, Stage
 from ...graphs.value_log import ValueLog
-from ...kernel_check.checked_launch import CheckedLaunch
+from ...kernel_check.launch_loop import CheckedLaunch
 from ...kernel_check.schedule import LaunchSchedule
 from ...plan import Op
 from ...plan.slicing import ancestors, copied_value, earliest_output, tuple_item

@@ -19,7 +19,7 @@ from ...base.guard import guard
 from ...base.log import counted, listing, printable
 from ...graphs.graph import module_path
 from ...inductor.frontend import applied, assigned, numerics_options
-from ...kernel_check.checked_launch import CheckedLaunch
+from ...kernel_check.launch_loop import CheckedLaunch
 from ...kernel_check.schedule import LaunchSchedule
 from ...plan.slicing import ancestors
 from ...report.conclusion import PARTIAL, VERIFIED
