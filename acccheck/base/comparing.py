@@ -98,7 +98,8 @@ def all_inside(
     for output, band in zip(outputs, bands, strict=True):
         if output.shape != band.value.shape:
             return Fit.OUTSIDE
-        for actual, part in _open_parts(output, band):
+        for chunk, part in _open_parts(output, band):
+            actual = _comparable(chunk, part)
             if not actual.is_cpu:
                 doubtful.append((actual, part))
             elif not _is_surely_inside(actual, part):
@@ -106,9 +107,9 @@ def all_inside(
                     return Fit.OUTSIDE
                 fit = Fit.INSIDE_MAYBE_NAN
     if len(doubtful) == 1 and not alarms:
-        if torch.equal(*_with_nearest(*doubtful[0])):
+        if torch.equal(doubtful[0][0], _nearest(*doubtful[0])):
             return fit
-    elif not any_set([*alarms, *(torch.ne(*_with_nearest(*pair)).any() for pair in doubtful)]):
+    elif not any_set([*alarms, *((own != _nearest(own, part)).any() for own, part in doubtful)]):
         return fit
     # NaNs and infinities fail the short comparison even where they are right.
     wrong = any_set([*alarms, *(~inside(actual, part).all() for actual, part in doubtful)])
@@ -207,43 +208,26 @@ def _comparable(actual: Tensor, band: Band) -> Tensor:
 
 
 def _is_surely_inside(actual: Tensor, band: Band) -> bool:
-    """A quick test for the CPU, which needs no sync: the absolute part alone mostly decides."""
-    actual, (value, relative, absolute) = _comparable(actual, band), band
-    if absolute is None or value.dtype != actual.dtype:
-        return _excess(actual, band).item() <= 0
-    excess = (actual - value).abs_().sub_(absolute)
-    return excess.amax().item() <= 0 or excess.sub_(value.abs(), alpha=relative).amax().item() <= 0
-
-
-def _excess(actual: Tensor, band: Band) -> Tensor:
-    """A 0-d tensor that is at most 0 only if all elements are in the band; NaN tells nothing."""
-    actual, (value, relative, absolute) = _comparable(actual, band), band
-    if not relative and absolute is None:
-        return (actual != value.to(actual.dtype)).any()
+    """A quick test for the CPU, which a NaN fails. The absolute part alone mostly decides."""
+    value, relative, absolute = band
+    if absolute is None and not relative:
+        return torch.equal(actual, value.to(actual.dtype))
     if value.dtype != actual.dtype:
-        return _nearest(actual, band).sub_(actual).abs_().amax()
-    excess = (actual - value).abs_().sub_(value.abs(), alpha=relative)
-    return (excess if absolute is None else excess.sub_(absolute)).amax()
-
-
-def _with_nearest(actual: Tensor, band: Band) -> tuple[Tensor, Tensor]:
-    """Two tensors that are equal only if all elements are in the band, and none is NaN."""
-    actual = _comparable(actual, band)
-    return actual, _nearest(actual, band)
+        return _nearest(actual, band).sub_(actual).abs_().amax().item() <= 0
+    excess = (actual - value).abs_()
+    if absolute is not None and excess.sub_(absolute).amax().item() <= 0:
+        return True
+    return excess.sub_(value.abs(), alpha=relative).amax().item() <= 0
 
 
 def _nearest(actual: Tensor, band: Band) -> Tensor:
-    """The point of the band that is nearest to each element."""
+    """The point of the band that is nearest to each element. A NaN equals no such point."""
     value, relative, absolute = band
     if absolute is None and not relative:
         return value if value.dtype == actual.dtype else value.to(actual.dtype)
-    if absolute is None:
-        radius, scale = value.abs(), relative
-    else:
-        radius, scale = (
-            torch.add(absolute, value.abs(), alpha=relative) if relative else absolute,
-            1,
-        )
+    radius, scale = (value.abs(), relative) if absolute is None else (absolute, 1)
+    if absolute is not None and relative:
+        radius = torch.add(absolute, value.abs(), alpha=relative)
     # On a GPU, `out` rounds the ends without a launch of its own.
     low = torch.sub(value, radius, alpha=scale, out=torch.empty_like(value, dtype=actual.dtype))
     high = torch.add(value, radius, alpha=scale, out=torch.empty_like(low))

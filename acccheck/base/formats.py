@@ -130,29 +130,7 @@ def from_data(kind: type[Decoded], data: Any, name: str = "the content") -> Deco
 @cache
 def _decoder(hint: Any, name: str) -> Callable[[Any], Any]:
     """Hints are inspected once for each field, since a plan can hold many thousands of ops."""
-    origin, parts = typing.get_origin(hint), typing.get_args(hint)
-    if hint is Any:
-        return lambda data: data
-    if origin is UnionType:
-        options = [(_json_types(part), _decoder(part, name)) for part in parts]
-        return _checked(hint, name, lambda d: next(f for t, f in options if isinstance(d, t))(d))
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        fields = {key: _decoder(part, key) for key, part in typing.get_type_hints(hint).items()}
-        return _checked(
-            hint, name, lambda d: hint(**{k: fields[k](v) for k, v in d.items() if k in fields})
-        )
-    items = [_decoder(part, f"an item of {name}") for part in parts if part is not ...]
-    if origin is dict:
-        return _checked(hint, name, lambda d: {key: items[1](item) for key, item in d.items()})
-    if origin is list or ... in parts:
-        return _checked(hint, name, lambda d: origin(map(items[0], d)))
-    if origin is tuple:
-        return _checked(hint, name, lambda d: tuple(f(v) for f, v in zip(items, d, strict=True)))
-    return _checked(hint, name, lambda data: data)
-
-
-def _checked(hint: Any, name: str, build: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    types = _json_types(hint)
+    types, build = _json_types(hint), _builder(hint, name)
 
     def decode(data: Any) -> Any:
         if not isinstance(data, types):
@@ -162,6 +140,25 @@ def _checked(hint: Any, name: str, build: Callable[[Any], Any]) -> Callable[[Any
     return decode
 
 
+def _builder(hint: Any, name: str) -> Callable[[Any], Any]:
+    """Makes a value of this type from JSON data of the right class."""
+    origin, parts = typing.get_origin(hint), typing.get_args(hint)
+    if origin is UnionType:
+        options = [(_json_types(part), _decoder(part, name)) for part in parts]
+        return lambda data: next(own for types, own in options if isinstance(data, types))(data)
+    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
+        fields = {key: _decoder(part, key) for key, part in typing.get_type_hints(hint).items()}
+        return lambda data: hint(**{k: fields[k](v) for k, v in data.items() if k in fields})
+    items = [_decoder(part, f"an item of {name}") for part in parts if part is not ...]
+    if origin is dict:
+        return lambda data: {key: items[1](item) for key, item in data.items()}
+    if origin is list or ... in parts:
+        return lambda data: origin(map(items[0], data))
+    if origin is tuple:
+        return lambda data: tuple(own(item) for own, item in zip(items, data, strict=True))
+    return lambda data: data
+
+
 def _json_types(hint: Any) -> tuple[type, ...]:
     """The classes that `json.loads` gives for a value of this type."""
     kind = typing.get_origin(hint) or hint
@@ -169,4 +166,4 @@ def _json_types(hint: Any) -> tuple[type, ...]:
         return tuple(each for part in typing.get_args(hint) for each in _json_types(part))
     if dataclasses.is_dataclass(kind):
         return (dict,)
-    return {tuple: (list,), float: (float, int)}.get(kind, (kind,))
+    return {tuple: (list,), float: (float, int), Any: (object,)}.get(kind, (kind,))

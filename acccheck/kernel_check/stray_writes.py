@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import heapq
 import weakref
-from collections.abc import Callable, Container, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -180,7 +180,8 @@ class BufferChecksums:
         fresh = [t for i in step.fresh if has_memory(t := arguments[i])]
         # A mutation is meant to show through every alias. A fresh output is not meant to have any.
         mutated, filled = set(map(storage_key, updated)), set(map(storage_key, fresh))
-        self._drop(e for e in self._entries.values() if storage_key(e.memory) in mutated)
+        entries = self._entries.items()
+        self._entries = {k: own for k, own in entries if storage_key(own.memory) not in mutated}
         read = {content for _, content, _ in step.reads}
         self._own = [
             entry
@@ -193,7 +194,7 @@ class BufferChecksums:
     def after(self, index: int) -> list[Clobbered]:
         found = self._verify([*self._own, *self._neighbours()], index + 1)
         self._own = []
-        self._drop(entry for entry in self._entries.values() if entry.last_read <= index)
+        self._entries = {k: entry for k, entry in self._entries.items() if entry.last_read > index}
         return found
 
     def record(self, index: int, step: LaunchStep, results: Sequence[Any]) -> None:
@@ -212,12 +213,10 @@ class BufferChecksums:
         )
         return heapq.nsmallest(_NEIGHBOURS, small, key=distance) if self._outputs else []
 
-    def _enter(self, content: str, value: Any, maker: int | None, step: int, last: int) -> None:
+    def _enter(self, name: str, value: Any, maker: int | None, step: int, last: int) -> None:
         if has_memory(value) and value.numel():
             memory = raw_bytes(value, *span(value))
-            self._entries[content] = _Checksum(
-                content, memory, _checksum(memory), maker, step, last
-            )
+            self._entries[name] = _Checksum(name, memory, _checksum(memory), maker, step, last)
 
     def _verify(self, entries: Sequence[_Checksum], step: int) -> list[Clobbered]:
         """`step` is the next to run."""
@@ -234,10 +233,6 @@ class BufferChecksums:
                 entry.checksum = _checksum(entry.memory)
             entry.intact_before = step
         return found
-
-    def _drop(self, entries: Iterable[_Checksum]) -> None:
-        for entry in list(entries):
-            del self._entries[entry.content]
 
 
 def _checksum(memory: torch.Tensor) -> torch.Tensor:

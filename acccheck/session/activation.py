@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import ctypes
 import dataclasses
+import functools
 import os
 import shlex
 import sys
@@ -50,7 +51,6 @@ class _ProcessState:
     ambient_on: bool = False
     rank_is_excluded: bool = False  # other ranks check, and ACCCHECK_RANKS leaves this one out
     has_read: bool = False  # the environment
-    warned: set[str] = dataclasses.field(default_factory=set)
     had_session: bool = False
     has_unchecked_code: bool = False  # compiled while checking was off, and not yet mentioned
     # How the process ends.
@@ -325,10 +325,9 @@ def _is_left_out(settings: Settings) -> bool:
     return True
 
 
+@functools.cache
 def _warn_once(warning: str) -> None:
-    if warning not in _process.warned:
-        _process.warned.add(warning)
-        logger.warning(printable(warning))
+    logger.warning(printable(warning))
 
 
 if hasattr(os, "register_at_fork"):

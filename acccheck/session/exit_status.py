@@ -24,8 +24,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from ..base.errors import ignoring, reraise_interrupt
+from ..base.formats import from_data
 from ..base.log import logger, printable
-from ..report.conclusion import FAILED, UNCHECKED, UNDECIDED, VERIFIED, Conclusion, Gap
+from ..report.conclusion import FAILED, UNCHECKED, UNDECIDED, VERIFIED, Conclusion
 from ..report.summary import MISMATCH, NOTHING_CHECKED, capped
 
 # The priority of multiprocessing's last finalizer. Its queues are flushed at -5.
@@ -119,7 +120,7 @@ class ProcessResult:
     conclusion: Conclusion
     binding: bool  # whether its settings ask for an exit status
     finished: bool = True
-    findings: Sequence[str] = ()  # the summary's first lines on what differs from eager
+    findings: tuple[str, ...] = ()  # the summary's first lines on what differs from eager
     report: str | None = None
     pid: int = dataclasses.field(default_factory=os.getpid)
 
@@ -165,12 +166,10 @@ class ProcessTree:
         with ignoring(OSError):
             lines = self._path.read_bytes().splitlines()
         for line in lines:
-            with ignoring(ValueError, TypeError, KeyError):
+            with ignoring(ValueError, TypeError):
                 lineage, session, data = json.loads(line)
                 if lineage.startswith(self._lineage) and lineage != self._lineage:
-                    name, gaps = data["conclusion"]["name"], data["conclusion"]["gaps"]
-                    conclusion = Conclusion(name, tuple(Gap(**gap) for gap in gaps))
-                    latest[lineage, session] = ProcessResult(**{**data, "conclusion": conclusion})
+                    latest[lineage, session] = from_data(ProcessResult, data)
         return list(latest.values())
 
     def close(self) -> None:

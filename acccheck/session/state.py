@@ -495,7 +495,7 @@ class Session:
                 Conclusion(whole.name, tuple(gaps)),
                 binding=sets_status(self.settings, is_block=self._is_block),
                 finished=bool(report.finished),
-                findings=list(itertools.islice(findings(report), _POSTED)),
+                findings=tuple(itertools.islice(findings(report), _POSTED)),
                 report=str(report.folder / REPORT_FILE) if report.folder else None,
             )
             relatives.post(self._token, standing)
