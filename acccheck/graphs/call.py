@@ -20,7 +20,7 @@ from ..base.copies import bytes_to_copy, has_memory
 from ..base.isolation import stop_if_abandoned, unobserved
 from ..base.skips import Reason, Skip
 from ..reference import eager
-from ..trace.graph_recorder import Run, StandInRecorder, active_recorder, bytes_of, record
+from ..trace.graph_recorder import Run, active_recorder, bytes_of, record
 from ..trace.graph_trace import GRADIENT, INPUT, OUTPUT, Origin, labelled, sharing_storage
 from ..trace.plain_ops import CONTROL
 from ..trace.recorder import PrivateDraws
@@ -168,7 +168,7 @@ class GraphCall:
             borrowed=self.borrowed,
             max_bytes=self.max_bytes,
             custom_ops=self.custom_ops,
-            kind=StandInRecorder,
+            stand_ins=True,
             fake=fake,
         )
         if fake:

@@ -16,9 +16,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._pytree import tree_map_only
 
 from ..base.comparing import any_set
-from .ops import argument, base_name, draws, leaves, map_leaves, tensors_in, with_argument
+from .ops import argument, base_name, draws, tensors_in, with_argument
 
 _Getter = Callable[[str], Any]  # reads an argument of a call by its name in the op's schema
 _Remedy = Callable[[_Getter], dict[str, Any]]  # gives the arguments to pass instead, by name
@@ -34,12 +35,7 @@ def may_assert(op: Any) -> bool:
 
 
 def guard(
-    op: Any,
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    alarms: list[Tensor],
-    *,
-    is_noisy: bool = False,
+    op: Any, args: Any, kwargs: Any, alarms: list[Tensor], *, is_noisy: bool = False
 ) -> tuple[Sequence[Any], Mapping[str, Any]]:
     """The call's arguments, with every value that its kernel would reject forced into range.
 
@@ -75,13 +71,10 @@ def reject(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NoReturn:
 
     Not every CPU kernel checks its indices, so only a call on floats is made.
     """
-    floats = all(tensor.is_floating_point() for tensor in tensors_in(leaves((args, dict(kwargs)))))
+    floats = all(tensor.is_floating_point() for tensor in tensors_in((args, kwargs)))
     if floats and not draws(op, args, kwargs):
-        copies = map_leaves(
-            (tuple(args), dict(kwargs)),
-            lambda leaf: leaf.to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf,
-        )
-        op(*copies[0], **copies[1])
+        args, kwargs = tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), (args, kwargs))
+        op(*args, **kwargs)
     raise IndexError(f"an operand of {op} is out of range")
 
 

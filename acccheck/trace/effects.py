@@ -6,6 +6,7 @@ a keyword becomes a position. `EffectCall` is the form in which the two can be p
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from ..base.errors import reraise_interrupt
 from ..base.skips import Reason, Skip
 from . import ops
-from .graph_trace import Form, overlaps
+from .graph_trace import Form, NameRef, Step, overlaps
 from .recorder import ThreadLocalFakeMode
 
 TRITON = "triton::"
@@ -45,23 +46,19 @@ class EffectCall(NamedTuple):
     @classmethod
     def of(cls, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> EffectCall:
         name = name_of(op)
-        named = {
-            p.name: ops.argument(op, args, kwargs, p.name)
-            for p in op._schema.arguments
-            if not p.is_out
-        }
+        formals = (formal.name for formal in op._schema.arguments if not formal.is_out)
+        named = {formal: ops.argument(op, args, kwargs, formal) for formal in formals}
         if op.namespace == "aten" and name.removeprefix("aten::") in _FILLS:
             named.pop("self", None)
         scalars = {k: v for k, v in named.items() if isinstance(v, (int, float, str))}
-        operands = list(ops.tensors_in(list(named.values())))
-        return cls(name, operands, scalars, ops.written_tensors(op, args, kwargs))
+        return cls(name, ops.tensors_in(named), scalars, ops.written_tensors(op, args, kwargs))
 
     @classmethod
     def of_triton(cls, kernel: Any, arguments: Sequence[Any]) -> EffectCall:
         """`arguments` are in the order of the kernel's parameters. It may write to any tensor."""
         while hasattr(kernel, "fn"):
             kernel = kernel.fn
-        tensors = list(ops.tensors_in(arguments))
+        tensors = ops.tensors_in(arguments)
         return cls(TRITON + kernel.__name__, tensors, {}, tensors)
 
 
@@ -84,64 +81,55 @@ def is_collective(name: str) -> bool:
     return name.partition("::")[0] in _COLLECTIVE
 
 
-def fake_result(
-    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], mode: ThreadLocalFakeMode | None
-) -> Any:
-    """The op's result, from its fake implementation, with a `Form` for each new tensor."""
-    mode = mode or ThreadLocalFakeMode(allow_non_fake_inputs=True)
+def blank(form: Form, mode: ThreadLocalFakeMode | None) -> Tensor:
+    """Zeros that stand in for a result. They are fake in a fake run."""
+    with mode or contextlib.nullcontext():
+        return form.empty().zero_()
+
+
+def blank_result(op: Any, args: Any, kwargs: Any, mode: ThreadLocalFakeMode | None) -> Any:
+    """The op's result, from its fake implementation, with a `blank` for each new tensor."""
+    faking = mode or ThreadLocalFakeMode(allow_non_fake_inputs=True)
     originals: dict[int, Tensor] = {}
 
     def fake(value: Any) -> Any:
         if not isinstance(value, Tensor):
             return value
-        made = value if isinstance(value, FakeTensor) else mode.from_tensor(value.detach())
+        made = value if isinstance(value, FakeTensor) else faking.from_tensor(value.detach())
         originals[id(made)] = value
         return made
 
-    def form(value: Any) -> Any:
+    def stand_in(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return originals[id(value)] if id(value) in originals else Form.of(value)
+            return originals[id(value)] if id(value) in originals else blank(Form.of(value), mode)
         # A plain number from one of torch's own ops follows from sizes, as flash attention's do.
         if value is not None and (ops.is_custom(op) or not isinstance(value, int)):
             raise Skip(Reason.GRAPH_EFFECTS, f"{op}, which returns a number")
         return value
 
-    given = ops.map_leaves((tuple(args), dict(kwargs)), fake)
+    args, kwargs = ops.map_leaves((args, kwargs), fake)
     try:
-        with mode:
-            result = op(*given[0], **given[1])
+        with faking:
+            result = op(*args, **kwargs)
     except RuntimeError as error:
         reraise_interrupt(error)
         raise Skip(Reason.GRAPH_EFFECTS, f"{op}, whose result's size depends on data") from None
-    return ops.map_leaves(result, form)
+    return ops.map_leaves(result, stand_in)
 
 
-def runner(
-    op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], call: EffectCall
-) -> Callable[[list[Tensor]], list[Tensor]] | None:
+def runner(op: Any, args: Any, kwargs: Any, call: EffectCall) -> Callable[..., list[Tensor]] | None:
     """Makes the call on other operands, and holds none of these. None if it may never be made."""
-    given = list(ops.tensors_in(ops.leaves((args, dict(kwargs)))))
-    positions = {id(tensor): at for at, tensor in enumerate(call.operands)}
-    if (
-        is_collective(call.name)
-        or not ops.is_custom(op)
-        or any(id(t) not in positions for t in given)
-    ):
+    refs = {id(tensor): NameRef(at) for at, tensor in enumerate(call.operands)}
+    has_out = any(id(tensor) not in refs for tensor in ops.tensors_in((args, kwargs)))
+    if has_out or is_collective(call.name) or not ops.is_custom(op):
         return None
-    template = ops.map_leaves(
-        (tuple(args), dict(kwargs)),
-        lambda leaf: _Operand(positions[id(leaf)]) if isinstance(leaf, Tensor) else leaf,
-    )
+    step = Step(op, *ops.map_leaves((args, kwargs), lambda leaf: refs.get(id(leaf), leaf)))
 
     def run(operands: list[Tensor]) -> list[Tensor]:
-        own = ops.map_leaves(template, lambda x: operands[x] if type(x) is _Operand else x)
-        return ops.results_of(op(*own[0], **own[1]), ops.written_tensors(op, *own))
+        args, kwargs = step.bind(dict(enumerate(operands)))
+        return ops.results_of(op(*args, **kwargs), ops.written_tensors(op, args, kwargs))
 
     return run
-
-
-class _Operand(int):
-    """The position of an operand, in place of its tensor."""
 
 
 def triton_call(keywords: Mapping[str, Any], is_only_read: Callable[[Tensor], bool]) -> EffectCall:

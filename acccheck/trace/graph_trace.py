@@ -9,11 +9,10 @@ is a program of the same steps, with facts about rounding beside them.
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -28,7 +27,7 @@ from .ops import HALF_TYPES, is_uninitialized, leaves, map_leaves
 from .subclasses import flattened
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class NameRef:
     """Stands for a value in a step's arguments: an input, a constant or an earlier result."""
 
@@ -119,7 +118,7 @@ class Step:
     op: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-    results: tuple[Any, ...]  # their names
+    results: tuple[Any, ...] = ()  # their names
     writes: tuple[Any, ...] = ()  # the names of the arguments that it overwrites
 
     @cached_property
@@ -138,28 +137,24 @@ class Step:
 
     def bind(self, values: Mapping[Any, Any]) -> tuple[Sequence[Any], Mapping[str, Any]]:
         """The arguments, with these values in place of their names."""
-
-        def look_up(leaf: Any) -> Any:
-            return values[leaf.name] if type(leaf) is NameRef else leaf
-
-        args, (places, has_named) = list(self.args), self._places
-        for at in places:
-            args[at] = map_leaves(args[at], look_up)
-        return args, map_leaves(self.kwargs, look_up) if has_named else self.kwargs
+        if self._is_flat:  # as nearly every call is, and this is much faster
+            return [values[a.name] if type(a) is NameRef else a for a in self.args], self.kwargs
+        return self._with_names(values.__getitem__)
 
     def using(self: AnyStep, names: Iterable[Any], **changes: Any) -> AnyStep:
         """The same call with these names in place of its `uses`, one by one."""
         given = map(NameRef, names)
-        args, kwargs = map_leaves(
-            (self.args, self.kwargs), lambda leaf: next(given) if type(leaf) is NameRef else leaf
-        )
-        return dataclasses.replace(self, args=args, kwargs=kwargs, **changes)
+        args, kwargs = self._with_names(lambda _: next(given))
+        return replace(self, args=args, kwargs=kwargs, **changes)
+
+    def _with_names(self, value_of: Callable[[Any], Any]) -> Any:
+        call = self.args, self.kwargs
+        return map_leaves(call, lambda leaf: value_of(leaf.name) if type(leaf) is NameRef else leaf)
 
     @cached_property
-    def _places(self) -> tuple[list[int], bool]:
-        """Which positional arguments hold a name, and whether any other does."""
-        found = [any(type(v) is NameRef for v in leaves(arg)) for arg in (*self.args, self.kwargs)]
-        return [at for at, has_name in enumerate(found[:-1]) if has_name], found[-1]
+    def _is_flat(self) -> bool:
+        """Whether each name is a positional argument by itself."""
+        return len(self.uses) == sum(type(argument) is NameRef for argument in self.args)
 
 
 AnyStep = TypeVar("AnyStep", bound=Step)
@@ -249,20 +244,16 @@ class Trace:
         outputs = {label: self.outputs[label] for label in labels}
         steps = needed_for(self.steps, outputs.values(), self.memory.__getitem__)
         names = {*outputs.values(), *(name for step in steps for name in step.reads)}
-        return dataclasses.replace(
-            self,
-            inputs=tuple(name for name in self.inputs if name in names),
-            steps=tuple(steps),
-            outputs=outputs,
-            constants={name: value for name, value in self.constants.items() if name in names},
-        )
+        inputs = tuple(name for name in self.inputs if name in names)
+        constants = {name: value for name, value in self.constants.items() if name in names}
+        return replace(self, inputs=inputs, steps=(*steps,), outputs=outputs, constants=constants)
 
     def with_stand_ins(self) -> Trace:
         """The trace with zeros for the results of its effects, as constants."""
         used = {name for step in self.steps for name in step.uses}.union(self.outputs.values())
         served = (name for effect in self.effects for name in effect.results if name in used)
         zeros = {name: self.forms[name].empty().zero_() for name in served}
-        return dataclasses.replace(self, constants=zeros | self.constants, effects=())
+        return replace(self, constants=zeros | self.constants, effects=())
 
     def run(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by label. The arguments stay as they are."""
@@ -274,7 +265,7 @@ class Trace:
     def as_function(self, arguments: Mapping[str, Any]) -> tuple[Callable[..., Any], list[Tensor]]:
         """A pure function that gives the outputs in order, and the tensors to call it with."""
         names = (*self.inputs, *self.constants)
-        lifted = dataclasses.replace(self, inputs=names, constants={})
+        lifted = replace(self, inputs=names, constants={})
 
         def function(*inputs: Tensor) -> tuple[Tensor, ...]:
             return tuple(lifted.run(dict(zip(names, inputs, strict=True))).values())
@@ -287,7 +278,7 @@ class Trace:
 
         Random steps are left out, so no generator advances.
         """
-        fixed = dataclasses.replace(self, steps=tuple(s for s in self.steps if not s.random))
+        fixed = replace(self, steps=tuple(s for s in self.steps if not s.random))
         values = fixed._start(arguments)
         for step in fixed._perform(values):
             for name in filter(values.__contains__, step.results):
@@ -346,18 +337,13 @@ class GraphOutputs:
         flat = flattened(values)
         tensors = {k: _as_tensor(v) for k, v in flat.items() if isinstance(v, (Tensor, int))}
         pairs = overlaps({k: v for k, v in tensors.items() if not k.startswith(GRADIENT)})
-        outputs = {
-            k: v for k, v in values.items() if k.startswith(OUTPUT) and isinstance(v, Tensor)
-        }
+        given = {label: value for label, value in values.items() if isinstance(value, Tensor)}
+        outputs = {label: value for label, value in given.items() if label.startswith(OUTPUT)}
         return cls(
             tensors,
             frozenset(pair for pair in pairs if pair[0].startswith(OUTPUT)),
-            frozenset(
-                label
-                for label, value in values.items()
-                if label.startswith(OUTPUT) and getattr(value, "grad_fn", None) is not None
-            ),
-            frozenset(k for k, v in values.items() if not getattr(v, "requires_grad", True)),
+            frozenset(label for label, value in outputs.items() if value.grad_fn is not None),
+            frozenset(label for label, value in given.items() if not value.requires_grad),
             frozenset(p for p in pairs if outputs.get(p[0], False) is outputs.get(p[1])),
             frozenset(label for label, value in outputs.items() if value._is_view()),
         )
@@ -429,12 +415,12 @@ def widened(trace: Trace) -> Trace:
     for step in trace.steps:
         if step.op is torch.ops.aten.view.dtype or ops.base_name(step.op) in ops.BY_ADDRESS:
             raise Skip(Reason.NO_REFERENCE, step.op)
-    return dataclasses.replace(
+    return replace(
         trace,
         steps=tuple(map(_wide_step, trace.steps)),
         constants=widened_values(trace.constants),
         effects=tuple(_wide_effect(effect, trace.forms) for effect in trace.effects),
-        forms={k: dataclasses.replace(v, dtype=_wide(v.dtype)) for k, v in trace.forms.items()},
+        forms={k: replace(v, dtype=_wide(v.dtype)) for k, v in trace.forms.items()},
     )
 
 
@@ -442,7 +428,7 @@ def _wide_step(step: TraceStep) -> TraceStep:
     args, kwargs = ops.map_leaves((step.args, step.kwargs), _wide)
     if ops.takes(step.op, "half_to_float"):
         args, kwargs = ops.with_argument(step.op, args, kwargs, "half_to_float", False)
-    return dataclasses.replace(step, args=args, kwargs=kwargs)
+    return replace(step, args=args, kwargs=kwargs)
 
 
 def _wide_effect(effect: Effect, forms: Mapping[str, Form]) -> Effect:
@@ -450,7 +436,7 @@ def _wide_effect(effect: Effect, forms: Mapping[str, Form]) -> Effect:
     if (run := effect.run) is None:
         return effect
     dtypes = [forms[name].dtype for name in effect.operands]
-    return dataclasses.replace(effect, run=lambda given: run(list(map(Tensor.to, given, dtypes))))
+    return replace(effect, run=lambda given: run(list(map(Tensor.to, given, dtypes))))
 
 
 def _wide(value: Any) -> Any:
@@ -460,4 +446,4 @@ def _wide(value: Any) -> Any:
         return value
     if not has_memory(value) or 0 in value.stride():
         return value.float()
-    return dataclasses.replace(Form.of(value), dtype=torch.float32).holding(value)
+    return replace(Form.of(value), dtype=torch.float32).holding(value)

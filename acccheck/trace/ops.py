@@ -12,13 +12,14 @@ from __future__ import annotations
 
 import enum
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
+_BRANCHES = (list, tuple, dict)
 
 
 class OpKind(enum.Enum):
@@ -141,9 +142,7 @@ def is_composite(op: Any) -> bool:
 
 def draws(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
     """Whether the call draws random numbers. Attention, for one, does so only with dropout."""
-    if not _may_draw(op):
-        return False
-    return all(argument(op, args, kwargs, name) != 0 for name in _DRAW_SWITCHES)
+    return _may_draw(op) and all(argument(op, args, kwargs, name) != 0 for name in _DRAW_SWITCHES)
 
 
 def depends_on_data(op: Any, args: Sequence[Any]) -> bool:
@@ -166,7 +165,8 @@ def written_names(
         return ()
     if base_name(op) in _UPDATE_STATISTICS and argument(op, args, kwargs, "training") is not False:
         return ("running_mean", "running_var", *_declared_writes(op))
-    return _declared_writes(op) if layouts or not has_tag(op, torch.Tag.inplace_view) else ()
+    declared = _declared_writes(op)
+    return () if declared and not layouts and has_tag(op, torch.Tag.inplace_view) else declared
 
 
 def written_tensors(
@@ -174,7 +174,7 @@ def written_tensors(
 ) -> list[Tensor]:
     """The tensors that are passed as the arguments of `written_names`."""
     written = written_names(op, args, kwargs, layouts=layouts)
-    return list(tensors_in([argument(op, args, kwargs, name) for name in written]))
+    return tensors_in([argument(op, args, kwargs, name) for name in written]) if written else []
 
 
 def results_of(result: Any, written: Sequence[Tensor]) -> list[Tensor]:
@@ -207,30 +207,26 @@ def with_argument(
 
 def leaves(tree: Any) -> list[Any]:
     """An op's arguments or results, flattened. Pytrees do the same, several times slower."""
-    if isinstance(tree, dict):
-        tree = list(tree.values())
-    if not isinstance(tree, (list, tuple)):
+    if not isinstance(tree, _BRANCHES):
         return [tree]
-    return [leaf for branch in tree for leaf in leaves(branch)]
+    found = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        found += leaves(item) if isinstance(item, _BRANCHES) else [item]
+    return found
 
 
 def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
     """`tree_map` for an op's arguments, at a tenth of its cost."""
-    if isinstance(tree, list):
-        return [map_leaves(branch, function) for branch in tree]
-    if isinstance(tree, tuple):
-        return tuple([map_leaves(branch, function) for branch in tree])
+    if not isinstance(tree, _BRANCHES):
+        return function(tree)
     if isinstance(tree, dict):
-        return {key: map_leaves(branch, function) for key, branch in tree.items()}
-    return function(tree)
+        return {key: map_leaves(item, function) for key, item in tree.items()}
+    mapped = [map_leaves(item, function) for item in tree]
+    return mapped if isinstance(tree, list) else tuple(mapped)
 
 
-def tensors_in(tree: Any) -> Iterator[Tensor]:
-    if isinstance(tree, Tensor):
-        yield tree
-    elif isinstance(tree, (list, tuple)):
-        for branch in tree:
-            yield from tensors_in(branch)
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -287,7 +283,7 @@ def implied_keywords(
     op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any
 ) -> dict[str, torch.dtype]:
     """`dtype=`, for a factory that makes floats without being told which."""
-    if not _depends_on_integers_alone(op, args, kwargs, result) or not _is_continuous(result):
+    if not (_is_continuous(result) and _depends_on_integers_alone(op, args, kwargs, result)):
         return {}
     takes_dtype = any(a.name == "dtype" and a.kwarg_only for a in op._schema.arguments)
     return {"dtype": result.dtype} if takes_dtype and kwargs.get("dtype") is None else {}

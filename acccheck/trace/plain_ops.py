@@ -123,14 +123,6 @@ def _rows(
     return counted, classes, weights.to(wide)
 
 
-def _softmax_in_float32(op: Any) -> tuple[Formula, Callable[..., bool]]:
-    """The verdict knows these ops, but a 16-bit library op is allowed to round its operands."""
-    return (
-        lambda x, dim, *_, **__: op(x.float(), dim, *([] if op is _SAFE_SOFTMAX else [False])),
-        lambda x, *_: x.dtype in HALF_TYPES,
-    )
-
-
 def _softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
     terms = _wide(grad) * (result := _wide(result))
     return terms - result * terms.sum(dim, keepdim=True)
@@ -260,13 +252,20 @@ def _always(*args: Any) -> bool:
     return True
 
 
-_SAFE_SOFTMAX = aten._safe_softmax.default
+def _is_half(x: Tensor, *_: Any) -> bool:
+    return x.dtype in HALF_TYPES
+
+
+def _in_float32(op: Any, *rest: Any) -> Formula:
+    """The verdict knows the softmaxes, but a 16-bit library op is allowed to round its operands."""
+    return lambda x, dim, *_, **__: op(x.float(), dim, *rest)
+
+
 # For each op: its formula, and whether that covers a call's positional arguments.
 _FORMULAS: dict[Any, tuple[Formula, Callable[..., bool]]] = {
-    **{
-        op: _softmax_in_float32(op)
-        for op in (aten._softmax.default, aten._log_softmax.default, _SAFE_SOFTMAX)
-    },
+    aten._softmax.default: (_in_float32(aten._softmax.default, False), _is_half),
+    aten._log_softmax.default: (_in_float32(aten._log_softmax.default, False), _is_half),
+    aten._safe_softmax.default: (_in_float32(aten._safe_softmax.default), _is_half),
     aten._softmax_backward_data.default: (_softmax_backward, _always),
     aten.addmm.default: (_addmm, _always),
     aten.baddbmm.default: (_addmm, _always),

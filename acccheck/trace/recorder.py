@@ -8,25 +8,22 @@ mode" flags and its default random generators.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import (
-    TorchDispatchMode,
-    _get_current_dispatch_mode_stack,
-    _pop_mode,
-    _push_mode,
-    set_is_in_mode_without_ignore_compile_internals,
-)
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils import _python_dispatch as dispatch
 
 from . import asserts, ops
+from .graph_trace import NameRef
 
 
-class ThreadLocalMode(TorchDispatchMode):
+class ThreadLocalMode(dispatch.TorchDispatchMode):
     """A dispatch mode that only goes on its own thread's mode stack.
 
     `TorchDispatchMode` also sets process-wide flags on entry, and restores them on exit. When two
@@ -36,21 +33,21 @@ class ThreadLocalMode(TorchDispatchMode):
     def __init_subclass__(cls) -> None:
         # Inside a compiled function, Dynamo would otherwise try to compile the mode's own code.
         super().__init_subclass__()
-        if dispatch := vars(cls).get("__torch_dispatch__"):
+        if handler := vars(cls).get("__torch_dispatch__"):
             skip = eval_frame._FrameAction.SKIP
             strategy = eval_frame._FrameExecStrategy(skip, skip)
-            eval_frame.set_code_exec_strategy(dispatch.__code__, strategy)
+            eval_frame.set_code_exec_strategy(handler.__code__, strategy)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # torch's way to skip it imports Dynamo, which takes seconds
 
     def __enter__(self) -> Any:
-        _push_mode(self)
+        dispatch._push_mode(self)
         return self
 
     def __exit__(self, *exception: Any) -> None:
-        _pop_mode(self.__dict__.get("_mode_key"))
+        dispatch._pop_mode(self.__dict__.get("_mode_key"))
 
 
 class ThreadLocalFakeMode(FakeTensorMode, ThreadLocalMode):
@@ -110,7 +107,7 @@ class PrivateDraws(ThreadLocalMode):
 
 def _device(args: Sequence[Any], kwargs: Mapping[str, Any]) -> torch.device:
     """Where a random op makes its result: the device that it is told, or that of a tensor."""
-    given = ops.leaves((args, dict(kwargs)))
+    given = ops.leaves((args, kwargs))
     devices = [value for value in given if isinstance(value, torch.device)]
     devices += [value.device for value in given if isinstance(value, Tensor)]
     return devices[0] if devices else torch.device("cpu")
@@ -121,23 +118,18 @@ def _dropout(x: Tensor, p: float) -> tuple[Tensor, Tensor]:
     return x * mask * (1 / (1 - p) if p < 1 else 0), mask
 
 
-class OpCall(NamedTuple):
-    """One call of an op that has a kernel of its own, and what the call is going to do."""
-
-    op: Any
-    args: Sequence[Any]
-    kwargs: Mapping[str, Any]
-    written: list[Tensor]
-    draws: bool
-
-
 class Recorder(ThreadLocalMode, asserts.Guarding):
-    """Breaks a function down into ATen calls, and runs them without harm to the user's program.
+    """Breaks a function down into ATen calls, names their tensors, and runs them without harm.
 
     Composite ops are decomposed, so that a function gives the same calls with and without autograd.
     Each remaining call goes to `record`, where a subclass writes it down and runs it by `execute`.
-    The kernel check's subclass makes a `Tape` (`record.py`), and the graph check's a `Trace`
-    (`graph_recorder.py`).
+    A tensor is known by its memory and layout, so the recorder keeps none alive, and `x.detach()`
+    has the name of `x`.
+
+    The subclasses differ in what they are for. The verdict's makes a `Tape` (`tape.py`). It must
+    never wait for the device, and writes fused ops as formulas whose rounding can be followed. The
+    graph check's makes a `Trace` (`graph_recorder.py`). It keeps the user's ops, since their
+    results are what eager gives, and raises at the very op that eager would.
     """
 
     supports_higher_order_operators = True
@@ -146,42 +138,66 @@ class Recorder(ThreadLocalMode, asserts.Guarding):
         super().__init__()
         self.alarms: list[Tensor] = []  # 0-d flags, true where an operand was out of range
         self._draws = PrivateDraws()
-        self._depth = 0
+        self._names: dict[tuple[Any, ...], Any] = {}  # by `_identity`
+        self._storages: dict[int, tuple[int, object]] = {}  # by address
+        self._numbers = itertools.count()
 
-    def __enter__(self) -> Any:
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Records `function(*args)`. Inside, `with self` records what stands for a single op."""
         # This flag is thread-local. It fails Dynamo's guards, so that a compiled function that is
         # called from here runs eagerly, where its ops can be seen.
-        set_is_in_mode_without_ignore_compile_internals(True)
-        self._depth += 1
-        return super().__enter__()
-
-    def __exit__(self, *exception: Any) -> None:
-        super().__exit__(*exception)
-        self._depth -= 1
-        if not self._depth:
-            outer = _get_current_dispatch_mode_stack()
+        dispatch.set_is_in_mode_without_ignore_compile_internals(True)
+        try:
+            with self:
+                return function(*args)
+        finally:
+            outer = dispatch._get_current_dispatch_mode_stack()
             hidden = all(mode.ignore_compile_internals() for mode in outer)
-            set_is_in_mode_without_ignore_compile_internals(not hidden)
+            dispatch.set_is_in_mode_without_ignore_compile_internals(not hidden)
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if ops.is_composite(op):
-            with self:
-                return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-        written, draws = ops.written_tensors(op, args, kwargs), ops.draws(op, args, kwargs)
-        return self.record(OpCall(op, args, kwargs, written, draws))
+        if not ops.is_composite(op):
+            return self.record(op, args, kwargs or {})
+        with self:
+            return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs or {})
 
-    def record(self, call: OpCall) -> Any:
-        """Writes the call down, and returns its result."""
+    def record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Writes down one call of an op that has a kernel of its own, and returns its result."""
         raise NotImplementedError
 
-    def execute(self, call: OpCall) -> Any:
+    def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Runs the call, with private random numbers and with its operands forced into range.
 
         On a GPU a bad value is a device assert, which would end the user's job. The subclass reads
         `alarms` to learn of one, at a time when it can afford to wait for the device.
         """
-        args, kwargs = asserts.guard(call.op, call.args, call.kwargs, self.alarms)
-        if call.draws:
-            return self._draws.run(call.op, args, kwargs)
-        return call.op(*args, **kwargs)
+        return self._draws.run(op, *asserts.guard(op, args, kwargs, self.alarms))
+
+    def name_of(self, tensor: Tensor) -> Any:
+        name = self._names.get(self._identity(tensor))
+        return self._name_unseen(tensor) if name is None else name
+
+    def _name_unseen(self, tensor: Tensor) -> Any:
+        """Names a tensor that is no input, and that no recorded op has made."""
+        raise NotImplementedError
+
+    def _refer(self, argument: Any) -> Any:
+        return NameRef(self.name_of(argument)) if isinstance(argument, Tensor) else argument
+
+    def _remember(self, tensor: Tensor, name: Any) -> int:
+        """Gives the tensor this name from now on, and returns the number of its storage."""
+        identity = self._identity(tensor)
+        self._names[identity] = name
+        return identity[0]
+
+    def _identity(self, tensor: Tensor) -> tuple[Any, ...]:
+        """It starts with the number of the storage. A sparse tensor counts as a storage itself."""
+        memory = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+        if (known := self._storages.get(memory._cdata)) is None:
+            # A weak reference frees the data, yet keeps the address from being used again.
+            keep = tensor if memory is tensor else StorageWeakRef(memory)
+            known = self._storages[memory._cdata] = next(self._numbers), keep
+        if memory is tensor:
+            return (known[0],)
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return known[0], tensor.dtype, layout, tensor.is_conj(), tensor.is_neg()

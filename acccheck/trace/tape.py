@@ -18,12 +18,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import (
-    _disable_current_modes,
-    _get_current_dispatch_mode,
-    _pop_mode_temporarily,
-)
+from torch.utils import _python_dispatch as dispatch
 
 from ..base import boxes
 from ..base.boxes import Box
@@ -31,21 +26,11 @@ from ..base.comparing import any_set, pieces
 from ..base.errors import ignoring
 from . import ops, plain_ops, rules
 from .graph_trace import NameRef, Step, dead_after, needed_for
-from .ops import (
-    BY_ADDRESS,
-    COMPARISONS,
-    EXACT_KINDS,
-    HALF_TYPES,
-    MATMULS,
-    SCALED_MATMULS,
-    OpKind,
-    has_tag,
-    map_leaves,
-    names,
-    results_of,
-)
-from .recorder import OpCall, Recorder, ThreadLocalFakeMode
-from .rules import OPAQUE_TERMS, SHORT_UNIT, Carry, reduced_precision, rule_named, rule_of
+from .ops import EXACT_KINDS, HALF_TYPES, OpKind, has_tag, map_leaves, results_of
+from .recorder import Recorder, ThreadLocalFakeMode
+from .rules import Carry, rule_of
+
+aten = torch.ops.aten
 
 # A place where eager rounds to 16 bits and a kernel may not: (step, slot that the step reads).
 # The outputs count as a step after the last, and a step's Python scalars as the slot SCALARS.
@@ -59,7 +44,7 @@ DRAW = "draw"
 # A tape with this many library ops is that of a model: a fused attention kernel has only two.
 _DEEP = 3
 
-_TAKE_SCALARS = COMPARISONS | names("add sub rsub mul div pow remainder fmod floor_divide")
+_TAKE_SCALARS = ops.COMPARISONS | ops.names("add sub rsub mul div pow remainder fmod floor_divide")
 
 
 class TensorMeta(NamedTuple):
@@ -197,7 +182,7 @@ class Tape:
 
     @cached_property
     def reads_past_views(self) -> bool:
-        return any(step.name in BY_ADDRESS for step in self.steps)
+        return any(step.name in ops.BY_ADDRESS for step in self.steps)
 
     def may_vary(self, slot: int) -> bool:
         """Whether rounding, flushing or a tie can have a part in the slot's value."""
@@ -233,20 +218,20 @@ class Tape:
         if not step.reads:
             return 1
         source, result = self.values[step.reads[0]], self.values[step.results[0]]
-        if step.name in MATMULS:
+        if step.name in ops.MATMULS:
             return self.values[step.uses[-2]].shape[-1]
         if step.name == "cumsum":
             return source.shape[step.option("dim")] if source.shape else 1
         if step.name in ("sum", "mean", "var", "var_mean"):
             return source.numel // max(result.numel, 1)
-        return min(max(self.values[slot].numel for slot in step.reads), OPAQUE_TERMS)
+        return min(max(self.values[slot].numel for slot in step.reads), rules.OPAQUE_TERMS)
 
     def operand_unit(self, step: TapeStep, slot: int) -> float:
         """How coarsely a library op may take this operand, where that is coarser than its unit."""
         value = self.values[slot]
         if value.dtype in HALF_TYPES and not self.in_float32:
             return torch.finfo(value.dtype).eps / 2  # attention rounds its probabilities, and so on
-        return reduced_precision(step, value.device) if value.dtype == torch.float32 else 0.0
+        return rules.reduced_precision(step, value.device) if value.dtype == torch.float32 else 0.0
 
     def short_accumulator(self, step: TapeStep) -> float:
         """A float8 matmul's accumulator error, relative to its partial sums; 0 for other ops.
@@ -254,12 +239,12 @@ class Tape:
         Hopper's tensor cores cut the accumulator to 14 bits after every 32 terms. Unless
         `use_fast_accum` is set, the library moves it to float32 after every 128.
         """
-        if step.name not in SCALED_MATMULS:
+        if step.name not in ops.SCALED_MATMULS:
             return 0.0
         left = self.values[step.args[0].name]
         if step.option("use_fast_accum"):
-            return math.ceil(left.shape[-1] / 32) * SHORT_UNIT
-        return 0.0 if left.device.type == "cpu" else 4 * SHORT_UNIT
+            return math.ceil(left.shape[-1] / 32) * rules.SHORT_UNIT
+        return 0.0 if left.device.type == "cpu" else 4 * rules.SHORT_UNIT
 
     def peak_elements(self) -> int:
         """The most elements alive in a replay: what it has made, and the operands of one step."""
@@ -295,7 +280,7 @@ class Tape:
         if step.kind is OpKind.CAST:
             return step.kind if step.reads else OpKind.MOVE  # a Python number made a tensor
         if not results:
-            rounds = reads or rule_named(step.name, OpKind.DISCRETE).fixed_point
+            rounds = reads or rules.rule_named(step.name, OpKind.DISCRETE).fixed_point
             return OpKind.DISCRETE if rounds or step.kind is OpKind.DISCRETE else OpKind.MOVE
         if step.name == "abs" and reads[0].dtype.is_complex:
             return OpKind.FUNCTION
@@ -421,13 +406,8 @@ def record(
 
     `of_graph` is as in `Tape`.
     """
-    recorder = _TapeRecorder(inputs, limits, of_graph=of_graph)
-    with recorder:
-        outputs = tuple(reference(*inputs))
-    if any_set(recorder.alarms):
-        raise IndexError("the reference uses an index that is out of range")
-    recorder.tape.finish(tuple(recorder.slot_of(output) for output in outputs))
-    return tuple(output.detach() for output in outputs), recorder.tape
+    recorder = _TapeRecorder(Tape(of_graph=of_graph), limits)
+    return tuple(output.detach() for output in recorder.run(reference, inputs)), recorder.tape
 
 
 def record_shapes(reference: Reference, inputs: Sequence[Any], *, of_graph: bool = False) -> Tape:
@@ -441,16 +421,15 @@ def record_shapes(reference: Reference, inputs: Sequence[Any], *, of_graph: bool
     fakes = [mode.from_tensor(x.detach()) if isinstance(x, Tensor) else x for x in inputs]
 
     def taped(function: Reference) -> Tape:
-        recorder = _TapeRecorder(fakes, is_fake=True, of_graph=of_graph)
-        with mode, recorder:
-            outputs = tuple(function(*fakes))
-        recorder.tape.finish(tuple(recorder.slot_of(output) for output in outputs))
+        recorder = _TapeRecorder(Tape(of_graph=of_graph), is_fake=True)
+        with mode:
+            recorder.run(function, fakes)
         if any(map(mode.is_our_fake, recorder.tape.constants.values())):
             raise ValueError("the reference computes a tensor out of the tape's sight")
         return recorder.tape
 
     tape = taped(reference)
-    if any(step.writes or ops.has_tag(step.op, torch.Tag.inplace_view) for step in tape.steps):
+    if any(step.writes or has_tag(step.op, torch.Tag.inplace_view) for step in tape.steps):
         with ignoring(RuntimeError):
             return taped(torch.func.functionalize(reference))
     return tape
@@ -461,18 +440,19 @@ def draw(function: Callable[..., Tensor], *args: Any) -> Tensor:
 
     Replays call it again and never look inside. Its tensors must be among ``args``.
     """
-    recorder = _get_current_dispatch_mode()
+    recorder = dispatch._get_current_dispatch_mode()
     if not isinstance(recorder, _TapeRecorder):
         return function(*args)
     if not recorder.is_fake:
-        with _disable_current_modes():
+        with dispatch._disable_current_modes():
             result = function(*args)
     elif isinstance(function, ByPosition):
-        with _pop_mode_temporarily(), torch._C._DisableFuncTorch():
+        with dispatch._pop_mode_temporarily(), torch._C._DisableFuncTorch():
             result = torch.empty(function.shape, dtype=function.dtype, device=function.device)
     else:
         raise ValueError("the shape of a draw is not known without its data")
-    recorder.append_draw(functools.partial(draw, function), args, result)
+    refs = map_leaves(args, lambda a: NameRef(recorder.slot_of(a)) if isinstance(a, Tensor) else a)
+    recorder.append(TapeStep(functools.partial(draw, function), refs, {}, name=DRAW), [result])
     return result
 
 
@@ -492,7 +472,7 @@ class ByPosition:
         return self.box(boxes.whole(self.shape), *operands)
 
     def box(self, box: Box, *operands: object) -> Tensor:
-        with _disable_current_modes():  # a replay must not add rounding noise in here
+        with dispatch._disable_current_modes():  # a replay must not add rounding noise in here
             result = torch.empty(boxes.shape_of(box), dtype=self.dtype, device=self.device)
             steps = [self._steps(box, dim).expand(result.shape) for dim in range(len(box))]
             for part, *terms in pieces(result, *steps) if result.numel() else ():
@@ -520,7 +500,7 @@ def position_function(step: TapeStep, tape: Tape) -> ByPosition | None:
 
 def within(center: Tensor, radius: Tensor) -> Tensor:
     """A copy of `center`, which the verdict takes to be known only to within `radius`."""
-    recorder = _get_current_dispatch_mode()
+    recorder = dispatch._get_current_dispatch_mode()
     if isinstance(recorder, _TapeRecorder):
         recorder.radius = NameRef(recorder.slot_of(radius))
     return center.clone()
@@ -532,34 +512,35 @@ def copy_of_center(center: Tensor, radius: Tensor) -> Tensor:
 
 
 class _TapeRecorder(Recorder):
-    """Makes a `Tape`. It knows a tensor by its memory and layout, so that it keeps none alive.
+    """Writes on a `Tape`, on which a tensor's name is its slot.
 
     Foreach ops are taped as one op for each tensor, so that the usual rules apply to them. With
     `is_fake` the tensors are fake, and the tape is meant to be cut into tiles.
     """
 
-    def __init__(
-        self,
-        inputs: Sequence[Any],
-        limits: SizeLimits | None = None,
-        *,
-        is_fake: bool = False,
-        of_graph: bool = False,
-    ) -> None:
+    def __init__(self, tape: Tape, limits: SizeLimits | None = None, is_fake: bool = False) -> None:
         super().__init__()
-        self.tape, self.is_fake = Tape(of_graph=of_graph), is_fake
+        self.tape, self.is_fake = tape, is_fake
         self.radius: NameRef | None = None  # set by `within`, for the next op
         self._limits, self._made = limits, 0
-        self._slots: dict[tuple[Any, ...], int] = {}
-        self._storages: dict[int, tuple[int, object]] = {}
-        for position, given in enumerate(inputs):
-            if isinstance(given, Tensor):
-                self.tape.inputs[self._add(given)] = position
+
+    def run(self, reference: Reference, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
+        self.tape.inputs = {
+            self._add(x): at for at, x in enumerate(inputs) if isinstance(x, Tensor)
+        }
+        outputs = self.call(lambda: tuple(reference(*inputs)))
+        if any_set(self.alarms):
+            raise IndexError("the reference uses an index that is out of range")
+        self.tape.finish(tuple(map(self.slot_of, outputs)))
+        return outputs
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.prim.device.default:  # how a fake tensor tells its device
             return op(*args)
+        if op is aten.lift_fresh.default:
+            self._append_literal(args[0])
+            return args[0]
         if plain_ops.plain_op(op):
             with self:
                 return plain_ops.unrolled(op, args, kwargs)
@@ -569,39 +550,45 @@ class _TapeRecorder(Recorder):
         elif self.is_fake and (formula := plain_ops.for_tiles(op, args)):
             with self:
                 return formula(*args, **kwargs)
-        if op is torch.ops.aten.lift_fresh.default:
-            self._append_literal(args[0])
-            return args[0]
         return super().__torch_dispatch__(op, types, args, kwargs)
 
-    def record(self, call: OpCall) -> Any:
-        step = self._describe(call)
+    def record(self, op: Any, args: Any, kwargs: Any) -> Any:
+        written, draws = ops.written_tensors(op, args, kwargs), ops.draws(op, args, kwargs)
+        step = self._describe(op, *map_leaves((args, kwargs), self._refer))
+        step.writes = tuple(map(self.name_of, written))
         if self._limits and _size_ahead(step, self.tape) > self._limits.tensor:
             raise TooLarge
-        result = self._run(call)
-        self.tape.random |= call.draws
-        if call.draws and not self.is_fake:
-            self._append_drawn(result, call)
+        result = self.execute(op, args, kwargs)
+        self.tape.random |= draws
+        if draws and not self.is_fake:
+            self._append_drawn(results_of(result, written), written)
             return result
         if step.kind is OpKind.EMPTY and not result.is_floating_point():
             result.zero_()  # it may serve as an index
-        self._append(step, result, call)
+        if not isinstance(op, torch._ops.OpOverload) or ops.depends_on_data(op, args):
+            self.tape.reusable = False
+        self.append(step, results_of(result, written))
+        if self._limits and step.kind is not OpKind.VIEW and not written:
+            sizes = [self.tape.values[slot].numel for slot in step.results]
+            self._made += sum(sizes)
+            if self._made > self._limits.total or max(sizes, default=0) > self._limits.tensor:
+                raise TooLarge
         return result
 
+    def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
+        return op(*args, **kwargs) if self.is_fake else super().execute(op, args, kwargs)
+
     def slot_of(self, tensor: Tensor) -> int:
-        if torch._is_functional_tensor(tensor):  # handed over from inside `functionalize`
+        """For a tensor that the reference hands over, which may be inside `functionalize`."""
+        if torch._is_functional_tensor(tensor):
             torch._sync(tensor)
             tensor = torch._from_functional_tensor(tensor)
-        slot = self._slots.get(self._identify(tensor)[0])
-        if slot is None:
-            slot = self._add(tensor)
-            self.tape.constants[slot] = tensor
-            self.tape.reusable = False
-        return slot
+        return self.name_of(tensor)
 
-    def append_draw(self, function: Any, args: Any, result: Tensor) -> None:
-        arguments = self._refer(args)
-        self.tape.append(TapeStep(function, arguments, {}, (self._add(result),), name=DRAW))
+    def append(self, step: TapeStep, results: Sequence[Tensor]) -> None:
+        step.results = tuple(map(self._add, results))
+        if results:
+            self.tape.append(step)
 
     def _spell_out(self, formula: plain_ops.Formula, op: Any, args: Any, kwargs: Any) -> Any:
         """Tapes the formula. The op itself runs too, unseen, to show the forms of its results."""
@@ -609,83 +596,53 @@ class _TapeRecorder(Recorder):
             values = ops.leaves(formula(*args, **kwargs))
         written = ops.written_tensors(op, args, kwargs)
         spare = map_leaves(args, lambda a: a.clone() if any(a is w for w in written) else a)
-        own = self._run(OpCall(op, spare, kwargs, [], draws=False))
+        own = self.execute(op, spare, kwargs)
         with self:
             pairs = zip(values, ops.leaves(own), strict=False)
             results = tuple(plain_ops.like(*pair, args[0]) for pair in pairs)
         return results[0] if isinstance(own, Tensor) else results
 
-    def _run(self, call: OpCall) -> Any:
-        return call.op(*call.args, **call.kwargs) if self.is_fake else self.execute(call)
-
-    def _describe(self, call: OpCall) -> TapeStep:
-        op, (args, kwargs) = call.op, self._refer((call.args, call.kwargs))
-        if self.radius and op is torch.ops.aten.clone.default:
+    def _describe(self, op: Any, args: Any, kwargs: Any) -> TapeStep:
+        if self.radius and op is aten.clone.default:
             both, self.radius = (args[0], self.radius), None
-            return TapeStep(copy_of_center, both, {}, (), (), "within", OpKind.BOUNDED)
-        writes, kind = tuple(map(self.slot_of, call.written)), rules.classify(op, args, kwargs)
-        return TapeStep(op, args, kwargs, (), writes, ops.base_name(op), kind)
-
-    def _refer(self, args: Any) -> Any:
-        return map_leaves(args, lambda a: NameRef(self.slot_of(a)) if isinstance(a, Tensor) else a)
-
-    def _append(self, step: TapeStep, result: Any, call: OpCall) -> None:
-        step.results = tuple(self._add(tensor) for tensor in results_of(result, call.written))
-        is_opaque = not isinstance(call.op, torch._ops.OpOverload)
-        if is_opaque or ops.depends_on_data(call.op, call.args):
-            self.tape.reusable = False
-        if step.results:
-            self.tape.append(step)
-        if self._limits and step.kind is not OpKind.VIEW and not step.writes:
-            sizes = [self.tape.values[slot].numel for slot in step.results]
-            self._made += sum(sizes)
-            if self._made > self._limits.total or max(sizes, default=0) > self._limits.tensor:
-                raise TooLarge
+            return TapeStep(copy_of_center, both, {}, name="within", kind=OpKind.BOUNDED)
+        kind = rules.classify(op, args, kwargs)
+        return TapeStep(op, args, kwargs, name=ops.base_name(op), kind=kind)
 
     def _append_literal(self, tensor: Tensor) -> None:
         make: Callable[[], Tensor]
-        with _disable_current_modes():
+        with dispatch._disable_current_modes():
             if 0 < tensor.numel() <= _LITERAL_ELEMENTS:
                 options = {"dtype": tensor.dtype, "device": tensor.device}
                 make = functools.partial(torch.tensor, tensor.tolist(), **options)  # type: ignore[arg-type]
             else:
                 make, self.tape.reusable = tensor.clone().clone, False
-        self.tape.append(TapeStep(make, (), {}, (self._add(tensor),)))
+        self.append(TapeStep(make, (), {}), [tensor])
 
-    def _append_drawn(self, result: Any, call: OpCall) -> None:
+    def _append_drawn(self, results: Sequence[Tensor], written: Sequence[Tensor]) -> None:
         """Tapes random results as literals, so that every replay gets the same numbers."""
         self.tape.reusable = False
-        for tensor in results_of(result, call.written):
-            if any(tensor is target for target in call.written):
-                fill = (tensor, tensor.clone())
-                copy = OpCall(torch.ops.aten.copy_.default, fill, {}, [tensor], draws=False)
-                self._append(self._describe(copy), tensor, copy)
+        for tensor in results:
+            if any(tensor is target for target in written):
+                self.record(aten.copy_.default, (tensor, tensor.clone()), {})
             else:
                 self._append_literal(tensor)
 
+    def _name_unseen(self, tensor: Tensor) -> int:
+        slot = self._add(tensor)
+        self.tape.constants[slot], self.tape.reusable = tensor, False
+        return slot
+
     def _add(self, tensor: Tensor) -> int:
-        key, storage = self._identify(tensor)
+        slot = len(self.tape.values)
+        storage = self._remember(tensor, slot)
         stride = tensor.stride() if tensor.layout == torch.strided else None
-        self.tape.reusable &= stride is not None
-        self.tape.sparse |= stride is None
+        if stride is None:
+            self.tape.sparse, self.tape.reusable = True, False
         entries = tensor._values().numel() if tensor.is_sparse else None
         value = TensorMeta(tensor.dtype, tensor.shape, stride, tensor.device, storage, entries)
         self.tape.values.append(value)
-        self._slots[key] = len(self.tape.values) - 1
-        return self._slots[key]
-
-    def _identify(self, tensor: Tensor) -> tuple[tuple[Any, ...], int]:
-        memory = tensor.untyped_storage() if tensor.layout == torch.strided else None
-        address = tensor._cdata if memory is None else memory._cdata
-        if address not in self._storages:
-            # A weak reference frees the data, yet keeps the address from being used again.
-            keep = tensor if memory is None else StorageWeakRef(memory)
-            self._storages[address] = (len(self._storages), keep)
-        storage = self._storages[address][0]
-        if memory is None:
-            return (storage,), storage
-        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
-        return (storage, tensor.dtype, layout, tensor.is_conj(), tensor.is_neg()), storage
+        return slot
 
 
 def _size_ahead(step: TapeStep, tape: Tape) -> int:
@@ -698,9 +655,9 @@ def _size_ahead(step: TapeStep, tape: Tape) -> int:
         return 0
     if isinstance(size := step.option("size"), (list, tuple)):
         return math.prod(size)
-    if step.kind is OpKind.MOVE and not ops.has_tag(step.op, torch.Tag.pointwise):
+    if step.kind is OpKind.MOVE and not has_tag(step.op, torch.Tag.pointwise):
         return 0  # it may be a lookup in a large table
-    if ops.has_tag(step.op, torch.Tag.pointwise):
+    if has_tag(step.op, torch.Tag.pointwise):
         aligned = itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
         return math.prod(map(max, aligned))
     if step.name in ("mm", "bmm", "addmm", "baddbmm"):
