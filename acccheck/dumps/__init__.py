@@ -15,7 +15,7 @@ import re
 import shutil
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..base.dump_files import CHECKSUMS, SUPPORT, checksum
@@ -29,7 +29,8 @@ PORTABLE = (
     *("verdict", "trace", "tolerance.py", "base"),
 )
 _ROOT = Path(__file__).parent.parent
-# Any script that a dump carries starts so: a crash must not end with a mismatch's status.
+# Any script that a dump carries starts so. Whatever it raises ends it with a message and status 2,
+# since a crash must not end with a mismatch's status.
 PREAMBLE = """\
 import os
 import sys
@@ -37,7 +38,8 @@ from pathlib import Path
 
 
 def cannot_run(kind, error, traceback):
-    cause = error if kind.__name__ == "InputError" else f"{kind.__name__}: {error}"
+    is_ours = kind.__module__.startswith("replay_support.")
+    cause = error if is_ours else f"{kind.__name__}: {error}"
     print(f"cannot run: {cause}", file=sys.stderr)
     sys.exit(2)
 
@@ -53,7 +55,7 @@ if __name__ == "__main__":
 
 
 def copy_support(folder: Path) -> None:
-    contents = {file.relative_to(_ROOT).as_posix(): file.read_bytes() for file in _files(PORTABLE)}
+    contents = {file.relative_to(_ROOT).as_posix(): file.read_bytes() for file in _portable_files()}
     contents["__init__.py"] = b'"""What replay.py needs of acccheck."""\n'
     checksums = {name: checksum(content) for name, content in contents.items()}
     contents[CHECKSUMS] = json.dumps(checksums, indent=1).encode()
@@ -66,12 +68,11 @@ def copy_support(folder: Path) -> None:
 @functools.cache
 def support_bytes() -> int:
     """The least that a dump's folder takes."""
-    return sum(file.stat().st_size for file in _files(PORTABLE))
+    return sum(file.stat().st_size for file in _portable_files())
 
 
-def _files(names: Iterable[str]) -> Iterator[Path]:
-    for name in names:
-        source = _ROOT / name
+def _portable_files() -> Iterator[Path]:
+    for source in map(_ROOT.joinpath, PORTABLE):
         yield from sorted(source.rglob("*.py")) if source.is_dir() else [source]
 
 
@@ -103,10 +104,6 @@ class RunFolder:
         self._path: Path | None = None
         self._said: set[object] = set()
 
-    @property
-    def _bytes_left(self) -> int:
-        return max(0, self._max_bytes - _written[self._root])
-
     def path(self) -> Path:
         """Creates the folder on first use. Call it within `writing`."""
         if self._path is None:
@@ -123,7 +120,7 @@ class RunFolder:
         return path.relative_to(self.path()).as_posix()
 
     def has_room(self, size: int) -> bool:
-        return size <= self._bytes_left
+        return size <= max(0, self._max_bytes - _written[self._root])
 
     def reserve(self, size: int) -> bool:
         """Whether tensors of this many bytes may still be saved."""
@@ -146,9 +143,12 @@ class RunFolder:
         self._require(at_least)
         try:
             yield
-            self._spend(_size(path))
+            self._spend(sum(f.stat().st_size for f in (path, *path.rglob("*")) if f.is_file()))
         except BaseException:
-            _remove(path)
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)
             raise
 
     @contextlib.contextmanager
@@ -172,27 +172,17 @@ class RunFolder:
             _written[self._root] += size
 
     def _require(self, size: int) -> None:
-        if size > self._bytes_left:
+        if not self.has_room(size):
+            left = max(0, self._max_bytes - _written[self._root])
             raise _OverCap(
                 f"a dump of {size / 2**20:,.1f} MB is not saved: ACCCHECK_MAX_DISK leaves room for "
-                f"{self._bytes_left / 2**20:,.1f} MB. Others that do not fit are left out too."
+                f"{left / 2**20:,.1f} MB. Others that do not fit are left out too."
             )
 
     def _say_once(self, kind: object, message: str) -> None:
         if kind not in self._said:
             self._said.add(kind)
             logger.warning(printable(message))
-
-
-def _size(path: Path) -> int:
-    return sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
 
 
 def new_folder(parent: Path, name: str) -> Path:

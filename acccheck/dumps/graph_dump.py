@@ -179,8 +179,6 @@ def load(folder: Path) -> Subject | None:
 
 def require_device(recorded: str) -> str:
     """The kind of device, which is all that a script should name."""
-    import torch
-
     kind = torch.device(recorded).type
     if not torch.get_device_module(kind).is_available():
         raise InputError(f"the failure was on {recorded}, and there is no {kind} device here")

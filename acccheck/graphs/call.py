@@ -78,10 +78,10 @@ class GraphCall:
                 raise Skip(Reason.GRAPH_INPUT, type(others[0]).__name__)
             tensors = {k: _plain(v) for k, v in flat.items() if isinstance(v, Tensor)}
         parameters = flattened({k: v for k, v in live.items() if isinstance(v, torch.nn.Parameter)})
-        borrowed = _borrowable(tensors, parameters.keys(), max_bytes)
+        is_small = bytes_of(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4)
+        borrowed = frozenset() if is_small else _borrowable(tensors, parameters.keys(), max_bytes)
         with unobserved():
             aliases = {name: _alias(tensors[name]) for name in borrowed}
-        is_small = bytes_of(tensors.values()) <= min(_COPY_ALL_BYTES, max_bytes / 4)
         call = cls(
             flat | tensors | aliases,
             borrowed,
@@ -251,8 +251,8 @@ class GraphCall:
         }
 
     def _size_of(self, names: Collection[str]) -> int:
-        margin = None if self.keeps_offsets else 0
-        return bytes_to_copy([self.arguments[name] for name in names], margin)
+        tensors = [self.arguments[name] for name in names]
+        return bytes_of(tensors) if self.keeps_offsets else bytes_to_copy(tensors)
 
     def _with_copies(self, names: Collection[str]) -> GraphCall:
         # Each run takes a second copy, to write to.

@@ -30,46 +30,6 @@ from .call import CLONED, ORIGIN, GraphCall, run_graph
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)(?:, in .*)?(?:\n(?!\s*File ")[ \t]*(.*))?')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-
-
-class UserCode(NamedTuple):
-    """Where a node came from. A field is empty if Dynamo did not record it."""
-
-    source: str = ""  # file:line
-    code: str = ""  # the text of that line
-    module: str = ""  # such as "self.layers.0 (Linear)"
-
-
-def origin(node: fx.Node) -> UserCode:
-    source, code = _innermost(node.meta.get("stack_trace") or "")
-    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
-    return UserCode(source, code, _module(*list(stack.values())[-1]) if stack else "")
-
-
-@lru_cache(maxsize=1024)
-def _innermost(trace: str) -> tuple[str, str]:
-    """The innermost frame outside torch; inside it, if torch's own module was compiled."""
-    frames = _FRAME.findall(trace)
-    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
-    if not frames:
-        return "", ""
-    file, line, code = frames[-1]
-    return f"{file}:{line}", code.strip()
-
-
-def module_path(text: str) -> str:
-    """From `UserCode.module`, the name that `named_modules` gives; empty for the model itself."""
-    return re.sub(r"^(self\b|fn\b|args\[0])\.?(_orig_mod\.?)?", "", text.rpartition(" (")[0])
-
-
-def _module(path: str, kind: type | str) -> str:
-    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
-    path = re.sub(r"^[LG]\['(.*?)'\]", r"\1", path)
-    # Dynamo calls one of torch's own modules, such as a Sequential, from a function of its own.
-    path = re.sub(r"^fn\.__self__\b", "self", path)
-    return f"{path} ({getattr(kind, '__name__', kind)})"
-
-
 # What says where a node came from, or steers a pass. The rest holds the real compilation's
 # fake tensors, and through them its guards.
 _KEPT_META = ("stack_trace", "source_fn_stack", "nn_module_stack", "custom", ORIGIN, CLONED)
@@ -330,3 +290,41 @@ def _placed(tensors: Mapping[str, Tensor], offsets: Mapping[str, int]) -> dict[s
     )
     memory = torch.empty(size, dtype=torch.uint8, device=next(iter(tensors.values())).device)
     return {k: tensor_on(memory, offset=starts[k], **description(v)) for k, v in tensors.items()}
+
+
+class UserCode(NamedTuple):
+    """Where a node came from. A field is empty if Dynamo did not record it."""
+
+    source: str = ""  # file:line
+    code: str = ""  # the text of that line
+    module: str = ""  # such as "self.layers.0 (Linear)"
+
+
+def origin(node: fx.Node) -> UserCode:
+    source, code = _innermost(node.meta.get("stack_trace") or "")
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    return UserCode(source, code, _module(*list(stack.values())[-1]) if stack else "")
+
+
+@lru_cache(maxsize=1024)
+def _innermost(trace: str) -> tuple[str, str]:
+    """The innermost frame outside torch; inside it, if torch's own module was compiled."""
+    frames = _FRAME.findall(trace)
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    if not frames:
+        return "", ""
+    file, line, code = frames[-1]
+    return f"{file}:{line}", code.strip()
+
+
+def module_path(text: str) -> str:
+    """From `UserCode.module`, the name that `named_modules` gives; empty for the model itself."""
+    return re.sub(r"^(self\b|fn\b|args\[0])\.?(_orig_mod\.?)?", "", text.rpartition(" (")[0])
+
+
+def _module(path: str, kind: type | str) -> str:
+    path = re.sub(r"\._modules\['(.*?)'\]", r".\1", path)
+    path = re.sub(r"^[LG]\['(.*?)'\]", r"\1", path)
+    # Dynamo calls one of torch's own modules, such as a Sequential, from a function of its own.
+    path = re.sub(r"^fn\.__self__\b", "self", path)
+    return f"{path} ({getattr(kind, '__name__', kind)})"

@@ -57,12 +57,10 @@ class GraphDump:
 
     def stored(self) -> Snapshot:
         """The snapshot as it is saved, with the constants of the traces."""
-        constants = {
-            f"{stage}.{name}": value
-            for stage, trace in self.traces.items()
-            for name, value in trace.constants.items()
-        }
-        return dataclasses.replace(self.snapshot, arguments=self.snapshot.arguments | constants)
+        arguments = dict(self.snapshot.arguments)
+        for stage, trace in self.traces.items():
+            arguments |= {f"{stage}.{name}": value for name, value in trace.constants.items()}
+        return dataclasses.replace(self.snapshot, arguments=arguments)
 
     def save(self, folder: Path) -> None:
         name = failure_name(self.snapshot.invocation)
@@ -77,14 +75,10 @@ class GraphDump:
         """`path` is the folder or its snapshot. What was on an accelerator goes to `device`."""
         folder = path if path.is_dir() else path.parent
         with FORMAT.open(folder / GRAPHS) as data:
-            snapshot = Snapshot.load(
-                folder / Path(data["snapshot"]).name if path.is_dir() else path
-            )
+            path = folder / Path(data["snapshot"]).name if path.is_dir() else path
+            snapshot, device = Snapshot.load(path), torch.device(device)
             values = snapshot.arguments_on(device)
-            traces = {
-                stage: _decode_trace(stage, trace, values, torch.device(device))
-                for stage, trace in data["traces"].items()
-            }
+            traces = {k: _decode_trace(k, v, values, device) for k, v in data["traces"].items()}
             arguments = {name: value for name, value in values.items() if "." not in name}
             return cls(dataclasses.replace(snapshot, arguments=arguments), traces, data["facts"])
 
@@ -96,26 +90,11 @@ def read_index(folder: Path) -> dict[str, Any]:
 
 
 def _encode_trace(trace: Trace) -> dict[str, Any]:
-    steps = [
-        {
-            "op": str(step.op),
-            "args": map_leaves(step.args, _encode),
-            "kwargs": map_leaves(step.kwargs, _encode),
-            "results": step.results,
-            "writes": step.writes,
-            "node": step.node,
-            "origin": dataclasses.astuple(step.origin),
-            "random": step.random,
-        }
-        for step in trace.steps
-    ]
-    return {
-        "inputs": trace.inputs,
-        "constants": list(trace.constants),
-        "steps": steps,
-        "outputs": trace.outputs,
-        "memory": trace.memory,
-    }
+    """The names of a `TraceStep`'s fields are part of the stored format."""
+    names = [field.name for field in dataclasses.fields(TraceStep)]
+    steps = [{name: getattr(step, name) for name in names} for step in trace.steps]
+    data = {name: getattr(trace, name) for name in ("inputs", "outputs", "memory")}
+    return data | {"constants": list(trace.constants), "steps": map_leaves(steps, _encode)}
 
 
 def _decode_trace(stage: str, data: Any, values: dict[str, Any], device: torch.device) -> Trace:
@@ -137,6 +116,10 @@ def _decode_trace(stage: str, data: Any, values: dict[str, Any], device: torch.d
 
 
 def _encode(value: Any) -> Any:
+    if isinstance(value, torch._ops.OpOverload):
+        return str(value)
+    if isinstance(value, Origin):
+        return dataclasses.astuple(value)
     if isinstance(value, NameRef):
         return {"ref": value.name}
     if isinstance(value, _NAMED):
@@ -165,10 +148,7 @@ def _op(name: str) -> Any:
     namespace, packet, overload = name.split(".")
     if namespace in OP_MODULES:
         importlib.import_module(OP_MODULES[namespace])
-    try:
-        op = getattr(getattr(getattr(torch.ops, namespace), packet), overload)
-    except AttributeError:
-        op = None
+    op = getattr(getattr(getattr(torch.ops, namespace), packet, None), overload, None)
     # from_file is the one ATen op that touches the disk.
     if not isinstance(op, torch._ops.OpOverload) or packet == "from_file":
         raise InputError(f"the dump uses {name}, which torch {torch.__version__} cannot run here")
@@ -179,16 +159,7 @@ _AGREES, _MISMATCH, _NO_VERDICT = 0, 1, 2
 
 
 def main(folder: Path, arguments: Sequence[str]) -> int:
-    try:
-        return _replay(folder, arguments)
-    except InputError as error:
-        print(f"cannot run: {error}", file=sys.stderr)
-    except Exception as error:
-        print(f"cannot run: {type(error).__name__}: {error}", file=sys.stderr)
-    return _NO_VERDICT
-
-
-def _replay(folder: Path, arguments: Sequence[str]) -> int:
+    """Gives the exit status. The script turns an exception into a message and status 2."""
     if len(arguments) > 1:
         raise InputError("usage: python replay.py [data_fail_N.pth]")
     recorded = (name for name in read_index(folder)["facts"]["devices"] if name != "cpu")
@@ -199,16 +170,22 @@ def _replay(folder: Path, arguments: Sequence[str]) -> int:
     print(f"Stage: {facts['stage']}, culprit: {facts['culprit']}, source: {facts['source']}")
     if facts["comparator"]:
         print("The run had a comparator of its own, which this replay lacks.")
-    eager = _run(folder, "eager", dump, device)
+
+    def run_script(name: str) -> Run:
+        graph, trace = runpy.run_path(str(folder / f"{name}.py"))["graph"], dump.traces[name]
+
+        def call(values: dict[str, Any]) -> dict[str, Any]:
+            return graph(**{k: values[k] for k in trace.inputs}, **trace.constants, device=device)
+
+        return record(call, dump.snapshot.arguments, max_bytes=sys.maxsize)
+
+    eager = run_script("eager")
     if facts.get("eager_error"):
-        return _rejected(folder, eager, dump, device)
+        return _rejected(eager, run_script("after") if "after" in dump.traces else None)
     if eager.error:
         raise InputError(f"eager.py raises {eager.error}")
-    status = _AGREES
-    for name in ("before", "after"):
-        if name not in dump.traces:
-            continue
-        run = _run(folder, name, dump, device)
+    for name in filter(dump.traces.__contains__, ("before", "after")):
+        run = run_script(name)
         if run.error and not (name == "after" and facts["error"]):
             raise InputError(f"{name}.py raises {run.error}")
         if run.error:
@@ -217,41 +194,28 @@ def _replay(folder: Path, arguments: Sequence[str]) -> int:
         status = _MISMATCH if run.error else _judge(f"{name}.py", eager, run.outcome, dump)
     if "after" not in dump.traces:
         print("Generated code is not run again: its results are the saved ones.")
-        saved = dump.actual
-        values = {k: v.to(eager.outcome.values[k].device) for k, v in saved.values.items()}
-        outcome = GraphOutputs(eager.outcome.values | values, saved.aliases)
-        status = _judge("generated code", eager, outcome, dump)
+        saved, expected = dump.actual, eager.outcome.values
+        values = expected | {k: v.to(expected[k].device) for k, v in saved.values.items()}
+        status = _judge("generated code", eager, GraphOutputs(values, saved.aliases), dump)
     # These traces have neither autograd nor the effects in them, so the finding stands as it was.
-    for text in facts["differences"] if status == _AGREES and _is_beyond_traces(facts) else ():
+    is_beyond_traces = {"HISTORY", "IDENTITY"} & {*facts.get("kinds", ())} or not facts["labels"]
+    for text in facts["differences"] if status == _AGREES and is_beyond_traces else ():
         print(f"the compiled call: MISMATCH: {text}")
         status = _MISMATCH
     return status
 
 
-def _is_beyond_traces(facts: dict[str, Any]) -> bool:
-    return bool({"HISTORY", "IDENTITY"}.intersection(facts.get("kinds", ()))) or not facts["labels"]
-
-
-def _rejected(folder: Path, eager: Run, dump: GraphDump, device: str) -> int:
+def _rejected(eager: Run, after: Run | None) -> int:
     """For a call that eager refused, and the compiled graph did not."""
     if not eager.error:
         print("eager.py does not raise here.")
         return _AGREES
     print(f"eager.py raises {eager.error}")
-    if "after" in dump.traces and (error := _run(folder, "after", dump, device).error):
-        print(f"after.py: agrees with eager.py: it raises {error}")
+    if after and after.error:
+        print(f"after.py: agrees with eager.py: it raises {after.error}")
         return _AGREES
-    print(f"{'after.py' if 'after' in dump.traces else 'generated code'}: MISMATCH: it returns")
+    print(f"{'after.py' if after else 'generated code'}: MISMATCH: it returns")
     return _MISMATCH
-
-
-def _run(folder: Path, name: str, dump: GraphDump, device: str) -> Run:
-    graph, trace = runpy.run_path(str(folder / f"{name}.py"))["graph"], dump.traces[name]
-
-    def call(values: dict[str, object]) -> dict[str, object]:
-        return graph(**{key: values[key] for key in trace.inputs}, **trace.constants, device=device)
-
-    return record(call, dump.snapshot.arguments, max_bytes=sys.maxsize)
 
 
 def _judge(name: str, eager: Run, outcome: GraphOutputs, dump: GraphDump) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +14,12 @@ from ..base.devices import cap_from_environment
 from ..base.dump_files import find_snapshot
 from ..base.errors import InputError, OutOfBoundsError
 from ..base.launch_watch import LaunchWatch
-from ..base.skips import Skip
 from ..reference import registry
 from ..snapshot import Snapshot
 from ..tolerance import Tolerances
 from ..verdict import Judge, Verdict
 from . import launcher
-from .launcher import find_overruns
 
-Arguments = Mapping[str, Any]
 # A larger snapshot takes some seconds to replay.
 _SLOW_BYTES = 64 << 20
 
@@ -84,43 +80,34 @@ class KernelReplay:
             return verdict
 
     def main(self, script: str, argv: Sequence[str]) -> int:
+        """Gives the exit status. The script turns an exception into a message and status 2."""
+        if len(argv) > 1 or any(argument.startswith("-") for argument in argv):
+            raise InputError("usage: python replay.py [data_fail_N.pth]")
+        path = find_snapshot(Path(script).resolve().parent, *argv)
         try:
-            if len(argv) > 1 or any(argument.startswith("-") for argument in argv):
-                raise InputError("usage: python replay.py [data_fail_N.pth]")
-            path = find_snapshot(Path(script).resolve().parent, *argv)
-            snapshot = self._load(path)
-            watch = LaunchWatch(scatters=self.scatters)
-            watch.start()
-            # A snapshot without results is from before its launch, which may corrupt memory.
-            overruns = () if snapshot.actual else self._overruns(snapshot)
-            if found := next(iter(overruns), watch.race):
-                print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {found}")
-                return 1
-            verdict = self.judge(snapshot)
-            if verdict.undecided:
-                raise InputError(verdict.undecided)
+            faults = self._faults(self._load(path))
         except OutOfBoundsError as error:
-            print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {error}")
-            return 1
-        except (InputError, Skip) as error:
-            print(f"cannot run: {error}", file=sys.stderr)
-            return 2
-        for wrong in verdict.mismatches:
-            print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {wrong.describe()}")
-            print(f"  {wrong.accuracy()}")
-        if watch.race:
-            print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {watch.race}")
-        elif verdict.passed:
+            faults = [error]
+        for fault in faults:
+            print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {fault}")
+        if not faults:
             print(f"PASS: {self.kernel} agrees with its reference on {path.name}")
-        return 0 if verdict.passed and not watch.race else 1
+        return 1 if faults else 0
 
-    def _overruns(self, snapshot: Snapshot) -> Sequence[object]:
-        arguments, cap = (
-            dict(self._arguments(snapshot, copy=False)),
-            cap_from_environment(self.device),
-        )
-        with torch.no_grad():
-            return find_overruns(lambda own: self.launch(**own), arguments, arguments.keys(), cap)
+    def _faults(self, snapshot: Snapshot) -> list[object]:
+        watch = LaunchWatch(scatters=self.scatters)
+        watch.start()
+        if not snapshot.actual:  # it is from before its launch, which may corrupt memory
+            given, cap = self._arguments(snapshot, copy=False), cap_from_environment(self.device)
+            with torch.no_grad():
+                overruns = launcher.find_overruns(lambda own: self.launch(**own), given, given, cap)
+            if found := next(iter(overruns), watch.race):
+                return [found]
+        verdict = self.judge(snapshot)
+        if verdict.undecided or not (verdict.passed or verdict.mismatches):
+            raise InputError(verdict.undecided)
+        faults = [f"{wrong.describe()}\n  {wrong.accuracy()}" for wrong in verdict.mismatches]
+        return [*faults, watch.race] if watch.race else [*faults]
 
     def _load(self, path: Path) -> Snapshot:
         if path.is_file() and (size := path.stat().st_size) > _SLOW_BYTES:
@@ -138,6 +125,6 @@ class KernelReplay:
             print(f"{symbol} = {size}{note}")
         return snapshot
 
-    def _arguments(self, snapshot: Snapshot, *, copy: bool = True) -> Arguments:
+    def _arguments(self, snapshot: Snapshot, *, copy: bool = True) -> dict[str, Any]:
         arguments = snapshot.arguments_on(self.device, copy=copy)
         return {**arguments, **self.sizes(**arguments)}

@@ -101,17 +101,13 @@ def _index_list(get: _Getter) -> dict[str, Any]:
     return {"indices": safe}
 
 
-def _along_dim(get: _Getter) -> dict[str, Any]:
-    return {"index": _within(get("index"), 0, _size(get("self"), get("dim")))}
+def _indices(name: str, size_of: Callable[[_Getter], int], *, wraps: bool = False) -> _Remedy:
+    """For an argument that indexes so many places. If it `wraps`, it may count from the end."""
+    return lambda get: {name: _within(get(name), -size_of(get) if wraps else 0, size_of(get))}
 
 
-def _along_dim_from_either_end(get: _Getter) -> dict[str, Any]:
-    size = _size(get("self"), get("dim"))
-    return {"index": _within(get("index"), -size, size)}
-
-
-def _flat(get: _Getter) -> dict[str, Any]:
-    return {"index": _within(get("index"), -get("self").numel(), get("self").numel())}
+def _size_of_dim(get: _Getter) -> int:
+    return _size(get("self"), get("dim"))
 
 
 def _lookup(get: _Getter) -> dict[str, Any]:
@@ -139,14 +135,7 @@ def _class_lists(get: _Getter) -> dict[str, Any]:
 
 
 def _pooled_places(dims: int) -> _Remedy:
-    def remedy(get: _Getter) -> dict[str, Any]:
-        return {"indices": _within(get("indices"), 0, math.prod(get("self").shape[-dims:]))}
-
-    return remedy
-
-
-def _unpooled_places(get: _Getter) -> dict[str, Any]:
-    return {"indices": _within(get("indices"), 0, math.prod(get("output_size")))}
+    return _indices("indices", lambda get: math.prod(get("self").shape[-dims:]))
 
 
 def _between(values: Tensor, high: float) -> Tensor:
@@ -206,9 +195,9 @@ def _condition(get: _Getter) -> dict[str, Any]:
 _TABLE: dict[str, _Remedy] = {
     "index _unsafe_index index_put _unsafe_index_put _index_put_impl": _index_list,
     """gather scatter scatter_add scatter_reduce index_select index_add index_copy
-    index_reduce""": _along_dim,
-    "index_fill": _along_dim_from_either_end,
-    "take put": _flat,
+    index_reduce""": _indices("index", _size_of_dim),
+    "index_fill": _indices("index", _size_of_dim, wraps=True),
+    "take put": _indices("index", lambda get: get("self").numel(), wraps=True),
     """embedding embedding_renorm embedding_dense_backward _embedding_bag _embedding_bag_backward
     _embedding_bag_forward_only _embedding_bag_dense_backward
     _embedding_bag_per_sample_weights_backward""": _lookup,
@@ -219,7 +208,7 @@ _TABLE: dict[str, _Remedy] = {
     fractional_max_pool2d_backward""": _pooled_places(2),
     """max_pool3d_with_indices_backward adaptive_max_pool3d_backward
     fractional_max_pool3d_backward""": _pooled_places(3),
-    "max_unpool2d max_unpool3d": _unpooled_places,
+    "max_unpool2d max_unpool3d": _indices("indices", lambda get: math.prod(get("output_size"))),
     "binary_cross_entropy": _probabilities,
     "bernoulli": _coins,
     "poisson": _rates,

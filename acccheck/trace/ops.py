@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tag, Tensor
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
 _BRANCHES = (list, tuple, dict)
@@ -112,7 +112,7 @@ def takes_gradient(op: Any) -> bool:
     return any(takes(op, name) for name in ("grad", "grad_out", "grad_out_", "grad_output"))
 
 
-def has_tag(op: Any, tag: torch.Tag) -> bool:
+def has_tag(op: Any, tag: Tag) -> bool:
     return tag in getattr(op, "tags", ())
 
 
@@ -149,8 +149,7 @@ def depends_on_data(op: Any, args: Sequence[Any]) -> bool:
     """Whether the values in a tensor decide the size of the result, or become a Python number."""
     if base_name(op) == "index":
         return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
-    tags = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
-    return any(has_tag(op, tag) for tag in tags)
+    return has_tag(op, Tag.data_dependent_output) or has_tag(op, Tag.dynamic_output_shape)
 
 
 def written_names(
@@ -166,7 +165,7 @@ def written_names(
     if base_name(op) in _UPDATE_STATISTICS and argument(op, args, kwargs, "training") is not False:
         return ("running_mean", "running_var", *_declared_writes(op))
     declared = _declared_writes(op)
-    return () if declared and not layouts and has_tag(op, torch.Tag.inplace_view) else declared
+    return () if declared and not layouts and has_tag(op, Tag.inplace_view) else declared
 
 
 def written_tensors(
@@ -221,7 +220,7 @@ def map_leaves(tree: Any, function: Callable[[Any], Any]) -> Any:
         return function(tree)
     if isinstance(tree, dict):
         return {key: map_leaves(item, function) for key, item in tree.items()}
-    mapped = [map_leaves(item, function) for item in tree]
+    mapped = [map_leaves(x, function) if isinstance(x, _BRANCHES) else function(x) for x in tree]
     return mapped if isinstance(tree, list) else tuple(mapped)
 
 
@@ -248,7 +247,7 @@ def _declared_writes(op: Any) -> tuple[str, ...]:
 def _may_draw(op: Any) -> bool:
     if base_name(op) == "_fused_sdp_choice":  # it is tagged, but only picks an attention kernel
         return False
-    return has_tag(op, torch.Tag.nondeterministic_seeded) or base_name(op) in _UNTAGGED_DRAWS
+    return has_tag(op, Tag.nondeterministic_seeded) or base_name(op) in _UNTAGGED_DRAWS
 
 
 def implied_casts(
@@ -267,7 +266,7 @@ def implied_casts(
     is_comparison = base_name(op) in COMPARISONS and not op._schema.is_mutable
     if is_comparison and isinstance(args[1], (float, torch.SymFloat)):
         return {0: torch.get_default_dtype()}
-    if torch.Tag.pointwise not in op.tags or not _is_continuous(result):
+    if Tag.pointwise not in op.tags or not _is_continuous(result):
         return {}
     operands = {
         position: value
@@ -291,9 +290,10 @@ def implied_keywords(
 
 def _depends_on_integers_alone(op: Any, args: Any, kwargs: Any, result: Any) -> bool:
     """Whether this is an ATen op with one result, and no float tensor to take a dtype from."""
-    if not (isinstance(op, torch._ops.OpOverload) and isinstance(result, Tensor)):
+    if any(map(_is_continuous, args)) or not isinstance(result, Tensor):  # as in nearly every call
         return False
-    return op.namespace == "aten" and not any(map(_is_continuous, leaves((args, kwargs))))
+    is_aten = isinstance(op, torch._ops.OpOverload) and op.namespace == "aten"
+    return is_aten and not any(map(_is_continuous, leaves((args, kwargs))))
 
 
 def _is_continuous(value: Any) -> bool:

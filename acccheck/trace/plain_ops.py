@@ -64,25 +64,30 @@ def like(value: Tensor | None, own: Tensor | None, first: Tensor) -> Tensor | No
     """A formula's result in the form of the op's `own`. None stands for scratch memory."""
     if own is None or value is None:
         return None if own is None else first.new_zeros(own.shape, dtype=own.dtype)
-    value = value.reshape(own.shape).to(own.dtype)
-    if value.stride() == own.stride():
-        return value
-    order = sorted(range(own.dim()), key=lambda dim: -own.stride()[dim])
-    return value.permute(order).contiguous().permute([*map(order.index, range(own.dim()))])
+    return in_order_of(value.reshape(own.shape).to(own.dtype), own.stride())
+
+
+def in_order_of(tensor: Tensor, stride: Sequence[int]) -> Tensor:
+    """The tensor with its dimensions in the order of these strides. It copies only if it must."""
+    if tensor.stride() == tuple(stride):
+        return tensor
+    order = sorted(range(tensor.dim()), key=lambda dim: -stride[dim])
+    return tensor.permute(order).contiguous().permute([*map(order.index, range(len(order)))])
 
 
 def _log_softmax(logits: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    shifted = (wide := _wide(logits)) - wide.amax(dim, keepdim=True)
+    shifted = (widened := wide(logits)) - widened.amax(dim, keepdim=True)
     scores = shifted - shifted.exp().sum(dim, keepdim=True).log()
     return scores if half_to_float else scores.to(logits.dtype)
 
 
 def _log_softmax_backward(grad: Tensor, scores: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    grad = _wide(grad)
-    return (grad - _wide(scores).exp() * grad.sum(dim, keepdim=True)).to(dtype)
+    grad = wide(grad)
+    return (grad - wide(scores).exp() * grad.sum(dim, keepdim=True)).to(dtype)
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def wide(tensor: Tensor) -> Tensor:
+    """In the type that a kernel computes in, which is float32 or wider."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -117,14 +122,14 @@ def _rows(
     scores: Tensor, target: Tensor, weight: Tensor | None, ignored: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Three columns: whether a row counts, its class, and its weight in float32 or wider."""
-    counted, wide = (target != ignored)[:, None], torch.promote_types(scores.dtype, torch.float32)
+    counted = (target != ignored)[:, None]
     classes = torch.where(counted, target[:, None].long(), 0)
     weights = torch.ones_like(classes) if weight is None else weight[classes]
-    return counted, classes, weights.to(wide)
+    return counted, classes, weights.to(torch.promote_types(scores.dtype, torch.float32))
 
 
 def _softmax_backward(grad: Tensor, result: Tensor, dim: int, dtype: torch.dtype) -> Tensor:
-    terms = _wide(grad) * (result := _wide(result))
+    terms = wide(grad) * (result := wide(result))
     return terms - result * terms.sum(dim, keepdim=True)
 
 
@@ -139,16 +144,16 @@ def _convolution(x: Tensor, weight: Tensor, bias: Tensor, *options: Any) -> Tens
 
 
 def _vector_norm(x: Tensor, order: int = 2, dim: Any = None, *_: Any, **__: Any) -> Tensor:
-    return _wide(x).square().sum(dim).sqrt()
+    return wide(x).square().sum(dim).sqrt()
 
 
 def _mse_loss(x: Tensor, target: Tensor, reduction: int = _MEAN) -> Tensor:
-    losses = (_wide(x) - _wide(target)).square()
+    losses = (wide(x) - wide(target)).square()
     return losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()
 
 
 def _mse_loss_backward(grad: Tensor, x: Tensor, target: Tensor, reduction: int) -> Tensor:
-    return (_wide(x) - _wide(target)) * grad * (2 / x.numel() if reduction == _MEAN else 2)
+    return (wide(x) - wide(target)) * grad * (2 / x.numel() if reduction == _MEAN else 2)
 
 
 def _by_channel(values: Any, x: Tensor) -> Any:
@@ -157,11 +162,11 @@ def _by_channel(values: Any, x: Tensor) -> Any:
 
 def _centred(x: Tensor, mean: Tensor | None) -> Tensor:
     """A norm may also multiply first and subtract then, so `x / 1` gives x an error of its own."""
-    return _wide(x) if mean is None else _wide(x) / 1 - mean
+    return wide(x) if mean is None else wide(x) / 1 - mean
 
 
 def _standardized(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    variance, mean = torch.var_mean(_wide(x), dims, correction=0, keepdim=True)
+    variance, mean = torch.var_mean(wide(x), dims, correction=0, keepdim=True)
     scale = (variance + eps).rsqrt()
     return _centred(x, mean) * scale, mean, scale, variance
 
@@ -185,14 +190,14 @@ def _layer_norm(x: Tensor, shape: Sequence[int], weight: Any, bias: Any, eps: fl
 def _layer_norm_backward(
     grad: Tensor, x: Tensor, shape: Sequence[int], mean: Any, scale: Tensor, weight: Any, *_: Any
 ) -> Any:
-    grad, normal, dims = _wide(grad), _centred(x, mean) * scale, list(range(-len(shape), 0))
+    grad, normal, dims = wide(grad), _centred(x, mean) * scale, list(range(-len(shape), 0))
     of_x = _through_statistics(_affine(grad, weight, None), normal, dims, centres=mean is not None)
     rows = list(range(x.dim() - len(shape)))
     return of_x * scale, *(terms.sum(rows) if rows else terms for terms in (grad * normal, grad))
 
 
 def _rms_norm(x: Tensor, shape: Sequence[int], weight: Tensor | None, eps: float) -> Any:
-    scale = (_wide(x).square().mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
+    scale = (wide(x).square().mean(list(range(-len(shape), 0)), keepdim=True) + eps).rsqrt()
     return _affine(x * scale, weight, None), scale
 
 
@@ -210,7 +215,7 @@ def _group_norm(x: Tensor, weight: Any, bias: Any, *options: Any) -> Any:
 def _group_norm_backward(
     grad: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Any, *options: Any
 ) -> Any:
-    grad, groups, scale = _wide(grad), (*mean.shape, -1), scale[..., None]
+    grad, groups, scale = wide(grad), (*mean.shape, -1), scale[..., None]
     normal = _centred(x.reshape(groups), mean[..., None]) * scale
     weighted = _affine(grad, _by_channel(weight, x), None).reshape(groups)
     of_x, others = _through_statistics(weighted, normal, [2], centres=True), [0, *range(2, x.dim())]
@@ -223,21 +228,21 @@ def _batch_norm(
     (is_training, momentum, eps), dims = options, [0, *range(2, x.dim())]
     mean = scale = None
     if not is_training:
-        normal = _centred(x, _by_channel(means, x)) * _by_channel(_wide(variances) + eps, x).rsqrt()
+        normal = _centred(x, _by_channel(means, x)) * _by_channel(wide(variances) + eps, x).rsqrt()
     else:
         normal, mean, scale, variance = _standardized(x, dims, eps)
         count = math.prod(x.size(dim) for dim in dims)
         for running, new in ((means, mean), (variances, variance * count / (count - 1))):
             if running is not None:
-                running.copy_(_wide(running) * (1 - momentum) + new.flatten() * momentum)
+                running.copy_(wide(running) * (1 - momentum) + new.flatten() * momentum)
     return _affine(normal, _by_channel(weight, x), _by_channel(bias, x)), mean, scale, None
 
 
 def _batch_norm_backward(grad: Tensor, x: Tensor, weight: Any, *saved: Any) -> Any:
     means, variances, mean, scale, is_training, eps = saved[:6]
     if not is_training:
-        mean, scale = means, (_wide(variances) + eps).rsqrt()
-    grad, scale, dims = _wide(grad), _by_channel(scale, x), [0, *range(2, x.dim())]
+        mean, scale = means, (wide(variances) + eps).rsqrt()
+    grad, scale, dims = wide(grad), _by_channel(scale, x), [0, *range(2, x.dim())]
     normal = _centred(x, _by_channel(mean, x)) * scale
     of_x = _through_statistics(grad, normal, dims, centres=True) if is_training else grad
     of_x = _affine(of_x * scale, _by_channel(weight, x), None)

@@ -129,9 +129,8 @@ class Tape:
     _histories: dict[int, StorageHistory] = field(default_factory=dict)
 
     def history(self, slot: int) -> StorageHistory:
-        return self._histories.get(self.values[slot].storage) or StorageHistory(
-            drawn=slot in self.constants
-        )
+        known = self._histories.get(self.values[slot].storage)
+        return known or StorageHistory(drawn=slot in self.constants)
 
     def set_history(self, slot: int, history: StorageHistory) -> None:
         self._histories[self.values[slot].storage] = history
@@ -160,9 +159,8 @@ class Tape:
             value = self.values[slot]
             rounds = value.dtype in HALF_TYPES and (step.kind not in _COPIES or step.narrows)
             unrounded = value.dtype if rounds else carried
-            self._histories[value.storage] = StorageHistory(
-                steps, inexact and value.continuous, unrounded, drawn
-            )
+            history = StorageHistory(steps, inexact and value.continuous, unrounded, drawn)
+            self.set_history(slot, history)
 
     def finish(self, outputs: tuple[int, ...]) -> None:
         self.outputs = outputs
@@ -186,13 +184,10 @@ class Tape:
 
     def may_vary(self, slot: int) -> bool:
         """Whether rounding, flushing or a tie can have a part in the slot's value."""
-        steps = self.history(slot).steps
-        return any(
-            steps >> index & 1 or index == len(self.steps) for index, _ in self.rounding_points
-        ) or any(
-            steps >> step.index & 1
-            and (step.kind not in (OpKind.MOVE, OpKind.EMPTY) or rule_of(step).compares)
-            for step in self.steps
+        steps = self.history(slot).steps | 1 << len(self.steps)  # with the outputs' own roundings
+        return any(steps >> index & 1 for index, _ in self.rounding_points) or any(
+            step.kind not in (OpKind.MOVE, OpKind.EMPTY) or rule_of(step).compares
+            for step in self.ancestors(slot)
         )
 
     def may_jump(self, slot: int) -> bool:
@@ -206,12 +201,8 @@ class Tape:
     def _has_threshold(self, step: TapeStep) -> bool:
         rule, results = rule_of(step), [self.values[slot] for slot in step.results]
         is_coarse = any(not value.continuous or value.dtype.itemsize == 1 for value in results)
-        return (
-            is_coarse
-            or step.kind is OpKind.DISCRETE
-            or rule.shows_sign
-            or rule.carry is Carry.WRAPS
-        )
+        is_stepped = step.kind is OpKind.DISCRETE or rule.shows_sign or rule.carry is Carry.WRAPS
+        return is_coarse or is_stepped
 
     def terms_of(self, step: TapeStep) -> int:
         """How many terms go into one element of the step's result."""
@@ -282,11 +273,9 @@ class Tape:
         if not results:
             rounds = reads or rules.rule_named(step.name, OpKind.DISCRETE).fixed_point
             return OpKind.DISCRETE if rounds or step.kind is OpKind.DISCRETE else OpKind.MOVE
-        if step.name == "abs" and reads[0].dtype.is_complex:
-            return OpKind.FUNCTION
-        if step.kind is OpKind.ROUNDED and results[0].dtype.is_complex:
-            return OpKind.FUNCTION
-        return step.kind
+        is_modulus = step.name == "abs" and reads[0].dtype.is_complex
+        is_complex = step.kind is OpKind.ROUNDED and results[0].dtype.is_complex
+        return OpKind.FUNCTION if is_modulus or is_complex else step.kind
 
     def _continuous(self, slots: tuple[int, ...]) -> list[TensorMeta]:
         return [self.values[slot] for slot in slots if self.values[slot].continuous]
@@ -295,12 +284,12 @@ class Tape:
         if step.name in ("view", "view_of_dtype") and step.option("dtype") is not None:
             self.bitcast.add(self.values[step.reads[0]].storage)
         for slot in step.results:
-            self._histories[self.values[slot].storage] = self.history(step.reads[0])
+            self.set_history(slot, self.history(step.reads[0]))
 
     def _note_rounding_points(self, step: TapeStep) -> torch.dtype | None:
         """Note the roundings due before this step; return the one that a copy carries on."""
         reads = self._continuous(step.reads)
-        target = self.values[step.results[0]].dtype if step.results else None
+        target = self.values[step.results[0]].dtype
         carried = None
         for slot in step.reads:
             dtype = self.history(slot).unrounded
@@ -311,12 +300,7 @@ class Tape:
                 carried = dtype
             else:
                 self.rounding_points[step.index, slot] = dtype
-        if (
-            step.kind is OpKind.CAST
-            and target
-            and target.is_floating_point
-            and target.itemsize == 1
-        ):
+        if step.kind is OpKind.CAST and target.is_floating_point and target.itemsize == 1:
             self.rounding_points[step.index, SCALARS] = target
         elif step.kind in _COPIES and target in HALF_TYPES:
             converts = step.name == "copy" or step.kind is OpKind.CAST

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from acccheck.base.errors import InputError
+from acccheck.dumps import PREAMBLE
 from acccheck.graph_check.blame import first_divergence
 from acccheck.replay import graph_replay
 from acccheck.replay.graph_replay import GraphDump
@@ -62,7 +63,8 @@ def test_a_corrected_graph_agrees_and_a_broken_one_cannot_run(folder):
     (folder / "after.py").write_text(source.replace("aten.tan.default", "aten.cos.default"))
     assert graph_replay.main(folder, []) == 0
     (folder / "after.py").write_text(source.replace("aten.tan.default", "aten.no_such_op"))
-    assert graph_replay.main(folder, []) == 2
+    with pytest.raises(InputError, match=r"after\.py raises .*no_such_op"):
+        graph_replay.main(folder, [])
 
 
 def test_wrong_generated_code_is_replayed_from_its_saved_results(tmp_path, capsys):
@@ -98,7 +100,23 @@ def test_a_bad_dump_is_refused_with_the_cause(folder, edit, message):
     index.write_text(edit(index.read_text()))
     with pytest.raises(InputError, match=message):
         GraphDump.load(folder)
-    assert graph_replay.main(folder, []) == 2
+    with pytest.raises(InputError, match=message):
+        graph_replay.main(folder, [])
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [(InputError("no such file"), "no such file"), (KeyError("graph"), "KeyError: 'graph'")],
+)
+def test_whatever_a_script_raises_ends_it_with_the_cause_and_status_2(
+    error, said, monkeypatch, capsys
+):
+    monkeypatch.setattr(InputError, "__module__", "replay_support.base.errors")
+    script = {"__name__": "imported"}
+    exec(PREAMBLE, script)
+    with pytest.raises(SystemExit, match="2"):
+        script["cannot_run"](type(error), error, None)
+    assert capsys.readouterr().err == f"cannot run: {said}\n"
 
 
 def test_a_difference_that_cannot_be_judged_is_not_agreement(folder, monkeypatch, capsys):
