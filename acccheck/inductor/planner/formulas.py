@@ -1,38 +1,39 @@
 """Writes each value of a post-grad FX graph as one pure Python expression of earlier values.
 
 These expressions become the ops of a slice. A write to a tensor is spelled as a change to a copy.
+Symbolic sizes get formulas too, in terms of the sizes and strides of tensors: see `solve_sizes`.
 """
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.utils._sympy.printers import PythonPrinter
 
 from ...base.skips import Reason, Skip, SkipReason
-from ...plan import recipe
+from ...plan.slicing import names_in
 from ...reference import eager, registry
 from ...trace import ops, printer
 from .binding import Binder
-from .values import FxValue, Mutation
+from .values import FxValue, Mutation, op_name
 
 
 def keep(match: Any) -> None:
     """Keeps the nodes that a lowering pattern is about to erase, to serve as its reference.
 
     The pattern puts a Python function in their place, which builds Inductor's IR and cannot run.
+    That function is bound to the match, where `FxPrinter.call` finds the fragment again.
     """
     fragment = Graph()
-    given = arguments(match.args, match.kwargs)
+    given = _nodes_in(match.args, match.kwargs)
     copies = {node: fragment.placeholder(f"given_{index}") for index, node in enumerate(given)}
     for node in sorted(set(match.nodes).difference(given)):
         # A node that is neither matched nor given raises KeyError: then there is no fragment.
@@ -41,13 +42,7 @@ def keep(match: Any) -> None:
     match.acccheck_fragment = fragment
 
 
-def fragment_of(node: Node) -> Graph | None:
-    """A graph that takes `arguments(node.args, node.kwargs)`."""
-    bound = getattr(node.target, "args", ())
-    return getattr(bound[0], "acccheck_fragment", None) if bound else None
-
-
-def arguments(args: Any, kwargs: Any) -> list[Node]:
+def _nodes_in(args: Any, kwargs: Any) -> list[Node]:
     nodes: list[Node] = []
     map_arg((args, kwargs), nodes.append)
     return nodes
@@ -74,13 +69,13 @@ class FxPrinter:
     by the functions of `reference/eager.py`. A node that cannot be written raises `Skip`.
     """
 
-    def __init__(self, module: GraphModule, device: torch.device, sizevars: Any) -> None:
+    def __init__(self, graph: Any, device: torch.device) -> None:
+        self.device, self._module, self._sizevars = device, graph.module, graph.sizevars
         self.subgraphs: dict[str, str] = {}
-        self._module, self._device, self._sizevars = module, device, sizevars
         self._symbols: set[str] = set()
 
-    def symbols_in(self, text: str) -> list[str]:
-        return sorted(self._symbols.intersection(re.findall(r"\w+", text)))
+    def symbols_in(self, *texts: str) -> list[str]:
+        return sorted(self._symbols & names_in(*texts))
 
     def expression(self, number: Any) -> Any:
         """A size in the symbols that the wrapper knows."""
@@ -93,49 +88,48 @@ class FxPrinter:
 
     def literal(self, value: Any, refer: Refer | None = None) -> str:
         """`refer` gives the variable that holds a node's tensor."""
-        with _skipping_unprintable():
+        try:
             return printer.literal(value, functools.partial(self._special, refer))
+        except printer.Unprintable as error:
+            raise Skip(Reason.NO_REFERENCE, str(error)) from None
 
     def call(self, node: Node, refer: Refer, args: Any = None) -> str:
         """`args` stands in for the node's positional arguments."""
-        args = node.args if args is None else args
+        args, spell = args or node.args, functools.partial(self.literal, refer=refer)
         if node.op == "get_attr":
             return self._constant(node)
         if node.target is operator.getitem:
-            return f"{self.literal(args[0], refer)}[{self.literal(args[1], refer)}]"
-        if fragment := fragment_of(node):
-            given = (self.literal(n, refer) for n in arguments(args, node.kwargs))
-            return f"{self._subgraph(f'{node.name}_ops', fragment)}({', '.join(given)})"
-        function = _function(node.target)
-        parts = [Verbatim(self.literal(argument, refer)) for argument in args]
+            return f"{spell(args[0])}[{spell(args[1])}]"
+        match = next(iter(getattr(node.target, "args", ())), None)
+        if fragment := getattr(match, "acccheck_fragment", None):
+            function = self._subgraph(f"{node.name}_ops", fragment)
+            return f"{function}({', '.join(map(spell, _nodes_in(args, node.kwargs)))})"
+        function, parts = _function(node.target), list(map(spell, args))
         fakes = map_arg((node.args, node.kwargs), lambda given: given.meta.get("val"))
         traced = (node.target, *fakes, node.meta.get("val"))
         for position, dtype in ops.implied_casts(*traced).items():
-            parts[position] = Verbatim(f"{parts[position]}.to({dtype})")
+            parts[position] += f".to({dtype})"
         keywords = node.kwargs | ops.implied_keywords(*traced)
-        with _skipping_unprintable():
-            text = printer.call(function, parts, keywords, functools.partial(self._special, refer))
+        parts += [f"{name}={spell(value)}" for name, value in keywords.items()]
         if function.removeprefix("eager.") in eager.NEEDS_GENERATOR:
-            return f"{text.removesuffix(')')}, {GENERATOR})"
-        return text
+            parts.append(GENERATOR)
+        return f"{function}({', '.join(parts)})"
 
     def _special(self, refer: Refer | None, value: Any) -> str | None:
         if isinstance(value, Verbatim):
             return value
-        if isinstance(value, Node) and refer:
-            return self._node(value, refer)
         if isinstance(value, (*_SYMBOLIC, sympy.Basic)):
-            text = recipe.python(self.expression(value))
+            text = _python(self.expression(value))
             return text if text.isalnum() else f"({text})"
-        return "DEVICE" if isinstance(value, torch.device) and self._is_main(value) else None
-
-    def _node(self, node: Node, refer: Refer) -> str:
-        value = node.meta.get("val")
-        if isinstance(value, (*_SYMBOLIC, bool, int, float)):
-            return self.literal(value)
-        if node.op == "get_attr" and isinstance(module := self._attribute(node), GraphModule):
-            return self._subgraph(node.name, module.graph)
-        return refer(node)
+        if isinstance(value, torch.device) and value.type == self.device.type:
+            return "DEVICE" if value.index in (None, self.device.index) else None
+        if not (isinstance(value, Node) and refer):
+            return None
+        if isinstance(number := value.meta.get("val"), (*_SYMBOLIC, bool, int, float)):
+            return self.literal(number)
+        if value.op == "get_attr" and isinstance(module := self._attribute(value), GraphModule):
+            return self._subgraph(value.name, module.graph)
+        return refer(value)
 
     def _subgraph(self, name: str, graph: Graph) -> str:
         if name not in self.subgraphs:
@@ -166,21 +160,10 @@ class FxPrinter:
         device, shape = self.literal(tensor.device), list(tensor.shape)
         return f"torch.tensor({values}, dtype={tensor.dtype}, device={device}).reshape({shape})"
 
-    def _is_main(self, device: torch.device) -> bool:
-        return device.type == self._device.type and device.index in (None, self._device.index)
-
 
 def target_name(node: Node) -> str:
     named = isinstance(node.target, (torch._ops.OperatorBase, torch._ops.OpOverloadPacket))
     return str(node.target) if named else getattr(node.target, "__name__", "")
-
-
-@contextlib.contextmanager
-def _skipping_unprintable() -> Iterator[None]:
-    try:
-        yield
-    except printer.Unprintable as error:
-        raise Skip(Reason.NO_REFERENCE, str(error)) from None
 
 
 def _function(target: Any) -> str:
@@ -193,11 +176,8 @@ def _function(target: Any) -> str:
     return str(target) if target.namespace in ("aten", "prims") else f"torch.ops.{target}"
 
 
-aten = torch.ops.aten
-
 # Their result depends on how the argument lies in memory, and on the memory around it.
-_BY_ADDRESS = {aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter, aten.resize}
-_SLOT = re.compile("\0(\\d+)\0")
+_BY_ADDRESS = {f"aten.{name}" for name in (*ops.BY_ADDRESS, "resize")}
 
 
 @dataclass
@@ -213,16 +193,16 @@ class Formula:
         self.needs.append(value)
         return f"\0{len(self.needs) - 1}\0"
 
-    def filled(self, names: dict[FxValue, str]) -> str:
-        return _SLOT.sub(lambda match: names[self.needs[int(match[1])]], self.text)
+    def call(self) -> str:
+        return re.sub("\0(\\d+)\0", lambda slot: self.needs[int(slot[1])].name, self.text)
 
 
 class Formulas:
     """Derives the `Formula` of any value of one graph, once, from its node, view or mutation."""
 
-    def __init__(self, binder: Binder, printer: FxPrinter) -> None:
-        self._history, self._opaque, self._printer = binder.history, binder.opaque, printer
-        self._graph = binder.graph
+    def __init__(self, binder: Binder, device: torch.device) -> None:
+        self._history, self._opaque, self._graph = binder.history, binder.opaque, binder.graph
+        self.printer = FxPrinter(binder.graph, device)
         self._known: dict[FxValue, Formula | SkipReason] = {}
 
     def of(self, value: FxValue) -> Formula:
@@ -236,31 +216,39 @@ class Formulas:
             raise Skip(known)
         return known
 
+    def needs(self, value: FxValue) -> list[FxValue] | None:
+        """None for a value that cannot be computed again."""
+        try:
+            return self.of(value).needs
+        except Skip:
+            return None
+
     def is_opaque(self, value: FxValue) -> bool:
         """Whether a library call makes the value, so that no generated kernel recomputes it."""
-        node = self._history.mutation(value).node if self._is_mutation(value) else value.node
+        if self._history.base(value.node) is not None:
+            return False
+        node = self._history.mutation(value).node if value.epoch else value.node
         parent = node.args[0] if node.target is operator.getitem else node
         return parent in self._opaque and self._history.base(node) is None
 
-    def _is_mutation(self, value: FxValue) -> bool:
-        return value.epoch > 0 and self._history.base(value.node) is None
-
     def _derive(self, value: FxValue) -> Formula:
-        node = value.node
+        node: Any = value.node
         formula = Formula(node)
-        if self._history.base(node) is not None:
-            formula.text = self._view(formula, value)
+        if (base := self._history.base(node)) is not None:
+            viewed, by_address = FxValue(base, value.epoch), op_name(node) in _BY_ADDRESS
+            source = self._by_address(formula, viewed) if by_address else formula.slot(viewed)
+            formula.text = self.printer.call(node, lambda _: source)
         elif value.epoch:
             mutation = self._history.mutation(value)
             formula.node = mutation.node
             formula.text = self._mutated(formula, value, mutation)
         elif node.op == "placeholder":
             raise Skip(Reason.UNREACHABLE, node.name)
-        elif node.target is operator.getitem and _is_foreach(parent := node.args[0]):
-            formula.node = parent  # type: ignore[assignment]
-            formula.text = f"{self._call(formula, _element(formula.node, node.args[1]))}[0]"
-        elif _packet(node) in _BY_ADDRESS:
-            source = self._by_address(formula, self._history.seen_by(node, node.args[0]))  # type: ignore[arg-type]
+        elif node.target is operator.getitem and _is_foreach(node.args[0]):
+            formula.node = node.args[0]
+            formula.text = f"{self._call(formula, _element(*node.args))}[0]"
+        elif op_name(node) in _BY_ADDRESS:
+            source = self._by_address(formula, self._history.first_argument(node))
             formula.text = self._call(formula, (Verbatim(source), *node.args[1:]))
         else:
             formula.text = self._call(formula)
@@ -268,16 +256,10 @@ class Formulas:
 
     def _call(self, formula: Formula, args: Any = None) -> str:
         self._require_replayable(formula.node)
-        return self._printer.call(formula.node, self._refer(formula), args)
+        return self.printer.call(formula.node, self._refer(formula), args)
 
     def _refer(self, formula: Formula) -> Refer:
         return lambda node: formula.slot(self._history.seen_by(formula.node, node))
-
-    def _view(self, formula: Formula, value: FxValue) -> str:
-        base = FxValue(self._history.base(value.node), value.epoch)  # type: ignore[arg-type]
-        by_address = _packet(value.node) in _BY_ADDRESS
-        source = self._by_address(formula, base) if by_address else formula.slot(base)
-        return self._printer.call(value.node, lambda _: source)
 
     def _by_address(self, formula: Formula, value: FxValue) -> str:
         """Never cuts inside the chain of views: it starts from the root, in eager's layout."""
@@ -291,22 +273,18 @@ class Formulas:
 
     def _views_over(self, root: str, node: Node) -> str:
         base = self._history.base(node := self._history.canonical(node))
-        if base is None:
-            return root
-        source = self._views_over(root, base)
-        return self._printer.call(node, lambda _: source)
+        return self.printer.call(node, lambda _: self._views_over(root, base)) if base else root
 
     def _mutated(self, formula: Formula, value: FxValue, mutation: Mutation) -> str:
         node, root = mutation.node, value.node
         whole = self._history.canonical(mutation.target) is root
-        if whole and node.target is aten.copy_.default:
+        if whole and node.target is torch.ops.aten.copy_.default:
             return self._overwritten(formula, root)
         target = self._views_over("it", mutation.target)
         if isinstance(mutation.place, str):
             change = f"{target}.copy_({self._user_kernel(formula)}[{mutation.place!r}])"
         else:
-            args = _element(node, mutation.place) if _is_foreach(node) else node.args
-            change = self._written_call(formula, args, mutation, target)
+            change = self._written_call(formula, mutation.place, target)
         before = FxValue(root, value.epoch - 1)
         if root in self._addressed_inputs:
             formula.by_address.append(before)
@@ -315,36 +293,32 @@ class Formulas:
             layout = "" if whole else f", {self._strides(root)}"
         return f"memory.mutated({formula.slot(before)}, lambda it: {change}{layout})"
 
-    @cached_property
+    @functools.cached_property
     def _addressed_inputs(self) -> set[Node]:
         """The graph's inputs that an op reads or writes by address. Their offsets matter."""
-        nodes = (node for node in self._graph.module.graph.nodes if _packet(node) in _BY_ADDRESS)
+        nodes = (node for node in self._graph.module.graph.nodes if op_name(node) in _BY_ADDRESS)
         roots = (self._history.root(node.args[0]) for node in nodes)
         return {root for root in roots if root.op == "placeholder"}
 
     def _overwritten(self, formula: Formula, root: Node) -> str:
         """After a full copy the old value plays no part, and the kernel does not read it."""
         node, fake = formula.node, root.meta["val"]
-        spell = self._printer.literal
+        spell = self.printer.literal
         source = spell(node.args[1], self._refer(formula))
         return f"{source}.to({spell(fake.device)}, {fake.dtype}).expand({spell(list(fake.shape))})"
 
-    def _written_call(self, formula: Formula, args: Any, mutation: Mutation, target: str) -> str:
+    def _written_call(self, formula: Formula, place: int | None, target: str) -> str:
         """The op, writing to `target`. It reads the old value even where that is the same node."""
-        node = mutation.node
-        op: Any = node.target
-        written = ops.written_names(op, node.args, node.kwargs, layouts=True)
-        if len(written) != 1 or op._schema.arguments[0].name != written[0]:
+        node: Any = formula.node
+        written = ops.written_names(node.target, node.args, node.kwargs, layouts=True)
+        if len(written) != 1 or node.target._schema.arguments[0].name != written[0]:
             raise Skip(Reason.SIDE_EFFECTS, target_name(node))
-        if ops.base_name(op) in ("index_put", "_unsafe_index_put") and self._is_same(
-            args[0], args[2]
-        ):
+        args = _element(node, place) if _is_foreach(node) else node.args
+        is_put = ops.base_name(node.target) in ("index_put", "_unsafe_index_put")
+        if is_put and self._history.canonical(args[0]) is self._history.canonical(args[2]):
             raise Skip(Reason.NO_REFERENCE, f"{node.target} reads the tensor that it writes")
         first = [Verbatim(target)] if isinstance(args[0], (list, tuple)) else Verbatim(target)
         return self._call(formula, (first, *args[1:]))
-
-    def _is_same(self, a: Node, b: Node) -> bool:
-        return self._history.canonical(a) is self._history.canonical(b)
 
     def _user_kernel(self, formula: Formula) -> str:
         from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table as table
@@ -353,7 +327,7 @@ class Formulas:
         name = registry.kernel_function(table.get_kernel(node.kwargs["kernel_idx"])).__name__
         constants = table.get_constant_args(node.kwargs["constant_args_idx"])
         plain = {k: v for k, v in constants.items() if isinstance(v, (int, float, str, type(None)))}
-        arguments = self._printer.literal({**plain, **node.kwargs["kwargs"]}, self._refer(formula))
+        arguments = self.printer.literal({**plain, **node.kwargs["kwargs"]}, self._refer(formula))
         return f"registry.user_kernel({name!r}, {self._history.places(node)}, **{arguments})"
 
     def _require_replayable(self, node: Node) -> None:
@@ -375,11 +349,7 @@ class Formulas:
         pass rewrites it as a write to a dense `clone`.
         """
         noted = self._graph.user_visible_output_strides.get(node)
-        return self._printer.literal(list(noted or node.meta["val"].stride()))
-
-
-def _packet(node: Node) -> Any:
-    return getattr(node.target, "overloadpacket", None)
+        return self.printer.literal(list(noted or node.meta["val"].stride()))
 
 
 def _is_foreach(node: Any) -> bool:
@@ -389,3 +359,59 @@ def _is_foreach(node: Any) -> bool:
 def _element(node: Node, index: Any) -> tuple[Any, ...]:
     """A foreach op's arguments for one of its tensors: a launch may hold only some of them."""
     return tuple([a[index]] if isinstance(a, (list, tuple)) else a for a in node.args)
+
+
+def solve_sizes(
+    measures: Iterable[tuple[str, sympy.Expr]], given: Iterable[str] = ()
+) -> tuple[tuple[str, str], ...]:
+    """Solves what it can of equations such as `x.size(0) = 4*s1`, and never guesses.
+
+    A solution, say `s1 = x.size(0) // 4`, is called a recipe. It cross-checks the number that the
+    wrapper passes, and lets a dump run at other shapes.
+
+    Earlier measures are preferred. A recipe may use the symbols before it, and those in `given`
+    when nothing else helps.
+    """
+    equations = [(text, e) for text, e in measures if getattr(e, "free_symbols", None)]
+    # A bare symbol needs no arithmetic, and cannot divide by a size of zero.
+    equations.sort(key=lambda equation: not equation[1].is_Symbol)
+    recipes: dict[str, str] = {}
+    known: set[str] = set()
+    spare = sorted(given)
+    while equations:
+        for measure, expression in equations:
+            unknown = [symbol for symbol in expression.free_symbols if symbol.name not in known]
+            if len(unknown) == 1 and (recipe := _invert(expression, unknown[0], measure)):
+                recipes[unknown[0].name] = recipe
+                known.add(unknown[0].name)
+        remaining = [q for q in equations if any(s.name not in known for s in q[1].free_symbols)]
+        if len(remaining) == len(equations):
+            if not (spare := [name for name in spare if name not in known]):
+                break
+            known.add(spare.pop(0))
+        equations = remaining
+    return tuple(recipes.items())
+
+
+def _invert(expression: sympy.Expr, symbol: sympy.Symbol, measure: str) -> str | None:
+    """Inverts `a*symbol + b` and `a*symbol**2 + b`. Floor division and the like lose the answer."""
+    offset, term = sympy.expand(expression).as_independent(symbol, as_Add=True)
+    factor, power = sympy.factor_terms(term).as_independent(symbol, as_Add=False)
+    if power not in (symbol, symbol**2) or not (factor.is_integer and offset.is_integer):
+        return None
+    text = measure
+    if offset != 0:
+        sign, offset = ("+", -offset) if offset.is_negative else ("-", offset)
+        text = f"{text} {sign} {_grouped(offset)}"
+    if factor != 1:
+        text = f"{text if offset == 0 else f'({text})'} // {_grouped(factor)}"
+    return text if power == symbol else f"math.isqrt({text})"
+
+
+def _grouped(expression: sympy.Expr) -> str:
+    return _python(expression) if expression.is_Atom else f"({_python(expression)})"
+
+
+def _python(expression: sympy.Basic) -> str:
+    """The text may use `math` and `torch`."""
+    return str(PythonPrinter().doprint(expression))

@@ -7,182 +7,136 @@ collects the wrapper's variables that the unit takes. `UnitBuilder` puts both in
 from __future__ import annotations
 
 import ast
-import copy
-import dataclasses
 import operator
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch._inductor import dependencies
 from torch.fx import Node
 
+from ...base.guard import swallowed
 from ...base.skips import Reason, Skip
 from ...graphs.graph import origin
-from ...plan import BLOCK, Op, Output, Slice, Unit, Variable, recipe
-from ...plan.definitions import Definition
+from ...plan import BLOCK, Op, Output, Slice, Unit, Variable
 from ...plan.slicing import called_subgraphs, drawn_values
 from ...reference import rng
 from ...trace.ops import HALF_TYPES, UNINITIALIZED
-from .binding import Binder
-from .buffer_views import Binding, Strided
-from .formulas import GENERATOR, Formula, Formulas, FxPrinter, target_name
-from .timeline import Timeline, WrapperStep, callee, loaded
-from .values import FxValue, generated_draw, is_half, name_of, op_name
+from .binding import Binding
+from .formulas import GENERATOR, Formula, Formulas, FxPrinter, solve_sizes, target_name
+from .timeline import Timeline, WrapperStep, variables_in
+from .values import FxValue, generated_draw, op_name
 from .widths import Widths, literals_of, read_widths
 
 
-@dataclass
-class FunctionContext:
-    """What the units of one function share."""
-
-    timeline: Timeline
-    printer: FxPrinter
-    formulas: Formulas
-    definitions: dict[str, Definition]
-    device: str
-    # For each step, the expressions that the wrapper hands over, by position.
-    arguments: list[dict[str, int]] = field(default_factory=list)
-    results: list[dict[str, int]] = field(default_factory=list)
-    # For a root, the steps that write a later value of it: the epoch, and the step.
-    overwrites: dict[Any, list[tuple[int, int]]] = field(default_factory=dict)
-
-    def position(self, point: int, variable: str) -> int:
-        handed = (self.results if point % 2 else self.arguments)[point // 2]
-        return handed.setdefault(variable, len(handed))
-
-    def view(self, binding: Binding, content: str) -> Strided | None:
-        """How a binding lies in a content's buffer."""
-        layout = self.timeline.layout(self.timeline.binder.buffer_of(content))
-        if layout is None:
+def plan_unit(timeline: Timeline, formulas: Formulas, last: WrapperStep) -> Unit | None:
+    """The unit that ends with this step. None if the step leaves no value of the graph."""
+    steps = [last]
+    try:
+        if last.kind == "nested" or not (outputs := _outputs(timeline, formulas.printer, last)):
             return None
-        if binding.held:
-            return binding.held.strided(layout, self.timeline.graph.sizevars)
-        return Strided(layout.size, layout.stride, layout.offset + binding.offset)
+        steps = _members(timeline, last)
+        if any(step.kind == "nested" for step in steps):
+            raise Skip(Reason.SIDE_EFFECTS, "a loop or branch")
+        return UnitBuilder(timeline, formulas, steps).build(outputs)
+    except Exception as error:
+        reason = swallowed(f"planning step {last.index}", error)
+        return Unit(tuple(step.index for step in steps), skip=reason.text)
 
-    def bindings(self, content: str) -> list[Binding]:
-        found = self.timeline.binder.by_content.get(content, [])
-        return [binding for binding in found if self.view(binding, content)]
 
-
-def checked_outputs(context: FunctionContext, event: WrapperStep) -> list[Binding]:
+def _outputs(timeline: Timeline, printer: FxPrinter, step: WrapperStep) -> list[Binding]:
     """The values of the graph that are in memory when a step is done."""
-    outputs: list[Binding] = [] if event.writes else list(_assertions(context, event))
-    for content in event.writes:
-        whole = [b for b in context.bindings(content) if set(b.contents) <= event.writes.keys()]
+    outputs = [] if step.writes else list(_assertions(timeline, printer, step))
+    for content in step.writes:
+        whole = [b for b in timeline.bindings(content) if set(b.contents) <= step.writes.keys()]
         # One binding is enough, unless others see more: a misplaced piece, another moment.
         outputs += [b for b in whole if b is whole[0] or b.offset != 0 or len(b.contents) > 1]
     return list(dict.fromkeys(outputs))
 
 
-def _assertions(context: FunctionContext, event: WrapperStep) -> Iterator[Binding]:
+def _assertions(timeline: Timeline, printer: FxPrinter, step: WrapperStep) -> Iterator[Binding]:
     """A launch that only asserts has said, by returning, that its conditions hold."""
-    binder = context.timeline.binder
-    for output in (output for node in event.launch.nodes for output in node.get_outputs()):
-        for node in (b.value.node for b in binder.by_content.get(output.get_name(), ())):
+    for content in step.outputs:
+        for node in (binding.value.node for binding in timeline.binder.by_content[content]):
             if op_name(node) == "aten._assert_async":
-                condition = binder.history.seen_by(node, node.args[0])  # type: ignore[arg-type]
-                device = context.printer.literal(output.node.get_device())
+                condition = timeline.binder.history.first_argument(node)
+                device = printer.literal(timeline.buffer(content).get_device())
                 holds = f"torch.tensor(True, device={device})"
                 yield Binding(condition, (), suffix=".bool().all()", decode=holds, encode=())
 
 
-def members(context: FunctionContext, last: WrapperStep) -> list[WrapperStep]:
+def _members(timeline: Timeline, last: WrapperStep) -> list[WrapperStep]:
     """A step, after the steps that made whatever it reads that is no value of the graph."""
-    found, todo = {last.index: last}, [last]
-    while todo:
-        event = todo.pop()
-        unbound = [content for content in event.reads if not context.bindings(content)]
-        for content in (*unbound, *event.completes):
-            new = [e for e in context.timeline.writers(content) if e.index not in found]
-            found.update((writer.index, writer) for writer in new)
-            todo += new
-    return [found[index] for index in sorted(found)]
+    members = [last]
+    for step in members:  # the list grows meanwhile
+        unbound = [content for content in step.reads if not timeline.bindings(content)]
+        for content in (*unbound, *step.completes):
+            members += set(timeline.writers(content)).difference(members)
+    return sorted(members, key=lambda step: step.index)
 
 
-# Gives a binding through which the unit can have a value, or None.
-Lookup = Callable[[FxValue], Binding | None]
+def _depth_first(
+    starts: Iterable[FxValue], visit: Callable[[FxValue], Iterator[FxValue]], done: Container[Any]
+) -> None:
+    """Recursion without Python's stack, since a chain of fused ops can be thousands long.
 
-
-@dataclass
-class PendingSlice:
-    """A slice whose inputs are still bindings."""
-
-    inputs: dict[FxValue, Binding] = field(default_factory=dict)
-    formulas: dict[FxValue, Formula] = field(default_factory=dict)  # in order of evaluation
-
-    def name(self, value: FxValue) -> str:
-        name = name_of(value.node) + (f"_v{value.epoch}" if value.epoch else "")
-        return f"{name}_again" if value.inlined else name
-
-    def ops(self) -> list[Op]:
-        names = {value: self.name(value) for value in (*self.inputs, *self.formulas)}
-        return [
-            self.op(value, formula.filled(names), map(names.__getitem__, formula.needs))
-            for value, formula in self.formulas.items()
-        ]
-
-    def op(self, value: FxValue, call: str, uses: Iterable[str]) -> Op:
-        formula = self.formulas.get(value)
-        node = formula.node if formula else value.node
-        # Fetching an item of a tuple is plumbing, unless it is all that is left of the op.
-        if node.target is operator.getitem and not formula:
-            node = node.args[0]  # type: ignore[assignment]
-        target = "" if node.target is operator.getitem else target_name(node)
-        place = (*origin(node), *generated_draw(node))
-        return Op(self.name(value), call, target, tuple(dict.fromkeys(uses)), *place)
+    `visit` is a generator. It yields a value to have that visited first, unless it is in `done`.
+    """
+    stack = [iter(starts)]
+    while stack:
+        if (value := next(stack[-1], None)) is None:
+            stack.pop()
+        elif value not in done:
+            stack.append(visit(value))
 
 
 class Slicer:
     """Cuts the slice of the FX graph that leads from what a unit read to what it wrote.
-
-    `read` finds a value among those that the unit's launches read, and `earlier` among whatever
-    memory held before them.
 
     The reference starts from what the launch really read, so that blame stays local. Where that
     is not enough, the kernel has dropped a dependency, rightly (`x * 0`) or not, and the nearest
     value that was in memory is brought along.
     """
 
-    def __init__(self, binder: Binder, formulas: Formulas, read: Lookup, earlier: Lookup) -> None:
-        self._binder, self._formulas, self._read, self._earlier = binder, formulas, read, earlier
-        self._follows: dict[FxValue, bool] = {}
+    def __init__(self, timeline: Timeline, formulas: Formulas, steps: list[WrapperStep]) -> None:
+        self._timeline, self._binder, self._formulas = timeline, timeline.binder, formulas
+        self._last = steps[-1]
+        # From each content that the unit reads whole to the first step that does.
+        self.readers: dict[str, WrapperStep] = {}
+        for step in reversed(steps):
+            self.readers.update((c, step) for c in step.reads if step not in timeline.writers(c))
+        self.values: set[FxValue] = set()  # all those of the slice: its inputs and what it computes
+        self.inputs: dict[FxValue, Binding] = {}
+        self.computed: dict[FxValue, Formula] = {}  # in order of evaluation
+        self._follows: dict[FxValue, bool] = {}  # whether a value follows from what the unit reads
 
-    def cut(self, outputs: Sequence[FxValue]) -> PendingSlice:
-        cut = PendingSlice()
-        formulas: dict[FxValue, Formula] = {}
+    def cut(self, outputs: Iterable[FxValue]) -> None:
+        _depth_first(outputs, self._include, self.values)
 
-        def needs(value: FxValue) -> Sequence[FxValue]:
-            if binding := self._binding(value):
-                cut.inputs[value] = binding
-                return ()
-            formulas[value] = self._formula(value)
-            return formulas[value].needs
+    def is_recomputable(self, value: FxValue) -> bool:
+        """Whether the unit reads all that it takes for a kernel to compute this value afresh."""
+        needs = None if self._formulas.is_opaque(value) else self._formulas.needs(value)
+        return needs is not None and all(map(self._follows_from_reads, needs))
 
-        cut.formulas = {v: formulas[v] for v in _needs_first(outputs, needs) if v in formulas}
-        return cut
-
-    def may_recompute(self, cut: PendingSlice) -> bool:
-        """Whether the unit has all that it takes to compute one of its 16-bit inputs afresh."""
-        return any(is_half(value) and self._is_recomputable(value) for value in cut.inputs)
-
-    def _binding(self, value: FxValue) -> Binding | None:
-        if value.inlined:
-            return None
-        return self._read(value) or (
-            None if self._follows_from_reads(value) else self._earlier(value)
-        )
-
-    def _formula(self, value: FxValue) -> Formula:
+    def _include(self, value: FxValue) -> Iterator[FxValue]:
+        self.values.add(value)
+        if not value.inlined and (binding := self._in_memory(value)):
+            self.inputs[value] = binding
+            return
         formula = self._formulas.of(value._replace(inlined=False))
         is_view = self._binder.history.base(value.node) is not None
         needs = [
             need._replace(inlined=value.inlined if is_view else self._inlines(formula.node, need))
             for need in formula.needs
         ]
-        return replace(formula, needs=needs)
+        yield from needs
+        self.computed[value] = replace(formula, needs=needs)
+
+    def _in_memory(self, value: FxValue) -> Binding | None:
+        if binding := self._read(value):
+            return binding
+        return None if self._follows_from_reads(value) else self._earlier(value)
 
     def _inlines(self, user: Node, need: FxValue) -> bool:
         """Whether `user` was lowered before its argument got the buffer that the unit reads.
@@ -194,156 +148,120 @@ class Slicer:
         binding = self._read(root)
         if need.epoch or binding is None or (need != root and self._read(need)):
             return False
-        maker = self._binder.maker(binding.contents[0])
-        return maker is not None and history.precedes(user, maker) and self._is_recomputable(root)
+        maker = self._binder.makers.get(binding.contents[0])
+        return maker is not None and history.precedes(user, maker) and self.is_recomputable(root)
 
-    def _is_recomputable(self, value: FxValue) -> bool:
-        if self._formulas.is_opaque(value):
-            return False
-        try:
-            return all(map(self._follows_from_reads, self._formulas.of(value).needs))
-        except Skip:
-            return False
+    def _follows_from_reads(self, value: FxValue) -> bool:
+        _depth_first([value], self._trace_to_reads, self._follows)
+        return self._follows[value]
 
-    def _follows_from_reads(self, start: FxValue) -> bool:
-        """Depth first, and without recursion: a chain of fused ops can be thousands long."""
-        path = [start]
-        while path:
-            value = path[-1]
-            if value not in self._follows:
-                needs = self._needs_or_none(value)
-                missing = (need for need in needs or () if not self._follows.get(need))
-                if (need := next(missing, None)) and need not in self._follows:
-                    path.append(need)
-                    continue
-                self._follows[value] = needs is not None and need is None
-            path.pop()
-        return self._follows[start]
+    def _trace_to_reads(self, value: FxValue) -> Iterator[FxValue]:
+        self._follows[value] = self._read(value) is not None
+        if self._follows[value] or (self._formulas.is_opaque(value) and self._earlier(value)):
+            return
+        needs = self._formulas.needs(value)
+        for need in needs or ():
+            yield need
+            if not self._follows[need]:
+                return
+        self._follows[value] = needs is not None
 
-    def _needs_or_none(self, value: FxValue) -> Sequence[FxValue] | None:
-        if self._read(value):
-            return ()
-        if self._formulas.is_opaque(value) and self._earlier(value):
+    def _read(self, value: FxValue) -> Binding | None:
+        """Finds a value among those that the unit's launches read."""
+        return self._stand_in(value, self.readers.__contains__)
+
+    def _earlier(self, value: FxValue) -> Binding | None:
+        """Finds a value among whatever memory held before the unit's last launch."""
+        return self._stand_in(value, lambda c: self._timeline.birth(c) <= self._last.before)
+
+    def _stand_in(self, value: FxValue, can_be_had: Callable[[str], bool]) -> Binding | None:
+        # An empty tensor stays an op of the slice, which tells the verdict what is undefined.
+        if value.epoch == 0 and op_name(value.node).removeprefix("aten.") in UNINITIALIZED:
             return None
-        try:
-            return self._formulas.of(value).needs
-        except Skip:
-            return None
-
-
-def _needs_first(
-    starts: Sequence[FxValue], needs: Callable[[FxValue], Sequence[FxValue]]
-) -> Iterator[FxValue]:
-    seen: set[FxValue] = set()
-    stack: list[tuple[FxValue | None, Iterator[FxValue]]] = [(None, iter(starts))]
-    while stack:
-        value, remaining = stack[-1]
-        if (need := next((need for need in remaining if need not in seen), None)) is not None:
-            seen.add(need)
-            stack.append((need, iter(needs(need))))
-            continue
-        stack.pop()
-        if value is not None:
-            yield value
+        for binding in self._binder.by_value[value]:
+            readable = (can_be_had(c) and self._timeline.view(binding, c) for c in binding.contents)
+            if not binding.suffix and binding.offset == 0 and all(readable):
+                return binding
+        return None
 
 
 class UnitVariables:
     """The variables of the wrapper that a unit takes, and the statements that launch it again."""
 
-    def __init__(self, context: FunctionContext, events: Sequence[WrapperStep]) -> None:
-        self._context, self._timeline, self._events = context, context.timeline, events
-        self._last = events[-1]
-        self._variables: dict[str, Variable] = {}
-        self._captured: dict[tuple[str, object], str] = {}
+    def __init__(self, timeline: Timeline, printer: FxPrinter) -> None:
+        self._timeline, self._printer = timeline, printer
+        self.taken: dict[str, Variable] = {}
+        self._names: dict[tuple[str, object], str] = {}  # of each state of a wrapper's variable
         self._measures: list[tuple[str, Any]] = []
 
-    def taken(self) -> tuple[Variable, ...]:
-        return tuple(self._variables.values())
-
-    def keep_whole_storage(self, name: str) -> None:
-        self._variables[name] = dataclasses.replace(self._variables[name], whole_storage=True)
-
-    def take(self, variable: str, point: int, state: object, **flags: Any) -> str:
+    def take(self, variable: str, point: int, state: object = None, **fields: Any) -> str:
         """Takes a variable of the wrapper; a second state of it gets a name of its own."""
-        if (variable, state) not in self._captured:
-            name = f"{variable}_at_{point}" if variable in self._variables else variable
-            position = self._context.position(point, variable)
-            self._captured[variable, state] = name
-            self._variables[name] = Variable(
-                name, point // 2, position, bool(point % 2), **self._form(name, variable), **flags
-            )
-        return self._captured[variable, state]
+        if (variable, state) in self._names:
+            return self._names[variable, state]
+        name = f"{variable}_at_{point}" if variable in self.taken else variable
+        if (layout := self._timeline.layout(variable)) is not None:
+            fields["dtype"] = str(layout.dtype)
+            for method, numbers in (("size", layout.size), ("stride", layout.stride)):
+                fields[method] = tuple(map(self._printer.literal, numbers))
+                for dim, number in enumerate(map(self._printer.expression, numbers)):
+                    self._measures.append((f"{name}.{method}({dim})", number))
+        elif not self._timeline.is_number(variable):
+            fields["dtype"] = "workspace"
+        position = self._timeline.position(point, variable)
+        self.taken[name] = Variable(name, point // 2, position, bool(point % 2), **fields)
+        self._names[variable, state] = name
+        return name
 
-    def _form(self, name: str, variable: str) -> dict[str, Any]:
-        layout, printer = self._timeline.layout(variable), self._context.printer
-        if layout is None:
-            return {} if self._timeline.is_number(variable) else {"dtype": "workspace"}
-        for method, numbers in (("size", layout.size), ("stride", layout.stride)):
-            for dim, number in enumerate(numbers):
-                self._measures.append((f"{name}.{method}({dim})", printer.expression(number)))
-        return {
-            "dtype": str(layout.dtype),
-            "size": tuple(map(printer.literal, layout.size)),
-            "stride": tuple(map(printer.literal, layout.stride)),
-        }
-
-    def launch(self) -> Iterator[str]:
+    def launch(self, steps: Sequence[WrapperStep]) -> Iterator[str]:
         """The wrapper's statements, and what ties those of several steps together."""
         made: dict[str, str] = {}
-        for event in self._events:
-            states = {variable: content for content, variable in event.reads.items()}
-            for variable in event.tensors:
-                yield from self._bring(event, variable, states.get(variable), made)
-            for content in event.completes:
-                self.take(event.writes[content], event.before, content, fresh=True)
-            statements = [_without_stream(statement) for statement in event.site.statements]
-            yield from self._numbers(event, statements)
+        for step in steps:
+            contents = {variable: content for content, variable in step.reads.items()}
+            for variable in step.tensors:
+                yield from self._bring(step, variable, contents.get(variable), made)
+            for content in step.completes:
+                self.take(step.writes[content], step.before, content, fresh=True)
+            statements = [_without_stream(statement) for statement in step.statements]
+            yield from self._numbers(step, statements)
             yield from map(ast.unparse, statements)
-            yield from (f"{name} = {text}" for name, text in event.picked.items())
-            made.update(event.writes)
+            yield from (f"{name} = {text}" for name, text in step.picked.items())
+            made.update(step.writes)
 
     def _bring(
-        self, event: WrapperStep, variable: str, content: str | None, made: dict[str, str]
+        self, step: WrapperStep, variable: str, content: str | None, made: dict[str, str]
     ) -> Iterator[str]:
-        if content in made:
-            if made[content] != variable:
-                layout, spell = self._timeline.layout(variable), self._context.printer.literal
-                form = f"{spell(list(layout.size))}, {spell(list(layout.stride))}"
-                yield f"{variable} = memory.view({made[content]}, {form})"
-            return
-        fresh = variable in event.fresh
-        state = (content, False) if content else event.index
-        if (name := self.take(variable, event.before, state, fresh=fresh)) != variable:
-            yield f"{variable} = {name}"
-        if fresh:
-            yield f"memory.poison({variable}, filler)"
+        if content not in made:
+            fresh, state = variable in step.fresh, (content, False) if content else step.index
+            if (name := self.take(variable, step.before, state, fresh=fresh)) != variable:
+                yield f"{variable} = {name}"
+            if fresh:
+                yield f"memory.poison({variable}, filler)"
+        elif made[content] != variable:
+            layout = self._timeline.layout(variable)
+            size, stride = map(self._printer.literal, (layout.size, layout.stride))
+            yield f"{variable} = memory.view({made[content]}, {size}, {stride})"
 
-    def _numbers(self, event: WrapperStep, statements: Sequence[ast.AST]) -> Iterator[str]:
+    def _numbers(self, step: WrapperStep, statements: Sequence[ast.stmt]) -> Iterator[str]:
         """Sizes that the wrapper works out are worked out again, so that they follow the shapes."""
-        body = self._timeline.body
-        for name in loaded(*statements):
-            if not (body.alive(name, event.before) and self._timeline.is_number(name)):
+        body, graph_inputs = self._timeline.body, self._timeline.graph.graph_inputs
+        for name in filter(self._timeline.is_number, variables_in(*statements)):
+            if not body.alive(name, step.before):
                 continue
-            definition = event.site.definitions.get(name)
-            if definition is not None and not self._is_symbol(name):
-                yield from self._numbers(event, [definition.value])
-                yield ast.unparse(definition)
+            is_symbol = re.fullmatch(r"(s|u|zf|zuf)\d+", name) or name in graph_inputs
+            if not is_symbol and (assignment := body.assignment(name, statements[-1])):
+                yield from self._numbers(step, [assignment])
+                yield ast.unparse(assignment)
             else:
-                self.take(name, event.before, None)
+                self.take(name, step.before)
 
-    def _is_symbol(self, name: str) -> bool:
-        return bool(re.fullmatch(r"(s|u|zf|zuf)\d+", name)) or name in (
-            self._timeline.graph.graph_inputs
-        )
-
-    def recipes(self, needed: Sequence[str]) -> tuple[tuple[str, str], ...]:
+    def recipes(self, needed: Sequence[str], point: int) -> tuple[tuple[str, str], ...]:
         """Every symbol gets the wrapper's own number if there is one, and a recipe if it can."""
-        layouts = [n for v in self._variables.values() for n in (*v.size, *v.stride)]
-        for symbol in (*needed, *self._context.printer.symbols_in(" ".join(layouts))):
-            if self._timeline.body.alive(symbol, self._last.before):
-                self.take(symbol, self._last.before, None)
-        given = [name for name, variable in self._variables.items() if not variable.dtype]
-        recipes = recipe.solve(self._measures, given)
+        layouts = [n for variable in self.taken.values() for n in variable.size + variable.stride]
+        for symbol in (*needed, *self._printer.symbols_in(*layouts)):
+            if self._timeline.body.alive(symbol, point):
+                self.take(symbol, point)
+        given = [name for name, variable in self.taken.items() if not variable.dtype]
+        recipes = solve_sizes(self._measures, given)
         if missing := set(needed).difference(given, dict(recipes), [BLOCK]):
             raise Skip(Reason.UNRESOLVED_SCALAR, ", ".join(sorted(missing)))
         return recipes
@@ -353,68 +271,9 @@ def _without_stream(statement: ast.stmt) -> ast.stmt:
     """A launch outside the wrapper goes to whatever stream is current."""
     match statement:
         case ast.Expr(value=ast.Call(func=ast.Attribute(attr="run")) as call):
-            call = copy.copy(call)
-            call.keywords = [keyword for keyword in call.keywords if keyword.arg != "stream"]
-            return ast.Expr(call)
+            keywords = [keyword for keyword in call.keywords if keyword.arg != "stream"]
+            return ast.copy_location(ast.Expr(ast.Call(call.func, call.args, keywords)), statement)
     return statement
-
-
-def reloaded_values(
-    timeline: Timeline, event: WrapperStep, cut: PendingSlice, widths: Widths
-) -> tuple[str, ...] | None:
-    """Names the values of a slice that its kernel stores in 16 bits and then loads again.
-
-    The scheduler knows which buffers a launch both writes and reads. Some of those never leave the
-    registers, and so are not rounded; the kernel's source tells which. The result is None if the
-    kernel loads a 16-bit value that the slice lacks.
-    """
-    own = {output.get_name() for node in event.launch.nodes for output in node.get_outputs()}
-    inputs = {content for binding in cut.inputs.values() for content in binding.contents}
-    for content in event.reads.keys() - inputs:
-        if _may_be_half(timeline, content) and not own | inputs >= {*timeline.parts(content)}:
-            return None
-
-    pointers: defaultdict[str, set[str]] = defaultdict(set)  # of each variable of the wrapper
-    for variable, pointer in zip(event.launch.call.call_args, widths.parameters, strict=False):
-        pointers[str(variable)].add(pointer)
-    reloaded = {variable for variable in pointers if widths.reloads(pointers[variable])}
-    unstored = {*timeline.graph.removed_buffers, *timeline.graph.inplaced_to_remove}
-    read = set(_read_parts(timeline, event))
-
-    def may_be_reloaded(content: str, variable: str) -> bool:
-        if variable in reloaded or content not in read:
-            return variable in reloaded
-        # A part of a concat is stored through its own pointer, and loaded through the concat's.
-        if widths.has_local_buffer or timeline.in_concat(content):
-            return True
-        return variable not in pointers and content not in unstored
-
-    names: set[str] = set()
-    unexplained = set(reloaded)
-    for content in own:
-        variable = timeline.variable(content, event.before)
-        if not (_may_be_half(timeline, content) and may_be_reloaded(content, variable)):
-            continue
-        bindings = timeline.binder.by_content.get(content, ())
-        held = {binding.value for binding in bindings}
-        values = [v for v in (*cut.inputs, *cut.formulas) if v._replace(inlined=False) in held]
-        if not values or any(binding.suffix or binding.is_partial for binding in bindings):
-            return None
-        names.update(cut.name(value) for value in values if value in cut.formulas)
-        unexplained.discard(variable)
-    return None if unexplained else tuple(sorted(names))
-
-
-def _read_parts(timeline: Timeline, event: WrapperStep) -> Iterator[str]:
-    for node in event.launch.nodes:
-        for read in node.read_writes.reads:
-            if not isinstance(read, dependencies.WeakDep):
-                yield from timeline.parts(read.name)
-
-
-def _may_be_half(timeline: Timeline, content: str) -> bool:
-    layout = timeline.layout(timeline.binder.buffer_of(content))
-    return layout is None or layout.dtype in HALF_TYPES
 
 
 class UnitBuilder:
@@ -423,200 +282,188 @@ class UnitBuilder:
     `build` raises `Skip` if the graph offers no reference for them.
     """
 
-    def __init__(self, context: FunctionContext, events: Sequence[WrapperStep]) -> None:
-        self._context, self._timeline, self._events = context, context.timeline, events
-        self._last = events[-1]
-        self._variables = UnitVariables(context, events)
-        self._slicer = Slicer(self._timeline.binder, context.formulas, self._read, self._earlier)
-        # From each content that the unit reads whole to the first step that does.
-        self._readers: dict[str, WrapperStep] = {}
-        for event in reversed(events):
-            for content in event.reads:
-                if all(writer is not event for writer in self._timeline.writers(content)):
-                    self._readers[content] = event
+    def __init__(self, timeline: Timeline, formulas: Formulas, steps: list[WrapperStep]) -> None:
+        self._timeline, self._printer = timeline, formulas.printer
+        self._steps, self._last = steps, steps[-1]
+        self._variables = UnitVariables(timeline, formulas.printer)
+        self._slicer = Slicer(timeline, formulas, steps)
 
     def build(self, outputs: Sequence[Binding]) -> Unit:
-        cut = self._slicer.cut([binding.value for binding in outputs])
-        self._require_calls_in(cut)
-        launch = tuple(self._variables.launch())
-        whole = {value for formula in cut.formulas.values() for value in formula.by_address}
-        inputs = tuple(p for value, b in cut.inputs.items() for p in self._input(b, value in whole))
+        self._slicer.cut(binding.value for binding in outputs)
+        replayed = {formula.node for formula in self._slicer.computed.values()}
+        for step in self._steps:
+            # A call that the slice knows nothing of would pass without having been looked at.
+            makers = map(self._timeline.binder.makers.get, step.writes)
+            if step.kind != "generated" and replayed.isdisjoint(makers):
+                raise Skip(Reason.NO_REFERENCE, step.callee)
+        launch = tuple(self._variables.launch(self._steps))
+        inputs = tuple(self._inputs())
         results = tuple(map(self._output, outputs))
-        part = self._slice(cut, outputs)
-        texts = [*inputs, *(line for o in results for line in (o.value, *o.store))]
-        symbols = self._context.printer.symbols_in(" ".join(texts))
-        recipes = self._variables.recipes([*part.symbols, *symbols])
+        part = self._slice(outputs)
+        texts = [line for result in results for line in (result.value, *result.store)]
+        symbols = [*part.symbols, *self._printer.symbols_in(*inputs, *texts)]
+        recipes = self._variables.recipes(symbols, self._last.before)
+        used = {content for binding in self._slicer.inputs.values() for content in binding.contents}
         unit = Unit(
-            steps=tuple(event.index for event in self._events),
+            steps=tuple(step.index for step in self._steps),
             slice=part,
-            variables=self._variables.taken(),
+            variables=tuple(self._variables.taken.values()),
             recipes=recipes,
             inputs=inputs,
             outputs=results,
             launch=launch,
-            device=self._context.device,
-            trusts=self._trusted(cut),
+            device=str(self._printer.device),
+            trusts=self._trusted(used, replayed),
         )
-        return self._with_roundings(unit, cut)
+        return self._with_roundings(unit, used)
 
-    def _with_roundings(self, unit: Unit, cut: PendingSlice) -> Unit:
-        """Adds what the kernel's source says of its 16-bit roundings, if it leaves no doubt."""
-        definition = self._context.definitions.get(callee(self._last))
-        if len(self._events) > 1 or self._last.kind != "generated" or definition is None:
-            return unit
-        if drawn_values(unit.slice.ops):
-            unit = dataclasses.replace(unit, literals=literals_of(definition))
-        if not any(is_half(value) for value in (*cut.inputs, *cut.formulas)):
-            return unit  # there is nothing to gain
-        if (widths := read_widths(definition)) is None or self._slicer.may_recompute(cut):
-            return unit
-        if (reloaded := reloaded_values(self._timeline, self._last, cut, widths)) is None:
-            return unit
-        return dataclasses.replace(
-            unit, in_float32=True, literals=widths.literals, reloaded=reloaded
-        )
-
-    def _trusted(self, cut: PendingSlice) -> tuple[int, ...]:
-        """The second pass of a variance reads the first's mean, though they are one op."""
-        used = {content for binding in cut.inputs.values() for content in binding.contents}
-        replayed = {formula.node for formula in cut.formulas.values()}
-        trusted: set[int] = set()
-        todo = list(self._readers.keys() - used)
-        while todo:
-            for event in self._timeline.writers(todo.pop()):
-                if event.index not in trusted:
-                    trusted.add(event.index)
-                    todo += (c for c in event.reads if self._timeline.binder.maker(c) in replayed)
-        return tuple(sorted(trusted))
-
-    def _require_calls_in(self, cut: PendingSlice) -> None:
-        """A call that the slice knows nothing of would pass without having been looked at."""
-        replayed = {formula.node for formula in cut.formulas.values()}
-        for event in self._events:
-            makers = map(self._timeline.binder.maker, event.writes)
-            if event.kind != "generated" and replayed.isdisjoint(makers):
-                raise Skip(Reason.NO_REFERENCE, callee(event))
-
-    def _stand_ins(self, value: FxValue) -> Iterator[Binding]:
-        # An empty tensor stays an op of the slice, which tells the verdict what is undefined.
-        if value.epoch == 0 and op_name(value.node).removeprefix("aten.") in UNINITIALIZED:
-            return
-        for binding in self._timeline.binder.by_value.get(value, ()):
-            readable = all(self._context.view(binding, content) for content in binding.contents)
-            if readable and not binding.suffix and binding.offset == 0:
-                yield binding
-
-    def _read(self, value: FxValue) -> Binding | None:
-        read = self._readers.keys()
-        return next((b for b in self._stand_ins(value) if read >= set(b.contents)), None)
-
-    def _earlier(self, value: FxValue) -> Binding | None:
-        for binding in self._stand_ins(value):
-            if all(self._birth(content) is not None for content in binding.contents):
-                return binding
-        return None
-
-    def _birth(self, content: str) -> int | None:
-        """The first point at which a content can be had, if that is before the unit ends."""
-        timeline = self._timeline
-        if not (writers := timeline.writers(content)):
-            unchanged = timeline.binder.buffer_of(content) == content
-            return 0 if unchanged and timeline.available(timeline.variable(content, 0), 0) else None
-        writer = max(writers, key=lambda event: event.index)
-        variable = timeline.variable(content, writer.after)
-        there = variable in writer.picked or timeline.available(variable, writer.after)
-        return writer.after if there and writer.index < self._last.index else None
-
-    def _input(self, binding: Binding, whole_storage: bool) -> Iterator[str]:
-        for content in binding.contents:
-            reader, birth = self._readers.get(content), self._birth(content)
-            early = reader is None or (birth is not None and self._is_stale(binding, reader))
-            point = birth if early else reader.before  # type: ignore[union-attr]
-            assert point is not None
-            variable = self._timeline.variable(content, point)
-            name = self._variables.take(variable, point, (content, early), early=early)
-            if whole_storage:
-                self._variables.keep_whole_storage(name)
-            yield self._viewed(name, variable, binding, content)
-
-    def _is_stale(self, binding: Binding, reader: WrapperStep) -> bool:
-        """Whether a later value of the same tensor is written before this one is read."""
-        node, epoch, _ = binding.value
-        overwrites = self._context.overwrites.get(self._timeline.binder.history.root(node), ())
-        return any(later > epoch and step < reader.index for later, step in overwrites)
+    def _inputs(self) -> Iterator[str]:
+        """Takes the slice's inputs from the wrapper, and gives an expression for each."""
+        timeline, slicer, taken = self._timeline, self._slicer, self._variables.taken
+        by_address = {value for formula in slicer.computed.values() for value in formula.by_address}
+        for value, binding in slicer.inputs.items():
+            for content in binding.contents:
+                # It is taken at its birth, unless a launch reads it before it is overwritten.
+                point, reader, early = timeline.birth(content), slicer.readers.get(content), True
+                if reader and (point > self._last.before or not timeline.is_stale(value, reader)):
+                    point, early = reader.before, False
+                variable = timeline.variable(content, point)
+                name = self._variables.take(variable, point, (content, early), early=early)
+                if value in by_address:
+                    taken[name] = replace(taken[name], whole_storage=True)
+                yield self._viewed(name, variable, binding, content)
 
     def _output(self, binding: Binding) -> Output:
-        variables = [self._last.writes[content] for content in binding.contents]
-        parts = [
-            self._viewed(variable, variable, binding, content)
-            for variable, content in zip(variables, binding.contents, strict=True)
-        ]
-        store = (
-            f"{part}.copy_({self._format(encode, binding, parts)})"
-            for part, encode in zip(parts, binding.encode, strict=True)
-            if encode
-        )
-        return Output(self._format(binding.decode, binding, parts), tuple(store))
+        writes = self._last.writes
+        parts = [self._viewed(writes[c], writes[c], binding, c) for c in binding.contents]
+        encoded = zip(parts, binding.encode, strict=True)
+        store = (f"{part}.copy_({self._fill(e, binding, parts)})" for part, e in encoded if e)
+        return Output(self._fill(binding.decode, binding, parts), tuple(store))
 
-    def _format(self, template: str, binding: Binding, parts: Sequence[str]) -> str:
-        return template.format(*parts, n=list(map(self._context.printer.literal, binding.numbers)))
+    def _fill(self, template: str, binding: Binding, parts: Sequence[str]) -> str:
+        return template.format(*parts, n=list(map(self._printer.literal, binding.numbers)))
 
     def _viewed(self, name: str, variable: str, binding: Binding, content: str) -> str:
-        spell = self._context.printer.literal
-        view, layout = self._context.view(binding, content), self._timeline.layout(variable)
-        assert view is not None
-        size, stride, offset = (
-            spell(part) for part in (list(view.size), list(view.stride), view.offset)
-        )
-        if (size, stride, offset) == (spell(list(layout.size)), spell(list(layout.stride)), "0"):
+        """An expression for a binding's value, where `name` holds the wrapper's `variable`."""
+        spell, layout = self._printer.literal, self._timeline.layout(variable)
+        size, stride, offset = map(spell, self._timeline.view(binding, content) or ())
+        if (size, stride, offset) == (spell(layout.size), spell(layout.stride), "0"):
             return name
         return f"memory.view({name}, {size}, {stride}{'' if offset == '0' else f', {offset}'})"
 
-    def _slice(self, cut: PendingSlice, outputs: Sequence[Binding]) -> Slice:
+    def _slice(self, outputs: Sequence[Binding]) -> Slice:
         inputs, ops, names = [], [], []
-        for value, binding in cut.inputs.items():
-            parts = [cut.name(value)]
+        for value, binding in self._slicer.inputs.items():
+            parts = [value.name]
             if binding.is_partial:
                 # Finishing a reduction rounds, so it must be where the verdict sees it.
-                parts = [f"{cut.name(value)}_part{i}" for i in range(len(binding.contents))]
-                ops.append(cut.op(value, self._format(binding.decode, binding, parts), parts))
+                parts = [f"{value.name}_part{i}" for i in range(len(binding.contents))]
+                ops.append(self._op(value, self._fill(binding.decode, binding, parts), parts))
             inputs += parts
-        ops += cut.ops()
+        for value, formula in self._slicer.computed.items():
+            ops.append(self._op(value, formula.call(), [need.name for need in formula.needs]))
         for index, binding in enumerate(outputs):
-            name = cut.name(binding.value)
+            name = binding.value.name
             # A copy does no op of the graph, but it still has a place in the user's code.
             if binding.suffix or name in inputs:
-                op, name = (
-                    cut.op(binding.value, name + binding.suffix, [name]),
-                    f"{name}_out{index}",
-                )
-                ops.append(dataclasses.replace(op, name=name))
+                op = self._op(binding.value, name + binding.suffix, [name])
+                name += f"_out{index}"
+                ops.append(replace(op, name=name))
             names.append(name)
+        subgraphs = called_subgraphs(ops, self._printer.subgraphs.values())
+        symbols = self._printer.symbols_in(*(op.call for op in ops), *subgraphs)
         if any(GENERATOR in op.call for op in ops):
-            keywords = self._generator()
-            ops = [dataclasses.replace(op, call=op.call.replace(GENERATOR, keywords)) for op in ops]
-        text = " ".join(op.call for op in ops)
-        subgraphs = called_subgraphs(ops, self._context.printer.subgraphs.values())
-        symbols = self._context.printer.symbols_in(" ".join([text, *subgraphs]))
-        return Slice(
-            inputs=tuple(inputs),
-            symbols=(*symbols, BLOCK) if f"block={BLOCK}" in text else tuple(symbols),
-            ops=tuple(ops),
-            outputs=tuple(names),
-            subgraphs=subgraphs,
-        )
+            keywords = f"generator={(generator := self._generator())!r}"
+            if rng.needs_block(generator):
+                keywords, symbols = f"{keywords}, block={BLOCK}", [*symbols, BLOCK]
+            ops = [replace(op, call=op.call.replace(GENERATOR, keywords)) for op in ops]
+        return Slice(tuple(inputs), tuple(symbols), tuple(ops), tuple(names), subgraphs)
+
+    def _op(self, value: FxValue, call: str, uses: Iterable[str]) -> Op:
+        formula = self._slicer.computed.get(value)
+        node: Any = formula.node if formula else value.node
+        # Fetching an item of a tuple is plumbing, unless it is all that is left of the op.
+        if node.target is operator.getitem and not formula:
+            node = node.args[0]
+        target = "" if node.target is operator.getitem else target_name(node)
+        place = (*origin(node), *generated_draw(node))
+        return Op(value.name, call, target, tuple(dict.fromkeys(uses)), *place)
 
     def _generator(self) -> str:
-        found = {
-            rng.generator_for(definition.backend, definition.source)
-            for event in self._events
-            if (definition := self._context.definitions.get(callee(event)))
-        } - {None}
+        """Which one the kernels' sources draw their random numbers from."""
+        definitions = (step.definition for step in self._steps if step.definition)
+        found = {name for d in definitions if (name := rng.generator_for(d.backend, d.source))}
         if len(found) != 1:
             raise Skip(Reason.UNKNOWN_RNG)
-        (generator,) = found
-        if not rng.needs_block(generator):  # type: ignore[arg-type]
-            return f"generator={generator!r}"
-        if len(self._events) > 1:
+        if rng.needs_block(generator := found.pop()) and len(self._steps) > 1:
             raise Skip(Reason.UNKNOWN_RNG, "it depends on the block sizes of several launches")
-        return f"generator={generator!r}, block={BLOCK}"
+        return generator
+
+    def _trusted(self, used: set[str], replayed: set[Node]) -> tuple[int, ...]:
+        """The second pass of a variance reads the first's mean, though they are one op."""
+        trusted: set[int] = set()
+        todo = list(self._slicer.readers.keys() - used)
+        while todo:
+            for step in self._timeline.writers(todo.pop()):
+                if step.index not in trusted:
+                    trusted.add(step.index)
+                    todo += (
+                        c for c in step.reads if self._timeline.binder.makers.get(c) in replayed
+                    )
+        return tuple(sorted(trusted))
+
+    def _with_roundings(self, unit: Unit, used: set[str]) -> Unit:
+        """Adds what the kernel's source says of its 16-bit roundings, if it leaves no doubt."""
+        definition, slicer = self._last.definition, self._slicer
+        if len(self._steps) > 1 or self._last.kind != "generated" or definition is None:
+            return unit
+        if drawn_values(unit.slice.ops):
+            unit = replace(unit, literals=literals_of(definition))
+        halves = [value for value in slicer.values if value.is_half]
+        widths = read_widths(definition) if halves else None  # else there is nothing to gain
+        # A kernel that has all it takes to compute a 16-bit input afresh may have it unrounded.
+        if widths is None or any(slicer.is_recomputable(v) for v in halves if v in slicer.inputs):
+            return unit
+        if (reloaded := self._reloaded(widths, used)) is None:
+            return unit
+        return replace(unit, in_float32=True, literals=widths.literals, reloaded=reloaded)
+
+    def _reloaded(self, widths: Widths, used: set[str]) -> tuple[str, ...] | None:
+        """Names the values of the slice that its kernel stores in 16 bits and then loads again.
+
+        The scheduler knows which buffers a launch both writes and reads. Some of those never leave
+        the registers, and so are not rounded; the kernel's source tells which. The result is None
+        if the kernel loads a 16-bit value that the slice lacks.
+        """
+        timeline, step, own = self._timeline, self._last, set(self._last.outputs)
+        for content in filter(self._may_be_half, step.reads.keys() - used):
+            if not own | used >= {*timeline.parts(content)}:
+                return None
+
+        pointers: defaultdict[str, set[str]] = defaultdict(set)  # of each variable of the wrapper
+        for variable, pointer in zip(step.call.call_args, widths.parameters, strict=False):
+            pointers[str(variable)].add(pointer)
+        reloaded = {variable for variable in pointers if widths.reloads(pointers[variable])}
+        read = {part for content in step.dependencies for part in timeline.parts(content)}
+
+        names: set[str] = set()
+        unexplained = set(reloaded)
+        for content in filter(self._may_be_half, own):
+            variable = timeline.variable(content, step.before)
+            # A part of a concat is stored through its own pointer, and loaded through the concat's.
+            is_hidden = widths.has_local_buffer or timeline.in_concat(content)
+            is_hidden |= variable not in pointers and content not in timeline.unstored
+            if variable not in reloaded and not (content in read and is_hidden):
+                continue
+            bindings = timeline.binder.by_content[content]
+            held = {binding.value for binding in bindings}
+            values = [v for v in self._slicer.values if v._replace(inlined=False) in held]
+            if not values or any(binding.suffix or binding.is_partial for binding in bindings):
+                return None
+            names.update(value.name for value in values if value in self._slicer.computed)
+            unexplained.discard(variable)
+        return None if unexplained else tuple(sorted(names))
+
+    def _may_be_half(self, content: str) -> bool:
+        layout = self._timeline.layout(self._timeline.binder.buffer_of(content))
+        return layout is None or layout.dtype in HALF_TYPES

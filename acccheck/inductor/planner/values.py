@@ -10,7 +10,6 @@ import operator
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -30,9 +29,18 @@ class FxValue(NamedTuple):
     # As a kernel recomputes it, where the same kernel also reads it from a buffer.
     inlined: bool = False
 
+    @property
+    def name(self) -> str:
+        """Its variable in a slice."""
+        name = _unique_name(self.node) + (f"_v{self.epoch}" if self.epoch else "")
+        return f"{name}_again" if self.inlined else name
 
-@dataclass(frozen=True)
-class Mutation:
+    @property
+    def is_half(self) -> bool:
+        return getattr(self.node.meta.get("val"), "dtype", None) in ops.HALF_TYPES
+
+
+class Mutation(NamedTuple):
     """A write by `node` to the tensor of `target`."""
 
     node: Node
@@ -60,7 +68,7 @@ class ValueHistory:
             base, is_base = passed, True
         elif node.target is operator.getitem:
             parent, index = cast(tuple[Any, Any], node.args)
-            if (first := self.item(parent, index, node)) is not node:
+            if (first := self._items.setdefault((parent, index), node)) is not node:
                 base, is_base = first, True
             elif isinstance(index, int) and index in self.places(parent):
                 # A foreach op that was made in-place leaves its results in its first argument.
@@ -78,15 +86,16 @@ class ValueHistory:
         """
         graph = _subgraph(ordered)
         for inner in graph.nodes:
-            inner.meta[_NAME] = f"{name_of(ordered)}_{inner.name}"
+            inner.meta[_NAME] = f"{_unique_name(ordered)}_{inner.name}"
         for inner, outer in zip(graph.find_nodes(op="placeholder"), ordered.args[2:], strict=True):
             if isinstance(outer, Node):
                 self._root[inner], self._same[inner] = self.root(outer), self.canonical(outer)
                 yield inner, outer
 
-    def item(self, parent: Node, index: Any, node: Node) -> Node:
-        """The one node that stands for an output of `parent`, however many fetch it."""
-        return self._items.setdefault((parent, index), node)
+    def items(self, parent: Node) -> dict[Any, Node]:
+        """The one node that stands for each output of `parent`, however many fetch it."""
+        users = (user for user in parent.users if user.target is operator.getitem)
+        return {u.args[1]: self._items.setdefault((parent, u.args[1]), u) for u in users}
 
     def add_mutation(self, mutation: Mutation) -> FxValue:
         """Returns the value that the mutation gives to the root."""
@@ -121,12 +130,15 @@ class ValueHistory:
         epoch = bisect_left(mutations, self._position[user], key=lambda m: self._position[m.node])
         return FxValue(self.canonical(node), epoch)
 
+    def first_argument(self, user: Node) -> FxValue:
+        return self.seen_by(user, cast(Node, user.args[0]))
+
     def mutation(self, value: FxValue) -> Mutation:
         """What made this value of a root."""
         return self._mutations[value.node][value.epoch - 1]
 
 
-def name_of(node: Node) -> str:
+def _unique_name(node: Node) -> str:
     """A name that is unique among the nodes of a graph and of the subgraphs that it has entered."""
     return str(node.meta.get(_NAME, node.name))
 
@@ -153,11 +165,6 @@ def _passed_on(node: Node) -> Node | None:
     return result if isinstance(result, Node) else None
 
 
-def is_half(value: FxValue) -> bool:
-    dtype = getattr(value.node.meta.get("val"), "dtype", None)
-    return dtype in ops.HALF_TYPES
-
-
 def declared_mutations(node: Node) -> Iterator[Mutation]:
     """The writes that are known from the op alone, without a look at how Inductor lowers it."""
     for name in ops.written_names(node.target, node.args, node.kwargs, layouts=True):
@@ -168,30 +175,19 @@ def declared_mutations(node: Node) -> Iterator[Mutation]:
             yield from (Mutation(node, t, i) for i, t in enumerate(given) if t is not None)
 
 
-def argument(node: Node, name: str, default: Any = None) -> Any:
-    return next((given for formal, given in _arguments(node) if formal.name == name), default)
-
-
-def _arguments(node: Node) -> Iterator[tuple[Any, Any]]:
-    if isinstance(node.target, torch._ops.OpOverload):
-        for index, formal in enumerate(node.target._schema.arguments):
-            if index < len(node.args):
-                yield formal, node.args[index]
-            elif formal.name in node.kwargs:
-                yield formal, node.kwargs[formal.name]
+def argument(node: Node, name: str) -> Any:
+    """The argument with this name in the schema of the node's op."""
+    return ops.argument(node.target, node.args, node.kwargs, name)
 
 
 def _alias(node: Node) -> tuple[Node | None, bool]:
     """The argument that a node's result shares memory with, and whether it is that very tensor."""
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return None, False
-    returns = node.target._schema.returns
-    if len(returns) != 1 or returns[0].alias_info is None:
-        return None, False
-    writes = returns[0].alias_info.is_write
-    for formal, given in _arguments(node):
-        if formal.alias_info and formal.alias_info.is_write == writes and isinstance(given, Node):
-            return given, writes
+    schema: Any = node.target._schema if isinstance(node.target, torch._ops.OpOverload) else None
+    if schema and len(schema.returns) == 1 and (shared := schema.returns[0].alias_info):
+        for formal in schema.arguments:
+            matches = formal.alias_info and formal.alias_info.is_write == shared.is_write
+            if matches and isinstance(given := argument(node, formal.name), Node):
+                return given, shared.is_write
     return None, False
 
 

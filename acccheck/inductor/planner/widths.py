@@ -19,7 +19,6 @@ import enum
 import re
 from collections import ChainMap
 from collections.abc import Collection
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...plan.definitions import Definition
@@ -29,9 +28,59 @@ class MayRound(Exception):
     """The statement that may round to 16 bits other than at a store."""
 
 
-class HalfAccess(NamedTuple):
-    pointer: str
-    is_store: bool
+class Widths(NamedTuple):
+    """What the source says of a kernel that rounds to 16 bits only as it stores."""
+
+    parameters: tuple[str, ...]
+    # Its accesses to 16-bit memory, in the order of the source: the pointer, and "load" or "store".
+    accesses: list[tuple[str, str]]
+    # The magnitudes of its floats, which tell whether the compiler rounded a constant.
+    literals: tuple[float, ...]
+
+    @property
+    def has_local_buffer(self) -> bool:
+        """Whether it keeps 16-bit values in memory of its own, as fused C++ loops do."""
+        return any(pointer not in self.parameters for pointer, _ in self.accesses)
+
+    def reloads(self, pointers: Collection[str]) -> bool:
+        """Whether it loads through one of these pointers after it has stored through one."""
+        kinds = [kind for pointer, kind in self.accesses if pointer in pointers]
+        return "store" in kinds and "load" in kinds[kinds.index("store") :]
+
+
+def read_widths(definition: Definition) -> Widths | None:
+    """None if the kernel may round to 16 bits anywhere but at a store."""
+    try:
+        return _read_triton(definition) if definition.backend == "triton" else _read_cpp(definition)
+    except MayRound:
+        return None
+
+
+def literals_of(definition: Definition) -> tuple[float, ...]:
+    floats = re.findall(r"(?<![\w.])(?:\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]?\d+)", definition.body)
+    return tuple(sorted(set(map(float, floats))))
+
+
+# Casts, matmuls, and accesses that do not name their pointer.
+_MAY_ROUND = re.compile(r"float16|tl\.dot|block_ptr|descriptor|inline_asm")
+
+
+def _read_triton(definition: Definition) -> Widths:
+    body, accesses = definition.body, []
+    header = re.search(r"^def \w+\((.*)\):$", body, re.MULTILINE)
+    if definition.members or not header or _MAY_ROUND.search(body):
+        raise MayRound("the source is no single kernel without casts")
+    halves = set(re.findall(r"'(\w+)': '\*?(?:bf16|fp16)'", definition.source))
+    for line in body.splitlines():
+        for kind, pointer in re.findall(r"tl\.(load|store|atomic_\w+)\((\w+)", line):
+            if pointer in halves:
+                accesses.append((pointer, kind))
+                if kind != "store" and not (kind == "load" and line.endswith(".to(tl.float32)")):
+                    raise MayRound(line)
+    if halves != dict(accesses).keys() or re.search(r"': '(bf16|fp16)'", definition.source):
+        raise MayRound("a 16-bit argument is a number, or is accessed under another name")
+    parameters = tuple(text.partition(":")[0].strip() for text in header[1].split(","))
+    return Widths(parameters, accesses, literals_of(definition))
 
 
 class _Holds(enum.IntEnum):
@@ -72,18 +121,14 @@ _ARRAY = re.compile(
 )
 _ALLOCATION = re.compile(rf"std::unique_ptr<{_HALF} ?\[\]> buf_\w+ = std::make_unique<.*")
 _LOCAL_BUFFER = re.compile(rf"{_HALF}\* (?P<name>\w+) = buf_\w+\.get\(\)")
-_STORES = (
-    re.compile(rf"(?P<value>\w+)\.store\({_ADDRESS}\)"),
-    re.compile(rf"(?P<memory>\w+){_SUBSCRIPT} = (?P<value>.*)"),
-)
+_VECTOR_STORE = re.compile(rf"(?P<value>\w+)\.store\({_ADDRESS}\)")
+_SCALAR_STORE = re.compile(rf"(?P<memory>\w+){_SUBSCRIPT} = (?P<value>.*)")
 # The last of its template's arguments says whether it adds to the target.
 _TRANSPOSE = re.compile(r"(?:at::vec::)?transpose_mxn<(?![^;]*true).*?>\((?P<arguments>.*)\)")
 
 # Expressions.
-_LOADS = (
-    re.compile(rf"(?:{_VECTOR}::loadu|{_MASK}\.template loadu<[\w:, ]+>)\({_ADDRESS}\)"),
-    re.compile(rf"(?P<memory>\w+){_SUBSCRIPT}"),
-)
+_VECTOR_LOAD = re.compile(rf"(?:{_VECTOR}::loadu|{_MASK}\.template loadu<[\w:, ]+>)\({_ADDRESS}\)")
+_SCALAR_LOAD = re.compile(rf"(?P<memory>\w+){_SUBSCRIPT}")
 _CONVERSION = re.compile(rf"{_CONVERT}<(?P<type>[\w:]+)(?:,[\w:, ]+)?>\((?P<value>{_TEXT})\)")
 _MOVES = re.compile(
     r"\w+|\(\w+\)|\w+\(\)|\w+\.(?:neg|abs)\(\)|std::abs\(\w+\)|decltype\(\w+\)\(-\w+\)"
@@ -94,16 +139,14 @@ _BROADCAST = re.compile(rf"at::vec::VectorizedN?<{_HALF}(?:, ?\d+)?>\((?P<value>
 _FILLED = re.compile(rf"\w+ \? \w+\(\) : static_cast<decltype\(\w+\(\)\)>\({_TEXT}\)")
 
 
-def _read_cpp(source: str) -> tuple[list[str], list[HalfAccess]]:
-    """The kernel's parameters, and its loads and stores of 16-bit memory in order."""
-    source = re.sub(r"^\s*#.*|//.*", "", source, flags=re.MULTILINE)
+def _read_cpp(definition: Definition) -> Widths:
+    source = re.sub(r"^\s*#.*|//.*", "", definition.source, flags=re.MULTILINE)
     signature = _SIGNATURE.search(source)
     if signature is None or source[: signature.start()].strip():
         raise MayRound("the source is more than one plain function")
-    parameters = [" ".join(text.split()) for text in signature["parameters"].split(",")]
-    names = [re.split(r"\W", text)[-1] for text in parameters]
-    reader = _Reader()
-    for name, text in zip(names, parameters, strict=True):
+    reader, names = _Reader(), []
+    for text in (" ".join(text.split()) for text in signature["parameters"].split(",")):
+        names.append(name := re.split(r"\W", text)[-1])
         if _PARAMETER.fullmatch(text):
             reader.pointers[name] = name
         elif _ANY_HALF.search(text):
@@ -111,7 +154,7 @@ def _read_cpp(source: str) -> tuple[list[str], list[HalfAccess]]:
     for text, end in re.findall(r"([^;{}]*)([;{}])", source[signature.end() :]):
         reader.read(" ".join(text.split()), end)
     reader.require_stored()
-    return names, reader.accesses
+    return Widths(tuple(names), reader.accesses, literals_of(definition))
 
 
 class _Reader:
@@ -119,7 +162,7 @@ class _Reader:
 
     def __init__(self) -> None:
         self.pointers: dict[str, str] = {}  # from a 16-bit pointer, or its alias, to the pointer
-        self.accesses: list[HalfAccess] = []
+        self.accesses: list[tuple[str, str]] = []
         self._variables: ChainMap[str, _Holds] = ChainMap()
         # For each open brace, the variable that gets what is returned inside it, if any.
         self._results: list[str | None] = [None]
@@ -152,10 +195,7 @@ class _Reader:
         self._results.append(result)
 
     def _concerns_us(self, text: str) -> bool:
-        return bool(_ANY_HALF.search(text)) or any(map(self._is_half, _NAME.findall(text)))
-
-    def _is_half(self, name: str) -> bool:
-        return name in self.pointers or bool(self._variables.get(name))
+        return bool(_ANY_HALF.search(text) or self._named(text))
 
     def _statement(self, text: str) -> None:
         if match := _DEFINITION.fullmatch(text):
@@ -174,7 +214,7 @@ class _Reader:
             self.pointers[match["name"]] = match["name"]
         elif text.startswith("return ") and (result := self._results[-1]):
             self._raise_to(result, self._expression(text.removeprefix("return ")))
-        elif match := _STORES[0].fullmatch(text) or _STORES[1].fullmatch(text):
+        elif match := _VECTOR_STORE.fullmatch(text) or _SCALAR_STORE.fullmatch(text):
             self._store(match["memory"], self._expression(match["value"]))
             if match["value"] in self._round_trips and match["memory"] in self.pointers:
                 self._round_trips.remove(match["value"])
@@ -188,7 +228,7 @@ class _Reader:
         if not self._concerns_us(text):
             return _Holds.OTHER
         named = self._named(text)
-        if match := _LOADS[0].fullmatch(text) or _LOADS[1].fullmatch(text):
+        if match := _VECTOR_LOAD.fullmatch(text) or _SCALAR_LOAD.fullmatch(text):
             if named == [match["memory"]]:
                 return self._load(match["memory"])
         elif match := _CONVERSION.fullmatch(text):
@@ -210,18 +250,18 @@ class _Reader:
 
     def _named(self, text: str) -> list[str]:
         """The 16-bit pointers and variables in a text."""
-        return list(filter(self._is_half, _NAME.findall(text)))
+        return [n for n in _NAME.findall(text) if n in self.pointers or self._variables.get(n)]
 
     def _load(self, memory: str) -> _Holds:
         if memory not in self.pointers:
             return self._variables[memory]
-        self.accesses.append(HalfAccess(self.pointers[memory], is_store=False))
+        self.accesses.append((self.pointers[memory], "load"))
         return _Holds.LOADED
 
     def _store(self, memory: str, value: _Holds) -> None:
         if memory in self.pointers:
-            self.accesses.append(HalfAccess(self.pointers[memory], is_store=True))
-        elif self._is_half(memory):
+            self.accesses.append((self.pointers[memory], "store"))
+        elif self._variables.get(memory):
             self._raise_to(memory, value or _Holds.ROUNDED)
         elif value is _Holds.ROUNDED:
             raise MayRound(f"a rounded value is widened as it is stored in {memory}")
@@ -229,72 +269,3 @@ class _Reader:
     def _raise_to(self, name: str, value: _Holds) -> None:
         scope = next(scope for scope in self._variables.maps if name in scope)
         scope[name] = max(scope[name], value)
-
-
-_HALF_ARGUMENT = re.compile(r"'(\w+)': '(\*?)(?:bf16|fp16)'")
-_PARAMETERS = re.compile(r"^def \w+\((.*)\):$", re.MULTILINE)
-_ACCESS = re.compile(r"tl\.(load|store|atomic_\w+)\((\w+)")
-# Casts, matmuls, and accesses that do not name their pointer.
-_MAY_ROUND = re.compile(r"float16|tl\.dot|block_ptr|descriptor|inline_asm")
-_FLOAT = re.compile(r"(?<![\w.])(?:\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]?\d+)")
-
-
-@dataclass(frozen=True)
-class Widths:
-    """What the source says of a kernel that rounds to 16 bits only as it stores."""
-
-    parameters: tuple[str, ...]
-    # Its loads and stores of 16-bit memory, in the order of the source.
-    accesses: tuple[HalfAccess, ...]
-    # The magnitudes of its floats, which tell whether the compiler rounded a constant.
-    literals: tuple[float, ...]
-
-    @property
-    def has_local_buffer(self) -> bool:
-        """Whether it keeps 16-bit values in memory of its own, as fused C++ loops do."""
-        return any(access.pointer not in self.parameters for access in self.accesses)
-
-    def reloads(self, pointers: Collection[str]) -> bool:
-        """Whether it loads through one of these pointers after it has stored through one."""
-        stores = [access.is_store for access in self.accesses if access.pointer in pointers]
-        return True in stores and not all(stores[stores.index(True) :])
-
-
-def read_widths(definition: Definition) -> Widths | None:
-    """None if the kernel may round to 16 bits anywhere but at a store."""
-    if definition.members:
-        return None
-    found = _triton(definition) if definition.backend == "triton" else _cpp(definition)
-    if found is None:
-        return None
-    parameters, accesses = found
-    return Widths(tuple(parameters), tuple(accesses), literals_of(definition))
-
-
-def literals_of(definition: Definition) -> tuple[float, ...]:
-    return tuple(sorted({float(text) for text in _FLOAT.findall(definition.body)}))
-
-
-def _cpp(definition: Definition) -> tuple[list[str], list[HalfAccess]] | None:
-    try:
-        return _read_cpp(definition.source)
-    except MayRound:
-        return None
-
-
-def _triton(definition: Definition) -> tuple[list[str], list[HalfAccess]] | None:
-    body, arguments = definition.body, _HALF_ARGUMENT.findall(definition.source)
-    header = _PARAMETERS.search(body)
-    if not header or _MAY_ROUND.search(body) or not all(is_pointer for _, is_pointer in arguments):
-        return None
-    halves, accesses = {name for name, _ in arguments}, []
-    for line in body.splitlines():
-        for kind, pointer in _ACCESS.findall(line):
-            if pointer not in halves:
-                continue
-            if kind != "store" and (kind != "load" or not line.endswith(".to(tl.float32)")):
-                return None
-            accesses.append(HalfAccess(pointer, is_store=kind == "store"))
-    if halves != {access.pointer for access in accesses}:
-        return None
-    return [text.partition(":")[0].strip() for text in header[1].split(",")], accesses

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._sympy.functions import FloorDiv, Mod
 
-from acccheck.plan.recipe import solve
+from acccheck.inductor.planner.formulas import solve_sizes
 
 s0, s1, s2 = SYMBOLS = sympy.symbols("s0 s1 s2", integer=True, positive=True)
 
@@ -26,7 +26,7 @@ sizes = st.one_of(
 def test_a_recipe_gives_the_true_size_or_there_is_none(expressions, values):
     truth = dict(zip(SYMBOLS, values, strict=True))
     names = {f"size{i}": int(expression.subs(truth)) for i, expression in enumerate(expressions)}
-    recipes = solve(zip(names, expressions, strict=True))
+    recipes = solve_sizes(zip(names, expressions, strict=True))
     for symbol, recipe in recipes:
         names[symbol] = eval(recipe, {"math": math}, names)
         assert names[symbol] == values[int(symbol[1])]
@@ -35,7 +35,7 @@ def test_a_recipe_gives_the_true_size_or_there_is_none(expressions, values):
 
 def test_recipes_read_as_a_person_would_write_them():
     measures = [("a.size(0)", 4 * s1), ("b.size(0)", s1 * s2 - 1), ("c.size(1)", s0)]
-    assert solve(measures) == (
+    assert solve_sizes(measures) == (
         ("s0", "c.size(1)"),
         ("s1", "a.size(0) // 4"),
         ("s2", "(b.size(0) + 1) // s1"),
@@ -43,8 +43,8 @@ def test_recipes_read_as_a_person_would_write_them():
 
 
 def test_what_loses_information_is_never_guessed():
-    assert solve([("a.size(0)", FloorDiv(s0, 2)), ("a.size(1)", s1 * s2)]) == ()
+    assert solve_sizes([("a.size(0)", FloorDiv(s0, 2)), ("a.size(1)", s1 * s2)]) == ()
 
 
 def test_a_number_of_the_wrapper_helps_out():
-    assert solve([("a.size(0)", s1 * s2)], given=["s1"]) == (("s2", "a.size(0) // s1"),)
+    assert solve_sizes([("a.size(0)", s1 * s2)], given=["s1"]) == (("s2", "a.size(0) // s1"),)
