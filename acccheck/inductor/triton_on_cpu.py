@@ -7,21 +7,21 @@ Nothing is timed, so nothing enters the autotuning caches.
 from __future__ import annotations
 
 import copy
+import math
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import triton
 from torch._dynamo.device_interface import CpuDeviceProperties
-from torch._inductor import config
+from torch._inductor import config, ir
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
+from torch._inductor.select_algorithm import TritonTemplateCaller
 
 from ..base.patching import Patch, PatchSet
 from ..replay import launcher
 from . import triton_driver
-
-_Function = Callable[..., Any]
 
 # Elements per block. From here on numpy's work outweighs Python's, and temporaries leave the cache.
 _BLOCK_ELEMENTS = 2**16
@@ -29,16 +29,7 @@ _BLOCK_ELEMENTS = 2**16
 # kernels, cooperative and mix-order reductions) tie them to a workspace or to each other.
 _FREE_GRIDS = ("Grid1D", "Grid2D", "Grid2DWithYZOverflow", "Grid3D")
 _BLOCK_CONSTRAINTS = ("tma_min_block_sizes", "min_xblock", "min_rblock", "strict_reduction_rblock")
-_FUSION_BY_TIMING = next(
-    name
-    for name in ("benchmark_template_fusion", "benchmark_epilogue_fusion")  # newest first
-    if name in config._config
-)
-_SETTINGS = {
-    "cpu_backend": "triton",
-    "compile_threads": 1,
-    _FUSION_BY_TIMING: False,
-}
+_FUSION_BY_TIMING = ("benchmark_template_fusion", "benchmark_epilogue_fusion")  # newest name first
 
 
 def large_blocks(numels: Mapping[str, int], fixed_elements: int = 1) -> dict[str, int]:
@@ -70,11 +61,9 @@ def _has_free_blocks(autotuner: Any) -> bool:
 def _resized(autotuner: Any, arguments: Mapping[str, Any]) -> Any:
     resized = copy.copy(autotuner.configs[0])
     prefixes = [p for p in autotuner.size_hints if f"{p.upper()}BLOCK" in resized.kwargs]
-    fixed_elements = 1
-    for size in re.findall(r"\bR\d_BLOCK: tl.constexpr = (\d+)", autotuner.fn.src):
-        fixed_elements *= int(size)
+    fixed = re.findall(r"\bR\d_BLOCK: tl.constexpr = (\d+)", autotuner.fn.src)
     numels = {prefix: int(arguments[f"{prefix}numel"]) for prefix in prefixes}
-    resized.kwargs = {**resized.kwargs, **large_blocks(numels, fixed_elements)}
+    resized.kwargs = {**resized.kwargs, **large_blocks(numels, math.prod(map(int, fixed)))}
     return resized
 
 
@@ -87,53 +76,41 @@ def _run(autotuner: Any, *args: Any, stream: Any = None, benchmark_run: bool = F
     kernel.interpret(args, launcher.config_as_data(chosen))
 
 
-def _first_template(select: _Function) -> _Function:
+def _first_template(select: Any, cache: Any, name: str, choices: Any, *args: Any, **kw: Any) -> Any:
     """Inductor times nothing when it has one choice."""
-    from torch._inductor.select_algorithm import TritonTemplateCaller
-
-    def call(cache: Any, name: str, choices: list[Any], *args: Any, **kwargs: Any) -> Any:
-        templates = [choice for choice in choices if isinstance(choice, TritonTemplateCaller)]
-        return select(cache, name, templates[:1] or choices, *args, **kwargs)
-
-    return call
+    templates = [choice for choice in choices if isinstance(choice, TritonTemplateCaller)]
+    return select(cache, name, templates[:1] or choices, *args, **kw)
 
 
-def _first_member(run: _Function) -> _Function:
-    def call(multi_kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        multi_kernel.picked_kernel = 0
-        return run(multi_kernel, *args, **kwargs)
-
-    return call
+def _first_member(run: Any, multi_kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    multi_kernel.picked_kernel = 0
+    return run(multi_kernel, *args, **kwargs)
 
 
-def _unless_donated(is_unspec_arg: _Function) -> _Function:
+def _unless_donated(is_unspec_arg: Any, graph: Any, name: str) -> bool:
     """Inductor passes a 0-d CPU input by value, even where the kernel writes its result there.
 
     Such a kernel does not compile. On a GPU a donated buffer is on the device, and so is a pointer.
     """
-    from torch._inductor.ir import DonatedBuffer
-
-    def call(graph: Any, name: str) -> bool:
-        donated = isinstance(graph.graph_inputs_original.get(name), DonatedBuffer)
-        return is_unspec_arg(graph, name) and not donated
-
-    return call
+    donated = isinstance(graph.graph_inputs_original.get(name), ir.DonatedBuffer)
+    return is_unspec_arg(graph, name) and not donated
 
 
+def _properties(device: Any = None) -> Any:
+    """Inductor splits reductions by the number of processors: this machine's cores, otherwise."""
+    return CpuDeviceProperties(triton_driver.PROCESSORS)
+
+
+_WORKER = "torch._dynamo.device_interface:CpuInterface.Worker"
+_SELECTOR = "torch._inductor.select_algorithm:AlgorithmSelectorCache"
 _PATCHES = PatchSet(
     [
-        # Inductor splits reductions by the number of processors: this machine's cores, otherwise.
-        Patch(
-            "torch._dynamo.device_interface:CpuInterface.Worker.get_device_properties",
-            lambda _: staticmethod(
-                lambda device=None: CpuDeviceProperties(triton_driver.PROCESSORS)
-            ),
-        ),
+        Patch(f"{_WORKER}.get_device_properties", lambda _: staticmethod(_properties)),
         Patch("torch.utils._triton:triton_hash_with_backend", lambda _: lambda: "INTERPRETER"),
         Patch("torch._inductor.runtime.triton_heuristics:CachingAutotuner.run", lambda _: _run),
-        Patch("torch._inductor.select_algorithm:AlgorithmSelectorCache.__call__", _first_template),
-        Patch("torch._inductor.codegen.multi_kernel:MultiKernelCall.run", _first_member),
-        Patch("torch._inductor.graph:GraphLowering.is_unspec_arg", _unless_donated),
+        Patch.around(f"{_SELECTOR}.__call__", _first_template),
+        Patch.around("torch._inductor.codegen.multi_kernel:MultiKernelCall.run", _first_member),
+        Patch.around("torch._inductor.graph:GraphLowering.is_unspec_arg", _unless_donated),
     ]
 )
 
@@ -146,6 +123,7 @@ def install() -> None:
     triton_driver.install()
     # Inductor reads this, and then loads kernels without compiling them.
     os.environ["TRITON_INTERPRET"] = "1"
-    for name, value in _SETTINGS.items():
+    by_timing = next(name for name in _FUSION_BY_TIMING if name in config._config)
+    for name, value in {"cpu_backend": "triton", "compile_threads": 1, by_timing: False}.items():
         config._config[name].default = value  # An assignment may hold for this thread alone.
         setattr(config, name, value)

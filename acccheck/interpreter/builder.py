@@ -2,7 +2,8 @@
 
 Triton's typing rules (its "semantic") call a builder for each operation. Ours works on numpy
 arrays, as that of Triton's own interpreter does, and corrects it. The commonest operations skip the
-typing rules, which cost ten times what numpy does on a small block.
+typing rules, which cost ten times what numpy does on a small block. `PATCHES` make Triton's
+tensors and types work with this builder.
 """
 
 from __future__ import annotations
@@ -22,8 +23,11 @@ from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter as stock
 
 from ..base.errors import OutOfBoundsError
+from ..base.patching import Patch
 from . import floats
 from .memory import LaunchMemory, tagged, untagged
+
+_Function = Callable[..., Any]
 
 # Any real sleep hands the GIL to the program that is being waited for.
 _SPIN_SECONDS = 1e-4
@@ -33,7 +37,7 @@ _MAY_OVERFLOW = (np.add, np.subtract, np.multiply, np.left_shift)
 _scalar_numpy_dtype = functools.cache(stock._get_np_dtype)
 
 
-def numpy_dtype(dtype: Any) -> np.dtype:
+def _numpy_dtype(dtype: Any) -> np.dtype:
     scalar = dtype.scalar
     return _scalar_numpy_dtype(tl.uint64 if scalar.is_ptr() else scalar)
 
@@ -73,17 +77,7 @@ def numbers(handle: Any) -> np.ndarray:
 def rounded(values: np.ndarray, dtype: Any, toward_zero: bool = False) -> Handle:
     if dtype.is_floating():
         return Handle(floats.encode(values, dtype.name, toward_zero), dtype)
-    return Handle(values.astype(numpy_dtype(dtype)), dtype)
-
-
-def through_torch(function: Callable[..., torch.Tensor]) -> Callable[[np.ndarray], np.ndarray]:
-    """A torch function on float64 arrays, unseen by the user's dispatch and function modes."""
-
-    def apply(values: np.ndarray) -> np.ndarray:
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            return function(torch.from_numpy(values.astype(np.float64))).numpy()
-
-    return apply
+    return Handle(values.astype(_numpy_dtype(dtype)), dtype)
 
 
 class Builder(stock.InterpreterBuilder):
@@ -93,23 +87,16 @@ class Builder(stock.InterpreterBuilder):
     one differs from compiled code, such as those on bfloat16.
     """
 
+    grid_idx = property(lambda _: program.index)
+    grid_dim = property(lambda _: program.grid)
+
     def __init__(self) -> None:
         super().__init__()
         # As Inductor compiles: device asserts are on, and integers wrap without a check.
+        float8 = tuple(floats.FLOAT8)
         self.options: Any = dataclasses.replace(
-            self.options,
-            debug=True,
-            sanitize_overflow=False,
-            supported_fp8_dtypes=floats.FLOAT8_NAMES,
+            self.options, debug=True, sanitize_overflow=False, supported_fp8_dtypes=float8
         )
-
-    @property
-    def grid_idx(self) -> tuple[int, int, int]:
-        return program.index
-
-    @property
-    def grid_dim(self) -> tuple[int, int, int]:
-        return program.grid
 
     def get_bf16(self, value: float) -> Handle:
         return rounded(np.array([value], np.float32), tl.bfloat16)
@@ -153,7 +140,7 @@ class Builder(stock.InterpreterBuilder):
         return rounded(floats.fma(numbers(a), numbers(b), numbers(c)), c.dtype.scalar)
 
     def create_erf(self, value: Any) -> Handle:
-        return rounded(through_torch(torch.erf)(value.data), value.dtype.scalar)
+        return self.unary_op(value, lambda x: floats.through_torch(torch.erf, x.astype(np.float64)))
 
     def create_dot(self, a: Any, b: Any, accumulator: Any, *precision: Any) -> Handle:
         total = numbers(accumulator)
@@ -162,7 +149,7 @@ class Builder(stock.InterpreterBuilder):
         return rounded(product + total, accumulator.dtype.scalar)
 
     def create_splat(self, block: Any, value: Any) -> Handle:
-        data = np.empty(block.shape, numpy_dtype(value.dtype))
+        data = np.empty(block.shape, _numpy_dtype(value.dtype))
         data[...] = value.data
         return Handle(data, value.dtype.scalar)
 
@@ -283,7 +270,7 @@ _common_shape = functools.cache(np.broadcast_shapes)
 _blank_tensors: dict[tuple[str, tuple[int, ...]], dict[str, Any]] = {}
 
 
-def quick_operation(op: Any, left: Any, right: Any) -> Any:
+def _quick_operation(op: Any, left: Any, right: Any) -> Any:
     """`op` as Triton's typing rules would apply it, or None if they are needed after all."""
     (a, a_rank, a_is_block), (b, b_rank, b_is_block) = _operand(left), _operand(right)
     if a is None or b is None or program.memory.is_huge:
@@ -345,3 +332,55 @@ def shape_of(value: Any) -> tuple[int, ...]:
 def plain(value: Any) -> Any:
     """A compile-time constant as the Python value it holds; anything else as it is."""
     return value.value if type(value) is tl.constexpr else value
+
+
+_QUICK_OPERATORS = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
+    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+    **{"eq": np.equal, "ne": np.not_equal, "and": np.bitwise_and, "or": np.bitwise_or},
+}
+
+
+def _operator(builtin: _Function) -> _Function:
+    """Python calls an operator without the `_semantic` that the compiler passes."""
+    name = builtin.__name__.strip("_")
+    op, order = _QUICK_OPERATORS.get(name.removeprefix("r")), -1 if name[0] == "r" else 1
+
+    @functools.wraps(builtin)
+    def operator(*args: Any, _semantic: Any = SEMANTIC, **kwargs: Any) -> Any:
+        result = _quick_operation(op, *args[::order]) if op and _semantic is SEMANTIC else None
+        return builtin(*args, **kwargs, _semantic=_semantic) if result is None else result
+
+    return operator
+
+
+def _remembering_shapes(initialize: _Function) -> _Function:
+    """Building a tensor's shape out of constants costs more than most operations on its data."""
+    known: dict[str, dict[str, Any]] = {}
+
+    def __init__(tensor: Any, handle: Any, type: Any) -> None:
+        if not isinstance(handle, stock.TensorHandle):
+            return initialize(tensor, handle, type)
+        if type.name not in known:
+            known[type.name] = vars(tl.tensor(None, type))
+        vars(tensor).update(known[type.name], handle=handle, type=type, dtype=type.scalar)
+
+    return __init__
+
+
+def _to_ir(original: _Function) -> _Function:
+    """The builder works on the language's own types, which know their signedness."""
+    return lambda dtype, builder: dtype if builder is BUILDER else original(dtype, builder)
+
+
+_CORE = "triton.language.core"
+_OPERATORS = [n for n, f in vars(tl.tensor).items() if n.startswith("__") and tl.core.is_builtin(f)]
+PATCHES = (
+    *(Patch(f"{_CORE}:tensor.{name}", _operator) for name in _OPERATORS),
+    Patch(f"{_CORE}:tensor.T", lambda _: property(lambda x: SEMANTIC.permute(x, (1, 0)))),
+    Patch(f"{_CORE}:tensor.__init__", _remembering_shapes),
+    Patch(f"{_CORE}:dtype.to_ir", _to_ir),
+    Patch(f"{_CORE}:block_type.to_ir", _to_ir),
+    Patch("triton.runtime.interpreter:_get_np_dtype", lambda _: _numpy_dtype),
+    Patch("triton.runtime.interpreter:interpreter_semantic", lambda _: SEMANTIC),
+)

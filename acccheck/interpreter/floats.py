@@ -6,78 +6,44 @@ go by Triton's names.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+import functools
+from collections.abc import Callable
 
 import numpy as np
+import torch
 
 _NATIVE = {"fp16": np.float16, "fp32": np.float32, "fp64": np.float64}
 # What NVIDIA's cvt instruction gives for any NaN.
 _BFLOAT16_NAN = 0x7FFF
 # Veltkamp's constant, which splits a float64 into two halves whose products are exact.
 _SPLITTER = 2.0**27 + 1
-
-
-@dataclass(frozen=True)
-class _Float8:
-    mantissa_bits: int
-    bias: int
-    largest_code: int
-    nan_code: int
-    infinity_code: int | None = None
-
-    @cached_property
-    def values(self) -> np.ndarray:
-        """The value of each of the 256 codes."""
-        exponent, mantissa = np.divmod(np.arange(128), 1 << self.mantissa_bits)
-        significand = mantissa / (1 << self.mantissa_bits) + (exponent > 0)
-        positive = np.ldexp(significand, np.maximum(exponent, 1) - self.bias)
-        positive[self.largest_code + 1 :] = np.nan
-        if self.infinity_code is not None:
-            positive[self.infinity_code] = np.inf
-        values = np.concatenate([positive, -positive]).astype(np.float32)
-        values[self.nan_code] = np.nan
-        return values
-
-    def encode(self, values: np.ndarray, toward_zero: bool) -> np.ndarray:
-        """Saturates, infinities included, as Triton's `cvt.rn.satfinite` does."""
-        finite = self.values[: self.largest_code + 1].astype(np.float64)
-        magnitude = np.abs(values.astype(np.float64))
-        if toward_zero:
-            codes = np.searchsorted(finite, magnitude, side="right") - 1
-        else:
-            midpoints = (finite[:-1] + finite[1:]) / 2
-            down = np.searchsorted(midpoints, magnitude, side="left")
-            up = np.searchsorted(midpoints, magnitude, side="right")
-            codes = np.where(down % 2 == 0, down, up)
-        codes = codes | (np.signbit(values) << 7)
-        # AMD's formats have their NaN where negative zero would be.
-        codes = np.where(codes == self.nan_code, 0, codes)
-        return np.where(np.isnan(values), self.nan_code, codes).astype(np.uint8)
-
-
-# The OCP 8-bit formats (torch's e4m3fn and e5m2), then AMD's (e4m3fnuz and e5m2fnuz).
-_FLOAT8 = {
-    "fp8e4nv": _Float8(3, bias=7, largest_code=0x7E, nan_code=0x7F),
-    "fp8e5": _Float8(2, bias=15, largest_code=0x7B, nan_code=0x7F, infinity_code=0x7C),
-    "fp8e4b8": _Float8(3, bias=8, largest_code=0x7F, nan_code=0x80),
-    "fp8e5b16": _Float8(2, bias=16, largest_code=0x7F, nan_code=0x80),
+# The OCP 8-bit formats, then AMD's.
+FLOAT8 = {
+    "fp8e4nv": torch.float8_e4m3fn,
+    "fp8e5": torch.float8_e5m2,
+    "fp8e4b8": torch.float8_e4m3fnuz,
+    "fp8e5b16": torch.float8_e5m2fnuz,
 }
-FLOAT8_NAMES = tuple(_FLOAT8)
-STORED_AS_BITS = frozenset({"bf16", *_FLOAT8})
+STORED_AS_BITS = frozenset({"bf16", *FLOAT8})
+
+
+def through_torch(function: Callable[..., torch.Tensor], values: np.ndarray) -> np.ndarray:
+    """Applies a torch function, unseen by the user's dispatch and function modes."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return function(torch.from_numpy(values)).numpy()
 
 
 def decode(data: np.ndarray, name: str) -> np.ndarray:
     """The numbers that stored data stands for, exactly."""
     if name == "bf16":
         return (data.astype(np.uint32) << 16).view(np.float32)
-    return _FLOAT8[name].values[data] if name in _FLOAT8 else data
+    return _float8_values(name)[data] if name in FLOAT8 else data
 
 
 def encode(values: np.ndarray, name: str, toward_zero: bool = False) -> np.ndarray:
     """Numbers as stored in a float format, rounded once: by default to nearest, ties to even."""
-    if name in _FLOAT8:
-        return _FLOAT8[name].encode(values, toward_zero)
+    if name in FLOAT8:
+        return _to_float8(values, _float8_values(name), toward_zero)
     if name == "bf16":
         return _to_bfloat16(values, toward_zero)
     rounded = values.astype(_NATIVE[name])
@@ -85,6 +51,28 @@ def encode(values: np.ndarray, name: str, toward_zero: bool = False) -> np.ndarr
         too_far = np.abs(rounded) > np.abs(values)
         return np.where(too_far, np.nextafter(rounded, np.zeros_like(rounded)), rounded)
     return rounded
+
+
+@functools.cache
+def _float8_values(name: str) -> np.ndarray:
+    """The value of each of the 256 codes."""
+    return through_torch(lambda x: x.view(FLOAT8[name]).float(), np.arange(256, dtype=np.uint8))
+
+
+def _to_float8(values: np.ndarray, table: np.ndarray, toward_zero: bool) -> np.ndarray:
+    """Saturates, infinities included, as Triton's `cvt.rn.satfinite` does, and torch does not."""
+    finite = table[:128][np.isfinite(table[:128])].astype(np.float64)
+    magnitude = np.abs(values.astype(np.float64))
+    if toward_zero:
+        codes = np.searchsorted(finite, magnitude, side="right") - 1
+    else:
+        midpoints = (finite[:-1] + finite[1:]) / 2
+        down = np.searchsorted(midpoints, magnitude, side="left")
+        codes = np.where(down % 2 == 0, down, np.searchsorted(midpoints, magnitude, side="right"))
+    codes = codes | (np.signbit(values) << 7)
+    # AMD's formats have their NaN where negative zero would be.
+    nan = 0x80 if np.isnan(table[0x80]) else 0x7F
+    return np.where(np.isnan(values), nan, np.where(codes == nan, 0, codes)).astype(np.uint8)
 
 
 def _to_bfloat16(values: np.ndarray, toward_zero: bool) -> np.ndarray:

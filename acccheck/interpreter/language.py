@@ -2,7 +2,8 @@
 
 The rewritten calls and operators go through the helpers below, which follow Triton's compiler.
 Triton's interpreter instead patches the whole language before each call, and leaves `not`, `and`
-and `or` with Python's meaning, which is wrong for blocks.
+and `or` with Python's meaning, which is wrong for blocks. The builtins whose meaning is not in
+the builder, such as loops and reductions, are replaced by the functions at the end.
 """
 
 from __future__ import annotations
@@ -12,16 +13,19 @@ import copy
 import functools
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import triton.language as tl
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from . import libdevice, reductions
-from .builder import SEMANTIC, numbers, plain
+from . import floats, libdevice
+from .builder import SEMANTIC, Handle, numbers, plain, shape_of, tensor
+
+_Function = Callable[..., Any]
 
 # Keeps the helpers apart from the kernel's own names.
 _PREFIX = "_interpreter_"
@@ -30,14 +34,6 @@ _PREFIX = "_interpreter_"
 def _call(helper: str, *args: ast.expr) -> ast.expr:
     name = ast.copy_location(ast.Name(_PREFIX + helper, ast.Load()), args[0])
     return ast.copy_location(ast.Call(name, list(args), []), args[0])
-
-
-def _plain(node: ast.expr) -> ast.expr:
-    return node if isinstance(node, ast.Constant) else _call("plain", node)
-
-
-def _parameters(names: list[str]) -> ast.arguments:
-    return ast.arguments([], [ast.arg(name) for name in names], None, [], [], None, [])
 
 
 class _Rewriter(ast.NodeTransformer):
@@ -66,7 +62,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BinOp(self, node: ast.BinOp | ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        node.left = _plain(node.left)
+        node.left = node.left if isinstance(node.left, ast.Constant) else _call("plain", node.left)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
@@ -92,7 +88,8 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         self.generic_visit(node)
-        thunks = [ast.copy_location(ast.Lambda(_parameters([]), x), x) for x in node.values]
+        nothing = ast.arguments([], [], None, [], [], None, [])
+        thunks = [ast.copy_location(ast.Lambda(nothing, x), x) for x in node.values]
         return _call("and" if isinstance(node.op, ast.And) else "or", *thunks)
 
 
@@ -112,9 +109,9 @@ def _definition(function: Any) -> ast.FunctionDef:
     return definition
 
 
-def rewrite(function: Any, helpers: Mapping[str, Callable[..., Any]]) -> Callable[..., Any]:
-    """`function`, calling `helpers` where Triton differs from Python. Tracebacks keep its lines."""
-    scope = {_PREFIX + name: helper for name, helper in helpers.items()}
+def _rewrite(function: Any) -> _Function:
+    """The function, calling helpers where Triton differs from Python. Tracebacks keep its lines."""
+    scope = {_PREFIX + name: helper for name, helper in _HELPERS.items()}
     cells = (cell.cell_contents for cell in function.__closure__ or ())
     scope.update(zip(function.__code__.co_freevars, cells, strict=True))
     definition = _Rewriter().visit(_definition(function))
@@ -129,15 +126,11 @@ def rewrite(function: Any, helpers: Mapping[str, Callable[..., Any]]) -> Callabl
     return rewritten
 
 
-_Function = Callable[..., Any]
-_JITTED = (InterpretedFunction, JITFunction)
-
-
 def interpreted(jitted: Any) -> _Function:
     """A `@triton.jit` function as one that Python can call on the interpreter's tensors."""
     attributes = vars(jitted.fn)
     if __name__ not in attributes:
-        body = rewrite(jitted.fn, _HELPERS)
+        body = _rewrite(jitted.fn)
 
         @functools.wraps(body)
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -151,7 +144,7 @@ def _callee(function: Any) -> Any:
     function = plain(function)
     if isinstance(function, FunctionType | type):
         return _replacement(function)
-    if isinstance(function, _JITTED):
+    if isinstance(function, (InterpretedFunction, JITFunction)):
         return interpreted(function)
     if isinstance(function, MethodType):
         return MethodType(_callee(function.__func__), function.__self__)
@@ -201,7 +194,7 @@ def _truth(value: Any) -> bool:
     if not isinstance(value, tl.tensor):
         return bool(value)
     if value.handle.data.size != 1:
-        raise reductions.BranchOnBlock(f"a block of type {value.type} is not a condition")
+        raise BranchOnBlock(f"a block of type {value.type} is not a condition")
     return bool(numbers(value.handle).item())
 
 
@@ -248,27 +241,115 @@ def _static_assert(cond: Any, msg: Any = "") -> None:
         raise StaticAssertError(f"tl.static_assert failed: {plain(msg)}")
 
 
-def _combining(operation: _Function) -> _Function:
-    def call(input: Any, axis: Any, combine_fn: Any, *args: Any, **kwargs: Any) -> Any:
-        return operation(input, axis, _callee(combine_fn), *args, **kwargs)
+# Reductions and scans are trees over whole arrays, with log2(n) calls of the combine function.
+# Triton's interpreter makes one call per element, from left to right, which is slow and rounds
+# worse than a GPU. Operands keep their order here, so a combine function need only be associative.
 
-    return call
+_Arrays = list[np.ndarray]
+
+# The combine functions of tl.sum, tl.max and their kin, which numpy applies directly.
+_UFUNCS = {
+    "triton.language.standard._sum_combine": np.add,
+    "triton.language.standard._prod_combine": np.multiply,
+    "triton.language.standard._elementwise_max": np.fmax,
+    "triton.language.standard._elementwise_min": np.fmin,
+}
 
 
+class BranchOnBlock(TypeError):
+    """A kernel used a tensor of several elements as a condition."""
+
+
+def _combiner(combine_fn: Any, inputs: tuple[Any, ...]) -> Callable[[_Arrays, _Arrays], _Arrays]:
+    function, dtypes = _callee(combine_fn), [x.dtype for x in inputs]
+    ufunc = _UFUNCS.get(f"{function.__module__}.{function.__name__}")
+    if ufunc and dtypes[0].name not in floats.STORED_AS_BITS and not dtypes[0].is_bool():
+        return lambda left, right: [ufunc(left[0], right[0])]
+
+    def call(operands: _Arrays, shape: tuple[int, ...]) -> _Arrays:
+        handles = map(Handle, operands, dtypes * 2)
+        results = _as_tuple(function(*(tensor(handle, shape) for handle in handles)))
+        return [
+            np.broadcast_to(SEMANTIC.cast(SEMANTIC.to_tensor(x), dtype).handle.data, shape or 1)
+            for x, dtype in zip(results, dtypes, strict=True)
+        ]
+
+    def combine(left: _Arrays, right: _Arrays) -> _Arrays:
+        operands = [array.reshape(-1) for array in left + right]
+        size = operands[0].size
+        try:
+            results = call(operands, (size,))
+        except BranchOnBlock:  # Legal here: on a GPU the function is given scalars.
+            each = [call([array[i : i + 1] for array in operands], ()) for i in range(size)]
+            results = [np.concatenate(column) for column in zip(*each, strict=True)]
+        return [result.reshape(left[0].shape) for result in results]
+
+    return combine
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return (value,) if isinstance(value, tl.tensor | int | float) else tuple(value)
+
+
+def _like(input: Any, arrays: _Arrays, shape: tuple[int, ...]) -> Any:
+    pairs = zip(arrays, _as_tuple(input), strict=True)
+    results = tuple(tensor(Handle(array, source.dtype), shape) for array, source in pairs)
+    return results[0] if isinstance(input, tl.tensor) else results
+
+
+def _reduce(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False) -> Any:
+    inputs, axis = _as_tuple(input), plain(axis)
+    shape = shape_of(inputs[0])
+    if axis is None:
+        arrays = [x.handle.data.reshape(-1) for x in inputs]
+        result_shape = (1,) * len(shape) if keep_dims else ()
+    else:
+        axis = range(len(shape))[axis]
+        arrays = [np.moveaxis(x.handle.data, axis, 0) for x in inputs]
+        result_shape = shape[:axis] + ((1,) if keep_dims else ()) + shape[axis + 1 :]
+    combine = _combiner(combine_fn, inputs)
+    while len(arrays[0]) > 1:  # A block's sizes are powers of two.
+        arrays = combine([a[0::2] for a in arrays], [a[1::2] for a in arrays])
+    return _like(input, arrays, result_shape)
+
+
+def _reduce_with_indices(input: Any, axis: Any, combine_fn: Any, keep_dims: Any = False) -> Any:
+    shape = shape_of(input)
+    indices = np.indices(shape, np.int32)[plain(axis)]
+    return _reduce((input, tensor(Handle(indices, tl.int32), shape)), axis, combine_fn, keep_dims)
+
+
+def _associative_scan(input: Any, axis: Any, combine_fn: Any, reverse: Any = False) -> Any:
+    """Sklansky's scan: in ever longer runs, the first half's total joins each of the second's."""
+    inputs, axis = _as_tuple(input), plain(axis)
+    order = slice(None, None, -1 if reverse else 1)
+    arrays = [np.moveaxis(x.handle.data, axis, 0)[order].copy() for x in inputs]
+    combine = _combiner(combine_fn, inputs)
+    length = len(arrays[0])
+    for level in range(length.bit_length() - 1):
+        half = 1 << level
+        runs = [array.reshape(length // (2 * half), 2, half, -1) for array in arrays]
+        totals = [np.broadcast_to(run[:, 0, -1:], run[:, 1].shape) for run in runs]
+        results = [result.copy() for result in combine(totals, [run[:, 1] for run in runs])]
+        for run, result in zip(runs, results, strict=True):
+            run[:, 1] = result
+    scanned = [np.moveaxis(array[order], 0, axis) for array in arrays]
+    return _like(input, scanned, shape_of(inputs[0]))
+
+
+_ALIGNMENT_HINTS = (tl.multiple_of, tl.max_contiguous, tl.max_constancy)
 _REPLACEMENTS: dict[Any, _Function] = {
     range: _range,
     tl.range: _range,
     tl.static_range: _static_range,
     tl.static_assert: _static_assert,
-    tl.reduce: _combining(reductions.reduce),
-    tl.core._reduce_with_indices: _combining(reductions.reduce_with_indices),
-    tl.associative_scan: _combining(reductions.associative_scan),
+    tl.reduce: _reduce,
+    tl.core._reduce_with_indices: _reduce_with_indices,
+    tl.associative_scan: _associative_scan,
     tl.inline_asm_elementwise: libdevice.inline_asm_elementwise,
     # Hints to the compiler.
     tl.condition: lambda arg1, disable_licm=False: arg1,
-    **dict.fromkeys(
-        (tl.multiple_of, tl.max_contiguous, tl.max_constancy), lambda input, values: input
-    ),
+    **dict.fromkeys(_ALIGNMENT_HINTS, lambda input, values: input),
 }
 _HELPERS: dict[str, _Function] = {
     "and": functools.partial(_logical, SEMANTIC.logical_and, False),

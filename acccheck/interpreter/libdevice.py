@@ -5,6 +5,7 @@ Results are computed in float64 and rounded once, so they are at least as accura
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 import triton.language as tl
 
 from . import floats
-from .builder import SEMANTIC, numbers, plain, rounded, shape_of, tensor, through_torch
+from .builder import SEMANTIC, numbers, plain, rounded, shape_of, tensor
 
 _Function = Callable[..., np.ndarray]
 
@@ -26,10 +27,6 @@ def _ilogb(x: np.ndarray) -> np.ndarray:
     return np.where((x == 0) | np.isnan(x), _INT32.min, exponent)
 
 
-def _ldexp(x: np.ndarray, exponent: np.ndarray) -> np.ndarray:
-    return np.ldexp(x, exponent.astype(np.int32))
-
-
 def _round_half_away(x: np.ndarray) -> np.ndarray:
     whole = np.trunc(x)
     return np.where(np.abs(x - whole) >= 0.5, whole + np.sign(x), whole)
@@ -39,66 +36,39 @@ _SAME_NAME_IN_NUMPY = (
     "abs cbrt ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan log log10 log1p"
     " log2 rint signbit sin sinh sqrt tan tanh trunc"
 )
+_INVERSES = "cos cosh sin sinh tan tan2 tanh"
+_FAST = "cos divide exp log log2 sin tanh"
 _IN_TORCH = {
+    **{name: getattr(torch.special, name) for name in ("erf", "erfc", "erfcx", "erfinv")},
+    **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
     "cyl_bessel_i0": torch.special.i0,
     "cyl_bessel_i1": torch.special.i1,
-    "erf": torch.erf,
-    "erfc": torch.erfc,
-    "erfcx": torch.special.erfcx,
-    "erfinv": torch.erfinv,
-    "j0": torch.special.bessel_j0,
-    "j1": torch.special.bessel_j1,
     "lgamma": torch.lgamma,
     "normcdf": torch.special.ndtr,
     "normcdfinv": torch.special.ndtri,
-    "y0": torch.special.bessel_y0,
-    "y1": torch.special.bessel_y1,
 }
 _IN_FLOAT64: dict[str, _Function] = {
     **{name: getattr(np, name) for name in _SAME_NAME_IN_NUMPY.split()},
-    **{name: through_torch(function) for name, function in _IN_TORCH.items()},
-    "acos": np.arccos,
-    "acosh": np.arccosh,
+    **{f"a{name}": getattr(np, f"arc{name}") for name in _INVERSES.split()},
+    **{f"fast_{name}f": getattr(np, name) for name in _FAST.split()},
+    **{name: functools.partial(floats.through_torch, f) for name, f in _IN_TORCH.items()},
+    **dict.fromkeys(("exp10", "fast_exp10f"), lambda x: np.power(10.0, x)),
+    **dict.fromkeys(("finitef", "isfinited"), np.isfinite),
+    **dict.fromkeys(("ldexp", "scalbn"), lambda x, power: np.ldexp(x, power.astype(np.int32))),
+    **dict.fromkeys(("llrint", "nearbyint"), np.rint),
+    **dict.fromkeys(("llround", "round"), _round_half_away),
+    **dict.fromkeys(("pow", "fast_powf"), np.power),
+    **dict.fromkeys(("rsqrt", "rsqrt_rn"), lambda x: 1 / np.sqrt(x)),
     "add_rn": np.add,
-    "asin": np.arcsin,
-    "asinh": np.arcsinh,
-    "atan": np.arctan,
-    "atan2": np.arctan2,
-    "atanh": np.arctanh,
     "div_rn": np.divide,
-    "exp10": lambda x: np.power(10.0, x),
-    "fast_cosf": np.cos,
-    "fast_dividef": np.divide,
-    "fast_exp10f": lambda x: np.power(10.0, x),
-    "fast_expf": np.exp,
-    "fast_log2f": np.log2,
-    "fast_logf": np.log,
-    "fast_powf": np.power,
-    "fast_sinf": np.sin,
-    "fast_tanhf": np.tanh,
-    "finitef": np.isfinite,
     "ilogb": _ilogb,
-    "isfinited": np.isfinite,
-    "ldexp": _ldexp,
-    "llrint": np.rint,
-    "llround": _round_half_away,
     "mul_rn": np.multiply,
-    "nearbyint": np.rint,
-    "pow": np.power,
     "rcp_rn": np.reciprocal,
-    "round": _round_half_away,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "rsqrt_rn": lambda x: 1 / np.sqrt(x),
     "saturatef": lambda x: np.fmin(np.fmax(x, 0), 1),
-    "scalbn": _ldexp,
     "sqrt_rn": np.sqrt,
     "sub_rn": np.subtract,
 }
-_IN_OWN_TYPE: dict[str, _Function] = {
-    "fma": floats.fma,
-    "fma_rn": floats.fma,
-    "nextafter": np.nextafter,
-}
+_IN_OWN_TYPE: dict[str, Any] = {"fma": floats.fma, "fma_rn": floats.fma, "nextafter": np.nextafter}
 # From triton.language.extra.cuda.libdevice. Every other result has the type of the operands.
 _RESULT_TYPES = {
     **dict.fromkeys(("finitef", "isfinited", "isinf", "isnan"), tl.int1),

@@ -23,18 +23,7 @@ from ..base import launch_watch
 from ..base.errors import OutOfBoundsError
 from ..base.launch_watch import InterpretedLaunch
 from ..base.patching import Patch, PatchSet
-from .builder import (
-    BUILDER,
-    SEMANTIC,
-    Handle,
-    ProgramAbandoned,
-    numpy_dtype,
-    plain,
-    program,
-    quick_operation,
-    rounded,
-    tensor,
-)
+from .builder import PATCHES, Handle, ProgramAbandoned, plain, program, rounded, tensor
 from .language import interpreted
 from .memory import Index, LaunchMemory
 
@@ -122,50 +111,6 @@ def _value(name: str, argument: Any, type_name: str | None, memory: LaunchMemory
     return tensor(rounded(np.array([number]), dtype), ())
 
 
-_Function = Callable[..., Any]
-
-
-_QUICK_OPERATORS = {
-    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
-    **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
-    **{"eq": np.equal, "ne": np.not_equal, "and": np.bitwise_and, "or": np.bitwise_or},
-}
-
-
-def _operator(builtin: _Function) -> _Function:
-    """Python calls an operator without the `_semantic` that the compiler passes."""
-    name = builtin.__name__.strip("_")
-    op, order = _QUICK_OPERATORS.get(name.removeprefix("r")), -1 if name[0] == "r" else 1
-
-    @functools.wraps(builtin)
-    def operator(*args: Any, _semantic: Any = SEMANTIC, **kwargs: Any) -> Any:
-        result = quick_operation(op, *args[::order]) if op and _semantic is SEMANTIC else None
-        return builtin(*args, **kwargs, _semantic=_semantic) if result is None else result
-
-    return operator
-
-
-def _remembering_shapes(initialize: _Function) -> _Function:
-    """Building a tensor's shape out of constants costs more than most operations on its data."""
-    known: dict[str, dict[str, Any]] = {}
-
-    def __init__(tensor: Any, handle: Any, type: Any) -> None:
-        if not isinstance(handle, stock.TensorHandle):
-            initialize(tensor, handle, type)
-        elif type.name in known:
-            vars(tensor).update(known[type.name], handle=handle, type=type, dtype=type.scalar)
-        else:
-            initialize(tensor, handle, type)
-            known[type.name] = {**vars(tensor), "handle": None}
-
-    return __init__
-
-
-def _to_ir(original: _Function) -> _Function:
-    """The builder works on the language's own types, which know their signedness."""
-    return lambda dtype, builder: dtype if builder is BUILDER else original(dtype, builder)
-
-
 def _run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
     """`kernel[grid](...)` under TRITON_INTERPRET=1."""
     if warmup:
@@ -180,7 +125,7 @@ def _run(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> Non
 
 
 @functools.cache
-def _declaration(function: _Function) -> tuple[inspect.Signature, dict[str, str]]:
+def _declaration(function: Any) -> tuple[inspect.Signature, dict[str, str]]:
     declared = {name: _normalize_ty(kind) for name, kind in function.__annotations__.items()}
     types = {name: kind for name, kind in declared.items() if kind in _DECLARABLE}
     return inspect.signature(function), types
@@ -194,23 +139,11 @@ def _call(kernel: Any, *args: Any, **kwargs: Any) -> Any:
 _DECLARABLE = {"constexpr", "fp16", "bf16", "fp32", "fp64"} | {
     f"{sign}{bits}" for sign in "iu" for bits in (1, 8, 16, 32, 64)
 }
-_CORE = "triton.language.core"
-_STOCK = "triton.runtime.interpreter"
 _PATCHES = PatchSet(
     [
-        *(
-            Patch(f"{_CORE}:tensor.{name}", _operator)
-            for name, member in vars(tl.tensor).items()
-            if name.startswith("__") and tl.core.is_builtin(member)
-        ),
-        Patch(f"{_CORE}:tensor.T", lambda _: property(lambda x: SEMANTIC.permute(x, (1, 0)))),
-        Patch(f"{_CORE}:tensor.__init__", _remembering_shapes),
-        Patch(f"{_CORE}:dtype.to_ir", _to_ir),
-        Patch(f"{_CORE}:block_type.to_ir", _to_ir),
-        Patch(f"{_STOCK}:_get_np_dtype", lambda _: numpy_dtype),
-        Patch(f"{_STOCK}:interpreter_semantic", lambda _: SEMANTIC),
-        Patch(f"{_STOCK}:InterpretedFunction.run", lambda _: _run),
-        Patch(f"{_STOCK}:InterpretedFunction.__call__", lambda _: _call),
+        *PATCHES,
+        Patch("triton.runtime.interpreter:InterpretedFunction.run", lambda _: _run),
+        Patch("triton.runtime.interpreter:InterpretedFunction.__call__", lambda _: _call),
     ]
 )
 

@@ -15,7 +15,7 @@ import torch
 
 from ..base.log import printable
 from ..reference import eager, memory, registry
-from . import Op, Slice, Unit
+from . import Slice, Unit
 
 
 def reference_source(part: Slice, *, comments: bool = False) -> str:
@@ -33,7 +33,8 @@ def reference_source(part: Slice, *, comments: bool = False) -> str:
             source = op.source
             body.append(f"# {printable(f'{op.source}: {op.code}')}")
         body.append(f"{op.name} = {op.call}")
-        if not comments and (dead := _dead_after(op, last_use, kept)):
+        dead = [name for name in op.uses if last_use[name] == op.name and name not in kept]
+        if dead and not comments:
             body.append(f"del {', '.join(dead)}")
     body.append(f"return {_tuple(part.outputs)}")
     return _function("reference", [*part.inputs, *part.symbols], body)
@@ -41,9 +42,9 @@ def reference_source(part: Slice, *, comments: bool = False) -> str:
 
 def sizes_source(unit: Unit) -> str:
     """`sizes(**arguments)` gives the symbols that the tensors' own shapes determine."""
-    body = [f"{symbol} = {recipe}" for symbol, recipe in unit.recipes]
-    body.append(f"return dict({', '.join(f'{symbol}={symbol}' for symbol, _ in unit.recipes)})")
-    solved = {symbol for symbol, _ in unit.recipes}
+    solved = dict(unit.recipes)
+    body = [f"{symbol} = {recipe}" for symbol, recipe in solved.items()]
+    body.append(f"return dict({', '.join(f'{symbol}={symbol}' for symbol in solved)})")
     names = [variable.name for variable in unit.variables if variable.name not in solved]
     return _function("sizes", [*names, "**_"], body)
 
@@ -68,20 +69,16 @@ def outputs_source(unit: Unit, results: Sequence[str]) -> str:
     """`outputs` reads what a launch has made, and `store` puts other values in its place."""
     names = list(dict.fromkeys([*results, *parameters(unit)]))
     outputs = _tuple([output.value for output in unit.outputs])
-    stores = [
-        line
-        for index, output in enumerate(unit.outputs)
-        for line in (f"value = values[{index}]", *output.store)
-    ]
-    return _function("outputs", [*names, "**_"], [f"return {outputs}"]) + _function(
-        "store", ["values", *names, "**_"], stores or ["pass"]
-    )
+    stores = []
+    for index, output in enumerate(unit.outputs):
+        stores += [f"value = values[{index}]", *output.store]
+    read = _function("outputs", [*names, "**_"], [f"return {outputs}"])
+    return read + _function("store", ["values", *names, "**_"], stores or ["pass"])
 
 
 def parameters(unit: Unit) -> list[str]:
     names = [variable.name for variable in unit.variables]
-    names += [symbol for symbol, _ in unit.recipes]
-    return list(dict.fromkeys([*names, *unit.slice.symbols]))
+    return list(dict.fromkeys([*names, *dict(unit.recipes), *unit.slice.symbols]))
 
 
 def namespace(device: str | torch.device) -> dict[str, Any]:
@@ -105,10 +102,6 @@ def define(source: str, names: dict[str, Any]) -> dict[str, Any]:
     scope = dict(names)
     exec(compile(source, "<acccheck>", "exec"), scope)
     return scope
-
-
-def _dead_after(op: Op, last_use: dict[str, str], kept: set[str]) -> list[str]:
-    return [name for name in op.uses if last_use[name] == op.name and name not in kept]
 
 
 def _function(name: str, names: Iterable[str], body: Iterable[str]) -> str:

@@ -23,7 +23,7 @@ from ...plan.slicing import names_in
 from ...reference import eager, registry
 from ...trace import ops, printer
 from .binding import Binder
-from .values import FxValue, Mutation, op_name
+from .values import FxValue, op_name
 
 
 def keep(match: Any) -> None:
@@ -169,11 +169,11 @@ def target_name(node: Node) -> str:
 def _function(target: Any) -> str:
     if replacement := eager.REPLACEMENTS.get(str(target)):
         return f"eager.{replacement}"
-    if isinstance(target, torch._ops.OpOverloadPacket):
+    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
+        return str(target)
+    if isinstance(target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return f"torch.ops.{target}"
-    if not isinstance(target, torch._ops.OpOverload):
-        raise Skip(Reason.NO_REFERENCE, getattr(target, "__name__", target))
-    return str(target) if target.namespace in ("aten", "prims") else f"torch.ops.{target}"
+    raise Skip(Reason.NO_REFERENCE, getattr(target, "__name__", target))
 
 
 # Their result depends on how the argument lies in memory, and on the memory around it.
@@ -187,7 +187,8 @@ class Formula:
     node: Node  # whose work this is
     text: str = ""  # with a slot for each of `needs`
     needs: list[FxValue] = field(default_factory=list)
-    by_address: list[FxValue] = field(default_factory=list)
+    by_address: list[FxValue] = field(default_factory=list)  # needs whose storage it may read
+    skip: SkipReason | None = None  # why the value cannot be computed again, if so
 
     def slot(self, value: FxValue) -> str:
         self.needs.append(value)
@@ -203,25 +204,17 @@ class Formulas:
     def __init__(self, binder: Binder, device: torch.device) -> None:
         self._history, self._opaque, self._graph = binder.history, binder.opaque, binder.graph
         self.printer = FxPrinter(binder.graph, device)
-        self._known: dict[FxValue, Formula | SkipReason] = {}
+        self._known: dict[FxValue, Formula] = {}
 
     def of(self, value: FxValue) -> Formula:
-        """Raises Skip for a value that cannot be computed again."""
         if value not in self._known:
+            formula = Formula(value.node)
             try:
-                self._known[value] = self._derive(value)
+                formula.text = self._derive(formula, value)
             except Skip as skip:
-                self._known[value] = skip.reason
-        if isinstance(known := self._known[value], SkipReason):
-            raise Skip(known)
-        return known
-
-    def needs(self, value: FxValue) -> list[FxValue] | None:
-        """None for a value that cannot be computed again."""
-        try:
-            return self.of(value).needs
-        except Skip:
-            return None
+                formula.skip = skip.reason
+            self._known[value] = formula
+        return self._known[value]
 
     def is_opaque(self, value: FxValue) -> bool:
         """Whether a library call makes the value, so that no generated kernel recomputes it."""
@@ -231,32 +224,37 @@ class Formulas:
         parent = node.args[0] if node.target is operator.getitem else node
         return parent in self._opaque and self._history.base(node) is None
 
-    def _derive(self, value: FxValue) -> Formula:
+    def _derive(self, formula: Formula, value: FxValue) -> str:
+        """Returns the formula's text, and fills in the rest of it on the way."""
         node: Any = value.node
-        formula = Formula(node)
+        by_address = op_name(node) in _BY_ADDRESS
         if (base := self._history.base(node)) is not None:
-            viewed, by_address = FxValue(base, value.epoch), op_name(node) in _BY_ADDRESS
+            viewed = FxValue(base, value.epoch)
             source = self._by_address(formula, viewed) if by_address else formula.slot(viewed)
-            formula.text = self.printer.call(node, lambda _: source)
-        elif value.epoch:
-            mutation = self._history.mutation(value)
-            formula.node = mutation.node
-            formula.text = self._mutated(formula, value, mutation)
-        elif node.op == "placeholder":
+            return self.printer.call(node, lambda _: source)
+        if value.epoch:
+            return self._mutated(formula, value)
+        if node.op == "placeholder":
             raise Skip(Reason.UNREACHABLE, node.name)
-        elif node.target is operator.getitem and _is_foreach(node.args[0]):
+        if node.target is operator.getitem and _is_foreach(node.args[0]):
             formula.node = node.args[0]
-            formula.text = f"{self._call(formula, _element(*node.args))}[0]"
-        elif op_name(node) in _BY_ADDRESS:
+            return f"{self._call(formula, _element(*node.args))}[0]"
+        if by_address:
             source = self._by_address(formula, self._history.first_argument(node))
-            formula.text = self._call(formula, (Verbatim(source), *node.args[1:]))
-        else:
-            formula.text = self._call(formula)
-        return formula
+            return self._call(formula, (Verbatim(source), *node.args[1:]))
+        return self._call(formula)
 
     def _call(self, formula: Formula, args: Any = None) -> str:
-        self._require_replayable(formula.node)
-        return self.printer.call(formula.node, self._refer(formula), args)
+        node = formula.node
+        op: Any = node.target
+        if isinstance(op, torch._ops.OpOverloadPacket):
+            op = getattr(op, op.overloads()[0])
+        if isinstance(op, torch._ops.OpOverload) and str(op) not in eager.REPLACEMENTS:
+            if ops.draws(op, node.args, node.kwargs):
+                raise Skip(Reason.SIDE_EFFECTS, f"{op} draws random numbers")
+            if node in self._opaque and ops.is_custom(op):
+                raise Skip(Reason.SIDE_EFFECTS, op)
+        return self.printer.call(node, self._refer(formula), args)
 
     def _refer(self, formula: Formula) -> Refer:
         return lambda node: formula.slot(self._history.seen_by(formula.node, node))
@@ -275,16 +273,19 @@ class Formulas:
         base = self._history.base(node := self._history.canonical(node))
         return self.printer.call(node, lambda _: self._views_over(root, base)) if base else root
 
-    def _mutated(self, formula: Formula, value: FxValue, mutation: Mutation) -> str:
-        node, root = mutation.node, value.node
-        whole = self._history.canonical(mutation.target) is root
-        if whole and node.target is torch.ops.aten.copy_.default:
-            return self._overwritten(formula, root)
-        target = self._views_over("it", mutation.target)
-        if isinstance(mutation.place, str):
-            change = f"{target}.copy_({self._user_kernel(formula)}[{mutation.place!r}])"
+    def _mutated(self, formula: Formula, value: FxValue) -> str:
+        formula.node, written, place = self._history.mutation(value)
+        root, spell = value.node, self.printer.literal
+        whole = self._history.canonical(written) is root
+        if whole and formula.node.target is torch.ops.aten.copy_.default:
+            # After a full copy the old value plays no part, and the kernel does not read it.
+            source, fake = spell(formula.node.args[1], self._refer(formula)), root.meta["val"]
+            return f"{source}.to({spell(fake.device)}, {fake.dtype}).expand({spell(fake.shape)})"
+        target = self._views_over("it", written)
+        if isinstance(place, str):
+            change = f"{target}.copy_({self._user_kernel(formula)}[{place!r}])"
         else:
-            change = self._written_call(formula, mutation.place, target)
+            change = self._written_call(formula, place, target)
         before = FxValue(root, value.epoch - 1)
         if root in self._addressed_inputs:
             formula.by_address.append(before)
@@ -299,13 +300,6 @@ class Formulas:
         nodes = (node for node in self._graph.module.graph.nodes if op_name(node) in _BY_ADDRESS)
         roots = (self._history.root(node.args[0]) for node in nodes)
         return {root for root in roots if root.op == "placeholder"}
-
-    def _overwritten(self, formula: Formula, root: Node) -> str:
-        """After a full copy the old value plays no part, and the kernel does not read it."""
-        node, fake = formula.node, root.meta["val"]
-        spell = self.printer.literal
-        source = spell(node.args[1], self._refer(formula))
-        return f"{source}.to({spell(fake.device)}, {fake.dtype}).expand({spell(list(fake.shape))})"
 
     def _written_call(self, formula: Formula, place: int | None, target: str) -> str:
         """The op, writing to `target`. It reads the old value even where that is the same node."""
@@ -330,17 +324,6 @@ class Formulas:
         arguments = self.printer.literal({**plain, **node.kwargs["kwargs"]}, self._refer(formula))
         return f"registry.user_kernel({name!r}, {self._history.places(node)}, **{arguments})"
 
-    def _require_replayable(self, node: Node) -> None:
-        target: Any = node.target
-        if isinstance(target, torch._ops.OpOverloadPacket):
-            target = getattr(target, target.overloads()[0])
-        if not isinstance(target, torch._ops.OpOverload) or str(target) in eager.REPLACEMENTS:
-            return
-        if ops.draws(target, node.args, node.kwargs):
-            raise Skip(Reason.SIDE_EFFECTS, f"{target} draws random numbers")
-        if node in self._opaque and ops.is_custom(target):
-            raise Skip(Reason.SIDE_EFFECTS, target)
-
     def _strides(self, node: Node) -> str:
         """The strides that a node has in eager.
 
@@ -349,7 +332,7 @@ class Formulas:
         pass rewrites it as a write to a dense `clone`.
         """
         noted = self._graph.user_visible_output_strides.get(node)
-        return self.printer.literal(list(noted or node.meta["val"].stride()))
+        return self.printer.literal(noted or node.meta["val"].stride())
 
 
 def _is_foreach(node: Any) -> bool:

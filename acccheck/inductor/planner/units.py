@@ -116,15 +116,17 @@ class Slicer:
 
     def is_recomputable(self, value: FxValue) -> bool:
         """Whether the unit reads all that it takes for a kernel to compute this value afresh."""
-        needs = None if self._formulas.is_opaque(value) else self._formulas.needs(value)
-        return needs is not None and all(map(self._follows_from_reads, needs))
+        if self._formulas.is_opaque(value) or (formula := self._formulas.of(value)).skip:
+            return False
+        return all(map(self._follows_from_reads, formula.needs))
 
     def _include(self, value: FxValue) -> Iterator[FxValue]:
         self.values.add(value)
         if not value.inlined and (binding := self._in_memory(value)):
             self.inputs[value] = binding
             return
-        formula = self._formulas.of(value._replace(inlined=False))
+        if (formula := self._formulas.of(value._replace(inlined=False))).skip:
+            raise Skip(formula.skip)
         is_view = self._binder.history.base(value.node) is not None
         needs = [
             need._replace(inlined=value.inlined if is_view else self._inlines(formula.node, need))
@@ -159,12 +161,13 @@ class Slicer:
         self._follows[value] = self._read(value) is not None
         if self._follows[value] or (self._formulas.is_opaque(value) and self._earlier(value)):
             return
-        needs = self._formulas.needs(value)
-        for need in needs or ():
+        if (formula := self._formulas.of(value)).skip:
+            return
+        for need in formula.needs:
             yield need
             if not self._follows[need]:
                 return
-        self._follows[value] = needs is not None
+        self._follows[value] = True
 
     def _read(self, value: FxValue) -> Binding | None:
         """Finds a value among those that the unit's launches read."""
