@@ -124,9 +124,9 @@ def _imported(name: str) -> None:
             if not (settings := Settings.from_environment(os.environ)).active:
                 return
             if name == _CONFIG:
-                from .inductor.cache_mark import mark_process
+                from .inductor.caches import mark_process
 
-                mark_process(compiles_afresh=settings.mode != "off" and bool(settings.stages))
+                mark_process(compiles_afresh=settings.compares_graphs)
             elif _COMPILER not in sys.modules:
                 _watch_door(f"{name}:{_SIDE_DOORS[name]}")
 

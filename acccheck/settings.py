@@ -115,6 +115,11 @@ class Settings:
     max_pause: float | None = None  # None follows the job: see `Session.diagnosing`
 
     @property
+    def compares_graphs(self) -> bool:
+        """Whether the whole-graph check is on, or under ACCCHECK=dump its recording."""
+        return self.mode != "off" and bool(self.stages)
+
+    @property
     def active(self) -> bool:
         """Whether compiled graphs need a plan: a fallback does, even with checking off."""
         return self.mode != "off" or self.fallback != Fallback()

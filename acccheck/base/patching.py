@@ -28,9 +28,13 @@ class Patch:
     optional: bool = False
 
     @classmethod
-    def around(cls, target: str, hook: Callable[..., Any]) -> Patch:
+    def around(cls, target: str, hook: Callable[..., Any], *, optional: bool = False) -> Patch:
         """Replaces a function or method by one that calls `hook(original, *args, **kwargs)`."""
-        return cls(target, lambda old: functools.wraps(old)(lambda *a, **k: hook(old, *a, **k)))
+
+        def wrap(original: Any) -> Any:
+            return functools.wraps(original)(lambda *a, **k: hook(original, *a, **k))
+
+        return cls(target, wrap, optional)
 
     def locate(self) -> tuple[Any, str] | None:
         module, _, path = self.target.partition(":")

@@ -30,14 +30,17 @@ from ..session.state import PassContext, Session
 from ..trace.graph_trace import GRADIENT, INPUT, labelled
 from ..trace.subclasses import flattened, is_wrapper
 
+Values = Mapping[str, Any]  # a call's inputs by name, or its outputs and inputs by label
+
 
 class InputHistories:
-    """Where the gradient of each input goes. A write to an input changes that, so it is made first.
+    """Notes where autograd will send the gradient of each input of a call.
 
-    It runs no op, so the program's dispatch modes see nothing of it.
+    A write to an input changes that, so this is made before the call. It runs no op, so the
+    program's dispatch modes see nothing of it.
     """
 
-    def __init__(self, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, inputs: Values) -> None:
         self._first_number = torch.autograd._get_sequence_nr()
         self._names: list[str] = []
         self._by_edge: dict[Any, str] = {}
@@ -48,30 +51,23 @@ class InputHistories:
                     self._names.append(name)
                     self._by_edge[(maker, value.output_nr) if maker else id(value)] = name
 
-    def node_of(self, values: Mapping[str, Any]) -> BackwardNode | None:
-        """The node of the call whose labelled values these are, if it has a backward pass."""
+    def node_of(self, values: Values) -> tuple[Any, BackwardNode | None]:
+        """The autograd node of the call whose labelled values these are, and its description."""
         with torch._C.DisableTorchFunction():
             ends = list(self._ends(values))
         if not ends:
-            return None
+            return None, None
         node = ends[0][0]
         arrivals = {slot: (label, form) for own, slot, label, form in reversed(ends) if own is node}
-        edges = (edge for edge in node.next_functions if edge[0] is not None)
-        names = [self._by_edge.get(id(e[0].variable) if _is_leaf(e[0]) else e) for e in edges]
+        names = [self._by_edge.get(_key_of(edge)) for edge in _edges(node)]
         wanted = (at for at, needs in enumerate(node.needs_input_grad) if needs)
-        departures = {
-            name: (at, edge)
-            for edge, (at, name) in enumerate(zip(wanted, names, strict=True))
-            if name
-        }
+        departures, named = dict(zip(wanted, names, strict=True)), set(names)
         # AOTAutograd cuts off an input that it believes to have no gradient, which eager may deny.
-        cut_off = [name for name in self._names if name not in departures] if all(names) else []
-        is_clear = len(self._by_edge) == len(self._names) and bool(departures)
-        return BackwardNode(
-            weakref.ref(node), node._forward_cls, arrivals, departures, cut_off, is_clear
-        )
+        cut_off = [name for name in self._names if name not in named] if all(names) else []
+        is_clear = len(self._by_edge) == len(self._names) and any(names)
+        return node, BackwardNode(node._forward_cls, arrivals, departures, cut_off, is_clear)
 
-    def _ends(self, values: Mapping[str, Any]) -> Iterator[tuple[Any, int, str, dict[str, Any]]]:
+    def _ends(self, values: Values) -> Iterator[tuple[Any, int, str, dict[str, Any]]]:
         """The compiled function's node, and which of its outputs each label is."""
         for label, value in values.items():
             if not isinstance(value, Tensor) or (maker := value.grad_fn) is None:
@@ -96,18 +92,26 @@ def _is_compiled(node: Any) -> bool:
     return type(node).__name__ == "CompiledFunctionBackward"
 
 
-def _is_leaf(node: Any) -> bool:
-    return isinstance(node, torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+def _edges(node: Any) -> list[tuple[Any, int]]:
+    return [edge for edge in node.next_functions if edge[0] is not None]
+
+
+def _key_of(edge: tuple[Any, int]) -> Any:
+    """An edge to a leaf goes by the tensor, which has no node to be known by before the call."""
+    is_leaf = isinstance(edge[0], torch._C._functions.AccumulateGrad)  # type: ignore[attr-defined]
+    return id(edge[0].variable) if is_leaf else edge
 
 
 @dataclass(frozen=True)
 class BackwardNode:
-    """The autograd node of one compiled call, and what its tangents and gradients belong to."""
+    """Says what the tangents and the gradients of one compiled call's autograd node belong to.
 
-    node: Callable[[], Any]  # a weak reference, since the node comes to hold this object
+    The node comes to hold this object, so this holds no reference to the node.
+    """
+
     function: Any  # AOTAutograd's `CompiledFunction`
     arrivals: dict[int, tuple[str, dict[str, Any]]]  # by tangent: its label, and its shape and type
-    departures: dict[str, tuple[int, int]]  # by input: its place among the gradients, and the edges
+    departures: dict[int, str | None]  # for each edge, by its place among the gradients: the input
     cut_off: list[str]  # the inputs that require a gradient and get none
     is_clear: bool  # whether each gradient belongs to one input
 
@@ -132,8 +136,8 @@ def route_backward(node: Any, around: Callable[..., Any]) -> None:
 class BackwardPass:
     """One backward pass of a compiled call: its tangents until it runs, and then its gradients."""
 
-    def __init__(self, node: BackwardNode, args: Sequence[Any]) -> None:
-        self._node = node
+    def __init__(self, node: BackwardNode, real: Any, args: Sequence[Any]) -> None:
+        self._node, self._real = node, real
         self._tangents = list(args[0] if args and isinstance(args[0], list) else args)
         self.returned: Any = ()
         # Whether the program may run it again, as after `retain_graph=True`.
@@ -169,23 +173,18 @@ class BackwardPass:
     def gradients(self) -> dict[str, Tensor | None]:
         """By the label of the input's gradient, with the shape and type that autograd gives it."""
         returned = self.returned if isinstance(self.returned, (tuple, list)) else [self.returned]
-        edges = [edge for edge in self._node.node().next_functions if edge[0] is not None]
+        pairs = zip(self._node.departures.items(), _edges(self._real), strict=True)
         with unobserved():
-            found = {
-                name: _conformed(returned[at], *edges[edge])
-                for name, (at, edge) in self._node.departures.items()
-            }
+            found = {name: _conformed(returned[at], *edge) for (at, name), edge in pairs if name}
         found |= dict.fromkeys(self._node.cut_off)
         return {GRADIENT + name: gradient for name, gradient in found.items()}
 
 
 def _conformed(gradient: Tensor | None, receiver: Any, slot: int) -> Tensor | None:
-    if gradient is None or type(gradient) is not Tensor or gradient.layout != torch.strided:
+    if type(gradient) is not Tensor or gradient.layout != torch.strided:
         return gradient
     wanted = receiver._input_metadata[slot]
-    if gradient.shape != tuple(wanted.shape):
-        gradient = gradient.sum_to_size(wanted.shape)
-    return gradient.to(wanted.dtype)
+    return gradient.sum_to_size(wanted.shape).to(wanted.dtype)
 
 
 class CallListener:
@@ -202,12 +201,10 @@ class CallListener:
     # If none does, a list of inputs is not unpacked. Compiled autograd frees the items as it goes.
     needs_inputs = True
 
-    def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
+    def before(self, inputs: Values, context: PassContext) -> None:
         """The inputs are by name, and as the caller gave them."""
 
-    def after(
-        self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
-    ) -> None:
+    def after(self, values: Values, context: PassContext, node: BackwardNode | None) -> None:
         """The values are the outputs and the inputs by label. The node runs the backward."""
 
     def before_backward(self, backward: BackwardPass, context: PassContext) -> None:
@@ -223,43 +220,83 @@ class CallListener:
         """One of the steps has raised."""
 
 
-def run_beside(
-    session: Session,
-    graph: GraphCopy,
-    compiled: Callable[..., Any],
-    args: Sequence[Any],
-    listeners: Sequence[CallListener],
-) -> Any:
-    """Returns `compiled(*args)`. The only exception that it may add is AccuracyError."""
-    outer = session.context()
-    # A twin's call also writes to the logs that `Twin` has given it.
-    context = PassContext(is_twin=True, logs=[*outer.logs]) if outer.is_twin else PassContext()
-    if not listeners:
-        with session.entering(context):
-            return compiled(*args)
-    context.started = time.perf_counter()
-    inputs: dict[str, Any] = {}
-    histories = None
-    try:
-        if not graph.lists or any(listener.needs_inputs for listener in listeners):
-            inputs = graph.bind(args)
-        histories = InputHistories(inputs) if torch.is_grad_enabled() else None
-    except Exception as error:
-        _skip_all(listeners, error)
-        listeners = ()
-    _tell(listeners, lambda listener: listener.before(inputs, context))
-    result = _run(session, context, listeners, compiled, args)
-    try:
-        values = labelled(result, inputs)
-        node = histories.node_of(values) if histories else None
-        if node is not None:
-            route_backward(node.node(), functools.partial(_run_backward, session, listeners, node))
-    except Exception as error:
-        _skip_all(listeners, error)
-    else:
-        _tell(listeners, lambda listener: listener.after(values, context, node))
-    _end(session, context, listeners)
-    return result
+@dataclass
+class CallWatch:
+    """Runs the passes of one call of a compiled graph, and tells its listeners of each step."""
+
+    session: Session
+    listeners: Sequence[CallListener]
+
+    def forward(self, graph: GraphCopy, compiled: Callable[..., Any], args: Sequence[Any]) -> Any:
+        """Returns `compiled(*args)`. The only exception that it may add is AccuracyError."""
+        outer = self.session.context()
+        # A twin's call also writes to the logs that `Twin` has given it.
+        context = PassContext(is_twin=True, logs=[*outer.logs]) if outer.is_twin else PassContext()
+        if not self.listeners:
+            with self.session.entering(context):
+                return compiled(*args)
+        context.started, inputs, histories = time.perf_counter(), {}, None
+        try:
+            if not graph.lists or any(listener.needs_inputs for listener in self.listeners):
+                inputs = graph.bind(args)
+            histories = InputHistories(inputs) if torch.is_grad_enabled() else None
+        except Exception as error:
+            _skip_all(self.listeners, error)
+            self.listeners = ()
+        self._tell(lambda listener: listener.before(inputs, context))
+        result = self._run(context, compiled, *args)
+        try:
+            values = labelled(result, inputs)
+            real, node = histories.node_of(values) if histories else (None, None)
+            if node:
+                route_backward(real, functools.partial(self._backward, node))
+        except Exception as error:
+            _skip_all(self.listeners, error)
+        else:
+            self._tell(lambda listener: listener.after(values, context, node))
+        self._end(context)
+        return result
+
+    @torch.compiler.disable
+    def _backward(self, node: BackwardNode, method: Any, reference: Any, *args: Any) -> Any:
+        session, backward, started = self.session, None, time.perf_counter()
+        try:
+            if not (session.is_closed or is_capturing()):
+                backward = BackwardPass(node, reference(), args)
+        except Exception as error:
+            _skip_all(self.listeners, error)
+        if backward is None:
+            return method(reference(), *args)
+        context = PassContext(is_backward=True, is_twin=session.context().is_twin, started=started)
+        self._tell(lambda listener: listener.before_backward(backward, context))
+        backward.release_tangents()
+        backward.returned = self._run(context, method, reference(), *args)
+        self._tell(lambda listener: listener.after_backward(backward, context))
+        self._end(context)
+        return backward.returned
+
+    def _run(self, context: PassContext, function: Callable[..., Any], *args: Any) -> Any:
+        entered = time.perf_counter()
+        try:
+            with self.session.entering(context):
+                result = function(*args)
+        except Exception:
+            context.own_time = time.perf_counter() - entered
+            self._tell(lambda listener: listener.end(context, has_raised=True))
+            raise
+        context.own_time = time.perf_counter() - entered
+        return result
+
+    def _end(self, context: PassContext) -> None:
+        self._tell(lambda listener: listener.end(context, has_raised=False))
+        self.session.raise_pending()
+
+    def _tell(self, step: Callable[[CallListener], None]) -> None:
+        for listener in self.listeners:
+            try:
+                step(listener)
+            except Exception as error:
+                _skip_all([listener], error)
 
 
 def has_own_generators(result: Any) -> bool:
@@ -284,64 +321,6 @@ def may_listen() -> bool:
     hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
     is_repeat = hooks and getattr(hooks[0], "__qualname__", "").startswith("_recomputation_hook.")
     return not (is_repeat or is_capturing())
-
-
-@torch.compiler.disable
-def _run_backward(
-    session: Session,
-    listeners: Sequence[CallListener],
-    node: BackwardNode,
-    method: Callable[..., Any],
-    reference: Callable[[], Any],
-    *args: Any,
-) -> Any:
-    apply = functools.partial(method, reference())
-    backward, started = None, time.perf_counter()
-    try:
-        backward = None if session.is_closed or is_capturing() else BackwardPass(node, args)
-    except Exception as error:
-        _skip_all(listeners, error)
-    if backward is None:
-        return apply(*args)
-    context = PassContext(is_backward=True, is_twin=session.context().is_twin, started=started)
-    _tell(listeners, lambda listener: listener.before_backward(backward, context))
-    backward.release_tangents()
-    backward.returned = _run(session, context, listeners, apply, args)
-    _tell(listeners, lambda listener: listener.after_backward(backward, context))
-    _end(session, context, listeners)
-    return backward.returned
-
-
-def _run(
-    session: Session,
-    context: PassContext,
-    listeners: Sequence[CallListener],
-    function: Callable[..., Any],
-    args: Sequence[Any],
-) -> Any:
-    entered = time.perf_counter()
-    try:
-        with session.entering(context):
-            result = function(*args)
-    except Exception:
-        context.own_time = time.perf_counter() - entered
-        _tell(listeners, lambda listener: listener.end(context, has_raised=True))
-        raise
-    context.own_time = time.perf_counter() - entered
-    return result
-
-
-def _end(session: Session, context: PassContext, listeners: Sequence[CallListener]) -> None:
-    _tell(listeners, lambda listener: listener.end(context, has_raised=False))
-    session.raise_pending()
-
-
-def _tell(listeners: Sequence[CallListener], step: Callable[[CallListener], None]) -> None:
-    for listener in listeners:
-        try:
-            step(listener)
-        except Exception as error:
-            _skip_all([listener], error)
 
 
 def _skip_all(listeners: Sequence[CallListener], error: Exception) -> None:

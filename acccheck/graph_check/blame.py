@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import dataclasses
+import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,7 @@ from ..base.errors import ignoring
 from ..base.guard import swallowed
 from ..base.skips import OUT_OF_TIME, Reason, Skip
 from ..graphs.stage import REBUILT, Build, Rewrite, Setting, Stage
-from ..inductor import post_grad, stale_cache
+from ..inductor import post_grad
 from ..report.records import FailureKind
 from ..trace.dataflow import View, segment_trace
 from ..trace.graph_recorder import Run
@@ -26,7 +27,7 @@ from .anchors.following import StageRun
 from .comparing import PassComparison
 from .values.pairing import paired_results
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports Inductor's compiler, whose import runs our hooks
     from ..inductor.stage_compiler import StageCompiler
 
 # Two ways to compute one value differ by less than this many units of its dtype, as a norm.
@@ -47,24 +48,24 @@ _AUTOCAST = Rewrite(
 NO_CACHES = Setting("TORCHINDUCTOR_FORCE_DISABLE_CACHES=1")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Blame:
     """What is at fault for a call that differs from eager. `failure.py` puts it into words."""
 
     stage: Stage | None  # None if the stages could not be rebuilt
     culprit: Rewrite | None = None
     step: TraceStep | None = None  # the first that differs
-    error: str | None = None  # what the guilty graph raised, or why there is no stage
     before: Trace | None = None
     after: Trace | None = None  # None for generated code, which has no trace
+    error: str | None = None  # what the guilty graph raised, or why there is no stage
     traces: dict[Stage, Trace] = field(default_factory=dict)  # of every stage that was rebuilt
     # Of an anchored comparison: the stretch of eager that `before` and `after` stand beside.
     excerpt: Excerpt | None = None
     kind: FailureKind = FailureKind.GRAPH
-    detail: str = ""  # how a cached graph differs from a fresh one, or when a package went wrong
+    note: str = ""  # for any other kind: a sentence on the cause, for the log
     is_rounding: bool = False  # for a NaN that eager lacks: whether a legal rounding made it
     is_wide: bool = False  # whether the difference shows only with both graphs in float32
-    workaround: str | None = None  # a setting that was tried, and repaired the call
+    workaround: Setting | None = None  # one that was tried, and repaired the call
 
     @classmethod
     def unsearched(cls, stage: Stage | None, found: Comparison, eager: Run, **fields: Any) -> Blame:
@@ -77,7 +78,7 @@ class _OutOfTime(Exception):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass
 class _StageTrial:
     """One stage, with some of its rewrites, run on the call and compared with eager."""
 
@@ -92,7 +93,12 @@ class _StageTrial:
     followed: StageRun | None = None
     pairs: dict[str, Any] = field(default_factory=dict)  # from eager's names to the stage's
 
+    @property
+    def is_right(self) -> bool:
+        return self.is_whole and not self.wrong
 
+
+@dataclass
 class PassBisector:
     """Finds what is to blame for one mismatch, where `found` tells how `actual` differs from eager.
 
@@ -101,209 +107,192 @@ class PassBisector:
     the graph is copied between them.
     """
 
-    def __init__(
-        self,
-        compiler: StageCompiler,
-        comparison: PassComparison,
-        actual: GraphOutputs,
-        found: Comparison,
-        compiled: Any = None,
-        has_time: Callable[[], bool] = lambda: True,
-    ) -> None:
-        """`compiled` is Inductor's object for the wrapper that ran, if there was one."""
-        self._compiled, self._has_time = compiled, has_time
-        self._compiler, self._comparison = compiler, comparison
-        self._call, self._eager = comparison.call, comparison.eager
-        self._actual, self._found = actual, found
-        self._ignored = _MINOR - {difference.kind for difference in found.differences}
-        self._trouble: str | None = None
+    compiler: StageCompiler
+    comparison: PassComparison
+    actual: GraphOutputs
+    found: Comparison
+    compiled: Any = None  # Inductor's object for the wrapper that ran, if there was one
+    has_time: Callable[[], bool] = lambda: True
+
+    def __post_init__(self) -> None:
+        self._call, self._eager = self.comparison.call, self.comparison.eager
+        self._ignored = _MINOR - {difference.kind for difference in self.found.differences}
+        self._trouble: str | None = None  # why the latest stage could not be rebuilt
 
     def blame(self, *, kernel_failed: bool = False) -> Blame | None:
         """None if the mismatch is only the compiler's other way of rounding.
 
         If a kernel has failed, all that is left to ask is whether the graph was wrong as well.
         """
-        # This one tells a bug from rounding, so it is made however late it is.
-        last = self._build_and_try(Stage.POST_GRAD)
-        if self._comparison.is_wide and not (last and last.differences):
+        last, is_wide = self._probe(Stage.POST_GRAD), self.comparison.is_wide
+        if is_wide and not (last and last.differences):
             return None
         if kernel_failed and not (last and last.wrong):
             return Blame(Stage.CODE)
-        if last and not last.wrong and last.is_whole and self._is_rounding(last):
+        if last and last.is_right and self._is_rounding(last):
             return None
         try:
-            return self._search(last)
+            blame = self._search(last)
         except _OutOfTime:
-            if self._comparison.is_wide:  # only its culprit could tell it from rounding
+            if is_wide:  # only its culprit could tell it from rounding
                 raise Skip(Reason.UNDECIDED, OUT_OF_TIME) from None
-            stage = Stage.CODE if last and last.is_whole and not last.wrong else None
-            error = None if stage else OUT_OF_TIME
-            return Blame.unsearched(stage, self._found, self._eager, error=error)
+            stage, error = (Stage.CODE, None) if last and last.is_right else (None, OUT_OF_TIME)
+            return Blame.unsearched(stage, self.found, self._eager, error=error)
+        blame.is_wide = is_wide
+        # Decompositions and constant folding may round a constant, which float32 then shows.
+        may_round = blame.stage is Stage.AOT or (blame.culprit and blame.culprit.folds_constants)
+        return None if is_wide and (may_round or blame.stage is None or blame.error) else blame
 
-    def workaround(self, blame: Blame) -> str | None:
+    def workaround(self, blame: Blame) -> Setting | None:
         """The narrowest of the culprit's settings that repairs this call, if there is time."""
-        switches = blame.culprit.switches if blame.culprit and not self._found.rejection else ()
-        return next((s.text for s in switches if self._has_time() and self._repairs(s)), None)
+        switches = blame.culprit.switches if blame.culprit and not self.found.rejection else ()
+        return next((s for s in switches if self.has_time() and self._repairs(s)), None)
 
     def _repairs(self, setting: Setting) -> bool:
         """Whether the post-grad graph is then right, and compiles to code that agrees with it.
 
         That code is not run if the comparison needs anchors, which only a checked wrapper logs.
         """
-        compiler, call, labels = self._compiler, self._call, self._comparison.scope.labels
+        compiler, call, labels = self.compiler, self._call, self.comparison.scope.labels
         with ignoring(Exception):  # a setting may well break the compilation
             build = compiler.build(call, Stage.POST_GRAD, setting=setting)
-            if (probe := self._tried(build, build.function, labels)).wrong or not probe.is_whole:
+            if not (trial := self._tried(build, build.function, labels)).is_right:
                 return False
             code = compiler.build(call, Stage.CODE, setting=setting)
-            if self._comparison.is_anchored:  # only that code shows which outputs are one object
+            if self.comparison.is_anchored:  # only that code shows which outputs are one object
                 return DifferenceKind.IDENTITY in self._ignored
             actual = GraphOutputs.of(compiler.run_generated(code, call))
-            left = self._compare(probe.run, actual, labels)
+            left = self._compare(trial.run, actual, labels)
             return not (left.undecided or _without(self._ignored, left.differences))
         return False
 
-    def _search(self, last: _StageTrial | None) -> Blame | None:
-        probes = self._stages(last)
-        if last and not (last.wrong or last.is_whole):
-            blame = Blame(None, error="some of their values cannot be compared")
-        elif last and not last.wrong:
+    def _search(self, last: _StageTrial | None) -> Blame:
+        trials = self._stages(last)
+        if last and last.is_right:
             blame = self._generated_code(last)
-        elif (stage := _first_wrong(probes)) is not None:
-            earlier = [probe for own, probe in probes.items() if own.position < stage.position]
-            blame = self._narrow(stage, probes[stage], earlier[-1] if earlier else None)
+        elif last and not last.wrong:
+            blame = Blame(None, error="some of their values cannot be compared")
+        elif (stage := _first_wrong(trials)) is not None:
+            earlier = [trial for own, trial in trials.items() if own.position < stage.position]
+            blame = self._narrow(stage, trials[stage], earlier[-1] if earlier else None)
         else:
             blame = Blame(None, error=self._trouble, before=self._eager.trace)
-        if self._comparison.is_wide and not _is_beyond_rounding(blame):
-            return None
-        blame = dataclasses.replace(blame, is_wide=self._comparison.is_wide)
-        if blame.after is None and self._found.excerpts:
-            return dataclasses.replace(blame, excerpt=self._found.excerpts[0], before=None)
-        traces = {} if blame.excerpt else {s: probe.run.trace for s, probe in probes.items()}
-        return dataclasses.replace(blame, traces=traces)
+        if blame.after is None and self.found.excerpts:
+            blame.excerpt, blame.before = self.found.excerpts[0], None
+        if not blame.excerpt:
+            blame.traces = {stage: trial.run.trace for stage, trial in trials.items()}
+        return blame
 
     def _stages(self, last: _StageTrial | None) -> dict[Stage, _StageTrial]:
         """All stages of a small graph, for its dump. Of a large one, as few as will do."""
-        probes = {Stage.POST_GRAD: last}
+        trials = {Stage.POST_GRAD: last}
         for stage in reversed(REBUILT[:-1]):
-            if self._comparison.is_anchored and any(p and not p.wrong for p in probes.values()):
+            if self.comparison.is_anchored and any(t and not t.wrong for t in trials.values()):
                 break
-            if stage is Stage.PARTITIONER and last and last.build.up_to:
-                probes[stage] = self._probe(Stage.POST_GRAD, 0, last.build)
-            else:
-                probes[stage] = self._probe(stage)
-        return {stage: probe for stage in REBUILT if (probe := probes.get(stage))}
+            # The partitioner's graphs are those from which the post-grad passes started.
+            whole = last.build if last and stage is Stage.PARTITIONER else None
+            trials[stage] = self._probe(Stage.POST_GRAD, 0, whole) if whole else self._probe(stage)
+        return {stage: trial for stage in REBUILT if (trial := trials.get(stage))}
 
     def _probe(
         self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: Any
     ) -> _StageTrial | None:
-        if not self._has_time():
-            raise _OutOfTime
-        return self._build_and_try(stage, limit, whole, **options)
-
-    def _build_and_try(
-        self, stage: Stage, limit: int | None = None, whole: Build | None = None, **options: Any
-    ) -> _StageTrial | None:
         """`whole` is a build of the same stage, which may have a copy of the graph at `limit`."""
+        # The whole post-grad stage tells a bug from rounding, so it is built however late it is.
+        if (stage, limit) != (Stage.POST_GRAD, None) and not self.has_time():
+            raise _OutOfTime
         try:
-            if whole and whole.up_to and limit is not None and limit in whole.copied_at:
-                return self._tried(whole, whole.up_to(limit))
-            build = self._compiler.build(self._call, stage, limit, **options)
+            if whole and limit is not None and limit in whole.copies:
+                return self._tried(whole, whole.copies[limit])
+            build = self.compiler.build(self._call, stage, limit, **options)
             return self._tried(build, build.function)
         except Exception as error:
-            reason = swallowed(f"rebuilding {stage.value}", error)
-            self._trouble = f"{stage.value}: {reason}"
+            self._trouble = f"{stage.value}: {swallowed(f'rebuilding {stage.value}', error)}"
             return None
 
-    def _tried(
-        self, build: Build, function: Callable[..., Any], labels: Collection[str] = ()
-    ) -> _StageTrial:
+    def _tried(self, build: Build, function: Any, labels: Collection[str] = ()) -> _StageTrial:
         """Of a small graph it compares `labels`, or else the values that were found wrong."""
-        is_light = self._comparison.is_anchored and not self._found.rejection
-        run = self._call.trace(function) if is_light else self._call.run(function)
-        if run.error and not (run.op_raised or self._found.rejection):
+        is_anchored, is_rejected = self.comparison.is_anchored, bool(self.found.rejection)
+        run = (self._call.trace if is_anchored and not is_rejected else self._call.run)(function)
+        if run.error and not (run.op_raised or is_rejected):
             raise Skip(Reason.NO_REFERENCE, run.error)
-        if self._found.rejection:
-            return _StageTrial(build, run, wrong=not run.error)
-        if run.error:
-            return _StageTrial(build, run, wrong=True)
-        probe = _StageTrial(build, run)
-        if self._comparison.is_anchored:
-            found, followed, pairs = self._comparison.of_stage(self._eager, run, self._found.labels)
-            excerpt = next(iter(found.excerpts), None)
-            probe = dataclasses.replace(probe, excerpt=excerpt, followed=followed, pairs=pairs)
-            probe = dataclasses.replace(probe, is_whole=not (found.gap or found.undecided))
+        if is_rejected or run.error:  # it is right if it raises exactly where eager does
+            return _StageTrial(build, run, wrong=is_rejected != bool(run.error))
+        trial = _StageTrial(build, run)
+        if is_anchored:
+            known = self.found.labels
+            found, trial.followed, trial.pairs = self.comparison.of_stage(self._eager, run, known)
+            trial.excerpt = next(iter(found.excerpts), None)
+            trial.is_whole = not (found.gap or found.undecided)
         else:
-            found = self._compare(self._eager, run.outcome, labels or self._found.labels)
-        if not (differences := _without(self._ignored, found.differences)):
-            return probe
-        if self._rounds_differently(run, differences):
-            return dataclasses.replace(probe, rounds_differently=True)
-        return dataclasses.replace(probe, differences=differences, wrong=True)
+            found = self._compare(self._eager, run.outcome, labels or self.found.labels)
+        if differences := _without(self._ignored, found.differences):
+            trial.rounds_differently = self._rounds_differently(run, differences)
+            if not trial.rounds_differently:
+                trial.differences, trial.wrong = differences, True
+        return trial
 
     def _rounds_differently(self, run: Run, found: tuple[Difference, ...]) -> bool:
         """Eager's library ops hide their own roundings; a decomposition shows them."""
-        if not (self._comparison.scope.criteria.automatic and all(map(_is_as_accurate, found))):
+        if not (self.comparison.scope.criteria.automatic and all(map(_is_as_accurate, found))):
             return False
-        if self._comparison.is_anchored:
-            return not self._comparison.of_stage(run, self._eager)[0].differences
+        if self.comparison.is_anchored:
+            return not self.comparison.of_stage(run, self._eager)[0].differences
         return not self._compare(run, self._eager.outcome, [d.label for d in found]).differences
 
     def _is_rounding(self, last: _StageTrial) -> bool:
         """Whether the real call agrees with the last graph, which agrees with eager."""
-        if self._found.rejection or not self._comparison.scope.criteria.automatic:
+        if self.found.rejection or not self.comparison.scope.criteria.automatic:
             return False
-        left: Comparison | None
-        if self._comparison.is_anchored:
-            left = self._comparison.with_real_call(last.run, self._actual)
+        if self.comparison.is_anchored:
+            left = self.comparison.with_real_call(last.run, self.actual)
         else:
-            left = self._compare(last.run, self._actual, self._found.labels)
-        if left is None:
-            differences = _without({DifferenceKind.ZERO_SIGN}, self._found.differences)
-            if differences and last.rounds_differently:  # and the log that could tell is gone
-                raise Skip(Reason.GRAPH_MEMORY)
-            return not differences
+            left = self._compare(last.run, self.actual, self.found.labels)
         # Kernels choose between zeros as they like, in max, min and relu.
-        harmful = _without(self._ignored | {DifferenceKind.ZERO_SIGN}, left.differences)
-        return not (harmful or left.gap or left.rejection)
+        harmless = self._ignored | {DifferenceKind.ZERO_SIGN}
+        if left is not None:
+            return not (_without(harmless, left.differences) or left.gap or left.rejection)
+        differences = _without(harmless, self.found.differences)
+        if differences and last.rounds_differently:  # and the log that could tell is gone
+            raise Skip(Reason.GRAPH_MEMORY)
+        return not differences
 
     def _compare(self, reference: Run, actual: GraphOutputs, labels: Collection[str]) -> Comparison:
-        criteria = self._comparison.scope.criteria
-        return compare(reference, self._call.values, actual, criteria, labels)
+        return compare(reference, self._call.values, actual, self.comparison.scope.criteria, labels)
 
     def _generated_code(self, last: _StageTrial) -> Blame:
         suspects = last.build.left_to_codegen
         culprit = Rewrite(" or ".join(suspects)) if suspects else None
-        wrong = next(iter(self._found.excerpts), None)
-        trace = wrong.eager.trace if wrong else last.run.trace.only(self._found.labels[:1])
-        step = self._known_step() or _last_step_with_source(trace)
-        blame = Blame(Stage.CODE, culprit, step, before=last.run.trace)
-        if (cache := self._compiler.caches.hit) and self._compiled and not suspects:
+        wrong = next(iter(self.found.excerpts), None)
+        trace = wrong.eager.trace if wrong else last.run.trace.only(self.found.labels[:1])
+        latest = next((step for step in reversed(trace.steps) if step.origin.source), None)
+        blame = Blame(Stage.CODE, culprit, self._known_step() or latest, last.run.trace)
+        if (cache := self.compiler.caches.hit) and self.compiled and not suspects:
             with ignoring(Skip):
-                ran = post_grad.graph_of(self._compiled.inductor_post_grad_graph_str, {})
+                ran = post_grad.graph_of(self.compiled.inductor_post_grad_graph_str, {})
                 fresh = last.build.graphs[-1 if self._call.tangents else 0]
-                if detail := stale_cache.difference(ran, fresh):
-                    kind, culprit = FailureKind.CACHE, stale_entry_in(cache)
-                    return dataclasses.replace(blame, kind=kind, culprit=culprit, detail=detail)
+                if how := post_grad.difference(ran, fresh):
+                    blame.kind, blame.culprit = FailureKind.CACHE, stale_entry_in(cache)
+                    blame.note = f"A fresh compilation is right. Beside it, the cached graph {how}"
         return blame
 
     def _known_step(self) -> TraceStep | None:
-        return self._found.rejection[1] if self._found.rejection else self._found.step
+        return self.found.rejection[1] if self.found.rejection else self.found.step
 
     def _narrow(self, stage: Stage, whole: _StageTrial, previous: _StageTrial | None) -> Blame:
         if stage is Stage.AOT and (blame := self._assumption(whole)):
             return blame
-        if stage is Stage.PARTITIONER and whole.build.up_to:
+        if stage is Stage.PARTITIONER and whole.build.copies:  # it was the post-grad stage's build
             whole = self._probe(stage) or whole
         build = whole.build
-        probes: dict[int, _StageTrial | None] = {len(build.rewrites): whole}
+        trials: dict[int, _StageTrial | None] = {len(build.rewrites): whole}
+
+        def is_wrong(limit: int) -> bool:
+            if limit not in trials:
+                trials[limit] = self._probe(stage, limit, build)
+            return (trial := trials[limit]) is not None and trial.wrong
 
         def first_wrong(limits: Sequence[int]) -> int:
-            def is_wrong(limit: int) -> bool:
-                if limit not in probes:
-                    probes[limit] = self._probe(stage, limit, build)
-                return (probe := probes[limit]) is not None and probe.wrong
-
             return bisect.bisect_left(limits, True, hi=len(limits) - 1, key=is_wrong)
 
         # First the passes that changed the graph, then the patterns of the guilty one.
@@ -313,18 +302,16 @@ class PassBisector:
         right = ends[at - 1] if at else -1
         limits = range(max(right, starts.get(ends[at], right)) + 1, ends[at] + 1) or [ends[at]]
         count = limits[first_wrong(limits)]
-        after = probes.get(count) or whole
-        before = probes.get(count - 1) or probes.get(right) or previous
-        culprit = build.rewrites[count - 1] if count else None
-        blame = self._between(stage, culprit, before, after)
-        if count == 0 and stage is Stage.AOT:
-            return dataclasses.replace(blame, culprit=_tracing_culprit(blame))
+        before = trials.get(count - 1) or trials.get(right) or previous
+        blame = self._between(stage, before, trials.get(count) or whole)
+        if count or stage is Stage.AOT:
+            blame.culprit = build.rewrites[count - 1] if count else _tracing_culprit(blame)
         return blame
 
     def _assumption(self, wrong: _StageTrial) -> Blame | None:
         """AOTAutograd compiles for what it assumes of later calls, and guards on none of it."""
         call, trials = self._call, list[tuple[Rewrite, dict[str, Any]]]()
-        if self._compiler.overlap_is_new(call):
+        if self.compiler.overlap_is_new(call):
             trials.append((_NO_GUARD, {"as_called": True}))
         if call.tangents and call.autocast != call.backward_autocast:
             kinds = [{"device_type": k, "dtype": v} for k, v in call.backward_autocast.items()]
@@ -332,48 +319,33 @@ class PassBisector:
             trials.append((_AUTOCAST, {"setting": as_called}))
         for culprit, options in trials:
             if (fresh := self._probe(Stage.AOT, **options)) and not fresh.wrong:
-                return self._between(Stage.AOT, culprit, fresh, wrong)
+                return dataclasses.replace(self._between(Stage.AOT, fresh, wrong), culprit=culprit)
         return None
 
-    def _between(
-        self, stage: Stage, culprit: Rewrite | None, before: _StageTrial | None, after: _StageTrial
-    ) -> Blame:
+    def _between(self, stage: Stage, before: _StageTrial | None, after: _StageTrial) -> Blame:
+        """The two graphs, cut down to the wrong part, and the step at which they differ."""
         old, new = before.run.trace if before else self._eager.trace, after.run.trace
-        arguments, excerpt = self._call.values, after.excerpt
-        if excerpt and (cut := _cut_like(excerpt, after)):
-            own = _cut_like(excerpt, before) if before else None
-            old, new, arguments = own or excerpt.eager.trace, cut, excerpt.arguments
-        else:
-            excerpt = None
-        step = self._known_step()
+        arguments, excerpt, step = self._call.values, None, self._known_step()
+        if after.excerpt and (cut := _cut_like(after.excerpt, after)):
+            new, excerpt, arguments = cut, after.excerpt, after.excerpt.arguments
+            old = (before and _cut_like(excerpt, before)) or excerpt.eager.trace
         if after.run.error:
             step = next(reversed(new.steps), None)
         elif step is None:
             label = next(iter(new.outputs)) if excerpt else after.differences[0].label
             step = first_divergence(old, new, arguments, label)
-        return Blame(stage, culprit, step, after.run.error, old, new, excerpt=excerpt)
-
-
-def _is_beyond_rounding(blame: Blame) -> bool:
-    """For a difference that shows only in float32. These rewrites may round a constant."""
-    folds = blame.culprit and blame.culprit.folds_constants
-    return blame.stage not in (None, Stage.AOT) and not folds and not blame.error
+        return Blame(stage, None, step, old, new, after.run.error, excerpt=excerpt)
 
 
 def stale_entry_in(cache: str) -> Rewrite:
     return Rewrite(f"a stale entry in {cache}", (NO_CACHES,))
 
 
-def _first_wrong(probes: dict[Stage, _StageTrial]) -> Stage | None:
+def _first_wrong(trials: dict[Stage, _StageTrial]) -> Stage | None:
     """The first of the wrong stages at the end: what a later stage puts right did no harm."""
-    first = None
-    for stage in reversed(probes):
-        if not probes[stage].wrong:
-            break
-        first = stage
-    differing = [s for s in probes if first and s.position >= first.position]
+    wrong = [*itertools.takewhile(lambda stage: trials[stage].wrong, reversed(trials))][::-1]
     # A graph that raises is wrong, but one with the mismatch itself is better evidence.
-    return next((stage for stage in differing if probes[stage].differences), first)
+    return min(wrong, key=lambda stage: not trials[stage].differences, default=None)
 
 
 def _without(kinds: set[DifferenceKind], found: tuple[Difference, ...]) -> tuple[Difference, ...]:
@@ -423,10 +395,6 @@ def maker_of(trace: Trace, label: str) -> TraceStep | None:
     return None
 
 
-def _last_step_with_source(trace: Trace) -> TraceStep | None:
-    return next((step for step in reversed(trace.steps) if step.origin.source), None)
-
-
 def _noise(actual: Tensor, expected: Tensor) -> float:
     """The relative error that rounding explains."""
     dtypes = [v.dtype for v in (actual, expected) if v.is_floating_point() or v.is_complex()]
@@ -452,15 +420,15 @@ def _family(step: TraceStep) -> str:
     return str(step.op.overloadpacket).rstrip("_")
 
 
-def _cut_like(excerpt: Excerpt, probe: _StageTrial) -> Trace | None:
+def _cut_like(excerpt: Excerpt, trial: _StageTrial) -> Trace | None:
     """The stage's ops between the anchors of eager's excerpt and its wrong value.
 
     It takes the excerpt's arguments, and whatever else it reads becomes a constant. None if the
     stage has no such value.
     """
-    if (stage := probe.followed) is None:
+    if (stage := trial.followed) is None:
         return None
-    (label,), flow, pairs = excerpt.eager.trace.outputs, stage.flow, probe.pairs
+    (label,), flow, pairs = excerpt.eager.trace.outputs, stage.flow, trial.pairs
     target = flow.outputs.get(label) or pairs.get(label) or pairs.get(excerpt.value)
     if target is None:
         return None
@@ -476,15 +444,12 @@ def _cut_like(excerpt: Excerpt, probe: _StageTrial) -> Trace | None:
     # The stage's own names must not be taken for eager's.
     clashes = (name for name in trace.memory if name in excerpt.arguments and name not in names)
     names |= {name: f"{name}_here" for name in clashes}
+    given = [name for name in trace.inputs if names.get(name) in excerpt.arguments]
     return dataclasses.replace(
         trace,
-        inputs=tuple(names[n] for n in trace.inputs if names.get(n) in excerpt.arguments),
+        inputs=tuple(names[name] for name in given),
         steps=tuple(renamed_step(step, names) for step in trace.steps),
         outputs={label: names.get(target.name, target.name)},
         memory={names.get(name, name): number for name, number in trace.memory.items()},
-        constants={
-            names.get(name, name): constants[name]
-            for name in trace.inputs
-            if names.get(name) not in excerpt.arguments
-        },
+        constants={names.get(n, n): constants[n] for n in trace.inputs if n not in given},
     )

@@ -24,20 +24,11 @@ from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
 from ..graphs.value_log import Logged, LoggedCall, ValueLog
 from ..inductor import post_grad
-from ..inductor.stale_cache import AOT_CACHE
+from ..inductor.caches import AOT_CACHE
 from ..settings import Settings
-from ..trace import ops
+from ..trace import graph_trace, ops
 from ..trace.graph_recorder import Run, bytes_of
-from ..trace.graph_trace import (
-    Form,
-    GraphOutputs,
-    NameRef,
-    Trace,
-    has_halves,
-    sharing_storage,
-    widened,
-    widened_values,
-)
+from ..trace.graph_trace import Form, GraphOutputs, NameRef, Trace
 from ..trace.recorder import ThreadLocalFakeMode
 from ..verdict.decide import Criteria
 from ..verdict.graph_comparison import Comparison, DifferenceKind, compare, compare_forms, merged
@@ -45,7 +36,7 @@ from .anchors import Anchoring
 from .anchors.following import StageRun
 from .anchors.segments import CarryOver, Scope
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it imports Inductor's compiler, whose import runs our hooks
     from ..inductor.stage_compiler import StageCompiler
 
 # For each element that eager computes: the stage's graph has about three values for one of eager's.
@@ -76,14 +67,6 @@ def scope_of(settings: Settings, call: GraphCall, labels: Collection[str], **fie
     return Scope(labels, criteria, settings.pure_ops, call.lost, **fields)
 
 
-def _widened_call(call: LoggedCall) -> LoggedCall:
-    def wide(values: list[Logged]) -> list[Logged]:
-        tensors = {str(at): v.tensor for at, v in enumerate(values) if v.tensor is not None}
-        return [Logged(tensor, is_own=True) for tensor in widened_values(tensors).values()]
-
-    return dataclasses.replace(call, operands=wide(call.operands), results=wide(call.results))
-
-
 class PassComparison:
     """Compares one forward or backward pass of a call with `eager`, a run of Dynamo's graph.
 
@@ -104,10 +87,10 @@ class PassComparison:
         *,
         has_backward: bool = False,
     ) -> None:
-        self.call, self.eager, self.scope = call, eager, scope
+        self.call, self.eager, self.scope, self.values = call, eager, scope, call.values
         self.logs: list[ValueLog] = [*forward.logs] if forward else []  # of both passes
         self.carry: CarryOver | None = None
-        self.is_wide = False  # see `in_float32`
+        self.is_wide = False  # see `check_passes`
         self._anchoring: Anchoring | None = None
         if (self.logs or needs_anchors(eager)) and not eager.error:
             self.logs.append(log := ValueLog(call.max_bytes))
@@ -116,10 +99,37 @@ class PassComparison:
             criteria = dataclasses.replace(scope.criteria, will_repeat=scope.is_first_call)
             real = dataclasses.replace(scope, criteria=criteria, is_real=True)
             self._anchoring = Anchoring(
-                eager, call.values, log, real, forward=anchors, carry=self.carry
+                eager, self.values, log, real, forward=anchors, carry=self.carry
             )
             # The anchoring holds the log. A cycle would keep their tensors until a collection.
             log.on_full = functools.partial(PassComparison._catch_up, weakref.proxy(self))
+
+    @property
+    def is_anchored(self) -> bool:
+        return bool(self.logs) or self.is_wide
+
+    @property
+    def log(self) -> ValueLog | None:
+        return self.logs[-1] if self._anchoring else None
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of its own that it holds, apart from that of the call."""
+        held = [tensor for log in self.logs for tensor in log.tensors]
+        held += self.carry.tensors if self.carry else ()
+        held += () if self.eager.is_fake else self.eager.outcome.values.values()
+        return bytes_of([*held, *self.values.values()]) - bytes_of(self.values.values())
+
+    def again(self) -> PassComparison:
+        """A copy of a finished forward comparison, for one of several backward passes to use up."""
+        other = copy.copy(self)
+        other.carry = self.carry and self.carry.again()
+        return other
+
+    def stop(self) -> None:
+        """Ends the comparison of the running pass. The log's callbacks lead back to the log."""
+        if (log := self.log) is not None:
+            self._anchoring = log.on_full = log.on_write = None
 
     def _catch_up(self) -> None:
         """Compares what the log holds, and gives up the pass if the job needs the memory."""
@@ -131,48 +141,22 @@ class PassComparison:
             if not self._anchoring.is_over and crowds_the_job(device, call.max_bytes):
                 raise Skip(Reason.GRAPH_MEMORY)
         except Exception:
-            self._anchoring = self.carry = log.on_full = log.on_write = None
+            self.stop()
+            self.carry = None
             log.forget(log.library_calls + 1)
             raise  # the wrapper's listener notes it as the log's error
 
-    @property
-    def nbytes(self) -> int:
-        """The memory of its own that it holds, apart from that of the call."""
-        held = [tensor for log in self.logs for tensor in log.tensors]
-        held += self.carry.tensors if self.carry else ()
-        held += () if self.eager.is_fake else self.eager.outcome.values.values()
-        given = list(self.call.values.values())
-        return bytes_of([*held, *given]) - bytes_of(given)
-
-    def again(self) -> PassComparison:
-        """A copy of a finished forward comparison, for one of several backward passes to use up."""
-        other = copy.copy(self)
-        other.carry = self.carry and self.carry.again()
-        return other
-
-    @property
-    def is_anchored(self) -> bool:
-        return bool(self.logs) or self.is_wide
-
-    @property
-    def log(self) -> ValueLog | None:
-        return self.logs[-1] if self._anchoring else None
-
     def finish(self, actual: GraphOutputs) -> Comparison:
-        eager, scope = self.eager, self.scope
+        eager, scope, anchoring = self.eager, self.scope, self._anchoring
         if eager.error:
             return Comparison(rejection=(eager.error, eager.trace.steps[-1]))
-        if (anchoring := self._anchoring) is None:
-            if self.logs:  # see `_catch_up`
-                raise self.logs[-1].error or Skip(Reason.GRAPH_MEMORY)
-            return compare(eager, self.call.values, actual, scope.criteria, scope.labels)
-        log, self._anchoring = anchoring.log, None
-        log.on_full = log.on_write = None
-        if log.error:
-            raise log.error
-        found = merged(
-            [compare_forms(eager, actual, scope.labels), anchoring.finish(actual.values)]
-        )
+        if not self.logs:
+            return compare(eager, self.values, actual, scope.criteria, scope.labels)
+        self.stop()
+        if (log := self.logs[-1]).error or anchoring is None:  # see `_catch_up`
+            raise log.error or Skip(Reason.GRAPH_MEMORY)
+        forms = compare_forms(eager, actual, scope.labels)
+        found = merged([forms, anchoring.finish(actual.values)])
         if self.carry:
             self.carry.end_forward(anchoring.flow, list(actual.values.values()))
         if not log.is_whole:
@@ -183,59 +167,74 @@ class PassComparison:
         self, reference: Run, stage: Run, known_wrong: Collection[str] = ()
     ) -> tuple[Comparison, StageRun, dict[str, Any]]:
         """Compares the run of a compiler stage with a reference. Also gives the pairs it found."""
-        call, labels, values = self.call, self.scope.labels, self.values
-        forms = compare_forms(reference, stage.outcome, labels)
-        reference, stage, eager = (self._as_compared(run) for run in (reference, stage, self.eager))
+        labels, eager = self.scope.labels, self.eager
         calls = [own for log in self.logs for own in log.calls]
-        calls = list(map(_widened_call, calls)) if self.is_wide else calls
-        followed = StageRun(stage.trace, values, eager.trace, calls, call.max_bytes)
-        scope = dataclasses.replace(self._later_scope, known_wrong=known_wrong, enough=1)
-        anchoring = Anchoring(reference, values, followed.log, scope)
+        forms = Comparison() if self.is_wide else compare_forms(reference, stage.outcome, labels)
+        if self.is_wide:
+            reference, stage, eager = map(_widened_run, (reference, stage, eager))
+            calls = list(map(_widened_call, calls))
+        followed = StageRun(stage.trace, self.values, eager.trace, calls, self.call.max_bytes)
+        scope = self._later_scope(known_wrong=known_wrong, enough=1)
+        anchoring = Anchoring(reference, self.values, followed.log, scope)
         followed.log.on_full = anchoring.advance
         found = anchoring.finish(followed.run(labels, lambda: anchoring.is_over))
         # The log and the anchoring refer to each other, and hold many tensors.
         followed.log.on_full, followed.log = None, ValueLog(0)
-        return found if self.is_wide else merged([forms, found]), followed, anchoring.pairs
-
-    def in_float32(self) -> PassComparison | None:
-        """A comparison of graphs alone, for a pass in 16 bits.
-
-        A fault in a small term, such as the cube in GELU, is lost in the rounding of real values.
-        Two graphs that both run in float32 show it. None if that would take too much memory.
-        """
-        trace, wide = self.eager.trace, copy.copy(self)
-        computed = [step for step in trace.steps if not step.op.is_view]
-        names = (*trace.inputs, *(name for step in computed for name in step.results))
-        elements = sum(trace.forms[name].kind[0] for name in names if name in trace.forms)
-        if not has_halves(trace):
-            return None
-        if elements * _BYTES_IN_FLOAT32 > self.call.max_bytes or not self.scope.criteria.automatic:
-            return None
-        wide.is_wide = True
-        vars(wide).pop("values", None)
-        return wide
-
-    @functools.cached_property
-    def values(self) -> dict[str, Any]:
-        return widened_values(self.call.values) if self.is_wide else self.call.values
-
-    @property
-    def _later_scope(self) -> Scope:
-        called = {name for log in self.logs for name in log.planned}
-        return dataclasses.replace(self.scope, really_called=called)
-
-    def _as_compared(self, run: Run) -> Run:
-        return dataclasses.replace(run, trace=widened(run.trace)) if self.is_wide else run
+        return merged([forms, found]), followed, anchoring.pairs
 
     def with_real_call(self, stage: Run, actual: GraphOutputs) -> Comparison | None:
         """Compares the real call with a stage in eager's place. None unless the log is whole."""
         if not all(log.is_whole for log in self.logs):
             return None
-        anchoring = Anchoring(
-            stage, self.call.values, ValueLog.joined(self.logs), self._later_scope
-        )
+        anchoring = Anchoring(stage, self.values, ValueLog.joined(self.logs), self._later_scope())
         forms = compare_forms(stage, actual, self.scope.labels)
         return merged([forms, anchoring.finish(actual.values)])
+
+    def _later_scope(self, **fields: Any) -> Scope:
+        called = {name for log in self.logs for name in log.planned}
+        return dataclasses.replace(self.scope, really_called=called, **fields)
+
+
+def check_passes(
+    comparison: PassComparison, graph: GraphCopy, compiled: Callable[..., Any], wrapper: Any
+) -> tuple[PassComparison, Comparison] | None:
+    """How the post-grad graph behind `compiled` differs from Dynamo's, with both in float32.
+
+    A fault in a small term, such as the cube in GELU, is lost in the rounding of 16-bit values, and
+    two graphs that both run in float32 show it. `wrapper` is Inductor's object for that graph. No
+    kernel is launched. It gives None if the two agree, or cannot be run in this way.
+    """
+    call, trace = comparison.call, comparison.eager.trace
+    if call.lost or graph.lists or (graph.held and call.tangents):
+        return None
+    if not (graph_trace.has_halves(trace) and comparison.scope.criteria.automatic):
+        return None
+    computed = (name for step in trace.steps if not step.op.is_view for name in step.results)
+    forms = (trace.forms[name] for name in (*trace.inputs, *computed) if name in trace.forms)
+    if sum(form.kind[0] for form in forms) * _BYTES_IN_FLOAT32 > call.max_bytes:
+        return None
+    if graph.held:
+        compiled = functools.partial(_with_copies_of_held, graph, wrapper)
+    # The real values have been compared, so a graph that cannot run in this way loses little.
+    with ignoring(Skip, RuntimeError, IndexError), post_grad.eagerly():
+        run, wide = call.trace(compiled), copy.copy(comparison)
+        wide.is_wide, wide.values = True, graph_trace.widened_values(call.values)
+        found = Comparison() if run.error else wide.of_stage(comparison.eager, run)[0]
+        if any(difference.kind is DifferenceKind.VALUES for difference in found.differences):
+            return wide, found
+    return None
+
+
+def _widened_run(run: Run) -> Run:
+    return dataclasses.replace(run, trace=graph_trace.widened(run.trace))
+
+
+def _widened_call(call: LoggedCall) -> LoggedCall:
+    def wide(values: list[Logged]) -> list[Logged]:
+        tensors = {str(at): v.tensor for at, v in enumerate(values) if v.tensor is not None}
+        return [Logged(own, is_own=True) for own in graph_trace.widened_values(tensors).values()]
+
+    return dataclasses.replace(call, operands=wide(call.operands), results=wide(call.results))
 
 
 def _with_copies_of_held(graph: GraphCopy, wrapper: Any, *inputs: Any) -> tuple[()]:
@@ -252,30 +251,6 @@ def _with_copies_of_held(graph: GraphCopy, wrapper: Any, *inputs: Any) -> tuple[
     return ()
 
 
-def check_passes(
-    comparison: PassComparison, graph: GraphCopy, compiled: Callable[..., Any], wrapper: Any
-) -> tuple[PassComparison, Comparison] | None:
-    """How the post-grad graph behind `compiled` differs from Dynamo's, with both in float32.
-
-    `wrapper` is Inductor's object for that graph. No kernel is launched. It gives None if the two
-    agree, or cannot be run in this way.
-    """
-    call = comparison.call
-    if graph.held and call.tangents:
-        return None
-    if call.lost or graph.lists or not (wide := comparison.in_float32()):
-        return None
-    if graph.held:
-        compiled = functools.partial(_with_copies_of_held, graph, wrapper)
-    # The real values have been compared, so a graph that cannot run in this way loses little.
-    with ignoring(Skip, RuntimeError, IndexError), post_grad.eagerly():
-        run = call.trace(compiled)
-        found = Comparison() if run.error else wide.of_stage(comparison.eager, run)[0]
-        if any(difference.kind is DifferenceKind.VALUES for difference in found.differences):
-            return wide, found
-    return None
-
-
 class EagerRuns:
     """The eager side of one graph's comparisons.
 
@@ -286,23 +261,24 @@ class EagerRuns:
     The attributes say what the recordings so far have shown about the graph.
     """
 
-    def __init__(self, graph: GraphCopy, caches: Any) -> None:
+    def __init__(self, subject: CompiledGraph) -> None:
         self.written: frozenset[str] = frozenset()  # the inputs that it writes to
         self.undefined: frozenset[str] = frozenset()  # outputs that may hold anything
         self.can_run_late = False  # whether it is known to have no effect, draw or write
-        self._graph, self._caches = graph, caches
+        self.function = subject.graph
+        if subject.graph.user_function and subject.compiler.caches.hit == AOT_CACHE:
+            # The cache has spared the function the calls that compiling makes, and may be stale.
+            self.function = dataclasses.replace(subject.graph, user_function=None)
         self._kept: dict[Hashable, Run] = {}
-        self._by_address = graph.reads_beyond_views
+        self._by_address = subject.graph.reads_beyond_views
 
     def of(self, call: GraphCall) -> Run:
         """With the backward if the call has tangents. It raises Skip where there is no run."""
         if (run := self._kept.get(_form_of(call, self._by_address))) is not None:
             return run
         run = call.trace(self.function)
-        if run.error and call.tangents:
-            raise Skip(Reason.GRADIENTS, run.error)
-        if run.error and not run.is_rejected:
-            raise Skip(Reason.NO_REFERENCE, run.error)
+        if run.error and (call.tangents or not run.is_rejected):
+            raise Skip(Reason.GRADIENTS if call.tangents else Reason.NO_REFERENCE, run.error)
         if not call.tangents:
             self.written |= run.trace.written & call.arguments.keys()
             self.undefined = _undefined_outputs(run.trace)
@@ -313,13 +289,6 @@ class EagerRuns:
             self._kept = dict([*self._kept.items(), (key, _without_values(run))][-_KEPT:])
         return run
 
-    @property
-    def function(self) -> GraphCopy:
-        if self._graph.user_function and self._caches.hit == AOT_CACHE:
-            # The cache has spared the function the calls that compiling makes, and may be stale.
-            return dataclasses.replace(self._graph, user_function=None)
-        return self._graph
-
 
 def _form_of(call: GraphCall, by_address: bool) -> Hashable:
     """All that a trace of the call can depend on, but for the elements of its tensors.
@@ -329,7 +298,7 @@ def _form_of(call: GraphCall, by_address: bool) -> Hashable:
     """
     values = call.values
     forms = tuple((k, Form.of(v) if isinstance(v, Tensor) else repr(v)) for k, v in values.items())
-    groups = sharing_storage(values)
+    groups = graph_trace.sharing_storage(values)
     groups += ([k] for k, v in values.items() if by_address and has_memory(v))
     shared = tuple(tuple((k, values[k].storage_offset()) for k in names) for names in groups)
     autocast = tuple(call.autocast.items()), tuple(call.backward_autocast.items())

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -22,35 +21,31 @@ from ..base.errors import ignoring
 from ..base.isolation import isolated, unobserved
 from ..base.skips import Reason, Skip, SkipReason
 from ..graphs.call import GraphCall, autocast_now
-from ..graphs.stage import Stage
+from ..graphs.stage import Rewrite, Stage
 from ..graphs.value_log import ValueLog
+from ..report.findings import Place
 from ..report.records import FailureKind
-from ..session.state import PassContext, Session
+from ..session.state import KernelNaN, PassContext
+from ..trace import graph_trace
 from ..trace.graph_recorder import Run, bytes_of
-from ..trace.graph_trace import (
-    INPUT,
-    OUTPUT,
-    GraphOutputs,
-    TraceStep,
-    widened,
-    widened_values,
-)
+from ..trace.graph_trace import INPUT, OUTPUT, GraphOutputs, TraceStep
 from ..trace.subclasses import flattened
 from ..verdict.decide import Criteria
-from ..verdict.graph_comparison import Comparison, compare
+from ..verdict.graph_comparison import Comparison, DifferenceKind, compare
 from .anchors.following import with_real_effects
-from .beside import BackwardNode, BackwardPass, CallListener
+from .beside import BackwardNode, BackwardPass, CallListener, Values
 from .blame import Blame, maker_of
 from .call_comparison import CallComparison, WeakTensors
-from .comparing import CompiledGraph, scope_of
-from .failure import WrongCall, kernel_nan
-from .schedule import BACKWARD, FORWARD, CallSchedule
-from .surroundings import keep
+from .comparing import scope_of
+from .failure import WrongCall, report_without_dump
+from .schedule import CallSchedule
 
 # Under a budget only a few small results are scanned, such as a loss.
 _SMALL, _FEW = 4096, 4
 # The compiled backward frees each tangent after its last use. Small ones are held until it ends.
 _HELD_BYTES = 1 << 20
+_KIND = FailureKind.NOT_FINITE
+_NOT_ROUNDING = "Rounding does not explain it: suspect a pass of the compiler."
 _UNKNOWN = "gave a NaN or an infinity, and whether eager would is not known"
 _NOT_KEPT = SkipReason(
     None, "its inputs, draws or effects were not kept. The next call is compared"
@@ -70,41 +65,33 @@ class ResultScan(CallListener):
 
     needs_inputs = False
 
-    def __init__(
-        self,
-        subject: CompiledGraph,
-        session: Session,
-        schedule: CallSchedule,
-        number: int,
-        comparison: CallComparison | None,
-    ) -> None:
-        self._subject, self._session, self._schedule = subject, session, schedule
-        self._number, self._comparison = number, comparison
-        self._failed_launches = session.failed_launches
+    def __init__(self, schedule: CallSchedule, number: int, other: CallComparison | None) -> None:
+        """`other` is the listener that compares this call with eager, if it is compared."""
+        self._schedule, self._number, self._comparison = schedule, number, other
+        self._session, self._subject = schedule.session, schedule.subject
+        self._failed_launches = self._session.failed_launches
         self._inputs = WeakTensors({})
         self._modes: dict[str, Any] = {}
         # During a backward pass. They are None if one is not finite, and empty if they are large.
         self._tangents: dict[str, Tensor] | None = None
         self._used: frozenset[str] = frozenset()
-        self._backward_passes = 0
+        self._has_had_backward = False
 
     def skipped(self, reason: SkipReason) -> None:
         self._session.note(self._subject.name, f"{_UNKNOWN}: {reason}")
 
-    def before(self, inputs: Mapping[str, Any], context: PassContext) -> None:
+    def before(self, inputs: Values, context: PassContext) -> None:
         self._inputs = WeakTensors(inputs)
         devices = [main_device(inputs.values())]
         self._modes = {"grad_enabled": torch.is_grad_enabled(), "autocast": autocast_now(devices)}
 
-    def after(
-        self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
-    ) -> None:
+    def after(self, values: Values, context: PassContext, node: BackwardNode | None) -> None:
         eager = self._schedule.eager
         written = {INPUT + name for name in eager.written}
         with unobserved():
             flat = flattened({k: v for k, v in values.items() if k not in eager.undefined})
         results = {k: v for k, v in flat.items() if k.startswith(OUTPUT) or k in written}
-        self._scan(results, context, {})
+        self._scan(results, context)
 
     def before_backward(self, backward: BackwardPass, context: PassContext) -> None:
         self._tangents, self._used = None, frozenset()
@@ -118,21 +105,19 @@ class ResultScan(CallListener):
 
     def after_backward(self, backward: BackwardPass, context: PassContext) -> None:
         is_compared = self._comparison is not None and self._comparison.is_settled
-        self._schedule.count_backward(
-            self._number, self._used, self._backward_passes > 0, is_compared
-        )
-        self._backward_passes += 1
+        kind, self._has_had_backward = (self._used, self._has_had_backward), True
+        self._schedule.count_backward(self._number, kind, is_compared)
         if self._tangents is not None:
             with unobserved():
                 gradients = flattened(backward.gradients())
-            self._scan(gradients, context, self._tangents)
+            self._scan(gradients, context)
 
     def end(self, context: PassContext, has_raised: bool) -> None:
         self._tangents = None
         if self._comparison is None:  # else that pays for the whole pass
             self._schedule.pay_for_scan(time.perf_counter() - context.started - context.own_time)
 
-    def _extremes(self, values: Mapping[str, Any]) -> dict[str, tuple[float, ...]]:
+    def _extremes(self, values: Values) -> dict[str, tuple[float, ...]]:
         floats = [
             (label, value)
             for label, value in values.items()
@@ -146,53 +131,42 @@ class ResultScan(CallListener):
             found = extremes([value for _, value in floats])
         return {label: pair for (label, _), pair in zip(floats, found, strict=True)}
 
-    def _scan(
-        self, results: Mapping[str, Any], context: PassContext, tangents: dict[str, Tensor]
-    ) -> None:
-        session, schedule = self._session, self._schedule
-        if schedule.has_failed or session.failed_launches > self._failed_launches:
+    def _scan(self, results: Values, context: PassContext) -> None:
+        schedule = self._schedule
+        if schedule.has_failed or self._session.failed_launches > self._failed_launches:
             return
         kinds = {label: nonfinite_kind(pair) for label, pair in self._extremes(results).items()}
         odd = {label: kind for label, kind in kinds.items() if kind}
-        way = BACKWARD if context.is_backward else FORWARD
+        history = schedule.backward if context.is_backward else schedule.forward
         # A mask has its infinities at every call, and needs only one look.
-        before, schedule.last_scan[way] = schedule.last_scan.get(way), tuple(odd.items())
+        before, history.last_scan = history.last_scan, tuple(odd.items())
         made = context.kernel_nan if "nan" in odd.values() else None
-        if not (odd and (made or before != schedule.last_scan[way])):
+        if not (odd and (made or before != history.last_scan)):
             return
         try:
-            call, logs = self._call_as_it_began(context, tangents)
+            call, logs = self._call_as_it_began(context)
             actual = {label: results[label] for label in odd}
             isolated(lambda: self._ask_eager(call, logs, actual), call.devices)
         except Skip:
             if made is None:
-                schedule.ask_for_next_call()
+                schedule.wants_next_call = True
                 raise
-            schedule.has_failed = True
-            labels = [label for label, kind in odd.items() if kind == "nan"]
-            finding = kernel_nan(
-                self._subject.name, self._number, labels, made, context.is_backward
-            )
-            session.publish(finding.as_failure())
+            self._report_launch(made, [k for k in odd if odd[k] == "nan"], context.is_backward)
 
-    def _call_as_it_began(
-        self, context: PassContext, tangents: dict[str, Tensor]
-    ) -> tuple[GraphCall, list[ValueLog]]:
+    def _call_as_it_began(self, context: PassContext) -> tuple[GraphCall, list[ValueLog]]:
         if self._comparison and (current := self._comparison.current) and not current.call.lost:
             return current.call, current.logs
         graph, inputs = self._subject.graph, self._inputs.if_unchanged()
-        if inputs is None or graph.lists or not self._schedule.eager.can_run_late:
+        can_run = not graph.lists and self._schedule.eager.can_run_late
+        if inputs is None or not can_run or (context.is_backward and not self._tangents):
             raise Skip(_NOT_KEPT)
-        if context.is_backward and not tangents:
-            raise Skip(_NOT_KEPT)
-        allowance = self._schedule.waiting.allowance(main_device(inputs.values()))
-        call = GraphCall.capture(inputs, allowance, whole=graph.reads_beyond_views)
+        call = self._schedule.waiting.capture(graph, inputs)
         backward_autocast = autocast_now(call.devices) if context.is_backward else {}
         call = dataclasses.replace(call, backward_autocast=backward_autocast, **self._modes)
-        return call.with_tangents(tangents), []
+        return call.with_tangents(self._tangents or {}), []
 
-    def _ask_eager(self, call: GraphCall, logs: list[ValueLog], results: dict[str, Any]) -> None:
-        session, eager = self._session, call.run(self._schedule.eager.function)
+    def _ask_eager(self, call: GraphCall, logs: list[ValueLog], results: Values) -> None:
+        report, eager = self._session.report, call.run(self._schedule.eager.function)
         if eager.error:
             raise Skip(Reason.NO_REFERENCE, eager.error)
         if logs:
@@ -206,39 +180,55 @@ class ResultScan(CallListener):
         criteria = Criteria(max_bytes=call.max_bytes, sampling=False)
         if found := compare(eager, call.values, actual, criteria, labels).not_finite:
             self._report(call, eager, actual, Comparison(found))
-        elif (first := session.report.first_nan()) and first.first_nan:
-            first.first_nan.setdefault("in_eager", not session.report.failures)
+        elif (first := report.first_nan()) and first.first_nan:
+            first.first_nan.setdefault("in_eager", not report.failures)
 
     def _report(self, call: GraphCall, eager: Run, actual: GraphOutputs, found: Comparison) -> None:
-        session, subject, label = self._session, self._subject, found.labels[0]
-        known, criteria = (
-            len(session.report.failures),
-            scope_of(session.settings, call, ()).criteria,
-        )
+        criteria, label = scope_of(self._session.settings, call, ()).criteria, found.labels[0]
         actual = dataclasses.replace(actual, aliases=eager.outcome.aliases)
-        blame = Blame(
-            Stage.CODE,
-            step=_maker(eager, call, label) or maker_of(eager.trace, label),
-            before=eager.trace,
-            kind=FailureKind.NOT_FINITE,
-            is_rounding=not compare(eager, call.values, actual, criteria, found.labels).differences,
-        )
-        wrong = WrongCall(
-            subject.name, subject.graph, self._number, call, eager, actual, found, blame
-        )
+        legal = not compare(eager, call.values, actual, criteria, found.labels).differences
+        note = _legal_rounding(graph_trace.has_halves(eager.trace)) if legal else _NOT_ROUNDING
+        step = _maker(eager, call, label) or maker_of(eager.trace, label)
+        op = Rewrite(str(step.op)) if step else None
+        blame = Blame(Stage.CODE, op, step, eager.trace, kind=_KIND, note=note, is_rounding=legal)
         self._schedule.has_failed = True
-        wrong.report(session, self._schedule.failures, subject.compiler.changed_options())
-        keep(session, session.report.failures[known:], subject.graph, call, subject.compiler)
+        wrong = WrongCall(self._number, call, eager, actual, found, blame)
+        wrong.report_for(self._session, self._subject, self._schedule.failures)
+
+    def _report_launch(self, made: KernelNaN, labels: list[str], is_backward: bool) -> None:
+        """For a call that eager cannot repeat. The kernel has passed, so there is no dump."""
+        self._schedule.has_failed, cause = True, _legal_rounding(made.has_halves)
+        report_without_dump(
+            self._session,
+            _KIND,
+            self._subject.name,
+            f"{made.kernel} made a NaN where eager's ops give a number from the same inputs",
+            invocation=self._number,
+            differences=[f"{label} has a NaN" for label in labels],
+            place=Place(made.source, backward=is_backward),
+            ops=[made.op] if made.op else [],
+            culprit=made.op,
+            notes=[cause],
+            details={"kinds": [DifferenceKind.NOT_FINITE.name], "cause": cause, "is_legal": True},
+        )
 
 
 def _maker(eager: Run, call: GraphCall, label: str) -> TraceStep | None:
-    """The first op whose result stops being finite once 16-bit rounding is left out."""
+    """The step of the first op whose result stops being finite once 16-bit rounding is left out."""
     trace = eager.trace.only([label])
     with ignoring(Skip, RuntimeError):
-        wide = widened(trace).intermediates(widened_values(call.values))
-        for (step, _, value), (_, _, other) in zip(
-            trace.intermediates(call.values), wide, strict=False
-        ):
+        wide = graph_trace.widened(trace).intermediates(graph_trace.widened_values(call.values))
+        pairs = zip(trace.intermediates(call.values), wide, strict=False)
+        for (step, _, value), (_, _, other) in pairs:
             if isinstance(value, Tensor) and is_finite(value) and not is_finite(other):
                 return step
     return None
+
+
+def _legal_rounding(has_halves: bool) -> str:
+    cause = "The cause is a legal rounding of that op's input, not a miscompile."
+    skipped = (
+        " Kernels skip eager's 16-bit roundings unless TORCHINDUCTOR_EMULATE_PRECISION_CASTS=1;"
+        " acccheck.explain tries whether that helps."
+    )
+    return cause + skipped * has_halves

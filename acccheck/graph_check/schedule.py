@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from ..base.devices import main_device
 from ..base.isolation import unobserved
 from ..base.locks import fork_safe_lock
 from ..base.sampling import CountSampler, Novelty, TimeSampler
 from ..base.skips import Reason, SkipReason
+from ..graphs.call import GraphCall
+from ..graphs.graph import GraphCopy
 from ..report.records import Failure, GraphRecord
 from ..session.state import Session
 from ..settings import EVERY_CALL
@@ -39,11 +43,9 @@ class WaitingCalls:
     """
 
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._lock = fork_safe_lock()
+        self._settings, self._lock = session.settings, fork_safe_lock()
         # For each call, the oldest first: its graph, and the bytes that it holds.
-        self._calls: weakref.WeakKeyDictionary[WaitingCall, tuple[object, int]]
-        self._calls = weakref.WeakKeyDictionary()
+        self._calls: MutableMapping[WaitingCall, tuple[object, int]] = weakref.WeakKeyDictionary()
         # Those that wait to see what becomes of an output. Each belongs to that output.
         self.watching: weakref.WeakSet[WaitingCall] = weakref.WeakSet()
         session.on_close(self.look_at_merged)
@@ -56,25 +58,27 @@ class WaitingCalls:
     def of(cls, session: Session) -> WaitingCalls:
         return session.state_for(cls, lambda: cls(session))
 
-    def allowance(self, device: torch.device) -> int:
+    def capture(self, graph: GraphCopy, inputs: Mapping[str, Any]) -> GraphCall:
+        """Copies the inputs of a call of this graph, within what is left of the allowance."""
+        return GraphCall.capture(inputs, self.allowance(inputs), whole=graph.reads_beyond_views)
+
+    def allowance(self, inputs: Mapping[str, Any]) -> int:
         """The bytes that a comparison may take now. Old calls give way until it is half the cap."""
-        cap = self._session.settings.memory_cap(device, held=True)
+        cap = self._settings.memory_cap(main_device(inputs.values()), held=True)
         with self._lock:
             calls = list(self._calls.items())
             held = sum(size for _, (_, size) in calls)
             for call, (_, size) in calls:
-                if held <= cap // 2:
-                    break
-                self._abandon(call)
-                held -= size
+                if held > cap // 2 and self.take(call):
+                    call.abandon()
+                    held -= size
         return cap - held
 
     def make_way_for(self, graph: object) -> None:
         """Before a call of this graph is compared. ACCCHECK_STAGES=all lets every call wait."""
-        with self._lock:
-            for call, (own, _) in list(self._calls.items()):
-                if own is graph and self._session.settings.stages != EVERY_CALL:
-                    self._abandon(call)
+        for call in () if self._settings.stages == EVERY_CALL else self.calls_of(graph):
+            if self.take(call):
+                call.abandon()
 
     def add(self, call: WaitingCall, graph: object, size: int) -> None:
         with self._lock:
@@ -89,12 +93,7 @@ class WaitingCalls:
         with self._lock:
             return [call for call, (own, _) in self._calls.items() if own is graph]
 
-    def _abandon(self, call: WaitingCall) -> None:
-        del self._calls[call]
-        call.abandon()
 
-
-FORWARD, BACKWARD = "forward", "backward"
 # A warm-up on zeros proves little, and an optimizer's state is still empty at its first call.
 FIRST_CALLS, PERIOD = 3, 16
 # Of each kind of novelty. A decoding loop has a new size at every call.
@@ -103,10 +102,27 @@ PATTERNS = 32
 _SCANNED_CALLS = 16
 # The parts of ACCCHECK_BUDGET that comparisons and scans may take. The kernels have the rest.
 _COMPARING, _SCANNING = 1 / 4, 1 / 4
+_OVER_BUDGET = SkipReason(Reason.BUDGET)
 _RARE_OUTPUT = SkipReason(
     None,
     "only calls that were not compared had a gradient for that output. Set ACCCHECK_STAGES=all",
 )
+
+
+# The outputs that have a gradient in a backward pass, and whether its call has had one before.
+BackwardKind = tuple[frozenset[str], bool]
+
+
+@dataclass
+class PassHistory:
+    """What the calls so far have shown of one graph's forward pass, or of its backward pass."""
+
+    name: str  # of the record that it gets if no wrapper stands for it
+    wrapper: GraphRecord | None = None  # its record in the report
+    lacking: frozenset[int] | None = None  # the nodes that no call has compared, if any was
+    total: int = 0  # of the nodes that were to be compared
+    is_widened: bool = False  # whether it has been compared in a wider type
+    last_scan: Hashable = None  # which of its results were not finite
 
 
 class CallSchedule:
@@ -124,20 +140,14 @@ class CallSchedule:
     """
 
     def __init__(self, session: Session, subject: CompiledGraph) -> None:
-        self.record = session.graph(subject.name)
-        self.eager = EagerRuns(subject.graph, subject.compiler.caches)
+        self.session, self.subject, self.record = session, subject, session.graph(subject.name)
+        self.eager, self.waiting = EagerRuns(subject), WaitingCalls.of(session)
+        self.forward = PassHistory(subject.name)
+        self.backward = PassHistory(f"backward-{subject.name}")
         self.closed = False  # every later call would be skipped for the same reason
         self.has_failed = False
-        self.widened: set[str] = set()  # the passes that have been compared in a wider type
+        self.wants_next_call = False
         self.failures: dict[Hashable, Failure] = {}  # under `Session.investigating`
-        self.wrappers: dict[str, GraphRecord] = {}  # of the forward and the backward
-        self.last_scan: dict[str, Hashable] = {}  # which results of each pass were not finite
-        self._session, self._graph, self._freezes = (
-            session,
-            subject.graph,
-            subject.compiler.freezes,
-        )
-        self.waiting = WaitingCalls.of(session)
         self._lock = fork_safe_lock()
         self._calls = CountSampler(FIRST_CALLS, PERIOD)
         budget = session.settings.budget or 0.0
@@ -147,8 +157,6 @@ class CallSchedule:
         self._scalars, self._magnitudes, self._overlaps = (Novelty(PATTERNS) for _ in range(3))
         self._scalar_names: list[str] | None = None
         self._frozen: Hashable = None
-        self._is_asked = False
-        self._lacking: dict[str, tuple[frozenset[int], int]] = {}  # by pass: nodes, out of how many
         # The kinds of backward pass that have happened, and for each that has not been compared
         # its call's place in the step, and the number of calls that may still be spent on it.
         self._kinds = Novelty(PATTERNS)
@@ -161,7 +169,7 @@ class CallSchedule:
 
     def count_call(self, args: Sequence[Any]) -> tuple[int, bool]:
         """Gives the call's number, and whether to compare it."""
-        number, settings = self._session.count_call(self.record), self._session.settings
+        number, settings = self.session.count_call(self.record), self.session.settings
         if self.closed:
             return number, False
         if self._step_has_ended:
@@ -170,26 +178,23 @@ class CallSchedule:
         is_first = self._calls.calls == 1
         if settings.budget is not None and not (is_first or self._comparing.affords()):
             return number, self._covered is None and self._wants_backward(number)
-        is_new = self._is_new(self._graph.bind(args))
-        is_due = is_due or self._is_asked or self._wants_backward(number)
-        self._is_asked = False
+        is_new = self._is_new(self.subject.graph.bind(args))
+        is_due = is_due or self.wants_next_call or self._wants_backward(number)
+        self.wants_next_call = False
         return number, is_new or (is_due and not self.has_failed)
-
-    def ask_for_next_call(self) -> None:
-        self._is_asked = True
 
     def takes_a_scan(self) -> bool:
         if self.closed or self.has_failed:
             return False
-        is_free = self._session.settings.budget is None or self._calls.calls <= _SCANNED_CALLS
+        is_free = self.session.settings.budget is None or self._calls.calls <= _SCANNED_CALLS
         return is_free or self._scanning.affords()
 
     def earn(self, seconds: float) -> None:
         """For a call that was not compared."""
-        samplers, seconds, self.rested = (self._comparing, self._scanning), seconds + self.rested, 0
-        for sampler in samplers:
-            sampler.earn(seconds)
-        if self._session.settings.budget is not None and self._calls.calls > _SCANNED_CALLS:
+        for sampler in (samplers := (self._comparing, self._scanning)):
+            sampler.earn(seconds + self.rested)
+        self.rested = 0.0
+        if self.session.settings.budget is not None and self._calls.calls > _SCANNED_CALLS:
             self._rest = min(sampler.seconds_to_earn() for sampler in samplers)
 
     def rests(self, session: Session | None) -> bool:
@@ -197,7 +202,7 @@ class CallSchedule:
 
         The caller adds the call's time to `rested`.
         """
-        if self.rested >= self._rest or session is not self._session or self._wanted:
+        if self.rested >= self._rest or session is not self.session or self._wanted:
             return False
         context = session.context()
         # Inside another pass, a call needs a context of its own. Checkpointing's is not counted.
@@ -214,48 +219,47 @@ class CallSchedule:
         if self._calls.calls > _SCANNED_CALLS:
             self._scanning.pay(seconds)
 
-    def count_backward(
-        self, number: int, outputs: frozenset[str], is_repeat: bool, is_compared: bool
-    ) -> None:
-        """Notes a backward pass of this call by the outputs that have a gradient in it.
+    def count_backward(self, number: int, kind: BackwardKind, is_compared: bool) -> None:
+        """Notes a backward pass of this call.
 
         An output that has had one only in passes that were not compared is a gap in the run.
         """
         with self._lock:
-            if self._kinds.is_new(kind := (outputs, is_repeat)):
+            if self._kinds.is_new(kind):
                 self._wanted[kind] = number - self._step_start, PERIOD
             self._step_has_ended = True
-            self._used |= outputs
+            self._used |= (outputs := kind[0])
             if is_compared:
                 self._wanted.pop(kind, None)
                 self._covered = (self._covered or set()) | outputs
             if self._covered is None or self.has_failed:
                 return  # the backward's wrapper says that it has not been compared
             for label in self._covered & self._gaps.keys():
-                self._session.cover(self._gaps.pop(label), self.record.name, None)
+                self.session.cover(self._gaps.pop(label), self.record.name, None)
             for label in sorted(self._used - self._covered - self._gaps.keys()):
-                is_paid = self._session.settings.budget is None
-                self._gaps[label] = self._session.expect(
-                    f"the backward of {self.record.name} from {label}",
-                    _RARE_OUTPUT if is_paid else SkipReason(Reason.BUDGET),
-                )
+                name = f"the backward of {self.record.name} from {label}"
+                gap = _RARE_OUTPUT if self.session.settings.budget is None else _OVER_BUDGET
+                self._gaps[label] = self.session.expect(name, gap)
 
-    def lacking(self, way: str) -> frozenset[int] | None:
-        """The nodes that no call has compared; None before the first."""
-        return self._lacking[way][0] if way in self._lacking else None
-
-    def add_coverage(self, way: str, lacking: frozenset[int], total: int) -> float:
+    def add_coverage(self, history: PassHistory, lacking: frozenset[int], total: int) -> float:
         """Takes the nodes that one call left out, and gives the share that calls have covered.
 
         While that share grows, the next call is compared too.
         """
         with self._lock:
-            before, count = self._lacking.get(way, (None, total))
-            if before is not None and count == total:
+            before = history.lacking
+            if before is not None and history.total == total:
                 lacking &= before
-            self._is_asked |= 0 < len(lacking) < (total if before is None else len(before))
-            self._lacking[way] = lacking, total
+            self.wants_next_call |= 0 < len(lacking) < (total if before is None else len(before))
+            history.lacking, history.total = lacking, total
             return 1 - len(lacking) / max(total, 1)
+
+    def cover(self, history: PassHistory, gap: SkipReason | None, share: float = 0.0) -> None:
+        """Tells the report whether a pass now counts as compared with eager."""
+        if gap and not history.wrapper:
+            history.wrapper = self.session.graph(history.name)
+        if history.wrapper:
+            self.session.cover(history.wrapper, self.subject.name, gap, share)
 
     def _wants_backward(self, number: int) -> bool:
         """Where blocks share a graph, only the one at that place may have such a backward."""
@@ -277,13 +281,12 @@ class CallSchedule:
             is_new |= self._scalars.is_new(repr(scalars))
             sizes = (value.bit_length() for value in scalars if isinstance(value, int))
             is_new |= self._magnitudes.is_new(tuple(sizes))
-        by_offset = self._graph.reads_beyond_views
+        by_offset = self.subject.graph.reads_beyond_views
         # Overlap matters only if some input is written, which the first call has yet to show.
-        if (
-            by_offset or self.eager.written or self._calls.calls == 1
-        ) and not self._overlaps.is_full:
+        may_matter = by_offset or self.eager.written or self._calls.calls == 1
+        if may_matter and not self._overlaps.is_full:
             is_new |= self._overlaps.is_new(_overlap_pattern(inputs, by_offset))
-        if self._freezes:
+        if self.subject.compiler.freezes:
             known, self._frozen = self._frozen, _versions(inputs)
             is_new |= known != self._frozen and not self.has_failed
         return is_new

@@ -71,6 +71,5 @@ class Build:
     graphs: tuple[fx.GraphModule, ...] = ()  # its forward, and its backward
     # For each pass that changed the graph: the number of rewrites before it, and after it.
     changes: tuple[tuple[int, int], ...] = ()
-    # Gives the function as it was after so many rewrites, for the numbers in `copied_at`.
-    up_to: Callable[[int], Callable[..., Any]] | None = None
-    copied_at: frozenset[int] = frozenset()
+    # Of the post-grad stage: the function as it was after some numbers of rewrites, 0 among them.
+    copies: Mapping[int, Callable[..., Any]] = field(default_factory=dict)

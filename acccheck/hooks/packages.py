@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import tempfile
 import weakref
-from collections.abc import MutableMapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,37 +44,30 @@ def _is_laid_out(value: Any, order: tuple[int, ...] | None) -> bool:
     return order is None or value.dim() != len(order) or value.permute(order).is_contiguous()
 
 
-def _compile_and_package(original: Any) -> Any:
-    @functools.wraps(original)
-    def wrapper(function: Any, program: Any, **kwargs: Any) -> Any:
-        session = None if is_unhooked() else activation.refresh_or_log()
-        if session is None or session.settings.mode == "off":
-            return original(function, program, **kwargs)
-        options = dict(kwargs.get("inductor_configs") or {})
-        with unhooked():
-            package = original(function, program, **kwargs)
-        try:
-            _check(session, package, program, options)
-        except Exception as error:
-            session.skip_kernels("package", swallowed("preparing to check a package", error))
-        session.raise_pending()
-        return package
-
-    return wrapper
+def _compile_and_package(original: Any, function: Any, program: Any, **kwargs: Any) -> Any:
+    session = None if is_unhooked() else activation.refresh_or_log()
+    if session is None or session.settings.mode == "off":
+        return original(function, program, **kwargs)
+    options = dict(kwargs.get("inductor_configs") or {})
+    with unhooked():
+        package = original(function, program, **kwargs)
+    try:
+        _check(session, package, program, options)
+    except Exception as error:
+        session.skip_kernels("package", swallowed("preparing to check a package", error))
+    session.raise_pending()
+    return package
 
 
 def _check(session: Session, package: Any, program: Any, options: dict[str, Any]) -> None:
-    from ..graph_check.packages.package import PackageCheck, flat_inputs
+    from ..graph_check.package import PackageCheck, flat_inputs
 
     inputs = flat_inputs(program, *program.example_inputs)
-    _checked_packages(session)[_identity(package)] = _Examples(
-        program.call_spec, list(map(_order, inputs))
-    )
+    examples = _Examples(program.call_spec, list(map(_order, inputs)))
+    _checked_packages(session)[_identity(package)] = examples
     with tempfile.TemporaryDirectory(prefix="acccheck_") as folder:
-        path = Path(folder, "package.pt2")
-        if isinstance(package, (str, os.PathLike)):
-            path = Path(package)
-        else:
+        path = Path(package) if _is_path(package) else Path(folder, "package.pt2")
+        if not _is_path(package):
             position = package.tell()
             package.seek(0)
             path.write_bytes(package.read())
@@ -84,54 +75,49 @@ def _check(session: Session, package: Any, program: Any, options: dict[str, Any]
         PackageCheck(session, path, program, inputs, options).run()
 
 
-def _checked_packages(session: Session) -> dict[object, Any]:
+def _checked_packages(session: Session) -> dict[object, _Examples]:
     return session.state_for(_checked_packages, dict)
 
 
+def _is_path(package: Any) -> bool:
+    return isinstance(package, (str, os.PathLike))
+
+
 def _identity(package: Any) -> object:
-    return os.path.realpath(package) if isinstance(package, (str, os.PathLike)) else id(package)
+    return os.path.realpath(package) if _is_path(package) else id(package)
 
 
-def _load_package(original: Any) -> Any:
-    @functools.wraps(original)
-    def load_package(path: Any, *args: Any, **kwargs: Any) -> Any:
-        session = None if is_unhooked() else activation.for_call()
-        loaded = original(path, *args, **kwargs)
-        if session:
-            name = os.path.basename(path) if isinstance(path, (str, os.PathLike)) else "package"
-            if examples := _checked_packages(session).get(_identity(path)):
-                _loaded_packages(session)[loaded] = name, examples
-            else:
-                session.skip_kernels(name, _NOT_SEEN)
-        return loaded
-
-    return load_package
+def _load_package(original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    session = None if is_unhooked() else activation.for_call()
+    loaded = original(path, *args, **kwargs)
+    if session:
+        name = os.path.basename(path) if _is_path(path) else "package"
+        if examples := _checked_packages(session).get(_identity(path)):
+            _loaded_packages(session)[loaded] = name, examples
+        else:
+            session.skip_kernels(name, _NOT_SEEN)
+    return loaded
 
 
-def _loaded_packages(session: Session) -> MutableMapping[Any, tuple[str, _Examples]]:
+def _loaded_packages(session: Session) -> weakref.WeakKeyDictionary[Any, tuple[str, _Examples]]:
     return session.state_for(_loaded_packages, weakref.WeakKeyDictionary)
 
 
-def _call_package(original: Any) -> Any:
+def _call_package(original: Any, package: Any, /, *args: Any, **kwargs: Any) -> Any:
     """A package reads each input as if it had the example's layout, and does not check that."""
+    if (session := activation.current()) and (known := _loaded_packages(session).get(package)):
+        from ..graph_check.package import flat_inputs
 
-    @functools.wraps(original)
-    def call(package: Any, *args: Any, **kwargs: Any) -> Any:
-        if (session := activation.current()) and (known := _loaded_packages(session).get(package)):
-            from ..graph_check.packages.package import flat_inputs
-
-            name, examples = known
-            with guard("looking at a package's inputs"), ignoring(ValueError):
-                for at, value in enumerate(flat_inputs(examples, args, kwargs)):
-                    if not _is_laid_out(value, examples.orders[at]):
-                        session.note(name, _OTHER_STRIDES.format(at))
-        return original(package, *args, **kwargs)
-
-    return call
+        name, examples = known
+        with guard("looking at a package's inputs"), ignoring(ValueError):
+            for at, value in enumerate(flat_inputs(examples, args, kwargs)):
+                if not _is_laid_out(value, examples.orders[at]):
+                    session.note(name, _OTHER_STRIDES.format(at))
+    return original(package, *args, **kwargs)
 
 
 PATCHES = (
-    Patch("torch._inductor.debug:aot_inductor_minifier_wrapper", _compile_and_package),
-    Patch("torch._inductor.package:load_package", _load_package),
-    Patch("torch.export.pt2_archive._package:AOTICompiledModel.__call__", _call_package),
+    Patch.around("torch._inductor.debug:aot_inductor_minifier_wrapper", _compile_and_package),
+    Patch.around("torch._inductor.package:load_package", _load_package),
+    Patch.around("torch.export.pt2_archive._package:AOTICompiledModel.__call__", _call_package),
 )

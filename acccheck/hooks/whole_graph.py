@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import inspect
 import itertools
@@ -22,13 +23,12 @@ from ..graph_check.call_comparison import CallComparison
 from ..graph_check.comparing import CompiledGraph
 from ..graph_check.failure import report_redraw
 from ..graph_check.not_finite import ResultScan
-from ..graph_check.packages.twin import Twin, require_no_effects
 from ..graph_check.schedule import CallSchedule
+from ..graph_check.twin import Twin, require_no_effects
 from ..graph_check.values.recording import Dumper
 from ..graphs.graph import GraphCopy
-from ..inductor import stale_cache
 from ..inductor.aoti import with_python_wrapper
-from ..inductor.cache_mark import marked
+from ..inductor.caches import marked
 from ..inductor.stage_compiler import StageCompiler
 from ..session import activation
 from ..session.state import Session
@@ -38,51 +38,63 @@ Compile = Callable[[Any, Mapping[str, Any]], Any]
 _direct_calls = itertools.count()
 
 
+def name_of_graph() -> str:
+    """The function's name, and Dynamo's number for this compilation of it."""
+    number = CompileContext.current_compile_id()
+    context = TracingContext.try_get()
+    if number is None or context is None or not context.traced_code:
+        return f"graph#{next(_direct_calls)}"
+    return f"{context.traced_code[0].co_name}#{number}"
+
+
+@dataclasses.dataclass
 class Compilation:
     """One call of `compile_fx` while checking is on. `options` are its other arguments."""
 
-    def __init__(self, session: Session, inputs: Sequence[Any], options: Mapping[str, Any]) -> None:
-        self._session, self._inputs, self._options = session, inputs, options
-        self._name = name_of_graph()
+    session: Session
+    compile: Compile
+    inputs: Sequence[Any]
+    options: Mapping[str, Any]
+    name: str = dataclasses.field(default_factory=name_of_graph)
 
-    def checked(self, compile_fx: Compile, gm: Any, patches: Any, name: str = "") -> Any:
+    def checked(self, gm: Any, patches: Any, *, needs_twin: bool = False) -> Any:
         """Compiles the graph, and makes the result compare its calls with eager."""
-        settings, name, graph = self._session.settings, name or self._name, None
+        compile_fx, graph = self._with_twin if needs_twin else self.compile, None
         try:
-            if settings.stages and settings.mode != "off":
+            if self.session.settings.compares_graphs:
                 own = GraphCopy.of(gm)  # before the compiler changes it
-                graph = CompiledGraph(
-                    name, own, StageCompiler(own, gm, self._inputs, self._options)
-                )
+                compiler = StageCompiler(own, gm, self.inputs, self.options)
+                graph = CompiledGraph(self.name, own, compiler)
         except Exception as error:
-            _skip(name, error)
+            _skip(self.name, error)
         if graph is None:
             return compile_fx(gm, patches)
-        with stale_cache.watching(graph.compiler.caches):
+        with graph.compiler.caches.watching():
             compiled = compile_fx(gm, patches)
         try:
             if not inspect.isfunction(compiled):  # the files of AOTInductor, or the graph itself
                 raise Skip(Reason.WRAPPER)
             return _checking(graph, compiled)
         except Exception as error:
-            _skip(name, error)
+            _skip(self.name, error)
             return compiled
 
-    def with_twin(self, compile_fx: Compile, gm: Any, patches: Any) -> Any:
+    def _with_twin(self, gm: Any, patches: Any) -> Any:
         """Compiles the graph and its twin. The result runs the twin on copies first."""
-        session, name, duplicate = self._session, self._name, None
+        session, name, duplicate = self.session, self.name, None
         try:
-            require_no_effects(gm, self._inputs, session.settings.pure_ops)
+            require_no_effects(gm, self.inputs, session.settings.pure_ops)
             duplicate, own = copy.deepcopy(gm), GraphCopy.of(gm)
         except Exception as error:
             session.skip_kernels(name, swallowed("copying a graph for its twin", error))
-        shipped = compile_fx(gm, patches)
+        shipped = self.compile(gm, patches)
         if duplicate is None:
             return shipped
         try:
             # The CUDA graph trees belong to the program's own calls.
             patches = marked(with_python_wrapper(patches) | {"triton.cudagraphs": False}, duplicate)
-            twin = Twin(name, own, self.checked(compile_fx, duplicate, patches, f"twin of {name}"))
+            second = dataclasses.replace(self, name=f"twin of {name}")
+            twin = Twin(name, own, second.checked(duplicate, patches))
         except Exception as error:
             session.skip_kernels(name, swallowed("compiling a twin", error))
             return shipped
@@ -111,15 +123,15 @@ def _checking(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..
         session, schedule, listeners = None, None, []
         try:
             if (session := None if kwargs else _session_that_compares()) and beside.may_listen():
-                schedule = session.state_for(graph, lambda: CallSchedule(session, graph))
+                schedule = session.state_for(compiled, lambda: CallSchedule(session, graph))
                 latest = weakref.ref(schedule)
-                listeners = _listeners(graph, session, schedule, compiled, args)
+                listeners = _listeners(schedule, compiled, args)
         except Exception as error:
             _skip(graph.name, error)
         if session is None:
             return compiled(*args, **kwargs)
         started = time.perf_counter()
-        result = beside.run_beside(session, graph.graph, compiled, args, listeners)
+        result = beside.CallWatch(session, listeners).forward(graph.graph, compiled, args)
         if schedule and not (listeners and isinstance(listeners[0], CallComparison)):
             schedule.earn(time.perf_counter() - started)
         if torch._C._current_graph_task_id() != -1 and session.settings.mode == "check":
@@ -133,26 +145,19 @@ def _checking(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..
     return _hidden_from_dynamo(call)
 
 
-def _listeners(
-    graph: CompiledGraph,
-    session: Session,
-    schedule: CallSchedule,
-    compiled: Callable[..., Any],
-    args: Sequence[Any],
-) -> list[beside.CallListener]:
+def _listeners(schedule: CallSchedule, compiled: Any, args: Any) -> list[beside.CallListener]:
     """The schedule chooses the calls that are compared with eager. All are scanned for NaNs."""
+    session = schedule.session
     listeners: list[beside.CallListener] = []
     if session.settings.mode == "check":
         if schedule.waiting.watching:
             schedule.waiting.look_at_merged()
         number, is_compared = schedule.count_call(args)
-        comparison = None
-        if is_compared:
-            comparison = CallComparison(graph, session, schedule, number, compiled)
+        if comparison := CallComparison(schedule, number, compiled) if is_compared else None:
             listeners.append(comparison)
         if comparison or schedule.takes_a_scan():
-            listeners.append(ResultScan(graph, session, schedule, number, comparison))
-    if session.observer and (recorder := session.observer.listener(graph)):
+            listeners.append(ResultScan(schedule, number, comparison))
+    if session.observer and (recorder := session.observer.listener(schedule.subject)):
         listeners.append(recorder)
     return listeners
 
@@ -166,7 +171,7 @@ def _hidden_from_dynamo(call: Callable[..., Any]) -> Callable[..., Any]:
 
 def _session_that_compares() -> Session | None:
     session = activation.current()
-    if not (session and session.settings.stages) or session.settings.mode == "off":
+    if not (session and session.settings.compares_graphs):
         return None
     if session.settings.mode == "dump":
         session.observer = session.observer or Dumper(session)
@@ -179,15 +184,6 @@ def is_being_traced() -> bool:
     return TracingContext.try_get() is not None or bool(
         modes and any(mode.is_infra_mode() for mode in modes)
     )
-
-
-def name_of_graph() -> str:
-    """The function's name, and Dynamo's number for this compilation of it."""
-    number = CompileContext.current_compile_id()
-    context = TracingContext.try_get()
-    if number is None or context is None or not context.traced_code:
-        return f"graph#{next(_direct_calls)}"
-    return f"{context.traced_code[0].co_name}#{number}"
 
 
 def _skip(name: str, error: Exception) -> None:

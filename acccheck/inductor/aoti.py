@@ -12,13 +12,14 @@ from typing import Any
 import torch
 import torch._inductor
 from torch import Tensor, fx
+from torch._inductor.virtualized import V
 
 from ..base.copies import copy_values
 from ..trace.recorder import PrivateDraws
 from .sandbox import unhooked
 
 _ASSIGNED = re.compile(r"^\s+(\w+) = ", re.MULTILINE)
-_PYTHON_WRAPPER = {"cpp_wrapper": False, "fx_wrapper": False}
+PYTHON_WRAPPER = {"cpp_wrapper": False, "fx_wrapper": False}
 
 
 def is_loaded_package(value: Any) -> bool:
@@ -31,8 +32,6 @@ def load(path: str | Path) -> Callable[..., Any]:
 
 
 def is_compiling_package() -> bool:
-    from torch._inductor.virtualized import V
-
     return V.aot_compilation is True
 
 
@@ -46,7 +45,7 @@ def sources(path: Path) -> str:
 def with_python_wrapper(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options of a twin: the same, but for those that ask for C++ or shape a package."""
     own = {k: v for k, v in options.items() if not k.startswith("aot_inductor")}
-    return {**own, **_PYTHON_WRAPPER}
+    return {**own, **PYTHON_WRAPPER}
 
 
 def flat_copy(module: fx.GraphModule) -> fx.GraphModule:
@@ -69,9 +68,9 @@ def _inline_small_constants(flat: fx.GraphModule, inputs: Sequence[Any]) -> None
         probe(*copy_values(inputs))
     for node in flat.graph.find_nodes(op="get_attr"):
         value, after = (operator.attrgetter(node.target)(own) for own in (flat, probe))
-        is_small = isinstance(value, Tensor) and (
-            not value.dim() or GraphLowering.can_inline_constant(value)
-        )
+        if not isinstance(value, Tensor):
+            continue
+        is_small = not value.dim() or GraphLowering.can_inline_constant(value)
         if is_small and (after is value or (not after._version and torch.equal(value, after))):
             node.op, node.target, node.args = "call_function", torch.tensor, (value.tolist(),)
             node.kwargs = {"dtype": value.dtype, "device": value.device}
@@ -96,9 +95,7 @@ def twin_of(
         for node in graph.graph.nodes:
             names = _ASSIGNED.findall(node.meta.get("stack_trace") or "")
             known = origins.get(names[-1], {}) if names else {}
-            node.meta.update(
-                {k: known[k] for k in ("stack_trace", "nn_module_stack") if k in known}
-            )
+            node.meta |= {k: known[k] for k in ("stack_trace", "nn_module_stack") if k in known}
         compiled = compile_fx(graph, inputs, config_patches=with_python_wrapper(options))
 
         def run(*args: Any) -> Any:

@@ -1,10 +1,16 @@
-"""What the workflows need of Dynamo and of Inductor's settings, beyond `torch.compile` itself."""
+"""Asks and sets how the compiler is configured, beyond what `torch.compile` itself offers.
+
+That is Dynamo's state, Inductor's settings, and the lowerings, decompositions and passes that
+others have added to Inductor. An eager run imports this too, so
+Inductor's tables are imported late.
+"""
 
 from __future__ import annotations
 
-import ast
 import contextlib
+import inspect
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,6 +21,8 @@ from torch._dynamo import config as dynamo_config
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.utils import counters
 from torch._inductor import config
+
+from ..base.sources import Extension, Owner, owner_of
 
 # Where Dynamo counts the code that it left to Python.
 _LEFT_OUT = ("graph_break", "unimplemented")
@@ -117,13 +125,6 @@ def has_python_wrapper(patches: dict[str, Any]) -> bool:
         return not (config.cpp_wrapper or config.fx_wrapper)
 
 
-def assigned(statement: str | None, module: Any = config) -> dict[str, Any]:
-    """What a statement such as `torch._inductor.config.freezing = False` sets in that module."""
-    name, is_assignment, value = (statement or "").partition(" = ")
-    key = name.removeprefix(f"{module.__name__}.")
-    return {key: ast.literal_eval(value)} if is_assignment and key in module._config else {}
-
-
 def numerics_options(*, draws: bool, has_halves: bool, on_gpu: bool) -> list[dict[str, Any]]:
     """This torch's options that may bring such a model nearer to eager, the likeliest first."""
     groups: list[dict[str, Any]] = [
@@ -142,3 +143,67 @@ def _would_change(key: str, value: Any) -> bool:
 def applied(options: Mapping[str, Any]) -> Any:
     """Inside, whatever is compiled gets these options too."""
     return config.patch(dict(options))
+
+
+def lowering_owner(target: str) -> Owner | None:
+    """Who has added or replaced the lowering of an op such as "aten.exp.default", if anyone."""
+    return next(filter(None, (owner_of(f) for op, f in _lowerings() if str(op) == target)), None)
+
+
+def pass_owner(code: Any) -> Owner | None:
+    """Whose pass, list of passes or pattern this is; None if it is torch's."""
+    if _holds_patterns(code):
+        code = [entry for entries in code.patterns.values() for entry in entries]
+    if isinstance(code, (list, tuple)):
+        return next(filter(None, map(pass_owner, code)), None)
+    parts = (code, getattr(code, "handler", None), getattr(code, "extra_check", None))
+    return next(filter(None, map(owner_of, parts)), None)
+
+
+def extensions(settings: Mapping[str, Any] | None = None) -> tuple[Extension, ...]:
+    """All that is in force in this process. `settings` stands in for Inductor's config."""
+    from torch._inductor import decomposition
+
+    found = [
+        Extension(f"the pass {key}", owner, key, _expression(value, owner))
+        for key, value in (settings or settings_of(config)).items()
+        if (owner := pass_owner(value))
+    ]
+    tables = {"lowering": _lowerings(), "decomposition": decomposition.decompositions.items()}
+    found += [
+        Extension(f"the {kind} of {getattr(op, 'overloadpacket', op)}", owner)
+        for kind, table in tables.items()
+        for op, function in table
+        if (owner := owner_of(function))
+    ]
+    found += [
+        Extension(f"a pattern of the {stage} passes", owner)
+        for stage in ("joint_graph", "post_grad")
+        for value in vars(sys.modules.get(f"torch._inductor.fx_passes.{stage}", sys)).values()
+        for table in (value if isinstance(value, list) else [value])
+        if _holds_patterns(table) and (owner := pass_owner(table))
+    ]
+    return tuple(dict.fromkeys(found))
+
+
+def _holds_patterns(value: Any) -> bool:
+    from torch._inductor.pattern_matcher import PatternMatcherPass
+
+    return isinstance(value, PatternMatcherPass)
+
+
+def _lowerings() -> list[tuple[Any, Any]]:
+    from torch._inductor import lowering
+
+    return [*getattr(lowering, "user_lowerings", {}).items(), *lowering.lowerings.items()]
+
+
+def _expression(value: Any, owner: Owner) -> str:
+    """The global of its module that holds a pass, or else a call of its class."""
+    names = vars(sys.modules.get(owner.module) or sys.modules["__main__"])
+    for name, held in names.items():
+        if held is value:
+            return name
+    kind = type(value)
+    is_global = names.get(kind.__name__) is kind
+    return f"{kind.__name__}()" if is_global and not inspect.signature(kind).parameters else ""

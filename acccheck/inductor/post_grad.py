@@ -1,7 +1,8 @@
 """The post-grad graph behind a compiled function, had without compiling it again.
 
 A `CompiledFxGraph` does not keep its FX graph. All that it has, also in Inductor's caches, is the
-printed form. `graph_of` is the one place that reads it, and all else works on the FX graph.
+printed form. `graph_of` is the one place that reads it, and all else works on the FX graph:
+it can be run eagerly in place of the wrapper, and compared with a cached one.
 """
 
 from __future__ import annotations
@@ -9,10 +10,11 @@ from __future__ import annotations
 import ast
 import builtins
 import contextlib
+import contextvars
 import math
 import re
-import threading
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,13 +24,20 @@ from torch._dynamo.compiled_autograd import extract_bw_module
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils._dtype_abbrs import dtype_abbrs
 
+from ..base.errors import ignoring
 from ..base.skips import Reason, Skip
 from ..graphs.call import run_graph
+from ..graphs.graph import graphs_of
+from ..trace import ops
 
 # The outermost class is named after the traced function, which may be `<lambda>`.
 _CLASS_NAME = re.compile(r"\A\s*class [^(]*")
 _GLOBALS = {"torch": torch, "device": torch.device, "inf": math.inf, "nan": math.nan}
 _EXAMPLES = {short: SimpleNamespace(dtype=dtype) for dtype, short in dtype_abbrs.items()}
+# Whether Inductor pads a matmul is decided by timing it, and so differs between fresh compilations.
+_LAYOUT = ops.names(
+    "constant_pad_nd cat full slice expand reshape view permute clone sym_size sym_stride sym_numel"
+)
 
 
 def graph_of(text: str, constants: Mapping[str, Any]) -> fx.GraphModule:
@@ -80,11 +89,48 @@ def _lowering(*args: Any, **kwargs: Any) -> None:
     raise Skip(Reason.NO_REFERENCE, "a lowering pattern")
 
 
-class _EagerSwitch(threading.local):
-    is_on = False
+def difference(cached: fx.GraphModule, fresh: fx.GraphModule) -> str | None:
+    """Names an op that the graphs do not have equally often, by its constants or by its dtype."""
+    nodes = [list(_op_nodes(module)) for module in (cached, fresh)]
+    old, new = (Counter(map(_call, own)) for own in nodes)
+    parts = [f"has {call}" for call in old - new][:1] + [f"lacks {call}" for call in new - old][:1]
+    # A node that a pass has added may have no example value, so both sides must show a dtype.
+    was, now = (Counter(filter(None, map(_typed_op, own))) for own in nodes)
+    wanted = dict((now - was).keys())
+    dtypes = (f"has {op} in {dtype}, not {wanted[op]}" for op, dtype in was - now if op in wanted)
+    return " and ".join(parts) or next(dtypes, None)
 
 
-_switch = _EagerSwitch()
+def difference_of_all(cached: Sequence[str], compiled: Any) -> str | None:
+    """How the first of these printed graphs differs from that of `compiled`, if they all do."""
+    own = compiled.inductor_post_grad_graph_str
+    with ignoring(Skip):
+        if cached and own not in cached:
+            found = [difference(graph_of(text, {}), graph_of(own, {})) for text in cached]
+            return found[0] if all(found) else None
+    return None
+
+
+def _op_nodes(module: fx.GraphModule) -> Iterator[fx.Node]:
+    for node in (node for graph in graphs_of(module).values() for node in graph.nodes):
+        op = node.target
+        computes = isinstance(op, torch._ops.OpOverload) and ops.base_name(op) not in _LAYOUT
+        if computes or isinstance(op, torch._ops.HigherOrderOperator):
+            yield node
+
+
+def _call(node: fx.Node) -> str:
+    numbers = (repr(v) for v in (*node.args, *node.kwargs.values()) if type(v) in (int, float))
+    return f"{node.target}({', '.join(numbers)})"
+
+
+def _typed_op(node: fx.Node) -> tuple[Any, str] | None:
+    dtype = getattr(node.meta.get("val"), "dtype", None)
+    return (node.target, dtype_abbrs[dtype]) if dtype else None
+
+
+_is_eager = contextvars.ContextVar("acccheck_eager", default=False)
+is_eager = _is_eager.get
 
 
 @contextlib.contextmanager
@@ -93,15 +139,11 @@ def eagerly() -> Iterator[None]:
 
     AOTAutograd's own runtime code is still around it.
     """
-    outer, _switch.is_on = _switch.is_on, True
+    token = _is_eager.set(True)
     try:
         yield
     finally:
-        _switch.is_on = outer
-
-
-def is_eager() -> bool:
-    return _switch.is_on
+        _is_eager.reset(token)
 
 
 def run(compiled: Any, inputs: list[Any]) -> list[Any]:

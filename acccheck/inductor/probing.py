@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from ..plan import Slice, Unit, code
 from ..plan.slicing import all_values, as_lowered, can_compile, function_of
 from . import frontend
-from .extensions import extensions
+from .frontend import extensions
 from .sandbox import boxed, sandbox
 
 _OVERRIDES = {

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import copy
-import functools
 import itertools
 import sys
 import threading
@@ -55,6 +54,7 @@ _GRAPH_COUNTERS = (
 _REWINDS = ("torch.random:set_rng_state", "torch.cuda:set_rng_state", "torch.xpu:set_rng_state")
 
 _unhooked = contextvars.ContextVar("acccheck_unhooked", default=False)
+is_unhooked = _unhooked.get
 
 
 @contextlib.contextmanager
@@ -87,10 +87,6 @@ def unhooked() -> Iterator[None]:
         yield
     finally:
         _unhooked.reset(token)
-
-
-def is_unhooked() -> bool:
-    return _unhooked.get()
 
 
 def boxed(function: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
@@ -152,12 +148,9 @@ def snapshot_engine_globals() -> list[Patch]:
     for target, is_written in _GLOBALS.items():
         module, _, name = target.partition(":")
         if (value := getattr(sys.modules.get(module), name, None)) is not None:
-            patches.append(_bringing_back(target, copy.deepcopy(value) if is_written else value))
+            kept = copy.deepcopy(value) if is_written else value
+            patches.append(Patch(target, lambda _, kept=kept: kept))  # type: ignore[misc]
     return patches
-
-
-def _bringing_back(target: str, value: object) -> Patch:
-    return Patch(target, lambda _: value)
 
 
 class _FromACopy(TorchFunctionMode):
@@ -166,25 +159,16 @@ class _FromACopy(TorchFunctionMode):
         return func(*args, **(kwargs or {}), **own)
 
 
-def _initialize(original: Any) -> Any:
+def _initialize_rng_states(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Keeps a graph that we have compiled from drawing on the program's default generator.
 
     On CUDA, checkpointed draws get generators of their own. AOTAutograd seeds those at a function's
     first call, from the default generator and with every dispatch mode switched off.
     """
-
-    @functools.wraps(original)
-    def initialize_rng_states(*args: Any, **kwargs: Any) -> Any:
-        if calling_thread() is threading.current_thread():
-            return original(*args, **kwargs)
-        with _FromACopy():
-            return original(*args, **kwargs)
-
-    return initialize_rng_states
+    is_programs_own = calling_thread() is threading.current_thread()
+    with contextlib.nullcontext() if is_programs_own else _FromACopy():
+        return original(*args, **kwargs)
 
 
-PATCH = Patch(
-    "torch._functorch._aot_autograd.runtime_wrappers:initialize_rng_states",
-    _initialize,
-    optional=True,
-)
+_SEEDING = "torch._functorch._aot_autograd.runtime_wrappers:initialize_rng_states"
+PATCH = Patch.around(_SEEDING, _initialize_rng_states, optional=True)

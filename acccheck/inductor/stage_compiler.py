@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import inspect
+import itertools
 import operator
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,26 +37,25 @@ from ..graphs.call import CLONED, ORIGIN, GraphCall, run_graph
 from ..graphs.graph import GraphCopy, InputPlacement, copy_graph, graphs_of
 from ..graphs.stage import Build, Rewrite, Setting, Stage
 from ..trace.subclasses import is_wrapper
-from .extensions import pass_owner
-from .frontend import changed_options, settings_of
+from .aoti import PYTHON_WRAPPER
+from .caches import CacheUse
+from .frontend import changed_options, pass_owner, settings_of
 from .sandbox import boxed, sandbox, snapshot_engine_globals, unhooked
-from .stale_cache import CacheUse
 
-_COMPILE_FX = "torch._inductor.compile_fx"
-_PASSES = "torch._inductor.fx_passes"
 _OBSERVER = "torch.fx.passes.graph_transform_observer:GraphTransformObserver"
-# Passes that no observer sees, and parts of a pass that have a name of their own.
-_UNOBSERVED = (
-    "pre_grad:numpy_compat_normalization",
-    "pre_grad:sink_cat_after_pointwise",
-    "pre_grad:linear_permute_fusion",
-    "pre_grad:permute_linear_fusion",
-    "pre_grad:permute_matmul_fusion",
-    "quantization:quant_lift_up",
-    "joint_graph:canonicalize_aten_ir_passes",
-    "joint_graph:remove_no_ops",
-    "joint_graph:remove_redundant_views",
-)
+# Passes that no observer sees, and parts of a pass that have a name of their own. Each has the
+# flag that turns it off, if there is one.
+_UNOBSERVED = {
+    "pre_grad:numpy_compat_normalization": "pattern_matcher",
+    "pre_grad:sink_cat_after_pointwise": "pattern_matcher",
+    "pre_grad:linear_permute_fusion": "permute_fusion",
+    "pre_grad:permute_linear_fusion": "permute_fusion",
+    "pre_grad:permute_matmul_fusion": "permute_fusion",
+    "quantization:quant_lift_up": None,
+    "joint_graph:canonicalize_aten_ir_passes": None,
+    "joint_graph:remove_no_ops": None,
+    "joint_graph:remove_redundant_views": None,
+}
 # Passes that lower a higher-order op. Nothing compiles without them, and each runs whole or raises.
 _REQUIRED = (
     "decompose_auto_functionalized",
@@ -64,15 +64,10 @@ _REQUIRED = (
     "decompose_map_to_while_loop",
 )
 _CONSTANT_FOLDING = "constant_fold_uniform_value"
-# Passes that a flag of their own turns off. `disabled_passes` reaches the other observed ones.
+# Observed passes that a flag of their own turns off. `disabled_passes` reaches the others.
 _FLAGS = {
     _CONSTANT_FOLDING: "joint_graph_constant_folding",
     "reorder_for_locality": "reorder_for_locality",
-    "sink_cat_after_pointwise": "pattern_matcher",
-    "numpy_compat_normalization": "pattern_matcher",
-    "linear_permute_fusion": "permute_fusion",
-    "permute_linear_fusion": "permute_fusion",
-    "permute_matmul_fusion": "permute_fusion",
 }
 
 
@@ -86,46 +81,38 @@ class RewriteGate:
 
     def __init__(self, stage: Stage, limit: int | None, *, needs_min_cut: bool = False) -> None:
         """`needs_min_cut` is for a graph that the default partitioner cannot split."""
-        self._needs_min_cut = needs_min_cut
+        self._stage, self._limit, self._needs_min_cut = stage, limit, needs_min_cut
         self.rewrites: list[Rewrite] = []
         self.lowering_patterns: list[str] = []
         # For each outermost pass that changed its graph: the rewrites before it, and after it.
         self.changes: list[tuple[int, int]] = []
+        # Copies of the post-grad graph that is being compiled, by the number of rewrites by then.
+        self.copies: dict[int, fx.GraphModule] = {}
+        self.copied_module: fx.GraphModule | None = None
         self._noted = 0  # rewrites at the latest look at the graph
         self._contents: list[Any] = []
-        self._copied: tuple[Any, list[tuple[int, Any]]] | None = None
-        self._stage, self._limit = stage, limit
         self._thread = threading.get_ident()
         self._graph: Any = None  # the one that the stage is working on; patterns trace others
         self._passes: list[Rewrite] = []  # those that are running, outermost first
 
     def patches(self) -> PatchSet:
-        patterns = "torch._inductor.pattern_matcher"
-        return PatchSet(
-            [
-                self._patch(f"{_COMPILE_FX}:pre_grad_passes", self._stage_of(Stage.PRE_GRAD)),
-                self._patch(f"{_COMPILE_FX}:joint_graph_passes", self._stage_of(Stage.JOINT)),
-                self._patch(f"{_COMPILE_FX}:post_grad_passes", self._stage_of(Stage.POST_GRAD)),
-                self._patch(f"{_COMPILE_FX}:min_cut_rematerialization_partition", self._partition),
-                self._patch(f"{_OBSERVER}.apply_gm_pass", self._observed),
-                self._patch(f"{_OBSERVER}.apply_graph_pass", self._observed),
-                self._patch(f"{patterns}:GraphPatternEntry.apply", self._pattern),
-                self._patch(f"{patterns}:ReplacementPatternEntry.apply", self._pattern),
-                self._patch(f"{patterns}:LoweringPatternEntry.apply", self._lowering_pattern),
-                *map(self._unobserved_patch, _UNOBSERVED),
-            ]
-        )
-
-    @contextlib.contextmanager
-    def copying(self, module: Any) -> Iterator[list[tuple[int, Any]]]:
-        """Lists copies of the graph, each with the number of rewrites made by then."""
-        copies: list[tuple[int, Any]] = []
-        if self._stage is Stage.POST_GRAD and self._limit is None:
-            self._copied = module, copies
-        try:
-            yield copies
-        finally:
-            self._copied = None
+        compile_fx, patterns = "torch._inductor.compile_fx", "torch._inductor.pattern_matcher"
+        hooks: dict[str, Callable[..., Any]] = {
+            f"{compile_fx}:pre_grad_passes": partial(self._passes_of, Stage.PRE_GRAD),
+            f"{compile_fx}:joint_graph_passes": partial(self._passes_of, Stage.JOINT),
+            f"{compile_fx}:post_grad_passes": partial(self._passes_of, Stage.POST_GRAD),
+            f"{compile_fx}:min_cut_rematerialization_partition": self._partition,
+            f"{_OBSERVER}.apply_gm_pass": self._observed,
+            f"{_OBSERVER}.apply_graph_pass": self._observed,
+            f"{patterns}:GraphPatternEntry.apply": self._pattern,
+            f"{patterns}:ReplacementPatternEntry.apply": self._pattern,
+            f"{patterns}:LoweringPatternEntry.apply": self._lowering_pattern,
+        }
+        patches = [Patch.around(k, partial(self._on_own_thread, hook)) for k, hook in hooks.items()]
+        for place in _UNOBSERVED:
+            hook = partial(self._on_own_thread, partial(self._unobserved, place))
+            patches.append(Patch.around(f"torch._inductor.fx_passes.{place}", hook, optional=True))
+        return PatchSet(patches)
 
     def decompositions(self, table: dict[Any, Callable[..., Any]]) -> dict[Any, Any]:
         """Each entry is a rewrite from when it is first used."""
@@ -138,7 +125,7 @@ class RewriteGate:
                 allowed[op] = self._admit(Rewrite(f"{op} decomposition", (), pass_owner(table[op])))
             return table[op](*args, **kwargs) if allowed[op] else NotImplemented
 
-        return {op: functools.partial(decompose, op) for op in table}
+        return {op: partial(decompose, op) for op in table}
 
     def partitioner_settings(self) -> dict[str, Any]:
         custom = config.custom_partitioner_fn
@@ -149,17 +136,11 @@ class RewriteGate:
             return {}
         return {"custom_partitioner_fn": None}
 
-    def _patch(self, target: str, replacement: Callable[..., Any], optional: bool = False) -> Patch:
-        def wrap(original: Any) -> Any:
-            def patched(*args: Any, **kwargs: Any) -> Any:
-                if threading.get_ident() != self._thread:
-                    return original(*args, **kwargs)
-                stop_if_abandoned()
-                return replacement(original, *args, **kwargs)
-
-            return patched
-
-        return Patch(target, wrap, optional)
+    def _on_own_thread(self, hook: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != self._thread:
+            return original(*args, **kwargs)
+        stop_if_abandoned()
+        return hook(original, *args, **kwargs)
 
     def _admit(self, rewrite: Rewrite) -> bool:
         if self._limit is not None and len(self.rewrites) >= self._limit:
@@ -167,17 +148,14 @@ class RewriteGate:
         self.rewrites.append(rewrite)
         return True
 
-    def _stage_of(self, stage: Stage) -> Callable[..., Any]:
-        def passes(original: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-            if stage.position > self._stage.position:
-                return module
-            outer, self._graph = self._graph, module.graph if stage is self._stage else None
-            try:
-                return original(module, *args, **kwargs)
-            finally:
-                self._graph = outer
-
-        return passes
+    def _passes_of(self, stage: Stage, original: Any, gm: Any, *args: Any, **kwargs: Any) -> Any:
+        if stage.position > self._stage.position:
+            return gm
+        outer, self._graph = self._graph, gm.graph if stage is self._stage else None
+        try:
+            return original(gm, *args, **kwargs)
+        finally:
+            self._graph = outer
 
     def _partition(self, original: Any, *args: Any, **kwargs: Any) -> Any:
         if self._stage.position > Stage.PARTITIONER.position:
@@ -198,16 +176,12 @@ class RewriteGate:
         with self._running(_observed_rewrite(observer.passname, function)) as admitted:
             return original(observer, function) if admitted else None
 
-    def _unobserved_patch(self, place: str) -> Patch:
-        replacement = functools.partial(self._unobserved, place.rpartition(":")[2])
-        return self._patch(f"{_PASSES}.{place}", replacement, optional=True)
-
-    def _unobserved(self, name: str, original: Any, subject: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(subject, "graph", subject) is not self._graph:
-            return original(subject, *args, **kwargs)
-        switches = _off(_FLAGS[name], False) if name in _FLAGS else ()
-        with self._running(self._inside(Rewrite(name, switches))) as admitted:
-            return original(subject, *args, **kwargs) if admitted else subject
+    def _unobserved(self, place: str, original: Any, first: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(first, "graph", first) is not self._graph:
+            return original(first, *args, **kwargs)
+        switches = _off(flag, False) if (flag := _UNOBSERVED[place]) else ()
+        with self._running(self._inside(Rewrite(place.partition(":")[2], switches))) as admitted:
+            return original(first, *args, **kwargs) if admitted else first
 
     def _pattern(self, original: Any, entry: Any, match: Any, graph: Any, node: Any) -> None:
         is_required = any(running.name in _REQUIRED for running in self._passes)
@@ -220,26 +194,27 @@ class RewriteGate:
 
     @contextlib.contextmanager
     def _running(self, rewrite: Rewrite) -> Iterator[bool]:
-        is_watched = not self._passes and self._limit is None
-        if is_watched:
-            self._note_changes()
+        self._note_changes()
         self._passes.append(rewrite)
         try:
             yield self._admit(rewrite)
         finally:
             self._passes.pop()
-        if is_watched:
-            self._note_changes()
+        self._note_changes()
 
     def _note_changes(self) -> None:
-        """Called before and after each outermost pass."""
-        count, contents = len(self.rewrites), _contents(self._graph)
-        if not _is_same(contents, self._contents):
-            if self._contents and self._contents[0].graph is self._graph:
+        """Looks at the graph before and after each outermost pass, if the whole stage runs."""
+        if self._passes or self._limit is not None:
+            return
+        # Any change to the graph replaces at least one of these objects.
+        parts = ((n, n.target, n.args, n.kwargs, n.meta.get(CLONED)) for n in self._graph.nodes)
+        count, old, new = len(self.rewrites), self._contents, [*itertools.chain(*parts)]
+        if len(old) != len(new) or not all(map(operator.is_, old, new)):
+            if old and old[0].graph is self._graph:
                 self.changes.append((self._noted, count))
-            if self._copied:
-                self._copied[1].append((count, copy_graph(self._copied[0])))
-        self._noted, self._contents = count, contents
+            if self.copied_module:
+                self.copies[count] = copy_graph(self.copied_module)
+        self._noted, self._contents = count, new
 
     def _inside(self, part: Rewrite) -> Rewrite:
         if not self._passes:
@@ -254,16 +229,6 @@ class RewriteGate:
             return self._inside(Rewrite(name, (), owner))
         narrow = self._passes[0].switches if self._passes else ()
         return Rewrite(f"{module} ({name})", narrow + _off("pattern_matcher", False), owner)
-
-
-def _contents(graph: Any) -> list[Any]:
-    """Objects of which at least one is replaced by any change to the graph."""
-    parts = ((n, n.target, n.args, n.kwargs, n.meta.get(CLONED)) for n in graph.nodes)
-    return [part for own in parts for part in own]
-
-
-def _is_same(before: Sequence[Any], after: Sequence[Any]) -> bool:
-    return len(before) == len(after) and all(map(operator.is_, before, after))
 
 
 def _observed_rewrite(name: str, function: Any) -> Rewrite:
@@ -299,15 +264,9 @@ def _pattern_names(entry: Any) -> tuple[str, str]:
 
 # AOTAutograd and the passes hand a node's stack trace on to whatever they make of it.
 _MARK = "\n# node of Dynamo's graph: "
-_INDUCTOR_OVERRIDES = {
-    "cpp_wrapper": False,
-    "fx_wrapper": False,
-    "trace.log_url_for_graph_xform": None,
-}
-_FUNCTORCH_OVERRIDES = {
-    "donated_buffer": False,
-    "force_non_lazy_backward_lowering": True,  # while the gate's patches are in
-}
+_INDUCTOR_OVERRIDES = {**PYTHON_WRAPPER, "trace.log_url_for_graph_xform": None}
+# The backward must be compiled while the gate's patches are in.
+_FUNCTORCH_OVERRIDES = {"donated_buffer": False, "force_non_lazy_backward_lowering": True}
 # These time candidates on random tensors, which would move the program's generators.
 _UNTIMED = dict.fromkeys(
     ("max_autotune", "max_autotune_gemm", "benchmark_fusion", "benchmark_combo_kernel"), False
@@ -324,12 +283,9 @@ class StageCompiler:
     """
 
     def __init__(
-        self,
-        graph: GraphCopy,
-        original: fx.GraphModule,
-        example_inputs: Sequence[Any],
-        options: Mapping[str, Any],
+        self, graph: GraphCopy, original: Any, inputs: Sequence[Any], options: Mapping[str, Any]
     ) -> None:
+        """`graph` is a copy of the `original` graph module, and `inputs` are its examples."""
         self._graph = graph
         self._options = {k: options[k] for k in ("decompositions", "inner_compile") if k in options}
         self.settings = settings_of(config) | dict(options.get("config_patches") or {})
@@ -338,13 +294,10 @@ class StageCompiler:
         self.caches = CacheUse()
         self.freezes = bool(self.settings["freezing"])  # whether parameters became constants
         nodes = original.graph.find_nodes(op="placeholder")
-        traced = [
-            n.meta.get("example_value", x) for n, x in zip(nodes, example_inputs, strict=False)
-        ]
-        examples = dict(zip(graph.names, graph.unpacked(example_inputs), strict=False))
-        self.symbolic_dims = dict(
-            zip(graph.names, map(_symbolic_dims, graph.unpacked(traced)), strict=False)
-        )
+        traced = [n.meta.get("example_value", x) for n, x in zip(nodes, inputs, strict=False)]
+        examples = dict(zip(graph.names, graph.unpacked(inputs), strict=False))
+        dims = map(_symbolic_dims, graph.unpacked(traced))
+        self.symbolic_dims = dict(zip(graph.names, dims, strict=False))
         self._placement = InputPlacement(
             {name: value for name, value in examples.items() if not is_wrapper(value)},
             static=not any(self.symbolic_dims.values()),
@@ -378,11 +331,9 @@ class StageCompiler:
         values, setting = call.arguments, setting or Setting("")
         if not as_called and self.overlap_is_new(call):
             values = self._placement.stand_ins(call)
-        settings = (
-            {**self.settings, **_INDUCTOR_OVERRIDES, **setting.inductor},
-            {**self._functorch, **_FUNCTORCH_OVERRIDES, **setting.functorch},
-        )
-        with sandbox(*settings, wait_seconds=_LOCK_SECONDS), PatchSet(self._engine), call.modes():
+        own = {**self.settings, **_INDUCTOR_OVERRIDES, **setting.inductor}
+        aot = {**self._functorch, **_FUNCTORCH_OVERRIDES, **setting.functorch}
+        with sandbox(own, aot, wait_seconds=_LOCK_SECONDS), PatchSet(self._engine), call.modes():
             try:
                 return self._build(call, values, stage, limit)
             except TensorifyScalarRestartAnalysis:  # torch has noted which floats are constants
@@ -396,15 +347,12 @@ class StageCompiler:
         with unhooked():
             return call.perform(build.function, copied=tensors)
 
-    def _build(
-        self, call: GraphCall, values: dict[str, Any], stage: Stage, limit: int | None
-    ) -> Build:
-        module = self._marked_copy()
-        origins = {
-            node.meta[ORIGIN].node: node.meta[ORIGIN]
-            for graph in graphs_of(module).values()
-            for node in graph.nodes
-        }
+    def _build(self, call: GraphCall, values: Any, stage: Stage, limit: int | None) -> Build:
+        module, origins = copy_graph(self._graph.module), {}
+        for node in (node for graph in graphs_of(module).values() for node in graph.nodes):
+            name = node.meta[ORIGIN].node
+            origins[name] = node.meta[ORIGIN]
+            node.meta["stack_trace"] = (node.meta.get("stack_trace") or "") + _MARK + name
         _give_example_values(module, *self._fakes(call, values))
         mode, inputs = self._fakes(call, values)
         if stage is Stage.CODE:
@@ -412,73 +360,72 @@ class StageCompiler:
             return Build(code)
         # The default partitioner would save a DTensor's mesh as if that were a tensor.
         gate = RewriteGate(stage, limit, needs_min_cut=bool(call.shells))
-        graphs: list[fx.GraphModule] = []
-        chosen: list[int | None] = [None]
-
-        def runnable(made: fx.GraphModule, backward: bool = False) -> Callable[..., Any]:
-            _restore_origins(made, origins)
-            return functools.partial(run_graph, made, backward=backward)
-
-        def inner_compile(made: fx.GraphModule, examples: Any, **kwargs: Any) -> Any:
-            with gate.copying(made) as copies:
-                _post_grad(made, examples, stage, kwargs.get("is_inference", False))
-            graphs.append(made)
-            backward = kwargs.get("is_backward", False)
-
-            @functools.cache
-            def version(count: int | None) -> Callable[..., Any]:
-                earlier = (
-                    copy for at, copy in reversed(copies) if count is not None and at <= count
-                )
-                first = made if count is None or not copies else copies[0][1]
-                return runnable(next(earlier, first), backward)
-
-            return boxed(lambda args: list(version(chosen[0])(*args)))
-
-        def up_to(count: int | None) -> Callable[..., Any]:
-            def run(*args: Any) -> Any:
-                chosen[0] = count  # also for the backward pass that follows
-                return function(*args)
-
-            return run
-
+        eager = _EagerBackend(gate, stage, origins)
         with gate.patches(), config.patch(gate.partitioner_settings()):
             if stage is Stage.PRE_GRAD:
                 with V.set_fake_mode(mode):
-                    function = runnable(inductor._recursive_pre_grad_passes(module, inputs))
+                    made = inductor._recursive_pre_grad_passes(module, inputs)
+                function = partial(run_graph, _with_origins(made, origins))
             else:
                 table = self._options.get("decompositions")
                 table = gate.decompositions(select_decomp_table() if table is None else table)
-                function = inductor.compile_fx(
-                    module, inputs, inner_compile=inner_compile, decompositions=table
-                )
-        left = [*_control_flow(graphs), *gate.lowering_patterns]
+                function = inductor.compile_fx(module, inputs, eager.compile, decompositions=table)
+        left = [*_control_flow(eager.graphs), *gate.lowering_patterns]
         if self.freezes and not call.grad_enabled:
             left.append("freezing")
-        build = Build(
-            up_to(None),
+        counts = {0, *itertools.chain(*gate.changes)} if stage is Stage.POST_GRAD else ()
+        return Build(
+            partial(eager.call, function, None),
             tuple(gate.rewrites),
             tuple(dict.fromkeys(left)),
-            (*graphs,),
-            (*gate.changes,),
+            tuple(eager.graphs),
+            tuple(gate.changes),
+            {count: partial(eager.call, function, count) for count in counts},
         )
-        if stage is not Stage.POST_GRAD:
-            return build
-        copied_at = frozenset(count for change in gate.changes for count in change) | {0}
-        return dataclasses.replace(build, up_to=up_to, copied_at=copied_at)
-
-    def _marked_copy(self) -> fx.GraphModule:
-        module = copy_graph(self._graph.module)
-        for graph in graphs_of(module).values():
-            for node in graph.nodes:
-                trace = node.meta.get("stack_trace") or ""
-                node.meta["stack_trace"] = trace + _MARK + node.meta[ORIGIN].node
-        return module
 
     def _fakes(self, call: GraphCall, values: Mapping[str, Any]) -> tuple[Any, list[Any]]:
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         _, inputs = call.with_history(values)
         return mode, [_fake(mode, k, v, self.symbolic_dims.get(k, ())) for k, v in inputs.items()]
+
+
+class _EagerBackend:
+    """Stands in for `compile_fx_inner`: each graph that it gets is run eagerly, and not lowered.
+
+    In the post-grad stage it keeps the gate's copies of each graph, so that one compilation can be
+    run as it was after any of its passes.
+    """
+
+    def __init__(self, gate: RewriteGate, stage: Stage, origins: Mapping[str, Any]) -> None:
+        self.graphs: list[fx.GraphModule] = []  # the forward, and the backward
+        self._gate, self._stage, self._origins = gate, stage, origins
+        self._count: int | None = None
+
+    def call(self, compiled: Callable[..., Any], count: int | None, *args: Any) -> Any:
+        """Runs the graphs as they were after `count` rewrites, in the next backward too."""
+        self._count = count
+        return compiled(*args)
+
+    def compile(self, module: fx.GraphModule, examples: Any, **kwargs: Any) -> Any:
+        """Does what `compile_fx_inner` does before it lowers."""
+        gate, copies = self._gate, dict[int, fx.GraphModule]()
+        inductor.view_to_reshape(module)
+        if self._stage is Stage.POST_GRAD:
+            gate.copied_module, gate.copies = module, copies
+            with torch.no_grad():
+                mode = inductor.fake_tensor_prop(module, examples)
+            with V.set_fake_mode(mode), inductor.get_cuda_device_context(module):
+                inductor._recursive_post_grad_passes(module, kwargs.get("is_inference", False))
+        self.graphs.append(module)
+
+        def run(args: list[Any]) -> list[Any]:
+            chosen, count = module, self._count
+            if copies and count is not None:
+                chosen = copies[max((at for at in copies if at <= count), default=min(copies))]
+            graph = _with_origins(chosen, self._origins)
+            return list(run_graph(graph, *args, backward=kwargs.get("is_backward", False)))
+
+        return boxed(run)
 
 
 def _symbolic_dims(example: Any) -> tuple[int, ...]:
@@ -514,25 +461,15 @@ def _give_example_values(module: fx.GraphModule, mode: Any, inputs: Sequence[Any
         Annotator(module).run(*inputs)
 
 
-def _post_grad(module: fx.GraphModule, examples: Any, stage: Stage, is_inference: bool) -> None:
-    """What `compile_fx_inner` does before it lowers."""
-    inductor.view_to_reshape(module)
-    if stage is not Stage.POST_GRAD:
-        return
-    with torch.no_grad():
-        mode = inductor.fake_tensor_prop(module, examples)
-    with V.set_fake_mode(mode), inductor.get_cuda_device_context(module):
-        inductor._recursive_post_grad_passes(module, is_inference=is_inference)
-
-
-def _restore_origins(module: fx.GraphModule, origins: Mapping[str, Any]) -> None:
-    """A node that a pass left without a stack trace belongs with its first user."""
+def _with_origins(module: fx.GraphModule, origins: Mapping[str, Any]) -> fx.GraphModule:
+    """Labels each node from its stack trace. One that a pass left without belongs with its user."""
     for graph in graphs_of(module).values():
         for node in reversed(graph.nodes):
             name = (node.meta.get("stack_trace") or "").rpartition(_MARK)[2].strip()
             users = (user.meta.get(ORIGIN) for user in node.users if user.op != "output")
             if origin := origins.get(name) or next(filter(None, users), None):
                 node.meta[ORIGIN] = origin
+    return module
 
 
 def _control_flow(modules: Sequence[fx.GraphModule]) -> list[str]:

@@ -323,7 +323,7 @@ def diagnose(
 
 
 def with_owners(finding: OpFinding) -> OpFinding:
-    from ..inductor.extensions import lowering_owner
+    from ..inductor.frontend import lowering_owner
 
     targets = dict.fromkeys(op.target for op in finding.suspects)
     owners = tuple((target, owner) for target in targets if (owner := lowering_owner(target)))

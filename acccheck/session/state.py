@@ -97,7 +97,7 @@ class PassContext:
     logs: list[Any] = field(default_factory=list)  # each `ValueLog` that the launches write to
     recording: Any = None  # of the session's observer
     rejection: str | None = None  # what eager has raised for this call
-    is_twin: bool = False  # of a graph with a C++ wrapper; see `graph_check/packages/twin.py`
+    is_twin: bool = False  # of a graph with a C++ wrapper; see `graph_check/twin.py`
     launches: LaunchChoice = LaunchChoice.SAMPLED
     # When work beside the pass began, and the seconds that the compiled code itself took.
     started: float = 0.0

@@ -58,6 +58,7 @@ def test_a_wrong_pass(setting, stage, dynamic):
     assert failure.source.endswith(line_of("torch.sin"))
     assert failure.ops == ["aten.cos.default"]
     assert failure.details["setting"] == f"torch._inductor.config.{setting} = None"
+    assert failure.details["inductor_options"] == {setting: None}
     assert "not part of PyTorch, but of your code (" in failure.message
 
 

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import acccheck
-from acccheck.inductor.frontend import assigned
 from acccheck.replay import graph_replay
 from tests import cases
 from tests.backends import CPP, INTERPRETER, on, on_triton
@@ -68,7 +67,9 @@ def assert_blamed(name, backend):
     assert graph_replay.main((report.folder / failure.script).parent, []) == 1
     if setting := failure.details["setting"]:
         with loaded(name, backend) as case, applied(setting):
-            options = case.COMPILE.get("options", {}).keys() - assigned(setting).keys()
+            options = (
+                case.COMPILE.get("options", {}).keys() - failure.details["inductor_options"].keys()
+            )
             kept = {"options": {key: case.COMPILE["options"][key] for key in options}}
             with mock.patch.object(case, "COMPILE", case.COMPILE | kept):
                 assert not differs(case, backend.device), setting

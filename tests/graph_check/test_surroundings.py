@@ -8,7 +8,7 @@ from torch._higher_order_ops import scan
 from torch.utils.checkpoint import checkpoint
 
 from acccheck.dumps.graph_dump import ONES, GraphSpec, Subject
-from acccheck.graph_check.surroundings import PrintedGraph
+from acccheck.graph_check.printed_graph import PrintedGraph
 from acccheck.graphs.graph import GraphCopy
 from acccheck.workflows.minimize.evaluation import defined
 from acccheck.workflows.minimize.script import Aspect, Candidate

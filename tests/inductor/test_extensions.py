@@ -7,7 +7,7 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.pattern_matcher import Arg, CallFunction, register_graph_pattern
 
 from acccheck.base.sources import owner_of
-from acccheck.inductor.extensions import extensions, lowering_owner
+from acccheck.inductor.frontend import extensions, lowering_owner
 
 EXP = torch.ops.aten.exp.default
 

@@ -6,8 +6,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from acccheck.base.skips import Skip
 from acccheck.graphs.call import run_graph
-from acccheck.inductor.post_grad import graph_of
-from acccheck.inductor.stale_cache import difference
+from acccheck.inductor.post_grad import difference, graph_of
 
 
 def traced(function, *args, mode="real"):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from acccheck.graph_check.surroundings import PrintedGraph
+from acccheck.graph_check.printed_graph import PrintedGraph
 from acccheck.plan import Op, Slice
 from acccheck.plan.slicing import all_values
 from acccheck.plan.window import SLACK, slice_window

@@ -31,7 +31,7 @@ from ...base.skips import Reason
 from ...plan import Function, Kernel, LaunchStep, Plan, Unit
 from ...plan.definitions import Definition, definitions
 from ...trace import effects, ops
-from ..cache_mark import is_marked
+from ..caches import is_marked
 from ..frontend import changed_options
 from .binding import Binder
 from .formulas import Formulas, keep

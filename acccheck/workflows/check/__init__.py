@@ -19,7 +19,7 @@ from ... import autoload
 from ...api import block_settings
 from ...base.errors import InputError
 from ...base.log import printable
-from ...graph_check.packages.package import PackageCheck, flat_inputs
+from ...graph_check.package import PackageCheck, flat_inputs
 from ...graphs.stage import Stage
 from ...hooks import compile_fx
 from ...inductor import aoti, frontend

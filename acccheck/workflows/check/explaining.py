@@ -18,7 +18,7 @@ from ...base.errors import ignoring
 from ...base.guard import guard
 from ...base.log import counted, listing, printable
 from ...graphs.graph import module_path
-from ...inductor.frontend import applied, assigned, numerics_options
+from ...inductor.frontend import applied, numerics_options
 from ...kernel_check.launch_loop import CheckedLaunch
 from ...kernel_check.schedule import LaunchSchedule
 from ...plan.slicing import ancestors
@@ -236,8 +236,8 @@ class _Explainer:
 
     def _try_workaround(self) -> None:
         """Tries the settings that the failures name, on the whole model and with checking on."""
-        settings = (failure.details.get("setting") for failure in self._found.report.failures)
-        if options := {k: v for setting in settings for k, v in assigned(setting).items()}:
+        settings = (f.details.get("inductor_options", {}) for f in self._found.report.failures)
+        if options := {k: v for setting in settings for k, v in setting.items()}:
             with activation.block(self._settings, quiet=True) as session:
                 ran = self._trial(options) is not None
             if ran and session.report.conclusion in (VERIFIED, PARTIAL):

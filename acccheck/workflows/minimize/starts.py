@@ -21,8 +21,7 @@ from ...base.sources import Extension
 from ...dumps import graph_dump
 from ...dumps.graph_dump import ONES, RAMP, GraphSpec, Subject
 from ...dumps.kernel_dump import LoadedDump
-from ...inductor.extensions import extensions
-from ...inductor.frontend import uncompiled
+from ...inductor.frontend import extensions, uncompiled
 from ...plan import Slice
 from ...plan.slicing import ancestors, function_of, standalone, subslice, user_kernels
 from ...plan.window import CroppedSlice, slice_window

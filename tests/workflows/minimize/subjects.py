@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from acccheck.dumps.graph_dump import GraphSpec, Subject
-from acccheck.graph_check.surroundings import PrintedGraph
+from acccheck.graph_check.printed_graph import PrintedGraph
 from acccheck.workflows.minimize.runner import CandidateRunner, _defined, answer
 
 

@@ -3,7 +3,7 @@ import torch
 
 import acccheck
 from acccheck.base.skips import Skip
-from acccheck.graph_check.packages.twin import CheckedKernels, Twin, require_no_effects
+from acccheck.graph_check.twin import CheckedKernels, Twin, require_no_effects
 from acccheck.graphs import call
 from acccheck.graphs.graph import GraphCopy
 from acccheck.session import activation

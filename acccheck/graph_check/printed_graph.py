@@ -1,18 +1,13 @@
-"""Saves Dynamo's graph beside a failure's dump, as Python that `acccheck minimize` can shrink.
-
-Many bugs need more than the one kernel or excerpt that the dump itself holds.
-"""
+"""Writes Dynamo's graph as Python, which `acccheck minimize` can run and shrink."""
 
 from __future__ import annotations
 
 import ast
-import contextlib
-import functools
 import inspect
 import operator
-import os
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -22,25 +17,14 @@ from torch._library.custom_ops import OPDEFS
 from torch.fx.graph import magic_methods
 from torch.fx.node import _get_qualified_name
 
-from ..base import devices
-from ..base.dump_files import DYNAMO_GRAPH, DYNAMO_INPUTS
-from ..base.guard import guard
-from ..base.parsing import interpreting
 from ..base.sources import Extension, owner_of
-from ..dumps.graph_dump import NO_BACKWARD, ONES, TRITON_IMPORT, TRITON_LAUNCH, GraphSpec, save
-from ..graphs.call import GraphCall
-from ..graphs.graph import GraphCopy, origin
-from ..inductor.extensions import extensions
+from ..dumps.graph_dump import TRITON_IMPORT, TRITON_LAUNCH
+from ..graphs.graph import origin
 from ..plan import Op
 from ..plan.slicing import statement
-from ..report.records import Failure
-from ..session.state import Session
-from ..snapshot import Snapshot
 from ..trace import printer
 from ..trace.printer import Unprintable
 
-# A kernel's folder gets the model's weights only if they are small beside the default disk cap.
-_MAX_BYTES = 256 << 20
 # Keywords that Dynamo adds to control flow by itself, and refuses to be given.
 _DERIVED = ("mutated_arg_indices",)
 _MODULES = ("torch", "math", "operator")
@@ -77,53 +61,6 @@ def run_flex_attention(q, k, v, score, mask, scale, options, score_inputs, mask_
     scores = lambda s, b, h, i, j: score(s, b, h, i, j, *score_inputs)
     return torch.ops.higher_order.flex_attention(q, k, v, scores, blocks, scale, options)""",
 }
-
-
-def keep(
-    session: Session, failures: Sequence[Failure], graph: GraphCopy, call: GraphCall, compiler: Any
-) -> None:
-    """Saves the graph for the failures of one call. Never raises: the dump is good without."""
-    with guard("keeping the graph around a failure"), contextlib.suppress(Unprintable):
-        for failure in failures:
-            if failure.snapshot and not call.shells and not call.lost:
-                with session.writing():
-                    _write(session, failure, _spec(graph, call, compiler), call)
-
-
-def _write(session: Session, failure: Failure, spec: GraphSpec, call: GraphCall) -> None:
-    path = session.folder.path() / str(failure.snapshot)
-    if path.with_name(DYNAMO_GRAPH).exists():
-        return
-    # The snapshot of a whole graph has the inputs already.
-    if failure.level == "kernel" or failure.details.get("excerpt"):
-        path = path.with_name(DYNAMO_INPUTS)
-        snapshot = Snapshot(failure.graph, failure.invocation, call.arguments, whole_storage=True)
-        if snapshot.size > _MAX_BYTES or not session.folder.reserve(snapshot.size):
-            return
-        snapshot.save(path)
-    save(spec, path, tuple(call.arguments))
-
-
-def _spec(graph: GraphCopy, call: GraphCall, compiler: Any) -> GraphSpec:
-    device = next((device.type for device in call.devices if device.type != "cpu"), "cpu")
-    with_grad = call.leaves | call.interior if call.grad_enabled else ()
-    printed = PrintedGraph(graph.module)
-    return GraphSpec(
-        printed.ops,
-        printed.outputs,
-        tuple(printed.definitions),
-        device=device,
-        interpreted=device == "cpu" and interpreting(os.environ),
-        options=compiler.changed_options(),
-        dynamic=any(compiler.symbolic_dims.values()),
-        no_grad=not call.grad_enabled,
-        autocast=str(call.autocast.get(device, "")),
-        requires_grad=tuple(sorted(with_grad)),
-        backward=ONES if call.tangents else NO_BACKWARD,
-        precision=devices.changed_flags(),
-        warm=compiler.overlap_is_new(call),
-        extensions=(*printed.callees, *extensions(compiler.settings)),
-    )
 
 
 class PrintedGraph:
@@ -179,16 +116,16 @@ class PrintedGraph:
             region = f"{texts[0]}region"
             self.definitions[f"{region} = torch.compiler.nested_compile_region({texts[0]})"] = None
             return f"{region}({', '.join(texts[2:])})"
-        if name in _STAND_INS and isinstance(target, torch._ops.HigherOrderOperator):
-            self.definitions[_STAND_INS[name]] = None
-            return printer.call(f"run_{name}", args, kwargs, self._special)
-        if name == "tag_activation_checkpoint":
-            return printer.call("torch.utils.checkpoint.checkpoint", args, kwargs, self._special)
         return printer.call(self._function(target), args, kwargs, self._special)
 
     def _function(self, target: Any) -> str:
         if not (name := getattr(target, "__name__", None)):
             raise Unprintable(f"a call of {type(target).__name__}")
+        if name in _STAND_INS and isinstance(target, torch._ops.HigherOrderOperator):
+            self.definitions[_STAND_INS[name]] = None
+            return f"run_{name}"
+        if name == "tag_activation_checkpoint":
+            return "torch.utils.checkpoint.checkpoint"
         for prefix, module in (("torch", torch), ("torch.nn.functional", torch.nn.functional)):
             if vars(module).get(name) is target:
                 return f"{prefix}.{name}"
@@ -201,7 +138,10 @@ class PrintedGraph:
         root, *path = qualified.split(".")
         if root == "builtins" or not path:
             return qualified.removeprefix("builtins.")
-        if root not in _MODULES or functools.reduce(_attribute, path, __import__(root)) is None:
+        found = sys.modules[root] if root in _MODULES else None
+        for part in path:
+            found = getattr(found, part, None)
+        if found is None:
             raise Unprintable(f"a call of {qualified}")
         if path[0] == "ops" and (owner := owner_of(OPDEFS.get(op := "::".join(path[1:3])))):
             self.callees[Extension(f"the custom op {op}", owner, is_called=True)] = None
@@ -215,11 +155,9 @@ class PrintedGraph:
         arguments = kernel_side_table.get_constant_args(constant_args_idx) | rest["kwargs"]
         if hasattr(kernel, "configs"):
             kernel, arguments = kernel.fn, arguments | kernel.configs[0].kwargs
-        name = kernel.fn.__name__
-        self._define_for_triton(name, kernel)
-        return printer.call(
-            f"{name}[{self._literal(tuple(grid[0]))}]", (), arguments, self._special
-        )
+        self._define_for_triton(kernel.fn.__name__, kernel)
+        launcher = f"{kernel.fn.__name__}[{self._literal(tuple(grid[0]))}]"
+        return printer.call(launcher, (), arguments, self._special)
 
     def _define_for_triton(self, name: str, value: Any) -> None:
         """Defines a kernel from its source, or a global that a kernel reads."""
@@ -282,7 +220,3 @@ class PrintedGraph:
 
 def _name(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target))
-
-
-def _attribute(owner: Any, name: str) -> Any:
-    return getattr(owner, name, None)

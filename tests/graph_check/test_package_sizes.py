@@ -1,7 +1,7 @@
 import torch
 from torch.export import Dim
 
-from acccheck.graph_check.packages import package
+from acccheck.graph_check import package
 
 
 class Lookup(torch.nn.Module):

@@ -10,27 +10,26 @@ import contextlib
 import contextvars
 import fnmatch
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 
-from ...base.devices import main_device
-from ...base.guard import swallowed
-from ...base.isolation import isolated
-from ...base.sampling import CountSampler
-from ...base.skips import Reason, Skip, SkipReason
-from ...graphs.call import GraphCall, random_tangents
-from ...graphs.graph import GraphCopy, graphs_of
-from ...graphs.value_log import ValueLog
-from ...inductor import frontend
-from ...plan.definitions import definitions
-from ...session.state import PassContext, Session
-from ...trace import draws, effects, ops
-from ...trace.graph_trace import Trace
-from ..beside import may_listen
-from ..schedule import WaitingCalls
+from ..base.guard import swallowed
+from ..base.isolation import isolated
+from ..base.sampling import CountSampler
+from ..base.skips import Reason, Skip, SkipReason
+from ..graphs.call import GraphCall, random_tangents
+from ..graphs.graph import GraphCopy, graphs_of
+from ..graphs.value_log import ValueLog
+from ..inductor import frontend
+from ..plan.definitions import definitions
+from ..session.state import PassContext, Session
+from ..trace import draws, effects, ops
+from ..trace.graph_trace import Trace
+from .beside import may_listen
+from .schedule import WaitingCalls
 
 _EFFECTFUL = ("print", "with_effects", "call_torchbind")
 # A twin's call costs as much as the real one, so this adds under 1%.
@@ -52,16 +51,14 @@ class Twin:
         """Call it before the shipped graph, which may write to `args`. It never raises."""
         try:
             calls = session.state_for(self, lambda: CountSampler(1, _PERIOD_UNDER_A_BUDGET))
-            if may_listen() and (
-                calls.takes(bool(session.context().logs)) or session.settings.budget is None
-            ):
-                self._capture_and_run(session, self._graph.bind(args))
+            is_compared = bool(session.context().logs)
+            if may_listen() and (calls.takes(is_compared) or session.settings.budget is None):
+                call = WaitingCalls.of(session).capture(self._graph, self._graph.bind(args))
+                self._run_isolated(session, call)
         except Exception as error:
             session.skip_kernels(self._name, swallowed("running a twin", error))
 
-    def _capture_and_run(self, session: Session, inputs: Mapping[str, Any]) -> None:
-        allowance = WaitingCalls.of(session).allowance(main_device(inputs.values()))
-        call = GraphCall.capture(inputs, allowance, whole=self._graph.reads_beyond_views)
+    def _run_isolated(self, session: Session, call: GraphCall) -> None:
         # Compiled autograd would take our backward for the program's.
         backward = call.grad_enabled and not frontend.has_compiled_autograd()
         # The backward is compiled at its first call, under the caller's settings of Inductor.
@@ -112,13 +109,11 @@ def _require_pure(name: str, pure: Collection[str]) -> None:
         raise Skip(Reason.GRAPH_EFFECTS, name)
 
 
-def require_no_effects(
-    module: fx.GraphModule, inputs: Sequence[Any], pure: Collection[str]
-) -> None:
+def require_no_effects(gm: fx.GraphModule, inputs: Sequence[Any], pure: Collection[str]) -> None:
     """Raises Skip if running the graph once more could be noticed."""
     if any(type(value).__module__.startswith("torch.distributed") for value in inputs):
         raise Skip(Reason.GRAPH_EFFECTS, "a distributed tensor")
-    nodes = (node for graph in graphs_of(module).values() for node in graph.nodes)
+    nodes = (node for graph in graphs_of(gm).values() for node in graph.nodes)
     for target in (leaf for node in nodes for leaf in (node.target, *node.args[:1])):
         if isinstance(target, torch._ops.OpOverloadPacket):
             target = getattr(target, target.overloads()[0])

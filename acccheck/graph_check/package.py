@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,38 +21,37 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from ...base import devices
-from ...base.comparing import is_equal
-from ...base.copies import copy_values
-from ...base.devices import main_device
-from ...base.errors import reraise_interrupt
-from ...base.guard import swallowed
-from ...base.isolation import plain_modes
-from ...base.skips import Reason, Skip, SkipReason
-from ...base.worker import Worker, WorkerDied, serve
-from ...graphs.call import GraphCall
-from ...graphs.graph import GraphCopy
-from ...graphs.stage import Stage
-from ...inductor import aoti
-from ...report.findings import Finding
-from ...report.records import FailureKind
-from ...session.state import Session
-from ...trace.graph_recorder import error_text
-from ...trace.graph_trace import INPUT, OUTPUT, GraphOutputs
-from ...trace.recorder import PrivateDraws
-from ...trials import repeated
-from ..blame import Blame
-from ..comparing import PassComparison, scope_of
-from ..failure import WrongCall
+from ..base import devices
+from ..base.comparing import is_equal
+from ..base.copies import copy_values
+from ..base.errors import ignoring, reraise_interrupt
+from ..base.guard import swallowed
+from ..base.isolation import plain_modes
+from ..base.skips import Reason, Skip, SkipReason
+from ..base.worker import Worker, WorkerDied, serve
+from ..graphs.call import GraphCall
+from ..graphs.graph import GraphCopy
+from ..graphs.stage import Stage
+from ..inductor import aoti
+from ..report.records import FailureKind
+from ..session.state import Session
+from ..trace.graph_recorder import Run, error_text
+from ..trace.graph_trace import INPUT, OUTPUT, GraphOutputs
+from ..trace.recorder import PrivateDraws
+from ..trials import repeated
+from .blame import Blame
+from .comparing import PassComparison, scope_of
+from .failure import WrongCall, report_without_dump
 from .twin import CheckedKernels, as_twin, require_no_effects
 
 _PACKAGE = FailureKind.PACKAGE
 _SECONDS_PER_CALL = 1800
+Inputs = Sequence[Any]  # of one call: flat, in the program's order
 # What a call returned and its inputs as it left them, or what it raised.
 Outcome = tuple[list[Any], list[Any]] | str
 
 
-def in_this_process(package: Any, calls: Sequence[Sequence[Any]]) -> Iterator[Outcome]:
+def in_this_process(package: Any, calls: Sequence[Inputs]) -> Iterator[Outcome]:
     """The package takes copies of each call's flat inputs."""
     for inputs in calls:
         own = copy_values(inputs)
@@ -66,53 +65,48 @@ def in_this_process(package: Any, calls: Sequence[Sequence[Any]]) -> Iterator[Ou
             yield tree_leaves(outputs), own
 
 
-def in_a_child(path: Path, calls: Sequence[Sequence[Any]]) -> Iterator[Outcome]:
+def in_a_child(path: Path, calls: Sequence[Inputs]) -> Iterator[Outcome]:
     environment = {k: v for k, v in os.environ.items() if not k.startswith("ACCCHECK")}
     environment["OMP_NUM_THREADS"] = str(torch.get_num_threads())
     command = [sys.executable, "-m", __name__, str(path)]
-    with tempfile.TemporaryDirectory(prefix="acccheck_") as folder:
+    temporary = tempfile.TemporaryDirectory(prefix="acccheck_")
+    with temporary as folder, Worker(command, environment, Path(folder, "log")) as worker:
         file = str(Path(folder, "call.pth"))
-        with Worker(command, environment, Path(folder, "log")) as worker:
-            try:
-                error = worker.ask({"precision": devices.changed_flags()}, _SECONDS_PER_CALL)
-            except WorkerDied as died:
-                error = str(died)
-            if error:
-                raise Skip(Reason.WRAPPER, f"the package cannot be loaded here: {error}")
+        try:
+            error = worker.ask({"precision": devices.changed_flags()}, _SECONDS_PER_CALL)
+        except WorkerDied as died:
+            error = str(died)
+        if error:
+            raise Skip(Reason.WRAPPER, f"the package cannot be loaded here: {error}")
+        try:
             for inputs in calls:
                 torch.save(copy_values(inputs), file)
-                try:
-                    worker.ask({"file": file}, _SECONDS_PER_CALL)
-                except WorkerDied as died:
-                    yield f"crashes: {died}"
-                    return
+                worker.ask({"file": file}, _SECONDS_PER_CALL)
                 yield torch.load(file, weights_only=True)
+        except WorkerDied as died:
+            yield f"crashes: {died}"
 
 
-def _child(path: str) -> Callable[[dict[str, Any]], str | None]:
-    loaded: list[Any] = []
-
-    def answer(request: dict[str, Any]) -> str | None:
-        if file := request.get("file"):
-            (outcome,) = in_this_process(loaded[0], [torch.load(file, weights_only=True)])
-            torch.save(outcome, file)
-            return None
-        devices.set_flags(request["precision"])
-        try:
-            loaded.append(aoti.load(path))
-        except RuntimeError as error:
-            return error_text(error)
+def _answer(loaded: list[Any], request: dict[str, Any]) -> str | None:
+    """The child's side. The first request loads the package, and each later one calls it."""
+    if file := request.get("file"):
+        torch.save(next(in_this_process(loaded[0], [torch.load(file, weights_only=True)])), file)
         return None
-
-    return answer
+    devices.set_flags(request["precision"])
+    try:
+        loaded.append(aoti.load(sys.argv[1]))
+    except RuntimeError as error:
+        return error_text(error)
+    return None
 
 
 if __name__ == "__main__":
-    serve(_child(sys.argv[1]))
+    serve(functools.partial(_answer, []))
 
 
 # The inputs grow by no more than this, so that a limit of a million tokens is not tried.
 _GROWTH = 4
+_OTHER_SIZES = (lambda n: n + 1, lambda n: n * _GROWTH - 1, lambda n: max(2, n // 2), lambda n: 1)
 
 
 def examples(program: Any) -> list[Any]:
@@ -136,12 +130,7 @@ def other_sizes(program: Any, inputs: Sequence[Any]) -> Iterator[list[Any]]:
     now = _solved(fakes, inputs)
     limits = {symbol: program.range_constraints.get(symbol) for symbol in now}
     tried = [now]
-    for choose in (
-        lambda size: size + 1,
-        lambda size: size * _GROWTH - 1,
-        lambda size: max(2, size // 2),
-        lambda size: 1,
-    ):
+    for choose in _OTHER_SIZES:
         sizes = {symbol: _within(choose(size), limits[symbol]) for symbol, size in now.items()}
         if sizes not in tried and _elements(fakes, sizes) <= _GROWTH**2 * _elements(fakes, now):
             tried.append(sizes)
@@ -193,22 +182,19 @@ _USED = (
 )
 
 
-@dataclass
+@dataclasses.dataclass
 class PackageCheck:
     """One package, given as a path or loaded. `run` tells the session all that it finds."""
 
     session: Session
     package: Any
     program: Any
-    inputs: Sequence[Any]  # flat, in the program's order
-    options: Mapping[str, Any] = field(default_factory=dict)
+    inputs: Inputs
+    options: Mapping[str, Any]
     custom_ops: bool = False  # whether they may be run
 
-    @property
-    def name(self) -> str:
-        return self.package.name if isinstance(self.package, Path) else _PACKAGE.value
-
     def run(self) -> None:
+        self.name = self.package.name if isinstance(self.package, Path) else _PACKAGE.value
         try:
             with plain_modes():
                 self._run()
@@ -216,44 +202,48 @@ class PackageCheck:
             self.session.skip(self.session.graph(self.name), swallowed("checking a package", error))
 
     def _run(self) -> None:
-        self._module = module = self.program.module(check_guards=False)
-        self._has_custom_ops = not _is_free_of_effects(module, self.inputs)
+        session, package = self.session, self.package
+        module, self._has_effects = self.program.module(check_guards=False), True
+        with ignoring(Skip):
+            require_no_effects(module, self.inputs, ())
+            self._has_effects = False
         if not self.custom_ops:
-            require_no_effects(module, self.inputs, self.session.settings.pure_ops)
+            require_no_effects(module, self.inputs, session.settings.pure_ops)
         self._graph = GraphCopy.of(module)
-        calls = [self.inputs] * _REPEATS + list(self._allowed_sizes())
-        twins = self._twin_outcomes(calls)
-        if isinstance(self.package, Path):
-            shipped = aoti.sources(self.package)
-            if gap := CheckedKernels.of(self.session).gap(shipped):
-                self.session.skip_kernels(self.name, gap)
-        with contextlib.closing(self._outcomes(calls)) as outcomes:
+        resized = filter(self._is_allowed, other_sizes(self.program, self.inputs))
+        calls = [*[self.inputs] * _REPEATS, *resized]
+        twins = self._twin_outcomes(module, calls)
+        if isinstance(package, Path):
+            if gap := CheckedKernels.of(session).gap(aoti.sources(package)):
+                session.skip_kernels(self.name, gap)
+            if self._has_effects:  # only this process has its custom ops
+                package = aoti.load(package)
+        call_each: Any = in_a_child if isinstance(package, Path) else in_this_process
+        with contextlib.closing(call_each(package, calls)) as outcomes:
             for number, outcome in enumerate(outcomes, 1):
                 if isinstance(outcome, str):
-                    self._report_error(calls[:number], outcome)
+                    when = _when(calls[:number])
+                    what = f"{when}, which the ExportedProgram accepts, the package {outcome}"
+                    report_without_dump(session, _PACKAGE, self.name, what, invocation=number)
                     return
-                if _is_same(outcome, twins.get(number)):
-                    self.session.count_pass(self.session.graph(self.name))
-                elif not self._agrees(calls[:number], outcome):
+                if number in twins and _is_same(outcome, twins[number]):
+                    session.count_pass(session.graph(self.name))
+                elif not self._agrees(calls[:number], *outcome):
                     return
 
-    def _allowed_sizes(self) -> Iterator[list[Any]]:
+    def _is_allowed(self, inputs: Inputs) -> bool:
         """A program may refuse sizes within its ranges, through a guard or by raising."""
-        for inputs in other_sizes(self.program, self.inputs):
-            try:
-                with PrivateDraws():
-                    aoti.flat_copy(self.program.module())(*copy_values(inputs))
-            except Exception as error:
-                reraise_interrupt(error)
-            else:
-                yield inputs
+        with ignoring(Exception), PrivateDraws():
+            aoti.flat_copy(self.program.module())(*copy_values(inputs))
+            return True
+        return False
 
-    def _twin_outcomes(self, calls: Sequence[Sequence[Any]]) -> dict[int, Outcome]:
+    def _twin_outcomes(self, module: Any, calls: Sequence[Inputs]) -> dict[int, Outcome]:
         """By the number of the call. The twin's kernels and graph are checked as it runs."""
         dims = list(map(symbolic_dims, examples(self.program)))
         found: dict[int, Outcome] = {}
         try:
-            twin = aoti.twin_of(self._module, self.options, self.inputs, dims)
+            twin = aoti.twin_of(module, self.options, self.inputs, dims)
             for number, inputs in enumerate(calls, 1):
                 # At size 1 Dynamo would compile other kernels than the package has.
                 pairs = zip(inputs, dims, strict=True)
@@ -268,34 +258,22 @@ class PackageCheck:
             self.session.skip_kernels(self.name, SkipReason(Reason.WRAPPER, why))
         return found
 
-    def _outcomes(self, calls: Sequence[Sequence[Any]]) -> Any:
-        if not isinstance(self.package, Path):
-            return in_this_process(self.package, calls)
-        if self._has_custom_ops:  # only this process has them
-            return in_this_process(aoti.load(self.package), calls)
-        return in_a_child(self.package, calls)
-
-    def _agrees(self, calls: Sequence[Sequence[Any]], outcome: tuple[list[Any], list[Any]]) -> bool:
-        """Compares the last of these calls with the program's."""
+    def _agrees(self, calls: Sequence[Inputs], outputs: list[Any], inputs: Inputs) -> bool:
+        """Compares what the last of these calls returned and left with the program's."""
         session = self.session
-        call, function = self._as_one_call(calls[-1:])
-        eager = call.trace(function)
+        call, eager = self._as_one_call(calls[-1:])
         is_stateful = not eager.trace.written.isdisjoint(self._graph.names[len(self.inputs) :])
         if is_stateful and len(calls) > 1:
-            call, function = self._as_one_call(calls)
-            eager = call.trace(function)
+            call, eager = self._as_one_call(calls)
         if eager.error:
             raise Skip(Reason.NO_REFERENCE, eager.error)
-        outputs, inputs = outcome
         labels = [k for k in eager.outcome.values if k.startswith(OUTPUT)]
         values = dict(zip(labels, (x for x in outputs if x is not None), strict=True))
         values |= {INPUT + name: x for name, x in zip(self._graph.names, inputs, strict=False)}
         # A package returns a copy where the program returns an input or a buffer.
         actual = GraphOutputs(GraphOutputs.of(values).values, eager.outcome.aliases)
-        scope = scope_of(
-            session.settings, call, [k for k in eager.outcome.values if k in actual.values]
-        )
-        found = PassComparison(call, eager, scope).finish(actual)
+        shared = [k for k in eager.outcome.values if k in actual.values]
+        found = PassComparison(call, eager, scope_of(session.settings, call, shared)).finish(actual)
         if found.undecided:
             raise Skip(Reason.UNDECIDED, found.undecided)
         if not found.is_wrong or found.only_zero_signs:
@@ -305,13 +283,14 @@ class PackageCheck:
             return True
         if is_stateful and len(calls) == 1 and not isinstance(self.package, Path):
             raise Skip(Reason.UNDECIDED, _USED)
-        blame = Blame.unsearched(Stage.CODE, found, eager, kind=_PACKAGE, detail=self._when(calls))
-        wrong = WrongCall(self.name, self._graph, len(calls), call, eager, actual, found, blame)
-        wrong.report(session, {}, self.options)
+        note = f"It differs {_when(calls)}"
+        blame = Blame.unsearched(Stage.CODE, found, eager, kind=_PACKAGE, note=note)
+        wrong = WrongCall(len(calls), call, eager, actual, found, blame)
+        wrong.publish(session, wrong.finding(self.name, self._graph), self.options)
         return False
 
-    def _as_one_call(self, calls: Sequence[Sequence[Any]]) -> tuple[GraphCall, Callable[..., Any]]:
-        """A function that makes all the calls and returns the last one's results, with its inputs.
+    def _as_one_call(self, calls: Sequence[Inputs]) -> tuple[GraphCall, Run]:
+        """Records a function that makes all the calls and returns the last one's results.
 
         The verdict can then follow rounding through the buffers that each call leaves to the next.
         """
@@ -327,43 +306,21 @@ class PackageCheck:
                 graph(*values[len(graph.names) + start * count :][:count], *held)
             return graph(*last, *held)
 
-        cap = self.session.settings.memory_cap(main_device(live.values()))
+        cap = self.session.settings.memory_cap(devices.main_device(live.values()))
         call = GraphCall.capture(live, cap, whole=graph.reads_beyond_views)
-        return dataclasses.replace(call, custom_ops=self._has_custom_ops), function
-
-    def _when(self, calls: Sequence[Sequence[Any]]) -> str:
-        shapes = ", ".join(str(list(x.shape)) for x in calls[-1] if isinstance(x, Tensor))
-        return f"at its call {len(calls)}, with inputs of sizes {shapes or 'none'}"
-
-    def _report_error(self, calls: Sequence[Sequence[Any]], error: str) -> None:
-        what = f"{self._when(calls)}, which the ExportedProgram accepts, the package {error}"
-        place: dict[str, Any] = {
-            "invocation": len(calls),
-            "graph": self.name,
-            "differences": [what],
-        }
-        self.session.publish(
-            Finding(kind=_PACKAGE, name=_PACKAGE.value, what=what, **place).as_failure()
-        )
+        call = dataclasses.replace(call, custom_ops=self._has_effects)
+        return call, call.trace(function)
 
 
-def _is_free_of_effects(module: Any, inputs: Sequence[Any]) -> bool:
-    try:
-        require_no_effects(module, inputs, ())
-    except Skip:
-        return False
-    return True
+def _when(calls: Sequence[Inputs]) -> str:
+    shapes = ", ".join(str(list(x.shape)) for x in calls[-1] if isinstance(x, Tensor))
+    return f"at its call {len(calls)}, with inputs of sizes {shapes or 'none'}"
 
 
-def _is_same(outcome: Outcome, other: Outcome | None) -> bool:
-    ours, theirs = (
-        [leaf for leaf in tree_leaves(own) if isinstance(leaf, Tensor)] for own in (outcome, other)
-    )
-    return (
-        other is not None
-        and [(t.shape, t.dtype) for t in ours] == [(t.shape, t.dtype) for t in theirs]
-        and all(map(is_equal, ours, theirs))
-    )
+def _is_same(*outcomes: Outcome) -> bool:
+    ours, theirs = ([x for x in tree_leaves(own) if isinstance(x, Tensor)] for own in outcomes)
+    forms = [[(tensor.shape, tensor.dtype) for tensor in own] for own in (ours, theirs)]
+    return forms[0] == forms[1] and all(map(is_equal, ours, theirs))
 
 
 def flat_inputs(program: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
