@@ -1,6 +1,7 @@
 """How the cost of checking grows: with the graph, with the tensors, and with the length of a run.
 
     python -m benchmarks.scaling compile [--layers 2 20] [--caches empty kernels all]
+    python -m benchmarks.scaling steps
     python -m benchmarks.scaling blame [--layers 8 32]
     python -m benchmarks.scaling memory [--megabytes 64] [--models block]
     python -m benchmarks.scaling launches [--count 1000000] [--failing]
@@ -17,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
@@ -97,6 +99,35 @@ def compile_time(args):
             for variant in args.variants:
                 ratios = [times[variant][0] / times["unchecked"][0] for times in rounds]
                 print(f"  {variant:8} {spread(ratios, '.2f')}; {rounds[0][variant][1]}", flush=True)
+
+
+def first_steps(device):
+    """The CPU seconds until a BERT is built, and those of each of its first training steps."""
+    from benchmarks.speed import bert
+
+    step, seconds = bert(device)(torch.compile), [time.process_time()]
+    for _ in range(20):
+        start = time.process_time()
+        step()
+        seconds.append(time.process_time() - start)
+    return seconds, outcomes()
+
+
+def steps_time(args):
+    """A whole short job on warm caches. A fork has its imports from this process."""
+    import benchmarks.speed
+
+    benchmarks.speed.hf.BertForMaskedLM  # noqa: B018  (imported on first use)
+    imports = time.process_time() if args.device == "cpu" else 0
+    rounds = [
+        [apart(args.device, VARIANTS[name], first_steps) for name in ("unchecked", "checked")]
+        for _ in range(1 + args.rounds)
+    ][1:]
+    whole = [(imports + sum(on)) / (imports + sum(off)) for (off, _), (on, _) in rounds]
+    steps = [sum(on[1:]) / sum(off[1:]) for (off, _), (on, _) in rounds]
+    later = [max(on[2:]) / statistics.median(off[2:]) for (off, _), (on, _) in rounds]
+    print(f"the process: {spread(whole, '.2f')}; its 20 steps alone: {spread(steps, '.2f')}")
+    print(f"the slowest step after the first: {spread(later, '.0f')}; {rounds[0][1][1]}")
 
 
 def first_call_uncached(device, layers):
@@ -251,7 +282,7 @@ def spread(values, form):
 
 def main():
     commands = {"compile": compile_time, "memory": memory, "launches": launches}
-    commands |= {"blame": blame_time, "import": import_time}
+    commands |= {"steps": steps_time, "blame": blame_time, "import": import_time}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("what", choices=commands)
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")

@@ -11,6 +11,7 @@ it is wall time with the device waited for.
 import argparse
 import collections
 import contextlib
+import functools
 import itertools
 import random
 import statistics
@@ -64,9 +65,20 @@ def llama(device, shape=(2, 32), heads=4, key_heads=2, **sizes):
     small = {"vocab_size": 1000, "hidden_size": 128, "intermediate_size": 344}
     sizes = {**small, "num_hidden_layers": 2, **sizes}
     config = hf.LlamaConfig(num_attention_heads=heads, num_key_value_heads=key_heads, **sizes)
-    model = hf.LlamaForCausalLM(config).to(device, torch.bfloat16)
+    return training(hf.LlamaForCausalLM(config), shape, device)
+
+
+def bert(device):
+    """As `llama`, with dropout."""
+    sizes = {"vocab_size": 1000, "hidden_size": 128, "intermediate_size": 512}
+    config = hf.BertConfig(num_hidden_layers=2, num_attention_heads=4, **sizes)
+    return training(hf.BertForMaskedLM(config), (2, 32), device)
+
+
+def training(model, shape, device):
+    model.to(device, torch.bfloat16).train()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, foreach=True)
-    batches = torch.randint(config.vocab_size, (BATCHES, *shape), device=device).unbind()
+    batches = torch.randint(model.config.vocab_size, (BATCHES, *shape), device=device).unbind()
 
     def stepper(compile):
         compiled, batch = compile(model), itertools.cycle(batches)
@@ -113,7 +125,7 @@ def llama_1b(device):
     return llama(device, (2, 2048), 32, 8, vocab_size=128256, **sizes)
 
 
-WORKLOADS = {build.__name__: build for build in (gpt2, llama, distilgpt2, decode, llama_1b)}
+WORKLOADS = {build.__name__: build for build in (gpt2, llama, distilgpt2, decode, bert, llama_1b)}
 
 
 class ReplayAlone:
@@ -158,14 +170,13 @@ class CloneAndIsclose(ReplayAlone):
 class Variant:
     """A compiled copy of the model, with a session of its own that is in force while it runs."""
 
-    def __init__(self, stepper, settings, hooks=None):
+    def __init__(self, stepper, settings, hooks=None, is_eager=False):
         self.session = None if settings is None else Session(api.block_settings(**settings))
         self.hooks, self.rounds = hooks, []
         # Its own backend and wrapper module keep it from sharing another variant's graphs.
         torch._inductor.codecache.PyCodeCache.cache_clear()
-        self.step = stepper(
-            lambda model: torch.compile(model, backend=lambda *a: torch._inductor.compile(*a))
-        )
+        compile = functools.partial(torch.compile, backend=lambda *a: torch._inductor.compile(*a))
+        self.step = stepper((lambda model: model) if is_eager else compile)
 
     @contextlib.contextmanager
     def in_force(self):
@@ -208,6 +219,10 @@ VARIANTS = {
     "isclose": ({"stages": False}, CloneAndIsclose),
     "checked": ({},),
     "budget": ({"budget": "2%"},),
+    # These three give the cost of one whole-graph comparison.
+    "eager": (None, None, True),
+    "kernels": ({"stages": False},),
+    "every": ({"stages": "all"},),
 }
 
 
@@ -239,6 +254,9 @@ def show(workload, variants):
         low, _, high = statistics.quantiles(ratios, method="inclusive")
         ratio = sum(variant.rounds) / sum(plain)
         print(f"  {name:8} {ratio:6.3f}x ({low:.3f} to {high:.3f})  {variant.coverage()}")
+    if variants.keys() >= {"eager", "kernels", "every"}:
+        eager, kernels, every = (sum(variants[k].rounds) for k in ("eager", "kernels", "every"))
+        print(f"  a comparison of the graph takes {(every - kernels) / eager:.1f} eager calls")
 
 
 def main():
@@ -257,7 +275,7 @@ def main():
         tempfile.TemporaryDirectory() as folder,
         mock.patch.dict("os.environ", ACCCHECK_DIR=folder),
     ):
-        for workload in args.workloads or list(WORKLOADS)[:-1]:
+        for workload in args.workloads or list(WORKLOADS)[:-2]:
             torch.compiler.reset()
             torch.manual_seed(0)
             stepper = WORKLOADS[workload](args.device)
