@@ -34,6 +34,7 @@ def parse():
     parser.add_argument("--set", nargs="+", default=[], metavar="CHOICE=VALUE")
     parser.add_argument("--devices", nargs="+", choices=devices, default=devices)
     parser.add_argument("--faults", action="store_true", help="plants a fault in each job")
+    parser.add_argument("--quick", action="store_true", help="with --faults: only the catch rate")
     parser.add_argument("--journal", type=Path, help="keeps the results; a later run resumes it")
     parser.add_argument("--again", action="store_true", help="repeats the journal's bad results")
     parser.add_argument("--folder", default=Path(tempfile.gettempdir(), "acccheck_combinations"))
@@ -81,7 +82,9 @@ def main():
     arguments = parse()
     kind = {"torch": TORCH, "faults": arguments.faults, "set": arguments.set}
     rows, version, tried, counted = read(arguments.journal, kind), commit(), 0, 0
-    trial = trials.with_fault if arguments.faults else trials.right
+    trial = trials.right
+    if arguments.faults:
+        trial = trials.with_fault_quickly if arguments.quick else trials.with_fault
     with Runner(arguments.folder) as runner:
         for number in arguments.only or itertools.count(arguments.start):
             if counted >= arguments.count and not arguments.only:

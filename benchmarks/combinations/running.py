@@ -92,6 +92,7 @@ def left_in(folder):
         report = json.loads(path.read_text())
         found |= {"conclusion": report["conclusion"], "missing": report["missing"]}
         found["failures"] = [failure["message"] for failure in report.get("failures", [])]
+        found["culprits"] = [failure.get("culprit", "") for failure in report.get("failures", [])]
     return found
 
 

@@ -43,6 +43,15 @@ def with_fault(runner, combination, number):
     return _row(outcome, checked, trouble) | {"planted": planted}
 
 
+def with_fault_quickly(runner, combination, number):
+    """Spares the two unchecked runs where the job runs to its end and the planted pass is named."""
+    checked = runner.checked(combination, draw_fault(combination, number))
+    is_named = any("planted_fault" in culprit for culprit in checked.get("culprits", []))
+    if is_named and "bits" in checked and not checked["faults"]:
+        return _row("named", checked, {})
+    return with_fault(runner, combination, number)
+
+
 def draw_fault(combination, number):
     """The fields of a `Fault`, and the part of the job whose graph gets it."""
     dice = random.Random(f"{number} fault")
