@@ -193,6 +193,7 @@ class KernelCheck:
             settings.max_memory,
             literals,
             pinned=sizes_to_pin(self.unit.slice),
+            will_repeat=True,
         )
 
     @property

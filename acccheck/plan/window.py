@@ -35,14 +35,7 @@ from ..trace.axes import axes_of
 from ..trace.recorder import ThreadLocalFakeMode
 from ..trace.tape import Tape, TapeStep, TensorMeta, record_shapes
 from . import Op, Slice
-from .slicing import (
-    earliest_output,
-    execute,
-    reads_storage,
-    renumbered,
-    reshaped,
-    scope_of,
-)
+from .slicing import earliest_output, execute, reads_storage, renumbered, reshaped, scope_of
 
 # A view with gaps stays one, unless it would keep more memory than this alive.
 _MAX_SHARED_BYTES = 1 << 20

@@ -8,7 +8,7 @@ search for a guilty op and `acccheck minimize` shrink programs by it (`plan/wind
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -54,11 +54,8 @@ class _OpShapes(NamedTuple):
 
     def axes(self, free: Collection[int], operands: Sequence[Labels]) -> OpAxes:
         """For an op whose results all start with the same dimensions."""
-        return OpAxes(
-            free,
-            [tuple(dim if dim in free else None for dim in labels) for labels in operands],
-            [_own(shape, free) for shape in self.results],
-        )
+        results = [_own(shape, free) for shape in self.results]
+        return OpAxes(free, [only(free, labels) for labels in operands], results)
 
 
 def axes_of(tape: Tape, step: TapeStep) -> OpAxes:
@@ -124,8 +121,13 @@ def _rule(tape: Tape, step: TapeStep) -> Callable[[_OpShapes], OpAxes | None] | 
     return _RULES.get(step.name)
 
 
+def only(free: Collection[int | None], labels: Iterable[int | None]) -> Labels:
+    """The labels with None for every dimension that is not `free`."""
+    return tuple(dim if dim in free else None for dim in labels)
+
+
 def _own(shape: Shape, free: Collection[int]) -> Labels:
-    return tuple(dim if dim in free else None for dim in range(len(shape)))
+    return only(free, range(len(shape)))
 
 
 def _broadcast(shape: Shape, target: Shape, first: int = 0) -> Labels:
@@ -165,11 +167,8 @@ def _aligned(call: _OpShapes, fixed: Collection[int]) -> OpAxes:
     """Tensors of the result's rank line up with it, but for the `fixed` dimensions."""
     rank = len(call.shape)
     lined_up = [shape for shape in call.operands if len(shape) == rank]
-    free = {
-        dim
-        for dim, size in enumerate(call.shape)
-        if dim not in fixed and all(shape[dim] == size for shape in lined_up)
-    }
+    agree = (dim for dim in range(rank) if all(own[dim] == call.shape[dim] for own in lined_up))
+    free = set(agree).difference(fixed)
     return call.axes(free, [_own(s, free if len(s) == rank else ()) for s in call.operands])
 
 
@@ -177,9 +176,9 @@ def _along_dims(call: _OpShapes) -> OpAxes:
     return _aligned(call, call.dims())
 
 
-def _leading(count: Callable[[_OpShapes], int]) -> Callable[[_OpShapes], OpAxes]:
+def _batched(call: _OpShapes, count: int) -> OpAxes:
     """For an op that treats the first `count` dimensions as a batch."""
-    return lambda call: _aligned(call, range(count(call), len(call.shape)))
+    return _aligned(call, range(count, len(call.shape)))
 
 
 def _looked_up(call: _OpShapes) -> OpAxes:
@@ -238,15 +237,11 @@ def _matmul(call: _OpShapes) -> OpAxes:
     return call.axes(range(columns + 1), [*added, (*batch, rows, None), (*batch, None, columns)])
 
 
-def _first_operand_by_batch(count: Callable[[_OpShapes], int]) -> Callable[[_OpShapes], OpAxes]:
-    """For an op whose other operands are weights."""
-
-    def rule(call: _OpShapes) -> OpAxes:
-        source, *weights = call.operands
-        free = range(count(call))
-        return call.axes(free, [_own(source, free), *(_own(shape, ()) for shape in weights)])
-
-    return rule
+def _with_weights(call: _OpShapes) -> OpAxes:
+    """A convolution or a layer norm, of whose operands only the first has the batch."""
+    (source, *weights), is_norm = call.operands, call.step.name == "native_layer_norm"
+    free = range(len(call.shape) - len(call.step.args[1]) if is_norm else 1)
+    return call.axes(free, [_own(source, free), *(_own(shape, ()) for shape in weights)])
 
 
 def _attention(call: _OpShapes) -> OpAxes:
@@ -265,12 +260,9 @@ def _stacked(call: _OpShapes) -> OpAxes:
     return call.axes(others, [others] * len(call.operands))
 
 
-def _padded_dims(call: _OpShapes) -> list[int]:
-    return [len(call.shape) - 1 - at // 2 for at, pad in enumerate(call.step.args[1]) if pad]
-
-
-def _changes_width(call: _OpShapes) -> bool:
-    return call.operands[0] != call.shape
+def _padded(call: _OpShapes) -> OpAxes:
+    pads = enumerate(call.step.args[1])
+    return _aligned(call, [len(call.shape) - 1 - at // 2 for at, pad in pads if pad])
 
 
 def _unfolded(call: _OpShapes) -> OpAxes:
@@ -279,42 +271,32 @@ def _unfolded(call: _OpShapes) -> OpAxes:
     return call.axes(free, [_own(source, free)])
 
 
-_GROUPS: dict[frozenset[str], Callable[[_OpShapes], OpAxes | None]] = {
-    names(
-        """clone copy fill where masked_fill complex alias detach lift_fresh_copy _conj _neg_view
-        inductor_force_stride_order floor_divide"""
-    ): _pointwise,
-    names("permute transpose t"): _permuted,
-    names(
-        """sum nansum mean prod amax amin aminmax max min argmax argmin any all var var_mean std
-        std_mean logsumexp linalg_vector_norm median kthvalue count_nonzero"""
-    ): _reduced,
-    names(
-        """cumsum cumprod logcumsumexp cummax cummin sort topk _softmax _safe_softmax _log_softmax
-        _softmax_backward_data _log_softmax_backward_data flip roll slice_scatter index_fill"""
-    ): _along_dims,
+_GROUPS: dict[str | frozenset[str], Callable[[_OpShapes], OpAxes | None]] = {
+    """clone copy fill where masked_fill complex alias detach lift_fresh_copy _conj _neg_view
+    inductor_force_stride_order floor_divide""": _pointwise,
+    "permute transpose t": _permuted,
+    """sum nansum mean prod amax amin aminmax max min argmax argmin any all var var_mean std
+    std_mean logsumexp linalg_vector_norm median kthvalue count_nonzero""": _reduced,
+    """cumsum cumprod logcumsumexp cummax cummin sort topk _softmax _safe_softmax _log_softmax
+    _softmax_backward_data _log_softmax_backward_data flip roll slice_scatter
+    index_fill""": _along_dims,
     _SCATTERS_ALONG_DIM: _along_dims,
-    names("gather index_select"): _looked_up,
-    names("embedding"): _embedding,
-    names("index _unsafe_index"): _index,
+    "gather index_select": _looked_up,
+    "embedding": _embedding,
+    "index _unsafe_index": _index,
     _SCATTERS_BY_LIST: _index_put,
-    names("stack"): _stacked,
-    names("select_scatter"): _select_scatter,
-    names("mm bmm addmm baddbmm"): _matmul,
-    names("constant_pad_nd"): lambda call: _aligned(call, _padded_dims(call)),
-    names("view"): _leading(lambda call: len(call.shape) - _changes_width(call)),  # a bitcast
-    names(
-        """tril triu reflection_pad2d replication_pad2d avg_pool2d avg_pool2d_backward
-        _adaptive_avg_pool2d max_pool2d_with_indices max_pool2d_with_indices_backward"""
-    ): _leading(lambda call: len(call.shape) - 2),
-    names("unfold"): _unfolded,
-    names("convolution"): _first_operand_by_batch(lambda _: 1),
-    names("native_layer_norm"): _first_operand_by_batch(
-        lambda call: len(call.shape) - len(call.step.args[1])
-    ),
-    names(
-        """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-        _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"""
-    ): _attention,
+    "stack": _stacked,
+    "select_scatter": _select_scatter,
+    "mm bmm addmm baddbmm": _matmul,
+    "constant_pad_nd": _padded,
+    # A bitcast, which changes the last dimension if the types differ in width.
+    "view": lambda call: _batched(call, len(call.shape) - (call.operands[0] != call.shape)),
+    """tril triu reflection_pad2d replication_pad2d avg_pool2d avg_pool2d_backward
+    _adaptive_avg_pool2d max_pool2d_with_indices
+    max_pool2d_with_indices_backward""": lambda call: _batched(call, len(call.shape) - 2),
+    "unfold": _unfolded,
+    "convolution native_layer_norm": _with_weights,
+    """_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention""": _attention,
 }
-_RULES = {name: rule for group, rule in _GROUPS.items() for name in group}
+_RULES = dict(rules.by_name(_GROUPS))

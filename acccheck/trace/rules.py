@@ -15,30 +15,16 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from . import ops
 from .graph_trace import Step
-from .ops import (
-    ATTENTION,
-    ATTENTION_BACKWARD,
-    CONVOLUTIONS,
-    FUSED_MATMULS,
-    MATMULS,
-    REDUCTIONS,
-    SCATTERS,
-    UNINITIALIZED,
-    OpKind,
-    argument,
-    base_name,
-    has_tag,
-    is_foreach,
-    names,
-)
+from .ops import OpKind, argument, base_name, has_tag, is_foreach, names
 
 # Add, subtract and multiply. A fused multiply-add leaves one such rounding out.
 ROUNDED = 1.0
@@ -57,24 +43,28 @@ _TF32_UNIT = 2.0**-10
 # Hopper's float8 tensor cores keep 14 bits of their accumulator.
 SHORT_UNIT = 2.0**-14
 
+_DOUBLES = (torch.float64, torch.complex128)
+
 # The ops that torch's precision flags for convolutions govern, and those for matmuls.
-_AS_CONVOLUTIONS = CONVOLUTIONS | names(
+_AS_CONVOLUTIONS = ops.CONVOLUTIONS | names(
     """_cudnn_rnn _cudnn_rnn_backward miopen_rnn miopen_rnn_backward mkldnn_rnn_layer
     mkldnn_rnn_layer_backward"""
 )
-_AS_MATMULS = MATMULS | FUSED_MATMULS | ATTENTION | ATTENTION_BACKWARD
+_AS_MATMULS = ops.MATMULS | ops.FUSED_MATMULS | ops.ATTENTION | ops.ATTENTION_BACKWARD
 _AS_MATMULS |= names("_native_multi_head_attention _transformer_encoder_layer_fwd")
 
-# An amount, from the dividend and the divisor (tensors or numbers), the result and the unit.
-Slack = Callable[[Any, Any, Tensor, float], Tensor]
+# Ops that pick along a dimension; their last result is the indices.
+PICKERS = names("argmax argmin max min sort topk kthvalue median mode")
 
 
 class Carry(enum.Enum):
-    """How the estimate gets a result's error from those of the operands."""
+    """How the estimate gets a result's error from those of the operands.
 
-    NOTHING = "the result has only its own error"
+    Views, variances and bounded values need none, since their kinds say it all.
+    """
+
+    NOTHING = "the result has only the error that its kind gives it"
     SAME = "each element keeps the error that it has in one operand"
-    VIEWS = "the error is viewed as the value is"
     REARRANGES = "the op moves the errors as it moves the values"
     CLIPS = "an element has the error of the operands that it is within reach of"
     PICKS = "the values have the errors of the elements at the indices"
@@ -91,8 +81,6 @@ class Carry(enum.Enum):
     WRAPS = "the result has the absolute error of the dividend"
     REDUCES = "the terms' errors add up as squares"
     ACCUMULATES = "the same op on the terms' magnitudes gives the error"
-    MOMENTS = "the mean's error goes by the deviation"
-    BOUNDS = "the second operand is the error"
 
 
 @dataclass(frozen=True)
@@ -116,8 +104,8 @@ class OpRule:
     cancels: bool = False
     # A formula that does not round on the way, so that exact operands leave it no excuse.
     exact: bool = False
-    # For WRAPS, how far off the dividend may seem.
-    slack: Slack | None = None
+    # For WRAPS, whether the dividend may seem off by `remainder_slack`.
+    has_slack: bool = False
     # A library op that takes the logarithm of a sum near 1, and so has an absolute error.
     log_of_sum: bool = False
     # A library op that mixes the elements of its last two dimensions, as Winograd's convolution
@@ -163,7 +151,7 @@ def _range_floor(result: Tensor) -> Tensor | None:
     return result.abs().max() if result.numel() else None
 
 
-def _remainder_slack(dividend: Any, divisor: Any, result: Tensor, unit: float) -> Tensor:
+def remainder_slack(dividend: Any, divisor: Any, result: Tensor, unit: float) -> Tensor:
     """The vectorised C++ remainder is `a - floor(a / b) * b`, which is off by a unit of `a`.
 
     Eager's is exact. The formula counts as rounding only while it keeps the result's leading
@@ -173,127 +161,95 @@ def _remainder_slack(dividend: Any, divisor: Any, result: Tensor, unit: float) -
     return (result.sign().abs() * abs(dividend) * (2 * unit)).clamp(max=abs(divisor) / 64)
 
 
-_TABLE: list[tuple[str | frozenset[str], OpRule]] = [
+# Rules by the names of ops, as `base_name` gives them.
+_Table = dict[str | frozenset[str], OpRule]
+
+_TABLE: _Table = {
     # Views, copies and fills.
-    (
-        "_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes",
-        OpRule(OpKind.VIEW, Carry.VIEWS),
+    "_unsafe_view _reshape_alias unsafe_split unsafe_split_with_sizes": OpRule(OpKind.VIEW),
+    "_to_copy convert_element_type device_put": OpRule(OpKind.CAST, Carry.SAME),
+    ops.UNINITIALIZED: OpRule(OpKind.EMPTY),
+    """full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones scalar_tensor
+    zero eye complex conj_physical _conj_physical""": OpRule(OpKind.MOVE),
+    "clone neg abs lift_fresh lift_fresh_copy inductor_force_stride_order": OpRule(
+        OpKind.MOVE, Carry.SAME
     ),
-    ("_to_copy convert_element_type device_put", OpRule(OpKind.CAST, Carry.SAME)),
-    (UNINITIALIZED, OpRule(OpKind.EMPTY)),
-    (
-        """full full_like new_full zeros zeros_like new_zeros ones ones_like new_ones scalar_tensor
-        zero eye complex conj_physical _conj_physical""",
-        OpRule(OpKind.MOVE),
+    "copy fill": OpRule(OpKind.MOVE, Carry.SAME, operand=1),
+    "copysign": OpRule(OpKind.MOVE, Carry.SAME, shows_sign=True),
+    """cat stack where index _unsafe_index index_select index_copy gather take embedding flip
+    rev roll repeat repeat_interleave tril triu reflection_pad1d reflection_pad2d
+    reflection_pad3d replication_pad1d replication_pad2d replication_pad3d slice_scatter
+    select_scatter diagonal_scatter slice_backward select_backward diagonal_backward diag_embed
+    pixel_shuffle pixel_unshuffle im2col masked_scatter masked_select upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d""": OpRule(OpKind.MOVE, Carry.REARRANGES),
+    # These fill in a number, which must not be taken for an error.
+    """masked_fill index_fill _unsafe_masked_index constant_pad_nd nan_to_num
+    as_strided_scatter""": OpRule(OpKind.MOVE, Carry.FINITE_DIFFERENCE),
+    "relu maximum minimum fmax fmin clamp clamp_min clamp_max hardtanh": OpRule(
+        OpKind.MOVE, Carry.CLIPS, compares=True
     ),
-    (
-        "clone neg abs lift_fresh lift_fresh_copy inductor_force_stride_order",
-        OpRule(OpKind.MOVE, Carry.SAME),
-    ),
-    ("copy fill", OpRule(OpKind.MOVE, Carry.SAME, operand=1)),
-    ("copysign", OpRule(OpKind.MOVE, Carry.SAME, shows_sign=True)),
-    (
-        """cat stack where index _unsafe_index index_select index_copy gather take embedding flip
-        rev roll repeat repeat_interleave tril triu reflection_pad1d reflection_pad2d
-        reflection_pad3d replication_pad1d replication_pad2d replication_pad3d slice_scatter
-        select_scatter diagonal_scatter slice_backward select_backward diagonal_backward diag_embed
-        pixel_shuffle pixel_unshuffle im2col masked_scatter masked_select upsample_nearest1d
-        upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
-        _upsample_nearest_exact3d""",
-        OpRule(OpKind.MOVE, Carry.REARRANGES),
-    ),
-    (
-        # These fill in a number, which must not be taken for an error.
-        "masked_fill index_fill _unsafe_masked_index constant_pad_nd nan_to_num as_strided_scatter",
-        OpRule(OpKind.MOVE, Carry.FINITE_DIFFERENCE),
-    ),
-    (
-        "relu maximum minimum fmax fmin clamp clamp_min clamp_max hardtanh",
-        OpRule(OpKind.MOVE, Carry.CLIPS, compares=True),
-    ),
-    ("amax amin aminmax", OpRule(OpKind.MOVE, Carry.FINITE_DIFFERENCE, compares=True)),
+    "amax amin aminmax": OpRule(OpKind.MOVE, Carry.FINITE_DIFFERENCE, compares=True),
     # Exact ops that jump.
-    ("floor ceil trunc round floor_divide heaviside", OpRule(OpKind.DISCRETE, Carry.JUMPS)),
-    ("sign", OpRule(OpKind.DISCRETE, Carry.JUMPS, both_ways=True)),
-    ("signbit", OpRule(OpKind.DISCRETE, Carry.JUMPS, shows_sign=True)),
-    ("threshold_backward hardtanh_backward", OpRule(OpKind.DISCRETE, Carry.JUMPS, operand=1)),
-    ("lt le gt ge", OpRule(OpKind.DISCRETE, Carry.COMPARES)),
-    ("eq ne", OpRule(OpKind.DISCRETE, Carry.EQUATES)),
-    (
-        "max min sort topk kthvalue median nanmedian mode cummax cummin",
-        OpRule(OpKind.DISCRETE, Carry.PICKS),
+    "floor ceil trunc round floor_divide heaviside": OpRule(OpKind.DISCRETE, Carry.JUMPS),
+    "sign": OpRule(OpKind.DISCRETE, Carry.JUMPS, both_ways=True),
+    "signbit": OpRule(OpKind.DISCRETE, Carry.JUMPS, shows_sign=True),
+    "threshold_backward hardtanh_backward": OpRule(OpKind.DISCRETE, Carry.JUMPS, operand=1),
+    "lt le gt ge": OpRule(OpKind.DISCRETE, Carry.COMPARES),
+    "eq ne": OpRule(OpKind.DISCRETE, Carry.EQUATES),
+    "max min sort topk kthvalue median nanmedian mode cummax cummin": OpRule(
+        OpKind.DISCRETE, Carry.PICKS
     ),
-    (
-        """argmax argmin nextafter frexp threshold max_pool2d_with_indices max_pool3d_with_indices
-        adaptive_max_pool2d adaptive_max_pool3d _low_memory_max_pool_with_offsets""",
-        OpRule(OpKind.DISCRETE),
-    ),
+    """argmax argmin nextafter frexp threshold max_pool2d_with_indices max_pool3d_with_indices
+    adaptive_max_pool2d adaptive_max_pool3d
+    _low_memory_max_pool_with_offsets""": OpRule(OpKind.DISCRETE),
     # Arithmetic and functions.
-    ("add sub rsub", OpRule(OpKind.ROUNDED, Carry.ADDS)),
-    ("mul", OpRule(OpKind.ROUNDED, Carry.MULTIPLIES)),
-    ("div", OpRule(OpKind.FUNCTION, Carry.MULTIPLIES)),
-    ("reciprocal", OpRule(OpKind.FUNCTION, Carry.POWER, power=-1.0)),
-    ("sqrt", OpRule(OpKind.FUNCTION, Carry.POWER, power=0.5)),
-    ("rsqrt", OpRule(OpKind.FUNCTION, Carry.POWER, power=-0.5)),
-    ("pow", OpRule(OpKind.FUNCTION, Carry.POWER, through_exp=0)),
-    ("exp", OpRule(OpKind.FUNCTION, Carry.EXP, through_exp=0)),
-    ("expm1", OpRule(OpKind.FUNCTION, Carry.EXP, through_exp=1, floor=_expm1_floor)),
-    ("erfc sinh cosh", OpRule(OpKind.FUNCTION, Carry.FINITE_DIFFERENCE, through_exp=0)),
-    ("sigmoid", OpRule(OpKind.FUNCTION, Carry.FLATTENS, through_exp=0)),
-    ("tanh", OpRule(OpKind.FUNCTION, Carry.FLATTENS)),
-    ("erf", OpRule(OpKind.FUNCTION, Carry.FLATTENS, floor=_erf_floor)),
-    (
-        "exp2 log log2 log10 log1p sin cos tan asin acos atan atan2 asinh acosh atanh hypot",
-        OpRule(OpKind.FUNCTION, Carry.FINITE_DIFFERENCE),
+    "add sub rsub": OpRule(OpKind.ROUNDED, Carry.ADDS),
+    "mul": OpRule(OpKind.ROUNDED, Carry.MULTIPLIES),
+    "div": OpRule(OpKind.FUNCTION, Carry.MULTIPLIES),
+    "reciprocal": OpRule(OpKind.FUNCTION, Carry.POWER, power=-1.0),
+    "sqrt": OpRule(OpKind.FUNCTION, Carry.POWER, power=0.5),
+    "rsqrt": OpRule(OpKind.FUNCTION, Carry.POWER, power=-0.5),
+    "pow": OpRule(OpKind.FUNCTION, Carry.POWER, through_exp=0),
+    "exp": OpRule(OpKind.FUNCTION, Carry.EXP, through_exp=0),
+    "expm1": OpRule(OpKind.FUNCTION, Carry.EXP, through_exp=1, floor=_expm1_floor),
+    "erfc sinh cosh": OpRule(OpKind.FUNCTION, Carry.FINITE_DIFFERENCE, through_exp=0),
+    "sigmoid": OpRule(OpKind.FUNCTION, Carry.FLATTENS, through_exp=0),
+    "tanh": OpRule(OpKind.FUNCTION, Carry.FLATTENS),
+    "erf": OpRule(OpKind.FUNCTION, Carry.FLATTENS, floor=_erf_floor),
+    "exp2 log log2 log10 log1p sin cos tan asin acos atan atan2 asinh acosh atanh hypot": OpRule(
+        OpKind.FUNCTION, Carry.FINITE_DIFFERENCE
     ),
     # Formulas.
-    ("fma", OpRule(OpKind.FORMULA, Carry.FUSES, operand=2)),
-    ("addcmul", OpRule(OpKind.FORMULA, Carry.FUSES, cancels=True)),
-    ("remainder", OpRule(OpKind.FORMULA, Carry.WRAPS, exact=True, slack=_remainder_slack)),
-    ("fmod frac", OpRule(OpKind.FORMULA, Carry.WRAPS, exact=True)),
-    ("hardshrink softshrink", OpRule(OpKind.FORMULA, exact=True)),
-    ("elu celu", OpRule(OpKind.FORMULA, cancels=True, floor=_elu_floor)),
-    ("logit", OpRule(OpKind.FORMULA, cancels=True, floor=_logit_floor)),
-    ("arange linspace", OpRule(OpKind.FORMULA, cancels=True, floor=_range_floor)),
-    ("logspace", OpRule(OpKind.FORMULA)),
-    ("lerp addcdiv", OpRule(OpKind.FORMULA, cancels=True)),
+    "fma": OpRule(OpKind.FORMULA, Carry.FUSES, operand=2),
+    "addcmul": OpRule(OpKind.FORMULA, Carry.FUSES, cancels=True),
+    "remainder": OpRule(OpKind.FORMULA, Carry.WRAPS, exact=True, has_slack=True),
+    "fmod frac": OpRule(OpKind.FORMULA, Carry.WRAPS, exact=True),
+    "hardshrink softshrink": OpRule(OpKind.FORMULA, exact=True),
+    "elu celu": OpRule(OpKind.FORMULA, cancels=True, floor=_elu_floor),
+    "logit": OpRule(OpKind.FORMULA, cancels=True, floor=_logit_floor),
+    "arange linspace": OpRule(OpKind.FORMULA, cancels=True, floor=_range_floor),
+    "logspace": OpRule(OpKind.FORMULA),
+    "lerp addcdiv": OpRule(OpKind.FORMULA, cancels=True),
     # Sums.
-    (REDUCTIONS, OpRule(OpKind.SUM, Carry.REDUCES)),
-    (SCATTERS, OpRule(OpKind.SUM, Carry.ACCUMULATES)),
-    (
-        """cumsum avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
-        avg_pool2d_backward avg_pool3d_backward""",
-        OpRule(OpKind.SUM, Carry.ACCUMULATES),
-    ),
-    ("var var_mean", OpRule(OpKind.MOMENTS, Carry.MOMENTS)),
-    (MATMULS, OpRule(OpKind.OPAQUE, Carry.ACCUMULATES, linear=True)),
-]
+    ops.REDUCTIONS: OpRule(OpKind.SUM, Carry.REDUCES),
+    ops.SCATTERS: OpRule(OpKind.SUM, Carry.ACCUMULATES),
+    """cumsum avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
+    avg_pool2d_backward avg_pool3d_backward""": OpRule(OpKind.SUM, Carry.ACCUMULATES),
+    "var var_mean": OpRule(OpKind.MOMENTS),
+    ops.MATMULS: OpRule(OpKind.OPAQUE, Carry.ACCUMULATES, linear=True),
+}
 
 # Entries that do not set an op's kind: they hold where its options or its tags give it this one.
-_VARIANTS: list[tuple[str | frozenset[str], OpRule]] = [
-    ("div", OpRule(OpKind.DISCRETE, Carry.JUMPS)),  # with a rounding mode
-    ("round", OpRule(OpKind.FORMULA, cancels=True)),  # to decimals
-    ("add sub", OpRule(OpKind.FORMULA, Carry.ADDS)),  # with an alpha
-    (
-        "upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa",
-        OpRule(OpKind.DISCRETE, fixed_point=True),  # of integers
-    ),
-    (
-        SCATTERS,
-        OpRule(OpKind.MOVE, Carry.FINITE_DIFFERENCE),
-    ),  # that overwrite, or keep the extremum
-    (
-        """gelu gelu_backward silu_backward mish mish_backward elu_backward softplus
-        softplus_backward log_sigmoid_forward log_sigmoid_backward sigmoid_backward tanh_backward
-        hardswish hardsigmoid logaddexp logaddexp2 sinc""",
-        OpRule(OpKind.FORMULA, cancels=True),
-    ),
-]
-
-_DEFAULT_CARRY = {
-    OpKind.VIEW: Carry.VIEWS,
-    OpKind.MOVE: Carry.FINITE_DIFFERENCE,
-    OpKind.BOUNDED: Carry.BOUNDS,
+_VARIANTS: _Table = {
+    "div": OpRule(OpKind.DISCRETE, Carry.JUMPS),  # with a rounding mode
+    "round": OpRule(OpKind.FORMULA, cancels=True),  # to decimals
+    "add sub": OpRule(OpKind.FORMULA, Carry.ADDS),  # with an alpha
+    """upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa
+    _upsample_bicubic2d_aa""": OpRule(OpKind.DISCRETE, fixed_point=True),  # of integers
+    """gelu gelu_backward silu_backward mish mish_backward elu_backward softplus
+    softplus_backward log_sigmoid_forward log_sigmoid_backward sigmoid_backward tanh_backward
+    hardswish hardsigmoid logaddexp logaddexp2 sinc""": OpRule(OpKind.FORMULA, cancels=True),
 }
 
 # The library ops that have the fields of these names in `OpRule`.
@@ -310,7 +266,7 @@ _CENTRES = names(
     batch_norm_backward_elemt batch_norm_backward_reduce linalg_vector_norm"""
 )
 # Winograd and FFT convolutions, factorisations, and interpolation at rounded coordinates.
-_MIXES_PLANES = CONVOLUTIONS | names(
+_MIXES_PLANES = ops.CONVOLUTIONS | names(
     """_fft_c2c _fft_c2r _fft_r2c _linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet
     _linalg_solve_ex _linalg_svd linalg_cholesky_ex linalg_eig linalg_householder_product
     linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve linalg_lstsq linalg_lu linalg_lu_factor_ex
@@ -329,16 +285,14 @@ _LINEAR = names(
 )
 
 
-def _by_name(table: Sequence[tuple[str | frozenset[str], OpRule]]) -> list[tuple[str, OpRule]]:
-    return [
-        (name, rule)
-        for listed, rule in table
-        for name in (listed.split() if isinstance(listed, str) else listed)
-    ]
+def by_name(table: dict[str | frozenset[str], Any]) -> Iterator[tuple[str, Any]]:
+    """The rows of a table whose keys are groups of ops, one for each op."""
+    for listed, rule in table.items():
+        yield from ((name, rule) for name in (names(listed) if isinstance(listed, str) else listed))
 
 
-_KINDS = {name: rule.kind for name, rule in _by_name(_TABLE)}
-_RULES = {(name, rule.kind): rule for name, rule in _by_name(_TABLE + _VARIANTS)}
+_KINDS = {name: rule.kind for name, rule in by_name(_TABLE)}
+_RULES = {(name, rule.kind): rule for name, rule in (*by_name(_TABLE), *by_name(_VARIANTS))}
 
 
 class _Classified(Protocol):
@@ -356,12 +310,14 @@ def classify(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> OpKind:
     options = functools.partial(argument, op, args, kwargs)
     if name == "div" and options("rounding_mode"):
         return OpKind.DISCRETE
-    if name == "round" and options("decimals"):
+    is_scaled = kind is OpKind.ROUNDED and options("alpha") not in (None, 1)
+    if is_scaled or (name == "round" and options("decimals")):
         return OpKind.FORMULA
-    if kind is OpKind.ROUNDED and options("alpha") not in (None, 1):
-        return OpKind.FORMULA
-    if name in SCATTERS:
-        return _scatter_kind(options("accumulate"), options("reduce"), name)
+    if name in ops.SCATTERS:
+        accumulate, reduce = options("accumulate"), options("reduce")
+        if accumulate is False or reduce in ("amax", "amin") or (name == "scatter" and not reduce):
+            return OpKind.MOVE  # it overwrites, or keeps the extremum
+        return OpKind.SUM if reduce in (None, "sum", "add") else OpKind.OPAQUE
     return kind
 
 
@@ -370,7 +326,7 @@ def rule_named(name: str, kind: OpKind) -> OpRule:
     if (name, kind) in _RULES:
         return _RULES[name, kind]
     if kind is not OpKind.OPAQUE:
-        return OpRule(kind, _DEFAULT_CARRY.get(kind, Carry.NOTHING))
+        return OpRule(kind, Carry.FINITE_DIFFERENCE if kind is OpKind.MOVE else Carry.NOTHING)
     forward = name.removesuffix("_backward")  # a backward mixes and centres as its forward does
     return OpRule(
         kind,
@@ -380,12 +336,6 @@ def rule_named(name: str, kind: OpKind) -> OpRule:
         normalizes=name in ("_softmax", "_safe_softmax", "_log_softmax"),
         centres=forward in _CENTRES,
     )
-
-
-def _scatter_kind(accumulate: bool | None, reduce: str | None, name: str) -> OpKind:
-    if accumulate is False or reduce in ("amax", "amin") or (name == "scatter" and not reduce):
-        return OpKind.MOVE
-    return OpKind.SUM if reduce in (None, "sum", "add") else OpKind.OPAQUE
 
 
 @functools.lru_cache(maxsize=4096)
@@ -405,14 +355,12 @@ def _usual_kind(op: Any) -> OpKind:
 
 def unit(dtype: torch.dtype) -> float:
     """The unit of the type that a kernel computes ``dtype`` in: 16-bit types go by float32."""
-    double = dtype in (torch.float64, torch.complex128)
-    return torch.finfo(torch.float64 if double else torch.float32).eps
+    return torch.finfo(dtype if dtype in _DOUBLES else torch.float32).eps
 
 
 def tiny(dtype: torch.dtype) -> float:
     """The least normal number of that same type. Anything smaller may be flushed to zero."""
-    double = dtype in (torch.float64, torch.complex128)
-    return torch.finfo(torch.float64 if double else torch.float32).tiny
+    return torch.finfo(dtype if dtype in _DOUBLES else torch.float32).tiny
 
 
 def sum_units(terms: int) -> tuple[float, float]:
@@ -425,11 +373,21 @@ def sum_units(terms: int) -> tuple[float, float]:
     return min(1.5, run / 2) * math.sqrt(run / max(terms, 1)), math.sqrt(run) / 2
 
 
+def library_units(terms: int) -> float:
+    """The relative error of a result that takes a sum of this many terms, and a function."""
+    return FUNCTION + sum_units(terms)[1]
+
+
 def reduced_dims(step: Step, rank: int) -> list[int]:
     dims = step.option("dim")
     dims = step.option("dims") if dims is None else dims
     dims = [dims] if isinstance(dims, int) else dims
     return sorted(dim % rank for dim in dims) if dims and rank else list(range(rank))
+
+
+def correction_of(step: Step) -> float:
+    """What a variance takes off the number of its terms."""
+    return 1 if (correction := step.option("correction")) is None else correction
 
 
 def rows_of(step: Step, source: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..base.comparing import Band
 from ..trace.axes import axes_of, scattered_dims
 from ..trace.graph_trace import NameRef, dead_after
 from ..trace.ops import OpKind, names, results_of
@@ -43,6 +44,10 @@ _METHODS = ("view", "expand")
 _CASTS = {torch.float32: Tensor.float, torch.bfloat16: Tensor.bfloat16, torch.float16: Tensor.half}
 
 _Call = tuple[Any, Sequence[Any], dict[str, Any]]
+# For each band, its relative part, and whether it has an absolute one.
+BandForms = Sequence[tuple[float, bool]]
+# From a launch's inputs, a band for each output, and flags that are true if the bands are void.
+Bands = Callable[..., tuple[Sequence[Band], Sequence[Tensor]]]
 
 
 class FunctionText(NamedTuple):
@@ -51,25 +56,34 @@ class FunctionText(NamedTuple):
     parameters: tuple[str, ...]
     lines: tuple[str, ...]
     namespace: dict[str, Any]
-    steps: dict[str, int]  # for each argument in the namespace, the step that takes it
+    allowances: set[str]  # the arguments in the namespace that change only the width of a band
 
-    def function(self) -> Callable[..., Sequence[Tensor]]:
+    def function(self) -> Bands:
         header, namespace = f"def estimate({', '.join(self.parameters)}):", dict(self.namespace)
         source = "\n    ".join([header, *self.lines])
         exec(compile(source, "<acccheck estimate>", "exec"), namespace)
         return namespace.pop("estimate")
 
 
-def text_of(tape: Tape, arity: int) -> FunctionText:
-    """A function of `arity` inputs, which runs the steps that the tape's outputs need."""
-    namespace: dict[str, Any] = {}
-    taken_by: dict[str, int] = {}
+def text_of(tape: Tape, arity: int, forms: BandForms = ()) -> FunctionText:
+    """A function of `arity` inputs, which runs the steps that the tape's outputs need.
+
+    It gives bands of these forms, and the other outputs. The tape has each band's value and then
+    its absolute part, if it has one.
+    """
+    namespace: dict[str, Any] = {"Band": Band}
+    allowances: set[str] = set()
+    left = iter(tape.outputs)
+    bands = [(next(left), relative, [next(left)] if has else []) for relative, has in forms]
+    others = list(left)
+    exact = {step.index for step in tape.needed_for([*(band[0] for band in bands), *others])}
 
     def name_of(leaf: Any) -> str:
         if type(leaf) is NameRef:
             return f"v{leaf.name}"
-        name = f"k{len(namespace)}"
-        namespace[name], taken_by[name] = leaf, step.index
+        namespace[name := f"k{len(namespace)}"] = leaf
+        if not is_exact:
+            allowances.add(name)
         return name
 
     def spell(argument: Any) -> str:
@@ -85,16 +99,20 @@ def text_of(tape: Tape, arity: int) -> FunctionText:
     last_use.update((tape.values[slot].storage, math.inf) for slot in kept)
     lines = []
     for step, dead in zip(steps, dead_after(steps, kept), strict=True):
+        is_exact = step.index in exact
         function, args, kwargs = _fastest_call(tape, step, last_use)
         arguments = [*map(spell, args), *(f"{key}={spell(v)}" for key, v in kwargs.items())]
         lines += _assignments(step, f"{spell(function)}({', '.join(arguments)})", spell)
         lines += [f"del v{slot}" for slot in sorted(dead)]
-    lines.append(f"return [{', '.join(f'v{slot}' for slot in tape.outputs)}]")
+    is_exact, made = False, []
+    for value, relative, absolute in bands:
+        made.append(f"Band(v{value}, {name_of(relative)}{''.join(f', v{s}' for s in absolute)})")
+    lines.append(f"return [{', '.join(made)}], [{', '.join(f'v{slot}' for slot in others)}]")
     read = {*tape.outputs, *(slot for step in steps for slot in step.reads)}
     namespace |= {f"v{slot}": tensor for slot, tensor in tape.constants.items() if slot in read}
     given = {position: f"v{slot}" for slot, position in tape.inputs.items()}
     parameters = tuple(given.get(at, f"a{at}") for at in range(arity))
-    return FunctionText(parameters, tuple(lines), namespace, taken_by)
+    return FunctionText(parameters, tuple(lines), namespace, allowances)
 
 
 def _assignments(step: TapeStep, call: str, spell: Callable[[Any], str]) -> list[str]:

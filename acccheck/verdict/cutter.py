@@ -9,10 +9,10 @@ each on its boxes alone.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -20,20 +20,12 @@ from torch import Tensor
 
 from ..base import boxes
 from ..base.boxes import Box
-from ..trace.axes import OpAxes, axes_of, scattered_dims
+from ..trace import tape as tapes
+from ..trace.axes import OpAxes, axes_of, only, scattered_dims
 from ..trace.graph_trace import NameRef
 from ..trace.ops import BY_ADDRESS, OpKind, base_name, has_tag, names
-from ..trace.tape import (
-    DRAW,
-    SCALARS,
-    RoundingPoint,
-    StorageHistory,
-    Tape,
-    TapeStep,
-    TensorMeta,
-    copy_of_center,
-    position_function,
-)
+from ..trace.rules import classify
+from ..trace.tape import RoundingPoint, StorageHistory, Tape, TapeStep, TensorMeta
 
 aten = torch.ops.aten
 
@@ -41,6 +33,11 @@ aten = torch.ops.aten
 Part = tuple[int, Box]
 # For each result of a new step, a value that it is like, and its shape.
 _Results = Sequence[tuple[TensorMeta, Sequence[int]]]
+
+# Lays down the steps that make some parts from the slots of others, and gives their slots.
+_Build = Callable[["_PieceBuilder", list[int]], Sequence[int]]
+# For one box of one result: the parts that it needs, and how it is made of them.
+_Making = tuple[Sequence[Part], _Build]
 
 _RESHAPES = names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")
 _SPLITS = names("split split_with_sizes unsafe_split unsafe_split_with_sizes")
@@ -61,8 +58,7 @@ class PieceInput(NamedTuple):
     is_radius: bool = False
 
 
-@dataclass(frozen=True)
-class Piece:
+class Piece(NamedTuple):
     """A small tape that computes some boxes of a larger one, and where its inputs come from."""
 
     tape: Tape
@@ -79,13 +75,13 @@ class Cost(NamedTuple):
     sizes: dict[int, int]  # the same for each step, by its index
 
 
-class _BoxPlan(NamedTuple):
+class _Recipe(NamedTuple):
     """How to compute a box of a step's results, from these parts of its operands."""
 
     step: TapeStep
     makes: Sequence[Part]
     needs: Sequence[Part]
-    build: Callable[[_PieceBuilder, list[int]], Sequence[int]]
+    build: _Build
 
 
 def can_cut(tape: Tape) -> bool:
@@ -120,7 +116,7 @@ class Cutter:
         for step in tape.steps:
             if not self._given.issuperset(step.reads):
                 continue
-            if position_function(step, tape) is not None:
+            if tapes.position_function(step, tape) is not None:
                 self._by_position.update(step.results)
             elif step.kind is OpKind.VIEW or self._is_literal(step):
                 self._given.update(step.results)
@@ -142,22 +138,15 @@ class Cutter:
 
     def piece(self, parts: Sequence[Part], making: TapeStep | None = None) -> Piece:
         """The tape whose outputs are these parts. `making` is computed even if it is shared."""
-        builder = self._built(parts, making)
-        outputs = [builder.take(*part) for part in parts]
+        builder, outputs = self._built(parts, making)
         return builder.finish(outputs, [slot for slot, _ in parts])
 
-    def partial(self, reduction: TapeStep, box: Box, op: Any, *args: Any, **kwargs: Any) -> Piece:
-        """The tape that gives `op` of one box of a reduction's operand, keeping its dimensions.
-
-        `args` start with the dimensions.
-        """
+    def partial(self, reduction: TapeStep, box: Box, op: Any, dims: Any, **kwargs: Any) -> Piece:
+        """The tape that gives `op` of one box of a reduction's operand, keeping its dimensions."""
         source, result = reduction.reads[0], self.tape.values[reduction.results[0]]
-        builder = self._built([(source, box)], None)
-        operand = builder.take(source, box)
-        shape = [1 if dim in args[0] else size for dim, size in enumerate(boxes.shape_of(box))]
-        step = TapeStep(
-            op, (NameRef(operand), *args), kwargs, (), (), base_name(op), reduction.kind
-        )
+        builder, (operand,) = self._built([(source, box)])
+        shape = [1 if dim in dims else size for dim, size in enumerate(boxes.shape_of(box))]
+        step = TapeStep(op, (NameRef(operand), dims), kwargs, (), (), base_name(op), reduction.kind)
         results = builder.emit(step, [(result, shape)] * len(op._schema.returns))
         builder.copy_roundings(reduction, [operand])
         return builder.finish(results, [])
@@ -165,8 +154,7 @@ class Cutter:
     def continued(self, scatter: TapeStep, parts: Sequence[Part]) -> Piece:
         """The tape that scatters these parts of the indices and the terms into the first part,
         which is the scatter's target, or its own result so far."""
-        builder, result = self._built(parts, None), self.tape.values[scatter.results[0]]
-        operands = [builder.take(*part) for part in parts]
+        (builder, operands), result = self._built(parts), self.tape.values[scatter.results[0]]
         return builder.finish(builder.like(scatter, operands, [(result, result.shape)]), [])
 
     def can_cut(self, step: TapeStep) -> bool:
@@ -177,12 +165,15 @@ class Cutter:
         return not any(step.may_round for step in self.tape.ancestors(slot))
 
     def _is_literal(self, step: TapeStep) -> bool:
-        if step.kind is not OpKind.MOVE or step.narrows or step.name == DRAW:
+        if step.kind is not OpKind.MOVE or step.narrows or step.name == tapes.DRAW:
             return False
         is_tiny = all(self.tape.values[slot].numel <= _TINY for slot in step.results)
         return is_tiny or not isinstance(step.op, torch._ops.OpOverload)
 
-    def _built(self, parts: Sequence[Part], making: TapeStep | None) -> _PieceBuilder:
+    def _built(
+        self, parts: Sequence[Part], making: TapeStep | None = None
+    ) -> tuple[_PieceBuilder, list[int]]:
+        """A builder that has made these parts, and their slots in it."""
         recipes, sources = self._recipes(parts, making)
         builder = _PieceBuilder(self.tape)
         for slot, box in sources:
@@ -191,18 +182,21 @@ class Cutter:
             operands = [builder.take(*part) for part in needs]
             for (slot, box), made in zip(makes, build(builder, operands), strict=True):
                 builder.made[slot].append((box, made))
-        return builder
+        return builder, [builder.take(*part) for part in parts]
 
     def _recipes(
         self, parts: Sequence[Part], making: TapeStep | None
-    ) -> tuple[list[_BoxPlan], list[Part]]:
+    ) -> tuple[list[_Recipe], list[Part]]:
         """The recipes, last first, and the parts that they start from."""
         needed: defaultdict[int, list[Box]] = defaultdict(list)
         for slot, box in parts:
             needed[slot].append(box)
         recipes = []
         for step in reversed(self.tape.steps):
-            if needed.keys().isdisjoint(step.results) or self._is_source(step, making):
+            first = step.results[0]
+            is_source = first in self._given or first in self._by_position
+            is_shared = first in self.shared and step is not making
+            if is_source or is_shared or needed.keys().isdisjoint(step.results):
                 continue
             wanted = {slot: needed.pop(slot) for slot in step.results if slot in needed}
             for recipe in self._recipes_of(step, wanted):
@@ -211,20 +205,18 @@ class Cutter:
                     needed[slot].append(box)
         return recipes, [(slot, box) for slot in needed for box in boxes.merged(needed[slot])]
 
-    def _is_source(self, step: TapeStep, making: TapeStep | None) -> bool:
-        slot = step.results[0]
-        is_shared = slot in self.shared and step is not making
-        return is_shared or slot in self._given or slot in self._by_position
-
-    def _recipes_of(self, step: TapeStep, wanted: dict[int, list[Box]]) -> Iterator[_BoxPlan]:
+    def _recipes_of(self, step: TapeStep, wanted: dict[int, list[Box]]) -> Iterator[_Recipe]:
         if (special := _special_recipe(self.tape, step)) is not None:
             for slot, found in wanted.items():
                 for box in boxes.merged(found):
-                    yield special(self.tape, step, slot, box)
+                    yield _Recipe(step, [(slot, box)], *special(self.tape, step, slot, box))
             return
         axes = self._axes(step.index)
         if step.saved_extremum:
-            axes = _with_whole_rows(axes, axes.operands[step.reads.index(step.saved_extremum[1])])
+            # A saved maximum is looked for in all of its row, so only the rows can be told apart.
+            rows = axes.operands[step.reads.index(step.saved_extremum[1])]
+            operands = [only(rows, labels) for labels in axes.operands]
+            axes = OpAxes(axes.free, operands, [only(rows, labels) for labels in axes.results])
         shape = self.tape.values[step.results[0]].shape
         covers = []
         for slot, found in wanted.items():
@@ -241,12 +233,8 @@ class _PieceBuilder:
 
     def __init__(self, whole: Tape) -> None:
         self.whole = whole
-        self.tape = Tape(
-            reusable=whole.reusable,
-            in_float32=whole.in_float32,
-            is_deep=whole.is_deep,
-            of_graph=whole.of_graph,
-        )
+        self.tape = Tape(reusable=whole.reusable, of_graph=whole.of_graph)
+        self.tape.in_float32, self.tape.is_deep = whole.in_float32, whole.is_deep
         self.made: defaultdict[int, list[tuple[Box, int]]] = defaultdict(list)
         self._sources: list[PieceInput] = []
         self._origins: dict[RoundingPoint, RoundingPoint] = {}
@@ -259,12 +247,13 @@ class _PieceBuilder:
         else:
             wide = value._replace(dtype=bounded_dtype(value.dtype))
             both = [self._input(PieceInput(slot, box, at), wide, shape) for at in (False, True)]
-            made = self.call(copy_of_center, OpKind.BOUNDED, wide, shape, *map(NameRef, both))
+            made = self.call(tapes.copy_of_center, wide, shape, *map(NameRef, both))
             if not value.continuous:
-                made = self.call(aten.round.default, OpKind.DISCRETE, wide, shape, NameRef(made))
+                made = self.call(aten.round.default, wide, shape, NameRef(made))
             if wide.dtype != value.dtype:
-                cast = aten._to_copy.default
-                made = self.call(cast, OpKind.CAST, value, shape, NameRef(made), dtype=value.dtype)
+                made = self.call(
+                    aten._to_copy.default, value, shape, NameRef(made), dtype=value.dtype
+                )
         self.made[slot].append((box, made))
 
     def take(self, slot: int, box: Box) -> int:
@@ -292,25 +281,22 @@ class _PieceBuilder:
         return self.view(aten.reshape.default, made, (list(shape),), shape)
 
     def view(self, op: Any, made: int, args: Sequence[Any], shape: Sequence[int]) -> int:
-        return self.call(op, OpKind.VIEW, self.tape.values[made], shape, NameRef(made), *args)
+        return self.call(op, self.tape.values[made], shape, NameRef(made), *args)
 
     def cat(self, parts: Sequence[int], dim: int, like: TensorMeta) -> int:
         shape = list(self.tape.values[parts[0]].shape)
         shape[dim] = sum(self.tape.values[part].shape[dim] for part in parts)
-        return self.call(aten.cat.default, OpKind.MOVE, like, shape, [*map(NameRef, parts)], dim)
+        return self.call(aten.cat.default, like, shape, [*map(NameRef, parts)], dim)
 
     def filled(self, like: TensorMeta, box: Box, *fill: complex) -> int:
         """A box full of one number, or with no defined value if none is given."""
-        op, kind = aten.full.default, OpKind.MOVE
-        if not fill:
-            op, kind = aten.empty.memory_format, OpKind.EMPTY
-        shape = list(boxes.shape_of(box))
-        return self.call(op, kind, like, shape, shape, *fill, dtype=like.dtype, device=like.device)
+        op, shape = aten.full.default if fill else aten.empty.memory_format, boxes.shape_of(box)
+        return self.call(op, like, shape, shape, *fill, dtype=like.dtype, device=like.device)
 
-    def call(
-        self, op: Any, kind: OpKind, like: TensorMeta, shape: Sequence[int], *args: Any, **more: Any
-    ) -> int:
+    def call(self, op: Any, like: TensorMeta, shape: Sequence[int], *args: Any, **more: Any) -> int:
         """A new step, whose one result has this shape and is otherwise `like` that value."""
+        own = {tapes.copy_of_center: OpKind.BOUNDED, _index_in_box: OpKind.MOVE}
+        kind = own.get(op) or classify(op, args, more)
         return self.emit(TapeStep(op, args, more, (), (), base_name(op), kind), [(like, shape)])[0]
 
     def emit(self, step: TapeStep, results: _Results) -> tuple[int, ...]:
@@ -335,14 +321,12 @@ class _PieceBuilder:
         Its `operands` stand for these `slots` of the whole tape: by default, the step's arguments.
         """
         last, pairs = self.tape.steps[-1], list(zip(slots or step.uses, operands, strict=True))
-        for slot, own in (*pairs, (SCALARS, SCALARS)):
+        for slot, own in (*pairs, (tapes.SCALARS, tapes.SCALARS)):
             if (step.index, slot) in self.whole.rounding_points:
                 self._origins[last.index, own] = step.index, slot
         if step.saved_extremum:
-            last.saved_extremum = (
-                dict(pairs)[step.saved_extremum[0]],
-                dict(pairs)[step.saved_extremum[1]],
-            )
+            fresh, saved = (dict(pairs)[slot] for slot in step.saved_extremum)
+            last.saved_extremum = fresh, saved
 
     def finish(self, outputs: Sequence[int], slots: Sequence[int]) -> Piece:
         """`slots` are those of the whole tape that the outputs are boxes of, if they are."""
@@ -350,9 +334,8 @@ class _PieceBuilder:
             if (point := (len(self.whole.steps), slot)) in self.whole.rounding_points:
                 self._origins[len(self.tape.steps), own] = point
         self.tape.outputs = tuple(outputs)
-        self.tape.rounding_points = {
-            own: self.whole.rounding_points[point] for own, point in self._origins.items()
-        }
+        points = self.whole.rounding_points
+        self.tape.rounding_points = {own: points[point] for own, point in self._origins.items()}
         return Piece(self.tape, tuple(self._sources), self._origins)
 
     def _input(self, source: PieceInput, like: TensorMeta, shape: Sequence[int]) -> int:
@@ -373,17 +356,7 @@ def bounded_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float32 if dtype.is_floating_point and dtype.itemsize <= 4 else torch.float64
 
 
-def _with_whole_rows(axes: OpAxes, saved: Sequence[int | None]) -> OpAxes:
-    """A saved maximum is looked for in all of its row, so only the rows can be told apart."""
-
-    def kept(labels: Sequence[int | None]) -> tuple[int | None, ...]:
-        return tuple(dim if dim in saved else None for dim in labels)
-
-    free = [dim for dim in axes.free if dim in saved]
-    return OpAxes(free, list(map(kept, axes.operands)), list(map(kept, axes.results)))
-
-
-def _by_axes(tape: Tape, step: TapeStep, axes: OpAxes, cover: Box) -> _BoxPlan:
+def _by_axes(tape: Tape, step: TapeStep, axes: OpAxes, cover: Box) -> _Recipe:
     def part(slot: int, labels: Sequence[int | None]) -> Part:
         sizes = zip(labels, tape.values[slot].shape, strict=True)
         return slot, tuple((0, size) if dim is None else cover[dim] for dim, size in sizes)
@@ -397,7 +370,7 @@ def _by_axes(tape: Tape, step: TapeStep, axes: OpAxes, cover: Box) -> _BoxPlan:
         results = [(tape.values[slot], boxes.shape_of(box)) for slot, box in makes]
         return builder.like(step, operands, results)
 
-    return _BoxPlan(step, makes, list(map(part, step.uses, axes.operands)), build)
+    return _Recipe(step, makes, list(map(part, step.uses, axes.operands)), build)
 
 
 def _scattered_into(
@@ -408,10 +381,10 @@ def _scattered_into(
     shape = [size + (dim in dims) for dim, size in enumerate(inner)]
     pads = [pad for dim in reversed(range(len(box))) for pad in (0, int(dim in dims))]
     pad, wraps = aten.constant_pad_nd.default, isinstance(step.args[1], (list, tuple))
-    given = [builder.call(pad, OpKind.MOVE, value, shape, NameRef(operands[0]), pads)]
+    given = [builder.call(pad, value, shape, NameRef(operands[0]), pads)]
     for dim, index in zip(dims, operands[1:], strict=False):
         like, args = builder.tape.values[index], (*box[dim], value.shape[dim], wraps)
-        given += [builder.call(_index_in_box, OpKind.MOVE, like, like.shape, NameRef(index), *args)]
+        given += [builder.call(_index_in_box, like, like.shape, NameRef(index), *args)]
     (made,) = builder.like(step, [*given, *operands[len(given) :]], [(value, shape)])
     return builder.narrow(made, boxes.whole(shape), boxes.whole(inner))
 
@@ -426,12 +399,9 @@ def _index_in_box(index: Tensor, start: int, stop: int, size: int, wraps: bool) 
 # The ops whose arguments hold sizes or offsets, which a piece needs others of.
 
 
-def _special_recipe(
-    tape: Tape, step: TapeStep
-) -> Callable[[Tape, TapeStep, int, Box], _BoxPlan] | None:
-    if getattr(step.op, "namespace", None) != "aten":
-        return None
-    if not all(tape.values[slot].numel for slot in step.results):
+def _special_recipe(tape: Tape, step: TapeStep) -> Callable[..., _Making] | None:
+    is_empty = not all(tape.values[slot].numel for slot in step.results)
+    if is_empty or getattr(step.op, "namespace", None) != "aten":
         return None
     if step.name in _RESHAPES and not step.option("dtype"):
         return _reshaped
@@ -447,25 +417,19 @@ def _fill(step: TapeStep) -> Sequence[complex]:
     return [number] if isinstance(number, (int, float, complex)) else []
 
 
-def _filled(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
-    def build(builder: _PieceBuilder, _: list[int]) -> Sequence[int]:
-        return [builder.filled(tape.values[slot], box, *_fill(step))]
-
-    return _BoxPlan(step, [(slot, box)], [], build)
+def _filled(tape: Tape, step: TapeStep, slot: int, box: Box) -> _Making:
+    return [], lambda builder, _: [builder.filled(tape.values[slot], box, *_fill(step))]
 
 
-def _expanded(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+def _expanded(tape: Tape, step: TapeStep, slot: int, box: Box) -> _Making:
     source, shape = tape.values[step.reads[0]].shape, list(boxes.shape_of(box))
     ranges = zip(source, box[len(box) - len(source) :], strict=True)
     need = tuple((0, 1) if size == 1 else own for size, own in ranges)
-
-    def build(builder: _PieceBuilder, operands: list[int]) -> Sequence[int]:
-        return [builder.view(aten.expand.default, operands[0], (shape,), shape)]
-
-    return _BoxPlan(step, [(slot, box)], [(step.reads[0], need)], build)
+    op, needs = aten.expand.default, [(step.reads[0], need)]
+    return needs, lambda builder, operands: [builder.view(op, operands[0], (shape,), shape)]
 
 
-def _sliced(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+def _sliced(tape: Tape, step: TapeStep, slot: int, box: Box) -> _Making:
     source = tape.values[step.reads[0]].shape
     dim, stride = step.option("dim") % len(source), 1
     earlier = step.results[: step.results.index(slot)]
@@ -489,10 +453,10 @@ def _sliced(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
             made = builder.view(aten.slice.Tensor, made, args, boxes.shape_of(kept))
         return [builder.reshape(made, boxes.shape_of(box))]
 
-    return _BoxPlan(step, [(slot, box)], [(step.reads[0], need)], build)
+    return [(step.reads[0], need)], build
 
 
-def _joined(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+def _joined(tape: Tape, step: TapeStep, slot: int, box: Box) -> _Making:
     value = tape.values[slot]
     dim = step.option("dim") % len(box)
     (start, stop), offset, needs = box[dim], 0, []
@@ -512,10 +476,10 @@ def _joined(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
         builder.copy_roundings(step, operands, [slot for slot, _ in needs])
         return [made]
 
-    return _BoxPlan(step, [(slot, box)], needs, build)
+    return needs, build
 
 
-def _reshaped(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
+def _reshaped(tape: Tape, step: TapeStep, slot: int, box: Box) -> _Making:
     """A reshape merges and splits runs of dimensions, and keeps the row-major order in each.
 
     So in each such group, the box becomes a run of positions, and the run a few boxes of the
@@ -528,25 +492,20 @@ def _reshaped(tape: Tape, step: TapeStep, slot: int, box: Box) -> _BoxPlan:
         run, cover = boxes.flat_range(box[len(covered) : len(covered) + len(new)], new)
         covered += cover
         choices.append(boxes.boxes_of_run(*run, old))
-    needs: list[Box] = [()]
-    for group in choices:
-        needs = [(*start, *part) for start in needs for part in group]
+    combinations = list(itertools.product(*choices))
 
-    def build(builder: _PieceBuilder, operands: list[int]) -> Sequence[int]:
-        given = iter(operands)
+    def build(builder: _PieceBuilder, made: list[int]) -> Sequence[int]:
+        if made[1:]:  # each gets one dimension for each group, along which they are then joined
+            lengths = (list(map(boxes.volume, parts)) for parts in combinations)
+            made = list(map(builder.reshape, made, lengths))
+        for dim in reversed(range(len(choices))):
+            if (count := len(choices[dim])) > 1:
+                runs = (made[at : at + count] for at in range(0, len(made), count))
+                made = [builder.cat(run, dim, value) for run in runs]
+        joined = builder.reshape(made[0], boxes.shape_of(tuple(covered)))
+        return [builder.narrow(joined, tuple(covered), box)]
 
-        def joined(lengths: list[int]) -> int:
-            """With one dimension for each group. `lengths` are those of the first groups."""
-            if len(lengths) == len(choices):
-                return builder.reshape(next(given), lengths)
-            parts = [joined([*lengths, boxes.volume(part)]) for part in choices[len(lengths)]]
-            return builder.cat(parts, len(lengths), value) if parts[1:] else parts[0]
-
-        made = joined([]) if operands[1:] else operands[0]
-        made = builder.reshape(made, boxes.shape_of(tuple(covered)))
-        return [builder.narrow(made, tuple(covered), box)]
-
-    return _BoxPlan(step, [(slot, box)], [(source, need) for need in needs], build)
+    return [(source, sum(parts, ())) for parts in combinations], build
 
 
 def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:

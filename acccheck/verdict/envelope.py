@@ -9,29 +9,24 @@ an output. `EnvelopeSampler` draws the replays of one window, and an `Envelope` 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from ..base import boxes
-from ..base.boxes import Box
 from ..base.comparing import any_set, plain, same
 from ..base.errors import reraise_interrupt
 from ..base.skips import Reason, reason_for
 from ..trace import rules
 from ..trace.ops import HALF_TYPES, OpKind
-from ..trace.tape import SCALARS, RoundingPoint, Tape
+from ..trace.tape import RoundingPoint, Tape, TapeStep
 from . import roundings
-from .ambiguous import Claim, claim_of
-from .jitter import Jitter, Signs, overflowing_replays
-from .metrics import WrongElements, gaps, relative_error
+from .jitter import Jitter, Signs, overflowing_replays, picks
+from .metrics import WrongElements, relative_error
 from .partition import Operands, Partition, Tile
-from .replay import FAILURES, Replay
+from .replay import FAILURES, JudgedLaunch, Replay
 
 # Pairs of samples before a failure. A flip that needs three coins to fall right is missed by 24
 # pairs once in 1,000; so a few suspects get up to 96, which also covers the 6-sigma element of a
@@ -56,63 +51,74 @@ _CPU_WINDOW, _GPU_WINDOW = 1 << 15, 1 << 20
 _COUNTED_WINDOWS = 4
 
 
+class Unsampled(Exception):
+    """Why the suspects could not be tried."""
+
+
 def bytes_needed(tape: Tape) -> int:
     outputs = sum(tape.values[slot].numel for slot in tape.outputs)
     return 8 * (_REPLAY_COPIES * tape.peak_elements() + _OUTPUT_COPIES * outputs)
 
 
 class Envelope:
-    """The values that rounding can give one output: the samples' range, doubled."""
+    """The values that rounding can give one output: the samples' range, doubled.
+
+    `cleared` is a mask of the kernel's `plain` elements that have been found to be such values.
+    """
 
     def __init__(self, actual: Tensor, eager: Tensor, truth: Tensor, inexact: bool) -> None:
-        self.dtype, self.truth = actual.dtype, truth
-        self._actual, self._eager = plain(actual), plain(eager)
-        self._centre = self._widen(truth)
-        self._unit = rules.unit(self.dtype) if inexact else 0.0
-        self._low = self._high = self._known(self._centre)
-        self.cleared = same(self._actual, self._eager) | same(
-            self._actual, self._round(self._centre)
-        )
+        self._dtype, self._actual, self._eager = actual.dtype, plain(actual), plain(eager)
+        self._centre = _widened(truth)
+        self._unit = rules.unit(self._dtype) if inexact else 0.0
+        self._low = self._high = _in_range(self._centre)
+        self.cleared = same(self._actual, self._eager)
+        self.add_unjittered(truth)
         self._check_range()
 
     def add_pair(self, first: Tensor, second: Tensor) -> None:
-        first, second = self._widen(first), self._widen(second)
+        first, second = _widened(first), _widened(second)
         for sample in (first, second):
             self.cleared |= self._actual == self._round(sample)
-            self._low = torch.fmin(self._low, self._known(sample))
-            self._high = torch.fmax(self._high, self._known(sample))
+            self._low = torch.fmin(self._low, _in_range(sample))
+            self._high = torch.fmax(self._high, _in_range(sample))
         if self._actual.is_floating_point():
             self.cleared |= self._at_pole(first, second) & ~self._actual.isnan()
         self._check_range()
 
     def add_unjittered(self, sample: Tensor) -> None:
         """A replay that is legal as it is. Unlike a NaN that noise makes, its NaNs are right."""
-        self.cleared |= same(self._actual, self._round(self._widen(sample)))
+        self.cleared |= same(self._actual, self._round(_widened(sample)))
 
     def has_wrong_nan(self) -> bool:
         return bool((self._actual.isnan() & ~self.cleared).any())
 
-    def wrong(self) -> Tensor:
-        return ~self.cleared
+    def far_outside(self) -> Tensor:
+        error = (self._actual.double() - self._centre.double()).abs()
+        return ~(self.cleared | (error <= _FAR_OUTSIDE * self.allowance()))
 
     def allowance(self) -> Tensor:
         low, high = (end.double() for end in self._ends())
         radius = rules.finite((high - low) / 2)
-        if self.dtype in HALF_TYPES:
-            return radius + rules.finite(self._centre.abs()) * (torch.finfo(self.dtype).eps / 2)
+        if self._dtype in HALF_TYPES:
+            return radius + rules.finite(self._centre.abs()) * (torch.finfo(self._dtype).eps / 2)
         return radius
+
+    def described(self, mask: Tensor) -> WrongElements:
+        """These wrong elements, with the allowance at the worst one and the errors of the whole."""
+        worst = int(_gaps(self._actual, self._eager, mask).argmax())
+        atol, size = (abs(float(t.reshape(-1)[worst])) for t in (self.allowance(), self._eager))
+        errors = [relative_error(own, self._centre) for own in (self._actual, self._eager)]
+        return WrongElements(mask, (atol / size if 0 < size < math.inf else 0.0, atol), errors)
 
     def _check_range(self) -> None:
         low, high = self._ends()
-        if not self._actual.is_floating_point():
-            self.cleared |= (low <= self._actual) & (self._actual <= high)
-            return
-        low, high = self._round(low), self._round(high)
+        if self._actual.is_floating_point():
+            low, high = self._round(low), self._round(high)
+            # Where eager itself is outside, the op is less accurate than assumed: go by its error.
+            strays = ((self._eager < low) | (self._eager > high)) & self._eager.isfinite()
+            reach = 2 * (self._eager - self._centre).abs()
+            self.cleared |= strays & ((self._actual - self._centre).abs() <= rules.finite(reach))
         self.cleared |= (low <= self._actual) & (self._actual <= high)
-        # Where eager itself is outside, the op is less accurate than assumed: go by eager's error.
-        strays = ((self._eager < low) | (self._eager > high)) & self._eager.isfinite()
-        reach = 2 * (self._eager - self._centre).abs()
-        self.cleared |= strays & ((self._actual - self._centre).abs() <= rules.finite(reach))
 
     def _ends(self) -> tuple[Tensor, Tensor]:
         width = self._high - self._low
@@ -120,7 +126,7 @@ class Envelope:
             return self._low - width // 2, self._high + width // 2
         margin = width / 2
         if self._unit:
-            margin += self._high.abs() * self._unit + rules.tiny(self.dtype)
+            margin += self._high.abs() * self._unit + rules.tiny(self._dtype)
         return self._low - margin, self._high + margin
 
     def _at_pole(self, first: Tensor, second: Tensor) -> Tensor:
@@ -133,117 +139,147 @@ class Envelope:
         # Samples that agree to 12 digits are no noise: the centre is a float64 sum that overflowed.
         return shrinks & ((first - second).abs() > larger * 1e-12)
 
-    def _widen(self, tensor: Tensor) -> Tensor:
-        tensor = plain(tensor)
-        return tensor.double() if tensor.is_floating_point() else tensor.long()
-
     def _round(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._actual.dtype) if tensor.is_floating_point() else tensor
 
-    @staticmethod
-    def _known(sample: Tensor) -> Tensor:
-        """The sample, with NaN where it says nothing about the range."""
-        return (
-            sample.nan_to_num(math.nan, math.nan, math.nan)
-            if sample.is_floating_point()
-            else sample
-        )
+
+def _widened(tensor: Tensor) -> Tensor:
+    tensor = plain(tensor)
+    return tensor.double() if tensor.is_floating_point() else tensor.long()
 
 
-class _IndexGap:
-    """Clears an index that gathers the right value, up to the rounding of the values."""
+def _in_range(sample: Tensor) -> Tensor:
+    """The sample, with NaN where it says nothing about the range."""
+    return sample.nan_to_num(math.nan, math.nan, math.nan) if sample.is_floating_point() else sample
 
-    def __init__(self, claim: Claim, keys: Tensor, right: Tensor) -> None:
-        self.claim = claim
-        self._low = self._high = claim.gap(keys, right)
-        self._valid = claim.valid(keys)
-        if claim.step.option("stable"):
-            self._valid &= self._low != 0  # exact ties have one right order
+
+def _gaps(actual: Tensor, expected: Tensor, mask: Tensor) -> Tensor:
+    """How far apart the masked `plain` elements are, in float32, and -1 for the others."""
+    gap = (plain(actual).float() - plain(expected).float()).abs_().nan_to_num_(math.inf, math.inf)
+    return gap.masked_fill_(~mask, -1)
+
+
+class _PickedIndices:
+    """An output that holds the indices of an op such as `argmax` or `sort`.
+
+    Where values tie, any of their indices is right. So an index is judged by the value that it
+    gathers: it is cleared if rounding can close the gap between that value and the right one.
+    """
+
+    def __init__(self, tape: Tape, step: TapeStep, positions: Tensor, indices: Tensor) -> None:
+        """`positions` has the flat position in the step's result of each of the `indices`."""
+        self.step, self._positions, self._indices = step, positions, indices
+        keys, dim = tape.values[step.reads[0]], step.option("dim")
+        shape = (keys.numel,) if dim is None else keys.shape
+        self._dim = dim = (dim or 0) % len(shape)
+        self._length, self._rows = shape[dim], (*shape[:dim], -1, *shape[dim + 1 :])
+        distinct = -1 - torch.arange(tape.values[step.results[-1]].numel, device=indices.device)
+        ordered, order = self._placed(distinct).sort(dim)
+        repeats = ordered.diff(dim=dim, prepend=ordered.narrow(dim, 0, 1) - 1) == 0
+        repeated = torch.zeros_like(repeats).scatter(dim, order, repeats).flatten()[positions]
+        self._valid = ~repeated & (indices >= 0) & (indices < self._length)
+        self._low = self._high = torch.full_like(positions, math.nan, dtype=torch.float64)
+        self._must_keep_ties = step.option("stable")
+
+    @classmethod
+    def of(cls, tape: Tape, output: int, actual: Tensor) -> _PickedIndices | None:
+        """None unless the output is such indices, a view of them or a cast."""
+        makers = {slot: step for step in tape.steps for slot in step.results}
+        slot, views = tape.outputs[output], []
+        while (step := makers.get(slot)) and not picks(step, tape):
+            if step.kind is OpKind.VIEW and not step.option("dtype") and len(step.results) == 1:
+                views.append(step)
+            elif step.kind is not OpKind.CAST and step.name != "clone":
+                return None
+            slot = step.reads[0]
+        if step is None or slot != step.results[-1] or not actual.numel():
+            return None
+        value = tape.values[slot]
+        places = torch.arange(value.numel, device=actual.device).view(value.shape)
+        for view in reversed(views):
+            source = tape.values[view.reads[0]]
+            if source.stride and 0 not in source.stride:
+                places = places.new_empty_strided(source.shape, source.stride).copy_(places)
+            args, kwargs = view.bind({view.reads[0]: places})
+            places = view.op(*args, **kwargs)
+        return cls(tape, step, places, actual)
 
     def add(self, keys: Tensor, right: Tensor) -> None:
-        gap = self.claim.gap(keys, right)
+        """Takes in the step's operand and its indices in one replay, the unjittered one first."""
+        keys, claimed = keys.reshape(self._rows), self._placed(right.flatten())
+        got = keys.gather(self._dim, claimed.clamp(0, self._length - 1))
+        wanted = keys.gather(self._dim, right.reshape(self._rows))
+        gap = got.double() - wanted.double() if got.is_floating_point() else torch.ones_like(got)
+        gap = gap.double().masked_fill(same(got, wanted), 0).flatten()[self._positions]
+        if self._must_keep_ties:  # in a stable sort, exact ties have one right order
+            self._valid, self._must_keep_ties = self._valid & (gap != 0), False
         self._low, self._high = torch.fmin(self._low, gap), torch.fmax(self._high, gap)
 
     def cleared(self) -> Tensor:
         margin = rules.finite((self._high - self._low) / 2)
         return self._valid & (self._low - margin <= 0) & (self._high + margin >= 0)
 
+    def _placed(self, others: Tensor) -> Tensor:
+        """The step's result as the kernel has it, and these values where the output has none."""
+        placed = others.scatter(0, self._positions.flatten(), self._indices.flatten().long())
+        return placed.reshape(self._rows)
+
 
 class EnvelopeSampler:
     """Samples until the suspect elements are cleared, or until more samples would not help."""
 
-    def __init__(
-        self,
-        tape: Tape,
-        inputs: Sequence[Any],
-        actual: Sequence[Tensor],
-        eager: Sequence[Tensor],
-        doubted: Mapping[int, Tensor],
-    ) -> None:
-        """`doubted` has a mask of the suspect `plain` elements of some outputs."""
-        self._tape, self._inputs, self._actual, self._eager = tape, inputs, actual, eager
-        self._doubted = doubted
-        integers = [at for at in doubted if not tape.values[tape.outputs[at]].continuous]
-        self._claims = {at: c for at in integers if (c := claim_of(tape, at, actual[at]))}
-        self._gaps: dict[int, _IndexGap] = {}
-        self._error: str | None = None
-        self.unsampled: str | None = None  # the error, if every jittered replay raised one
+    def __init__(self, launch: JudgedLaunch) -> None:
+        self._launch, tape, actual = launch, launch.tape, launch.actual
+        integers = [at for at in launch.suspects if not tape.values[tape.outputs[at]].continuous]
+        found = {at: _PickedIndices.of(tape, at, plain(actual[at])) for at in integers}
+        self._indices = {at: indices for at, indices in found.items() if indices}
+        self._error = ""  # what the last replay that failed has raised
         # The float64 replay can fail where eager does not, as when a size depends on rounding.
-        truth = self._sample(Replay(tape, inputs, torch.float64))
-        truth = truth or self._sample(Replay(tape, inputs, None)) or list(eager)
+        truth = self._sample(Replay(tape, launch.inputs, torch.float64))
+        truth = truth or self._sample(Replay(tape, launch.inputs, None)) or list(launch.eager)
+        inexact = [tape.history(slot).inexact for slot in tape.outputs]
         self.envelopes = {
-            at: Envelope(actual[at], eager[at], truth[at], tape.history(tape.outputs[at]).inexact)
-            for at in doubted
+            at: Envelope(actual[at], launch.eager[at], truth[at], inexact[at])
+            for at in launch.suspects
         }
 
-    def wrong_elements(
-        self, far: Mapping[int, Tensor], settled: Collection[int]
-    ) -> dict[int, Tensor]:
-        """For each wrong output, a mask of its `plain` elements.
+    def wrong_elements(self, settled: Collection[int] = ()) -> dict[int, Tensor]:
+        """For each wrong output, a mask of its `plain` elements. It may raise `Unsampled`.
 
-        `far` has the elements that are far beyond their estimate. The `settled` outputs have
-        failed elsewhere, so their elements are only being counted, and get few samples.
+        The `settled` outputs have failed elsewhere, so their elements are only being counted, and
+        get few samples.
         """
+        tape, inputs = self._launch.tape, self._launch.inputs
         if any(envelope.has_wrong_nan() for envelope in self.envelopes.values()):
-            for replay in overflowing_replays(self._tape, self._inputs):
-                if got := self._sample(replay):
-                    for at, envelope in self.envelopes.items():
-                        envelope.add_unjittered(got[at])
-        signs = Signs(self._tape)
-        varies = any(self._tape.may_vary(self._tape.outputs[at]) for at in self.envelopes)
-        sampled, hopeless = not varies, set[int]()
-        for pair in range(_MOST_PAIRS if varies else 0):
-            wrong = self._wrong()
+            for sample in filter(None, map(self._sample, overflowing_replays(tape, inputs))):
+                for at, envelope in self.envelopes.items():
+                    envelope.add_unjittered(sample[at])
+        signs, wrong, hopeless, sampled = Signs(tape), self._wrong(), set[int](), False
+        if not any(tape.may_vary(tape.outputs[at]) for at in self.envelopes):
+            return wrong
+        for pair in range(_MOST_PAIRS):
             if sampled:
                 hopeless.update(settled if pair >= _ENOUGH_FOR_MANY else ())
                 hopeless.update(at for at in wrong if self._is_hopeless(at, wrong[at], pair))
-                hopeless.update(at for at in wrong.keys() & far if self._is_far(at, far[at], pair))
             if hopeless.issuperset(wrong) or (pair >= _ENOUGH and not sampled):
                 break
-            first, second = (
-                self._sample(
-                    Jitter(self._tape, self._inputs, torch.float64, signs, pair, direction)
-                )
-                for direction in (1, -1)
-            )
-            first, second = first or second, second or first
-            if first and second:
+            both = (Jitter(tape, inputs, torch.float64, signs, pair, way) for way in (1, -1))
+            if samples := list(filter(None, map(self._sample, both))):
                 for at in wrong:
-                    self.envelopes[at].add_pair(first[at], second[at])
+                    self.envelopes[at].add_pair(samples[0][at], samples[-1][at])
                 sampled = True
-        wrong = self._wrong()
-        self.unsampled = self._error if wrong and not sampled else None
+            wrong = self._wrong()
+        if wrong and not sampled:
+            raise Unsampled(f"every replay with rounding noise raised {self._error}")
         return wrong
 
     def _sample(self, replay: Replay) -> list[Tensor] | None:
         """The replay's outputs; None if it raises, as when noise moves an index out of range."""
         try:
             for step, operands, results in replay.steps():
-                for at, claim in self._claims.items():
-                    if claim.step is step and at in self._gaps:
-                        self._gaps[at].add(operands[step.reads[0]], results[-1])
-                    elif claim.step is step:
-                        self._gaps[at] = _IndexGap(claim, operands[step.reads[0]], results[-1])
+                for indices in self._indices.values():
+                    if indices.step is step:
+                        indices.add(operands[step.reads[0]], results[-1])
             if any_set(replay.alarms):
                 raise IndexError("an index is out of range")
             return replay.outputs()
@@ -255,230 +291,113 @@ class EnvelopeSampler:
             return None
 
     def _wrong(self) -> dict[int, Tensor]:
-        masks = {}
-        for at, envelope in self.envelopes.items():
-            if at in self._gaps:
-                wrong = ~self._gaps[at].cleared() & (self._actual[at] != self._eager[at])
-            else:
-                wrong = envelope.wrong()
-            wrong = wrong & self._doubted[at]
-            if wrong.any():
-                masks[at] = wrong
-        return masks
+        launch = self._launch
+        cleared = {at: envelope.cleared for at, envelope in self.envelopes.items()}
+        for at, indices in self._indices.items():
+            cleared[at] = indices.cleared() | (launch.actual[at] == launch.eager[at])
+        masks = {at: suspects & ~cleared[at] for at, suspects in launch.suspects.items()}
+        return {at: mask for at, mask in masks.items() if mask.any()}
 
     def _is_hopeless(self, at: int, wrong: Tensor, pairs: int) -> bool:
-        if pairs not in (_ENOUGH_FOR_MANY, _ENOUGH):
+        """Whether more than this many pairs would not save an output with these wrong elements."""
+        if pairs in (_ENOUGH_FOR_MANY, _ENOUGH):
+            limit = _MANY_SUSPECTS if pairs == _ENOUGH_FOR_MANY else _FEW_SUSPECTS
+            return int(wrong.count_nonzero()) > max(limit * wrong.numel(), _HANDFUL)
+        enough = _ENOUGH_IF_FAR_AND_ROUNDED if self._launch.tape.rounding_points else _ENOUGH_IF_FAR
+        if pairs != enough or at in self._indices or at not in self._launch.far:
             return False
-        limit = _MANY_SUSPECTS if pairs == _ENOUGH_FOR_MANY else _FEW_SUSPECTS
-        return int(wrong.count_nonzero()) > max(limit * wrong.numel(), _HANDFUL)
-
-    def _is_far(self, at: int, far: Tensor, pairs: int) -> bool:
-        enough = _ENOUGH_IF_FAR_AND_ROUNDED if self._tape.rounding_points else _ENOUGH_IF_FAR
-        if pairs != enough or at in self._gaps:
-            return False
-        envelope = self.envelopes[at]
-        error = (plain(self._actual[at]).double() - plain(envelope.truth).double()).abs()
-        beyond = ~(error <= _FAR_OUTSIDE * envelope.allowance())
-        return bool((beyond & far & self._doubted[at] & envelope.wrong()).any())
-
-
-class Unsampled(Exception):
-    """Why the suspects could not be tried."""
-
-
-class Suspects(NamedTuple):
-    """The elements that the cheaper rules have left, with what those rules learned."""
-
-    masks: Mapping[int, Tensor]  # of each output's `plain` elements
-    far: Mapping[int, Tensor]  # those that are far beyond the estimate, where that is reliable
-    roundings: frozenset[RoundingPoint]  # the 16-bit roundings that the kernel seems to make
-
-
-@dataclass(frozen=True)
-class Window:
-    """Boxes of some of a launch's outputs, with the tape and the inputs that give them."""
-
-    tape: Tape
-    inputs: Sequence[Any]
-    actual: list[Tensor]
-    eager: list[Tensor]
-    outputs: tuple[int, ...]  # for each of its outputs, the position among the launch's
-    boxes: tuple[Box, ...]
-    origins: Mapping[RoundingPoint, RoundingPoint]  # as in `Piece`
-
-    def own_roundings(self, chosen: frozenset[RoundingPoint]) -> frozenset[RoundingPoint]:
-        return frozenset(own for own, point in self.origins.items() if point in chosen)
-
-    def own_masks(self, masks: Mapping[int, Tensor]) -> dict[int, Tensor]:
-        """By its own outputs, and without those in which no element is set."""
-        parts = {
-            own: boxes.narrowed(masks[at], box)
-            for own, (at, box) in enumerate(zip(self.outputs, self.boxes, strict=True))
-            if at in masks
-        }
-        return {own: mask for own, mask in parts.items() if mask.any()}
+        return bool((wrong & self._launch.far[at] & self.envelopes[at].far_outside()).any())
 
 
 class Windows:
-    """The small parts of one launch, or of one tile of it, on which the dear replays are made."""
+    """The small parts of one launch, or of one tile of it, on which the dear replays are made.
 
-    def __init__(
-        self,
-        tape: Tape,
-        inputs: Sequence[Any],
-        actual: Sequence[Tensor],
-        eager: Sequence[Tensor],
-        max_bytes: int,
-    ) -> None:
-        self._max_bytes = max_bytes
-        self._tape, self._inputs, self._actual, self._eager = tape, inputs, actual, eager
+    A launch that is small enough, or that cannot be cut, is its own only window.
+    """
 
-    def find_wrong(self, suspects: Suspects) -> dict[int, tuple[WrongElements, bool]]:
-        """For each wrong output, its wrong elements, and whether most tried suspects were such.
+    def __init__(self, launch: JudgedLaunch, max_bytes: int) -> None:
+        self._launch, self._max_bytes = launch, max_bytes
+        self._partition = _partition_into_windows(launch.tape, max_bytes)
+        self._operands = self._partition and Operands(self._partition, launch.inputs)
 
-        If they were, the suspects that were not tried are counted as wrong too.
-        """
-        untried = {at: mask.clone() for at, mask in suspects.masks.items()}
+    def find_wrong(self) -> dict[int, WrongElements]:
+        """The wrong elements of each wrong output. It may raise `Unsampled`."""
+        untried = {at: mask.clone() for at, mask in self._launch.suspects.items()}
         found: dict[int, WrongElements] = {}
-        tried: defaultdict[int, int] = defaultdict(int)  # suspects
-        counted: defaultdict[int, int] = defaultdict(int)  # windows, from the first wrong one
-        for tile in self._worst_first(suspects.masks):
-            wanted = {at: m for at, m in untried.items() if counted[at] <= _COUNTED_WINDOWS}
-            if tile is not None and wanted.keys().isdisjoint(tile.outputs):
+        tried = Counter[int]()  # suspects
+        counted = Counter[int]()  # windows, from the first wrong one
+        for tile in self.worst_first(untried):
+            wanted = {at: mask for at, mask in untried.items() if counted[at] <= _COUNTED_WINDOWS}
+            if not (masks := tile.masks(wanted)):
                 continue
-            window = self._window(tile)
-            if not (masks := window.own_masks(wanted)):
-                continue
-            settled = [own for own in masks if window.outputs[own] in found]
-            wrongs = _try(window, masks, suspects, settled, self._max_bytes)
+            settled = [own for own in masks if tile.outputs[own] in found]
+            wrongs = self._try(self.window(tile, masks)[0], settled)
             for own, mask in masks.items():
-                at = window.outputs[own]
+                at = tile.outputs[own]
                 if own in wrongs:
                     found.setdefault(at, wrongs[own]._replace(mask=torch.zeros_like(untried[at])))
-                    boxes.narrowed(found[at].mask, window.boxes[own]).copy_(wrongs[own].mask)
+                    boxes.narrowed(found[at].mask, tile.boxes[own]).copy_(wrongs[own].mask)
                 tried[at] += int(mask.count_nonzero())
                 counted[at] += at in found
                 mask.fill_(False)
-        verdicts = {}
         for at, wrong in found.items():
+            # If most of the suspects that were tried are wrong, the others are counted so too.
             mostly = 2 * int(wrong.mask.count_nonzero()) >= tried[at]
-            verdicts[at] = (
-                wrong._replace(mask=wrong.mask | untried[at]) if mostly else wrong,
-                mostly,
-            )
-        return verdicts
+            mask = wrong.mask | untried[at] if mostly else wrong.mask
+            found[at] = wrong._replace(mask=mask, most_suspects=mostly)
+        return found
 
-    def worst_of_each(self, masks: Mapping[int, Tensor]) -> Iterator[Window]:
-        """For each group of outputs that are cut alike, the window that is farthest from eager."""
-        seen = set()
-        for tile in self._worst_first(masks):
-            if (group := tile and tile.outputs) not in seen:
-                seen.add(group)
-                yield self._window(tile)
-
-    @cached_property
-    def _partition(self) -> Partition | None:
-        tape = self._tape
-        on_cpu = all(value.device.type == "cpu" for value in tape.values)
-        limit = _CPU_WINDOW if on_cpu else _GPU_WINDOW
-        if (needed := bytes_needed(tape)) > self._max_bytes:
-            # A window's replays take about the share of memory that it has of the elements.
-            computed = [
-                slot for step in tape.steps if step.kind is not OpKind.VIEW for slot in step.results
-            ]
-            largest = max(tape.values[slot].numel for slot in (*tape.outputs, *computed))
-            limit = max(1, min(limit, largest * self._max_bytes // (2 * needed)))
-        if all(value.numel <= limit for value in tape.values):
-            return None
-        partition = Partition.of(tape, limit, share=False)
-        # Outputs that no cut makes smaller are best replayed together.
-        return partition if partition and len(partition.tiles) > len(tape.outputs) else None
-
-    @cached_property
-    def _operands(self) -> Operands:
-        assert self._partition is not None
-        return Operands(self._partition, self._inputs)
-
-    def _worst_first(self, masks: Mapping[int, Tensor]) -> Sequence[Tile | None]:
-        """The tiles that hold a suspect. None stands for the whole launch."""
+    def worst_first(self, masks: Mapping[int, Tensor]) -> list[Tile]:
+        """The tiles that hold an element of these masks, by how far that is from eager's."""
+        actual, eager = self._launch.actual, self._launch.eager
         if self._partition is None:
-            return [None]
-        apart = {at: gaps(self._actual[at], self._eager[at], mask) for at, mask in masks.items()}
-        tiles, peaks = [], []
+            return [Tile.whole(len(actual))]
+        apart = {at: _gaps(actual[at], eager[at], mask) for at, mask in masks.items()}
+        scored = []
         for tile in self._partition.tiles:
-            pairs = zip(tile.outputs, tile.boxes, strict=True)
-            if own := [boxes.narrowed(apart[at], box).max() for at, box in pairs if at in apart]:
-                tiles.append(tile)
-                peaks.append(torch.stack([peak.to(own[0].device) for peak in own]).max())
-        scores = torch.stack([peak.to(peaks[0].device) for peak in peaks]).tolist() if peaks else []
-        order = sorted(range(len(tiles)), key=lambda at: -scores[at])
-        return [tiles[at] for at in order if scores[at] >= 0]
+            peaks = [float(part.max()) for part in tile.parts_of(apart).values()]
+            scored.append((max(peaks, default=-1), tile))
+        return [tile for gap, tile in sorted(scored, key=lambda pair: -pair[0]) if gap >= 0]
 
-    def _window(self, tile: Tile | None) -> Window:
-        if tile is None:
-            tape, outputs = self._tape, tuple(range(len(self._actual)))
-            tensors = self._inputs, list(self._actual), list(self._eager)
-            return Window(
-                tape, *tensors, outputs, ((),) * len(outputs), {e: e for e in tape.rounding_points}
+    def window(
+        self, tile: Tile, suspects: dict[int, Tensor]
+    ) -> tuple[JudgedLaunch, Mapping[RoundingPoint, RoundingPoint]]:
+        """A tile as a launch of its own; and for each of its roundings, that of the whole."""
+        launch = self._launch
+        tape, inputs = launch.tape, launch.inputs
+        origins = {point: point for point in tape.rounding_points}
+        if self._partition and self._operands:
+            piece = self._partition.piece(tile)
+            tape, inputs, origins = piece.tape, self._operands.of(piece), piece.origins
+        chosen = frozenset(own for own, point in origins.items() if point in launch.roundings)
+        actual, eager, far = tile.of(launch.actual), tile.of(launch.eager), tile.masks(launch.far)
+        return JudgedLaunch(tape, inputs, actual, eager, suspects, far, chosen), origins
+
+    def _try(self, window: JudgedLaunch, settled: Sequence[int]) -> dict[int, WrongElements]:
+        """The wrong elements of a window, by its own outputs."""
+        if (needed := bytes_needed(window.tape)) > self._max_bytes:
+            raise Unsampled(
+                f"float64 replays, to tell rounding from a bug, need {needed / 2**20:,.0f} MiB, "
+                f"over the limit of {self._max_bytes / 2**20:,.0f} MiB (ACCCHECK_MAX_MEMORY)"
             )
-        assert self._partition is not None
-        piece = self._partition.cutter.piece(tile.parts)
-        pairs = list(zip(tile.outputs, tile.boxes, strict=True))
-        return Window(
-            piece.tape,
-            self._operands.of(piece),
-            [boxes.narrowed(self._actual[at], box) for at, box in pairs],
-            [boxes.narrowed(self._eager[at], box) for at, box in pairs],
-            tile.outputs,
-            tile.boxes,
-            piece.origins,
-        )
+        sampler = EnvelopeSampler(window)
+        wrong = sampler.wrong_elements(settled)
+        wrong |= roundings.scaled_outputs(window, [at for at in window.suspects if at not in wrong])
+        return {at: sampler.envelopes[at].described(mask) for at, mask in wrong.items()}
 
 
-def _try(
-    window: Window,
-    masks: Mapping[int, Tensor],
-    suspects: Suspects,
-    settled: Sequence[int],
-    max_bytes: int,
-) -> dict[int, WrongElements]:
-    """The wrong elements of a window, by its own outputs."""
-    tape, inputs, actual, eager = window.tape, window.inputs, window.actual, window.eager
+def _partition_into_windows(tape: Tape, max_bytes: int) -> Partition | None:
+    on_cpu = all(value.device.type == "cpu" for value in tape.values)
+    limit = _CPU_WINDOW if on_cpu else _GPU_WINDOW
     if (needed := bytes_needed(tape)) > max_bytes:
-        raise Unsampled(
-            f"float64 replays, to tell rounding from a bug, need {needed / 2**20:,.0f} MiB, "
-            f"over the limit of {max_bytes / 2**20:,.0f} MiB (ACCCHECK_MAX_MEMORY)"
-        )
-    trial = EnvelopeSampler(tape, inputs, actual, eager, masks)
-    wrong = trial.wrong_elements(window.own_masks(suspects.far), settled)
-    if trial.unsampled:
-        raise Unsampled(f"every replay with rounding noise raised {trial.unsampled}")
-    for guess in _likely_roundings(tape, window.own_roundings(suspects.roundings)):
-        wrong |= roundings.scaled_outputs(
-            tape, inputs, actual, guess, [at for at in masks if at not in wrong]
-        )
-    found = {}
-    for at, mask in wrong.items():
-        envelope = trial.envelopes[at]
-        worst = int(gaps(actual[at], eager[at], mask).argmax())
-        atol = float(envelope.allowance().reshape(-1)[worst])
-        size = abs(float(plain(eager[at]).reshape(-1)[worst]))
-        errors = (
-            relative_error(actual[at], envelope.truth),
-            relative_error(eager[at], envelope.truth),
-        )
-        found[at] = WrongElements(
-            mask, (atol / size if 0 < size < torch.inf else 0.0, atol), errors
-        )
-    return found
-
-
-def _likely_roundings(
-    tape: Tape, closest: frozenset[RoundingPoint]
-) -> list[frozenset[RoundingPoint]]:
-    """Guesses at the roundings of a kernel that no set of them matches."""
-    # The search may have rounded a constant only to make up for the kernel's error.
-    unscaled = frozenset(point for point in closest if point[1] != SCALARS)
-    # And the kernel's error may have kept it from seeing a rounding that the kernel does make.
-    reloading = unscaled | roundings.of_outputs(tape)
-    return list(dict.fromkeys((frozenset[RoundingPoint](), closest, unscaled, reloading)))
+        # A window's replays take about the share of memory that it has of the elements.
+        made = [
+            slot for step in tape.steps if step.kind is not OpKind.VIEW for slot in step.results
+        ]
+        largest = max(tape.values[slot].numel for slot in (*tape.outputs, *made))
+        limit = max(1, min(limit, largest * max_bytes // (2 * needed)))
+    if all(value.numel <= limit for value in tape.values):
+        return None
+    partition = Partition.of(tape, limit, share=False)
+    # Outputs that no cut makes smaller are best replayed together.
+    return partition if partition and len(partition.tiles) > len(tape.outputs) else None

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -23,22 +24,14 @@ import torch
 from torch import Tensor
 
 from ..base.comparing import Band, plain
-from ..trace import rules
+from ..base.copies import same_view, whole_storage
+from ..trace import ops, rules
 from ..trace.asserts import may_assert
 from ..trace.graph_trace import NameRef
-from ..trace.ops import (
-    BY_ADDRESS,
-    EXACT_KINDS,
-    HALF_TYPES,
-    MATMULS,
-    SCATTERS,
-    OpKind,
-    is_foreach,
-    takes,
-)
+from ..trace.ops import BY_ADDRESS, EXACT_KINDS, MATMULS, SCATTERS, OpKind
 from ..trace.rules import Carry, rule_of
 from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, round_scalar
-from .replay import Replay
+from .replay import Replay, Values, is_real_and_dense
 
 # Independent errors add up as squares. Three standard deviations of their sum are granted.
 _DEVIATIONS = 3
@@ -75,6 +68,10 @@ class Error(NamedTuple):
     absolute: Tensor | None = None
 
 
+# By slot, and by rounding for an operand that the current step reads rounded.
+_Errors = dict[int | RoundingPoint, Error]
+
+
 class Estimate(Replay):
     """The replay, with a band of right values for each output.
 
@@ -99,9 +96,8 @@ class Estimate(Replay):
         self._before_jumps = {step.index for step in tape.needed_for(jumping)}
         self._sources: list[Source] = []
         self._may_flip: dict[Source, Tensor] = {}
-        # By slot, and by edge for an operand that the current step reads rounded.
-        self._errors: dict[int | RoundingPoint, Error] = {}
-        self._strict: dict[int | RoundingPoint, Error] = {}
+        self._errors: _Errors = {}
+        self._strict: _Errors = {}
         self._flipped: dict[int | RoundingPoint, Tensor] = {}
 
     @property
@@ -114,11 +110,8 @@ class Estimate(Replay):
         return [s for s in self._sources if s not in self._may_flip or not self._may_flip[s]]
 
     def bands(self) -> list[Band]:
-        end, outputs = len(self.tape.steps), self.run()
-        return [
-            self._band(value, _error(self._errors, end, slot), self._flip(end, slot))
-            for slot, value in zip(self.tape.outputs, outputs, strict=True)
-        ]
+        end, outputs = len(self.tape.steps), zip(self.tape.outputs, self.run(), strict=True)
+        return [self._band(t, self.error_at(end, s), self._flip(end, s)) for s, t in outputs]
 
     def forget(self, slot: int) -> None:
         super().forget(slot)
@@ -128,19 +121,19 @@ class Estimate(Replay):
         rounded = super().round(point, tensor, dtype)
         if point not in self.roundings:
             return rounded
-        inherited = _error(self._errors, -1, point[1])
+        inherited = self.error_at(-1, point[1])
         self._errors[point] = self._strict[point] = Error()
         # One correctly rounded op gives every kernel the same bits. Sums and products of
         # 16-bit values often lie exactly on a tie, and do not flip.
         certain = inherited == Error(rules.ROUNDED * rules.unit(torch.float32))
-        error = None if certain or point in self._muted else _total(tensor, inherited)
+        error = None if certain or point in self._muted else _Carrier.total(tensor, inherited)
         if error is not None:
             # Nearly always none; a whole step where the value is that close to a tie.
             flip = (tensor + error).to(dtype) - (tensor - error).to(dtype)
             self._errors[point] = Error(0.0, flip.to(tensor.dtype))
             self._sources.append(point)
         others = [self._flipped[point[1]]] if point[1] in self._flipped else []
-        error = _total(tensor, _error(self._strict, -1, point[1]))
+        error = _Carrier.total(tensor, self.error_at(-1, point[1], is_strict=True))
         if error is not None and point[0] in self._before_jumps:
             others += _within_reach(tensor, error)
         if others:
@@ -148,7 +141,7 @@ class Estimate(Replay):
             self._flipped[point] = _first_other(rounded, others)
         return rounded
 
-    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+    def compute(self, step: TapeStep, operands: Values) -> list[Tensor]:
         results = self.evaluate(step, operands)
         made: list[Error] = []
         strict: list[Error] = []
@@ -157,28 +150,32 @@ class Estimate(Replay):
             flipped = self._carry_flips(step, operands)
             if step.index in self._jumps:
                 results, flipped = self._jump(step, operands, results[0], flipped)
-            elif results[0].dtype in (torch.float32, torch.float64):
-                carrier = _Carrier(self, step, operands, self._errors, is_strict=False)
-                made = self._unless_muted(step, carrier.errors_of(results))
+            elif results[0].dtype in _WIDE:
+                made = self._unless_muted(step, _Carrier(self, step, operands).errors_of(results))
                 if step.index in self._before_jumps:
-                    carrier = _Carrier(self, step, operands, self._strict, is_strict=True)
-                    strict = carrier.errors_of(results)
+                    strict = _Carrier(self, step, operands, is_strict=True).errors_of(results)
         for slot in step.reads:
             self._drop((step.index, slot))
         if step.writes:
             self._note_writes(step, made)
         self._errors.update(zip(step.results, made, strict=False))
         self._strict.update(zip(step.results, strict, strict=False))
-        for slot, tensor in zip(step.results, flipped, strict=False):
-            value = self.tape.values[slot]
-            self._flipped[slot] = (
-                tensor if step.kind is OpKind.VIEW else self._conform(tensor, value)
-            )
+        self._note_flips(step, flipped)
         return results
 
-    def evaluate(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+    def evaluate(self, step: TapeStep, operands: Values) -> list[Tensor]:
         """The step's results for these operands, with no errors."""
         return _two_pass_moments(step, operands) or super().compute(step, operands)
+
+    def error_at(self, index: int, slot: int, is_strict: bool = False) -> Error:
+        """The error of a slot as the step with this index reads it; with -1, as it was made."""
+        errors = self._strict if is_strict else self._errors
+        return errors.get((index, slot)) or errors.get(slot) or Error()
+
+    def _note_flips(self, step: TapeStep, flipped: list[Tensor]) -> None:
+        for slot, tensor in zip(step.results, flipped, strict=False):
+            is_view, value = step.kind is OpKind.VIEW, self.tape.values[slot]
+            self._flipped[slot] = tensor if is_view else self._conform(tensor, value)
 
     def _drop(self, key: int | RoundingPoint) -> None:
         for known in (self._errors, self._strict, self._flipped):
@@ -190,10 +187,8 @@ class Estimate(Replay):
     def _unless_muted(self, step: TapeStep, made: list[Error]) -> list[Error]:
         if step.index in self._muted:
             return [Error(error.relative) for error in made]
-        costly = step.kind not in EXACT_KINDS or rule_of(step).carry in (
-            Carry.FINITE_DIFFERENCE,
-            Carry.PICKS,
-        )
+        is_rerun = rule_of(step).carry in (Carry.FINITE_DIFFERENCE, Carry.PICKS)
+        costly = is_rerun or step.kind not in EXACT_KINDS
         if costly and any(error.absolute is not None for error in made):
             self._sources.append(step.index)
         return made
@@ -208,7 +203,7 @@ class Estimate(Replay):
                 if error is not None:
                     self._errors[slot] = Error(max([error.relative, *(e.relative for e in made)]))
 
-    def _carry_flips(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+    def _carry_flips(self, step: TapeStep, operands: Values) -> list[Tensor]:
         """The step's results if the flips before it happen; none if that is not safe to tell."""
         flips = {s: flip for s in step.reads if (flip := self._flip(step.index, s)) is not None}
         if not flips or step.writes or self.tape.reads_past_views:
@@ -225,13 +220,13 @@ class Estimate(Replay):
         return flipped
 
     def _jump(
-        self, step: TapeStep, operands: dict[int, Tensor], result: Tensor, carried: list[Tensor]
+        self, step: TapeStep, operands: Values, result: Tensor, carried: list[Tensor]
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The result, and the result with the flips before the step and its own."""
         if step.index in self._muted:
             return [result], carried
         self._sources.append(step.index)
-        ends = _Carrier(self, step, operands, self._strict, is_strict=True).results_within_reach()
+        ends = _Carrier(self, step, operands, is_strict=True).results_within_reach()
         if not (carried or ends):
             return [result], []
         if ends and rule_of(step).both_ways:
@@ -242,7 +237,7 @@ class Estimate(Replay):
         return [result], [flipped]
 
     def _band(self, value: Tensor, error: Error, flipped: Tensor | None) -> Band:
-        relative, absolute = error if value.dtype in (torch.float32, torch.float64) else Error()
+        relative, absolute = error if value.dtype in _WIDE else Error()
         absolute = None if absolute is None else rules.finite(absolute)
         if flipped is None:
             return Band(value, relative, absolute)
@@ -253,7 +248,7 @@ class Estimate(Replay):
         if size == 8 and not is_float:
             self.alarms.append(value.abs().max() > 2.0**52)  # float64 cannot tell neighbours apart
         radius = jump.abs() * (_FLIP_RADIUS if is_float else 0.5)
-        return Band(torch.add(value, jump, alpha=0.5), relative, _plus(absolute, radius))
+        return Band(torch.add(value, jump, alpha=0.5), relative, _Carrier.plus(absolute, radius))
 
 
 class _Carrier:
@@ -263,47 +258,49 @@ class _Carrier:
     """
 
     reach = _REACH
+    writes_in_place = True  # whether calling a step again would change an operand that it writes
+    both = staticmethod(operator.add)  # two relative errors together
 
     def __init__(
-        self,
-        replay: Estimate,
-        step: TapeStep,
-        operands: dict[int, Tensor],
-        errors: dict[int | RoundingPoint, Error],
-        is_strict: bool,
+        self, replay: Estimate, step: TapeStep, operands: Values, is_strict: bool = False
     ) -> None:
         self._replay, self._step, self._operands = replay, step, operands
-        self._errors = {slot: _error(errors, step.index, slot) for slot in step.reads}
+        self._errors = {slot: replay.error_at(step.index, slot, is_strict) for slot in step.reads}
         self._tape, self._rule, self._is_strict = replay.tape, rule_of(step), is_strict
         self._unit = rules.unit(self._tape.values[step.results[0]].dtype)
-        self._overwrites = bool(step.writes)  # whether calling the op again would change an operand
+        self._floats = [slot for slot, tensor in operands.items() if tensor.is_floating_point()]
 
     def errors_of(self, results: list[Tensor]) -> list[Error]:
         step, rule, result = self._step, self._rule, results[0]
         if step.kind in EXACT_KINDS:
             return self._moved(results)
-        if rule.carry is Carry.MOMENTS:
+        if step.kind is OpKind.MOMENTS:
             return self._moments(results)
         own = Error(rules.FUNCTION * self._unit)
-        if len(results) > 1 or is_foreach(step.op):
+        if len(results) > 1 or ops.is_foreach(step.op):
             return [own] * len(results)
+        if step.kind is OpKind.BOUNDED:
+            (_, of_center), (radius, _) = self._argument(0), self._argument(1)
+            return [Error(of_center.relative, self.plus(of_center.absolute, radius))]
         method = _METHODS.get(rule.carry)
         error = own if method is None else method(self, result)
         if rule.floor and (floor := rule.floor(result)) is not None:
             error = Error(error.relative, self.plus(error.absolute, floor * self._unit))
         return [error]
 
-    def both(self, first: float, second: float) -> float:
-        """Two relative errors together."""
-        return first + second
-
-    def plus(self, first: Tensor | None, second: Tensor | None) -> Any:
+    @staticmethod
+    def plus(first: Tensor | None, second: Tensor | None) -> Any:
         """Two absolute errors together."""
-        return _plus(first, second)
+        return second if first is None else first if second is None else first + second
 
-    def total(self, value: Any, error: Error) -> Tensor | None:
+    @staticmethod
+    def total(value: Any, error: Error) -> Any:
         """An error as one tensor, or None if there is none."""
-        return _total(value, error)
+        if not error.relative:
+            return error.absolute
+        if error.absolute is None:
+            return value.abs() * error.relative
+        return torch.add(error.absolute, value.abs(), alpha=error.relative)
 
     def results_within_reach(self) -> list[Tensor]:
         """What a jump gives when its operand is at either end of its error."""
@@ -335,13 +332,13 @@ class _Carrier:
     def _moved(self, results: list[Tensor]) -> list[Error]:
         """For the ops that make no error of their own."""
         step, carry = self._step, self._rule.carry
+        if step.kind is OpKind.VIEW and step.reads:
+            return self._viewed(results)
         if carry in (Carry.NOTHING, Carry.EQUATES, Carry.JUMPS) or not step.reads:
             return []
         if carry is Carry.SAME:
             relative, absolute = self._argument(self._rule.operand)[1]
             return [Error(relative, None if absolute is None else absolute.to(results[0].device))]
-        if carry is Carry.VIEWS:
-            return self._viewed(results)
         errors = self._errors
         if self._is_strict and carry is not Carry.PICKS:
             # A relative error would spread to the elements that come from an exact operand.
@@ -349,19 +346,18 @@ class _Carrier:
         relative = max(error.relative for error in errors.values())
         known = {slot: e.absolute for slot, e in errors.items() if e.absolute is not None}
         moved: Sequence[Tensor | None]
-        if not known or self._overwrites or step.name in BY_ADDRESS:
+        if not known or (step.writes and self.writes_in_place) or step.name in BY_ADDRESS:
             moved = [None] * len(results)
         elif carry is Carry.REARRANGES:
-            moved = self._replay.call(step, self._with_floats(known))
+            moved = self._on(known)
         elif carry is Carry.CLIPS:
-            moved = [self._clipped(known, results[0])]
+            left = [own - (results[0] - self._operands[s]).abs() for s, own in known.items()]
+            moved = [rules.finite(functools.reduce(torch.fmax, left).clamp(min=0))]
         elif carry is Carry.PICKS and len(results) == 2:
             moved = [self._picked(known[step.reads[0]], results[1])]
         else:
             moved = self._nudged(known, results)
-        return [
-            Error(relative, absolute) for absolute in moved[: 1 if carry is Carry.PICKS else None]
-        ]
+        return [Error(relative, own) for own in moved[: 1 if carry is Carry.PICKS else None]]
 
     def _viewed(self, results: list[Tensor]) -> list[Error]:
         step, slot = self._step, self._step.reads[0]
@@ -378,24 +374,20 @@ class _Carrier:
         viewed = self._replay.call(step, self._operands | {slot: absolute}, widen=False)
         return [Error(relative, view) for view in viewed]
 
-    def _with_floats(self, floats: dict[int, Tensor]) -> dict[int, Tensor]:
-        """The operands with each floating-point one replaced, by zeros unless it is given."""
-        return {
-            slot: (floats[slot].to(t.dtype) if slot in floats else t.new_zeros(())).expand(t.shape)
-            if t.is_floating_point()
-            else t
-            for slot, t in self._operands.items()
-        }
+    def _on(self, floats: Values) -> list[Tensor]:
+        """The op with these in place of its floating-point operands, and zeros for any others."""
+        operands = dict(self._operands)
+        for slot in self._floats:
+            own = operands[slot]
+            given = floats[slot].to(own.dtype) if slot in floats else own.new_zeros(())
+            operands[slot] = given.expand(own.shape)
+        return self._replay.call(self._step, operands)
 
-    def _nudged(self, amounts: dict[int, Tensor], results: list[Tensor]) -> list[Tensor]:
+    def _nudged(self, amounts: Values, results: list[Tensor]) -> list[Tensor]:
         """How far the results move when the operands do."""
         nudged = {slot: self._operands[slot] + amount for slot, amount in amounts.items()}
         moved = self._replay.call(self._step, self._operands | nudged)
         return [rules.finite((new - old).abs()) for new, old in zip(moved, results, strict=True)]
-
-    def _clipped(self, amounts: dict[int, Tensor], result: Tensor) -> Tensor:
-        left = [amount - (result - self._operands[s]).abs() for s, amount in amounts.items()]
-        return rules.finite(functools.reduce(torch.fmax, left).clamp(min=0))
 
     def _picked(self, absolute: Tensor, indices: Tensor) -> Tensor | None:
         source, dim = self._operands[self._step.reads[0]], self._step.option("dim")
@@ -418,9 +410,8 @@ class _Carrier:
         if result.dtype == torch.float64:
             return Error(own)
         doubled = {slot: tensor.double() for slot, tensor in self._operands.items()}
-        return Error(
-            0.0, result.abs() * (self._replay.call(self._step, doubled)[0] != result) * own
-        )
+        (exact,) = self._replay.call(self._step, doubled)
+        return Error(0.0, result.abs() * (exact != result) * own)
 
     def _added(self, result: Tensor) -> Error:
         first, (value, error) = self.total(*self._argument(0)), self._argument(1)
@@ -484,16 +475,12 @@ class _Carrier:
     def _wrapped(self, result: Tensor) -> Error:
         dividend, error = self._argument(0)
         absolute = self.total(dividend, error)
-        if self._rule.slack:
-            slack = self._rule.slack(dividend, self._argument(1)[0], result, self._unit)
+        if self._rule.has_slack:
+            slack = rules.remainder_slack(dividend, self._argument(1)[0], result, self._unit)
             absolute = self.plus(absolute, slack)
         if absolute is not None and len(self._step.args) > 1:
             absolute = absolute.clamp(max=abs(self._argument(1)[0]) / 2)
         return Error(rules.FUNCTION * self._unit, absolute)
-
-    def _bounded(self, result: Tensor) -> Error:
-        (_, of_center), (radius, _) = self._argument(0), self._argument(1)
-        return Error(of_center.relative, self.plus(of_center.absolute, radius))
 
     def _reduced(self, result: Tensor) -> Error:
         source, error = self._argument(0)
@@ -515,22 +502,20 @@ class _Carrier:
         step = self._step
         terms = _SCATTERED_TERMS if step.name in SCATTERS else self._tape.terms_of(step)
         of_magnitudes, of_result = rules.sum_units(terms)
-        sizes = {slot: t.abs() for slot, t in self._operands.items() if t.is_floating_point()}
-        absolute = self._replay.call(step, self._with_floats(sizes))[0].abs()
         relative = max(error.relative for error in self._errors.values())
         weight = of_magnitudes * self._unit + relative * min(1.0, _DEVIATIONS / math.sqrt(terms))
-        absolute = absolute * weight
+        absolute = self._on({s: self._operands[s].abs() for s in self._floats})[0].abs() * weight
         known = {slot: e.absolute for slot, e in self._errors.items() if e.absolute is not None}
         if known and step.name in SCATTERS:
-            absolute = absolute + self._replay.call(step, self._with_floats(known))[0].abs()
+            absolute = absolute + self._on(known)[0].abs()
         return Error(of_result * self._unit, absolute)
 
     def _moments(self, results: list[Tensor]) -> list[Error]:
-        of_magnitudes, of_result = rules.sum_units(self._tape.terms_of(self._step))
-        relative = (of_result + rules.FUNCTION) * self._unit
+        terms = self._tape.terms_of(self._step)
+        relative = rules.library_units(terms) * self._unit
         if len(results) == 1:
             return [Error(relative)]
-        deviation = results[0].sqrt() * (of_magnitudes * self._unit)
+        deviation = results[0].sqrt() * (rules.sum_units(terms)[0] * self._unit)
         return [Error(relative, deviation * results[1].abs()), Error(relative, deviation)]
 
 
@@ -543,7 +528,6 @@ _METHODS = {
     Carry.FINITE_DIFFERENCE: _Carrier._function,
     Carry.FLATTENS: _Carrier._function,
     Carry.WRAPS: _Carrier._wrapped,
-    Carry.BOUNDS: _Carrier._bounded,
     Carry.REDUCES: _Carrier._reduced,
     Carry.ACCUMULATES: _Carrier._accumulated,
 }
@@ -557,11 +541,6 @@ def _is_jump(step: TapeStep, tape: Tape) -> bool:
         result = tape.values[step.results[0]]
         return not result.continuous or result.dtype.itemsize == 1
     return rule_of(step).carry in (Carry.JUMPS, Carry.COMPARES)
-
-
-def _error(errors: dict[int | RoundingPoint, Error], index: int, slot: int) -> Error:
-    """The error of a slot as the step with this index reads it."""
-    return errors.get((index, slot)) or errors.get(slot) or Error()
 
 
 def _within_reach(value: Tensor, error: Tensor, reach: float = _REACH) -> list[Tensor]:
@@ -583,33 +562,21 @@ def _bits(tensor: Tensor) -> Tensor:
     return tensor.view(torch.uint8) if is_float8 else tensor
 
 
-def _two_pass_moments(step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor] | None:
+def _two_pass_moments(step: TapeStep, operands: Values) -> list[Tensor] | None:
     """Eager's variance on a CPU is not vectorized, and takes ten times as long as this."""
-    if step.kind is not OpKind.MOMENTS or not takes(step.op, "correction") or step.writes:
+    if step.kind is not OpKind.MOMENTS or not ops.takes(step.op, "correction") or step.writes:
         return None
     source = operands[step.reads[0]]
     if not (source.is_cpu and source.dtype == torch.float32 and source.dim() and source.numel()):
         return None
-    dims, correction = rules.reduced_dims(step, source.dim()), step.option("correction")
+    dims = rules.reduced_dims(step, source.dim())
     terms = math.prod(source.size(dim) for dim in dims)
-    if (freedom := terms - (1 if correction is None else correction)) <= 0:
+    if (freedom := terms - rules.correction_of(step)) <= 0:
         return None
     mean = source.sum(dims, keepdim=True) / terms
     centred = source - mean
     moments = [(centred * centred).sum(dims, keepdim=True) / freedom, mean][: len(step.results)]
     return moments if step.option("keepdim") else [moment.squeeze(dims) for moment in moments]
-
-
-def _total(value: Any, error: Error) -> Tensor | None:
-    if not error.relative:
-        return error.absolute
-    if error.absolute is None:
-        return value.abs() * error.relative
-    return torch.add(error.absolute, value.abs(), alpha=error.relative)
-
-
-def _plus(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return second if first is None else first if second is None else first + second
 
 
 def _times(error: Tensor | None, factor: Any) -> Tensor | None:
@@ -649,47 +616,35 @@ class Spread(Estimate):
     def __init__(self, tape: Tape, inputs: Sequence[Any]) -> None:
         super().__init__(tape, inputs)
         # The errors of a storage that is written to lie in one of the same layout, for all views.
-        self._in_memory: dict[int, Tensor] = {}
+        self._in_memory: Values = {}
         self._made: list[Error] = []
 
-    def bands(self) -> list[Band]:
-        end, outputs, bands = len(self.tape.steps), self.run(), []
-        for slot, value in zip(self.tape.outputs, outputs, strict=True):
-            relative, absolute = self._error_at(end, slot)
-            if absolute is not None:  # a denormal may be flushed
-                absolute = (absolute * _SPREADS).clamp_(min=rules.tiny(value.dtype))
-            error = Error(relative * _SPREADS, absolute)
-            bands.append(self._band(value, error, self._flip(end, slot)))
-        return bands
-
     def round(self, point: RoundingPoint, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        limits, (relative, absolute) = torch.finfo(dtype), self._error_at(-1, point[1])
+        limits, (relative, absolute) = torch.finfo(dtype), self.error_at(-1, point[1])
         if dtype == torch.float16:  # its denormals are common, and evenly spaced
             spacing = (tensor != 0).to(tensor.dtype) * (limits.tiny * limits.eps / 2)
-            absolute = spacing if absolute is None else torch.hypot(absolute, spacing)
+            absolute = _Independent.plus(absolute, spacing)
         self._errors[point] = Error(math.hypot(relative, limits.eps / 2), absolute)
         return tensor
 
-    def call(self, step: TapeStep, operands: dict[int, Tensor], widen: bool = True) -> list[Tensor]:
+    def call(self, step: TapeStep, operands: Values, widen: bool = True) -> list[Tensor]:
         if step.kind is OpKind.MOVE:
             operands = operands | {slot: operands[slot].clone() for slot in step.writes}
         return super().call(step, operands, widen)
 
-    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+    def compute(self, step: TapeStep, operands: Values) -> list[Tensor]:
         results, self._made = self.evaluate(step, operands), []
-        tensors = (*results, *operands.values())
-        if all(t.numel() and not t.is_complex() and t.layout == torch.strided for t in tensors):
+        if all(map(is_real_and_dense, (*results, *operands.values()))):
             self._carry(step, operands, results)
         for slot in step.reads:
             self._drop((step.index, slot))
         return results
 
-    def _carry(self, step: TapeStep, operands: dict[int, Tensor], results: list[Tensor]) -> None:
-        errors: dict[Any, Error] = {slot: self._error_at(step.index, slot) for slot in step.reads}
-        carrier = _Independent(self, step, operands, errors)
-        flipped = self._carry_flips(step, operands)
+    def _carry(self, step: TapeStep, operands: Values, results: list[Tensor]) -> None:
+        carrier, flipped = _Independent(self, step, operands), self._carry_flips(step, operands)
         others = flipped[:1] + (carrier.results_within_reach() if step.index in self._jumps else [])
-        if results[0].dtype in _WIDE and not self._is_view_of_memory(step):
+        is_view_of_memory = step.kind is OpKind.VIEW and self._is_in_memory(step.reads[0])
+        if results[0].dtype in _WIDE and not is_view_of_memory:
             self._made = carrier.errors_of(results)
             if others:
                 jump = functools.reduce(torch.fmax, ((o - results[0]).abs() for o in others))
@@ -697,26 +652,19 @@ class Spread(Estimate):
                 jump = rules.finite(jump) * _FLIP_RADIUS
                 self._made[:1] = [Error(relative, carrier.plus(absolute, jump))]
         elif others:
-            flipped[:1] = [others[0] if len(others) == 1 else _first_other(results[0], others)]
-            for slot, tensor in zip(step.results, flipped, strict=False):
-                is_view, value = step.kind is OpKind.VIEW, self.tape.values[slot]
-                self._flipped[slot] = tensor if is_view else self._conform(tensor, value)
+            first = others[0] if len(others) == 1 else _first_other(results[0], others)
+            self._note_flips(step, [first, *flipped[1:]])
 
-    def _store(
-        self, step: TapeStep, operands: dict[int, Tensor], made: list[Tensor]
-    ) -> list[Tensor]:
+    def _store(self, step: TapeStep, operands: Values, made: list[Tensor]) -> list[Tensor]:
         results = super()._store(step, operands, made)
         self._errors.update(zip(step.results, self._made, strict=False))
         for slot, result in zip(step.results, results, strict=True):
             if step.kind is OpKind.VIEW or not self._is_in_memory(slot):
                 continue
-            storage, error = self.tape.values[slot].storage, self._errors.pop(slot, Error())
-            if (
-                total := _hypot_total(result, error)
-            ) is not None and storage not in self._in_memory:
-                count = result.untyped_storage().nbytes() // result.element_size()
-                self._in_memory[storage] = result.new_zeros(count)
-            if (place := self._error_at(-1, slot).absolute) is not None:
+            total = _Independent.total(result, self._errors.pop(slot, Error()))
+            if total is not None and (own := self.tape.values[slot].storage) not in self._in_memory:
+                self._in_memory[own] = result.new_zeros(whole_storage(result).shape)
+            if (place := self.error_at(-1, slot).absolute) is not None:
                 place.zero_() if total is None else place.copy_(total)
         return results
 
@@ -724,45 +672,41 @@ class Spread(Estimate):
         storage, tape = self.tape.values[slot].storage, self.tape
         return storage in tape.written - tape.bitcast and self.tensors[slot].dtype in _WIDE
 
-    def _is_view_of_memory(self, step: TapeStep) -> bool:
-        return step.kind is OpKind.VIEW and self._is_in_memory(step.reads[0])
+    def error_at(self, index: int, slot: int, is_strict: bool = False) -> Error:
+        whole = self._in_memory.get(self.tape.values[slot].storage)
+        if whole is None or (index, slot) in self._errors:
+            return super().error_at(index, slot)
+        return Error(0.0, same_view(whole, self.tensors[slot]))
 
-    def _error_at(self, index: int, slot: int) -> Error:
-        """The error of a slot as the step with this index reads it."""
-        if (index, slot) in self._errors:
-            return self._errors[index, slot]
-        if (whole := self._in_memory.get(self.tape.values[slot].storage)) is None:
-            return self._errors.get(slot, Error())
-        tensor = self.tensors[slot]
-        return Error(0.0, whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()))
+    def _band(self, value: Tensor, error: Error, flipped: Tensor | None) -> Band:
+        relative, absolute = error
+        if absolute is not None:  # a denormal may be flushed
+            absolute = (absolute * _SPREADS).clamp_(min=rules.tiny(value.dtype))
+        return super()._band(value, Error(relative * _SPREADS, absolute), flipped)
 
 
 class _Independent(_Carrier):
     """Adds errors as squares, and carries them through sums, matmuls and unknown ops too."""
 
-    reach = _SPREADS
+    reach, writes_in_place, both = _SPREADS, False, staticmethod(math.hypot)
 
-    def __init__(
-        self, replay: Spread, step: TapeStep, operands: dict[int, Tensor], errors: dict[Any, Error]
-    ) -> None:
-        super().__init__(replay, step, operands, errors, is_strict=False)
-        self._overwrites = False
-        self._floats = [slot for slot, tensor in operands.items() if tensor.is_floating_point()]
+    @staticmethod
+    def plus(first: Tensor | None, second: Tensor | None) -> Any:
+        return second if first is None else first if second is None else torch.hypot(first, second)
 
-    def both(self, first: float, second: float) -> float:
-        return math.hypot(first, second)
-
-    def plus(self, first: Tensor | None, second: Tensor | None) -> Any:
-        return _hypot(first, second)
-
-    def total(self, value: Any, error: Error) -> Tensor | None:
-        return _hypot_total(value, error)
+    @staticmethod
+    def total(value: Any, error: Error) -> Any:
+        if error.relative and error.absolute is not None:
+            return torch.hypot(error.absolute, value * error.relative)
+        return _Carrier.total(value, error)
 
     def errors_of(self, results: list[Tensor]) -> list[Error]:
         step, rule = self._step, self._rule
         if step.kind is OpKind.MOMENTS:
             return self._of_moments(results)
-        if (step.kind is OpKind.SUM or rule.linear) and not self._squares_an_operand():
+        # In `x @ x`, one tensor cannot stand for both an error and its factor.
+        is_square = len(set(self._factors())) < len(self._factors())
+        if (step.kind is OpKind.SUM or rule.linear) and not is_square:
             return self._of_terms(results)
         if step.kind is OpKind.OPAQUE:
             return self._of_softmax(results[0]) if rule.normalizes else self._sampled(results)
@@ -782,10 +726,10 @@ class _Independent(_Carrier):
             errors[0] = self._with_rounded_constants(errors[0], results[0])
         return errors
 
-    def _amount(self, slot: int, more: float) -> Tensor | None:
+    def _amount(self, slot: int, more: float) -> Any:
         """An operand's whole error, with a further relative one."""
         relative, absolute = self._errors[slot]
-        return _hypot_total(self._operands[slot], Error(math.hypot(relative, more), absolute))
+        return self.total(self._operands[slot], Error(math.hypot(relative, more), absolute))
 
     def _with_rounded_constants(self, error: Error, result: Tensor) -> Error:
         step, dtype = self._step, self._tape.rounding_points[self._step.index, SCALARS]
@@ -793,7 +737,7 @@ class _Independent(_Carrier):
         gaps = {n: abs(round_scalar(n, dtype) - n) for n in numbers if math.isfinite(n)}
         if self._rule.carry is Carry.ADDS:
             gap = result.new_full((), sum(gaps.values()))
-            return Error(error.relative, _hypot(error.absolute, gap))
+            return Error(error.relative, self.plus(error.absolute, gap))
         relative = (gap / abs(number) for number, gap in gaps.items())
         return Error(math.hypot(error.relative, *relative), error.absolute)
 
@@ -801,35 +745,30 @@ class _Independent(_Carrier):
         """How far a result moves when these operands, one at a time, are off by their errors."""
         amounts = {slot: self._amount(slot, more) for slot in slots}
         moves = (self._nudged({s: a}, [result])[0] for s, a in amounts.items() if a is not None)
-        return functools.reduce(_hypot, moves, None)
+        return functools.reduce(self.plus, moves, None)
 
     def _of_formula(self, result: Tensor) -> Error:
         rule, own = self._rule, rules.FUNCTION * self._unit
         moved = self._moved_by(self._floats, result, 0.0 if rule.exact else 2 * self._unit)
         if rule.cancels and self._floats:
-            moved = _hypot_total(self._operands[self._floats[0]], Error(own, moved))
+            moved = self.total(self._operands[self._floats[0]], Error(own, moved))
         if rule.floor and (floor := rule.floor(result)) is not None:
-            moved = _hypot(moved, floor * self._unit)
+            moved = self.plus(moved, floor * self._unit)
         return Error(own, moved)
 
     def _of_terms(self, results: list[Tensor]) -> list[Error]:
         """A sum or a matmul: the same op on the squares of the terms' errors gives the variance."""
         step, tape = self._step, self._tape
         terms = 1 if step.name in SCATTERS else tape.terms_of(step)
-        units = rules.sum_units(terms)[1] + (
-            rules.ROUNDED if step.kind is OpKind.SUM else rules.FUNCTION
-        )
-        own, multiplied = units * self._unit, self._factors()
+        last = rules.ROUNDED if step.kind is OpKind.SUM else rules.FUNCTION
+        own, multiplied = (rules.sum_units(terms)[1] + last) * self._unit, self._factors()
         factors = multiplied[1:]  # their relative errors count as those of the first
         shared = [self._errors[slot].relative for slot in factors]
         if step.kind is OpKind.OPAQUE:
             shared += (tape.operand_unit(step, slot) for slot in self._floats[:2])
         squares = {slot: self._operands[slot].square() for slot in factors}
-        of_terms = {
-            slot: _squared(self._amount(slot, math.hypot(own, *shared)))
-            for slot in self._floats
-            if slot not in factors
-        }
+        more, others = math.hypot(own, *shared), [s for s in self._floats if s not in factors]
+        of_terms = {slot: _squared(self._amount(slot, more)) for slot in others}
         variances = self._on(of_terms | squares)
         if len(factors) == 1 and (absolute := self._errors[factors[0]].absolute) is not None:
             first, second = multiplied
@@ -848,17 +787,10 @@ class _Independent(_Carrier):
         count = {"convolution": 2, "convolution_backward": 3}.get(step.name, 0)
         return step.uses[-2:] if step.name in MATMULS else step.uses[:count]
 
-    def _squares_an_operand(self) -> bool:
-        """As `x @ x` does, where one tensor cannot stand for both an error and its factor."""
-        return len(set(self._factors())) < len(self._factors())
-
-    def _on(self, floats: dict[int, Tensor]) -> list[Tensor]:
-        return self._replay.call(self._step, self._with_floats(floats))
-
     def _of_atomics(self, result: Tensor) -> Tensor:
         """The variance of adding each element's own terms one by one, in any order."""
         dtype = self._tape.values[self._step.results[0]].dtype
-        unit = torch.finfo(dtype).eps / 2 if dtype in HALF_TYPES else self._unit
+        unit = torch.finfo(dtype).eps / 2 if dtype in ops.HALF_TYPES else self._unit
         operands = {slot: self._operands[slot] for slot in self._floats}
         adds = (self._on({s: t != 0 for s, t in operands.items()})[0] - 1).clamp_(min=0)
         terms = self._on({s: _squared(t * unit) for s, t in operands.items()})[0]
@@ -867,9 +799,9 @@ class _Independent(_Carrier):
     def _of_moments(self, results: list[Tensor]) -> list[Error]:
         step, slot = self._step, self._step.reads[0]
         source, terms = self._operands[slot], self._tape.terms_of(step)
-        own = (rules.sum_units(terms)[1] + rules.FUNCTION) * self._unit
+        own = rules.library_units(terms) * self._unit
         dims = rules.reduced_dims(step, source.dim())
-        amount = rules.finite(self._amount(slot, own)) * _LIFT  # type: ignore[arg-type]
+        amount = rules.finite(self._amount(slot, own)) * _LIFT
         of_terms = 2 * (source - source.mean(dims, keepdim=True)) * amount, amount
         norms = (torch.linalg.vector_norm(part, dim=dims) / (_LIFT * terms) for part in of_terms)
         return [Error(own, n.view(r.shape)) for r, n in zip(results, norms, strict=False)]
@@ -878,10 +810,9 @@ class _Independent(_Carrier):
         """Each logit moves its own result by 1 - p, and the others of its row by p."""
         step, is_log = self._step, self._rule.log_of_sum
         source, dim = self._operands[step.reads[0]], step.option("dim")
-        terms = source.size(dim) if source.dim() else 1
-        own = (rules.sum_units(terms)[1] + rules.FUNCTION) * self._unit
+        own = rules.library_units(source.size(dim) if source.dim() else 1) * self._unit
         shares = result.exp() if is_log else result
-        amount = rules.finite(self._amount(step.reads[0], 2 * self._unit)).clamp_(max=_LIFT)  # type: ignore[arg-type]
+        amount = rules.finite(self._amount(step.reads[0], 2 * self._unit)).clamp_(max=_LIFT)
         of_row = (amount * shares).square_().sum(dim, keepdim=True) + own**2
         moved = torch.addcmul(of_row, amount.square_(), 1 - 2 * shares).abs_().sqrt_()
         return [Error(rules.FUNCTION * self._unit, moved if is_log else moved * result)]
@@ -893,29 +824,17 @@ class _Independent(_Carrier):
         average, and so the next matmul or sum gets the errors of its terms right.
         """
         step, tape = self._step, self._tape
-        own = (rules.FUNCTION + rules.sum_units(tape.terms_of(step))[1]) * self._unit
+        own = rules.library_units(tape.terms_of(step)) * self._unit
         moved = dict(self._operands)
         for slot in (slot for slot in self._floats if moved[slot].dtype in _WIDE):
             amount = self._amount(slot, max(own, tape.operand_unit(step, slot)))
-            noise = rules.finite(amount) * _signs(moved[slot], step.index + slot)  # type: ignore[arg-type]
+            noise = rules.finite(amount) * _signs(moved[slot], step.index + slot)
             moved[slot] = moved[slot] + noise
         pairs = zip(self._replay.evaluate(step, moved), results, strict=True)
         return [
             Error(own, rules.finite((new - old).abs())) if old.dtype in _WIDE else Error()
             for new, old in pairs
         ]
-
-
-def _hypot(first: Tensor | None, second: Tensor | None) -> Tensor | None:
-    return second if first is None else first if second is None else torch.hypot(first, second)
-
-
-def _hypot_total(value: Any, error: Error) -> Tensor | None:
-    if not error.relative:
-        return error.absolute
-    if error.absolute is None:
-        return value.abs() * error.relative  # type: ignore[no-any-return]
-    return torch.hypot(error.absolute, value * error.relative)
 
 
 def _squared(error: Any) -> Tensor:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -20,12 +20,12 @@ from ..base.comparing import Band, Fit, all_inside, has_nan, plain
 from ..base.errors import ignoring, reraise_interrupt
 from ..base.isolation import no_grad_or_autocast
 from ..trace.asserts import may_assert
-from ..trace.tape import Reference, RoundingPoint, Tape, record
-from .codegen import FunctionText, RowTiling, folded, text_of
-from .conditioning import differs_visibly, magnifying_op
-from .decide import Criteria, Decision, Hints, allowance_round_eager, decide
+from ..trace.ops import tensors_in
+from ..trace.tape import Reference, Tape, record
+from .codegen import BandForms, Bands, FunctionText, RowTiling, folded, text_of
+from .decide import Criteria, Decision, Hints, allowances_round_eager, decide, magnifying_op
 from .estimate import Estimate, Source, estimate_of, has_spread
-from .replay import FAILURES, Replay
+from .replay import FAILURES, Replay, Roundings
 
 # None of these constants can change a verdict. They decide only what is worth preparing.
 # Sizes that a site remembers, the oldest going first. Serving engines have a few dozen buckets.
@@ -43,23 +43,17 @@ _FIRST_WAIT, _SAMPLES, _SMALLEST = 2, 3, 2
 # dozen; and how often it may turn out to need more before it gets them all.
 _PRUNING_TRIALS, _PRUNINGS = 48, 4
 
-# From a launch's inputs, a band for each output, and flags that are true if the bands are void.
-Bands = Callable[[Sequence[Any]], tuple[Sequence[Band], Sequence[Tensor]]]
-# For each band, its relative part, and whether it has an absolute one.
-_BandForms = Sequence[tuple[float, bool]]
-
 
 class BandProgram(NamedTuple):
     """Computes the bands of a launch. It holds no tensor but small CPU constants.
 
-    The function gives each band's value and then its absolute part, if it has one. Any further
-    results are alarms. With a `tiling`, it gives the inputs of `end`, which does that for a tile.
+    With a `tiling`, the function gives no bands, and in place of alarms the inputs of a second
+    function, which gives both for a few rows.
     """
 
     dtypes: list[torch.dtype]  # of the outputs
-    forms: _BandForms
-    function: Callable[..., Sequence[Tensor]]
-    tiling: tuple[RowTiling, Callable[..., Sequence[Tensor]]] | None = None
+    function: Bands
+    tiling: tuple[RowTiling, Bands] | None = None
 
     @classmethod
     def generated(cls, reference: Tape, inputs: Sequence[Any], bands: Bands) -> BandProgram:
@@ -67,32 +61,23 @@ class BandProgram(NamedTuple):
         tape, forms = _traced(bands, inputs)
         tape, shapes = folded(tape), [reference.values[slot].shape for slot in reference.outputs]
         if (tiling := RowTiling.of(tape, shapes)) is None:
-            return cls(_dtypes(reference), forms, text_of(tape, len(inputs)).function())
+            return cls(_dtypes(reference), text_of(tape, len(inputs), forms).function())
         start, end = tiling.cut(tape)
-        by_tiles = tiling, text_of(end, len(end.inputs)).function()
-        return cls(_dtypes(reference), forms, text_of(start, len(inputs)).function(), by_tiles)
+        by_tiles = tiling, text_of(end, len(end.inputs), forms).function()
+        return cls(_dtypes(reference), text_of(start, len(inputs)).function(), by_tiles)
 
     def fit(self, arguments: Sequence[Any], actual: Sequence[Tensor]) -> Fit:
         if [output.dtype for output in actual] != self.dtypes:
             return Fit.OUTSIDE
-        fit = Fit.INSIDE
-        for outputs, made in self._parts(actual, self.function(*arguments)):
-            left = iter(made)
-            bands = [Band(next(left), rel, next(left) if has else None) for rel, has in self.forms]
-            if not (found := all_inside(outputs, bands, list(left))):
+        bands, others = self.function(*arguments)
+        if self.tiling is None:
+            return all_inside(actual, bands, others)
+        (rows, end), fit = self.tiling, Fit.INSIDE
+        for tile in rows.tiles([*actual, *others]):
+            if not (found := all_inside(tile[: len(actual)], *end(*tile[len(actual) :]))):
                 return found
             fit = max(fit, found)
         return fit
-
-    def _parts(
-        self, actual: Sequence[Tensor], made: Sequence[Tensor]
-    ) -> Iterator[tuple[Sequence[Tensor], Sequence[Tensor]]]:
-        if self.tiling is None:
-            yield actual, made
-            return
-        rows, end = self.tiling
-        for tile in rows.tiles([*actual, *made]):
-            yield tile[: len(actual)], end(*tile[len(actual) :])
 
 
 class FastPath:
@@ -110,14 +95,14 @@ class FastPath:
     def __init__(
         self, reference: Reference, criteria: Criteria, pinned: Collection[int] | None = None
     ) -> None:
-        """`pinned` is as for `Judge`."""
+        """`pinned` is as for `Judge`. If the `criteria` say `will_repeat`, the first sizes do."""
         self._reference, self._criteria, self._pinned = reference, criteria, pinned or ()
         self.ill_conditioned: str | None = None  # the op that made the last decision prove little
-        self._roundings: frozenset[RoundingPoint] = frozenset()  # that a decision tries first
+        self._roundings: Roundings = frozenset()  # that a decision tries first
         self._searches = 0  # launches that would have gained from better roundings
         self._has_failed = False  # whether the last decision did
         # The roundings that the estimate makes in the programs. None while eager's values serve.
-        self._estimated: frozenset[RoundingPoint] | None = None
+        self._estimated: Roundings | None = None
         self._muted: frozenset[Source] | None = None
         self._prunings = 0
         self._offsets_matter = False
@@ -203,38 +188,37 @@ class FastPath:
         return count
 
     def _learn(self, decision: Decision) -> None:
-        tape, inputs, actual = decision.tape, decision.inputs, decision.actual
-        unlike = decision.unlike_eager
-        passing = unlike if decision.passed else ()
-        visible = [at for at in passing if differs_visibly(actual[at], decision.eager[at])]
-        self.ill_conditioned = magnifying_op(tape, inputs, visible) if visible else None
-        is_of_use = decision.estimate_sufficed or (tape.of_graph and decision.has_estimate)
-        if (unlike and not is_of_use) or self._criteria.comparator is not None:
+        tape, unlike = decision.tape, decision.unlike_eager
+        self.ill_conditioned = magnifying_op(decision) if unlike and decision.passed else None
+        if (unlike and not decision.estimate_serves) or self._criteria.comparator is not None:
             return
         if (unlike or tape.of_graph) and self._estimated != decision.roundings:
             self._estimated = decision.roundings
             self._drop_programs()
         self._plain = None
         if self._estimated is None and _may_run_unwatched(tape):
-            self._plain = _plain_program(self._reference, tape, self._criteria, decision.eager)
-            self._most_elements = max(_GROWTH * _elements(inputs, actual), _SMALL_ELEMENTS)
+            self._plain = _plain_program(self._reference, tape, self._criteria)
+            elements = _elements(decision.inputs, decision.actual)
+            self._most_elements = max(_GROWTH * elements, _SMALL_ELEMENTS)
         if tape.reusable and (self._estimated is None or self._criteria.tolerances is None):
-            self._prepare(tape, inputs, actual, at_once=decision.criteria.will_repeat)
+            self._prepare(decision)
 
-    def _prepare(
-        self, tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], *, at_once: bool
-    ) -> None:
+    def _prepare(self, decision: Decision) -> None:
+        tape, inputs = decision.tape, decision.inputs
+        # A site's first launch has just waited for the compiler, so preparing shows least there.
+        is_first = self._criteria.will_repeat and not self._sightings
+        needed = 1 if is_first or decision.criteria.will_repeat else _SIGHTINGS
         self._offsets_matter |= tape.reads_past_views
         sizes, bands = signature(inputs, self._offsets_matter), functools.partial(self._bands, tape)
         count = self._count(sizes)
         self._waiting -= count == 1 and not self._plain
         takes_sample = count == 1 and self._waiting < 0
-        is_due = at_once or count >= (_SIGHTINGS_IF_PLAIN if self._plain else _SIGHTINGS)
+        is_due = count >= (_SIGHTINGS_IF_PLAIN if self._plain else needed)
         if (takes_sample or is_due) and self._estimated is not None and not has_spread(tape):
-            self._prune(functools.partial(Estimate, tape, inputs, self._estimated), actual)
+            self._prune(functools.partial(Estimate, tape, inputs, self._estimated), decision.actual)
         if takes_sample and not (self._line and self._line.arguments(inputs) is not None):
             try:
-                self._samples.append(_SizeSample.of(tape, inputs, bands, self._pinned))
+                self._samples.append(_size_sample(tape, inputs, bands, self._pinned))
                 if len(self._samples) == _SAMPLES:
                     self._line, self._samples = _SizeLine(self._samples, self._pinned), []
             except FAILURES as error:
@@ -244,33 +228,38 @@ class FastPath:
             with ignoring(*FAILURES):
                 self._programs[sizes] = BandProgram.generated(tape, inputs, bands)
 
-    def _bands(self, tape: Tape, inputs: Sequence[Any]) -> tuple[list[Band], list[Tensor]]:
+    def _bands(self, tape: Tape, *inputs: Any) -> tuple[list[Band], list[Tensor]]:
         if self._estimated is None:
-            replay = Replay(tape, inputs, None)
-            return _round_eager(self._criteria, _allowances(tape), replay.run()), replay.alarms
+            replay, allowances = Replay(tape, inputs, None), allowances_round_eager(tape)
+            return _round_eager(self._criteria, allowances, replay.run()), replay.alarms
         estimate = estimate_of(tape, inputs, self._estimated, self._muted or ())
         return estimate.bands(), estimate.alarms
 
     def _prune(self, estimate: Callable[..., Estimate], actual: Sequence[Tensor]) -> None:
         """Mutes the error terms that this launch, and those before it, pass without."""
 
-        def suffices(muted: frozenset[Source], share: float) -> bool:
-            return _holds(estimate(muted), actual, share)
+        def holds(replay: Estimate, share: float = 1) -> bool:
+            """Whether every output is within this share of the estimate."""
+            with ignoring(*FAILURES):
+                bands = [band.times(share) for band in replay.bands()]
+                return bool(all_inside(actual, bands, replay.alarms))
+            return False
 
-        if self._muted is not None and (not self._muted or suffices(self._muted, 1)):
+        if self._muted is not None and (not self._muted or holds(estimate(self._muted))):
             return
-        if not _holds(whole := estimate(), actual, 1):
+        # Keep half of the estimate to spare where that fits, or the next launch would miss.
+        share = 0.5 if holds(whole := estimate(), 0.5) else 1
+        if share == 1 and not holds(whole := estimate()):
             return
         self._prunings += 1
         sources = [s for s in whole.sources if self._muted is None or s in self._muted]
         groups = [sources] if self._prunings <= _PRUNINGS else []
-        # Keep half of the estimate to spare where that fits, or the next launch would miss.
-        share, muted = 0.5 if suffices(frozenset(), 0.5) else 1, frozenset[Source]()
+        muted = frozenset[Source]()
         for _ in range(_PRUNING_TRIALS):
             if not groups:
                 break
             group = groups.pop()
-            if suffices(muted.union(group), share):
+            if holds(estimate(muted.union(group)), share):
                 muted = muted.union(group)
             elif len(group) > 1:
                 groups += [group[len(group) // 2 :], group[: len(group) // 2]]
@@ -295,14 +284,6 @@ def signature(inputs: Sequence[Any], with_offsets: bool) -> Hashable:
     return len(addresses), *parts
 
 
-def _holds(estimate: Estimate, actual: Sequence[Tensor], share: float) -> bool:
-    """Whether every output is within this share of the estimate."""
-    with ignoring(*FAILURES):
-        bands = [band.times(share) for band in estimate.bands()]
-        return bool(all_inside(actual, bands, estimate.alarms))
-    return False
-
-
 def _may_run_unwatched(tape: Tape) -> bool:
     """Whether the reference, with no recorder round it, is safe and gives eager's right values."""
     return not tape.random and not any(
@@ -312,19 +293,17 @@ def _may_run_unwatched(tape: Tape) -> bool:
     )
 
 
-def _plain_program(
-    reference: Reference, tape: Tape, criteria: Criteria, eager: Sequence[Tensor]
-) -> BandProgram:
+def _plain_program(reference: Reference, tape: Tape, criteria: Criteria) -> BandProgram:
     """The reference itself as a program, which serves at any sizes."""
-    dtypes, allowances = _dtypes(tape), _allowances(tape)
+    dtypes, allowances = _dtypes(tape), allowances_round_eager(tape)
 
-    def function(*inputs: Any) -> Sequence[Tensor]:
+    def function(*inputs: Any) -> tuple[list[Band], list[Tensor]]:
         values = reference(*inputs)
         if [value.dtype for value in values] != dtypes:
             raise ValueError("the allowances are for other dtypes")
-        return _flattened(_round_eager(criteria, allowances, values))
+        return _round_eager(criteria, allowances, values), []
 
-    return BandProgram(dtypes, _forms(_round_eager(criteria, allowances, eager)), function)
+    return BandProgram(dtypes, function)
 
 
 def _round_eager(
@@ -339,10 +318,6 @@ def _round_eager(
     return bands
 
 
-def _allowances(tape: Tape) -> list[float]:
-    return [allowance_round_eager(tape, slot) for slot in tape.outputs]
-
-
 def _dtypes(tape: Tape) -> list[torch.dtype]:
     return [tape.values[slot].dtype for slot in tape.outputs]
 
@@ -351,22 +326,14 @@ def _elements(inputs: Sequence[Any], actual: Sequence[Tensor]) -> int:
     return sum(value.numel() for value in (*inputs, *actual) if isinstance(value, Tensor))
 
 
-def _forms(bands: Sequence[Band]) -> _BandForms:
-    return [(band.relative, band.absolute is not None) for band in bands]
-
-
-def _flattened(bands: Sequence[Band]) -> list[Tensor]:
-    return [t for value, _, absolute in bands for t in (value, absolute) if t is not None]
-
-
-def _traced(bands: Bands, inputs: Sequence[Any]) -> tuple[Tape, _BandForms]:
-    """The tape of `bands`, with the outputs that the function of a `BandProgram` has."""
+def _traced(bands: Bands, inputs: Sequence[Any]) -> tuple[Tape, BandForms]:
+    """The tape of `bands` and their forms, as `text_of` takes them."""
     forms: list[tuple[float, bool]] = []
 
     def function(*given: Any) -> list[Tensor]:
-        found, alarms = bands(given)
-        forms.extend(_forms(found))
-        return [*_flattened(found), *alarms]
+        found, alarms = bands(*given)
+        forms.extend((band.relative, band.absolute is not None) for band in found)
+        return list(tensors_in((found, alarms)))
 
     tape = record(function, inputs)[1]
     if not tape.reusable:
@@ -380,22 +347,17 @@ class _SizeSample(NamedTuple):
     fixed: Hashable  # what must be the same at every size
     numbers: list[int]  # sizes, strides and integer inputs
     dtypes: list[torch.dtype]
-    forms: _BandForms
     code: FunctionText
-    exact: set[int]  # the steps that compute values, and not their errors
 
-    @classmethod
-    def of(
-        cls, reference: Tape, inputs: Sequence[Any], bands: Bands, pinned: Collection[int]
-    ) -> _SizeSample:
-        tape, forms = _traced(bands, inputs)
-        if tape.reads_past_views:
-            raise ValueError("the program depends on where its inputs lie")
-        slots = list(tape.outputs)
-        for at, (_, has_absolute) in enumerate(forms):
-            del slots[at + 1 : at + 1 + has_absolute]
-        exact, code = {step.index for step in tape.needed_for(slots)}, text_of(tape, len(inputs))
-        return cls(*_described(inputs, pinned), _dtypes(reference), forms, code, exact)
+
+def _size_sample(
+    reference: Tape, inputs: Sequence[Any], bands: Bands, pinned: Collection[int]
+) -> _SizeSample:
+    tape, forms = _traced(bands, inputs)
+    if tape.reads_past_views:
+        raise ValueError("the program depends on where its inputs lie")
+    code = text_of(tape, len(inputs), forms)
+    return _SizeSample(*_described(inputs, pinned), _dtypes(reference), code)
 
 
 class _SizeLine:
@@ -423,21 +385,20 @@ class _SizeLine:
         first, self._sizes = samples[0], [sample.numbers[self._at] for sample in samples]
         self._fixed, self._smallest = first.fixed, _SMALLEST
         self._numbers = self._linear([sample.numbers for sample in samples])
-        for forms in zip(*(sample.forms for sample in samples), strict=True):
-            self._require_growing([relative for relative, _ in forms])
         rules = {}
         for name in first.code.namespace:
             values = [sample.code.namespace[name] for sample in samples]
             if all(_is_same(values[0], other) for other in values[1:]):
                 continue
-            step = first.code.steps.get(name)
-            if step is not None and step not in first.exact and _is_real(values[0]):
-                self._require_growing(list(map(float, values)))
-            else:
+            if name not in first.code.allowances or not _is_real(values[0]):
                 rules[name] = self._linear(values)
+            elif (allowances := list(map(float, values))) != sorted(allowances):
+                raise ValueError("an allowance shrinks as the sizes grow")
+            else:
+                self._smallest = self._sizes[0]
         self._rules = list(rules.values())
         code = first.code._replace(parameters=(*first.code.parameters, *rules))
-        self.program = BandProgram(first.dtypes, first.forms, code.function())
+        self.program = BandProgram(first.dtypes, code.function())
 
     def arguments(self, inputs: Sequence[Any]) -> list[Any] | None:
         """What the program takes after these inputs. None if they are not on the line."""
@@ -467,12 +428,6 @@ class _SizeLine:
         if [base + slope * size for size in self._sizes] != list(values):
             raise ValueError("an argument does not follow the sizes")
         return lambda size: base + slope * size
-
-    def _require_growing(self, allowances: Sequence[float]) -> None:
-        if sorted(allowances) != list(allowances):
-            raise ValueError("an allowance shrinks as the sizes grow")
-        if allowances[0] != allowances[-1]:
-            self._smallest = self._sizes[0]
 
 
 def _described(inputs: Sequence[Any], pinned: Collection[int]) -> tuple[Hashable, list[int]]:

@@ -110,7 +110,7 @@ def judge_handwritten(
             judged[at] = _discounted(
                 actual[at], truth[at], is_inexact, size, narrow if is_rounded else None
             )
-        decision = decide(tape, inputs, judged, truth, criteria, outputs=formed)
+        decision = decide(tape, inputs, judged, truth, criteria)
         masks = {at: wrong.mask for at, wrong in decision.wrong.items()}
         if decision.suspects and not masks:
             decision.actual = actual

@@ -22,15 +22,13 @@ from torch import Tensor
 from ..trace import rules
 from ..trace.graph_trace import NameRef
 from ..trace.ops import HALF_TYPES, MATMULS, REDUCTIONS, SCATTERS, OpKind, takes_gradient
-from ..trace.rules import OpRule, Slack, rule_of
+from ..trace.rules import OpRule, rule_of
 from ..trace.tape import RoundingPoint, Tape, TapeStep
-from .ambiguous import pick_shuffled, picks
-from .replay import Replay
+from .replay import Replay, Values, is_real_and_dense
 
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Terms are scaled by this while their sums are bounded, so that float64 does not overflow either.
 _SCALE = 2.0**-32
-_PRODUCTS = ("prod", "cumprod")
+_SUMS, _PRODUCTS = REDUCTIONS | SCATTERS | {"cumsum"}, ("prod", "cumprod")
 
 # A running sum spends seven eighths of its additions in its last three binades.
 _BINADES = 3
@@ -75,7 +73,59 @@ class Signs:
         return signs[: tensor.numel()].view(tensor.shape)
 
 
-class Jitter(Replay):
+class _Overflowing(Replay):
+    """A replay whose sums and products overflow wherever some order of their terms would."""
+
+    how = Overflow.NONE
+
+    def overflow(self) -> Overflow:
+        """What the next step that can overflow gives where it does."""
+        return self.how
+
+    def compute(self, step: TapeStep, operands: Values) -> list[Tensor]:
+        results = super().compute(step, operands)
+        if not _can_overflow(step):
+            return results
+        how, dtype = self.overflow(), self.tape.values[step.results[0]].dtype
+        # Only float64 has no wider type, in which the exact sum would not overflow.
+        if not dtype.is_floating_point or (how is Overflow.NONE and dtype != torch.float64):
+            return results
+        floats = {slot: t for slot, t in operands.items() if t.is_floating_point()}
+        if not (floats and all(map(is_real_and_dense, (*operands.values(), *results)))):
+            return results
+        in_own_type = dtype == torch.float64 or (dtype in HALF_TYPES and step.name in SCATTERS)
+        limit = torch.finfo(dtype if in_own_type else torch.float32).max  # the accumulator's
+        if step.name in _PRODUCTS:
+            return [_overflowed_product(step, operands[step.reads[0]], results[0], limit, how)]
+        peak = max(float(rules.finite(t).abs().max()) for t in floats.values())
+        terms = max(t.numel() for t in operands.values())
+        # No term exceeds the square of a difference of two operands, which is 4 times the peak's.
+        if 4 * peak * max(peak, 1) * (terms + 1) < limit:
+            return results
+        if step.kind is OpKind.MOMENTS:
+            return _overflowed_moments(step, operands[step.reads[0]], results, limit, how)
+        factors = step.uses[-2:] if step.name in MATMULS else ()
+        scales = {slot: math.sqrt(_SCALE) if slot in factors else _SCALE for slot in floats}
+
+        def scaled(change: Callable[[Tensor], Tensor]) -> Tensor:
+            return self.call(step, operands | {s: change(floats[s]) * scales[s] for s in floats})[0]
+
+        result = scaled(lambda t: t) / _SCALE if dtype == torch.float64 else results[0]
+        total, size = scaled(rules.finite), scaled(lambda t: rules.finite(t).abs()).abs()
+        limit *= _SCALE / (self.tape.terms_of(step) if step.name == "mean" else 1)
+        return [_choose(result, (size + total) / 2 > limit, (size - total) / 2 > limit, how)]
+
+
+def overflowing_replays(tape: Tape, inputs: Sequence[Any]) -> Iterator[Replay]:
+    """Replays with no noise whose sums overflow wherever they can. Their NaNs are right ones."""
+    if any(map(_can_overflow, tape.steps)):
+        for how in (Overflow.NAN, Overflow.UP, Overflow.DOWN):
+            replay = _Overflowing(tape, inputs, torch.float64)
+            replay.how = how
+            yield replay
+
+
+class Jitter(_Overflowing):
     """Two samples with one ``pair`` number and opposite ``direction`` err in opposite ways.
 
     In most pairs every element errs on its own. In every third, all elements of an op err the same
@@ -97,11 +147,7 @@ class Jitter(Replay):
         self._signs, self._pair, self._direction = signs, pair, direction
         self._dice = random.Random(pair)
         self._coherent = pair % 3 == 2
-        chosen = {
-            point
-            for point in tape.rounding_points
-            if (self._dice.random() < 0.5) == (direction > 0)
-        }
+        chosen = {p for p in tape.rounding_points if (self._dice.random() < 0.5) == (direction > 0)}
         super().__init__(tape, inputs, wide, chosen)
 
     def round(self, point: RoundingPoint, tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -123,48 +169,40 @@ class Jitter(Replay):
             return _widened_exactly(tensor)
         return super().widen(tensor)
 
-    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+    def compute(self, step: TapeStep, operands: Values) -> list[Tensor]:
         rule = rule_of(step)
         if step.kind is OpKind.CAST and self.tape.values[step.results[0]].dtype in _WIDE_TYPES:
             operands = {slot: self.widen(tensor) for slot, tensor in operands.items()}
         operands = self._with_other_nans(step, rule, self._flushed(step, rule, operands))
         if picks(step, self.tape) and not step.option("stable"):
-            slot, compute = step.reads[0], super().compute
-            return pick_shuffled(
-                step, operands[slot], lambda k: compute(step, {slot: k}), self._dice
-            )
+            return self._picked_in_any_order(step, operands[step.reads[0]])
         if rule.fixed_point:
             return [self._rounded_once(step, operands[step.reads[0]])]
         if step.kind in (OpKind.FORMULA, OpKind.OPAQUE) and not rule.exact:
-            operands = {
-                slot: self._scale(tensor, self._operand_error(step, slot))
-                for slot, tensor in operands.items()
-            }
+            operands = {slot: self._with_error(step, slot, t) for slot, t in operands.items()}
         results = super().compute(step, operands)
         if step.kind in (OpKind.VIEW, OpKind.MOVE, OpKind.EMPTY, OpKind.DISCRETE):
             return results
         if step.kind is OpKind.BOUNDED:
             return [self._shift(results[0], operands[step.args[1].name])]
-        if rule.slack:
-            moved = self._slackened(step, operands, results[0], rule.slack)
-            results = super().compute(step, operands | moved)
-        if _can_overflow(step):
-            how, dtype = self._overflow(), self.tape.values[step.results[0]].dtype
-            if how is not Overflow.NONE or dtype == torch.float64:
-                results = _overflowed(self, step, operands, results, how)
+        if rule.has_slack:
+            results = super().compute(step, operands | self._slackened(step, operands, results[0]))
         if step.kind is OpKind.MOMENTS and results[0].numel() and operands[step.reads[0]].numel():
             errors = _moment_errors(step, self.tape, operands[step.reads[0]], results[0])
             return [self._shift(*pair) for pair in zip(results, errors, strict=False)]
-        return [
-            self._disturb(step, operands, result, self.tape.values[slot].dtype)
-            if _can_err(result)
-            else result
-            for slot, result in zip(step.results, results, strict=True)
-        ]
+        pairs = zip(step.results, results, strict=True)
+        return [self._disturbed(step, operands, *pair) for pair in pairs]
 
-    def _flushed(
-        self, step: TapeStep, rule: OpRule, operands: dict[int, Tensor]
-    ) -> dict[int, Tensor]:
+    def _picked_in_any_order(self, step: TapeStep, keys: Tensor) -> list[Tensor]:
+        """The step's results with its ties broken in a random order."""
+        rows, dim = (keys.reshape(-1), 0) if (own := step.option("dim")) is None else (keys, own)
+        generator = torch.Generator().manual_seed(self._dice.getrandbits(32))
+        order = torch.randperm(rows.size(dim), generator=generator, device="cpu").to(keys.device)
+        shuffled = rows.index_select(dim, order).reshape(keys.shape)
+        *values, index = super().compute(step, {step.reads[0]: shuffled})
+        return [*values, order[index]]
+
+    def _flushed(self, step: TapeStep, rule: OpRule, operands: Values) -> Values:
         """The operands as arithmetic may read them. A copy keeps its denormals."""
         if step.kind is OpKind.CAST:
             dtypes = (self.tape.values[slot].dtype for slot in (step.reads[0], step.results[0]))
@@ -176,16 +214,10 @@ class Jitter(Replay):
         coin = self._coherent or not self._pair or self._dice.random() < 0.5
         if coin != (self._direction > 0):
             return operands
-        return {
-            slot: _flushed(tensor, self.tape.values[slot].dtype)
-            if _can_err(tensor) and tensor.is_floating_point()
-            else tensor
-            for slot, tensor in operands.items()
-        }
+        reals = [slot for slot, t in operands.items() if _can_err(t) and t.is_floating_point()]
+        return operands | {s: _flushed(operands[s], self.tape.values[s].dtype) for s in reals}
 
-    def _with_other_nans(
-        self, step: TapeStep, rule: OpRule, operands: dict[int, Tensor]
-    ) -> dict[int, Tensor]:
+    def _with_other_nans(self, step: TapeStep, rule: OpRule, operands: Values) -> Values:
         """For a step that shows a NaN's bits. Those of a NaN that is only copied are its own."""
         is_bitcast = step.kind is OpKind.VIEW and step.option("dtype") is not None
         leaf = step.args[0 if is_bitcast else -1] if is_bitcast or rule.shows_sign else None
@@ -201,14 +233,11 @@ class Jitter(Replay):
         tensor = tensor.to(value.dtype) if is_bitcast else tensor
         return operands | {leaf.name: _with_other_nans(tensor, negative, all_ones)}
 
-    def _slackened(
-        self, step: TapeStep, operands: dict[int, Tensor], result: Tensor, slack_of: Slack
-    ) -> dict[int, Tensor]:
+    def _slackened(self, step: TapeStep, operands: Values, result: Tensor) -> Values:
         """A remainder's dividend off by its slack, or for a Python number the divisor, as much."""
         dividend, divisor = step.bind(operands)[0][:2]
-        slack = slack_of(
-            dividend, divisor, result, rules.unit(self.tape.values[step.results[0]].dtype)
-        )
+        unit = rules.unit(self.tape.values[step.results[0]].dtype)
+        slack = rules.remainder_slack(dividend, divisor, result, unit)
         if isinstance(dividend, Tensor):
             return {step.args[0].name: self._shift(dividend.to(result.dtype), slack)}
         amount = slack * divisor.abs() / abs(dividend)
@@ -216,14 +245,11 @@ class Jitter(Replay):
 
     def _rounded_once(self, step: TapeStep, source: Tensor) -> Tensor:
         """An op on integers, computed in floats and rounded up or down."""
-        (exact,), limits = (
-            self.call(step, {step.reads[0]: source.float()}),
-            torch.iinfo(source.dtype),
-        )
-        moved = self._shift(exact, exact.new_full((), 0.5))
+        (exact,) = self.call(step, {step.reads[0]: source.float()})
+        moved, limits = self._shift(exact, exact.new_full((), 0.5)), torch.iinfo(source.dtype)
         return moved.round().clamp(limits.min, limits.max).to(source.dtype)
 
-    def _overflow(self) -> Overflow:
+    def overflow(self) -> Overflow:
         if self._pair % 2 == 0:
             return Overflow.NONE
         if self._pair >= _PAIRS_OVERFLOWING_ALIKE:
@@ -232,10 +258,10 @@ class Jitter(Replay):
             return Overflow.UP if self._direction > 0 else Overflow.DOWN
         return Overflow.NAN if self._direction > 0 else Overflow.NONE
 
-    def _disturb(
-        self, step: TapeStep, operands: dict[int, Tensor], result: Tensor, dtype: torch.dtype
-    ) -> Tensor:
-        unit = rules.unit(dtype)
+    def _disturbed(self, step: TapeStep, operands: Values, slot: int, result: Tensor) -> Tensor:
+        if not _can_err(result):
+            return result
+        unit = rules.unit(dtype := self.tape.values[slot].dtype)
         single = unit == rules.unit(torch.float32)
         if step.kind in (OpKind.CAST, OpKind.ROUNDED):
             if step.kind is OpKind.CAST and not self._loses_bits(step):
@@ -246,7 +272,7 @@ class Jitter(Replay):
         elif step.kind is OpKind.SUM:
             if not all(operand.numel() for operand in operands.values()):
                 return result
-            error = _sum_error(step, self.tape, operands, result, lambda o: self.call(step, o)[0])
+            error = self._sum_error(step, operands, result)
             if dtype == torch.float64:  # the terms' magnitudes may add up to more than it holds
                 largest = rules.FUNCTION * unit * torch.finfo(dtype).max
                 error = error.nan_to_num(largest, largest)
@@ -268,18 +294,46 @@ class Jitter(Replay):
         old, new = (self.tape.values[slot].dtype for slot in (step.reads[0], step.results[0]))
         return old.itemsize >= 4 and (not old.is_floating_point or old.itemsize > new.itemsize > 2)
 
-    def _operand_error(self, step: TapeStep, slot: int) -> float:
+    def _with_error(self, step: TapeStep, slot: int, operand: Tensor) -> Tensor:
+        """An operand of a formula or a library op, off by as much as explains the op's insides."""
         unit = rules.unit(self.tape.values[slot].dtype)
         if step.kind is OpKind.FORMULA and not rule_of(step).cancels:
-            return 2 * rules.ROUNDED * unit
-        terms = self.tape.terms_of(step) if step.kind is OpKind.OPAQUE else 1
+            return self._scale(operand, 2 * rules.ROUNDED * unit)
         # Operands off by sqrt(n) units move a dot product as its n partial sums do.
-        own = (rules.FUNCTION + rules.sum_units(terms)[1]) * unit
-        return max(own, self.tape.operand_unit(step, slot))
+        own = rules.library_units(self.tape.terms_of(step) if step.kind is OpKind.OPAQUE else 1)
+        return self._scale(operand, max(own * unit, self.tape.operand_unit(step, slot)))
+
+    def _sum_error(self, step: TapeStep, operands: Values, result: Tensor) -> Tensor:
+        """The error that a sum, cumsum, pool or scatter-add may have at each element."""
+        dtype = self.tape.values[step.results[0]].dtype
+        unit, terms = rules.unit(dtype), self.tape.terms_of(step)
+        if step.name in REDUCTIONS:
+            rows = rules.rows_of(step, operands[step.reads[0]])
+            error = _row_error(rows.abs() if rows.is_complex() else rows.to(result.dtype), unit)
+            error += rows.abs().clamp(max=rules.tiny(dtype)).sum(-1)  # partial sums may be flushed
+            return error.view(result.shape) / (terms if step.name == "mean" else 1)
+        floats = {slot: t for slot, t in operands.items() if self.tape.values[slot].continuous}
+
+        def of_operands(change: Callable[[Tensor], Tensor]) -> Tensor:
+            changed = {slot: change(tensor).to(tensor.dtype) for slot, tensor in floats.items()}
+            return self.call(step, operands | changed)[0].abs()
+
+        count = result.real.new_tensor(terms)
+        if step.name in SCATTERS:
+            count = (of_operands(lambda tensor: tensor != 0) - 1).clamp(min=0)
+            if dtype in HALF_TYPES:
+                unit = torch.finfo(dtype).eps / 2  # an atomic add rounds every time
+        # Equal terms all round the same way, and then the error grows with their number: each
+        # addition loses up to a quarter of a unit of a partial sum, which is half of the result on
+        # average. The other amounts are those of `rules.sum_units`, for each element's own count.
+        of_result = count.sqrt() / 2 + count.clamp(max=rules.OPAQUE_TERMS) / 8
+        size = of_operands(torch.abs)
+        flushed = torch.minimum(size, count.to(size.dtype) * rules.tiny(dtype))
+        return unit * (size * count.clamp(max=1.5) + of_result * result.abs()) + flushed
 
     def _opaque_error(self, step: TapeStep, result: Tensor, dtype: torch.dtype) -> Tensor:
         terms, unit, size = self.tape.terms_of(step), rules.unit(dtype), result.abs()
-        own = (rules.FUNCTION + rules.sum_units(terms)[1]) * unit
+        own = rules.library_units(terms) * unit
         # Half of the drift in `_sum_error`, which holds for two accumulators or more.
         drift = min(terms, rules.OPAQUE_TERMS) / 16 * unit if step.name in MATMULS else 0.0
         coarse = rules.reduced_precision(step, result.device) if dtype == torch.float32 else 0.0
@@ -289,8 +343,7 @@ class Jitter(Replay):
         error += size.clamp(max=terms * rules.tiny(dtype))  # products may be flushed
         if short := self.tape.short_accumulator(step):
             error += (size + _mean_nearby(size, 1)) * short
-        rule = rule_of(step)
-        if rule.log_of_sum:
+        if (rule := rule_of(step)).log_of_sum:
             return error + own
         if self._coherent and rule.centres:
             # It subtracts a mean whose terms may all round alike, so a whole channel shifts
@@ -332,6 +385,16 @@ class Jitter(Replay):
         return tensor.new_full((), self._dice.choice((-1, 1)), dtype=torch.float32)
 
 
+def picks(step: TapeStep, tape: Tape) -> bool:
+    """Whether the step gives the indices of values that it picked."""
+    return (
+        step.name in rules.PICKERS
+        and not step.writes
+        and (step.name in ("argmax", "argmin") or len(step.results) == 2)
+        and tape.values[step.reads[0]].numel > 1
+    )
+
+
 def _mean_nearby(size: Tensor, dims: int) -> Tensor | float:
     """The mean over each element's own row or plane. A vector, such as a bias, has no rows."""
     if not dims or (dims == 1 and size.dim() < 2):
@@ -349,7 +412,7 @@ def _can_err(tensor: Tensor) -> bool:
     return continuous and tensor.element_size() > 1 and tensor.layout == torch.strided
 
 
-def _pointwise_units(rule: OpRule, operands: dict[int, Tensor], result: Tensor) -> Tensor:
+def _pointwise_units(rule: OpRule, operands: Values, result: Tensor) -> Tensor:
     """The error of a function or a formula, in units."""
     size = result.abs()
     error = size * rules.FUNCTION
@@ -361,43 +424,6 @@ def _pointwise_units(rule: OpRule, operands: dict[int, Tensor], result: Tensor) 
         sizes = [t.abs() for t in operands.values() if t.shape == result.shape and _can_err(t)]
         error = error + rules.FUNCTION * sum(sizes[:1])
     return error
-
-
-def _sum_error(
-    step: TapeStep,
-    tape: Tape,
-    operands: dict[int, Tensor],
-    result: Tensor,
-    call: Callable[[dict[int, Tensor]], Tensor],
-) -> Tensor:
-    """The error that a sum, cumsum, pool or scatter-add may have at each element."""
-    dtype = tape.values[step.results[0]].dtype
-    unit, terms = rules.unit(dtype), tape.terms_of(step)
-    if step.name in REDUCTIONS:
-        rows = rules.rows_of(step, operands[step.reads[0]])
-        error = _row_error(rows.abs() if rows.is_complex() else rows.to(result.dtype), unit)
-        error += rows.abs().clamp(max=rules.tiny(dtype)).sum(-1)  # partial sums may be flushed
-        return error.view(result.shape) / (terms if step.name == "mean" else 1)
-
-    def of_operands(change: Callable[[Tensor], Tensor]) -> Tensor:
-        changed = {
-            slot: change(tensor).to(tensor.dtype) if tape.values[slot].continuous else tensor
-            for slot, tensor in operands.items()
-        }
-        return call(changed).abs()
-
-    count = result.real.new_tensor(terms)
-    if step.name in SCATTERS:
-        count = (of_operands(lambda tensor: tensor != 0) - 1).clamp(min=0)
-        if dtype in HALF_TYPES:
-            unit = torch.finfo(dtype).eps / 2  # an atomic add rounds every time
-    # Equal terms all round the same way, and then the error grows with their number: each addition
-    # loses up to a quarter of a unit of a partial sum, which is half of the result on average. The
-    # other amounts are those of `rules.sum_units`, for each element's own count.
-    of_result = count.sqrt() / 2 + count.clamp(max=rules.OPAQUE_TERMS) / 8
-    size = of_operands(torch.abs)
-    flushed = torch.minimum(size, count.to(size.dtype) * rules.tiny(dtype))
-    return unit * (size * count.clamp(max=1.5) + of_result * result.abs()) + flushed
 
 
 def _moment_errors(step: TapeStep, tape: Tape, source: Tensor, variance: Tensor) -> list[Tensor]:
@@ -448,9 +474,8 @@ def _drift(rows: Tensor, partial: Tensor, unit: float) -> Tensor:
 
 def _flushed(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """With a zero of its own sign for a denormal of the type that ``dtype`` is computed in."""
-    return torch.hardshrink(tensor, rules.tiny(dtype) * (1 - rules.unit(dtype) / 2)).copysign(
-        tensor
-    )
+    greatest_denormal = rules.tiny(dtype) * (1 - rules.unit(dtype) / 2)
+    return torch.hardshrink(tensor, greatest_denormal).copysign(tensor)
 
 
 def _underflowed(tensor: Tensor) -> Tensor:
@@ -473,7 +498,7 @@ def _widened_exactly(tensor: Tensor) -> Tensor:
 
 def _with_other_nans(tensor: Tensor, negative: Tensor, all_ones: bool) -> Tensor:
     """With these signs for its NaNs. A CPU's NaN has one bit of payload, and CUDA's has all."""
-    integer = _INTEGERS[tensor.element_size()]
+    integer = {2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.element_size()]
     limits = torch.iinfo(integer)
     quiet = torch.tensor(math.nan, dtype=tensor.dtype, device="cpu").view(integer).item()
     pattern = limits.max if all_ones else int(quiet) & limits.max
@@ -485,67 +510,8 @@ def _with_other_nans(tensor: Tensor, negative: Tensor, all_ones: bool) -> Tensor
 
 def _can_overflow(step: TapeStep) -> bool:
     """Whether the order of the step's terms or factors can decide that it overflows."""
-    is_sum = step.kind is OpKind.SUM and step.name in {*REDUCTIONS, *SCATTERS, "cumsum"}
-    return is_sum or step.kind is OpKind.MOMENTS or step.name in {*MATMULS, *_PRODUCTS}
-
-
-def _overflowed(
-    replay: Replay,
-    step: TapeStep,
-    operands: dict[int, Tensor],
-    results: list[Tensor],
-    how: Overflow,
-) -> list[Tensor]:
-    """The results of a replay's step, changed where some order of its terms overflows."""
-    tape, dtype = replay.tape, replay.tape.values[step.results[0]].dtype
-    floats = {slot: t for slot, t in operands.items() if t.is_floating_point()}
-    if not (dtype.is_floating_point and floats) or any(t.is_complex() for t in operands.values()):
-        return results
-    if any(t.layout != torch.strided or not t.numel() for t in (*operands.values(), *results)):
-        return results
-    in_own_type = dtype == torch.float64 or (dtype in HALF_TYPES and step.name in SCATTERS)
-    limit = torch.finfo(dtype if in_own_type else torch.float32).max  # the accumulator's
-    if step.name in _PRODUCTS:
-        return [_of_product(replay, step, operands, results[0], limit, how)]
-    peak = max(float(rules.finite(t).abs().max()) for t in floats.values())
-    terms = max(t.numel() for t in operands.values())
-    # No term exceeds the square of a difference of two operands, which is 4 times the peak's.
-    if 4 * peak * max(peak, 1) * (terms + 1) < limit:
-        return results
-    if step.kind is OpKind.MOMENTS:
-        return _of_moments(step, operands[step.reads[0]], results, limit, how)
-
-    def scaled(change: Any) -> Tensor:
-        factors = step.uses[-2:] if step.name in MATMULS else ()
-        changed = {
-            slot: change(tensor) * (math.sqrt(_SCALE) if slot in factors else _SCALE)
-            for slot, tensor in floats.items()
-        }
-        return replay.call(step, operands | changed)[0]
-
-    result = scaled(lambda t: t) / _SCALE if dtype == torch.float64 else results[0]
-    total, size = scaled(rules.finite), scaled(lambda t: rules.finite(t).abs()).abs()
-    limit *= _SCALE / (tape.terms_of(step) if step.name == "mean" else 1)
-    return [_choose(result, (size + total) / 2 > limit, (size - total) / 2 > limit, how)]
-
-
-class _Overflowing(Replay):
-    def __init__(self, tape: Tape, inputs: Sequence[Any], how: Overflow) -> None:
-        super().__init__(tape, inputs, torch.float64)
-        self._how = how
-
-    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
-        results = super().compute(step, operands)
-        if not _can_overflow(step):
-            return results
-        return _overflowed(self, step, operands, results, self._how)
-
-
-def overflowing_replays(tape: Tape, inputs: Sequence[Any]) -> Iterator[Replay]:
-    """Replays with no noise whose sums overflow wherever they can. Their NaNs are right ones."""
-    if any(map(_can_overflow, tape.steps)):
-        for how in (Overflow.NAN, Overflow.UP, Overflow.DOWN):
-            yield _Overflowing(tape, inputs, how)
+    is_sum = step.kind is OpKind.SUM and step.name in _SUMS
+    return is_sum or step.kind is OpKind.MOMENTS or step.name in MATMULS or step.name in _PRODUCTS
 
 
 def _choose(result: Tensor, up: Tensor, down: Tensor, how: Overflow) -> Tensor:
@@ -562,28 +528,21 @@ def _choose(result: Tensor, up: Tensor, down: Tensor, how: Overflow) -> Tensor:
     return chosen.masked_fill(both, math.nan)
 
 
-def _of_product(
-    replay: Replay,
-    step: TapeStep,
-    operands: dict[int, Tensor],
-    result: Tensor,
-    limit: float,
-    how: Overflow,
+def _overflowed_product(
+    step: TapeStep, factors: Tensor, result: Tensor, limit: float, how: Overflow
 ) -> Tensor:
     """The large factors overflow, and that infinity may then meet a zero.
 
     A reduction may group any factors, and a scan only neighbours.
     """
-    slot = step.reads[0]
-    sizes = operands[slot].abs().double()
+    sizes, dim = factors.abs().double(), step.option("dim")
     if how is Overflow.NONE or not sizes.dim():
         return result
     if step.name == "prod":
-        large, small = (
-            replay.call(step, {slot: part})[0] for part in (sizes.clamp(min=1), sizes.clamp(max=1))
-        )
+        rows = rules.rows_of(step, sizes)
+        large = rows.clamp(min=1).prod(-1).view(result.shape)
+        small = rows.clamp(max=1).prod(-1).view(result.shape)
     else:
-        dim = step.args[1]
         # No run of finite factors makes up for a zero, which has this for its logarithm.
         logs = sizes.log().clamp(min=-1e6).cumsum(dim)
         large = (logs - logs.cummin(dim).values.clamp(max=0)).cummax(dim).values.exp()
@@ -593,7 +552,7 @@ def _of_product(
     return torch.where((large > limit) & (result != 0), result * math.inf, result)
 
 
-def _of_moments(
+def _overflowed_moments(
     step: TapeStep, source: Tensor, results: list[Tensor], limit: float, how: Overflow
 ) -> list[Tensor]:
     """Two passes overflow in the sum or in the squares, and Welford's algorithm in a difference.

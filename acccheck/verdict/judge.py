@@ -6,10 +6,11 @@ import contextlib
 import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..base import boxes
@@ -20,25 +21,15 @@ from ..base.errors import ignoring
 from ..base.isolation import Progress, no_grad_or_autocast
 from ..tolerance import Tolerances
 from ..trace.ops import ATTENTION, HALF_TYPES
-from ..trace.tape import Reference, SizeLimits, Tape, TooLarge, record, record_shapes
+from ..trace.tape import Reference, SizeLimits, Tape, TensorMeta, TooLarge, record, record_shapes
 from .cutter import Piece
-from .decide import (
-    Comparator,
-    Criteria,
-    Decision,
-    Hints,
-    MismatchCollector,
-    blank,
-    decide,
-    repaired,
-    undecided,
-    well_formed,
-)
+from .decide import Comparator, Criteria, Decision, Hints, decide, undecided
 from .envelope import bytes_needed
 from .fast_path import SIGNATURES, FastPath, signature
 from .handwritten import judge_handwritten
-from .metrics import Verdict
-from .partition import Bound, Operands, Partition, eager_outputs
+from .metrics import MismatchTally, Verdict, WrongElements, wrong_form
+from .partition import Operands, Partition, Tile, eager_outputs
+from .replay import Replay
 from .roundings import drop_impossible_roundings
 
 # After an output has failed in this many tiles, its other tiles are only compared and counted.
@@ -53,7 +44,9 @@ _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 20, 1 << 24
 _BYTES_PER_ELEMENT = 256
 # A whole replay is stopped when all that it has made would take the cap in float64.
 _WIDEST = 8
-_PASSED = Verdict(True)
+# Eager's outputs and the masks are kept for the dump if they take at most this share of the cap.
+_KEPT_SHARE = 0.5
+
 _NOT_SAMPLED = Verdict(False, undecided="it is outside its band, and no replay was asked for")
 
 
@@ -79,6 +72,7 @@ class Judge:
     ``of_graph`` is for a reference that a whole compiled graph stands for, and not one kernel.
     ``pinned`` is for a reference that runs the same ops at all sizes, while the inputs at these
     positions keep their values. The fast path then serves sizes that it has never seen.
+    ``will_repeat`` is for a site in a job. Its fast path is then made at the first launch.
     """
 
     def __init__(
@@ -91,43 +85,47 @@ class Judge:
         *,
         pinned: Collection[int] | None = None,
         of_graph: bool = False,
+        will_repeat: bool = False,
     ) -> None:
         self.reference, self.tolerances, self.comparator = reference, tolerances, comparator
         self.max_bytes, self.literals, self.of_graph = max_bytes, literals, of_graph
         self._reference: Reference = lambda *inputs: _several(reference(*inputs))
-        self._fast = FastPath(self._reference, Criteria(tolerances, comparator, 0), pinned)
-        self._pass = _PASSED
+        criteria = Criteria(tolerances, comparator, will_repeat=will_repeat)
+        self._fast = FastPath(self._reference, criteria, pinned)
+        self._pass = Verdict(True)
         self._large: dict[Hashable, _LargeLaunch] = {}
         self._tile_paths: dict[Hashable, FastPath] = {}
-        self._busy = threading.Lock()  # held while a call uses any of the caches above
+        self._busy = threading.Lock()  # held while a call uses the fast paths
 
     def __call__(self, inputs: Sequence[Any], actual: Tensor | Sequence[Tensor]) -> Verdict:
         """Raises MemoryError if not even a part of the reference fits in the memory cap."""
-        actual = _several(actual)
+        return self.under(None, inputs, _several(actual))
+
+    def under(
+        self, criteria: Criteria | None, inputs: Sequence[Any], actual: Sequence[Tensor]
+    ) -> Verdict:
+        """The verdict with this call's own memory cap, and with or without sampling."""
         if not self._busy.acquire(False):
-            return self._spare(inputs, actual)
+            return self._spare.under(criteria, inputs, actual)
         try:
-            return self._judge(inputs, actual)
+            if fit := None if self._known_large(inputs) else self._fast.accepts(inputs, actual):
+                return self._pass if fit is Fit.INSIDE else replace(self._pass, maybe_nan=True)
+            if fit is Fit.OUTSIDE and criteria and not criteria.sampling:
+                return _NOT_SAMPLED
+            return self._judge(inputs, actual, criteria or self._criteria([*actual, *inputs]))
         finally:
             self._busy.release()
 
-    def under(self, criteria: Criteria, inputs: Sequence[Any], actual: Sequence[Tensor]) -> Verdict:
-        """The verdict with this call's own memory cap, and with or without sampling."""
-        with self._idle() as judge:
-            return judge._judge(inputs, actual, criteria)
-
     def expected(self, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         """Eager's outputs, to use in place of a wrong kernel's."""
-        with self._idle() as judge:
-            return _eager_outputs(judge._prepare(inputs, self._criteria(inputs)), inputs)
+        return _eager_outputs(self._prepare(inputs, self._criteria(inputs)), inputs)
 
     def expected_boxes(self, inputs: Sequence[Any]) -> Iterator[tuple[int, Box, Tensor]]:
         """The same in bounded memory: an output's position, a box of it, and eager's values there.
 
         The box of a whole output is empty.
         """
-        with self._idle() as judge:
-            launch = judge._prepare(inputs, self._criteria(inputs))
+        launch = self._prepare(inputs, self._criteria(inputs))
         if isinstance(launch, _LargeLaunch):
             return launch.expected(inputs)
         return ((at, (), value) for at, value in enumerate(launch.eager))
@@ -137,48 +135,42 @@ class Judge:
         settings = self.tolerances, self.comparator, self.max_bytes, self.literals
         return Judge(self.reference, *settings, of_graph=self.of_graph)
 
-    @contextlib.contextmanager
-    def _idle(self) -> Iterator[Judge]:
-        """Reserves this judge or a spare one. `__call__` does the same inline, to save time."""
-        judge = self
-        while not judge._busy.acquire(False):
-            judge = judge._spare
-        try:
-            yield judge
-        finally:
-            judge._busy.release()
+    def _criteria(self, tensors: Sequence[Any]) -> Criteria:
+        cap = default_cap(main_device(tensors)) if self.max_bytes is None else self.max_bytes
+        return Criteria(self.tolerances, self.comparator, cap)
 
     def _judge(
-        self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria | None = None
+        self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria
     ) -> Verdict:
-        if fit := None if self._known_large(inputs) else self._fast.accepts(inputs, actual):
-            return self._pass if fit is Fit.INSIDE else replace(self._pass, maybe_nan=True)
-        criteria = criteria or self._criteria(inputs, actual)
-        if fit is Fit.OUTSIDE and not criteria.sampling:
-            return _NOT_SAMPLED
         launch = self._prepare(inputs, criteria)
-        if len(launch.tape.outputs) != len(actual):
-            count = len(launch.tape.outputs)
+        if (count := len(launch.tape.outputs)) != len(actual):
             raise ValueError(f"the reference gives {count} outputs for {len(actual)}")
         if criteria.automatic and not self.of_graph and _is_own_attention(launch, actual):
             return judge_handwritten(self.reference, inputs, actual, criteria.max_bytes)
         with no_grad_or_autocast():
             actual = [output.detach() for output in actual]
+            mismatches = _Mismatches(launch.tape, actual, criteria.max_bytes)
             if isinstance(launch, _LargeLaunch) and self.comparator is None:
-                return launch.judge(inputs, actual, criteria)
-            return self._judge_whole(launch, inputs, actual, criteria)
-
-    def _criteria(self, inputs: Sequence[Any], actual: Sequence[Tensor] = ()) -> Criteria:
-        cap = self.max_bytes
-        if cap is None:
-            cap = default_cap(main_device([*actual, *inputs]))
-        return Criteria(self.tolerances, self.comparator, cap)
+                return launch.judge(inputs, actual, criteria, mismatches)
+            # An output of the wrong form has failed already, so eager's own stands in for it.
+            eager = _eager_outputs(launch, inputs)
+            actual = [eager[at] if at in mismatches.of_form else actual[at] for at in range(count)]
+            decision = self._fast.decide(launch.tape, inputs, actual, eager, criteria)
+            if decision.wrong or mismatches:
+                mismatches.add(Tile.whole(count), decision.actual, eager, decision.wrong)
+                return mismatches.verdict()
+            if decision.suspects:
+                return Verdict(False, undecided=undecided(decision, range(count))[1])
+        passed = Verdict(True, ill_conditioned=self._fast.ill_conditioned)
+        if not self.of_graph:  # graphs share such a judge, and the mark is this one's
+            self._pass = passed
+        return replace(passed, maybe_nan=True)
 
     def _known_large(self, inputs: Sequence[Any]) -> _LargeLaunch | None:
         return self._large.get(signature(inputs, True)) if self._large else None
 
     def _prepare(self, inputs: Sequence[Any], criteria: Criteria) -> _Recorded | _LargeLaunch:
-        """Records a small launch, and plans the tiles of a large one."""
+        """Records a small launch, and plans the tiles of a large one. It needs no lock."""
         if (known := self._known_large(inputs)) is not None:
             return known
         usual = _CPU_ELEMENTS if main_device(inputs).type == "cpu" else _GPU_ELEMENTS
@@ -197,61 +189,42 @@ class Judge:
             _require_room([tape], criteria)
             return self._record(inputs, None)
         large = _LargeLaunch(partition, criteria, self._tile_paths)
-        _require_room(large.pieces, criteria)
         if tape.reusable:
             self._large[signature(inputs, True)] = large
-            if len(self._large) > SIGNATURES:
-                del self._large[next(iter(self._large))]
+            for oldest in list(self._large)[:-SIGNATURES]:
+                self._large.pop(oldest, None)
         return large
 
     def _record(self, inputs: Sequence[Any], limits: SizeLimits | None) -> _Recorded:
         eager, tape = record(self._reference, inputs, limits, of_graph=self.of_graph)
-        with no_grad_or_autocast():
-            return _Recorded(tape, repaired(self._restricted(tape), inputs, eager))
+        if any(step.saved_extremum for step in self._restricted(tape).steps):
+            with no_grad_or_autocast():  # eager too can miss a maximum that a kernel saved
+                eager = tuple(Replay(tape, inputs, None).run())
+        return _Recorded(tape, eager)
 
     def _restricted(self, tape: Tape) -> Tape:
         if self.literals is not None:
             drop_impossible_roundings(tape, self.literals)
         return tape
 
-    def _judge_whole(
-        self,
-        launch: _Recorded | _LargeLaunch,
-        inputs: Sequence[Any],
-        actual: Sequence[Tensor],
-        criteria: Criteria,
-    ) -> Verdict:
-        tape, eager = launch.tape, _eager_outputs(launch, inputs)
-        everything, formed = range(len(actual)), well_formed(tape, actual)
-        if len(formed) == len(actual):
-            decision = self._fast.decide(tape, inputs, actual, eager, criteria)
-        else:
-            decision = decide(tape, inputs, actual, eager, criteria, outputs=sorted(formed))
-        if decision.wrong or len(formed) < len(actual):
-            collected = MismatchCollector(tape, actual, criteria.max_bytes)
-            collected.add(decision, everything, [()] * len(actual))
-            return collected.verdict()
-        if decision.suspects:
-            return Verdict(False, undecided=undecided(decision, everything)[1])
-        passed = Verdict(True, ill_conditioned=self._fast.ill_conditioned)
-        if not self.of_graph:  # graphs share such a judge, and the mark is this one's
-            self._pass = passed
-        return replace(passed, maybe_nan=True)
-
 
 class _Recorded(NamedTuple):
     tape: Tape
-    eager: Sequence[Tensor]
+    eager: tuple[Tensor, ...]
 
 
 def _several(outputs: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
     return (outputs,) if isinstance(outputs, Tensor) else outputs
 
 
+def _blank(value: TensorMeta, device: str | None = None) -> Tensor:
+    return torch.empty(value.shape, dtype=value.dtype, device=device or value.device)
+
+
 def _eager_outputs(launch: _Recorded | _LargeLaunch, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
-    if not isinstance(launch, _LargeLaunch):
-        return tuple(launch.eager)
-    outputs = tuple(blank(launch.tape.values[slot]) for slot in launch.tape.outputs)
+    if isinstance(launch, _Recorded):
+        return launch.eager
+    outputs = tuple(_blank(launch.tape.values[slot]) for slot in launch.tape.outputs)
     for at, box, value in launch.expected(inputs):
         boxes.narrowed(outputs[at], box).copy_(value)
     return outputs
@@ -262,16 +235,15 @@ def _is_own_attention(launch: _Recorded | _LargeLaunch, actual: Sequence[Tensor]
 
     Inductor generates no such kernel. Somebody wrote it, and it rounds where its author chose.
     """
-    tape = launch.tape
-    if len(actual) > 1 or not any(step.name in ATTENTION for step in tape.steps):
+    if len(actual) > 1 or not any(step.name in ATTENTION for step in launch.tape.steps):
         return False
-    has_halves = any(value.dtype in HALF_TYPES for value in tape.values)
+    has_halves = any(value.dtype in HALF_TYPES for value in launch.tape.values)
     return has_halves and isinstance(launch, _Recorded) and not is_equal(*actual, *launch.eager)
 
 
 def _is_worth_tiling(partition: Partition, criteria: Criteria) -> bool:
     """Outputs that share most of their work, and that no cut makes smaller, are best kept whole."""
-    tape = partition.cutter.tape
+    tape = partition.tape
     is_cut = bool(partition.shared) or len(partition.tiles) > len(tape.outputs)
     if bytes_needed(tape) > criteria.max_bytes:
         return is_cut or not tape.is_deep
@@ -287,6 +259,71 @@ def _require_room(tapes: Sequence[Tape], criteria: Criteria) -> None:
         )
 
 
+class _Mismatches:
+    """Gathers the wrong elements of a launch, with eager's outputs if there is room for those.
+
+    It is true once an output is wrong. `of_form` has the outputs of a wrong shape or dtype.
+    """
+
+    def __init__(self, tape: Tape, actual: Sequence[Tensor], max_bytes: int) -> None:
+        self._values, self._actual = [tape.values[slot] for slot in tape.outputs], actual
+        self.of_form = {
+            at: wrong_form(at, got, _blank(value, "meta"))
+            for at, (got, value) in enumerate(zip(actual, self._values, strict=True))
+            if (got.shape, got.dtype) != (value.shape, value.dtype)
+        }
+        size = sum(value.numel * (value.dtype.itemsize + 1) for value in self._values)
+        self._has_room = size <= _KEPT_SHARE * max_bytes
+        self._tallies: dict[int, MismatchTally] = {}
+        self._expected: dict[int, Tensor] = {}
+        self._masks: dict[int, Tensor] = {}
+        self._wrong: set[int] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._wrong or self.of_form)
+
+    def needs(self, tile: Tile) -> bool:
+        """Whether eager's values in a tile that has passed are of any use to the description."""
+        return self._has_room or not self._wrong.isdisjoint(tile.outputs)
+
+    def add(
+        self,
+        tile: Tile,
+        actual: Sequence[Tensor],
+        eager: Sequence[Tensor],
+        wrong: Mapping[int, WrongElements],
+    ) -> None:
+        """All is by the tile's own outputs. The tiles with nothing `wrong` must come last."""
+        for own, (at, box) in enumerate(zip(tile.outputs, tile.boxes, strict=True)):
+            self._keep(self._expected, at, box, eager[own])
+            if own in wrong:
+                self._wrong.add(at)
+                mask = wrong[own].mask
+                self._keep(self._masks, at, box, mask.any(-1) if eager[own].is_complex() else mask)
+            if wrong or at in self._wrong:
+                tally = self._tallies.setdefault(at, MismatchTally(at, self._actual[at]))
+                tally.add(actual[own], eager[own], wrong.get(own), box)
+
+    def verdict(self) -> Verdict:
+        found = {at: self._tallies[at].mismatch() for at in self._wrong} | self.of_form
+        expected: tuple[Tensor, ...] = ()
+        if self._has_room or len(self._expected) == len(self._values):
+            expected = tuple(
+                self._expected[at] if at in self._expected else _blank(value)
+                for at, value in enumerate(self._values)
+            )
+        masks = tuple(self._masks.get(at) if expected else None for at in sorted(found))
+        return Verdict(False, tuple(found[at] for at in sorted(found)), None, expected, masks)
+
+    def _keep(self, kept: dict[int, Tensor], at: int, box: Box, part: Tensor) -> None:
+        if part.shape == self._values[at].shape:
+            kept[at] = part
+        elif self._has_room:
+            if at not in kept:
+                kept[at] = part.new_zeros(self._values[at].shape)
+            boxes.narrowed(kept[at], box).copy_(part)
+
+
 class _LargeLaunch:
     """The tiles of a site's launches at one set of sizes, which are too large to replay whole.
 
@@ -294,139 +331,105 @@ class _LargeLaunch:
     same fast path and the same decision. So memory is that of one tile, and the dear replays go
     only to the tiles that hold a suspect.
 
-    `fast_paths` are the site's, so that what one size has taught serves the next.
+    `fast_paths` are the site's, so that what one size has taught serves the next. The constructor
+    raises MemoryError if a piece does not fit.
     """
 
     def __init__(
         self, partition: Partition, criteria: Criteria, fast_paths: dict[Hashable, FastPath]
     ) -> None:
-        self.tape, self._partition = partition.cutter.tape, partition
-        self._tiles: list[_PlannedTile] = []
-        forms: dict[str, _SharedTape] = {}
-        for outputs, places, parts in partition.tiles:
-            piece = partition.cutter.piece(parts)
-            form = _SharedTape(piece.tape)
+        self.tape, self._partition = partition.tape, partition
+        self._tiles: list[tuple[Tile, Piece, _TileForm, FastPath]] = []
+        forms: dict[str, _TileForm] = {}
+        for tile in partition.tiles:
+            piece = partition.piece(tile)
+            form = _TileForm(piece.tape)
             form = forms.setdefault(repr(form), form)
-            key = outputs, form.structure
+            # Tapes that differ only in sizes round at the same places and need the same errors.
+            reads = tuple((step.name, step.reads) for step in form.tape.steps)
+            key = tile.outputs, reads, form.tape.outputs, frozenset(form.tape.rounding_points)
             fast = fast_paths.get(key) or fast_paths.setdefault(key, FastPath(_run, criteria))
-            piece = Piece(form.tape, piece.sources, piece.origins)
-            self._tiles.append(_PlannedTile(outputs, places, piece, form, fast))
-
-    @property
-    def pieces(self) -> list[Tape]:
-        shared = [piece.tape for value in self._partition.shared for _, piece in value.pieces]
-        return [*{id(tile.form): tile.form.tape for tile in self._tiles}.values(), *shared]
+            self._tiles.append((tile, piece._replace(tape=form.tape), form, fast))
+        shared = [piece.tape for value in partition.shared for _, piece in value.pieces]
+        _require_room([*(form.tape for form in forms.values()), *shared], criteria)
 
     def expected(self, inputs: Sequence[Any]) -> Iterator[tuple[int, Box, Tensor]]:
         """Eager's outputs, a box at a time, each with its output's position."""
         operands = Operands(self._partition, inputs)
-        for tile in self._tiles:
+        for tile, piece, _, _ in self._tiles:
             with no_grad_or_autocast():
-                values = _eager(tile, operands)
+                values = eager_outputs(piece.tape, operands.of(piece))
             yield from zip(tile.outputs, tile.boxes, values, strict=True)
 
-    def judge(self, inputs: Sequence[Any], actual: Sequence[Tensor], criteria: Criteria) -> Verdict:
-        operands, formed = Operands(self._partition, inputs), well_formed(self.tape, actual)
+    def judge(
+        self, inputs: Sequence[Any], actual: list[Tensor], criteria: Criteria, found: _Mismatches
+    ) -> Verdict:
+        operands = Operands(self._partition, inputs)
         progress = Progress("checking a large launch, tile by tile", len(self._tiles))
-        collected = MismatchCollector(self.tape, actual, criteria.max_bytes)
         failures, failed_outputs = Counter[int](), dict[int, bool]()
-        passed, unsure, fit, ill_conditioned = [], [], Fit.INSIDE, None
-        for tile in self._tiles:
+        passed, unsure, maybe_nan, ill_conditioned = [], [], False, None
+        for tile, piece, form, fast in self._tiles:
             progress.step()
-            if not formed.issuperset(tile.outputs):
-                passed.append(tile)
+            if not found.of_form.keys().isdisjoint(tile.outputs):
+                passed.append((tile, piece))
                 continue
-            given, own = [*operands.of(tile.piece), tile.form], tile.of(actual)
-            known = {
-                at: failed_outputs[out]
-                for at, out in enumerate(tile.outputs)
-                if out in failed_outputs
-            }
-            if not (found := tile.fast.accepts(given, own)):
-                if found is Fit.OUTSIDE and not criteria.sampling:
-                    return _NOT_SAMPLED
-                decision = self._decide(tile, operands, given, own, criteria, known)
-                if decision.wrong:
-                    collected.add(decision, tile.outputs, tile.boxes)
-                    for at, was_right in decision.estimate_was_right.items():
+            given, own = [*operands.of(piece), form], tile.of(actual)
+            if (fit := fast.accepts(given, own)) is Fit.OUTSIDE and not criteria.sampling:
+                return _NOT_SAMPLED
+            if not fit:
+                failed = tile.by_own_outputs(failed_outputs)
+                decision = fast.decide(piece.tape, given, own, _run(*given), criteria, failed)
+                if not decision.wrong.keys() <= failed.keys():
+                    decision = _confirmed(decision, piece, operands)
+                for at, wrong in decision.wrong.items():
+                    if wrong.most_suspects is not None:
                         failures[tile.outputs[at]] += 1
                         if failures[tile.outputs[at]] >= _DECIDED_FAILURES:
-                            failed_outputs[tile.outputs[at]] = was_right
+                            failed_outputs[tile.outputs[at]] = wrong.most_suspects
+                if decision.wrong:
+                    found.add(tile, decision.actual, decision.eager, decision.wrong)
                     continue
                 unsure += [undecided(decision, tile.outputs)] if decision.suspects else []
                 if unsure and not criteria.sampling:  # the launch cannot pass any more
                     return Verdict(False, undecided=unsure[0][1])
-            passed.append(tile)
-            fit = max(fit, found or Fit.INSIDE_MAYBE_NAN)
-            ill_conditioned = ill_conditioned or tile.fast.ill_conditioned
-        if collected or len(formed) < len(actual):
-            for tile in passed:
-                if collected.needs(tile.outputs):
-                    collected.add_right(tile.outputs, tile.boxes, _eager(tile, operands))
-            return collected.verdict()
+            passed.append((tile, piece))
+            maybe_nan |= fit is not Fit.INSIDE
+            ill_conditioned = ill_conditioned or fast.ill_conditioned
+        if found:
+            for tile, piece in passed:
+                if found.needs(tile):
+                    eager = eager_outputs(piece.tape, operands.of(piece))
+                    is_formed = found.of_form.keys().isdisjoint(tile.outputs)
+                    found.add(tile, tile.of(actual) if is_formed else eager, eager, {})
+            return found.verdict()
         if unsure:
             return Verdict(False, undecided=max(unsure)[1])
-        maybe_nan = fit is Fit.INSIDE_MAYBE_NAN
         return Verdict(True, ill_conditioned=ill_conditioned, maybe_nan=maybe_nan)
 
-    def _decide(
-        self,
-        tile: _PlannedTile,
-        operands: Operands,
-        given: Sequence[Any],
-        own: Sequence[Tensor],
-        criteria: Criteria,
-        failed_outputs: dict[int, bool],
-    ) -> Decision:
-        tape = tile.piece.tape
-        eager = eager_outputs(tape, given)
-        decision = tile.fast.decide(tape, given, own, eager, criteria, failed_outputs)
-        if decision.wrong.keys() <= failed_outputs.keys():
-            return decision
-        # The radius of a shared value was only wide enough to pass a tile.
-        if not (bounds := operands.bounds_to_fail(tile.piece)):
-            decision.suspects = {at: wrong.mask for at, wrong in decision.wrong.items()}
-            decision.wrong, decision.undecided = {}, "a sum in it may overflow in some order"
-        for bound in bounds:
-            if bound is not Bound.ESTIMATED:
-                wider = operands.of(tile.piece, bound)
-                decision = decide(
-                    tape, wider, own, eager, criteria, Hints(failed_outputs=failed_outputs)
-                )
-            if decision.wrong:
-                break
-        return decision
+
+def _confirmed(decision: Decision, piece: Piece, operands: Operands) -> Decision:
+    """Decides a failed tile again, since the radius of a shared value was only wide enough to pass
+    one."""
+    if (bounds := operands.bounds_to_fail(piece)) is None:
+        decision.suspects = {at: wrong.mask for at, wrong in decision.wrong.items()}
+        decision.wrong, decision.undecided = {}, "a sum in it may overflow in some order"
+    hints = Hints(failed_outputs=decision.hints.failed_outputs)
+    for bound in bounds or ():
+        tensors = operands.of(piece, bound), decision.actual, decision.eager
+        if (decision := decide(piece.tape, *tensors, decision.criteria, hints)).wrong:
+            break
+    return decision
 
 
-class _SharedTape:
+class _TileForm:
     """A tape that many tiles have in common. As their last input, it tells the fast path which."""
 
     def __init__(self, tape: Tape) -> None:
-        self.tape = tape
         steps = [(step.op, step.args, step.kwargs) for step in tape.steps]
-        self._text = repr((steps, [(value.dtype, value.shape) for value in tape.values]))
-        # Tapes that differ only in sizes round at the same places and need the same error terms.
-        reads = tuple((step.name, step.reads) for step in tape.steps)
-        self.structure = (reads, tape.outputs, frozenset(tape.rounding_points))
+        self.tape, self._text = tape, repr((steps, [(v.dtype, v.shape) for v in tape.values]))
 
     def __repr__(self) -> str:
         return self._text
-
-
-class _PlannedTile(NamedTuple):
-    outputs: tuple[int, ...]
-    boxes: tuple[Box, ...]
-    piece: Piece
-    form: _SharedTape
-    fast: FastPath
-
-    def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        pairs = zip(self.outputs, self.boxes, strict=True)
-        return [boxes.narrowed(tensors[at], box) for at, box in pairs]
-
-
-def _eager(tile: _PlannedTile, operands: Operands) -> Sequence[Tensor]:
-    return eager_outputs(tile.piece.tape, operands.of(tile.piece))
 
 
 def _run(*inputs: Any) -> Sequence[Tensor]:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -64,11 +64,12 @@ class Mismatch:
             f"pos{list(position)}: actual={_number(actual)}, expected={_number(expected)}"
             for position, actual, expected in self.samples
         )
+        share = self.mismatched / max(self.total, 1)
         return (
             f"Output idx: {self.output}, "
             f"actual_shape={list(self.actual_shape)}, actual_dtype={self.actual_dtype}, "
             f"expected_shape={list(self.expected_shape)}, expected_dtype={self.expected_dtype}, "
-            f"Mismatched: {self.mismatched}/{self.total} ({self._share()}), "
+            f"Mismatched: {self.mismatched}/{self.total} ({share:.1%}), "
             f"Greatest Rel Diff: {self.greatest_rel_diff:.3e}, "
             f"Greatest Abs Diff: {self.greatest_abs_diff:.3e}, "
             f"rtol: {self.rtol:.3g}, atol: {self.atol:.3g}, Sample values: [{samples}]"
@@ -82,9 +83,6 @@ class Mismatch:
             for error in (self.kernel_error, self.eager_error)
         )
         return f"PSNR: {psnr}, relative RMS error against float64: kernel {kernel}, eager {eager}"
-
-    def _share(self) -> str:
-        return f"{self.mismatched / max(self.total, 1):.1%}"
 
 
 @dataclass(frozen=True)
@@ -213,8 +211,13 @@ def _position(corner: Sequence[int], shape: Sequence[int], flat: int) -> tuple[i
 def wrong_form(output: int, actual: Tensor, expected: Tensor) -> Mismatch:
     """The mismatch of an output with the wrong shape or dtype."""
     return Mismatch(
-        **_forms(output, actual, expected),
+        output,
+        actual_shape=tuple(actual.shape),
+        actual_dtype=str(actual.dtype),
+        expected_shape=tuple(expected.shape),
+        expected_dtype=str(expected.dtype),
         mismatched=expected.numel(),
+        total=expected.numel(),
         greatest_abs_diff=math.nan,
         greatest_rel_diff=math.nan,
         rtol=0.0,
@@ -233,7 +236,9 @@ class WrongElements(NamedTuple):
     # The user's rtol and atol, or the allowance at the worst element, if it was worked out.
     tolerance: tuple[float, float] | None = None
     # The kernel's and eager's errors against a float64 replay, if there was one.
-    errors: tuple[float | None, float | None] = (None, None)
+    errors: Sequence[float | None] = (None, None)
+    # Whether most of the suspects that were tried were wrong indeed. None if none was tried.
+    most_suspects: bool | None = None
 
 
 class MismatchTally:
@@ -244,12 +249,11 @@ class MismatchTally:
     """
 
     def __init__(self, output: int, actual: Tensor) -> None:
-        self._forms = _forms(output, actual, actual)
+        self._found = wrong_form(output, actual, actual)
         self._count = self._elements = 0
         self._noise = self._peak = self._greatest_rel = 0.0
         self._worst: list[tuple[float, Sample]] = []
-        # The box whose tolerance is reported: the worst of those that have one.
-        self._leader: tuple[float, WrongElements] | None = None
+        self._rank = -math.inf  # of the box whose tolerance is reported: the worst that has one
 
     def add(
         self, actual: Tensor, expected: Tensor, wrong: WrongElements | None, box: Box = ()
@@ -265,31 +269,26 @@ class MismatchTally:
         greatest = 0.0
         for locate, (own, right, mask) in located_chunks(got, wanted, wrong.mask):
             if mask.any():
-                greatest = max(greatest, self._rank(own, right, mask, locate, origin))
-        if self._leader is None or (
-            wrong.tolerance and (self._leader[1].tolerance is None or greatest > self._leader[0])
-        ):
-            self._leader = greatest, wrong
+                greatest = max(greatest, self._note(own, right, mask, locate, origin))
+        if (rank := greatest if wrong.tolerance else -1) > self._rank:
+            self._rank, (rtol, atol) = rank, wrong.tolerance or (0.0, 0.0)
+            kernel, eager = wrong.errors
+            self._found = replace(
+                self._found, rtol=rtol, atol=atol, kernel_error=kernel, eager_error=eager
+            )
 
-    def mismatch(self) -> Mismatch | None:
-        if self._leader is None:
-            return None
-        _, (_, tolerance, (kernel_error, eager_error)) = self._leader
-        rtol, atol = tolerance or (0.0, 0.0)
-        return Mismatch(
-            **self._forms,
+    def mismatch(self) -> Mismatch:
+        """For an output that has been given wrong elements."""
+        return replace(
+            self._found,
             mismatched=self._count,
             greatest_abs_diff=self._worst[0][0] if self._worst else 0.0,
             greatest_rel_diff=self._greatest_rel,
-            rtol=rtol,
-            atol=atol,
             samples=tuple(sample for _, sample in self._worst),
             psnr_db=psnr_of(self._noise, self._peak, self._elements),
-            kernel_error=kernel_error,
-            eager_error=eager_error,
         )
 
-    def _rank(
+    def _note(
         self, got: Tensor, wanted: Tensor, mask: Tensor, locate: Locate, origin: Sequence[int]
     ) -> float:
         """Keeps the worst elements of one chunk, and returns its greatest difference."""
@@ -311,15 +310,7 @@ def wrong_values(output: int, actual: Tensor, expected: Tensor, wrong: WrongElem
     """The mismatch of an output that was compared in one piece."""
     tally = MismatchTally(output, actual)
     tally.add(actual, expected, wrong)
-    mismatch = tally.mismatch()
-    assert mismatch is not None
-    return mismatch
-
-
-def gaps(actual: Tensor, expected: Tensor, mask: Tensor) -> Tensor:
-    """How far apart the masked `plain` elements are, in float32, and -1 for the others."""
-    gap = (plain(actual).float() - plain(expected).float()).abs_().nan_to_num_(math.inf, math.inf)
-    return gap.masked_fill_(~mask, -1)
+    return tally.mismatch()
 
 
 def describe_difference(
@@ -333,17 +324,6 @@ def describe_difference(
         f"{name} differs from eager by up to {found.greatest_abs_diff:.3g}{values}, "
         f"with a relative RMS difference of {relative_error(actual, expected):.2g}"
     )
-
-
-def _forms(output: int, actual: Tensor, expected: Tensor) -> dict[str, Any]:
-    return {
-        "output": output,
-        "actual_shape": tuple(actual.shape),
-        "actual_dtype": str(actual.dtype),
-        "expected_shape": tuple(expected.shape),
-        "expected_dtype": str(expected.dtype),
-        "total": expected.numel(),
-    }
 
 
 def _noise_and_peak(actual: Tensor, expected: Tensor) -> tuple[float, float]:

@@ -11,9 +11,9 @@ from __future__ import annotations
 import enum
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,13 +26,13 @@ from ..trace import rules
 from ..trace.axes import term_dims
 from ..trace.ops import OpKind, takes
 from ..trace.tape import Tape, TapeStep, position_function, record
-from .ambiguous import picks
 from .cutter import Cost, Cutter, Part, Piece, PieceInput, bounded_dtype, can_cut
 from .estimate import Spread, estimate_of
-from .jitter import Jitter, Signs
+from .jitter import Jitter, Signs, picks
 from .replay import FAILURES, Replay
 
 aten = torch.ops.aten
+Value = TypeVar("Value")
 
 # These four decide only the time and the memory that a verdict takes.
 # A cut that repeats more work than this, against the same elements uncut, is not worth making. A
@@ -66,13 +66,35 @@ _FAR = 64
 # In these pairs the elements err on their own twice, and all alike once.
 _PAIRS = 3
 
+# Boxes, each with a stack for each result of a step, as `Operands` holds them.
+_Parts = Iterable[tuple[Box, list[Tensor]]]
+
 
 class Tile(NamedTuple):
     """Boxes of some of the tape's outputs, which one piece of the tape computes."""
 
     outputs: tuple[int, ...]  # positions among the tape's outputs
     boxes: tuple[Box, ...]
-    parts: Sequence[Part]  # the same, as the cutter takes them
+
+    @classmethod
+    def whole(cls, count: int) -> Tile:
+        return cls(tuple(range(count)), ((),) * count)
+
+    def of(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """The tile's part of a tensor for each output."""
+        return [boxes.narrowed(tensors[at], box) for at, box in zip(*self, strict=True)]
+
+    def by_own_outputs(self, values: Mapping[int, Value]) -> dict[int, Value]:
+        return {own: values[at] for own, at in enumerate(self.outputs) if at in values}
+
+    def parts_of(self, tensors: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """The tile's part of tensors for some of the outputs, by its own outputs."""
+        found = self.by_own_outputs(tensors)
+        return {own: boxes.narrowed(tensor, self.boxes[own]) for own, tensor in found.items()}
+
+    def masks(self, masks: Mapping[int, Tensor]) -> dict[int, Tensor]:
+        """The same without the parts in which no element is set."""
+        return {own: mask for own, mask in self.parts_of(masks).items() if mask.any()}
 
 
 class Split(enum.Enum):
@@ -83,8 +105,7 @@ class Split(enum.Enum):
     TERMS = "scatters some of the terms into what the piece before it gave"
 
 
-@dataclass(frozen=True)
-class Shared:
+class Shared(NamedTuple):
     """A step whose small results take in more than a piece may hold, as `x.mean()` does.
 
     It is computed once for the launch, from these pieces.
@@ -106,7 +127,7 @@ class Partition:
     def __init__(self, tape: Tape, limit: int, *, share: bool) -> None:
         self.cutter = Cutter(tape)
         self.shared: list[Shared] = []
-        self._tape, self._limit, self._share = tape, limit, share
+        self.tape, self._limit, self._share = tape, limit, share
         self.tiles: list[Tile] = []
         left = [at for at, slot in enumerate(tape.outputs) if tape.values[slot].numel]
         left.sort(key=lambda at: -tape.values[tape.outputs[at]].numel)
@@ -115,8 +136,7 @@ class Partition:
             left = [at for at in left if at not in outputs]
             for box in cuts:
                 parts = self._parts([tape.outputs[at] for at in outputs], box)
-                self.tiles.append(Tile(outputs, tuple(own for _, own in parts), parts))
-        self.shared.sort(key=lambda shared: shared.step.index)
+                self.tiles.append(Tile(outputs, tuple(own for _, own in parts)))
 
     @classmethod
     def of(cls, tape: Tape, limit: int, *, share: bool) -> Partition | None:
@@ -124,15 +144,22 @@ class Partition:
         is_vast = tape.is_deep and len(tape.steps) * len(tape.outputs) > _MOST_STEPS_TIMES_OUTPUTS
         return None if is_vast or not can_cut(tape) else cls(tape, limit, share=share)
 
+    def piece(self, tile: Tile) -> Piece:
+        return self.cutter.piece(self._parts_of(tile))
+
     def repeats_much(self) -> bool:
         """Whether the tiles together are several times the work of the whole tape."""
-        tape = self._tape
+        tape = self.tape
         whole = self.cutter.cost([(s, boxes.whole(tape.values[s].shape)) for s in tape.outputs])
-        return sum(self.cutter.cost(tile.parts).work for tile in self.tiles) > _SLACK * whole.work
+        costs = (self.cutter.cost(self._parts_of(tile)) for tile in self.tiles)
+        return sum(cost.work for cost in costs) > _SLACK * whole.work
+
+    def _parts_of(self, tile: Tile) -> list[Part]:
+        return [(self.tape.outputs[at], box) for at, box in zip(*tile, strict=True)]
 
     def _group(self, left: Sequence[int]) -> tuple[tuple[int, ...], list[Box]]:
         """The first output with those that can be cut along with it, and the boxes of the first."""
-        tape, slots = self._tape, [self._tape.outputs[left[0]]]
+        tape, slots = self.tape, [self.tape.outputs[left[0]]]
         cuts, outputs = self._boxes(slots), [left[0]]
         shape, computed = tape.values[slots[0]].shape, tape.history(slots[0]).steps
         cut_dims = {dim for box in cuts for dim, own in enumerate(box) if own != (0, shape[dim])}
@@ -150,7 +177,7 @@ class Partition:
 
     def _parts(self, slots: Sequence[int], box: Box) -> list[Part]:
         """The first slot's box, and the others cut wherever the first is."""
-        values = self._tape.values
+        values = self.tape.values
         return [(s, boxes.cut_alike(box, values[slots[0]].shape, values[s].shape)) for s in slots]
 
     def _boxes(self, slots: Sequence[int], making: TapeStep | None = None) -> list[Box]:
@@ -159,7 +186,7 @@ class Partition:
         def cost(box: Box) -> Cost:
             return self.cutter.cost(self._parts(slots, box), making)
 
-        value = self._tape.values[slots[0]]
+        value = self.tape.values[slots[0]]
         strides = value.stride or range(len(value.shape), 0, -1)
         outermost_first = sorted(range(len(value.shape)), key=lambda dim: -strides[dim])
         return list(self._cover(boxes.whole(value.shape), cost, outermost_first, making))
@@ -203,11 +230,11 @@ class Partition:
     def _to_share(self, cost: Cost, making: TapeStep | None) -> TapeStep | None:
         """The last step that makes a tile too large, although its own results are small."""
         oversized = [index for index, size in cost.sizes.items() if size > _SLACK * self._limit]
-        steps = [self._tape.steps[index] for index in sorted(oversized, reverse=True)]
+        steps = [self.tape.steps[index] for index in sorted(oversized, reverse=True)]
         return next((step for step in steps if step is not making and self._can_share(step)), None)
 
     def _can_share(self, step: TapeStep) -> bool:
-        tape = self._tape
+        tape = self.tape
         values = [tape.values[slot] for slot in step.results]
         if not self._share or tape.is_deep or any(value.dtype.is_complex for value in values):
             return False
@@ -231,11 +258,11 @@ class Partition:
 
     def _add_shared(self, step: TapeStep) -> None:
         cutter = self.cutter
-        if (terms := term_dims(self._tape, step)) is not None:
+        if (terms := term_dims(self.tape, step)) is not None:
             split, pieces = Split.TERMS, self._by_terms(step, *terms)
         elif self._is_carried(step):
             split, source = Split.OPERAND, step.reads[0]
-            dims = rules.reduced_dims(step, len(self._tape.values[source].shape))
+            dims = rules.reduced_dims(step, len(self.tape.values[source].shape))
             op, options = CARRIED[step.name], dict[str, Any](keepdim=True)
             options |= {"correction": 0} if step.kind is OpKind.MOMENTS else {}
             options |= {"dtype": step.option("dtype")} if step.option("dtype") else {}
@@ -250,7 +277,7 @@ class Partition:
     def _by_terms(
         self, step: TapeStep, count: int, dims: Sequence[int | None]
     ) -> list[tuple[Box, Piece]]:
-        values, (target, *others) = self._tape.values, step.uses
+        values, (target, *others) = self.tape.values, step.uses
         whole = boxes.whole(values[target].shape)
 
         def parts(box: Box) -> list[Part]:
@@ -282,39 +309,36 @@ class Bound(enum.Enum):
     SAMPLED = "by jittered replays, which decide what lies in between"
 
 
-class _Bounded(NamedTuple):
-    center: Tensor
-    radius: Tensor | None  # None for an exact value
-
-
 class Operands:
-    """The inputs of a partition's pieces in one launch. Shared values are computed when needed."""
+    """The inputs of a partition's pieces in one launch. Shared values are computed when needed.
+
+    A shared value is held as a stack: its elements, and then their radii unless it is exact.
+    """
 
     def __init__(self, partition: Partition, inputs: Sequence[Any]) -> None:
-        self._partition, self._cutter = partition, partition.cutter
-        tape = self._cutter.tape
-        self._given = {slot: inputs[at] for slot, at in tape.inputs.items()} | tape.constants
+        self._partition, self._cutter, self._tape = partition, partition.cutter, partition.tape
+        self._given = {s: inputs[at] for s, at in self._tape.inputs.items()} | self._tape.constants
         for step in self._cutter.prelude:
             step.run(self._given)
-        self._shared: dict[tuple[int, bool], _Bounded] = {}
+        self._shared: dict[tuple[int, bool], Tensor] = {}
 
     def of(self, piece: Piece, bound: Bound = Bound.ESTIMATED) -> list[Tensor]:
         return [self._take(source, bound) for source in piece.sources]
 
-    def bounds_to_fail(self, piece: Piece) -> list[Bound]:
-        """The bounds under which a piece's failure is sure, the cheapest first. There are none if
-        a sum that it reads may overflow in some order."""
-        tape = self._cutter.tape
-        slots = [source.slot for source in piece.sources if source.is_radius]
-        if not slots:
-            return [Bound.ESTIMATED]
+    def bounds_to_fail(self, piece: Piece) -> list[Bound] | None:
+        """The wider bounds under which a piece has to fail too, the cheapest first. One will do.
+
+        None if no failure is sure, since a sum that it reads may overflow in some order.
+        """
+        if not (slots := [source.slot for source in piece.sources if source.is_radius]):
+            return []
         for slot in slots:
             center, radius = self._value(slot, sampled=False)
-            if self._cutter.makers[slot].kind is not OpKind.MOVE and radius is not None:
-                limit = torch.finfo(center.dtype).max * rules.unit(center.dtype)
-                if not bool((radius < limit).all() & center.isfinite().all()):
-                    return []
-        has_rules = all(_is_well_estimated(tape, slot) for slot in slots)
+            limit = torch.finfo(center.dtype).max * rules.unit(center.dtype)
+            is_sum = self._cutter.makers[slot].kind is not OpKind.MOVE
+            if is_sum and not bool((radius < limit).all() & center.isfinite().all()):
+                return None
+        has_rules = all(_is_well_estimated(self._tape, slot) for slot in slots)
         return [Bound.FAR, Bound.SAMPLED] if has_rules else [Bound.SAMPLED]
 
     def _take(self, source: PieceInput, bound: Bound) -> Tensor:
@@ -322,44 +346,43 @@ class Operands:
         if slot in self._given:
             return boxes.narrowed(self._given[slot], box)
         step = self._cutter.makers[slot]
-        if (function := position_function(step, self._cutter.tape)) is not None:
+        if (function := position_function(step, self._tape)) is not None:
             return function.box(box, *step.bind(self._given)[0])
-        center, radius = self._value(slot, sampled=bound is Bound.SAMPLED)
-        if not is_radius or radius is None:
-            return boxes.narrowed(center, box)
-        return boxes.narrowed(radius, box) * (_FAR if bound is Bound.FAR else 1)
+        part = boxes.narrowed(self._value(slot, bound is Bound.SAMPLED)[int(is_radius)], box)
+        return part * (_FAR if bound is Bound.FAR else 1) if is_radius else part
 
-    def _value(self, slot: int, *, sampled: bool) -> _Bounded:
+    def _value(self, slot: int, sampled: bool) -> Tensor:
         sampled = sampled and not self._cutter.is_exact(slot)
         if (slot, sampled) not in self._shared:
-            shared = next(s for s in self._partition.shared if slot in s.step.results)
-            self._compute(shared, sampled)
+            self._compute(
+                next(s for s in self._partition.shared if slot in s.step.results), sampled
+            )
         return self._shared[slot, sampled]
 
     def _compute(self, shared: Shared, sampled: bool) -> None:
-        tape, step = self._cutter.tape, shared.step
-        shapes = [tape.values[slot].shape for slot in step.results]
+        step, split, pieces = shared
+        values = [self._tape.values[slot] for slot in step.results]
         is_exact = self._cutter.is_exact(step.results[0])
-        total = (
-            _RunningReduction(tape, step) if shared.split is Split.OPERAND else _Assembly(shapes)
-        )
-        for box, piece in shared.pieces:
+
+        def run(piece: Piece) -> list[Tensor]:
             inputs = self.of(piece, Bound.SAMPLED if sampled else Bound.ESTIMATED)
             if is_exact:
-                total.add(box, [_Bounded(t, None) for t in eager_outputs(piece.tape, inputs)])
-            else:
-                total.add(box, _bounded_outputs(piece.tape, inputs, sampled))
-            if shared.split is Split.TERMS:  # the next piece starts from it
-                self._keep(shared, total.results(), sampled)
-        self._keep(shared, total.results(), sampled)
+                return [output[None] for output in eager_outputs(piece.tape, inputs)]
+            return _bounded_outputs(piece.tape, inputs, sampled)
 
-    def _keep(self, shared: Shared, results: Sequence[_Bounded], sampled: bool) -> None:
-        for slot, (center, radius) in zip(shared.step.results, results, strict=False):
-            value = self._cutter.tape.values[slot]
-            dtype = value.dtype if radius is None else bounded_dtype(value.dtype)
-            if radius is not None:
-                radius = radius.to(dtype).reshape(value.shape)
-            self._shared[slot, sampled] = _Bounded(center.to(dtype).reshape(value.shape), radius)
+        def keep(results: Sequence[Tensor]) -> None:
+            for slot, value, stack in zip(step.results, values, results, strict=False):
+                dtype = value.dtype if is_exact else bounded_dtype(value.dtype)
+                self._shared[slot, sampled] = stack.to(dtype).reshape(len(stack), *value.shape)
+
+        parts = ((box, run(piece)) for box, piece in pieces)
+        if split is Split.TERMS:
+            for _, results in parts:
+                keep(results)  # the next piece starts from them
+        elif split is Split.OPERAND:
+            keep(_reduced(step, self._tape.values[step.reads[0]].shape, parts))
+        else:
+            keep(_assembled([value.shape for value in values], parts))
 
 
 def eager_outputs(tape: Tape, inputs: Sequence[Any]) -> list[Tensor]:
@@ -392,105 +415,71 @@ def _radius(band: Band) -> Tensor:
     return relative if band.absolute is None else relative + band.absolute
 
 
-def _bounded_outputs(tape: Tape, inputs: Sequence[Any], sampled: bool) -> list[_Bounded]:
+def _bounded_outputs(tape: Tape, inputs: Sequence[Any], sampled: bool) -> list[Tensor]:
+    """For each output, a stack of its elements and their radii, in float64."""
     estimate = estimate_of(tape, inputs)
     bands = estimate.bands()
     if any_set(estimate.alarms):
         eager_outputs(tape, inputs)  # raises if an index is out of range
     centers = [band.value.double() for band in bands]
     radii = list(map(_radius, bands))
-    if not sampled:
-        return list(map(_Bounded, centers, radii))
-    # A few samples can all fall short at one element, and the spread does not.
-    spreads, signs = Spread(tape, inputs).bands(), Signs(tape)
-    radii = [torch.maximum(r, _radius(b) / 2) for r, b in zip(radii, spreads, strict=True)]
-    for pair, direction in itertools.product(range(_PAIRS), (1, -1)):
-        with ignoring(*FAILURES):  # noise may move an index out of range
-            sample = Jitter(tape, inputs, torch.float32, signs, pair, direction).run()
-            gaps = (
-                rules.finite((new - old).abs()) for new, old in zip(sample, centers, strict=True)
-            )
-            radii = list(map(torch.maximum, radii, gaps))
-    return list(map(_Bounded, centers, radii))
+    if sampled:
+        # A few samples can all fall short at one element, and the spread does not.
+        spreads, signs = Spread(tape, inputs).bands(), Signs(tape)
+        radii = [torch.maximum(r, _radius(b) / 2) for r, b in zip(radii, spreads, strict=True)]
+        for pair, direction in itertools.product(range(_PAIRS), (1, -1)):
+            with ignoring(*FAILURES):  # noise may move an index out of range
+                sample = Jitter(tape, inputs, torch.float32, signs, pair, direction).run()
+                gaps = [rules.finite(gap.abs()) for gap in map(torch.sub, sample, centers)]
+                radii = list(map(torch.maximum, radii, gaps))
+    return [torch.stack(pair) for pair in zip(centers, radii, strict=True)]
 
 
-class _Assembly:
-    """Results that come a box at a time."""
-
-    def __init__(self, shapes: Sequence[Sequence[int]]) -> None:
-        self._shapes, self._results = shapes, list[_Bounded]()
-
-    def add(self, box: boxes.Box, parts: Sequence[_Bounded]) -> None:
-        self._results = self._results or [
-            _Bounded(center.new_empty(shape), None if radius is None else radius.new_empty(shape))
-            for shape, (center, radius) in zip(self._shapes, parts, strict=True)
-        ]
-        for result, part in zip(self._results, parts, strict=True):
-            own = boxes.cut_alike(box, self._shapes[0], result.center.shape)
-            for whole, tensor in zip(result, part, strict=True):
-                if whole is not None and tensor is not None:
-                    boxes.narrowed(whole, own).copy_(tensor)
-
-    def results(self) -> list[_Bounded]:
-        return self._results
+def _assembled(shapes: Sequence[Sequence[int]], parts: _Parts) -> list[Tensor]:
+    """The stacks of results of these shapes, from their boxes."""
+    wholes: dict[int, Tensor] = {}
+    for box, stacks in parts:
+        for at, (shape, stack) in enumerate(zip(shapes, stacks, strict=False)):
+            if at not in wholes:
+                wholes[at] = stack.new_empty((len(stack), *shape))
+            place = ((0, len(stack)), *boxes.cut_alike(box, shapes[0], shape))
+            boxes.narrowed(wholes[at], place).copy_(stack)
+    return list(wholes.values())
 
 
-class _RunningReduction:
-    """A reduction that comes as its results over boxes of its operand.
+def _reduced(step: TapeStep, source: Sequence[int], parts: _Parts) -> list[Tensor]:
+    """The stacks of a reduction's results, from what it gives for boxes of its operand."""
+    dims = rules.reduced_dims(step, len(source))
+    # For each box of the results: how many terms it has taken in, and what they gave.
+    counts, totals = Counter[Box](), dict[Box, list[Tensor]]()
+    for box, part in parts:
+        terms = math.prod(boxes.shape_of(box)[dim] for dim in dims)
+        place = tuple((0, 1) if dim in dims else own for dim, own in enumerate(box))
+        counts[place] += terms
+        share = terms / counts[place]
+        totals[place] = _joined(step, totals[place], part, share) if place in totals else part
+    shape = [1 if dim in dims else size for dim, size in enumerate(source)]
+    first, *others = _assembled([shape] * len(step.results), totals.items())
+    terms = math.prod(source[dim] for dim in dims)
+    if step.kind is OpKind.MOMENTS:
+        return [first * (terms / (terms - rules.correction_of(step))), *others]
+    return [first / terms if step.name == "mean" else first]
+
+
+def _joined(step: TapeStep, total: list[Tensor], part: list[Tensor], share: float) -> list[Tensor]:
+    """A reduction's results with a further part, which has this share of the terms so far.
 
     Radii add up as they are, not as squares, since equal terms all round the same way.
     """
-
-    def __init__(self, tape: Tape, step: TapeStep) -> None:
-        self._step, self._source = step, tape.values[step.reads[0]].shape
-        self._dims = rules.reduced_dims(step, len(self._source))
-        # For each box of the results: how many terms it has taken in, and what they gave.
-        self._totals: dict[boxes.Box, tuple[int, Sequence[_Bounded]]] = {}
-
-    def add(self, box: boxes.Box, parts: Sequence[_Bounded]) -> None:
-        terms = math.prod(boxes.shape_of(box)[dim] for dim in self._dims)
-        place = tuple((0, 1) if dim in self._dims else own for dim, own in enumerate(box))
-        if place in self._totals:
-            earlier, total = self._totals[place]
-            terms, parts = earlier + terms, self._joined(total, parts, terms / (earlier + terms))
-        self._totals[place] = terms, parts
-
-    def results(self) -> list[_Bounded]:
-        shape = [1 if dim in self._dims else size for dim, size in enumerate(self._source)]
-        assembly = _Assembly([shape] * (2 if self._step.kind is OpKind.MOMENTS else 1))
-        for place, (terms, ((center, radius), *others)) in self._totals.items():
-            if radius is not None and self._step.kind is OpKind.MOMENTS:
-                correction = self._step.option("correction")
-                scale = terms / (terms - (1 if correction is None else correction))
-                center, radius = center * scale, radius * scale
-            elif radius is not None and self._step.name == "mean":
-                center, radius = center / terms, radius / terms
-            assembly.add(place, [_Bounded(center, radius), *others])
-        return assembly.results()
-
-    def _joined(
-        self, total: Sequence[_Bounded], part: Sequence[_Bounded], share: float
-    ) -> list[_Bounded]:
-        """`share` is that of the part's terms, among all so far."""
-        if self._step.kind is OpKind.MOMENTS:
-            return _joined_moments(total, part, share)
-        name, (center, radius), (other, of_other) = self._step.name, total[0], part[0]
-        adds = name in ("sum", "mean")
-        join = torch.add if adds else torch.minimum if name in ("min", "amin") else torch.maximum
-        if radius is not None and of_other is not None:
-            radius = radius + of_other if adds else torch.maximum(radius, of_other)
-        return [_Bounded(join(center, other), radius)]
-
-
-def _joined_moments(
-    total: Sequence[_Bounded], part: Sequence[_Bounded], share: float
-) -> list[_Bounded]:
-    """Chan's formula: the mean of the two variances, and the variance of the two means."""
-    (variance, of_variance), (mean, of_mean) = (
-        [torch.lerp(a, b, share) for a, b in zip(*pair, strict=True)]  # type: ignore[arg-type]
-        for pair in zip(total, part, strict=True)
-    )
-    apart, weight = (part[1].center - total[1].center).abs(), share * (1 - share)
-    slack = total[1].radius + part[1].radius  # type: ignore[operator]
-    of_variance = of_variance + weight * (2 * apart + slack) * slack
-    return [_Bounded(variance + weight * apart.square(), of_variance), _Bounded(mean, of_mean)]
+    if step.kind is OpKind.MOMENTS:
+        # Chan's formula: the mean of the two variances, and the variance of the two means.
+        variance, mean = (torch.lerp(*pair, share) for pair in zip(total, part, strict=True))
+        apart, slack = (part[1][0] - total[1][0]).abs(), total[1][1] + part[1][1]
+        of_means = torch.stack([apart.square(), (2 * apart + slack) * slack])
+        return [variance + share * (1 - share) * of_means, mean]
+    if step.name in ("sum", "mean"):
+        return [total[0] + part[0]]
+    joined = torch.maximum(total[0], part[0])
+    if step.name in ("min", "amin"):
+        joined[0] = torch.minimum(total[0][0], part[0][0])
+    return [joined]

@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..base.comparing import same
+from ..base.copies import same_view, whole_storage
 from ..base.errors import reraise_interrupt
 from ..base.isolation import stop_if_abandoned
-from ..trace import asserts
+from ..trace import asserts, rules
 from ..trace.ops import HALF_TYPES, OpKind, has_tag, map_leaves, names, results_of
 from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, TensorMeta, round_scalar
 
-_WIDER = {
+Values = dict[int, Tensor]  # tensors by their slots
+Roundings = frozenset[RoundingPoint]  # those that a kernel makes, of the ones that it may
+
+_WIDER: dict[torch.dtype | None, dict[torch.dtype, torch.dtype]] = {
     None: {},
     torch.float32: dict.fromkeys(HALF_TYPES, torch.float32) | {torch.complex32: torch.complex64},
     torch.float64: dict.fromkeys((*HALF_TYPES, torch.float32), torch.float64)
@@ -32,6 +37,22 @@ _CUDNN_ATTENTION = names(
 # How far, in units of the row's greatest magnitude, two float32 routines may put one value: a few
 # functions, each good to 4 units.
 _RECOMPUTED_UNITS = 16
+
+
+@dataclass
+class JudgedLaunch:
+    """A launch, or a tile or a window of one, with what the rules have found out so far."""
+
+    tape: Tape
+    inputs: Sequence[Any]
+    actual: list[Tensor]
+    eager: Sequence[Tensor]
+    # For each output that has any, a mask of the `plain` elements that no rule has explained.
+    suspects: dict[int, Tensor]
+    # The elements that are far beyond their estimate, where that is reliable.
+    far: dict[int, Tensor] = field(default_factory=dict)
+    # The 16-bit roundings that the kernel seems to make.
+    roundings: Roundings = frozenset()
 
 
 class Replay:
@@ -51,7 +72,7 @@ class Replay:
     ) -> None:
         self.tape, self.wide, self.roundings = tape, wide, roundings
         self.alarms: list[Tensor] = []  # true where an operand was out of range
-        self._wider: dict[torch.dtype, torch.dtype] = _WIDER[wide]  # type: ignore[assignment]
+        self._wider = _WIDER[wide]
         self.tensors = {slot: inputs[at] for slot, at in tape.inputs.items()} | tape.constants
         for slot, tensor in self.tensors.items():
             if tape.values[slot].storage in tape.written:
@@ -62,7 +83,7 @@ class Replay:
             pass
         return self.outputs()
 
-    def steps(self) -> Iterator[tuple[TapeStep, dict[int, Tensor], list[Tensor]]]:
+    def steps(self) -> Iterator[tuple[TapeStep, Values, list[Tensor]]]:
         """Run step by step, giving each with its operands and results."""
         for step in self.tape.steps:
             stop_if_abandoned()
@@ -83,7 +104,7 @@ class Replay:
         """What a step reads of a value that eager has rounded to ``dtype``."""
         return tensor.to(dtype).to(tensor.dtype) if point in self.roundings else tensor
 
-    def compute(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+    def compute(self, step: TapeStep, operands: Values) -> list[Tensor]:
         if step.kind is OpKind.VIEW:
             return self._view(step, operands)
         if step.kind is OpKind.CAST:
@@ -104,13 +125,12 @@ class Replay:
             results = [self.widen(t) for t in self.call(step, own, widen=False)]
         if step.saved_extremum:
             fresh, saved = step.saved_extremum
-            dtype = self.tape.rounding_points.get(
-                (step.index, fresh), self.tape.values[saved].dtype
-            )
+            rounded_to = self.tape.rounding_points.get((step.index, fresh))
+            dtype = rounded_to or self.tape.values[saved].dtype
             return [results[0] | _match_saved_extremum(operands[fresh], operands[saved], dtype)]
         return results
 
-    def call(self, step: TapeStep, operands: dict[int, Tensor], widen: bool = True) -> list[Tensor]:
+    def call(self, step: TapeStep, operands: Values, widen: bool = True) -> list[Tensor]:
         """The step's op on these operands. Only a plain copy may write to the replay's tensors."""
         if step.kind is not OpKind.MOVE:
             operands = operands | {slot: operands[slot].clone() for slot in step.writes}
@@ -139,15 +159,13 @@ class Replay:
         on_cpu = self.tape.values[step.results[0]].device.type == "cpu"
         return not on_cpu or all(self.tape.values[slot].continuous for slot in step.reads)
 
-    def _operands(self, step: TapeStep) -> dict[int, Tensor]:
+    def _operands(self, step: TapeStep) -> Values:
         operands = {slot: self._read(step.index, slot) for slot in step.reads}
         if step.kind in (OpKind.VIEW, OpKind.CAST, OpKind.EMPTY) or not self._runs_wide(step):
             return operands
         if step.kind is OpKind.MOVE and self.tape.reads_past_views:
-            return {
-                slot: _convert_storage(t, self._wider[t.dtype]) if t.dtype in self._wider else t
-                for slot, t in operands.items()
-            }
+            narrow = [(slot, t) for slot, t in operands.items() if t.dtype in self._wider]
+            return operands | {s: _convert_storage(t, self._wider[t.dtype]) for s, t in narrow}
         return {slot: self.widen(tensor) for slot, tensor in operands.items()}
 
     def _read(self, index: int, slot: int) -> Tensor:
@@ -166,23 +184,20 @@ class Replay:
         """Widen dtype arguments, and make Python scalars the constants that a kernel has."""
         point = (step.index, SCALARS)
         narrow = self.tape.rounding_points.get(point) if point in self.roundings else None
-        dtypes = [self.tape.values[slot].dtype for slot in (*step.reads, *step.results)]
-        single = step.kind is not OpKind.OPAQUE and not {torch.float64, torch.complex128} & {
-            *dtypes
-        }
+        dtypes = {self.tape.values[slot].dtype for slot in (*step.reads, *step.results)}
+        is_double = torch.float64 in dtypes or torch.complex128 in dtypes
+        is_single = not (is_double or step.kind is OpKind.OPAQUE or step.name == "arange")
 
         def convert(leaf: Any) -> Any:
             if type(leaf) is torch.dtype:
                 return self._wider.get(leaf, leaf)
             if narrow is not None and type(leaf) in (int, float):
                 return round_scalar(leaf, narrow)
-            if type(leaf) is float and single and step.name != "arange":
-                return round_scalar(leaf, torch.float32)
-            return leaf
+            return round_scalar(leaf, torch.float32) if is_single and type(leaf) is float else leaf
 
         return map_leaves(args, convert), map_leaves(kwargs, convert)
 
-    def _view(self, step: TapeStep, operands: dict[int, Tensor]) -> list[Tensor]:
+    def _view(self, step: TapeStep, operands: Values) -> list[Tensor]:
         slot = step.reads[0]
         source, dtype = operands[slot], self.tape.values[slot].dtype
         if step.option("dtype") is not None and source.dtype != dtype:
@@ -204,9 +219,7 @@ class Replay:
         copy = not self.tape.written.isdisjoint((old.storage, new.storage))
         return source.to(new.device, self._wider.get(new.dtype, new.dtype), copy=copy)
 
-    def _store(
-        self, step: TapeStep, operands: dict[int, Tensor], made: list[Tensor]
-    ) -> list[Tensor]:
+    def _store(self, step: TapeStep, operands: Values, made: list[Tensor]) -> list[Tensor]:
         self._check_shapes(step, made)
         fresh = len(made) - len(step.writes)
         for position, (slot, tensor) in enumerate(zip(step.results, made, strict=True)):
@@ -235,16 +248,18 @@ class Replay:
 
     def _held_as(self, value: TensorMeta) -> torch.dtype:
         """The dtype of a storage that will be written to: wide, unless its bits are read."""
-        if value.storage in self.tape.bitcast:
-            return value.dtype
-        return self._wider.get(value.dtype, value.dtype)
+        is_bitcast = value.storage in self.tape.bitcast
+        return value.dtype if is_bitcast else self._wider.get(value.dtype, value.dtype)
+
+
+def is_real_and_dense(tensor: Tensor) -> bool:
+    """Whether the rules for errors apply to it. They also need it to have elements."""
+    return bool(tensor.numel()) and not tensor.is_complex() and tensor.layout == torch.strided
 
 
 def _convert_storage(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The same view of a converted copy of the whole storage."""
-    size = tensor.untyped_storage().nbytes() // tensor.element_size()
-    whole = tensor.as_strided((size,), (1,), 0).to(dtype, copy=True)
-    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return same_view(whole_storage(tensor).to(dtype, copy=True), tensor)
 
 
 def _match_saved_extremum(recomputed: Tensor, saved: Tensor, dtype: torch.dtype) -> Tensor:
@@ -256,8 +271,8 @@ def _match_saved_extremum(recomputed: Tensor, saved: Tensor, dtype: torch.dtype)
     """
     sizes = (1,) * (recomputed.dim() - saved.dim()) + tuple(saved.shape)
     dims = [dim for dim, size in enumerate(sizes) if size == 1]
-    unit = torch.finfo(torch.float64 if dtype == torch.float64 else torch.float32).eps
-    slack = recomputed.abs().nan_to_num(0, 0).amax(dims, True).float() * (_RECOMPUTED_UNITS * unit)
+    greatest = recomputed.abs().nan_to_num(0, 0).amax(dims, True).float()
+    slack = greatest * (_RECOMPUTED_UNITS * rules.unit(dtype))
     if dtype in HALF_TYPES:
         slack = slack + saved.abs() * (2 * torch.finfo(dtype).eps)
     low, high = (

@@ -18,7 +18,6 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -30,7 +29,7 @@ from ..trace import rules
 from ..trace.ops import HALF_TYPES, MATMULS, SCATTERS, OpKind
 from ..trace.tape import SCALARS, RoundingPoint, Tape, TapeStep, round_scalar
 from .estimate import Estimate
-from .replay import FAILURES, Replay
+from .replay import FAILURES, JudgedLaunch, Replay, Roundings, Values
 
 # The search may cost about what the full verdict does when it fails, and less on large tensors.
 _MOST_TRIALS, _MOST_ELEMENTS = 400, 1 << 31
@@ -50,23 +49,20 @@ _SMALLEST_FACTOR = 2.0**-11
 # 255 replays. Roundings that go either way by chance have a share of one over the root of their
 # number, which is 0.25 at 16 values.
 _FEW_VALUES, _ONE_WAY, _MOST_SHIFTING = 16, 0.3, 8
+_UP_TO_FLOAT32 = (*HALF_TYPES, torch.float32)
 
 
-def candidates(
-    tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], known: frozenset[RoundingPoint]
-) -> Iterator[frozenset[RoundingPoint]]:
+def candidates(launch: JudgedLaunch, known: Roundings) -> Iterator[Roundings]:
     """Ever better sets of roundings, by greedy searches that go downstream."""
-    distance = functools.cache(functools.partial(_distance, tape, inputs, actual))
+    tape, distance = launch.tape, functools.cache(functools.partial(_distance, launch))
     work = sum(value.numel for value in tape.values)
     trials = min(_MOST_TRIALS, _MOST_ELEMENTS // max(work, 1))
     scalars = frozenset(point for point in tape.rounding_points if point[1] == SCALARS)
     singles = [frozenset([point]) for point in tape.rounding_points]
 
     overall = known
-    starts = dict.fromkeys(
-        (known, frozenset(), scalars, frozenset(tape.rounding_points), of_outputs(tape))
-    )
-    for best in sorted(starts, key=distance):
+    starts = known, Roundings(), scalars, frozenset(tape.rounding_points), _of_outputs(tape)
+    for best in sorted(dict.fromkeys(starts), key=distance):
         for changes in ([], singles, _groups(tape) + singles):
             for change in changes:
                 if distance.cache_info().currsize >= trials:
@@ -80,7 +76,7 @@ def candidates(
                 yield best
 
 
-def of_outputs(tape: Tape) -> frozenset[RoundingPoint]:
+def _of_outputs(tape: Tape) -> Roundings:
     """The roundings of a kernel that goes on from its 16-bit outputs as it stored them."""
     if tape.in_float32:  # its source has been read, and only the values that it reloads are left
         return frozenset(point for point in tape.rounding_points if point[1] != SCALARS)
@@ -93,16 +89,14 @@ def of_outputs(tape: Tape) -> frozenset[RoundingPoint]:
     return frozenset(e for e in tape.rounding_points if e[1] != SCALARS and origin(e[1]) in stored)
 
 
-def _with_both_sides(tape: Tape, change: frozenset[RoundingPoint]) -> frozenset[RoundingPoint]:
+def _with_both_sides(tape: Tape, change: Roundings) -> Roundings:
     """Rounding one side of `==` parts equal values, as in `x == x.amax()`. That is a bug."""
     steps = {index for index, slot in change if slot != SCALARS and index < len(tape.steps)}
     tests = {index for index in steps if tape.steps[index].name in ("eq", "ne")}
-    return change.union(
-        point for point in tape.rounding_points if point[0] in tests and point[1] != SCALARS
-    )
+    return change.union(p for p in tape.rounding_points if p[0] in tests and p[1] != SCALARS)
 
 
-def _groups(tape: Tape) -> list[frozenset[RoundingPoint]]:
+def _groups(tape: Tape) -> list[Roundings]:
     """The points at which several steps read one value. `x - max(x)` needs all changed at once."""
     by_origin: dict[int, set[RoundingPoint]] = {}
     for index, slot in tape.rounding_points:
@@ -111,23 +105,19 @@ def _groups(tape: Tape) -> list[frozenset[RoundingPoint]]:
     return [frozenset(group) for group in by_origin.values() if len(group) > 1]
 
 
-def _distance(
-    tape: Tape, inputs: Sequence[Any], actual: Sequence[Tensor], roundings: frozenset[RoundingPoint]
-) -> float:
+def _distance(launch: JudgedLaunch, roundings: Roundings) -> float:
     """How far the kernel is from the replay with these roundings.
 
     Roots keep one flipped threshold from outweighing many last bits, and logarithms make each
     output count alike.
     """
     distance = 0.0
-    values = Replay(tape, inputs, torch.float32, roundings).run()
-    for got, value in zip(actual, values, strict=True):
+    values = Replay(launch.tape, launch.inputs, torch.float32, roundings).run()
+    for got, value in zip(launch.actual, values, strict=True):
         got, wanted = plain(got).float(), plain(value.to(got.dtype)).float()
-        error = float(
-            (got - wanted).abs().sqrt().nan_to_num(1, 1).masked_fill(same(got, wanted), 0).sum()
-        )
+        errors = (got - wanted).abs().sqrt().nan_to_num(1, 1).masked_fill(same(got, wanted), 0)
         size = float(rules.finite(got).abs().sqrt().sum())
-        distance += math.log(error + _NEGLIGIBLE * size + math.ulp(0))
+        distance += math.log(float(errors.sum()) + _NEGLIGIBLE * size + math.ulp(0))
     return distance
 
 
@@ -170,9 +160,7 @@ def drop_impossible_roundings(tape: Tape, literals: Collection[float]) -> None:
         return finds_extremum or bool(tape.history(slot).steps & rounded_ahead)
 
     tape.in_float32 = not rounded_ahead
-    tape.rounding_points = {
-        point: dtype for point, dtype in tape.rounding_points.items() if is_possible(*point)
-    }
+    tape.rounding_points = {p: to for p, to in tape.rounding_points.items() if is_possible(*p)}
 
 
 def _copies_of(tape: Tape, storages: set[int]) -> set[int]:
@@ -180,9 +168,8 @@ def _copies_of(tape: Tape, storages: set[int]) -> set[int]:
     found = set(storages)
     for step in tape.steps:
         carried = (slot for slot in step.reads if (step.index, slot) not in tape.rounding_points)
-        if step.kind in (OpKind.MOVE, OpKind.CAST) and any(
-            tape.values[slot].storage in found for slot in carried
-        ):
+        is_copy = step.kind in (OpKind.MOVE, OpKind.CAST)
+        if is_copy and any(tape.values[slot].storage in found for slot in carried):
             found.update(tape.values[slot].storage for slot in step.results)
     return found
 
@@ -207,40 +194,45 @@ def _has_exact_scalars(tape: Tape, step: TapeStep, literals: Collection[float]) 
     )
 
 
-def scaled_outputs(
-    tape: Tape,
-    inputs: Sequence[Any],
-    actual: Sequence[Tensor],
-    roundings: frozenset[RoundingPoint],
-    outputs: Sequence[int],
-) -> dict[int, Tensor]:
-    """Masks of the outputs that are the replay with these roundings, times a factor other than 1.
+def scaled_outputs(launch: JudgedLaunch, outputs: Sequence[int]) -> dict[int, Tensor]:
+    """Masks of those of these outputs that are a replay's values times a factor other than 1."""
+    tape, actual = launch.tape, launch.actual
+    # A graph's small factors are found by running it in float32.
+    has_halves = any(dtype in HALF_TYPES for dtype in tape.rounding_points.values())
+    if tape.of_graph or not (has_halves and _knows_every_rounding(tape)):
+        return {}
+    dense = [at for at in outputs if actual[at].layout == torch.strided]
+    # The search for the kernel's roundings may have rounded a constant only to make up for its
+    # error. And that error may have kept it from seeing a rounding that the kernel does make.
+    unscaled = frozenset(point for point in launch.roundings if point[1] != SCALARS)
+    guesses = Roundings(), launch.roundings, unscaled, unscaled | _of_outputs(tape)
+    found: dict[int, Tensor] = {}
+    for guess in dict.fromkeys(guesses):
+        if left := [at for at in dense if at not in found and actual[at].dtype in _UP_TO_FLOAT32]:
+            with ignoring(*FAILURES):
+                found |= _scaled_under(launch, guess, left)
+    return found
+
+
+def _scaled_under(launch: JudgedLaunch, guess: Roundings, outputs: list[int]) -> dict[int, Tensor]:
+    """The same for the replay with one set of roundings.
 
     Rounding a constant or a broadcast value gives such a factor too, and is legal, so an output
     counts only if no choice of those roundings gives it.
     """
-    outputs = [
-        at
-        for at in outputs
-        if actual[at].layout == torch.strided and actual[at].dtype in (*HALF_TYPES, torch.float32)
-    ]
-    # A graph's small factors are found by running it in float32.
-    has_halves = any(dtype in HALF_TYPES for dtype in tape.rounding_points.values())
-    if tape.of_graph or not (outputs and has_halves and _knows_every_rounding(tape)):
+    actual, bands = launch.actual, _wide_bands(launch, guess)
+    masks = {at: ~inside(actual[at], bands[at]) for at in outputs}
+    masks = {at: m for at, m in masks.items() if _factor_explains(actual[at], bands[at], m)}
+    values = {at: bands[at].value for at in masks}
+    points = launch.tape.rounding_points if masks else {}
+    shifting = [point for point in points if _shifts(launch, guess, point, values)]
+    if len(shifting) > _MOST_SHIFTING:
         return {}
-    with ignoring(*FAILURES):
-        bands = _wide_bands(tape, inputs, roundings)
-        masks = {at: ~inside(actual[at], bands[at]) for at in outputs}
-        masks = {at: m for at, m in masks.items() if _factor_explains(actual[at], bands[at], m)}
-        shifting = _shifting_points(tape, inputs, roundings, {at: bands[at].value for at in masks})
-        if len(shifting) > _MOST_SHIFTING:
-            return {}
-        subsets = (itertools.combinations(shifting, size + 1) for size in range(len(shifting)))
-        for toggled in itertools.chain.from_iterable(subsets):
-            bands = _wide_bands(tape, inputs, roundings.symmetric_difference(toggled))
+    for size in range(len(shifting)):
+        for toggled in itertools.combinations(shifting, size + 1):
+            bands = _wide_bands(launch, guess.symmetric_difference(toggled))
             masks = {at: m for at, m in masks.items() if not _explains(actual[at], bands[at], m)}
-        return masks
-    return {}
+    return masks
 
 
 def _knows_every_rounding(tape: Tape) -> bool:
@@ -253,10 +245,8 @@ def _knows_every_rounding(tape: Tape) -> bool:
     )
 
 
-def _wide_bands(
-    tape: Tape, inputs: Sequence[Any], roundings: frozenset[RoundingPoint]
-) -> list[Band]:
-    bands = Estimate(tape, inputs, roundings).bands()
+def _wide_bands(launch: JudgedLaunch, roundings: Roundings) -> list[Band]:
+    bands = Estimate(launch.tape, launch.inputs, roundings).bands()
     # A flipped rounding is a whole step already, so only the relative part needs the margin.
     least = rules.FUNCTION * rules.unit(torch.float32)
     return [band._replace(relative=_WIDENING * (band.relative + least)) for band in bands]
@@ -277,17 +267,9 @@ def _factor_explains(actual: Tensor, band: Band, outside: Tensor) -> bool:
     return _explains(actual, band._replace(value=band.value.float() * factor), outside)
 
 
-def _shifting_points(
-    tape: Tape,
-    inputs: Sequence[Any],
-    roundings: frozenset[RoundingPoint],
-    values: dict[int, Tensor],
-) -> list[RoundingPoint]:
-    shifting = []
-    for point in tape.rounding_points if values else ():
-        toggled = Replay(tape, inputs, torch.float32, roundings ^ {point}).run()
-        effects = [rules.finite((toggled[at] - v) * v.sign()).double() for at, v in values.items()]
-        few = point[1] == SCALARS or tape.values[point[1]].numel <= _FEW_VALUES
-        if any(abs(e.sum()) > (0 if few else _ONE_WAY) * e.abs().sum() for e in effects):
-            shifting.append(point)
-    return shifting
+def _shifts(launch: JudgedLaunch, guess: Roundings, point: RoundingPoint, outputs: Values) -> bool:
+    """Whether one rounding more or less moves any of these outputs as a whole."""
+    toggled = Replay(launch.tape, launch.inputs, torch.float32, guess ^ {point}).run()
+    effects = [rules.finite((toggled[at] - v) * v.sign()).double() for at, v in outputs.items()]
+    few = point[1] == SCALARS or launch.tape.values[point[1]].numel <= _FEW_VALUES
+    return any(abs(e.sum()) > (0 if few else _ONE_WAY) * e.abs().sum() for e in effects)

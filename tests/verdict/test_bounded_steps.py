@@ -33,10 +33,10 @@ def test_the_radius_is_the_error(dtype, factor):
     center, radius = inputs = [torch.randn(64, dtype=dtype), torch.rand(64, dtype=dtype) + 0.1]
     tape = bounded_tape(inputs, factor)
 
-    def bands(given):
+    def bands(*given):
         return Estimate(tape, given, ()).bands(), []
 
-    (band,), _ = bands(inputs)
+    (band,), _ = bands(*inputs)
     torch.testing.assert_close(band.absolute, radius * factor)
     for pair in range(3):
         (moved,) = Jitter(tape, inputs, torch.float64, Signs(tape), pair, 1).run()

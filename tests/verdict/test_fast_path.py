@@ -55,7 +55,7 @@ def _tiles(request):
 @pytest.mark.usefixtures("_tiles")
 @pytest.mark.parametrize("reference", REFERENCES)
 def test_a_program_passes_the_reference_and_no_wrong_element(reference):
-    def bands(given):
+    def bands(*given):
         return [Band(v, 1e-5 * v.is_floating_point()) for v in reference(*given)], ()
 
     program = BandProgram.generated(record(reference, inputs(0))[1], inputs(0), bands)
@@ -87,6 +87,19 @@ def test_later_launches_pass_unrecorded_and_a_small_error_still_fails(exactly):
     mean, normalized = kernel(*given)
     normalized[1, 10, 10] *= 1.001
     assert site(given, [mean, normalized]).mismatches[0].output == 1
+
+
+def test_a_site_in_a_job_is_prepared_at_its_first_launch_and_not_at_each_new_size():
+    def launch(rows):
+        x, w = inputs(0)
+        return [x[:, :rows], w], [t.float() for t in layer_norm(x[:, :rows].double(), w.double())]
+
+    site = Judge(layer_norm, will_repeat=True)
+    assert site(*launch(11))
+    with mock.patch.object(BandProgram, "generated", side_effect=AssertionError):
+        assert site(*launch(7))
+    with mock.patch.object(judge, "record", side_effect=AssertionError):
+        assert site(*launch(11))
 
 
 def test_the_tiled_end_stops_at_a_reduction_across_rows():

@@ -8,6 +8,7 @@ from acccheck.trace.tape import record
 from acccheck.verdict import Judge
 from acccheck.verdict.envelope import EnvelopeSampler
 from acccheck.verdict.estimate import Estimate
+from acccheck.verdict.replay import JudgedLaunch
 from tests.verdict.kernels import as_tuple, randn
 from tests.verdict.test_judge import counted
 
@@ -109,8 +110,8 @@ def test_the_envelope_holds_both_ends_of_a_flips_band(name, side):
     assert 0 < flips.sum() < 4
     end = torch.where(flips, band.value + side * band.absolute, plain(eager[0])).to(eager[0].dtype)
     assert inside(plain(end), band).all()
-    trial = EnvelopeSampler(tape, inputs, [end], eager, {0: torch.ones_like(flips)})
-    assert not trial.wrong_elements({}, ())
+    trial = EnvelopeSampler(JudgedLaunch(tape, inputs, [end], eager, {0: torch.ones_like(flips)}))
+    assert not trial.wrong_elements()
 
 
 @pytest.mark.parametrize("name", JUMPS)

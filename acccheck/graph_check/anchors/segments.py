@@ -20,12 +20,11 @@ from ...base.copies import has_memory, storage_key
 from ...base.errors import ignoring
 from ...base.skips import Reason, SkipReason
 from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest, has_same_bits
-from ...trace import ops
+from ...trace import ops, rules
 from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import GRADIENT, Form, GraphOutputs, NameRef, Trace, TraceStep
 from ...trace.tape import within
-from ...verdict.ambiguous import PICKERS
 from ...verdict.decide import Criteria
 from ...verdict.graph_comparison import Comparison, Excerpt, compare, judge_trace, newly_not_finite
 from ...verdict.metrics import flipped_zeros
@@ -533,7 +532,7 @@ class Anchors:
 def _picks(known: EagerValue) -> bool:
     """Whether the value is the indices of a sort or the like."""
     is_index = known.node is not None and known.value.dtype == torch.int64
-    return is_index and ops.base_name(known.node.op) in PICKERS  # type: ignore[union-attr]
+    return is_index and ops.base_name(known.node.op) in rules.PICKERS  # type: ignore[union-attr]
 
 
 def _agrees_at_once(actual: Tensor, expected: Tensor, criteria: Criteria) -> bool:

@@ -21,6 +21,7 @@ from acccheck.verdict.decide import Criteria
 from acccheck.verdict.envelope import EnvelopeSampler
 from acccheck.verdict.estimate import Spread
 from acccheck.verdict.graph_comparison import compare
+from acccheck.verdict.replay import JudgedLaunch
 from tests.graph_check.programs import call_of
 from tests.verdict.kernels import randn
 
@@ -158,8 +159,9 @@ def test_the_spread_grants_about_what_sampling_would(program, dtype, seed):
     inputs = inputs_of(seed, dtype)
     expected, tape = record(eager(program), inputs, of_graph=True)
     far = [torch.full_like(expected[0], 1e4)]
-    sampler = EnvelopeSampler(tape, inputs, far, expected, {0: torch.ones_like(far[0]).bool()})
-    sampler.wrong_elements({}, ())
+    suspects = {0: torch.ones_like(far[0]).bool()}
+    sampler = EnvelopeSampler(JudgedLaunch(tape, inputs, far, expected, suspects))
+    sampler.wrong_elements()
     (band,) = Spread(tape, inputs).bands()
     granted = band.value.abs() * band.relative + (0 if band.absolute is None else band.absolute)
     ratios = granted / sampler.envelopes[0].allowance()
