@@ -109,7 +109,7 @@ def minimized(snapshot, runner):
     start = time.monotonic()
     try:
         with contextlib.redirect_stdout(None):
-            minimize(starts.read_case(snapshot.parent, snapshot), runner, 600, emit_test=False)
+            minimize(starts.FailureCase(snapshot.parent, snapshot), runner, 600, emit_test=False)
         lines = f"{len(snapshot.with_name('repro.py').read_text().splitlines())} lines"
     except NoRepro:
         lines = "NONE"

@@ -68,9 +68,9 @@ def minimize(args: argparse.Namespace) -> int:
     if not args.seconds >= 0:
         raise InputError("--seconds takes a number that is not negative")
     folder, given = _locate(args.path)
-    from ..workflows.minimize import ISSUE, CandidateRunner, NoRepro, minimize, starts
+    from ..workflows.minimize import ISSUE, CandidateRunner, FailureCase, NoRepro, minimize
 
-    case = starts.read_case(folder, given, args.imports)
+    case = FailureCase(folder, given, args.imports)
     if case.snapshot.name == FIRST_LAUNCH and _replayed(folder, case.snapshot) == 0:
         say("That launch agrees with its reference, so there is nothing to minimize.")
         return 0

@@ -7,11 +7,10 @@ many to one compilation: first each op alone and, if all of those are right, eve
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import shlex
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,12 +20,13 @@ from ..base.guard import swallowed
 from ..base.isolation import isolated
 from ..base.log import listing
 from ..base.sources import Owner, shorten
-from ..plan import Op, Slice, Unit
+from ..plan import Op, Slice
 from ..plan.slicing import all_values, ancestors, can_probe, function_of, names_in, subslice
 from ..plan.window import SLACK, slice_window
-from ..settings import Settings
 from ..trace.tape import record
-from ..verdict import Judge
+from ..verdict import Judge, Verdict
+from . import dumping
+from .launch_loop import CheckedLaunch
 
 # Compiles the probes and tells, for each, whether it is wrong.
 Prober = Callable[[Sequence[Slice]], Sequence[bool]]
@@ -67,6 +67,13 @@ _GUILTY = {
     Basis.PRECEDENT: "compiled alone, it was wrong for an earlier kernel",
 }
 _FUSION = "Only the fusion is wrong: compiled alone, each op tried is right"
+# By whether the probes ran on a window.
+_NOT_REPRODUCED = {
+    False: "compiled afresh, alone and fused, they are right. The fault is in this kernel's own "
+    "text or launch, or needs the graph around it",
+    True: "compiled afresh at a smaller size, alone and fused, they are right. The fault may need "
+    "the full size, which acccheck minimize tries, or be in this kernel's own text or launch",
+}
 
 
 @dataclass(frozen=True)
@@ -98,35 +105,20 @@ class OpFinding:
 
     def details(self) -> dict[str, Any]:
         """What the finding adds to a failure's `details`."""
-        return {
-            "basis": self.basis.value,
-            "suspects": [suspect.name for suspect in self.suspects],
-            "window": self.window or None,
-            **({"owners": {op: str(owner) for op, owner in self.owners}} if self.owners else {}),
-        }
+        names = [suspect.name for suspect in self.suspects]
+        owners = {"owners": {op: str(owner) for op, owner in self.owners}} if self.owners else {}
+        return dict(basis=self.basis.value, suspects=names, window=self.window or None, **owners)
 
     def notes(self) -> Iterator[str]:
         """The sentences that the log prints about the guilty op or the suspects."""
         op = self.op
         if op and self.basis in _GUILTY:
             yield f"Guilty op: {op.target} ({_GUILTY[self.basis]})."
-        elif op and self.basis is Basis.FUSION:
-            yield f"{_FUSION}; fused, they first go wrong at {op.target}."
         elif self.basis is Basis.FUSION:
-            yield f"{_FUSION}; fused, they are wrong."
-        elif self.basis is Basis.NOT_REPRODUCED and self.window:
-            yield (
-                "No op is singled out: compiled afresh at a smaller size, alone and fused, they "
-                "are right. The fault may need the full size, which acccheck minimize tries, or be "
-                "in this kernel's own text or launch."
-            )
-        elif self.basis is Basis.NOT_REPRODUCED:
-            yield (
-                "No op is singled out: compiled afresh, alone and fused, they are right. The fault "
-                "is in this kernel's own text or launch, or needs the graph around it."
-            )
+            how = f"first go wrong at {op.target}" if op else "are wrong"
+            yield f"{_FUSION}; fused, they {how}."
         else:
-            yield f"No op is singled out: {self.note}."
+            yield f"No op is singled out: {self.note or _NOT_REPRODUCED[bool(self.window)]}."
         if self.window:
             yield f"The ops were tried on a window around the worst element: {self.window}."
         if len(self.suspects) > 1:
@@ -165,9 +157,7 @@ class OpBisector:
         that another launch overwrote before this one read them.
         """
         for step in self._steps if stale else ():
-            if any(
-                name in stale for op in ancestors(self._part.ops, step.name) for name in op.uses
-            ):
+            if any(set(op.uses).intersection(stale) for op in ancestors(self._part.ops, step.name)):
                 return self._finding(Basis.STALE, [step])
         if len(self._steps) == 1:
             return self._finding(Basis.ONLY_OP, self._steps)
@@ -179,31 +169,30 @@ class OpBisector:
     def by_probes(self, are_wrong: Prober) -> OpFinding:
         """Tries each step alone on eager's values, and then fused with the steps before it."""
         steps = [step for step in self._steps if can_probe(self._producer(step))]
-        tried = _varied(steps, lambda step: self._producer(step).target)[:_MAX_ALONE]
-        tried = [step for step in steps if step in tried]
+        # If not all can be tried, the first step of each kind of op is preferred.
+        firsts = {self._producer(step).target: step for step in reversed(steps)}.values()
+        preferred = sorted(steps, key=lambda step: step not in firsts)[:_MAX_ALONE]
+        tried = [step for step in steps if step in preferred]
         alone = are_wrong([subslice(self._part, [step.name], self._is_tensor) for step in tried])
         if guilty := [step for step, wrong in zip(tried, alone, strict=True) if wrong]:
             return self._finding(Basis.ALONE, guilty[:1])
         if len(ancestors(self._part.ops, self._first)) > _MAX_FUSED or not steps:
-            return OpFinding(
-                Basis.NOT_PROBED, self._producers(self._steps), "the slice is too long"
-            )
+            return self._finding(Basis.NOT_PROBED, self._steps, "the slice is too long")
         return self._by_runs(steps, are_wrong)
 
     def _by_runs(self, steps: list[Op], are_wrong: Prober) -> OpFinding:
         """Finds the first step that is wrong when it is fused with all that it needs."""
-        whole = subslice(self._part, self._outputs_to_compile(), self._is_opaque)
-        failing: list[Op] = []
+        names = self._part.outputs if len(self._part.ops) <= _MAX_FUSED else [self._first]
+        outputs = [name for name in dict.fromkeys(names) if not self._is_opaque(name)]
+        whole = subslice(self._part, outputs, self._is_opaque)
+        failing: list[Op] = []  # the earliest step that is known to be wrong
         for attempt in range(_ROUNDS):
             marks = _spread(steps, _RUNS_PER_ROUND)
             probes = [subslice(self._part, [steps[at].name], self._is_opaque) for at in marks]
             found = list(are_wrong(probes if attempt else [*probes, whole]))
-            if True not in found[: len(marks)]:
-                if attempt:
-                    return self._finding(Basis.FUSION, failing)
-                return self._finding(
-                    Basis.FUSION if found[-1] else Basis.NOT_REPRODUCED, self._steps
-                )
+            if not any(found[: len(marks)]):
+                basis = Basis.FUSION if failing or found[-1] else Basis.NOT_REPRODUCED
+                return self._finding(basis, failing or self._steps)
             first = found.index(True)
             start = marks[first - 1] + 1 if first else 0
             steps, failing = steps[start : marks[first]], [steps[marks[first]]]
@@ -211,15 +200,8 @@ class OpBisector:
                 break
         return self._finding(Basis.FUSION, [*steps, *failing])
 
-    def _outputs_to_compile(self) -> list[str]:
-        names = self._part.outputs if len(self._part.ops) <= _MAX_FUSED else [self._first]
-        return [name for name in dict.fromkeys(names) if not self._is_opaque(name)]
-
-    def _finding(self, basis: Basis, steps: Sequence[Op]) -> OpFinding:
-        return OpFinding(basis, self._producers(steps))
-
-    def _producers(self, steps: Sequence[Op]) -> tuple[Op, ...]:
-        return tuple(dict.fromkeys(map(self._producer, steps)))
+    def _finding(self, basis: Basis, steps: Sequence[Op], note: str = "") -> OpFinding:
+        return OpFinding(basis, tuple(dict.fromkeys(map(self._producer, steps))), note)
 
     def _producer(self, step: Op) -> Op:
         """The op itself or, for an item of a tuple, the op that returned the tuple."""
@@ -242,42 +224,32 @@ class OpBisector:
         return not any(has_memory(s) and storage_key(s) == storage_key(value) for s in sources)
 
 
-def _varied(steps: Sequence[Op], kind: Callable[[Op], str]) -> list[Op]:
-    """The first step of each kind, and then the others."""
-    firsts = {kind(step): step for step in reversed(steps)}
-    return sorted(steps, key=lambda step: firsts[kind(step)] is not step)
-
-
 def _spread(steps: Sequence[Op], count: int) -> list[int]:
     """Evenly spaced positions, which end with the last."""
     return sorted({-(-len(steps) * share // count) - 1 for share in range(1, count + 1)})
 
 
 def diagnose(
-    unit: Unit,
-    arguments: Mapping[str, Any],
-    inputs: Sequence[Any],
-    wrong: Mapping[int, tuple[int, ...]],
+    launch: CheckedLaunch,
+    verdict: Verdict,
     overwritten: Collection[str],
-    options: Mapping[str, Any],
-    settings: Settings,
     earlier: Collection[OpFinding],
-    announce: Callable[[str], None],
 ) -> OpFinding:
     """Finds the guilty op, within limits on time and memory that a running job can bear.
 
     Large tensors are cropped to a window first, and only a run's first few failed kernels get
     probes. Where a limit ends the search, the finding lists the suspects and says why.
 
-    `wrong` maps each wrong output to its worst element. `overwritten` names the arguments that
-    another launch changed before this one read them. `earlier` has the run's other findings.
-    `announce` is called before the probes are compiled, which takes seconds.
+    `overwritten` names the arguments that another launch changed before this one read them.
+    `earlier` has the run's other findings.
     """
+    check, unit, settings = launch.check, launch.check.unit, launch.check.session.settings
+    wrong = launch.snapshot(verdict).worst
     names = [unit.slice.outputs[at] for at in wrong]
     suspects = tuple(op for op in ancestors(unit.slice.ops, *names) if op.target)
     devices = [torch.device(unit.device)]
     affordable = settings.memory_cap(unit.device) // (_BYTES_PER_ELEMENT * len(unit.slice.ops) or 1)
-    whole = window = slice_window(unit.slice, inputs, unit.device, wrong)
+    whole = window = slice_window(unit.slice, launch.inputs, unit.device, wrong)
     if isolated(lambda: whole.largest, devices) > min(_MAX_WHOLE, affordable):
         if len(suspects) == 1:
             return OpFinding(Basis.ONLY_OP, suspects)
@@ -286,7 +258,7 @@ def diagnose(
         why = "over ACCCHECK_MAX_MEMORY" if window.largest > affordable else "too long"
         note = f"its ops allow no smaller shapes, and at these they would take {why}"
         return OpFinding(Basis.NOT_PROBED, suspects, note)
-    part = dataclasses.replace(unit.slice, ops=window.ops)
+    part = replace(unit.slice, ops=window.ops)
     if window is not whole:
         # This raises for an index that is now out of range, which would be fatal on a GPU.
         record(function_of(part, unit.device), list(window.values.values()))
@@ -301,25 +273,31 @@ def diagnose(
         return finding
     if len(probed) >= _MAX_PROBED:
         note = f"only a run's first {_MAX_PROBED} kernels are taken apart; try acccheck minimize"
-        return dataclasses.replace(finding, note=note)
+        return replace(finding, note=note)
+
+    def is_wrong(probe: Slice, actual: Sequence[torch.Tensor]) -> bool:
+        reference, cap = function_of(probe, unit.device), settings.memory_cap(unit.device)
+        judge = Judge(reference, settings.tolerance, settings.comparator, cap)
+        return bool(judge([values[n] for n in (*probe.inputs, *probe.symbols)], actual).mismatches)
 
     def are_wrong(probes: Sequence[Slice]) -> list[bool]:
-        from ..inductor.probing import ProbeCompiler
+        from ..inductor.probing import run_probes
 
         # A window's shapes are fixed: the launch's symbols no longer describe them.
-        compiler = ProbeCompiler(unit, arguments if window is whole else {}, values, options)
-        outputs = compiler.run(probes) if probes else []
-        pairs = zip(probes, outputs, strict=True)
-        return [_is_wrong(probe, unit.device, values, made, settings) for probe, made in pairs]
+        arguments = launch.arguments if window is whole else {}
+        outputs = (
+            run_probes(probes, unit, arguments, values, check.schedule.options) if probes else []
+        )
+        return list(map(is_wrong, probes, outputs))
 
-    announce("compiling its ops one by one, to find the guilty one")
+    dumping.announce(check.blamed_site.name, "compiling its ops one by one, to find the guilty one")
     try:
         finding = isolated(lambda: bisector.by_probes(are_wrong), devices)
     except Exception as error:
         reason = swallowed("compiling probes", error)
-        return dataclasses.replace(finding, note=f"its ops did not compile ({reason})")
+        return replace(finding, note=f"its ops did not compile ({reason})")
     sizes = f"tensors of up to {window.largest:,} elements in place of {whole.largest:,}"
-    return finding if window is whole else dataclasses.replace(finding, window=sizes)
+    return finding if window is whole else replace(finding, window=sizes)
 
 
 def with_owners(finding: OpFinding) -> OpFinding:
@@ -327,21 +305,7 @@ def with_owners(finding: OpFinding) -> OpFinding:
 
     targets = dict.fromkeys(op.target for op in finding.suspects)
     owners = tuple((target, owner) for target in targets if (owner := lowering_owner(target)))
-    return dataclasses.replace(finding, owners=owners)
-
-
-def _is_wrong(
-    probe: Slice,
-    device: str,
-    values: Mapping[str, Any],
-    actual: Sequence[torch.Tensor],
-    settings: Settings,
-) -> bool:
-    reference = function_of(probe, device)
-    judge = Judge(reference, settings.tolerance, settings.comparator, settings.memory_cap(device))
-    return bool(
-        judge([values[name] for name in (*probe.inputs, *probe.symbols)], actual).mismatches
-    )
+    return replace(finding, owners=owners)
 
 
 def _named(op: Op) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -184,18 +183,7 @@ def _diagnose(
         return known.get(key)
 
     def look() -> OpFinding:
-        found = diagnose(
-            check.unit,
-            launch.arguments,
-            launch.inputs,
-            launch.snapshot(verdict).worst,
-            overwriters,
-            check.schedule.options,
-            session.settings,
-            list(known.values()),
-            functools.partial(dumping.announce, name),
-        )
-        known[key] = with_owners(found)
+        known[key] = with_owners(diagnose(launch, verdict, overwriters, list(known.values())))
         return known[key]
 
     with session.diagnosing() as has_time:

@@ -42,23 +42,20 @@ def describe_mismatch(
     then all that there is to go by.
     """
     wrong = verdict.mismatches[index]
+    if wrong.actual_shape != wrong.expected_shape:
+        return f"the shape is {list(wrong.actual_shape)}, not {list(wrong.expected_shape)}"
+    if wrong.actual_dtype != wrong.expected_dtype:
+        return f"the dtype is {wrong.actual_dtype}, not {wrong.expected_dtype}"
     if verdict.expected and (mask := verdict.masks[index]) is not None:
         return describe(mask, actual, verdict.expected[wrong.output], blocks)
-    return _wrong_form(
-        (wrong.actual_shape, wrong.expected_shape), (wrong.actual_dtype, wrong.expected_dtype)
-    ) or _from_samples(wrong, actual, blocks)
+    return _from_samples(wrong, actual, blocks)
 
 
-def describe(
-    wrong: Tensor | None, actual: Tensor, expected: Tensor, blocks: Collection[int] = ()
-) -> str:
+def describe(wrong: Tensor, actual: Tensor, expected: Tensor, blocks: Collection[int] = ()) -> str:
     """One phrase for where the wrong elements are and, if they share a trait, what they hold.
 
     `wrong` is the verdict's mask, and `blocks` has the launch's block sizes, if they are known.
     """
-    if form := _wrong_form((actual.shape, expected.shape), (actual.dtype, expected.dtype)):
-        return form
-    assert wrong is not None
     if wrong.dim() > actual.dim():  # the parts of complex numbers
         wrong = wrong.any(-1)
     wrong, actual, expected = torch.atleast_1d(wrong, actual, expected)
@@ -69,13 +66,6 @@ def describe(
     where = _where([axis.cpu() for axis in axes], count, wrong.shape, blocks)
     what = None if actual.is_complex() else _what(actual[axes], expected[axes], expected)
     return f"{where}; {what}" if what else where
-
-
-def _wrong_form(shapes: Sequence[Sequence[int]], dtypes: Sequence[object]) -> str:
-    """Each pair has the kernel's first, and then eager's."""
-    if shapes[0] != shapes[1]:
-        return f"the shape is {list(shapes[0])}, not {list(shapes[1])}"
-    return f"the dtype is {dtypes[0]}, not {dtypes[1]}" if dtypes[0] != dtypes[1] else ""
 
 
 def _from_samples(wrong: Mismatch, actual: Tensor, blocks: Collection[int]) -> str:
@@ -115,49 +105,42 @@ def _where(axes: Sequence[Tensor], count: int, shape: torch.Size, blocks: Collec
     total, blocks = shape.numel(), [size for size in blocks if size > 1]
     if count == total:
         return "every element"
-    flat = torch.zeros_like(axes[0])
-    for positions, length in zip(axes, shape, strict=True):
-        flat = flat * length + positions
-    regions = []
+    flat, regions = torch.zeros_like(axes[0]), []
     for dim, (positions, length) in enumerate(zip(axes, shape, strict=True)):
+        flat = flat * length + positions
         if 1 < length < total:
-            regions.append(_one_index(positions, dim, shape))
+            if count > 1:
+                index, kind = int(positions[0]), {1: "column", 2: "row"}.get(len(shape) - dim)
+                name = f"one {kind or 'slice'} (index {index} of dimension {dim})"
+                regions.append((1 / length, name, positions == index))
             regions += _along(positions, length, blocks, f" along dimension {dim}")
-    regions += _along(flat, total, blocks, "")
     fitting = [
         (share, name)
-        for share, name, inside in regions
+        for share, name, inside in (*regions, *_along(flat, total, blocks, ""))
         if count <= round(share * total) < total
         and inside.all()
         and (round(share * total) == count or share**count < _CHANCE)
     ]
-    if count == 1 and not any("partial block" in name for _, name in fitting):
-        return f"one element, at {[int(axis) for axis in axes]}"
     if fitting:
         return min(fitting, key=lambda region: region[0])[1]
+    if count == 1:
+        return f"one element, at {[int(axis) for axis in axes]}"
     return f"{count} of {total} elements, with no pattern in their places"
-
-
-def _one_index(positions: Tensor, dim: int, shape: torch.Size) -> _Region:
-    index = int(positions[0])
-    name = "column" if dim == len(shape) - 1 else "row" if dim == len(shape) - 2 else "slice"
-    return 1 / shape[dim], f"one {name} (index {index} of dimension {dim})", positions == index
 
 
 def _along(positions: Tensor, length: int, blocks: Collection[int], axis: str) -> Iterator[_Region]:
     """Regions as shares of the whole. Of two that are equally large, the earlier is named."""
-    known, blocks = bool(blocks), blocks or _BLOCKS
-    for block in sorted(blocks, reverse=True):
+    for block in sorted(blocks or _BLOCKS, reverse=True):
         if length > block and (tail := length % block):
-            name = (
-                f"the last partial block{axis} (the last {tail} of {length}, in blocks of {block})"
-            )
+            size = f"the last {tail} of {length}, in blocks of {block}"
+            name = f"the last partial block{axis} ({size})"
             yield tail / length, name, positions >= length - tail
-    for block in sorted(blocks):
-        if length > block and known:
-            yield block / length, f"the first block of {block}{axis}", positions < block
-            rest = f"all but the first block of {block}{axis}"
-            yield (length - block) / length, rest, positions >= block
+    if len(positions) == 1:  # of a single element, only a place in a tail tells anything
+        return
+    for block in sorted(block for block in blocks if block < length):
+        first = f"the first block of {block}{axis}"
+        yield block / length, first, positions < block
+        yield (length - block) / length, f"all but {first}", positions >= block
     distinct = len(positions.unique())
     for period in _PERIODS:
         if length >= 2 * period and distinct > 1:

@@ -19,7 +19,7 @@ from torch._inductor.utils import run_and_get_code
 import acccheck
 from acccheck.cli import main
 from acccheck.workflows.minimize.script import Candidate
-from acccheck.workflows.minimize.starts import read_case
+from acccheck.workflows.minimize.starts import FailureCase
 from tests.backends import CPP, INTERPRETER, on
 from tests.harness import python
 
@@ -84,7 +84,7 @@ def test_stress_runs_the_old_script(release, capsys):
 
 @pytest.mark.parametrize("dump", DUMPS)
 def test_minimize_prints_a_function_that_runs(release, dump):
-    starts = filter(None, (start() for start in read_case(release / dump, None).starts))
+    starts = filter(None, (start() for start in FailureCase(release / dump, None).starts))
     script = Candidate.of(next(starts)).for_trial()
     assert ("index_put" if dump == GRAPH else "relu") in script
 

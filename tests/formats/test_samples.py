@@ -69,7 +69,7 @@ def test_a_kernels_folder_opens_whole(backend):
         content(folder / dump_files.UNIT),
     )
     assert len(graph_dump.load(folder).spec.ops) == 3
-    assert starts.read_case(folder, None).starts
+    assert starts.FailureCase(folder, None).starts
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="Triton is for Linux")
@@ -87,7 +87,7 @@ def test_a_graphs_folder_opens_whole():
     assert torch.ops.aten.index_put_.default in [step.op for step in stored.traces["after"].steps]
     assert torch.equal(stored.snapshot.arguments["l_x_"], X)
     assert torch.equal(stored.snapshot.expected[0], (X + 1)[[2, 0, 1]])
-    assert starts.read_case(GRAPH, None).starts
+    assert starts.FailureCase(GRAPH, None).starts
 
 
 def test_dumped_values_open_whole(tmp_path, capsys):

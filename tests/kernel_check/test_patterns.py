@@ -99,8 +99,11 @@ def test_a_large_16_bit_output_holds_any_value_somewhere():
 
 def test_forms_and_complex_numbers():
     ones = torch.ones(4)
-    assert describe(None, ones.long(), ones) == "the dtype is torch.int64, not torch.float32"
-    assert describe(None, ones[:2], ones) == "the shape is [2], not [4]"
+    for actual, words in [
+        (ones.long(), "the dtype is torch.int64, not torch.float32"),
+        (ones[:2], "the shape is [2], not [4]"),
+    ]:
+        assert describe_mismatch(Judge(lambda x: (x + 0,))([ones], [actual]), 0, actual) == words
     assert describe(torch.ones(4, 2).bool(), ones * 1j, ones + 0j) == "every element"
 
 

@@ -17,7 +17,7 @@ from . import issue
 from .evaluation import InvalidCandidate, misdeclared_ops
 from .runner import CandidateRunner, write_script
 from .script import Aspect, Candidate, FailingCandidate, TritonSetup
-from .search import LARGE_SECONDS, Shrinker, rejected_candidates
+from .search import Shrinker, rejected_candidates
 from .starts import FailureCase
 
 ISSUE, TEST = "issue.md", "test_repro.py"
@@ -58,10 +58,11 @@ def minimize(case: FailureCase, runner: CandidateRunner, seconds: float, emit_te
 
 def _repro(case: FailureCase, shrinker: Shrinker, runner: CandidateRunner) -> FailingCandidate:
     """The smallest candidate whose script fails in a fresh process."""
-    found = rejected_candidates(case.rejected) if case.rejected else _shrunk(case, shrinker)
+    if not case.rejected:
+        _reproduce(case, shrinker)
     outcome = "eager runs the saved graph here, without the error that it had in the run"
     try:
-        for failing in found:
+        for failing in rejected_candidates(case.rejected) if case.rejected else shrinker.shrink():
             say(f"confirming {failing.size()} in a fresh process")
             try:
                 return _confirmed(failing, runner)
@@ -72,28 +73,7 @@ def _repro(case: FailureCase, shrinker: Shrinker, runner: CandidateRunner) -> Fa
     raise NoRepro(outcome)
 
 
-def _shrunk(case: FailureCase, shrinker: Shrinker) -> Iterator[FailingCandidate]:
-    """Yields the smallest candidate and then, should that fail only by luck, the first one."""
-    first = _reproduced(case, shrinker)
-    say(f"reproduced: {first.size()}")
-    if shrinker.is_large:
-        say(f"each try takes long at this size, so shrinking stops after {LARGE_SECONDS} s at most")
-    for name, step in (
-        ("ops", shrinker.shrink_ops),
-        ("settings", shrinker.shrink_settings),
-        ("shapes", shrinker.shrink_shapes),
-        *([("imports", shrinker.shrink_imports)] if case.modules else []),
-        ("values", shrinker.shrink_values),
-    ):
-        step()
-        say(f"shrank the {name}: {shrinker.best.size()}, after try {shrinker.tries}")
-    yield shrinker.best
-    if shrinker.best is not first:
-        shrinker.restart_from(first)
-        yield shrinker.best
-
-
-def _reproduced(case: FailureCase, shrinker: Shrinker) -> FailingCandidate:
+def _reproduce(case: FailureCase, shrinker: Shrinker) -> None:
     """Tries the starts until one shows the failure."""
     outcome = "the dump holds nothing that can be tried here"
     for start in case.starts:
@@ -106,7 +86,7 @@ def _reproduced(case: FailureCase, shrinker: Shrinker) -> FailingCandidate:
             what = f"a function of {counted(len(subject.spec.ops), 'op')}"
             say(f"trying a function of {candidate.size()}")
             if shrinker.start(candidate):
-                return shrinker.best
+                return
             outcome = f"compiled afresh, {what} does not show the failure"
         except InvalidCandidate as error:
             if outcome == f"{what} {error}":
@@ -136,7 +116,7 @@ def _confirmed(failing: FailingCandidate, runner: CandidateRunner) -> FailingCan
 def _objections(case: FailureCase, failing: FailingCandidate, shrinker: Shrinker) -> Iterator[str]:
     """Each reason to think that the fault is not PyTorch's."""
     needed = [module for module in case.modules if module.statement in failing.spec.imports]
-    passes = [own for own in case.extensions or () if own.option in dict(failing.spec.passes)]
+    passes = [own for own in case.extensions if own.option in dict(failing.spec.passes)]
     for module in needed:
         own = [extension for extension in passes if extension.owner.import_name == module.name]
         if added := [str(extension) for extension in dict.fromkeys([*own, *module.extensions])]:

@@ -10,12 +10,13 @@ import bisect
 import contextlib
 import math
 import time
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 
 from torch import Tensor
 
+from ...base.log import say
 from ...dumps.graph_dump import NO_BACKWARD, Subject
 from ...plan.slicing import ancestors
 from ...plan.window import CroppedSlice, plain_copy
@@ -63,13 +64,13 @@ _SEEDS = 4
 _SMALL_ENOUGH = 4
 # With more elements than this in an input or in the wrong output, running a candidate takes longer
 # than compiling it. Smaller windows have been tried by then, so there is little left to gain.
-_LARGE, LARGE_SECONDS = 2**24, 90
+_LARGE, _LARGE_SECONDS = 2**24, 90
 
 
 class Shrinker:
     """A greedy search for a smaller candidate that still fails.
 
-    Call `start` until a subject fails, and then the `shrink_` methods. Each proposes simpler
+    Call `start` until a subject fails, and then `shrink`. Each of its steps proposes simpler
     candidates, and `best` is always the last one that failed in the same way. Once a candidate
     fails clear of any rounding, only such candidates are accepted.
 
@@ -83,34 +84,49 @@ class Shrinker:
     ) -> None:
         self._runner, self._aspects = runner, aspects
         self._anchor, self._seconds = anchor, seconds
-        self._clean, self._started = False, 0.0
-        self._tried: set[str] = set()
-        self.tries = 0
+        self._tried: list[str] = []
         self.has_shrunk_ops = False  # whether `best` was tried without each op that is left
         # The imports without which `best` runs, and does not fail.
         self.imports_that_cause_it: set[str] = set()
 
     def start(self, candidate: Candidate) -> bool:
         """Returns whether the candidate shows the failure, and if so makes it `best`."""
-        if not self._fails(candidate):
+        if not (found := self._run(candidate)):
             return False
-        self._aspects, self._started = [self.best.seen.aspect], time.monotonic()
+        self.best, self._aspects, self._started = found[0], [found[0].seen.aspect], time.monotonic()
         if not self._is_anchored(candidate.subject):
             self._anchor = ""
         return True
 
+    def shrink(self) -> Iterator[FailingCandidate]:
+        """Yields the smallest candidate and then, should that fail only by luck, the first one."""
+        first = self.best
+        say(f"reproduced: {first.size()}")
+        if self._is_large():
+            limit = _LARGE_SECONDS
+            say(f"each try takes long at this size, so shrinking stops after {limit} s at most")
+        for name, step in (
+            ("ops", self._shrink_ops),
+            ("settings", self._shrink_settings),
+            ("shapes", self._shrink_shapes),
+            *([("imports", self._shrink_imports)] if first.spec.imports else []),
+            ("values", self._shrink_values),
+        ):
+            step()
+            say(f"shrank the {name}: {self.best.size()}, after try {len(self._tried)}")
+        yield self.best
+        if self.best is not first:
+            self.best, self.has_shrunk_ops = first, False
+            self._shrink_imports()
+            yield self.best
+
     def is_new(self, candidate: Candidate) -> bool:
         return candidate.for_trial() not in self._tried
 
-    def restart_from(self, failing: FailingCandidate) -> None:
-        self.best, self._clean, self.has_shrunk_ops = failing, failing.wrong.clean, False
-        self.shrink_imports()
-
-    @property
-    def is_large(self) -> bool:
+    def _is_large(self) -> bool:
         return max(map(math.prod, [*self._shapes(), self.best.wrong.shape])) > _LARGE
 
-    def shrink_ops(self) -> None:
+    def _shrink_ops(self) -> None:
         """Drops outputs, and then runs of ops that halve in length, as delta debugging does."""
         self._drop_outputs()
         chunk = max(1, len(self.best.spec.ops) // 2)
@@ -119,7 +135,7 @@ class Shrinker:
         self._drop_outputs()
         self.has_shrunk_ops = self._has_time()
 
-    def shrink_settings(self) -> None:
+    def _shrink_settings(self) -> None:
         """Drops each compile option, mode and unusual layout that the bug does not need."""
         plain = {"dynamic": False, "warm": False, "no_grad": False, "autocast": "", "options": {}}
         for name, value in plain.items():
@@ -136,7 +152,7 @@ class Shrinker:
                 copies = {name: plain_copy(values[name]) for name in block.views}
                 self._offer(Subject(self.best.spec, values | copies))
 
-    def shrink_imports(self) -> None:
+    def _shrink_imports(self) -> None:
         """Drops each of the user's passes and modules that the bug does not need.
 
         This ignores the time limit, since it decides whether the bug is PyTorch's.
@@ -150,7 +166,7 @@ class Shrinker:
                     if not self._fails(replace(self.best, subject=subject)):
                         self.imports_that_cause_it.add(entry)
 
-    def shrink_shapes(self) -> None:
+    def _shrink_shapes(self) -> None:
         """Cuts each size to 2 or else to half, for as long as the bug stays."""
         if self.best.spec.launches_triton:  # the sizes are in its grid and its constants too
             return
@@ -159,7 +175,7 @@ class Shrinker:
                 smaller = dict.fromkeys((2, max(2, size // 2)))
                 size = next(filter(partial(self._resize, size), smaller), 0)
 
-    def shrink_values(self) -> None:
+    def _shrink_values(self) -> None:
         """Replaces the recorded data with seeded random numbers or short literals.
 
         This ignores the time limit: it needs no compilation, and it keeps the user's data private.
@@ -178,13 +194,12 @@ class Shrinker:
 
     def _drop_outputs(self) -> None:
         outputs, wrong = self.best.spec.outputs, self.best.seen.output
-        if len(outputs) > 1 and not (wrong and self._keep_outputs([wrong])):
+        if len(outputs) > 1 and not (wrong and self._keep_outputs((wrong,))):
             for name in outputs:
-                self._keep_outputs(other for other in self.best.spec.outputs if other != name)
+                self._keep_outputs(tuple(own for own in self.best.spec.outputs if own != name))
 
-    def _keep_outputs(self, outputs: Iterable[str]) -> bool:
+    def _keep_outputs(self, outputs: tuple[str, ...]) -> bool:
         """Tries only these outputs, without the ops that only the others needed."""
-        outputs = tuple(outputs)
         ops = ancestors(self.best.spec.ops, *outputs, *self.best.facts.effects)
         narrowed = self.best.subject.with_spec(outputs=outputs, ops=ops)
         return self._keep_ops(narrowed, {op.name for op in ops}, most=len(ops))
@@ -217,7 +232,7 @@ class Shrinker:
     def _refill(self, blocks: list[InputBlock]) -> bool:
         # Other seeds would take away the luck of the blocks that are seeded already.
         free = any(b.seeded for b in blocks) and not any(b.seeded for b in self.best.blocks)
-        for seed in range(_SEEDS) if free and not self.is_large else [self.best.seed]:
+        for seed in range(_SEEDS) if free and not self._is_large() else [self.best.seed]:
             with contextlib.suppress(InvalidCandidate):
                 if self._fails(self.best.filled(blocks, seed)):
                     return True
@@ -230,20 +245,22 @@ class Shrinker:
         return False
 
     def _has_time(self) -> bool:
-        limit = min(self._seconds, LARGE_SECONDS) if self.is_large else self._seconds
+        limit = min(self._seconds, _LARGE_SECONDS) if self._is_large() else self._seconds
         return time.monotonic() < self._started + limit
 
     def _is_anchored(self, subject: Subject) -> bool:
         return not self._anchor or any(op.source == self._anchor for op in subject.spec.ops)
 
     def _fails(self, candidate: Candidate) -> bool:
-        self.tries += 1
-        self._tried.add(candidate.for_trial())
-        for failing in self._runner.run(candidate, self._aspects):
-            if failing.wrong.clean or not self._clean:
-                self.best, self._clean = failing, failing.wrong.clean
+        for failing in self._run(candidate):
+            if failing.wrong.clean or not self.best.wrong.clean:
+                self.best = failing
                 return True
         return False
+
+    def _run(self, candidate: Candidate) -> list[FailingCandidate]:
+        self._tried.append(candidate.for_trial())
+        return self._runner.run(candidate, self._aspects)
 
 
 def _resized(subject: Subject, old: int, new: int, start: int) -> Candidate:

@@ -79,138 +79,109 @@ class UserModule:
         return cls(name, statement, tuple(own for own in extensions() if own not in before))
 
 
-@dataclass(frozen=True)
 class FailureCase:
     """What minimizing and reporting need to know of a failure, whether of a kernel or a graph.
 
-    Each of its `starts` builds a subject on demand, since the later ones may be very large.
+    It reads the dump in `folder`, and imports the user's modules. `given` is the snapshot that the
+    user named, if any.
     """
 
     place: str  # what the run traced it to, for people
     snapshot: Path
-    starts: Sequence[Start]
-    aspects: tuple[Aspect, ...]
+    aspects: Sequence[Aspect]
     anchor: str  # the guilty file:line, if it is known
     tolerance: str
     options: dict[str, Any]
-    setting: str = ""  # a statement that may be a workaround
-    is_legal: bool = False  # whether the run put it down to a legal rounding
+    setting = ""  # a statement that may be a workaround
+    is_legal = False  # whether the run put it down to a legal rounding
     rejected: Subject | None = None  # the whole graph, if eager raises on it
-    user_kernel: str = ""  # the failed kernel, if Inductor did not write it
-    # What the run had that is not torch's. None if the dump has no graph, which records that.
-    extensions: tuple[Extension, ...] | None = None
-    modules: tuple[UserModule, ...] = ()
+    _user_kernel = ""  # the failed kernel, if Inductor did not write it
+
+    def __init__(self, folder: Path, given: Path | None, imports: Sequence[str] = ()) -> None:
+        dumped = None if is_graph_dump(folder) else LoadedDump.read(folder, given)
+        # A snapshot that `acccheck stress` made up has no graph around it.
+        whole = None if dumped and not dumped.snapshot.invocation else graph_dump.load(folder)
+        if whole and whole.spec.interpreted and (whole.spec.launches_triton or imports):
+            from ...inductor import triton_on_cpu
+
+            triton_on_cpu.install()  # the user's kernels run in eager too
+        self.modules = tuple(map(UserModule.imported, imports))
+        self.extensions = whole.spec.extensions if whole else ()  # what the run had beyond torch
+        passes = tuple(
+            (own.option, f"{own.owner.import_name}.{own.expression}")
+            for own in self.extensions
+            if own.expression and own.owner.import_name in (module.name for module in self.modules)
+        )
+        users = {"imports": tuple(module.statement for module in self.modules), "passes": passes}
+        self._whole = whole and whole.with_spec(**users)
+        # Each start builds its subject on demand, since the later ones may be very large.
+        self.starts = self._of_kernel(dumped, users) if dumped else self._of_graph(folder, given)
 
     def reasons_for_no_repro(self) -> Iterator[str]:
         """What the scripts lacked that the failing run had."""
-        if self.user_kernel:
+        if self._user_kernel:
             yield (
-                f"The kernel {self.user_kernel} is yours or a library's, and not torch's. Eager "
+                f"The kernel {self._user_kernel} is yours or a library's, and not torch's. Eager "
                 "launches it too, so a fault in the kernel itself shows no difference from eager."
             )
-        if self.extensions is None:
+        if not self._whole:
             yield "The dump does not hold the whole graph."
         if not (self.extensions or self.modules):
             yield "If your program extends or patches the compiler, name its module with --import."
         in_force = {own.what for own in extensions()}
-        for module, own in {own.owner.module: own for own in self.extensions or ()}.items():
+        for module, own in {own.owner.module: own for own in self.extensions}.items():
             if own.owner.import_name not in sys.modules:
                 advice = f"To include it, add --import {shlex.quote(module)}"
                 yield f"The run had {own}, which is not torch's. {advice}"
             elif not (own.is_called or own.expression or own.what in in_force):
                 yield f"The run had {own}, which is not torch's, and which no import has set up."
 
+    def _of_graph(self, folder: Path, given: Path | None) -> list[Start]:
+        index, whole = read_index(folder), self._whole
+        with decoding(folder):
+            facts, snapshot = index["facts"], folder / Path(index["snapshot"]).name
+            stage, culprit, source = facts["stage"], facts["culprit"], facts["source"]
+        if given and given.resolve() != snapshot.resolve():
+            raise InputError(f"{given} is not the snapshot of this graph, which is {snapshot.name}")
+        self.place = f"the stage `{stage}`" + (f", at `{culprit}`" if culprit else "")
+        self.snapshot, self.options = snapshot, whole.spec.options if whole else {}
+        kinds = facts.get("kinds", ("ALIASING", "ZERO_SIGN"))  # the oldest dumps do not say
+        self.aspects = (*dict.fromkeys([Aspect.VALUES, *filter(None, map(_ASPECTS.get, kinds))]),)
+        ops = whole.spec.ops if whole and source else ()
+        self.anchor = next((op.source for op in ops if op.source.endswith(source)), "")
+        self.tolerance, self.setting = facts.get("tolerance") or "", facts.get("setting") or ""
+        self.is_legal = bool(facts.get("is_legal"))
+        self.rejected = whole if facts.get("eager_error") else None
+        return list(_starts(whole, lambda: None, [self.anchor], ((), ())))
 
-def read_case(folder: Path, given: Path | None, imports: Sequence[str] = ()) -> FailureCase:
-    """Reads the dump in `folder`, and imports the user's modules.
-
-    `given` is the snapshot that the user named, if any.
-    """
-    dumped = None if is_graph_dump(folder) else LoadedDump.read(folder, given)
-    # A snapshot that `acccheck stress` made up has no graph around it.
-    whole = None if dumped and not dumped.snapshot.invocation else graph_dump.load(folder)
-    if whole and whole.spec.interpreted and (whole.spec.launches_triton or imports):
-        from ...inductor import triton_on_cpu
-
-        triton_on_cpu.install()  # the user's kernels run in eager too
-    modules = tuple(map(UserModule.imported, imports))
-    known = whole.spec.extensions if whole else ()
-    passes = tuple(
-        (own.option, f"{own.owner.import_name}.{own.expression}")
-        for own in known
-        if own.expression and own.owner.import_name in (module.name for module in modules)
-    )
-    users = {"imports": tuple(module.statement for module in modules), "passes": passes}
-    whole = whole and whole.with_spec(**users)
-    case = _kernel_case(dumped, whole, users) if dumped else _graph_case(folder, given, whole)
-    return replace(case, modules=modules, extensions=known if whole else None)
-
-
-def _graph_case(folder: Path, given: Path | None, whole: Subject | None) -> FailureCase:
-    index = read_index(folder)
-    with decoding(folder):
-        facts, snapshot = index["facts"], folder / Path(index["snapshot"]).name
-        stage, culprit, source = facts["stage"], facts["culprit"], facts["source"] or ""
-    if given and given.resolve() != snapshot.resolve():
-        raise InputError(f"{given} is not the snapshot of this graph, which is {snapshot.name}")
-    sources = [op.source for op in whole.spec.ops] if whole and source else []
-    anchor = next((own for own in sources if own.endswith(source)), "")
-    kinds = facts.get("kinds", ("ALIASING", "ZERO_SIGN"))  # the oldest dumps do not say
-    return FailureCase(
-        place=f"the stage `{stage}`" + (f", at `{culprit}`" if culprit else ""),
-        snapshot=snapshot,
-        starts=list(_starts(whole, lambda: None, [anchor], ((), ()))),
-        aspects=tuple(dict.fromkeys([Aspect.VALUES, *filter(None, map(_ASPECTS.get, kinds))])),
-        anchor=anchor,
-        tolerance=facts.get("tolerance") or "",
-        options=whole.spec.options if whole else {},
-        setting=facts.get("setting") or "",
-        is_legal=bool(facts.get("is_legal")),
-        rejected=whole if facts.get("eager_error") else None,
-    )
-
-
-def _kernel_case(dumped: LoadedDump, whole: Subject | None, users: dict[str, Any]) -> FailureCase:
-    dump, part = dumped.dump, dumped.dump.unit.slice
-    suspects = [op for op in part.ops if op.name in dump.suspects]
-    device = graph_dump.require_device(dump.unit.device)
-    # Inductor itself turns padding off while it compiles for a CPU.
-    ignored = "comprehensive_padding" if device == "cpu" else ""
-    spec = GraphSpec(
-        (),
-        (),
-        part.subgraphs,
-        device,
-        interpreted=device == "cpu" and dumped.is_triton,
-        options={key: value for key, value in dump.options.items() if key != ignored},
-        precision=dump.precision,
-        threads=dump.threads,
-        dynamic=any(not size.isdecimal() for v in dump.unit.variables for size in v.size),
-        **users,
-    )
-    inputs = dumped.inputs(dumped.arguments(device, copy=False))
-    window = slice_window(part, inputs, device, dumped.snapshot.worst)
-    shape = next((form.shape for form in window.layouts.get(window.focus, ())), ())
-    lines = [op.source for op in suspects or part.ops] or [""]
-    in_slice = cache(partial(_of_slice, part, inputs, spec))
-    starts = list(_starts(whole, in_slice, lines, (shape, window.position)))
-    user_kernel = next(iter(user_kernels(part.ops)), "")
-    # A snapshot without results is from before a launch that strayed, raced or crashed.
-    is_stray = not (dumped.snapshot.actual or dumped.snapshot.worst)
-    is_stray &= dumped.snapshot.invocation > 0 and dumped.path.name != FIRST_LAUNCH
-    if is_stray and user_kernel and not spec.interpreted:
-        starts = []  # only the interpreter would see the kernel stray in eager too
-    culprit = f", at `{suspects[0].target}`" if len(suspects) == 1 else ""
-    return FailureCase(
-        place=f"the kernel `{dump.kernel}`{culprit}",
-        snapshot=dumped.path,
-        starts=starts,
-        aspects=(Aspect.STRAY if is_stray else Aspect.VALUES,),
-        anchor=lines[0] if len({op.source for op in suspects}) == 1 else "",
-        tolerance=dump.tolerance,
-        options=spec.options,
-        user_kernel=user_kernel,
-    )
+    def _of_kernel(self, dumped: LoadedDump, users: dict[str, Any]) -> list[Start]:
+        dump, part, snapshot = dumped.dump, dumped.dump.unit.slice, dumped.snapshot
+        suspects = [op for op in part.ops if op.name in dump.suspects]
+        culprit = f", at `{suspects[0].target}`" if len(suspects) == 1 else ""
+        self.place = f"the kernel `{dump.kernel}`{culprit}"
+        self.snapshot, self.tolerance = dumped.path, dump.tolerance
+        lines = [op.source for op in suspects or part.ops] or [""]
+        self.anchor = lines[0] if len({op.source for op in suspects}) == 1 else ""
+        self._user_kernel = next(iter(user_kernels(part.ops)), "")
+        # A snapshot without results is from before a launch that strayed, raced or crashed.
+        is_failure = snapshot.invocation > 0 and dumped.path.name != FIRST_LAUNCH
+        is_stray = is_failure and not (snapshot.actual or snapshot.worst)
+        self.aspects = (Aspect.STRAY if is_stray else Aspect.VALUES,)
+        device = graph_dump.require_device(dump.unit.device)
+        # Inductor itself turns padding off while it compiles for a CPU.
+        ignored = "comprehensive_padding" if device == "cpu" else ""
+        self.options = {key: value for key, value in dump.options.items() if key != ignored}
+        interpreted = device == "cpu" and dumped.is_triton
+        if is_stray and self._user_kernel and not interpreted:
+            return []  # only the interpreter would see the kernel stray in eager too
+        dynamic = any(not size.isdecimal() for v in dump.unit.variables for size in v.size)
+        spec = GraphSpec((), (), part.subgraphs, device, interpreted, self.options, dynamic)
+        spec = replace(spec, precision=dump.precision, threads=dump.threads, **users)
+        inputs = dumped.inputs(dumped.arguments(device, copy=False))
+        window = slice_window(part, inputs, device, snapshot.worst)
+        shape = next((form.shape for form in window.layouts.get(window.focus, ())), ())
+        in_slice = cache(partial(_of_slice, part, inputs, spec))
+        return list(_starts(self._whole, in_slice, lines, (shape, window.position)))
 
 
 def _starts(

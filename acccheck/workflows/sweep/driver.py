@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import importlib.metadata
 import os
-import queue
 import shutil
 import sys
 import tempfile
@@ -53,10 +52,7 @@ class Sweep:
         """
         logs = (self.folder / f"worker{n}.log" for n in range(min(jobs, len(batches))))
         workers = [Worker(_WORKER, self._environment(jobs), log, detached=True) for log in logs]
-        pending: queue.SimpleQueue[list[Cell] | None] = queue.SimpleQueue()
-        for batch in (*batches, *[None] * len(workers)):
-            pending.put(batch)
-        lock = threading.Lock()
+        pending, lock = iter(batches), threading.Lock()  # each thread takes the next batch
         (self.folder / "evidence").mkdir(exist_ok=True)
 
         def work(worker: Worker) -> None:
@@ -67,7 +63,7 @@ class Sweep:
                         f"even `-x` cannot be compiled and checked here ({status.value}): "
                         f"{detail}. The workers' logs are in {self.folder}"
                     )
-                while (batch := pending.get()) is not None:
+                for batch in pending:
                     outcomes = self._outcomes(batch, worker)
                     with lock:
                         record(outcomes)

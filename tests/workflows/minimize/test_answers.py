@@ -117,8 +117,7 @@ def test_a_bad_import_is_named(minimize, name):
 def test_a_workaround_is_named_only_if_the_script_passes_with_it(
     minimize, tmp_path, setting, is_named
 ):
-    real = starts.FailureCase
-    with mock.patch.object(starts, "FailureCase", lambda **k: real(**k, setting=setting)):
+    with mock.patch.object(starts.FailureCase, "setting", setting):
         assert minimize()[0] == 1
     assert (setting in (tmp_path / "issue.md").read_text()) == is_named
 

@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -6,7 +8,6 @@ from acccheck.workflows.minimize import script as values
 from acccheck.workflows.minimize.evaluation import blocks_of, defined, evaluate
 from acccheck.workflows.minimize.script import Aspect, Candidate, Observation, WrongOutput
 from acccheck.workflows.minimize.search import only
-from acccheck.workflows.minimize.starts import FailureCase
 from tests.workflows.minimize.subjects import subject
 
 POOL = torch.arange(48.0)
@@ -66,9 +67,8 @@ def test_a_cut_takes_values_as_they_are_when_read_and_drops_random_ops():
     assert torch.equal(part.values["x"], torch.ones(3)) and not whole.values["x"].any()
 
 
-def test_the_issue_has_versions_and_settings_and_keeps_text_inside_its_fence(tmp_path):
-    snapshot = tmp_path / "data_fail_1.pth"
-    case = FailureCase("op\n# forged", snapshot, [], (), "", "", {"a.b": 2}, setting="c = 1")
+def test_the_issue_has_versions_and_settings_and_keeps_text_inside_its_fence():
+    case = SimpleNamespace(place="op\n# forged", options={"a.b": 2}, setting="c = 1")
     candidate = Candidate.of(subject(lambda x: torch.amax(x), torch.ones(3), options={"x": "```"}))
     seen = Observation(Aspect.VALUES, "a.grad", is_gradient=True)
     failing = candidate.failing(seen, WrongOutput("one row", message="not close"))

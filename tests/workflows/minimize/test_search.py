@@ -17,10 +17,7 @@ def shrunk(whole, aspects=(Aspect.VALUES,), seconds=math.inf):
         start = only(whole, evaluate(whole), [op.name for op in whole.spec.ops])
         if not shrinker.start(Candidate.of(start)):
             return None
-        shrinker.shrink_ops()
-        shrinker.shrink_settings()
-        shrinker.shrink_shapes()
-        shrinker.shrink_values()
+        next(shrinker.shrink())
     candidate, text = shrinker.best, shrinker.best.repro()
     if all(block.text for block in candidate.blocks):
         with pytest.raises(AssertionError):

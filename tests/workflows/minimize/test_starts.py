@@ -13,7 +13,7 @@ from acccheck.base import formats
 from acccheck.dumps import graph_dump, kernel_dump
 from acccheck.plan import Op, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
-from acccheck.workflows.minimize import _reproduced, runner, starts
+from acccheck.workflows.minimize import _reproduce, runner, starts
 from acccheck.workflows.minimize.script import Aspect
 from acccheck.workflows.minimize.search import Shrinker
 from tests.workflows.minimize.subjects import LocalRunner, miscompiling, subject
@@ -45,10 +45,10 @@ def folder(tmp_path, monkeypatch):
 
 def reproduced(folder: Path):
     """The sizes that were tried until one failed, and that one."""
-    case, said = starts.read_case(folder, None), io.StringIO()
+    case, said = starts.FailureCase(folder, None), io.StringIO()
     with LocalRunner() as local, contextlib.redirect_stdout(said):
-        failing = _reproduced(case, Shrinker(local, case.aspects, "", math.inf))
-    return re.findall(r"(?m)^trying .* (\d+) numbers", said.getvalue()), failing
+        _reproduce(case, shrinker := Shrinker(local, case.aspects, "", math.inf))
+    return re.findall(r"(?m)^trying .* (\d+) numbers", said.getvalue()), shrinker.best
 
 
 def test_a_fault_of_one_value_shows_on_the_smallest_window(folder):
@@ -84,4 +84,5 @@ def test_the_users_own_ops_are_cut_around_the_same_element(folder):
 def test_a_graphs_failure_says_what_to_look_for(tmp_path, monkeypatch, stored, others):
     facts = {"stage": "post_grad", "culprit": None, "source": None, **stored}
     monkeypatch.setattr(starts, "read_index", lambda _: {"facts": facts, "snapshot": "data.pth"})
-    assert starts._graph_case(tmp_path, None, None).aspects == (Aspect.VALUES, *others)
+    (tmp_path / "graphs.json").touch()
+    assert starts.FailureCase(tmp_path, None).aspects == (Aspect.VALUES, *others)
