@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     from ..workflows.compare.dumps import ComparedDump, stage_named
 
     stages = [stage_named(text) for text in args.stages or ["generated_code"] * 2]
-    dumps = [ComparedDump.find(path) for path in (args.first, args.second or args.first)]
+    dumps = [ComparedDump(path) for path in (args.first, args.second or args.first)]
     if stages[0] == stages[1] and dumps[0].folder.samefile(dumps[1].folder):
         raise InputError(f"both sides are {stages[0]} of {dumps[0].folder}")
     with tempfile.TemporaryDirectory(prefix="acccheck_") as scratch:

@@ -71,7 +71,7 @@ class RunComparison:
 
 
 def compare(eager: Path, other: Path, kind: RunKind, jittered: Path | None = None) -> RunComparison:
-    """Takes the folders of the runs. `kind` is that of the other run."""
+    """Compares the records of another run, which is of this `kind`, with the eager run's."""
     result, found = RunComparison(), []
     files = [_threads(folder) if folder else {} for folder in (eager, other, jittered)]
     for thread in sorted(files[0] | files[1]):
@@ -89,7 +89,10 @@ def count_calls(folder: Path) -> int:
 
 
 def _threads(folder: Path) -> dict[_ThreadId, Path]:
-    """Python numbers threads as they start, and a compiler starts some. So only order counts."""
+    """Finds the file of each thread, and names it alike in every run.
+
+    Python numbers threads as they start, and a compiler starts some. So only their order counts.
+    """
     found, counts = {}, collections.Counter[tuple[str, str, str]]()
     for file in sorted(folder.glob("*.jsonl"), key=lambda own: (len(own.name), own.name)):
         process, claim, thread = file.stem.split("@", 2)
@@ -177,7 +180,10 @@ class _Differences:
                 (self.loose if is_loose else self.wrong).append(key)
 
     def far(self, keys: Iterable[StateKey], among: Iterable[StateKey]) -> list[StateKey]:
-        """Those that are far apart, but for pure noise, such as the gradient of a key's bias."""
+        """The keys whose values are far apart, unless they are mere noise `among` the others.
+
+        The gradient of the bias of attention's keys is such noise.
+        """
         largest = max((digests.size(self._wanted.get(key)) for key in among), default=0.0)
 
         def error(key: StateKey) -> float:
@@ -210,7 +216,7 @@ def _sentence(key: StateKey, *both: Digest) -> str:
 
 
 def _gap(got: Digest, wanted: Digest) -> float:
-    """Whole numbers are equal or far apart."""
+    """The relative distance. It is infinite for unequal integers, and for what is no number."""
     gap = distance(got, wanted)
     return math.inf if gap is None or (gap and is_tensor(got) and got["is_whole"]) else gap
 
@@ -267,7 +273,7 @@ class _ThreadComparison:
         self._has_drifted = True
 
     def _end_early(self, wanted: Any, got: Any, rest: Iterator[Any]) -> CallDivergence | None:
-        """Nothing more can be compared. A compiler that takes its time is enough to cause that."""
+        """Handles runs that make different calls from here on, as a slow compilation can cause."""
         is_explained = self._has_drifted or not (wanted and got)
         why = "the program took another course than in eager"
         if not (wanted and got):
@@ -380,7 +386,7 @@ class _ThreadComparison:
         return 0.0
 
     def _doubt(self, record: CallRecord, texts: list[str], why: str) -> CallDivergence | None:
-        """For a difference that cannot be blamed. It is to be expected once runs have drifted."""
+        """Reports a difference that cannot be blamed, or leaves it out if the runs have drifted."""
         if not self._has_drifted:
             return CallDivergence(self._process, self._calls[record["call"]], texts, why)
         self._leave_out(record, why)

@@ -44,7 +44,7 @@ _LARGEST = 1e150  # its square is finite
 
 
 def digest(tensor: Tensor, suffix: str = "") -> Digest:
-    """Of a plain tensor, with all modes off. `suffix` goes after its dtype and shape."""
+    """Digests a plain tensor. Modes must be off. `suffix` goes after its dtype and shape."""
     if tensor.is_nested or tensor.is_quantized or _is_batched(tensor):
         return f"a tensor{suffix}"
     device = "" if tensor.is_cpu else f" on {tensor.device}"
@@ -137,7 +137,7 @@ def distance(got: Digest, wanted: Digest) -> float | None:
 
 
 def describe(got: Digest, wanted: Digest) -> str:
-    """How they differ, to follow the path in a sentence."""
+    """Says how they differ, as the rest of a sentence that starts with their path."""
     if not (is_tensor(got) and is_tensor(wanted) and got["form"] == wanted["form"]):
         return f"is {_short(got)}, and {_short(wanted)} in eager"
     pairs = enumerate(zip(got["samples"], wanted["samples"], strict=True))
@@ -241,7 +241,7 @@ class ReachableState:
 
 
 def digests_of(path: str, tensor: Tensor | None, aspect: str = "") -> dict[StateKey, Digest]:
-    """A subclass that wraps tensors gives one for each of them, and None gives none."""
+    """The digest of a tensor, or of each tensor that a subclass wraps. None has no digest."""
     if tensor is None:
         return {}
     with unobserved(), torch._C._DisableFuncTorch():

@@ -57,7 +57,8 @@ from .digests import GRADIENT, UNCOMPILED, Digest, ReachableState, StateKey, dig
 # How far an operand is moved, at most. For float32 that is 256 times its rounding, so that it is
 # most unlikely to move a result less than a compiler's rounding does.
 _FINE, _COARSE_UNITS = 2.0**-15, 2
-# These choose too, but are continuous, or are the gradients that `differentiates` stands for.
+# These ops make a choice too, but do not count as `decides`. Either their results are continuous,
+# or they compute gradients, which `differentiates` covers.
 _GENTLE = (
     *("threshold", "threshold_backward", "hardtanh_backward", "_low_memory_max_pool_with_offsets"),
     *(f"max_pool{n}d_with_indices" for n in (2, 3)),
@@ -204,6 +205,7 @@ class JitterMode(TorchDispatchMode):
 
 
 def _is_open(op: Any, step: _ClassifiedOp, args: Any, kwargs: Any, result: Any) -> bool:
+    """Whether another right implementation of this call could give a very different result."""
     if step.name in ("sort", "topk") and not kwargs.get("stable"):
         values = result[0].movedim(ops.argument(op, args, kwargs, "dim"), -1)
         return bool(values.dim() and (values[..., 1:] == values[..., :-1]).any())
@@ -237,7 +239,7 @@ _naming = fork_safe_lock()
 
 
 class _ThreadCalls:
-    """What one thread of one process has done so far."""
+    """How many compiled calls one thread of one process has made, and what it is in now."""
 
     def __init__(self) -> None:
         self.pid, self.calls = os.getpid(), 0
@@ -373,13 +375,13 @@ class CallRecorder:
             with self._probing(record):
                 yield roots
             with _noting_faults(record):
-                before, after = record["before"], self._digests(roots, thread, _mark)
+                before, after = record["before"], self._digests(roots, thread, _mark_result)
                 changed = (k for k in after | before if not is_same(after.get(k), before.get(k)))
                 record["after"] = {key: after.get(key) for key in changed}
         roots.clear()
 
     def _digests(self, roots: dict[str, Any], thread: _ThreadCalls, visit: _Visit) -> _Digests:
-        """`visit` gets each tensor that requires grad."""
+        """Digests all that the roots reach, and calls `visit` on each tensor that requires grad."""
         if is_capturing():
             raise Skip(Reason.CAPTURE)
         custom_ops = sorted((dict(torch._library.custom_ops.OPDEFS) | self._kernels).items())
@@ -476,7 +478,7 @@ class CallRecorder:
 
 
 def read_records(file: Path | None) -> Iterator[CallRecord]:
-    """One thread's calls and backward passes. A killed process may have left half a line."""
+    """Reads one thread's calls and backward passes. A killed process may leave half a line."""
     if file:
         with file.open(encoding="utf-8") as lines:
             for record in (json.loads(line) for line in lines if line.endswith("\n")):
@@ -512,7 +514,8 @@ def _hook_gradient(thread: _ThreadCalls, path: str, tensor: Tensor) -> None:
     hook.thread, hook.call, hook.path = thread, thread.calls, path
 
 
-def _mark(thread: _ThreadCalls, path: str, tensor: Tensor) -> None:
+def _mark_result(thread: _ThreadCalls, path: str, tensor: Tensor) -> None:
+    """Remembers a tensor that a call has computed, since the program may ask for its gradient."""
     if not tensor.is_leaf:
         _metadata(tensor)[_REACHED] = True
         thread.results[f"{path} of call {thread.calls}"] = tensor
@@ -547,7 +550,7 @@ def _modes() -> _Digests:
 
 
 def _claim_name(folder: Path, purpose: str) -> str:
-    """A name that no other process of this run has, and that this one has in every run."""
+    """Takes a name that no other process of this run has, and that this one gets in every run."""
     name = multiprocessing.current_process().name if rank() is None else f"rank {rank()}"
     # Paths may be temporary. The other words tell apart children that start at the same time.
     words = [os.path.basename(sys.argv[0]), *(w for w in sys.argv[1:] if os.sep not in w)]
@@ -567,9 +570,8 @@ def _share_seeds(folder: Path) -> None:
     """
     file = folder.with_name(f"{_claim_name(folder, 'seeds')}.json")
     if not file.exists():
-        kind, keys, *rest = numpy.random.get_state()
-        states = torch.initial_seed(), random.getstate(), (kind, numpy.array(keys).tolist(), *rest)
-        file.write_text(json.dumps(states))
+        states = torch.initial_seed(), random.getstate(), numpy.random.get_state()
+        file.write_text(json.dumps(states, default=numpy.ndarray.tolist))
     seed, (version, keys, gauss), numpys = json.loads(file.read_text())
     torch.manual_seed(seed)
     random.setstate((version, tuple(keys), gauss))

@@ -74,7 +74,7 @@ class CheckingPlugin:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        """What goes wrong in a fixture's setup waits for the test, so that it fails, not errs."""
+        """A fault in a fixture's setup waits for the test, so it is a failure and not an error."""
         if call.when == "setup" or not (failures := self._take(item.nodeid)):
             return (yield)
         text = _explain(failures, item.nodeid)
@@ -179,7 +179,7 @@ def _outside_tests(failures: list[Failure]) -> Iterator[str]:
 
 
 def _fail_as_a_test(session: pytest.Session, text: str) -> None:
-    """So that pytest's last line and a JUnit file are red too, and not only the exit status."""
+    """Reports one more failed test, so that pytest's last line and a JUnit file are red too."""
     name, manager = "acccheck::coverage", session.config.pluginmanager
     # There is no such test for --last-failed to run again.
     others = filter(None, [manager.get_plugin("lfplugin")])

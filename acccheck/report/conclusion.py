@@ -78,15 +78,15 @@ class Conclusion:
         """The exit status that it stands for."""
         if self.name in (VERIFIED, FAILED):
             return int(self.name == FAILED)
-        could_not = self.name == UNCHECKED and any(gap.unasked for gap in self.gaps)
-        return 2 if strict or could_not or self.name == UNDECIDED else 0
+        had_work = self.name == UNCHECKED and any(gap.unasked for gap in self.gaps)
+        return 2 if strict or had_work or self.name == UNDECIDED else 0
 
     @property
     def missing(self) -> list[str]:
         return [gap.text for gap in self.gaps]
 
     def refusal(self) -> list[str]:
-        """Why ACCCHECK_STRICT does not accept it."""
+        """The lines that say why ACCCHECK_STRICT does not accept it."""
         headline = f"ACCCHECK_STRICT accepts only a verified run, and this one is {self.name}"
         return [headline, *(f"  missing: {text}" for text in self.missing)]
 
@@ -111,13 +111,14 @@ def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
 
 
 def graph_gaps(report: RunRecords) -> Iterator[Gap]:
+    compiled = {kernel.graph for kernel in report.kernels} | {g.part_of for g in report.graphs}
     shares = {graph.title: graph.share for graph in report.graphs if graph.share}
     by_reason: defaultdict[SkipReason, list[tuple[str, bool]]] = defaultdict(list)
     for graph, gap in _compared_graphs(report):
         if gap and not gap.is_undecided:
             title = graph.title
             share = f" ({int(100 * shares[title])}% compared)" if title in shares else ""
-            by_reason[gap].append((title + share, graph.compared is None or title == graph.part_of))
+            by_reason[gap].append((title + share, graph.compared is None or title in compiled))
     # The backward of a skipped graph is unseen too, and the graph's own reason says more.
     # So does the end of a process that was killed before it could save that graph's check.
     if len(by_reason) > 1 or report.finished is False:
@@ -182,7 +183,7 @@ class Coverage:
         self.graphs = len(gaps) - self.graphs_switched_off
 
     def reaches(self, percent: float) -> bool:
-        """Launches and graphs each must: a kernel's check cannot see a wrong compiler pass."""
+        """Both launches and graphs must reach it, since a kernel's check misses a wrong pass."""
         enough_graphs = 100 * self.compared_graphs >= percent * self.graphs
         return self.percent >= percent and enough_graphs and not self.uncounted_graphs
 

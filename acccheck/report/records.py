@@ -110,7 +110,7 @@ class Failure:
 
     @property
     def stable_id(self) -> str:
-        """What tells one fault from another, in any run: a graph's name counts compilations."""
+        """An id that the same fault has in every run, unlike a graph's name with its number."""
         if self.id or self.level != "graph":
             return self.id or self.name
         return ":".join([self.name, *([self.culprit] if self.culprit else self.ops[:1])])
@@ -272,7 +272,7 @@ class GraphRecord(Tally):
         return self.part_of or self.name
 
     def uncounted(self) -> list[SkipReason]:
-        """Why its launches were neither checked nor counted, if they were not."""
+        """The reasons, if any, for which its launches were neither checked nor counted."""
         notes = [note for note in self.notes if note.startswith(_UNCOUNTED)]
         return [SkipReason.parse(note.removeprefix(_UNCOUNTED)) for note in notes]
 

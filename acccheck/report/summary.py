@@ -125,7 +125,7 @@ def _counts(tallies: Sequence[Tally]) -> str:
 
 
 def _calls(graphs: Sequence[GraphRecord]) -> str:
-    """An older report has no count of calls."""
+    """Says how many calls were compared. An older report has no count of calls."""
     busiest = max(graphs, key=lambda graph: graph.calls, default=None)
     if not (busiest and busiest.last_compared):
         return ""

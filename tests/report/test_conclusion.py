@@ -135,3 +135,12 @@ def test_a_block_that_an_error_ended_did_not_finish():
         launch("passed")
         raise KeyError
     assert (session.report.conclusion, session.report.finished) == ("partial", False)
+
+
+def test_only_a_name_that_the_compiler_gave_gets_a_noun():
+    own = skipped(MEMORY, "my_kernel", backend="handwritten", graph="")
+    program = GraphRecord(name="the program", compared=False, gap="it crashed")
+    graphs = [program, wrapper(BUDGET), GraphRecord(name="forward", compared=False, gap=MEMORY)]
+    report = finished(own, skipped(BUDGET, "the_sum"), graphs=graphs)
+    subjects = [text.partition(" was never ")[0] for text in report.missing]
+    assert subjects == ["my_kernel", "kernel the_sum", "the program", "graph f#0/0", "graph forward"]

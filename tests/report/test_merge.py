@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from acccheck.report.merge import Job, combine, name_ranks
@@ -61,3 +63,11 @@ def test_counts_add_up_and_the_reports_stay_as_they_were():
 def test_ranks_are_named_briefly():
     assert name_ranks({7, 0, 4, 5, 6}) == "ranks 0,4-7"
     assert name_ranks(range(0, 1000, 2)).endswith(",22 and 488 more")
+
+
+def test_every_count_of_a_record_is_merged():
+    for field, record in (("kernels", kernel()), ("graphs", GraphRecord(name="g"))):
+        counts = {name: 1 for name, value in vars(record).items() if type(value) is int}
+        counted = dataclasses.replace(record, **counts)
+        total = combine([Report(**{field: [own]}) for own in (record, counted)])
+        assert getattr(total, field) == [counted]

@@ -107,7 +107,7 @@ class Recording(CallListener):
     """
 
     stages: Sequence[Stage] = ()
-    runs_custom_ops = False  # again, which a program that is only watched must not see
+    runs_custom_ops = False  # whether the eager runs may call them a second time
 
     def __init__(
         self, observer: RecordingObserver, graph: CompiledGraph, store: Store, number: int
@@ -280,7 +280,7 @@ class LaunchedValues:
     def _named(
         self, trace: Trace, steps: Mapping[_Place, list[TraceStep]], sources: Mapping[str, str]
     ) -> Iterator[tuple[str, ValueEntry]]:
-        """Each output under its name in the trace. The body of a loop runs many times."""
+        """Gives each output with its name in the trace. The body of a loop runs many times."""
         turns: dict[tuple[_Place, int, int], Iterator[TraceStep]] = {}
         for op, value in zip(self._makers, self.outputs, strict=True):
             place, item, writes = (op.name, shorten(op.source)), 0, 0
@@ -330,7 +330,7 @@ def _place(step: TraceStep) -> _Place:
 
 
 def _runs(steps: Iterable[TraceStep]) -> dict[_Place, list[TraceStep]]:
-    """For each node, the last step of each time that it ran."""
+    """For each node, the last step of each of its runs. A node in a loop has several."""
     runs: defaultdict[_Place, list[TraceStep]] = defaultdict(list)
     previous = "", ""
     for step in steps:
@@ -384,7 +384,7 @@ def _rearranges(step: TraceStep) -> bool:
 
 
 def _nodes(module: fx.GraphModule) -> Iterator[Node]:
-    """The body of a branch, a loop or a checkpoint comes before the node that calls it."""
+    """Lists a graph's calls. The body of a branch, a loop or a checkpoint precedes its caller."""
     for node in module.graph.nodes:
         if node.op == "get_attr":
             if isinstance(body := operator.attrgetter(node.target)(module), fx.GraphModule):

@@ -11,7 +11,7 @@ import dataclasses
 import hashlib
 import shlex
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,6 @@ import jinja2
 from ...base.log import counted, printable
 from .. import findings, merge, summary
 from ..conclusion import Coverage
-from ..results import Report
 
 # Failures whose dumps are opened, in each job. Each adds up to 200 kB to the page.
 MAX_EXHIBITS = 30
@@ -41,10 +40,14 @@ def render(jobs: Sequence[merge.Job], unread: Sequence[str] = ()) -> str:
         workaround=findings.workaround,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
-    runs: dict[str, dict[str, Any]] = {}
+    runs: dict[str, _JobSection] = {}
     for job in jobs:
-        anchor = _run_anchor(job.reports[0], runs)
-        runs[anchor] = _run(job, anchor)
+        # A link must survive other runs being added or deleted, so it comes from the run itself.
+        first = job.reports[0]
+        folder = (first.folder or Path()).absolute()
+        anchor = _hash(folder.name, *map(first.environment.get, ("host", "pid", "started")))
+        anchor = _hash(folder) if anchor in runs else anchor
+        runs[anchor] = _JobSection(job, f"run-{anchor}")
     script = _asset("page.js")
     return environment.from_string(_asset("page.html")).render(
         runs=list(runs.values())[::-1],
@@ -60,72 +63,58 @@ def _asset(name: str) -> str:
     return resources.files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _run_anchor(report: Report, taken: Collection[str]) -> str:
-    """A link must survive other runs being added or deleted, so it comes from the run itself."""
-    folder = (report.folder or Path()).absolute()
-    anchor = f"run-{_hash(folder.name, *map(report.environment.get, ('host', 'pid', 'started')))}"
-    return f"run-{_hash(folder)}" if anchor in taken else anchor
-
-
 def _hash(*parts: object) -> str:
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:8]
 
 
-def _run(job: merge.Job, anchor: str) -> dict[str, Any]:
-    report, conclusion = job.combined, job.conclusion
-    cards = {
-        fault.failure.stable_id: _card(fault, report, anchor, at < MAX_EXHIBITS)
-        for at, fault in enumerate(job.faults())
-    }
-    titles = {graph.name: graph.title for graph in report.graphs}
-    graphs = [graph for graph in report.graphs if not graph.is_program]
-    return {
-        "id": anchor,
-        "title": _title(job),
-        "report": report,
-        "graphs": graphs,
-        "conclusion": conclusion,
-        "in_words": summary.in_words(report, conclusion),
-        "undecided": list(summary.undecided(report)),
-        "coverage": Coverage(dataclasses.replace(report, graphs=graphs)),
-        "attendance": list(job.attendance()),
-        "cards": list(cards.values()),
-        "skips": summary.skip_counts(report.kernels).most_common(),
-        "first_nan": (first := report.first_nan()) and summary.describe_nan(first),
-        "rows": [
+class _JobSection:
+    """What the template shows of one job: its conclusion, its faults and its kernels."""
+
+    def __init__(self, job: merge.Job, anchor: str) -> None:
+        self.id, self.title, self.conclusion = anchor, _title(job), job.conclusion
+        self.report = report = job.combined
+        self.graphs = [graph for graph in report.graphs if not graph.is_program]
+        self.coverage = Coverage(dataclasses.replace(report, graphs=self.graphs))
+        self.in_words = summary.in_words(report, job.conclusion)
+        self.undecided, self.attendance = list(summary.undecided(report)), list(job.attendance())
+        self.skips = summary.skip_counts(report.kernels).most_common()
+        self.first_nan = (first := report.first_nan()) and summary.describe_nan(first)
+        self.cards = [self._card(fault, at < MAX_EXHIBITS) for at, fault in enumerate(job.faults())]
+        links = {card["failure"].stable_id: card["id"] for card in self.cards}
+        titles = {graph.name: graph.title for graph in report.graphs}
+        self.rows = [
             {
                 **vars(kernel),
                 "undecided": kernel.undecided,
                 "first_nan": kernel.first_nan and summary.describe_nan(kernel),
-                "card": cards.get(kernel.id or kernel.name, {}).get("id"),
+                "card": links.get(kernel.id or kernel.name),
                 "graph": titles.get(kernel.graph, kernel.graph),
                 "short_source": _short(kernel.source or ""),
             }
             for kernel in report.kernels
-        ],
-    }
+        ]
 
+    def _card(self, fault: merge.Fault, opens_dump: bool) -> dict[str, Any]:
+        """One fault, with its later launches and what its dump adds."""
+        failure, folder = fault.failure, fault.report.folder
+        same = {f.invocation for f in self.report.failures if f.stable_id == failure.stable_id}
+        card: dict[str, Any] = {
+            "id": f"{self.id}-{_hash(failure.stable_id)}",
+            "failure": failure,
+            "spread": fault.spread,
+            "later": sorted(same - {failure.invocation}),
+            "times": sum(k.failed for k in self.report.kernels if k.id == failure.id != ""),
+        }
+        if failure.script and folder:
+            # The script looks for the snapshot beside itself, so this runs from any folder.
+            script = str(folder.absolute() / failure.script)
+            snapshot = [Path(failure.snapshot).name] if failure.snapshot else []
+            card["replay"] = shlex.join(["python", script, *snapshot])
+        if (failure.script or failure.snapshot) and opens_dump:
+            from .exhibits import Exhibits  # it imports torch, which only a dump needs
 
-def _card(fault: merge.Fault, report: Report, run: str, opens_dump: bool) -> dict[str, Any]:
-    """One fault, with its later launches and what its dump adds."""
-    failure, folder = fault.failure, fault.report.folder
-    same = {f.invocation for f in report.failures if f.stable_id == failure.stable_id}
-    card: dict[str, Any] = {
-        "id": f"{run}-{_hash(failure.stable_id)}",
-        "failure": failure,
-        "spread": fault.spread,
-        "later": sorted(same - {failure.invocation}),
-        "times": sum(kernel.failed for kernel in report.kernels if kernel.id == failure.id != ""),
-    }
-    if failure.script and folder:
-        # The script looks for the snapshot beside itself, so this runs from any folder.
-        snapshot = [Path(failure.snapshot).name] if failure.snapshot else []
-        card["replay"] = shlex.join(["python", str(folder.absolute() / failure.script), *snapshot])
-    if (failure.script or failure.snapshot) and opens_dump:
-        from .exhibits import Exhibits  # it imports torch, which only a dump needs
-
-        card["exhibits"] = Exhibits(failure, folder)
-    return card
+            card["exhibits"] = Exhibits(failure, folder)
+        return card
 
 
 def _title(job: merge.Job) -> str:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 import sys
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...base import dump_files
@@ -22,7 +21,8 @@ from ...trace.graph_recorder import record
 _IN_ORDER = [stage.value for stage in Stage]
 # The dump of a wrong graph also has the graphs on either side of the guilty rewrite.
 STAGES = (*_IN_ORDER, "before", "after")
-_RANK = re.compile(r"_rank(\d+)")
+_GO_UP = "Name the folder above it"
+_DUMP_IT = "Run the program with ACCCHECK=dump, and leave ACCCHECK_STAGES on"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Side:
         return self.catalogue.graph
 
     def at(self, stage: str) -> Side:
-        return dataclasses.replace(self, stage=self.catalogue.stage(stage))
+        return replace(self, stage=self.catalogue.stage(stage))
 
     def inputs(self) -> list[str]:
         return [v.name for v in self.stage.values if v.role == INPUT and not v.backward]
@@ -57,33 +57,32 @@ class Side:
         return "" if is_eager else f"stage {name} has no verdict; {Stage.CODE.value} has"
 
 
-@dataclass(frozen=True)
 class ComparedDump:
-    """The graph folders of the run that a path on the command line stands for."""
+    """The dumped graphs of the run that a path on the command line stands for.
 
-    folder: Path  # a run's, or one graph's
-    graphs: tuple[Path, ...]
-    others: int = 0  # runs beside it that were passed over
+    It searches in and below the path, and takes the newest run of the lowest rank. `folder` is that
+    run's folder, or a graph's if the path names one.
+    """
 
-    @classmethod
-    def find(cls, path: Path) -> ComparedDump:
-        """Searches in and below `path`, and takes the newest run of the lowest rank."""
+    def __init__(self, path: Path) -> None:
         if not path.exists():
             raise InputError(f"{path} does not exist")
         path = path if path.is_dir() else path.parent
         runs = defaultdict(list)
-        for name in (FILE, dump_files.GRAPHS):
-            for index in sorted(path.rglob(name)):
-                runs[index.parent if index.parent == path else index.parent.parent].append(index)
+        for index in (*sorted(path.rglob(FILE)), *sorted(path.rglob(dump_files.GRAPHS))):
+            runs[index.parent if index.parent == path else index.parent.parent].append(index)
+        if not runs and (path / dump_files.UNIT).is_file():
+            raise InputError(f"{path} holds one kernel, and compare works on graphs. {_GO_UP}")
         if not runs:
-            raise InputError(_why_none(path))
+            raise InputError(f"there are no values of a graph in or below {path}. {_DUMP_IT}")
         run = max(runs, key=lambda r: (-_rank(r), max(i.stat().st_mtime_ns for i in runs[r])))
-        return cls(run, tuple(index.parent for index in runs[run]), len(runs) - 1)
+        self.folder, self._runs = run, len(runs)
+        self._graphs = [index.parent for index in runs[run]]
 
     def sides(self, stage: str, wanted: Globs, scratch: Path) -> list[Side]:
         """Loads the wanted graphs at one stage, in the order in which they first ran."""
         found = []
-        for folder in self.graphs:
+        for folder in self._graphs:
             if (folder / FILE).is_file():
                 catalogue, store = Catalogue.load(folder), Store(folder)
             else:
@@ -99,12 +98,12 @@ class ComparedDump:
     def describe(self, side: Side) -> str:
         facts = side.catalogue.environment
         made = f" (torch {facts.get('torch')}, {facts.get('gpu') or 'CPU'})" if facts else ""
-        chosen = f", chosen from {self.others + 1} runs" if self.others else ""
+        chosen = f", chosen from {self._runs} runs" if self._runs > 1 else ""
         return f"{side.stage.stage} of {self.folder}{made}{chosen}"
 
 
 def stage_named(text: str) -> str:
-    """A stage's name, or a part that is in only one, such as `aot` or `code`."""
+    """The stage that the user means. A unique part of its name will do, such as `aot`."""
     text = text.strip().lower().replace("-", "_")
     found = [name for name in STAGES if text in name]
     if len(found) != 1:
@@ -117,14 +116,7 @@ def _is_wanted(graph: str, globs: Globs) -> bool:
 
 
 def _rank(run: Path) -> int:
-    return int(match[1]) if (match := _RANK.search(run.name)) else 0
-
-
-def _why_none(path: Path) -> str:
-    advice = "Run the program with ACCCHECK=dump, and leave ACCCHECK_STAGES on"
-    if (path / dump_files.UNIT).is_file():
-        return f"{path} holds one kernel, and compare works on graphs. Name the folder above it"
-    return f"there are no values of a graph in or below {path}. {advice}"
+    return int(match[1]) if (match := re.search(r"_rank(\d+)", run.name)) else 0
 
 
 def _replayed(folder: Path, stage: str, wanted: Globs, store: Store) -> Catalogue:
@@ -143,7 +135,7 @@ def _replayed(folder: Path, stage: str, wanted: Globs, store: Store) -> Catalogu
     elif (run := record(trace.run, arguments, max_bytes=sys.maxsize)).error:
         values, missing = [], f"run eagerly, this graph raises {run.error}"
     else:
-        run = dataclasses.replace(run, trace=trace)
+        run = replace(run, trace=trace)
         for backward in (False, True):
             labels = seen_labels(trace, backward=backward)
             values += stage_values(run, arguments, labels, store, backward)
