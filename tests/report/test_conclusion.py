@@ -143,4 +143,5 @@ def test_only_a_name_that_the_compiler_gave_gets_a_noun():
     graphs = [program, wrapper(BUDGET), GraphRecord(name="forward", compared=False, gap=MEMORY)]
     report = finished(own, skipped(BUDGET, "the_sum"), graphs=graphs)
     subjects = [text.partition(" was never ")[0] for text in report.missing]
-    assert subjects == ["my_kernel", "kernel the_sum", "the program", "graph f#0/0", "graph forward"]
+    assert subjects[:2] == ["my_kernel", "kernel the_sum"]
+    assert subjects[2:] == ["the program", "graph f#0/0", "graph forward"]

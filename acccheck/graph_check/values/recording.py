@@ -66,16 +66,12 @@ class RecordingObserver:
         """Makes the recording of this call of the graph. None leaves the call unrecorded."""
         raise NotImplementedError
 
-    def wants(self, schedule: LaunchSchedule) -> bool:
-        """Whether the wrapper that is running belongs to a recorded call."""
-        return self.session.context().recording is not None
-
     def launched(
         self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
     ) -> None:
         if recording := self.session.context().recording:
             with recording.guarded(_CODE):
-                recording.launched(schedule, launch, wrong)
+                recording.launched(launch, wrong)
 
     def reserve(self, size: int) -> bool:
         """Whether so many more bytes of tensors may be written."""
@@ -158,10 +154,8 @@ class Recording(CallListener):
             call = replace(forward, tangents=tangents, backward_autocast=autocast)
             isolated(lambda: self._begin(call, context), call.devices)
 
-    def launched(
-        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
-    ) -> None:
-        self._launches.add(schedule, launch, wrong)
+    def launched(self, launch: CheckedLaunch, wrong: Iterable[int] | None) -> None:
+        self._launches.add(launch, wrong)
 
     def after(
         self, values: Mapping[str, Any], context: PassContext, node: BackwardNode | None
@@ -239,11 +233,9 @@ class LaunchedValues:
         self._makers: list[Op] = []  # of the outputs, in the plan
         self._schedules: dict[LaunchSchedule, None] = {}
 
-    def add(
-        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
-    ) -> None:
+    def add(self, launch: CheckedLaunch, wrong: Iterable[int] | None) -> None:
         """`wrong` has the outputs that failed; it is None if the launch was not judged."""
-        self._schedules[schedule] = None
+        self._schedules[launch.check.schedule] = None
         part, kernel = launch.check.unit.slice, launch.check.blamed_site.name
         ops = {op.name: op for op in part.ops}
         for index, (name, tensor) in enumerate(zip(part.outputs, launch.actual, strict=True)):
@@ -480,9 +472,7 @@ class _DumpedCall(Recording):
         self._faults: dict[str, str] = {}
         self._unjudged = ""
 
-    def launched(
-        self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
-    ) -> None:
+    def launched(self, launch: CheckedLaunch, wrong: Iterable[int] | None) -> None:
         check = launch.check
         try:
             verdict = check.judge(launch.inputs, launch.actual)
@@ -490,7 +480,7 @@ class _DumpedCall(Recording):
             wrong = None if verdict.undecided else [m.output for m in verdict.mismatches]
         except (IndexError, MemoryError, RuntimeError, Skip) as error:
             self._unjudged = self._unjudged or reason_for(error).text
-        super().launched(schedule, launch, wrong)
+        super().launched(launch, wrong)
         if wrong:
             part = check.unit.slice
             last = ancestors(part.ops, part.outputs[earliest_output(part, wrong)])[-1:]
