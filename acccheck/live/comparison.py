@@ -43,8 +43,6 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 Arguments = tuple[dict[str, Any], dict[str, Any]]
 
 _OVERWRITTEN = " (overwritten; `overwrites=` allows that)"
-# For each result of a reference, whether it requires a gradient; None if it is not to be compared.
-_Due = dict[str, bool | None]
 # A value of the real call: its label in `FlatCall.values`, its name in the log, and the tensor.
 _Actual = tuple[str, str, Tensor]
 
@@ -234,8 +232,8 @@ class LiveCall:
             results = tree_leaves(self._flat.apply(self._registration.run, tensors))
         return {_RESULT(at): value for at, value in enumerate(results)}
 
-    def _rehearse(self, reference: FlatCall, tensors: Tensors) -> _Due:
-        """Finds out what the reference returns and writes to. It keeps none of those tensors."""
+    def _rehearse(self, reference: FlatCall, tensors: Tensors) -> dict[str, bool]:
+        """For each result of the reference, whether it is a tensor, and so is to be compared."""
         elements = self._session.settings.memory_cap(self._device) // _BYTES_PER_ELEMENT
         try:
             limits = SizeLimits(elements, elements)
@@ -247,7 +245,7 @@ class LiveCall:
             raise Skip(Reason.NO_REFERENCE, f"the one registered raised {error!r}") from None
         if tape.random:
             raise Skip(Reason.UNKNOWN_RNG, "the reference draws random numbers")
-        return {label: getattr(x, "requires_grad", None) for label, x in returned.results.items()}
+        return {label: isinstance(x, Tensor) for label, x in returned.results.items()}
 
     def _compare_results(self, results: Tensors) -> None:
         reference = FlatCall(self._run_reference)
@@ -255,7 +253,7 @@ class LiveCall:
         if results.keys() - due.keys():
             raise Skip(Reason.NO_REFERENCE, "it has too few results; None leaves one unchecked")
         # A kernel has no results, though its reference may be `lambda: out.copy_(...)`.
-        given, written = [k for k in due if results and due[k] is not None], reference.written
+        given, written = [k for k in due if results and due[k]], reference.written
         if not (given or written):
             raise Skip(Reason.NO_REFERENCE, "the one registered writes and returns no tensor")
         if not results.keys() >= set(given):
@@ -271,14 +269,13 @@ class LiveCall:
 
     def _compare_gradients(self, tangents: Tensors, copies: Tensors, gradients: Tensors) -> None:
         inputs = {name: copy.to(self._devices[name]) for name, copy in self._copies.items()}
-        reference = FlatCall(self._run_reference, [own for own in self._wanted if own in gradients])
-        due = {call.incoming_of(k): own for k, own in self._rehearse(reference, inputs).items()}
-        if any(due.get(label) is None and copy.any() for label, copy in copies.items()):
+        reference = FlatCall(self._run_reference)
+        due = {call.incoming_of(k) for k, own in self._rehearse(reference, inputs).items() if own}
+        if any(label not in due and copy.any() for label, copy in copies.items()):
             raise Skip(Reason.GRADIENTS, "one arrives at a result that the reference leaves out")
+        reference.wanted = [name for name in self._wanted if name in gradients]
         if not reference.wanted:
             raise Skip(Reason.GRADIENTS, "the reference takes no argument that needs one")
-        if not any(map(due.get, copies)):
-            raise Skip(Reason.GRADIENTS, "the reference's results have none")
         labels = {call.gradient_of(name): name for name in reference.wanted}
         actual = [(k, k, _conformed(gradients[name], inputs[name])) for k, name in labels.items()]
         for label, tangent in tangents.items():
@@ -292,8 +289,11 @@ class LiveCall:
 
     def _judge(self, reference: FlatCall, inputs: Tensors, actual: Sequence[_Actual]) -> None:
         def expected(*tensors: Tensor) -> list[Tensor]:
-            values = reference.values(inputs, tensors)
-            return [values[label] for label, _, _ in actual]
+            given = dict(zip(inputs, tensors, strict=True))
+            values = list(reference.values(given, [label for label, _, _ in actual]).values())
+            if any(value is None for value in values):
+                raise Skip(Reason.GRADIENTS, "the reference's results have none")
+            return values
 
         settings, outputs = self._session.settings, [value.detach() for _, _, value in actual]
         options = settings.tolerance, settings.comparator, settings.max_memory

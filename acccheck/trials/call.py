@@ -77,7 +77,7 @@ class Returned(NamedTuple):
     echoed: set[str]  # the results that are nothing but one of the call's tensors
 
     def values(self, written: Iterable[str]) -> dict[str, Any]:
-        return self.results | {after_call(name): self.after[name] for name in written}
+        return self.results | {after_call(name): self.after[name].detach() for name in written}
 
     def gradients(self, incoming: Tensors, *, zeros: bool = False) -> dict[str, Tensor | None]:
         """Runs the backward pass from the results that have an `incoming_of` among these tensors.
@@ -108,22 +108,22 @@ class FlatCall:
 
         call = FlatCall(lambda tensors: {"result": tensors["x"].exp()}, wanted=["x"])
         returned, tape = call.rehearse({"x": x})
-        expected = call.values(["x", incoming_of("result")], [x, dy])
-        expected["result"], expected[after_call("x")], expected[gradient_of("x")]
+        call.values({"x": x, incoming_of("result"): dy}, ["result", gradient_of("x")])
     """
 
     function: Callable[[Tensors], dict[str, Any]]
     wanted: Collection[str] = ()  # the tensors whose gradients are taken
-    cloned: Collection[str] = ()  # those of which the function gets clones
+    cloned: Collection[str] = ()  # those of which the function gets clones: at first all or none
     # For the length of a run, each of these has the data of the tensor with its name.
     held: Mapping[str, Held] = dataclasses.field(default_factory=dict)
     state: Sequence[Any] = ()  # what is put back after a run
     written: Collection[str] = ()  # the tensors that it writes to, once it has been rehearsed
+    is_rehearsed: bool = False
 
     @contextlib.contextmanager
     def run(self, tensors: Tensors) -> Iterator[Returned]:
         """Runs the forward pass. A backward pass belongs inside the block, on this thread."""
-        given = {name: t.clone() if name in self.cloned else t for name, t in tensors.items()}
+        given = {**tensors, **{name: tensors[name].detach().clone() for name in self.cloned}}
         with putting_back(self.state) as stack, torch.autograd.set_multithreading_enabled(False):
             for name, (_, own, _, keeps_dtype) in self.held.items():
                 stack.callback(setattr, own, "data", own.data)
@@ -134,41 +134,51 @@ class FlatCall:
             for name in self.wanted:
                 if name in self.held:
                     leaves[name] = self.held[name].tensor
-                else:  # It is passed as a tensor that is no leaf, since it may be written to.
-                    leaves[name] = given[name].data.requires_grad_()
-                    given[name] = Interior.apply(leaves[name])
+                else:
+                    leaves[name] = given[name] = given[name].data.requires_grad_()
+                    if name in self.cloned or not self.is_rehearsed:  # A leaf takes no write.
+                        given[name] = Interior.apply(leaves[name])
             results = self.function(given)
             given |= {name: held.now() for name, held in self.held.items()}
             own_ids = set(map(id, given.values()))
             echoed = {label for label, result in results.items() if id(result) in own_ids}
-            yield Returned(results, {name: t.detach() for name, t in given.items()}, leaves, echoed)
+            # A held tensor is about to get its own data back. Others are left as they are if they
+            # are the caller's, since the verdict pays for every op.
+            ours = (name for name in given if name in self.held or name in self.cloned)
+            after = given | {name: given[name].detach() for name in ours}
+            yield Returned(results, after, leaves, echoed)
 
     def rehearse(self, tensors: Tensors, **options: Any) -> tuple[Returned, Tape]:
         """Records a forward pass on copies, with the `options` of `record`.
 
-        The tensors that prove to be `written` are `cloned` from now on. The recorder raises for a
-        bad index where a GPU would assert.
+        If none were `cloned`, those that prove to be `written` are from now on. The recorder raises
+        for a bad index where a GPU would assert.
         """
         passes = []
 
         def forward(*given: Tensor) -> list[Tensor]:
-            with self.run(dict(zip(tensors, map(Tensor.detach, given), strict=True))) as returned:
+            with self.run(dict(zip(tensors, given, strict=True))) as returned:
                 passes.append(returned)
                 return list(returned.after.values())
 
         # Each has memory of its own, so that a write to one does not count for another.
         copies = [t if name in self.cloned else copy_values([t])[0] for name, t in tensors.items()]
         _, tape = record(forward, copies, **options)
-        steps = dict(zip(tensors, map(tape.ancestors, tape.outputs), strict=True))
-        self.written = [name for name in tensors if len(steps[name]) > (name in self.cloned)]
-        self.cloned = {*self.cloned, *self.written}
+        # A buffer that was replaced has not been written to, but comes of more than a clone.
+        self.written = [
+            name
+            for name, slot in zip(tensors, tape.outputs, strict=True)
+            if tape.values[slot].storage in tape.written or len(tape.ancestors(slot)) > 1
+        ]
+        self.cloned, self.is_rehearsed = self.cloned or self.written, True
         return passes[0], tape
 
-    def values(self, names: Iterable[str], tensors: Sequence[Tensor]) -> dict[str, Any]:
-        """The results, every tensor after the call, and the gradients for those that come in."""
-        given = dict(zip(names, map(Tensor.detach, tensors), strict=True))
-        with self.run(given) as returned:
-            return returned.values(given) | returned.gradients(given, zeros=True)
+    def values(self, tensors: Tensors, labels: Collection[str]) -> dict[str, Any]:
+        """The values with these labels: results, tensors after the call, and gradients."""
+        with self.run(tensors) as returned:
+            values = returned.values(name for name in tensors if after_call(name) in labels)
+            values |= returned.gradients(tensors, zeros=True)
+        return {label: values[label] for label in labels}
 
 
 class PairedCall:

@@ -129,6 +129,13 @@ def test_a_reference_that_proves_nothing_is_a_skip(reference, why):
     assert torch.equal(state, torch.get_rng_state())
 
 
+def test_a_reference_without_gradients_leaves_the_backward_unchecked():
+    function = function_with(reference=lambda x, weight: scaled_tanh(x, weight).detach())
+    with acccheck.checking() as report:
+        step(function.apply)
+    assert report.conclusion == "partial" and "results have none" in report.missing[0]
+
+
 def test_an_unused_reference_or_an_unseen_backward_makes_the_run_partial():
     function = function_with()
     with acccheck.checking() as report:

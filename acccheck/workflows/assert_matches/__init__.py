@@ -204,25 +204,24 @@ def _failure(search: Search, trial: Trial, given: str, caller: FrameType) -> Fai
 
 def _changes(search: Search, trial: Trial) -> str:
     """How a trial differs from the example, as a phrase."""
-    example, phrases = search.example, []
-    for key, value in trial.items():
-        subject, _, aspect = key.rpartition(".")
-        words = _CHOICES[aspect][value] if aspect in _CHOICES else value
-        if key in example.dimensions:
-            words = f"{key} = {value}, not {example.dimensions[key].size}"
-        elif aspect == "requires_grad":
-            words = ", ".join(value) or "no argument"
-        forms = {
-            "values": f"{words} in {subject}" if subject else words,
-            "layout": f"{subject} {words}",
-            "value": f"{subject} = {words}, not {search.call.numbers.get(subject)}",
-            "label": f"some of {subject} equal to {words}",
-            "dtype": f"{words}, not {example.dtype}",
-            "requires_grad": f"requires_grad on {words}",
-            "config": f"autotune config {words}",
-        }
-        phrases.append(forms.get(aspect, words))
-    return " and ".join(phrases)
+    return " and ".join(_change(search, key, value) for key, value in trial.items())
+
+
+def _change(search: Search, key: str, value: Any) -> str:
+    subject, _, aspect = key.rpartition(".")
+    if dimension := search.example.dimensions.get(key):
+        return f"{key} = {value}, not {dimension.size}"
+    if aspect == "requires_grad":
+        return f"requires_grad on {', '.join(value) or 'no argument'}"
+    words = _CHOICES[aspect][value] if aspect in _CHOICES else value
+    return {
+        "values": f"{words} in {subject}" if subject else words,
+        "layout": f"{subject} {words}",
+        "value": f"{subject} = {words}, not {search.call.numbers.get(subject)}",
+        "label": f"some of {subject} equal to {words}",
+        "dtype": f"{words}, not {search.example.dtype}",
+        "config": f"autotune config {words}",
+    }.get(aspect, words)
 
 
 def _nearby(search: Search, trial: Trial) -> str:

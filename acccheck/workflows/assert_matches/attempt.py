@@ -244,8 +244,9 @@ class Attempt:
 
         def reference(*tensors: Tensor) -> list[Tensor]:
             draws.draws.clear()
+            named = dict(zip(inputs, tensors, strict=True))
             with draws:
-                expected.update(self._reference.values(inputs, tensors))
+                expected.update(self._reference.values(named, given))
             return [expected[label] for label in actual]
 
         detached = [tensor.detach() for tensor in inputs.values()]

@@ -329,9 +329,6 @@ class _ModuleShares:
     def listener(self, graph: Any) -> None:
         """It needs nothing of a call but its launches."""
 
-    def wants(self, schedule: LaunchSchedule) -> bool:
-        return True
-
     def launched(
         self, schedule: LaunchSchedule, launch: CheckedLaunch, wrong: Iterable[int] | None
     ) -> None:
