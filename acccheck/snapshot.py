@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import zipfile
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -57,8 +57,8 @@ class Snapshot:
     def size(self) -> int:
         """Roughly the bytes that `save` writes."""
         memory = self._memory()
-        results = (*self.actual, *self.expected)
-        apart = [value for value in results if has_memory(value) and not memory.include(value)]
+        results = filter(has_memory, (*self.actual, *self.expected))
+        apart = [value for value in results if memory.in_place(value) is None]
         return sum(map(len, memory.blocks)) + sum(value.nbytes for value in apart)
 
     def with_results(self, actual: Sequence[Any], verdict: Verdict | None) -> Snapshot:
@@ -83,8 +83,8 @@ class Snapshot:
             "worst": self.worst,
             "arguments": {name: memory.describe(value) for name, value in self.arguments.items()},
             "memory": [_TensorOnBlock(b, torch.uint8, 0, (len(b),), (1,)) for b in memory.blocks],
-            "actual": [memory.result(value) for value in self.actual],
-            "expected": [memory.result(value) for value in self.expected],
+            "actual": [memory.in_place(value) or _compact(value) for value in self.actual],
+            "expected": [memory.in_place(value) or _compact(value) for value in self.expected],
         }
         with atomic(Path(path)) as file:
             try:
@@ -159,7 +159,8 @@ class _Memory:
 
     def __init__(self, arguments: dict[str, Any], margin: int | None) -> None:
         self.blocks: list[torch.UntypedStorage] = []
-        self._places: list[tuple[object, int, int]] = []  # the storage, start and end of each
+        # By storage: the index, the start and the end of each of its blocks.
+        self._places: defaultdict[object, list[tuple[int, int, int]]] = defaultdict(list)
         for group in copies.by_storage(arguments):
             tensors = list(group.values())
             self._add(tensors[0], *copies.extent(tensors, margin))
@@ -169,39 +170,35 @@ class _Memory:
             return _compact(argument)
         return {"memory": found[0], "offset": found[1], **copies.description(argument)}
 
-    def include(self, result: Any) -> bool:
-        """Whether a result can be saved as it lies. If so, a block holds it from now on."""
+    def in_place(self, result: Any) -> _TensorOnBlock | None:
+        """If a result can be saved as it lies, a block holds it from now on."""
         if not (has_memory(result) and result.numel()) or result.is_conj() or result.is_neg():
-            return False
+            return None
         start, end = span(result)
         if self._find(result) is None and end - start <= result.nbytes:
             self._add(result, start, end)
-        return self._find(result) is not None
-
-    def result(self, value: Any) -> Any:
-        if not (self.include(value) and (found := self._find(value))):
-            return _compact(value)
+        if (found := self._find(result)) is None:
+            return None
         block, offset = self.blocks[found[0]], found[1]
-        return _TensorOnBlock(block, value.dtype, offset, tuple(value.shape), value.stride())
+        return _TensorOnBlock(block, result.dtype, offset, tuple(result.shape), result.stride())
 
     def _add(self, tensor: torch.Tensor, start: int, end: int) -> None:
         block = tensor.untyped_storage()[start:end]
         # torch.save brings one storage at a time to the host. This makes it load there, too.
         block._fake_device = "cpu"
+        self._places[tensor.device, storage_key(tensor)].append((len(self.blocks), start, end))
         self.blocks.append(block)
-        self._places.append(((tensor.device, storage_key(tensor)), start, end))
 
     def _find(self, value: Any) -> tuple[int, int] | None:
         """The block that holds a tensor, and the tensor's offset in it."""
         if not has_memory(value):
             return None
         (first, last), item = span(value), value.element_size()
-        for index, (storage, start, end) in enumerate(self._places):
-            if storage == (value.device, storage_key(value)):
-                if not value.numel():
-                    return index, 0
-                if start <= first and last <= end and (first - start) % item == 0:
-                    return index, (first - start) // item
+        for index, start, end in self._places[value.device, storage_key(value)]:
+            if not value.numel():
+                return index, 0
+            if start <= first and last <= end and (first - start) % item == 0:
+                return index, (first - start) // item
         return None
 
 

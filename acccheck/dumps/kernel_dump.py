@@ -120,10 +120,7 @@ def replay_script(dump: KernelDump) -> str:
         "# The launch, as in Inductor's wrapper.\n" + code.launch_source(unit),
         "# The reference's inputs, among the launch's arguments.\n" + code.inputs_source(unit),
         "# Symbolic sizes, from the shapes of the arguments.\n" + code.sizes_source(unit),
-        'if __name__ == "__main__":\n'
-        "    parts = (reference, launch, inputs, sizes, LITERALS, SCATTERS)\n"
-        "    replay = kernel_replay.KernelReplay(KERNEL, DEVICE, TOLERANCE, *parts)\n"
-        "    sys.exit(replay.main(__file__, sys.argv[1:]))",
+        'if __name__ == "__main__":\n    sys.exit(kernel_replay.main(globals(), sys.argv[1:]))',
     ]
     return "\n\n\n".join(section.rstrip("\n") for section in sections) + "\n"
 
@@ -154,10 +151,8 @@ def _kernel(kernel: KernelSource) -> str:
     definition, source = kernel.definition, _long_string(kernel.definition.source)
     if definition.backend == "cpp":
         return f"{kernel.name} = launcher.cpp_kernel({list(definition.argtypes)!r}, {source})"
-    return (
-        f"{kernel.name} = launcher.triton_kernel("
-        f"{definition.function!r}, {source}, config={kernel.config!r})"
-    )
+    arguments = f"{definition.function!r}, {source}, config={kernel.config!r}"
+    return f"{kernel.name} = launcher.triton_kernel({arguments})"
 
 
 def _long_string(text: str) -> str:

@@ -24,7 +24,7 @@ from ..trace.graph_recorder import Run, active_recorder, bytes_of, record
 from ..trace.graph_trace import GRADIENT, INPUT, OUTPUT, Origin, labelled, sharing_storage
 from ..trace.plain_ops import CONTROL
 from ..trace.recorder import PrivateDraws
-from ..trace.subclasses import Shell, flattened
+from ..trace.subclasses import Shell, flattened, rebuilt, shell_of
 
 BASE = "base of "  # before a label: the tensor of which that value is a view
 
@@ -73,7 +73,7 @@ class GraphCall:
         grads = {k for k, v in live.items() if isinstance(v, Tensor) and v.requires_grad}
         leaves = frozenset(name for name in grads if live[name].is_leaf)
         with unobserved():
-            shells, flat = {name: Shell.of(value) for name, value in live.items()}, flattened(live)
+            shells, flat = {name: shell_of(value) for name, value in live.items()}, flattened(live)
             if others := [value for value in flat.values() if not _is_plain(value)]:
                 raise Skip(Reason.GRAPH_INPUT, type(others[0]).__name__)
             tensors = {k: _plain(v) for k, v in flat.items() if isinstance(v, Tensor)}
@@ -153,13 +153,13 @@ class GraphCall:
 
     def run(self, function: Callable[..., Any], *, fake: bool = False) -> Run:
         """Calls `function` as the graph was called, and its backward if there are tangents."""
-        shells = {label: Shell.of(tangent) for label, tangent in self.tangents.items()}
+        shells = {label: shell_of(tangent) for label, tangent in self.tangents.items()}
 
         def observe(values: dict[str, Any]) -> dict[str, Any]:
             with self.modes():
                 roots, inputs = self.with_history(values)
                 seen = labelled(function(*inputs.values()), inputs)
-            tangents = {k: _whole(_tangent_name(k), shell, values) for k, shell in shells.items()}
+            tangents = {k: rebuilt(_tangent_name(k), shell, values) for k, shell in shells.items()}
             return seen | self._gradients(seen, tangents, roots)
 
         run = record(
@@ -203,7 +203,7 @@ class GraphCall:
             name: values[name].detach() if isinstance(value, Tensor) else value
             for name, value in self.arguments.items()
         }
-        inputs = {name: _whole(name, self.shells.get(name), fresh) for name in self.names}
+        inputs = {name: rebuilt(name, self.shells.get(name), fresh) for name in self.names}
         wanted = self.leaves | self.interior
         roots = {name: inputs[name].requires_grad_() for name in inputs if name in wanted}
         with torch.enable_grad():
@@ -288,10 +288,6 @@ def autocast(dtypes: Mapping[str, torch.dtype]) -> contextlib.ExitStack:
     stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
     torch.set_autocast_cache_enabled(False)
     return stack
-
-
-def _whole(name: str, shell: Shell | None, values: Mapping[str, Any]) -> Any:
-    return shell.around(name, values) if shell else values[name]
 
 
 class Interior(torch.autograd.Function):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from ..base.launch_watch import LaunchWatch
 from ..reference import registry
 from ..snapshot import Snapshot
 from ..tolerance import Tolerances
-from ..verdict import Judge, Verdict
+from ..verdict import Judge
 from . import launcher
 
 # A larger snapshot takes some seconds to replay.
@@ -47,84 +47,68 @@ def require_cpu(recorded: str) -> None:
         )
 
 
-@dataclass(frozen=True)
-class KernelReplay:
+def main(names: Mapping[str, Any], argv: Sequence[str]) -> int:
     """Launches a dumped kernel on a snapshot's arguments, and judges it against its reference.
 
-    The functions are those that `replay.py` defines, so a user's edits there take effect.
+    `names` are the globals of `replay.py`, so a user's edits there take effect. It gives the exit
+    status. The script turns an exception into a message and status 2.
     """
-
-    kernel: str
-    device: torch.device
-    tolerance: str | None
-    reference: Callable[..., Sequence[torch.Tensor]]
-    launch: Callable[..., Sequence[torch.Tensor]]
-    inputs: Callable[..., Sequence[Any]]
-    sizes: Callable[..., Mapping[str, int]]
-    literals: Sequence[float] | None = None
-    scatters: bool = False
-
-    def judge(self, snapshot: Snapshot) -> Verdict:
-        """The kernel gets a copy of the arguments. The reference only reads them."""
-        tolerances = Tolerances.parse(self.tolerance) if self.tolerance else None
-        cap = cap_from_environment(self.device)
-        kind = Judge if registry.is_empty() else registry.HandwrittenJudge
-        judge = kind(self.reference, tolerances, max_bytes=cap, literals=self.literals)
+    if len(argv) > 1 or any(argument.startswith("-") for argument in argv):
+        raise InputError("usage: python replay.py [data_fail_N.pth]")
+    script = SimpleNamespace(**names)
+    path = find_snapshot(Path(script.__file__).resolve().parent, *argv)
+    try:
         with torch.no_grad():
-            inputs = self.inputs(**self._arguments(snapshot, copy=False))
-            actual = self.launch(**self._arguments(snapshot))
-            verdict = judge(inputs, actual)
-            if verdict.passed and not all(takes_nan(output) for output in actual):
-                del actual
-                return judge(inputs, self.launch(**self._arguments(snapshot), filler=0))
-            return verdict
+            faults = _faults(script, _load(script, path))
+    except OutOfBoundsError as error:
+        faults = [error]
+    for fault in faults:
+        print(f"CHECK ACCURACY FAILED! Kernel: {script.KERNEL}, {fault}")
+    if not faults:
+        print(f"PASS: {script.KERNEL} agrees with its reference on {path.name}")
+    return 1 if faults else 0
 
-    def main(self, script: str, argv: Sequence[str]) -> int:
-        """Gives the exit status. The script turns an exception into a message and status 2."""
-        if len(argv) > 1 or any(argument.startswith("-") for argument in argv):
-            raise InputError("usage: python replay.py [data_fail_N.pth]")
-        path = find_snapshot(Path(script).resolve().parent, *argv)
-        try:
-            faults = self._faults(self._load(path))
-        except OutOfBoundsError as error:
-            faults = [error]
-        for fault in faults:
-            print(f"CHECK ACCURACY FAILED! Kernel: {self.kernel}, {fault}")
-        if not faults:
-            print(f"PASS: {self.kernel} agrees with its reference on {path.name}")
-        return 1 if faults else 0
 
-    def _faults(self, snapshot: Snapshot) -> list[object]:
-        watch = LaunchWatch(scatters=self.scatters)
-        watch.start()
-        if not snapshot.actual:  # it is from before its launch, which may corrupt memory
-            given, cap = self._arguments(snapshot, copy=False), cap_from_environment(self.device)
-            with torch.no_grad():
-                overruns = launcher.find_overruns(lambda own: self.launch(**own), given, given, cap)
-            if found := next(iter(overruns), watch.race):
-                return [found]
-        verdict = self.judge(snapshot)
-        if verdict.undecided or not (verdict.passed or verdict.mismatches):
-            raise InputError(verdict.undecided)
-        faults = [f"{wrong.describe()}\n  {wrong.accuracy()}" for wrong in verdict.mismatches]
-        return [*faults, watch.race] if watch.race else [*faults]
+def _load(script: SimpleNamespace, path: Path) -> Snapshot:
+    if path.is_file() and (size := path.stat().st_size) > _SLOW_BYTES:
+        print(f"Loading, launching and comparing {size / 2**20:,.0f} MB...", flush=True)
+    snapshot = Snapshot.load(path)
+    if snapshot.name != script.KERNEL:
+        raise InputError(f"{path} is a snapshot of {snapshot.name!r}, not of {script.KERNEL}")
+    try:
+        sizes = script.sizes(**snapshot.arguments)
+    except TypeError:
+        raise InputError(f"{path} is from another launch site of {script.KERNEL}") from None
+    for symbol, size in sizes.items():
+        recorded = snapshot.arguments.get(symbol, size)
+        print(f"{symbol} = {size}" + ("" if recorded == size else f" (the launch had {recorded})"))
+    return snapshot
 
-    def _load(self, path: Path) -> Snapshot:
-        if path.is_file() and (size := path.stat().st_size) > _SLOW_BYTES:
-            print(f"Loading, launching and comparing {size / 2**20:,.0f} MB...", flush=True)
-        snapshot = Snapshot.load(path)
-        if snapshot.name != self.kernel:
-            raise InputError(f"{path} is a snapshot of {snapshot.name!r}, not of {self.kernel}")
-        try:
-            sizes = self.sizes(**snapshot.arguments)
-        except TypeError:
-            raise InputError(f"{path} is from another launch site of {self.kernel}") from None
-        for symbol, size in sizes.items():
-            recorded = snapshot.arguments.get(symbol, size)
-            note = "" if recorded == size else f" (the launch had {recorded})"
-            print(f"{symbol} = {size}{note}")
-        return snapshot
 
-    def _arguments(self, snapshot: Snapshot, *, copy: bool = True) -> dict[str, Any]:
-        arguments = snapshot.arguments_on(self.device, copy=copy)
-        return {**arguments, **self.sizes(**arguments)}
+def _faults(script: SimpleNamespace, snapshot: Snapshot) -> list[object]:
+    """What is wrong with the launch. The kernel gets copies, and the reference only reads."""
+
+    def arguments(*, copy: bool = True) -> dict[str, Any]:
+        placed = snapshot.arguments_on(script.DEVICE, copy=copy)
+        return {**placed, **script.sizes(**placed)}
+
+    cap, given = cap_from_environment(script.DEVICE), arguments(copy=False)
+    watch = LaunchWatch(scatters=script.SCATTERS)
+    watch.start()
+    if not snapshot.actual:  # it is from before its launch, which may corrupt memory
+        overruns = launcher.find_overruns(lambda own: script.launch(**own), given, given, cap)
+        if found := next(iter(overruns), watch.race):
+            return [found]
+    tolerances = Tolerances.parse(script.TOLERANCE) if script.TOLERANCE else None
+    kind = Judge if registry.is_empty() else registry.HandwrittenJudge
+    judge = kind(script.reference, tolerances, max_bytes=cap, literals=script.LITERALS)
+    inputs = script.inputs(**given)
+    del given  # on a GPU, it holds a copy of each output
+    verdict = judge(inputs, actual := script.launch(**arguments()))
+    if verdict.passed and not all(map(takes_nan, actual)):
+        del actual
+        verdict = judge(inputs, script.launch(**arguments(), filler=0))
+    if verdict.undecided or not (verdict.passed or verdict.mismatches):
+        raise InputError(verdict.undecided)
+    faults = [f"{wrong.describe()}\n  {wrong.accuracy()}" for wrong in verdict.mismatches]
+    return [*faults, watch.race] if watch.race else [*faults]

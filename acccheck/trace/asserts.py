@@ -3,7 +3,7 @@
 A CPU kernel raises when it is given a bad index, class, probability or count. Its CUDA twin asserts
 on the device, and the process cannot use the GPU again. The values that we compute are not the
 user's: they carry rounding noise, stand in for an effect, or come from a wrong kernel. So every
-eager run and every replay passes an op's arguments through `guard`, or calls the op through `call`.
+eager run and every replay passes an op's arguments through `guard` or `require_valid`.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,21 +56,18 @@ def guard(
     return args, kwargs
 
 
-def call(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """`op(*args, **kwargs)`, which raises on any device where a GPU would assert."""
-    if may_assert(op) and not isinstance(_get_current_dispatch_mode(), Guarding):
-        alarms: list[Tensor] = []
-        guard(op, args, kwargs, alarms)
-        if any_set(alarms):
-            reject(op, args, kwargs)
-    return op(*args, **kwargs)
+def require_valid(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Raises, on any device, for a call at which a GPU would assert. It waits for the device.
 
-
-def reject(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> NoReturn:
-    """Raises for a call that set an alarm: eager's own error, if a CPU can safely be asked for it.
-
-    Not every CPU kernel checks its indices, so only a call on floats is made.
+    The error is eager's own if a CPU can safely be asked for it. Not every CPU kernel checks its
+    indices, so only a call on floats is made.
     """
+    if not may_assert(op) or isinstance(_get_current_dispatch_mode(), Guarding):
+        return
+    alarms: list[Tensor] = []
+    guard(op, args, kwargs, alarms)
+    if not any_set(alarms):
+        return
     floats = all(tensor.is_floating_point() for tensor in tensors_in((args, kwargs)))
     if floats and not draws(op, args, kwargs):
         args, kwargs = tree_map_only(Tensor, lambda t: t.to("cpu", copy=True), (args, kwargs))

@@ -15,7 +15,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -76,14 +76,10 @@ class Draw(NamedTuple):
         return self.name not in (*KINDS, *MASKS)
 
 
-class Drawer(Protocol):
-    def __call__(self, draw: Draw, like: Tensor, /) -> list[Tensor]:
-        """Numbers of the draw's kind, with the shape, layout and device of `like`.
-
-        A draw that has a formula may be a library call in compiled code, depending on torch's
-        version and options. For such a one there follow that call's result, and a 0-d flag that
-        says whether there was one.
-        """
+# Gives numbers of a draw's kind, with the shape, layout and device of a tensor. A draw that has a
+# formula may be a library call in compiled code, depending on torch's version and options. For such
+# a one there follow that call's result, and a 0-d flag that says whether there was one.
+Drawer = Callable[[Draw, Tensor], list[Tensor]]
 
 
 def origin_key(node: str, source: str | None) -> str:
@@ -110,8 +106,8 @@ def in_plain_ops(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any], drawer
         (result,) = drawer(draw, like)
     else:
         numbers, of_library, is_library = drawer(draw, like)
-        parameters = draw.scalars | draw.tensors
-        own = _FORMULAS[draw.name](numbers, like.dtype, *map(parameters.get, _parameters(draw)))
+        parameters = map((draw.scalars | draw.tensors).get, _DISTRIBUTIONS[draw.name][1].split())
+        own = _FORMULAS[draw.name](numbers, like.dtype, *parameters)
         result = torch.where(is_library, of_library, own.to(like.dtype))
     if written := ops.written_tensors(op, args, kwargs):
         return written[0].copy_(result)
@@ -133,12 +129,10 @@ def trial(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[.
     small |= {name: value for name, value in _SMALL.items() if name in small}
 
     def run(*tensors: Tensor) -> object:
-        extremes = {
-            name: torch.stack(tensor.to(small[name].dtype).aminmax()).cpu()
-            for name, tensor in zip(names, tensors, strict=False)
-            if tensor.numel()
-        }
-        given = small | extremes
+        given = dict(small)
+        for name, tensor in zip(names, tensors, strict=False):
+            if tensor.numel():
+                given[name] = torch.stack(tensor.to(small[name].dtype).aminmax()).cpu()
         positional = [given.pop(p.name) for p in op._schema.arguments if not p.kwarg_only]
         return PrivateDraws().run(op, positional, given)
 
@@ -185,17 +179,11 @@ def _exponential(numbers: Tensor, dtype: torch.dtype, rate: float) -> Tensor:
     right. So this one formula is torch's own, with our numbers for those that it would draw."""
 
     class Given(TorchFunctionMode):
-        def __torch_function__(
-            self, function: Any, _: Any, args: Any = (), kwargs: Any = None
-        ) -> Any:
-            return numbers if function is torch.rand_like else function(*args, **(kwargs or {}))
+        def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return numbers if func is torch.rand_like else func(*args, **(kwargs or {}))
 
     with Given():
         return inspect.unwrap(torch._refs.exponential)(numbers, rate)
-
-
-def _parameters(draw: Draw) -> list[str]:
-    return _DISTRIBUTIONS[draw.name][1].split()
 
 
 # From an op to the kind of its numbers, and the names of its parameters in its schema.

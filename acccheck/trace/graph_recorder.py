@@ -19,7 +19,6 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from ..base.comparing import any_set
 from ..base.copies import copy_values, has_memory
 from ..base.errors import reraise_interrupt
 from ..base.skips import Reason, Skip, reason_for
@@ -198,7 +197,7 @@ class TraceRecorder(Recorder):
         reads_random = not self._random.isdisjoint(map(self._memory.get, step.uses))
         step.random = draws or reads_random or self._guessed_from is not None
         try:
-            result = (self._on_stand_ins if step.random else self.execute)(op, args, kwargs)
+            result = (self._on_stand_ins if step.random else self._execute)(op, args, kwargs)
         except Exception:
             self._end_with(step)
             raise
@@ -224,17 +223,15 @@ class TraceRecorder(Recorder):
                 raise Skip(Reason.GRAPH_MEMORY)
         return result
 
-    def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
+    def _execute(self, op: Any, args: Any, kwargs: Any) -> Any:
         """A bad index raises at once, as it does on a CPU, so that the trace ends with its op."""
         if self._fake_mode and not _is_on_constants(op, args):
             if op is aten._local_scalar_dense.default and not self._was_written(args[0]):
                 return self._scalars.get(self.name_of(args[0]), args[0]).item()
             with self._fake_mode:
                 return op(*args, **kwargs)
-        result = super().execute(op, args, kwargs)
-        alarms, self.alarms = self.alarms, []
-        if alarms and any_set(alarms):
-            asserts.reject(op, args, kwargs)
+        asserts.require_valid(op, args, kwargs)
+        result = self._draws.run(op, args, kwargs)
         return result.zero_() if ops.is_uninitialized(op) else result
 
     def _on_stand_ins(self, op: Any, args: Any, kwargs: Any) -> Any:
@@ -243,7 +240,7 @@ class TraceRecorder(Recorder):
         `cholesky`, for one, refuses zeros. The real values are tried when they are served.
         """
         try:
-            return self.execute(op, args, kwargs)
+            return self._execute(op, args, kwargs)
         except (RuntimeError, IndexError) as error:
             reraise_interrupt(error)
             if self._fake_mode or reason_for(error).kind is Reason.MEMORY:

@@ -203,8 +203,9 @@ class TraceStep(Step):
 
     def run(self, values: dict[str, Any]) -> None:
         """Adds its results to `values`. A bad index raises, on any device."""
-        result = asserts.call(self.op, *self.bind(values))
-        for name, value in zip(self.results, leaves(result), strict=False):
+        args, kwargs = self.bind(values)
+        asserts.require_valid(self.op, args, kwargs)
+        for name, value in zip(self.results, leaves(self.op(*args, **kwargs)), strict=False):
             if name:
                 values[name] = value
 

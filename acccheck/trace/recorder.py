@@ -122,7 +122,8 @@ class Recorder(ThreadLocalMode, asserts.Guarding):
     """Breaks a function down into ATen calls, names their tensors, and runs them without harm.
 
     Composite ops are decomposed, so that a function gives the same calls with and without autograd.
-    Each remaining call goes to `record`, where a subclass writes it down and runs it by `execute`.
+    Each remaining call goes to `record`, where a subclass writes it down and runs it. It does so
+    through `_draws`, and guards the operands, since on a GPU a bad one would end the user's job.
     A tensor is known by its memory and layout, so the recorder keeps none alive, and `x.detach()`
     has the name of `x`.
 
@@ -136,7 +137,6 @@ class Recorder(ThreadLocalMode, asserts.Guarding):
 
     def __init__(self) -> None:
         super().__init__()
-        self.alarms: list[Tensor] = []  # 0-d flags, true where an operand was out of range
         self._draws = PrivateDraws()
         self._names: dict[tuple[Any, ...], Any] = {}  # by `_identity`
         self._storages: dict[int, tuple[int, object]] = {}  # by address
@@ -164,14 +164,6 @@ class Recorder(ThreadLocalMode, asserts.Guarding):
     def record(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Writes down one call of an op that has a kernel of its own, and returns its result."""
         raise NotImplementedError
-
-    def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """Runs the call, with private random numbers and with its operands forced into range.
-
-        On a GPU a bad value is a device assert, which would end the user's job. The subclass reads
-        `alarms` to learn of one, at a time when it can afford to wait for the device.
-        """
-        return self._draws.run(op, *asserts.guard(op, args, kwargs, self.alarms))
 
     def name_of(self, tensor: Tensor) -> Any:
         name = self._names.get(self._identity(tensor))

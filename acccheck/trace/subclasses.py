@@ -6,48 +6,37 @@ it copies, records and compares the plain tensors inside.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+# A subclass without its tensors. It takes a name and values that `flattened` gave, and puts the
+# subclass around them. A plain tensor, or a number, has the shell None.
+Shell = Callable[[str, Mapping[str, Any]], Tensor]
 
-@dataclass(frozen=True)
-class Shell:
-    """What a subclass is without its tensors. It can be put round others of the same sizes."""
 
-    kind: Any
-    parts: dict[str, Shell | None]  # by attribute; None for a plain tensor
-    context: Any
-    size: torch.Size
-    stride: tuple[int, ...]
-    # What is listed among its tensors and is none, such as a device mesh.
-    others: dict[str, Any]
+def shell_of(tensor: Any) -> Shell | None:
+    """It holds none of the tensors, and fits any others of the same sizes."""
+    if not is_wrapper(tensor := awaited(tensor)):
+        return None
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: getattr(tensor, name) for name in names}
+    shells = {name: shell_of(part) for name, part in inner.items() if isinstance(part, Tensor)}
+    others = {name: part for name, part in inner.items() if name not in shells}  # as a device mesh
+    kind, size, stride = type(tensor), tensor.size(), tensor.stride()
 
-    @classmethod
-    def of(cls, tensor: Any) -> Shell | None:
-        if not is_wrapper(tensor := awaited(tensor)):
-            return None
-        names, context = tensor.__tensor_flatten__()
-        inner = {name: getattr(tensor, name) for name in names}
-        parts = {k: cls.of(v) for k, v in inner.items() if isinstance(v, Tensor)}
-        others = {k: v for k, v in inner.items() if k not in parts}
-        return cls(type(tensor), parts, context, tensor.size(), tensor.stride(), others)
+    def around(name: str, values: Mapping[str, Any]) -> Any:
+        parts = {part: rebuilt(_joined(name, part), shells[part], values) for part in shells}
+        return kind.__tensor_unflatten__(parts | others, context, size, stride)
 
-    def around(self, name: str, values: Mapping[str, Any]) -> Tensor:
-        """Rebuilds the tensor that `flattened` took apart under this name."""
-        inner = {
-            attribute: part.around(_joined(name, attribute), values)
-            if part
-            else values[_joined(name, attribute)]
-            for attribute, part in self.parts.items()
-        }
-        return self.kind.__tensor_unflatten__(  # type: ignore[no-any-return]
-            inner | self.others, self.context, self.size, self.stride
-        )
+    return around
+
+
+def rebuilt(name: str, shell: Shell | None, values: Mapping[str, Any]) -> Any:
+    """The value that `flattened` took apart under this name."""
+    return shell(name, values) if shell else values[name]
 
 
 def is_wrapper(value: Any) -> bool:

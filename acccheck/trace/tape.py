@@ -24,7 +24,7 @@ from ..base import boxes
 from ..base.boxes import Box
 from ..base.comparing import any_set, pieces
 from ..base.errors import ignoring
-from . import ops, plain_ops, rules
+from . import asserts, ops, plain_ops, rules
 from .graph_trace import NameRef, Step, dead_after, needed_for
 from .ops import EXACT_KINDS, HALF_TYPES, OpKind, has_tag, map_leaves, results_of
 from .recorder import Recorder, ThreadLocalFakeMode
@@ -507,13 +507,14 @@ class _TapeRecorder(Recorder):
         self.tape, self.is_fake = tape, is_fake
         self.radius: NameRef | None = None  # set by `within`, for the next op
         self._limits, self._made = limits, 0
+        self._alarms: list[Tensor] = []  # 0-d flags, true where an operand was out of range
 
     def run(self, reference: Reference, inputs: Sequence[Any]) -> tuple[Tensor, ...]:
         self.tape.inputs = {
             self._add(x): at for at, x in enumerate(inputs) if isinstance(x, Tensor)
         }
         outputs = self.call(lambda: tuple(reference(*inputs)))
-        if any_set(self.alarms):
+        if any_set(self._alarms):
             raise IndexError("the reference uses an index that is out of range")
         self.tape.finish(tuple(map(self.slot_of, outputs)))
         return outputs
@@ -542,7 +543,7 @@ class _TapeRecorder(Recorder):
         step.writes = tuple(map(self.name_of, written))
         if self._limits and _size_ahead(step, self.tape) > self._limits.tensor:
             raise TooLarge
-        result = self.execute(op, args, kwargs)
+        result = self._execute(op, args, kwargs)
         self.tape.random |= draws
         if draws and not self.is_fake:
             self._append_drawn(results_of(result, written), written)
@@ -559,8 +560,10 @@ class _TapeRecorder(Recorder):
                 raise TooLarge
         return result
 
-    def execute(self, op: Any, args: Any, kwargs: Any) -> Any:
-        return op(*args, **kwargs) if self.is_fake else super().execute(op, args, kwargs)
+    def _execute(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self.is_fake:
+            return op(*args, **kwargs)
+        return self._draws.run(op, *asserts.guard(op, args, kwargs, self._alarms))
 
     def slot_of(self, tensor: Tensor) -> int:
         """For a tensor that the reference hands over, which may be inside `functionalize`."""
@@ -580,7 +583,7 @@ class _TapeRecorder(Recorder):
             values = ops.leaves(formula(*args, **kwargs))
         written = ops.written_tensors(op, args, kwargs)
         spare = map_leaves(args, lambda a: a.clone() if any(a is w for w in written) else a)
-        own = self.execute(op, spare, kwargs)
+        own = self._execute(op, spare, kwargs)
         with self:
             pairs = zip(values, ops.leaves(own), strict=False)
             results = tuple(plain_ops.like(*pair, args[0]) for pair in pairs)

@@ -60,6 +60,11 @@ CALLS = {
 }
 
 
+def call(op, args, kwargs):
+    asserts.require_valid(op, args, kwargs)
+    return op(*args, **kwargs)
+
+
 def parts(name, operand):
     op, args, *kwargs = CALLS[name][0](operand)
     return op, args, dict(*kwargs)
@@ -75,19 +80,19 @@ def test_a_value_that_a_kernel_rejects_never_reaches_it(name):
     op(*safe_args, **safe_kwargs)
     assert any(alarms)
     with pytest.raises((IndexError, RuntimeError), match=r"out of range|between 0 and 1"):
-        asserts.call(op, args, kwargs)
+        call(op, args, kwargs)
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_a_value_at_the_edge_of_its_range_is_left_alone(name):
     op, args, kwargs = parts(name, CALLS[name][1])
-    found, expected = asserts.call(op, args, kwargs), op(*args, **kwargs)
+    found, expected = call(op, args, kwargs), op(*args, **kwargs)
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
 def test_a_tape_holds_the_op_and_not_its_guard():
     def lookup(table, index):
-        return (asserts.call(aten.embedding.default, (table, index), {}),)
+        return (call(aten.embedding.default, (table, index), {}),)
 
     tape = record(lookup, [TABLE, t([2])])[1]
     assert [step.name for step in tape.steps] == ["embedding"] and tape.reusable
