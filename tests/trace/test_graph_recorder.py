@@ -1,6 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 
 from acccheck.base.skips import Skip
 from acccheck.dumps.graph_dump import trace_source
@@ -142,3 +143,23 @@ def test_a_run_keeps_its_own_copy_only_of_an_input_that_it_changed():
     assert values["input x1"].tolist() == [2] * 4
     assert values["input x2"].shape == (3, 2)
     assert call.arguments["x1"].tolist() == [1] * 4
+
+
+def test_a_subclass_is_recorded_as_its_plain_tensors():
+    a, b, c, d = (torch.randn(3) for _ in range(4))
+    call = call_of(TwoTensor(TwoTensor(a, b), TwoTensor(c, d)))
+    run = call.run(lambda x: x * 2)
+    assert run.trace.inputs == ("x0__a__a", "x0__a__b", "x0__b__a", "x0__b__b")
+    assert torch.equal(run.trace.run(call.values)["output 0__b__a"], c * 2)
+
+
+def test_a_bad_index_ends_the_trace_before_its_op_writes():
+    seen = []
+
+    def program(x):
+        seen.append(x)
+        return x.index_put_((torch.tensor([7]),), torch.tensor(5.0))
+
+    run = call_of(torch.zeros(3)).run(program)
+    assert run.is_rejected and run.trace.steps[-1].op is torch.ops.aten.index_put_.default
+    assert not seen[0].any()
