@@ -158,9 +158,8 @@ class Settings:
                 reraise_interrupt(error)
                 explains = field in ("tolerance", "kernels", "fallback")
                 why = f" ({error})" if explains or isinstance(error, Ambiguous) else ""
-                raise SettingError(
-                    f"{name}={text!r} is not understood{why}: it takes {takes}"
-                ) from None
+                message = f"{name}={text!r} is not understood{why}: it takes {takes}"
+                raise SettingError(message) from None
         return dataclasses.replace(self, **values)
 
 
@@ -192,12 +191,9 @@ def _npu_aliases(environment: Mapping[str, str]) -> dict[str, tuple[str, str]]:
     given = {}
     for name, field in _NPU_ALIASES.items():
         text = environment.get(name, "")
-        if not normalized(text) or (
-            field == "mode" and SWITCH_WORDS.get(normalized(text)) is False
-        ):
-            continue
-        dumps = name.endswith("DUMP_FX_GRAPH") and SWITCH_WORDS.get(normalized(text))
-        given[field] = (name, "dump" if dumps else text)
+        is_on = SWITCH_WORDS.get(normalized(text))  # None if it is no such word
+        if normalized(text) and not (field == "mode" and is_on is False):
+            given[field] = (name, "dump" if is_on and name == _NPU_DUMP else text)
     # With torch_npu installed the names are its own.
     return {} if given and importlib.util.find_spec("torch_npu") else given
 
@@ -341,8 +337,9 @@ _VARIABLES: dict[str, tuple[Callable[[str], Any], str]] = {
 }
 
 # Checking comes after dumping, and so wins when both are set: it dumps what fails.
+_NPU_DUMP = "INDUCTOR_ASCEND_DUMP_FX_GRAPH"
 _NPU_ALIASES = {
-    "INDUCTOR_ASCEND_DUMP_FX_GRAPH": "mode",
+    _NPU_DUMP: "mode",
     "INDUCTOR_ASCEND_CHECK_ACCURACY": "mode",
     "INDUCTOR_ASCEND_CHECK_ACCURACY_RTOL_ATOL": "tolerance",
     "INDUCTOR_ASCEND_FX_GRAPH_CACHE": "dir",

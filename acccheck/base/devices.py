@@ -37,10 +37,8 @@ def is_in_use() -> bool:
 
 def is_capturing() -> bool:
     """Whether a CUDA graph or its like is being captured, which would record any op of ours."""
-    if not is_in_use():
-        return False
     ask = getattr(_accelerator(), "is_current_stream_capturing", None)
-    return ask is not None and ask()
+    return ask is not None and is_in_use() and ask()
 
 
 def accelerator_name() -> str | None:

@@ -17,7 +17,7 @@ import zlib
 from pathlib import Path
 
 from .errors import InputError
-from .formats import decoding, parse_json, reading
+from .formats import decoding, parse_json, read_bytes, reading
 
 # Every dump has a script, and beside it the part of acccheck that the script imports.
 SCRIPT, SUPPORT, CHECKSUMS = "replay.py", "replay_support", "checksums.json"
@@ -72,9 +72,8 @@ def with_checksum(text: str) -> str:
 
 def require_whole(folder: Path) -> None:
     """Raises InputError for the first damaged file. Snapshots are checked as they are loaded."""
-    for path in (folder / name for name in (UNIT, GRAPHS, DYNAMO_GRAPH)):
-        if path.exists():
-            _require_description(path)
+    for name in (UNIT, GRAPHS, DYNAMO_GRAPH):
+        _require_description(folder / name)
     if (folder / SCRIPT).exists():
         require_runnable(folder / SCRIPT)
 
@@ -85,8 +84,7 @@ def require_runnable(script: Path) -> None:
     calls = (node.func for node in ast.walk(_parsed(script)) if isinstance(node, ast.Call))
     if not {getattr(f, "attr", getattr(f, "id", "")) for f in calls} & {"main", "judge"}:
         raise InputError(f"{script} is cut short: it ends before the call of `main`")
-    if (folder / GRAPHS).exists():
-        _require_description(folder / GRAPHS)
+    _require_description(folder / GRAPHS)
     for path in (folder / name for name in _GRAPH_SCRIPTS):
         if path.exists() and not any(isinstance(n, ast.Return) for n in ast.walk(_parsed(path))):
             raise InputError(f"{path} is cut short: it ends before its graph returns")
@@ -109,7 +107,9 @@ def require_archive(path: Path) -> None:
 
 
 def _require_description(path: Path) -> None:
-    data = _bytes(path)
+    if not path.exists():
+        return
+    data = read_bytes(path)
     if (found := _CHECKSUM_AT_END.fullmatch(data)) and checksum(found[1]).encode() != found[2]:
         raise InputError(
             f"{path} is damaged: its checksum does not match. If you changed it on purpose, "
@@ -125,9 +125,9 @@ def _require_support(package: Path) -> None:
                 raise InputError(f"{path} is damaged: it is empty")
         return
     with decoding(listing := package / CHECKSUMS):
-        checksums = parse_json(_bytes(listing), listing).items()
+        checksums = parse_json(read_bytes(listing), listing).items()
     for name, recorded in checksums:
-        if checksum(_bytes(package / name)) != recorded:
+        if checksum(read_bytes(package / name)) != recorded:
             raise InputError(
                 f"{package / name} is damaged: its checksum does not match. If you changed it on "
                 f"purpose, delete {listing}"
@@ -135,13 +135,8 @@ def _require_support(package: Path) -> None:
 
 
 def _parsed(path: Path) -> ast.Module:
-    source = _bytes(path)
+    source = read_bytes(path)
     try:
         return ast.parse(source, path.name)
     except (SyntaxError, ValueError) as error:
         raise InputError(f"{path} is damaged or cut short: {error}") from None
-
-
-def _bytes(path: Path) -> bytes:
-    with reading(path):
-        return path.read_bytes()

@@ -50,6 +50,11 @@ def reading(path: Path) -> Iterator[None]:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
+def read_bytes(path: Path) -> bytes:
+    with reading(path):
+        return path.read_bytes()
+
+
 Decoded = TypeVar("Decoded")
 
 
@@ -70,10 +75,8 @@ class FileFormat:
     @contextlib.contextmanager
     def open(self, path: Path) -> Iterator[dict[str, Any]]:
         """Gives the file's JSON object. An error in decoding it is reported as damage."""
-        with reading(path):
-            content = path.read_bytes()
         with decoding(path):
-            yield self.require(parse_json(content, path), path)
+            yield self.require(parse_json(read_bytes(path), path), path)
 
     def require(self, data: Any, path: Path) -> dict[str, Any]:
         """Returns `data`, which came from `path`, if it is an object of a known version."""

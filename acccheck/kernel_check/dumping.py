@@ -183,14 +183,13 @@ class _LaunchInFlight:
     def write(
         self, site: LaunchSite, snapshot: Snapshot, dump: KernelDump | None, devices: set[str]
     ) -> None:
+        """Call it within `RunFolder.writing`."""
         self.clear()  # an earlier launch may have raised
         if self._device_failed:
             return
         if self._folder is None:
-            with self._session.writing():
+            with self._session.lock:
                 self._folder = self._session.folder.subfolder(IN_FLIGHT)
-            if self._folder is None:
-                return
             copy_support(self._folder)
         folder, self._devices = self._folder, devices
         # Without room for the inputs, the name is still worth having.

@@ -108,7 +108,8 @@ class MemoryChecking(KernelChecking):
     def _on_stray(self, site: LaunchSite, saved: SavedInputs, error: OutOfBoundsError) -> None:
         with guard(f"reporting a stray access of {site.name}"), plain_modes():
             self._fail_interpreted(site, saved, error)
-            self._count(site)  # the launch raises, and so never ends
+            if site in self._uncounted:  # the launch raises, and so never ends
+                self._count(site)
 
     def _fail_interpreted(
         self, site: LaunchSite, saved: SavedInputs, found: Race | OutOfBoundsError

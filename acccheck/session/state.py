@@ -133,8 +133,8 @@ class Session:
     and, under ACCCHECK_ON_FAIL=raise, raises once the graph has returned.
 
     Any thread may call it: a server runs one model from many, and autograd runs a GPU's backward
-    pass on its own. So anyone may read `report`, but its counts change only under `lock`,
-    which these methods take themselves.
+    pass on its own. So anyone may read `report`, but its counts change only under `lock`, which
+    these methods take themselves.
     """
 
     def __init__(self, settings: Settings, *, is_block: bool = True) -> None:
