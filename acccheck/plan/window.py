@@ -25,13 +25,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._pytree import tree_leaves
 
 from ..base.copies import has_memory
 from ..base.errors import ignoring, reraise_interrupt
 from ..base.log import logger
 from ..trace.asserts import may_assert
 from ..trace.axes import axes_of
+from ..trace.ops import tensors_in
 from ..trace.recorder import ThreadLocalFakeMode
 from ..trace.tape import Tape, TapeStep, TensorMeta, record_shapes
 from . import Op, Slice
@@ -124,6 +124,11 @@ class _Span(NamedTuple):
     length: int
 
 
+def _dims_of_length(tape: Tape, length: int) -> list[_Dim]:
+    shapes = enumerate(value.shape for value in tape.values)
+    return [(slot, dim) for slot, shape in shapes for dim, n in enumerate(shape) if n == length]
+
+
 class AxisGroups:
     """Finds which dimensions of a tape's tensors are one axis, and can only shrink together.
 
@@ -135,25 +140,23 @@ class AxisGroups:
     """
 
     def __init__(self, tape: Tape) -> None:
-        self._values = tape.values
+        self._tape, self._values = tape, tape.values
         self._links: defaultdict[_Dim, list[tuple[_Span, _Span]]] = defaultdict(list)
         for step in tape.steps:
-            self._link_step(tape, step)
+            self._link_step(step)
 
     def __iter__(self) -> Iterator[Axis]:
         """Every axis that is a whole dimension somewhere, and is nowhere split or sliced."""
         seen: set[_Dim] = set()
-        for dim, _, length in self._all_spans():
+        spans = (span for slot in range(len(self._values)) for span in self._spans(slot))
+        for dim, _, length in spans:
             if dim not in seen and (axis := self._follow([dim], length)):
                 seen.update((s, d) for s, d in axis.dims if self._values[s].shape[d] == length)
                 yield axis
 
     def of_length(self, length: int) -> Axis | None:
         """All axes of one length as one, for when the guess has mixed them up."""
-        return self._follow([s.dim for s in self._all_spans() if s.length == length], length)
-
-    def _all_spans(self) -> list[_Span]:
-        return [span for slot in range(len(self._values)) for span in self._spans(slot)]
+        return self._follow(_dims_of_length(self._tape, length), length)
 
     def _follow(self, seeds: list[_Dim], length: int) -> Axis | None:
         dims, pending = dict.fromkeys(seeds, 1), list(seeds)
@@ -172,17 +175,14 @@ class AxisGroups:
                     return None
         return Axis(length, dims)
 
-    def _link_step(self, tape: Tape, step: TapeStep) -> None:
-        axes, loose = axes_of(tape, step), []
+    def _link_step(self, step: TapeStep) -> None:
+        axes, loose = axes_of(self._tape, step), []
         for operand, labels in zip(step.uses, axes.operands, strict=True):
             left = self._spans(operand)
             for result, of_result in zip(step.results, axes.results, strict=True):
-                before, after = self._values[operand], self._values[result]
-                if before.storage == after.storage:
+                if self._values[operand].storage == self._values[result].storage:
                     left = []
-                    self._link_view(
-                        self._spans(operand, before.stride), self._spans(result, after.stride)
-                    )
+                    self._link_view(operand, result)
                     continue
                 for label in {*labels, *of_result}:  # the label None has those that are left
                     first = [s for s in self._spans(operand) if labels[s.dim[1]] == label]
@@ -194,7 +194,8 @@ class AxisGroups:
         for first, second in itertools.combinations(loose, 2):
             self._link_equal(first, second)
 
-    def _link_view(self, first: list[_Span], second: list[_Span]) -> None:
+    def _link_view(self, operand: int, result: int) -> None:
+        first, second = (self._spans(slot, self._values[slot].stride) for slot in (operand, result))
         for one, other in itertools.product(first, second):
             if one.step and other.step:
                 self._link(one, other)
@@ -203,11 +204,7 @@ class AxisGroups:
 
     def _link_equal(self, first: list[_Span], second: list[_Span]) -> list[_Span]:
         """Pairs equal lengths, as broadcasting does and then in order. Gives those of `first`."""
-        pairs = [
-            (one, other)
-            for one, other in itertools.product(first, second)
-            if one.length == other.length
-        ]
+        pairs = [(one, other) for one in first for other in second if one.length == other.length]
         pairs.sort(key=lambda pair: self._from_last(pair[0]) != self._from_last(pair[1]))
         taken: dict[_Span, _Span] = {}
         for one, other in pairs:
@@ -257,11 +254,10 @@ class CroppedSlice:
 
     def narrowed(self, elements: int) -> CroppedSlice:
         """A window whose tensors have about this many elements, or as few as the ops allow."""
-        window = self if self._can_follow_axes else None
-        smallest = self
-        while window is not None:
-            smallest, window = window, window._with_one_cut(elements)
-        return smallest
+        window = self
+        while window._can_follow_axes and (smaller := window._with_one_cut(elements)):
+            window = smaller
+        return window
 
     def resized(self, old: int, new: int, start: int = 0) -> list[CroppedSlice]:
         """Guesses at the window with each size `old` cut to `new` elements, from `start` on.
@@ -273,19 +269,11 @@ class CroppedSlice:
         if self._can_follow_axes and (axis := AxisGroups(tape).of_length(old)):
             with ignoring(Exception):
                 guesses.append(self._cut(axis, cut))
-        equal = [
-            (slot, dim)
-            for slot, v in enumerate(tape.values)
-            for dim, n in enumerate(v.shape)
-            if n == old
-        ]
-        values = self._inputs(Axis(old, dict.fromkeys(equal, 1)), cut)
-        texts = (
-            tuple(renumbered(op, old, new, multiples=m) for op in self.ops) for m in (False, True)
-        )
-        for ops in dict.fromkeys([*texts, self.ops]):
-            guesses.append(dataclasses.replace(self, ops=ops, values=values))
-        return guesses
+        values = self._inputs(Axis(old, dict.fromkeys(_dims_of_length(tape, old), 1)), cut)
+        exact = tuple(renumbered(op, old, new, multiples=False) for op in self.ops)
+        with_multiples = tuple(renumbered(op, old, new, multiples=True) for op in self.ops)
+        spellings = dict.fromkeys([exact, with_multiples, self.ops])
+        return guesses + [dataclasses.replace(self, ops=ops, values=values) for ops in spellings]
 
     @cached_property
     def _shapes(self) -> _FakeRun:
@@ -373,7 +361,7 @@ class CroppedSlice:
                 for spelling in spellings(op):
                     with ignoring(Exception):
                         running.append((spelling, result := execute(spelling, scope)))
-                        if [tensor.shape for tensor in _tensors(result)] == expected:
+                        if [tensor.shape for tensor in tensors_in(result)] == expected:
                             running.reverse()
                             break
                 spelling, scope[op.name] = running[0] if running else (op, execute(op, scope))
@@ -389,12 +377,8 @@ class CroppedSlice:
         def smaller(name: str, value: Any) -> Any:
             if not has_memory(value):
                 return cut.new if type(value) is int and value == cut.old else value
-            is_index = (
-                value.dtype in (torch.int32, torch.int64)
-                and value.numel() > 0
-                and self._may_index(name)
-                and cut.new <= int(value.max()) < cut.old
-            )
+            has_ints = value.dtype in (torch.int32, torch.int64) and value.numel() > 0
+            is_index = has_ints and self._may_index(name) and cut.new <= int(value.max()) < cut.old
             return cropped(value, self._within(axis, name), cut, is_index=is_index)
 
         return {name: smaller(name, value) for name, value in self.values.items()}
@@ -417,9 +401,8 @@ def slice_window(
     """
     values = dict(zip((*part.inputs, *part.symbols), inputs, strict=True))
     at = earliest_output(part, wrong or range(len(part.outputs)))
-    return CroppedSlice(
-        part.ops, values, scope_of(part, device), part.outputs[at], wrong.get(at, ())
-    )
+    focus, position = part.outputs[at], wrong.get(at, ())
+    return CroppedSlice(part.ops, values, scope_of(part, device), focus, position)
 
 
 class _FakeRun(NamedTuple):
@@ -434,17 +417,13 @@ def _fake_run(window: CroppedSlice) -> _FakeRun:
     def run(*tensors: Tensor) -> list[Tensor]:
         scope = {**window.scope, **window.values, **dict(zip(given, tensors, strict=True))}
         found.update((name, [scope[name]]) for name in given)
-        found.update((op.name, _tensors(execute(op, scope))) for op in window.ops)
+        found.update((op.name, tensors_in(execute(op, scope))) for op in window.ops)
         return [tensor for own in found.values() for tensor in own]
 
     with _without_fake_errors():
         tape = record_shapes(run, list(given.values()))
     slots = iter(tape.outputs)
     return _FakeRun(tape, {name: [next(slots) for _ in own] for name, own in found.items()})
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 @contextlib.contextmanager

@@ -40,7 +40,7 @@ _Build = Callable[["_PieceBuilder", list[int]], Sequence[int]]
 _Making = tuple[Sequence[Part], _Build]
 
 _RESHAPES = names("view _unsafe_view _reshape_alias reshape squeeze unsqueeze")
-_SPLITS = names("split split_with_sizes unsafe_split unsafe_split_with_sizes")
+_SLICES = names("slice select unbind split split_with_sizes unsafe_split unsafe_split_with_sizes")
 _FILLS = {"zeros": 0, "zeros_like": 0, "new_zeros": 0, "ones": 1, "ones_like": 1, "new_ones": 1}
 _FULLS = names("full full_like new_full")
 # These read only a few elements of their first operand, however large it is.
@@ -124,38 +124,30 @@ class Cutter:
 
     def cost(self, parts: Sequence[Part], making: TapeStep | None = None) -> Cost:
         recipes, sources = self._recipes(parts, making)
-        work = sum(boxes.volume(box) for _, box in parts)
-        made = [boxes.volume(box) for slot, box in sources if slot in self._by_position]
-        largest, work = max([*made, *(boxes.volume(box) for _, box in parts)]), work + sum(made)
-        sizes: dict[int, int] = {}
+        drawn = (part for part in sources if part[0] in self._by_position)
+        made = [boxes.volume(box) for _, box in (*parts, *drawn)]
+        work, sizes = sum(made), dict[int, int]()
         for step, makes, needs, _ in recipes:
             if step.kind is not OpKind.VIEW:
                 is_free = step.name in _LOOKUPS and needs[0][0] in self._given
                 volumes = [boxes.volume(box) for _, box in (*makes, *needs[is_free:])]
                 work += sum(volumes)
                 sizes[step.index] = max(sizes.get(step.index, 0), *volumes)
-        return Cost(work, max([largest, *sizes.values()]), sizes)
+        return Cost(work, max([*made, *sizes.values()]), sizes)
 
     def piece(self, parts: Sequence[Part], making: TapeStep | None = None) -> Piece:
         """The tape whose outputs are these parts. `making` is computed even if it is shared."""
         builder, outputs = self._built(parts, making)
         return builder.finish(outputs, [slot for slot, _ in parts])
 
-    def partial(self, reduction: TapeStep, box: Box, op: Any, dims: Any, **kwargs: Any) -> Piece:
-        """The tape that gives `op` of one box of a reduction's operand, keeping its dimensions."""
-        source, result = reduction.reads[0], self.tape.values[reduction.results[0]]
-        builder, (operand,) = self._built([(source, box)])
-        shape = [1 if dim in dims else size for dim, size in enumerate(boxes.shape_of(box))]
-        step = TapeStep(op, (NameRef(operand), dims), kwargs, (), (), base_name(op), reduction.kind)
-        results = builder.emit(step, [(result, shape)] * len(op._schema.returns))
-        builder.copy_roundings(reduction, [operand])
-        return builder.finish(results, [])
+    def applied(self, step: TapeStep, parts: Sequence[Part], shape: Sequence[int]) -> Piece:
+        """The tape that runs a step on these parts in place of its operands.
 
-    def continued(self, scatter: TapeStep, parts: Sequence[Part]) -> Piece:
-        """The tape that scatters these parts of the indices and the terms into the first part,
-        which is the scatter's target, or its own result so far."""
-        (builder, operands), result = self._built(parts), self.tape.values[scatter.results[0]]
-        return builder.finish(builder.like(scatter, operands, [(result, result.shape)]), [])
+        That is how a reduction or a scatter takes a few of its terms. Its results have this shape.
+        """
+        builder, operands = self._built(parts, None)
+        results = [(self.tape.values[step.results[0]], shape)] * len(step.op._schema.returns)
+        return builder.finish(builder.like(step, operands, results), [])
 
     def can_cut(self, step: TapeStep) -> bool:
         return bool(self._axes(step.index).free)
@@ -171,7 +163,7 @@ class Cutter:
         return is_tiny or not isinstance(step.op, torch._ops.OpOverload)
 
     def _built(
-        self, parts: Sequence[Part], making: TapeStep | None = None
+        self, parts: Sequence[Part], making: TapeStep | None
     ) -> tuple[_PieceBuilder, list[int]]:
         """A builder that has made these parts, and their slots in it."""
         recipes, sources = self._recipes(parts, making)
@@ -181,7 +173,7 @@ class Cutter:
         for _, makes, needs, build in reversed(recipes):
             operands = [builder.take(*part) for part in needs]
             for (slot, box), made in zip(makes, build(builder, operands), strict=True):
-                builder.made[slot].append((box, made))
+                builder.made[slot].setdefault(box, made)
         return builder, [builder.take(*part) for part in parts]
 
     def _recipes(
@@ -193,10 +185,9 @@ class Cutter:
             needed[slot].append(box)
         recipes = []
         for step in reversed(self.tape.steps):
-            first = step.results[0]
-            is_source = first in self._given or first in self._by_position
-            is_shared = first in self.shared and step is not making
-            if is_source or is_shared or needed.keys().isdisjoint(step.results):
+            if needed.keys().isdisjoint(step.results) or (first := step.results[0]) in self._given:
+                continue
+            if first in self._by_position or (first in self.shared and step is not making):
                 continue
             wanted = {slot: needed.pop(slot) for slot in step.results if slot in needed}
             for recipe in self._recipes_of(step, wanted):
@@ -235,7 +226,8 @@ class _PieceBuilder:
         self.whole = whole
         self.tape = Tape(reusable=whole.reusable, of_graph=whole.of_graph)
         self.tape.in_float32, self.tape.is_deep = whole.in_float32, whole.is_deep
-        self.made: defaultdict[int, list[tuple[Box, int]]] = defaultdict(list)
+        # For each slot of the whole tape, the slots of those of its boxes that are made.
+        self.made: defaultdict[int, dict[Box, int]] = defaultdict(dict)
         self._sources: list[PieceInput] = []
         self._origins: dict[RoundingPoint, RoundingPoint] = {}
 
@@ -251,28 +243,22 @@ class _PieceBuilder:
             if not value.continuous:
                 made = self.call(aten.round.default, wide, shape, NameRef(made))
             if wide.dtype != value.dtype:
-                made = self.call(
-                    aten._to_copy.default, value, shape, NameRef(made), dtype=value.dtype
-                )
-        self.made[slot].append((box, made))
+                cast = aten._to_copy.default
+                made = self.call(cast, value, shape, NameRef(made), dtype=value.dtype)
+        self.made[slot][box] = made
 
     def take(self, slot: int, box: Box) -> int:
         """The piece's slot for a box of a value that is already made."""
-        outer, made = min(
-            (entry for entry in self.made[slot] if boxes.contains(entry[0], box)),
-            key=lambda entry: boxes.volume(entry[0]),
-        )
-        if outer != box:
-            made = self.narrow(made, outer, box)
-            self.made[slot].append((box, made))
-        return made
+        if box not in (made := self.made[slot]):
+            outer = min((own for own in made if boxes.contains(own, box)), key=boxes.volume)
+            made[box] = self.narrow(made[outer], outer, box)
+        return made[box]
 
     def narrow(self, made: int, outer: Box, box: Box) -> int:
         for dim, ((first, last), (start, stop)) in enumerate(zip(outer, box, strict=True)):
             if (first, last) != (start, stop):
-                outer = boxes.with_range(outer, dim, start, stop)
-                arguments = (dim, start - first, stop - first)
-                made = self.view(aten.slice.Tensor, made, arguments, boxes.shape_of(outer))
+                shape = boxes.shape_of((*box[: dim + 1], *outer[dim + 1 :]))
+                made = self.view(aten.slice.Tensor, made, (dim, start - first, stop - first), shape)
         return made
 
     def reshape(self, made: int, shape: Sequence[int]) -> int:
@@ -407,9 +393,7 @@ def _special_recipe(tape: Tape, step: TapeStep) -> Callable[..., _Making] | None
         return _reshaped
     if step.kind is OpKind.EMPTY or step.name in _FILLS or (step.name in _FULLS and _fill(step)):
         return _filled
-    if step.name in ("slice", "select", "unbind") or step.name in _SPLITS:
-        return _sliced
-    return {"expand": _expanded, "cat": _joined}.get(step.name)
+    return _sliced if step.name in _SLICES else {"expand": _expanded, "cat": _joined}.get(step.name)
 
 
 def _fill(step: TapeStep) -> Sequence[complex]:

@@ -2,8 +2,8 @@
 
 `decide` is a pure function of a tape, its inputs and the kernel's outputs, so a live run and its
 `replay.py` agree. Every element starts as a suspect, and each of the `RULES` in turn clears those
-that it can explain. The rules get dearer as they go, and the dearest looks only at the small part
-of the launch that a suspect depends on. What no rule clears is wrong.
+that it can explain. Each rule costs more than the one before, and the last looks only at the small
+part of the launch that a suspect depends on. What no rule clears is wrong.
 
 A pass proves little if rounding can explain nearly any value. `magnifying_op` tells when.
 """
@@ -64,7 +64,7 @@ class Criteria:
     tolerances: Tolerances | None = None
     comparator: Comparator | None = None
     max_bytes: int = HOST_CAP
-    # Without sampling, the dearest rule is left out. A value then passes or stays undecided.
+    # Without sampling, the envelope is left out. A value then passes or stays undecided.
     # Where the fast path has a program for the launch, its answer is then the last.
     sampling: bool = True
     # Whether these sizes are likely to come again, so that a fast path is worth making at once.
@@ -132,7 +132,7 @@ def decide(
 
 
 def _users_own_test(decision: Decision) -> None:
-    """A comparator or a fixed tolerance has the first word and the last."""
+    """Where the user has set a comparator or a fixed tolerance, it alone decides."""
     comparator, eager = decision.criteria.comparator, decision.eager
     fixed = [decision.criteria.fixed(output.dtype) for output in eager]
     if chosen := [at for at in decision.suspects if comparator or fixed[at]]:
@@ -149,7 +149,7 @@ def _users_own_test(decision: Decision) -> None:
 
 def _near_eager(decision: Decision) -> None:
     """An element equals eager's, or is a computed float32 or float64 within a few units of it."""
-    bands = list(map(Band, decision.eager, allowances_round_eager(decision.tape)))
+    bands = list(map(Band, decision.eager, allowances_around_eager(decision.tape)))
     masks = {at: outside(decision.actual[at], bands[at]) for at in decision.suspects}
     decision.suspects = {at: mask for at, mask in masks.items() if mask is not None}
     decision.unlike_eager = list(decision.suspects)
@@ -218,7 +218,7 @@ def _within_envelope(decision: Decision) -> None:
 RULES = (_users_own_test, _near_eager, _undefined, _within_estimate, _within_envelope)
 
 
-def allowances_round_eager(tape: Tape) -> list[float]:
+def allowances_around_eager(tape: Tape) -> list[float]:
     """For each output: a few units if it is a computed float32 or float64, and else nothing."""
     wide = (torch.float32, torch.float64, torch.complex64, torch.complex128)
     outputs = ((tape.values[slot].dtype, tape.history(slot).inexact) for slot in tape.outputs)

@@ -310,7 +310,7 @@ class EnvelopeSampler:
 
 
 class Windows:
-    """The small parts of one launch, or of one tile of it, on which the dear replays are made.
+    """The small parts of one launch, or of one tile of it, on which float64 replays are made.
 
     A launch that is small enough, or that cannot be cut, is its own only window.
     """

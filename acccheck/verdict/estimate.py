@@ -73,7 +73,11 @@ _Errors = dict[int | RoundingPoint, Error]
 
 
 class Estimate(Replay):
-    """The replay, with a band of right values for each output.
+    """A float32 replay of one kernel's tape, which gives a band of right values for each output.
+
+    Each value has an `Error` beside it, which a `_Carrier` works out from those of its operands.
+    For `(x + 1e6) - 1e6`, the sum is off by a unit of itself, and the difference inherits that as
+    an absolute error of 0.12. The replay makes just the 16-bit `roundings` that it is given.
 
     A ``muted`` source passes no error tensor on, which saves work and only grants less.
 

@@ -23,14 +23,15 @@ from ..trace.asserts import may_assert
 from ..trace.ops import tensors_in
 from ..trace.tape import Reference, Tape, record
 from .codegen import BandForms, Bands, FunctionText, RowTiling, folded, text_of
-from .decide import Criteria, Decision, Hints, allowances_round_eager, decide, magnifying_op
+from .decide import Criteria, Decision, Hints, allowances_around_eager, decide, magnifying_op
 from .estimate import Estimate, Source, estimate_of, has_spread
 from .replay import FAILURES, Replay, Roundings
 
 # None of these constants can change a verdict. They decide only what is worth preparing.
 # Sizes that a site remembers, the oldest going first. Serving engines have a few dozen buckets.
 SIGNATURES = 32
-# Generating code costs more than a decision, so it waits until the same sizes have come twice.
+# Generating code costs more than a decision, so it waits until the same sizes have come twice,
+# unless they are known to repeat.
 # Where the reference itself can serve, it saves only half of a small run, and waits longer.
 _SIGHTINGS, _SIGHTINGS_IF_PLAIN = 2, 4
 # Nothing bounds the memory of a program, and the estimate may take another course at far larger
@@ -196,7 +197,7 @@ class FastPath:
             self._estimated = decision.roundings
             self._drop_programs()
         self._plain = None
-        if self._estimated is None and _may_run_unwatched(tape):
+        if self._estimated is None and _may_run_unrecorded(tape):
             self._plain = _plain_program(self._reference, tape, self._criteria)
             elements = _elements(decision.inputs, decision.actual)
             self._most_elements = max(_GROWTH * elements, _SMALL_ELEMENTS)
@@ -230,8 +231,8 @@ class FastPath:
 
     def _bands(self, tape: Tape, *inputs: Any) -> tuple[list[Band], list[Tensor]]:
         if self._estimated is None:
-            replay, allowances = Replay(tape, inputs, None), allowances_round_eager(tape)
-            return _round_eager(self._criteria, allowances, replay.run()), replay.alarms
+            replay, allowances = Replay(tape, inputs, None), allowances_around_eager(tape)
+            return _around_eager(self._criteria, allowances, replay.run()), replay.alarms
         estimate = estimate_of(tape, inputs, self._estimated, self._muted or ())
         return estimate.bands(), estimate.alarms
 
@@ -284,8 +285,8 @@ def signature(inputs: Sequence[Any], with_offsets: bool) -> Hashable:
     return len(addresses), *parts
 
 
-def _may_run_unwatched(tape: Tape) -> bool:
-    """Whether the reference, with no recorder round it, is safe and gives eager's right values."""
+def _may_run_unrecorded(tape: Tape) -> bool:
+    """Whether the reference, with no recorder around it, is safe and gives eager's right values."""
     return not tape.random and not any(
         step.saved_extremum
         or (may_assert(step.op) and tape.values[step.results[0]].device.type != "cpu")
@@ -295,18 +296,18 @@ def _may_run_unwatched(tape: Tape) -> bool:
 
 def _plain_program(reference: Reference, tape: Tape, criteria: Criteria) -> BandProgram:
     """The reference itself as a program, which serves at any sizes."""
-    dtypes, allowances = _dtypes(tape), allowances_round_eager(tape)
+    dtypes, allowances = _dtypes(tape), allowances_around_eager(tape)
 
     def function(*inputs: Any) -> tuple[list[Band], list[Tensor]]:
         values = reference(*inputs)
         if [value.dtype for value in values] != dtypes:
             raise ValueError("the allowances are for other dtypes")
-        return _round_eager(criteria, allowances, values), []
+        return _around_eager(criteria, allowances, values), []
 
     return BandProgram(dtypes, function)
 
 
-def _round_eager(
+def _around_eager(
     criteria: Criteria, allowances: Sequence[float], values: Sequence[Tensor]
 ) -> list[Band]:
     bands = list(map(Band, values, allowances))
@@ -333,7 +334,7 @@ def _traced(bands: Bands, inputs: Sequence[Any]) -> tuple[Tape, BandForms]:
     def function(*given: Any) -> list[Tensor]:
         found, alarms = bands(*given)
         forms.extend((band.relative, band.absolute is not None) for band in found)
-        return list(tensors_in((found, alarms)))
+        return tensors_in((found, alarms))
 
     tape = record(function, inputs)[1]
     if not tape.reusable:
@@ -421,13 +422,12 @@ class _SizeLine:
         if isinstance(first, Tensor) and not first.dim() and first.is_cpu:
             # The code generator has made a tensor of a number.
             values = [int(v) if float(v).is_integer() else None for v in values]
-        if any(type(value) is not int for value in values):
-            raise ValueError("an argument does not follow the sizes")
-        slope = (values[1] - values[0]) // (second - start)
-        base = values[0] - slope * start
-        if [base + slope * size for size in self._sizes] != list(values):
-            raise ValueError("an argument does not follow the sizes")
-        return lambda size: base + slope * size
+        if all(type(value) is int for value in values):
+            slope = (values[1] - values[0]) // (second - start)
+            base = values[0] - slope * start
+            if [base + slope * size for size in self._sizes] == list(values):
+                return lambda size: base + slope * size
+        raise ValueError("an argument does not follow the sizes")
 
 
 def _described(inputs: Sequence[Any], pinned: Collection[int]) -> tuple[Hashable, list[int]]:

@@ -74,7 +74,10 @@ class Signs:
 
 
 class _Overflowing(Replay):
-    """A replay whose sums and products overflow wherever some order of their terms would."""
+    """A replay whose sums and products overflow wherever some order of their terms would.
+
+    `how` says what they give there.
+    """
 
     how = Overflow.NONE
 
@@ -126,7 +129,10 @@ def overflowing_replays(tape: Tape, inputs: Sequence[Any]) -> Iterator[Replay]:
 
 
 class Jitter(_Overflowing):
-    """Two samples with one ``pair`` number and opposite ``direction`` err in opposite ways.
+    """One sample of what a correct kernel might compute, with each op's result moved at random.
+
+    Two samples with one ``pair`` number and opposite ``direction`` err in opposite ways, and the
+    same numbers always give the same sample.
 
     In most pairs every element errs on its own. In every third, all elements of an op err the same
     way, as equal values do, and a random subset of eager's 16-bit roundings really happens.
@@ -153,7 +159,7 @@ class Jitter(_Overflowing):
     def round(self, point: RoundingPoint, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         steps = self.tape.steps
         if point[0] < len(steps) and steps[point[0]].name in ("eq", "ne"):
-            # Noise would part equal values, which no rounding does: round both sides or neither.
+            # Noise would make equal values differ, so round both sides or neither.
             first = min(other for other in self.tape.rounding_points if other[0] == point[0])
             return tensor.to(dtype).to(tensor.dtype) if first in self.roundings else tensor
         if self._coherent:

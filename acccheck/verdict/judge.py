@@ -39,7 +39,7 @@ _DECIDED_FAILURES = 5
 # A launch with a larger tensor is judged in tiles of this many elements. On a CPU their tensors
 # stay in the last-level cache. A GPU is waited for at each tile, so there they are larger.
 _CPU_ELEMENTS, _GPU_ELEMENTS = 1 << 20, 1 << 24
-# What the dearest rule takes for each element of a tile, if no window of it can be cut out:
+# What the envelope takes for each element of a tile, if no window of it can be cut out:
 # about 200 bytes as measured, rounded up.
 _BYTES_PER_ELEMENT = 256
 # A whole replay is stopped when all that it has made would take the cap in float64.
@@ -328,7 +328,7 @@ class _LargeLaunch:
     """The tiles of a site's launches at one set of sizes, which are too large to replay whole.
 
     Each tile is a small launch of its own, with a piece of the tape as its reference, and gets the
-    same fast path and the same decision. So memory is that of one tile, and the dear replays go
+    same fast path and the same decision. So memory is that of one tile, and float64 replays go
     only to the tiles that hold a suspect.
 
     `fast_paths` are the site's, so that what one size has taught serves the next. The constructor

@@ -13,6 +13,7 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -24,7 +25,7 @@ from ..base.comparing import Band, any_set
 from ..base.errors import ignoring, reraise_interrupt
 from ..trace import rules
 from ..trace.axes import term_dims
-from ..trace.ops import OpKind, takes
+from ..trace.ops import OpKind, base_name, takes
 from ..trace.tape import Tape, TapeStep, position_function, record
 from .cutter import Cost, Cutter, Part, Piece, PieceInput, bounded_dtype, can_cut
 from .estimate import Spread, estimate_of
@@ -47,7 +48,7 @@ _SLACK = 4
 _MOST_STEPS_TIMES_OUTPUTS = 1 << 15
 
 # Reductions that can be taken over parts of their operand, and the op that does so.
-CARRIED = {
+_CARRIED = {
     "sum": aten.sum.dim_IntList,
     "mean": aten.sum.dim_IntList,
     "amax": aten.amax.default,
@@ -249,7 +250,7 @@ class Partition:
 
     def _is_carried(self, step: TapeStep) -> bool:
         return (
-            step.name in CARRIED
+            step.name in _CARRIED
             and getattr(step.op, "namespace", None) == "aten"
             and len(step.reads) == 1
             and (step.name not in ("max", "min") or len(step.results) == 1)
@@ -257,22 +258,26 @@ class Partition:
         )
 
     def _add_shared(self, step: TapeStep) -> None:
-        cutter = self.cutter
         if (terms := term_dims(self.tape, step)) is not None:
             split, pieces = Split.TERMS, self._by_terms(step, *terms)
         elif self._is_carried(step):
-            split, source = Split.OPERAND, step.reads[0]
-            dims = rules.reduced_dims(step, len(self.tape.values[source].shape))
-            op, options = CARRIED[step.name], dict[str, Any](keepdim=True)
-            options |= {"correction": 0} if step.kind is OpKind.MOMENTS else {}
-            options |= {"dtype": step.option("dtype")} if step.option("dtype") else {}
-            cuts = self._boxes([source])
-            pieces = [(box, cutter.partial(step, box, op, dims, **options)) for box in cuts]
+            cuts = self._boxes(step.reads)
+            split, pieces = Split.OPERAND, [(box, self._partial(step, box)) for box in cuts]
         else:
-            split, cuts = Split.RESULTS, self._boxes(step.results, step)
-            pieces = [(box, cutter.piece(self._parts(step.results, box), step)) for box in cuts]
-        cutter.shared.update(step.results)
+            split, results, cuts = Split.RESULTS, step.results, self._boxes(step.results, step)
+            pieces = [(box, self.cutter.piece(self._parts(results, box), step)) for box in cuts]
+        self.cutter.shared.update(step.results)
         self.shared.append(Shared(step, split, pieces))
+
+    def _partial(self, step: TapeStep, box: Box) -> Piece:
+        """The piece that reduces one box of the step's operand, and keeps its dimensions."""
+        op, dims = _CARRIED[step.name], rules.reduced_dims(step, len(box))
+        options: dict[str, Any] = {"keepdim": True}
+        options |= {"correction": 0} if step.kind is OpKind.MOMENTS else {}
+        options |= {"dtype": step.option("dtype")} if step.option("dtype") else {}
+        own = replace(step, op=op, args=(step.args[0], dims), kwargs=options, name=base_name(op))
+        shape = [1 if dim in dims else size for dim, size in enumerate(boxes.shape_of(box))]
+        return self.cutter.applied(own, [(step.reads[0], box)], shape)
 
     def _by_terms(
         self, step: TapeStep, count: int, dims: Sequence[int | None]
@@ -294,9 +299,10 @@ class Partition:
 
         cuts = list(self._cover(((0, count),), cost, [0], step))
         self.cutter.shared.update(step.results)
+        # Each piece scatters into the target, or into the step's own result so far.
         starts = [target, *step.results * (len(cuts) - 1)]
         return [
-            (whole, self.cutter.continued(step, [(start, whole), *parts(box)]))
+            (whole, self.cutter.applied(step, [(start, whole), *parts(box)], values[target].shape))
             for start, box in zip(starts, cuts, strict=True)
         ]
 
@@ -402,12 +408,10 @@ def eager_outputs(tape: Tape, inputs: Sequence[Any]) -> list[Tensor]:
 
 def _is_well_estimated(tape: Tape, slot: int) -> bool:
     """Whether the running estimate knows every way in which a value can move."""
-    steps = tape.ancestors(slot)
-    unknown = any(step.kind in (OpKind.FORMULA, OpKind.OPAQUE) for step in steps)
-    rounded = {index for index, _ in tape.rounding_points}.intersection(
-        step.index for step in steps
-    )
-    return not (unknown or rounded or tape.may_jump(slot))
+    rounding = {index for index, _ in tape.rounding_points}
+    unknown = (OpKind.FORMULA, OpKind.OPAQUE)
+    is_known = not any(s.kind in unknown or s.index in rounding for s in tape.ancestors(slot))
+    return is_known and not tape.may_jump(slot)
 
 
 def _radius(band: Band) -> Tensor:

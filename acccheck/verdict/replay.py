@@ -56,7 +56,10 @@ class JudgedLaunch:
 
 
 class Replay:
-    """One run of a tape. With ``wide=None`` it is eager's own arithmetic.
+    """One run of a tape, which computes in the type ``wide`` wherever eager's is narrower.
+
+    With ``wide=None`` it is eager's own arithmetic. Otherwise it makes only those of eager's 16-bit
+    roundings that it is given, as a fused kernel does.
 
     A tensor is widened only when arithmetic needs it, so a lookup in a large table stays cheap.
     Every result gets the strides that it had on the tape, so views mean what they meant there.

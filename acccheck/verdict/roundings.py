@@ -90,7 +90,7 @@ def _of_outputs(tape: Tape) -> Roundings:
 
 
 def _with_both_sides(tape: Tape, change: Roundings) -> Roundings:
-    """Rounding one side of `==` parts equal values, as in `x == x.amax()`. That is a bug."""
+    """Rounding only one side of `==` is a bug, since `x == x.amax()` then finds no maximum."""
     steps = {index for index, slot in change if slot != SCALARS and index < len(tape.steps)}
     tests = {index for index in steps if tape.steps[index].name in ("eq", "ne")}
     return change.union(p for p in tape.rounding_points if p[0] in tests and p[1] != SCALARS)

@@ -1,6 +1,8 @@
 """Any box of any output, computed from its piece of the tape, is that box of the whole."""
 
+import gc
 import random
+import weakref
 
 import pytest
 import torch
@@ -118,6 +120,20 @@ def test_the_cut_follows_the_reductions_and_the_layout(reference, tile):
     partition = Partition.of(tape, 1024, share=True)
     assert {boxes.shape_of(found.boxes[0]) for found in partition.tiles} == {tile}
     assert not partition.shared
+
+
+def test_a_piece_that_is_joined_from_several_boxes_is_freed_without_gc():
+    tape = record_shapes(lambda x: (x.exp().view(-1),), [X])
+    cutter = Partition.of(tape, 1 << 20, share=False).cutter
+    gc.disable()
+    try:
+        piece = cutter.piece([(tape.outputs[0], ((3, 100),))])
+        assert any(step.name == "cat" for step in piece.tape.steps)
+        freed = weakref.ref(piece.tape)
+        del piece
+        assert freed() is None
+    finally:
+        gc.enable()
 
 
 def test_a_tape_that_reads_the_memory_of_a_computed_value_is_not_cut():
