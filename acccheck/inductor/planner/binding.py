@@ -164,6 +164,7 @@ class Binder:
             self._boxes[inner] = self._boxes[outer]
 
     def lowered(self, node: Node, result: Any) -> None:
+        """Binds what the node has made. The order matters: the first claim on a content wins."""
         self._boxes[node] = result
         self.history.add(node)
         new = self._new_buffers(node)
@@ -183,11 +184,8 @@ class Binder:
             if promoted := self._argument(node, source):
                 self._claim(promoted, cast, f".to({cast.leaf.get_dtype()})")
         self._casts, self._copies = [], {}
-        if (
-            node.op == "get_attr"
-            and (held := _locate(result))
-            and held.name in self.graph.constants
-        ):
+        held = _locate(result) if node.op == "get_attr" else None
+        if held and held.name in self.graph.constants:
             self._constants[node] = self.graph.constants[held.name]
         for template in (buffer for buffer in new if isinstance(buffer, ir.CppTemplateBuffer)):
             self._bind_packed_weight(node, template.inputs[1].get_name())
@@ -214,7 +212,7 @@ class Binder:
         return new
 
     def _note_mutations(self, new: Sequence[Any]) -> Iterator[tuple[str, str]]:
-        """Gives the name of each mutation among these buffers, and the buffer that it changes."""
+        """Notes and gives each mutation among these buffers, with the buffer that it changes."""
         for buffer in new:
             for changed in map(self.buffer_of, list(buffer.get_mutation_names())[:1]):
                 self._buffer_of[buffer.name] = changed

@@ -111,9 +111,8 @@ class Planner:
 
     def _function(self, timeline: Timeline) -> Function:
         devices = (buffer.get_device() for buffer in timeline.graph.buffers)
-        main = next(
-            (d for d in devices if d and d.type not in ("cpu", "meta")), torch.device("cpu")
-        )
+        accelerators = (d for d in devices if d and d.type not in ("cpu", "meta"))
+        main = next(accelerators, torch.device("cpu"))
         # A slice calls its kernel's device `DEVICE`, so each device has formulas of its own.
         formulas_on = functools.cache(functools.partial(Formulas, timeline.binder))
         units: dict[WrapperStep, Unit] = {}
@@ -155,9 +154,8 @@ class Planner:
         name = step.callee
         kernel = Kernel(name, name, "extern")
         if step.call is not None:
-            definition = step.definition or Definition(
-                "triton" if step.call.triton else "cpp", name
-            )
+            unknown = Definition("triton" if step.call.triton else "cpp", name)
+            definition = step.definition or unknown
             identity = f"{name}-{_digest(definition.body)}"
             kernel = Kernel(name, identity, definition.backend, user=step.kind == "user")
         return self._kernels.setdefault(kernel, len(self._kernels))
@@ -170,9 +168,12 @@ def _digest(text: str) -> str:
 def _insert_calls(
     lines: list[str], start: str, steps: Sequence[WrapperStep], planned: Sequence[LaunchStep]
 ) -> None:
-    """New lines are appended to old ones, so that these keep their numbers."""
+    """Adds the statement `start` before the first step, and the checker's calls around each step.
+
+    New lines are appended to items of `lines`, so that the old lines keep their numbers.
+    """
     for step, launch in zip(steps, planned, strict=True):
-        newline = "\n" + lines[step.begin].partition("#")[0]
+        newline = "\n" + lines[step.begin].partition(BEGIN)[0]  # with the marker's indentation
         if step.index == 0:
             lines[step.begin] += newline + start
         if launch.kernel is not None or launch.arguments or launch.results:
@@ -184,7 +185,7 @@ def _insert_calls(
 
 def _note_covered(timeline: Timeline, unit: Unit) -> None:
     """A unit answers for the values that it compares, and for what its own steps pass on."""
-    *_, last = steps = [timeline.steps[index] for index in unit.steps]
+    steps, last = [timeline.steps[index] for index in unit.steps], timeline.steps[unit.steps[-1]]
     last.covered.update(filter(timeline.bindings, last.writes))
     for content in [content for step in steps for content in step.reads] + last.completes:
         for writer in set(timeline.writers(content)).intersection(steps):

@@ -403,10 +403,10 @@ class Timeline:
         step.writes = {c: v for c, v in step.writes.items() if not self._is_overwritten(c, step)}
         unread = (stored.keys() & step.tensors) - {*step.reads.values()}
         step.fresh = {name for name in unread if self._is_written_whole(stored[name][0])}
-        for name in (name for name in step.tensors if name not in step.fresh):
-            # A loop may overwrite what it carries, and nobody tells what is in a workspace.
-            if name in written.values() or self.layout(name) is None or step.is_control_flow:
-                step.updated.append(name)
+        # A loop may overwrite what it carries, and nobody tells what is in a workspace.
+        touched = {*written.values(), *(name for name in step.tensors if self.layout(name) is None)}
+        touched = {*step.tensors} if step.is_control_flow else touched
+        step.updated = [name for name in step.tensors if name in touched and name not in step.fresh]
 
     def _complete(self, concat: str) -> None:
         """A concat whose parts are no values counts as an output of the step with the last part."""

@@ -403,16 +403,17 @@ class UnitBuilder:
         return generator
 
     def _trusted(self, used: set[str], replayed: set[Node]) -> tuple[int, ...]:
-        """The second pass of a variance reads the first's mean, though they are one op."""
+        """The steps behind what the unit reads, but has not `used` as an input of its slice.
+
+        The second pass of a variance reads the first's mean, though they are one op.
+        """
         trusted: set[int] = set()
-        todo = list(self._slicer.readers.keys() - used)
+        todo, makers = list(self._slicer.readers.keys() - used), self._timeline.binder.makers
         while todo:
             for step in self._timeline.writers(todo.pop()):
                 if step.index not in trusted:
                     trusted.add(step.index)
-                    todo += (
-                        c for c in step.reads if self._timeline.binder.makers.get(c) in replayed
-                    )
+                    todo += (content for content in step.reads if makers.get(content) in replayed)
         return tuple(sorted(trusted))
 
     def _with_roundings(self, unit: Unit, used: set[str]) -> Unit:
