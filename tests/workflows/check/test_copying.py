@@ -3,7 +3,7 @@ import types
 
 import torch
 
-from acccheck.workflows.check.subject import copied
+from acccheck.workflows.check.subject import Options, UserModel, copied
 
 
 def test_copies_keep_overlap_ties_and_history():
@@ -20,3 +20,20 @@ def test_what_has_no_copy_is_shared():
     holder = types.SimpleNamespace(lock=threading.Lock(), library=torch, items=[])
     copy = copied({"holder": holder})[0]["holder"]
     assert copy.lock is holder.lock and copy.items is not holder.items
+
+
+def test_what_a_function_reaches_through_its_closure_is_put_back():
+    class Tally:
+        calls = 0
+
+    log, table, tally, count, generator = [1], {"a": 1}, Tally(), 0, torch.Generator()
+
+    def model(x):
+        nonlocal count
+        count, tally.calls = count + 1, tally.calls + 1
+        log.append(table.pop("a"))
+        return x + torch.rand(4, generator=generator)
+
+    runs = UserModel(model, [torch.ones(4)], {}, Options())
+    assert runs.eager().unlike(runs.eager()) == []
+    assert (log, table, tally.calls, count) == ([1], {"a": 1}, 0, 0)
