@@ -54,7 +54,7 @@ class WriteWatch:
 
 
 class WeakTensors:
-    """Some values by name, of which the tensors are held weakly and with their versions."""
+    """Holds values by name without keeping a tensor alive, and knows if one was written to."""
 
     def __init__(self, values: Values) -> None:
         with torch._C.DisableTorchFunction():
@@ -175,7 +175,7 @@ class _WaitingForward:
 
 
 class CallComparison(CallListener):
-    """Compares each pass of one call with eager: capture, run eagerly, compare, publish.
+    """Compares the forward pass of one call, and each of its backward passes, with eager.
 
     Before a pass it copies what the pass starts from and records Dynamo's graph on the copies.
     After it, it judges the real results, and looks for the guilty stage if they are wrong. Between

@@ -9,13 +9,12 @@ import copy
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from ..base.copies import has_memory
 from ..base.devices import crowds_the_job, main_device
 from ..base.errors import ignoring
 from ..base.isolation import isolated
@@ -298,11 +297,28 @@ def _form_of(call: GraphCall, by_address: bool) -> Hashable:
     """
     values = call.values
     forms = tuple((k, Form.of(v) if isinstance(v, Tensor) else repr(v)) for k, v in values.items())
-    groups = graph_trace.sharing_storage(values)
-    groups += ([k] for k, v in values.items() if by_address and has_memory(v))
-    shared = tuple(tuple((k, values[k].storage_offset()) for k in names) for names in groups)
     autocast = tuple(call.autocast.items()), tuple(call.backward_autocast.items())
-    return forms, shared, autocast, call.leaves, call.interior, call.borrowed, call.default_dtype
+    history = call.leaves, call.interior, call.borrowed
+    return forms, placement_of(values, by_address), autocast, history, call.default_dtype
+
+
+def placement_of(inputs: Mapping[str, Any], by_offset: bool) -> Hashable:
+    """Which inputs share a storage, and where in it they start.
+
+    With `by_offset` it has where every input starts, for a graph that can tell.
+    """
+    with torch._C.DisableTorchFunction():
+        plain = {
+            name: value
+            for name, value in inputs.items()
+            if type(value) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(value)
+        }
+        offsets = tuple(value.storage_offset() for value in plain.values()) if by_offset else ()
+        # This runs on every call of a graph that writes to an input, and nearly always ends here.
+        if len({value.untyped_storage().data_ptr() for value in plain.values()}) == len(plain):
+            return offsets
+        groups = graph_trace.sharing_storage(plain)
+        return offsets, tuple(tuple((k, plain[k].storage_offset()) for k in own) for own in groups)
 
 
 def _depends_on_data(trace: Trace) -> bool:

@@ -20,8 +20,7 @@ from ..graphs.graph import GraphCopy
 from ..report.records import Failure, GraphRecord
 from ..session.state import Session
 from ..settings import EVERY_CALL
-from ..trace.graph_trace import sharing_storage
-from .comparing import CompiledGraph, EagerRuns
+from .comparing import CompiledGraph, EagerRuns, placement_of
 
 
 class WaitingCall(Protocol):
@@ -152,8 +151,8 @@ class CallSchedule:
         self._calls = CountSampler(FIRST_CALLS, PERIOD)
         budget = session.settings.budget or 0.0
         self._comparing, self._scanning = (TimeSampler(budget * s) for s in (_COMPARING, _SCANNING))
-        # The seconds that calls may take before either is afforded, and those not yet earned.
-        self._rest = self.rested = 0.0
+        # The seconds that calls must take before either is afforded, and those taken since `earn`.
+        self._pause = self.unearned = 0.0
         self._scalars, self._magnitudes, self._overlaps = (Novelty(PATTERNS) for _ in range(3))
         self._scalar_names: list[str] | None = None
         self._frozen: Hashable = None
@@ -192,17 +191,18 @@ class CallSchedule:
     def earn(self, seconds: float) -> None:
         """For a call that was not compared."""
         for sampler in (samplers := (self._comparing, self._scanning)):
-            sampler.earn(seconds + self.rested)
-        self.rested = 0.0
+            sampler.earn(seconds + self.unearned)
+        self.unearned = 0.0
         if self.session.settings.budget is not None and self._calls.calls > _SCANNED_CALLS:
-            self._rest = min(sampler.seconds_to_earn() for sampler in samplers)
+            self._pause = min(sampler.seconds_to_earn() for sampler in samplers)
 
-    def rests(self, session: Session | None) -> bool:
-        """Counts a call that the budget leaves no look at, if this is one. It must be quick.
+    def passes_over(self, session: Session | None) -> bool:
+        """Counts a call of which the budget affords no check at all, if this is one.
 
-        The caller adds the call's time to `rested`.
+        Most calls under a budget end here, so it must be quick. The caller adds the call's time to
+        `unearned`.
         """
-        if self.rested >= self._rest or session is not self.session or self._wanted:
+        if self.unearned >= self._pause or session is not self.session or self._wanted:
             return False
         context = session.context()
         # Inside another pass, a call needs a context of its own. Checkpointing's is not counted.
@@ -285,7 +285,7 @@ class CallSchedule:
         # Overlap matters only if some input is written, which the first call has yet to show.
         may_matter = by_offset or self.eager.written or self._calls.calls == 1
         if may_matter and not self._overlaps.is_full:
-            is_new |= self._overlaps.is_new(_overlap_pattern(inputs, by_offset))
+            is_new |= self._overlaps.is_new(placement_of(inputs, by_offset))
         if self.subject.compiler.freezes:
             known, self._frozen = self._frozen, _versions(inputs)
             is_new |= known != self._frozen and not self.has_failed
@@ -304,26 +304,8 @@ def _is_scalar(value: Any) -> bool:
     return value.is_cpu and not value.dim() and value.dtype == torch.float64
 
 
-def _scalar(value: Any) -> float:
+def _scalar(value: Any) -> Any:
     if not isinstance(value, Tensor):
-        return value  # type: ignore[no-any-return]
+        return value
     with unobserved():
         return value.item()
-
-
-def _overlap_pattern(inputs: Mapping[str, Any], by_offset: bool) -> Hashable:
-    """`by_offset` is for a graph that can tell where in its storage an input starts."""
-    with torch._C.DisableTorchFunction():
-        plain = {
-            name: value
-            for name, value in inputs.items()
-            if type(value) in (Tensor, torch.nn.Parameter) and torch._C._has_storage(value)
-        }
-        offsets = tuple(value.storage_offset() for value in plain.values()) if by_offset else ()
-        # This runs on every call of a graph that writes to an input, and nearly always ends here.
-        if len({value.untyped_storage().data_ptr() for value in plain.values()}) == len(plain):
-            return offsets
-        return offsets, tuple(
-            tuple((name, plain[name].storage_offset()) for name in names)
-            for names in sharing_storage(plain)
-        )

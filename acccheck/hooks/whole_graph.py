@@ -115,10 +115,10 @@ def _checking(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..
     @functools.wraps(compiled)
     def call(*args: Any, **kwargs: Any) -> Any:
         nonlocal latest
-        if latest and (known := latest()) and known.rests(activation.current()):
+        if latest and (known := latest()) and known.passes_over(activation.current()):
             started = time.perf_counter()
             result = compiled(*args, **kwargs)
-            known.rested += time.perf_counter() - started
+            known.unearned += time.perf_counter() - started
             return result
         session, schedule, listeners = None, None, []
         try:
@@ -181,9 +181,8 @@ def _session_that_compares() -> Session | None:
 def is_being_traced() -> bool:
     """DDP and serving engines run each part of a split graph on fake tensors as they compile."""
     modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else None
-    return TracingContext.try_get() is not None or bool(
-        modes and any(mode.is_infra_mode() for mode in modes)
-    )
+    has_fake_mode = modes and any(mode.is_infra_mode() for mode in modes)
+    return bool(has_fake_mode) or TracingContext.try_get() is not None
 
 
 def _skip(name: str, error: Exception) -> None:

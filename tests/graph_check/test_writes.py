@@ -69,6 +69,7 @@ def test_a_difference_that_a_write_explains_is_a_skip(target, write, borrowed, m
     passed, failed, (reason,) = tally(report)
     assert (passed, failed) == (1, 0)
     assert reason.startswith(Reason.GRADIENTS.value) and "was written to" in reason
+    assert report.missing[0].startswith("the backward of <lambda>#0/0 ")
 
 
 def test_a_write_that_no_gradient_depends_on_changes_nothing():
