@@ -82,24 +82,27 @@ def _compacted(
             got = got.to_dense().to_sparse(wanted.sparse_dim())
         positions = torch.cat([_positions(wanted), _positions(got)]).unique()
         rows[label] = SparseRows(wanted, positions)
-        reference = _with_compact_output(reference, label, positions)
+        reference = dataclasses.replace(
+            reference,
+            trace=_followed_by(reference.trace, label, _compact, positions),
+            outcome=_with_value(reference.outcome, label, _compact(wanted, positions)),
+        )
         actual = _with_value(actual, label, _compact(got, positions))
     return reference, actual, rows
 
 
-def _with_compact_output(run: Run, label: str, positions: Tensor) -> Run:
-    trace, name, constant = run.trace, f"compact {label}", f"positions of {label}"
-    step = TraceStep(_compact, (NameRef(trace.outputs[label]), NameRef(constant)), {}, (name,))
-    unused = max(trace.memory.values()) + 1
-    trace = dataclasses.replace(
+def _followed_by(trace: Trace, label: str, function: Callable[..., Tensor], *more: Tensor) -> Trace:
+    """The trace with `function(output, *more)` in place of one output."""
+    name, unused = f"{function.__name__} of {label}", max(trace.memory.values()) + 1
+    constants = {f"operand {at} of {name}": tensor for at, tensor in enumerate(more)}
+    args = tuple(map(NameRef, (trace.outputs[label], *constants)))
+    return dataclasses.replace(
         trace,
-        steps=(*trace.steps, step),
+        steps=(*trace.steps, TraceStep(function, args, {}, (name,))),
         outputs=trace.outputs | {label: name},
-        memory=trace.memory | {name: unused, constant: unused + 1},
-        constants=trace.constants | {constant: positions},
+        memory=trace.memory | {own: at for at, own in enumerate((name, *constants), unused)},
+        constants=trace.constants | constants,
     )
-    outcome = _with_value(run.outcome, label, _compact(run.outcome.values[label], positions))
-    return dataclasses.replace(run, trace=trace, outcome=outcome)
 
 
 def _with_value(outcome: GraphOutputs, label: str, value: Tensor) -> GraphOutputs:
@@ -442,11 +445,11 @@ def _zero_signs(
     }
     if not masks:
         return []
-    trace = reference.trace.only(masks)
-    signs = [_sign(expected[label]) for label in masks]
-    signs = [torch.where(m, -s, s) for s, m in zip(signs, masks.values(), strict=True)]
-    found = []
-    for mismatch in judge_trace(trace, arguments, signs, criteria, _sign).mismatches:
+    trace, signs, found = reference.trace.only(masks), [], []
+    for label, mask in masks.items():
+        trace, sign = _followed_by(trace, label, _sign), _sign(expected[label])
+        signs.append(torch.where(mask, -sign, sign))
+    for mismatch in judge_trace(trace, arguments, signs, criteria).mismatches:
         label = list(masks)[mismatch.output]
         mismatch = wrong_values(0, values[label], expected[label], WrongElements(masks[label]))
         found.append(Difference(label, DifferenceKind.ZERO_SIGN, mismatch))
@@ -458,29 +461,19 @@ def _sign(value: Tensor) -> Tensor:
 
 
 def judge_trace(
-    trace: Trace,
-    arguments: Mapping[str, Any],
-    actual: Sequence[Tensor],
-    criteria: Criteria,
-    then: Callable[[Tensor], Tensor] | None = None,
+    trace: Trace, arguments: Mapping[str, Any], actual: Sequence[Tensor], criteria: Criteria
 ) -> Verdict:
-    """The verdict on the outputs of a trace, or on what `then` makes of each.
+    """The verdict on the outputs of a trace.
 
     Every value that the whole-graph check accepts without being equal to eager's comes by here.
     """
     trace = trace.with_stand_ins() if trace.effects else trace
-    if then is None and criteria.automatic:
+    if criteria.automatic:
         if _Structure not in trace.derived:
             trace.derived[_Structure] = _Structure.of(trace)
         judge = _shared_judge(trace.derived[_Structure])
     else:
-        function = _function_of(trace)
-        judge = Judge(
-            (lambda *inputs: tuple(map(then, function(*inputs)))) if then else function,
-            criteria.tolerances,
-            criteria.comparator,
-            of_graph=True,
-        )
+        judge = Judge(_function_of(trace), criteria.tolerances, criteria.comparator, of_graph=True)
     inputs = [*(arguments[name] for name in trace.inputs), *trace.constants.values()]
     return judge.under(criteria, inputs, actual)
 
@@ -537,8 +530,6 @@ def wider(
     wide = torch.float32 if narrow else torch.float64
     if tape.peak_elements() * wide.itemsize > max_bytes:
         return {}
-    try:
+    with ignoring(*FAILURES):
         return dict(zip(labels, Replay(tape, inputs, wide).run(), strict=True))
-    except FAILURES as error:
-        reraise_interrupt(error)
-        return {}
+    return {}

@@ -4,9 +4,9 @@ Rounding piles up in an eager run of a whole model, until it hides a fault of se
 this run keeps restarting. Whenever the log has a tensor that agrees with the value that eager has
 just computed, that tensor takes its place: it is an *anchor*. Between anchors lie only a few ops.
 
-An anchor is paired by its elements, and needs no proof that it is the same node: replacing a value
-by one that the verdict passes is only a rounding. A wrong value finds no anchor, and eager goes
-on with its own. It is caught at the next place where the two runs certainly meet:
+An anchor is paired by its elements, so it needs no knowledge of the passes, and it can be undone if
+it was only a neighbour (`Ancestry.undone`). A wrong value finds no anchor, and eager goes on with
+its own. It is caught at the next place where the two runs certainly meet:
 
 - an operand of a library call, if eager's op gives the real result from the real operand;
 - an operand of a custom op or a collective, whose real results are then served;
