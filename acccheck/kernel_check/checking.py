@@ -20,13 +20,12 @@ from ..trace.graph_recorder import error_text
 from ..verdict import Verdict
 from . import dumping, failures, statistics
 from .launch_loop import CheckedLaunch, Listener, SavedInputs
-from .schedule import KernelCheck, LaunchSchedule, LaunchSite
+from .schedule import UNSAMPLED, KernelCheck, LaunchSchedule, LaunchSite
 
 # A failing verdict costs 100 to 200 passing ones, and the same failure tells nothing new. So after
 # this many in a row, or as many as take this many seconds, one launch in this period or less is
 # judged, until one of them passes.
 _REPEATS, _REPEAT_SECONDS, _REPEAT_PERIOD = 16, 5.0, 256
-UNSAMPLED = SkipReason(Reason.BUDGET)
 
 
 class KernelChecking(Listener):
@@ -56,6 +55,11 @@ class KernelChecking(Listener):
         self._ill_conditioned: dict[LaunchSite, str | None] = {}
         # The steps that failed or are taken to be wrong, so that no later check gets their blame.
         self._wrong_steps: set[int] = set()
+
+    def count_idle_launches(self) -> None:
+        """Counts them all at once, as the call begins. The loop then passes over their steps."""
+        self.ignores = self._schedule.idle_steps
+        self._session.count_skips(self._schedule.idle_skips)
 
     def before(self, site: LaunchSite, arguments: Sequence[Any], saved: SavedInputs) -> None:
         record = site.record

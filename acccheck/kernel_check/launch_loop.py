@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Sequence, Set
+import operator
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import torch
@@ -41,6 +43,7 @@ class Listener:
     """
 
     needs: Set[KernelCheck] = frozenset()
+    ignores: Set[int] = frozenset()  # the steps that it need not hear of
     judges = False  # whether it compares the outputs of those checks, which are then poisoned
     turn = 1  # the kernel check's is 0, and a listener with a lower one is told ahead of it
 
@@ -70,56 +73,66 @@ class LaunchLoop:
         self._needs = set().union(*(listener.needs for listener in listeners))
         self._judged = next((own.needs for own in listeners if own.judges), frozenset())
         self._saved = SavedInputs()
-        self._without_modes = contextlib.nullcontext if modes_are_plain() else plain_modes
+        self._ignored = reduce(operator.and_, [listener.ignores for listener in listeners])
+        self._are_modes_plain = modes_are_plain()
 
     def before(self, index: int, *arguments: Any) -> None:
+        if index in self._ignored:
+            return
+        if not self._are_modes_plain:
+            return self._with_plain_modes(LaunchLoop.before, index, arguments)
         site, saved = self._sites[index], self._saved
-        with self._without_modes():
-            try:  # not `guard`, whose cost would show at every launch
-                self._keep(site.before, arguments)
-                for check in site.checks:
-                    if not check.is_placed:
-                        check.place(arguments)
-                if saved.waiting:
-                    saved.protect([arguments[at] for at in site.written], site.name)
-            except Exception as error:
-                self._lose_saved(site, error)
-            for listener in self._listeners:
-                try:
-                    listener.before(site, arguments, saved)
-                except Exception as error:
-                    listener.give_up(site, swallowed(f"preparing {site.name}", error))
-            if site.step.fresh and not self._judged.isdisjoint(site.checks):
-                self._poison(site, arguments)
-
-    def after(self, index: int, *results: Any) -> None:
-        site, saved = self._sites[index], self._saved
-        with self._without_modes():
-            try:
-                self._keep(site.after, results)
-            except Exception as error:
-                self._lose_saved(site, error)
-            for listener in self._listeners:
-                try:
-                    listener.after(site, results, saved)
-                except Exception as error:
-                    listener.give_up(site, swallowed(f"checking {site.name}", error))
-        saved.waiting.pop(site.ending, None)
-
-    def _keep(self, wanted: Iterable[tuple[KernelCheck, Variable]], values: Sequence[Any]) -> None:
-        for check, variable in wanted:
-            if check in self._needs:
-                self._saved.keep(check, variable, values[variable.position])
-
-    def _poison(self, site: LaunchSite, arguments: Sequence[Any]) -> None:
-        """Fills the fresh outputs, so that a missing store shows."""
-        try:
-            self._saved.filler = next(site.fillers)
-            with like_a_kernel():
-                for position in site.step.fresh:
-                    poison(arguments[position], self._saved.filler)
+        try:  # not `guard`, whose cost would show at every launch
+            for check, variable in site.before:
+                if check in self._needs:
+                    saved.keep(check, variable, arguments[variable.position])
+            for check in site.checks:
+                if not check.is_placed:
+                    check.place(arguments)
+            if saved.waiting:
+                saved.protect([arguments[at] for at in site.written], site.name)
         except Exception as error:
             self._lose_saved(site, error)
+        for listener in self._listeners:
+            try:
+                listener.before(site, arguments, saved)
+            except Exception as error:
+                listener.give_up(site, swallowed(f"preparing {site.name}", error))
+        if site.step.fresh and not self._judged.isdisjoint(site.checks):
+            try:  # to fill the fresh outputs, so that a missing store shows
+                saved.filler = next(site.fillers)
+                with like_a_kernel():
+                    for position in site.step.fresh:
+                        poison(arguments[position], saved.filler)
+            except Exception as error:
+                self._lose_saved(site, error)
+
+    def after(self, index: int, *results: Any) -> None:
+        if index in self._ignored:
+            return
+        if not self._are_modes_plain:
+            return self._with_plain_modes(LaunchLoop.after, index, results)
+        site, saved = self._sites[index], self._saved
+        try:
+            for check, variable in site.after:
+                if check in self._needs:
+                    saved.keep(check, variable, results[variable.position])
+        except Exception as error:
+            self._lose_saved(site, error)
+        for listener in self._listeners:
+            try:
+                listener.after(site, results, saved)
+            except Exception as error:
+                listener.give_up(site, swallowed(f"checking {site.name}", error))
+        saved.waiting.pop(site.ending, None)
+
+    def _with_plain_modes(self, hook: Callable[..., None], index: int, values: Any) -> None:
+        self._are_modes_plain = True
+        try:
+            with plain_modes():
+                hook(self, index, *values)
+        finally:
+            self._are_modes_plain = False
 
     def _lose_saved(self, site: LaunchSite, error: Exception) -> None:
         """The launch will go ahead, and may overwrite any of the values that have been saved."""

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import weakref
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from itertools import islice
 from time import perf_counter
@@ -22,9 +22,9 @@ from ..base.launch_watch import is_served
 from ..base.locks import fork_safe_lock
 from ..base.sampling import CountSampler, Novelty, TimeSampler
 from ..settings import Fallback, Settings
-from .checking import UNSAMPLED, KernelChecking
+from .checking import KernelChecking
 from .launch_loop import LaunchLoop, Listener
-from .schedule import KernelCheck, LaunchSchedule, LaunchSite
+from .schedule import KernelCheck, LaunchSchedule, LaunchSite, skip_counts
 from .stray_writes import MemoryChecking
 
 # A launch that overwrites another's value nearly always does so at every call of those sizes, and
@@ -53,11 +53,7 @@ class CallSampler:
         self._sizes = Novelty(_WATCHED_SIZES)
         share = None if settings.mode == "dump" else settings.budget
         self._budget = None if share is None else GraphBudget(schedule, share)
-        # What a call that runs no check adds to the counts.
-        launches = [site for site in schedule.sites if site.kernel]
-        records = {site.record.id: site.record for site in launches}
-        counts = Counter((site.record.id, site.standing_skip or UNSAMPLED) for site in launches)
-        self._unsampled = [(records[key], why, times) for (key, why), times in counts.items()]
+        self._unsampled = skip_counts(schedule.sites)
 
     def begin(self, sizes: Hashable, others: list[Listener], is_paid: bool) -> LaunchLoop | None:
         """None for a call with no listener, whose launches are then counted already.
@@ -66,7 +62,7 @@ class CallSampler:
         """
         sites, budget = self.schedule.sites, None if is_paid else self._budget
         if budget is None:
-            return LaunchLoop(sites, [self._checking(None, sizes), *others])
+            return LaunchLoop(sites, self._listeners(None, sizes, others))
         paid = budget.choose(sizes)
         replacing = budget.replacing() if self.schedule.has_fallback else []
         if not (paid or replacing):
@@ -75,21 +71,23 @@ class CallSampler:
         if paid:
             _wait(paid[0])  # the work of earlier graphs is not this one's
         started, chosen = perf_counter(), {*paid, *replacing}
-        listeners = [
-            self._checking(None if len(chosen) == budget.count else chosen, sizes),
-            *others,
-        ]
+        listeners = self._listeners(None if len(chosen) == budget.count else chosen, sizes, others)
         if not paid:
             return LaunchLoop(sites, listeners)
         free = {step for check in replacing for step in check.unit.steps}
         pay = functools.partial(budget.pay, budget.calls, len(paid))
         return _TimedLoop(sites, listeners, free, started, pay)
 
-    def _checking(self, chosen: set[KernelCheck] | None, sizes: Hashable) -> KernelChecking:
+    def _listeners(
+        self, chosen: set[KernelCheck] | None, sizes: Hashable, others: list[Listener]
+    ) -> list[Listener]:
         is_watched = chosen is None and self._watched.takes(self._sizes.is_new(sizes))
         if self.schedule.settings.mode == "check" and (is_watched or is_served.is_set()):
-            return MemoryChecking(self.schedule, chosen, sizes if is_watched else None)
-        return KernelChecking(self.schedule, chosen)
+            return [MemoryChecking(self.schedule, chosen, sizes if is_watched else None), *others]
+        checking = KernelChecking(self.schedule, chosen)
+        if not others:
+            checking.count_idle_launches()
+        return [checking, *others]
 
 
 class GraphBudget:

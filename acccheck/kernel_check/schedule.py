@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -35,6 +36,7 @@ from ..verdict import Judge
 from ..verdict.roundings import reloaded
 
 Arguments = dict[str, Any]  # the wrapper's variables that a check takes, by name
+UNSAMPLED = SkipReason(Reason.BUDGET)
 _NO_KERNEL = "a loop or branch"
 
 
@@ -280,11 +282,14 @@ class LaunchSchedule:
             self._site(index, step) for index, step in enumerate(plan.functions[function].steps)
         ]
         self.checks = [KernelCheck(unit, self) for unit in plan.functions[function].units]
+        # At these steps, mostly library calls, the settings leave nothing to do but to count.
+        self.idle_steps = {site.index for site in self.sites if site.disabled_reason}
         for check in self.checks:
             self._route(check)
         for site in self.sites:
             if site.kernel:
                 site.record = session.kernel(self._record(site, site.kernel))
+        self.idle_skips = skip_counts(self.sites[index] for index in sorted(self.idle_steps))
         self.has_fallback = self.settings.fallback.failed or any(s.replaced for s in self.sites)
         generated = [kernel.id for kernel in plan.kernels if kernel.backend != "extern"]
         in_branches = generated if len(plan.functions) > 1 else ()
@@ -321,8 +326,11 @@ class LaunchSchedule:
     def _route(self, check: KernelCheck) -> None:
         for site in check.sites:
             site.checks.append(check)
-            site.last_step = max(site.last_step, check.unit.steps[-1])
         check.sites[-1].ending = check
+        if check.judges or check.replaces:
+            self.idle_steps.difference_update(check.span)
+            for site in check.sites:
+                site.last_step = max(site.last_step, check.unit.steps[-1])
         for variable in check.unit.variables:
             site = self.sites[variable.step]
             (site.after if variable.after else site.before).append((check, variable))
@@ -337,6 +345,14 @@ class LaunchSchedule:
             ops=_targets(site.ops),
             source=shorten(sources[-1]) if sources else None,
         )
+
+
+def skip_counts(sites: Iterable[LaunchSite]) -> list[tuple[KernelRecord, SkipReason, int]]:
+    """What one launch at each of these sites adds to the counts, if no check of it is chosen."""
+    launches = [site for site in sites if site.kernel]
+    records = {site.record.id: site.record for site in launches}
+    counts = Counter((site.record.id, site.standing_skip or UNSAMPLED) for site in launches)
+    return [(records[key], reason, times) for (key, reason), times in counts.items()]
 
 
 def _why_not_compared(settings: Settings) -> SkipReason:

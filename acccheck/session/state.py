@@ -274,23 +274,23 @@ class Session:
         """Counts a skip, and logs it the first time."""
         if reason.is_undecided:
             self._undecided(record, reason)
-        elif self.count_skips(((record, reason, 1),)):
-            say = logger.debug if reason.is_chosen else logger.warning
-            level = "kernel" if isinstance(record, KernelRecord) else "graph"
-            say(printable(f"{level}={record.name} skipped: {reason}"))
+        else:
+            self.count_skips([(record, reason, 1)])
 
-    def count_skips(self, skips: Iterable[tuple[Tally, SkipReason, int]]) -> bool:
-        """Counts each of these skips so many times, in silence. Returns whether a reason is new."""
-        is_new = False
+    def count_skips(
+        self, skips: Iterable[tuple[KernelRecord | GraphRecord, SkipReason, int]]
+    ) -> None:
+        """Counts each of these ordinary skips so many times, and logs those that are new."""
         with self.lock:
             for record, reason, times in skips:
                 # Nearly every call under a budget ends here, and `count_skip` costs thrice this.
                 if (text := reason.text) in record.skip_reasons:
                     record.skipped += times
                     record.skip_reasons[text] += times
-                else:
-                    is_new |= record.count_skip(reason, times)
-        return is_new
+                elif record.count_skip(reason, times):
+                    say = logger.debug if reason.is_chosen else logger.warning
+                    level = "kernel" if isinstance(record, KernelRecord) else "graph"
+                    say(printable(f"{level}={record.name} skipped: {reason}"))
 
     def skip_kernels(self, graph: str, reason: SkipReason) -> None:
         """For a graph whose launches are neither checked nor counted."""

@@ -34,9 +34,9 @@ class Job:
             session=SimpleNamespace(count_skips=list),
         )
         self.calls = sampling.CallSampler(schedule)
-        self.calls._checking = lambda chosen, _: SimpleNamespace(
-            needs=chosen or set(self.checks), judges=True, turn=0
-        )
+        self.calls._listeners = lambda chosen, *_: [
+            SimpleNamespace(needs=chosen or set(self.checks), ignores=set(), judges=True, turn=0)
+        ]
         self.now = self.worked = self.spent = 0.0
         self.checked = Counter()
         assert [len(chosen) for chosen in self.run(2)] == [len(costs)] * 2

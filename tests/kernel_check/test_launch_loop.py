@@ -114,3 +114,12 @@ def test_no_memory_for_a_copy_skips_that_launch_alone(backend, trace_crash):
     ):
         torch.testing.assert_close(torch.compile(fn)(x, w), fn(x, w))
     assert [(k.passed, k.skipped) for k in generated(report)] == [(1, 0), (0, 1), (1, 0)]
+
+
+def test_library_calls_are_counted_once_whether_or_not_the_loop_passes_over_them():
+    x = torch.rand(8, 8)
+    with acccheck.checking() as report:
+        compiled = torch.compile(lambda x: (x @ x).sin() @ x)
+        for _ in range(20):
+            compiled(x)
+    assert [(k.passed, k.skipped) for k in report.kernels] == [(0, 40), (20, 0)]
