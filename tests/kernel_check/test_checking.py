@@ -154,8 +154,8 @@ def test_a_fault_of_ours_is_a_skip_that_asks_for_a_report(backend, target):
 @pytest.mark.parametrize(
     "target",
     [
-        "compile_fx.marked",
-        "whole_graph.name_of_graph",
+        "compile_fx.caches.marked",
+        "whole_graph.Compilation",
         "whole_graph._checking",
         "whole_graph.is_being_traced",
     ],
