@@ -1,6 +1,6 @@
 """The ops of the sweep by family, their operands, and the filters that choose among them.
 
-The name of an op's operand picks its tensor from `_KINDS`. Every op has one right answer for its
+The name of an op's parameter picks its tensor from `_KINDS`. Every op has one right answer for its
 operands: no division by an integer zero, no cast out of range, no scatter of different values to
 one place. Each sits between a producer and a consumer, for Inductor to fuse as it would in a model.
 """
@@ -27,31 +27,61 @@ from . import DTYPES, LAYOUTS, Cell
 aten = torch.ops.aten
 
 
-class SweptOp(NamedTuple):
-    """A function, and the name of each of its operands. A lambda's parameters are such names."""
-
-    function: Callable[..., Any]
-    operands: Sequence[str]
-
-
-def _as_named(module: object, operands: str, names: str) -> dict[str, SweptOp]:
-    """Rows for functions of a module that are swept under their own names, on just `operands`."""
-    return {name: SweptOp(getattr(module, name), operands.split()) for name in names.split()}
-
-
 def _gradient(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     return torch.func.grad(lambda x: function(x).sin().sum())(x)
 
 
-FAMILIES: dict[str, dict[str, SweptOp | Callable[..., Any]]] = {
+# Each op has a line of its own, since a failure's `Source` quotes the line that made the call.
+FAMILIES: dict[str, dict[str, Callable[..., Any]]] = {
     "unary": {
-        **_as_named(torch, "s", "abs neg sign signbit ceil floor round trunc frac reciprocal"),
-        **_as_named(torch, "s", "square exp exp2 expm1 sin cos atan sinh cosh tanh asinh erf erfc"),
-        **_as_named(torch, "s", "sigmoid sinc deg2rad isnan isinf isfinite nan_to_num logical_not"),
-        **_as_named(torch, "s", "bitwise_not frexp angle"),
+        "abs": lambda s: torch.abs(s),
+        "neg": lambda s: torch.neg(s),
+        "sign": lambda s: torch.sign(s),
+        "signbit": lambda s: torch.signbit(s),
+        "ceil": lambda s: torch.ceil(s),
+        "floor": lambda s: torch.floor(s),
+        "round": lambda s: torch.round(s),
+        "trunc": lambda s: torch.trunc(s),
+        "frac": lambda s: torch.frac(s),
+        "reciprocal": lambda s: torch.reciprocal(s),
+        "square": lambda s: torch.square(s),
+        "exp": lambda s: torch.exp(s),
+        "exp2": lambda s: torch.exp2(s),
+        "expm1": lambda s: torch.expm1(s),
+        "sin": lambda s: torch.sin(s),
+        "cos": lambda s: torch.cos(s),
+        "atan": lambda s: torch.atan(s),
+        "sinh": lambda s: torch.sinh(s),
+        "cosh": lambda s: torch.cosh(s),
+        "tanh": lambda s: torch.tanh(s),
+        "asinh": lambda s: torch.asinh(s),
+        "erf": lambda s: torch.erf(s),
+        "erfc": lambda s: torch.erfc(s),
+        "sigmoid": lambda s: torch.sigmoid(s),
+        "sinc": lambda s: torch.sinc(s),
+        "deg2rad": lambda s: torch.deg2rad(s),
+        "isnan": lambda s: torch.isnan(s),
+        "isinf": lambda s: torch.isinf(s),
+        "isfinite": lambda s: torch.isfinite(s),
+        "nan_to_num": lambda s: torch.nan_to_num(s),
+        "logical_not": lambda s: torch.logical_not(s),
+        "bitwise_not": lambda s: torch.bitwise_not(s),
+        "frexp": lambda s: torch.frexp(s),
+        "angle": lambda s: torch.angle(s),
         "tan": lambda x: torch.tan(x),
-        **_as_named(torch, "p", "sqrt rsqrt log log2 log10 log1p lgamma digamma"),
-        **_as_named(torch, "u", "asin acos atanh erfinv logit"),
+        "sqrt": lambda p: torch.sqrt(p),
+        "rsqrt": lambda p: torch.rsqrt(p),
+        "log": lambda p: torch.log(p),
+        "log2": lambda p: torch.log2(p),
+        "log10": lambda p: torch.log10(p),
+        "log1p": lambda p: torch.log1p(p),
+        "lgamma": lambda p: torch.lgamma(p),
+        "digamma": lambda p: torch.digamma(p),
+        "asin": lambda u: torch.asin(u),
+        "acos": lambda u: torch.acos(u),
+        "atanh": lambda u: torch.atanh(u),
+        "erfinv": lambda u: torch.erfinv(u),
+        "logit": lambda u: torch.logit(u),
         "acosh": lambda p: torch.acosh(p + 1),
         "round_decimals": lambda x: torch.round(x, decimals=1),
         "clamp": lambda s: s.clamp(-1, 2),
@@ -61,27 +91,78 @@ FAMILIES: dict[str, dict[str, SweptOp | Callable[..., Any]]] = {
         "pow_base_2": lambda p: 2**p,
     },
     "special": {
-        **_as_named(torch.special, "x", "erfcx i0 i0e i1 i1e ndtr log_ndtr bessel_j0"),
-        **_as_named(torch.special, "u", "ndtri entr"),
+        "erfcx": lambda x: torch.special.erfcx(x),
+        "i0": lambda x: torch.special.i0(x),
+        "i0e": lambda x: torch.special.i0e(x),
+        "i1": lambda x: torch.special.i1(x),
+        "i1e": lambda x: torch.special.i1e(x),
+        "ndtr": lambda x: torch.special.ndtr(x),
+        "log_ndtr": lambda x: torch.special.log_ndtr(x),
+        "bessel_j0": lambda x: torch.special.bessel_j0(x),
+        "ndtri": lambda u: torch.special.ndtri(u),
+        "entr": lambda u: torch.special.entr(u),
         "xlogy": lambda x, p: torch.xlogy(x, p),
         "xlog1py": lambda x, p: torch.special.xlog1py(x, p),
     },
     "activation": {
-        **_as_named(F, "s", "relu relu6 leaky_relu elu selu celu hardtanh hardsigmoid hardswish"),
-        **_as_named(F, "s", "hardshrink softshrink softplus logsigmoid"),
-        **_as_named(F, "x", "gelu silu mish softsign tanhshrink"),
+        "relu": lambda s: F.relu(s),
+        "relu6": lambda s: F.relu6(s),
+        "leaky_relu": lambda s: F.leaky_relu(s),
+        "elu": lambda s: F.elu(s),
+        "selu": lambda s: F.selu(s),
+        "celu": lambda s: F.celu(s),
+        "hardtanh": lambda s: F.hardtanh(s),
+        "hardsigmoid": lambda s: F.hardsigmoid(s),
+        "hardswish": lambda s: F.hardswish(s),
+        "hardshrink": lambda s: F.hardshrink(s),
+        "softshrink": lambda s: F.softshrink(s),
+        "softplus": lambda s: F.softplus(s),
+        "logsigmoid": lambda s: F.logsigmoid(s),
+        "gelu": lambda x: F.gelu(x),
+        "silu": lambda x: F.silu(x),
+        "mish": lambda x: F.mish(x),
+        "softsign": lambda x: F.softsign(x),
+        "tanhshrink": lambda x: F.tanhshrink(x),
         "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
         "threshold": lambda s: F.threshold(s, 1, 2),
         "glu": lambda image: F.glu(image),
         "prelu": lambda image, channel: F.prelu(image, channel),
     },
     "binary": {
-        **_as_named(torch, "s t", "add sub mul maximum minimum fmax fmin copysign atan2 hypot"),
-        **_as_named(torch, "s t", "logaddexp nextafter eq ne lt le gt ge isclose logical_and"),
-        **_as_named(torch, "s t", "logical_or logical_xor"),
-        **_as_named(torch, "x d", "div floor_divide remainder fmod"),
-        **_as_named(torch, "x y", "bitwise_and bitwise_or bitwise_xor gcd heaviside logaddexp2"),
-        **_as_named(torch, "x p", "bitwise_left_shift bitwise_right_shift"),
+        "add": lambda s, t: torch.add(s, t),
+        "sub": lambda s, t: torch.sub(s, t),
+        "mul": lambda s, t: torch.mul(s, t),
+        "maximum": lambda s, t: torch.maximum(s, t),
+        "minimum": lambda s, t: torch.minimum(s, t),
+        "fmax": lambda s, t: torch.fmax(s, t),
+        "fmin": lambda s, t: torch.fmin(s, t),
+        "copysign": lambda s, t: torch.copysign(s, t),
+        "atan2": lambda s, t: torch.atan2(s, t),
+        "hypot": lambda s, t: torch.hypot(s, t),
+        "logaddexp": lambda s, t: torch.logaddexp(s, t),
+        "nextafter": lambda s, t: torch.nextafter(s, t),
+        "eq": lambda s, t: torch.eq(s, t),
+        "ne": lambda s, t: torch.ne(s, t),
+        "lt": lambda s, t: torch.lt(s, t),
+        "le": lambda s, t: torch.le(s, t),
+        "gt": lambda s, t: torch.gt(s, t),
+        "ge": lambda s, t: torch.ge(s, t),
+        "isclose": lambda s, t: torch.isclose(s, t),
+        "logical_and": lambda s, t: torch.logical_and(s, t),
+        "logical_or": lambda s, t: torch.logical_or(s, t),
+        "logical_xor": lambda s, t: torch.logical_xor(s, t),
+        "div": lambda x, d: torch.div(x, d),
+        "floor_divide": lambda x, d: torch.floor_divide(x, d),
+        "remainder": lambda x, d: torch.remainder(x, d),
+        "fmod": lambda x, d: torch.fmod(x, d),
+        "bitwise_and": lambda x, y: torch.bitwise_and(x, y),
+        "bitwise_or": lambda x, y: torch.bitwise_or(x, y),
+        "bitwise_xor": lambda x, y: torch.bitwise_xor(x, y),
+        "gcd": lambda x, y: torch.gcd(x, y),
+        "heaviside": lambda x, y: torch.heaviside(x, y),
+        "logaddexp2": lambda x, y: torch.logaddexp2(x, y),
+        "bitwise_left_shift": lambda x, p: torch.bitwise_left_shift(x, p),
+        "bitwise_right_shift": lambda x, p: torch.bitwise_right_shift(x, p),
         "pow": lambda p, q: p**q,
         "div_trunc": lambda x, d: torch.div(x, d, rounding_mode="trunc"),
         "floor_divide_scalar": lambda x: x // 3,
@@ -172,7 +253,10 @@ FAMILIES: dict[str, dict[str, SweptOp | Callable[..., Any]]] = {
         "cosine_similarity": lambda x, y: F.cosine_similarity(x, y),
     },
     "loss": {
-        **_as_named(F, "x y", "mse_loss l1_loss smooth_l1_loss huber_loss"),
+        "mse_loss": lambda x, y: F.mse_loss(x, y),
+        "l1_loss": lambda x, y: F.l1_loss(x, y),
+        "smooth_l1_loss": lambda x, y: F.smooth_l1_loss(x, y),
+        "huber_loss": lambda x, y: F.huber_loss(x, y),
         "cross_entropy": lambda x, labels: F.cross_entropy(x, labels, label_smoothing=0.1),
         "nll_loss": lambda x, labels: F.nll_loss(x, labels, ignore_index=2),
         "binary_cross_entropy": lambda u, v: F.binary_cross_entropy(u, v),
@@ -268,8 +352,10 @@ FAMILIES: dict[str, dict[str, SweptOp | Callable[..., Any]]] = {
     },
     "backward": {
         "relu_backward": lambda x, y: aten.threshold_backward(x, y, 0),
-        **_as_named(aten, "x y", "gelu_backward silu_backward"),
-        **_as_named(aten, "x u", "tanh_backward sigmoid_backward"),
+        "gelu_backward": lambda x, y: aten.gelu_backward(x, y),
+        "silu_backward": lambda x, y: aten.silu_backward(x, y),
+        "tanh_backward": lambda x, u: aten.tanh_backward(x, u),
+        "sigmoid_backward": lambda x, u: aten.sigmoid_backward(x, u),
         "softmax_backward": lambda x: _gradient(lambda x: x.softmax(1), x),
         "log_softmax_backward": lambda x: _gradient(lambda x: x.log_softmax(1), x),
         "layer_norm_backward": lambda x: _gradient(lambda x: F.layer_norm(x, x.shape[1:]), x),
@@ -290,11 +376,7 @@ FAMILIES: dict[str, dict[str, SweptOp | Callable[..., Any]]] = {
     },
 }
 
-OPS = {
-    name: op if isinstance(op, SweptOp) else SweptOp(op, list(inspect.signature(op).parameters))
-    for family in FAMILIES.values()
-    for name, op in family.items()
-}
+OPS = {name: op for family in FAMILIES.values() for name, op in family.items()}
 
 
 # 67 columns fill a vector of 64 int8 lanes and leave a tail at every width. The second sizes,
@@ -353,7 +435,7 @@ def _strided(tensor: Tensor, position: int) -> Tensor:
 def arguments(cell: Cell, device: str, seed: int, *, second_call: bool = False) -> list[Tensor]:
     """The arguments of `fused`. They do not depend on what else is in the batch."""
     source = torch.Generator().manual_seed(zlib.crc32(f"{cell.op} {seed}".encode()))
-    dtype, names = getattr(torch, cell.dtype), OPS[cell.op].operands
+    dtype, names = getattr(torch, cell.dtype), list(inspect.signature(OPS[cell.op]).parameters)
     tensors = [_operand(name, dtype, source, second_call).to(device) for name in (*names, names[0])]
     tensors.append((torch.rand(tensors[0].shape[-1:], generator=source) < 0.5).to(device))
     if cell.layout == "strided":

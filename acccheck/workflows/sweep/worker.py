@@ -45,7 +45,7 @@ def _eager_refusal(cell: Cell, device: str, seed: int) -> str:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            catalogue.fused(catalogue.OPS[cell.op].function, tensors)
+            catalogue.fused(catalogue.OPS[cell.op], tensors)
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, TypeError, ValueError) as error:
@@ -54,36 +54,46 @@ def _eager_refusal(cell: Cell, device: str, seed: int) -> str:
 
 
 def _check(cells: Sequence[Cell], device: str, seed: int, folder: Path) -> CellResult:
-    """Compiles the ops as one function. They share no input, so each gets a loop of its own."""
-    ops, dynamic = [catalogue.OPS[cell.op].function for cell in cells], cells[0].layout == "dynamic"
-
-    @torch.compile(dynamic=dynamic, fullgraph=True)
-    def batch(inputs: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
-        return [catalogue.fused(op, tensors) for op, tensors in zip(ops, inputs, strict=True)]
-
     # The user's settings, less those that would skip a launch or change its outputs.
     settings = block_settings(dir=folder, on_fail="log", library=True)
     settings = dataclasses.replace(settings, kernels=Globs(), budget=None, fallback=Fallback())
+    violations, raised = [], ""
     with activation.block(settings, quiet=True) as session:
         try:
-            torch.manual_seed(seed)
-            sources = wrapper_sources(batch, [catalogue.arguments(c, device, seed) for c in cells])
-            violations = contract.violations(sources, session.report)
-            trouble = CellResult(Status.UNPLANNED, "; ".join(violations))
-            if dynamic and session.report.ok:
-                batch([catalogue.arguments(cell, device, seed, second_call=True) for cell in cells])
+            violations = _compile_and_call(cells, device, seed, session.report)
         except Exception as error:
-            trouble = CellResult(Status.ERROR, one_line(error, _MESSAGE_LENGTH))
+            raised = one_line(error, _MESSAGE_LENGTH)
     report = session.report
     if report.failures:
         return CellResult(Status.FAIL, _describe(report.failures[0]))
-    if trouble.detail:
-        return trouble
+    if raised:
+        return CellResult(Status.ERROR, raised)
+    if violations:
+        return CellResult(Status.UNPLANNED, "; ".join(violations))
     if skips := _skips(report):
         return CellResult(Status.SKIP, "; ".join(skips))
     if not any(record.passed for record in (*report.kernels, *report.graphs)):
         return CellResult(Status.SKIP, "nothing was checked")
     return CellResult(Status.PASS)
+
+
+def _compile_and_call(cells: Sequence[Cell], device: str, seed: int, report: Report) -> list[str]:
+    """Runs the ops as one function. They share no input, so each gets a loop of its own.
+
+    Returns the violations of the contract between wrappers and plans.
+    """
+    ops, dynamic = [catalogue.OPS[cell.op] for cell in cells], cells[0].layout == "dynamic"
+
+    @torch.compile(dynamic=dynamic, fullgraph=True)
+    def batch(inputs: list[list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        return [catalogue.fused(op, tensors) for op, tensors in zip(ops, inputs, strict=True)]
+
+    torch.manual_seed(seed)
+    sources = wrapper_sources(batch, [catalogue.arguments(cell, device, seed) for cell in cells])
+    violations = contract.violations(sources, report)
+    if dynamic and report.ok:
+        batch([catalogue.arguments(cell, device, seed, second_call=True) for cell in cells])
+    return violations
 
 
 def _describe(failure: Failure) -> str:

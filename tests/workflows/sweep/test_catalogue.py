@@ -8,7 +8,7 @@ from acccheck.workflows.sweep.catalogue import FAMILIES, OPS
 def eager(op, dtype, layout, **options):
     torch.manual_seed(0)
     return catalogue.fused(
-        OPS[op].function, catalogue.arguments(Cell(op, dtype, layout), "cpu", 0, **options)
+        OPS[op], catalogue.arguments(Cell(op, dtype, layout), "cpu", 0, **options)
     )
 
 

@@ -6,6 +6,7 @@ import sys
 
 import torch
 
+from acccheck.report.results import Report
 from acccheck.workflows.sweep import Cell, Status, worker
 
 
@@ -33,3 +34,5 @@ def test_a_wrong_cpp_kernel_fails_with_evidence(tmp_path, monkeypatch):
     assert outcome.status is Status.FAIL
     assert outcome.detail.startswith("kernel cpp_fused_floor")
     assert list(tmp_path.rglob("data_fail_1.pth"))
+    (path,) = tmp_path.rglob("report.json")
+    assert "torch.floor(s)" in Report.load(path).failures[0].message
