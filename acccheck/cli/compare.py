@@ -22,7 +22,7 @@ _STAGES = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("first", metavar="DIR", type=Path, help="an ACCCHECK_DIR, a run's folder or a graph's")
-    add("second", metavar="DIR2", type=Path, nargs="?")
+    add("second", metavar="DIR2", type=Path, nargs="?", help="the same of another run")
     add("--stages", nargs=2, metavar=("A", "B"), help=_STAGES)
     add("--rtol", type=float, help="default: half the digits of the graph's narrowest type")
     add("--atol", type=float, help="default: rtol times the root mean square of each tensor")

@@ -17,7 +17,7 @@ _PROGRAM = Path(__file__).with_name("demo_model.py")
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     default = Path(os.environ.get("ACCCHECK_DIR") or "acccheck_debug")
-    parser.add_argument("--dir", type=Path, default=default, help=f"default: {default}")
+    parser.add_argument("--dir", type=Path, default=default, help="default: %(default)s")
 
 
 def run(args: argparse.Namespace) -> int:

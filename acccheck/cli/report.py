@@ -26,7 +26,7 @@ _PAGE = "report.html"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("folder", metavar="FOLDER", type=Path, nargs="?")
+    add("folder", metavar="FOLDER", type=Path, nargs="?", help="default: ACCCHECK_DIR")
     add("--kernels", action="store_true", help="list every kernel")
     add("--json", action="store_true", help="print the merged result as JSON")
     about = f"also write one self-contained page; by default FOLDER/{_PAGE}"

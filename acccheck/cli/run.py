@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     about = "let the extra runs of --against-eager reach the real files and the network"
     add("--allow-writes", action="store_true", help=about)
     add("--calls", type=int, metavar="N", help="stop after N calls of compiled functions")
-    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="a module and its arguments")
     add("program", nargs=argparse.REMAINDER, help="the script and its arguments")
 
 

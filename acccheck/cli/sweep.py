@@ -28,17 +28,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--list", action="store_true", help="print the ops, dtypes and layouts, and stop")
     add("--device", help="cpu, cuda or cuda:N; default: cuda if there is one")
     add("--interpret", action="store_true", help="Triton kernels in the interpreter, on the CPU")
-    add("--jobs", "-j", type=_positive, default=1, metavar="N", help="worker processes")
+    add("--jobs", "-j", type=_positive, default=1, metavar="N", help="worker processes; default: 1")
     add("--out", type=Path, metavar="FOLDER", help="default: sweep_<backend> in ACCCHECK_DIR")
     add("--retry", action="store_true", help="also run again the cells that were not clean")
     add("--restart", action="store_true", help="set earlier results aside instead of resuming")
     add("--seed", type=int, default=0, help="of the inputs; default: %(default)s")
     add("--batch", type=_positive, default=16, metavar="N", help="ops to a graph; default: 16")
-    add("--timeout", type=_positive, default=600, metavar="S", help="for a graph; default: 600")
+    about = "seconds that one graph may take; default: 600"
+    add("--timeout", type=_positive, default=600, metavar="S", help=about)
 
 
 def run(args: argparse.Namespace) -> int:
-    """Check a matrix of ops, dtypes and layouts on this torch and device."""
+    """Check a matrix of ops, dtypes and layouts on this torch and device.
+
+    After an interruption, the same command resumes. Exit status: 1 if a cell gave wrong numbers;
+    2 if one broke or was not run, or if none passed; else 0.
+    """
     from tqdm import tqdm
 
     from ..workflows.sweep import catalogue, driver
