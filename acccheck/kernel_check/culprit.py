@@ -117,8 +117,10 @@ class OpFinding:
         elif self.basis is Basis.FUSION:
             how = f"first go wrong at {op.target}" if op else "are wrong"
             yield f"{_FUSION}; fused, they {how}."
+        elif self.basis is Basis.NOT_REPRODUCED:
+            yield f"No op is singled out: {_NOT_REPRODUCED[bool(self.window)]}."
         else:
-            yield f"No op is singled out: {self.note or _NOT_REPRODUCED[bool(self.window)]}."
+            yield f"No op is singled out: {self.note}."
         if self.window:
             yield f"The ops were tried on a window around the worst element: {self.window}."
         if len(self.suspects) > 1:
@@ -285,9 +287,8 @@ def diagnose(
 
         # A window's shapes are fixed: the launch's symbols no longer describe them.
         arguments = launch.arguments if window is whole else {}
-        outputs = (
-            run_probes(probes, unit, arguments, values, check.schedule.options) if probes else []
-        )
+        options = check.schedule.options
+        outputs = run_probes(probes, unit, arguments, values, options) if probes else []
         return list(map(is_wrong, probes, outputs))
 
     dumping.announce(check.blamed_site.name, "compiling its ops one by one, to find the guilty one")

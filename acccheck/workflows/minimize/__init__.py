@@ -1,8 +1,8 @@
 """Shrinks a failure to a few lines of plain PyTorch, and drafts the report if it is PyTorch's.
 
 `starts` lists the parts of a dump that may show its failure, and `search` shrinks the first that
-does. Each try is printed by `script`, and compiled in the child process of `runner`. Nothing is
-written until the finished script has failed in a fresh process.
+does. Each try is printed by `script`, and `runner` has it compiled in the `worker` process.
+Nothing is written until the finished script has failed in a fresh process.
 """
 
 from __future__ import annotations

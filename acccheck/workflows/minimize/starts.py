@@ -146,7 +146,8 @@ class FailureCase:
         self.place = f"the stage `{stage}`" + (f", at `{culprit}`" if culprit else "")
         self.snapshot, self.options = snapshot, whole.spec.options if whole else {}
         kinds = facts.get("kinds", ("ALIASING", "ZERO_SIGN"))  # the oldest dumps do not say
-        self.aspects = (*dict.fromkeys([Aspect.VALUES, *filter(None, map(_ASPECTS.get, kinds))]),)
+        others = (_ASPECTS[kind] for kind in kinds if kind in _ASPECTS)
+        self.aspects = (Aspect.VALUES, *dict.fromkeys(others))
         ops = whole.spec.ops if whole and source else ()
         self.anchor = next((op.source for op in ops if op.source.endswith(source)), "")
         self.tolerance, self.setting = facts.get("tolerance") or "", facts.get("setting") or ""
@@ -175,8 +176,8 @@ class FailureCase:
         if is_stray and self._user_kernel and not interpreted:
             return []  # only the interpreter would see the kernel stray in eager too
         dynamic = any(not size.isdecimal() for v in dump.unit.variables for size in v.size)
-        spec = GraphSpec((), (), part.subgraphs, device, interpreted, self.options, dynamic)
-        spec = replace(spec, precision=dump.precision, threads=dump.threads, **users)
+        spec = GraphSpec((), (), part.subgraphs, device, interpreted, dynamic=dynamic, **users)
+        spec = replace(spec, options=self.options, precision=dump.precision, threads=dump.threads)
         inputs = dumped.inputs(dumped.arguments(device, copy=False))
         window = slice_window(part, inputs, device, snapshot.worst)
         shape = next((form.shape for form in window.layouts.get(window.focus, ())), ())

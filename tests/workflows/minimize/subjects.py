@@ -8,7 +8,8 @@ import torch
 
 from acccheck.dumps.graph_dump import GraphSpec, Subject
 from acccheck.graph_check.printed_graph import PrintedGraph
-from acccheck.workflows.minimize.runner import CandidateRunner, _defined, answer
+from acccheck.workflows.minimize.runner import CandidateRunner
+from acccheck.workflows.minimize.worker import _defined, answer
 
 
 def subject(fn, *values, **spec):

@@ -13,7 +13,7 @@ from acccheck.base import formats
 from acccheck.dumps import graph_dump, kernel_dump
 from acccheck.plan import Op, Slice, Unit, Variable
 from acccheck.snapshot import Snapshot
-from acccheck.workflows.minimize import _reproduce, runner, starts
+from acccheck.workflows.minimize import _reproduce, starts, worker
 from acccheck.workflows.minimize.script import Aspect
 from acccheck.workflows.minimize.search import Shrinker
 from tests.workflows.minimize.subjects import LocalRunner, miscompiling, subject
@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
     """The dump of a failure that was too large to keep eager's results."""
     monkeypatch.setattr(starts, "_MAX_WHOLE", 1000)
     monkeypatch.setattr(starts, "_WINDOWS", (128, 2048, 2**20))
-    monkeypatch.setattr(runner, "_MAX_WHOLE", 4096)
+    monkeypatch.setattr(worker, "_MAX_WHOLE", 4096)
     x = torch.randn(200, 64)
     x[WORST] = 500.0
     unit = Unit((0,), slice=PART, variables=(Variable("x", 0, 0),), inputs=("x",))
