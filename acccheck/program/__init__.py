@@ -5,8 +5,9 @@ function cannot safely run twice in one process. So the program runs several tim
 a digest of every call of a compiled function, and the digests are compared afterwards.
 
 `runs` chooses the runs, and `sandbox` and `inputs` make each start alike and leave nothing behind.
-In a run's processes, `recording` writes down the `digests` of each call, and `comparing` judges
-them. This module holds what the command tells those processes, and imports no torch.
+In a run's processes, `recording` writes down the `digests` of each call and what the `probes` find,
+and `comparing` judges them. This module holds what the command tells those processes, and imports
+no torch.
 """
 
 from __future__ import annotations

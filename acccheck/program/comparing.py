@@ -310,7 +310,7 @@ class _ThreadComparison:
 
         # What differed already when the call began, and is not just earlier calls' rounding.
         python = [key for key in entry.gaps if not is_tensor(wanted["before"].get(key))]
-        tensors = [p for p in (entry.wrong if self._has_drifted else entry.gaps) if p not in python]
+        tensors = [k for k in (entry.wrong if self._has_drifted else entry.gaps) if k not in python]
         excuses = self._excuses(step, entry, found)
         if found.wrong and wanted.get("asks"):
             return self._doubt(got, found.texts(found.wrong), f"it asks {wanted['asks']}")
@@ -325,7 +325,7 @@ class _ThreadComparison:
             texts = found.texts(blamed)
             if blamed[0] == _EXCEPTION:
                 texts[0] += f": {(got.get('error') or wanted['error'])[1]}"
-            call = self._calls[(wanted["owners"] | got["owners"]).get(blamed[0], got["call"])]
+            call = self._calls[blamed[0].call or got["call"]]
             # That check knows each op's rounding, but not what a custom op keeps or gives back.
             is_judged = got["was_checked"] and jittered and not jittered.get("has_custom_ops")
             doubt = _JUDGED if is_judged and all(map(found.is_numbers, blamed)) else None
@@ -369,7 +369,7 @@ class _ThreadComparison:
     def _blamed(self, found: _Differences, excuses: set[str], least: float) -> list[StateKey]:
         """Of the differences that rounding does not explain, those that nothing else does."""
         if excuses:
-            links = (p for p in found.wrong if excuses == {_DRAWS} and p.aspect == MEMORY)
+            links = (key for key in found.wrong if excuses == {_DRAWS} and key.aspect == MEMORY)
             return [*links, *filter(found.is_filled_in, found.wrong)]
         return [key for key in found.wrong if found.gaps[key] > least]
 

@@ -172,9 +172,11 @@ class StateKey(NamedTuple):
 
     path: str
     aspect: str = ""
+    call: int = 0  # in a backward pass, the number of the call that had a tensor at that path
 
     def __str__(self) -> str:
-        return f"the {self.aspect} of {self.path}" if self.aspect else self.path
+        text = f"the {self.aspect} of {self.path}" if self.aspect else self.path
+        return f"{text} of call {self.call}" if self.call else text
 
 
 # On what `torch.compile` returned, this attribute holds what it was given.
@@ -211,7 +213,7 @@ class ReachableState:
             self._add_tensor(path, awaited(value))
         elif isinstance(value, numpy.ndarray) and value.dtype.char in "?bBhHiIlLqQefdFD":
             copy = value.astype(value.dtype.newbyteorder("="), order="C", subok=False)
-            self.digests |= digests_of(path, torch.from_numpy(copy))
+            self.digests |= digests_of(StateKey(path), torch.from_numpy(copy))
         elif isinstance(value, float):
             self.digests[StateKey(path)] = float(value)
         elif (text := value if isinstance(value, enum.Enum) else fact(value)) is not None:
@@ -231,16 +233,17 @@ class ReachableState:
             self.digests[StateKey(path)] = "not initialized"
             return
         self.tensors[path] = tensor
-        self.digests |= digests_of(path, tensor)
+        self.digests |= digests_of(StateKey(path), tensor)
         parts = flattened({path: tensor}).items()
         self._parts |= {at: part for at, part in parts if is_tensor(self.digests[StateKey(at)])}
         if tensor.is_leaf and tensor.requires_grad:
-            self.digests |= digests_of(path, tensor.grad, GRADIENT)
+            self.digests |= digests_of(StateKey(path, GRADIENT), tensor.grad)
         if forward_ad._current_level >= 0:
-            self.digests |= digests_of(path, forward_ad.unpack_dual(tensor).tangent, TANGENT)
+            tangent = forward_ad.unpack_dual(tensor).tangent
+            self.digests |= digests_of(StateKey(path, TANGENT), tangent)
 
 
-def digests_of(path: str, tensor: Tensor | None, aspect: str = "") -> dict[StateKey, Digest]:
+def digests_of(key: StateKey, tensor: Tensor | None) -> dict[StateKey, Digest]:
     """The digest of a tensor, or of each tensor that a subclass wraps. None has no digest."""
     if tensor is None:
         return {}
@@ -249,11 +252,10 @@ def digests_of(path: str, tensor: Tensor | None, aspect: str = "") -> dict[State
         suffix = "" if kind in (Tensor, torch.nn.Parameter) else f", a {kind.__name__}"
         suffix += ", which requires grad" * tensor.requires_grad
         try:
-            parts = flattened({path: tensor}).items()
-            return {StateKey(name, aspect): digest(part, suffix) for name, part in parts}
+            parts = flattened({key.path: tensor}).items()
+            return {key._replace(path=path): digest(part, suffix) for path, part in parts}
         except RuntimeError as error:  # as for an output that a CUDA graph has overwritten
-            why = f"{StateKey(path, aspect)} cannot be read: {error!s:.100}"
-            raise Skip(SkipReason(None, why)) from None
+            raise Skip(SkipReason(None, f"{key} cannot be read: {error!s:.100}")) from None
 
 
 def _as_in_eager(step: str, child: Any) -> Any:

@@ -2,8 +2,7 @@
 
 A run's folder gets a file for each thread that calls a compiled function, with a line of JSON for
 each call and for each backward pass that follows. A line has the digests `before` the call, and
-those that have changed `after` it. In the two eager runs it also has facts about what, besides a
-bug, could make another run's call differ: see `noting_reads` and `JitterMode`.
+those that have changed `after` it. In the two eager runs it also has the facts that `probes` finds.
 
 This code is in the real run too, so it keeps none of the user's tensors and lets no error of its
 own out.
@@ -12,7 +11,6 @@ own out.
 from __future__ import annotations
 
 import contextlib
-import cProfile
 import functools
 import inspect
 import itertools
@@ -20,24 +18,18 @@ import json
 import multiprocessing
 import os
 import random
-import re
 import sys
-import sysconfig
 import threading
-import types
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from ..base.comparing import has_nan, is_finite
 from ..base.devices import is_capturing, is_in_use
 from ..base.guard import guard, swallowed
 from ..base.isolation import unobserved
@@ -48,187 +40,13 @@ from ..base.skips import Reason, Skip, reason_for
 from ..base.sources import shorten
 from ..session import activation
 from ..session.exit_status import end_program
-from ..trace import ops
-from ..trace.ops import OpKind
-from ..trace.rules import classify, reduced_precision, rule_of
 from . import RunKind, RunRequest
 from .digests import GRADIENT, UNCOMPILED, Digest, ReachableState, StateKey, digests_of, is_same
-
-# How far an operand is moved, at most. For float32 that is 256 times its rounding, so that it is
-# most unlikely to move a result less than a compiler's rounding does.
-_FINE, _COARSE_UNITS = 2.0**-15, 2
-# These ops make a choice too, but do not count as `decides`. Either their results are continuous,
-# or they compute gradients, which `differentiates` covers.
-_GENTLE = (
-    *("threshold", "threshold_backward", "hardtanh_backward", "_low_memory_max_pool_with_offsets"),
-    *(f"max_pool{n}d_with_indices" for n in (2, 3)),
-    *(f"adaptive_max_pool{n}d" for n in (2, 3)),
-)
-
-# The profiler knows a built-in function only by such a name.
-_CLOCK = re.compile(r"<built-in method (time\.(?!sleep)\w+|now|utcnow|today|posix\.times)>")
-_NETWORK, _DROPOUT = re.compile(r"\b_socket\."), re.compile(r"<built-in method torch\.\w*dropout")
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
-
-
-@contextlib.contextmanager
-def noting_reads(facts: dict[str, Any]) -> Iterator[None]:
-    """Notes the names in the Python code that runs inside, and whether it asks the world outside.
-
-    The program's own profiler, if it has one, is left alone, and nothing is noted.
-    """
-    profile = cProfile.Profile()
-    with contextlib.ExitStack() as stack:
-        stack.callback(lambda: facts.update(_read_by(profile.getstats())))
-        with contextlib.suppress(ValueError):  # from Python 3.12, another thread's is in the way
-            if sys.getprofile() is None:
-                stack.enter_context(profile)
-        yield
-
-
-def _read_by(entries: list[Any]) -> dict[str, Any]:
-    names: set[str] = set()
-    builtins = [entry.code for entry in entries if isinstance(entry.code, str)]
-    asks = "the network" if any(map(_NETWORK.search, builtins)) else None
-    for entry in entries:
-        if isinstance(code := entry.code, types.CodeType) and not _is_stdlib(code.co_filename):
-            texts = (text for text in code.co_consts if isinstance(text, str))
-            names.update(code.co_names, code.co_freevars, filter(str.isidentifier, texts))
-            called = (call.code for call in entry.calls or () if isinstance(call.code, str))
-            is_torchs = code.co_filename.startswith(os.path.dirname(torch.__file__) + os.sep)
-            if not is_torchs and any(map(_CLOCK.match, called)):
-                asks = "the clock"
-    return {"names": sorted(names), "asks": asks, "drops": any(map(_DROPOUT.match, builtins))}
-
-
-def _is_stdlib(file: str) -> bool:
-    is_standard = file.startswith((sysconfig.get_path("stdlib"), "<frozen"))
-    return is_standard and not file.startswith(_INSTALLED)
-
-
-@dataclass
-class _ClassifiedOp:
-    name: str
-    kind: OpKind
-
-
-class JitterMode(TorchDispatchMode):
-    """Moves the operands of every op that can round, by somewhat more than rounding would.
-
-    How far the program's numbers then move is the yardstick for the other runs: a compiler's
-    rounding moves them less. A fixed tolerance could not do that job, since the inverse of a
-    singular matrix, or a long training run, turns one ulp into any difference at all.
-
-    It also notes what a single jittered run cannot measure, in `facts`:
-
-    - `is_coarse`: some op rounds to 16 bits or to TF32.
-    - `decides`: some op makes a choice from floats, as `argmax` does. A choice that the jitter
-      happens to leave alone may still flip in another run.
-    - `differentiates`: a backward pass runs. A gradient jumps where a ReLU's input passes zero.
-    - `draws`: some op draws random numbers, perhaps from a generator of the program's own.
-    - `is_open`: some result is not pinned down. A sort may order equal keys in any way, a value
-      may overflow in one order of operations only, and a NaN may have either sign.
-    - `has_custom_ops`: some op may do more than compute its result.
-    """
-
-    supports_higher_order_operators = True
-
-    def __init__(self, facts: dict[str, Any], generators: dict[torch.device, Any]) -> None:
-        super().__init__()
-        self._facts, self._generators = facts, generators
-        facts.update(is_coarse=False, decides=False, differentiates=False, draws=False)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # flex attention and `cond` trace their bodies even in eager
-
-    def __torch_dispatch__(self, op: Any, kinds: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(op, torch._ops.OpOverload):
-            self._facts["decides"] = True  # its body is unseen
-            return op(*args, **kwargs)
-        if any(kind not in (Tensor, torch.nn.Parameter) for kind in kinds):
-            return NotImplemented  # the subclass comes back with its plain tensors
-        if ops.is_composite(op):
-            with self:
-                return op.decompose(*args, **kwargs)
-        step = _ClassifiedOp(ops.base_name(op), classify(op, args, kwargs))
-        self._facts["differentiates"] |= torch._C._current_graph_task_id() >= 0
-        self._facts["draws"] |= ops.draws(op, args, kwargs)
-        floats = [tensor for tensor in ops.tensors_in(args) if _has_floats(tensor)]
-        to_whole = step.kind is OpKind.CAST and _is_whole(kwargs.get("dtype"))
-        if floats and (to_whole or step.kind is OpKind.DISCRETE or ops.depends_on_data(op, args)):
-            self._facts["decides"] |= step.name not in _GENTLE
-        rounds = to_whole or step.kind is OpKind.DISCRETE or step.kind not in ops.EXACT_KINDS
-        if floats and rounds and not ops.is_custom(op) and not ops.depends_on_data(op, args):
-            result = self._jittered(op, step, args, kwargs)
-        else:
-            result = op(*args, **kwargs)
-        if step.kind is OpKind.EMPTY and _has_floats(result) and result.itemsize > 1:
-            result.fill_(torch.nan)  # any value would be right
-        if ops.is_custom(op) and op.namespace != "profiler":
-            self._facts["has_custom_ops"] = True
-        elif not self._facts.get("is_open"):
-            self._facts["is_open"] = _is_open(op, step, args, kwargs, result)
-        return result
-
-    def _jittered(self, op: Any, step: _ClassifiedOp, args: Any, kwargs: Any) -> Any:
-        written = ops.written_tensors(op, args, kwargs, layouts=True)
-
-        def moved(value: Any) -> Any:
-            is_read = isinstance(value, Tensor) and not any(value is own for own in written)
-            return self._moved(value, step) if is_read and _has_floats(value) else value
-
-        try:
-            result = op(*ops.map_leaves(args, moved), **kwargs)
-        except RuntimeError:  # it may refuse a probability above 1, for one
-            return op(*args, **kwargs)
-        for tensor in filter(_has_floats, written if step.kind is not OpKind.DISCRETE else ()):
-            with torch._C._AutoDispatchBelowADInplaceOrView():  # type: ignore[attr-defined]
-                tensor.copy_(self._moved(tensor, step))
-        return result
-
-    def _moved(self, tensor: Tensor, step: _ClassifiedOp) -> Tensor:
-        device, unit = tensor.device, torch.finfo(tensor.dtype).eps
-        if tensor.dtype == torch.float32:
-            unit = reduced_precision(step, device) or unit
-        self._facts["is_coarse"] |= unit > _FINE
-        if tensor.itemsize == 1:
-            return tensor
-        if device not in self._generators:
-            self._generators[device] = torch.Generator(device).manual_seed(0)
-        amount = max(_FINE, _COARSE_UNITS * unit)
-        factors = torch.empty_like(tensor, dtype=torch.float32)
-        factors.uniform_(1 - amount, 1 + amount, generator=self._generators[device])
-        moved = (tensor * factors).to(tensor.dtype)
-        return moved.where(moved.isfinite(), tensor)
-
-
-def _is_open(op: Any, step: _ClassifiedOp, args: Any, kwargs: Any, result: Any) -> bool:
-    """Whether another right implementation of this call could give a very different result."""
-    if step.name in ("sort", "topk") and not kwargs.get("stable"):
-        values = result[0].movedim(ops.argument(op, args, kwargs, "dim"), -1)
-        return bool(values.dim() and (values[..., 1:] == values[..., :-1]).any())
-    operands = [tensor for tensor in ops.tensors_in(args) if _has_floats(tensor)]
-    if rule_of(step).shows_sign:
-        return has_nan(operands)
-    results = filter(_has_floats, ops.tensors_in(result))
-    rounds = step.kind not in ops.EXACT_KINDS
-    return rounds and not all(map(is_finite, results)) and all(map(is_finite, operands))
-
-
-def _has_floats(tensor: Tensor) -> bool:
-    is_plain = tensor.layout == torch.strided and not (tensor.is_meta or tensor.is_nested)
-    return is_plain and (tensor.is_floating_point() or tensor.is_complex())
-
-
-def _is_whole(dtype: torch.dtype | None) -> bool:
-    return dtype is not None and not (dtype.is_floating_point or dtype.is_complex)
-
+from .probes import JitterMode, noting_reads
 
 # One call or backward pass, as a line of a thread's file holds it.
 CallRecord = dict[str, Any]
-_KEYED = ("before", "after", "owners")  # a record's tables by `StateKey`, stored as pairs
+_KEYED = ("before", "after")  # a record's tables by `StateKey`, stored as pairs
 
 BACKWARD, RESULT = "backward()", "the result"
 _RUN_BACKWARD = "torch.autograd:_engine_run_backward"
@@ -243,7 +61,7 @@ class _ThreadCalls:
 
     def __init__(self) -> None:
         self.pid, self.calls = os.getpid(), 0
-        self.results: weakref.WeakValueDictionary[str, Tensor] = weakref.WeakValueDictionary()
+        self.results = weakref.WeakValueDictionary[StateKey, Tensor]()
         self.is_busy = False  # in a compiled function, or in a backward pass
         self.backward: CallRecord | None = None  # the one that is being recorded
 
@@ -254,16 +72,13 @@ class _GradientHook:
     __torch_unserializable__ = True  # else `torch.save` would warn that it drops the hook
     handle: Any
     thread: _ThreadCalls
-    call: int  # the latest that reached the tensor
-    path: str
+    key: StateKey  # it names the latest call that reached the tensor
 
     def __call__(self, gradient: Tensor | None) -> None:
         if not torch.compiler.is_dynamo_compiling() and (record := self.thread.backward):
             with _noting_faults(record):
-                path = f"{self.path} of call {self.call}"
-                for key, digest in digests_of(path, gradient, GRADIENT).items():
+                for key, digest in digests_of(self.key, gradient).items():
                     record["after"].setdefault(key, digest)
-                    record["owners"][key] = self.call
 
 
 _hooks: weakref.WeakSet[_GradientHook] = weakref.WeakSet()
@@ -291,7 +106,7 @@ class CallRecorder:
     def install(self) -> None:
         PatchSet([Patch("torch:compile", self._compile)]).install()
         if self._request.folder:
-            PatchSet([Patch("torch.library:Library.impl", self._impl)]).install()
+            PatchSet([Patch.around("torch.library:Library.impl", self._impl)]).install()
             _share_seeds(Path(self._request.folder))
 
     def _compile(self, original: Callable[..., Any]) -> Callable[..., Any]:
@@ -442,7 +257,7 @@ class CallRecorder:
                 for kind, tensors in (("loss", losses), ("incoming gradient", tangents)):
                     for at, tensor in enumerate(tensors):
                         if isinstance(tensor, Tensor):
-                            record["before"] |= digests_of(f"{kind} {at}", tensor)
+                            record["before"] |= digests_of(StateKey(f"{kind} {at}"), tensor)
             thread.is_busy, thread.backward = True, None if "unseen" in record else record
             try:
                 with self._recording(record):
@@ -456,16 +271,11 @@ class CallRecorder:
 
         return torch.compiler.disable(run_backward, recursive=False)
 
-    def _impl(self, original: Callable[..., Any]) -> Callable[..., Any]:
+    def _impl(self, impl: Any, lib: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
         """Code reaches a custom op through `torch.ops`, so the op's own state is a root too."""
-
-        @functools.wraps(original)
-        def impl(library: Any, op_name: Any, fn: Any, *args: Any, **kwargs: Any) -> Any:
-            if not str(getattr(fn, "__module__", None)).startswith(("torch.", "acccheck.")):
-                self._kernels.setdefault(f"{library.ns}::{op_name}", fn)
-            return original(library, op_name, fn, *args, **kwargs)
-
-        return impl
+        if not str(getattr(fn, "__module__", None)).startswith(("torch.", "acccheck.")):
+            self._kernels.setdefault(f"{lib.ns}::{op_name}", fn)
+        return impl(lib, op_name, fn, *args, **kwargs)
 
     def _append(self, record: CallRecord) -> None:
         folder = Path(self._request.folder or "")
@@ -490,8 +300,7 @@ def _new_record(thread: _ThreadCalls, function: str, **more: Any) -> CallRecord:
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(_NO_CALLERS):
         frame = frame.f_back
     caller = shorten(f"{frame.f_code.co_filename}:{frame.f_lineno}")
-    tables: CallRecord = {name: {} for name in _KEYED}
-    return dict(call=thread.calls, function=function, caller=caller, **tables, **more)
+    return dict(call=thread.calls, function=function, caller=caller, before={}, after={}, **more)
 
 
 @contextlib.contextmanager
@@ -511,22 +320,24 @@ def _hook_gradient(thread: _ThreadCalls, path: str, tensor: Tensor) -> None:
             return
         _hooks.add(hook := _GradientHook())
         hook.handle = tensor.register_hook(hook)
-    hook.thread, hook.call, hook.path = thread, thread.calls, path
+    hook.thread, hook.key = thread, StateKey(path, GRADIENT, thread.calls)
 
 
 def _mark_result(thread: _ThreadCalls, path: str, tensor: Tensor) -> None:
     """Remembers a tensor that a call has computed, since the program may ask for its gradient."""
     if not tensor.is_leaf:
         _metadata(tensor)[_REACHED] = True
-        thread.results[f"{path} of call {thread.calls}"] = tensor
+        thread.results[StateKey(path, GRADIENT, thread.calls)] = tensor
 
 
 def _asked_for(thread: _ThreadCalls, returned: Any) -> _Digests:
     """The gradients that the program gets by `autograd.grad`, or by `retain_grad` on a result."""
-    gradients = {f"input {at} of autograd.grad": own for at, own in enumerate(returned or ())}
-    gradients |= {path: own.grad for path, own in thread.results.items() if own.retains_grad}
-    tables = (digests_of(path, gradient, GRADIENT) for path, gradient in gradients.items())
-    return {key: digest for table in tables for key, digest in table.items()}
+    found: _Digests = {}
+    for at, gradient in enumerate(returned or ()):
+        found |= digests_of(StateKey(f"input {at} of autograd.grad", GRADIENT), gradient)
+    for key, result in thread.results.items():
+        found |= digests_of(key, result.grad if result.retains_grad else None)
+    return found
 
 
 def _metadata(tensor: Tensor) -> Any:

@@ -72,8 +72,8 @@ class ProgramRuns:
             self._jittered = self._run(RunKind.JITTERED, _PATIENCE * (time.monotonic() - started))
             # That run is only a yardstick. A call that needed it and lacks it is left out.
             self._crashes.pop(self._jittered, None)
-            if not self._compare(RunKind.AOT).is_near and self._compare(RunKind.DYNAMO).divergence:
-                self._compare(RunKind.EAGER)
+            if not self._try(RunKind.AOT).is_near and self._try(RunKind.DYNAMO).divergence:
+                self._try(RunKind.EAGER)
         return self._request(RunKind.REAL)
 
     def _request(self, kind: RunKind) -> RunRequest:
@@ -92,15 +92,15 @@ class ProgramRuns:
             logger.warning(printable(f"When {self._crashes[folder].text}"))
         return folder
 
-    def _compare(self, kind: RunKind) -> RunComparison:
-        """Compares a run with the first. It makes the run too, unless that is the real one."""
-        folder = self._folders[-1] if kind is RunKind.REAL else self._run(kind)
-        self._comparisons[kind] = compare(self._folders[0], folder, kind, self._jittered)
+    def _try(self, kind: RunKind) -> RunComparison:
+        """Makes an extra run, and compares it with the first."""
+        self._comparisons[kind] = compare(self._folders[0], self._run(kind), kind, self._jittered)
         return self._comparisons[kind]
 
     def report(self, session: Session, *, real_run_failed: bool) -> None:
         """Compares the real run, which has ended. A fault that it found is not repeated."""
-        real = self._compare(RunKind.REAL)
+        real = compare(self._folders[0], self._folders[-1], RunKind.REAL, self._jittered)
+        self._comparisons[RunKind.REAL] = real
         for kind in _BLAME:
             if found := kind in self._comparisons and self._comparisons[kind].divergence:
                 if not (real_run_failed and kind is RunKind.REAL):

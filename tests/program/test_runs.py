@@ -304,6 +304,17 @@ def test_state_and_gradients_count_wherever_they_lie(against, program, said):
     assert said in blame(against(on_dynamo(program)))[2]
 
 
+def test_a_retained_gradient_is_blamed_on_the_call_that_made_the_tensor(against):
+    def program():
+        hidden, loss = hidden_and_loss()
+        hidden.retain_grad()
+        hidden_and_loss()
+        loss.backward()
+
+    (failure,) = against(on_dynamo(program)).failures
+    assert failure.invocation == 1
+
+
 def test_a_lost_tangent_counts(against):
     tangents = []
 
