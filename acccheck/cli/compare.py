@@ -38,8 +38,9 @@ def run(args: argparse.Namespace) -> int:
     options or versions of torch. `DIR --stages A B` compares two stages of one run.
     """
     wanted = _validated(args)
-    from ..workflows.compare import RESULTS, TOP, Causes, OrderedRows, Outcome, Thresholds
+    from ..workflows.compare import RESULTS, TOP, Causes, Outcome
     from ..workflows.compare.dumps import ComparedDump, stage_named
+    from ..workflows.compare.rows import OrderedRows, Thresholds
 
     stages = [stage_named(text) for text in args.stages or ["generated_code"] * 2]
     dumps = [ComparedDump(path) for path in (args.first, args.second or args.first)]

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from acccheck.verdict import psnr_db
-from acccheck.workflows.compare import DifferenceStats, best_window
+from acccheck.workflows.compare.rows import DifferenceStats, best_window
 
 
 @pytest.mark.parametrize("chunk", [1, 7, 50, 1 << 20])
