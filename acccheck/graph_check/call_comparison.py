@@ -369,7 +369,7 @@ class CallComparison(CallListener):
     def _compare_inlined(self, number: int) -> None:
         """For compiled autograd's graph, which starts from a backward that AOTAutograd has made."""
         if not (schedules := _by_number(self._session).get(number)):
-            self._session.expect(f"backward inlined in {self._subject.name}", _INLINED)
+            self._session.expect(f"the backward inlined in {self._subject.name}", _INLINED)
         for schedule in list(schedules or ()):
             if (history := schedule.backward).wrapper is None:
                 schedule.cover(history, _INLINED)

@@ -235,7 +235,8 @@ class CallSchedule:
             if self._covered is None or self.has_failed:
                 return  # the backward's wrapper says that it has not been compared
             for label in self._covered & self._gaps.keys():
-                self.session.cover(self._gaps.pop(label), self.record.name, None)
+                # It keeps its own name: as a part of the graph, it would pass for the forward.
+                self.session.cover(self._gaps.pop(label), "", None)
             for label in sorted(self._used - self._covered - self._gaps.keys()):
                 name = f"the backward of {self.record.name} from {label}"
                 gap = _RARE_OUTPUT if self.session.settings.budget is None else _OVER_BUDGET

@@ -69,10 +69,13 @@ class Conclusion:
     @classmethod
     def together(cls, parts: Sequence[Conclusion]) -> Conclusion:
         """The conclusion of a job's processes. One that compiled nothing takes nothing away."""
-        names = {part.name for part in parts} - {UNCHECKED}
+        names = {part.name for part in parts}
         gaps = tuple(dict.fromkeys(gap for part in parts for gap in part.gaps))
-        wrong = (name for name in (FAILED, UNDECIDED) if name in names)
-        return cls(next(wrong, PARTIAL if gaps else VERIFIED) if names else UNCHECKED, gaps)
+        if names & {FAILED, UNDECIDED}:
+            return cls(FAILED if FAILED in names else UNDECIDED, gaps)
+        if names <= {UNCHECKED}:
+            return cls(UNCHECKED, gaps)
+        return cls(PARTIAL if gaps else VERIFIED, gaps)
 
     def status(self, *, strict: bool = False) -> int:
         """The exit status that it stands for."""
@@ -93,16 +96,16 @@ class Conclusion:
 
 def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
     """Library calls are not generated code. The whole-graph check covers how they are called."""
-    by_reason: defaultdict[SkipReason, list[tuple[str, bool]]] = defaultdict(list)
+    by_reason: defaultdict[SkipReason, list[str]] = defaultdict(list)
     for kernel in report.kernels:
         if kernel.backend != "extern" and not (kernel.checked or kernel.undecided):
             reason = _main_reason(kernel) or SkipReason(None, _CUT_OFF if kernel.graph else _UNUSED)
-            by_reason[reason].append((kernel.name, bool(kernel.graph)))
+            by_reason[reason].append(kernel.name)
     entered = {(kernel.graph, kernel.id) for kernel in report.kernels}
     for graph in report.graphs:
         for kernel_id in graph.branch_kernels:
             if (graph.name, kernel_id) not in entered:
-                by_reason[SkipReason(None, _NOT_LAUNCHED)].append((kernel_id, True))
+                by_reason[SkipReason(None, _NOT_LAUNCHED)].append(kernel_id)
     for reason, names in by_reason.items():
         yield _gap(f"{_listed('kernel', names)} never checked", reason)
     for graph in report.graphs:
@@ -112,26 +115,31 @@ def _kernel_gaps(report: RunRecords) -> Iterator[Gap]:
 
 def graph_gaps(report: RunRecords) -> Iterator[Gap]:
     compiled = {kernel.graph for kernel in report.kernels} | {g.part_of for g in report.graphs}
-    shares = {graph.title: graph.share for graph in report.graphs if graph.share}
-    by_reason: defaultdict[SkipReason, list[tuple[str, bool]]] = defaultdict(list)
+    by_reason: defaultdict[SkipReason, list[GraphRecord]] = defaultdict(list)
     for graph, gap in _compared_graphs(report):
         if gap and not gap.is_undecided:
-            title = graph.title
-            share = f" ({int(100 * shares[title])}% compared)" if title in shares else ""
-            by_reason[gap].append((title + share, graph.compared is None or title in compiled))
+            by_reason[gap].append(graph)
     # The backward of a skipped graph is unseen too, and the graph's own reason says more.
     # So does the end of a process that was killed before it could save that graph's check.
     if len(by_reason) > 1 or report.finished is False:
         by_reason.pop(UNSEEN, None)
-    for reason, names in by_reason.items():
-        yield _gap(f"{_listed('graph', names)} never compared with eager in full", reason)
+    for reason, graphs in by_reason.items():
+        # The compiler's name for a graph needs the noun, unlike "the backward of forward#0/0".
+        is_phrase = graphs[0].compared is not None and graphs[0].title not in compiled
+        subject = _listed("graph", list(map(_with_share, graphs)), is_phrase=is_phrase)
+        yield _gap(f"{subject} never compared with eager in full", reason)
+
+
+def _with_share(graph: GraphRecord) -> str:
+    return f"{graph.title} ({int(100 * graph.share)}% compared)" if graph.share else graph.title
 
 
 def _compared_graphs(report: RunRecords) -> Iterator[tuple[GraphRecord, SkipReason | None]]:
     """Each forward and backward graph that ran, with why it was never compared in full, if so."""
     parts = [graph for graph in report.graphs if graph.compared is not None]
     for part in parts:
-        yield part, None if part.compared else SkipReason.parse(part.gap) if part.gap else UNSEEN
+        gap = SkipReason.parse(part.gap) if part.gap else UNSEEN
+        yield part, None if part.compared else gap
     # A graph may be skipped before any of its code runs, and an older report has no parts.
     explained = {part.part_of for part in parts if not part.compared}
     linked = {part.part_of for part in parts}
@@ -151,14 +159,9 @@ def _gap(what: str, reason: SkipReason) -> Gap:
     return Gap(text, unasked=not (reason.is_chosen or reason.text in (_NOT_LAUNCHED, _UNUSED)))
 
 
-def _listed(noun: str, subjects: Sequence[tuple[str, bool]]) -> str:
-    """Each name comes with whether the compiler gave it. Only such a name needs the noun.
-
-    The others are the user's, or are phrases such as "the backward of forward#0/0".
-    """
-    names = [name for name, _ in subjects]
+def _listed(noun: str, names: Sequence[str], *, is_phrase: bool = False) -> str:
     if len(names) == 1:
-        return f"{noun} {names[0]} was" if subjects[0][1] else f"{names[0]} was"
+        return f"{names[0]} was" if is_phrase else f"{noun} {names[0]} was"
     more = ", ..." if len(names) > _MAX_NAMES else ""
     return f"{len(names):,} {noun}s ({', '.join(names[:_MAX_NAMES])}{more}) were"
 

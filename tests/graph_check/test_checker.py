@@ -260,6 +260,14 @@ def test_an_output_whose_gradient_was_never_compared_is_a_gap():
     assert missing.startswith("the backward of two_losses#0/0 from output 1 was never compared")
 
 
+def test_a_gap_that_is_closed_later_does_not_pass_for_the_forward():
+    with checking() as report:
+        step = torch.compile(two_losses, backend=without_codegen())
+        second_loss_in_two_late_steps(step, torch.randn(4, requires_grad=True))
+    compared = [graph.title for graph in report.graphs if graph.compared]
+    assert "the backward of two_losses#0/0 from output 1" in compared
+
+
 def test_later_calls_wait_for_the_budget():
     with checking(budget="0%") as report:
         step = compiled(lambda x: x * 2)

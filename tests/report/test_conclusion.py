@@ -137,11 +137,18 @@ def test_a_block_that_an_error_ended_did_not_finish():
     assert (session.report.conclusion, session.report.finished) == ("partial", False)
 
 
-def test_only_a_name_that_the_compiler_gave_gets_a_noun():
+def test_a_name_gets_a_noun_and_a_phrase_does_not():
     own = skipped(MEMORY, "my_kernel", backend="handwritten", graph="")
     program = GraphRecord(name="the program", compared=False, gap="it crashed")
     graphs = [program, wrapper(BUDGET), GraphRecord(name="forward", compared=False, gap=MEMORY)]
     report = finished(own, skipped(BUDGET, "the_sum"), graphs=graphs)
     subjects = [text.partition(" was never ")[0] for text in report.missing]
-    assert subjects[:2] == ["my_kernel", "kernel the_sum"]
+    assert subjects[:2] == ["kernel my_kernel", "kernel the_sum"]
     assert subjects[2:] == ["the program", "graph f#0/0", "graph forward"]
+
+
+def test_a_gap_gives_its_own_share_and_not_that_of_a_namesake():
+    half, whole = wrapper(BUDGET), wrapper("", "forward-2")
+    half.share, whole.share = 0.5, 1.0
+    (missing,) = finished(PASSED, graphs=[half, whole]).missing
+    assert missing.startswith("graph f#0/0 (50% compared) was never compared")
