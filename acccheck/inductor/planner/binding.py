@@ -289,6 +289,9 @@ class Binder:
 
     def _bind_parts(self, node: Node, result: Any, new: Sequence[Any]) -> None:
         """Buffers that a lowering makes on its way to the node's value."""
+        # Some passes write `aten.cat` for `aten.cat.default`. Then no schema names the arguments.
+        if not isinstance(node.target, torch._ops.OpOverload):
+            return
         held = _locate(result)
         if op_name(node) == "aten.cat" and held and isinstance(held.leaf, ir.ConcatKernel):
             self._bind_concat(node, held.leaf)

@@ -228,6 +228,22 @@ def lowering_patterns():
     torch.compile(fn)(torch.randn(8, 16), torch.randn(8, 16))
 
 
+def _forget_overloads(graph):
+    for node in graph.nodes:
+        if node.target in (torch.ops.aten.cat.default, torch.ops.aten.mean.dim):
+            node.target = node.target.overloadpacket
+
+
+@program(post_grad_custom_post_pass=_forget_overloads)
+def ops_without_overloads():
+    """Inductor's batch fusions and its fusion of all-reduces write `aten.cat` in this way."""
+
+    def fn(a, w):
+        return torch.cat([a.sum(1, keepdim=True), a @ w], 1), a.mean(0)
+
+    torch.compile(fn)(torch.randn(6, 16), torch.randn(16, 8))
+
+
 @everywhere
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_every_launch_is_checked(backend, name):
