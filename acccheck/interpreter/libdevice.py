@@ -36,8 +36,7 @@ _SAME_NAME_IN_NUMPY = (
     "abs cbrt ceil copysign cos cosh exp exp2 expm1 floor fmod hypot isinf isnan log log10 log1p"
     " log2 rint signbit sin sinh sqrt tan tanh trunc"
 )
-_INVERSES = "cos cosh sin sinh tan tan2 tanh"
-_FAST = "cos divide exp log log2 sin tanh"
+_INVERSES = "acos acosh asin asinh atan atan2 atanh"  # numpy's names start with "arc"
 _IN_TORCH = {
     **{name: getattr(torch.special, name) for name in ("erf", "erfc", "erfcx", "erfinv")},
     **{name: getattr(torch.special, f"bessel_{name}") for name in ("j0", "j1", "y0", "y1")},
@@ -49,8 +48,7 @@ _IN_TORCH = {
 }
 _IN_FLOAT64: dict[str, _Function] = {
     **{name: getattr(np, name) for name in _SAME_NAME_IN_NUMPY.split()},
-    **{f"a{name}": getattr(np, f"arc{name}") for name in _INVERSES.split()},
-    **{f"fast_{name}f": getattr(np, name) for name in _FAST.split()},
+    **{name: getattr(np, f"arc{name[1:]}") for name in _INVERSES.split()},
     **{name: functools.partial(floats.through_torch, f) for name, f in _IN_TORCH.items()},
     **dict.fromkeys(("exp10", "fast_exp10f"), lambda x: np.power(10.0, x)),
     **dict.fromkeys(("finitef", "isfinited"), np.isfinite),
@@ -61,6 +59,13 @@ _IN_FLOAT64: dict[str, _Function] = {
     **dict.fromkeys(("rsqrt", "rsqrt_rn"), lambda x: 1 / np.sqrt(x)),
     "add_rn": np.add,
     "div_rn": np.divide,
+    "fast_cosf": np.cos,
+    "fast_dividef": np.divide,
+    "fast_expf": np.exp,
+    "fast_log2f": np.log2,
+    "fast_logf": np.log,
+    "fast_sinf": np.sin,
+    "fast_tanhf": np.tanh,
     "ilogb": _ilogb,
     "mul_rn": np.multiply,
     "rcp_rn": np.reciprocal,

@@ -1,7 +1,6 @@
 """Writes each value of a post-grad FX graph as one pure Python expression of earlier values.
 
 These expressions become the ops of a slice. A write to a tensor is spelled as a change to a copy.
-Symbolic sizes get formulas too, in terms of the sizes and strides of tensors: see `solve_sizes`.
 """
 
 from __future__ import annotations
@@ -9,20 +8,20 @@ from __future__ import annotations
 import functools
 import operator
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
-from torch.utils._sympy.printers import PythonPrinter
 
 from ...base.skips import Reason, Skip, SkipReason
 from ...plan.slicing import names_in
 from ...reference import eager, registry
 from ...trace import ops, printer
 from .binding import Binder
+from .recipes import as_python
 from .values import FxValue, op_name
 
 
@@ -119,7 +118,7 @@ class FxPrinter:
         if isinstance(value, Verbatim):
             return value
         if isinstance(value, (*_SYMBOLIC, sympy.Basic)):
-            text = _python(self.expression(value))
+            text = as_python(self.expression(value))
             return text if text.isalnum() else f"({text})"
         if isinstance(value, torch.device) and value.type == self.device.type:
             return "DEVICE" if value.index in (None, self.device.index) else None
@@ -342,59 +341,3 @@ def _is_foreach(node: Any) -> bool:
 def _element(node: Node, index: Any) -> tuple[Any, ...]:
     """A foreach op's arguments for one of its tensors: a launch may hold only some of them."""
     return tuple([a[index]] if isinstance(a, (list, tuple)) else a for a in node.args)
-
-
-def solve_sizes(
-    measures: Iterable[tuple[str, sympy.Expr]], given: Iterable[str] = ()
-) -> tuple[tuple[str, str], ...]:
-    """Solves what it can of equations such as `x.size(0) = 4*s1`, and never guesses.
-
-    A solution, say `s1 = x.size(0) // 4`, is called a recipe. It cross-checks the number that the
-    wrapper passes, and lets a dump run at other shapes.
-
-    Earlier measures are preferred. A recipe may use the symbols before it, and those in `given`
-    when nothing else helps.
-    """
-    equations = [(text, e) for text, e in measures if getattr(e, "free_symbols", None)]
-    # A bare symbol needs no arithmetic, and cannot divide by a size of zero.
-    equations.sort(key=lambda equation: not equation[1].is_Symbol)
-    recipes: dict[str, str] = {}
-    known: set[str] = set()
-    spare = sorted(given)
-    while equations:
-        for measure, expression in equations:
-            unknown = [symbol for symbol in expression.free_symbols if symbol.name not in known]
-            if len(unknown) == 1 and (recipe := _invert(expression, unknown[0], measure)):
-                recipes[unknown[0].name] = recipe
-                known.add(unknown[0].name)
-        remaining = [q for q in equations if any(s.name not in known for s in q[1].free_symbols)]
-        if len(remaining) == len(equations):
-            if not (spare := [name for name in spare if name not in known]):
-                break
-            known.add(spare.pop(0))
-        equations = remaining
-    return tuple(recipes.items())
-
-
-def _invert(expression: sympy.Expr, symbol: sympy.Symbol, measure: str) -> str | None:
-    """Inverts `a*symbol + b` and `a*symbol**2 + b`. Floor division and the like lose the answer."""
-    offset, term = sympy.expand(expression).as_independent(symbol, as_Add=True)
-    factor, power = sympy.factor_terms(term).as_independent(symbol, as_Add=False)
-    if power not in (symbol, symbol**2) or not (factor.is_integer and offset.is_integer):
-        return None
-    text = measure
-    if offset != 0:
-        sign, offset = ("+", -offset) if offset.is_negative else ("-", offset)
-        text = f"{text} {sign} {_grouped(offset)}"
-    if factor != 1:
-        text = f"{text if offset == 0 else f'({text})'} // {_grouped(factor)}"
-    return text if power == symbol else f"math.isqrt({text})"
-
-
-def _grouped(expression: sympy.Expr) -> str:
-    return _python(expression) if expression.is_Atom else f"({_python(expression)})"
-
-
-def _python(expression: sympy.Basic) -> str:
-    """The text may use `math` and `torch`."""
-    return str(PythonPrinter().doprint(expression))

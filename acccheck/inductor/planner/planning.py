@@ -309,11 +309,12 @@ def _mark_run(original: Any, node: Any) -> Any:
 
 
 def _codegen_extern_call(original: Any, scheduler: Any, node: Any) -> Any:
+    if (planner := _planner(V.graph)) is None:
+        return original(scheduler, node)
     wrapper = V.graph.wrapper_code
     start = len(wrapper.lines)
     result = original(scheduler, node)
-    if planner := _planner(V.graph):
-        planner.note(planner.logs[wrapper].extern, start, wrapper.lines, node)
+    planner.note(planner.logs[wrapper].extern, start, wrapper.lines, node)
     return result
 
 

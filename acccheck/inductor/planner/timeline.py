@@ -404,9 +404,12 @@ class Timeline:
         unread = (stored.keys() & step.tensors) - {*step.reads.values()}
         step.fresh = {name for name in unread if self._is_written_whole(stored[name][0])}
         # A loop may overwrite what it carries, and nobody tells what is in a workspace.
-        touched = {*written.values(), *(name for name in step.tensors if self.layout(name) is None)}
-        touched = {*step.tensors} if step.is_control_flow else touched
-        step.updated = [name for name in step.tensors if name in touched and name not in step.fresh]
+        step.updated = [
+            name
+            for name in step.tensors
+            if name not in step.fresh
+            if name in written.values() or step.is_control_flow or self.layout(name) is None
+        ]
 
     def _complete(self, concat: str) -> None:
         """A concat whose parts are no values counts as an output of the step with the last part."""

@@ -24,7 +24,8 @@ from ...plan.slicing import called_subgraphs, drawn_values
 from ...reference import rng
 from ...trace.ops import HALF_TYPES, UNINITIALIZED
 from .binding import Binding
-from .formulas import GENERATOR, Formula, Formulas, FxPrinter, solve_sizes, target_name
+from .formulas import GENERATOR, Formula, Formulas, FxPrinter, target_name
+from .recipes import solve_sizes
 from .timeline import Timeline, WrapperStep, variables_in
 from .values import FxValue, generated_draw, op_name
 from .widths import Widths, literals_of, read_widths

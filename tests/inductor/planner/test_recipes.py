@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._sympy.functions import FloorDiv, Mod
 
-from acccheck.inductor.planner.formulas import solve_sizes
+from acccheck.inductor.planner.recipes import solve_sizes
 
 s0, s1, s2 = SYMBOLS = sympy.symbols("s0 s1 s2", integer=True, positive=True)
 
