@@ -374,9 +374,10 @@ def digest(tensor: Tensor) -> Hashable:
 @functools.lru_cache(maxsize=256)
 def _places(count: int, device: torch.device) -> Tensor:
     golden = 0.6180339887498949  # its multiples spread evenly, and follow no row or column
-    places = [int(count * (n * golden % 1)) for n in range(1, _SAMPLES + 1)]
+    spread = [int(count * (n * golden % 1)) for n in range(1, _SAMPLES + 1)]
+    places = spread if count > _SAMPLES else range(count)
     with torch.inference_mode(False):
-        return torch.tensor(places if count > _SAMPLES else range(count), device=device)
+        return torch.tensor(places, dtype=torch.int64, device=device)
 
 
 def in_memory_order(form: Form) -> list[int]:

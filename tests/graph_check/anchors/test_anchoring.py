@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from acccheck.graph_check.anchors import Anchoring
 from acccheck.graph_check.anchors.following import StageRun
 from acccheck.graph_check.anchors.segments import Scope
-from acccheck.graphs.value_log import ValueLog
+from acccheck.graphs.value_log import Logged, ValueLog
 from acccheck.verdict.decide import Criteria
 from tests.graph_check.programs import call_of
 
@@ -183,3 +183,14 @@ def test_an_output_may_round_differently_from_a_library_result_that_equals_eager
 
     assert not compared(eager, fused(1), x, ones).differences
     assert compared(eager, fused(1.03), x, ones).differences
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.bool, torch.complex64, torch.complex128])
+@pytest.mark.parametrize("rows", [0, 3, 40])
+def test_a_dropped_copy_is_found_again_until_its_elements_change(dtype, rows):
+    """A collective with no tokens gives an empty result."""
+    tensor = torch.arange(rows * 4).reshape(rows, 4).to(dtype)
+    logged = Logged(tensor).without_copy()
+    assert torch.equal(logged.revisit(), tensor)
+    tensor.copy_(tensor.flip(0))
+    assert (logged.revisit() is None) == (rows > 0)
