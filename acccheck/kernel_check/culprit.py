@@ -23,7 +23,7 @@ from ..base.sources import Owner, shorten
 from ..plan import Op, Slice
 from ..plan.slicing import all_values, ancestors, can_probe, function_of, names_in, subslice
 from ..plan.window import SLACK, slice_window
-from ..trace.tape import record
+from ..trace.record import record
 from ..verdict import Judge, Verdict
 from . import dumping
 from .launch_loop import CheckedLaunch

@@ -34,7 +34,7 @@ from ..report.findings import Finding, Place
 from ..report.records import FailureKind, KernelRecord
 from ..session import activation
 from ..session.state import LaunchChoice, Session
-from ..trace.tape import SizeLimits, TooLarge
+from ..trace.record import SizeLimits, TooLarge
 from ..trials import call
 from ..trials.call import INCOMING, FlatCall, Tensors
 

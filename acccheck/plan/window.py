@@ -32,8 +32,9 @@ from ..base.log import logger
 from ..trace.asserts import may_assert
 from ..trace.axes import axes_of
 from ..trace.ops import tensors_in
+from ..trace.record import record_shapes
 from ..trace.recorder import ThreadLocalFakeMode
-from ..trace.tape import Tape, TapeStep, TensorMeta, record_shapes
+from ..trace.tape import Tape, TapeStep, TensorMeta
 from . import Op, Slice
 from .slicing import earliest_output, execute, reads_storage, renumbered, reshaped, scope_of
 

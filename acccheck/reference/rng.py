@@ -18,7 +18,7 @@ import torch
 from torch import Tensor
 
 from .. import verdict
-from ..trace.tape import ByPosition
+from ..trace.record import ByPosition
 
 CPP = "cpp"
 TRITON = "triton"

@@ -27,7 +27,8 @@ from ..base.copies import copy_values, has_memory
 from ..base.devices import is_in_use
 from ..base.errors import InputError
 from ..graphs.call import Interior
-from ..trace.tape import Tape, record
+from ..trace.record import record
+from ..trace.tape import Tape
 
 Tensors = Mapping[str, Tensor]
 KERNEL, REFERENCE = 0, 1

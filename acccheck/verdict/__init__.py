@@ -4,7 +4,7 @@ The package is copied into dump folders under another name, so it imports only t
 the other modules that travel with it, and those relatively.
 """
 
-from ..trace.tape import draw
+from ..trace.record import draw
 from .handwritten import judge_handwritten
 from .judge import Judge
 from .metrics import Mismatch, Sample, Verdict, psnr_db

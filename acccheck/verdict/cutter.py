@@ -24,6 +24,7 @@ from ..trace import tape as tapes
 from ..trace.axes import OpAxes, axes_of, only, scattered_dims
 from ..trace.graph_trace import NameRef
 from ..trace.ops import BY_ADDRESS, OpKind, base_name, has_tag, names
+from ..trace.record import copy_of_center, position_function
 from ..trace.rules import classify
 from ..trace.tape import RoundingPoint, StorageHistory, Tape, TapeStep, TensorMeta
 
@@ -116,7 +117,7 @@ class Cutter:
         for step in tape.steps:
             if not self._given.issuperset(step.reads):
                 continue
-            if tapes.position_function(step, tape) is not None:
+            if position_function(step, tape) is not None:
                 self._by_position.update(step.results)
             elif step.kind is OpKind.VIEW or self._is_literal(step):
                 self._given.update(step.results)
@@ -239,7 +240,7 @@ class _PieceBuilder:
         else:
             wide = value._replace(dtype=bounded_dtype(value.dtype))
             both = [self._input(PieceInput(slot, box, at), wide, shape) for at in (False, True)]
-            made = self.call(tapes.copy_of_center, wide, shape, *map(NameRef, both))
+            made = self.call(copy_of_center, wide, shape, *map(NameRef, both))
             if not value.continuous:
                 made = self.call(aten.round.default, wide, shape, NameRef(made))
             if wide.dtype != value.dtype:
@@ -281,7 +282,7 @@ class _PieceBuilder:
 
     def call(self, op: Any, like: TensorMeta, shape: Sequence[int], *args: Any, **more: Any) -> int:
         """A new step, whose one result has this shape and is otherwise `like` that value."""
-        own = {tapes.copy_of_center: OpKind.BOUNDED, _index_in_box: OpKind.MOVE}
+        own = {copy_of_center: OpKind.BOUNDED, _index_in_box: OpKind.MOVE}
         kind = own.get(op) or classify(op, args, more)
         return self.emit(TapeStep(op, args, more, (), (), base_name(op), kind), [(like, shape)])[0]
 

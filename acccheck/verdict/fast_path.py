@@ -21,7 +21,8 @@ from ..base.errors import ignoring, reraise_interrupt
 from ..base.isolation import no_grad_or_autocast
 from ..trace.asserts import may_assert
 from ..trace.ops import tensors_in
-from ..trace.tape import Reference, Tape, record
+from ..trace.record import Reference, record
+from ..trace.tape import Tape
 from .codegen import BandForms, Bands, FunctionText, RowTiling, folded, text_of
 from .decide import Criteria, Decision, Hints, allowances_around_eager, decide, magnifying_op
 from .estimate import Estimate, Source, estimate_of, has_spread

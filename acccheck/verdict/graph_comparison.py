@@ -26,7 +26,7 @@ from ..trace import rules
 from ..trace.graph_recorder import Run, bytes_of
 from ..trace.graph_trace import GRADIENT, INPUT, GraphOutputs, NameRef, Trace, TraceStep
 from ..trace.ops import is_library, leaves, map_leaves
-from ..trace.tape import SizeLimits, TooLarge, record
+from ..trace.record import SizeLimits, TooLarge, record
 from . import Judge, Mismatch, Verdict
 from .decide import Criteria
 from .metrics import WrongElements, describe_difference, flipped_zeros, wrong_form, wrong_values

@@ -34,8 +34,9 @@ from ..base.errors import ignoring
 from ..base.isolation import no_grad_or_autocast
 from ..trace import ops, rules
 from ..trace.ops import HALF_TYPES, OpKind
+from ..trace.record import record, within
 from ..trace.recorder import ThreadLocalMode
-from ..trace.tape import Tape, TapeStep, record, within
+from ..trace.tape import Tape, TapeStep
 from .decide import Criteria, decide, undecided
 from .jitter import Jitter, Signs
 from .metrics import Verdict, WrongElements, relative_error, wrong_form, wrong_values

@@ -21,7 +21,8 @@ from ..base.errors import ignoring
 from ..base.isolation import Progress, no_grad_or_autocast
 from ..tolerance import Tolerances
 from ..trace.ops import ATTENTION, HALF_TYPES
-from ..trace.tape import Reference, SizeLimits, Tape, TensorMeta, TooLarge, record, record_shapes
+from ..trace.record import Reference, SizeLimits, TooLarge, record, record_shapes
+from ..trace.tape import Tape, TensorMeta
 from .cutter import Piece
 from .decide import Comparator, Criteria, Decision, Hints, decide, undecided
 from .envelope import bytes_needed

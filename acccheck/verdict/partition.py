@@ -26,7 +26,8 @@ from ..base.errors import ignoring, reraise_interrupt
 from ..trace import rules
 from ..trace.axes import term_dims
 from ..trace.ops import OpKind, base_name, takes
-from ..trace.tape import Tape, TapeStep, position_function, record
+from ..trace.record import position_function, record
+from ..trace.tape import Tape, TapeStep
 from .cutter import Cost, Cutter, Part, Piece, PieceInput, bounded_dtype, can_cut
 from .estimate import Spread, estimate_of
 from .jitter import Jitter, Signs, picks

@@ -33,7 +33,8 @@ from ..plan import Variable, code
 from ..plan.slicing import function_of, names_in
 from ..snapshot import MARGIN, Snapshot
 from ..tolerance import Tolerances
-from ..trace.tape import Tape, record
+from ..trace.record import record
+from ..trace.tape import Tape
 from ..trials import DISTRIBUTIONS, draw, edges, repeated
 from ..trials.example import integer_uses, restricts_integers
 from ..verdict import Judge

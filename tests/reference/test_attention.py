@@ -6,7 +6,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch.nn.attention.flex_attention import AuxRequest
 
-from acccheck.reference import eager
+from acccheck.reference import attention
 from tests.reference import programs
 from tests.reference.against_kernels import Replaced, compile_both
 
@@ -39,7 +39,7 @@ def test_the_block_mask_is_obeyed_as_in_the_cpp_kernel():
 @pytest.mark.parametrize("scores_per_step", [2**25, 2**16])
 def test_outputs_and_gradients_follow_the_definition(monkeypatch, scores_per_step):
     flex = torch.nn.attention.flex_attention
-    monkeypatch.setattr(eager, "_SCORES_PER_STEP", scores_per_step)
+    monkeypatch.setattr(attention, "_SCORES_PER_STEP", scores_per_step)
     monkeypatch.setattr(flex, "_validate_device", lambda *_: None)  # It refuses gradients on a CPU.
     options = {"BACKEND": "AUTO", "OUTPUT_LOGSUMEXP": True, "OUTPUT_MAX": True}
     monkeypatch.setattr(flex, "_apply_kernel_options", lambda *_: options)

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from acccheck.trace import asserts
-from acccheck.trace.tape import record
+from acccheck.trace.record import record
 from acccheck.verdict import Judge
 
 aten, t = torch.ops.aten, torch.tensor

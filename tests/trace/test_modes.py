@@ -9,8 +9,8 @@ from torch._inductor import inductor_prims
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from acccheck.trace import graph_recorder
+from acccheck.trace.record import record, record_shapes
 from acccheck.trace.recorder import PrivateDraws
-from acccheck.trace.tape import record, record_shapes
 
 
 def taped(function, x):

@@ -4,7 +4,7 @@ from torch import fx
 
 from acccheck.inductor.planner.values import declared_mutations
 from acccheck.trace import graph_recorder, ops
-from acccheck.trace.tape import record
+from acccheck.trace.record import record
 
 aten = torch.ops.aten
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from acccheck.trace import plain_ops
-from acccheck.trace.tape import record
+from acccheck.trace.record import record
 from tests.graph_check.programs import call_of
 
 aten = torch.ops.aten

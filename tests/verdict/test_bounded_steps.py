@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from acccheck.trace.ops import OpKind
-from acccheck.trace.tape import record
+from acccheck.trace.record import record
 from acccheck.verdict.estimate import Estimate
 from acccheck.verdict.fast_path import BandProgram
 from acccheck.verdict.jitter import Jitter, Signs

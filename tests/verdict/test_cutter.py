@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from acccheck.base import boxes
 from acccheck.reference import memory, rng
-from acccheck.trace.tape import record_shapes
+from acccheck.trace.record import record_shapes
 from acccheck.verdict.partition import Operands, Partition, eager_outputs
 from tests.verdict.kernels import as_tuple, aten, randn, rope
 

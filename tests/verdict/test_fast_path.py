@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from acccheck.base.comparing import Band
-from acccheck.trace.tape import record
+from acccheck.trace.record import record
 from acccheck.verdict import Judge, codegen, judge
 from acccheck.verdict.fast_path import BandProgram
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from acccheck.base.comparing import all_inside, inside, plain
-from acccheck.trace.tape import record
+from acccheck.trace.record import record
 from acccheck.verdict import Judge
 from acccheck.verdict.envelope import EnvelopeSampler
 from acccheck.verdict.estimate import Estimate

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from acccheck.trace.tape import record
+from acccheck.trace.record import record
 from acccheck.verdict.roundings import drop_impossible_roundings, reloaded
 from tests.verdict.kernels import aten, computed_in, randn, verdict
 

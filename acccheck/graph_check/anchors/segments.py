@@ -24,7 +24,7 @@ from ...trace import ops, rules
 from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
 from ...trace.graph_recorder import Run
 from ...trace.graph_trace import GRADIENT, Form, GraphOutputs, NameRef, Trace, TraceStep
-from ...trace.tape import within
+from ...trace.record import within
 from ...verdict.decide import Criteria
 from ...verdict.graph_comparison import Comparison, Excerpt, compare, judge_trace, newly_not_finite
 from ...verdict.metrics import flipped_zeros

@@ -29,7 +29,7 @@ from ...plan.slicing import execute
 from ...plan.window import CroppedSlice, dense_order, inverse
 from ...snapshot import MARGIN
 from ...trace.plain_ops import CONTROL
-from ...trace.tape import record
+from ...trace.record import record
 
 Found = TypeVar("Found")
 

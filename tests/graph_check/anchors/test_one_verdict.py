@@ -15,7 +15,7 @@ from acccheck.graph_check.anchors.following import StageRun
 from acccheck.graph_check.anchors.segments import Scope
 from acccheck.graph_check.comparing import PassComparison
 from acccheck.graphs.value_log import Logged
-from acccheck.trace.tape import record
+from acccheck.trace.record import record
 from acccheck.verdict import Judge, decide
 from acccheck.verdict.decide import Criteria
 from acccheck.verdict.envelope import EnvelopeSampler
