@@ -150,8 +150,9 @@ class _TensorOnBlock:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The two values after the layout are `requires_grad` and the backward hooks.
-        layout: Any = self.offset, self.size, self.stride, False, OrderedDict()
-        return torch._utils._rebuild_tensor_v3, (self.block, *layout, self.dtype)
+        layout = self.offset, self.size, self.stride
+        arguments: Any = self.block, *layout, False, OrderedDict(), self.dtype
+        return torch._utils._rebuild_tensor_v3, arguments
 
 
 class _Memory:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -212,18 +212,19 @@ class GraphCall:
                 interior |= _views_of_one_base({n: values[n] for n in names}, self.interior)
         return roots, inputs | interior
 
-    def modes(self) -> contextlib.ExitStack:
+    @contextlib.contextmanager
+    def modes(self) -> Iterator[None]:
         """The grad mode, autocast and default dtype of the caller's forward, on this thread.
 
         The default dtype is the whole process's, so it is touched only if the program has switched
         it. Lightning's true half precision does that around each forward, and not the backward.
         """
-        stack = autocast(self.autocast)
-        stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
-        if self.default_dtype != (current := torch.get_default_dtype()):
-            stack.callback(torch.set_default_dtype, current)
-            torch.set_default_dtype(self.default_dtype)
-        return stack
+        with autocast(self.autocast), contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad_enabled))
+            if self.default_dtype != (current := torch.get_default_dtype()):
+                stack.callback(torch.set_default_dtype, current)
+                torch.set_default_dtype(self.default_dtype)
+            yield
 
     def _gradients(
         self, seen: Mapping[str, Any], tangents: Mapping[str, Tensor], roots: Mapping[str, Tensor]
@@ -271,23 +272,21 @@ def autocast_now(devices: Iterable[torch.device]) -> dict[str, torch.dtype]:
     return {p: torch.get_autocast_dtype(p) for p in places if torch.is_autocast_enabled(p)}
 
 
-def autocast(dtypes: Mapping[str, torch.dtype]) -> contextlib.ExitStack:
-    """Turns on what `autocast_now` gave, and neither uses nor clears torch's cache of casts.
-
-    It takes effect at the call, so use it only in a `with` statement.
-    """
-    stack = contextlib.ExitStack()
-    for place, dtype in dtypes.items():
-        stack.callback(torch.set_autocast_enabled, place, torch.is_autocast_enabled(place))
-        torch.set_autocast_enabled(place, True)
-        stack.callback(torch.set_autocast_dtype, place, torch.get_autocast_dtype(place))
-        torch.set_autocast_dtype(place, dtype)
-    # A thread that leaves its outermost block clears the caller's cache of casts.
-    torch.autocast_increment_nesting()
-    stack.callback(torch.autocast_decrement_nesting)
-    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-    torch.set_autocast_cache_enabled(False)
-    return stack
+@contextlib.contextmanager
+def autocast(dtypes: Mapping[str, torch.dtype]) -> Iterator[None]:
+    """Turns on what `autocast_now` gave, and neither uses nor clears torch's cache of casts."""
+    with contextlib.ExitStack() as stack:
+        for place, dtype in dtypes.items():
+            stack.callback(torch.set_autocast_enabled, place, torch.is_autocast_enabled(place))
+            torch.set_autocast_enabled(place, True)
+            stack.callback(torch.set_autocast_dtype, place, torch.get_autocast_dtype(place))
+            torch.set_autocast_dtype(place, dtype)
+        # A thread that leaves its outermost block clears the caller's cache of casts.
+        torch.autocast_increment_nesting()
+        stack.callback(torch.autocast_decrement_nesting)
+        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+        torch.set_autocast_cache_enabled(False)
+        yield
 
 
 class Interior(torch.autograd.Function):

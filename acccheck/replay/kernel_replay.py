@@ -104,7 +104,8 @@ def _faults(script: SimpleNamespace, snapshot: Snapshot) -> list[object]:
     judge = kind(script.reference, tolerances, max_bytes=cap, literals=script.LITERALS)
     inputs = script.inputs(**given)
     del given  # on a GPU, it holds a copy of each output
-    verdict = judge(inputs, actual := script.launch(**arguments()))
+    actual = script.launch(**arguments())
+    verdict = judge(inputs, actual)
     if verdict.passed and not all(map(takes_nan, actual)):
         del actual
         verdict = judge(inputs, script.launch(**arguments(), filler=0))

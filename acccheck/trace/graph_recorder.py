@@ -6,6 +6,7 @@ effects, beside the user's job: it does neither, and goes on with stand-ins for 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import keyword
 import weakref
@@ -84,11 +85,10 @@ def record(
     chooses the `StandInRecorder`. A `fake` run computes nothing and takes no memory, and has an
     error if the function needs its data.
     """
-    recorder = (StandInRecorder if stand_ins else TraceRecorder)(max_bytes, custom_ops, fake)
-    try:
-        return recorder.run(function, arguments, borrowed)
-    except WritesBorrowed:
-        return type(recorder)(max_bytes, custom_ops, fake).run(function, arguments, ())
+    kind = StandInRecorder if stand_ins else TraceRecorder
+    with contextlib.suppress(WritesBorrowed):  # leaving it frees the tensors of the first attempt
+        return kind(max_bytes, custom_ops, fake).run(function, arguments, borrowed)
+    return kind(max_bytes, custom_ops, fake).run(function, arguments, ())
 
 
 def error_text(error: Exception) -> str:
@@ -196,8 +196,9 @@ class TraceRecorder(Recorder):
             raise Skip(Reason.GRAPH_EFFECTS, f"{op} with a generator of its own")
         reads_random = not self._random.isdisjoint(map(self._memory.get, step.uses))
         step.random = draws or reads_random or self._guessed_from is not None
+        execute = self._on_stand_ins if step.random else self._execute
         try:
-            result = (self._on_stand_ins if step.random else self._execute)(op, args, kwargs)
+            result = execute(op, args, kwargs)
         except Exception:
             self._end_with(step)
             raise
@@ -264,8 +265,16 @@ class TraceRecorder(Recorder):
             for label, name in outputs.items()
             if self._memory[name] in self._random or (is_guess and name not in inputs)
         )
-        stored = inputs, tuple(self._steps), outputs, self._memory, self._constants
-        trace = Trace(*stored, tuple(self._effects), self._forms, self._guessed_from)
+        trace = Trace(
+            inputs,
+            tuple(self._steps),
+            outputs,
+            self._memory,
+            self._constants,
+            tuple(self._effects),
+            self._forms,
+            self._guessed_from,
+        )
         is_fake = self._fake_mode is not None
         return Run(trace, outcome, random, self._elements, error, self._op_raised, is_fake)
 

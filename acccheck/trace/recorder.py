@@ -18,6 +18,7 @@ from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _python_dispatch as dispatch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import asserts, ops
 from .graph_trace import NameRef
@@ -127,9 +128,9 @@ class Recorder(ThreadLocalMode, asserts.Guarding):
     A tensor is known by its memory and layout, so the recorder keeps none alive, and `x.detach()`
     has the name of `x`.
 
-    The subclasses differ in what they are for. The verdict's makes a `Tape` (`tape.py`). It must
-    never wait for the device, and writes fused ops as formulas whose rounding can be followed. The
-    graph check's makes a `Trace` (`graph_recorder.py`). It keeps the user's ops, since their
+    The subclasses differ in what they are for. The verdict's makes a `Tape` (`record.py`). It
+    must never wait for the device, and writes fused ops as formulas whose rounding can be followed.
+    The graph check's makes a `Trace` (`graph_recorder.py`). It keeps the user's ops, since their
     results are what eager gives, and raises at the very op that eager would.
     """
 
@@ -140,6 +141,7 @@ class Recorder(ThreadLocalMode, asserts.Guarding):
         self._draws = PrivateDraws()
         self._names: dict[tuple[Any, ...], Any] = {}  # by `_identity`
         self._storages: dict[int, tuple[int, object]] = {}  # by address
+        self._without_storage = WeakIdKeyDictionary()  # the numbers of sparse and mkldnn tensors
         self._numbers = itertools.count()
 
     def call(self, function: Callable[..., Any], *args: Any) -> Any:
@@ -184,12 +186,13 @@ class Recorder(ThreadLocalMode, asserts.Guarding):
 
     def _identity(self, tensor: Tensor) -> tuple[Any, ...]:
         """It starts with the number of the storage. A sparse tensor counts as a storage itself."""
-        memory = tensor.untyped_storage() if tensor.layout == torch.strided else tensor
+        if tensor.layout != torch.strided:
+            if tensor not in self._without_storage:
+                self._without_storage[tensor] = next(self._numbers)
+            return (self._without_storage[tensor],)
+        memory = tensor.untyped_storage()
         if (known := self._storages.get(memory._cdata)) is None:
             # A weak reference frees the data, yet keeps the address from being used again.
-            keep = tensor if memory is tensor else StorageWeakRef(memory)
-            known = self._storages[memory._cdata] = next(self._numbers), keep
-        if memory is tensor:
-            return (known[0],)
+            known = self._storages[memory._cdata] = next(self._numbers), StorageWeakRef(memory)
         layout = tensor.shape, tensor.stride(), tensor.storage_offset()
         return known[0], tensor.dtype, layout, tensor.is_conj(), tensor.is_neg()

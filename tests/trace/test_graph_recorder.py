@@ -1,3 +1,5 @@
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,7 +7,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 from acccheck.base.skips import Skip
 from acccheck.dumps.graph_dump import trace_source
-from acccheck.graphs.call import GraphCall
+from acccheck.graphs.call import GraphCall, autocast
 from acccheck.trace.graph_recorder import record
 from tests.graph_check.programs import call_of
 
@@ -163,3 +165,29 @@ def test_a_bad_index_ends_the_trace_before_its_op_writes():
     run = call_of(torch.zeros(3)).run(program)
     assert run.is_rejected and run.trace.steps[-1].op is torch.ops.aten.index_put_.default
     assert not seen[0].any()
+
+
+def test_a_run_keeps_no_sparse_intermediate():
+    def program(values):
+        sparse = weakref.ref(values["x"].to_sparse())
+        return {"output 0": int(sparse() is None)}
+
+    assert record(program, {"x": torch.ones(4)}).outcome.values["output 0"] == 1
+
+
+def test_the_first_attempt_is_freed_before_borrowed_memory_is_copied():
+    attempts = []
+
+    def program(values):
+        attempts.append(weakref.ref(values["own"].untyped_storage()))
+        values["borrowed"].add_(1)
+        return {"output 0": int(attempts[0]() is None)}
+
+    run = record(program, {"own": torch.ones(4), "borrowed": torch.ones(4)}, borrowed={"borrowed"})
+    assert len(attempts) == 2 and run.outcome.values["output 0"] == 1
+
+
+def test_autocast_is_put_back_if_turning_it_on_fails():
+    with pytest.raises(RuntimeError), autocast({"cpu": torch.bfloat16, "none": torch.float16}):
+        pass
+    assert not torch.is_autocast_enabled("cpu")
