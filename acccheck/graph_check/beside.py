@@ -61,7 +61,8 @@ class InputHistories:
         arrivals = {slot: (label, form) for own, slot, label, form in reversed(ends) if own is node}
         names = [self._by_edge.get(_key_of(edge)) for edge in _edges(node)]
         wanted = (at for at, needs in enumerate(node.needs_input_grad) if needs)
-        departures, named = dict(zip(wanted, names, strict=True)), set(names)
+        departures = dict(zip(wanted, names, strict=True))
+        named = set(names)
         # AOTAutograd cuts off an input that it believes to have no gradient, which eager may deny.
         cut_off = [name for name in self._names if name not in named] if all(names) else []
         is_clear = len(self._by_edge) == len(self._names) and any(names)
@@ -235,7 +236,8 @@ class CallWatch:
         if not self.listeners:
             with self.session.entering(context):
                 return compiled(*args)
-        context.started, inputs, histories = time.perf_counter(), {}, None
+        context.started = time.perf_counter()
+        inputs, histories = {}, None
         try:
             if not graph.lists or any(listener.needs_inputs for listener in self.listeners):
                 inputs = graph.bind(args)

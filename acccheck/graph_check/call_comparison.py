@@ -187,7 +187,8 @@ class CallComparison(CallListener):
         self.current: PassComparison | None = None  # of the pass that is running
         self._schedule, self._number, self._function = schedule, number, function
         self._session, self._subject = schedule.session, schedule.subject
-        self._waiting, self._history = schedule.waiting, schedule.forward
+        self._waiting = schedule.waiting
+        self._history = schedule.forward  # and from its first backward pass on, the backward's
         self._failed_launches = self._session.failed_launches
         # The pass that is running, and the number of failures that the report had before it.
         self._began: tuple[GraphCall, int] | None = None
@@ -324,8 +325,12 @@ class CallComparison(CallListener):
 
     def _take_forward(self, *, keep: bool) -> _WaitingForward | None:
         """None if the call has given way to others. It waits again if `keep` is set."""
-        forward = self._forward if self._waiting.take(self) else None
-        self._forward, self._history = forward if keep else None, self._schedule.backward
+        self._history = self._schedule.backward
+        if not self._waiting.take(self):
+            return None
+        forward = self._forward
+        if not keep:
+            self._forward = None
         return forward
 
     def _backward_call(self, forward: _WaitingForward, tangents: Mapping[str, Tensor]) -> GraphCall:
@@ -501,7 +506,8 @@ class CallComparison(CallListener):
             raise Skip(Reason.UNDECIDED, f"{headline}; then: {reason}") from None
 
     def _blame(self, suspect: _Suspect, actual: GraphOutputs, compiled: Any) -> bool:
-        (comparison, found), subject, session = suspect, self._subject, self._session
+        comparison, found = suspect
+        subject, session = self._subject, self._session
         kernel_failed = session.failed_launches > self._failed_launches
         with session.diagnosing() as has_time:
             bisector = PassBisector(subject.compiler, comparison, actual, found, compiled, has_time)

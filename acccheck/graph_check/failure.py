@@ -17,7 +17,7 @@ from ..dumps import graph_dump
 from ..graphs.call import GraphCall
 from ..graphs.graph import GraphCopy
 from ..graphs.stage import Stage
-from ..inductor.frontend import extensions
+from ..inductor.frontend import extensions, is_plain_data
 from ..replay.graph_replay import GraphDump
 from ..report.findings import Finding, Place
 from ..report.records import Failure, FailureKind
@@ -42,7 +42,7 @@ class WrongCall:
     """One pass of one call that differs from eager, with all that is known about it.
 
     It holds the call's inputs, both results, their differences and the stage that is to blame.
-    `report` turns those into a finding for the log, and a dump that replays.
+    `finding` and `publish` turn those into a finding for the log, and a dump that replays.
     """
 
     invocation: int
@@ -90,7 +90,10 @@ class WrongCall:
             differences.append(f"the compiled graph returns numbers, and eager raises {error}")
         stage = blame.stage.value if blame.stage else UNKNOWN_STAGE
         _, code, module = graph.user_code(step.origin) if step else ("", "", "")
-        source, owner = step.origin.source if step else None, blame.culprit and blame.culprit.owner
+        source = step.origin.source if step else None
+        owner = blame.culprit and blame.culprit.owner
+        # A setting may repeat values of the user's, and report.json can hold only plain ones.
+        options = blame.workaround.inductor if blame.workaround else {}
         return Finding(
             kind=blame.kind,
             name=stage if blame.kind is FailureKind.GRAPH else blame.kind.value,
@@ -111,7 +114,7 @@ class WrongCall:
                 "dynamo_node": step.origin.node if step else None,
                 "excerpt": blame.excerpt is not None,
                 "setting": None,
-                "inductor_options": dict(blame.workaround.inductor) if blame.workaround else {},
+                "inductor_options": {k: v for k, v in options.items() if is_plain_data(v)},
                 "owner": dataclasses.asdict(owner) if owner else None,
                 "cause": blame.note if blame.kind is FailureKind.NOT_FINITE else None,
                 "is_legal": blame.is_rounding,

@@ -105,7 +105,8 @@ class ResultScan(CallListener):
 
     def after_backward(self, backward: BackwardPass, context: PassContext) -> None:
         is_compared = self._comparison is not None and self._comparison.is_settled
-        kind, self._has_had_backward = (self._used, self._has_had_backward), True
+        kind = self._used, self._has_had_backward
+        self._has_had_backward = True
         self._schedule.count_backward(self._number, kind, is_compared)
         if self._tangents is not None:
             with unobserved():
@@ -197,7 +198,8 @@ class ResultScan(CallListener):
 
     def _report_launch(self, made: KernelNaN, labels: list[str], is_backward: bool) -> None:
         """For a call that eager cannot repeat. The kernel has passed, so there is no dump."""
-        self._schedule.has_failed, cause = True, _legal_rounding(made.has_halves)
+        self._schedule.has_failed = True
+        cause = _legal_rounding(made.has_halves)
         report_without_dump(
             self._session,
             _KIND,

@@ -203,7 +203,8 @@ class PackageCheck:
 
     def _run(self) -> None:
         session, package = self.session, self.package
-        module, self._has_effects = self.program.module(check_guards=False), True
+        module = self.program.module(check_guards=False)
+        self._has_effects = True
         with ignoring(Skip):
             require_no_effects(module, self.inputs, ())
             self._has_effects = False

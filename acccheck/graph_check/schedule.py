@@ -42,7 +42,7 @@ class WaitingCalls:
     """
 
     def __init__(self, session: Session) -> None:
-        self._settings, self._lock = session.settings, fork_safe_lock()
+        self._session, self._lock = session, fork_safe_lock()
         # For each call, the oldest first: its graph, and the bytes that it holds.
         self._calls: MutableMapping[WaitingCall, tuple[object, int]] = weakref.WeakKeyDictionary()
         # Those that wait to see what becomes of an output. Each belongs to that output.
@@ -63,7 +63,7 @@ class WaitingCalls:
 
     def allowance(self, inputs: Mapping[str, Any]) -> int:
         """The bytes that a comparison may take now. Old calls give way until it is half the cap."""
-        cap = self._settings.memory_cap(main_device(inputs.values()), held=True)
+        cap = self._session.settings.memory_cap(main_device(inputs.values()), held=True)
         with self._lock:
             calls = list(self._calls.items())
             held = sum(size for _, (_, size) in calls)
@@ -75,7 +75,9 @@ class WaitingCalls:
 
     def make_way_for(self, graph: object) -> None:
         """Before a call of this graph is compared. ACCCHECK_STAGES=all lets every call wait."""
-        for call in () if self._settings.stages == EVERY_CALL else self.calls_of(graph):
+        if self._session.settings.stages == EVERY_CALL:
+            return
+        for call in self.calls_of(graph):
             if self.take(call):
                 call.abandon()
 
@@ -190,7 +192,8 @@ class CallSchedule:
 
     def earn(self, seconds: float) -> None:
         """For a call that was not compared."""
-        for sampler in (samplers := (self._comparing, self._scanning)):
+        samplers = self._comparing, self._scanning
+        for sampler in samplers:
             sampler.earn(seconds + self.unearned)
         self.unearned = 0.0
         if self.session.settings.budget is not None and self._calls.calls > _SCANNED_CALLS:
@@ -224,11 +227,12 @@ class CallSchedule:
 
         An output that has had one only in passes that were not compared is a gap in the run.
         """
+        outputs, _ = kind
         with self._lock:
             if self._kinds.is_new(kind):
                 self._wanted[kind] = number - self._step_start, PERIOD
             self._step_has_ended = True
-            self._used |= (outputs := kind[0])
+            self._used |= outputs
             if is_compared:
                 self._wanted.pop(kind, None)
                 self._covered = (self._covered or set()) | outputs

@@ -59,7 +59,8 @@ class Compilation:
 
     def checked(self, gm: Any, patches: Any, *, needs_twin: bool = False) -> Any:
         """Compiles the graph, and makes the result compare its calls with eager."""
-        compile_fx, graph = self._with_twin if needs_twin else self.compile, None
+        compile_fx = self._with_twin if needs_twin else self.compile
+        graph = None
         try:
             if self.session.settings.compares_graphs:
                 own = GraphCopy.of(gm)  # before the compiler changes it
@@ -123,6 +124,7 @@ def _checking(graph: CompiledGraph, compiled: Callable[..., Any]) -> Callable[..
         session, schedule, listeners = None, None, []
         try:
             if (session := None if kwargs else _session_that_compares()) and beside.may_listen():
+                # The schedule holds `graph`, which as a key would therefore never be freed.
                 schedule = session.state_for(compiled, lambda: CallSchedule(session, graph))
                 latest = weakref.ref(schedule)
                 listeners = _listeners(schedule, compiled, args)
@@ -153,7 +155,8 @@ def _listeners(schedule: CallSchedule, compiled: Any, args: Any) -> list[beside.
         if schedule.waiting.watching:
             schedule.waiting.look_at_merged()
         number, is_compared = schedule.count_call(args)
-        if comparison := CallComparison(schedule, number, compiled) if is_compared else None:
+        comparison = CallComparison(schedule, number, compiled) if is_compared else None
+        if comparison:
             listeners.append(comparison)
         if comparison or schedule.takes_a_scan():
             listeners.append(ResultScan(schedule, number, comparison))

@@ -1,8 +1,8 @@
 """Asks and sets how the compiler is configured, beyond what `torch.compile` itself offers.
 
 That is Dynamo's state, Inductor's settings, and the lowerings, decompositions and passes that
-others have added to Inductor. An eager run imports this too, so
-Inductor's tables are imported late.
+others have added to Inductor. An eager run imports this too, so Inductor's tables are imported
+late.
 """
 
 from __future__ import annotations
@@ -91,7 +91,7 @@ def changed_options(settings: Mapping[str, Any] | None = None) -> dict[str, Any]
     return {
         key: value
         for key, value in (settings_of(config) if settings is None else settings).items()
-        if key in config._config and _is_plain(value) and value != default(key)
+        if key in config._config and is_plain_data(value) and value != default(key)
         if not any(word in key for word in _INCIDENTAL)
     }
 
@@ -109,11 +109,12 @@ def default(key: str) -> Any:
     return config._config[key].default
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain_data(value: Any) -> bool:
+    """Whether JSON and `repr` both give the value back as it is."""
     if isinstance(value, dict):
-        return all(isinstance(key, str) and _is_plain(item) for key, item in value.items())
+        return all(isinstance(key, str) and is_plain_data(item) for key, item in value.items())
     if isinstance(value, list):
-        return all(map(_is_plain, value))
+        return all(map(is_plain_data, value))
     if isinstance(value, float):
         return math.isfinite(value)
     return value is None or type(value) in (bool, int, str)

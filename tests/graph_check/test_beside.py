@@ -1,5 +1,6 @@
 """Running beside a call leaves the job as it would be without us."""
 
+import dataclasses
 import gc
 from unittest import mock
 
@@ -119,6 +120,15 @@ def test_waiting_calls_share_one_allowance():
             y.sum().backward()
     assert tally(report)[1:] == (0, [])
     assert all(graph.passed > graph.compared_calls for graph in report.graphs)
+
+
+def test_the_allowance_follows_a_change_of_the_settings():
+    with checking(max_memory="40KB"):
+        session = activation.current()
+        waiting = WaitingCalls.of(session)
+        before = waiting.allowance({})
+        session.settings = dataclasses.replace(session.settings, max_memory=before // 2)
+        assert waiting.allowance({}) == before // 2
 
 
 def test_compiled_autograd_sees_nothing_of_ours():

@@ -1,6 +1,7 @@
 """A fault planted in each stage is blamed on that stage, on its rewrite and on the user's line."""
 
 import inspect
+import json
 
 import pytest
 import torch
@@ -13,6 +14,8 @@ from torch._inductor.pattern_matcher import (
     register_graph_pattern,
 )
 
+from acccheck.graph_check.blame import PassBisector
+from acccheck.graphs.stage import Setting
 from tests.graph_check.programs import checking, replacing, tally, without_codegen
 
 aten = torch.ops.aten
@@ -60,6 +63,14 @@ def test_a_wrong_pass(setting, stage, dynamic):
     assert failure.details["setting"] == f"torch._inductor.config.{setting} = None"
     assert failure.details["inductor_options"] == {setting: None}
     assert "not part of PyTorch, but of your code (" in failure.message
+
+
+def test_a_workaround_that_json_cannot_hold_costs_neither_the_dump_nor_the_report(monkeypatch):
+    setting = Setting.of_inductor("post_grad_fusion_options", {"other": {"dtype": torch.half}})
+    monkeypatch.setattr(PassBisector, "workaround", lambda *_: setting)
+    wrong = replacing(aten.sin.default, aten.cos.default)
+    failure = failure_of(without_codegen(post_grad_custom_pre_pass=wrong))
+    assert failure.snapshot and json.loads(json.dumps(failure.details))["setting"] == setting.text
 
 
 @pytest.mark.parametrize("setting", ["joint_custom_post_pass", "post_grad_custom_post_pass"])
