@@ -27,6 +27,7 @@ from pathlib import Path
 STEPS = 3
 # The outcomes that say nothing about acccheck. Any other is a conclusion, or `DIED`.
 NOT_BUILT, NOT_COMPILED = "does not run in eager", "does not compile unchecked"
+TOO_DEEP = "has more than --max-tensors"
 DIED = "dies only when checked"
 
 
@@ -58,7 +59,7 @@ def unchecked(name):
     return {}
 
 
-def checked(name):
+def checked(name, max_tensors):
     import torch
 
     import acccheck
@@ -68,6 +69,8 @@ def checked(name):
         step(model)
     except Exception as error:
         return {"outcome": NOT_BUILT, "why": error_text(error)}
+    if len(list(model.parameters())) > max_tensors:
+        return {"outcome": TOO_DEEP}
     with acccheck.checking() as report:
         compiled = torch.compile(model)
         first = step(compiled)
@@ -118,8 +121,8 @@ def forked(function, name, seconds):
         child.join()
 
 
-def measure(name, seconds):
-    if "error" not in (result := forked(checked, name, seconds)):
+def measure(name, seconds, max_tensors):
+    if "error" not in (result := forked(lambda name: checked(name, max_tensors), name, seconds)):
         return result
     plain = forked(unchecked, name, seconds)
     return {"outcome": NOT_COMPILED, **plain} if "error" in plain else {"outcome": DIED, **result}
@@ -159,7 +162,7 @@ def summary(rows):
 
 
 def counts(row):
-    return row["outcome"] not in (NOT_BUILT, NOT_COMPILED)
+    return row["outcome"] not in (NOT_BUILT, NOT_COMPILED, TOO_DEEP)
 
 
 def main():
@@ -172,6 +175,9 @@ def main():
     parser.add_argument("--models", nargs="+", help="these, in place of a draw")
     parser.add_argument("--results", type=Path, default=Path("architectures.jsonl"))
     parser.add_argument("--seconds", type=int, default=300, help="of CPU time for one model")
+    parser.add_argument(
+        "--max-tensors", type=float, default="inf", help="leaves out models with more parameters"
+    )
     args = parser.parse_args()
     os.environ["ACCCHECK_INTERPRET"] = str(int(args.backend == "interpreter"))
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -191,7 +197,7 @@ def main():
             break
         if all(row["name"] != name for row in rows):
             row = {"name": name, "torch": torch.__version__, "backend": args.backend}
-            rows.append(row := row | measure(name, args.seconds))
+            rows.append(row := row | measure(name, args.seconds, args.max_tensors))
             with args.results.open("a") as results:
                 print(json.dumps(row), file=results)
             print(f"{name}: {row['outcome']}", flush=True)
