@@ -355,7 +355,7 @@ def putting_back(values: Iterable[Any]) -> contextlib.ExitStack:
 
 @contextlib.contextmanager
 def same_random_numbers(seed: int | None = None) -> Iterator[None]:
-    """Puts back the default generators of torch, Python and NumPy, which start from any `seed`."""
+    """Puts back the default generators of torch, Python and NumPy. `seed` is for the first two."""
     devices = torch.get_device_module().default_generators if is_in_use() else ()
     generators = [torch.default_generator, *devices]
     with putting_back(generators) as stack:

@@ -209,21 +209,23 @@ class Example:
     def _rehearse(self, tensors: Tensors, numbers: Numbers) -> tuple[list[Tensor], list[str], Tape]:
         """All that the reference computes from these inputs, what it writes to, and its tape."""
         reference = self._call.side(REFERENCE, numbers)
-        with torch.no_grad(), warnings.catch_warnings():
+        # Gradients stay on, since the reference of a backward kernel may call autograd itself.
+        with warnings.catch_warnings(), same_random_numbers(self._seed), PlainAttention():
             warnings.simplefilter("ignore")
-            with same_random_numbers(self._seed), PlainAttention():
-                returned, tape = reference.rehearse(tensors)
+            returned, tape = reference.rehearse(tensors)
         written = [name for name in reference.written if name not in self._call.unpaired]
-        return list(ops.tensors_in(list(returned.values(written).values()))), written, tape
+        computed = ops.tensors_in(list(returned.values(written).values()))
+        return [tensor.detach() for tensor in computed], written, tape
 
     def _probe(self, tensors: Tensors, numbers: Numbers, may_draw: bool = True) -> _Computed:
         """What the reference computes with these in place of the example's. None if it raises."""
         tensors = {**self._tensors, **tensors}
         with ignoring(Exception):
             results, _, tape = self._rehearse(tensors, {**self._call.numbers, **numbers})
-            # An `out=` argument of another size would be resized, and so is no proof.
-            shapes = [tape.values[slot].shape for slot in tape.outputs]
-            if shapes == [t.shape for t in tensors.values()] and (may_draw or not tape.random):
+            # An `out=` of another size would be resized, and so is no proof, unless it is empty.
+            pairs = zip(tensors.values(), tape.outputs, strict=True)
+            is_resized = any(t.numel() and t.shape != tape.values[slot].shape for t, slot in pairs)
+            if not is_resized and (may_draw or not tape.random):
                 return results
         return None
 

@@ -220,6 +220,8 @@ def _allow_roundings(
 
     Returns the outputs of a float32 run, and the positions of those that a rounding reaches.
     """
+    # Attention that was not spelled out keeps a library op's allowance for its operands.
+    tape.in_float32 = not any(ops.takes(step.op, "is_causal") for step in tape.steps)
     # A cast to float8 may still saturate.
     points = {at: dtype for at, dtype in tape.rounding_points.items() if dtype not in HALF_TYPES}
     # The storages that come from 16-bit data, that 16 bits may not hold, and that a point reaches.
@@ -252,8 +254,6 @@ def _allow_roundings(
             points[len(tape.steps), slot] = narrow
             reached.add(storage)
     tape.rounding_points = points
-    # Attention that was not spelled out keeps a library op's allowance for its operands.
-    tape.in_float32 = not any(ops.takes(step.op, "is_causal") for step in tape.steps)
     values = [tape.values[slot] for slot in tape.outputs]
     truth = [own.to(value.dtype) for own, value in zip(replay.outputs(), values, strict=True)]
     return truth, [at for at, value in enumerate(values) if value.storage in reached]

@@ -153,7 +153,9 @@ class Replay:
 
     def widen(self, tensor: Tensor) -> Tensor:
         dtype = self._wider.get(tensor.dtype)
-        return tensor if dtype is None or tensor.layout != torch.strided else tensor.to(dtype)
+        # Eager's sparse ops add in 16 bits, and so does a compiled graph, which calls them too.
+        stays = tensor.is_mkldnn if self.tape.in_float32 else tensor.layout != torch.strided
+        return tensor if dtype is None or stays else tensor.to(dtype)
 
     def _needs_guard(self, step: TapeStep) -> bool:
         """A CPU raises for a bad index by itself, which saves the guard's passes."""
@@ -227,7 +229,11 @@ class Replay:
         fresh = len(made) - len(step.writes)
         for position, (slot, tensor) in enumerate(zip(step.results, made, strict=True)):
             if position >= fresh:
-                target = self.tensors[step.writes[position - fresh]]
+                target, value = self.tensors[step.writes[position - fresh]], self.tape.values[slot]
+                if value.stride is not None and target.shape != value.shape:
+                    # The op has resized its `out=`.
+                    target = target.detach().resize_(value.shape)
+                    target = target.as_strided(value.shape, value.stride)
                 tensor = target if tensor is target else target.copy_(tensor)
             elif step.kind is not OpKind.VIEW:
                 tensor = self._conform(tensor, self.tape.values[slot])

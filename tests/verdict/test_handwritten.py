@@ -163,3 +163,24 @@ def test_float32_state_beside_16_bit_data_is_not_allowed_a_rounding():
 
     assert judge_handwritten(step, [weight, gradient], [step(weight, gradient)]).passed
     assert not judge_handwritten(step, [weight, gradient], [step(weight, -gradient)]).passed
+
+
+@pytest.mark.parametrize("dtype", [BF16, torch.float32])
+def test_a_reference_may_resize_its_out(dtype):
+    def reference(x):
+        powers = torch.exp(x.T, out=x.new_empty(0))
+        return torch.sum(powers.T.view(4, -1), 1, out=x.new_empty(0))
+
+    (x,) = randn((8, 16), dtype=dtype)
+    sums = x.double().exp().view(4, -1).sum(1)
+    assert passes(reference, [x], sums.to(dtype))
+    assert not passes(reference, [x], (sums * 1.05).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize("reference", [torch.mm, torch.sparse.mm])
+def test_a_sparse_matmul_accumulates_in_float32(reference, dtype):
+    edges, x = randn((16, 64), (64, 8), dtype=dtype)
+    inputs, product = [edges.relu().to_sparse(), x], edges.relu().double() @ x.double()
+    assert passes(reference, inputs, product.to(dtype))
+    assert not passes(reference, inputs, (product * 1.03).to(dtype))

@@ -172,6 +172,27 @@ def test_out_arguments_and_numbers_that_follow_the_sizes():
     assert "out after the call is wrong, on the example" in wrong.message
 
 
+def test_an_empty_out_argument_may_be_resized():
+    def reference(x, out):
+        torch.exp(x, out=out)
+
+    def kernel(x, out):
+        out.resize_(x.shape).copy_(x.exp())[:, 8:].zero_()
+
+    args = torch.randn(4, 8), torch.empty(0)
+    assert trial_of(kernel, reference, args, vary=["sizes"]) == {"x.size(1)": 9}
+
+
+def test_the_reference_of_a_backward_kernel_may_call_autograd():
+    def reference(x, dy):
+        return torch.autograd.grad(x.requires_grad_().sin(), x, dy)
+
+    args = torch.randn(4, 8), torch.randn(4, 8)
+    report = assert_matches(lambda x, dy: x.cos() * dy, reference, args, vary=["values"])
+    assert "large" in tried(report, "x.values")
+    assert trial_of(lambda x, dy: x.sin() * dy, reference, args) == {}
+
+
 def test_strides_that_are_ignored_and_writes_between_rows():
     def as_if_dense(x):
         return x.as_strided(x.shape, (x.size(1), 1)).exp()
