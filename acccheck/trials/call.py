@@ -210,8 +210,11 @@ class PairedCall:
         self.held: tuple[dict[str, Held], ...] = {}, {}  # of the `KERNEL` and of the `REFERENCE`
         self._pair_held([leaf for name, leaf in leaves.items() if name not in tensors])
         self.unpaired = self.held[KERNEL].keys() ^ self.held[REFERENCE].keys()
-        for name in (name for name, tensor in self.tensors.items() if not has_memory(tensor)):
-            raise InputError(f"{name} is sparse or has no data, and only dense tensors are taken")
+        for name, tensor in self.tensors.items():
+            if not has_memory(tensor):
+                raise InputError(
+                    f"{name} is sparse or has no data, and only dense tensors are taken"
+                )
         if not self.tensors:
             raise InputError("the example has no tensor")
 

@@ -109,9 +109,9 @@ class Search:
 
     def shrunk(self, trial: Trial) -> Trial:
         """A trial that still fails, with the fewest changes and with sizes near the example's."""
+        trial = dict(trial)
         if not trial:  # Taking a given input apart would run the reference many times in vain.
             return trial
-        trial = dict(trial)
         # Gradients that were turned off stay off, since they may be a matter of convention there.
         is_training = any(tensor.requires_grad for tensor in self.call.tensors.values())
         for key in [key for key, value in trial.items() if value != () or not is_training]:

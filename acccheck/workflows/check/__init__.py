@@ -10,6 +10,7 @@ import dataclasses
 import os
 import tempfile
 import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +128,12 @@ def _check_model(model: UserModel, settings: Settings) -> Report:
 
 
 def _check_package(
-    package: Any, program: Any, args: Any, kwargs: Any, options: Options, settings: Settings
+    package: Any,
+    program: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Options,
+    settings: Settings,
 ) -> Report:
     if not aoti.is_loaded_package(package):
         package = Path(package).expanduser()
