@@ -86,8 +86,11 @@ class Logged:
         if storage is None or storage.nbytes() < (last + 1) * dtype.itemsize:
             return None
         live = torch.empty(0, dtype=dtype, device=device).set_(storage, self._offset, shape, stride)  # type: ignore[call-overload]
-        is_same = torch.equal(_taken(live), self._marks) and digest(live) == self.digest
-        return live if is_same else None
+        return live if self.matches(live) else None
+
+    def matches(self, tensor: Tensor) -> bool:
+        """Whether a tensor of its kind has its elements, which needs no copy."""
+        return torch.equal(_taken(tensor), self._marks) and digest(tensor) == self.digest
 
 
 @dataclass(eq=False)

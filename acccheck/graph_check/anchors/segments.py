@@ -277,8 +277,7 @@ class CarryOver:
             if not is_equal(anchor.value, known.value):
                 anchor.replaces = known.ancestry().final()
             return anchor
-        is_same = digest(known.value) == entry.real.digest
-        return self._anchor(known.name, known.value) if is_same else known
+        return self._anchor(known.name, known.value) if entry.real.matches(known.value) else known
 
     def differs(self, name: str, real: Logged) -> bool:
         return name not in self._entries or self._entries[name].real.digest != real.digest
