@@ -57,7 +57,10 @@ class KernelChecking(Listener):
         self._wrong_steps: set[int] = set()
 
     def count_idle_launches(self) -> None:
-        """Counts them all at once, as the call begins. The loop then passes over their steps."""
+        """Counts them all at once, as the call begins. The loop then passes over their steps.
+
+        They can only be skips, so a call that raises halfway overstates nothing but those.
+        """
         self.ignores = self._schedule.idle_steps
         self._session.count_skips(self._schedule.idle_skips)
 
@@ -143,7 +146,8 @@ class KernelChecking(Listener):
             statistics.observe(launch, verdict, is_due)
         self._record(launch, verdict)
         if verdict.passed:
-            check.repeats, self._ill_conditioned[check.sites[-1]] = None, verdict.ill_conditioned
+            check.repeats = None
+            self._ill_conditioned[check.sites[-1]] = verdict.ill_conditioned
         # One of its launches has failed already, or one whose result its reference recomputes.
         elif self._wrong_steps.intersection([*check.unit.steps, *check.unit.trusts]):
             self._presume_wrong(check, Reason.UPSTREAM)

@@ -83,7 +83,8 @@ def _folder(check: KernelCheck) -> Path:
         record, description = check.blamed_site.record, _description(check)
         with check.session.folder.new_dump(record.name) as folder:
             kernel_dump.write_dump(folder, description)
-        check.folder, record.folder = folder, record.folder or check.session.folder.relative(folder)
+        check.folder = folder
+        record.folder = record.folder or check.session.folder.relative(folder)
     return check.folder
 
 

@@ -49,7 +49,8 @@ def mismatch(launch: CheckedLaunch, verdict: Verdict) -> None:
         is_known = any(failure.invocation == launch.invocation for failure in earlier)
         is_full = len(earlier) >= session.settings.max_snapshots or session.has_many_failures
         if earlier and (is_known or is_full):
-            return session.repeat(earlier[0])
+            session.repeat(earlier[0])
+            return
         ops = ancestors(part.ops, *(part.outputs[wrong.output] for wrong in verdict.mismatches))
         finding = site.finding(
             FailureKind.KERNEL, launch.invocation, ops, mismatches=verdict.mismatches

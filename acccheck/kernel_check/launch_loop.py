@@ -1,4 +1,7 @@
-"""One call of a wrapper: who is told of each launch, and the values that are saved for them."""
+"""One call of a wrapper: who is told of each launch, and the values that are saved for them.
+
+`CheckedLaunch` gathers those values for one check, and can launch its kernels again on copies.
+"""
 
 from __future__ import annotations
 

@@ -31,8 +31,8 @@ from .stray_writes import MemoryChecking
 # checksums cost several passes over every argument. So they are kept in the first calls, at the
 # first few sizes, and then so seldom that they add about 1% to the cost of checking.
 _FIRST_CALLS, _WATCHED_SIZES, _WATCH_PERIOD = 2, 8, 256
-# Under a budget, a call is checked whole at each of the watched sizes. At up to this many later
-# ones it is too, unless the graph is in debt by more than one such call.
+# Under a budget, a call is checked whole and for free at each of the watched sizes. At up to this
+# many later ones it is checked whole too, unless the graph is in debt by more than one such call.
 _LATER_SIZES = 1024
 # The whole-graph check takes the rest of the budget, if it is on.
 _PART_OF_BUDGET = 1 / 2
@@ -48,10 +48,10 @@ class CallSampler:
     """
 
     def __init__(self, schedule: LaunchSchedule) -> None:
-        self.schedule, settings = schedule, schedule.settings
+        self.schedule = schedule
         self._watched = CountSampler(_FIRST_CALLS, _WATCH_PERIOD)
         self._sizes = Novelty(_WATCHED_SIZES)
-        share = None if settings.mode == "dump" else settings.budget
+        share = None if schedule.settings.mode == "dump" else schedule.settings.budget
         self._budget = None if share is None else GraphBudget(schedule, share)
         self._unsampled = skip_counts(schedule.sites)
 
@@ -63,19 +63,19 @@ class CallSampler:
         sites, budget = self.schedule.sites, None if is_paid else self._budget
         if budget is None:
             return LaunchLoop(sites, self._listeners(None, sizes, others))
-        paid = budget.choose(sizes)
+        sampled, is_free = budget.choose(sizes)
         replacing = budget.replacing() if self.schedule.has_fallback else []
-        if not (paid or replacing):
+        if not (sampled or replacing):
             self.schedule.session.count_skips(self._unsampled)
             return LaunchLoop(sites, others) if others else None
-        if paid:
-            _wait(paid[0])  # the work of earlier graphs is not this one's
-        started, chosen = perf_counter(), {*paid, *replacing}
+        if sampled:
+            _wait(sampled[0])  # the work of earlier graphs is not this one's
+        started, chosen = perf_counter(), {*sampled, *replacing}
         listeners = self._listeners(None if len(chosen) == budget.count else chosen, sizes, others)
-        if not paid:
+        if not sampled:
             return LaunchLoop(sites, listeners)
         free = {step for check in replacing for step in check.unit.steps}
-        pay = functools.partial(budget.pay, budget.calls, len(paid))
+        pay = functools.partial(budget.pay, len(sampled), is_free)
         return _TimedLoop(sites, listeners, free, started, pay)
 
     def _listeners(
@@ -93,10 +93,14 @@ class CallSampler:
 class GraphBudget:
     """Chooses which checks a call can afford, so that checking adds about `share` to its time.
 
-    The first calls are checked whole and cost nothing, since they also compile the references. A
-    call with new sizes is checked whole on credit. Any other call that the budget affords runs the
-    next few checks in turn: only a few, because the ranks of a job wait for the slowest, and each
-    samples at its own time. The sample doubles whenever two calls in a row can afford one.
+    The first calls, and one at each of the first sizes, are checked whole and are not charged. They
+    do what is done only once: they compile the references, rehearse the kernels between guard
+    bands, and prepare the fast path for all sizes. That can take as long as hundreds of calls,
+    and to repay it at 1% would leave tens of thousands unchecked.
+
+    A call at a later new size is checked whole on credit. Any other call that the budget affords
+    runs the next few checks in turn: only a few, because the ranks of a job wait for the slowest,
+    and each samples at its own time. The sample doubles whenever two calls in a row can afford one.
 
     Each graph keeps its own account. A shared one would go to whichever graph is called most.
     """
@@ -105,42 +109,46 @@ class GraphBudget:
         self._settings = schedule.settings
         self._time = TimeSampler(share * (_PART_OF_BUDGET if schedule.settings.stages else 1))
         self._sizes, self._lock = Novelty(_LATER_SIZES), fork_safe_lock()
-        self._sizes_on_credit = _WATCHED_SIZES
+        self._free_sizes = _WATCHED_SIZES
         self._checks = [check for check in schedule.checks if not check.skip_reason]
         self._groups, self.count = deque(_groups(self._checks)), len(self._checks)
         self._least = self._sample = math.ceil(_LEAST_SAMPLE * len(self._groups))
-        self.calls = self._last_sampled = 0
+        self._calls = self._last_sampled = 0
         self._own = self._whole_cost = self._last_call = 0.0  # in seconds
 
-    def choose(self, sizes: Hashable) -> list[KernelCheck]:
-        """Counts a call, and gives the checks that it can afford."""
+    def choose(self, sizes: Hashable) -> tuple[list[KernelCheck], bool]:
+        """Counts a call. Gives the checks that it can afford, and whether they are free."""
         with self._lock:
-            self.calls += 1
+            self._calls += 1
             # The graph may have been timed at larger sizes, but it cannot outlast the clock.
             now, time = perf_counter(), self._time
             time.earn(max(0.0, min(self._own, now - self._last_call)))
             self._last_call = now
-            is_first = self.calls <= _FIRST_CALLS
-            overdraft = math.inf if self._sizes_on_credit > 0 else self._whole_cost
-            if not (is_first or time.affords(overdraft)):
-                return []
-            if (is_new := self._sizes.is_new(sizes)) or is_first:
-                self._sizes_on_credit -= is_new
-                return self._checks
-            if not time.affords():
-                return []
-            sample = 2 * self._sample if self.calls == self._last_sampled + 1 else self._sample // 2
-            self._sample = min(max(sample, self._least), len(self._groups))
-            self._last_sampled = self.calls
-            chosen = [check for group in islice(self._groups, self._sample) for check in group]
-            self._groups.rotate(-self._sample)
-            return chosen
+            is_first, has_free_size = self._calls <= _FIRST_CALLS, self._free_sizes > 0
+            if not (is_first or time.affords(math.inf if has_free_size else self._whole_cost)):
+                return [], False
+            if self._sizes.is_new(sizes):
+                self._free_sizes -= 1
+                return self._checks, has_free_size
+            if is_first:
+                return self._checks, True
+            return self._next_sample() if time.affords() else [], False
 
-    def pay(self, call: int, count: int, cost: float, own: float) -> None:
-        """That call has spent `cost` seconds on so many checks, and `own` on the graph's work."""
+    def _next_sample(self) -> list[KernelCheck]:
+        sample = 2 * self._sample if self._calls == self._last_sampled + 1 else self._sample // 2
+        self._sample = min(max(sample, self._least), len(self._groups))
+        self._last_sampled = self._calls
+        chosen = [check for group in islice(self._groups, self._sample) for check in group]
+        self._groups.rotate(-self._sample)
+        return chosen
+
+    def pay(self, count: int, is_free: bool, cost: float, own: float) -> None:
+        """A call has spent `cost` seconds on so many checks, and `own` on the graph's work."""
         self._own, self._last_call = own, self._last_call + cost
-        self._whole_cost = cost if count == self.count else self._whole_cost
-        self._time.pay(cost if call > _FIRST_CALLS else 0.0)
+        if count == self.count:
+            self._whole_cost = cost
+        if not is_free:
+            self._time.pay(cost)
 
     def replacing(self) -> list[KernelCheck]:
         """These run at every call: a fallback that applied now and then would let faults by."""

@@ -125,8 +125,16 @@ def test_new_sizes_at_every_call_keep_to_the_share():
 def test_sizes_that_could_not_be_afforded_stay_first_in_line():
     job = Job(0.02, [0.5] * 4)
     refused = job.run(12, lambda call: call).index([])
-    assert not any(job.run(750))
+    assert not any(job.run(120))
     assert len(job.run(1, lambda _: refused)[0]) == 4
+
+
+def test_what_the_first_sizes_cost_does_not_hold_up_later_checks():
+    job = Job(0.02, [100.0] * 4)  # they prepare the fast path
+    assert all(job.run(7, lambda call: call))
+    job.costs, job.spent = [0.5] * 4, 0.0
+    assert sum(map(bool, job.run(1000, lambda call: call + 7))) >= 10
+    assert job.spent <= 0.02 * job.worked + 2 * 2
 
 
 def test_a_budget_of_nothing_stops_after_the_first_calls():
