@@ -11,7 +11,7 @@ A pass proves little if rounding can explain nearly any value. `magnifying_op` t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -79,6 +79,9 @@ class Criteria:
     def fixed(self, dtype: torch.dtype) -> tuple[float, float] | None:
         return None if self.tolerances is None else self.tolerances.for_dtype(dtype)
 
+    def has_room_for_estimate(self, tape: Tape) -> bool:
+        return bytes_needed(tape) <= _ESTIMATE_SAVING * self.max_bytes
+
 
 class Hints(NamedTuple):
     """What earlier launches or pieces have shown. A launch is never first failed under hints."""
@@ -120,9 +123,11 @@ def decide(
     eager: Sequence[Tensor],
     criteria: Criteria,
     hints: Hints | None = None,
+    outputs: Iterable[int] | None = None,
 ) -> Decision:
-    """Judges outputs that have eager's shapes and dtypes."""
-    everything = dict.fromkeys(range(len(actual)), torch.ones((), dtype=torch.bool))
+    """Judges these `outputs`, or all. Every output has eager's shape and dtype."""
+    judged = range(len(actual)) if outputs is None else outputs
+    everything = dict.fromkeys(judged, torch.ones((), dtype=torch.bool))
     launch, hints = (tape, inputs, list(actual), eager, everything), hints or Hints()
     decision = Decision(*launch, roundings=hints.roundings, criteria=criteria, hints=hints)
     for rule in RULES:
@@ -168,7 +173,7 @@ def _within_estimate(decision: Decision) -> None:
     kernel. For a stretch of a graph, each of them counts as an error.
     """
     tape = decision.tape
-    if bytes_needed(tape) > _ESTIMATE_SAVING * decision.criteria.max_bytes:
+    if not decision.criteria.has_room_for_estimate(tape):
         return
     best = _estimated(decision, decision.roundings)
     may_lack_roundings = bool(tape.rounding_points) and not has_spread(tape)
@@ -288,11 +293,12 @@ def _better_roundings(decision: Decision, missed: Mapping[int, Tensor]) -> Itera
 
 def _take_eager_where_undefined(decision: Decision) -> bool:
     """Returns whether any output may have undefined elements."""
-    found = list(_undefined_elements(decision.tape, decision.inputs))
-    for at, mask in found:
+    found = False
+    for at, mask in _undefined_elements(decision.tape, decision.inputs):
+        found = True
         if at in decision.suspects:
             decision.actual[at] = torch.where(mask, decision.eager[at], decision.actual[at])
-    return bool(found)
+    return found
 
 
 def _undefined_elements(tape: Tape, inputs: Sequence[Any]) -> Iterator[tuple[int, Tensor]]:

@@ -353,11 +353,14 @@ class Windows:
         if self._partition is None:
             return [Tile.whole(len(actual))]
         apart = {at: _gaps(actual[at], eager[at], mask) for at, mask in masks.items()}
-        scored = []
-        for tile in self._partition.tiles:
-            peaks = [float(part.max()) for part in tile.parts_of(apart).values()]
-            scored.append((max(peaks, default=-1), tile))
-        return [tile for gap, tile in sorted(scored, key=lambda pair: -pair[0]) if gap >= 0]
+        tiles = self._partition.tiles
+        peaks = [(tile, part.max()) for tile in tiles for part in tile.parts_of(apart).values()]
+        if not peaks:
+            return []
+        # They are read together, since each read waits for a GPU.
+        gaps = torch.stack([peak.to(peaks[0][1].device) for _, peak in peaks]).tolist()
+        order = sorted(range(len(peaks)), key=lambda at: -gaps[at])
+        return list(dict.fromkeys(peaks[at][0] for at in order if gaps[at] >= 0))
 
     def window(
         self, tile: Tile, suspects: dict[int, Tensor]

@@ -207,6 +207,8 @@ class FastPath:
 
     def _prepare(self, decision: Decision) -> None:
         tape, inputs = decision.tape, decision.inputs
+        if not self._has_room(tape, decision.criteria):
+            return
         # A site's first launch has just waited for the compiler, so preparing shows least there.
         is_first = self._criteria.will_repeat and not self._sightings
         needed = 1 if is_first or decision.criteria.will_repeat else _SIGHTINGS
@@ -229,6 +231,13 @@ class FastPath:
         if is_due and sizes not in self._programs:
             with ignoring(*FAILURES):
                 self._programs[sizes] = BandProgram.generated(tape, inputs, bands)
+
+    def _has_room(self, tape: Tape, criteria: Criteria) -> bool:
+        """Making a program computes the launch's bands, while eager's outputs are still held."""
+        if self._estimated is None:
+            return 2 * tape.peak_bytes() <= criteria.max_bytes
+        # A launch that equals eager has passed without showing that the estimate fits.
+        return criteria.has_room_for_estimate(tape)
 
     def _bands(self, tape: Tape, *inputs: Any) -> tuple[list[Band], list[Tensor]]:
         if self._estimated is None:
@@ -255,6 +264,7 @@ class FastPath:
             return
         self._prunings += 1
         sources = [s for s in whole.sources if self._muted is None or s in self._muted]
+        del whole  # it holds the outputs and their errors
         groups = [sources] if self._prunings <= _PRUNINGS else []
         muted = frozenset[Source]()
         for _ in range(_PRUNING_TRIALS):

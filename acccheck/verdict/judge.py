@@ -73,7 +73,8 @@ class Judge:
     ``of_graph`` is for a reference that a whole compiled graph stands for, and not one kernel.
     ``pinned`` is for a reference that runs the same ops at all sizes, while the inputs at these
     positions keep their values. The fast path then serves sizes that it has never seen.
-    ``will_repeat`` is for a site in a job. Its fast path is then made at the first launch.
+    ``will_repeat`` is for a site in a job. Its fast path is then made at the first launch, if
+    that fits in ``max_bytes``.
     """
 
     def __init__(
@@ -153,10 +154,15 @@ class Judge:
             mismatches = _Mismatches(launch.tape, actual, criteria.max_bytes)
             if isinstance(launch, _LargeLaunch) and self.comparator is None:
                 return launch.judge(inputs, actual, criteria, mismatches)
-            # An output of the wrong form has failed already, so eager's own stands in for it.
             eager = _eager_outputs(launch, inputs)
-            actual = [eager[at] if at in mismatches.of_form else actual[at] for at in range(count)]
-            decision = self._fast.decide(launch.tape, inputs, actual, eager, criteria)
+            if mismatches:
+                # An output of the wrong form has failed already. Eager's own fills its place, but
+                # is not judged, and the fast path learns nothing from the launch.
+                formed = [at for at in range(count) if at not in mismatches.of_form]
+                actual = [actual[at] if at in formed else eager[at] for at in range(count)]
+                decision = decide(launch.tape, inputs, actual, eager, criteria, outputs=formed)
+            else:
+                decision = self._fast.decide(launch.tape, inputs, actual, eager, criteria)
             if decision.wrong or mismatches:
                 mismatches.add(Tile.whole(count), decision.actual, eager, decision.wrong)
                 return mismatches.verdict()

@@ -102,6 +102,19 @@ def test_a_site_in_a_job_is_prepared_at_its_first_launch_and_not_at_each_new_siz
         assert site(*launch(11))
 
 
+@pytest.mark.parametrize(("bytes_per_element", "is_prepared"), [(12, False), (256, True)])
+def test_no_program_is_made_whose_bands_would_not_fit_the_cap(bytes_per_element, is_prepared):
+    def uncuttable(x):
+        return x.tanh().as_strided(x.shape, (1,))
+
+    x = torch.linspace(-1, 1, 1000)
+    site = Judge(uncuttable, max_bytes=bytes_per_element * 1000, of_graph=True, will_repeat=True)
+    with mock.patch.object(BandProgram, "generated", wraps=BandProgram.generated) as generated:
+        assert site([x], uncuttable(x))
+        assert site([x], uncuttable(x))
+    assert generated.called == is_prepared
+
+
 def test_the_tiled_end_stops_at_a_reduction_across_rows():
     tape = record(lambda x, w: ((x.exp() / x.sum((0, 1), keepdim=True)).sin(),), inputs(0))[1]
     with mock.patch.object(codegen, "_TILE_ELEMENTS", 32):

@@ -290,6 +290,13 @@ class TestOptions:
         failure = verdict(torch.sin, [x], x.sin(), comparator=lambda *_: False)
         assert "Mismatched: 0/5" in failure.mismatches[0].describe()
 
+    def test_a_comparator_never_sees_an_output_of_the_wrong_form(self):
+        x, seen = randn(5), []
+        judge = Judge(lambda x: (x.sin(), x.cos(), -x), comparator=lambda a, _: not seen.append(a))
+        failure = judge([x], [x[:2], x + 1, x.double()])
+        assert [mismatch.output for mismatch in failure.mismatches] == [0, 2]
+        assert [value.tolist() for value in seen] == [(x + 1).tolist()]
+
     def test_over_the_memory_bound_it_does_not_guess(self):
         x = randn(100_000)  # no part of a running sum can be replayed without all before it
         result = verdict(lambda x: x.cumsum(0), [x], x, max_bytes=1 << 20)
