@@ -120,7 +120,10 @@ def replay_script(dump: KernelDump) -> str:
         "# The launch, as in Inductor's wrapper.\n" + code.launch_source(unit),
         "# The reference's inputs, among the launch's arguments.\n" + code.inputs_source(unit),
         "# Symbolic sizes, from the shapes of the arguments.\n" + code.sizes_source(unit),
-        'if __name__ == "__main__":\n    sys.exit(kernel_replay.main(globals(), sys.argv[1:]))',
+        # Without its last line the script still parses, and so can say that it was cut short.
+        'if __name__ == "__main__":\n'
+        "    arguments = sys.argv[1:]\n"
+        "    sys.exit(kernel_replay.main(globals(), arguments))",
     ]
     return "\n\n\n".join(section.rstrip("\n") for section in sections) + "\n"
 
