@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from acccheck.dumps import RunFolder
+from acccheck.dumps import RunFolder, support_bytes
 from acccheck.kernel_check.schedule import KernelCheck
 from acccheck.snapshot import Snapshot
 from acccheck.verdict import Judge
@@ -23,7 +23,11 @@ def failure_of(backend, **settings):
 
 @on_triton
 def test_results_are_left_out_of_a_dump_before_the_dump_is(backend):
-    with mock.patch.object(RunFolder, "has_room", lambda _, size: size < 50_000):
+    def has_room(_, size):
+        """For the dump's code, and then for 50 KB of tensors."""
+        return size >= support_bytes() or size < 50_000
+
+    with mock.patch.object(RunFolder, "has_room", has_room):
         _, snapshot = failure_of(backend)
     assert snapshot.size == 40_000 and not snapshot.expected and snapshot.worst
     x, _ = snapshot.arguments.values()
