@@ -119,7 +119,7 @@ def test_importing_torch_loads_next_to_nothing_of_ours():
     assert {name for name in eval(loaded) if not name.startswith("__editable")} == {
         "acccheck",
         "acccheck.autoload",
-        *(f"acccheck.base{part}" for part in ("", ".errors", ".parsing", ".version")),
+        *(f"acccheck.base{part}" for part in ("", ".errors", ".parsing")),
     }
     assert (inductor, run.stderr) == ("False", "")
 
