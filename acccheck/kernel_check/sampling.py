@@ -54,6 +54,7 @@ class CallSampler:
         share = None if schedule.settings.mode == "dump" else schedule.settings.budget
         self._budget = None if share is None else GraphBudget(schedule, share)
         self._unsampled = skip_counts(schedule.sites)
+        self._has_triton = any(site.is_triton for site in schedule.sites)
 
     def begin(self, sizes: Hashable, others: list[Listener], is_paid: bool) -> LaunchLoop | None:
         """None for a call with no listener, whose launches are then counted already.
@@ -82,7 +83,8 @@ class CallSampler:
         self, chosen: set[KernelCheck] | None, sizes: Hashable, others: list[Listener]
     ) -> list[Listener]:
         is_watched = chosen is None and self._watched.takes(self._sizes.is_new(sizes))
-        if self.schedule.settings.mode == "check" and (is_watched or is_served.is_set()):
+        is_interpreted = self._has_triton and is_served.is_set()
+        if self.schedule.settings.mode == "check" and (is_watched or is_interpreted):
             return [MemoryChecking(self.schedule, chosen, sizes if is_watched else None), *others]
         checking = KernelChecking(self.schedule, chosen)
         if not others:
