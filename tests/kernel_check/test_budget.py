@@ -20,12 +20,8 @@ class Job:
             for n in range(len(costs))
         ]
         record = SimpleNamespace(id="kernel")
-        sites = [
-            SimpleNamespace(
-                index=n, kernel="kernel", record=record, ending=None, standing_skip=None
-            )
-            for n in range(len(costs))
-        ]
+        site = {"kernel": "kernel", "record": record, "ending": None, "standing_skip": None}
+        sites = [SimpleNamespace(index=n, is_triton=False, **site) for n in range(len(costs))]
         schedule = SimpleNamespace(
             sites=sites,
             checks=self.checks,
