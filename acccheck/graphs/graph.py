@@ -79,7 +79,8 @@ class GraphCopy:
         names = tuple(node.name for node in own.graph.find_nodes(op="placeholder"))
         beyond = any(_called_name(node) in _BEYOND_A_VIEW for node in nodes)
         user_function = next(filter(None, map(_user_function, nodes)), None)
-        marks = (re.match(r"aot(\d+)_", node.name) for node in nodes if lists)
+        # After a graph break, these names are all that tells compiled autograd's graph.
+        marks = (re.match(r"aot(\d+)_", node.name) for node in nodes)
         inlined = frozenset(int(mark[1]) for mark in marks if mark)
         return cls(own, names, held, beyond, user_function, lists, inlined)
 

@@ -94,11 +94,14 @@ def test_without_the_whole_graph_check_a_run_is_partial(backend):
 
 
 @on(INTERPRETER)
-def test_a_wrong_backward_that_compiled_autograd_takes_over_is_found(backend):
+@pytest.mark.parametrize("has_break", [False, True])
+def test_a_wrong_backward_that_compiled_autograd_takes_over_is_found(backend, has_break):
     aten = torch.ops.aten
     wrong = {"joint_custom_post_pass": replacing(aten.cos.default, aten.sin.default)}
     with checking() as report:
         loss = torch.compile(network, options=wrong)(torch.randn(4, requires_grad=True)).sum()
+        if has_break:
+            loss.register_hook(torch._dynamo.disable(lambda gradient: gradient * 2))
         with torch._dynamo.compiled_autograd._enable(torch.compile()):
             loss.backward()
     assert [(f.name, f.details["backward"]) for f in report.failures] == [("joint_graph", True)]
