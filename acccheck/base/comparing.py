@@ -20,6 +20,8 @@ from .copies import unpacked
 # launches stay few.
 _CPU_CHUNK = 1 << 17
 _GPU_CHUNK = 1 << 24
+# By its size in bytes, the integer type that holds an element's bits.
+WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _PLAIN_TYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.bool}
 
 
@@ -119,6 +121,17 @@ def all_inside(
 def is_equal(actual: Tensor, expected: Tensor) -> bool:
     """Whether all elements are the `same`."""
     return bool(all_inside([actual], [Band(expected)]))
+
+
+def has_same_bits(first: Tensor, second: Tensor) -> bool:
+    """For tensors of one dtype. Unlike `is_equal`, it tells zeros apart by their sign."""
+
+    def bits(tensor: Tensor) -> Tensor:
+        tensor = tensor.resolve_conj().resolve_neg()
+        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return tensor.view(WORD_TYPES[tensor.element_size()])
+
+    return torch.equal(bits(first), bits(second))
 
 
 def any_set(flags: Sequence[Tensor]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..base.comparing import pieces, plain
+from ..base.comparing import WORD_TYPES, pieces, plain
 from ..base.copies import has_memory
 from ..trace import draws
 from ..trace.graph_trace import Effect, Form
@@ -21,7 +21,6 @@ from ..trace.tape import round_scalar
 
 # Elements that stand for a tensor while its partner is sought.
 _SAMPLES = 48
-_WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # A log that holds this much, and this many library calls, is compared before the call goes on. Half
 # of it stays as lookahead, since Inductor does not launch in eager's order.
 _FULL_BYTES, _FULL_CALLS = 64 << 20, 16
@@ -336,11 +335,6 @@ class ValueLog:
         return [alike[at] for *_, at in ranked]
 
 
-def has_same_bits(first: Tensor, second: Tensor) -> bool:
-    """For tensors of one shape and dtype. It tells zeros apart by their sign, and equates NaNs."""
-    return torch.equal(_words(first), _words(second))
-
-
 def sample_of(tensor: Tensor) -> Tensor:
     """The same few elements of every tensor of this many, whatever its shape and layout."""
     if not tensor.numel():
@@ -356,7 +350,7 @@ def _taken(tensor: Tensor) -> Tensor:
 def _words(tensor: Tensor) -> Tensor:
     """The bits of its elements as integers, which every op takes. A complex128 fits in none."""
     tensor = tensor.detach().resolve_conj().resolve_neg()
-    return tensor.view(_WORDS.get(tensor.element_size(), tensor.dtype))
+    return tensor.view(WORD_TYPES.get(tensor.element_size(), tensor.dtype))
 
 
 def distance(samples: Tensor, other: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..base.comparing import has_nan, plain
+from ..base.comparing import has_nan, has_same_bits, plain
 from ..base.copies import (
     address,
     by_storage,
@@ -34,8 +34,6 @@ from ..plan import Variable, code
 from ..snapshot import MARGIN, Snapshot
 from ..verdict import Verdict
 from .schedule import Arguments, KernelCheck, LaunchSite
-
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Listener:
@@ -245,7 +243,7 @@ class CheckedLaunch:
 
     def repeats(self) -> bool:
         """Whether a second launch on copies of the same inputs gives the same bits."""
-        return all(map(_same_bits, self.actual, self._again(list(self.arguments), self.filler)))
+        return all(map(has_same_bits, self.actual, self._again(list(self.arguments), self.filler)))
 
     def with_other_filler(self) -> CheckedLaunch | None:
         """A second launch, if it shows a missing store that the first one's poison may have hidden.
@@ -302,13 +300,4 @@ def _is_stored_alike(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Atomic additions need not repeat, so of floats only the places of the NaNs are compared."""
     if takes_nan(first):
         return not has_nan([second]) or torch.equal(plain(first).isnan(), plain(second).isnan())
-    return _same_bits(first, second)
-
-
-def _same_bits(first: torch.Tensor, second: torch.Tensor) -> bool:
-    def bits(tensor: torch.Tensor) -> torch.Tensor:
-        tensor = tensor.resolve_conj().resolve_neg()
-        tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-        return tensor.view(_INTEGERS[tensor.element_size()])
-
-    return torch.equal(bits(first), bits(second))
+    return has_same_bits(first, second)

@@ -15,11 +15,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...base.comparing import is_equal
+from ...base.comparing import has_same_bits, is_equal
 from ...base.copies import has_memory, storage_key
 from ...base.errors import ignoring
 from ...base.skips import Reason, SkipReason
-from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest, has_same_bits
+from ...graphs.value_log import Logged, LoggedDraw, ValueLog, digest
 from ...trace import ops, rules
 from ...trace.dataflow import Dataflow, FlowNode, View, segment_trace
 from ...trace.graph_recorder import Run
